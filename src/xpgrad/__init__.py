@@ -1,0 +1,49 @@
+"""Autograd, neural-network layers and optimizers for any Array API library."""
+
+import importlib as _importlib
+import typing as _typing
+from math import e, inf, nan, pi
+
+from xpgrad.adapters.numpy.native import get_num_threads, set_num_threads
+from xpgrad.core.adapters import Device
+from xpgrad.core.devices import use
+from xpgrad.core.dtypes import bool_ as bool
+from xpgrad.core.dtypes import (
+    complex64, complex128, float16, float32, float64, int8, int16, int32, int64,
+    uint8, uint16, uint32, uint64,
+)  # fmt: skip
+from xpgrad.core.errors import DeviceError, FormatError, GradientError, ShapeError
+from xpgrad.tensors import Tensor
+from xpgrad.tensors.creation import *
+from xpgrad.tensors.elementwise import *
+from xpgrad.tensors.manipulation import *
+from xpgrad.tensors.products import *
+from xpgrad.tensors.selection import *
+from xpgrad.tensors.statistics import *
+from xpgrad.tensors.transforms import *
+from xpgrad.tensors.sampling import manual_seed
+from xpgrad.tensors.tape import enable_grad, is_grad_enabled, no_grad
+
+if _typing.TYPE_CHECKING:
+    from xpgrad import nn, optim, random
+    from xpgrad.formats.checkpoint import load, save
+
+__version__ = "0.1.0"
+
+newaxis = None
+
+_SUBMODULES = ("nn", "optim", "random")
+_FUNCTIONS = {"load": "xpgrad.formats.checkpoint", "save": "xpgrad.formats.checkpoint"}
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """Load the rest on first use, so that `import xpgrad` stays quick."""
+    if name in _SUBMODULES:
+        return _importlib.import_module(f"xpgrad.{name}")
+    if name in _FUNCTIONS:
+        return getattr(_importlib.import_module(_FUNCTIONS[name]), name)
+    raise AttributeError(f"module 'xpgrad' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_SUBMODULES, *_FUNCTIONS]

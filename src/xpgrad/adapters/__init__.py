@@ -1,0 +1,1 @@
+"""Faster kernels for particular libraries. `core.adapters` loads each package by name."""

@@ -1,0 +1,43 @@
+"""The NumPy adapter: NumPy's own routines where they beat the standard's, and C kernels above."""
+
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core.adapters import Adapter, Device
+from xpgrad.core.errors import DeviceError
+from xpgrad.core.op import Op
+
+
+class NumpyAdapter(Adapter):
+    def __init__(self) -> None:
+        super().__init__("numpy", np)
+        self.cpu = Device(self, "cpu")
+
+    def device(self, handle: Any = None) -> Device:
+        if handle not in (None, "cpu"):
+            raise DeviceError(f'NumPy has only the device "cpu", not {handle!r}.')
+        return self.cpu
+
+    def device_of(self, array: Any) -> Device:
+        return self.cpu
+
+    def label(self, handle: Any) -> str:
+        return "cpu"
+
+    def to_host(self, array: Any) -> Any:
+        return np.asarray(array)
+
+    def from_host(self, array: Any, handle: Any) -> Any:
+        return array
+
+    def run_portable(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
+        return op.portable(np, *args, **params)
+
+
+def load() -> Adapter:
+    from xpgrad.adapters.numpy import routines
+
+    adapter = NumpyAdapter()
+    adapter.kernels |= routines.KERNELS
+    return adapter

@@ -1,0 +1,75 @@
+"""Kernels that are calls of NumPy itself, beyond what the standard offers."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core.op import OPS, Op
+from xpgrad.ops import activations, linear, pointwise, scatter, searching
+
+SHORT = 2048
+
+
+def chain(a: Any, b: Any) -> Any:
+    """Multiply, and repair only on finding a NaN: masking first would cost many times more."""
+    return repaired(np.multiply(a, b), a, b)
+
+
+def repaired(product: Any, a: Any, b: Any) -> Any:
+    if product.size <= SHORT and product.dtype.char in "fd":
+        flat = product if product.ndim == 1 else product.ravel("K")
+        has_nan = math.isnan(flat.dot(flat))  # the quickest look that NumPy has at a small array
+    else:
+        has_nan = np.isnan(product).any()
+    if not has_nan:
+        return product
+    return np.where((a == 0) | (b == 0), product.dtype.type(0), product)
+
+
+def total(x: Any, *, axes: tuple[int, ...]) -> Any:
+    return np.add.reduce(x, axes, keepdims=True)
+
+
+def gather(x: Any, *indices: Any) -> Any:
+    return x[indices]
+
+
+def scatter_in_place(x: Any, update: Any, *indices: Any, add: bool) -> Any:
+    if add:
+        np.add.at(x, indices, update)
+    else:
+        # With equal, dense layouts NumPy assigns in C order, so that the last write wins.
+        indices = tuple(np.asarray(i, order="C") for i in np.broadcast_arrays(*indices))
+        x[indices] = np.asarray(update, x.dtype, order="C")
+    return x
+
+
+def assign(x: Any, update: Any, *, key: tuple[Any, ...], add: bool) -> Any:
+    if add:
+        x[key] += update
+    else:
+        x[key] = update
+    return x
+
+
+def check_range(x: Any, *, size: int, what: str, ignored: int | None = None) -> Any:
+    """One pass serves where all is well: as unsigned numbers, negative ones are huge."""
+    return x if x.size and x.view(np.uint64).max() < size else NotImplemented
+
+
+KERNELS: dict[Op | str, Callable[..., Any]] = {
+    op: getattr(np, op.name)
+    for op in OPS.values()
+    if isinstance(op, pointwise.Pointwise) and op.kernel is None
+}
+KERNELS |= {
+    pointwise.chain: chain,
+    activations.relu: lambda x: np.maximum(x, 0),
+    linear.total: total,
+    scatter.gather: gather,
+    scatter.scatter: scatter_in_place,
+    scatter.assign: assign,
+    searching.check_range: check_range,
+}

@@ -1,0 +1,127 @@
+"""Reverse mode, second half: walk the graph from its results back to its leaves."""
+
+from collections.abc import Iterable
+from heapq import heappop, heappush
+from typing import Any
+
+from xpgrad.autodiff.modes import tracing
+from xpgrad.autodiff.reverse import TAPE, Node, ReverseBox, ReverseTrace
+from xpgrad.core.adapters import device_of
+from xpgrad.core.boxes import Value
+from xpgrad.core.dtypes import dtype_of, quietly
+from xpgrad.core.errors import GradientError
+from xpgrad.ops.creation import full
+from xpgrad.ops.elementary import conjugate
+from xpgrad.ops.indexing import Cell, Part, read, write
+from xpgrad.ops.linear import unbroadcast
+from xpgrad.ops.pointwise import add, cast
+
+LONGEST_PATH = 8  # through more views than this, a part is written out in full
+
+
+def backward(
+    seeds: Iterable[tuple[Node, Value]], *, retain: bool, create_graph: bool = False
+) -> dict[Node, Value]:
+    """The gradients of the leaves and of the watched nodes, given those of some results.
+
+    Rules are plain transposes. Conjugating on the way in and out gives PyTorch's complex gradient.
+    """
+    with quietly():  # a slope may be infinite where nothing flows
+        return _pull_back([(node, conjugate(g)) for node, g in seeds], retain, create_graph, True)
+
+
+def is_view(node: Node) -> bool:
+    """Views save no arrays, so they are never freed."""
+    return node.op is read and len(node.parents or ()) == 1
+
+
+def _pull_back(
+    seeds: list[tuple[Node, Value]], retain: bool, create_graph: bool, conjugated: bool
+) -> dict[Node, Value]:
+    pending: dict[Node, Any] = {}
+    queue: list[tuple[int, Node]] = []
+    gradients = {}
+    while seeds:
+        _accumulate(pending, queue, *seeds.pop())
+    while queue:
+        node = heappop(queue)[1]  # every node that used this one is newer, so its sum is complete
+        g, op, parents, saved = pending.pop(node), node.op, node.parents, node.saved
+        if type(g) is Cell and (op is not write or node.watch):
+            g = g.value
+        if op is None or node.watch:
+            gradient = conjugate(g) if conjugated else g
+            for hook in list(node.watch.hooks.values()) if node.watch else ():
+                gradient = hook(gradient)
+                g = conjugate(gradient)
+            if op is None or (node.watch and node.watch.receiver):
+                gradients[node] = gradient
+            if op is None:
+                continue
+        if saved is None or parents is None:
+            raise GradientError(
+                f"backward() reached the result of {op.name}, of shape {tuple(node.shape)}, whose "
+                "graph an earlier backward() has freed. Pass retain_graph=True to that call, or "
+                ".detach() the values that are carried from one step to the next."
+            )
+        if create_graph:
+            saved = _back_on_tape(saved, [*parents, node])
+        if op.formula is None:
+            cotangents = op.vjp(g, saved, parents, **node.params)
+        else:
+            cotangents = _layer_vjp(node, g, saved, parents)
+        if not retain and not (op is read and len(parents) == 1):
+            node.saved = node.parents = None
+        for parent, cotangent in zip(parents, cotangents, strict=False):
+            if parent is not None and cotangent is not None:
+                _accumulate(pending, queue, parent, cotangent)
+        g = saved = cotangent = cotangents = None  # free these before the next rule allocates
+    return gradients
+
+
+def _accumulate(
+    pending: dict[Node, Any], queue: list[tuple[int, Node]], node: Node, cotangent: Any
+) -> None:
+    kind = type(cotangent)
+    if kind is Part:
+        path = cotangent.path
+        while is_view(node) and not node.watch and len(path) < LONGEST_PATH:
+            path, node = node.params["path"] + path, node.parents[0]  # type: ignore[index]
+    elif kind is not Cell and (cotangent.shape != node.shape or cotangent.dtype is not node.dtype):
+        cotangent = cast(unbroadcast(cotangent, node.shape), dtype_of(node))
+    so_far = pending.get(node)
+    if so_far is None:
+        heappush(queue, (node.order, node))
+    if kind is Part:
+        if so_far is None:
+            device = device_of(cotangent.value)
+            so_far = Cell(full(shape=node.shape, fill=0, dtype=dtype_of(node), device=device), True)
+        elif type(so_far) is not Cell:
+            so_far = Cell(so_far)
+        so_far.write(cotangent.value, path, cotangent.indices, add=True)
+        cotangent = so_far
+    elif so_far is not None:
+        so_far = so_far.value if type(so_far) is Cell else so_far
+        cotangent = add(so_far, cotangent.value if kind is Cell else cotangent)
+    pending[node] = cotangent
+
+
+def _back_on_tape(saved: list[Value], nodes: list[Any]) -> list[Value]:
+    """Box saved values again, so that the rules are recorded. Saving boxes would make cycles."""
+    return [
+        value if value is None or node is None else ReverseBox(value, TAPE, node)
+        for value, node in zip(saved, nodes, strict=False)
+    ]
+
+
+def _layer_vjp(node: Node, g: Value, args: list[Value], parents: list[Any]) -> Any:
+    """The fused kernel for a plain derivative. If that is traced in turn, derive the formula."""
+    needs = tuple([parent is not None for parent in parents])
+    cotangents = node.op.fused_backward([g, *args], {"needs": needs, **node.params})
+    if cotangents is not NotImplemented:
+        return cotangents
+    trace = ReverseTrace()
+    inputs = [trace.leaf(arg) if need else arg for arg, need in zip(args, needs, strict=True)]
+    with tracing(trace):
+        out = node.op.formula(*inputs, **node.params)
+    found = _pull_back([(out.node, g)], False, False, False) if trace.owns(out) else {}
+    return [found.get(x.node) if trace.owns(x) else None for x in inputs]

@@ -1,0 +1,1 @@
+"""Ops and their one dispatch point, dtypes, devices and the adapter registry."""

@@ -1,0 +1,73 @@
+"""Values and traces.
+
+A value is a Python number, a raw array of some library, or a box that holds a value on behalf of
+a trace. Boxes nest, with the newest trace outermost. Values never change once others can see them.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from xpgrad.core.dtypes import PYTHON_NUMBERS
+
+if TYPE_CHECKING:
+    from xpgrad.core.op import Op
+
+Value: TypeAlias = Any
+Shape: TypeAlias = tuple[int, ...]
+
+next_level = itertools.count(1).__next__
+
+
+class Trace:
+    """An interpreter of ops. Each call of a transform makes one, at a fresh level."""
+
+    name = "a transform"
+
+    def __init__(self) -> None:
+        self.level = next_level()
+        self.finished = False
+
+    def process(self, op: Op, args: tuple[Value, ...], params: dict[str, Any]) -> Value:
+        """Run `op` on arguments of which some are this trace's boxes, and none a newer trace's."""
+        raise NotImplementedError
+
+    def owns(self, value: Value) -> bool:
+        return isinstance(value, Box) and value.trace is self
+
+
+class Box:
+    """A value that a trace is following."""
+
+    __slots__ = ("trace", "value")
+    value: Value
+    trace: Trace
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self.value.dtype
+
+
+def innermost(value: Value) -> Value:
+    """The raw array inside all boxes."""
+    while isinstance(value, Box):
+        value = value.value
+    return value
+
+
+def is_number(value: Value) -> bool:
+    """Whether this is a Python number. NumPy's scalars count as arrays."""
+    return type(value) in PYTHON_NUMBERS
+
+
+def shape_of(value: Value) -> Shape:
+    return () if type(value) in PYTHON_NUMBERS else tuple(value.shape)

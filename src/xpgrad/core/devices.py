@@ -1,0 +1,78 @@
+"""Naming devices, and choosing the one where new tensors are made."""
+
+import re
+from contextvars import ContextVar
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+from xpgrad.core.adapters import Device, adapter_for_namespace, adapter_named
+from xpgrad.core.errors import DeviceError
+
+_process_device: Device | None = None
+block_device: ContextVar[Device | None] = ContextVar("block_device", default=None)
+
+
+@cache
+def host() -> Device:
+    return adapter_named("numpy").device()
+
+
+def default_device() -> Device:
+    return block_device.get() or _process_device or host()
+
+
+def as_device(place: Any, device: Any = None) -> Device:
+    """The device meant by a `Device`, a name such as "cuda:1", or a namespace and its `device`."""
+    if isinstance(place, ModuleType):
+        return adapter_for_namespace(place).device(device)
+    if device is not None:
+        raise DeviceError(f"device={device!r} goes with a namespace, not with {place!r}.")
+    if place is None:
+        return default_device()
+    if isinstance(place, Device):
+        return place
+    if not isinstance(place, str):
+        return _library_device(place)
+    if place == "cpu":
+        return host()
+    if match := re.fullmatch(r"cuda(?::(\d+))?", place):
+        return adapter_named("cupy").device(match[1] and int(match[1]))
+    raise DeviceError(f'There is no device {place!r}: use "cpu", "cuda", "cuda:N" or a namespace.')
+
+
+def _library_device(handle: Any) -> Device:
+    """The device for a library's own device object, such as `array.device`."""
+    library = type(handle).__module__.partition(".")[0]
+    if library == "builtins":
+        raise DeviceError(f'{handle!r} is not a device: use "cpu", "cuda:N" or a namespace.')
+    return adapter_named(library).device(handle)
+
+
+class use:
+    """Make new tensors and parameters with this namespace, or on this device. Nothing moves.
+
+    A plain call holds for the whole process, and a `with` block for its own thread and duration.
+
+    >>> import numpy, xpgrad as xg
+    >>> with xg.use(numpy):
+    ...     xg.zeros(2).device
+    Device('cpu')
+    """
+
+    def __init__(self, namespace: Any, device: Any = None) -> None:
+        global _process_device
+        self._device = as_device(namespace, device)
+        self._before = _process_device, block_device.get()
+        _process_device = self._device
+        if block_device.get() is not None:
+            block_device.set(self._device)
+
+    def __enter__(self) -> Device:
+        global _process_device
+        _process_device = self._before[0]  # only now is it known that a block was meant
+        block_device.set(self._device)
+        return self._device
+
+    def __exit__(self, *exception: object) -> None:
+        block_device.set(self._before[1])

@@ -1,0 +1,17 @@
+"""The errors that xpgrad raises beyond Python's own."""
+
+
+class ShapeError(ValueError):
+    """Shapes do not fit the call, or each other."""
+
+
+class DeviceError(RuntimeError):
+    """Arrays of two libraries or devices met, or a device is not available."""
+
+
+class GradientError(RuntimeError):
+    """A derivative cannot be computed, or would be lost without a word."""
+
+
+class FormatError(ValueError):
+    """A file is damaged, or is not in a format that this release reads."""

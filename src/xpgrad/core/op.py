@@ -1,0 +1,99 @@
+"""Ops, their registry, and the one place where they are dispatched."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from xpgrad.core.adapters import BOXED, OWNERS, mixed_devices, owner_of
+from xpgrad.core.boxes import Value
+from xpgrad.core.devices import host
+
+OPS: dict[str, "Op"] = {}
+
+
+class Op:
+    """A primitive: a portable kernel, with the rules by which traces see through it.
+
+    Positional arguments are values, which traces follow; keyword parameters are constants.
+    Rules call ops, so they can be traced in turn. Subclasses are families that share rules.
+    """
+
+    differentiable = True
+    formula: Callable[..., Value] | None = None  # see `ops.composite`
+
+    def __init__(self, name: str) -> None:
+        if name in OPS:
+            raise ValueError(f"There already is an op named {name}.")
+        self.name = name
+        OPS[name] = self
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+    def __call__(self, *args: Value, **params: Any) -> Value:
+        """Hand the op to the newest trace among its arguments, or else to a kernel."""
+        trace = adapter = None
+        for arg in args:
+            try:
+                owner = OWNERS[type(arg)]
+            except KeyError:
+                owner = owner_of(arg)
+            if owner is BOXED:
+                if trace is None or arg.trace.level > trace.level:
+                    trace = arg.trace
+            elif adapter is None:
+                adapter = owner
+            elif owner is not adapter and owner is not None:
+                raise mixed_devices(self.name, args)
+        if trace is not None:
+            return trace.process(self, args, params)
+        if adapter is None:
+            if "device" not in params:  # Python numbers in, a Python number out
+                return host().adapter.run_portable(self, args, params).item()
+            adapter = params["device"].adapter
+        try:
+            kernel = adapter.kernels.get(self)
+            if kernel is not None and (out := kernel(*args, **params)) is not NotImplemented:
+                return out
+            return adapter.run_portable(self, args, params)
+        except ValueError:
+            self.diagnose(*args)
+            raise
+
+    def portable(self, xp: Any, /, *args: Any, **params: Any) -> Any:
+        """Compute the op on raw arrays, with functions of the Array API standard alone."""
+        raise NotImplementedError
+
+    def fused_forward(self, values: list[Value], params: dict[str, Any]) -> Any:
+        """For an op with a formula: its result, if a fused kernel can also give its derivative."""
+        return NotImplemented
+
+    def diagnose(self, *args: Any) -> None:
+        """After a kernel has failed, raise a clearer error if the cause can be found."""
+
+    def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
+        """Of the arguments followed by the result, keep what `vjp` will read, each in its place.
+
+        `parents` has the graph node of each argument that needs a cotangent, and None elsewhere.
+        """
+        return values
+
+    def vjp(
+        self, g: Value, saved: list[Value], parents: Sequence[Any], /, *args: Any, **params: Any
+    ) -> Sequence[Value]:
+        """Reverse mode: the arguments' cotangents, given the result's.
+
+        The engine undoes broadcasting and promotion, and conjugates complex numbers.
+        """
+        raise NotImplementedError
+
+    def jvp(
+        self, tangents: list[Value], values: list[Value], /, *args: Any, **params: Any
+    ) -> Value:
+        """Forward mode: the result's tangent. `values` ends with the result; None means zero."""
+        raise NotImplementedError
+
+    def batch(
+        self, values: list[Value], batched: list[bool], /, *args: Any, **params: Any
+    ) -> Value:
+        """Run on a whole batch, which is axis 0 of the `batched` values and of the result."""
+        raise NotImplementedError

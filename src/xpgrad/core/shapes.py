@@ -1,0 +1,61 @@
+"""Arithmetic on shapes and axes."""
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+from xpgrad.core.boxes import Shape
+from xpgrad.core.errors import ShapeError
+
+
+def as_shape(shape: Any) -> Shape:
+    """A tuple of ints from one integer or a sequence of them."""
+    if isinstance(shape, Iterable) and getattr(shape, "ndim", 1):
+        return tuple(map(operator.index, shape))
+    return (operator.index(shape),)
+
+
+def as_axis(axis: Any, ndim: int) -> int:
+    axis = operator.index(axis)
+    if not -ndim <= axis < ndim:
+        raise ShapeError(f"Axis {axis} is out of range for an array of {ndim} dimensions.")
+    return axis % ndim
+
+
+def as_axes(axis: Any, ndim: int) -> tuple[int, ...]:
+    """Non-negative axes from one axis, several, or None for all."""
+    if axis is None:
+        return tuple(range(ndim))
+    axes = tuple([as_axis(one, ndim) for one in as_shape(axis)])
+    if len(set(axes)) < len(axes):
+        raise ShapeError(f"The axes {axis} name one dimension twice.")
+    return axes
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """The shape to which all of these broadcast."""
+    result = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size not in (1, result[axis]):
+                listed = " and ".join(str(tuple(shape)) for shape in shapes)
+                raise ShapeError(f"The shapes {listed} do not broadcast together.")
+    return tuple(result)
+
+
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+def fill_in(shape: Shape, before: Shape) -> Shape:
+    """The new shape of a reshape, with its -1 worked out."""
+    size, filled = math.prod(before), shape
+    if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0:
+        filled = tuple([size // known if length == -1 else length for length in shape])
+    if math.prod(filled) != size or (filled and min(filled) < 0):
+        raise ShapeError(f"Cannot reshape {tuple(before)}, which has {size} elements, to {shape}.")
+    return filled

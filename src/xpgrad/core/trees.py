@@ -1,0 +1,54 @@
+"""Trees: nested tuples, lists and dicts. None is an empty tree; all else is a leaf."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+def _never(node: Any) -> bool:
+    return False
+
+
+def tree_map(
+    function: Callable[..., Any],
+    tree: Any,
+    *others: Any,
+    is_leaf: Callable[[Any], bool] = _never,
+) -> Any:
+    """Apply `function` to each leaf, with whatever the other trees have in its place."""
+    if tree is None and not is_leaf(tree):
+        return None
+    if not isinstance(tree, tuple | list | dict) or is_leaf(tree):
+        return function(tree, *others)
+    for other in others:
+        if not _alike(tree, other):
+            raise ValueError(f"Expected {_outline(tree)}, but got {_outline(other)}.")
+    keys = tree if isinstance(tree, dict) else range(len(tree))
+    children = [
+        tree_map(function, tree[key], *(other[key] for other in others), is_leaf=is_leaf)
+        for key in keys
+    ]
+    if isinstance(tree, dict):
+        return dict(zip(tree, children, strict=True))
+    if hasattr(tree, "_fields"):
+        return type(tree)(*children)
+    return children if isinstance(tree, list) else tuple(children)
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    tree_map(leaves.append, tree)
+    return leaves
+
+
+def _alike(tree: Any, other: Any) -> bool:
+    if isinstance(tree, dict):
+        return isinstance(other, dict) and tree.keys() == other.keys()
+    return isinstance(other, tuple | list) and len(other) == len(tree)
+
+
+def _outline(node: Any) -> str:
+    if isinstance(node, dict):
+        return f"a dict with keys {list(node)}"
+    if isinstance(node, tuple | list):
+        return f"a {type(node).__name__} of length {len(node)}"
+    return f"a single {type(node).__name__}"

@@ -1,0 +1,52 @@
+"""How layers take their inputs."""
+
+from typing import Any
+
+from xpgrad.core import dtypes
+from xpgrad.core.adapters import device_of
+from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.dtypes import dtype_of
+from xpgrad.core.errors import ShapeError
+from xpgrad.ops.pointwise import cast
+from xpgrad.tensors.tensor import Tensor, as_tensor
+
+
+def floating(data: Any) -> Value:
+    """The value of an input, with integers and booleans as float32."""
+    value = as_tensor(data)._read()
+    return value if dtypes.is_inexact(dtype_of(value)) else cast(value, dtypes.float32)
+
+
+def beside(data: Any, anchor: Value) -> Value:
+    """The value of an input. A list, which has no device, goes to the anchor's."""
+    return (data if isinstance(data, Tensor) else as_tensor(data, device_of(anchor)))._read()
+
+
+def like(data: Any, parameter: Value) -> Value:
+    """The value of an input in a parameter's dtype, so that float64 data feeds a float32 layer."""
+    if data is None:
+        return None
+    value = beside(data, parameter)
+    if value.dtype is parameter.dtype:
+        return value
+    if dtype_of(value).kind == "c" and dtype_of(parameter).kind != "c":
+        raise TypeError(f"A {dtype_of(parameter)} layer cannot take {dtype_of(value)} input.")
+    return cast(value, dtype_of(parameter))
+
+
+def shaped(data: Any, parameter: Value, shape: Shape, name: str) -> Value:
+    """`like`, for an optional operand that must have this shape."""
+    value = like(data, parameter)
+    if value is not None and tuple(value.shape) != shape:
+        raise ShapeError(f"{name} needs shape {shape}, but has {tuple(value.shape)}.")
+    return value
+
+
+def positions(data: Any, anchor: Value, name: str) -> Value:
+    """Labels or indices, as int64."""
+    value = beside(data, anchor)
+    if dtype_of(value).kind not in "iu" and 0 not in value.shape:
+        raise TypeError(
+            f"{name} must be integers, not {dtype_of(value)}. Convert with .astype(xg.int64)."
+        )
+    return cast(value, dtypes.int64)

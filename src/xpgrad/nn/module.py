@@ -1,0 +1,289 @@
+"""Modules and parameters. Both are plain attributes, and one walk over them serves every purpose."""
+
+from __future__ import annotations
+
+import textwrap
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from xpgrad.core import dtypes
+from xpgrad.core.errors import ShapeError
+from xpgrad.tensors.creation import asarray, parse_targets, tensor, zeros_like
+from xpgrad.tensors.tape import off_tape
+from xpgrad.tensors.tensor import Tensor, as_tensor
+from xpgrad.tensors.writes import frozen, overwrite
+
+
+class Parameter(Tensor):
+    """A tensor that a module learns. It holds a copy of the data; Python numbers become float32."""
+
+    __module__ = "xpgrad.nn"
+
+    def __init__(self, data: Any = (), requires_grad: bool = True) -> None:
+        source = tensor(data)
+        if isinstance(data, list | tuple) or type(data) in dtypes.PYTHON_NUMBERS:
+            source = source.astype(dtypes.complex64 if source.dtype.kind == "c" else dtypes.float32)
+        super().__init__(off_tape(source._read(), "nn.Parameter"))
+        self._is_storage = True
+        self.requires_grad_(requires_grad)
+
+
+class IncompatibleKeys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class Module:
+    """A function with parameters. Assign its parts as attributes, and define `forward`.
+
+    >>> class Scale(Module):
+    ...     def __init__(self):
+    ...         self.gain = Parameter(2.0)
+    ...     def forward(self, x):
+    ...         return self.gain * x
+    >>> Scale().state_dict()
+    {'gain': Tensor(2., dtype=float32)}
+    """
+
+    training = True
+    _buffers: Mapping[str, bool] = {}  # for each buffer's name, whether it is saved
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} does not define forward().")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if value is not None and not isinstance(value, Parameter):
+            if isinstance(vars(self).get(name), Parameter):
+                raise TypeError(
+                    f"{type(self).__name__}.{name} is a parameter, and a {type(value).__name__} "
+                    f"in its place would not be trained. Assign an nn.Parameter, or to {name}.data."
+                )
+            if name in self._buffers:
+                value = as_tensor(value)
+        super().__setattr__(name, value)
+
+    # Parts
+
+    def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
+        """Add a tensor that moves with the module and, if persistent, is saved, but not trained."""
+        self._check_name(name)
+        self._buffers = {**self._buffers, name: persistent}
+        setattr(self, name, tensor)
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        self._register(name, param, Parameter)
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        self._register(name, module, Module)
+
+    def _register(self, name: str, part: Any, kind: type) -> None:
+        self._check_name(name)
+        if part is not None and not isinstance(part, kind):
+            raise TypeError(f"Expected an nn.{kind.__name__} as {name!r}, but got {part!r}.")
+        setattr(self, name, part)
+
+    def _check_name(self, name: str) -> None:
+        if not name or "." in name or hasattr(type(self), name):
+            raise KeyError(f"{name!r} is empty, has a dot, or is taken in {type(self).__name__}.")
+
+    def _own(self, kind: type) -> list[tuple[str, Any]]:
+        return [(name, part) for name, part in vars(self).items() if isinstance(part, kind)]
+
+    def _own_parameters(self) -> list[tuple[str, Tensor]]:
+        return self._own(Parameter)
+
+    def _own_buffers(self) -> list[tuple[str, Tensor]]:
+        return [(name, part) for name, part in self._own(Tensor) if name in self._buffers]
+
+    def _own_state(self) -> list[tuple[str, Tensor]]:
+        saved = [(name, buffer) for name, buffer in self._own_buffers() if self._buffers[name]]
+        return self._own_parameters() + saved
+
+    def _walk(
+        self, prefix: str, ancestors: tuple[Module, ...] = ()
+    ) -> Iterator[tuple[str, Module]]:
+        """Every module under each of its names. A reference back to an ancestor is left out."""
+        yield prefix, self
+        ancestors += (self,)
+        for name, child in self._own(Module):
+            if not any(child is ancestor for ancestor in ancestors):
+                yield from child._walk(_join(prefix, name), ancestors)
+
+    def _named(
+        self, own: Callable[[Module], list[tuple[str, Tensor]]], prefix: str, recurse: bool = True
+    ) -> Iterator[tuple[str, Any]]:
+        for path, module in self._walk(prefix) if recurse else [(prefix, self)]:
+            for name, part in own(module):
+                yield _join(path, name), part
+
+    def named_modules(
+        self, *, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Module]]:
+        return _once(self._walk(prefix), remove_duplicate)
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        return _once(iter(self._own(Module)), True)
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        if recurse:
+            self._warn_of_hidden_parts()
+        return _once(self._named(Module._own_parameters, prefix, recurse), remove_duplicate)
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        return _once(self._named(Module._own_buffers, prefix, recurse), remove_duplicate)
+
+    def modules(self) -> Iterator[Module]:
+        return (module for _, module in self.named_modules())
+
+    def children(self) -> Iterator[Module]:
+        return (module for _, module in self.named_children())
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """Each parameter once, even if several layers share it."""
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def _warn_of_hidden_parts(self) -> None:
+        modules = list(self.modules())
+        known = {id(x) for module in modules for x in (module, *vars(module).values())}
+        for module in modules:
+            for name, value in vars(module).items():
+                if any(id(part) not in known for part in _parts_in(value)):
+                    warnings.warn(
+                        f"{type(module).__name__}.{name} is a plain {type(value).__name__}, so the "
+                        "layers or parameters in it are not trained, moved or saved. "
+                        "Put layers in an nn.ModuleList, and parameters in attributes.",
+                        stacklevel=4,
+                    )
+
+    # State
+
+    def state_dict(self, *, prefix: str = "") -> dict[str, Tensor]:
+        """Read-only snapshots of the parameters and the persistent buffers, by name."""
+        return {prefix + name: frozen(x) for name, x in self._named(Module._own_state, "")}
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True
+    ) -> IncompatibleKeys:
+        """Copy values in, keeping each tensor's dtype and device. On an error, nothing changes."""
+        targets, name = dict(self._named(Module._own_state, "")), type(self).__name__
+        keys = IncompatibleKeys(
+            [key for key in targets if key not in state_dict],
+            [key for key in state_dict if key not in targets],
+        )
+        if strict and any(keys):
+            raise RuntimeError(
+                f"The state does not fit {name}. Missing keys: {keys.missing_keys}. "
+                f"Unexpected keys: {keys.unexpected_keys}. Pass strict=False to load the rest."
+            )
+        loaded = []
+        for key, target in targets.items():
+            if key in state_dict:
+                source = tensor(state_dict[key], target.dtype, device=target.device)
+                if source.shape != target.shape:
+                    raise ShapeError(
+                        f"{key} has shape {source.shape} in the state, but {target.shape} in {name}."
+                    )
+                loaded.append((target, off_tape(source._read(), "load_state_dict")))
+        for target, array in loaded:
+            overwrite(target, array)
+        return keys
+
+    def to(self, *targets: Any, device: Any = None, dtype: Any = None) -> Self:
+        """Move to a device or a namespace, or convert the floating-point tensors, in place."""
+        place, dtype = parse_targets(targets, device, dtype)
+        if dtype is not None and not dtypes.is_inexact(dtype):
+            raise TypeError(f"A module converts to floating-point dtypes only, not to {dtype}.")
+
+        def moved(x: Tensor | None) -> Tensor | None:
+            if x is None:
+                return None
+            converts = dtypes.is_floating(x.dtype) or (dtype and x.dtype.kind == dtype.kind)
+            return asarray(x.detach(), dtype if converts else None, device=place)
+
+        # Convert all first, so that running out of memory leaves the model where it was.
+        changes = [(x, moved(x), moved(x.grad)) for x in (*self.parameters(), *self.buffers())]
+        for x, data, gradient in changes:
+            x.data, x.grad = data, gradient  # type: ignore[assignment]
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        """Switch dropout and batch norm to training, or with False to evaluation."""
+        if not isinstance(mode, bool):
+            raise ValueError(f"train() takes True or False, not {mode!r}.")
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        for parameter in self.parameters():
+            parameter.requires_grad_(requires_grad)
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        clear_gradients(self.parameters(), set_to_none)
+
+    def apply(self, fn: Callable[[Module], Any]) -> Self:
+        """Call `fn` on every module, children first."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    def extra_repr(self) -> str:
+        """The settings that `repr` shows."""
+        return ""
+
+    def __repr__(self) -> str:
+        lines = [f"({name}): {child!r}" for name, child in self._own(Module)]
+        if not lines:
+            return f"{type(self).__name__}({self.extra_repr()})"
+        body = "\n".join(filter(None, [self.extra_repr(), *lines]))
+        return f"{type(self).__name__}(\n{textwrap.indent(body, '  ')}\n)"
+
+
+def clear_gradients(parameters: Any, set_to_none: bool) -> None:
+    for parameter in parameters:
+        if set_to_none:
+            parameter._grad = None
+        elif parameter.grad is not None:
+            parameter.grad = zeros_like(parameter)
+
+
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def _once(named: Iterator[tuple[str, Any]], remove_duplicate: bool) -> Iterator[tuple[str, Any]]:
+    seen = set()
+    for name, part in named:
+        if not remove_duplicate or id(part) not in seen:
+            seen.add(id(part))
+            yield name, part
+
+
+def _parts_in(container: Any, depth: int = 3) -> Iterator[Module | Parameter]:
+    if depth and isinstance(container, list | tuple | set | dict):
+        for item in container.values() if isinstance(container, dict) else container:
+            if isinstance(item, Module | Parameter):
+                yield item
+            else:
+                yield from _parts_in(item, depth - 1)

@@ -1,0 +1,109 @@
+"""Activation functions, softmax, and the loss that is built on it."""
+
+import math
+from typing import Any
+
+from xpgrad.core.adapters import device_of
+from xpgrad.core.boxes import Value
+from xpgrad.core.dtypes import dtype_of
+from xpgrad.core.op import Op
+from xpgrad.ops.composite import Composite, Layer
+from xpgrad.ops.creation import count_up
+from xpgrad.ops.elementary import exp, log, sigmoid, square
+from xpgrad.ops.indexing import read
+from xpgrad.ops.linear import total
+from xpgrad.ops.pointwise import (
+    Pointwise,
+    add,
+    divide,
+    equal,
+    less_equal,
+    multiply,
+    negative,
+    subtract,
+    where,
+)
+from xpgrad.ops.reductions import safe_peak
+
+# Chebyshev series of (1 + 2x) exp(x^2) erfc(x) in t = (x - 3) / (x + 3), for x >= 0.
+ERFC_SERIES = (
+    1.17756257419656, 0.005353904539615676, -0.09377550342284209, 0.05436652555744322,
+    -0.018976596707845208, 0.004453426061462712, -0.0006335531710553147, 1.7661719523171593e-05,
+    1.2841532864056671e-05, -2.0072285659059913e-06, -1.807522790414837e-07, 7.549828343825093e-08,
+    1.885668523838603e-09, -2.699519049798364e-09, -1.460079119939105e-11, 1.0361607445969489e-10,
+    1.475715976623473e-12, -4.277340064396911e-12, -2.07922492859799e-13, 1.8134502003176963e-13,
+    1.973425574544739e-14, -7.287943737592673e-15, -1.5169878690228116e-15, 2.3514112258781403e-16,
+    1.0006111691821667e-16,
+)  # fmt: skip
+FLOAT32_TERMS = 12
+TANH_SCALE, TANH_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+
+
+def _erfc(xp: Any, x: Any) -> Any:
+    series = ERFC_SERIES if dtype_of(x).itemsize > 4 else ERFC_SERIES[:FLOAT32_TERMS]
+    size = xp.clip(xp.abs(x), None, 30.0)  # erfc(30) already underflows
+    twice_t = 2 * (size - 3) / (size + 3)
+    ahead = further = xp.zeros_like(size)
+    for coefficient in series[:0:-1]:  # Clenshaw's recurrence
+        ahead, further = twice_t * ahead - further + coefficient, ahead
+    tail = (0.5 * twice_t * ahead - further + series[0]) * xp.exp(-size * size) / (1 + 2 * size)
+    return xp.where(x < 0, 2 - tail, tail)
+
+
+erfc: Op = Pointwise(
+    "erfc",
+    lambda a: multiply(exp(negative(square(a))), -2 / math.sqrt(math.pi)),
+    kernel=_erfc,
+    promotes_like="exp",
+)
+relu: Op = Pointwise(
+    "relu",
+    lambda g, out: relu_backward(g, out),
+    kernel=lambda xp, x: xp.maximum(x, xp.zeros_like(x)),
+    promotes_like="positive",
+)
+
+
+@Composite
+def relu_backward(g: Value, out: Value) -> Value:
+    return where(less_equal(out, 0), 0, g)
+
+
+@Layer
+def gelu(x: Value, *, approximate: bool) -> Value:
+    """x times the chance that a standard normal number is below x."""
+    if approximate:  # (1 + tanh(u)) / 2 = sigmoid(2u)
+        cubic = multiply(x, add(TANH_SCALE, multiply(square(x), TANH_SCALE * TANH_CUBIC)))
+        return multiply(x, sigmoid(cubic))
+    return multiply(x, multiply(erfc(multiply(x, -math.sqrt(0.5))), 0.5))
+
+
+@Layer
+def masked_scale(x: Value, keep: Value, *, scale: float) -> Value:
+    """Dropout, given its mask."""
+    return where(keep, multiply(x, scale), 0)
+
+
+@Layer
+def softmax(x: Value) -> Value:
+    """exp(x) / sum(exp(x)) along the last axis."""
+    last = (x.ndim - 1,)
+    weights = exp(subtract(x, safe_peak(x, last)))
+    return divide(weights, total(weights, axes=last))
+
+
+@Layer
+def log_softmax(x: Value) -> Value:
+    """x - log(sum(exp(x))) along the last axis."""
+    last = (x.ndim - 1,)
+    shifted = subtract(x, safe_peak(x, last))
+    return subtract(shifted, log(total(exp(shifted), axes=last)))
+
+
+@Layer
+def class_loss(logits: Value, labels: Value, *, ignored: int) -> Value:
+    """-log softmax(logits)[label] for each row, and 0 where the label is `ignored`."""
+    skipped = equal(labels, ignored)
+    rows = count_up(length=logits.shape[0], device=device_of(logits))
+    chosen = read(log_softmax(logits), rows, where(skipped, 0, labels), path=())
+    return where(skipped, 0, negative(chosen))

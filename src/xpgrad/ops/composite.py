@@ -1,0 +1,54 @@
+"""Heavy ops: a formula of other ops, which an adapter may replace with a fused kernel.
+
+The formula is the portable kernel, and traces see through it, so it needs no rules of its own.
+Where an adapter has both a forward and a backward kernel, a plain first derivative uses those.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from xpgrad.core.adapters import BOXED, owner_of
+from xpgrad.core.boxes import Value
+from xpgrad.core.op import Op
+
+
+class Composite(Op):
+    """An op that is defined by its formula. Optional arguments are passed as None."""
+
+    formula: Callable[..., Value]
+
+    def __init__(self, formula: Callable[..., Value]) -> None:
+        super().__init__(formula.__name__)
+        self.formula, self.__doc__ = formula, formula.__doc__
+
+    def portable(self, xp: Any, /, *args: Any, **params: Any) -> Any:
+        return self.formula(*args, **params)
+
+
+class Layer(Composite):
+    """A composite op with a key, `backward`, under which adapters list its fused derivative.
+
+    That kernel takes the cotangent, the op's arguments and parameters, and `needs`, which has a
+    flag for each argument. It returns one cotangent for each, or None where none is needed.
+    """
+
+    def __init__(self, formula: Callable[..., Value]) -> None:
+        super().__init__(formula)
+        self.backward = f"{self.name}.backward"
+
+    def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
+        return values[:-1]
+
+    def fused_forward(self, values: list[Value], params: dict[str, Any]) -> Any:
+        kernels = _kernels_for(values)
+        return kernels[self](*values, **params) if self.backward in kernels else NotImplemented
+
+    def fused_backward(self, values: list[Value], params: dict[str, Any]) -> Any:
+        kernel = _kernels_for(values).get(self.backward)
+        return NotImplemented if kernel is None else kernel(*values, **params)
+
+
+def _kernels_for(values: list[Value]) -> dict[Any, Callable[..., Any]]:
+    """The kernels of the one adapter that owns all these values. Boxes have none."""
+    owners = set(map(owner_of, values)) - {None}
+    return {} if len(owners) != 1 or BOXED in owners else owners.pop().kernels

@@ -1,0 +1,69 @@
+"""Ops that make arrays from nothing, and the op that moves them between devices."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from xpgrad.core.adapters import Device, device_of
+from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.dtypes import DType, dtype_of, int64, native_dtype
+from xpgrad.core.op import Op
+
+
+class Plain(Op):
+    """An op that is only a kernel: it has no derivative, and never meets a batch."""
+
+    differentiable = False
+
+    def __init__(self, kernel: Callable[..., Any]) -> None:
+        super().__init__(kernel.__name__)
+        self.kernel = kernel
+
+    def portable(self, xp: Any, /, *args: Any, **params: Any) -> Any:
+        return self.kernel(xp, *args, **params)
+
+
+@Plain
+def full(xp: Any, *, shape: Shape, fill: complex, dtype: DType, device: Device) -> Any:
+    where = {"dtype": native_dtype(xp, dtype), "device": device.handle}
+    # Libraries get fresh zeros from the system without touching them. -0.0 is not such a zero.
+    return xp.zeros(shape, **where) if repr(fill) in ("0", "0.0") else xp.full(shape, fill, **where)
+
+
+@Plain
+def count_up(xp: Any, *, length: int, device: Device) -> Any:
+    """0, 1, ..., length - 1."""
+    return xp.arange(length, dtype=native_dtype(xp, int64), device=device.handle)
+
+
+def full_like(x: Value, fill: complex, shape: Shape | None = None) -> Value:
+    shape = x.shape if shape is None else shape
+    return full(shape=shape, fill=fill, dtype=dtype_of(x), device=device_of(x))
+
+
+class Transfer(Op):
+    """Copy to another device, by way of the host."""
+
+    def portable(self, xp: Any, /, x: Any, *, source: Device, target: Device) -> Any:
+        return target.adapter.from_host(source.adapter.to_host(x), target.handle)
+
+    def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
+        return []
+
+    def vjp(
+        self, g: Value, saved: Any, parents: Any, /, *, source: Device, target: Device
+    ) -> list[Value]:
+        return [self(g, source=target, target=source)]
+
+    def jvp(self, tangents: list[Value], values: Any, /, **params: Any) -> Value:
+        return self(tangents[0], **params)
+
+    def batch(self, values: list[Value], batched: Any, /, **params: Any) -> Value:
+        return self(values[0], **params)
+
+
+transfer = Transfer("transfer")
+
+
+def to_device(x: Value, device: Device) -> Value:
+    source = device_of(x)
+    return x if source == device else transfer(x, source=source, target=device)

@@ -1,0 +1,210 @@
+"""Reading and writing parts of arrays. Every view, index and assignment is one of these two ops.
+
+A part is named by a path of cuts, then by integer arrays that index its leading axes.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from xpgrad.core.adapters import device_of
+from xpgrad.core.boxes import Shape, Value, is_number
+from xpgrad.core.dtypes import int64
+from xpgrad.core.op import Op
+from xpgrad.core.shapes import broadcast_shapes
+from xpgrad.ops.creation import count_up, full, full_like
+from xpgrad.ops.cuts import Path, Permute, Reshape, Slice, moving, within_bounds
+from xpgrad.ops.scatter import assign, duplicate, gather, scatter
+
+
+class Part(NamedTuple):
+    """A cotangent that is zero outside one part, so that adding it costs only that part."""
+
+    value: Value
+    path: Path
+    indices: Sequence[Value]
+
+
+class Cell:
+    """A value that can be written to. Tensors live in cells, and cotangents accumulate in them.
+
+    While `private` is set nobody else has seen the value, so a write may reuse its memory.
+    """
+
+    __slots__ = ("private", "value", "version")
+
+    def __init__(self, value: Value, private: bool = False) -> None:
+        self.value = value
+        self.private = private
+        self.version = 0
+
+    def read(self) -> Value:
+        self.private = False
+        return self.value
+
+    def replace(self, value: Value, private: bool = False) -> None:
+        self.value, self.private = value, private
+        self.version += 1
+
+    def write(
+        self, update: Value, path: Path, indices: Sequence[Value] = (), add: bool = False
+    ) -> None:
+        written = write(self.value, update, *indices, path=path, add=add, reuse=self.private)
+        self.replace(written, private=True)
+
+
+class Read(Op):
+    """A part of `x`. Without indices, it shares memory with `x` unless `copy` is set."""
+
+    def portable(self, xp: Any, /, x: Any, *indices: Any, path: Path, copy: bool = False) -> Any:
+        for cut in path:
+            x = cut.take(xp, x)
+        if indices:
+            return gather(x, *indices)
+        return duplicate(x) if copy else x
+
+    def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
+        return [None, *values[1:-1]]
+
+    def vjp(
+        self, g: Value, saved: list[Value], parents: Any, /, *, path: Path, copy: bool = False
+    ) -> list[Value]:
+        undo = [cut.inverse() for cut in reversed(path) if not isinstance(cut, Slice)]
+        if len(saved) > 1 or len(undo) < len(path):
+            return [Part(g, path, saved[1:])]
+        return [self(g, path=tuple(undo))]
+
+    def jvp(self, tangents: list[Value], values: list[Value], /, **params: Any) -> Value:
+        return self(tangents[0], *values[1:-1], **params)
+
+    def batch(
+        self, values: list[Value], batched: list[bool], /, *, path: Path, copy: bool = False
+    ) -> Value:
+        x, *indices = values
+        if indices:
+            indices = _batch_indices(indices, batched[1:], x.shape[0] if batched[0] else None)
+        if batched[0]:
+            path = tuple(cut.batched(x.shape[0]) for cut in path)
+        return self(x, *indices, path=path, copy=copy)
+
+
+class Write(Op):
+    """`x` with `update` stored in, or added to, one part. With `reuse`, `x` is given up."""
+
+    def portable(
+        self, xp: Any, /, x: Any, update: Any, *indices: Any, path: Path, add: bool, reuse: bool
+    ) -> Any:
+        wholes = [x if reuse else duplicate(x)]
+        for cut in path:
+            wholes.append(cut.take(xp, wholes[-1]))
+        if indices:
+            part = scatter(wholes.pop(), update, *indices, add=add)
+        else:
+            part = assign(wholes.pop(), update, key=(...,), add=add)
+        for cut in reversed(path):  # free of cost where the part is a view of the whole
+            part = cut.put_back(xp, wholes.pop(), part)
+        return part
+
+    def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
+        return [None, None, *values[2:-1]]
+
+    def vjp(
+        self, g: Value, saved: list[Value], parents: Any, /, *, path: Path, add: bool, reuse: bool
+    ) -> list[Value]:
+        """Take the part's cotangent for the update, and leave zeros there. `g` may be a `Cell`."""
+        cell, indices, part = g if isinstance(g, Cell) else Cell(g), saved[2:], None
+        if parents[1] is not None:
+            part = read(cell.value, *indices, path=path, copy=cell.private)
+            if indices and not add:
+                part = _last_writes_only(part, read(cell.value, path=path).shape, indices)
+        if parents[0] is not None and not add:
+            cell.write(0, path, indices)
+        return [cell, part]
+
+    def jvp(
+        self, tangents: list[Value], values: list[Value], /, *, path: Path, add: bool, reuse: bool
+    ) -> Value:
+        whole, update = tangents[:2]
+        if whole is None:
+            whole, reuse = full_like(values[-1], 0), True
+        update = 0 if update is None else update
+        return self(whole, update, *values[2:-1], path=path, add=add, reuse=reuse)
+
+    def batch(
+        self, values: list[Value], batched: list[bool], /, *, path: Path, add: bool, reuse: bool
+    ) -> Value:
+        x, update, *indices = values
+        size = values[batched.index(True)].shape[0]
+        if not batched[0]:
+            copies = Cell(full_like(x, 0, (size, *x.shape)), private=True)
+            copies.write(x, ())
+            x, reuse = copies.value, True
+        path = tuple(cut.batched(size) for cut in path)
+        ndim = read(x, path=path).ndim
+        if indices:
+            indices = _batch_indices(indices, batched[2:], size)
+            ndim += indices[0].ndim - len(indices)
+        if batched[1]:
+            update = pad_batch(update, ndim)
+        return self(x, update, *indices, path=path, add=add, reuse=reuse)
+
+
+read, write = Read("read"), Write("write")
+
+
+def _batch_indices(indices: list[Value], batched: list[bool], size: int | None) -> list[Value]:
+    """Line indices up behind a batch axis. Given its size, index the array's batch axis too."""
+    ndim = 1 + max(index.ndim - flag for index, flag in zip(indices, batched, strict=True))
+    aligned = [pad_batch(i, ndim) if flag else i for i, flag in zip(indices, batched, strict=True)]
+    if size is None:
+        return aligned
+    return [pad_batch(count_up(length=size, device=device_of(indices[0])), ndim), *aligned]
+
+
+def _last_writes_only(part: Value, shape: Shape, indices: Sequence[Value]) -> Value:
+    """Zero the cotangent of each update that a later one, to the same place, overwrote."""
+    from xpgrad.ops.pointwise import equal, where  # which itself builds on reshape
+
+    index_shape = broadcast_shapes(*(index.shape for index in indices))
+    if math.prod(index_shape) < 2:
+        return part
+    device = device_of(part)
+    tickets = reshape(count_up(length=math.prod(index_shape), device=device), index_shape)
+    board = Cell(full(shape=shape[: len(indices)], fill=0, dtype=int64, device=device), True)
+    board.write(tickets, (), indices)
+    won = equal(read(board.value, *indices, path=()), tickets)
+    return where(reshape(won, index_shape + (1,) * (part.ndim - won.ndim)), part, 0)
+
+
+def reshape(x: Value, shape: Shape) -> Value:
+    """Reshape to a shape that is given in full, with no -1."""
+    before = x.shape
+    return x if before == shape else read(x, path=(Reshape(before, shape),))
+
+
+def permute_dims(x: Value, axes: Sequence[int]) -> Value:
+    return read(x, path=(Permute(tuple(axes)),))
+
+
+def moveaxis(x: Value, source: int, destination: int) -> Value:
+    ndim = x.ndim
+    source, destination = source % ndim, destination % ndim
+    return x if source == destination else read(x, path=(moving((source,), (destination,), ndim),))
+
+
+def matrix_transpose(x: Value) -> Value:
+    return moveaxis(x, -1, -2)
+
+
+def narrow(x: Value, axis: int, span: slice) -> Value:
+    """`x[span]` along one axis."""
+    axis %= x.ndim
+    key = (*[slice(None)] * axis, within_bounds(range(x.shape[axis])[span]), ...)
+    return read(x, path=(Slice(key),))
+
+
+def pad_batch(x: Value, ndim: int) -> Value:
+    """Insert axes of length 1 after the batch axis, so that examples broadcast from the right."""
+    if is_number(x):
+        return x
+    return reshape(x, (x.shape[0], *[1] * (ndim - x.ndim), *x.shape[1:]))

@@ -1,0 +1,199 @@
+"""Ops that are linear in their argument, and the matrix product, which is linear in each."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from xpgrad.core import dtypes
+from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.dtypes import dtype_of, native_dtype
+from xpgrad.core.errors import ShapeError
+from xpgrad.core.op import Op
+from xpgrad.core.shapes import broadcast_shapes
+from xpgrad.ops.creation import full_like
+from xpgrad.ops.indexing import matrix_transpose, narrow, pad_batch, reshape
+from xpgrad.ops.pointwise import add, as_arrays, cast
+
+
+class Linear(Op):
+    """A linear op is its own tangent, and its cotangent is its transpose, which saves nothing."""
+
+    def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
+        return []
+
+    def jvp(self, tangents: list[Value], values: list[Value], /, **params: Any) -> Value:
+        pairs = zip(tangents, values, strict=False)
+        return self(*(full_like(x, 0) if t is None else t for t, x in pairs), **params)
+
+
+class Broadcast(Linear):
+    def portable(self, xp: Any, /, x: Any, *, shape: Shape) -> Any:
+        return xp.broadcast_to(x, shape)
+
+    def vjp(self, g: Value, saved: Any, parents: Any, /, *, shape: Shape) -> list[Value]:
+        return [g]
+
+    def batch(self, values: list[Value], batched: Any, /, *, shape: Shape) -> Value:
+        return self(pad_batch(values[0], len(shape) + 1), shape=(values[0].shape[0], *shape))
+
+
+class Sum(Linear):
+    """Sum over some axes, which stay with length 1."""
+
+    def portable(self, xp: Any, /, x: Any, *, axes: tuple[int, ...]) -> Any:
+        return xp.sum(as_number(xp, x), axis=axes, keepdims=True)
+
+    def vjp(self, g: Value, saved: Any, parents: Any, /, *, axes: Any) -> list[Value]:
+        return [broadcast_to(g, parents[0].shape)]
+
+    def batch(self, values: list[Value], batched: Any, /, *, axes: tuple[int, ...]) -> Value:
+        return self(values[0], axes=tuple(axis + 1 for axis in axes))
+
+
+class CumulativeSum(Linear):
+    """Running totals along the last axis."""
+
+    def portable(self, xp: Any, /, x: Any) -> Any:
+        return xp.cumulative_sum(as_number(xp, x), axis=-1)
+
+    def vjp(self, g: Value, saved: Any, parents: Any, /) -> list[Value]:
+        return [reverse(self(reverse(g)))]
+
+    def batch(self, values: list[Value], batched: Any, /) -> Value:
+        return self(values[0])
+
+
+class Concat(Linear):
+    def portable(self, xp: Any, /, *arrays: Any, axis: int, lengths: Shape) -> Any:
+        return xp.concat(arrays, axis=axis)
+
+    def vjp(
+        self, g: Value, saved: Any, parents: Any, /, *, axis: int, lengths: Shape
+    ) -> list[Value]:
+        bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+        return [
+            None if parent is None else narrow(g, axis, slice(*span))
+            for parent, span in zip(parents, bounds, strict=True)
+        ]
+
+    def batch(
+        self, values: list[Value], batched: list[bool], /, *, axis: int, lengths: Shape
+    ) -> Value:
+        return self(*batch_all(values, batched), axis=axis + 1, lengths=lengths)
+
+
+class MatrixProduct(Op):
+    """The product of two matrices, or stacks of them, of one dtype."""
+
+    def portable(self, xp: Any, /, a: Any, b: Any) -> Any:
+        if dtype_of(a) == dtypes.bool_:
+            return xp.matmul(as_number(xp, a), as_number(xp, b)) != 0
+        return as_arrays(xp, [xp.matmul(a, b)], [dtype_of(a)])[0]
+
+    def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
+        return [parents[1] and values[0], parents[0] and values[1]]
+
+    def vjp(self, g: Value, saved: list[Value], parents: Sequence[Any], /) -> list[Value]:
+        a, b = saved
+        return [
+            parents[0] and matmul(g, matrix_transpose(b)),
+            parents[1] and matmul(matrix_transpose(a), g),
+        ]
+
+    def jvp(self, tangents: list[Value], values: list[Value], /) -> Value:
+        (da, db), (a, b, _) = tangents, values
+        if da is None or db is None:
+            return self(a if da is None else da, b if db is None else db)
+        return add(self(da, b), self(a, db))
+
+    def batch(self, values: list[Value], batched: list[bool], /) -> Value:
+        pairs = list(zip(values, batched, strict=True))
+        ndim = 1 + max(value.ndim - flag for value, flag in pairs)
+        return matmul(*(pad_batch(value, ndim) if flag else value for value, flag in pairs))
+
+
+broadcast, total, cumulative_sum = Broadcast("broadcast"), Sum("sum"), CumulativeSum("cumsum")
+concatenation, matrix_product = Concat("concat"), MatrixProduct("matmul")
+
+
+def as_number(xp: Any, x: Any) -> Any:
+    """A raw array on which the standard allows arithmetic: booleans become integers."""
+    return xp.astype(x, native_dtype(xp, dtypes.int64)) if dtype_of(x) == dtypes.bool_ else x
+
+
+def broadcast_to(x: Value, shape: Shape) -> Value:
+    return x if x.shape == shape else broadcast(x, shape=shape)
+
+
+def unbroadcast(x: Value, shape: Shape) -> Value:
+    """Sum `x` down to a shape from which it was broadcast."""
+    padded = (1,) * (x.ndim - len(shape)) + tuple(shape)
+    axes = tuple([axis for axis, size in enumerate(x.shape) if size != padded[axis]])
+    return reshape(total(x, axes=axes) if axes else x, shape)
+
+
+def batch_all(values: list[Value], batched: list[bool]) -> list[Value]:
+    """Give a batch axis to the values that lack one."""
+    size = values[batched.index(True)].shape[0]
+    pairs = zip(values, batched, strict=True)
+    return [x if flag else broadcast_to(x, (size, *x.shape)) for x, flag in pairs]
+
+
+def reverse(x: Value) -> Value:
+    return narrow(x, -1, slice(None, None, -1))
+
+
+def concat(arrays: Sequence[Value], axis: int) -> Value:
+    shapes = [tuple(x.shape) for x in arrays]
+    axis %= len(shapes[0])
+    if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
+        distinct = list(dict.fromkeys(shapes))
+        raise ShapeError(f"concat needs shapes that differ only in axis {axis}, not {distinct}.")
+    dtype = dtypes.promote(*arrays)
+    lengths = tuple(shape[axis] for shape in shapes)
+    return concatenation(*(cast(x, dtype) for x in arrays), axis=axis, lengths=lengths)
+
+
+def stack(arrays: Sequence[Value], axis: int) -> Value:
+    shapes = list(dict.fromkeys(tuple(x.shape) for x in arrays))
+    if len(shapes) > 1:
+        raise ShapeError(f"stack needs arrays of one shape, not {shapes}.")
+    axis %= len(shapes[0]) + 1
+    shape = (*shapes[0][:axis], 1, *shapes[0][axis:])
+    return concat([reshape(x, shape) for x in arrays], axis)
+
+
+def pad(x: Value, widths: Sequence[tuple[int, int]], fill: float) -> Value:
+    """Add borders of a constant before and after each of the last axes."""
+    for axis, width in enumerate(widths, x.ndim - len(widths)):
+        if any(width):
+            shapes = ((*x.shape[:axis], length, *x.shape[axis + 1 :]) for length in width)
+            before, after = (full_like(x, fill, shape) for shape in shapes)
+            x = concat([before, x, after], axis)
+    return x
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """NumPy's `a @ b`: vectors count as matrices, and stacks broadcast."""
+    left, right = tuple(a.shape), tuple(b.shape)
+    if not left or not right or left[-1] != right[-2 if len(right) > 1 else 0]:
+        raise ShapeError(
+            f"matmul cannot multiply shapes {left} and {right}: "
+            "the first needs as many columns as the second has rows."
+        )
+    if a.dtype is not b.dtype:
+        dtype = dtypes.promote(a, b)
+        a, b = cast(a, dtype), cast(b, dtype)
+    if len(right) == 1:
+        return reshape(matmul(a, reshape(b, (*right, 1))), left[:-1])
+    if len(right) == 2:  # one large product, whose gradient for `b` needs no sum over the stack
+        rows = reshape(a, (math.prod(left[:-1]), left[-1]))
+        return reshape(matrix_product(rows, b), (*left[:-1], right[1]))
+    if len(left) == 1:
+        return reshape(matrix_product(reshape(a, (1, *left)), b), (*right[:-2], right[-1]))
+    try:
+        broadcast_shapes(left[:-2], right[:-2])
+    except ShapeError:
+        raise ShapeError(f"matmul cannot broadcast the stacks of {left} and {right}.") from None
+    return matrix_product(a, b)

@@ -1,0 +1,211 @@
+"""Ops that work element by element. One partial derivative for each argument serves both modes.
+
+A rule is a function whose parameters name what it reads: `a`, `b`, `c` for the arguments and
+`out` for the result. The tape keeps those and nothing else. A rule gives the partial derivative,
+or, if its first parameter is `g`, the whole product of `g` and that derivative.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from xpgrad.core import dtypes
+from xpgrad.core.boxes import Value, is_number, shape_of
+from xpgrad.core.dtypes import DType, dtype_of, native_dtype
+from xpgrad.core.errors import ShapeError
+from xpgrad.core.op import Op
+from xpgrad.core.shapes import broadcast_shapes
+from xpgrad.ops.indexing import pad_batch
+
+PLACES = {"a": 0, "b": 1, "c": 2, "out": -1}
+
+
+class Rule:
+    """How the result depends on one argument. A number stands for a constant slope."""
+
+    def __init__(self, rule: Callable[..., Value] | complex) -> None:
+        self.function: Callable[..., Value] = rule if callable(rule) else lambda: rule
+        code = self.function.__code__
+        names = code.co_varnames[: code.co_argcount]
+        self.is_identity = rule == 1
+        self.takes_g = "g" in names
+        self.reads = [PLACES[name] for name in names if name != "g"]
+
+    def times(self, g: Value, values: list[Value]) -> Value:
+        """One step of the chain rule. The product is zero if either factor is, even beside NaN."""
+        named = map(values.__getitem__, self.reads)
+        if self.takes_g:
+            return self.function(g, *named)
+        slope = self.function(*named)
+        if type(slope) in (float, int) and 0 < abs(slope) < math.inf:
+            return multiply(g, slope)
+        return chain(g, slope)
+
+
+class Pointwise(Op):
+    """A function of broadcast operands, in the dtypes that NumPy's `promotes_like` would use.
+
+    With no `kernel`, the op is the standard's function of the same name. With no rules, it is
+    piecewise constant. A rule of None marks such an argument.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *rules: Callable[..., Value] | complex | None,
+        kernel: Callable[..., Any] | None = None,
+        promotes_like: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        self.rules: list[Any] = [None if rule is None else Rule(rule) for rule in rules]
+        self.differentiable = bool(rules)
+        self.kernel, self.promotes_like = kernel, promotes_like or name
+
+    def portable(self, xp: Any, /, *args: Any) -> Any:
+        *wanted, result = dtypes.loop_dtypes(self.promotes_like, args)
+        if not self.name.startswith("bitwise_"):  # the standard's bool is no number
+            wanted = [dtypes.uint8 if dtype == dtypes.bool_ else dtype for dtype in wanted]
+        operands = as_arrays(xp, args, wanted)
+        out = self.kernel(xp, *operands) if self.kernel else getattr(xp, self.name)(*operands)
+        return as_arrays(xp, [xp.asarray(out)], [result])[0]
+
+    def diagnose(self, *args: Any) -> None:
+        try:
+            broadcast_shapes(*map(shape_of, args))
+        except ShapeError as error:
+            raise ShapeError(f"{self.name}: {error}") from None
+
+    def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
+        saved: list[Value] = [None] * len(values)
+        for position, rule in enumerate(self.rules):
+            if rule is not None and parents[position] is not None:
+                for place in rule.reads:
+                    saved[place] = values[place]
+        return saved
+
+    def vjp(self, g: Value, saved: list[Value], parents: Sequence[Any], /) -> list[Value]:
+        cotangents: list[Value] = [None] * len(parents)
+        for position, rule in enumerate(self.rules):
+            if rule is not None and parents[position] is not None:
+                cotangents[position] = g if rule.is_identity else rule.times(g, saved)
+        return cotangents
+
+    def jvp(self, tangents: list[Value], values: list[Value], /) -> Value:
+        total = None
+        for tangent, rule in zip(tangents, self.rules, strict=True):
+            if rule is not None and tangent is not None:
+                tangent = cast(tangent, dtypes.promote(tangent, values[-1]))
+                term = tangent if rule.is_identity else rule.times(tangent, values)
+                total = term if total is None else add(total, term)
+        return total
+
+    def batch(self, values: list[Value], batched: list[bool], /, **params: Any) -> Value:
+        pairs = list(zip(values, batched, strict=True))
+        self.diagnose(*(_Example(value) if flag else value for value, flag in pairs))
+        ndim = 1 + max(len(shape_of(value)) - flag for value, flag in pairs)
+        return self(*(pad_batch(value, ndim) if flag else value for value, flag in pairs), **params)
+
+
+class _Example:
+    """Stands for one example of a batch in an error message."""
+
+    def __init__(self, batch: Value) -> None:
+        self.shape = batch.shape[1:]
+
+
+def as_arrays(xp: Any, values: Sequence[Any], wanted: Sequence[DType]) -> list[Any]:
+    """Raw arrays of the wanted dtypes, all on one device. The standard promotes less than NumPy."""
+    device = next((value.device for value in values if not is_number(value)), None)
+    arrays = []
+    for value, dtype in zip(values, wanted, strict=True):
+        if dtype == dtypes.float16 and not hasattr(xp, "float16"):
+            dtype = dtypes.float32
+        if is_number(value):
+            value = xp.asarray(value, dtype=native_dtype(xp, dtype), device=device)
+        elif dtype_of(value) != dtype:
+            value = xp.astype(value, native_dtype(xp, dtype))
+        arrays.append(value)
+    return arrays
+
+
+class Where(Pointwise):
+    def portable(self, xp: Any, /, condition: Any, a: Any, b: Any) -> Any:
+        dtype = dtypes.promote(a, b)
+        return xp.where(*as_arrays(xp, (condition, a, b), (dtypes.bool_, dtype, dtype)))
+
+
+class Logical(Pointwise):
+    def portable(self, xp: Any, /, *args: Any) -> Any:
+        return getattr(xp, self.name)(*as_arrays(xp, args, [dtypes.bool_] * len(args)))
+
+
+class Unpromoted(Pointwise):
+    """A pointwise op whose kernel takes its arguments as they are."""
+
+    def portable(self, xp: Any, /, *args: Any, **params: Any) -> Any:
+        assert self.kernel is not None
+        return self.kernel(xp, *args, **params)
+
+
+class Convert(Unpromoted):
+    """A change of dtype. The engine gives each derivative the dtype that it needs."""
+
+    def vjp(self, g: Value, saved: Any, parents: Any, /, **params: Any) -> list[Value]:
+        return [g]
+
+    def jvp(self, tangents: list[Value], values: Any, /, **params: Any) -> Value:
+        return tangents[0]
+
+
+def _convert(xp: Any, x: Any, *, dtype: DType) -> Any:
+    if dtype_of(x).kind == "c" and dtype.kind not in "cb":
+        x = xp.real(x)
+    return xp.astype(x, native_dtype(xp, dtype))
+
+
+def cast(x: Value, dtype: DType) -> Value:
+    """`x` in another dtype. A complex number loses its imaginary part."""
+    if dtype_of(x) == dtype:
+        return x
+    return convert(x if dtypes.is_inexact(dtype) else stop_gradient(x), dtype=dtype)
+
+
+def _chain(xp: Any, a: Any, b: Any) -> Any:
+    product = a * b
+    return xp.where((a == 0) | (b == 0), xp.zeros_like(product), product)
+
+
+def _round(xp: Any, x: Any) -> Any:
+    return xp.round(x) if dtypes.is_inexact(dtype_of(x)) else x
+
+
+convert = Convert("convert", 1, kernel=_convert)
+stop_gradient = Unpromoted("stop_gradient", kernel=lambda xp, x: x)
+scale_gradient = Unpromoted("scale_gradient", lambda b: b, None, kernel=lambda xp, x, factor: x)
+chain = Pointwise("chain", lambda b: b, lambda a: a, kernel=_chain, promotes_like="multiply")
+where: Op = Where("where", None, lambda g, a: where(a, g, 0), lambda g, a: where(a, 0, g))
+
+add = Pointwise("add", 1, 1)
+subtract = Pointwise("subtract", 1, -1)
+negative = Pointwise("negative", -1)
+multiply = Pointwise("multiply", lambda b: b, lambda a: a)
+divide: Op = Pointwise("divide", lambda b: divide(1, b), lambda out, b: negative(divide(out, b)))
+remainder = Pointwise("remainder", 1, lambda a, b: negative(floor_divide(a, b)))
+floor_divide = Pointwise("floor_divide")
+
+floor, ceil, trunc, sign = map(Pointwise, ("floor", "ceil", "trunc", "sign"))
+round_half_even = Unpromoted("round", kernel=_round)
+isnan, isinf, isfinite, signbit = map(Pointwise, ("isnan", "isinf", "isfinite", "signbit"))
+
+equal, not_equal = Pointwise("equal"), Pointwise("not_equal")
+less, less_equal = Pointwise("less"), Pointwise("less_equal")
+greater, greater_equal = Pointwise("greater"), Pointwise("greater_equal")
+
+logical_and, logical_or = Logical("logical_and"), Logical("logical_or")
+logical_xor, logical_not = Logical("logical_xor"), Logical("logical_not")
+bitwise_and, bitwise_or = Pointwise("bitwise_and"), Pointwise("bitwise_or")
+bitwise_xor, bitwise_invert = Pointwise("bitwise_xor"), Pointwise("bitwise_invert")
+bitwise_left_shift = Pointwise("bitwise_left_shift")
+bitwise_right_shift = Pointwise("bitwise_right_shift")

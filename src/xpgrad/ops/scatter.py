@@ -1,0 +1,89 @@
+"""The kernels behind indexing. They see raw arrays only; `ops.indexing` has the rules.
+
+The standard has no assignment through integer arrays, so scattering is done by sorting.
+"""
+
+import math
+from typing import Any
+
+from array_api_compat import is_writeable_array
+
+from xpgrad.core.boxes import is_number
+from xpgrad.ops.creation import Plain
+
+
+@Plain
+def duplicate(xp: Any, x: Any) -> Any:
+    """A copy that shares no memory with `x`."""
+    return xp.asarray(x, copy=True)
+
+
+@Plain
+def assign(xp: Any, x: Any, update: Any, *, key: tuple[Any, ...], add: bool) -> Any:
+    """`x[key] = update` or `x[key] += update`, in place where the library allows it."""
+    if add:
+        update = x[key] + update
+    if is_writeable_array(x):
+        x[key] = update
+        return x
+    positions = xp.reshape(xp.arange(math.prod(x.shape), device=x.device), x.shape)[key]
+    return xp.reshape(scatter(xp.reshape(x, (-1,)), update, positions, add=False), x.shape)
+
+
+@Plain
+def gather(xp: Any, x: Any, *indices: Any) -> Any:
+    """`x[indices]`, for integer arrays that index the leading axes."""
+    rows, positions = _as_rows(xp, x, indices)
+    taken = xp.take(rows, xp.reshape(positions, (-1,)), axis=0)
+    return xp.reshape(taken, (*positions.shape, *x.shape[len(indices) :]))
+
+
+@Plain
+def scatter(xp: Any, x: Any, update: Any, *indices: Any, add: bool) -> Any:
+    """`x[indices] = update`, where the last of repeated writes wins, or add every update.
+
+    A kernel may overwrite `x`.
+    """
+    rows, positions = _as_rows(xp, x, indices)
+    count = math.prod(positions.shape)
+    if count == 0:
+        return x
+    if is_number(update):
+        update = xp.asarray(update, dtype=x.dtype, device=x.device)
+    update = xp.broadcast_to(update, (*positions.shape, *x.shape[len(indices) :]))
+    positions = xp.reshape(positions, (-1,))
+    order = xp.argsort(positions, stable=True)
+    positions = xp.take(positions, order)
+    update = xp.take(xp.reshape(update, (count, rows.shape[1])), order, axis=0)
+    if add:
+        update = _running_totals(xp, update, positions)
+    targets = xp.arange(rows.shape[0], dtype=positions.dtype, device=x.device)
+    last = xp.clip(xp.searchsorted(positions, targets, side="right") - 1, 0, None)
+    update = xp.take(update, last, axis=0)
+    is_hit = (xp.take(positions, last) == targets)[:, None]
+    return xp.reshape(xp.where(is_hit, rows + update if add else update, rows), x.shape)
+
+
+def _as_rows(xp: Any, x: Any, indices: tuple[Any, ...]) -> tuple[Any, Any]:
+    """`x` as a matrix with a row for each indexable position, and the rows that are meant."""
+    positions: Any = 0
+    for index, size in zip(xp.broadcast_arrays(*indices), x.shape, strict=False):
+        outside = (index < -size) | (index >= size)
+        if xp.any(outside):
+            raise IndexError(f"index {int(index[outside][0])} is out of bounds for size {size}")
+        positions = positions * size + xp.where(index < 0, index + size, index)
+    shape = math.prod(x.shape[: len(indices)]), math.prod(x.shape[len(indices) :])
+    return xp.reshape(x, shape), positions
+
+
+def _running_totals(xp: Any, rows: Any, groups: Any) -> Any:
+    """Cumulative sums that start again with each group, so no rounding or NaN crosses over."""
+    step = 1
+    while step < rows.shape[0]:
+        same_group = (groups[step:] == groups[:-step])[:, None]
+        if not xp.any(same_group):
+            break
+        tail = xp.where(same_group, rows[step:, :] + rows[:-step, :], rows[step:, :])
+        rows = xp.concat([rows[:step, :], tail])
+        step *= 2
+    return rows

@@ -1,0 +1,86 @@
+"""Ops that find positions, or check them. Their results are integers, with no derivative."""
+
+from typing import Any
+
+from xpgrad.core.boxes import Value
+from xpgrad.core.errors import ShapeError
+from xpgrad.core.op import Op
+from xpgrad.ops.creation import Plain
+from xpgrad.ops.indexing import moveaxis, narrow, reshape
+from xpgrad.ops.linear import as_number, batch_all, stack
+
+
+class RowWise(Plain):
+    """An op that treats all leading axes alike, so a batch is just one more."""
+
+    def batch(self, values: list[Value], batched: Any, /, **params: Any) -> Value:
+        return self(*values, **params)
+
+
+class SortedSearch(Plain):
+    def batch(self, values: list[Value], batched: list[bool], /, **params: Any) -> Value:
+        if not batched[0]:
+            return self(*values, **params)
+        tables, needles = batch_all(values, batched)
+        found = [self(_row(tables, i), _row(needles, i), **params) for i in range(tables.shape[0])]
+        return stack(found, 0)
+
+
+class DataShaped(Plain):
+    def batch(self, values: list[Value], batched: Any, /, **params: Any) -> Value:
+        raise ShapeError(
+            "vmap cannot select by a mask that differs between examples, because the results "
+            "would differ in shape. Use xg.where(mask, x, 0) instead."
+        )
+
+
+def _row(x: Value, position: int) -> Value:
+    return reshape(narrow(x, 0, slice(position, position + 1)), x.shape[1:])
+
+
+@RowWise
+def argmax(xp: Any, x: Any) -> Any:
+    return xp.argmax(as_number(xp, x), axis=-1, keepdims=True)
+
+
+@RowWise
+def argmin(xp: Any, x: Any) -> Any:
+    return xp.argmin(as_number(xp, x), axis=-1, keepdims=True)
+
+
+@RowWise
+def argsort(xp: Any, x: Any) -> Any:
+    return xp.argsort(as_number(xp, x), axis=-1, stable=True)
+
+
+@SortedSearch
+def searchsorted(xp: Any, table: Any, needles: Any, *, side: str) -> Any:
+    return xp.searchsorted(table, needles, side=side)
+
+
+@DataShaped
+def true_positions(xp: Any, mask: Any) -> Any:
+    """The indices of the true elements, with a row for each axis."""
+    return xp.stack(xp.nonzero(mask))
+
+
+@RowWise
+def check_range(xp: Any, x: Any, *, size: int, what: str, ignored: int | None = None) -> Any:
+    """`x` itself, once every element is known to be `ignored` or to lie in [0, size)."""
+    outside = (x < 0) | (x >= size)
+    if ignored is not None:
+        outside = outside & (x != ignored)
+    if xp.any(outside):
+        value = int(xp.reshape(x, (-1,))[xp.reshape(outside, (-1,))][0])
+        raise IndexError(f"{what} {value} is out of range: it must be from 0 to {size - 1}.")
+    return x
+
+
+def nonzero(mask: Value) -> list[Value]:
+    positions = true_positions(mask)
+    return [_row(positions, axis) for axis in range(mask.ndim)]
+
+
+def along_axis(op: Op, x: Value, axis: int) -> Value:
+    """Run an op that works on the last axis on another one."""
+    return moveaxis(op(moveaxis(x, axis, -1)), -1, axis)

@@ -1,0 +1,58 @@
+"""One step of an optimizer, for one parameter. Hyperparameters are arguments, not constants.
+
+Each op returns the new parameter, in fresh memory, and then the new state. A kernel may
+overwrite the state that it is given.
+"""
+
+from typing import Any
+
+from xpgrad.ops.creation import Plain
+
+
+@Plain
+def sgd_update(
+    xp: Any,
+    parameter: Any,
+    gradient: Any,
+    velocity: Any,
+    lr: float,
+    momentum: float,
+    intake: float,
+    weight_decay: float,
+    *,
+    nesterov: bool,
+) -> tuple[Any, Any]:
+    """`intake` is the share of the gradient that enters the velocity, which may be None."""
+    if weight_decay:
+        gradient = gradient + weight_decay * parameter
+    if velocity is None:
+        return parameter - lr * gradient, None
+    velocity = momentum * velocity + intake * gradient
+    return parameter - lr * (gradient + momentum * velocity if nesterov else velocity), velocity
+
+
+@Plain
+def adam_update(
+    xp: Any,
+    parameter: Any,
+    gradient: Any,
+    mean: Any,
+    square: Any,
+    peak: Any,
+    step_size: float,
+    root_correction: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float,
+    shrink: float,
+) -> tuple[Any, Any, Any, Any]:
+    """`peak` is AMSGrad's running maximum of `square`, or None. `shrink` is AdamW's decay."""
+    if weight_decay:
+        gradient = gradient + weight_decay * parameter
+    mean = beta1 * mean + (1 - beta1) * gradient
+    square = beta2 * square + (1 - beta2) * gradient * gradient
+    if peak is not None:
+        peak = xp.maximum(peak, square)
+    spread = xp.sqrt(square if peak is None else peak) / root_correction + eps
+    return shrink * parameter - step_size * mean / spread, mean, square, peak

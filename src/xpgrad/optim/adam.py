@@ -1,0 +1,96 @@
+"""Adam and AdamW."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from xpgrad.core.boxes import Value
+from xpgrad.ops.updates import adam_update
+from xpgrad.optim.optimizer import Group, Optimizer, check_not_negative, refuse_options
+from xpgrad.tensors.tensor import Tensor
+from xpgrad.tensors.writes import overwrite
+
+MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+
+
+class Adam(Optimizer):
+    """p -= lr * m / (sqrt(v) + eps), with running means m of the gradient and v of its square.
+
+    `foreach` and `fused` choose among PyTorch's implementations, and change nothing here.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+    ) -> None:
+        refuse_options(capturable=capturable, differentiable=differentiable)
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "decoupled_weight_decay": decoupled_weight_decay,
+        }
+        super().__init__(params, defaults)
+
+    def _check(self, group: Group) -> None:
+        check_not_negative(group, "lr", "eps", "weight_decay")
+        if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+            raise ValueError(f"betas must be two numbers in [0, 1), not {group['betas']}.")
+
+    def _update(self, parameter: Tensor, value: Value, gradient: Value, group: Group) -> None:
+        state = self.state[parameter]
+        step = state["step"] = state.get("step", 0) + 1
+        lr, decay = float(group["lr"]), float(group["weight_decay"])
+        beta1, beta2 = map(float, group["betas"])
+        decoupled = group["decoupled_weight_decay"]
+        value, *moments = adam_update(
+            value,
+            gradient,
+            self._claim(parameter, MOMENTS[0]),
+            self._claim(parameter, MOMENTS[1]),
+            self._claim(parameter, MOMENTS[2]) if group["amsgrad"] else None,
+            lr / (1 - beta1**step),  # the means start at zero, and so fall short by these factors
+            math.sqrt(1 - beta2**step),
+            beta1,
+            beta2,
+            float(group["eps"]),
+            0.0 if decoupled else decay,
+            1 - lr * decay if decoupled else 1.0,
+        )
+        overwrite(parameter, value)
+        for name, moment in zip(MOMENTS, moments, strict=True):
+            if moment is not None:
+                overwrite(state[name], moment, private=True)
+
+
+class AdamW(Adam):
+    """Adam, with a weight decay that shrinks the parameters directly: p *= 1 - lr * decay."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options
+        )

@@ -1,0 +1,67 @@
+"""Stochastic gradient descent."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from xpgrad.core.boxes import Value
+from xpgrad.ops.updates import sgd_update
+from xpgrad.optim.optimizer import Group, Optimizer, check_not_negative, refuse_options
+from xpgrad.tensors.tensor import Tensor
+from xpgrad.tensors.writes import overwrite
+
+
+class SGD(Optimizer):
+    """v = momentum * v + (1 - dampening) * gradient, then p -= lr * v.
+
+    `foreach` and `fused` choose among PyTorch's implementations, and change nothing here.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        refuse_options(differentiable=differentiable)
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+            "maximize": maximize,
+        }
+        super().__init__(params, defaults)
+
+    def _check(self, group: Group) -> None:
+        check_not_negative(group, "lr", "momentum", "weight_decay")
+        if group["nesterov"] and (not group["momentum"] or group["dampening"]):
+            raise ValueError("nesterov=True needs a momentum above 0, and no dampening.")
+
+    def _update(self, parameter: Tensor, value: Value, gradient: Value, group: Group) -> None:
+        velocity, intake = None, 1.0
+        if group["momentum"]:
+            if self.state[parameter].get("momentum_buffer") is not None:
+                intake -= float(group["dampening"])  # the first gradient enters whole
+            velocity = self._claim(parameter, "momentum_buffer")
+        value, velocity = sgd_update(
+            value,
+            gradient,
+            velocity,
+            float(group["lr"]),
+            float(group["momentum"]),
+            intake,
+            float(group["weight_decay"]),
+            nesterov=bool(group["nesterov"]),
+        )
+        overwrite(parameter, value)
+        if velocity is not None:
+            overwrite(self.state[parameter]["momentum_buffer"], velocity, private=True)

@@ -1,0 +1,13 @@
+"""Random tensors, with the arguments of NumPy's Generator. `xg.manual_seed` sets the seed."""
+
+from xpgrad.tensors.sampling import (
+    categorical,
+    choice,
+    integers,
+    normal,
+    permutation,
+    random,
+    uniform,
+)
+
+__all__ = ["categorical", "choice", "integers", "normal", "permutation", "random", "uniform"]

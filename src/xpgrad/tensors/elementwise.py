@@ -1,0 +1,224 @@
+"""The standard's elementwise functions."""
+
+from collections.abc import Callable
+from typing import Any
+
+from xpgrad.core.boxes import Value, is_number
+from xpgrad.core.dtypes import dtype_of, promote
+from xpgrad.core.op import Op
+from xpgrad.ops import elementary, pointwise
+from xpgrad.ops.creation import full_like
+from xpgrad.tensors.tensor import Tensor, apply, as_tensor, values_of
+from xpgrad.tensors.views import OneWay
+
+__all__ = [
+    "abs",
+    "acos",
+    "acosh",
+    "add",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
+    "atanh",
+    "bitwise_and",
+    "bitwise_invert",
+    "bitwise_left_shift",
+    "bitwise_or",
+    "bitwise_right_shift",
+    "bitwise_xor",
+    "ceil",
+    "clip",
+    "conj",
+    "copysign",
+    "cos",
+    "cosh",
+    "divide",
+    "equal",
+    "exp",
+    "expm1",
+    "floor",
+    "floor_divide",
+    "greater",
+    "greater_equal",
+    "hypot",
+    "imag",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "less",
+    "less_equal",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "logaddexp",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "maximum",
+    "minimum",
+    "multiply",
+    "negative",
+    "not_equal",
+    "positive",
+    "pow",
+    "real",
+    "reciprocal",
+    "remainder",
+    "round",
+    "sign",
+    "signbit",
+    "sin",
+    "sinh",
+    "sqrt",
+    "square",
+    "subtract",
+    "tan",
+    "tanh",
+    "trunc",
+    "where",
+]  # fmt: skip
+
+
+def _unary(op: Op) -> Callable[[Any], Tensor]:
+    def function(x: Any, /) -> Tensor:
+        return Tensor(op(x._read() if isinstance(x, Tensor) else values_of(x)[0]))
+
+    return _named(function, op)
+
+
+def _binary(op: Op) -> Callable[[Any, Any], Tensor]:
+    def function(x1: Any, x2: Any, /) -> Tensor:
+        return Tensor(op(*values_of(x1, x2)))
+
+    return _named(function, op)
+
+
+def _named(function: Any, op: Op) -> Any:
+    function.__name__ = function.__qualname__ = op.name
+    function.__doc__ = f"Apply `{op.name}` to each element, with NumPy's meaning and promotion."
+    return function
+
+
+abs = _unary(elementary.absolute)
+acos = _unary(elementary.acos)
+acosh = _unary(elementary.acosh)
+asin = _unary(elementary.asin)
+asinh = _unary(elementary.asinh)
+atan = _unary(elementary.atan)
+atanh = _unary(elementary.atanh)
+cos = _unary(elementary.cos)
+cosh = _unary(elementary.cosh)
+exp = _unary(elementary.exp)
+expm1 = _unary(elementary.expm1)
+log = _unary(elementary.log)
+log10 = _unary(elementary.log10)
+log1p = _unary(elementary.log1p)
+log2 = _unary(elementary.log2)
+reciprocal = _unary(elementary.reciprocal)
+sin = _unary(elementary.sin)
+sinh = _unary(elementary.sinh)
+sqrt = _unary(elementary.sqrt)
+square = _unary(elementary.square)
+tan = _unary(elementary.tan)
+tanh = _unary(elementary.tanh)
+
+bitwise_invert = _unary(pointwise.bitwise_invert)
+ceil = _unary(pointwise.ceil)
+floor = _unary(pointwise.floor)
+isfinite = _unary(pointwise.isfinite)
+isinf = _unary(pointwise.isinf)
+isnan = _unary(pointwise.isnan)
+logical_not = _unary(pointwise.logical_not)
+negative = _unary(pointwise.negative)
+signbit = _unary(pointwise.signbit)
+trunc = _unary(pointwise.trunc)
+
+atan2 = _binary(elementary.atan2)
+copysign = _binary(elementary.copysign)
+hypot = _binary(elementary.hypot)
+logaddexp = _binary(elementary.logaddexp)
+maximum = _binary(elementary.maximum)
+minimum = _binary(elementary.minimum)
+pow = _binary(elementary.power)
+
+add = _binary(pointwise.add)
+bitwise_and = _binary(pointwise.bitwise_and)
+bitwise_left_shift = _binary(pointwise.bitwise_left_shift)
+bitwise_or = _binary(pointwise.bitwise_or)
+bitwise_right_shift = _binary(pointwise.bitwise_right_shift)
+bitwise_xor = _binary(pointwise.bitwise_xor)
+divide = _binary(pointwise.divide)
+equal = _binary(pointwise.equal)
+floor_divide = _binary(pointwise.floor_divide)
+greater = _binary(pointwise.greater)
+greater_equal = _binary(pointwise.greater_equal)
+less = _binary(pointwise.less)
+less_equal = _binary(pointwise.less_equal)
+logical_and = _binary(pointwise.logical_and)
+logical_or = _binary(pointwise.logical_or)
+logical_xor = _binary(pointwise.logical_xor)
+multiply = _binary(pointwise.multiply)
+not_equal = _binary(pointwise.not_equal)
+remainder = _binary(pointwise.remainder)
+subtract = _binary(pointwise.subtract)
+
+round = _unary(pointwise.round_half_even)
+
+
+def positive(x: Any, /) -> Tensor:
+    """A new tensor with the same value."""
+    return +as_tensor(x)
+
+
+def sign(x: Any, /) -> Tensor:
+    """-1, 0 or 1, and x / |x| for a complex number."""
+    x = as_tensor(x)
+    if x.dtype.kind == "c":
+        return where(x == 0, 0, x / where(x == 0, 1, abs(x)))
+    return apply(pointwise.sign, x)
+
+
+def conj(x: Any, /) -> Tensor:
+    """The complex conjugate."""
+    return apply(elementary.conjugate, as_tensor(x))
+
+
+def real(x: Any, /) -> Tensor:
+    """The real part: a read-only view if `x` is complex, and otherwise `x`."""
+    x = as_tensor(x)
+    return x._cut(OneWay("real", _real_part)) if x.dtype.kind == "c" else x
+
+
+def _real_part(x: Value) -> Value:
+    return pointwise.cast(x, dtype_of(x).type(0).real.dtype)
+
+
+def imag(x: Any, /) -> Tensor:
+    """The imaginary part, as a read-only view."""
+    x = as_tensor(x)
+    part = elementary.imag if x.dtype.kind == "c" else lambda value: full_like(value, 0)
+    return x._cut(OneWay("imag", part))
+
+
+def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
+    """`x1` where the condition holds, else `x2`. The other branch adds nothing to a gradient."""
+    return apply(pointwise.where, condition, x1, x2)
+
+
+def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
+    """Limit `x` to [min, max]. On a bound, the gradient goes to `x`."""
+    return apply(_clip, as_tensor(x), min, max)
+
+
+def _clip(x: Value, low: Value, high: Value) -> Value:
+    x = pointwise.cast(x, promote(x, *(bound for bound in (low, high) if bound is not None)))
+    for bound, beyond in ((low, pointwise.less), (high, pointwise.greater)):
+        if bound is not None:
+            replaced = beyond(x, bound)
+            if not is_number(bound) or bound != bound:
+                replaced = pointwise.logical_or(replaced, pointwise.isnan(bound))
+            x = pointwise.where(replaced, bound, x)
+    return x

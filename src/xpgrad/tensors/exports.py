@@ -1,0 +1,122 @@
+"""Values on their way out: to Python, to NumPy, to text and to pickles."""
+
+from typing import Any
+
+import numpy as np
+
+from xpgrad.autodiff.backward import is_view
+from xpgrad.autodiff.batching import BatchBox
+from xpgrad.autodiff.modes import paused_below
+from xpgrad.autodiff.reverse import TAPE
+from xpgrad.core.adapters import Device, device_of
+from xpgrad.core.boxes import Box, innermost
+from xpgrad.core.devices import host
+from xpgrad.core.errors import GradientError, ShapeError
+from xpgrad.ops.creation import to_device
+from xpgrad.tensors import elementwise, products
+from xpgrad.tensors.tape import node_of, off_tape, settled
+from xpgrad.tensors.tensor import Tensor, stored
+
+
+def as_library_array(tensor: Tensor, action: str) -> Any:
+    value = tensor._read()
+    if isinstance(batch := settled(value), BatchBox):
+        raise GradientError(
+            f"{action} needs one value, but under {batch.trace.name} this tensor has one for each "
+            "example. Keep it a tensor, and use xg.where in place of `if`."
+        )
+    return _read_only(off_tape(value, action))
+
+
+def _read_only(array: Any) -> Any:
+    if isinstance(array, np.ndarray | np.generic):
+        array = np.asarray(array).view()
+        array.flags.writeable = False
+    return array
+
+
+def as_numpy(tensor: Tensor, action: str) -> np.ndarray:
+    array = as_library_array(tensor, action)
+    return array if type(array) is np.ndarray else _read_only(to_device(array, host()))
+
+
+def only_element(tensor: Tensor, action: str) -> Any:
+    if tensor.size != 1:
+        raise ShapeError(f"{action} needs one element, but the tensor has shape {tensor.shape}.")
+    return as_numpy(tensor, action).item()
+
+
+def refuse_if_differentiated(tensor: Tensor, action: str) -> None:
+    """A number that leaves in mid-formula would come back as a constant, and falsify a gradient."""
+    value = settled(tensor._peek())
+    if not isinstance(value, Box) or isinstance(value, BatchBox):
+        return
+    if value.trace is TAPE:
+        node: Any = node_of(tensor)
+        while is_view(node):
+            node = node.parents[0]
+        if paused_below.get() or (node.op is not None and node.saved is None):
+            return
+    raise GradientError(
+        f"{action} would drop the gradient of a tensor that {value.trace.name} is following. "
+        "Compute with xpgrad's functions and store results in tensors, such as xg.zeros(n), not "
+        "in plain arrays. If a constant is what you want, call .detach() first."
+    )
+
+
+def describe(tensor: Tensor) -> str:
+    name, value = type(tensor).__name__, tensor._peek()
+    array = innermost(value)
+    if tuple(array.shape) != tensor.shape:
+        return f"{name}(one example under vmap, shape={tensor.shape}, dtype={tensor.dtype})"
+    numbers = np.asarray(to_device(array, host()))
+    parts = [np.array2string(numbers, separator=", ", prefix=f"{name}(")]
+    if not numbers.size:
+        parts.append(f"shape={tensor.shape}")
+    if tensor.dtype.name not in ("float64", "int64", "bool", "complex128"):
+        parts.append(f"dtype={tensor.dtype}")
+    if device_of(array) != host():
+        parts.append(f"device={str(device_of(array))!r}")
+    if tensor.requires_grad:
+        parts.append("requires_grad=True")
+    return f"{name}({', '.join(parts)})"
+
+
+def reduce(tensor: Tensor) -> tuple[Any, ...]:
+    """A pickle or a deep copy is a leaf with the same value and `.grad`, and no history or hooks."""
+    state = {name: item for name, item in vars(tensor).items() if name not in ("_cell", "_view")}
+    numbers = as_numpy(tensor, "Copying or pickling")
+    return restore, (type(tensor), numbers, tensor.device, tensor.requires_grad), state
+
+
+def restore(kind: type[Tensor], numbers: np.ndarray, device: Device, requires_grad: bool) -> Tensor:
+    """Pickles name this function, so it keeps its name and its arguments."""
+    tensor = kind.__new__(kind)
+    tensor._cell = stored(to_device(numbers, device))._cell
+    return tensor.requires_grad_(requires_grad)
+
+
+def apply_ufunc(
+    ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]
+) -> Tensor:
+    """NumPy sends `array + tensor` here, as well as calls such as `np.sin(tensor)`."""
+    function = _UFUNCS.get(ufunc)
+    if "out" in options:
+        raise GradientError(
+            "A plain array cannot hold a tensor's result, as in `array += tensor`. Write "
+            "`array = array + tensor`, or read the tensor out first with .detach().numpy()."
+        )
+    if function is None or method != "__call__" or options:
+        call = f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")
+        raise TypeError(
+            f"{call}{f' with {list(options)}' if options else ''} does not take tensors. "
+            "Use xpgrad's functions, or read the tensor out with .detach().numpy()."
+        )
+    return function(*inputs)
+
+
+_UFUNCS = {np.matmul: products.matmul} | {
+    getattr(np, name): getattr(elementwise, name)
+    for name in elementwise.__all__
+    if isinstance(getattr(np, name), np.ufunc)
+}

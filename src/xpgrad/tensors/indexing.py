@@ -1,0 +1,179 @@
+"""NumPy's indexing, taken apart into cuts and integer arrays."""
+
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xpgrad.core.adapters import Device
+from xpgrad.core.boxes import Box, Shape, Value
+from xpgrad.core.dtypes import bool_, dtype_of, int64
+from xpgrad.core.errors import ShapeError
+from xpgrad.core.shapes import broadcast_shapes, broadcasts_to
+from xpgrad.ops.creation import to_device
+from xpgrad.ops.cuts import Cut, Reshape, Slice, moving, within_bounds
+from xpgrad.ops.indexing import read, reshape
+from xpgrad.ops.linear import broadcast_to
+from xpgrad.ops.pointwise import cast, where
+from xpgrad.ops.searching import nonzero
+from xpgrad.tensors.inputs import NotAnArrayError, is_array, snapshot
+from xpgrad.tensors.tensor import Tensor, convert
+from xpgrad.tensors.writes import store
+
+
+class Selection(NamedTuple):
+    """What a key selects: cuts, then integer arrays for the leading axes of what they leave."""
+
+    path: tuple[Cut, ...]
+    indices: list[Value]
+    shape: Shape  # of the result
+    moved: tuple[int, ...]  # where the result has the axes of the indices, if not in front
+    is_element: bool
+
+
+def get_item(tensor: Tensor, key: Any) -> Tensor:
+    chosen = _select(_items(key, tensor), tensor.shape)
+    if not chosen.indices and not chosen.is_element:
+        for cut in chosen.path or (None,):
+            tensor = tensor._cut(cut)
+        return tensor
+    value = read(tensor._peek(), *chosen.indices, path=chosen.path, copy=True)
+    if chosen.moved:
+        value = read(value, path=(_to_front(chosen).inverse(),))
+    return Tensor(value)
+
+
+def set_item(tensor: Tensor, key: Any, data: Any) -> None:
+    items, dtype = _items(key, tensor), tensor.dtype
+    value = convert(data, tensor.device, dtype)
+    if dtype_of(value).kind == "c" and dtype.kind != "c":
+        raise TypeError(f"Storing complex numbers in {dtype} would lose their imaginary parts.")
+    if not isinstance(data, Tensor | list | tuple | float | int):
+        value = snapshot(value)
+    value = cast(value, dtype)
+    if len(items) == 1 and _is_mask(items[0]) and items[0].shape == tensor.shape and not value.ndim:
+        store(tensor, where(items[0], value, tensor._read()))  # needs no count, so vmap can do it
+        return
+    chosen = _select(items, tensor.shape)
+    given = shape = tuple(value.shape)
+    while len(shape) > len(chosen.shape) and shape[0] == 1:
+        shape = shape[1:]
+    if not broadcasts_to(shape, chosen.shape):
+        raise ShapeError(f"Cannot store shape {given} in a part of shape {chosen.shape}.")
+    value = reshape(value, shape)
+    if chosen.moved:
+        value = read(broadcast_to(value, chosen.shape), path=(_to_front(chosen),))
+    store(tensor, value, chosen.path, chosen.indices)
+
+
+def _to_front(chosen: Selection) -> Any:
+    return moving(chosen.moved, tuple(range(len(chosen.moved))), len(chosen.shape))
+
+
+def _items(key: Any, tensor: Tensor) -> list[Any]:
+    """The key's entries as ints, slices, None, `...`, and integer or boolean values."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    for position, item in enumerate(items):
+        if isinstance(item, np.integer):
+            items[position] = int(item)
+        elif not (type(item) in (int, slice) or item is None or item is ...):
+            items[position] = _index_array(item, tensor.device)
+    return items
+
+
+def _index_array(item: Any, device: Device) -> Value:
+    if not isinstance(item, bool | Tensor) and not is_array(item) and hasattr(item, "__index__"):
+        return operator.index(item)
+    try:
+        value = convert(item, device)
+    except NotAnArrayError:
+        raise IndexError(f"{item!r} is not a valid index.") from None
+    dtype = dtype_of(value)
+    if dtype.kind not in "biu" and not (isinstance(item, list | tuple) and 0 in value.shape):
+        raise IndexError(f"Indices must be integers or booleans, not {dtype}.")
+    if not isinstance(item, Tensor) and not isinstance(value, Box):
+        value = snapshot(value)
+        if isinstance(value, np.ndarray):  # like a list, a bare host index suits any device
+            value = to_device(value, device)
+    return value if dtype == bool_ else cast(value, int64)
+
+
+def _is_array(item: Any) -> bool:
+    return hasattr(item, "shape")
+
+
+def _is_mask(item: Any) -> bool:
+    return _is_array(item) and dtype_of(item) == bool_
+
+
+def _axes_used(item: Any) -> int:
+    return 0 if item is None or item is ... else item.ndim if _is_mask(item) else 1
+
+
+def _select(items: list[Any], shape: Shape) -> Selection:
+    unused = len(shape) - sum(map(_axes_used, items))
+    if unused < 0:
+        raise IndexError(f"{len(shape) - unused} indices are too many for shape {shape}.")
+    if sum(item is ... for item in items) > 1:
+        raise IndexError("An index can have only one '...'.")
+
+    key: list[Any] = []
+    sliced: list[int] = []  # the shape that `key` leaves
+    expanded: list[int] = []  # and with the new axes
+    indexed: dict[int, Value] = {}  # integer arrays, by axis of `expanded`
+    fancy: list[tuple[int, int]] = []  # for each int or array: its place in items and in `expanded`
+    for position, item in enumerate(items):
+        axis, kept = len(key), ()
+        if type(item) is int:
+            if not -shape[axis] <= item < shape[axis]:
+                raise IndexError(f"Index {item} is out of range for axis {axis} of shape {shape}.")
+            key.append(item)
+            fancy.append((position, len(expanded)))
+        elif type(item) is slice:
+            positions = range(shape[axis])[item]
+            key.append(within_bounds(positions))
+            kept = (len(positions),)
+        elif item is None:
+            expanded.append(1)
+        else:
+            kept = shape[axis : axis + (unused if item is ... else _axes_used(item))]
+            key += [slice(None)] * len(kept)
+            if item is not ...:
+                fancy.append((position, len(expanded)))
+                indexed.update(enumerate(_positions(item, kept, axis, shape), len(expanded)))
+                expanded += [] if kept else [1]
+        sliced += kept
+        expanded += kept
+    sliced += shape[len(key) :]
+    expanded += shape[len(key) :]
+
+    path: list[Cut] = []
+    if any(item != slice(None) for item in key):
+        path.append(Slice((*key, ...)))
+    if len(expanded) > len(sliced):
+        path.append(Reshape(tuple(sliced), tuple(expanded)))
+    if not indexed:
+        is_element = not expanded and not any(item is ... for item in items)
+        return Selection(tuple(path), [], tuple(expanded), (), is_element)
+
+    try:
+        index_shape = broadcast_shapes(*(index.shape for index in indexed.values()))
+    except ShapeError as error:
+        raise IndexError(f"The index arrays do not fit together. {error}") from None
+    if tuple(indexed) != tuple(range(len(indexed))):
+        path.append(moving(tuple(indexed), tuple(range(len(indexed))), len(expanded)))
+    rest = [length for axis, length in enumerate(expanded) if axis not in indexed]
+    # Neighbouring indices leave their axes where they stood; others put them in front.
+    place = fancy[0][1] if fancy[-1][0] - fancy[0][0] == len(fancy) - 1 else 0
+    moved = tuple(range(place, place + len(index_shape))) if place else ()
+    result = (*rest[:place], *index_shape, *rest[place:])
+    return Selection(tuple(path), list(indexed.values()), result, moved, False)
+
+
+def _positions(item: Value, lengths: Shape, axis: int, shape: Shape) -> list[Value]:
+    """Integer arrays, one for each axis that this item indexes."""
+    if not _is_mask(item):
+        return [item]
+    if tuple(item.shape) != lengths:
+        raise IndexError(f"A mask of shape {item.shape} does not fit axis {axis} of {shape}.")
+    return nonzero(item if lengths else reshape(item, (1,)))

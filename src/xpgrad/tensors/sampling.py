@@ -1,0 +1,248 @@
+"""Random numbers from one counter-based stream, which is the same on every adapter."""
+
+import math
+import operator
+import os
+import threading
+from typing import Any
+
+from xpgrad.autodiff.batching import BatchBox, BatchTrace
+from xpgrad.autodiff.modes import running
+from xpgrad.core import dtypes
+from xpgrad.core.adapters import Device
+from xpgrad.core.boxes import Shape, innermost
+from xpgrad.core.devices import as_device
+from xpgrad.core.errors import ShapeError
+from xpgrad.core.shapes import as_axis, as_shape, broadcast_shapes, broadcasts_to
+from xpgrad.ops.bits import random_bits
+from xpgrad.ops.indexing import narrow, reshape
+from xpgrad.tensors import elementwise as fn
+from xpgrad.tensors.creation import arange, asarray
+from xpgrad.tensors.inputs import is_array
+from xpgrad.tensors.manipulation import moveaxis
+from xpgrad.tensors.selection import searchsorted, take
+from xpgrad.tensors.tensor import Tensor, as_tensor
+
+
+class _Stream:
+    """A seed, and how many blocks of its bits have been used."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.seed, self.offset = int.from_bytes(os.urandom(8)), 0
+
+    def advance(self, blocks: int) -> tuple[int, int]:
+        with self.lock:
+            start, self.offset = self.offset, self.offset + blocks
+            return self.seed, start
+
+
+_stream = _Stream()
+
+
+def manual_seed(seed: int) -> None:
+    """Restart the stream behind `xg.random`, dropout and the initial weights."""
+    with _stream.lock:
+        _stream.seed, _stream.offset = operator.index(seed) % 2**64, 0
+
+
+def words(shape: Shape, device: Device) -> Tensor:
+    """Random uint32. Under vmap, each example gets its own."""
+    if min(shape, default=0) < 0:
+        raise ShapeError(f"The size {shape} has a negative length.")
+    batches = [trace for trace in running.get() if isinstance(trace, BatchTrace)]
+    shape = (*(trace.size for trace in batches), *shape)
+    count = math.prod(shape)
+    blocks = (count + 1) // 2
+    bits = random_bits(*_stream.advance(blocks), blocks=blocks, device=device)
+    value = reshape(narrow(bits, 0, slice(count)), shape)
+    for trace in batches:
+        value = BatchBox(value, trace)
+    return Tensor(value)
+
+
+def _long_words(shape: Shape, device: Device) -> Tensor:
+    halves = words((*shape, 2), device).astype(dtypes.uint64)
+    return (halves[..., 0] << 32) | halves[..., 1]
+
+
+def _place(device: Any, *parameters: Any) -> Device:
+    """The device that was asked for, else that of the parameters, else the default one."""
+    arrays = (x for x in parameters if isinstance(x, Tensor) or is_array(x))
+    if device is None and (anchor := next(arrays, None)) is not None:
+        return asarray(anchor).device
+    return as_device(device)
+
+
+def _shape(size: Any, *parameters: Tensor) -> Shape:
+    needed = broadcast_shapes(*(x.shape for x in parameters))
+    if size is not None and not broadcasts_to(needed, as_shape(size)):
+        raise ShapeError(f"Parameters of shape {needed} do not broadcast to size={size}.")
+    return needed if size is None else as_shape(size)
+
+
+def _floating(dtype: Any) -> dtypes.DType:
+    dtype = dtypes.float64 if dtype is None else dtypes.as_dtype(dtype)
+    if dtype not in (dtypes.float32, dtypes.float64):
+        raise TypeError(f"Random numbers come as float32 or float64, not as {dtype}.")
+    return dtype
+
+
+def random(size: Any = None, dtype: Any = None, *, device: Any = None) -> Tensor:
+    """Uniform numbers in [0, 1), float64 by default."""
+    shape, dtype, place = _shape(size), _floating(dtype), as_device(device)
+    if dtype == dtypes.float32:
+        return (words(shape, place) >> 8).astype(dtype) * 2.0**-24
+    return (_long_words(shape, place) >> 11).astype(dtype) * 2.0**-53
+
+
+def uniform(
+    low: Any = 0.0, high: Any = 1.0, size: Any = None, *, dtype: Any = None, device: Any = None
+) -> Tensor:
+    """Uniform numbers between `low` and `high`, which can be differentiated."""
+    dtype, place = _floating(dtype), _place(device, low, high)
+    low, high = (as_tensor(x, place).astype(dtype) for x in (low, high))
+    return low + (high - low) * random(_shape(size, low, high), dtype, device=place)
+
+
+def normal(
+    loc: Any = 0.0, scale: Any = 1.0, size: Any = None, *, dtype: Any = None, device: Any = None
+) -> Tensor:
+    """Normal numbers, by the Box-Muller transform. `loc` and `scale` can be differentiated."""
+    dtype, place = _floating(dtype), _place(device, loc, scale)
+    loc, scale = (as_tensor(x, place).astype(dtype) for x in (loc, scale))
+    _require(scale >= 0, scale, "scale must not be negative")
+    pairs = random((*_shape(size, loc, scale), 2), dtype, device=place)
+    radius = fn.sqrt(-2 * fn.log1p(-pairs[..., 0]))
+    return loc + scale * radius * fn.cos(2 * math.pi * pairs[..., 1])
+
+
+def _everywhere(holds: Tensor) -> bool:
+    """Whether this is true throughout, and under vmap for every example."""
+    return bool(Tensor(innermost(holds._read())).all())
+
+
+def _require(holds: Tensor, values: Any, rule: str) -> None:
+    if not _everywhere(holds):
+        raise ValueError(f"{rule}, but got {values!r}.")
+
+
+def integers(
+    low: Any,
+    high: Any = None,
+    size: Any = None,
+    dtype: Any = None,
+    endpoint: bool = False,
+    *,
+    device: Any = None,
+) -> Tensor:
+    """Integers from `low` up to `high`, which is included only with `endpoint`."""
+    dtype = dtypes.int64 if dtype is None else dtypes.as_dtype(dtype)
+    if dtype.kind not in "biu":
+        raise TypeError(f"integers needs an integer dtype, not {dtype}.")
+    low, high = (0, low) if high is None else (low, high)
+    place = _place(device, low, high)
+    high = high if isinstance(high, int) else as_tensor(high, place)
+    bounds = [as_tensor(x, place) for x in (low, high if endpoint else high - 1)]
+    if any(bound.dtype.kind not in "biu" for bound in bounds):
+        raise TypeError(f"integers needs integer bounds, not {low} and {high}.")
+    first, last = (bound.astype(dtype) for bound in bounds)
+    _require(
+        (first == bounds[0]) & (last == bounds[1]), (low, high), f"The bounds must fit {dtype}"
+    )
+    _require(first <= last, (low, high), "low must be below high")
+    shape, first = _shape(size, first, last), first.astype(dtypes.uint64)
+    with dtypes.quietly():  # the arithmetic wraps around on purpose
+        widest = last.astype(dtypes.uint64) - first
+        return (first + _up_to(widest, shape, place)).astype(dtype)
+
+
+def _up_to(widest: Tensor, shape: Shape, device: Device) -> Tensor:
+    """Uniform uint64 from 0 to `widest`: a draw that falls in the uneven tail is made again."""
+    count = fn.maximum(widest + 1, 1)
+    result: Any = None
+    for _ in range(64):  # each round settles over half, and nearly always all
+        bits = _long_words(shape, device)
+        draw = fn.where(widest + 1 == 0, bits, bits % count)
+        fair = bits - draw <= ~widest
+        if result is None:
+            result, settled = draw, fair
+        else:
+            result, settled = fn.where(settled, result, draw), settled | fair
+        if _everywhere(settled):
+            break
+    return result
+
+
+def permutation(x: Any, axis: int = 0, *, device: Any = None) -> Tensor:
+    """`x` shuffled along an axis. An integer n stands for `arange(n)`."""
+    x = _population(x, _place(device, x))
+    return take(x, _long_words((x.shape[as_axis(axis, x.ndim)],), x.device).argsort(), axis)
+
+
+def _population(a: Any, device: Device) -> Tensor:
+    a = as_tensor(a, device)
+    return a if a.ndim else arange(operator.index(a), device=device)
+
+
+def choice(
+    a: Any,
+    size: Any = None,
+    replace: bool = True,
+    p: Any = None,
+    axis: int = 0,
+    shuffle: bool = True,
+    *,
+    device: Any = None,
+) -> Tensor:
+    """Draw slices of `a` along an axis, with the chances `p`. An integer n stands for `arange(n)`.
+
+    The draws always come in random order, which `shuffle=False` allows too.
+    """
+    a = _population(a, _place(device, a, p))
+    shape, place, length = _shape(size), a.device, a.shape[as_axis(axis, a.ndim)]
+    count = math.prod(shape)
+    if count > length and (length == 0 or not replace):
+        raise ValueError(f"Cannot draw {count} from {length} with replace={replace}.")
+    if p is not None:
+        p = _chances(as_tensor(p, place).detach(), length, 0 if replace else count)
+    if not replace:  # the largest keys, each with Gumbel noise, are a draw without replacement
+        with dtypes.quietly():
+            keys = _gumbel((length,), place) + (0 if p is None else fn.log(p))
+        chosen = (-keys).argsort()[:count].reshape(shape)
+    elif p is None:
+        chosen = integers(max(length, 1), size=shape, device=place)
+    else:
+        totals = p.cumsum()
+        chosen = searchsorted(totals / totals[-1], random(shape, device=place), "right")
+    return take(a, chosen, axis)
+
+
+def _chances(p: Tensor, length: int, distinct: int) -> Tensor:
+    if p.shape != (length,):
+        raise ShapeError(f"p needs a chance for each of {length} choices, but has shape {p.shape}.")
+    tolerance = 1e-7 if p.dtype.itemsize > 4 else 1e-3
+    p = p.astype(dtypes.float64)
+    _require(p >= 0, p, "Chances must not be negative")
+    _require(abs(p.sum() - 1) <= tolerance, p.sum(), "The chances must sum to 1")
+    _require(
+        (p > 0).sum() >= distinct, p, f"{distinct} distinct draws need as many chances above 0"
+    )
+    return p
+
+
+def _gumbel(shape: Shape, device: Device) -> Tensor:
+    inside = ((_long_words(shape, device) >> 12).astype(dtypes.float64) + 0.5) * 2.0**-52
+    return -fn.log(-fn.log(inside))
+
+
+def categorical(logits: Any, axis: int = -1, size: Any = None) -> Tensor:
+    """Class numbers, drawn with the chances softmax(logits) along an axis.
+
+    The result has the shape of the other axes, or `size`, to which that must broadcast.
+    """
+    logits = moveaxis(logits, axis, -1).detach()
+    peak = logits.max(-1)
+    _require(fn.isfinite(peak), peak, "The largest logit of each row must be finite")
+    noise = _gumbel((*_shape(size, peak), logits.shape[-1]), logits.device)
+    return (logits - peak[..., None] + noise).argmax(-1)

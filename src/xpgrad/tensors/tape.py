@@ -1,0 +1,258 @@
+"""The tape as users see it: `requires_grad`, `backward`, `.grad`, hooks and grad mode."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from xpgrad.autodiff.backward import backward
+from xpgrad.autodiff.batching import BatchBox, escaped_batch
+from xpgrad.autodiff.modes import NOTHING_PAUSED, TAPE_PAUSED, paused_below, pausing
+from xpgrad.autodiff.reverse import TAPE, Node, ReverseBox, Watch
+from xpgrad.core.adapters import mixed_devices
+from xpgrad.core.boxes import Box, Value, next_level
+from xpgrad.core.dtypes import dtype_of, is_inexact
+from xpgrad.core.errors import GradientError, ShapeError
+from xpgrad.ops.creation import full_like
+from xpgrad.ops.indexing import Cell
+from xpgrad.ops.pointwise import add
+from xpgrad.tensors.tensor import Tensor, as_tensor, stored
+
+
+class _GradMode:
+    """A context manager that is also a decorator, with or without parentheses."""
+
+    def __new__(cls, function: Callable[..., Any] | None = None) -> Any:
+        mode = super().__new__(cls)
+        return mode if function is None else mode(function)
+
+    def __init__(self, function: Callable[..., Any] | None = None) -> None:
+        self._outer: list[int] = []
+
+    def _level(self) -> int:
+        raise NotImplementedError
+
+    def __enter__(self) -> None:
+        self._outer.append(paused_below.get())
+        paused_below.set(self._level())
+
+    def __exit__(self, *exception: object) -> None:
+        paused_below.set(self._outer.pop())
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        import inspect
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with pausing(self._level()):
+                return function(*args, **kwargs)
+
+        @functools.wraps(function)
+        def generate(*args: Any, **kwargs: Any) -> Any:
+            steps, sent = function(*args, **kwargs), None
+            while True:
+                try:
+                    with pausing(self._level()):
+                        item = steps.send(sent)
+                except StopIteration as stop:
+                    return stop.value
+                sent = yield item
+
+        return generate if inspect.isgeneratorfunction(function) else call
+
+
+class no_grad(_GradMode):
+    """Treat what is computed here as constant, in this thread.
+
+    It pauses the tape and the transforms around it. A transform that starts inside still works.
+    """
+
+    def _level(self) -> int:
+        return next_level()
+
+
+class enable_grad(_GradMode):
+    """Undo `no_grad` for a block."""
+
+    def _level(self) -> int:
+        return NOTHING_PAUSED
+
+
+def is_grad_enabled() -> bool:
+    """Whether the tape is recording in this thread."""
+    return paused_below.get() == NOTHING_PAUSED
+
+
+def settled(value: Value) -> Value:
+    """The value without the boxes of transforms that have returned."""
+    while isinstance(value, Box) and value.trace.finished:
+        if isinstance(value, BatchBox):
+            raise escaped_batch()
+        value = value.value
+    return value
+
+
+def off_tape(value: Value, action: str) -> Value:
+    """The raw array of a value that no running transform follows."""
+    value = settled(value)
+    if isinstance(value, Box):
+        if value.trace is not TAPE:
+            raise GradientError(
+                f"{action} cannot take a value that {value.trace.name} is following. Keep it a "
+                "tensor and return it from the function; to use it as a constant, .detach() it."
+            )
+        value = value.value
+    return value
+
+
+def node_of(tensor: Tensor) -> Node | None:
+    """The tensor's place on the tape."""
+    value = tensor._peek()
+    while isinstance(value, Box):
+        if value.trace is TAPE:
+            return value.node  # type: ignore[attr-defined]
+        value = value.value
+    return None
+
+
+def set_requires_grad(tensor: Tensor, flag: bool) -> None:
+    node = node_of(tensor)
+    if bool(flag) == (node is not None):
+        return
+    if node is not None and node.op is not None:
+        raise GradientError("Only a leaf can stop requiring grad: use .detach() on a result.")
+    array = off_tape(tensor._read(), "requires_grad")
+    rebind(tensor, _new_leaf(tensor, array, None) if flag else array)
+    tensor._is_storage = True
+
+
+def _new_leaf(tensor: Tensor, array: Value, watch: Watch | None) -> ReverseBox:
+    if not is_inexact(dtype_of(array)):
+        raise TypeError(
+            f"Only floating-point tensors can require grad, and this one is {dtype_of(array)}. "
+            "Write 1.0 for 1, or pass dtype=xg.float32."
+        )
+    leaf = TAPE.leaf(array)
+    leaf.node.watch = watch
+    leaf.node.watched().receiver = weakref.ref(tensor)
+    return leaf
+
+
+def rebind(tensor: Tensor, value: Value) -> None:
+    """Give the tensor a new value. A view, or a read-only snapshot, gets a cell of its own."""
+    if tensor._view is None and type(tensor._cell) is Cell:
+        tensor._cell.replace(value)
+    else:
+        tensor._cell, tensor._view = Cell(value), None
+
+
+def set_data(tensor: Tensor, data: Any) -> None:
+    data = as_tensor(data, tensor.device)
+    view = data._view
+    if data._cell is tensor._cell and view and view.step is None and view.parent is tensor._view:
+        return  # the second half of `p.data -= step`
+    array, node = off_tape(data._read(), ".data"), node_of(tensor)
+    same_form = (data.shape, data.dtype, data.device) == (tensor.shape, tensor.dtype, tensor.device)
+    if node is not None and same_form:
+        array = ReverseBox(array, TAPE, node)
+    elif node is not None:
+        array = _new_leaf(tensor, array, node.watch if node.op is None else None)
+    if not same_form:
+        tensor._grad = None
+    tensor._cell, tensor._view = Cell(array), None  # as in PyTorch, `old = p.data` keeps its value
+
+
+def set_grad(tensor: Tensor, gradient: Any) -> None:
+    if gradient is not None:
+        gradient = _gradient_for(tensor, gradient, ".grad")
+    tensor._grad = gradient
+
+
+def _gradient_for(tensor: Tensor, gradient: Any, name: str) -> Tensor:
+    gradient = as_tensor(gradient, tensor.device)
+    if gradient.shape != tensor.shape:
+        raise ShapeError(f"{name} needs the tensor's shape {tensor.shape}, not {gradient.shape}.")
+    if gradient.device != tensor.device:
+        raise mixed_devices(name, (tensor._peek(), gradient._peek()))
+    return gradient.astype(tensor.dtype, copy=False)
+
+
+def _required_node(tensor: Tensor, action: str) -> Node:
+    off_tape(tensor._peek(), action)
+    node = node_of(tensor)
+    if node is None:
+        raise GradientError(
+            f"{action} needs a tensor that requires grad, and this one of shape {tensor.shape} "
+            "does not. Set requires_grad=True on an input, and compute outside no_grad()."
+        )
+    return node
+
+
+def retain_grad(tensor: Tensor) -> None:
+    _required_node(tensor, "retain_grad()").watched().receiver = weakref.ref(tensor)
+
+
+class HookHandle:
+    """What `register_hook` returns."""
+
+    def __init__(self, hooks: dict[Any, Any]) -> None:
+        self._hooks, self._key = hooks, object()
+
+    def remove(self) -> None:
+        self._hooks.pop(self._key, None)
+
+
+def register_hook(tensor: Tensor, hook: Callable[[Tensor], Any]) -> HookHandle:
+    def on_gradient(value: Value) -> Value:
+        gradient = stored(value)
+        replacement = hook(gradient)
+        if replacement is not None:
+            gradient = _gradient_for(gradient, replacement, "A hook's result")
+        return gradient._read()
+
+    handle = HookHandle(_required_node(tensor, "register_hook()").watched().hooks)
+    handle._hooks[handle._key] = on_gradient
+    return handle
+
+
+def run_backward(
+    result: Tensor, gradient: Any, retain_graph: bool | None, create_graph: bool
+) -> None:
+    value = settled(result._peek())
+    if isinstance(value, Box) and value.trace is not TAPE:
+        raise GradientError(
+            f"backward() cannot fill in .grad from a value that {value.trace.name} is following. "
+            "Use xg.grad inside a transform, or return the value and call backward() outside."
+        )
+    node = _required_node(result, "backward()")
+    if gradient is not None:
+        seed = _gradient_for(result, gradient, "gradient=")._read()
+    elif result.size == 1 and result.dtype.kind != "c":
+        seed = full_like(value, 1)
+    else:
+        raise GradientError(
+            f"backward() needs one real number, but got {result.dtype} of shape {result.shape}. "
+            "Reduce it with .sum() or .mean(), or pass gradient= with that shape."
+        )
+    retain = create_graph if retain_graph is None else retain_graph
+    with pausing(NOTHING_PAUSED if create_graph else TAPE_PAUSED):
+        if not create_graph and TAPE.owns(seed):
+            seed = seed.value
+        gradients = backward([(node, seed)], retain=retain, create_graph=create_graph)
+        _deliver(gradients)  # only now, so that a failed pass changes no gradient
+
+
+def _deliver(gradients: dict[Node, Value]) -> None:
+    while gradients:
+        node, gradient = gradients.popitem()
+        tensor = node.watch.receiver() if node.watch and node.watch.receiver else None
+        if tensor is None or (node.op is None and node_of(tensor) is not node):
+            continue  # gone, frozen or moved since the forward pass
+        if tensor._grad is None:
+            tensor._grad = stored(gradient)
+        elif is_grad_enabled():  # the old gradient may be part of the new one's graph
+            tensor._grad = stored(add(tensor._grad._read(), gradient))
+        else:
+            rebind(tensor._grad, add(tensor._grad._read(), gradient))

@@ -1,0 +1,533 @@
+"""The tensor: a handle on a cell, or on a view of one. Its methods live in the other modules."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from xpgrad.autodiff.modes import NOTHING_PAUSED, TAPE_PAUSED, paused_below
+from xpgrad.core.adapters import Device, device_of
+from xpgrad.core.boxes import Box, Shape, Value
+from xpgrad.core.devices import default_device, host
+from xpgrad.core.dtypes import PYTHON_NUMBERS, DType, dtype_of
+from xpgrad.core.errors import DeviceError
+from xpgrad.ops import elementary, linear, pointwise
+from xpgrad.ops.creation import to_device
+from xpgrad.ops.cuts import Cut
+from xpgrad.ops.indexing import Cell, read
+from xpgrad.tensors.inputs import NotAnArrayError, as_array, is_array, snapshot
+from xpgrad.tensors.views import OneWay, View
+
+
+def apply(op: Callable[..., Value], *operands: Any, **params: Any) -> Tensor:
+    """Run an op on tensors, numbers and anything else that converts to an array."""
+    return Tensor(op(*values_of(*operands), **params))
+
+
+def values_of(*operands: Any) -> list[Value]:
+    """The operands' values. Numbers and None stay as they are, unless there is nothing else.
+
+    Lists and the like go to the device of the arrays beside them. Bare arrays beside a traced
+    value are snapshotted, as the trace may keep them.
+    """
+    values, loose, anchor = [], False, None
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            operand = anchor = operand._read()
+        elif type(operand) not in PYTHON_NUMBERS and operand is not None:
+            loose = True
+        values.append(operand)
+    if anchor is not None and not loose:
+        return values
+    anchor = next(filter(is_array, operands), None) if anchor is None else anchor
+    device = default_device() if anchor is None else device_of(anchor)
+    for position, operand in enumerate(operands):
+        if isinstance(operand, list | tuple):
+            values[position] = convert(operand, device)
+    traced = any(isinstance(value, Box) for value in values)
+    for position, operand in enumerate(operands):
+        if operand is None or isinstance(operand, Tensor | list | tuple):
+            continue
+        if type(operand) not in PYTHON_NUMBERS:
+            value = convert(operand, device)
+            values[position] = snapshot(value) if traced else value
+    if all(value is None or type(value) in PYTHON_NUMBERS for value in values):
+        values[0] = convert(values[0], device)
+    return values
+
+
+def convert(data: Any, device: Device | None = None, dtype: DType | None = None) -> Value:
+    """The value of anything. What has no device of its own goes to `device`. Nothing is copied."""
+    if isinstance(data, Tensor):
+        return data._read()
+    if is_array(data):
+        return as_array(data)
+    device = device or default_device()
+    if isinstance(data, list | tuple) and (anchor := _first_array(data)) is not None:
+        device = device_of(anchor._peek() if isinstance(anchor, Tensor) else as_array(anchor))
+        return linear.stack([convert(item, device, dtype) for item in data], 0)
+    array = as_array(data, dtype)
+    return to_device(array if dtype is None else pointwise.cast(array, dtype), device)
+
+
+def _first_array(items: list[Any] | tuple[Any, ...], depth: int = 0) -> Any:
+    """The first tensor, or array that is not NumPy's, in nested lists."""
+    if depth > 64:
+        raise ValueError("These lists are nested more than 64 deep, which no array can hold.")
+    if set(map(type, items)).issubset(PYTHON_NUMBERS):
+        return None
+    for item in items:
+        if isinstance(item, list | tuple):
+            item = _first_array(item, depth + 1)
+        if isinstance(item, Tensor) or (is_array(item) and not isinstance(item, np.ndarray)):
+            return item
+    return None
+
+
+def as_tensor(data: Any, device: Device | None = None) -> Tensor:
+    """The tensor itself, or one that holds a snapshot of the data."""
+    if isinstance(data, Tensor):
+        return data
+    value = convert(data, device)
+    return stored(value if isinstance(data, list | tuple) else snapshot(value))
+
+
+def stored(value: Value) -> Tensor:
+    """A tensor that counts as storage, not as a computed result: `+=` never rebinds it."""
+    tensor = Tensor(value)
+    tensor._is_storage = True
+    return tensor
+
+
+def _operator(op: Callable[..., Value]) -> tuple[Any, Any, Any]:
+    """The methods for `self + other`, `other + self` and `self += other`."""
+
+    def forward(self: Tensor, other: Any) -> Tensor:
+        try:
+            return NotImplemented if other is None else Tensor(op(*values_of(self, other)))
+        except NotAnArrayError:
+            return NotImplemented
+
+    def reflected(self: Tensor, other: Any) -> Tensor:
+        try:
+            return NotImplemented if other is None else Tensor(op(*values_of(other, self)))
+        except NotAnArrayError:
+            return NotImplemented
+
+    def in_place(self: Tensor, other: Any) -> Tensor:
+        result = forward(self, other)
+        return result if result is NotImplemented else writes.update(self, result)
+
+    return forward, reflected, in_place
+
+
+def _matmul(a: Value, b: Value) -> Value:
+    return linear.matmul(*(np.asarray(x) if type(x) in PYTHON_NUMBERS else x for x in (a, b)))
+
+
+def _habit(name: str, advice: str) -> Any:
+    def refuse(self: Tensor) -> Any:
+        raise AttributeError(f"Tensors follow NumPy, and have no .{name}: use {advice}.")
+
+    return property(refuse)
+
+
+class _Size(int):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(".size is the number of elements, as in NumPy: use .shape or .shape[axis].")
+
+
+class Tensor:
+    """An array of any Array API library that can be differentiated. Make one with `xg.tensor`.
+
+    It behaves as a NumPy array does, views and writes included, and has PyTorch's tape.
+
+    >>> import xpgrad as xg
+    >>> x = xg.tensor([1.0, 2.0], requires_grad=True)
+    >>> (x * x).sum().backward()
+    >>> x.grad
+    Tensor([2., 4.])
+    """
+
+    __module__ = "xpgrad"
+    __array_priority__ = __pandas_priority__ = 5000
+
+    _view: View | None = None
+    _grad: Tensor | None = None
+    _is_storage = False
+
+    def __init__(self, value: Value) -> None:
+        if isinstance(value, _NOT_VALUES):
+            raise TypeError(f"Make a tensor of a {type(value).__name__} with xg.tensor(data).")
+        self._cell = Cell(value)
+
+    def _peek(self) -> Value:
+        """The value, for a look that keeps nothing: a later write may reuse its memory."""
+        return self._cell.value if self._view is None else self._view.peek(self._cell)
+
+    def _read(self) -> Value:
+        """The value, to keep: no later write will change it."""
+        cell = self._cell
+        if self._view is None:
+            cell.private = False
+            return cell.value
+        alias = self._view.peek(cell)
+        return read(alias, path=(), copy=True) if cell.private else alias
+
+    def _cut(self, step: Cut | OneWay | None, paused: int = NOTHING_PAUSED) -> Tensor:
+        """A view of this tensor."""
+        if isinstance(self._cell.value, Box):
+            paused = max(paused, paused_below.get())
+        view = Tensor.__new__(Tensor)
+        view._cell, view._view, view._is_storage = self._cell, View(self._view, step, paused), True
+        return view
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self._peek().shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self._peek().shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return _Size(math.prod(self.shape))
+
+    @property
+    def dtype(self) -> DType:
+        return dtype_of(self._peek())
+
+    @property
+    def device(self) -> Device:
+        return device_of(self._cell.value)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("A 0-d tensor has no length.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, item: Any) -> bool:
+        return bool((self == item).any())
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    # Operators
+
+    __add__, __radd__, __iadd__ = _operator(pointwise.add)
+    __sub__, __rsub__, __isub__ = _operator(pointwise.subtract)
+    __mul__, __rmul__, __imul__ = _operator(pointwise.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _operator(pointwise.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operator(pointwise.floor_divide)
+    __mod__, __rmod__, __imod__ = _operator(pointwise.remainder)
+    __pow__, __rpow__, __ipow__ = _operator(elementary.power)
+    __matmul__, __rmatmul__, __imatmul__ = _operator(_matmul)
+    __and__, __rand__, __iand__ = _operator(pointwise.bitwise_and)
+    __or__, __ror__, __ior__ = _operator(pointwise.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _operator(pointwise.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _operator(pointwise.bitwise_left_shift)
+    __rshift__, __rrshift__, __irshift__ = _operator(pointwise.bitwise_right_shift)
+    __eq__: Any = _operator(pointwise.equal)[0]
+    __ne__: Any = _operator(pointwise.not_equal)[0]
+    __lt__, __gt__, _ = _operator(pointwise.less)
+    __le__, __ge__, _ = _operator(pointwise.less_equal)
+    del _
+
+    def __neg__(self) -> Tensor:
+        return apply(pointwise.negative, self)
+
+    def __pos__(self) -> Tensor:
+        return Tensor(self._read())
+
+    def __abs__(self) -> Tensor:
+        return apply(elementary.absolute, self)
+
+    def __invert__(self) -> Tensor:
+        return apply(pointwise.bitwise_invert, self)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return indexing.get_item(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        indexing.set_item(self, key, value)
+
+    # The tape
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether `backward()` follows this tensor."""
+        return tape.node_of(self) is not None
+
+    @requires_grad.setter
+    def requires_grad(self, flag: bool) -> None:
+        tape.set_requires_grad(self, flag)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        tape.set_requires_grad(self, requires_grad)
+        return self
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether the tape has no op that made this tensor."""
+        node = tape.node_of(self)
+        return node is None or node.op is None
+
+    @property
+    def grad(self) -> Any:
+        """The sum of the gradients from every `backward()` so far, or None."""
+        return self._grad
+
+    @grad.setter
+    def grad(self, gradient: Any) -> None:
+        tape.set_grad(self, gradient)
+
+    @property
+    def data(self) -> Tensor:
+        """A view of this tensor that is off the tape. Assigning to it replaces the value."""
+        return self._cut(None, TAPE_PAUSED)
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        tape.set_data(self, value)
+
+    def backward(
+        self, gradient: Any = None, retain_graph: bool | None = None, create_graph: bool = False
+    ) -> None:
+        """Add this tensor's derivative to the `.grad` of every leaf that it depends on."""
+        tape.run_backward(self, gradient, retain_graph, create_graph)
+
+    def retain_grad(self) -> None:
+        """Have `backward()` fill in `.grad`, although this is not a leaf."""
+        tape.retain_grad(self)
+
+    def register_hook(self, hook: Callable[[Tensor], Any]) -> tape.HookHandle:
+        """Call `hook` with this tensor's gradient. What it returns, if not None, replaces it."""
+        return tape.register_hook(self, hook)
+
+    def detach(self) -> Tensor:
+        """A snapshot of the value that no derivative passes through."""
+        return self._alike(pointwise.stop_gradient(self._read()))
+
+    def copy(self) -> Tensor:
+        """A differentiable copy that later writes to either tensor leave alone."""
+        return self._alike(read(self._read(), path=()))
+
+    def _alike(self, value: Value) -> Tensor:
+        return stored(value) if self._is_storage else Tensor(value)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    # Devices and dtypes
+
+    def to(self, *targets: Any, device: Any = None, dtype: Any = None) -> Tensor:
+        """This tensor on a device ("cuda", or a namespace with its `device`), or in a dtype."""
+        place, dtype = creation.parse_targets(targets, device, dtype)
+        return creation.asarray(self, dtype=dtype, device=place)
+
+    def to_device(self, device: Any, /, *, stream: None = None) -> Tensor:
+        return self.to(device=device)
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
+        return creation.astype(self, dtype, copy=copy)
+
+    # Reading values out
+
+    @property
+    def array(self) -> Any:
+        """The library's own array, off the tape. Leave it unchanged."""
+        return exports.as_library_array(self, ".array")
+
+    def numpy(self) -> np.ndarray:
+        """A read-only snapshot on the host, off the tape."""
+        return exports.as_numpy(self, ".numpy()")
+
+    to_numpy = numpy
+
+    def item(self) -> Any:
+        """The only element as a Python number, off the tape."""
+        return exports.only_element(self, ".item()")
+
+    def tolist(self) -> Any:
+        return exports.as_numpy(self, ".tolist()").tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        exports.refuse_if_differentiated(self, "Converting to a NumPy array")
+        if self.device != host():
+            raise DeviceError(f"This tensor is on {self.device}: call .numpy() to copy it over.")
+        return np.array(self.numpy(), dtype=dtype, copy=copy)
+
+    def __float__(self) -> float:
+        exports.refuse_if_differentiated(self, "float()")
+        return float(exports.only_element(self, "float()"))
+
+    def __complex__(self) -> complex:
+        exports.refuse_if_differentiated(self, "complex()")
+        return complex(exports.only_element(self, "complex()"))
+
+    def __int__(self) -> int:
+        return int(exports.only_element(self.detach(), "int()"))
+
+    def __bool__(self) -> bool:
+        return bool(exports.only_element(self.detach(), "A truth test"))
+
+    def __index__(self) -> int:
+        if self.ndim or self.dtype.kind not in "iu":
+            raise TypeError(f"Expected one integer, but got {self.dtype} of shape {self.shape}.")
+        return int(self)
+
+    def __repr__(self) -> str:
+        return exports.describe(self)
+
+    def __format__(self, spec: str) -> str:
+        if not spec and self.ndim:
+            return repr(self)
+        return format(exports.only_element(self.detach(), "Formatting"), spec)
+
+    def __copy__(self) -> Tensor:
+        return self.copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return exports.reduce(self)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return exports.apply_ufunc(ufunc, method, inputs, options)
+
+    # Shapes
+
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Tensor:
+        return manipulation.matrix_transpose(self)
+
+    @property
+    def real(self) -> Tensor:
+        return elementwise.real(self)
+
+    @property
+    def imag(self) -> Tensor:
+        return elementwise.imag(self)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        """Put the axes in this order, as in NumPy; by default, reverse them."""
+        return manipulation.permute_dims(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def swapaxes(self, axis1: int, axis2: int) -> Tensor:
+        return manipulation.swapaxes(self, axis1, axis2)
+
+    def squeeze(self, axis: Any = None) -> Tensor:
+        return manipulation.squeeze(self, axis)
+
+    def ravel(self) -> Tensor:
+        return manipulation.ravel(self)
+
+    def flatten(self) -> Tensor:
+        return Tensor(self.reshape(-1)._read())
+
+    def repeat(self, repeats: Any, axis: int | None = None) -> Tensor:
+        """Repeat each element, as in NumPy. `xg.tile` repeats the whole."""
+        return selection.repeat(self, repeats, axis)
+
+    def take(self, indices: Any, axis: int | None = None) -> Tensor:
+        return selection.take(self, indices, axis)
+
+    # Arithmetic
+
+    def sum(self, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+        return statistics.sum(self, axis, dtype=dtype, keepdims=keepdims)
+
+    def prod(self, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+        return statistics.prod(self, axis, dtype=dtype, keepdims=keepdims)
+
+    def mean(self, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+        return statistics.mean(self, axis, dtype=dtype, keepdims=keepdims)
+
+    def var(self, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+        return statistics.var(self, axis, correction=ddof, keepdims=keepdims)
+
+    def std(self, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+        return statistics.std(self, axis, correction=ddof, keepdims=keepdims)
+
+    def max(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+        return statistics.max(self, axis, keepdims=keepdims)
+
+    def min(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+        return statistics.min(self, axis, keepdims=keepdims)
+
+    def any(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+        return statistics.any(self, axis, keepdims=keepdims)
+
+    def all(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+        return statistics.all(self, axis, keepdims=keepdims)
+
+    def cumsum(self, axis: int | None = None, *, dtype: Any = None) -> Tensor:
+        return statistics.cumsum(self, axis, dtype=dtype)
+
+    def cumprod(self, axis: int | None = None, *, dtype: Any = None) -> Tensor:
+        return statistics.cumprod(self, axis, dtype=dtype)
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        return selection.argmax(self, axis, keepdims=keepdims)
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        return selection.argmin(self, axis, keepdims=keepdims)
+
+    def argsort(self, axis: int | None = -1) -> Tensor:
+        return selection.argsort(self, axis)
+
+    def clip(self, min: Any = None, max: Any = None) -> Tensor:
+        return elementwise.clip(self, min, max)
+
+    def conj(self) -> Tensor:
+        return elementwise.conj(self)
+
+    view = _habit("view", ".reshape(shape)")
+    permute = _habit("permute", ".transpose(axes)")
+    unsqueeze = _habit("unsqueeze", "xg.expand_dims(x, axis) or x[:, None]")
+    expand = _habit("expand", "xg.broadcast_to(x, shape)")
+    contiguous = _habit("contiguous", "the tensor as it is: any layout works")
+    clone = _habit("clone", ".copy()")
+    numel = _habit("numel", ".size")
+    dim = _habit("dim", ".ndim")
+    t = _habit("t", ".T")
+    cpu = _habit("cpu", '.to("cpu")')
+    cuda = _habit("cuda", '.to("cuda")')
+    long = _habit("long", ".astype(xg.int64)")
+    double = _habit("double", ".astype(xg.float64)")
+    masked_fill = _habit("masked_fill", "xg.where(mask, value, x)")
+    zero_ = _habit("zero_", "x[...] = 0")
+    copy_ = _habit("copy_", "x[...] = value")
+    fill_ = _habit("fill_", "x[...] = value")
+    add_ = _habit("add_", "x += value")
+    mul_ = _habit("mul_", "x *= value")
+
+
+Tensor.float = _habit("float", ".astype(xg.float32)")  # type: ignore[attr-defined]
+_NOT_VALUES = (list, tuple, Tensor)
+
+# These modules build on the class above, and its methods call them.
+from xpgrad.tensors import (  # noqa: E402
+    creation,
+    elementwise,
+    exports,
+    indexing,
+    manipulation,
+    selection,
+    statistics,
+    tape,
+    writes,
+)

@@ -1,0 +1,139 @@
+"""Views: tensors that show part of another tensor's cell, and follow its changes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from xpgrad.autodiff.modes import NOTHING_PAUSED, paused_below, pausing
+from xpgrad.core.boxes import Shape, Value
+from xpgrad.ops.cuts import Cut, Path, Permute, Reshape, Slice
+from xpgrad.ops.indexing import Cell, read
+
+
+@dataclass
+class OneWay:
+    """A step to a view that can be read but not written, such as a broadcast."""
+
+    name: str
+    function: Callable[[Value], Value]
+
+
+class View:
+    """One step from a parent view, or from the whole cell. A step of None changes nothing.
+
+    Traces below the level `paused` do not follow the view: so it is with `.data`, and with views
+    that were taken under `no_grad`.
+    """
+
+    __slots__ = ("alias", "parent", "paused", "step", "version")
+
+    def __init__(
+        self, parent: View | None, step: Cut | OneWay | None, paused: int = NOTHING_PAUSED
+    ) -> None:
+        self.parent, self.step = parent, step
+        self.paused: int = paused if parent is None else max(paused, parent.paused)
+        self.alias: Value = None
+        self.version = -1
+
+    def peek(self, cell: Cell) -> Value:
+        """The current value. It shares the cell's memory, which a write may reuse if private."""
+        if self.version != cell.version:
+            stale = self._lineage(cell.version)
+            parent = stale[0].parent
+            value = cell.value if parent is None else parent.alias
+            for view in stale:
+                value = view.alias = view._take(value)
+                view.version = cell.version
+        return self.alias
+
+    def _take(self, value: Value) -> Value:
+        if paused_below.get() != self.paused:
+            with pausing(self.paused):
+                return self._take(value)
+        if isinstance(self.step, OneWay):
+            return self.step.function(value)
+        return read(value, path=() if self.step is None else (self.step,))
+
+    def _lineage(self, fresh: int | None = None) -> list[View]:
+        """This view and its ancestors, oldest first, back to one that has the `fresh` version."""
+        lineage: list[View] = []
+        view: View | None = self
+        while view is not None and view.version != fresh:
+            lineage.append(view)
+            view = view.parent
+        return lineage[::-1]
+
+    def path(self) -> Path:
+        """The cuts through which a write reaches the cell."""
+        path = []
+        for view in self._lineage():
+            if isinstance(view.step, OneWay):
+                raise ValueError(
+                    f"The result of {view.step.name} is a read-only view. Write to a .copy() of "
+                    "it, or to the tensor that it came from."
+                )
+            if view.step is not None:
+                path.append(view.step)
+        return tuple(path)
+
+    def can_reshape(self, base: Shape, wanted: Shape) -> bool:
+        """Whether NumPy would reshape this view of a C-ordered array without copying."""
+        layout = self._layout(base)
+        return layout is not None and _reshaped(layout, wanted) is not None
+
+    def is_contiguous(self, base: Shape) -> bool:
+        layout = self._layout(base)
+        size = math.prod(length for length, _ in layout or ())
+        return layout is not None and _reshaped(layout, (size,)) == [(size, 1)]
+
+    def _layout(self, base: Shape) -> Layout | None:
+        layout: Layout | None = _c_layout(base)
+        for view in self._lineage():
+            if layout is not None and view.step is not None:
+                layout = _layout_after(view.step, layout)
+        return layout
+
+
+Layout = list[tuple[int, int]]  # the length and the stride of each axis
+
+
+def _c_layout(shape: Shape) -> Layout:
+    return [(length, math.prod(shape[axis + 1 :])) for axis, length in enumerate(shape)]
+
+
+def _layout_after(step: Cut | OneWay, layout: Layout) -> Layout | None:
+    if isinstance(step, Permute):
+        return [layout[axis] for axis in step.axes]
+    if isinstance(step, Reshape):
+        return _reshaped(layout, step.after)
+    if isinstance(step, Slice):
+        kept = [
+            (len(range(length)[item]), stride * (item.step or 1))
+            for item, (length, stride) in zip(step.key[:-1], layout, strict=False)
+            if isinstance(item, slice)
+        ]
+        return kept + layout[len(step.key) - 1 :]
+    return None
+
+
+def _reshaped(layout: Layout, shape: Shape) -> Layout | None:
+    """The layout in a new shape, or None if no strides can describe it."""
+    if 0 in shape:
+        return _c_layout(shape)
+    runs: Layout = []  # stretches of evenly spaced elements
+    for length, stride in layout:
+        if runs and runs[-1][1] == length * stride:
+            runs[-1] = (runs[-1][0] * length, stride)
+        elif length > 1:
+            runs.append((length, stride))
+    result, left, stride = [], 1, 1
+    for length in reversed(shape):
+        if left == 1 and length > 1:
+            left, stride = runs.pop()
+        if left % length:
+            return None
+        result.append((length, stride))
+        left, stride = left // length, stride * length
+    return result[::-1]

@@ -1,0 +1,113 @@
+"""Writing to tensors. A write gives the cell a new value, so nothing that a trace saved changes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from xpgrad.autodiff.batching import BatchBox
+from xpgrad.autodiff.modes import paused_below, pausing
+from xpgrad.autodiff.reverse import TAPE, ReverseBox
+from xpgrad.core.adapters import device_of, mixed_devices
+from xpgrad.core.boxes import Box, Value
+from xpgrad.core.errors import GradientError, ShapeError
+from xpgrad.ops.cuts import Path
+from xpgrad.ops.indexing import Cell, read
+from xpgrad.ops.pointwise import cast
+from xpgrad.ops.scatter import duplicate
+from xpgrad.tensors.tape import off_tape, settled
+from xpgrad.tensors.tensor import Tensor, stored
+
+
+class FrozenCell(Cell):
+    """The cell of a snapshot, where a write would look as if it had reached the original."""
+
+    __slots__ = ()
+
+
+def frozen(tensor: Tensor) -> Tensor:
+    """A read-only snapshot, off the tape."""
+    snapshot = stored(None)
+    snapshot._cell = FrozenCell(tensor.detach()._read())
+    return snapshot
+
+
+def update(tensor: Tensor, result: Tensor) -> Tensor:
+    """Finish `tensor += other`, given `tensor + other`."""
+    if not tensor._is_storage and tensor.ndim == 0:
+        return result  # as with NumPy's scalars
+    if result.shape != tensor.shape:
+        raise ShapeError(
+            f"A result of shape {result.shape} cannot be stored in place in shape {tensor.shape}."
+        )
+    if not np.can_cast(result.dtype, tensor.dtype, "same_kind"):
+        raise TypeError(
+            f"A {result.dtype} result cannot be stored in place in a tensor of {tensor.dtype}. "
+            "Write x = x + y instead of x += y."
+        )
+    store(tensor, cast(result._read(), tensor.dtype))
+    return tensor
+
+
+def store(tensor: Tensor, value: Value, path: Path = (), indices: Sequence[Value] = ()) -> None:
+    """Write a value of the tensor's dtype into a part of it."""
+    cell, view = tensor._cell, tensor._view
+    if type(cell) is FrozenCell:
+        raise ValueError(
+            "This tensor is a read-only snapshot from state_dict(), so writing to it would not "
+            "change the model. Use load_state_dict(), or write to parameter.data or to a .copy()."
+        )
+    if device_of(value) != device_of(cell.value):
+        raise mixed_devices("Assignment", (cell.value, value))
+    if view is not None:
+        path = view.path() + path
+    with pausing(max(paused_below.get(), 0 if view is None else view.paused)):
+        old = settled(cell.value)
+        if isinstance(old, Box) and not isinstance(old, BatchBox):
+            if old.trace.level < paused_below.get():
+                _store_unrecorded(cell, old, value, path, indices)
+                return
+            if old.trace is TAPE and old.node.op is None:  # type: ignore[attr-defined]
+                raise GradientError(
+                    f"A leaf that requires grad, here of shape {tuple(old.shape)}, cannot be "
+                    "written to. Do it under xg.no_grad(), through .data, or on a .copy()."
+                )
+        _store(cell, value, path, indices)
+    if TAPE.owns(old) and old.node.watch and TAPE.owns(cell.value):  # retain_grad follows
+        cell.value.node.watched().receiver, old.node.watch.receiver = old.node.watch.receiver, None
+
+
+def _store(cell: Cell, value: Value, path: Path, indices: Sequence[Value]) -> None:
+    if path or indices or value.shape != cell.value.shape:
+        cell.write(value, path, indices)
+    else:  # through an op, so that a paused trace lets go, and a running one gets a new node
+        cell.replace(read(value, path=()))
+
+
+def _store_unrecorded(
+    cell: Cell, old: Box, value: Value, path: Path, indices: Sequence[Value]
+) -> None:
+    """Change the numbers, and keep the tensor's place on the tape."""
+    action = "A write under no_grad, or through .data,"
+    inner = Cell(off_tape(old, action), cell.private)
+    _store(
+        inner, off_tape(read(value, path=()), action), path, [off_tape(i, action) for i in indices]
+    )
+    cell.replace(ReverseBox(inner.value, TAPE, old.node), inner.private)  # type: ignore[attr-defined]
+
+
+def overwrite(tensor: Tensor, array: Value, private: bool = False) -> None:
+    """Swap in a raw array of the same form, unrecorded: what an optimizer does to a parameter."""
+    cell = tensor._cell
+    old = settled(cell.value)
+    if tensor._view is not None or type(cell) is FrozenCell:
+        store(tensor.data, array)
+    elif TAPE.owns(old):
+        cell.replace(ReverseBox(array, TAPE, old.node), private)
+    else:
+        cell.replace(array, private)
+
+
+def claim(tensor: Tensor) -> Value:
+    """A raw array with the tensor's value that a kernel may change. `overwrite` hands it back."""
+    array = off_tape(tensor._peek(), "An optimizer")
+    return array if tensor._cell.private and tensor._view is None else duplicate(array)
