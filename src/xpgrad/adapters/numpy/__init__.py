@@ -36,8 +36,9 @@ class NumpyAdapter(Adapter):
 
 
 def load() -> Adapter:
-    from xpgrad.adapters.numpy import routines
+    from xpgrad.adapters.numpy import elementwise, images, products, routines, rows, streams
 
     adapter = NumpyAdapter()
-    adapter.kernels |= routines.KERNELS
+    for module in (routines, elementwise, images, products, rows, streams):
+        adapter.kernels |= module.KERNELS
     return adapter

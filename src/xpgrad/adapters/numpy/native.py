@@ -1,6 +1,104 @@
+"""Access to the C kernels, and the size of their thread pool."""
+
+import math
+import operator
+import os
+import sys
+import threading
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+MOST_THREADS = 1024
+MOST_DIMS = 12
+FLOAT32 = np.dtype(np.float32)
+ABSENT = np.empty(0, FLOAT32)  # stands for an optional array
+
+_library: Any = None  # False once it is known that there is none
+_threads: int | None = None
+_loading = threading.Lock()
+
+
+def library() -> Any:
+    """The C kernels, or False where they are switched off or cannot be built."""
+    global _library
+    if _library is None:
+        with _loading:
+            if _library is None:
+                _library = os.environ.get("XPGRAD_NATIVE") != "0" and _load()
+    return _library
+
+
+def _load() -> Any:
+    from xpgrad.adapters.numpy.build import BuildError, load_library
+
+    try:
+        if sys.implementation.name != "cpython" or os.name != "posix":
+            raise BuildError("they need CPython on Linux or macOS")
+        loaded, probe = load_library(), np.empty((2, 3), FLOAT32)
+        if loaded.check_layout(probe, probe.ctypes.data):
+            raise BuildError(f"they do not know the arrays of NumPy {np.__version__}")
+    except (BuildError, OSError) as error:
+        warnings.warn(
+            f"xpgrad runs on NumPy alone, which is slower, because its C kernels are not "
+            f"available ({error}). Install a C compiler, or set XPGRAD_NATIVE=0 to hide this.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return False
+    loaded.set_threads(get_num_threads())
+    return loaded
+
+
+def accepts(*arrays: Any) -> bool:
+    """Whether C kernels can take these arguments: float32 arrays with elements, or None."""
+    for array in arrays:
+        if array is not None and not (
+            type(array) is np.ndarray
+            and array.dtype == FLOAT32
+            and array.size
+            and array.ndim <= MOST_DIMS
+        ):
+            return False
+    return bool(_library or library())
+
+
+def call(name: str, *args: Any) -> None:
+    if getattr(_library, name)(*args):
+        raise MemoryError(f"The kernel {name} could not get its working memory.")
+
+
 def get_num_threads() -> int:
-    return 1
+    """The number of threads that the CPU kernels use: by default, the cores of this process."""
+    return _usable_cores() if _threads is None else _threads
 
 
 def set_num_threads(count: int) -> None:
-    pass
+    """Set the number of threads that the CPU kernels use. NumPy's BLAS keeps its own."""
+    global _threads
+    if not 1 <= operator.index(count) <= MOST_THREADS:
+        raise ValueError(f"The number of threads must be from 1 to {MOST_THREADS}, not {count}.")
+    _threads = operator.index(count)
+    if _library:
+        _library.set_threads(_threads)
+
+
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    try:  # a container may see all cores, yet get the time of only a few
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):
+        pass
+    return min(cores, MOST_THREADS)
+
+
+def _after_fork() -> None:
+    global _loading
+    _loading = threading.Lock()  # the thread that may have held it does not exist here
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

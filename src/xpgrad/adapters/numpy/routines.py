@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core.op import OPS, Op
-from xpgrad.ops import activations, linear, pointwise, scatter, searching
+from xpgrad.ops import linear, pointwise, scatter, searching
 
 SHORT = 2048
 
@@ -65,11 +65,7 @@ KERNELS: dict[Op | str, Callable[..., Any]] = {
     if isinstance(op, pointwise.Pointwise) and op.kernel is None
 }
 KERNELS |= {
-    pointwise.chain: chain,
-    activations.relu: lambda x: np.maximum(x, 0),
     linear.total: total,
     scatter.gather: gather,
-    scatter.scatter: scatter_in_place,
-    scatter.assign: assign,
     searching.check_range: check_range,
 }

@@ -1,0 +1,97 @@
+"""Compiling the C kernels on first use, into the user's cache."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import re
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+SOURCES = Path(__file__).with_name("csrc")
+ARGUMENT_TYPES = {
+    "const Array *": ctypes.py_object,
+    "double ": ctypes.c_double,
+    "int ": ctypes.c_int,
+    "idx ": ctypes.c_int64,
+    "uint64_t ": ctypes.c_uint64,
+}
+
+
+class BuildError(Exception):
+    """There is no working C compiler, or it rejected the kernels."""
+
+
+def load_library() -> ctypes.CDLL:
+    """The kernels for this compiler and CPU, with their argument types declared."""
+    command = _command()
+    sources = {path.name: path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"))}
+    target = _run([*command, "-dM", "-E", "-x", "c", os.devnull])  # names compiler and CPU
+    key = _digest(repr((command, sorted(target.splitlines()), sources)).encode())
+    cache = platformdirs.user_cache_path("xpgrad")
+    try:
+        library = ctypes.CDLL(str(_cached(cache, key) or _compile(command, cache, key)))
+    except OSError:  # a cache that is read-only, or from which nothing may run
+        with tempfile.TemporaryDirectory() as folder:
+            library = ctypes.CDLL(str(_compile(command, Path(folder), key)))
+    _declare(library, b"".join(sources.values()).decode())
+    return library
+
+
+def _command() -> list[str]:
+    is_arm = platform.machine().lower() in ("arm64", "aarch64")
+    tuning = ["-mcpu=native"] if is_arm else ["-march=native", "-mprefer-vector-width=512"]
+    return [
+        *shlex.split(os.environ.get("CC") or "cc"),
+        *("-std=gnu11", "-O3", "-fPIC", "-pthread", "-fvisibility=hidden"),
+        *("-ffp-contract=fast", "-fno-math-errno", *tuning),  # NaN and infinity keep their meaning
+        f"-DOBJECT_HEADER={object.__basicsize__}",
+        *shlex.split(os.environ.get("XPGRAD_CFLAGS", "")),
+    ]
+
+
+def _run(command: list[str]) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise BuildError(f"{command[0]} cannot be run: {error.strerror}") from None
+    if done.returncode:
+        raise BuildError(f"{command[0]} failed: {done.stderr.strip()[-2000:]}")
+    return done.stdout
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _path_for(content: bytes, folder: Path, key: str) -> Path:
+    """The name holds a checksum, since loading a damaged library would crash the process."""
+    return folder / f"kernels-{key}-{_digest(content)}.so"
+
+
+def _cached(folder: Path, key: str) -> Path | None:
+    found = folder.glob(f"kernels-{key}-*.so")
+    return next((path for path in found if path == _path_for(path.read_bytes(), folder, key)), None)
+
+
+def _compile(command: list[str], folder: Path, key: str) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as workshop:  # others see the whole file or none
+        built = Path(workshop, "kernels.so")
+        _run([*command, "-shared", *map(str, sorted(SOURCES.glob("*.c"))), "-lm", "-o", str(built)])
+        return built.replace(_path_for(built.read_bytes(), folder, key))
+
+
+def _declare(library: ctypes.CDLL, source: str) -> None:
+    """Take each kernel's argument types from its C definition, so that the two cannot drift."""
+    signatures = re.findall(r"^KERNEL (\w+)\(([^)]*)\)", source, re.MULTILINE)
+    maps = re.findall(r"^MAP\((\w+),", source, re.MULTILINE)
+    signatures += [(f"map_{name}", "const Array *out, " * 3) for name in maps]
+    any_type = "|".join(map(re.escape, ARGUMENT_TYPES))
+    for name, arguments in signatures:
+        kernel = getattr(library, name)
+        kernel.argtypes = [ARGUMENT_TYPES[kind] for kind in re.findall(any_type, arguments)]

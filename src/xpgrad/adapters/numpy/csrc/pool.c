@@ -1,0 +1,180 @@
+/* The thread pool.
+ *
+ * The caller claims chunks too, and waits only for chunks that a worker has started. So a worker
+ * that is asleep, or has lost its core to BLAS or to another process, holds nothing up. */
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include "common.h"
+
+#define CHUNK_COST 16384        /* less work than this is not worth handing over */
+#define CHUNKS_PER_THREAD 16
+#define SPIN_NANOSECONDS 500000 /* bridges the Python code between two kernels */
+
+static struct {
+    Task task;
+    const void *job;
+    idx count, chunks;
+    /* The unclaimed chunks, as first << 32 | end. The caller takes from the front and workers from
+     * the back, so that a core tends to meet the same data in one kernel after another. */
+    _Alignas(64) _Atomic uint64_t unclaimed;
+    _Alignas(64) _Atomic idx finished;
+    _Atomic int failed, sleepers, wanted;
+    int workers;
+    pthread_mutex_t in_use, sleep_lock;
+    pthread_cond_t wake, resized;
+} pool;
+
+static pthread_key_t scratch_key;
+
+INLINE void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+INLINE int any_unclaimed(uint64_t span) { return span >> 32 < (uint32_t)span; }
+
+/* A successful claim keeps the job alive until `finished` counts it. */
+static int run_one_chunk(int from_front) {
+    uint64_t span = pool.unclaimed;
+    do {
+        if (!any_unclaimed(span)) return 0;
+    } while (!atomic_compare_exchange_weak(&pool.unclaimed, &span,
+                                           from_front ? span + (1ull << 32) : span - 1));
+    idx chunk = from_front ? span >> 32 : (uint32_t)span - 1;
+    idx start = chunk * pool.count / pool.chunks, stop = (chunk + 1) * pool.count / pool.chunks;
+    if (pool.task(pool.job, start, stop)) pool.failed = 1;
+    pool.finished++;
+    return 1;
+}
+
+static idx nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * (idx)1000000000 + now.tv_nsec;
+}
+
+static void wait_for_work(int number) {
+    for (idx deadline = nanoseconds() + SPIN_NANOSECONDS; number < pool.wanted; sched_yield()) {
+        for (int spin = 0; spin < 64; spin++) {
+            if (any_unclaimed(pool.unclaimed)) return;
+            relax();
+        }
+        if (nanoseconds() > deadline) break;
+    }
+    pthread_mutex_lock(&pool.sleep_lock);
+    while (number >= pool.wanted) pthread_cond_wait(&pool.resized, &pool.sleep_lock);
+    pool.sleepers++;
+    if (!any_unclaimed(pool.unclaimed)) pthread_cond_wait(&pool.wake, &pool.sleep_lock);
+    pool.sleepers--;
+    pthread_mutex_unlock(&pool.sleep_lock);
+}
+
+static void *work(void *argument) {
+    for (int number = (intptr_t)argument;;)
+        if (number >= pool.wanted || !run_one_chunk(0)) wait_for_work(number);
+    return NULL;
+}
+
+/* If the system refuses a thread, the others do its share. Signals stay with Python's threads. */
+static void start_workers(void) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    while (pool.workers + 1 < pool.wanted) {
+        pthread_t thread;
+        if (!pthread_create(&thread, NULL, work, (void *)(intptr_t)++pool.workers))
+            pthread_detach(thread);
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+static void notify(pthread_cond_t *condition) {
+    pthread_mutex_lock(&pool.sleep_lock);
+    pthread_cond_broadcast(condition);
+    pthread_mutex_unlock(&pool.sleep_lock);
+}
+
+int parallel(Task task, const void *job, idx count, idx cost) {
+    if (count <= 0) return 0;
+    idx chunks = count / ceil_div(CHUNK_COST, max(cost, 1));
+    /* While another Python thread has the pool, this one works alone. */
+    if (chunks < 2 || pool.wanted < 2 || pthread_mutex_trylock(&pool.in_use))
+        return task(job, 0, count);
+    if (pool.workers + 1 < pool.wanted) start_workers();
+    pool.task = task, pool.job = job, pool.count = count;
+    pool.chunks = chunks = min(chunks, CHUNKS_PER_THREAD * pool.wanted);
+    pool.finished = 0;
+    pool.failed = 0;
+    pool.unclaimed = chunks;
+    if (pool.sleepers) notify(&pool.wake);
+    while (run_one_chunk(1)) continue;
+    for (unsigned spin = 1; pool.finished < chunks; spin++) spin % 1024 ? relax() : (void)sched_yield();
+    int failed = pool.failed;
+    pthread_mutex_unlock(&pool.in_use);
+    return failed;
+}
+
+int thread_count(void) { return pool.wanted; }
+
+KERNEL set_threads(int count) {
+    pool.wanted = count;
+    notify(&pool.resized);
+    return 0;
+}
+
+typedef struct {
+    void *memory[SLOTS];
+    size_t bytes[SLOTS];
+} Scratch;
+
+static void free_scratch(void *pointer) {
+    Scratch *own = pointer;
+    for (int slot = 0; slot < SLOTS; slot++) free(own->memory[slot]);
+    free(own);
+}
+
+void *scratch(enum Slot slot, size_t bytes) {
+    Scratch *own = pthread_getspecific(scratch_key);
+    if (!own) {
+        if (!(own = calloc(1, sizeof *own))) return NULL;
+        pthread_setspecific(scratch_key, own);
+    }
+    if (!own->memory[slot] || own->bytes[slot] < bytes) {
+        free(own->memory[slot]);
+        own->bytes[slot] = bytes;
+        if (posix_memalign(&own->memory[slot], 64, max(bytes, 1))) own->memory[slot] = NULL;
+    }
+    return own->memory[slot];
+}
+
+/* Also run in the child of a fork, which has none of the workers. */
+static void reset_pool(void) {
+    pool.workers = 0;
+    pool.sleepers = 0;
+    pool.unclaimed = 0;
+    pthread_mutex_init(&pool.in_use, NULL);
+    pthread_mutex_init(&pool.sleep_lock, NULL);
+    pthread_cond_init(&pool.wake, NULL);
+    pthread_cond_init(&pool.resized, NULL);
+}
+
+__attribute__((constructor)) static void set_up(void) {
+    pool.wanted = 1;
+    reset_pool();
+    pthread_key_create(&scratch_key, free_scratch);
+    pthread_atfork(NULL, NULL, reset_pool);
+}
+
+/* 0 if `Array` reads this 2 x 3 float array, which lies at `address`, as NumPy does. */
+KERNEL check_layout(const Array *array, idx address) {
+    return !(array->data == (void *)address && array->ndim == 2 && array->shape[1] == 3 &&
+             array->strides[0] == 12);
+}

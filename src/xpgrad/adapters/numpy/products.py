@@ -1,0 +1,110 @@
+"""Matrix products, linear layers and attention in C."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from xpgrad.adapters.numpy.buffers import empty, empty_in_order
+from xpgrad.adapters.numpy.elementwise import dense
+from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call
+from xpgrad.adapters.numpy.rows import column_sums
+from xpgrad.core.op import Op
+from xpgrad.ops import dense as layers
+from xpgrad.ops import linear
+
+FEW = 4  # with no more rows or columns than this, packing costs more than BLAS's whole product
+SMALL_PRODUCT = 1 << 18
+
+
+def _product(a: ndarray, b: ndarray, bias: ndarray = ABSENT) -> ndarray:
+    """a[..., k] b[k, n] + bias[n]."""
+    out = empty((*a.shape[:-1], b.shape[1]))
+    call("contract", out, a, b, bias, 0)
+    return out
+
+
+def matrix_product(a: Any, b: Any) -> Any:
+    if a.dtype != FLOAT32:
+        return np.matmul(a, b) if a.dtype.kind in "fc" else NotImplemented
+    rows, columns = a.shape[-2], b.shape[-1]
+    if min(rows, columns) <= FEW or max(a.size * columns, b.size * rows) < SMALL_PRODUCT:
+        return np.matmul(a, b)
+    if not accepts(a, b):
+        return np.matmul(a, b)
+    stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    out = empty((*stack, rows, columns))
+    call("contract", out, _stacked(a, stack), _stacked(b, stack), ABSENT, len(stack))
+    return out
+
+
+def _stacked(x: ndarray, stack: tuple[int, ...]) -> ndarray:
+    return x if x.shape[:-2] == stack else np.broadcast_to(x, stack + x.shape[-2:])
+
+
+def affine(x: Any, weight: Any, bias: Any) -> Any:
+    if not accepts(x, weight, bias):
+        return NotImplemented
+    if x.size == x.shape[-1]:
+        return x @ weight.T if bias is None else x @ weight.T + bias
+    return _product(x, weight.T, ABSENT if bias is None else dense(bias))
+
+
+def affine_backward(g: Any, x: Any, weight: Any, bias: Any, *, needs: tuple[bool, ...]) -> Any:
+    if not accepts(g):
+        return NotImplemented
+    rows = g.reshape(-1, g.shape[-1])
+    return [
+        _product(g, weight) if needs[0] else None,
+        _product(rows.T, x.reshape(-1, x.shape[-1])) if needs[1] else None,
+        column_sums(dense(rows)) if needs[2] else None,
+    ]
+
+
+def _attention_operands(q: ndarray, k: ndarray, v: ndarray, mask: Any) -> tuple[Any, ...]:
+    """The arguments that both C kernels take: all on one stack, and the mask as float32."""
+    stack = np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    keeps = mask is not None and mask.dtype == bool
+    if mask is None:
+        mask = ABSENT
+    else:
+        distinct = np.asarray(mask)[tuple(slice(None if s else 1) for s in mask.strides)]
+        mask = np.broadcast_to(np.asarray(distinct, FLOAT32), (*stack, q.shape[-2], k.shape[-2]))
+    return _stacked(q, stack), _stacked(k, stack), _stacked(v, stack), mask, keeps
+
+
+def _heads_like(x: ndarray, features: int) -> ndarray:
+    """Laid out as `x` is, so that heads which were split from one matrix join again for free."""
+    if 0 in x.strides[:-1]:
+        return empty((*x.shape[:-1], features))
+    return empty_in_order((*x.shape[:-1], features), (*x.strides[:-1], 0))
+
+
+def attention(q: Any, k: Any, v: Any, mask: Any, *, scale: float, causal: bool) -> Any:
+    if not accepts(q, k, v):
+        return NotImplemented
+    operands = _attention_operands(q, k, v, mask)
+    out = _heads_like(operands[0], v.shape[-1])
+    call("attention", out, *operands, scale, causal)
+    return out
+
+
+def attention_backward(
+    g: Any, q: Any, k: Any, v: Any, mask: Any, *, scale: float, causal: bool, needs: Any
+) -> Any:
+    if needs[3] or not accepts(g):
+        return NotImplemented
+    operands = _attention_operands(q, k, v, mask)
+    gradients = [_heads_like(x, x.shape[-1]) for x in operands[:3]]
+    call("attention_backward", *gradients, g, *operands, scale, causal)
+    return [*gradients, None]
+
+
+KERNELS: dict[Op | str, Callable[..., Any]] = {
+    linear.matrix_product: matrix_product,
+    layers.affine: affine,
+    layers.affine.backward: affine_backward,
+    layers.attention: attention,
+    layers.attention.backward: attention_backward,
+}

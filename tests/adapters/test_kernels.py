@@ -1,0 +1,414 @@
+"""Each fast kernel of the NumPy adapter against the portable one, which runs in float64."""
+
+import contextlib
+import re
+import zlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pytest
+
+import xpgrad as xg
+from xpgrad.adapters.numpy import buffers, build, elementwise, native, products, streams
+from xpgrad.core.devices import host
+from xpgrad.ops import (
+    activations,
+    bits,
+    creation,
+    dense,
+    elementary,
+    linear,
+    norms,
+    pointwise,
+    scatter,
+    updates,
+    windows,
+)
+from xpgrad.ops.windows import Window
+from xpgrad.tensors.tensor import apply
+
+pytestmark = [
+    pytest.mark.skipif(not native.library(), reason="the C kernels are switched off"),
+    pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning"),
+]
+
+
+@pytest.fixture(autouse=True)
+def kernels_at_every_size(monkeypatch):
+    monkeypatch.setattr(elementwise, "LARGE", 0)
+    monkeypatch.setattr(products, "FEW", 0)
+    monkeypatch.setattr(products, "SMALL_PRODUCT", 0)
+    monkeypatch.setattr(streams, "MANY_UPDATES", 0)
+    monkeypatch.setattr(buffers, "SMALLEST", 2**62)  # AddressSanitizer watches only malloc
+    before = native.get_num_threads()
+    xg.set_num_threads(3)
+    yield
+    xg.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def portable():
+    adapter = host().adapter
+    kernels, adapter.kernels = adapter.kernels, {}
+    try:
+        yield
+    finally:
+        adapter.kernels = kernels
+
+
+@dataclass
+class Case:
+    """A tuple stands for a random float32 array of that shape; other arguments are as given."""
+
+    op: Any
+    args: list
+    params: dict = field(default_factory=dict)
+
+    @property
+    def name(self):
+        shapes = ("x".join(map(str, a)) for a in self.args if isinstance(a, tuple))
+        return f"{getattr(self.op, 'name', None) or self.op.__name__}-{'-'.join(shapes)}"
+
+    def draw(self):
+        rng = np.random.default_rng(zlib.crc32(self.name.encode()))
+        draws = [
+            rng.standard_normal(a).astype(np.float32) if isinstance(a, tuple) else a
+            for a in self.args
+        ]
+        return rng, draws
+
+
+def is_float_array(x):
+    return isinstance(x, np.ndarray) and x.dtype.kind == "f"
+
+
+def scrambled(x, rng):
+    """The same values, read-only, with permuted, stepped and reversed strides."""
+    if not isinstance(x, np.ndarray) or not x.ndim:
+        return x
+    order, steps = rng.permutation(x.ndim), rng.choice([1, 1, -1, 2], x.ndim)
+    room = np.zeros([x.shape[axis] * abs(steps[axis]) for axis in order], x.dtype)
+    view = room.transpose(np.argsort(order))[tuple(slice(None, None, s) for s in steps)]
+    view[...] = x
+    view.flags.writeable = False
+    return view
+
+
+def run(case, args, cotangent_for):
+    """The result, followed by the gradient of each floating argument."""
+    tensors = [xg.asarray(a).requires_grad_() if is_float_array(a) else a for a in args]
+    out = apply(case.op, *tensors, **case.params)
+    if not out.requires_grad:
+        return [out.numpy()]
+    out.backward(xg.asarray(cotangent_for(out.shape)))
+    leaves = [t for t in tensors if isinstance(t, xg.Tensor)]
+    return [out.numpy(), *(np.zeros(t.shape) if t.grad is None else t.grad.numpy() for t in leaves)]
+
+
+def both_ways(case, args, layout=lambda x: x):
+    def cotangent(shape):
+        return np.random.default_rng(1).standard_normal(shape).astype(np.float32)
+
+    fast = run(case, [layout(a) for a in args], lambda shape: layout(cotangent(shape)))
+    with portable():
+        exact = run(case, [a.astype(float) if is_float_array(a) else a for a in args], cotangent)
+    assert fast[0].dtype == np.float32
+    return fast, exact
+
+
+def assert_close(fast, exact):
+    assert fast.shape == exact.shape
+    size = np.abs(exact[np.isfinite(exact)]).max(initial=1.0)
+    np.testing.assert_allclose(fast, exact, rtol=2e-5, atol=1e-5 * size)
+
+
+def window(size, stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1, 1)):
+    return Window(size, stride, padding, dilation)
+
+
+def random_window(rng, overlap_padding):
+    size, stride, dilation = (tuple(rng.integers(1, n, 2).tolist()) for n in (5, 4, 3))
+    limits = [4 if overlap_padding else n // 2 + 1 for n in size]
+    padding = tuple(tuple(rng.integers(0, limit, 2).tolist()) for limit in limits)
+    chosen = Window(size, stride, padding, dilation)
+    return chosen, tuple(int(n + rng.integers(0, 7)) for n in chosen.extent())
+
+
+def convolutions(rng):
+    for _ in range(25):
+        (chosen, image), groups = random_window(rng, True), int(rng.choice([1, 1, 2, 3]))
+        inputs, outputs = rng.choice([1, 2, 5, 17], 2).tolist()
+        shapes = [(2, groups * inputs, *image), (groups * outputs, inputs, *chosen.size)]
+        bias = (groups * outputs,) if rng.random() < 0.5 else None
+        yield Case(windows.convolution, [*shapes, bias], {"window": chosen, "groups": groups})
+    same = window((3, 3), padding=((1, 1), (1, 1)))
+    for x, w in [((9, 5, 19, 18), (70, 5, 3, 3)), ((2, 67, 6, 5), (35, 67, 3, 3))]:
+        yield Case(windows.convolution, [x, w, None], {"window": same, "groups": 1})
+    yield Case(
+        windows.convolution, [(0, 2, 4, 4), (3, 2, 3, 3), (3,)], {"window": same, "groups": 1}
+    )
+
+
+def poolings(rng):
+    for channels in [1, 3, 16, 37] * 3:
+        chosen, image = random_window(rng, False)
+        yield Case(windows.max_pool, [(2, channels, *image)], {"window": chosen})
+    ties = rng.integers(2, size=(5, 33, 20, 21)).astype(np.float32)
+    yield Case(windows.max_pool, [ties], {"window": window((3, 3), (2, 2), ((1, 1), (1, 1)))})
+    yield Case(windows.max_pool, [(0, 2, 4, 4)], {"window": window((2, 2))})
+
+
+def attentions(rng):
+    sizes = [(1, 1, 1, 1), (7, 5, 3, 9), (5, 11, 17, 2), (101, 101, 20, 33), (100, 401, 8, 8)]
+    for queries, keys, features, values in [*sizes, (0, 3, 2, 2), (3, 0, 2, 2)]:
+        keep = rng.random((queries, keys)) < 0.7
+        keep[:1] = False
+        masks = [
+            (None, False),
+            (None, True),
+            (keep, False),
+            (keep[-1:], True),
+            ((2, 1, 1, keys), False),
+        ]
+        for mask, causal in masks:
+            shapes = [(2, 3, queries, features), (2, 1, keys, features), (2, 3, keys, values)]
+            yield Case(dense.attention, [*shapes, mask], {"scale": 0.4, "causal": causal})
+
+
+def attention_with_fixed_bias(q, k, v, bias):
+    return dense.attention(q, k, v, pointwise.stop_gradient(bias), scale=0.5, causal=False)
+
+
+def training_batch_norm(x, weight, bias):
+    moments = norms.channel_moments(pointwise.stop_gradient(x))
+    return norms.batch_norm(x, moments, weight, bias, eps=1e-5, from_batch=True)
+
+
+def evaluation_batch_norm(x, moments, weight, bias):
+    moments = elementary.exp(pointwise.stop_gradient(moments))
+    return norms.batch_norm(x, moments, weight, bias, eps=1e-5, from_batch=False)
+
+
+def all_cases():
+    rng = np.random.default_rng(0)
+    for shape in [(), (0, 3), (1,), (37,), (3, 5, 7), (2, 3, 9001)]:
+        for op in (elementary.tanh, elementary.sigmoid, activations.relu):
+            yield Case(op, [shape])
+        for approximate in (False, True):
+            yield Case(activations.gelu, [shape], {"approximate": approximate})
+        yield Case(
+            activations.masked_scale, [shape, np.asarray(rng.random(shape) < 0.5)], {"scale": 2}
+        )
+    pairs = [
+        ((5, 1, 19), (7, 1)),
+        ((4, 3, 1100), (4, 3, 1100)),
+        ((130, 300), (300,)),
+        ((0, 2), (2,)),
+    ]
+    for op in (
+        pointwise.add,
+        pointwise.subtract,
+        pointwise.multiply,
+        pointwise.divide,
+        pointwise.chain,
+    ):
+        for args in [*pairs, ((33,), 2.5), (3, (2, 33))]:
+            yield Case(op, list(args))
+    products_sizes = [
+        (1, 1, 1),
+        (7, 5, 3),
+        (13, 33, 49),
+        (50, 400, 300),
+        (5, 3000, 17),
+        (801, 9, 65),
+    ]
+    for rows, depth, columns in [*products_sizes, (263, 270, 31), (0, 3, 2), (3, 0, 2)]:
+        yield Case(linear.matrix_product, [(rows, depth), (depth, columns)])
+        yield Case(dense.affine, [(rows, depth), (columns, depth), (columns,)])
+    yield Case(linear.matrix_product, [(2, 1, 9, 1100), (3, 1100, 18)])
+    yield Case(dense.affine, [(2, 3, 4, 5), (6, 5), None])
+    for rows, width in [(1, 1), (3, 7), (5, 16), (131, 300), (2, 5000), (0, 4)]:
+        yield Case(activations.softmax, [(2, rows, width)])
+        yield Case(activations.log_softmax, [(rows, width)])
+        labels = rng.integers(-1, width, rows)
+        yield Case(activations.class_loss, [(rows, width), labels], {"ignored": -1})
+        for weight, bias in [((width,), (width,)), (None, None)]:
+            yield Case(norms.layer_norm, [(2, rows, width), weight, bias], {"eps": 1e-5})
+    for shape in [(5, 3), (3, 1, 4, 5), (2, 19, 3, 3), (9, 40, 15, 16)]:
+        each = shape[1:2]
+        yield Case(training_batch_norm, [shape, each, each])
+        yield Case(training_batch_norm, [shape, None, None])
+        yield Case(evaluation_batch_norm, [shape, (2, *each), each, None])
+    yield Case(attention_with_fixed_bias, [(9, 4), (21, 4), (21, 5), (9, 21)])
+    yield from (*convolutions(rng), *poolings(rng), *attentions(rng))
+
+
+CASES = list(all_cases())
+each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+
+
+@each_case
+def test_values_and_gradients_in_any_layout(case):
+    rng, args = case.draw()
+    for layout in (lambda x: x, lambda x: scrambled(x, rng)):
+        for fast, exact in zip(*both_ways(case, args, layout), strict=True):
+            assert_close(fast, exact)
+
+
+@each_case
+@pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf])
+def test_nan_and_infinity_keep_their_meaning(case, special):
+    rng, args = case.draw()
+    place = next(i for i, arg in enumerate(args) if is_float_array(arg))
+    first = args[place] = args[place].copy()
+    if first.size:
+        first.flat[rng.integers(first.size)] = special
+    fast, exact = both_ways(case, args)
+    assert_close(fast[0], exact[0])
+    # A fused derivative follows IEEE, where the formula's chain rule lets a zero absorb a NaN.
+    for gradient, expected in zip(fast[1:], exact[1:], strict=True):
+        finite = np.isfinite(gradient) & np.isfinite(expected)
+        assert_close(gradient[finite], expected[finite])
+        assert np.isfinite(gradient).all() <= np.isfinite(expected).all()
+        if np.isfinite(exact[0]).all() and case.op is not dense.attention:
+            assert np.isfinite(gradient).all() == np.isfinite(expected).all()
+
+
+@each_case
+def test_the_number_of_threads_changes_no_bit(case):
+    _, args = case.draw()
+    many = run(case, args, np.ones)
+    xg.set_num_threads(1)
+    for a, b in zip(many, run(case, args, np.ones), strict=True):
+        np.testing.assert_array_equal(a, b)
+
+
+@pytest.mark.parametrize("name", ["tanh", "sigmoid", "gelu"])
+def test_activations_are_accurate_relative_to_tiny_results(name):
+    op = {"gelu": lambda x: activations.gelu(x, approximate=False)}.get(name)
+    op = op or getattr(elementary, name)
+    sizes = np.geomspace(1e-30, 9, 4001, dtype=np.float32)
+    x = np.concatenate([-sizes, sizes])
+    fast = op(x)
+    with portable():
+        np.testing.assert_allclose(fast, op(x.astype(float)), rtol=5e-6)
+
+
+def draw_state(rng, shape):
+    x = rng.standard_normal(shape).astype(np.float32)
+    x.flat[:3] = [np.nan, np.inf, 0.0][: x.size]
+    return rng.permuted(x) if x.ndim else x
+
+
+UPDATE_SHAPES = [(), (0,), (5,), (7, 19), (301, 203)]
+
+
+def check_update(op, arrays, settings, params, rng):
+    with portable():
+        exact = op(*(None if x is None else x.astype(float) for x in arrays), *settings, **params)
+    given = [scrambled(x, rng) for x in arrays[:2]]
+    state = [None if x is None else np.array(x, order="F") for x in arrays[2:]]
+    for fast, expected in zip(op(*given, *state, *settings, **params), exact, strict=True):
+        assert (fast is None) == (expected is None)
+        if fast is not None:
+            assert_close(np.asarray(fast), np.asarray(expected))
+
+
+@pytest.mark.parametrize("shape", UPDATE_SHAPES, ids=str)
+@pytest.mark.parametrize(
+    ("momentum", "nesterov", "decay"), [(0, False, 0.0), (0.9, False, 0.1), (0.8, True, 0.0)]
+)
+def test_sgd(shape, momentum, nesterov, decay):
+    rng = np.random.default_rng(0)
+    arrays = [
+        draw_state(rng, shape),
+        draw_state(rng, shape),
+        draw_state(rng, shape) if momentum else None,
+    ]
+    check_update(
+        updates.sgd_update, arrays, (0.1, momentum, 0.7, decay), {"nesterov": nesterov}, rng
+    )
+
+
+@pytest.mark.parametrize("shape", UPDATE_SHAPES, ids=str)
+@pytest.mark.parametrize(("amsgrad", "decay", "shrink"), [(False, 0.0, 0.99), (True, 0.1, 1.0)])
+def test_adam(shape, amsgrad, decay, shrink):
+    rng = np.random.default_rng(0)
+    arrays = [draw_state(rng, shape) for _ in range(3)]
+    arrays += [
+        np.array(abs(draw_state(rng, shape))),
+        np.array(abs(draw_state(rng, shape))) if amsgrad else None,
+    ]
+    check_update(updates.adam_update, arrays, (0.1, 0.3, 0.9, 0.999, 1e-8, decay, shrink), {}, rng)
+
+
+@pytest.mark.parametrize(
+    ("table", "count"), [((5,), (40,)), ((7, 3, 5), (2, 9)), ((50, 70), (900,)), ((4, 2), (0,))]
+)
+def test_scatter_add(table, count):
+    rng = np.random.default_rng(0)
+    x, update = draw_state(rng, table), draw_state(rng, count + table[1:])
+    index = rng.integers(-table[0], table[0], count)
+    with portable():
+        exact = scatter.scatter(x.astype(float), update.astype(float), index, add=True)
+    assert_close(scatter.scatter(x, scrambled(update, rng), scrambled(index, rng), add=True), exact)
+
+
+@pytest.mark.parametrize("bad", [4, -5, 2**40])
+def test_scatter_add_refuses_a_bad_index_and_changes_nothing(bad):
+    x = np.zeros((4, 3), np.float32)
+    with pytest.raises(IndexError, match=str(bad)):
+        scatter.scatter(x, np.ones((2, 3), np.float32), np.array([1, bad]), add=True)
+    assert not x.any()
+
+
+@pytest.mark.parametrize("add", [False, True])
+def test_assign_and_copy(add):
+    rng = np.random.default_rng(0)
+    x, key = draw_state(rng, (9, 40, 130)), (slice(1, 8, 2), 3, slice(None, None, -3), ...)
+    update, expected = draw_state(rng, x[key].shape), x.copy()
+    expected[key] = update + expected[key] if add else update
+    copy = scatter.duplicate(scrambled(x, rng))
+    np.testing.assert_array_equal(
+        scatter.assign(copy, scrambled(update, rng), key=key, add=add), expected
+    )
+
+
+@pytest.mark.parametrize("fill", [0, -0.0, 1.5, -np.inf])
+def test_full(fill):
+    made = creation.full(shape=(3, 7001), fill=fill, dtype=xg.float32, device=host())
+    assert made.tobytes() == np.full((3, 7001), fill, np.float32).tobytes()
+
+
+@pytest.mark.parametrize("blocks", [0, 1, 37, 20001])
+@pytest.mark.parametrize(
+    ("seed", "offset"), [(0, 0), (2**64 - 3, 2**32 - 20), (123456789012, 2**50)]
+)
+def test_random_bits(blocks, seed, offset):
+    fast = bits.random_bits(seed, offset, blocks=blocks, device=host())
+    with portable():
+        np.testing.assert_array_equal(
+            fast, bits.random_bits(seed, offset, blocks=blocks, device=host())
+        )
+
+
+def test_these_tests_reach_every_c_kernel(monkeypatch):
+    library, called = native.library(), set()
+
+    class Recorder:
+        def __getattr__(self, name):
+            called.add(name)
+            return getattr(library, name)
+
+    monkeypatch.setattr(native, "_library", Recorder())
+    for case in CASES:
+        run(case, case.draw()[1], np.ones)
+    test_sgd((5,), 0, False, 0.0)
+    test_adam((5,), False, 0.0, 1.0)
+    test_scatter_add((5,), (40,))
+    test_random_bits(1, 0, 0)
+    source = "".join(path.read_text() for path in build.SOURCES.glob("*.c"))
+    defined = set(re.findall(r"^KERNEL (\w+)", source, re.MULTILINE))
+    defined |= {f"map_{name}" for name in re.findall(r"^MAP\((\w+)", source, re.MULTILINE)}
+    assert defined - called == {"set_threads", "check_layout"}
