@@ -1,0 +1,56 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+KERNEL_TESTS := -m pytest -q tests/adapters/test_kernels.py
+
+.PHONY: demo test test-portable lint asan vector-widths wheel-check bench gpu-check
+
+demo: $(VENV)/.examples
+	@$(BIN)/python examples/digits.py
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -q
+
+test-portable: $(VENV)/.test
+	XPGRAD_NATIVE=0 $(BIN)/python -m pytest -q
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Needs GCC on Linux. Python itself is not instrumented, so the runtime is preloaded.
+asan: $(VENV)/.test
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 \
+	CC=gcc XPGRAD_NATIVE=1 XPGRAD_CFLAGS="-g -O1 -fsanitize=address" \
+	$(BIN)/python $(KERNEL_TESTS) --capture=sys
+
+# On x86-64, also the kernels that CPUs with 256-bit and 128-bit vectors would get.
+vector-widths: $(VENV)/.test
+ifeq ($(shell uname -m),x86_64)
+	XPGRAD_NATIVE=1 XPGRAD_CFLAGS=-mno-avx512f $(BIN)/python $(KERNEL_TESTS)
+	XPGRAD_NATIVE=1 XPGRAD_CFLAGS=-mno-avx $(BIN)/python $(KERNEL_TESTS)
+endif
+
+wheel-check: $(VENV)/.lint
+	bash .ci/wheel-check $(BIN)/python
+
+bench: $(VENV)/.test
+	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/kernels.py
+
+# Uses the active Python, and installs nothing.
+gpu-check: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check:
+	@$(PYTHON) tests/find_gpu.py
+	$(PYTHON) -m pytest -q --device cuda tests/ops/test_table.py tests/test_training.py
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("xpgrad needs Python 3.11 or newer: run make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.examples $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@touch $@

@@ -1,0 +1,55 @@
+"""Whole training steps beside PyTorch eager, from the same weights and batches."""
+
+import argparse
+import itertools
+from collections.abc import Callable
+from types import ModuleType
+
+import numpy as np
+from models import TASKS
+from turns import race
+
+
+def make_step(lib: ModuleType, name: str, scale: int) -> Callable[[], float]:
+    task, rng = TASKS[name], np.random.default_rng(0)
+    model = task.build(lib)
+    state = model.state_dict()
+    for key, parameter in model.named_parameters():
+        spread = np.prod(parameter.shape[1:]) ** -0.5 / 2 if parameter.ndim > 1 else 0.05
+        centre = float(parameter.ndim == 1 and key.endswith("weight"))
+        state[key] = lib.asarray(rng.normal(centre, spread, parameter.shape).astype(np.float32))
+    model.load_state_dict(state)
+    optimizer = getattr(lib.optim, task.optimizer)(model.parameters(), **task.options)
+    batches = itertools.cycle([list(map(lib.asarray, task.draw_batch(rng, scale))) for _ in "1234"])
+
+    def step() -> float:
+        x, y = next(batches)
+        optimizer.zero_grad()
+        loss = lib.nn.functional.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(TASKS), help=", ".join(TASKS))
+    parser.add_argument("--scale", type=int, default=1, help="multiplies the batch size")
+    args = parser.parse_args()
+    print("| Model | Batch | xpgrad, ms | PyTorch, ms | Speed-up | xpgrad, MiB | PyTorch, MiB |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    for name in args.models:
+        ours, theirs = race(make_step, name, args.scale)
+        np.testing.assert_allclose(ours.first_results, theirs.first_results, rtol=1e-3)
+        print(
+            f"| {name} | {TASKS[name].batch * args.scale} | {ours.seconds * 1e3:.2f} "
+            f"| {theirs.seconds * 1e3:.2f} | {theirs.seconds / ours.seconds:.2f} "
+            f"| {ours.peak_mib:.0f} | {theirs.peak_mib:.0f} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
