@@ -1,4 +1,4 @@
-"""A tree as named arrays, and a JSON outline that holds the rest. docs/checkpoints.md has the rules."""
+"""A tree as named arrays, and a JSON outline of the rest. docs/checkpoints.md has the rules."""
 
 import math
 from collections.abc import Mapping
@@ -60,9 +60,7 @@ class _Splitter:
             return self._entry("array", np.asarray(value), place)
         if is_array(value):
             return self._entry("array", asarray(value).numpy(), place)
-        advice = (
-            "Use tensors, arrays, numbers, strings, bytes and None, in dicts, lists and tuples."
-        )
+        advice = "Use tensors, arrays, numbers, str, bytes and None, in dicts, lists and tuples."
         if hasattr(value, "state_dict"):
             advice = "Save its .state_dict() instead."
         raise _unsupported(place, f"of type {kind.__name__}", advice)
