@@ -1,6 +1,7 @@
 """The initial values of parameters, drawn as PyTorch draws them."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from xpgrad.core import dtypes
@@ -19,9 +20,15 @@ def blank(shape: Shape, device: Any, dtype: Any) -> Parameter:
     return Parameter(constant(shape, 0, device, dtype))
 
 
-def _precision(parameter: Tensor) -> dict[str, Any]:
-    wide = parameter.dtype == dtypes.float64
-    return {"dtype": dtypes.float64 if wide else dtypes.float32, "device": parameter.device}
+def _fill(parameter: Tensor, draw: Callable[..., Tensor], *settings: float) -> None:
+    """Fill with random numbers. A complex number takes one for each of its parts."""
+    wide = parameter.dtype in (dtypes.float64, dtypes.complex128)
+    dtype = dtypes.float64 if wide else dtypes.float32
+    form = {"size": parameter.shape, "dtype": dtype, "device": parameter.device}
+    values = draw(*settings, **form)
+    if parameter.dtype.kind == "c":
+        values = values + 1j * draw(*settings, **form)
+    parameter.data[...] = values
 
 
 def reset_affine(weight: Tensor, bias: Tensor | None) -> None:
@@ -30,12 +37,11 @@ def reset_affine(weight: Tensor, bias: Tensor | None) -> None:
     bound = fan_in**-0.5 if fan_in else 0.0
     for parameter in (weight, bias):
         if parameter is not None:
-            draw = sampling.uniform(-bound, bound, parameter.shape, **_precision(parameter))
-            parameter.data[...] = draw
+            _fill(parameter, sampling.uniform, -bound, bound)
 
 
 def reset_normal(weight: Tensor) -> None:
-    weight.data[...] = sampling.normal(size=weight.shape, **_precision(weight))
+    _fill(weight, sampling.normal, 0.0, math.sqrt(0.5) if weight.dtype.kind == "c" else 1.0)
 
 
 def reset_identity(weight: Tensor | None, bias: Tensor | None) -> None:

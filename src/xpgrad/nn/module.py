@@ -1,4 +1,4 @@
-"""Modules and parameters. Both are plain attributes, and one walk over them serves every purpose."""
+"""Modules and parameters. Both are plain attributes, and one walk over them serves all needs."""
 
 from __future__ import annotations
 
@@ -101,7 +101,8 @@ class Module:
         return self._own(Parameter)
 
     def _own_buffers(self) -> list[tuple[str, Tensor]]:
-        return [(name, part) for name, part in self._own(Tensor) if name in self._buffers]
+        tensors = (item for item in self._own(Tensor) if not isinstance(item[1], Parameter))
+        return [(name, part) for name, part in tensors if name in self._buffers]
 
     def _own_state(self) -> list[tuple[str, Tensor]]:
         saved = [(name, buffer) for name, buffer in self._own_buffers() if self._buffers[name]]
@@ -180,6 +181,11 @@ class Module:
         self, state_dict: Mapping[str, Any], strict: bool = True
     ) -> IncompatibleKeys:
         """Copy values in, keeping each tensor's dtype and device. On an error, nothing changes."""
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(
+                f"load_state_dict takes a dict, not a {type(state_dict).__name__}. "
+                "Pass model.state_dict(), or xg.load(path)."
+            )
         targets, name = dict(self._named(Module._own_state, "")), type(self).__name__
         keys = IncompatibleKeys(
             [key for key in targets if key not in state_dict],
@@ -193,14 +199,13 @@ class Module:
         loaded = []
         for key, target in targets.items():
             if key in state_dict:
-                source = tensor(state_dict[key], target.dtype, device=target.device)
-                if source.shape != target.shape:
-                    raise ShapeError(
-                        f"{key} has shape {source.shape} in the state, but {target.shape} in {name}."
-                    )
+                source = fitted(state_dict[key], target, key, name)
                 loaded.append((target, off_tape(source._read(), "load_state_dict")))
         for target, array in loaded:
-            overwrite(target, array)
+            try:
+                overwrite(target, array)
+            except ValueError:  # a read-only view, such as a buffer made by broadcast_to
+                target.data = Tensor(array)
         return keys
 
     def to(self, *targets: Any, device: Any = None, dtype: Any = None) -> Self:
@@ -209,16 +214,21 @@ class Module:
         if dtype is not None and not dtypes.is_inexact(dtype):
             raise TypeError(f"A module converts to floating-point dtypes only, not to {dtype}.")
 
-        def moved(x: Tensor | None) -> Tensor | None:
-            if x is None:
-                return None
+        def moved(x: Tensor) -> Tensor:
             converts = dtypes.is_floating(x.dtype) or (dtype and x.dtype.kind == dtype.kind)
-            return asarray(x.detach(), dtype if converts else None, device=place)
+            return asarray(x, dtype if converts else None, device=place)
 
         # Convert all first, so that running out of memory leaves the model where it was.
-        changes = [(x, moved(x), moved(x.grad)) for x in (*self.parameters(), *self.buffers())]
-        for x, data, gradient in changes:
-            x.data, x.grad = data, gradient  # type: ignore[assignment]
+        changes = [
+            (p, moved(p.detach()), None if p.grad is None else moved(p.grad.detach()))
+            for p in self.parameters()
+        ]
+        buffers = {id(buffer): moved(buffer) for buffer in self.buffers()}
+        for parameter, data, gradient in changes:  # optimizers hold these very objects
+            parameter.data, parameter.grad = data, gradient
+        for module in self.modules():  # a buffer is replaced, as its caller may still use it
+            for name, buffer in module._own_buffers():
+                setattr(module, name, buffers[id(buffer)])
         return self
 
     def train(self, mode: bool = True) -> Self:
@@ -239,7 +249,8 @@ class Module:
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        clear_gradients(self.parameters(), set_to_none)
+        # Not through parameters(), whose search of plain lists is too slow for every step.
+        clear_gradients((p for _, p in self._named(Module._own_parameters, "")), set_to_none)
 
     def apply(self, fn: Callable[[Module], Any]) -> Self:
         """Call `fn` on every module, children first."""
@@ -258,6 +269,21 @@ class Module:
             return f"{type(self).__name__}({self.extra_repr()})"
         body = "\n".join(filter(None, [self.extra_repr(), *lines]))
         return f"{type(self).__name__}(\n{textwrap.indent(body, '  ')}\n)"
+
+
+def fitted(saved: Any, target: Tensor, key: str, owner: str) -> Tensor:
+    """A copy of a saved value, in the dtype and on the device of the tensor that it is for."""
+    try:
+        source = tensor(saved)
+    except TypeError as error:
+        raise TypeError(f"{key} in the state is not an array. {error}") from None
+    if source.shape != target.shape:
+        raise ShapeError(
+            f"{key} has shape {source.shape} in the state, but {target.shape} in {owner}."
+        )
+    if source.dtype.kind == "c" and target.dtype.kind != "c":
+        raise TypeError(f"{key} is {source.dtype} in the state, but {target.dtype} in {owner}.")
+    return asarray(source, target.dtype, device=target.device)
 
 
 def clear_gradients(parameters: Any, set_to_none: bool) -> None:

@@ -90,9 +90,9 @@ class BatchNorm2d(Module):
             )
         from_batch = self.training or self.running_mean is None
         tracks = self.training and self.track_running_stats and self.running_mean is not None
-        running = (
-            (self.running_mean, self.running_var) if tracks or not from_batch else (None, None)
-        )
+        running: tuple[Any, Any] = (None, None)
+        if tracks or not from_batch:
+            running = self.running_mean, self.running_var
         momentum = self.momentum
         if momentum is None:
             momentum = 1 / (int(self.num_batches_tracked) + 1) if tracks else 0.0

@@ -6,10 +6,10 @@ from xpgrad.core.adapters import device_of
 from xpgrad.core.boxes import Value
 from xpgrad.core.op import Op
 from xpgrad.core.shapes import as_axis
-from xpgrad.nn.functional._operands import floating
+from xpgrad.nn.functional._operands import floating, widened
 from xpgrad.ops import activations, elementary
 from xpgrad.ops.indexing import reshape
-from xpgrad.ops.pointwise import greater_equal, multiply
+from xpgrad.ops.pointwise import cast, greater_equal, multiply
 from xpgrad.ops.searching import along_axis
 from xpgrad.tensors.sampling import words
 from xpgrad.tensors.tensor import Tensor, apply, as_tensor
@@ -34,7 +34,7 @@ def tanh(input: Any) -> Tensor:
 
 def sigmoid(input: Any) -> Tensor:
     """1 / (1 + exp(-x))."""
-    return Tensor(elementary.sigmoid(floating(input)))
+    return Tensor(elementary.sigmoid(floating(input, allow_complex=True)))
 
 
 def gelu(input: Any, approximate: str = "none") -> Tensor:
@@ -45,9 +45,13 @@ def gelu(input: Any, approximate: str = "none") -> Tensor:
 
 
 def _over(op: Op, input: Any, dim: int, dtype: Any) -> Tensor:
-    x = floating(input if dtype is None else as_tensor(input).astype(dtype))
-    rows = x if x.ndim else reshape(x, (1,))
-    return Tensor(reshape(along_axis(op, rows, as_axis(dim, rows.ndim)), x.shape))
+    x, half = widened(floating(input if dtype is None else as_tensor(input).astype(dtype)))
+    axis = as_axis(dim, x.ndim or 1)
+    if not x.ndim:
+        x = reshape(op(reshape(x, (1,))), ())
+    elif x.shape[axis]:
+        x = along_axis(op, x, axis)
+    return Tensor(x if half is None else cast(x, half))
 
 
 def softmax(input: Any, dim: int, *, dtype: Any = None) -> Tensor:
@@ -68,7 +72,7 @@ def check_probability(p: float) -> None:
 def drop(x: Value, p: float) -> Value:
     if p == 1:
         return multiply(x, 0)
-    keep = greater_equal(words(x.shape, device_of(x))._read(), int(p * 2**32))
+    keep = greater_equal(words(x.shape, device_of(x))._read(), int(float(p) * 2**32))
     return activations.masked_scale(x, keep, scale=1 / (1 - float(p)))
 
 
@@ -77,4 +81,4 @@ def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = F
     check_probability(p)
     if not training or p == 0:
         return as_tensor(input)
-    return _written(input, Tensor(drop(floating(input), p)), inplace)
+    return _written(input, Tensor(drop(floating(input, allow_complex=True), p)), inplace)

@@ -1,6 +1,7 @@
 """Linear layers, embeddings and attention."""
 
 import math
+import operator
 from typing import Any
 
 from xpgrad.core import dtypes
@@ -8,7 +9,7 @@ from xpgrad.core.boxes import Shape, Value
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import broadcast_shapes, broadcasts_to
 from xpgrad.nn.functional._activations import check_probability, drop
-from xpgrad.nn.functional._operands import beside, floating, like, positions, shaped
+from xpgrad.nn.functional._operands import beside, floating, like, positions, shaped, widened
 from xpgrad.ops import dense
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.indexing import Cell, read, reshape
@@ -21,7 +22,7 @@ from xpgrad.tensors.tensor import Tensor, as_tensor
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
     """x W^T + b, for a weight of shape (outputs, inputs)."""
-    w = floating(weight)
+    w = floating(weight, allow_complex=True)
     x = like(input, w)
     if w.ndim != 2:
         raise ShapeError(f"linear needs a weight of shape (outputs, inputs), not {w.shape}.")
@@ -43,7 +44,7 @@ def _wrong_features(shape: Shape, outputs: int, inputs: int) -> ShapeError:
 def padding_row(padding_idx: int, rows: int) -> int:
     if not -rows <= padding_idx < rows:
         raise IndexError(f"padding_idx={padding_idx} is out of range for {rows} embeddings.")
-    return padding_idx % rows
+    return operator.index(padding_idx) % rows
 
 
 def embedding(
@@ -63,12 +64,14 @@ def embedding(
         raise ShapeError(f"embedding needs a weight of two dimensions, not {weight.shape}.")
     indices = positions(input, weight._peek(), "Embedding indices")
     indices = check_range(indices, size=weight.shape[0], what="The embedding index")
+    if padding_idx is not None:
+        padding_idx = padding_row(padding_idx, weight.shape[0])
     if max_norm is not None:
-        _limit_norms(weight.data, Tensor(indices), max_norm, norm_type)
+        _limit_norms(weight.data, Tensor(indices), float(max_norm), float(norm_type))
     rows = read(weight._peek(), indices, path=())
     column = (*indices.shape, 1)
     if padding_idx is not None:
-        learns = not_equal(indices, padding_row(padding_idx, weight.shape[0]))
+        learns = not_equal(indices, padding_idx)
         rows = where(reshape(learns, column), rows, stop_gradient(rows))
     if scale_grad_by_freq:
         counts = Cell(full_like(indices, 0, weight.shape[:1]), private=True)
@@ -102,7 +105,7 @@ def scaled_dot_product_attention(
     A boolean mask is true where a query may look. A query that may look nowhere gives zeros.
     """
     check_probability(dropout_p)
-    q = floating(query)
+    q, half = widened(floating(query))
     k, v = like(key, q), like(value, q)
     if enable_gqa:
         k, v = _share_heads(k, q), _share_heads(v, q)
@@ -111,8 +114,10 @@ def scaled_dot_product_attention(
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
     if dropout_p:
         weights = dense.attention_weights(q, k, mask, scale, is_causal)
-        return Tensor(matmul(drop(weights, dropout_p), v))
-    return Tensor(dense.attention(q, k, v, mask, scale=scale, causal=bool(is_causal)))
+        out = matmul(drop(weights, dropout_p), v)
+    else:
+        out = dense.attention(q, k, v, mask, scale=scale, causal=bool(is_causal))
+    return Tensor(out if half is None else cast(out, half))
 
 
 def _share_heads(x: Value, q: Value) -> Value:

@@ -85,7 +85,7 @@ def convolve(
     groups: int,
     padding_mode: str,
 ) -> Tensor:
-    w = floating(weight)
+    w = floating(weight, allow_complex=True)
     x = like(input, w)
     images = _as_batch(x, "conv2d")
     if w.ndim != 4 or groups < 1 or w.shape[0] % groups:

@@ -5,9 +5,9 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.boxes import Value
-from xpgrad.core.dtypes import dtype_of
+from xpgrad.core.dtypes import DType, dtype_of
 from xpgrad.core.errors import ShapeError
-from xpgrad.nn.functional._operands import beside, floating, like, positions, shaped
+from xpgrad.nn.functional._operands import beside, floating, like, positions, shaped, widened
 from xpgrad.ops.activations import class_loss, log_softmax
 from xpgrad.ops.indexing import moveaxis, reshape
 from xpgrad.ops.pointwise import chain
@@ -23,17 +23,16 @@ def check_reduction(reduction: str, size_average: Any, reduce: Any) -> None:
         raise ValueError(f'reduction must be "mean", "sum" or "none", not {reduction!r}.')
 
 
-def _reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
-    if reduction == "none":
-        return losses
+def _reduced(losses: Tensor, reduction: str, weights: Tensor | None, half: DType | None) -> Tensor:
     if reduction == "sum":
-        return losses.sum()
-    with dtypes.quietly():  # the mean of nothing is NaN
-        if weights is None:
-            return losses.mean()
-        wide = dtypes.promote(losses, dtypes.float32.type(0))  # half-precision sums overflow
-        mean = losses.sum(dtype=wide) / weights.sum(dtype=wide)
-        return mean.astype(losses.dtype, copy=False)
+        losses = losses.sum()
+    elif reduction == "mean":
+        with dtypes.quietly():  # the mean of nothing is NaN
+            if weights is None:
+                losses = losses.mean()
+            else:
+                losses = losses.sum() / weights.sum(dtype=losses.dtype)
+    return losses if half is None else losses.astype(half)
 
 
 def mse_loss(
@@ -46,7 +45,7 @@ def mse_loss(
 ) -> Tensor:
     """(input - target)^2. The shapes must be equal: broadcasting here is nearly always a slip."""
     check_reduction(reduction, size_average, reduce)
-    x = floating(input)
+    x, half = widened(floating(input))
     y = like(target, x)
     if x.shape != y.shape:
         raise ShapeError(
@@ -55,9 +54,9 @@ def mse_loss(
         )
     losses = fn.square(Tensor(x) - Tensor(y))
     if weight is None:
-        return _reduced(losses, reduction)
+        return _reduced(losses, reduction, None, half)
     weights = Tensor(shaped(weight, x, tuple(x.shape), "The weight of mse_loss"))
-    return _reduced(losses * weights, reduction, weights)
+    return _reduced(losses * weights, reduction, weights, half)
 
 
 def cross_entropy(
@@ -80,7 +79,7 @@ def cross_entropy(
     check_reduction(reduction, size_average, reduce)
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}.")
-    logits = floating(input)
+    logits, half = widened(floating(input))
     target = beside(target, logits)
     axis = min(logits.ndim - 1, 1)
     if axis < 0 or logits.shape[axis] == 0:
@@ -92,15 +91,15 @@ def cross_entropy(
     def as_rows(x: Value) -> Value:
         return reshape(moveaxis(x, axis, -1), (math.prod(shape), classes))
 
-    counted = None
+    counted, smoothing = None, float(label_smoothing)
     if target.shape == logits.shape and dtypes.is_floating(dtype_of(target)):
         chances = Tensor(as_rows(like(Tensor(target), logits)))
-        chances = (1 - label_smoothing) * chances + label_smoothing / classes
+        chances = (1 - smoothing) * chances + smoothing / classes
         losses = _expected_surprise(as_rows(logits), chances, weights)
     elif tuple(target.shape) == shape:
         labels = reshape(positions(Tensor(target), logits, "Class labels"), (math.prod(shape),))
         losses, counted = _label_losses(
-            as_rows(logits), labels, weights, int(ignore_index), label_smoothing
+            as_rows(logits), labels, weights, int(ignore_index), smoothing
         )
     else:
         raise ShapeError(
@@ -108,7 +107,7 @@ def cross_entropy(
             f"cross_entropy needs labels of shape {shape} or floating-point chances of the logits' "
             f"shape, but got {dtype_of(target)} of shape {tuple(target.shape)}."
         )
-    return _reduced(Tensor(reshape(losses._read(), shape)), reduction, counted)
+    return _reduced(Tensor(reshape(losses._read(), shape)), reduction, counted, half)
 
 
 def _expected_surprise(logits: Value, chances: Any, weights: Tensor | None) -> Tensor:

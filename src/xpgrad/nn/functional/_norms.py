@@ -5,32 +5,41 @@ from typing import Any
 
 from xpgrad.autodiff.batching import BatchBox
 from xpgrad.core.boxes import Value
+from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_shape
-from xpgrad.nn.functional._operands import floating, like, shaped
+from xpgrad.nn.functional._operands import floating, like, shaped, widened
 from xpgrad.ops import norms
 from xpgrad.ops.indexing import reshape
 from xpgrad.ops.linear import stack
-from xpgrad.ops.pointwise import stop_gradient
+from xpgrad.ops.pointwise import cast, stop_gradient
 from xpgrad.tensors.tensor import Tensor
 
 
-def _input(input: Any, *parameters: Any) -> Value:
-    anchor = next((p for p in parameters if p is not None), None)
-    return floating(input) if anchor is None else like(input, floating(anchor))
+def _input(input: Any, eps: float, *parameters: Any) -> tuple[Value, DType | None]:
+    if not eps >= 0:
+        raise ValueError(f"eps must not be negative, but is {eps}.")
+    for parameter in parameters:
+        if parameter is not None:
+            return widened(like(input, floating(parameter)))
+    return widened(floating(input))
 
 
 def layer_norm(
     input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Tensor:
     """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axes."""
-    x, tail = _input(input, weight, bias), as_shape(normalized_shape)
+    (x, half), tail = _input(input, eps, weight, bias), as_shape(normalized_shape)
     if not tail or tuple(x.shape[-len(tail) :]) != tail:
         raise ShapeError(f"layer_norm needs a shape that ends in {tail}, not {tuple(x.shape)}.")
     w, b = (shaped(p, x, tail, "A parameter of layer_norm") for p in (weight, bias))
-    w, b = (None if p is None else reshape(p, (math.prod(tail),)) for p in (w, b))
-    rows = reshape(x, (*x.shape[: -len(tail)], math.prod(tail)))
-    return Tensor(reshape(norms.layer_norm(rows, w, b, eps=float(eps)), x.shape))
+    if len(tail) == 1:
+        out = norms.layer_norm(x, w, b, eps=float(eps))
+    else:
+        w, b = (None if p is None else reshape(p, (math.prod(tail),)) for p in (w, b))
+        rows = reshape(x, (*x.shape[: -len(tail)], math.prod(tail)))
+        out = reshape(norms.layer_norm(rows, w, b, eps=float(eps)), x.shape)
+    return Tensor(out if half is None else cast(out, half))
 
 
 def batch_norm(
@@ -47,7 +56,7 @@ def batch_norm(
 
     Training moves the running moments, in place, by `momentum` towards the batch's.
     """
-    x = _input(input, weight, bias, running_mean)
+    x, half = _input(input, eps, weight, bias, running_mean)
     if x.ndim < 2:
         raise ShapeError(f"batch_norm needs (batch, channels, ...), not shape {tuple(x.shape)}.")
     name = f"For input of shape {tuple(x.shape)}, each parameter of batch_norm"
@@ -69,7 +78,8 @@ def batch_norm(
             _track(running_mean, running_var, moments, count, float(momentum))
     else:
         moments = stack([centre, variance], 0)
-    return Tensor(norms.batch_norm(x, moments, w, b, eps=float(eps), from_batch=bool(training)))
+    out = norms.batch_norm(x, moments, w, b, eps=float(eps), from_batch=bool(training))
+    return Tensor(out if half is None else cast(out, half))
 
 
 def _track(centre: Any, variance: Any, moments: Value, count: int, momentum: float) -> None:

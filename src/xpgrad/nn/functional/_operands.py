@@ -5,16 +5,27 @@ from typing import Any
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import device_of
 from xpgrad.core.boxes import Shape, Value
-from xpgrad.core.dtypes import dtype_of
+from xpgrad.core.dtypes import DType, dtype_of
 from xpgrad.core.errors import ShapeError
 from xpgrad.ops.pointwise import cast
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
 
-def floating(data: Any) -> Value:
+def floating(data: Any, allow_complex: bool = False) -> Value:
     """The value of an input, with integers and booleans as float32."""
     value = as_tensor(data)._read()
-    return value if dtypes.is_inexact(dtype_of(value)) else cast(value, dtypes.float32)
+    dtype = dtype_of(value)
+    if dtype.kind in "biu":
+        return cast(value, dtypes.float32)
+    if dtype.kind == "c" and not allow_complex:
+        raise TypeError(f"This layer or loss is defined for real numbers, but got {dtype}.")
+    return value
+
+
+def widened(x: Value) -> tuple[Value, DType | None]:
+    """Half precision as float32, where squares and long sums fit, and the dtype to return to."""
+    dtype = dtype_of(x)
+    return (x, None) if dtype.itemsize > 2 else (cast(x, dtypes.float32), dtype)
 
 
 def beside(data: Any, anchor: Value) -> Value:
@@ -24,8 +35,6 @@ def beside(data: Any, anchor: Value) -> Value:
 
 def like(data: Any, parameter: Value) -> Value:
     """The value of an input in a parameter's dtype, so that float64 data feeds a float32 layer."""
-    if data is None:
-        return None
     value = beside(data, parameter)
     if value.dtype is parameter.dtype:
         return value
@@ -36,8 +45,10 @@ def like(data: Any, parameter: Value) -> Value:
 
 def shaped(data: Any, parameter: Value, shape: Shape, name: str) -> Value:
     """`like`, for an optional operand that must have this shape."""
+    if data is None:
+        return None
     value = like(data, parameter)
-    if value is not None and tuple(value.shape) != shape:
+    if tuple(value.shape) != shape:
         raise ShapeError(f"{name} needs shape {shape}, but has {tuple(value.shape)}.")
     return value
 
