@@ -1,12 +1,12 @@
 """Adam and AdamW."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from xpgrad.core.boxes import Value
 from xpgrad.ops.updates import adam_update
-from xpgrad.optim.optimizer import Group, Optimizer, check_not_negative, refuse_options
+from xpgrad.optim.optimizer import Group, Optimizer, check_not_negative, claim_state, refuse_options
 from xpgrad.tensors.tensor import Tensor
 from xpgrad.tensors.writes import overwrite
 
@@ -18,6 +18,9 @@ class Adam(Optimizer):
 
     `foreach` and `fused` choose among PyTorch's implementations, and change nothing here.
     """
+
+    _moments = MOMENTS
+    _later_settings = ("maximize", "decoupled_weight_decay")
 
     def __init__(
         self,
@@ -61,9 +64,9 @@ class Adam(Optimizer):
         value, *moments = adam_update(
             value,
             gradient,
-            self._claim(parameter, MOMENTS[0]),
-            self._claim(parameter, MOMENTS[1]),
-            self._claim(parameter, MOMENTS[2]) if group["amsgrad"] else None,
+            claim_state(state, MOMENTS[0], value),
+            claim_state(state, MOMENTS[1], value),
+            claim_state(state, MOMENTS[2], value) if group["amsgrad"] else None,
             lr / (1 - beta1**step),  # the means start at zero, and so fall short by these factors
             math.sqrt(1 - beta2**step),
             beta1,
@@ -94,3 +97,8 @@ class AdamW(Adam):
         super().__init__(
             params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options
         )
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        for group in self.param_groups:  # it stays AdamW, even with the state of an Adam
+            group["decoupled_weight_decay"] = True

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from xpgrad.core import dtypes
+from xpgrad.core.adapters import device_of
 from xpgrad.core.boxes import Value
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.trees import tree_map
-from xpgrad.nn.module import clear_gradients
+from xpgrad.nn.module import clear_gradients, fitted
 from xpgrad.ops.pointwise import negative
 from xpgrad.tensors.creation import asarray, tensor, zeros_like
 from xpgrad.tensors.tape import enable_grad, off_tape
@@ -21,6 +22,9 @@ Group = dict[str, Any]
 class Optimizer:
     """The base of optimizers. `params` holds tensors, or dicts of "params" and own settings."""
 
+    _moments: tuple[str, ...] = ()  # the names of state that has its parameter's shape
+    _later_settings: tuple[str, ...] = ("maximize",)  # which older PyTorch releases did not save
+
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
         if isinstance(params, Tensor) or not isinstance(params, Iterable):
             raise TypeError(
@@ -29,7 +33,7 @@ class Optimizer:
         self.defaults = defaults
         self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         self.param_groups: list[Group] = []
-        entries = list(params)
+        entries = _in_order(params)
         if not entries:
             raise ValueError("The optimizer got no parameters.")
         for group in entries if isinstance(entries[0], dict) else [{"params": entries}]:
@@ -38,7 +42,7 @@ class Optimizer:
     def add_param_group(self, param_group: Group) -> None:
         """Add parameters with settings of their own."""
         given = param_group["params"]
-        entries = [given] if isinstance(given, Tensor) else list(given)
+        entries = [given] if isinstance(given, Tensor) else _in_order(given)
         group = self.defaults | param_group
         if entries and all(isinstance(entry, tuple) for entry in entries):
             group["param_names"], entries = map(list, zip(*entries, strict=True))
@@ -75,10 +79,7 @@ class Optimizer:
             self._check(group)
             for parameter in group["params"]:
                 if parameter._grad is not None:
-                    value = off_tape(parameter._peek(), "An optimizer")
-                    if dtypes.dtype_of(value).kind == "c":
-                        raise TypeError("Optimizers take real parameters, not complex ones.")
-                    gradient = off_tape(parameter._grad._peek(), "An optimizer")
+                    value, gradient = self._operands(parameter, parameter._grad)
                     updates.append((parameter, value, gradient, group))
         while updates:  # popping frees each old value as soon as it is replaced
             parameter, value, gradient, group = updates.pop()
@@ -86,21 +87,30 @@ class Optimizer:
             self._update(parameter, value, gradient, group)
         return loss
 
+    def _operands(self, parameter: Tensor, grad: Tensor) -> tuple[Value, Value]:
+        """The parameter's array and its gradient's, once all is known to fit together."""
+        value = off_tape(parameter._peek(), "An optimizer")
+        gradient = off_tape(grad._peek(), "An optimizer")
+        if dtypes.dtype_of(value).kind == "c":
+            raise TypeError("Optimizers take real parameters, not complex ones.")
+        if gradient.shape != value.shape or gradient.dtype is not value.dtype:
+            parameter.grad = grad  # checks and converts what `grad.data = ...` let through
+            gradient = off_tape(parameter.grad._peek(), "An optimizer")
+        if state := self.state.get(parameter):
+            for name in self._moments:
+                kept = state.get(name)
+                if kept is not None and kept._peek().shape != value.shape:
+                    raise ShapeError(
+                        f"A parameter has shape {parameter.shape}, but its {name} has "
+                        f"{kept.shape}. Make a new optimizer after resizing a parameter."
+                    )
+        return value, gradient
+
     def _check(self, group: Group) -> None:
         """Raise if a setting is out of range."""
 
     def _update(self, parameter: Tensor, value: Value, gradient: Value, group: Group) -> None:
         raise NotImplementedError(f"{type(self).__name__} does not define step().")
-
-    def _claim(self, parameter: Tensor, name: str) -> Value:
-        """An array of state, zeros at first, for a kernel to overwrite. It follows `.to()`."""
-        state = self.state[parameter]
-        kept = state.get(name)
-        if kept is None or kept.shape != parameter.shape:
-            kept = state[name] = zeros_like(parameter)
-        elif kept._peek().dtype is not parameter._peek().dtype or kept.device != parameter.device:
-            kept = state[name] = asarray(kept, parameter.dtype, device=parameter.device)
-        return claim(kept)
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of the settings and the state. Parameters appear as their numbers."""
@@ -115,41 +125,72 @@ class Optimizer:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take over saved settings and state. On an error, nothing changes."""
+        if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= set(state_dict):
+            raise ValueError(
+                'An optimizer loads a dict of "state" and "param_groups", from its state_dict().'
+            )
         saved_groups = state_dict["param_groups"]
         ours, theirs = ([len(g["params"]) for g in x] for x in (self.param_groups, saved_groups))
         if ours != theirs:
             raise ValueError(f"The saved groups have {theirs} parameters, but these have {ours}.")
+        numbers = {number for saved in saved_groups for number in saved["params"]}
+        if strays := [key for key in state_dict["state"] if key not in numbers]:
+            raise ValueError(f"The saved state is under {strays}, which number no saved parameter.")
         groups, state = [], defaultdict(dict)  # type: ignore[var-annotated]
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
-            if missing := [key for key in self.defaults if key not in saved]:
+            if missing := sorted(self.defaults.keys() - {*saved, *self._later_settings}):
                 raise ValueError(f"This is no state of {type(self).__name__}: it lacks {missing}.")
-            groups.append(group | dict(saved) | {"params": group["params"]})
+            groups.append(group | tree_map(_unshared, dict(saved)) | {"params": group["params"]})
             self._check(groups[-1])
             for parameter, number in zip(group["params"], saved["params"], strict=True):
                 for name, item in state_dict["state"].get(number, {}).items():
-                    state[parameter][name] = _restored(name, item, parameter)
+                    state[parameter][name] = self._restored(name, item, parameter)
         for group, loaded in zip(self.param_groups, groups, strict=True):
             group.update(loaded)
         self.state = state
+
+    def _restored(self, name: str, item: Any, parameter: Tensor) -> Any:
+        if name == "step":
+            return int(item)
+        if name in self._moments and item is not None:
+            return fitted(item, parameter, name, "the optimizer").detach()
+        if not hasattr(item, "shape"):
+            return tree_map(_unshared, item)
+        item = tensor(item)
+        return item.to(parameter if dtypes.is_floating(item.dtype) else parameter.device)
 
     def __repr__(self) -> str:
         settings = ({k: v for k, v in g.items() if k != "params"} for g in self.param_groups)
         return f"{type(self).__name__}({', '.join(map(str, settings))})"
 
 
-def _restored(name: str, item: Any, parameter: Tensor) -> Any:
-    if name == "step":
-        return int(item)
-    if not hasattr(item, "shape"):
-        return item
-    restored = tensor(item, parameter.dtype, device=parameter.device)
-    if restored.shape != parameter.shape and restored.ndim:
-        raise ShapeError(f"The saved {name} has shape {restored.shape}, not {parameter.shape}.")
-    return restored
+def _in_order(params: Iterable[Any]) -> list[Any]:
+    if isinstance(params, set | frozenset):
+        raise TypeError(
+            "A set's order changes between runs, so saved state would go to the wrong parameters. "
+            "Give the optimizer a list."
+        )
+    return list(params)
+
+
+def _unshared(item: Any) -> Any:
+    return item.copy() if isinstance(item, Tensor) else item
+
+
+def claim_state(state: dict[str, Any], name: str, value: Value) -> Value:
+    """An array of state, zeros at first, for a kernel to overwrite. It follows `.to()`."""
+    kept = state.get(name)
+    if kept is None:
+        kept = state[name] = zeros_like(Tensor(value))
+    elif (array := kept._peek()).dtype is not value.dtype or device_of(array) != device_of(value):
+        kept = state[name] = asarray(kept, dtypes.dtype_of(value), device=device_of(value))
+    return claim(kept)
 
 
 def check_not_negative(group: Group, *names: str) -> None:
     for name in names:
+        if type(group[name]) is str:  # as YAML reads 1e-3
+            raise TypeError(f"{name} must be a number, not the string {group[name]!r}.")
         if not group[name] >= 0:
             raise ValueError(f"{name} must not be negative, but is {group[name]}.")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from xpgrad.core.boxes import Value
 from xpgrad.ops.updates import sgd_update
-from xpgrad.optim.optimizer import Group, Optimizer, check_not_negative, refuse_options
+from xpgrad.optim.optimizer import Group, Optimizer, check_not_negative, claim_state, refuse_options
 from xpgrad.tensors.tensor import Tensor
 from xpgrad.tensors.writes import overwrite
 
@@ -15,6 +15,8 @@ class SGD(Optimizer):
 
     `foreach` and `fused` choose among PyTorch's implementations, and change nothing here.
     """
+
+    _moments = ("momentum_buffer",)
 
     def __init__(
         self,
@@ -49,9 +51,10 @@ class SGD(Optimizer):
     def _update(self, parameter: Tensor, value: Value, gradient: Value, group: Group) -> None:
         velocity, intake = None, 1.0
         if group["momentum"]:
-            if self.state[parameter].get("momentum_buffer") is not None:
+            state = self.state[parameter]
+            if state.get("momentum_buffer") is not None:
                 intake -= float(group["dampening"])  # the first gradient enters whole
-            velocity = self._claim(parameter, "momentum_buffer")
+            velocity = claim_state(state, "momentum_buffer", value)
         value, velocity = sgd_update(
             value,
             gradient,
@@ -64,4 +67,4 @@ class SGD(Optimizer):
         )
         overwrite(parameter, value)
         if velocity is not None:
-            overwrite(self.state[parameter]["momentum_buffer"], velocity, private=True)
+            overwrite(state["momentum_buffer"], velocity, private=True)
