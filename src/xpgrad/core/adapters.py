@@ -82,6 +82,7 @@ class Device:
 
 def _restore_device(library: str, label: str) -> Device:
     adapter = adapter_named(library)
+    adapter.device()  # which says why, if the library has no device at all
     for handle in adapter.xp.__array_namespace_info__().devices():
         if adapter.label(handle) == label:
             return adapter.device(handle)

@@ -9,8 +9,10 @@ from typing import Any
 from xpgrad.core.adapters import Device, adapter_for_namespace, adapter_named
 from xpgrad.core.errors import DeviceError
 
-_process_device: Device | None = None
+# The plain calls of `use`, newest last. A call is listed until it turns out to open a block.
+_process_choices: list["use"] = []
 block_device: ContextVar[Device | None] = ContextVar("block_device", default=None)
+_outer_devices: ContextVar[tuple[Device | None, ...]] = ContextVar("outer_devices", default=())
 
 
 @cache
@@ -19,7 +21,10 @@ def host() -> Device:
 
 
 def default_device() -> Device:
-    return block_device.get() or _process_device or host()
+    if (device := block_device.get()) is not None:
+        return device
+    newest = _process_choices[-1:]  # one step, as another thread may take its entry back
+    return newest[0]._device if newest else host()
 
 
 def as_device(place: Any, device: Any = None) -> Device:
@@ -53,6 +58,7 @@ class use:
     """Make new tensors and parameters with this namespace, or on this device. Nothing moves.
 
     A plain call holds for the whole process, and a `with` block for its own thread and duration.
+    Inside a block or a transform, a plain call holds until that ends.
 
     >>> import numpy, xpgrad as xg
     >>> with xg.use(numpy):
@@ -61,18 +67,24 @@ class use:
     """
 
     def __init__(self, namespace: Any, device: Any = None) -> None:
-        global _process_device
         self._device = as_device(namespace, device)
-        self._before = _process_device, block_device.get()
-        _process_device = self._device
-        if block_device.get() is not None:
+        self._before = block_device.get()
+        if self._before is None:
+            _process_choices.append(self)
+        else:
             block_device.set(self._device)
 
     def __enter__(self) -> Device:
-        global _process_device
-        _process_device = self._before[0]  # only now is it known that a block was meant
+        if self in _process_choices:  # only now is it known that a block was meant
+            _process_choices.remove(self)
+        outer = block_device.get()
+        if outer is self._device and self._before is not None:  # as `__init__` has just set it
+            outer, self._before = self._before, None
+        _outer_devices.set((*_outer_devices.get(), outer))
         block_device.set(self._device)
         return self._device
 
     def __exit__(self, *exception: object) -> None:
-        block_device.set(self._before[1])
+        *further, outer = _outer_devices.get()
+        _outer_devices.set(tuple(further))
+        block_device.set(outer)

@@ -32,14 +32,16 @@ def learn(xp: Any) -> None:
 
 def as_dtype(spec: Any) -> DType:
     """The public dtype for a name, a Python or NumPy type, or another namespace's dtype."""
-    if isinstance(spec, np.dtype):
-        return spec
     if isinstance(spec, str) and spec == "bfloat16":
         import ml_dtypes
 
         return np.dtype(ml_dtypes.bfloat16)
-    known = _public.get(spec)
-    return np.dtype(spec) if known is None else known
+    if not isinstance(spec, np.dtype) and spec in _public:
+        return _public[spec]
+    dtype = np.dtype(spec)
+    if not is_numeric(dtype):
+        raise TypeError(f"Tensors hold numbers and booleans, not {dtype}.")
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 def dtype_of(value: Any) -> DType:
@@ -67,6 +69,17 @@ def is_inexact(dtype: DType) -> bool:
 
 def is_numeric(dtype: DType) -> bool:
     return dtype.kind in "biu" or is_inexact(dtype)
+
+
+def is_half(dtype: DType) -> bool:
+    """Whether this is a 16-bit float, in which a long sum stalls or overflows."""
+    return dtype.itemsize == 2 and is_floating(dtype)
+
+
+def holds(dtype: DType, number: int) -> bool:
+    """Whether a Python integer lies in the range of an integer dtype."""
+    limits = np.iinfo(dtype)
+    return limits.min <= number <= limits.max
 
 
 def promote(*values: Any) -> DType:

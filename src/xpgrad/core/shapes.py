@@ -11,9 +11,17 @@ from xpgrad.core.errors import ShapeError
 
 def as_shape(shape: Any) -> Shape:
     """A tuple of ints from one integer or a sequence of them."""
-    if isinstance(shape, Iterable) and getattr(shape, "ndim", 1):
+    if isinstance(shape, Iterable) and getattr(shape, "ndim", 1) != 0:
         return tuple(map(operator.index, shape))
     return (operator.index(shape),)
+
+
+def new_shape(shape: Any) -> Shape:
+    """`as_shape` for an array that is to be made, where -1 means nothing."""
+    shape = as_shape(shape)
+    if min(shape, default=0) < 0:
+        raise ShapeError(f"The shape {shape} has a negative length.")
+    return shape
 
 
 def as_axis(axis: Any, ndim: int) -> int:
