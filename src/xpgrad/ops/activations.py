@@ -50,6 +50,11 @@ def _erfc(xp: Any, x: Any) -> Any:
     return xp.where(x < 0, 2 - tail, tail)
 
 
+@Composite
+def relu_backward(g: Value, out: Value) -> Value:
+    return where(less_equal(out, 0), 0, g)
+
+
 erfc: Op = Pointwise(
     "erfc",
     lambda a: multiply(exp(negative(square(a))), -2 / math.sqrt(math.pi)),
@@ -62,11 +67,6 @@ relu: Op = Pointwise(
     kernel=lambda xp, x: xp.maximum(x, xp.zeros_like(x)),
     promotes_like="positive",
 )
-
-
-@Composite
-def relu_backward(g: Value, out: Value) -> Value:
-    return where(less_equal(out, 0), 0, g)
 
 
 @Layer

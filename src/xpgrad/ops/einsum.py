@@ -45,6 +45,12 @@ def einsum(subscripts: str, operands: Sequence[Value], optimize: object) -> Valu
     return _sum_others(terms[0], output).arranged(output)
 
 
+def only_rearranges(subscripts: str, shape: Shape) -> bool:
+    """Whether this einsum of one operand is a transpose or a diagonal, with no sum."""
+    (letters,), output, _ = _plan(subscripts, (shape,), "auto")
+    return bool(output) and set(letters) == set(output)
+
+
 @lru_cache(maxsize=256)
 def _plan(
     subscripts: str, shapes: tuple[Shape, ...], optimize: object

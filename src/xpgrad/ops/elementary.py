@@ -78,6 +78,11 @@ def _sigmoid(xp: Any, x: Any) -> Any:
     return xp.where(x < 0, small, xp.ones_like(x)) / (1 + small)
 
 
+@Composite
+def tanh_backward(g: Value, out: Value) -> Value:
+    return chain(g, _one_minus_square(out))
+
+
 power: Op = Pointwise("pow", _power_slope, _exponent_slope)
 square: Op = Pointwise("square", lambda a: multiply(a, 2))
 sqrt: Op = Pointwise("sqrt", lambda out: divide(0.5, out))
@@ -121,11 +126,6 @@ tanh: Op = Pointwise("tanh", lambda g, out: tanh_backward(g, out))
 asinh: Op = Pointwise("asinh", lambda out: reciprocal(cosh(out)))
 acosh: Op = Pointwise("acosh", lambda out: reciprocal(sinh(out)))
 atanh: Op = Pointwise("atanh", lambda a: reciprocal(_one_minus_square(a)))
-
-
-@Composite
-def tanh_backward(g: Value, out: Value) -> Value:
-    return chain(g, _one_minus_square(out))
 
 
 conj: Op = Unpromoted("conj", lambda g: conj(g), kernel=lambda xp, x: xp.conj(x))

@@ -176,6 +176,11 @@ def _last_writes_only(part: Value, shape: Shape, indices: Sequence[Value]) -> Va
     return where(reshape(won, index_shape + (1,) * (part.ndim - won.ndim)), part, 0)
 
 
+def identity(x: Value) -> Value:
+    """`x` as the result of an op: a paused trace lets go of it, and a running one adds a node."""
+    return read(x, path=())
+
+
 def reshape(x: Value, shape: Shape) -> Value:
     """Reshape to a shape that is given in full, with no -1."""
     before = x.shape

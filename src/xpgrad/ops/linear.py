@@ -2,11 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.boxes import Shape, Value, shape_of
 from xpgrad.core.dtypes import dtype_of, native_dtype
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.op import Op
@@ -42,7 +42,7 @@ class Sum(Linear):
     """Sum over some axes, which stay with length 1."""
 
     def portable(self, xp: Any, /, x: Any, *, axes: tuple[int, ...]) -> Any:
-        return xp.sum(as_number(xp, x), axis=axes, keepdims=True)
+        return _summed(xp, xp.sum, x, axis=axes, keepdims=True)
 
     def vjp(self, g: Value, saved: Any, parents: Any, /, *, axes: Any) -> list[Value]:
         return [broadcast_to(g, parents[0].shape)]
@@ -55,7 +55,7 @@ class CumulativeSum(Linear):
     """Running totals along the last axis."""
 
     def portable(self, xp: Any, /, x: Any) -> Any:
-        return xp.cumulative_sum(as_number(xp, x), axis=-1)
+        return _summed(xp, xp.cumulative_sum, x, axis=-1)
 
     def vjp(self, g: Value, saved: Any, parents: Any, /) -> list[Value]:
         return [reverse(self(reverse(g)))]
@@ -122,6 +122,13 @@ def as_number(xp: Any, x: Any) -> Any:
     return xp.astype(x, native_dtype(xp, dtypes.int64)) if dtype_of(x) == dtypes.bool_ else x
 
 
+def _summed(xp: Any, function: Callable[..., Any], x: Any, **options: Any) -> Any:
+    """Half precision is summed in float32: in bfloat16, 256 + 1 is 256."""
+    if dtypes.is_half(dtype_of(x)):
+        return xp.astype(function(xp.astype(x, xp.float32), **options), x.dtype)
+    return function(as_number(xp, x), **options)
+
+
 def broadcast_to(x: Value, shape: Shape) -> Value:
     return x if x.shape == shape else broadcast(x, shape=shape)
 
@@ -176,7 +183,7 @@ def pad(x: Value, widths: Sequence[tuple[int, int]], fill: float) -> Value:
 
 def matmul(a: Value, b: Value) -> Value:
     """NumPy's `a @ b`: vectors count as matrices, and stacks broadcast."""
-    left, right = tuple(a.shape), tuple(b.shape)
+    left, right = shape_of(a), shape_of(b)
     if not left or not right or left[-1] != right[-2 if len(right) > 1 else 0]:
         raise ShapeError(
             f"matmul cannot multiply shapes {left} and {right}: "

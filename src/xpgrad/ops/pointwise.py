@@ -8,6 +8,7 @@ or, if its first parameter is `g`, the whole product of `g` and that derivative.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -136,6 +137,31 @@ class Where(Pointwise):
         return xp.where(*as_arrays(xp, (condition, a, b), (dtypes.bool_, dtype, dtype)))
 
 
+class Comparison(Pointwise):
+    """Integers compare exactly, as in NumPy, even where no dtype holds both sides."""
+
+    def __init__(self, name: str, of_numbers: Callable[[int, int], bool]) -> None:
+        super().__init__(name)
+        self.of_numbers = of_numbers
+
+    def portable(self, xp: Any, /, *args: Any) -> Any:
+        kinds = [None if is_number(x) else dtype_of(x) for x in args]
+        for side, dtype in enumerate(kinds):
+            if dtype is None or dtype.kind not in "iu":
+                continue
+            own, other, other_dtype = args[side], args[1 - side], kinds[1 - side]
+            order = -1 if side else 1
+            if type(other) is int and not dtypes.holds(dtype, other):
+                answer = self.of_numbers(*(0, other)[::order])
+                return xp.full(own.shape, answer, device=own.device)
+            if dtype == dtypes.uint64 and other_dtype is not None and other_dtype.kind == "i":
+                out = super().portable(xp, *(own, xp.astype(other, own.dtype))[::order])
+                return (
+                    out | (other < 0) if self.of_numbers(*(0, -1)[::order]) else out & (other >= 0)
+                )
+        return super().portable(xp, *args)
+
+
 class Logical(Pointwise):
     def portable(self, xp: Any, /, *args: Any) -> Any:
         return getattr(xp, self.name)(*as_arrays(xp, args, [dtypes.bool_] * len(args)))
@@ -177,8 +203,17 @@ def _chain(xp: Any, a: Any, b: Any) -> Any:
     return xp.where((a == 0) | (b == 0), xp.zeros_like(product), product)
 
 
+def _over(g: Value, b: Value) -> Value:
+    """g / b, as a step of the chain rule."""
+    if type(b) in (float, int) and 0 < abs(b) < math.inf:
+        return divide(g, b)
+    if not is_number(b) and b.dtype is not g.dtype:  # a narrow 1 / b would cost `g` its digits
+        b = cast(b, dtypes.promote(g, b))
+    return chain(g, divide(1, b))
+
+
 def _round(xp: Any, x: Any) -> Any:
-    return xp.round(x) if dtypes.is_inexact(dtype_of(x)) else x
+    return xp.round(x) if dtypes.is_inexact(dtype_of(x)) else xp.asarray(x, copy=True)
 
 
 convert = Convert("convert", 1, kernel=_convert)
@@ -191,17 +226,18 @@ add = Pointwise("add", 1, 1)
 subtract = Pointwise("subtract", 1, -1)
 negative = Pointwise("negative", -1)
 multiply = Pointwise("multiply", lambda b: b, lambda a: a)
-divide: Op = Pointwise("divide", lambda b: divide(1, b), lambda out, b: negative(divide(out, b)))
+divide: Op = Pointwise("divide", _over, lambda out, b: negative(divide(out, b)))
 remainder = Pointwise("remainder", 1, lambda a, b: negative(floor_divide(a, b)))
-floor_divide = Pointwise("floor_divide")
+floor_divide: Op = Pointwise("floor_divide")
 
 floor, ceil, trunc, sign = map(Pointwise, ("floor", "ceil", "trunc", "sign"))
 round_half_even = Unpromoted("round", kernel=_round)
 isnan, isinf, isfinite, signbit = map(Pointwise, ("isnan", "isinf", "isfinite", "signbit"))
 
-equal, not_equal = Pointwise("equal"), Pointwise("not_equal")
-less, less_equal = Pointwise("less"), Pointwise("less_equal")
-greater, greater_equal = Pointwise("greater"), Pointwise("greater_equal")
+equal, not_equal = Comparison("equal", operator.eq), Comparison("not_equal", operator.ne)
+less, less_equal = Comparison("less", operator.lt), Comparison("less_equal", operator.le)
+greater = Comparison("greater", operator.gt)
+greater_equal = Comparison("greater_equal", operator.ge)
 
 logical_and, logical_or = Logical("logical_and"), Logical("logical_or")
 logical_xor, logical_not = Logical("logical_xor"), Logical("logical_not")

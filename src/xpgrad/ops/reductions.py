@@ -111,7 +111,7 @@ cumulative_prod = CumulativeProduct("cumprod")
 def mean(x: Value, axes: Axes) -> Value:
     dtype = dtype_of(x)
     count = math.prod(x.shape[axis] for axis in axes)
-    if dtype.itemsize == 2 and dtypes.is_floating(dtype):  # a half-precision sum overflows
+    if dtypes.is_half(dtype):
         return cast(mean(cast(x, dtypes.float32), axes), dtype)
     return divide(
         total(x if dtypes.is_inexact(dtype) else cast(x, dtypes.float64), axes=axes), count

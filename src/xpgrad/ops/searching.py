@@ -3,11 +3,14 @@
 from typing import Any
 
 from xpgrad.core.boxes import Value
+from xpgrad.core.dtypes import dtype_of, int64, uint64
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.op import Op
 from xpgrad.ops.creation import Plain
+from xpgrad.ops.elementary import minimum
 from xpgrad.ops.indexing import moveaxis, narrow, reshape
 from xpgrad.ops.linear import as_number, batch_all, stack
+from xpgrad.ops.pointwise import cast
 
 
 class RowWise(Plain):
@@ -22,6 +25,8 @@ class SortedSearch(Plain):
         if not batched[0]:
             return self(*values, **params)
         tables, needles = batch_all(values, batched)
+        if tables.shape[0] == 0:
+            return cast(needles, int64)
         found = [self(_row(tables, i), _row(needles, i), **params) for i in range(tables.shape[0])]
         return stack(found, 0)
 
@@ -55,7 +60,7 @@ def argsort(xp: Any, x: Any) -> Any:
 
 @SortedSearch
 def searchsorted(xp: Any, table: Any, needles: Any, *, side: str) -> Any:
-    return xp.searchsorted(table, needles, side=side)
+    return xp.searchsorted(as_number(xp, table), as_number(xp, needles), side=side)
 
 
 @DataShaped
@@ -74,6 +79,11 @@ def check_range(xp: Any, x: Any, *, size: int, what: str, ignored: int | None = 
         value = int(xp.reshape(x, (-1,))[xp.reshape(outside, (-1,))][0])
         raise IndexError(f"{what} {value} is out of range: it must be from 0 to {size - 1}.")
     return x
+
+
+def as_positions(x: Value) -> Value:
+    """Integers as int64. One that is too large stays out of range, and does not wrap to -1."""
+    return cast(minimum(x, 2**63 - 1) if dtype_of(x) == uint64 else x, int64)
 
 
 def nonzero(mask: Value) -> list[Value]:

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from xpgrad.core.adapters import device_of
 from xpgrad.core.boxes import Shape, Value
 from xpgrad.ops.composite import Layer
-from xpgrad.ops.creation import count_up
+from xpgrad.ops.creation import count_up, full_like
 from xpgrad.ops.cuts import Slice, within_bounds
 from xpgrad.ops.indexing import read, reshape
 from xpgrad.ops.linear import matmul, pad, stack, total
 from xpgrad.ops.pointwise import add, equal, where
+from xpgrad.ops.reductions import all_of
 from xpgrad.ops.searching import along_axis, argmax
 
 
@@ -65,8 +66,11 @@ def at_first_maximum(picked: Value, x: Value, window: Window) -> Value:
     """From each window of `picked`, the element at the place where `x` first peaks."""
     seen = unfold(x, window, -math.inf)
     taps = count_up(length=seen.shape[2], device=device_of(x))
-    is_peak = equal(
-        reshape(taps, (seen.shape[2], *[1] * (x.ndim - 2))), along_axis(argmax, seen, 2)
-    )
+    peak = along_axis(argmax, seen, 2)
+    if any(map(any, window.padding)):  # where all is -inf, the border ties with the image
+        is_image = unfold(full_like(x, 1, (1, 1, *x.shape[2:])), window, 0)
+        is_tied = all_of(equal(seen, -math.inf), axes=(2,))
+        peak = where(is_tied, along_axis(argmax, is_image, 2), peak)
+    is_peak = equal(reshape(taps, (seen.shape[2], *[1] * (x.ndim - 2))), peak)
     chosen = total(where(is_peak, seen if picked is x else unfold(picked, window, 0), 0), axes=(2,))
     return reshape(chosen, (*seen.shape[:2], *seen.shape[3:]))
