@@ -1,5 +1,6 @@
 """Which traces are running, and which of them are paused."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,7 +11,7 @@ from xpgrad.core.boxes import Trace
 paused_below: ContextVar[int] = ContextVar("paused_below", default=0)
 running: ContextVar[tuple[Trace, ...]] = ContextVar("running", default=())
 
-NOTHING_PAUSED, TAPE_PAUSED = 0, 1
+NOTHING_PAUSED, TAPE_PAUSED, ALL_PAUSED = 0, 1, sys.maxsize
 
 
 class pausing:

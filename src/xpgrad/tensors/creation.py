@@ -10,8 +10,7 @@ from xpgrad.core.adapters import Device
 from xpgrad.core.boxes import Box, is_number
 from xpgrad.core.devices import as_device
 from xpgrad.core.dtypes import DType, as_dtype, dtype_of
-from xpgrad.core.errors import ShapeError
-from xpgrad.core.shapes import as_shape
+from xpgrad.core.shapes import new_shape
 from xpgrad.ops import creation
 from xpgrad.ops.pointwise import cast, stop_gradient
 from xpgrad.ops.scatter import duplicate
@@ -114,9 +113,7 @@ def full(
     requires_grad: bool = False,
 ) -> Tensor:
     """A tensor in which every element is `fill_value`."""
-    shape = as_shape(shape)
-    if min(shape, default=0) < 0:
-        raise ShapeError(f"The shape {shape} has a negative length.")
+    shape = new_shape(shape)
     if is_number(fill_value):
         dtype = np.result_type(fill_value) if dtype is None else as_dtype(dtype)
         fill = np.asarray(fill_value, dtype).item()
@@ -192,12 +189,16 @@ def arange(
 ) -> Tensor:
     """Evenly spaced values from `start` up to, but not including, `stop`."""
     bounds = (0, start) if stop is None else (start, stop)
-    start, stop, step = (x if is_number(x) else np.asarray(x)[()] for x in (*bounds, step))
+    start, stop, step = (x if is_number(x) else _host_scalar(x) for x in (*bounds, step))
     place = as_device(device)
     if all(type(x) is int for x in (start, stop, step)) and step:
         steps = stored(creation.count_up(length=len(range(start, stop, step)), device=place))
         return asarray(steps if (start, step) == (0, 1) else start + step * steps, dtype)
     return asarray(np.arange(start, stop, step), dtype, device=place)
+
+
+def _host_scalar(x: Any) -> Any:
+    return np.asarray(asarray(x, device="cpu"))[()]
 
 
 def linspace(
@@ -224,6 +225,6 @@ def eye(
     n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: Any = None, *, device: Any = None
 ) -> Tensor:
     """Ones on the k-th diagonal, and zeros elsewhere."""
-    rows = arange(n_rows, device=device)[:, None]
-    columns = arange(n_rows if n_cols is None else n_cols, device=device)
-    return astype(rows + k == columns, dtypes.float64 if dtype is None else dtype)
+    shape = new_shape((n_rows, n_rows if n_cols is None else n_cols))
+    rows, columns = (arange(length, device=device) for length in shape)
+    return astype(rows[:, None] + k == columns, dtypes.float64 if dtype is None else dtype)

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from xpgrad.core.boxes import Value, is_number
-from xpgrad.core.dtypes import dtype_of, promote
+from xpgrad.core.dtypes import dtype_of, holds, promote
 from xpgrad.core.op import Op
 from xpgrad.ops import elementary, pointwise
 from xpgrad.ops.creation import full_like
+from xpgrad.ops.indexing import identity
 from xpgrad.tensors.tensor import Tensor, apply, as_tensor, values_of
 from xpgrad.tensors.views import OneWay
 
@@ -183,7 +184,8 @@ def sign(x: Any, /) -> Tensor:
 
 def conj(x: Any, /) -> Tensor:
     """The complex conjugate."""
-    return apply(elementary.conjugate, as_tensor(x))
+    x = as_tensor(x)
+    return apply(elementary.conj, x) if x.dtype.kind == "c" else +x
 
 
 def real(x: Any, /) -> Tensor:
@@ -210,15 +212,17 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
 
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
     """Limit `x` to [min, max]. On a bound, the gradient goes to `x`."""
-    return apply(_clip, as_tensor(x), min, max)
-
-
-def _clip(x: Value, low: Value, high: Value) -> Value:
-    x = pointwise.cast(x, promote(x, *(bound for bound in (low, high) if bound is not None)))
-    for bound, beyond in ((low, pointwise.less), (high, pointwise.greater)):
-        if bound is not None:
-            replaced = beyond(x, bound)
-            if not is_number(bound) or bound != bound:
-                replaced = pointwise.logical_or(replaced, pointwise.isnan(bound))
-            x = pointwise.where(replaced, bound, x)
-    return x
+    x = as_tensor(x)
+    if x.dtype.kind in "iu":  # a bound that the dtype cannot reach limits nothing
+        min = None if type(min) is int and min < 0 and not holds(x.dtype, min) else min
+        max = None if type(max) is int and max > 0 and not holds(x.dtype, max) else max
+    limits = [(min, pointwise.less), (max, pointwise.greater)]
+    limits = [(bound, beyond) for bound, beyond in limits if bound is not None]
+    value, *bounds = values_of(x, *(bound for bound, _ in limits))
+    value = identity(pointwise.cast(value, promote(value, *bounds)))
+    for bound, (_, beyond) in zip(bounds, limits, strict=True):
+        replaced = beyond(value, bound)
+        if not is_number(bound) or bound != bound:
+            replaced = pointwise.logical_or(replaced, pointwise.isnan(bound))
+        value = pointwise.where(replaced, bound, value)
+    return Tensor(value)

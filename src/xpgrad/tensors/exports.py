@@ -83,7 +83,7 @@ def describe(tensor: Tensor) -> str:
 
 
 def reduce(tensor: Tensor) -> tuple[Any, ...]:
-    """A pickle or a deep copy is a leaf with the same value and `.grad`, and no history or hooks."""
+    """A pickle or deep copy is a leaf with the same value and `.grad`, and no history or hooks."""
     state = {name: item for name, item in vars(tensor).items() if name not in ("_cell", "_view")}
     numbers = as_numpy(tensor, "Copying or pickling")
     return restore, (type(tensor), numbers, tensor.device, tensor.requires_grad), state
@@ -112,9 +112,12 @@ def apply_ufunc(
             f"{call}{f' with {list(options)}' if options else ''} does not take tensors. "
             "Use xpgrad's functions, or read the tensor out with .detach().numpy()."
         )
+    if ufunc in _COMPARISONS:  # `np.float64(1) < tensor` arrives with its scalar as a 0-d array
+        inputs = tuple([x[()] if type(x) is np.ndarray and not x.ndim else x for x in inputs])
     return function(*inputs)
 
 
+_COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 _UFUNCS = {np.matmul: products.matmul} | {
     getattr(np, name): getattr(elementwise, name)
     for name in elementwise.__all__

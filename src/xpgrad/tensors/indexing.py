@@ -7,7 +7,7 @@ import numpy as np
 
 from xpgrad.core.adapters import Device
 from xpgrad.core.boxes import Box, Shape, Value
-from xpgrad.core.dtypes import bool_, dtype_of, int64
+from xpgrad.core.dtypes import bool_, dtype_of
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import broadcast_shapes, broadcasts_to
 from xpgrad.ops.creation import to_device
@@ -15,7 +15,7 @@ from xpgrad.ops.cuts import Cut, Reshape, Slice, moving, within_bounds
 from xpgrad.ops.indexing import read, reshape
 from xpgrad.ops.linear import broadcast_to
 from xpgrad.ops.pointwise import cast, where
-from xpgrad.ops.searching import nonzero
+from xpgrad.ops.searching import as_positions, nonzero
 from xpgrad.tensors.inputs import NotAnArrayError, is_array, snapshot
 from xpgrad.tensors.tensor import Tensor, convert
 from xpgrad.tensors.writes import store
@@ -46,7 +46,7 @@ def get_item(tensor: Tensor, key: Any) -> Tensor:
 def set_item(tensor: Tensor, key: Any, data: Any) -> None:
     items, dtype = _items(key, tensor), tensor.dtype
     value = convert(data, tensor.device, dtype)
-    if dtype_of(value).kind == "c" and dtype.kind != "c":
+    if dtype_of(value).kind == "c" and dtype.kind not in "cb":
         raise TypeError(f"Storing complex numbers in {dtype} would lose their imaginary parts.")
     if not isinstance(data, Tensor | list | tuple | float | int):
         value = snapshot(value)
@@ -74,11 +74,18 @@ def _items(key: Any, tensor: Tensor) -> list[Any]:
     """The key's entries as ints, slices, None, `...`, and integer or boolean values."""
     items = list(key) if isinstance(key, tuple) else [key]
     for position, item in enumerate(items):
-        if isinstance(item, np.integer):
+        if isinstance(item, np.integer) or (isinstance(item, Tensor) and _is_scalar(item)):
             items[position] = int(item)
         elif not (type(item) in (int, slice) or item is None or item is ...):
             items[position] = _index_array(item, tensor.device)
     return items
+
+
+def _is_scalar(index: Tensor) -> bool:
+    """Whether NumPy would have an integer scalar here, as from argmax, and so return a view."""
+    if index._is_storage or index.ndim or index.dtype.kind not in "iu":
+        return False
+    return not isinstance(index._peek(), Box)  # under vmap, each example has its own
 
 
 def _index_array(item: Any, device: Device) -> Value:
@@ -95,7 +102,7 @@ def _index_array(item: Any, device: Device) -> Value:
         value = snapshot(value)
         if isinstance(value, np.ndarray):  # like a list, a bare host index suits any device
             value = to_device(value, device)
-    return value if dtype == bool_ else cast(value, int64)
+    return value if dtype == bool_ else as_positions(value)
 
 
 def _is_array(item: Any) -> bool:
@@ -122,6 +129,7 @@ def _select(items: list[Any], shape: Shape) -> Selection:
     expanded: list[int] = []  # and with the new axes
     indexed: dict[int, Value] = {}  # integer arrays, by axis of `expanded`
     fancy: list[tuple[int, int]] = []  # for each int or array: its place in items and in `expanded`
+    kept: Shape
     for position, item in enumerate(items):
         axis, kept = len(key), ()
         if type(item) is int:

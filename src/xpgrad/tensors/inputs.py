@@ -41,22 +41,31 @@ def as_array(data: Any, dtype: DType | None = None) -> Any:
         raise ShapeError(
             f"The rows of this {type(data).__name__} differ in shape. {error}"
         ) from None
-    if dtype is not None and isinstance(data, int | list | tuple) and array.dtype.kind in "iuO":
-        array = np.asarray(data, dtype=dtype)  # refuses integers that do not fit
+    if dtype is not None and array.dtype != dtype and _is_python_numbers(data, array):
+        array = np.asarray(data, dtype=dtype)  # unlike a cast, this refuses what does not fit
     if not is_numeric(array.dtype):
-        raise NotAnArrayError(f"Expected numbers, but got {_first_non_number(array)!r}.")
+        culprit = _first_non_number(data, array)
+        if type(culprit) is int:
+            raise OverflowError(f"{culprit} does not fit in 64 bits: pass dtype=xg.float64.")
+        raise NotAnArrayError(f"Expected numbers, but got {culprit!r}.")
     if not (array.dtype.isnative and array.flags.aligned):
         array = array.astype(array.dtype.newbyteorder("="))
     return array
 
 
-def _first_non_number(array: np.ndarray) -> Any:
-    items = array.ravel().tolist()
-    return next((x for x in items if not isinstance(x, int | float | complex)), array.dtype)
+def _is_python_numbers(data: Any, array: np.ndarray) -> bool:
+    if array.dtype == object:  # integers beyond 64 bits, or else something like None
+        return all(isinstance(x, int | float) for x in array.flat)
+    return isinstance(data, int | float | complex | list | tuple) and array.dtype.kind in "iufc"
+
+
+def _first_non_number(data: Any, array: np.ndarray) -> Any:
+    items = np.asarray(data, dtype=object).flat  # in `array`, one string turns all into strings
+    return next((x for x in items if np.asarray(x).dtype.kind not in "biufc"), array.dtype)
 
 
 def snapshot(array: Any) -> Any:
-    """A copy that the caller cannot change. One that is still in use serves again if it is equal."""
+    """A copy that the caller cannot change. One still in use serves again if it is equal."""
     if not isinstance(array, np.ndarray) or array.nbytes < SMALLEST_SHARED_BYTES:
         return duplicate(array)
     key = (array.ctypes.data, array.shape, array.strides, array.dtype)

@@ -9,7 +9,7 @@ from typing import Any
 from xpgrad.core.boxes import Shape
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_axes, as_axis, as_shape, broadcast_shapes, broadcasts_to, fill_in
-from xpgrad.ops import indexing, linear
+from xpgrad.ops import linear
 from xpgrad.ops.cuts import Permute, Reshape, moving
 from xpgrad.tensors.inputs import is_array
 from xpgrad.tensors.tensor import Tensor, as_tensor
@@ -41,7 +41,7 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
         return x._cut(Reshape(x.shape, shape))
     if copy is False:
         raise ValueError(f"copy=False, but this view of shape {x.shape} has no view of {shape}.")
-    return Tensor(indexing.reshape(x._read(), shape))
+    return +x._cut(Reshape(x.shape, shape))
 
 
 def ravel(x: Any, /) -> Tensor:

@@ -4,13 +4,16 @@ import math
 import operator
 from typing import Any
 
+from xpgrad.core.boxes import Value
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_axes, as_axis
 from xpgrad.ops import einsum as contraction
 from xpgrad.ops import linear
+from xpgrad.ops.indexing import identity
 from xpgrad.tensors.elementwise import conj
 from xpgrad.tensors.manipulation import as_tensors, moveaxis
 from xpgrad.tensors.tensor import Tensor, apply
+from xpgrad.tensors.views import OneWay
 
 __all__ = ["einsum", "matmul", "tensordot", "vecdot"]
 
@@ -24,7 +27,9 @@ def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> Tensor:
     """Sum products over the last `axes` axes of x1 and the first of x2, or over two lists."""
     a, b = as_tensors((x1, x2))
     if not hasattr(axes, "__len__"):
-        axes = range(-operator.index(axes), 0), range(axes)
+        if operator.index(axes) < 0:
+            raise ShapeError(f"tensordot cannot sum over {axes} axes.")
+        axes = range(-axes, 0), range(axes)
     left, right = as_axes(axes[0], a.ndim), as_axes(axes[1], b.ndim)
     summed = [a.shape[i] for i in left]
     if summed != [b.shape[i] for i in right]:
@@ -51,9 +56,13 @@ def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
 def einsum(*operands: Any, optimize: Any = "auto") -> Tensor:
     """Einstein summation, with NumPy's subscripts or its lists of axis numbers.
 
+    Where NumPy returns a view, as for a diagonal, the result is a read-only view.
+
     >>> einsum("ij,j->i", [[1, 2], [3, 4]], [1, 1])
     Tensor([3, 7])
     """
+    if len(operands) < 2:
+        raise TypeError('einsum needs subscripts and arrays, as in einsum("ij,j->i", a, b).')
     if isinstance(operands[0], str):
         subscripts, *arrays = operands
     else:
@@ -62,5 +71,11 @@ def einsum(*operands: Any, optimize: Any = "auto") -> Tensor:
         subscripts, arrays = convert_interleaved_input(operands)
     if isinstance(optimize, list):  # an explicit order, as from `np.einsum_path`
         optimize = tuple(tuple(step) for step in optimize if step != "einsum_path")
-    values = [x._read() for x in as_tensors(arrays)]
-    return Tensor(contraction.einsum(subscripts, values, optimize or "auto"))
+    tensors = as_tensors(arrays)
+
+    def contract(*values: Value) -> Value:
+        return identity(contraction.einsum(subscripts, values, optimize or "auto"))
+
+    if len(tensors) == 1 and contraction.only_rearranges(subscripts, tensors[0].shape):
+        return tensors[0]._cut(OneWay("einsum", contract))
+    return Tensor(contract(*(x._read() for x in tensors)))

@@ -13,7 +13,7 @@ from xpgrad.core.adapters import Device
 from xpgrad.core.boxes import Shape, innermost
 from xpgrad.core.devices import as_device
 from xpgrad.core.errors import ShapeError
-from xpgrad.core.shapes import as_axis, as_shape, broadcast_shapes, broadcasts_to
+from xpgrad.core.shapes import as_axis, broadcast_shapes, broadcasts_to, new_shape
 from xpgrad.ops.bits import random_bits
 from xpgrad.ops.indexing import narrow, reshape
 from xpgrad.tensors import elementwise as fn
@@ -48,8 +48,6 @@ def manual_seed(seed: int) -> None:
 
 def words(shape: Shape, device: Device) -> Tensor:
     """Random uint32. Under vmap, each example gets its own."""
-    if min(shape, default=0) < 0:
-        raise ShapeError(f"The size {shape} has a negative length.")
     batches = [trace for trace in running.get() if isinstance(trace, BatchTrace)]
     shape = (*(trace.size for trace in batches), *shape)
     count = math.prod(shape)
@@ -76,9 +74,9 @@ def _place(device: Any, *parameters: Any) -> Device:
 
 def _shape(size: Any, *parameters: Tensor) -> Shape:
     needed = broadcast_shapes(*(x.shape for x in parameters))
-    if size is not None and not broadcasts_to(needed, as_shape(size)):
+    if size is not None and not broadcasts_to(needed, new_shape(size)):
         raise ShapeError(f"Parameters of shape {needed} do not broadcast to size={size}.")
-    return needed if size is None else as_shape(size)
+    return needed if size is None else new_shape(size)
 
 
 def _floating(dtype: Any) -> dtypes.DType:
@@ -86,6 +84,13 @@ def _floating(dtype: Any) -> dtypes.DType:
     if dtype not in (dtypes.float32, dtypes.float64):
         raise TypeError(f"Random numbers come as float32 or float64, not as {dtype}.")
     return dtype
+
+
+def _real(parameter: Any, dtype: dtypes.DType, device: Device) -> Tensor:
+    parameter = as_tensor(parameter, device)
+    if parameter.dtype.kind == "c":
+        raise TypeError(f"A distribution needs real parameters, not {parameter.dtype}.")
+    return parameter.astype(dtype)
 
 
 def random(size: Any = None, dtype: Any = None, *, device: Any = None) -> Tensor:
@@ -101,7 +106,10 @@ def uniform(
 ) -> Tensor:
     """Uniform numbers between `low` and `high`, which can be differentiated."""
     dtype, place = _floating(dtype), _place(device, low, high)
-    low, high = (as_tensor(x, place).astype(dtype) for x in (low, high))
+    low, high = (_real(x, dtype, place) for x in (low, high))
+    _require(
+        (low <= high) & fn.isfinite(high - low), (low, high), "low to high must be a finite range"
+    )
     return low + (high - low) * random(_shape(size, low, high), dtype, device=place)
 
 
@@ -110,7 +118,7 @@ def normal(
 ) -> Tensor:
     """Normal numbers, by the Box-Muller transform. `loc` and `scale` can be differentiated."""
     dtype, place = _floating(dtype), _place(device, loc, scale)
-    loc, scale = (as_tensor(x, place).astype(dtype) for x in (loc, scale))
+    loc, scale = (_real(x, dtype, place) for x in (loc, scale))
     _require(scale >= 0, scale, "scale must not be negative")
     pairs = random((*_shape(size, loc, scale), 2), dtype, device=place)
     radius = fn.sqrt(-2 * fn.log1p(-pairs[..., 0]))
@@ -143,6 +151,8 @@ def integers(
     low, high = (0, low) if high is None else (low, high)
     place = _place(device, low, high)
     high = high if isinstance(high, int) else as_tensor(high, place)
+    if not endpoint and isinstance(high, Tensor):  # before `high - 1` can wrap around
+        _require(as_tensor(low, place) < high, (low, high), "low must be below high")
     bounds = [as_tensor(x, place) for x in (low, high if endpoint else high - 1)]
     if any(bound.dtype.kind not in "biu" for bound in bounds):
         raise TypeError(f"integers needs integer bounds, not {low} and {high}.")

@@ -11,7 +11,7 @@ from xpgrad.ops.pointwise import cast
 from xpgrad.tensors.creation import arange, zeros_like
 from xpgrad.tensors.elementwise import where
 from xpgrad.tensors.manipulation import along, as_tensors, broadcast_to, expand_dims, flip
-from xpgrad.tensors.tensor import Tensor, as_tensor
+from xpgrad.tensors.tensor import Tensor, as_tensor, stored
 
 __all__ = [
     "argmax", "argmin", "argsort", "nonzero", "repeat", "searchsorted", "sort", "take",
@@ -87,7 +87,7 @@ def _integers(indices: Any, x: Tensor) -> Tensor:
     indices = as_tensor(indices, x.device)
     if indices.dtype.kind not in "iu" and indices.size:
         raise IndexError(f"Indices must be integers, not {indices.dtype}.")
-    return indices.astype(dtypes.int64, copy=False)
+    return stored(searching.as_positions(indices._read()))
 
 
 def take(x: Any, indices: Any, /, axis: int | None = None) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from xpgrad.autodiff.backward import backward
@@ -20,6 +21,9 @@ from xpgrad.ops.indexing import Cell
 from xpgrad.ops.pointwise import add
 from xpgrad.tensors.tensor import Tensor, as_tensor, stored
 
+# The modes to go back to, as nested pairs. They are the thread's, as threads may share one object.
+_outer_modes: ContextVar[Any] = ContextVar("outer_modes", default=None)
+
 
 class _GradMode:
     """A context manager that is also a decorator, with or without parentheses."""
@@ -28,18 +32,17 @@ class _GradMode:
         mode = super().__new__(cls)
         return mode if function is None else mode(function)
 
-    def __init__(self, function: Callable[..., Any] | None = None) -> None:
-        self._outer: list[int] = []
-
     def _level(self) -> int:
         raise NotImplementedError
 
     def __enter__(self) -> None:
-        self._outer.append(paused_below.get())
+        _outer_modes.set((paused_below.get(), _outer_modes.get()))
         paused_below.set(self._level())
 
     def __exit__(self, *exception: object) -> None:
-        paused_below.set(self._outer.pop())
+        level, further = _outer_modes.get()
+        paused_below.set(level)
+        _outer_modes.set(further)
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         import inspect
@@ -51,14 +54,18 @@ class _GradMode:
 
         @functools.wraps(function)
         def generate(*args: Any, **kwargs: Any) -> Any:
-            steps, sent = function(*args, **kwargs), None
+            steps = function(*args, **kwargs)
+            resume, message = steps.send, None
             while True:
                 try:
                     with pausing(self._level()):
-                        item = steps.send(sent)
+                        item = resume(message)
                 except StopIteration as stop:
                     return stop.value
-                sent = yield item
+                try:
+                    resume, message = steps.send, (yield item)
+                except BaseException as error:  # also GeneratorExit, so clean-up runs in this mode
+                    resume, message = steps.throw, error
 
         return generate if inspect.isgeneratorfunction(function) else call
 
@@ -176,6 +183,8 @@ def _gradient_for(tensor: Tensor, gradient: Any, name: str) -> Tensor:
         raise ShapeError(f"{name} needs the tensor's shape {tensor.shape}, not {gradient.shape}.")
     if gradient.device != tensor.device:
         raise mixed_devices(name, (tensor._peek(), gradient._peek()))
+    if gradient.dtype.kind == "c" and tensor.dtype.kind != "c":
+        raise TypeError(f"{name} is {gradient.dtype}, but the tensor is {tensor.dtype}.")
     return gradient.astype(tensor.dtype, copy=False)
 
 
@@ -228,7 +237,8 @@ def run_backward(
         )
     node = _required_node(result, "backward()")
     if gradient is not None:
-        seed = _gradient_for(result, gradient, "gradient=")._read()
+        seed = settled(_gradient_for(result, gradient, "gradient=")._read())
+        off_tape(seed, "gradient=")
     elif result.size == 1 and result.dtype.kind != "c":
         seed = full_like(value, 1)
     else:
@@ -244,6 +254,13 @@ def run_backward(
         _deliver(gradients)  # only now, so that a failed pass changes no gradient
 
 
+def _is_part_of_a_buffer(gradient: Tensor) -> bool:
+    """Whether `.grad` was set to a view, such as a slice of one flat tensor for a whole model."""
+    cell, view = gradient._cell, gradient._view
+    is_plain = type(cell) is Cell and not isinstance(cell.value, Box)
+    return is_plain and view is not None and view.is_writeable()
+
+
 def _deliver(gradients: dict[Node, Value]) -> None:
     while gradients:
         node, gradient = gradients.popitem()
@@ -254,5 +271,7 @@ def _deliver(gradients: dict[Node, Value]) -> None:
             tensor._grad = stored(gradient)
         elif is_grad_enabled():  # the old gradient may be part of the new one's graph
             tensor._grad = stored(add(tensor._grad._read(), gradient))
+        elif _is_part_of_a_buffer(tensor._grad):
+            tensor._grad += Tensor(gradient)
         else:
             rebind(tensor._grad, add(tensor._grad._read(), gradient))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.autodiff.modes import NOTHING_PAUSED, TAPE_PAUSED, paused_below
+from xpgrad.autodiff.modes import ALL_PAUSED, NOTHING_PAUSED, paused_below
 from xpgrad.core.adapters import Device, device_of
 from xpgrad.core.boxes import Box, Shape, Value
 from xpgrad.core.devices import default_device, host
@@ -17,7 +17,7 @@ from xpgrad.core.errors import DeviceError
 from xpgrad.ops import elementary, linear, pointwise
 from xpgrad.ops.creation import to_device
 from xpgrad.ops.cuts import Cut
-from xpgrad.ops.indexing import Cell, read
+from xpgrad.ops.indexing import Cell, identity, read
 from xpgrad.tensors.inputs import NotAnArrayError, as_array, is_array, snapshot
 from xpgrad.tensors.views import OneWay, View
 
@@ -28,7 +28,7 @@ def apply(op: Callable[..., Value], *operands: Any, **params: Any) -> Tensor:
 
 
 def values_of(*operands: Any) -> list[Value]:
-    """The operands' values. Numbers and None stay as they are, unless there is nothing else.
+    """The operands' values. Numbers stay as they are, unless there is nothing else.
 
     Lists and the like go to the device of the arrays beside them. Bare arrays beside a traced
     value are snapshotted, as the trace may keep them.
@@ -37,7 +37,7 @@ def values_of(*operands: Any) -> list[Value]:
     for operand in operands:
         if isinstance(operand, Tensor):
             operand = anchor = operand._read()
-        elif type(operand) not in PYTHON_NUMBERS and operand is not None:
+        elif type(operand) not in PYTHON_NUMBERS:
             loose = True
         values.append(operand)
     if anchor is not None and not loose:
@@ -49,12 +49,10 @@ def values_of(*operands: Any) -> list[Value]:
             values[position] = convert(operand, device)
     traced = any(isinstance(value, Box) for value in values)
     for position, operand in enumerate(operands):
-        if operand is None or isinstance(operand, Tensor | list | tuple):
-            continue
-        if type(operand) not in PYTHON_NUMBERS:
+        if not isinstance(operand, Tensor | list | tuple) and type(operand) not in PYTHON_NUMBERS:
             value = convert(operand, device)
             values[position] = snapshot(value) if traced else value
-    if all(value is None or type(value) in PYTHON_NUMBERS for value in values):
+    if all(type(value) in PYTHON_NUMBERS for value in values):
         values[0] = convert(values[0], device)
     return values
 
@@ -70,7 +68,9 @@ def convert(data: Any, device: Device | None = None, dtype: DType | None = None)
         device = device_of(anchor._peek() if isinstance(anchor, Tensor) else as_array(anchor))
         return linear.stack([convert(item, device, dtype) for item in data], 0)
     array = as_array(data, dtype)
-    return to_device(array if dtype is None else pointwise.cast(array, dtype), device)
+    if dtype is not None and (array.dtype.kind != "c" or dtype.kind == "c"):
+        array = pointwise.cast(array, dtype)  # first, as the device may lack the array's own dtype
+    return to_device(array, device)
 
 
 def _first_array(items: list[Any] | tuple[Any, ...], depth: int = 0) -> Any:
@@ -107,13 +107,13 @@ def _operator(op: Callable[..., Value]) -> tuple[Any, Any, Any]:
 
     def forward(self: Tensor, other: Any) -> Tensor:
         try:
-            return NotImplemented if other is None else Tensor(op(*values_of(self, other)))
+            return Tensor(op(*values_of(self, other)))
         except NotAnArrayError:
             return NotImplemented
 
     def reflected(self: Tensor, other: Any) -> Tensor:
         try:
-            return NotImplemented if other is None else Tensor(op(*values_of(other, self)))
+            return Tensor(op(*values_of(other, self)))
         except NotAnArrayError:
             return NotImplemented
 
@@ -122,10 +122,6 @@ def _operator(op: Callable[..., Value]) -> tuple[Any, Any, Any]:
         return result if result is NotImplemented else writes.update(self, result)
 
     return forward, reflected, in_place
-
-
-def _matmul(a: Value, b: Value) -> Value:
-    return linear.matmul(*(np.asarray(x) if type(x) in PYTHON_NUMBERS else x for x in (a, b)))
 
 
 def _habit(name: str, advice: str) -> Any:
@@ -229,7 +225,7 @@ class Tensor:
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operator(pointwise.floor_divide)
     __mod__, __rmod__, __imod__ = _operator(pointwise.remainder)
     __pow__, __rpow__, __ipow__ = _operator(elementary.power)
-    __matmul__, __rmatmul__, __imatmul__ = _operator(_matmul)
+    __matmul__, __rmatmul__, __imatmul__ = _operator(linear.matmul)
     __and__, __rand__, __iand__ = _operator(pointwise.bitwise_and)
     __or__, __ror__, __ior__ = _operator(pointwise.bitwise_or)
     __xor__, __rxor__, __ixor__ = _operator(pointwise.bitwise_xor)
@@ -245,7 +241,7 @@ class Tensor:
         return apply(pointwise.negative, self)
 
     def __pos__(self) -> Tensor:
-        return Tensor(self._read())
+        return Tensor(identity(self._read()))
 
     def __abs__(self) -> Tensor:
         return apply(elementary.absolute, self)
@@ -291,8 +287,8 @@ class Tensor:
 
     @property
     def data(self) -> Tensor:
-        """A view of this tensor that is off the tape. Assigning to it replaces the value."""
-        return self._cut(None, TAPE_PAUSED)
+        """A view of this tensor that no derivative follows. Assigning to it replaces the value."""
+        return self._cut(None, ALL_PAUSED)
 
     @data.setter
     def data(self, value: Any) -> None:
@@ -318,7 +314,7 @@ class Tensor:
 
     def copy(self) -> Tensor:
         """A differentiable copy that later writes to either tensor leave alone."""
-        return self._alike(read(self._read(), path=()))
+        return self._alike(identity(self._read()))
 
     def _alike(self, value: Value) -> Tensor:
         return stored(value) if self._is_storage else Tensor(value)

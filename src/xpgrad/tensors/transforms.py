@@ -13,19 +13,19 @@ from xpgrad.autodiff.modes import running, tracing
 from xpgrad.autodiff.reverse import ReverseTrace
 from xpgrad.core.adapters import Device, device_of, mixed_devices
 from xpgrad.core.boxes import Box, Trace, Value, is_number
-from xpgrad.core.devices import block_device, default_device
+from xpgrad.core.devices import block_device, default_device, host
 from xpgrad.core.dtypes import dtype_of, is_floating, is_inexact
 from xpgrad.core.errors import GradientError, ShapeError
 from xpgrad.core.shapes import as_axis
 from xpgrad.core.trees import tree_leaves, tree_map
 from xpgrad.ops.creation import full_like
-from xpgrad.ops.indexing import moveaxis, read
+from xpgrad.ops.indexing import identity, moveaxis
 from xpgrad.ops.linear import broadcast_to
 from xpgrad.ops.pointwise import cast
 from xpgrad.ops.scatter import duplicate
 from xpgrad.tensors.inputs import NotAnArrayError, is_array
 from xpgrad.tensors.tape import settled
-from xpgrad.tensors.tensor import Tensor, as_tensor, convert, stored
+from xpgrad.tensors.tensor import Tensor, as_tensor, stored
 
 __all__ = ["grad", "jvp", "stop_gradient", "value_and_grad", "vjp", "vmap"]
 
@@ -49,10 +49,10 @@ class _Call:
         self.wants_tensors = bool(running.get()) or any(isinstance(x, Tensor) for x in leaves)
         anchor = next((x for x in leaves if isinstance(x, Tensor) or is_array(x)), None)
         self.device: Device = default_device()
-        if anchor is not None:
-            self.device = (
-                anchor.device if isinstance(anchor, Tensor) else device_of(convert(anchor))
-            )
+        if isinstance(anchor, np.ndarray):  # which may hold anything, if it is only passed on
+            self.device = host()
+        elif anchor is not None:
+            self.device = anchor.device if isinstance(anchor, Tensor) else device_of(anchor)
 
     def value(self, leaf: Any) -> Value:
         return settled(as_tensor(leaf, self.device)._read())
@@ -100,8 +100,8 @@ class _Call:
 
     def result(self, value: Value) -> Any:
         value = settled(value)
-        if isinstance(value, Box):  # through an op, so that no_grad is obeyed
-            value = read(value, path=())
+        if isinstance(value, Box):
+            value = identity(value)
         return Tensor(value) if self.wants_tensors or isinstance(value, Box) else duplicate(value)
 
     def results(self, values: Any) -> Any:

@@ -7,9 +7,25 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from xpgrad.autodiff.modes import NOTHING_PAUSED, paused_below, pausing
+from xpgrad.autodiff.reverse import TAPE, ReverseBox
 from xpgrad.core.boxes import Shape, Value
 from xpgrad.ops.cuts import Cut, Path, Permute, Reshape, Slice
 from xpgrad.ops.indexing import Cell, read
+
+
+def keep_retaining(old: Value, new: Value) -> None:
+    """After a write, `retain_grad` is about the tensor's new value, and hooks about its old one."""
+    if not (TAPE.owns(old) and old.node.watch and TAPE.owns(new)):
+        return
+    new.node.watched().receiver, old.node.watch.receiver = old.node.watch.receiver, None
+
+
+def _succeeding(old: Value, new: Value) -> Value:
+    """A view's value after a write. If the tape did not see the write, the view keeps its node."""
+    if TAPE.owns(old) and TAPE.owns(new) and old.node.parents == new.node.parents:
+        return ReverseBox(new.value, TAPE, old.node)
+    keep_retaining(old, new)
+    return new
 
 
 @dataclass
@@ -44,8 +60,10 @@ class View:
             parent = stale[0].parent
             value = cell.value if parent is None else parent.alias
             for view in stale:
-                value = view.alias = view._take(value)
-                view.version = cell.version
+                value = view._take(value)
+                if view.alias is not None:
+                    value = _succeeding(view.alias, value)
+                view.alias, view.version = value, cell.version
         return self.alias
 
     def _take(self, value: Value) -> Value:
@@ -77,6 +95,9 @@ class View:
             if view.step is not None:
                 path.append(view.step)
         return tuple(path)
+
+    def is_writeable(self) -> bool:
+        return not any(isinstance(view.step, OneWay) for view in self._lineage())
 
     def can_reshape(self, base: Shape, wanted: Shape) -> bool:
         """Whether NumPy would reshape this view of a C-ordered array without copying."""

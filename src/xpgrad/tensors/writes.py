@@ -5,17 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from xpgrad.autodiff.batching import BatchBox
-from xpgrad.autodiff.modes import paused_below, pausing
+from xpgrad.autodiff.modes import ALL_PAUSED, paused_below, pausing
 from xpgrad.autodiff.reverse import TAPE, ReverseBox
 from xpgrad.core.adapters import device_of, mixed_devices
 from xpgrad.core.boxes import Box, Value
 from xpgrad.core.errors import GradientError, ShapeError
 from xpgrad.ops.cuts import Path
-from xpgrad.ops.indexing import Cell, read
+from xpgrad.ops.indexing import Cell, identity
 from xpgrad.ops.pointwise import cast
 from xpgrad.ops.scatter import duplicate
 from xpgrad.tensors.tape import off_tape, settled
 from xpgrad.tensors.tensor import Tensor, stored
+from xpgrad.tensors.views import keep_retaining
 
 
 class FrozenCell(Cell):
@@ -58,11 +59,21 @@ def store(tensor: Tensor, value: Value, path: Path = (), indices: Sequence[Value
         )
     if device_of(value) != device_of(cell.value):
         raise mixed_devices("Assignment", (cell.value, value))
+    old = settled(cell.value)
     if view is not None:
         path = view.path() + path
+        if (
+            isinstance(old, Box)
+            and paused_below.get() <= old.trace.level < view.paused < ALL_PAUSED
+        ):
+            raise GradientError(
+                "This view was taken under no_grad(), so a write through it would be missing from "
+                "the gradient. Write to it under no_grad() too, or take it outside."
+            )
     with pausing(max(paused_below.get(), 0 if view is None else view.paused)):
-        old = settled(cell.value)
-        if isinstance(old, Box) and not isinstance(old, BatchBox):
+        if isinstance(old, BatchBox):
+            _refuse_if_unrecorded(old)
+        elif isinstance(old, Box):
             if old.trace.level < paused_below.get():
                 _store_unrecorded(cell, old, value, path, indices)
                 return
@@ -72,15 +83,26 @@ def store(tensor: Tensor, value: Value, path: Path = (), indices: Sequence[Value
                     "written to. Do it under xg.no_grad(), through .data, or on a .copy()."
                 )
         _store(cell, value, path, indices)
-    if TAPE.owns(old) and old.node.watch and TAPE.owns(cell.value):  # retain_grad follows
-        cell.value.node.watched().receiver, old.node.watch.receiver = old.node.watch.receiver, None
+    keep_retaining(old, cell.value)
+
+
+def _refuse_if_unrecorded(batch: BatchBox) -> None:
+    """A pause that began inside vmap would cut the whole tensor off from the traces outside."""
+    inside = batch
+    while isinstance(inside, BatchBox):
+        inside = settled(inside.value)
+    if isinstance(inside, Box) and batch.trace.level < paused_below.get():
+        raise GradientError(
+            "Inside xg.vmap, a write under no_grad, or through .data, cannot take a tensor that "
+            "is being differentiated. Write to a .detach() of it, or store a detached value."
+        )
 
 
 def _store(cell: Cell, value: Value, path: Path, indices: Sequence[Value]) -> None:
     if path or indices or value.shape != cell.value.shape:
         cell.write(value, path, indices)
-    else:  # through an op, so that a paused trace lets go, and a running one gets a new node
-        cell.replace(read(value, path=()))
+    else:
+        cell.replace(identity(value))
 
 
 def _store_unrecorded(
@@ -89,9 +111,7 @@ def _store_unrecorded(
     """Change the numbers, and keep the tensor's place on the tape."""
     action = "A write under no_grad, or through .data,"
     inner = Cell(off_tape(old, action), cell.private)
-    _store(
-        inner, off_tape(read(value, path=()), action), path, [off_tape(i, action) for i in indices]
-    )
+    _store(inner, off_tape(identity(value), action), path, [off_tape(i, action) for i in indices])
     cell.replace(ReverseBox(inner.value, TAPE, old.node), inner.private)  # type: ignore[attr-defined]
 
 
