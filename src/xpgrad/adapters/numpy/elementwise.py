@@ -95,10 +95,15 @@ def full(*, shape: tuple[int, ...], fill: Any, dtype: Any, device: Any) -> Any:
 
 
 def assign(x: Any, update: Any, *, key: tuple[Any, ...], add: bool) -> Any:
-    if type(update) is ndarray and update.size >= LARGE and accepts(part := x[key], update):
-        if part.shape == update.shape and not np.may_share_memory(part, update):
-            call("map_add" if add else "map_copy", part, update, part if add else update)
-            return x
+    if (
+        type(update) is ndarray
+        and update.size >= LARGE
+        and accepts(part := x[key], update)
+        and part.shape == update.shape
+        and not np.may_share_memory(part, update)
+    ):
+        call("map_add" if add else "map_copy", part, update, part if add else update)
+        return x
     return routines.assign(x, update, key=key, add=add)
 
 

@@ -138,7 +138,8 @@ def _classes(
 
     Tap t of the window at p reads pixel i = p * stride + t * dilation - before.
     """
-    size, stride, (before, _), dilation = (setting[axis] for setting in window)
+    size, stride, dilation = window.size[axis], window.stride[axis], window.dilation[axis]
+    before = window.padding[axis][0]
     lead = max(0, -((before - (size - 1) * dilation) // stride))
     trail = max(0, (length - 1 + before) // stride - (positions - 1))
     common, classes = math.gcd(stride, dilation), []
