@@ -26,7 +26,7 @@ from xpgrad.ops import (
     windows,
 )
 from xpgrad.ops.windows import Window
-from xpgrad.tensors.tensor import apply
+from xpgrad.tensors.tensor import wrap
 
 pytestmark = [
     pytest.mark.skipif(not native.library(), reason="the C kernels are switched off"),
@@ -98,7 +98,8 @@ def scrambled(x, rng):
 def run(case, args, cotangent_for):
     """The result, followed by the gradient of each floating argument."""
     tensors = [xg.asarray(a).requires_grad_() if is_float_array(a) else a for a in args]
-    out = apply(case.op, *tensors, **case.params)
+    values = [t._read() if isinstance(t, xg.Tensor) else t for t in tensors]
+    out = wrap(case.op(*values, **case.params))
     if not out.requires_grad:
         return [out.numpy()]
     out.backward(xg.asarray(cotangent_for(out.shape)))

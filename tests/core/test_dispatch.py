@@ -40,4 +40,4 @@ def python_calls(length):
 def test_an_elementwise_op_costs_few_python_calls():
     python_calls(1)  # the first call loads the adapter
     per_op = (python_calls(20) - python_calls(10)) / 30
-    assert per_op <= 19, "forward plus backward, and every op pays for each call"
+    assert per_op <= 15, "forward plus backward, and every op pays for each call"

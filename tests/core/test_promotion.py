@@ -8,7 +8,6 @@ import pytest
 from derivatives import assert_same
 
 import xpgrad as xg
-from xpgrad.ops import linear
 
 DTYPES = [
     "bool", "int8", "uint8", "int32", "int64", "uint64", "float32", "float64", "complex64",
@@ -106,4 +105,4 @@ def test_half_precision_keeps_its_dtype_and_sums_accurately(dtype):
     assert x.grad[0].item() == 2**-12
     assert x.cumsum()[-1].item() == 4096
     columns = xg.ones((4096, 2), dtype).array
-    assert linear.total.portable(np, columns, axes=(0,)).tolist() == [[4096, 4096]]
+    assert xg.sum(columns, 0).tolist() == [4096, 4096]

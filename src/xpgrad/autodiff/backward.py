@@ -46,9 +46,8 @@ def _pull_back(
     while queue:
         node = heappop(queue)[1]  # every node that used this one is newer, so its sum is complete
         g, op, parents, saved = pending.pop(node), node.op, node.parents, node.saved
-        if type(g) is Cell and (op is not write or node.watch):
-            g = g.value
         if op is None or node.watch:
+            g = g.value if type(g) is Cell else g
             gradient = conjugate(g) if conjugated else g
             for hook in list(node.watch.hooks.values()) if node.watch else ():
                 gradient = hook(gradient)
@@ -57,6 +56,8 @@ def _pull_back(
                 gradients[node] = gradient
             if op is None:
                 continue
+        elif type(g) is Cell and op is not write:
+            g = g.value
         if saved is None or parents is None:
             raise GradientError(
                 f"backward() reached the result of {op.name}, of shape {tuple(node.shape)}, whose "
@@ -71,9 +72,9 @@ def _pull_back(
             cotangents = _layer_vjp(node, g, saved, parents)
         if not retain and not (op is read and len(parents) == 1):
             node.saved = node.parents = None
-        for parent, cotangent in zip(parents, cotangents, strict=False):
-            if parent is not None and cotangent is not None:
-                _accumulate(pending, queue, parent, cotangent)
+        for position, cotangent in enumerate(cotangents):
+            if cotangent is not None and parents[position] is not None:
+                _accumulate(pending, queue, parents[position], cotangent)
         g = saved = cotangent = cotangents = None  # free these before the next rule allocates
     return gradients
 
@@ -83,26 +84,32 @@ def _accumulate(
 ) -> None:
     kind = type(cotangent)
     if kind is Part:
-        path = cotangent.path
-        while is_view(node) and not node.watch and len(path) < LONGEST_PATH:
-            path, node = node.params["path"] + path, node.parents[0]  # type: ignore[index]
-    elif kind is not Cell and (cotangent.shape != node.shape or cotangent.dtype is not node.dtype):
+        _accumulate_part(pending, queue, node, cotangent)
+        return
+    if kind is not Cell and (cotangent.shape != node.shape or cotangent.dtype is not node.dtype):
         cotangent = cast(unbroadcast(cotangent, node.shape), dtype_of(node))
-    so_far = pending.get(node)
-    if so_far is None:
-        heappush(queue, (node.order, node))
-    if kind is Part:
-        if so_far is None:
-            device = device_of(cotangent.value)
-            so_far = Cell(full(shape=node.shape, fill=0, dtype=dtype_of(node), device=device), True)
-        elif type(so_far) is not Cell:
-            so_far = Cell(so_far)
-        so_far.write(cotangent.value, path, cotangent.indices, add=True)
-        cotangent = so_far
-    elif so_far is not None:
+    if node in pending:
+        so_far = pending[node]
         so_far = so_far.value if type(so_far) is Cell else so_far
         cotangent = add(so_far, cotangent.value if kind is Cell else cotangent)
+    else:
+        heappush(queue, (node.order, node))
     pending[node] = cotangent
+
+
+def _accumulate_part(
+    pending: dict[Node, Any], queue: list[tuple[int, Node]], node: Node, part: Part
+) -> None:
+    """Add into the base of a chain of views, so that none of them needs a full cotangent."""
+    path = part.path
+    while is_view(node) and not node.watch and len(path) < LONGEST_PATH:
+        path, node = node.params["path"] + path, node.parents[0]  # type: ignore[index]
+    if node not in pending:
+        zeros = full(shape=node.shape, fill=0, dtype=dtype_of(node), device=device_of(part.value))
+        _accumulate(pending, queue, node, Cell(zeros, private=True))
+    elif type(pending[node]) is not Cell:
+        pending[node] = Cell(pending[node])
+    pending[node].write(part.value, path, part.indices, add=True)
 
 
 def _back_on_tape(saved: list[Value], nodes: list[Any]) -> list[Value]:

@@ -11,6 +11,7 @@ from xpgrad.core.boxes import Box, Trace, Value
 from xpgrad.core.op import Op
 
 _countdown = itertools.count(0, -1).__next__
+_new = object.__new__
 
 
 class Node:
@@ -18,17 +19,13 @@ class Node:
 
     __slots__ = ("dtype", "op", "order", "params", "parents", "saved", "shape", "watch")
 
-    def __init__(
-        self,
-        result: Value,
-        op: Any = None,
-        parents: list[Any] | None = None,
-        saved: list[Value] | None = None,
-        params: Any = None,
-    ) -> None:
-        self.op, self.parents, self.params = op, parents, params
-        self.saved = saved  # None in a leaf, and once backward has freed it
-        self.shape, self.dtype = result.shape, result.dtype
+    def __init__(self, value: Value) -> None:
+        """Make a leaf. `ReverseTrace.process` makes the other nodes."""
+        self.op: Any = None
+        self.params: Any = None
+        self.parents: list[Any] | None = None
+        self.saved: list[Value] | None = None  # None again once backward has freed the node
+        self.shape, self.dtype = value.shape, value.dtype
         self.order = _countdown()  # later nodes sort first
         self.watch: Watch | None = None
 
@@ -62,11 +59,15 @@ class ReverseTrace(Trace):
         return ReverseBox(value, self, Node(value))
 
     def process(self, op: Op, args: tuple[Value, ...], params: dict[str, Any]) -> Value:
-        values, parents = [], []
+        values: list[Value] = []
+        parents: list[Node | None] = []
         for arg in args:
-            mine = type(arg) is ReverseBox and arg.trace is self
-            values.append(arg.value if mine else arg)
-            parents.append(arg.node if mine else None)
+            if type(arg) is ReverseBox and arg.trace is self:
+                values.append(arg.value)
+                parents.append(arg.node)
+            else:
+                values.append(arg)
+                parents.append(None)
         if self.finished or not op.differentiable or self.level < paused_below.get():
             return op(*values, **params)
         if op.formula is None:
@@ -74,7 +75,13 @@ class ReverseTrace(Trace):
         elif (out := op.fused_forward(values, params)) is NotImplemented:
             return op.formula(*args, **params)
         values.append(out)
-        return ReverseBox(out, self, Node(out, op, parents, op.save(values, parents), params))
+        # Every op pays for these two objects, and a call of `__init__` would double their cost.
+        box, node = _new(ReverseBox), _new(Node)
+        box.value, box.trace, box.node = out, self, node
+        node.op, node.parents, node.params = op, parents, params
+        node.saved, node.watch = op.save(values, parents), None
+        node.shape, node.dtype, node.order = out.shape, out.dtype, _countdown()
+        return box
 
 
 TAPE = ReverseTrace()

@@ -17,7 +17,7 @@ ALL = (
     bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64,
     float16, float32, float64, complex64, complex128,
 )  # fmt: skip
-PYTHON_NUMBERS = (bool, int, float, complex)
+PYTHON_NUMBERS = frozenset((bool, int, float, complex))
 
 _public: dict[Any, DType] = {}
 

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from xpgrad.core import dtypes
 from xpgrad.core.errors import ShapeError
+from xpgrad.ops.indexing import Cell
 from xpgrad.tensors.creation import asarray, parse_targets, tensor, zeros_like
 from xpgrad.tensors.tape import off_tape
-from xpgrad.tensors.tensor import Tensor, as_tensor
+from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 from xpgrad.tensors.writes import frozen, overwrite
 
 
@@ -24,7 +25,7 @@ class Parameter(Tensor):
         source = tensor(data)
         if isinstance(data, list | tuple) or type(data) in dtypes.PYTHON_NUMBERS:
             source = source.astype(dtypes.complex64 if source.dtype.kind == "c" else dtypes.float32)
-        super().__init__(off_tape(source._read(), "nn.Parameter"))
+        self._cell = Cell(off_tape(source._read(), "nn.Parameter"))
         self._is_storage = True
         self.requires_grad_(requires_grad)
 
@@ -205,7 +206,7 @@ class Module:
             try:
                 overwrite(target, array)
             except ValueError:  # a read-only view, such as a buffer made by broadcast_to
-                target.data = Tensor(array)
+                target.data = wrap(array)
         return keys
 
     def to(self, *targets: Any, device: Any = None, dtype: Any = None) -> Self:

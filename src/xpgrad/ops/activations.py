@@ -20,10 +20,11 @@ from xpgrad.ops.pointwise import (
     less_equal,
     multiply,
     negative,
+    stop_gradient,
     subtract,
     where,
 )
-from xpgrad.ops.reductions import safe_peak
+from xpgrad.ops.reductions import largest
 
 # Chebyshev series of (1 + 2x) exp(x^2) erfc(x) in t = (x - 3) / (x + 3), for x >= 0.
 ERFC_SERIES = (
@@ -84,11 +85,16 @@ def masked_scale(x: Value, keep: Value, *, scale: float) -> Value:
     return where(keep, multiply(x, scale), 0)
 
 
+def _peak(x: Value) -> Value:
+    """Subtracting each row's maximum changes no softmax, and keeps `exp` from overflowing."""
+    return largest(stop_gradient(x), axes=(x.ndim - 1,)) if x.shape[-1] else 0
+
+
 @Layer
 def softmax(x: Value) -> Value:
     """exp(x) / sum(exp(x)) along the last axis."""
     last = (x.ndim - 1,)
-    weights = exp(subtract(x, safe_peak(x, last)))
+    weights = exp(subtract(x, _peak(x)))
     return divide(weights, total(weights, axes=last))
 
 
@@ -96,7 +102,7 @@ def softmax(x: Value) -> Value:
 def log_softmax(x: Value) -> Value:
     """x - log(sum(exp(x))) along the last axis."""
     last = (x.ndim - 1,)
-    shifted = subtract(x, safe_peak(x, last))
+    shifted = subtract(x, _peak(x))
     return subtract(shifted, log(total(exp(shifted), axes=last)))
 
 

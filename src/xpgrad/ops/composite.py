@@ -7,7 +7,7 @@ Where an adapter has both a forward and a backward kernel, a plain first derivat
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from xpgrad.core.adapters import BOXED, owner_of
+from xpgrad.core.adapters import BOXED, OWNERS, owner_of
 from xpgrad.core.boxes import Value
 from xpgrad.core.op import Op
 
@@ -50,5 +50,8 @@ class Layer(Composite):
 
 def _kernels_for(values: list[Value]) -> dict[Any, Callable[..., Any]]:
     """The kernels of the one adapter that owns all these values. Boxes have none."""
-    owners = set(map(owner_of, values)) - {None}
-    return {} if len(owners) != 1 or BOXED in owners else owners.pop().kernels
+    adapter = owner_of(values[0])
+    for value in values:
+        if value is not None and OWNERS.get(type(value)) is not adapter:
+            return {}
+    return {} if adapter is BOXED else adapter.kernels

@@ -21,26 +21,29 @@ from xpgrad.core.shapes import broadcast_shapes
 from xpgrad.ops.indexing import pad_batch
 
 PLACES = {"a": 0, "b": 1, "c": 2, "out": -1}
+REAL_NUMBERS = (float, int)
 
 
 class Rule:
-    """How the result depends on one argument. A number stands for a constant slope."""
+    """How the result depends on the argument at `position`. A number is a constant slope."""
 
-    def __init__(self, rule: Callable[..., Value] | complex) -> None:
+    def __init__(self, position: int, rule: Callable[..., Value] | complex) -> None:
         self.function: Callable[..., Value] = rule if callable(rule) else lambda: rule
         code = self.function.__code__
         names = code.co_varnames[: code.co_argcount]
-        self.is_identity = rule == 1
-        self.takes_g = "g" in names
+        self.position, self.is_identity, self.takes_g = position, rule == 1, "g" in names
         self.reads = [PLACES[name] for name in names if name != "g"]
+        self.sole_read = self.reads[0] if len(names) == len(self.reads) == 1 else None
 
     def times(self, g: Value, values: list[Value]) -> Value:
         """One step of the chain rule. The product is zero if either factor is, even beside NaN."""
-        named = map(values.__getitem__, self.reads)
-        if self.takes_g:
-            return self.function(g, *named)
-        slope = self.function(*named)
-        if type(slope) in (float, int) and 0 < abs(slope) < math.inf:
+        if self.sole_read is not None:  # as in most rules, and much the quickest call
+            slope = self.function(values[self.sole_read])
+        elif self.takes_g:
+            return self.function(g, *map(values.__getitem__, self.reads))
+        else:
+            slope = self.function(*map(values.__getitem__, self.reads))
+        if type(slope) in REAL_NUMBERS and 0 < abs(slope) < math.inf:
             return multiply(g, slope)
         return chain(g, slope)
 
@@ -60,7 +63,7 @@ class Pointwise(Op):
         promotes_like: str | None = None,
     ) -> None:
         super().__init__(name)
-        self.rules: list[Any] = [None if rule is None else Rule(rule) for rule in rules]
+        self.rules = [Rule(i, rule) for i, rule in enumerate(rules) if rule is not None]
         self.differentiable = bool(rules)
         self.kernel, self.promotes_like = kernel, promotes_like or name
 
@@ -80,23 +83,23 @@ class Pointwise(Op):
 
     def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
         saved: list[Value] = [None] * len(values)
-        for position, rule in enumerate(self.rules):
-            if rule is not None and parents[position] is not None:
+        for rule in self.rules:
+            if parents[rule.position] is not None:
                 for place in rule.reads:
                     saved[place] = values[place]
         return saved
 
     def vjp(self, g: Value, saved: list[Value], parents: Sequence[Any], /) -> list[Value]:
         cotangents: list[Value] = [None] * len(parents)
-        for position, rule in enumerate(self.rules):
-            if rule is not None and parents[position] is not None:
-                cotangents[position] = g if rule.is_identity else rule.times(g, saved)
+        for rule in self.rules:
+            if parents[rule.position] is not None:
+                cotangents[rule.position] = g if rule.is_identity else rule.times(g, saved)
         return cotangents
 
     def jvp(self, tangents: list[Value], values: list[Value], /) -> Value:
         total = None
-        for tangent, rule in zip(tangents, self.rules, strict=True):
-            if rule is not None and tangent is not None:
+        for rule in self.rules:
+            if (tangent := tangents[rule.position]) is not None:
                 tangent = cast(tangent, dtypes.promote(tangent, values[-1]))
                 term = tangent if rule.is_identity else rule.times(tangent, values)
                 total = term if total is None else add(total, term)
@@ -205,7 +208,7 @@ def _chain(xp: Any, a: Any, b: Any) -> Any:
 
 def _over(g: Value, b: Value) -> Value:
     """g / b, as a step of the chain rule."""
-    if type(b) in (float, int) and 0 < abs(b) < math.inf:
+    if type(b) in REAL_NUMBERS and 0 < abs(b) < math.inf:
         return divide(g, b)
     if not is_number(b) and b.dtype is not g.dtype:  # a narrow 1 / b would cost `g` its digits
         b = cast(b, dtypes.promote(g, b))

@@ -118,7 +118,7 @@ def mean(x: Value, axes: Axes) -> Value:
     )
 
 
-def safe_peak(x: Value, axes: Axes) -> Value:
+def _finite_peak(x: Value, axes: Axes) -> Value:
     """What to subtract before `exp` so that nothing overflows: the maximum, if it is finite."""
     if any(x.shape[axis] == 0 for axis in axes):
         return 0
@@ -127,6 +127,6 @@ def safe_peak(x: Value, axes: Axes) -> Value:
 
 
 def logsumexp(x: Value, axes: Axes) -> Value:
-    peak = safe_peak(x, axes)
+    peak = _finite_peak(x, axes)
     with dtypes.quietly():  # the sum is 0 for a row of -inf, and rightly gives -inf
         return add(log(total(exp(subtract(x, peak)), axes=axes)), peak)

@@ -9,6 +9,7 @@ from typing import Any
 from array_api_compat import is_writeable_array
 
 from xpgrad.core.boxes import is_number
+from xpgrad.core.dtypes import dtype_of, is_half
 from xpgrad.ops.creation import Plain
 
 
@@ -55,8 +56,9 @@ def scatter(xp: Any, x: Any, update: Any, *indices: Any, add: bool) -> Any:
     order = xp.argsort(positions, stable=True)
     positions = xp.take(positions, order)
     update = xp.take(xp.reshape(update, (count, rows.shape[1])), order, axis=0)
-    if add:
-        update = _running_totals(xp, update, positions)
+    if add:  # in half precision, 256 + 1 may be 256
+        wide = xp.astype(update, xp.float32) if is_half(dtype_of(x)) else update
+        update = xp.astype(_running_totals(xp, wide, positions), x.dtype, copy=False)
     targets = xp.arange(rows.shape[0], dtype=positions.dtype, device=x.device)
     last = xp.clip(xp.searchsorted(positions, targets, side="right") - 1, 0, None)
     update = xp.take(update, last, axis=0)

@@ -13,7 +13,7 @@ from xpgrad.nn.module import clear_gradients, fitted
 from xpgrad.ops.pointwise import negative
 from xpgrad.tensors.creation import asarray, tensor, zeros_like
 from xpgrad.tensors.tape import enable_grad, off_tape
-from xpgrad.tensors.tensor import Tensor
+from xpgrad.tensors.tensor import Tensor, wrap
 from xpgrad.tensors.writes import claim, frozen
 
 Group = dict[str, Any]
@@ -181,10 +181,12 @@ def claim_state(state: dict[str, Any], name: str, value: Value) -> Value:
     """An array of state, zeros at first, for a kernel to overwrite. It follows `.to()`."""
     kept = state.get(name)
     if kept is None:
-        kept = state[name] = zeros_like(Tensor(value))
-    elif (array := kept._peek()).dtype is not value.dtype or device_of(array) != device_of(value):
-        kept = state[name] = asarray(kept, dtypes.dtype_of(value), device=device_of(value))
-    return claim(kept)
+        kept = state[name] = zeros_like(wrap(value))
+    array = claim(kept)
+    if type(array) is type(value) and array.dtype is value.dtype and array.device == value.device:
+        return array
+    state[name] = asarray(kept, dtypes.dtype_of(value), device=device_of(value))
+    return claim(state[name])
 
 
 def check_not_negative(group: Group, *names: str) -> None:

@@ -9,7 +9,7 @@ from xpgrad.core.op import Op
 from xpgrad.ops import elementary, pointwise
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.indexing import identity
-from xpgrad.tensors.tensor import Tensor, apply, as_tensor, values_of
+from xpgrad.tensors.tensor import Tensor, apply, as_tensor, values_of, wrap
 from xpgrad.tensors.views import OneWay
 
 __all__ = [
@@ -85,14 +85,14 @@ __all__ = [
 
 def _unary(op: Op) -> Callable[[Any], Tensor]:
     def function(x: Any, /) -> Tensor:
-        return Tensor(op(x._read() if isinstance(x, Tensor) else values_of(x)[0]))
+        return wrap(op(x._read() if isinstance(x, Tensor) else values_of(x)[0]))
 
     return _named(function, op)
 
 
 def _binary(op: Op) -> Callable[[Any, Any], Tensor]:
     def function(x1: Any, x2: Any, /) -> Tensor:
-        return Tensor(op(*values_of(x1, x2)))
+        return wrap(op(*values_of(x1, x2)))
 
     return _named(function, op)
 
@@ -225,4 +225,4 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
         if not is_number(bound) or bound != bound:
             replaced = pointwise.logical_or(replaced, pointwise.isnan(bound))
         value = pointwise.where(replaced, bound, value)
-    return Tensor(value)
+    return wrap(value)

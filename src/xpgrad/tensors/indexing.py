@@ -17,7 +17,7 @@ from xpgrad.ops.linear import broadcast_to
 from xpgrad.ops.pointwise import cast, where
 from xpgrad.ops.searching import as_positions, nonzero
 from xpgrad.tensors.inputs import NotAnArrayError, is_array, snapshot
-from xpgrad.tensors.tensor import Tensor, convert
+from xpgrad.tensors.tensor import Tensor, convert, wrap
 from xpgrad.tensors.writes import store
 
 
@@ -40,7 +40,7 @@ def get_item(tensor: Tensor, key: Any) -> Tensor:
     value = read(tensor._peek(), *chosen.indices, path=chosen.path, copy=True)
     if chosen.moved:
         value = read(value, path=(_to_front(chosen).inverse(),))
-    return Tensor(value)
+    return wrap(value)
 
 
 def set_item(tensor: Tensor, key: Any, data: Any) -> None:

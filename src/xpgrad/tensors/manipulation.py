@@ -12,7 +12,7 @@ from xpgrad.core.shapes import as_axes, as_axis, as_shape, broadcast_shapes, bro
 from xpgrad.ops import linear
 from xpgrad.ops.cuts import Permute, Reshape, moving
 from xpgrad.tensors.inputs import is_array
-from xpgrad.tensors.tensor import Tensor, as_tensor
+from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 from xpgrad.tensors.views import OneWay
 
 __all__ = [
@@ -159,7 +159,7 @@ def concat(arrays: Any, /, axis: int | None = 0) -> Tensor:
     tensors = _to_join(arrays, "concat")
     if axis is None:
         tensors, axis = [reshape(x, -1) for x in tensors], 0
-    return Tensor(linear.concat([x._read() for x in tensors], as_axis(axis, tensors[0].ndim)))
+    return wrap(linear.concat([x._read() for x in tensors], as_axis(axis, tensors[0].ndim)))
 
 
 concatenate = concat
@@ -168,7 +168,7 @@ concatenate = concat
 def stack(arrays: Any, /, axis: int = 0) -> Tensor:
     """Join arrays of one shape along a new axis."""
     tensors = _to_join(arrays, "stack")
-    return Tensor(linear.stack([x._read() for x in tensors], as_axis(axis, tensors[0].ndim + 1)))
+    return wrap(linear.stack([x._read() for x in tensors], as_axis(axis, tensors[0].ndim + 1)))
 
 
 def unstack(x: Any, /, axis: int = 0) -> tuple[Tensor, ...]:

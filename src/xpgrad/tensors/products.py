@@ -12,7 +12,7 @@ from xpgrad.ops import linear
 from xpgrad.ops.indexing import identity
 from xpgrad.tensors.elementwise import conj
 from xpgrad.tensors.manipulation import as_tensors, moveaxis
-from xpgrad.tensors.tensor import Tensor, apply
+from xpgrad.tensors.tensor import Tensor, apply, wrap
 from xpgrad.tensors.views import OneWay
 
 __all__ = ["einsum", "matmul", "tensordot", "vecdot"]
@@ -78,4 +78,4 @@ def einsum(*operands: Any, optimize: Any = "auto") -> Tensor:
 
     if len(tensors) == 1 and contraction.only_rearranges(subscripts, tensors[0].shape):
         return tensors[0]._cut(OneWay("einsum", contract))
-    return Tensor(contract(*(x._read() for x in tensors)))
+    return wrap(contract(*(x._read() for x in tensors)))

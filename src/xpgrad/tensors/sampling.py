@@ -21,7 +21,7 @@ from xpgrad.tensors.creation import arange, asarray
 from xpgrad.tensors.inputs import is_array
 from xpgrad.tensors.manipulation import moveaxis
 from xpgrad.tensors.selection import searchsorted, take
-from xpgrad.tensors.tensor import Tensor, as_tensor
+from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 
 
 class _Stream:
@@ -56,7 +56,7 @@ def words(shape: Shape, device: Device) -> Tensor:
     value = reshape(narrow(bits, 0, slice(count)), shape)
     for trace in batches:
         value = BatchBox(value, trace)
-    return Tensor(value)
+    return wrap(value)
 
 
 def _long_words(shape: Shape, device: Device) -> Tensor:
@@ -127,7 +127,7 @@ def normal(
 
 def _everywhere(holds: Tensor) -> bool:
     """Whether this is true throughout, and under vmap for every example."""
-    return bool(Tensor(innermost(holds._read())).all())
+    return bool(wrap(innermost(holds._read())).all())
 
 
 def _require(holds: Tensor, values: Any, rule: str) -> None:

@@ -11,7 +11,7 @@ from xpgrad.ops.pointwise import cast
 from xpgrad.tensors.creation import arange, zeros_like
 from xpgrad.tensors.elementwise import where
 from xpgrad.tensors.manipulation import along, as_tensors, broadcast_to, expand_dims, flip
-from xpgrad.tensors.tensor import Tensor, as_tensor, stored
+from xpgrad.tensors.tensor import Tensor, as_tensor, stored, wrap
 
 __all__ = [
     "argmax", "argmin", "argsort", "nonzero", "repeat", "searchsorted", "sort", "take",
@@ -30,7 +30,7 @@ def _position(op: Op, x: Any, axis: int | None, keepdims: bool) -> Tensor:
     line, along_which = _with_axis(x, axis)
     if line.shape[along_which] == 0:
         raise ShapeError(f"An empty axis of shape {x.shape} has no {op.name}.")
-    found = Tensor(searching.along_axis(op, line._read(), along_which))
+    found = wrap(searching.along_axis(op, line._read(), along_which))
     if keepdims:
         return found.reshape((1,) * x.ndim) if axis is None else found
     return +found.squeeze(along_which)
@@ -53,7 +53,7 @@ def argsort(
     x, axis = _with_axis(x, axis)
     if descending:
         return x.shape[axis] - 1 - flip(argsort(flip(x, axis), axis), axis)
-    return Tensor(searching.along_axis(searching.argsort, x._read(), axis))
+    return wrap(searching.along_axis(searching.argsort, x._read(), axis))
 
 
 def sort(
@@ -72,7 +72,7 @@ def searchsorted(x1: Any, x2: Any, /, side: str = "left", sorter: Any = None) ->
     table = table if sorter is None else table[sorter]
     dtype = dtypes.promote(table, needles)
     values = (cast(x._read(), dtype) for x in (table, needles))
-    return Tensor(searching.searchsorted(*values, side=side))
+    return wrap(searching.searchsorted(*values, side=side))
 
 
 def nonzero(x: Any, /) -> tuple[Tensor, ...]:
@@ -80,7 +80,7 @@ def nonzero(x: Any, /) -> tuple[Tensor, ...]:
     x = as_tensor(x)
     if x.ndim == 0:
         raise ShapeError("nonzero needs at least one dimension.")
-    return tuple(map(Tensor, searching.nonzero(x.astype(dtypes.bool_)._read())))
+    return tuple(map(wrap, searching.nonzero(x.astype(dtypes.bool_)._read())))
 
 
 def _integers(indices: Any, x: Tensor) -> Tensor:

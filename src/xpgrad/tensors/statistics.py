@@ -15,7 +15,7 @@ from xpgrad.ops.indexing import reshape
 from xpgrad.ops.pointwise import add, cast, divide, subtract
 from xpgrad.ops.searching import along_axis
 from xpgrad.tensors.manipulation import along
-from xpgrad.tensors.tensor import Tensor, as_tensor, convert
+from xpgrad.tensors.tensor import Tensor, as_tensor, convert, wrap
 
 __all__ = [
     "all", "any", "count_nonzero", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum",
@@ -35,7 +35,7 @@ def _reduce(
         out = cast(function(cast(value, dtype), axes=axes), dtype)
     if not keepdims:
         out = reshape(out, tuple([n for i, n in enumerate(value.shape) if i not in axes]))
-    return Tensor(out)
+    return wrap(out)
 
 
 def sum(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
@@ -97,7 +97,7 @@ def var(
     def variance(value: Value, axes: tuple[int, ...]) -> Value:
         deviation = subtract(value, reductions.mean(value, axes))
         if dtypes.dtype_of(value).kind == "c":
-            parts = Tensor(deviation).real._read(), elementary.imag(deviation)
+            parts = wrap(deviation).real._read(), elementary.imag(deviation)
             squares = add(*map(elementary.square, parts))
         else:
             squares = elementary.square(deviation)
@@ -114,7 +114,7 @@ def std(
 ) -> Tensor:
     """The square root of `var`."""
     variance = var(x, axis, correction=correction, keepdims=keepdims, ddof=ddof)
-    return Tensor(elementary.sqrt(variance._read()))
+    return wrap(elementary.sqrt(variance._read()))
 
 
 def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
@@ -140,7 +140,7 @@ def _accumulate(op: Op, x: Any, axis: int | None, dtype: Any, initial: int | Non
         out = cast(along_axis(op, cast(value, dtype), axis), dtype)
     if initial is not None:
         out = linear.pad(out, [(1, 0)] + [(0, 0)] * (out.ndim - axis - 1), initial)
-    return Tensor(out)
+    return wrap(out)
 
 
 def _needs_axis(x: Any, axis: int | None) -> Tensor:

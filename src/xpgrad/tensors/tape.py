@@ -19,7 +19,7 @@ from xpgrad.core.errors import GradientError, ShapeError
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.indexing import Cell
 from xpgrad.ops.pointwise import add
-from xpgrad.tensors.tensor import Tensor, as_tensor, stored
+from xpgrad.tensors.tensor import Tensor, as_tensor, stored, wrap
 
 # The modes to go back to, as nested pairs. They are the thread's, as threads may share one object.
 _outer_modes: ContextVar[Any] = ContextVar("outer_modes", default=None)
@@ -103,14 +103,15 @@ def settled(value: Value) -> Value:
 
 def off_tape(value: Value, action: str) -> Value:
     """The raw array of a value that no running transform follows."""
-    value = settled(value)
-    if isinstance(value, Box):
-        if value.trace is not TAPE:
+    while isinstance(value, Box):
+        if value.trace is TAPE:
+            return value.value
+        if not value.trace.finished:
             raise GradientError(
                 f"{action} cannot take a value that {value.trace.name} is following. Keep it a "
                 "tensor and return it from the function; to use it as a constant, .detach() it."
             )
-        value = value.value
+        value = settled(value)
     return value
 
 
@@ -272,6 +273,6 @@ def _deliver(gradients: dict[Node, Value]) -> None:
         elif is_grad_enabled():  # the old gradient may be part of the new one's graph
             tensor._grad = stored(add(tensor._grad._read(), gradient))
         elif _is_part_of_a_buffer(tensor._grad):
-            tensor._grad += Tensor(gradient)
+            tensor._grad += wrap(gradient)
         else:
             rebind(tensor._grad, add(tensor._grad._read(), gradient))

@@ -21,10 +21,20 @@ from xpgrad.ops.indexing import Cell, identity, read
 from xpgrad.tensors.inputs import NotAnArrayError, as_array, is_array, snapshot
 from xpgrad.tensors.views import OneWay, View
 
+_new = object.__new__
+
+
+def wrap(value: Value) -> Tensor:
+    """A tensor with a cell of its own. Every op ends here, so it calls no `__init__`."""
+    tensor = _new(Tensor)
+    cell = tensor._cell = _new(Cell)
+    cell.value, cell.private, cell.version = value, False, 0
+    return tensor
+
 
 def apply(op: Callable[..., Value], *operands: Any, **params: Any) -> Tensor:
     """Run an op on tensors, numbers and anything else that converts to an array."""
-    return Tensor(op(*values_of(*operands), **params))
+    return wrap(op(*values_of(*operands), **params))
 
 
 def values_of(*operands: Any) -> list[Value]:
@@ -97,7 +107,7 @@ def as_tensor(data: Any, device: Device | None = None) -> Tensor:
 
 def stored(value: Value) -> Tensor:
     """A tensor that counts as storage, not as a computed result: `+=` never rebinds it."""
-    tensor = Tensor(value)
+    tensor = wrap(value)
     tensor._is_storage = True
     return tensor
 
@@ -106,14 +116,20 @@ def _operator(op: Callable[..., Value]) -> tuple[Any, Any, Any]:
     """The methods for `self + other`, `other + self` and `self += other`."""
 
     def forward(self: Tensor, other: Any) -> Tensor:
+        if type(other) is Tensor:
+            return wrap(op(self._read(), other._read()))
+        if type(other) in PYTHON_NUMBERS:
+            return wrap(op(self._read(), other))
         try:
-            return Tensor(op(*values_of(self, other)))
+            return wrap(op(*values_of(self, other)))
         except NotAnArrayError:
             return NotImplemented
 
     def reflected(self: Tensor, other: Any) -> Tensor:
+        if type(other) in PYTHON_NUMBERS:
+            return wrap(op(other, self._read()))
         try:
-            return Tensor(op(*values_of(other, self)))
+            return wrap(op(*values_of(other, self)))
         except NotAnArrayError:
             return NotImplemented
 
@@ -151,14 +167,13 @@ class Tensor:
     __module__ = "xpgrad"
     __array_priority__ = __pandas_priority__ = 5000
 
+    _cell: Cell
     _view: View | None = None
     _grad: Tensor | None = None
     _is_storage = False
 
-    def __init__(self, value: Value) -> None:
-        if isinstance(value, _NOT_VALUES):
-            raise TypeError(f"Make a tensor of a {type(value).__name__} with xg.tensor(data).")
-        self._cell = Cell(value)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("Make a tensor with xg.tensor(data), or borrow an array with xg.asarray.")
 
     def _peek(self) -> Value:
         """The value, for a look that keeps nothing: a later write may reuse its memory."""
@@ -177,7 +192,7 @@ class Tensor:
         """A view of this tensor."""
         if isinstance(self._cell.value, Box):
             paused = max(paused, paused_below.get())
-        view = Tensor.__new__(Tensor)
+        view = _new(Tensor)
         view._cell, view._view, view._is_storage = self._cell, View(self._view, step, paused), True
         return view
 
@@ -241,7 +256,7 @@ class Tensor:
         return apply(pointwise.negative, self)
 
     def __pos__(self) -> Tensor:
-        return Tensor(identity(self._read()))
+        return wrap(identity(self._read()))
 
     def __abs__(self) -> Tensor:
         return apply(elementary.absolute, self)
@@ -317,7 +332,7 @@ class Tensor:
         return self._alike(identity(self._read()))
 
     def _alike(self, value: Value) -> Tensor:
-        return stored(value) if self._is_storage else Tensor(value)
+        return stored(value) if self._is_storage else wrap(value)
 
     def fill(self, value: Any) -> None:
         self[...] = value
@@ -432,7 +447,7 @@ class Tensor:
         return manipulation.ravel(self)
 
     def flatten(self) -> Tensor:
-        return Tensor(self.reshape(-1)._read())
+        return wrap(self.reshape(-1)._read())
 
     def repeat(self, repeats: Any, axis: int | None = None) -> Tensor:
         """Repeat each element, as in NumPy. `xg.tile` repeats the whole."""
@@ -513,7 +528,6 @@ class Tensor:
 
 
 Tensor.float = _habit("float", ".astype(xg.float32)")  # type: ignore[attr-defined]
-_NOT_VALUES = (list, tuple, Tensor)
 
 # These modules build on the class above, and its methods call them.
 from xpgrad.tensors import (  # noqa: E402

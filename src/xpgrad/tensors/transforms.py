@@ -25,7 +25,7 @@ from xpgrad.ops.pointwise import cast
 from xpgrad.ops.scatter import duplicate
 from xpgrad.tensors.inputs import NotAnArrayError, is_array
 from xpgrad.tensors.tape import settled
-from xpgrad.tensors.tensor import Tensor, as_tensor, stored
+from xpgrad.tensors.tensor import Tensor, as_tensor, stored, wrap
 
 __all__ = ["grad", "jvp", "stop_gradient", "value_and_grad", "vjp", "vmap"]
 
@@ -102,7 +102,7 @@ class _Call:
         value = settled(value)
         if isinstance(value, Box):
             value = identity(value)
-        return Tensor(value) if self.wants_tensors or isinstance(value, Box) else duplicate(value)
+        return wrap(value) if self.wants_tensors or isinstance(value, Box) else duplicate(value)
 
     def results(self, values: Any) -> Any:
         return tree_map(self.result, values)
@@ -114,7 +114,7 @@ class _Call:
 def _argument(leaf: Any, box: Box) -> Tensor:
     """The function's own tensor for an input. Like a number, a scalar is rebound by `+=`."""
     is_storage = leaf._is_storage if isinstance(leaf, Tensor) else is_array(leaf)
-    return stored(box) if is_storage else Tensor(box)
+    return stored(box) if is_storage else wrap(box)
 
 
 def _record(
@@ -263,7 +263,7 @@ def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
             value = call.value(leaf)
             value = moveaxis(value, as_axis(axis, value.ndim), 0)
             sizes.append(value.shape[0])
-            return Tensor(BatchBox(value, trace))
+            return wrap(BatchBox(value, trace))
 
         def result(axis: int | None, value: Value) -> Any:
             if axis is None:

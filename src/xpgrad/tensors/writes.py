@@ -14,7 +14,7 @@ from xpgrad.ops.cuts import Path
 from xpgrad.ops.indexing import Cell, identity
 from xpgrad.ops.pointwise import cast
 from xpgrad.ops.scatter import duplicate
-from xpgrad.tensors.tape import off_tape, settled
+from xpgrad.tensors.tape import node_of, off_tape, settled
 from xpgrad.tensors.tensor import Tensor, stored
 from xpgrad.tensors.views import keep_retaining
 
@@ -118,16 +118,17 @@ def _store_unrecorded(
 def overwrite(tensor: Tensor, array: Value, private: bool = False) -> None:
     """Swap in a raw array of the same form, unrecorded: what an optimizer does to a parameter."""
     cell = tensor._cell
-    old = settled(cell.value)
     if tensor._view is not None or type(cell) is FrozenCell:
         store(tensor.data, array)
-    elif TAPE.owns(old):
-        cell.replace(ReverseBox(array, TAPE, old.node), private)
-    else:
-        cell.replace(array, private)
+        return
+    if isinstance(cell.value, Box) and (node := node_of(tensor)) is not None:
+        array = ReverseBox(array, TAPE, node)
+    cell.replace(array, private)
 
 
 def claim(tensor: Tensor) -> Value:
     """A raw array with the tensor's value that a kernel may change. `overwrite` hands it back."""
-    array = off_tape(tensor._peek(), "An optimizer")
-    return array if tensor._cell.private and tensor._view is None else duplicate(array)
+    cell = tensor._cell
+    if cell.private and tensor._view is None and not isinstance(cell.value, Box):
+        return cell.value
+    return duplicate(off_tape(tensor._peek(), "An optimizer"))

@@ -13,7 +13,7 @@ import numpy as np
 from numpy import ndarray
 
 from xpgrad.adapters.numpy.buffers import empty
-from xpgrad.adapters.numpy.elementwise import as_rows, copy_into, dense
+from xpgrad.adapters.numpy.elementwise import as_rows, dense
 from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call
 from xpgrad.adapters.numpy.rows import channels_first, channels_last, column_sums
 from xpgrad.core.boxes import Shape
@@ -26,13 +26,9 @@ def _padded(images: ndarray, padding: Sequence[tuple[int, int]]) -> ndarray:
     """Channels-last images, dense and with borders of zeros."""
     if not any(map(any, padding)):
         return dense(images)
-    sides = list(zip(images.shape[1:-1], padding, strict=True))
-    out = inside = empty((len(images), *(n + sum(pad) for n, pad in sides), images.shape[-1]))
-    for axis, (length, (before, _)) in enumerate(sides, 1):
-        leading = (slice(None),) * axis
-        inside[(*leading, slice(before))] = inside[(*leading, slice(before + length, None))] = 0
-        inside = inside[(*leading, slice(before, before + length))]
-    copy_into(inside, images)
+    (count, height, width, channels), (down, across) = images.shape, padding
+    out = empty((count, height + sum(down), width + sum(across), channels))
+    call("pad_images", out, images, down[0], across[0])
     return out
 
 
@@ -80,7 +76,7 @@ def _filters(weight: ndarray, groups: int, last: int) -> ndarray:
 
 
 def convolution(x: Any, weight: Any, bias: Any, *, window: Window, groups: int) -> Any:
-    if not accepts(x, weight, bias) or x.ndim > 5:
+    if not accepts(x, weight, bias) or x.ndim != 4:
         return NotImplemented
     out = empty((len(x), *window.positions(x.shape[2:]), len(weight)))
     patches, filters = _input_windows(x, window, groups), _filters(weight, groups, 1)

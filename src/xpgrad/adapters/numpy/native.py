@@ -57,7 +57,7 @@ def accepts(*arrays: Any) -> bool:
     for array in arrays:
         if array is not None and not (
             type(array) is np.ndarray
-            and array.dtype == FLOAT32
+            and (array.dtype is FLOAT32 or array.dtype == FLOAT32)
             and array.size
             and array.ndim <= MOST_DIMS
         ):

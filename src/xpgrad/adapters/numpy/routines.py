@@ -14,22 +14,24 @@ SHORT = 2048
 
 def chain(a: Any, b: Any) -> Any:
     """Multiply, and repair only on finding a NaN: masking first would cost many times more."""
-    return repaired(np.multiply(a, b), a, b)
-
-
-def repaired(product: Any, a: Any, b: Any) -> Any:
+    product = np.multiply(a, b)
     if product.size <= SHORT and product.dtype.char in "fd":
         flat = product if product.ndim == 1 else product.ravel("K")
         has_nan = math.isnan(flat.dot(flat))  # the quickest look that NumPy has at a small array
     else:
         has_nan = np.isnan(product).any()
-    if not has_nan:
-        return product
-    return np.where((a == 0) | (b == 0), product.dtype.type(0), product)
+    return np.where((a == 0) | (b == 0), product.dtype.type(0), product) if has_nan else product
 
 
 def total(x: Any, *, axes: tuple[int, ...]) -> Any:
-    return np.add.reduce(x, axes, keepdims=True)
+    return NotImplemented if x.itemsize == 2 else np.add.reduce(x, axes, keepdims=True)
+
+
+def broadcast(x: Any, *, shape: tuple[int, ...]) -> Any:
+    """Every sum's gradient starts as one number, for which `np.broadcast_to` takes long."""
+    if x.size != 1 or not x.flags.c_contiguous or x.dtype.char not in "fd":
+        return NotImplemented
+    return np.ndarray(shape, x.dtype, x, 0, (0,) * len(shape))
 
 
 def gather(x: Any, *indices: Any) -> Any:
@@ -37,6 +39,8 @@ def gather(x: Any, *indices: Any) -> Any:
 
 
 def scatter_in_place(x: Any, update: Any, *indices: Any, add: bool) -> Any:
+    if add and x.itemsize == 2:  # the portable kernel sums half precision in float32
+        return NotImplemented
     if add:
         np.add.at(x, indices, update)
     else:
@@ -66,6 +70,7 @@ KERNELS: dict[Op | str, Callable[..., Any]] = {
 }
 KERNELS |= {
     linear.total: total,
+    linear.broadcast: broadcast,
     scatter.gather: gather,
     searching.check_range: check_range,
 }

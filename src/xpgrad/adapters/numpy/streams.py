@@ -16,27 +16,27 @@ from xpgrad.ops import bits, scatter, updates
 MANY_UPDATES = 1024
 
 
-def _update(name: str, parameter: Any, gradient: Any, state: list[Any], settings: Any) -> Any:
-    if not accepts(parameter, gradient, *state):
+def _update(name: str, arrays: tuple[Any, ...], settings: tuple[Any, ...]) -> Any:
+    """`arrays` has the parameter, its gradient, and then the state, of which some may be None."""
+    if not accepts(*arrays):
         return NotImplemented
-    arrays = [ABSENT if x is None else dense(x) for x in (parameter, gradient, *state)]
-    if any(x is not ABSENT and x.shape != parameter.shape for x in arrays):
-        return NotImplemented
-    out = empty(parameter.shape)
-    call(name, out, *arrays, *settings)
-    return out, *[None if x is ABSENT else x for x in arrays[2:]]
+    shape, operands, state = arrays[0].shape, [], []
+    for x in arrays:
+        if x is not None and x.shape != shape:
+            return NotImplemented
+        state.append(x if x is None or x.flags.c_contiguous else dense(x))
+        operands.append(ABSENT if x is None else state[-1])
+    out = empty(shape)
+    call(name, out, *operands, *settings)
+    return out, *state[2:]
 
 
-def sgd_update(
-    parameter: Any, gradient: Any, velocity: Any, *settings: float, nesterov: bool
-) -> Any:
-    return _update("sgd_update", parameter, gradient, [velocity], (*settings, nesterov))
+def sgd_update(*args: Any, nesterov: bool) -> Any:
+    return _update("sgd_update", args[:3], (*args[3:], nesterov))
 
 
-def adam_update(
-    parameter: Any, gradient: Any, mean: Any, square: Any, peak: Any, *settings: float
-) -> Any:
-    return _update("adam_update", parameter, gradient, [mean, square, peak], settings)
+def adam_update(*args: Any) -> Any:
+    return _update("adam_update", args[:5], args[5:])
 
 
 def scatter_rows(x: Any, update: Any, *indices: Any, add: bool) -> Any:

@@ -12,7 +12,7 @@ from xpgrad.ops.indexing import reshape
 from xpgrad.ops.pointwise import cast, greater_equal, multiply
 from xpgrad.ops.searching import along_axis
 from xpgrad.tensors.sampling import words
-from xpgrad.tensors.tensor import Tensor, apply, as_tensor
+from xpgrad.tensors.tensor import Tensor, apply, as_tensor, wrap
 
 
 def _written(input: Any, result: Tensor, inplace: bool) -> Tensor:
@@ -34,14 +34,14 @@ def tanh(input: Any) -> Tensor:
 
 def sigmoid(input: Any) -> Tensor:
     """1 / (1 + exp(-x))."""
-    return Tensor(elementary.sigmoid(floating(input, allow_complex=True)))
+    return wrap(elementary.sigmoid(floating(input, allow_complex=True)))
 
 
 def gelu(input: Any, approximate: str = "none") -> Tensor:
     """x times the normal distribution function at x, or its approximation by "tanh"."""
     if approximate not in ("none", "tanh"):
         raise ValueError(f'approximate must be "none" or "tanh", not {approximate!r}.')
-    return Tensor(activations.gelu(floating(input), approximate=approximate == "tanh"))
+    return wrap(activations.gelu(floating(input), approximate=approximate == "tanh"))
 
 
 def _over(op: Op, input: Any, dim: int, dtype: Any) -> Tensor:
@@ -51,7 +51,7 @@ def _over(op: Op, input: Any, dim: int, dtype: Any) -> Tensor:
         x = reshape(op(reshape(x, (1,))), ())
     elif x.shape[axis]:
         x = along_axis(op, x, axis)
-    return Tensor(x if half is None else cast(x, half))
+    return wrap(x if half is None else cast(x, half))
 
 
 def softmax(input: Any, dim: int, *, dtype: Any = None) -> Tensor:
@@ -81,4 +81,4 @@ def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = F
     check_probability(p)
     if not training or p == 0:
         return as_tensor(input)
-    return _written(input, Tensor(drop(floating(input, allow_complex=True), p)), inplace)
+    return _written(input, wrap(drop(floating(input, allow_complex=True), p)), inplace)

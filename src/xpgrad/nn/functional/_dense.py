@@ -17,7 +17,7 @@ from xpgrad.ops.linear import matmul
 from xpgrad.ops.pointwise import cast, divide, not_equal, scale_gradient, stop_gradient, where
 from xpgrad.ops.searching import check_range
 from xpgrad.tensors import elementwise as fn
-from xpgrad.tensors.tensor import Tensor, as_tensor
+from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
@@ -28,7 +28,7 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
         raise ShapeError(f"linear needs a weight of shape (outputs, inputs), not {w.shape}.")
     if x.shape[-1:] != w.shape[1:]:
         raise _wrong_features(tuple(x.shape), *w.shape)
-    return Tensor(dense.affine(x, w, shaped(bias, w, (w.shape[0],), "The bias of linear")))
+    return wrap(dense.affine(x, w, shaped(bias, w, (w.shape[0],), "The bias of linear")))
 
 
 def _wrong_features(shape: Shape, outputs: int, inputs: int) -> ShapeError:
@@ -67,7 +67,7 @@ def embedding(
     if padding_idx is not None:
         padding_idx = padding_row(padding_idx, weight.shape[0])
     if max_norm is not None:
-        _limit_norms(weight.data, Tensor(indices), float(max_norm), float(norm_type))
+        _limit_norms(weight.data, wrap(indices), float(max_norm), float(norm_type))
     rows = read(weight._peek(), indices, path=())
     column = (*indices.shape, 1)
     if padding_idx is not None:
@@ -78,7 +78,7 @@ def embedding(
         counts.write(1, (), [indices], add=True)
         shares = divide(1, cast(read(counts.value, indices, path=()), weight.dtype))
         rows = scale_gradient(rows, reshape(shares, column))
-    return Tensor(rows)
+    return wrap(rows)
 
 
 def _limit_norms(table: Tensor, indices: Tensor, limit: float, order: float) -> None:
@@ -117,13 +117,13 @@ def scaled_dot_product_attention(
         out = matmul(drop(weights, dropout_p), v)
     else:
         out = dense.attention(q, k, v, mask, scale=scale, causal=bool(is_causal))
-    return Tensor(out if half is None else cast(out, half))
+    return wrap(out if half is None else cast(out, half))
 
 
 def _share_heads(x: Value, q: Value) -> Value:
     if min(x.ndim, q.ndim) < 3 or q.shape[-3] % x.shape[-3]:
         raise ShapeError(f"The heads of shape {x.shape} do not divide the query's, in {q.shape}.")
-    return Tensor(x).repeat(q.shape[-3] // x.shape[-3], -3)._read()
+    return wrap(x).repeat(q.shape[-3] // x.shape[-3], -3)._read()
 
 
 def _scores_shape(q: Shape, k: Shape, v: Shape) -> Shape:

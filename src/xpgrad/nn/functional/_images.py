@@ -16,7 +16,7 @@ from xpgrad.ops.reductions import mean
 from xpgrad.ops.windows import Window
 from xpgrad.tensors import elementwise as fn
 from xpgrad.tensors.creation import arange
-from xpgrad.tensors.tensor import Tensor
+from xpgrad.tensors.tensor import Tensor, wrap
 
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
@@ -51,7 +51,7 @@ def _as_batch(x: Value, name: str) -> Value:
 
 
 def _batched_like(out: Value, x: Value) -> Tensor:
-    return Tensor(out if x.ndim == 4 else reshape(out, out.shape[1:]))
+    return wrap(out if x.ndim == 4 else reshape(out, out.shape[1:]))
 
 
 def _check_fit(x: Value, window: Window, name: str) -> None:
@@ -100,7 +100,7 @@ def convolve(
     window = make_window(w.shape[2:], stride, padding, dilation)
     _check_fit(images, window, "conv2d")
     if padding_mode != "zeros":
-        images = _extend(Tensor(images), window, padding_mode)._read()
+        images = _extend(wrap(images), window, padding_mode)._read()
         window = window._replace(padding=((0, 0), (0, 0)))
     b = shaped(bias, w, (w.shape[0],), "The bias of conv2d")
     return _batched_like(windows.convolution(images, w, b, window=window, groups=groups), x)

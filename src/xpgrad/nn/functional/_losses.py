@@ -10,10 +10,11 @@ from xpgrad.core.errors import ShapeError
 from xpgrad.nn.functional._operands import beside, floating, like, positions, shaped, widened
 from xpgrad.ops.activations import class_loss, log_softmax
 from xpgrad.ops.indexing import moveaxis, reshape
-from xpgrad.ops.pointwise import chain
+from xpgrad.ops.linear import total
+from xpgrad.ops.pointwise import cast, chain, divide
 from xpgrad.ops.searching import check_range
 from xpgrad.tensors import elementwise as fn
-from xpgrad.tensors.tensor import Tensor, apply
+from xpgrad.tensors.tensor import Tensor, apply, wrap
 
 
 def check_reduction(reduction: str, size_average: Any, reduce: Any) -> None:
@@ -23,15 +24,21 @@ def check_reduction(reduction: str, size_average: Any, reduce: Any) -> None:
         raise ValueError(f'reduction must be "mean", "sum" or "none", not {reduction!r}.')
 
 
+def _mean(losses: Tensor, weights: Tensor | None) -> Tensor:
+    if weights is None:
+        return losses.mean()
+    terms = losses._read()
+    axes, shares = tuple(range(terms.ndim)), cast(weights._read(), dtype_of(terms))
+    count = total(reshape(shares, terms.shape), axes=axes)
+    return wrap(reshape(divide(total(terms, axes=axes), count), ()))
+
+
 def _reduced(losses: Tensor, reduction: str, weights: Tensor | None, half: DType | None) -> Tensor:
     if reduction == "sum":
         losses = losses.sum()
     elif reduction == "mean":
         with dtypes.quietly():  # the mean of nothing is NaN
-            if weights is None:
-                losses = losses.mean()
-            else:
-                losses = losses.sum() / weights.sum(dtype=losses.dtype)
+            losses = _mean(losses, weights)
     return losses if half is None else losses.astype(half)
 
 
@@ -52,10 +59,10 @@ def mse_loss(
             f"mse_loss got input of shape {tuple(x.shape)} and a target of shape {tuple(y.shape)}. "
             "Reshape one to match, or use xg.broadcast_to if broadcasting is meant."
         )
-    losses = fn.square(Tensor(x) - Tensor(y))
+    losses = fn.square(wrap(x) - wrap(y))
     if weight is None:
         return _reduced(losses, reduction, None, half)
-    weights = Tensor(shaped(weight, x, tuple(x.shape), "The weight of mse_loss"))
+    weights = wrap(shaped(weight, x, tuple(x.shape), "The weight of mse_loss"))
     return _reduced(losses * weights, reduction, weights, half)
 
 
@@ -86,18 +93,18 @@ def cross_entropy(
         raise ShapeError(f"cross_entropy finds no classes in logits of shape {logits.shape}.")
     classes, shape = logits.shape[axis], (*logits.shape[:axis], *logits.shape[axis + 1 :])
     weight = shaped(weight, logits, (classes,), "The weight of cross_entropy")
-    weights = None if weight is None else Tensor(weight)
+    weights = None if weight is None else wrap(weight)
 
     def as_rows(x: Value) -> Value:
         return reshape(moveaxis(x, axis, -1), (math.prod(shape), classes))
 
     counted, smoothing = None, float(label_smoothing)
     if target.shape == logits.shape and dtypes.is_floating(dtype_of(target)):
-        chances = Tensor(as_rows(like(Tensor(target), logits)))
+        chances = wrap(as_rows(like(wrap(target), logits)))
         chances = (1 - smoothing) * chances + smoothing / classes
         losses = _expected_surprise(as_rows(logits), chances, weights)
     elif tuple(target.shape) == shape:
-        labels = reshape(positions(Tensor(target), logits, "Class labels"), (math.prod(shape),))
+        labels = reshape(positions(wrap(target), logits, "Class labels"), (math.prod(shape),))
         losses, counted = _label_losses(
             as_rows(logits), labels, weights, int(ignore_index), smoothing
         )
@@ -107,14 +114,14 @@ def cross_entropy(
             f"cross_entropy needs labels of shape {shape} or floating-point chances of the logits' "
             f"shape, but got {dtype_of(target)} of shape {tuple(target.shape)}."
         )
-    return _reduced(Tensor(reshape(losses._read(), shape)), reduction, counted, half)
+    return _reduced(wrap(reshape(losses._read(), shape)), reduction, counted, half)
 
 
 def _expected_surprise(logits: Value, chances: Any, weights: Tensor | None) -> Tensor:
     """-sum(weight * chance * log p). A class with no chance counts for nothing, even if p is 0."""
     chances = chances if weights is None else chances * weights
     with dtypes.quietly():
-        return -apply(chain, Tensor(log_softmax(logits)), chances).sum(-1)
+        return -apply(chain, wrap(log_softmax(logits)), chances).sum(-1)
 
 
 def _label_losses(
@@ -123,10 +130,10 @@ def _label_losses(
     """Each row's loss, and how much the row counts in a mean."""
     classes = logits.shape[1]
     labels = check_range(labels, size=classes, what="The label", ignored=ignored)
-    losses = Tensor(class_loss(logits, labels, ignored=ignored))
-    counted = kept = Tensor(labels) != ignored
+    losses = wrap(class_loss(logits, labels, ignored=ignored))
+    counted = kept = wrap(labels) != ignored
     if weights is not None:
-        counted = fn.where(kept, weights[fn.where(kept, Tensor(labels), 0)], 0)
+        counted = fn.where(kept, weights[fn.where(kept, wrap(labels), 0)], 0)
         losses = losses * counted
     if smoothing:
         uniform = fn.where(kept, _expected_surprise(logits, 1 / classes, weights), 0)

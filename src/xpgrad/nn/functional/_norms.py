@@ -13,7 +13,7 @@ from xpgrad.ops import norms
 from xpgrad.ops.indexing import reshape
 from xpgrad.ops.linear import stack
 from xpgrad.ops.pointwise import cast, stop_gradient
-from xpgrad.tensors.tensor import Tensor
+from xpgrad.tensors.tensor import Tensor, wrap
 
 
 def _input(input: Any, eps: float, *parameters: Any) -> tuple[Value, DType | None]:
@@ -39,7 +39,7 @@ def layer_norm(
         w, b = (None if p is None else reshape(p, (math.prod(tail),)) for p in (w, b))
         rows = reshape(x, (*x.shape[: -len(tail)], math.prod(tail)))
         out = reshape(norms.layer_norm(rows, w, b, eps=float(eps)), x.shape)
-    return Tensor(out if half is None else cast(out, half))
+    return wrap(out if half is None else cast(out, half))
 
 
 def batch_norm(
@@ -79,7 +79,7 @@ def batch_norm(
     else:
         moments = stack([centre, variance], 0)
     out = norms.batch_norm(x, moments, w, b, eps=float(eps), from_batch=bool(training))
-    return Tensor(out if half is None else cast(out, half))
+    return wrap(out if half is None else cast(out, half))
 
 
 def _track(centre: Any, variance: Any, moments: Value, count: int, momentum: float) -> None:
@@ -90,6 +90,6 @@ def _track(centre: Any, variance: Any, moments: Value, count: int, momentum: flo
             "Under vmap, each example would give batch norm other running statistics. "
             "Call model.eval(), or build it with track_running_stats=False."
         )
-    new = Tensor(moments)
+    new = wrap(moments)
     centre[...] = (1 - momentum) * centre + momentum * new[0]
     variance[...] = (1 - momentum) * variance + (momentum * count / (count - 1)) * new[1]

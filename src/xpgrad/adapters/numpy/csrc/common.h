@@ -57,6 +57,8 @@ static inline Axis axis_of(const Array *array, int first, int count) {
     return axis.ndim ? axis : line(1, 1);
 }
 
+INLINE int is_dense(const Axis *axis) { return axis->ndim == 1 && axis->step[0] == 1; }
+
 INLINE idx offset_at(const Axis *axis, idx position) {
     idx offset = 0;
     for (int d = axis->ndim - 1; d > 0; d--) {

@@ -118,8 +118,6 @@ static void list_offsets(idx *offsets, const Axis *axis, idx start, idx count) {
     }
 }
 
-INLINE int is_dense(const Axis *axis) { return axis->ndim == 1 && axis->step[0] == 1; }
-
 /* Copy b[depth, columns] into panels, each of `depth` short rows that end in zeros. */
 static void pack_right(float *packed, const Matrix *b, idx first_row, idx depth, idx first_column,
                        idx columns) {
