@@ -143,6 +143,11 @@ def convolutions(rng):
         shapes = [(2, groups * inputs, *image), (groups * outputs, inputs, *chosen.size)]
         bias = (groups * outputs,) if rng.random() < 0.5 else None
         yield Case(windows.convolution, [*shapes, bias], {"window": chosen, "groups": groups})
+    for channels, image in [(3, (5, 6)), (37, (24, 25))]:
+        for stride in [(1, 1), (2, 3)]:
+            shapes = [(4, channels, *image), (channels, 1, 3, 2), (channels,)]
+            chosen = window((3, 2), stride, ((1, 1), (0, 1)))
+            yield Case(windows.convolution, shapes, {"window": chosen, "groups": channels})
     same = window((3, 3), padding=((1, 1), (1, 1)))
     for x, w in [((9, 5, 19, 18), (70, 5, 3, 3)), ((2, 67, 6, 5), (35, 67, 3, 3))]:
         yield Case(windows.convolution, [x, w, None], {"window": same, "groups": 1})
@@ -194,8 +199,12 @@ def evaluation_batch_norm(x, moments, weight, bias):
 def all_cases():
     rng = np.random.default_rng(0)
     for shape in [(), (0, 3), (1,), (37,), (3, 5, 7), (2, 3, 9001)]:
-        for op in (elementary.tanh, elementary.sigmoid, activations.relu):
+        for op in (elementary.tanh, elementary.sigmoid, elementary.square, activations.relu):
             yield Case(op, [shape])
+        yield Case(pointwise.negative, [shape])
+        yield from (Case(elementary.power, [shape, exponent]) for exponent in (2, 3))
+        condition = np.asarray(rng.random(shape[1:]) < 0.5)
+        yield from (Case(pointwise.where, [condition, shape, other]) for other in (shape, -1.5))
         for approximate in (False, True):
             yield Case(activations.gelu, [shape], {"approximate": approximate})
         yield Case(

@@ -175,3 +175,14 @@ def test_training_steps_map_no_fresh_memory(monkeypatch):
         F.mse_loss(model(x), x).backward()
         optimizer.step()
     assert fresh and max(fresh) < 4
+
+
+def test_a_library_that_is_met_for_the_first_time_converts_and_is_copied():
+    script = """
+import torch, xpgrad as xg
+source = torch.ones(2)
+wide, moved = xg.tensor(source, "float64"), xg.tensor(source, device="cpu")
+source += 1
+print(wide.dtype, wide.tolist(), moved.tolist())
+"""
+    assert finish(start(script))[0] == "float64 [1.0, 1.0] [1.0, 1.0]"

@@ -106,3 +106,10 @@ def test_half_precision_keeps_its_dtype_and_sums_accurately(dtype):
     assert x.cumsum()[-1].item() == 4096
     columns = xg.ones((4096, 2), dtype).array
     assert xg.sum(columns, 0).tolist() == [4096, 4096]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_precision_gradients_of_repeated_reads_do_not_stall(dtype):
+    table = xg.zeros((2, 3), dtype, requires_grad=True)
+    table[np.zeros(4096, int)].sum().backward()
+    assert table.grad.tolist() == [[4096] * 3, [0] * 3]

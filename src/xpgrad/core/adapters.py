@@ -42,8 +42,8 @@ class Adapter:
         return f"{self.name}:{handle}"
 
     def to_host(self, array: Any) -> Any:
-        """The array's contents as a NumPy array."""
-        return adapter_named("numpy").xp.from_dlpack(array, device="cpu")
+        """The array's contents, in a NumPy array of their own."""
+        return adapter_named("numpy").xp.from_dlpack(array, device="cpu").copy()
 
     def from_host(self, array: Any, handle: Any) -> Any:
         return self.xp.asarray(array.copy(), device=handle)

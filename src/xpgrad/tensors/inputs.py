@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from array_api_compat import is_array_api_obj
 
-from xpgrad.core.adapters import OWNERS
+from xpgrad.core.adapters import OWNERS, owner_of
 from xpgrad.core.dtypes import DType, is_numeric
 from xpgrad.core.errors import ShapeError
 from xpgrad.ops.scatter import duplicate
@@ -30,6 +30,7 @@ def is_array(data: Any) -> bool:
 def as_array(data: Any, dtype: DType | None = None) -> Any:
     """The array itself, or else a NumPy array. `dtype` guides the reading of Python numbers."""
     if not isinstance(data, np.ndarray) and is_array(data):
+        owner_of(data)  # which loads its adapter, and with it the names of its dtypes
         return data
     if isinstance(data, np.ndarray) and hasattr(data, "mask"):
         raise TypeError("A masked array would lose its mask: pass array.filled(value) instead.")

@@ -8,6 +8,7 @@ import re
 import shlex
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import platformdirs
@@ -49,6 +50,7 @@ def _command() -> list[str]:
         *shlex.split(os.environ.get("CC") or "cc"),
         *("-std=gnu11", "-O3", "-fPIC", "-pthread", "-fvisibility=hidden"),
         *("-ffp-contract=fast", "-fno-math-errno", *tuning),  # NaN and infinity keep their meaning
+        "-fno-tree-slp-vectorize",  # packing pointers into vectors halves the speed of short rows
         f"-DOBJECT_HEADER={object.__basicsize__}",
         *shlex.split(os.environ.get("XPGRAD_CFLAGS", "")),
     ]
@@ -82,7 +84,11 @@ def _compile(command: list[str], folder: Path, key: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as workshop:  # others see the whole file or none
         built = Path(workshop, "kernels.so")
-        _run([*command, "-shared", *map(str, sorted(SOURCES.glob("*.c"))), "-lm", "-o", str(built)])
+        objects = {path: f"{workshop}/{path.stem}.o" for path in sorted(SOURCES.glob("*.c"))}
+        steps = ([*command, "-c", str(source), "-o", made] for source, made in objects.items())
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            list(threads.map(_run, steps))
+        _run([*command, "-shared", *objects.values(), "-lm", "-o", str(built)])
         return built.replace(_path_for(built.read_bytes(), folder, key))
 
 
@@ -90,7 +96,7 @@ def _declare(library: ctypes.CDLL, source: str) -> None:
     """Take each kernel's argument types from its C definition, so that the two cannot drift."""
     signatures = re.findall(r"^KERNEL (\w+)\(([^)]*)\)", source, re.MULTILINE)
     maps = re.findall(r"^MAP\((\w+),", source, re.MULTILINE)
-    signatures += [(f"map_{name}", "const Array *out, " * 3) for name in maps]
+    signatures += [(f"map_{name}", "const Array *array, " * 4) for name in maps]
     any_type = "|".join(map(re.escape, ARGUMENT_TYPES))
     for name, arguments in signatures:
         kernel = getattr(library, name)

@@ -17,30 +17,30 @@ from xpgrad.ops import activations, creation, elementary, pointwise, scatter
 LARGE = 1 << 15  # below this many elements, NumPy's single pass is as quick as threads
 
 
-def mapped(name: str, a: Any, b: Any = None) -> Any:
+def mapped(name: str, *operands: Any) -> Any:
     """Run the C function `map_<name>`. The result is laid out like an operand of its shape."""
-    b = a if b is None else b
-    if not accepts(*[x for x in (a, b) if type(x) not in (int, float)]):
+    if not accepts(*[x for x in operands if type(x) not in (int, float)]):
         return NotImplemented
-    a, b = np.asarray(a, FLOAT32), np.asarray(b, FLOAT32)
-    shape = a.shape if a.shape == b.shape else np.broadcast_shapes(a.shape, b.shape)
-    model = a if a.shape == shape and 0 not in a.strides else b
-    if model.flags.c_contiguous or model.shape != shape or 0 in model.strides:
-        out = empty(shape)
+    arrays = [np.asarray(x, FLOAT32) for x in operands]
+    shapes = {x.shape for x in arrays}
+    shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+    for model in arrays:
+        if model.shape == shape and 0 not in model.strides:
+            out = empty(shape) if model.flags.c_contiguous else empty_in_order(shape, model.strides)
+            break
     else:
-        out = empty_in_order(shape, model.strides)
-    call(f"map_{name}", out, a, b)
-    return out
+        out = empty(shape)
+    return map_into(out, name, *arrays)
 
 
-def copy_into(out: ndarray, x: Any) -> ndarray:
-    call("map_copy", out, x, x)
+def map_into(out: ndarray, name: str, *operands: ndarray) -> ndarray:
+    call(f"map_{name}", out, *operands, *operands[:1] * (3 - len(operands)))
     return out
 
 
 def dense(x: ndarray) -> ndarray:
     """A float32 array in C order: itself, or a copy."""
-    return x if x.flags.c_contiguous else copy_into(empty(x.shape), x)
+    return x if x.flags.c_contiguous else map_into(empty(x.shape), "copy", x)
 
 
 def as_rows(x: ndarray) -> ndarray:
@@ -64,6 +64,25 @@ def _unary(name: str, otherwise: Callable[..., Any]) -> Callable[..., Any]:
         return otherwise(x) if out is NotImplemented else out
 
     return kernel
+
+
+def where(condition: Any, a: Any, b: Any) -> Any:
+    """NumPy branches on each element, and mispredicts."""
+    branches = [x for x in (a, b) if type(x) not in (int, float)]
+    if (
+        not branches
+        or max(np.size(condition), *map(np.size, branches)) < LARGE
+        or not accepts(*branches)
+    ):
+        return NotImplemented
+    return mapped("where", a, b, np.asarray(np.asarray(condition, bool), FLOAT32))
+
+
+def power(a: Any, b: Any) -> Any:
+    """NumPy's general power is very slow for negative bases."""
+    if type(b) in (int, float) and b in (2, 3) and a.size >= LARGE and accepts(a):
+        return mapped("square" if b == 2 else "cube", a)
+    return np.power(a, b)
 
 
 def gelu(x: Any, *, approximate: bool) -> Any:
@@ -91,7 +110,7 @@ def masked_scale_backward(g: Any, x: Any, keep: Any, *, scale: float, needs: Any
 def full(*, shape: tuple[int, ...], fill: Any, dtype: Any, device: Any) -> Any:
     if dtype != FLOAT32 or len(shape) > 8 or math.prod(shape) < LARGE or not accepts():
         return NotImplemented
-    return copy_into(empty(shape), np.asarray(fill, FLOAT32))
+    return map_into(empty(shape), "copy", np.asarray(fill, FLOAT32))
 
 
 def assign(x: Any, update: Any, *, key: tuple[Any, ...], add: bool) -> Any:
@@ -102,7 +121,7 @@ def assign(x: Any, update: Any, *, key: tuple[Any, ...], add: bool) -> Any:
         and part.shape == update.shape
         and not np.may_share_memory(part, update)
     ):
-        call("map_add" if add else "map_copy", part, update, part if add else update)
+        map_into(part, *(("add", update, part) if add else ("copy", update)))
         return x
     return routines.assign(x, update, key=key, add=add)
 
@@ -113,6 +132,10 @@ KERNELS: dict[Op | str, Callable[..., Any]] = {
     pointwise.multiply: _binary("multiply", np.multiply),
     pointwise.divide: _binary("divide", np.divide),
     pointwise.chain: _binary("chain", routines.chain),
+    pointwise.negative: _unary("negative", np.negative),
+    pointwise.where: where,
+    elementary.power: power,
+    elementary.square: _unary("square", np.square),
     elementary.tanh: _unary("tanh", np.tanh),
     elementary.tanh_backward: partial(mapped, "tanh_backward"),
     elementary.sigmoid: partial(mapped, "sigmoid"),

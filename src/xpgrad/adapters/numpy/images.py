@@ -13,7 +13,7 @@ import numpy as np
 from numpy import ndarray
 
 from xpgrad.adapters.numpy.buffers import empty
-from xpgrad.adapters.numpy.elementwise import as_rows, dense
+from xpgrad.adapters.numpy.elementwise import as_rows, dense, map_into
 from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call
 from xpgrad.adapters.numpy.rows import channels_first, channels_last, column_sums
 from xpgrad.core.boxes import Shape
@@ -28,7 +28,8 @@ def _padded(images: ndarray, padding: Sequence[tuple[int, int]]) -> ndarray:
         return dense(images)
     (count, height, width, channels), (down, across) = images.shape, padding
     out = empty((count, height + sum(down), width + sum(across), channels))
-    call("pad_images", out, images, down[0], across[0])
+    call("clear_borders", out, *down, *across)
+    map_into(out[:, down[0] : down[0] + height, across[0] : across[0] + width], "copy", images)
     return out
 
 
@@ -69,10 +70,18 @@ def _input_windows(x: ndarray, window: Window, groups: int) -> ndarray:
     return _windows(_padded(channels_last(x), window.padding), [Walk(0, *a) for a in axes], groups)
 
 
+def _empty_filters(shape: Shape) -> ndarray:
+    """Room for (groups, *taps, rows, columns). Depthwise filters keep their groups side by side."""
+    if shape[-2:] != (1, 1):
+        return empty(shape)
+    return _by_group(empty((*shape[1:-1], shape[0])), shape[0])
+
+
 def _filters(weight: ndarray, groups: int, last: int) -> ndarray:
-    """Dense (groups, *taps, inputs, outputs) if `last` is 1, or with those two swapped if 2."""
+    """(groups, *taps, inputs, outputs) if `last` is 1, or with those two swapped if it is 2."""
     split = weight.reshape(groups, -1, *weight.shape[1:])
-    return dense(split.transpose(0, *range(3, split.ndim), 3 - last, last))
+    filters = split.transpose(0, *range(3, split.ndim), 3 - last, last)
+    return map_into(_empty_filters(filters.shape), "copy", filters)
 
 
 def convolution(x: Any, weight: Any, bias: Any, *, window: Window, groups: int) -> Any:
@@ -102,7 +111,7 @@ def _weight_gradient(g: ndarray, x: ndarray, shape: Shape, window: Window, group
     """The same windows, summed over their positions instead of their taps."""
     patches, dims = _input_windows(x, window, groups), len(window.size)
     by_tap = patches.transpose(0, *range(dims + 2, patches.ndim), *range(1, dims + 2))
-    filters = empty((groups, *window.size, shape[1], shape[0] // groups))
+    filters = _empty_filters((groups, *window.size, shape[1], shape[0] // groups))
     call("contract", filters, by_tap, _by_group(g, groups), ABSENT, 1)
     return dense(filters.transpose(0, -1, -2, *range(1, dims + 1))).reshape(shape)
 

@@ -169,6 +169,11 @@ def adaptive_avg_pool2d(input: Any, output_size: Any) -> Tensor:
         return _batched_like(mean(out, (2, 3)), x)
     for axis, count in enumerate(sides, 2):
         length = out.shape[axis]
+        if length % count == 0:
+            before, after = out.shape[:axis], out.shape[axis + 1 :]
+            split = reshape(out, (*before, count, length // count, *after))
+            out = reshape(mean(split, (axis + 1,)), (*before, count, *after))
+            continue
         cells = (slice(i * length // count, -(-(i + 1) * length // count)) for i in range(count))
         out = concat([mean(narrow(out, axis, cell), (axis,)) for cell in cells], axis)
     return _batched_like(out, x)

@@ -18,7 +18,8 @@ typedef struct {
 
 static Stack stack_of(const Array *array) {
     const int dims = array->ndim - 2;
-    return (Stack){{array->data, axis_of(array, dims, 1), axis_of(array, dims + 1, 1)}, axis_of(array, 0, dims)};
+    return (Stack){{array->data, axis_of(array, dims, 1), axis_of(array, dims + 1, 1)},
+                   axis_of(array, 0, dims)};
 }
 
 /* One head's matrix, from this row on. */
@@ -29,7 +30,8 @@ INLINE Matrix rows_from(const Stack *stack, idx head, idx row) {
 }
 
 static int product(Matrix c, Matrix a, Matrix b, int accumulate, idx rows, idx columns, idx depth) {
-    return multiply(&c, &a, &b, NULL, accumulate, (Span){0, rows}, (Span){0, columns}, (Span){0, depth});
+    return multiply(&c, &a, &b, NULL, accumulate, (Span){0, rows}, (Span){0, columns},
+                    (Span){0, depth});
 }
 
 /* A block of queries, the keys that it can see, and room for two matrices of that size. */
@@ -77,18 +79,22 @@ static int forward_blocks(const void *job, idx start, idx stop) {
         Block b;
         if (weigh(j, &b, task / j->blocks, task % j->blocks)) return 1;
         const Matrix v = rows_from(&j->v, b.head, 0);
-        if (product(rows_from(&j->out, b.head, b.first), b.weights, v, 0, b.rows, v.columns.length, b.keys))
+        if (product(rows_from(&j->out, b.head, b.first), b.weights, v, 0, b.rows, v.columns.length,
+                    b.keys))
             return 1;
     }
     return 0;
 }
 
-/* With weights P: dV = P^T G, dP = G V^T, dS = scale * P * (dP - sum(P dP)), dQ = dS K, dK = dS^T Q. */
+/* With weights P: dV = P^T G, dP = G V^T, dS = scale * P * (dP - sum(P dP)), dQ = dS K, dK = dS^T
+ * Q. */
 static int backward_block(const Job *j, const Block *b, int accumulate) {
     const Matrix q = rows_from(&j->q, b->head, b->first), g = rows_from(&j->g, b->head, b->first);
     const Matrix k = rows_from(&j->k, b->head, 0), v = rows_from(&j->v, b->head, 0);
-    const idx features = q.columns.length, values = v.columns.length, pitch = b->weights.rows.step[0];
-    if (product(rows_from(&j->dv, b->head, 0), transposed(b->weights), g, accumulate, b->keys, values, b->rows) ||
+    const idx features = q.columns.length, values = v.columns.length,
+              pitch = b->weights.rows.step[0];
+    if (product(rows_from(&j->dv, b->head, 0), transposed(b->weights), g, accumulate, b->keys,
+                values, b->rows) ||
         product(b->spare, g, transposed(v), 0, b->rows, b->keys, values))
         return 1;
     for (idx row = 0; row < b->rows; row++) {
@@ -97,8 +103,10 @@ static int backward_block(const Job *j, const Block *b, int accumulate) {
         const float expected = row_dot(p, dp, b->keys);
         EACH_VECTOR(b->keys) PUT(dp, AT(p) * (AT(dp) - expected) * j->scale);
     }
-    return product(rows_from(&j->dq, b->head, b->first), b->spare, k, 0, b->rows, features, b->keys) ||
-           product(rows_from(&j->dk, b->head, 0), transposed(b->spare), q, accumulate, b->keys, features, b->rows);
+    return product(rows_from(&j->dq, b->head, b->first), b->spare, k, 0, b->rows, features,
+                   b->keys) ||
+           product(rows_from(&j->dk, b->head, 0), transposed(b->spare), q, accumulate, b->keys,
+                   features, b->rows);
 }
 
 static void clear_rows(const Stack *stack, idx head, idx start, idx stop) {
@@ -114,7 +122,9 @@ static int backward_heads(const void *job, idx start, idx stop) {
             const int accumulate = number < j->blocks - 1;
             Block b;
             if (weigh(j, &b, head, number) || backward_block(j, &b, accumulate)) return 1;
-            if (!accumulate) clear_rows(&j->dk, head, b.keys, j->keys), clear_rows(&j->dv, head, b.keys, j->keys);
+            if (!accumulate)
+                clear_rows(&j->dk, head, b.keys, j->keys),
+                    clear_rows(&j->dv, head, b.keys, j->keys);
         }
     }
     return 0;
@@ -122,8 +132,8 @@ static int backward_heads(const void *job, idx start, idx stop) {
 
 /* All arrays have the same leading axes, and none but the mask is empty. The mask is added to the
  * scores or, with `mask_keeps`, is zero where a key is hidden. */
-static Job job_for(const Array *q, const Array *k, const Array *v, const Array *mask, int mask_keeps,
-                   double scale, int causal) {
+static Job job_for(const Array *q, const Array *k, const Array *v, const Array *mask,
+                   int mask_keeps, double scale, int causal) {
     Job j = {stack_of(q), stack_of(k), stack_of(v), .scale = scale, .causal = causal};
     if (size_of(mask)) j.mask = stack_of(mask), j.has_mask = 1, j.mask_keeps = mask_keeps;
     j.queries = j.q.first.rows.length, j.keys = j.k.first.rows.length;
@@ -132,10 +142,12 @@ static Job job_for(const Array *q, const Array *k, const Array *v, const Array *
     return j;
 }
 
-INLINE idx block_cost(const Job *j) { return j->block * j->keys * (2 + j->q.first.columns.length / 16); }
+INLINE idx block_cost(const Job *j) {
+    return j->block * j->keys * (2 + j->q.first.columns.length / 16);
+}
 
-KERNEL attention(const Array *out, const Array *q, const Array *k, const Array *v, const Array *mask,
-                 int mask_keeps, double scale, int causal) {
+KERNEL attention(const Array *out, const Array *q, const Array *k, const Array *v,
+                 const Array *mask, int mask_keeps, double scale, int causal) {
     Job j = job_for(q, k, v, mask, mask_keeps, scale, causal);
     j.out = stack_of(out);
     return parallel(forward_blocks, &j, j.q.heads.length * j.blocks, block_cost(&j));

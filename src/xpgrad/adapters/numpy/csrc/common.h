@@ -68,6 +68,17 @@ INLINE idx offset_at(const Axis *axis, idx position) {
     return offset + position * axis->step[0];
 }
 
+/* The offsets of `count` positions in a row. */
+static inline void list_offsets(idx *offsets, const Axis *axis, idx start, idx count) {
+    const idx size = axis->size[axis->ndim - 1], step = axis->step[axis->ndim - 1];
+    for (idx done = 0; done < count;) {
+        idx first = offset_at(axis, start + done);
+        idx run = axis->ndim == 1 ? count : min(count - done, size - (start + done) % size);
+        for (idx i = 0; i < run; i++) offsets[done + i] = first + i * step;
+        done += run;
+    }
+}
+
 /* A task does the items from `start` up to `stop` of some job. */
 typedef int (*Task)(const void *job, idx start, idx stop);
 

@@ -5,38 +5,6 @@
  * The right operand is packed into panels. A tile of the result stays in registers meanwhile. */
 #include "matrix.h"
 
-#include "vectors.h"
-
-/* A tile has up to WIDEST vectors in each row, and as many rows as the registers allow. */
-#if defined(__AVX512F__) || defined(__aarch64__)
-#define WIDEST 4
-#define TILE_ROWS(vectors) ((vectors) == 4 ? 6 : 8)
-#else
-#define WIDEST 2
-#define TILE_ROWS(vectors) ((vectors) == 2 ? 6 : 8)
-#endif
-#define PANEL (WIDEST * LANES)
-#define TALLEST 8
-
-#ifndef DEPTH_BLOCK
-#define DEPTH_BLOCK 384
-#endif
-#ifndef COLUMN_BLOCK
-#define COLUMN_BLOCK 256
-#endif
-#ifndef ROW_BLOCK
-#define ROW_BLOCK 48
-#endif
-#ifndef FAR_APART
-#define FAR_APART 256 /* from this step on, the elements of a row compete for few cache sets */
-#endif
-#ifndef TASK_ROWS
-#define TASK_ROWS 768
-#endif
-#ifndef TASKS_PER_THREAD
-#define TASKS_PER_THREAD 4
-#endif
-
 typedef struct {
     const float *left;
     const idx *left_rows, *left_depth;
@@ -108,28 +76,21 @@ static __attribute__((noinline)) void multiply_panel(const Tile *tile) {
     }
 }
 
-static void list_offsets(idx *offsets, const Axis *axis, idx start, idx count) {
-    const idx size = axis->size[axis->ndim - 1], step = axis->step[axis->ndim - 1];
-    for (idx done = 0; done < count;) {
-        idx first = offset_at(axis, start + done);
-        idx run = axis->ndim == 1 ? count : min(count - done, size - (start + done) % size);
-        for (idx i = 0; i < run; i++) offsets[done + i] = first + i * step;
-        done += run;
-    }
-}
-
 /* Copy b[depth, columns] into panels, each of `depth` short rows that end in zeros. */
 static void pack_right(float *packed, const Matrix *b, idx first_row, idx depth, idx first_column,
                        idx columns) {
     idx rows[DEPTH_BLOCK], across[COLUMN_BLOCK];
     list_offsets(rows, &b->rows, first_row, depth);
     list_offsets(across, &b->columns, first_column, columns);
-    const idx whole = columns / PANEL * PANEL, last_width = ceil_div(columns - whole, LANES) * LANES;
-#define PLACE(k, j) (packed + (j) / PANEL * PANEL * depth + (k) * ((j) < whole ? PANEL : last_width) + (j) % PANEL)
+    const idx whole = columns / PANEL * PANEL,
+              last_width = ceil_div(columns - whole, LANES) * LANES;
+#define PLACE(k, j) \
+    (packed + (j) / PANEL * PANEL * depth + (k) * ((j) < whole ? PANEL : last_width) + (j) % PANEL)
     if (is_dense(&b->columns)) {
         for (idx k = 0; k < depth; k++) {
             const float *row = b->data + rows[k] + first_column;
-            for (idx j = 0; j < whole; j += PANEL) memcpy(packed + j * depth + k * PANEL, row + j, 4 * PANEL);
+            for (idx j = 0; j < whole; j += PANEL)
+                memcpy(packed + j * depth + k * PANEL, row + j, 4 * PANEL);
             EACH_VECTOR(columns - whole) store(PLACE(k, whole) + at, AT(row + whole));
         }
     } else if (is_dense(&b->rows)) {
@@ -140,7 +101,8 @@ static void pack_right(float *packed, const Matrix *b, idx first_row, idx depth,
                 vec square[LANES];
 #pragma GCC unroll 16
                 for (int i = 0; i < LANES; i++)
-                    square[i] = j + i < columns ? AT(b->data + across[j + i] + first_row) : splat(0);
+                    square[i] =
+                        j + i < columns ? AT(b->data + across[j + i] + first_row) : splat(0);
                 transpose(square);
 #pragma GCC unroll 16
                 for (int i = 0; i < LANES; i++)
@@ -156,27 +118,33 @@ static void pack_right(float *packed, const Matrix *b, idx first_row, idx depth,
 }
 
 /* Copy a block of a transposed left operand, so that each tile's factors lie together. */
-static void pack_left(float *packed, const float *a, const idx *depth_offsets, idx depth, idx rows) {
+static void pack_left(float *packed, const float *a, const idx *depth_offsets, idx depth,
+                      idx rows) {
     const int height = TILE_ROWS(WIDEST);
     for (idx k = 0; k < depth; k++) {
         const float *column = a + depth_offsets[k];
-        for (idx i = 0; i < ROW_BLOCK; i += 16) __builtin_prefetch(a + depth_offsets[min(k + 12, depth - 1)] + i);
+        for (idx i = 0; i < ROW_BLOCK; i += 16)
+            __builtin_prefetch(a + depth_offsets[min(k + 12, depth - 1)] + i);
         idx i = 0;
-        for (; i + height <= rows; i += height) memcpy(packed + i * depth + k * height, column + i, 4 * height);
-        for (idx rest = i; rest < rows; rest++) packed[i * depth + k * height + rest - i] = column[rest];
+        for (; i + height <= rows; i += height)
+            memcpy(packed + i * depth + k * height, column + i, 4 * height);
+        for (idx rest = i; rest < rows; rest++)
+            packed[i * depth + k * height + rest - i] = column[rest];
     }
 }
 
 int multiply(const Matrix *c, const Matrix *a, const Matrix *b, const float *bias, int accumulate,
              Span rows, Span columns, Span depth) {
-    float *right = scratch(PACKED_OPERANDS, sizeof(float) * DEPTH_BLOCK * (COLUMN_BLOCK + ROW_BLOCK));
+    float *right =
+        scratch(PACKED_OPERANDS, sizeof(float) * DEPTH_BLOCK * (COLUMN_BLOCK + ROW_BLOCK));
     if (!right) return 1;
     float *left = right + DEPTH_BLOCK * COLUMN_BLOCK;
     const int height = TILE_ROWS(WIDEST);
     const int packs_left = is_dense(&a->rows) && a->columns.step[a->columns.ndim - 1] >= FAR_APART;
     const idx length = depth.stop - depth.start, blocks = max(ceil_div(length, DEPTH_BLOCK), 1);
     const idx block = min(ceil_div(ceil_div(length, blocks), LANES) * LANES, DEPTH_BLOCK);
-    idx left_rows[ROW_BLOCK], out_rows[ROW_BLOCK], left_depth[DEPTH_BLOCK], packed_depth[DEPTH_BLOCK];
+    idx left_rows[ROW_BLOCK], out_rows[ROW_BLOCK], left_depth[DEPTH_BLOCK],
+        packed_depth[DEPTH_BLOCK];
 
     for (idx j = columns.start; j < columns.stop; j += COLUMN_BLOCK) {
         const idx width = min(COLUMN_BLOCK, columns.stop - j);
@@ -190,7 +158,8 @@ int multiply(const Matrix *c, const Matrix *a, const Matrix *b, const float *bia
             if (packs_left) {
                 tile.left = left, tile.left_depth = packed_depth;
                 for (idx d = 0; d < tile.depth; d++) packed_depth[d] = d * height;
-                for (idx r = 0; r < ROW_BLOCK; r++) left_rows[r] = r / height * height * tile.depth + r % height;
+                for (idx r = 0; r < ROW_BLOCK; r++)
+                    left_rows[r] = r / height * height * tile.depth + r % height;
             }
             for (idx i = rows.start; i < rows.stop; i += ROW_BLOCK) {
                 tile.rows = min(ROW_BLOCK, rows.stop - i);
@@ -209,92 +178,4 @@ int multiply(const Matrix *c, const Matrix *a, const Matrix *b, const float *bia
         } while (k < depth.stop);
     }
     return 0;
-}
-
-/* A stack of products, cut into tasks along the stack, the depth, the rows and the columns. */
-typedef struct {
-    Matrix a, b, c;
-    Axis a_stack, b_stack, c_stack;
-    const float *bias;
-    float *partials; /* a dense result for each part of the depth, if there are several */
-    idx depth_parts, row_parts, column_parts;
-} Product;
-
-/* Part `which` of `parts`, cut at multiples of `unit`. */
-INLINE Span part_of(idx length, idx unit, idx parts, idx which) {
-    idx units = ceil_div(length, unit);
-    return (Span){which * units / parts * unit, min((which + 1) * units / parts * unit, length)};
-}
-
-static int multiply_parts(const void *job, idx start, idx stop) {
-    const Product *p = job;
-    const idx rows = p->c.rows.length, columns = p->c.columns.length;
-    for (idx task = start; task < stop; task++) {
-        idx column_part = task % p->column_parts, rest = task / p->column_parts;
-        idx row_part = rest % p->row_parts, layer = rest / p->row_parts;
-        idx depth_part = layer % p->depth_parts, member = layer / p->depth_parts;
-        Matrix a = p->a, b = p->b, c = p->c;
-        a.data += offset_at(&p->a_stack, member);
-        b.data += offset_at(&p->b_stack, member);
-        c.data += offset_at(&p->c_stack, member);
-        if (p->partials) c.data = p->partials + layer * rows * columns, c.rows = line(rows, columns);
-        const float *bias = p->bias && !depth_part ? p->bias + member * columns : NULL;
-        if (multiply(&c, &a, &b, bias, 0, part_of(rows, 24, p->row_parts, row_part),
-                     part_of(columns, PANEL, p->column_parts, column_part),
-                     part_of(a.columns.length, LANES, p->depth_parts, depth_part)))
-            return 1;
-    }
-    return 0;
-}
-
-static int add_partials(const void *job, idx start, idx stop) {
-    const Product *p = job;
-    const idx rows = p->c.rows.length, columns = p->c.columns.length;
-    for (idx task = start; task < stop; task++) {
-        idx member = task / rows, row = task % rows;
-        float *out = p->c.data + offset_at(&p->c_stack, member) + offset_at(&p->c.rows, row);
-        const float *first = p->partials + (member * p->depth_parts * rows + row) * columns;
-        EACH_VECTOR(columns) {
-            vec sum = AT(first);
-            for (idx part = 1; part < p->depth_parts; part++) sum += AT(first + part * rows * columns);
-            PUT(out, sum);
-        }
-    }
-    return 0;
-}
-
-/* c[stack, rows, :] = sum over depth of a[stack, rows, depth] b[stack, depth, :] + bias[stack, :].
- * The first `stack_dims` axes of all three are the stack. */
-KERNEL contract(const Array *c, const Array *a, const Array *b, const Array *bias, int stack_dims) {
-    const int row_dims = c->ndim - stack_dims - 1, depth_dims = b->ndim - stack_dims - 1;
-    Product p = {
-        {a->data, axis_of(a, stack_dims, row_dims), axis_of(a, stack_dims + row_dims, depth_dims)},
-        {b->data, axis_of(b, stack_dims, depth_dims), axis_of(b, b->ndim - 1, 1)},
-        {c->data, axis_of(c, stack_dims, row_dims), axis_of(c, c->ndim - 1, 1)},
-        axis_of(a, 0, stack_dims), axis_of(b, 0, stack_dims), axis_of(c, 0, stack_dims),
-        optional(bias), NULL, 1, 1, 1,
-    };
-    const idx members = p.c_stack.length, rows = p.c.rows.length, columns = p.c.columns.length;
-    const idx depth = p.a.columns.length, size = members * rows * columns;
-    if (!size) return 0;
-
-    /* Cutting the depth changes the rounding, so it depends on the shapes and not on the threads. */
-    while (p.depth_parts * members < 16 && p.depth_parts * size <= 1 << 20 &&
-           depth / (2 * p.depth_parts) >= max(512, max(rows, columns)))
-        p.depth_parts *= 2;
-    if (p.depth_parts > 1 && !(p.partials = scratch(PARTIAL_RESULTS, sizeof(float) * p.depth_parts * size)))
-        return 1;
-
-    const idx work = size * max(depth, 1) / 32, layers = members * p.depth_parts;
-    const idx wanted = thread_count() > 1 ? min(TASKS_PER_THREAD * thread_count(), work / 16384) : 1;
-    p.row_parts = ceil_div(rows, TASK_ROWS), p.column_parts = ceil_div(columns, COLUMN_BLOCK);
-    while (layers * p.row_parts * p.column_parts < wanted) {
-        idx height = rows / p.row_parts, width = columns / p.column_parts;
-        if (width >= 2 * PANEL && 2 * width >= height) p.column_parts *= 2;
-        else if (height >= 48) p.row_parts *= 2;
-        else break;
-    }
-    const idx tasks = layers * p.row_parts * p.column_parts;
-    if (parallel(multiply_parts, &p, tasks, work / tasks)) return 1;
-    return p.partials ? parallel(add_partials, &p, members * rows, p.depth_parts * columns) : 0;
 }

@@ -1,6 +1,22 @@
 /* Matrices whose rows and columns may each span several strided axes. */
 #pragma once
-#include "common.h"
+#include "vectors.h"
+
+/* A tile has up to WIDEST vectors in each row, and as many rows as the registers allow. */
+#if defined(__AVX512F__) || defined(__aarch64__)
+#define WIDEST 4
+#define TILE_ROWS(vectors) ((vectors) == 4 ? 6 : 8)
+#else
+#define WIDEST 2
+#define TILE_ROWS(vectors) ((vectors) == 2 ? 6 : 8)
+#endif
+#define PANEL (WIDEST * LANES)
+#define TALLEST 8
+
+#define DEPTH_BLOCK 384
+#define COLUMN_BLOCK 256
+#define ROW_BLOCK 48
+#define FAR_APART 256 /* from this step on, the elements of a row compete for few cache sets */
 
 typedef struct {
     float *data;

@@ -41,8 +41,10 @@ static int layer_norm_rows(const void *job, idx start, idx stop) {
     return 0;
 }
 
-KERNEL layer_norm(const Array *out, const Array *x, const Array *weight, const Array *bias, double eps) {
-    Job j = {out->data, NULL, x->data, optional(weight), optional(bias), .width = x->shape[1], .eps = eps};
+KERNEL layer_norm(const Array *out, const Array *x, const Array *weight, const Array *bias,
+                  double eps) {
+    Job j = {out->data, NULL, x->data, optional(weight), optional(bias), .width = x->shape[1],
+             .eps = eps};
     return parallel(layer_norm_rows, &j, x->shape[0], 2 * j.width);
 }
 
@@ -60,7 +62,8 @@ INLINE int sum_parts(const Job j, idx start, idx stop, RowTerms add_row) {
             memset(recent, 0, 2 * sizeof(float) * padded);
             for (idx pause = min(row + FLUSH_ROWS, end); row < pause; row++)
                 add_row(&j, row, recent, recent + padded);
-            for (idx i = 0; i < j.width; i++) sums[i] += recent[i], sums[j.width + i] += recent[padded + i];
+            for (idx i = 0; i < j.width; i++)
+                sums[i] += recent[i], sums[j.width + i] += recent[padded + i];
         }
     }
     return 0;
@@ -102,7 +105,9 @@ static int layer_norm_backward_parts(const void *job, idx start, idx stop) {
 /* `totals` gets the gradients of the weight and the bias. */
 KERNEL layer_norm_backward(const Array *out, const Array *totals, const Array *g, const Array *x,
                            const Array *weight, double eps) {
-    Job j = {out->data, g->data, x->data, optional(weight), .rows = x->shape[0], .width = x->shape[1], .eps = eps};
+    Job j = {
+        out->data, g->data, x->data, optional(weight), .rows = x->shape[0], .width = x->shape[1],
+        .eps = eps};
     return sum_columns(layer_norm_backward_parts, j, totals);
 }
 
@@ -123,7 +128,12 @@ static int column_parts(const void *job, idx start, idx stop) {
 /* The column sums of g and of g * (x - centre). Without g, x - centre takes its place. */
 KERNEL column_sums(const Array *totals, const Array *g, const Array *x, const Array *centre) {
     const Array *given = g->ndim == 2 ? g : x;
-    Job j = {NULL, optional(g), optional(x), .centre = centre->data, .rows = given->shape[0], .width = given->shape[1]};
+    Job j = {NULL,
+             optional(g),
+             optional(x),
+             .centre = centre->data,
+             .rows = given->shape[0],
+             .width = given->shape[1]};
     return sum_columns(column_parts, j, totals);
 }
 
@@ -141,7 +151,8 @@ static int combine_rows(const void *job, idx start, idx stop) {
 /* out = (x - centre) * x_scale + shift + g * g_scale, with one of each factor for each column. */
 KERNEL combine_columns(const Array *out, const Array *x, const Array *centre, const Array *x_scale,
                        const Array *shift, const Array *g, const Array *g_scale) {
-    Job j = {out->data, optional(g), x->data, NULL, shift->data, centre->data, g_scale->data, x_scale->data,
-             .width = x->shape[1]};
+    Job j = {out->data,     optional(g),   x->data,
+             NULL,          shift->data,   centre->data,
+             g_scale->data, x_scale->data, .width = x->shape[1]};
     return parallel(combine_rows, &j, x->shape[0], j.width);
 }

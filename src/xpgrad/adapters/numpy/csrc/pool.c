@@ -11,7 +11,7 @@
 
 #include "common.h"
 
-#define CHUNK_COST 16384        /* less work than this is not worth handing over */
+#define CHUNK_COST 16384 /* less work than this is not worth handing over */
 #define CHUNKS_PER_THREAD 16
 #define SPIN_NANOSECONDS 500000 /* bridges the Python code between two kernels */
 
@@ -116,7 +116,8 @@ int parallel(Task task, const void *job, idx count, idx cost) {
     pool.unclaimed = chunks;
     if (pool.sleepers) notify(&pool.wake);
     while (run_one_chunk(1)) continue;
-    for (unsigned spin = 1; pool.finished < chunks; spin++) spin % 1024 ? relax() : (void)sched_yield();
+    for (unsigned spin = 1; pool.finished < chunks; spin++)
+        spin % 1024 ? relax() : (void)sched_yield();
     int failed = pool.failed;
     pthread_mutex_unlock(&pool.in_use);
     return failed;

@@ -24,9 +24,11 @@ INLINE Taps taps_inside(const Window *w, int axis, idx position, idx length) {
     return taps;
 }
 
-#define EACH_TAP(j, down, across)                                                              \
-    for (idx y = 0, tap = 0; y < down.count; y++)                                              \
-        for (idx x = 0, place = ((down.first + y * j.window.dilation[0]) * j.width + across.first) * j.channels; \
+#define EACH_TAP(j, down, across)                                                             \
+    for (idx y = 0, tap = 0; y < down.count; y++)                                             \
+        for (idx x = 0,                                                                       \
+                 place = ((down.first + y * j.window.dilation[0]) * j.width + across.first) * \
+                         j.channels;                                                          \
              x < across.count; x++, tap++, place += j.window.dilation[1] * j.channels)
 
 /* Pool one row of an image; or, given g, add each window's gradient at its first maximum. */
@@ -73,13 +75,15 @@ static int backward_images(const void *job, idx start, idx stop) {
 }
 
 static Job job_for(const Array *out, const Array *x, const Array *pooled, const Array *window) {
-    return (Job){out->data, pooled->data, x->data, *(const Window *)window->data,
-                 x->shape[1], x->shape[2], x->shape[3], pooled->shape[1], pooled->shape[2]};
+    return (Job){out->data,       pooled->data, x->data,     *(const Window *)window->data,
+                 x->shape[1],     x->shape[2],  x->shape[3], pooled->shape[1],
+                 pooled->shape[2]};
 }
 
 KERNEL max_pool(const Array *out, const Array *x, const Array *window) {
     Job j = job_for(out, x, out, window);
-    return parallel(forward_rows, &j, x->shape[0] * j.rows, j.window.size[0] * j.width * j.channels);
+    return parallel(forward_rows, &j, x->shape[0] * j.rows,
+                    j.window.size[0] * j.width * j.channels);
 }
 
 KERNEL max_pool_backward(const Array *dx, const Array *g, const Array *x, const Array *window) {

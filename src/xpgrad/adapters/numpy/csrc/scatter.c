@@ -8,11 +8,13 @@ typedef struct {
     idx rows, width, count, parts;
 } Job;
 
-/* Each row belongs to one task, which adds its updates in order: no locks, and always the same sum. */
+/* Each row belongs to one task, which adds its updates in order: no locks, and always the same sum.
+ */
 static int add_rows(const void *job, idx start, idx stop) {
     const Job j = *(const Job *)job;
     for (idx i = 0; i < j.count; i++) {
-        const idx row = j.indices[i] < 0 ? j.indices[i] + j.rows : j.indices[i], part = row & (j.parts - 1);
+        const idx row = j.indices[i] < 0 ? j.indices[i] + j.rows : j.indices[i],
+                  part = row & (j.parts - 1);
         if (row < 0 || row >= j.rows || part < start || part >= stop) continue;
         float *to = j.table + row * j.width;
         EACH_VECTOR(j.width) PUT(to, AT(to) + AT(j.updates + i * j.width));
@@ -21,7 +23,13 @@ static int add_rows(const void *job, idx start, idx stop) {
 }
 
 KERNEL scatter_add(const Array *table, const Array *updates, const Array *indices) {
-    Job j = {table->data, updates->data, indices->data, table->shape[0], table->shape[1], size_of(indices), 1};
+    Job j = {table->data,
+             updates->data,
+             indices->data,
+             table->shape[0],
+             table->shape[1],
+             size_of(indices),
+             1};
     while (j.width >= 16 * j.parts && j.parts < thread_count()) j.parts *= 2;
     return parallel(add_rows, &j, j.parts, j.count * j.width / j.parts);
 }

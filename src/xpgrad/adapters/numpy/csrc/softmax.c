@@ -23,7 +23,8 @@ static int forward_rows(const void *job, idx start, idx stop) {
         const float *x = r.x + row * r.width;
         float *out = r.out + row * r.width;
         if (r.logarithm) {
-            float peak = row_max(x, r.width), rest = __builtin_logf(row_exp(NULL, x, peak, r.width));
+            float peak = row_max(x, r.width),
+                  rest = __builtin_logf(row_exp(NULL, x, peak, r.width));
             EACH_VECTOR(r.width) PUT(out, AT(x) - peak - rest);
         } else {
             scaled_softmax(out, x, 1, r.width);
@@ -58,14 +59,18 @@ KERNEL softmax_backward(const Array *out, const Array *g, const Array *x, int lo
     return parallel(backward_rows, &r, x->shape[0], 4 * r.width);
 }
 
-INLINE int counts(const Rows *r, idx label) { return label != r->ignored && label >= 0 && label < r->width; }
+INLINE int counts(const Rows *r, idx label) {
+    return label != r->ignored && label >= 0 && label < r->width;
+}
 
 static int loss_rows(const void *job, idx start, idx stop) {
     const Rows r = *(const Rows *)job;
     for (idx row = start; row < stop; row++) {
         const float *x = r.x + row * r.width, peak = row_max(x, r.width);
         const idx label = r.labels[row];
-        r.out[row] = counts(&r, label) ? __builtin_logf(row_exp(NULL, x, peak, r.width)) - (x[label] - peak) : 0;
+        r.out[row] = counts(&r, label)
+                         ? __builtin_logf(row_exp(NULL, x, peak, r.width)) - (x[label] - peak)
+                         : 0;
     }
     return 0;
 }
@@ -90,8 +95,8 @@ KERNEL class_loss(const Array *out, const Array *logits, const Array *labels, id
     return parallel(loss_rows, &r, logits->shape[0], 3 * r.width);
 }
 
-KERNEL class_loss_backward(const Array *out, const Array *g, const Array *logits, const Array *labels,
-                           idx ignored) {
+KERNEL class_loss_backward(const Array *out, const Array *g, const Array *logits,
+                           const Array *labels, idx ignored) {
     Rows r = {out->data, logits->data, g->data, labels->data, logits->shape[1], ignored, 0};
     return parallel(loss_backward_rows, &r, logits->shape[0], 3 * r.width);
 }

@@ -24,9 +24,11 @@ static int sgd_elements(const void *job, idx start, idx stop) {
     return 0;
 }
 
-KERNEL sgd_update(const Array *out, const Array *parameter, const Array *gradient, const Array *velocity,
-                  double lr, double momentum, double intake, double weight_decay, int nesterov) {
-    Sgd s = {out->data, parameter->data, gradient->data, optional(velocity), lr, momentum, intake, weight_decay, nesterov};
+KERNEL sgd_update(const Array *out, const Array *parameter, const Array *gradient,
+                  const Array *velocity, double lr, double momentum, double intake,
+                  double weight_decay, int nesterov) {
+    Sgd s = {out->data, parameter->data, gradient->data, optional(velocity), lr, momentum,
+             intake,    weight_decay,    nesterov};
     return parallel(sgd_elements, &s, size_of(out), 2);
 }
 
@@ -58,15 +60,19 @@ static int adam_elements(const void *job, idx start, idx stop) {
             square = pick((peak > square) | (peak != peak), peak, square);
             PUT(a.peak + start, square);
         }
-        PUT(a.out + start, a.shrink * p - a.step_size * mean / (square_root(square) * a.correction + a.eps));
+        PUT(a.out + start,
+            a.shrink * p - a.step_size * mean / (square_root(square) * a.correction + a.eps));
     }
     return 0;
 }
 
-KERNEL adam_update(const Array *out, const Array *parameter, const Array *gradient, const Array *mean,
-                   const Array *square, const Array *peak, double step_size, double root_correction,
-                   double beta1, double beta2, double eps, double weight_decay, double shrink) {
-    Adam a = {out->data, parameter->data, gradient->data, mean->data, square->data, optional(peak),
-              step_size, 1 / root_correction, beta1, 1 - beta1, beta2, 1 - beta2, eps, weight_decay, shrink};
+KERNEL adam_update(const Array *out, const Array *parameter, const Array *gradient,
+                   const Array *mean, const Array *square, const Array *peak, double step_size,
+                   double root_correction, double beta1, double beta2, double eps,
+                   double weight_decay, double shrink) {
+    Adam a = {out->data,    parameter->data, gradient->data, mean->data,
+              square->data, optional(peak),  step_size,      1 / root_correction,
+              beta1,        1 - beta1,       beta2,          1 - beta2,
+              eps,          weight_decay,    shrink};
     return parallel(adam_elements, &a, size_of(out), 3);
 }

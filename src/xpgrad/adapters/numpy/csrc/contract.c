@@ -1,0 +1,147 @@
+/* Stacks of matrix products, shared out over the thread pool. */
+#include "matrix.h"
+
+#define TASK_ROWS 768
+#define TASKS_PER_THREAD 4
+
+/* A stack of products, cut into tasks along the stack, the depth, the rows and the columns. */
+typedef struct {
+    Matrix a, b, c;
+    Axis a_stack, b_stack, c_stack;
+    const float *bias;
+    float *partials; /* a dense result for each part of the depth, if there are several */
+    idx depth_parts, row_parts, column_parts;
+} Product;
+
+/* Part `which` of `parts`, cut at multiples of `unit`. */
+INLINE Span part_of(idx length, idx unit, idx parts, idx which) {
+    idx units = ceil_div(length, unit);
+    return (Span){which * units / parts * unit, min((which + 1) * units / parts * unit, length)};
+}
+
+/* With one column, as in a depthwise convolution, a panel would use one lane. If the members of the
+ * stack lie side by side, they fill the lanes instead. */
+static int multiply_side_by_side(const void *job, idx start, idx stop) {
+    const Product *p = job;
+    const idx members = p->c_stack.length, rows = p->c.rows.length;
+    idx a_depth[64], b_depth[64], a_rows[ROW_BLOCK], c_rows[ROW_BLOCK];
+    for (idx task = start; task < stop; task++) {
+        const idx part = task / p->row_parts, first = task % p->row_parts * ROW_BLOCK;
+        const idx count = min(ROW_BLOCK, rows - first);
+        const Span depth = part_of(p->a.columns.length, 1, p->depth_parts, part);
+        list_offsets(a_rows, &p->a.rows, first, count);
+        list_offsets(c_rows, &p->c.rows, first, count);
+        for (idx k = depth.start; k < depth.stop; k += 64) {
+            const idx length = min(64, depth.stop - k);
+            list_offsets(a_depth, &p->a.columns, k, length);
+            list_offsets(b_depth, &p->b.rows, k, length);
+            for (idx i = 0; i < count; i++) {
+                float *out = p->partials ? p->partials + (part * rows + first + i) * members
+                                         : p->c.data + c_rows[i];
+                const float *base = k > depth.start ? out : part ? NULL : p->bias;
+                EACH_VECTOR(members) {
+                    vec sum = splat(0);
+                    for (idx d = 0; d < length; d++)
+                        sum += AT(p->a.data + a_rows[i] + a_depth[d]) * AT(p->b.data + b_depth[d]);
+                    PUT(out, base ? sum + AT(base) : sum);
+                }
+            }
+        }
+    }
+    return 0;
+}
+
+static int multiply_parts(const void *job, idx start, idx stop) {
+    const Product *p = job;
+    const idx rows = p->c.rows.length, columns = p->c.columns.length;
+    for (idx task = start; task < stop; task++) {
+        idx column_part = task % p->column_parts, rest = task / p->column_parts;
+        idx row_part = rest % p->row_parts, layer = rest / p->row_parts;
+        idx depth_part = layer % p->depth_parts, member = layer / p->depth_parts;
+        Matrix a = p->a, b = p->b, c = p->c;
+        a.data += offset_at(&p->a_stack, member);
+        b.data += offset_at(&p->b_stack, member);
+        c.data += offset_at(&p->c_stack, member);
+        if (p->partials)
+            c.data = p->partials + layer * rows * columns, c.rows = line(rows, columns);
+        const float *bias = p->bias && !depth_part ? p->bias + member * columns : NULL;
+        if (multiply(&c, &a, &b, bias, 0, part_of(rows, 24, p->row_parts, row_part),
+                     part_of(columns, PANEL, p->column_parts, column_part),
+                     part_of(a.columns.length, LANES, p->depth_parts, depth_part)))
+            return 1;
+    }
+    return 0;
+}
+
+static int add_partials(const void *job, idx start, idx stop) {
+    const Product *p = job;
+    const idx rows = p->c.rows.length, columns = p->c.columns.length;
+    for (idx task = start; task < stop; task++) {
+        idx member = task / rows, row = task % rows;
+        float *out = p->c.data + offset_at(&p->c_stack, member) + offset_at(&p->c.rows, row);
+        const float *first = p->partials + (member * p->depth_parts * rows + row) * columns;
+        EACH_VECTOR(columns) {
+            vec sum = AT(first);
+            for (idx part = 1; part < p->depth_parts; part++)
+                sum += AT(first + part * rows * columns);
+            PUT(out, sum);
+        }
+    }
+    return 0;
+}
+
+/* c[stack, rows, :] = sum over depth of a[stack, rows, depth] b[stack, depth, :] + bias[stack, :].
+ * The first `stack_dims` axes of all three are the stack. */
+KERNEL contract(const Array *c, const Array *a, const Array *b, const Array *bias, int stack_dims) {
+    const int row_dims = c->ndim - stack_dims - 1, depth_dims = b->ndim - stack_dims - 1;
+    Product p = {
+        {a->data, axis_of(a, stack_dims, row_dims), axis_of(a, stack_dims + row_dims, depth_dims)},
+        {b->data, axis_of(b, stack_dims, depth_dims), axis_of(b, b->ndim - 1, 1)},
+        {c->data, axis_of(c, stack_dims, row_dims), axis_of(c, c->ndim - 1, 1)},
+        axis_of(a, 0, stack_dims),
+        axis_of(b, 0, stack_dims),
+        axis_of(c, 0, stack_dims),
+        optional(bias),
+        NULL,
+        1,
+        1,
+        1,
+    };
+    const idx members = p.c_stack.length, rows = p.c.rows.length, columns = p.c.columns.length;
+    const idx depth = p.a.columns.length, size = members * rows * columns;
+    if (!size) return 0;
+
+    const int side_by_side = columns == 1 && members > 1 && depth && is_dense(&p.a_stack) &&
+                             is_dense(&p.b_stack) && is_dense(&p.c_stack);
+
+    /* Cutting the depth changes the rounding, so it depends on the shapes and not on the threads.
+     */
+    while (p.depth_parts * (side_by_side ? 1 : members) < 16 && p.depth_parts * size <= 1 << 20 &&
+           depth / (2 * p.depth_parts) >= max(512, max(rows, columns)))
+        p.depth_parts *= 2;
+    if (p.depth_parts > 1 &&
+        !(p.partials = scratch(PARTIAL_RESULTS, sizeof(float) * p.depth_parts * size)))
+        return 1;
+
+    if (side_by_side) {
+        p.row_parts = ceil_div(rows, ROW_BLOCK);
+        const idx tasks = p.depth_parts * p.row_parts;
+        if (parallel(multiply_side_by_side, &p, tasks, size * depth / tasks / 4)) return 1;
+        p.c_stack = line(1, 0), p.c.columns = line(members, 1); /* the partials are one matrix */
+        return p.partials ? parallel(add_partials, &p, rows, p.depth_parts * members) : 0;
+    }
+
+    const idx work = size * max(depth, 1) / 32, layers = members * p.depth_parts;
+    const idx wanted =
+        thread_count() > 1 ? min(TASKS_PER_THREAD * thread_count(), work / 16384) : 1;
+    p.row_parts = ceil_div(rows, TASK_ROWS), p.column_parts = ceil_div(columns, COLUMN_BLOCK);
+    while (layers * p.row_parts * p.column_parts < wanted) {
+        idx height = rows / p.row_parts, width = columns / p.column_parts;
+        if (width >= 2 * PANEL && 2 * width >= height) p.column_parts *= 2;
+        else if (height >= 48) p.row_parts *= 2;
+        else break;
+    }
+    const idx tasks = layers * p.row_parts * p.column_parts;
+    if (parallel(multiply_parts, &p, tasks, work / tasks)) return 1;
+    return p.partials ? parallel(add_partials, &p, members * rows, p.depth_parts * columns) : 0;
+}

@@ -1,0 +1,87 @@
+/* The elementwise functions. */
+#include "map.h"
+#include "vectors.h"
+
+/* The chain rule's product: zero if either factor is. */
+INLINE vec chain(vec a, vec b) {
+    vec product = a * b;
+    return pick((product != product) & ((a == 0) | (b == 0)), splat(0), product);
+}
+
+INLINE vec sigmoid(vec x) {
+    vec small = exp_negative(-magnitude(x));
+    return pick(x < 0, small, splat(1)) / (1 + small);
+}
+
+INLINE vec hyperbolic_tangent(vec x) {
+    vec scale, fraction = exp_parts(-2 * magnitude(x), &scale);
+    vec expm1 = scale * fraction + (scale - 1);
+    return (vec)((ivec)magnitude(expm1 / (expm1 + 2)) | ((ivec)x & INT32_MIN));
+}
+
+/* The normal distribution function, from the series of `ops.activations` in powers of t. */
+INLINE vec normal_cdf(vec x, vec *bell) {
+    vec z = magnitude(x) * 0.70710678f;
+    z = pick(z > 30, splat(30), z);
+    vec both = 1 / ((z + 3) * (2 * z + 1)), t = (z - 3) * (2 * z + 1) * both;
+    vec series = (t * -9.2545167e-5f - 5.1385051e-4f) * t + 1.8750791e-3f;
+    series = ((series * t + 2.2865137e-3f) * t - 2.3763576e-2f) * t + 6.8409582e-2f;
+    series = ((series * t - 0.11927528f) * t + 0.12962750f) * t - 4.7562157e-2f;
+    series = (series * t - 0.13562024f) * t + 1.2530081f;
+    *bell = exp_negative(-0.5f * x * x);
+    vec tail = 0.5f * series * (z + 3) * both * *bell;
+    return pick(x < 0, tail, 1 - tail);
+}
+
+INLINE vec gelu(vec x) {
+    vec bell;
+    return x * normal_cdf(x, &bell);
+}
+
+INLINE vec gelu_slope(vec x) {
+    vec bell, cdf = normal_cdf(x, &bell);
+    return cdf + chain(x, 0.39894228f * bell);
+}
+
+#define TANH_SCALE 1.59576912f
+#define TANH_CUBIC (TANH_SCALE * 0.044715f)
+
+INLINE vec tanh_gate(vec x) { return sigmoid(x * (TANH_SCALE + TANH_CUBIC * x * x)); }
+
+INLINE vec gelu_tanh_slope(vec x) {
+    vec gate = tanh_gate(x);
+    return gate + chain(gate * (1 - gate), x * (TANH_SCALE + 3 * TANH_CUBIC * x * x));
+}
+
+/* Define the kernel `map_<name>(out, a, b, c)`. Operands that it does not read repeat `a`. */
+#define MAP(name, cost, expression)                                                           \
+    static void name##_block(float *out, const float *const operands[OPERANDS], idx length) { \
+        const float *as = operands[0], *bs = operands[1], *cs = operands[2];                  \
+        EACH_VECTOR(length) {                                                                 \
+            __attribute__((unused)) vec a = AT(as), b = AT(bs), c = AT(cs);                   \
+            PUT(out, expression);                                                             \
+        }                                                                                     \
+    }                                                                                         \
+    KERNEL map_##name(const Array *out, const Array *a, const Array *b, const Array *c) {     \
+        return map(name##_block, cost, out, a, b, c);                                         \
+    }
+
+MAP(copy, 1, a)
+MAP(add, 1, a + b)
+MAP(subtract, 1, a - b)
+MAP(multiply, 1, a *b)
+MAP(divide, 1, a / b)
+MAP(negative, 1, -a)
+MAP(square, 1, (a * a))
+MAP(cube, 1, (a * a * a))
+MAP(where, 1, pick(c != 0, a, b))
+MAP(chain, 1, chain(a, b))
+MAP(relu, 1, pick(a <= 0, splat(0), a))
+MAP(relu_backward, 1, pick(b <= 0, splat(0), a))
+MAP(sigmoid, 2, sigmoid(a))
+MAP(tanh, 2, hyperbolic_tangent(a))
+MAP(tanh_backward, 1, chain(a, (1 - b) * (1 + b)))
+MAP(gelu, 3, gelu(a))
+MAP(gelu_backward, 3, chain(a, gelu_slope(b)))
+MAP(gelu_tanh, 3, a *tanh_gate(a))
+MAP(gelu_tanh_backward, 3, chain(a, gelu_tanh_slope(b)))

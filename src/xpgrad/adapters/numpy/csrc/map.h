@@ -1,0 +1,12 @@
+/* Applying a function to broadcast operands, with any strides. */
+#pragma once
+#include "common.h"
+
+#define OPERANDS 3
+
+/* It gets dense blocks. */
+typedef void (*Function)(float *out, const float *const operands[OPERANDS], idx length);
+
+/* `cost` compares the function's work with an addition's. */
+int map(Function function, int cost, const Array *out, const Array *a, const Array *b,
+        const Array *c);
