@@ -21,6 +21,7 @@ from xpgrad.tensors.products import *
 from xpgrad.tensors.selection import *
 from xpgrad.tensors.statistics import *
 from xpgrad.tensors.transforms import *
+from xpgrad.tensors.habits import PYTORCH_FUNCTIONS as _PYTORCH_FUNCTIONS
 from xpgrad.tensors.sampling import manual_seed
 from xpgrad.tensors.tape import enable_grad, is_grad_enabled, no_grad
 
@@ -42,7 +43,8 @@ def __getattr__(name: str) -> _typing.Any:
         return _importlib.import_module(f"xpgrad.{name}")
     if name in _FUNCTIONS:
         return getattr(_importlib.import_module(_FUNCTIONS[name]), name)
-    raise AttributeError(f"module 'xpgrad' has no attribute {name!r}")
+    advice = f": use {_PYTORCH_FUNCTIONS[name]}" if name in _PYTORCH_FUNCTIONS else ""
+    raise AttributeError(f"module 'xpgrad' has no attribute {name!r}{advice}")
 
 
 def __dir__() -> list[str]:

@@ -367,3 +367,16 @@ def test_deep_graphs_and_long_chains_of_views_do_not_recurse():
     y.sum().backward(retain_graph=True)
     del y  # nor does freeing them
     assert x.grad.tolist() == [0, 1]
+
+
+def test_freezing_and_thawing_keeps_hooks_and_recorded_graphs():
+    x = xg.tensor([1.0, 2.0], requires_grad=True)
+    x.register_hook(lambda g: 10 * g)
+    loss = (x * x).sum()
+    x.requires_grad_(False).requires_grad_(True)
+    loss.backward()
+    assert x.grad.tolist() == [20, 40]
+    x.requires_grad_(False)
+    x.data = xg.ones(3)
+    x.requires_grad_(True).sum().backward()
+    assert x.grad.tolist() == [10, 10, 10]

@@ -144,3 +144,29 @@ X = np.ones((2, 3))
 def test_misuse_names_its_cause(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_writes_to_arguments_that_are_only_passed_on_stay_inside():
+    def scaled(x, y):
+        y *= x
+        return y.sum()
+
+    tensor, array = xg.ones(3), np.ones(3)
+    assert xg.grad(scaled)(np.full(3, 2.0), tensor).tolist() == [1, 1, 1]
+    assert xg.grad(scaled)(np.full(3, 2.0), y=tensor).tolist() == [1, 1, 1]
+    assert xg.vmap(scaled, (0, None))(np.array([2.0, 3.0]), array).tolist() == [6, 9]
+    assert tensor.tolist() == array.tolist() == [1, 1, 1]
+
+
+def test_a_batch_indexes_an_unmapped_array():
+    found = xg.vmap(lambda i, table: table[i], (0, None))(np.array([2, 0]), np.array([5, 6, 7]))
+    assert found.tolist() == [7, 5]
+
+
+def test_no_grad_lets_a_number_out_of_a_transform_as_a_constant():
+    def scaled(x):
+        with xg.no_grad():
+            factor = float(x)
+        return factor * x
+
+    assert xg.grad(scaled)(3.0) == 3

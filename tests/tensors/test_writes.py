@@ -1,5 +1,7 @@
 """The rules for writes and views that random programs do not reach."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -228,3 +230,64 @@ def test_an_element_loop_makes_no_large_array_at_each_step(run, monkeypatch):
         run(xg.ones(length))
         counts.append(sum(made))
     assert 0 < counts[0] == counts[1]
+
+
+def test_a_counter_tensor_as_an_index_shares_no_memory_with_later_writes():
+    def fill(x):
+        rows, i = xg.zeros((3, 2)), xg.tensor(0)
+        for _ in range(3):
+            rows[i] = x
+            i += 1
+        return (rows * rows).sum()
+
+    assert xg.grad(fill)(np.ones(2)).tolist() == [6, 6]
+    rows, i = xg.zeros((3, 2)), xg.tensor(0)
+    i += 1
+    rows[0, 0] = 1
+    kept = rows[i]
+    rows[1, 0] = 5
+    assert kept.tolist() == [0, 0]
+
+
+def peak_bytes(action):
+    tracemalloc.start()
+    try:
+        action()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("case", ["integers", "transposed", "slice"])
+def test_a_loop_keeps_few_copies_of_a_matrix_that_was_cast_or_written(case):
+    matrix = xg.ones((300, 300), xg.int64 if case == "integers" else xg.float64)
+    matrix[0, 0] = 0
+
+    def iterate():
+        y = xg.ones(300, requires_grad=True)
+        for _ in range(100):
+            part = {"integers": matrix, "transposed": matrix.T, "slice": matrix[:100]}[case]
+            y = xg.tanh(y + (part @ y).sum())
+
+    assert peak_bytes(iterate) < 4 * 300 * 300 * 8
+
+
+def test_backward_through_an_indexed_write_allocates_only_for_its_indices(monkeypatch):
+    def assemble(k):
+        matrix = xg.zeros((200, 200))
+        for e in range(30):
+            matrix[np.ix_([e, e + 1], [e, e + 1])] += k[e]
+        return matrix.sum()
+
+    sizes, zeros = [], np.zeros
+    monkeypatch.setattr(np, "zeros", lambda n, **kw: sizes.append(np.prod(n)) or zeros(n, **kw))
+    assert xg.grad(assemble)(np.ones(30)).tolist() == [4] * 30
+    assert 200 * 200 <= sum(sizes) < 3 * 200 * 200
+
+
+def test_an_index_error_names_no_wrong_axis():
+    x = xg.zeros((2, 3))
+    for action in (lambda: x[:, [5]], lambda: x.__setitem__((slice(None), [0, 5]), 1)):
+        with pytest.raises(IndexError, match="index 5 is out of bounds for size 3"):
+            action()
+    assert not x.any()

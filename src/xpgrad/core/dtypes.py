@@ -36,6 +36,10 @@ def as_dtype(spec: Any) -> DType:
         import ml_dtypes
 
         return np.dtype(ml_dtypes.bfloat16)
+    if isinstance(spec, int):
+        raise TypeError(
+            f"{spec} is not a dtype. A shape goes in one tuple, as in xg.zeros((2, 3))."
+        )
     if not isinstance(spec, np.dtype) and spec in _public:
         return _public[spec]
     dtype = np.dtype(spec)

@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 
 from xpgrad.core.adapters import device_of
 from xpgrad.core.boxes import Shape, Value, is_number
-from xpgrad.core.dtypes import int64
 from xpgrad.core.op import Op
-from xpgrad.core.shapes import broadcast_shapes
-from xpgrad.ops.creation import count_up, full, full_like
+from xpgrad.ops.creation import count_up, full_like
 from xpgrad.ops.cuts import Path, Permute, Reshape, Slice, moving, within_bounds
-from xpgrad.ops.scatter import assign, duplicate, gather, scatter
+from xpgrad.ops.scatter import assign, duplicate, flat_positions, gather, scatter
 
 
 class Part(NamedTuple):
@@ -31,19 +29,26 @@ class Cell:
     While `private` is set nobody else has seen the value, so a write may reuse its memory.
     """
 
-    __slots__ = ("private", "value", "version")
+    __slots__ = ("copied", "private", "value", "version")
 
     def __init__(self, value: Value, private: bool = False) -> None:
         self.value = value
         self.private = private
-        self.version = 0
+        self.version = self.copied = 0
 
-    def read(self) -> Value:
-        self.private = False
-        return self.value
+    def release(self, part: Value) -> Value:
+        """A view of the value, made safe to keep.
+
+        A part of a private value is copied. Once such copies add up to the whole, they have paid
+        for one copy at the next write, and the value is shared instead.
+        """
+        if self.private:
+            self.copied += math.prod(part.shape)
+            self.private = self.copied < math.prod(self.value.shape)
+        return read(part, path=(), copy=True) if self.private else part
 
     def replace(self, value: Value, private: bool = False) -> None:
-        self.value, self.private = value, private
+        self.value, self.private, self.copied = value, private, 0
         self.version += 1
 
     def write(
@@ -149,7 +154,25 @@ class Write(Op):
         return self(x, update, *indices, path=path, add=add, reuse=reuse)
 
 
-read, write = Read("read"), Write("write")
+class LastWrites(Op):
+    """For each place that the indices name, whether no later one names it again."""
+
+    differentiable = False
+
+    def portable(self, xp: Any, /, *indices: Any, sizes: Shape) -> Any:
+        positions = flat_positions(xp, indices, sizes)
+        line = xp.reshape(positions, (-1,))
+        order = xp.argsort(line, stable=True)
+        ranks = xp.searchsorted(xp.take(line, order), line, side="right") - 1
+        is_last = xp.take(order, ranks) == xp.arange(line.shape[0], device=line.device)
+        return xp.reshape(is_last, positions.shape)
+
+    def batch(self, values: list[Value], batched: list[bool], /, *, sizes: Shape) -> Value:
+        size = values[batched.index(True)].shape[0]
+        return self(*_batch_indices(values, batched, size), sizes=(size, *sizes))
+
+
+read, write, last_writes = Read("read"), Write("write"), LastWrites("last_writes")
 
 
 def _batch_indices(indices: list[Value], batched: list[bool], size: int | None) -> list[Value]:
@@ -163,17 +186,12 @@ def _batch_indices(indices: list[Value], batched: list[bool], size: int | None) 
 
 def _last_writes_only(part: Value, shape: Shape, indices: Sequence[Value]) -> Value:
     """Zero the cotangent of each update that a later one, to the same place, overwrote."""
-    from xpgrad.ops.pointwise import equal, where  # which itself builds on reshape
+    from xpgrad.ops.pointwise import where  # which itself builds on reshape
 
-    index_shape = broadcast_shapes(*(index.shape for index in indices))
-    if math.prod(index_shape) < 2:
+    if all(math.prod(index.shape) == 1 for index in indices):
         return part
-    device = device_of(part)
-    tickets = reshape(count_up(length=math.prod(index_shape), device=device), index_shape)
-    board = Cell(full(shape=shape[: len(indices)], fill=0, dtype=int64, device=device), True)
-    board.write(tickets, (), indices)
-    won = equal(read(board.value, *indices, path=()), tickets)
-    return where(reshape(won, index_shape + (1,) * (part.ndim - won.ndim)), part, 0)
+    won = last_writes(*indices, sizes=tuple(shape[: len(indices)]))
+    return where(reshape(won, (*won.shape, *[1] * (part.ndim - won.ndim))), part, 0)
 
 
 def identity(x: Value) -> Value:

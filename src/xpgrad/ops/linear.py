@@ -84,9 +84,14 @@ class Concat(Linear):
 
 
 class MatrixProduct(Op):
-    """The product of two matrices, or stacks of them, of one dtype."""
+    """The product of two matrices, or stacks of them.
+
+    The kernel promotes them, so that the tape keeps each operand, and not a cast of it.
+    """
 
     def portable(self, xp: Any, /, a: Any, b: Any) -> Any:
+        if dtype_of(a) != dtype_of(b):
+            return self(*as_arrays(xp, (a, b), [dtypes.promote(a, b)] * 2))
         if dtype_of(a) == dtypes.bool_:
             return xp.matmul(as_number(xp, a), as_number(xp, b)) != 0
         return as_arrays(xp, [xp.matmul(a, b)], [dtype_of(a)])[0]
@@ -189,9 +194,6 @@ def matmul(a: Value, b: Value) -> Value:
             f"matmul cannot multiply shapes {left} and {right}: "
             "the first needs as many columns as the second has rows."
         )
-    if a.dtype is not b.dtype:
-        dtype = dtypes.promote(a, b)
-        a, b = cast(a, dtype), cast(b, dtype)
     if len(right) == 1:
         return reshape(matmul(a, reshape(b, (*right, 1))), left[:-1])
     if len(right) == 2:  # one large product, whose gradient for `b` needs no sum over the stack

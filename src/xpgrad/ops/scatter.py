@@ -8,7 +8,7 @@ from typing import Any
 
 from array_api_compat import is_writeable_array
 
-from xpgrad.core.boxes import is_number
+from xpgrad.core.boxes import Shape, is_number
 from xpgrad.core.dtypes import dtype_of, is_half
 from xpgrad.ops.creation import Plain
 
@@ -66,16 +66,22 @@ def scatter(xp: Any, x: Any, update: Any, *indices: Any, add: bool) -> Any:
     return xp.reshape(xp.where(is_hit, rows + update if add else update, rows), x.shape)
 
 
-def _as_rows(xp: Any, x: Any, indices: tuple[Any, ...]) -> tuple[Any, Any]:
-    """`x` as a matrix with a row for each indexable position, and the rows that are meant."""
+def flat_positions(xp: Any, indices: tuple[Any, ...], sizes: Shape) -> Any:
+    """The places that integer arrays name in an array of this shape, counted in C order."""
     positions: Any = 0
-    for index, size in zip(xp.broadcast_arrays(*indices), x.shape, strict=False):
+    for index, size in zip(xp.broadcast_arrays(*indices), sizes, strict=True):
         outside = (index < -size) | (index >= size)
         if xp.any(outside):
             raise IndexError(f"index {int(index[outside][0])} is out of bounds for size {size}")
         positions = positions * size + xp.where(index < 0, index + size, index)
-    shape = math.prod(x.shape[: len(indices)]), math.prod(x.shape[len(indices) :])
-    return xp.reshape(x, shape), positions
+    return positions
+
+
+def _as_rows(xp: Any, x: Any, indices: tuple[Any, ...]) -> tuple[Any, Any]:
+    """`x` as a matrix with a row for each indexable position, and the rows that are meant."""
+    sizes, row = x.shape[: len(indices)], x.shape[len(indices) :]
+    positions = flat_positions(xp, indices, sizes)
+    return xp.reshape(x, (math.prod(sizes), math.prod(row))), positions
 
 
 def _running_totals(xp: Any, rows: Any, groups: Any) -> Any:

@@ -23,7 +23,7 @@ def as_library_array(tensor: Tensor, action: str) -> Any:
     if isinstance(batch := settled(value), BatchBox):
         raise GradientError(
             f"{action} needs one value, but under {batch.trace.name} this tensor has one for each "
-            "example. Keep it a tensor, and use xg.where in place of `if`."
+            "example. Use xg.where in place of `if`, and xg.asarray(table)[i] to index an array."
         )
     return _read_only(off_tape(value, action))
 
@@ -46,17 +46,19 @@ def only_element(tensor: Tensor, action: str) -> Any:
     return as_numpy(tensor, action).item()
 
 
-def refuse_if_differentiated(tensor: Tensor, action: str) -> None:
-    """A number that leaves in mid-formula would come back as a constant, and falsify a gradient."""
+def constant(tensor: Tensor, action: str) -> Tensor:
+    """The tensor detached, unless a number that left it in mid-formula would falsify a gradient."""
     value = settled(tensor._peek())
     if not isinstance(value, Box) or isinstance(value, BatchBox):
-        return
+        return tensor
+    if value.trace.level < paused_below.get():
+        return tensor.detach()
     if value.trace is TAPE:
         node: Any = node_of(tensor)
         while is_view(node):
             node = node.parents[0]
-        if paused_below.get() or (node.op is not None and node.saved is None):
-            return
+        if node.op is not None and node.saved is None:
+            return tensor
     raise GradientError(
         f"{action} would drop the gradient of a tensor that {value.trace.name} is following. "
         "Compute with xpgrad's functions and store results in tensors, such as xg.zeros(n), not "
@@ -82,9 +84,12 @@ def describe(tensor: Tensor) -> str:
     return f"{name}({', '.join(parts)})"
 
 
+_NOT_COPIED = ("_cell", "_view", "_dormant")
+
+
 def reduce(tensor: Tensor) -> tuple[Any, ...]:
     """A pickle or deep copy is a leaf with the same value and `.grad`, and no history or hooks."""
-    state = {name: item for name, item in vars(tensor).items() if name not in ("_cell", "_view")}
+    state = {name: item for name, item in vars(tensor).items() if name not in _NOT_COPIED}
     numbers = as_numpy(tensor, "Copying or pickling")
     return restore, (type(tensor), numbers, tensor.device, tensor.requires_grad), state
 

@@ -126,13 +126,22 @@ def node_of(tensor: Tensor) -> Node | None:
 
 
 def set_requires_grad(tensor: Tensor, flag: bool) -> None:
-    node = node_of(tensor)
+    node: Any = node_of(tensor)
     if bool(flag) == (node is not None):
         return
     if node is not None and node.op is not None:
         raise GradientError("Only a leaf can stop requiring grad: use .detach() on a result.")
     array = off_tape(tensor._read(), "requires_grad")
-    rebind(tensor, _new_leaf(tensor, array, None) if flag else array)
+    form = tensor.shape, tensor.dtype, tensor.device
+    if not flag:
+        tensor._dormant = node, form
+    elif tensor._dormant is None:
+        array = _new_leaf(tensor, array, None)
+    else:  # its hooks, and the graphs that were recorded before it was frozen, hold the old node
+        (node, old_form), tensor._dormant = tensor._dormant, None
+        same = form == old_form
+        array = ReverseBox(array, TAPE, node) if same else _new_leaf(tensor, array, node.watch)
+    rebind(tensor, array)
     tensor._is_storage = True
 
 

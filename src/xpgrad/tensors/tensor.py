@@ -17,7 +17,8 @@ from xpgrad.core.errors import DeviceError
 from xpgrad.ops import elementary, linear, pointwise
 from xpgrad.ops.creation import to_device
 from xpgrad.ops.cuts import Cut
-from xpgrad.ops.indexing import Cell, identity, read
+from xpgrad.ops.indexing import Cell, identity
+from xpgrad.tensors.habits import Size, explain_pytorch_methods, numpy_keywords
 from xpgrad.tensors.inputs import NotAnArrayError, as_array, is_array, snapshot
 from xpgrad.tensors.views import OneWay, View
 
@@ -140,18 +141,6 @@ def _operator(op: Callable[..., Value]) -> tuple[Any, Any, Any]:
     return forward, reflected, in_place
 
 
-def _habit(name: str, advice: str) -> Any:
-    def refuse(self: Tensor) -> Any:
-        raise AttributeError(f"Tensors follow NumPy, and have no .{name}: use {advice}.")
-
-    return property(refuse)
-
-
-class _Size(int):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        raise TypeError(".size is the number of elements, as in NumPy: use .shape or .shape[axis].")
-
-
 class Tensor:
     """An array of any Array API library that can be differentiated. Make one with `xg.tensor`.
 
@@ -170,6 +159,7 @@ class Tensor:
     _cell: Cell
     _view: View | None = None
     _grad: Tensor | None = None
+    _dormant: tuple[Any, Any] | None = None  # the node and the form of a leaf that is frozen
     _is_storage = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -185,8 +175,7 @@ class Tensor:
         if self._view is None:
             cell.private = False
             return cell.value
-        alias = self._view.peek(cell)
-        return read(alias, path=(), copy=True) if cell.private else alias
+        return cell.release(self._view.peek(cell))
 
     def _cut(self, step: Cut | OneWay | None, paused: int = NOTHING_PAUSED) -> Tensor:
         """A view of this tensor."""
@@ -207,7 +196,7 @@ class Tensor:
     @property
     def size(self) -> int:
         """The number of elements."""
-        return _Size(math.prod(self.shape))
+        return Size(math.prod(self.shape))
 
     @property
     def dtype(self) -> DType:
@@ -371,18 +360,17 @@ class Tensor:
         return exports.as_numpy(self, ".tolist()").tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        exports.refuse_if_differentiated(self, "Converting to a NumPy array")
+        action = "Converting to a NumPy array"
+        constant = exports.constant(self, action)
         if self.device != host():
             raise DeviceError(f"This tensor is on {self.device}: call .numpy() to copy it over.")
-        return np.array(self.numpy(), dtype=dtype, copy=copy)
+        return np.array(exports.as_numpy(constant, action), dtype=dtype, copy=copy)
 
     def __float__(self) -> float:
-        exports.refuse_if_differentiated(self, "float()")
-        return float(exports.only_element(self, "float()"))
+        return float(exports.only_element(exports.constant(self, "float()"), "float()"))
 
     def __complex__(self) -> complex:
-        exports.refuse_if_differentiated(self, "complex()")
-        return complex(exports.only_element(self, "complex()"))
+        return complex(exports.only_element(exports.constant(self, "complex()"), "complex()"))
 
     def __int__(self) -> int:
         return int(exports.only_element(self.detach(), "int()"))
@@ -430,6 +418,7 @@ class Tensor:
     def imag(self) -> Tensor:
         return elementwise.imag(self)
 
+    @numpy_keywords
     def reshape(self, *shape: Any) -> Tensor:
         return manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)
 
@@ -440,94 +429,97 @@ class Tensor:
     def swapaxes(self, axis1: int, axis2: int) -> Tensor:
         return manipulation.swapaxes(self, axis1, axis2)
 
+    @numpy_keywords
     def squeeze(self, axis: Any = None) -> Tensor:
         return manipulation.squeeze(self, axis)
 
+    @numpy_keywords
     def ravel(self) -> Tensor:
         return manipulation.ravel(self)
 
-    def flatten(self) -> Tensor:
+    def flatten(self, order: str = "C") -> Tensor:
+        if order != "C":
+            raise TypeError(
+                "flatten() merges all axes: use x.reshape(len(x), -1) to keep the first."
+            )
         return wrap(self.reshape(-1)._read())
 
+    @numpy_keywords
     def repeat(self, repeats: Any, axis: int | None = None) -> Tensor:
         """Repeat each element, as in NumPy. `xg.tile` repeats the whole."""
         return selection.repeat(self, repeats, axis)
 
+    @numpy_keywords
     def take(self, indices: Any, axis: int | None = None) -> Tensor:
         return selection.take(self, indices, axis)
 
     # Arithmetic
 
+    @numpy_keywords
     def sum(self, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
         return statistics.sum(self, axis, dtype=dtype, keepdims=keepdims)
 
+    @numpy_keywords
     def prod(self, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
         return statistics.prod(self, axis, dtype=dtype, keepdims=keepdims)
 
+    @numpy_keywords
     def mean(self, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
         return statistics.mean(self, axis, dtype=dtype, keepdims=keepdims)
 
+    @numpy_keywords
     def var(self, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
         return statistics.var(self, axis, correction=ddof, keepdims=keepdims)
 
+    @numpy_keywords
     def std(self, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
         return statistics.std(self, axis, correction=ddof, keepdims=keepdims)
 
+    @numpy_keywords
     def max(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
         return statistics.max(self, axis, keepdims=keepdims)
 
+    @numpy_keywords
     def min(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
         return statistics.min(self, axis, keepdims=keepdims)
 
+    @numpy_keywords
     def any(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
         return statistics.any(self, axis, keepdims=keepdims)
 
+    @numpy_keywords
     def all(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
         return statistics.all(self, axis, keepdims=keepdims)
 
+    @numpy_keywords
     def cumsum(self, axis: int | None = None, *, dtype: Any = None) -> Tensor:
         return statistics.cumsum(self, axis, dtype=dtype)
 
+    @numpy_keywords
     def cumprod(self, axis: int | None = None, *, dtype: Any = None) -> Tensor:
         return statistics.cumprod(self, axis, dtype=dtype)
 
+    @numpy_keywords
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
         return selection.argmax(self, axis, keepdims=keepdims)
 
+    @numpy_keywords
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
         return selection.argmin(self, axis, keepdims=keepdims)
 
+    @numpy_keywords
     def argsort(self, axis: int | None = -1) -> Tensor:
         return selection.argsort(self, axis)
 
+    @numpy_keywords
     def clip(self, min: Any = None, max: Any = None) -> Tensor:
         return elementwise.clip(self, min, max)
 
     def conj(self) -> Tensor:
         return elementwise.conj(self)
 
-    view = _habit("view", ".reshape(shape)")
-    permute = _habit("permute", ".transpose(axes)")
-    unsqueeze = _habit("unsqueeze", "xg.expand_dims(x, axis) or x[:, None]")
-    expand = _habit("expand", "xg.broadcast_to(x, shape)")
-    contiguous = _habit("contiguous", "the tensor as it is: any layout works")
-    clone = _habit("clone", ".copy()")
-    numel = _habit("numel", ".size")
-    dim = _habit("dim", ".ndim")
-    t = _habit("t", ".T")
-    cpu = _habit("cpu", '.to("cpu")')
-    cuda = _habit("cuda", '.to("cuda")')
-    long = _habit("long", ".astype(xg.int64)")
-    double = _habit("double", ".astype(xg.float64)")
-    masked_fill = _habit("masked_fill", "xg.where(mask, value, x)")
-    zero_ = _habit("zero_", "x[...] = 0")
-    copy_ = _habit("copy_", "x[...] = value")
-    fill_ = _habit("fill_", "x[...] = value")
-    add_ = _habit("add_", "x += value")
-    mul_ = _habit("mul_", "x *= value")
 
-
-Tensor.float = _habit("float", ".astype(xg.float32)")  # type: ignore[attr-defined]
+explain_pytorch_methods(Tensor)
 
 # These modules build on the class above, and its methods call them.
 from xpgrad.tensors import (  # noqa: E402

@@ -14,7 +14,7 @@ from xpgrad.autodiff.reverse import ReverseTrace
 from xpgrad.core.adapters import Device, device_of, mixed_devices
 from xpgrad.core.boxes import Box, Trace, Value, is_number
 from xpgrad.core.devices import block_device, default_device, host
-from xpgrad.core.dtypes import dtype_of, is_floating, is_inexact
+from xpgrad.core.dtypes import dtype_of, is_floating, is_inexact, is_numeric
 from xpgrad.core.errors import GradientError, ShapeError
 from xpgrad.core.shapes import as_axis
 from xpgrad.core.trees import tree_leaves, tree_map
@@ -117,6 +117,11 @@ def _argument(leaf: Any, box: Box) -> Tensor:
     return stored(box) if is_storage else wrap(box)
 
 
+def _own(argument: Any) -> Any:
+    """An argument that is only passed on. A write to a tensor must not reach the caller's."""
+    return argument.copy() if isinstance(argument, Tensor) else argument
+
+
 def _record(
     call: _Call, function: Function, primals: Any, has_aux: bool
 ) -> tuple[Any, Any, Callable[[Any, bool], Any]]:
@@ -168,7 +173,8 @@ def value_and_grad(
 
         def of_chosen(*traced: Any) -> Any:
             replaced = dict(zip(chosen, traced, strict=True))
-            return function(*(replaced.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+            positional = (replaced.get(i) if i in replaced else _own(x) for i, x in enumerate(args))
+            return function(*positional, **{name: _own(x) for name, x in kwargs.items()})
 
         primals = tuple(args[i] for i in chosen)
         call = _Call((primals, args, kwargs))
@@ -259,7 +265,10 @@ def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
 
         def argument(axis: int | None, leaf: Any) -> Any:
             if axis is None:
-                return +leaf if isinstance(leaf, Tensor) else leaf
+                is_numbers = is_array(leaf) and (
+                    not isinstance(leaf, np.ndarray) or is_numeric(leaf.dtype)
+                )
+                return as_tensor(leaf) if is_numbers else _own(leaf)  # so a batch can index it
             value = call.value(leaf)
             value = moveaxis(value, as_axis(axis, value.ndim), 0)
             sizes.append(value.shape[0])

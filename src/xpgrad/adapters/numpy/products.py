@@ -26,6 +26,8 @@ def _product(a: ndarray, b: ndarray, bias: ndarray = ABSENT) -> ndarray:
 
 
 def matrix_product(a: Any, b: Any) -> Any:
+    if a.dtype != b.dtype:
+        return NotImplemented
     if a.dtype != FLOAT32:
         return np.matmul(a, b) if a.dtype.kind in "fc" else NotImplemented
     rows, columns = a.shape[-2], b.shape[-1]

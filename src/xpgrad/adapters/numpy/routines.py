@@ -35,18 +35,24 @@ def broadcast(x: Any, *, shape: tuple[int, ...]) -> Any:
 
 
 def gather(x: Any, *indices: Any) -> Any:
-    return x[indices]
+    try:
+        return x[tuple(map(np.asarray, indices))]  # a scalar, unlike a 0-d array, would give a view
+    except IndexError:  # NumPy would name the axis by its place among the indexed ones
+        return NotImplemented
 
 
 def scatter_in_place(x: Any, update: Any, *indices: Any, add: bool) -> Any:
     if add and x.itemsize == 2:  # the portable kernel sums half precision in float32
         return NotImplemented
-    if add:
-        np.add.at(x, indices, update)
-    else:
-        # With equal, dense layouts NumPy assigns in C order, so that the last write wins.
-        indices = tuple(np.asarray(i, order="C") for i in np.broadcast_arrays(*indices))
-        x[indices] = np.asarray(update, x.dtype, order="C")
+    try:
+        if add:
+            np.add.at(x, indices, update)
+        else:
+            # With equal, dense layouts NumPy assigns in C order, so that the last write wins.
+            indices = tuple(np.asarray(i, order="C") for i in np.broadcast_arrays(*indices))
+            x[indices] = np.asarray(update, x.dtype, order="C")
+    except IndexError:  # raised before anything is written
+        return NotImplemented
     return x
 
 
