@@ -237,6 +237,8 @@ def all_cases():
         yield Case(linear.matrix_product, [(rows, depth), (depth, columns)])
         yield Case(dense.affine, [(rows, depth), (columns, depth), (columns,)])
     yield Case(linear.matrix_product, [(2, 1, 9, 1100), (3, 1100, 18)])
+    for shape, axes in [((131, 5, 7), (0,)), ((3, 70, 19), (0, 1)), ((4, 0), (0,))]:
+        yield Case(linear.total, [shape], {"axes": axes})
     yield Case(dense.affine, [(2, 3, 4, 5), (6, 5), None])
     for rows, width in [(1, 1), (3, 7), (5, 16), (131, 300), (2, 5000), (0, 4)]:
         yield Case(activations.softmax, [(2, rows, width)])

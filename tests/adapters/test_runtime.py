@@ -186,3 +186,23 @@ source += 1
 print(wide.dtype, wide.tolist(), moved.tolist())
 """
     assert finish(start(script))[0] == "float64 [1.0, 1.0] [1.0, 1.0]"
+
+
+def test_the_pool_serves_a_signal_handler_that_interrupts_it():
+    pool = buffers.Pool()
+    with pool.lock:
+        assert pool.take(50_000, np.dtype("f")).shape == (50_000,)
+
+
+def test_the_pool_survives_a_loan_that_was_never_listed():
+    pool = buffers.Pool()
+    pool.returned.append(object())
+    assert pool.take(50_000, np.dtype("f")).shape == (50_000,)
+
+
+@pytest.mark.parametrize("order", [(0, 3, 1, 2), (3, 0, 2, 1), (0, 1, 2, 3)])
+def test_long_float32_sums_are_accurate_in_any_layout(order):
+    images = xg.full((8, 256, 256, 3), 0.1, xg.float32).transpose(order)
+    channel = order.index(3)
+    others = tuple(axis for axis in range(4) if axis != channel)
+    np.testing.assert_allclose(images.mean(others).numpy(), [0.1] * 3, rtol=2e-6)

@@ -1,6 +1,8 @@
 """The tape: `backward` and its options, hooks, grad mode, and what the graph keeps alive."""
 
 import gc
+import itertools
+import sys
 import threading
 import tracemalloc
 import weakref
@@ -380,3 +382,28 @@ def test_freezing_and_thawing_keeps_hooks_and_recorded_graphs():
     x.data = xg.ones(3)
     x.requires_grad_(True).sum().backward()
     assert x.grad.tolist() == [10, 10, 10]
+
+
+def test_a_leaf_that_was_converted_after_the_forward_pass_gets_its_gradient():
+    x = xg.tensor([1.0, 2.0], xg.float32, requires_grad=True)
+    loss = (x * x).sum()
+    x.data = x.data.astype(xg.float64)
+    loss.backward()
+    assert (x.grad.tolist(), x.grad.dtype) == ([2, 4], xg.float64)
+
+
+def test_an_interrupt_at_any_point_of_backward_leaves_the_tape_recording():
+    def interrupt(frame, event, argument):
+        if next(events) == moment:
+            raise KeyboardInterrupt
+
+    for moment in itertools.count():  # noqa: B007
+        loss, events = xg.tensor([1.0], requires_grad=True).sum(), itertools.count()
+        try:
+            sys.setprofile(interrupt)
+            loss.backward()
+            sys.setprofile(None)
+            break
+        except KeyboardInterrupt:
+            assert xg.is_grad_enabled()
+    assert moment > 50

@@ -1,9 +1,10 @@
 """Which traces are running, and which of them are paused."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
+from typing import Any
 
 from xpgrad.core.boxes import Trace
 
@@ -25,6 +26,13 @@ class pausing:
 
     def __exit__(self, *exception: object) -> None:
         paused_below.reset(self.token)
+
+
+def run_paused(level: int, function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function in a context of its own. Unlike `pausing`, no Ctrl-C can leave it paused."""
+    context = copy_context()
+    context.run(paused_below.set, level)
+    return context.run(function, *args)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 
 from xpgrad.autodiff.backward import backward
 from xpgrad.autodiff.batching import BatchBox, escaped_batch
-from xpgrad.autodiff.modes import NOTHING_PAUSED, TAPE_PAUSED, paused_below, pausing
+from xpgrad.autodiff.modes import NOTHING_PAUSED, TAPE_PAUSED, paused_below, pausing, run_paused
 from xpgrad.autodiff.reverse import TAPE, Node, ReverseBox, Watch
 from xpgrad.core.adapters import mixed_devices
 from xpgrad.core.boxes import Box, Value, next_level
@@ -257,11 +257,14 @@ def run_backward(
             "Reduce it with .sum() or .mean(), or pass gradient= with that shape."
         )
     retain = create_graph if retain_graph is None else retain_graph
-    with pausing(NOTHING_PAUSED if create_graph else TAPE_PAUSED):
-        if not create_graph and TAPE.owns(seed):
-            seed = seed.value
+    if not create_graph and TAPE.owns(seed):
+        seed = seed.value
+
+    def differentiate() -> None:
         gradients = backward([(node, seed)], retain=retain, create_graph=create_graph)
         _deliver(gradients)  # only now, so that a failed pass changes no gradient
+
+    run_paused(NOTHING_PAUSED if create_graph else TAPE_PAUSED, differentiate)
 
 
 def _is_part_of_a_buffer(gradient: Tensor) -> bool:
@@ -275,8 +278,12 @@ def _deliver(gradients: dict[Node, Value]) -> None:
     while gradients:
         node, gradient = gradients.popitem()
         tensor = node.watch.receiver() if node.watch and node.watch.receiver else None
-        if tensor is None or (node.op is None and node_of(tensor) is not node):
-            continue  # gone, frozen or moved since the forward pass
+        if tensor is None:
+            continue
+        if node.op is None and node_of(tensor) is not node:  # changed since the forward pass
+            if not tensor.requires_grad or tensor.shape != tuple(node.shape):
+                continue
+            gradient = stored(gradient).to(tensor)._read()
         if tensor._grad is None:
             tensor._grad = stored(gradient)
         elif is_grad_enabled():  # the old gradient may be part of the new one's graph

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from xpgrad.autodiff.modes import NOTHING_PAUSED, paused_below, pausing
+from xpgrad.autodiff.modes import NOTHING_PAUSED, paused_below, run_paused
 from xpgrad.autodiff.reverse import TAPE, ReverseBox
 from xpgrad.core.boxes import Shape, Value
 from xpgrad.ops.cuts import Cut, Path, Permute, Reshape, Slice
@@ -68,8 +68,7 @@ class View:
 
     def _take(self, value: Value) -> Value:
         if paused_below.get() != self.paused:
-            with pausing(self.paused):
-                return self._take(value)
+            return run_paused(self.paused, self._take, value)
         if isinstance(self.step, OneWay):
             return self.step.function(value)
         return read(value, path=() if self.step is None else (self.step,))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from xpgrad.autodiff.batching import BatchBox
-from xpgrad.autodiff.modes import ALL_PAUSED, paused_below, pausing
+from xpgrad.autodiff.modes import ALL_PAUSED, paused_below, run_paused
 from xpgrad.autodiff.reverse import TAPE, ReverseBox
 from xpgrad.core.adapters import device_of, mixed_devices
 from xpgrad.core.boxes import Box, Value
@@ -70,19 +70,26 @@ def store(tensor: Tensor, value: Value, path: Path = (), indices: Sequence[Value
                 "This view was taken under no_grad(), so a write through it would be missing from "
                 "the gradient. Write to it under no_grad() too, or take it outside."
             )
-    with pausing(max(paused_below.get(), 0 if view is None else view.paused)):
-        if isinstance(old, BatchBox):
-            _refuse_if_unrecorded(old)
-        elif isinstance(old, Box):
-            if old.trace.level < paused_below.get():
-                _store_unrecorded(cell, old, value, path, indices)
-                return
-            if old.trace is TAPE and old.node.op is None:  # type: ignore[attr-defined]
-                raise GradientError(
-                    f"A leaf that requires grad, here of shape {tuple(old.shape)}, cannot be "
-                    "written to. Do it under xg.no_grad(), through .data, or on a .copy()."
-                )
-        _store(cell, value, path, indices)
+    paused = max(paused_below.get(), 0 if view is None else view.paused)
+    run_paused(paused, _store_as_traced, cell, old, value, path, indices)
+
+
+def _store_as_traced(
+    cell: Cell, old: Value, value: Value, path: Path, indices: Sequence[Value]
+) -> None:
+    """Write in the way that the trace which follows the old value calls for."""
+    if isinstance(old, BatchBox):
+        _refuse_if_unrecorded(old)
+    elif isinstance(old, Box):
+        if old.trace.level < paused_below.get():
+            _store_unrecorded(cell, old, value, path, indices)
+            return
+        if old.trace is TAPE and old.node.op is None:  # type: ignore[attr-defined]
+            raise GradientError(
+                f"A leaf that requires grad, here of shape {tuple(old.shape)}, cannot be "
+                "written to. Do it under xg.no_grad(), through .data, or on a .copy()."
+            )
+    _store(cell, value, path, indices)
     keep_retaining(old, cell.value)
 
 

@@ -32,13 +32,16 @@ class Pool:
 
     def take(self, count: int, dtype: np.dtype[Any]) -> np.ndarray:
         """A vector of `count` elements. Views of it keep it alive, as its base is no array."""
+        if self.lock.locked():  # perhaps by this very thread, which a signal handler interrupted
+            return np.empty(count, dtype)
         size = _size_class(count * dtype.itemsize)
         with self.lock:
             now = time.monotonic()
             while self.returned:
-                _, block = self.lent.pop(id(self.returned.popleft()))
-                self.in_use -= len(block)
-                self.free[len(block)].append((now, block))
+                # Ctrl-C may have come between making a loan and listing it.
+                if listed := self.lent.pop(id(self.returned.popleft()), None):
+                    self.in_use -= len(listed[1])
+                    self.free[len(listed[1])].append((now, listed[1]))
             if now > self.next_sweep:
                 self._sweep(now)
             block = self._reused(size) or self._fresh(size)

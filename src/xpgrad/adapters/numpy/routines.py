@@ -10,6 +10,7 @@ from xpgrad.core.op import OPS, Op
 from xpgrad.ops import linear, pointwise, scatter, searching
 
 SHORT = 2048
+FEW_TERMS = 128
 
 
 def chain(a: Any, b: Any) -> Any:
@@ -24,7 +25,18 @@ def chain(a: Any, b: Any) -> Any:
 
 
 def total(x: Any, *, axes: tuple[int, ...]) -> Any:
-    return NotImplemented if x.itemsize == 2 else np.add.reduce(x, axes, keepdims=True)
+    """NumPy sums pairwise only along memory. Across it, a long sum needs more than float32."""
+    if x.itemsize == 2:
+        return NotImplemented
+    if x.size > FEW_TERMS and x.dtype.char in "fF" and _is_long_and_crosswise(x, axes):
+        wide = np.promote_types(x.dtype, np.float64)
+        return np.add.reduce(x, axes, wide, keepdims=True).astype(x.dtype)
+    return np.add.reduce(x, axes, keepdims=True)
+
+
+def _is_long_and_crosswise(x: Any, axes: tuple[int, ...]) -> bool:
+    is_along_memory = x.flags.c_contiguous and min(axes, default=0) == x.ndim - len(axes)
+    return not is_along_memory and math.prod(x.shape[axis] for axis in axes) > FEW_TERMS
 
 
 def broadcast(x: Any, *, shape: tuple[int, ...]) -> Any:
@@ -75,7 +87,6 @@ KERNELS: dict[Op | str, Callable[..., Any]] = {
     if isinstance(op, pointwise.Pointwise) and op.kernel is None
 }
 KERNELS |= {
-    linear.total: total,
     linear.broadcast: broadcast,
     scatter.gather: gather,
     searching.check_range: check_range,

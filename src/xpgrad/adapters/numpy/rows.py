@@ -1,5 +1,6 @@
 """Softmax, the class loss and the norms in C. Each sees its input as a dense matrix."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,12 +8,15 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from xpgrad.adapters.numpy import elementwise, routines
 from xpgrad.adapters.numpy.buffers import empty
 from xpgrad.adapters.numpy.elementwise import as_rows, dense
 from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call
 from xpgrad.core.dtypes import quietly
 from xpgrad.core.op import Op
-from xpgrad.ops import activations, norms
+from xpgrad.ops import activations, linear, norms
+
+WIDEST_SUM = 4096  # the running sums of wider rows would not fit in the nearest cache
 
 
 def softmax(logarithm: bool, x: Any) -> Any:
@@ -75,6 +79,18 @@ def _sums(g: ndarray, x: ndarray, centre: ndarray, width: int) -> ndarray:
 
 def column_sums(matrix: ndarray) -> ndarray:
     return _sums(matrix, ABSENT, ABSENT, matrix.shape[1])[0]
+
+
+def total(x: Any, *, axes: tuple[int, ...]) -> Any:
+    """Sums over the axes that come first in memory are column sums, as in a bias's gradient."""
+    if x.size >= elementwise.LARGE and 0 < len(axes) < x.ndim and accepts(x):
+        kept = [axis for axis in range(x.ndim) if axis not in axes]
+        matrix = x.transpose(*sorted(axes), *kept)
+        width = math.prod(matrix.shape[len(axes) :])
+        if matrix.flags.c_contiguous and 1 < width <= WIDEST_SUM:
+            shape = [1 if axis in axes else length for axis, length in enumerate(x.shape)]
+            return column_sums(matrix.reshape(-1, width)).reshape(shape)
+    return routines.total(x, axes=axes)
 
 
 def channels_last(x: ndarray) -> ndarray:
@@ -142,6 +158,7 @@ def batch_norm_backward(
 
 
 KERNELS: dict[Op | str, Callable[..., Any]] = {
+    linear.total: total,
     activations.softmax: partial(softmax, False),
     activations.softmax.backward: partial(softmax_backward, False),
     activations.log_softmax: partial(softmax, True),
