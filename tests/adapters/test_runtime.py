@@ -150,7 +150,7 @@ def test_the_pool_holds_little_more_than_was_ever_in_use():
     pool = buffers.Pool()
     for count in range(20_000, 1_000_000, 9_000):
         pool.take(count, np.dtype("f"))
-    assert pool.held <= 1.5 * 4_000_000
+    assert pool.held <= 1.5 * 2**22  # the size class of the largest request
 
 
 def test_the_pool_lets_go_of_idle_blocks(monkeypatch):

@@ -291,3 +291,20 @@ def test_an_index_error_names_no_wrong_axis():
         with pytest.raises(IndexError, match="index 5 is out of bounds for size 3"):
             action()
     assert not x.any()
+
+
+def test_writes_work_on_a_library_whose_arrays_are_immutable(other_device, monkeypatch):
+    def refuse(*args):
+        raise TypeError("immutable")
+
+    def shifted(x):
+        y = xg.zeros_like(x)
+        y[1:] = x[:-1] ** 2
+        y.reshape(2, 2).T[1] += x[2]
+        return (y * y).sum()
+
+    x = xg.tensor([1.0, 2.0, 3.0, 4.0], device=other_device)
+    monkeypatch.setattr(type(x.array), "__setitem__", refuse)
+    monkeypatch.setattr("xpgrad.ops.scatter.is_writeable_array", lambda x: False)
+    value, gradient = xg.value_and_grad(shifted)(x)
+    assert (value.item(), gradient.tolist()) == (4**2 + 4**2 + 12**2, [16, 32, 8 + 24 * 7, 0])

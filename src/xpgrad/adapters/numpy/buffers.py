@@ -15,7 +15,7 @@ import numpy as np
 from xpgrad.adapters.numpy.native import FLOAT32
 
 SMALLEST = 1 << 16  # malloc reuses smaller blocks well enough
-HEADROOM = 1.25  # the pool holds at most this many times the most that was ever in use
+HEADROOM = 1.5  # the pool holds at most this many times the most that was ever in use
 IDLE_SECONDS = 10
 
 
