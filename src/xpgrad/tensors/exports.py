@@ -12,6 +12,7 @@ from xpgrad.core.adapters import Device, device_of
 from xpgrad.core.boxes import Box, innermost
 from xpgrad.core.devices import host
 from xpgrad.core.errors import GradientError, ShapeError
+from xpgrad.core.refusals import refusal
 from xpgrad.ops.creation import to_device
 from xpgrad.tensors import elementwise, products
 from xpgrad.tensors.tape import node_of, off_tape, settled
@@ -59,11 +60,12 @@ def constant(tensor: Tensor, action: str) -> Tensor:
             node = node.parents[0]
         if node.op is not None and node.saved is None:
             return tensor
-    raise GradientError(
+    message = (
         f"{action} would drop the gradient of a tensor that {value.trace.name} is following. "
-        "Compute with xpgrad's functions and store results in tensors, such as xg.zeros(n), not "
-        "in plain arrays. If a constant is what you want, call .detach() first."
+        "Wrap the function in xg.lift, which makes this work in plain NumPy code. If a constant "
+        "is what you want, call .detach() first."
     )
+    raise refusal(GradientError(message))
 
 
 def describe(tensor: Tensor) -> str:

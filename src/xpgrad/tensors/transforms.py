@@ -16,6 +16,7 @@ from xpgrad.core.boxes import Box, Trace, Value, is_number
 from xpgrad.core.devices import block_device, default_device, host
 from xpgrad.core.dtypes import dtype_of, is_floating, is_inexact, is_numeric
 from xpgrad.core.errors import GradientError, ShapeError
+from xpgrad.core.refusals import unswallowed
 from xpgrad.core.shapes import as_axis
 from xpgrad.core.trees import tree_leaves, tree_map
 from xpgrad.ops.creation import full_like
@@ -81,7 +82,7 @@ class _Call:
         """The function's result as a tree of values, and its aux with tensors read out."""
         token = block_device.set(self.device)
         try:
-            with tracing(trace):
+            with tracing(trace), unswallowed():
                 out, aux = function(*args, **kwargs), None
                 if has_aux:
                     if not isinstance(out, tuple | list) or len(out) != 2:
