@@ -15,7 +15,9 @@ from xpgrad.core.dtypes import (
 from xpgrad.core.errors import DeviceError, FormatError, GradientError, ShapeError
 from xpgrad.tensors import Tensor
 from xpgrad.tensors.creation import *
+from xpgrad.tensors.custom import *
 from xpgrad.tensors.elementwise import *
+from xpgrad.tensors.jacobians import *
 from xpgrad.tensors.manipulation import *
 from xpgrad.tensors.products import *
 from xpgrad.tensors.selection import *
@@ -33,8 +35,12 @@ __version__ = "0.1.0"
 
 newaxis = None
 
-_SUBMODULES = ("nn", "optim", "random")
-_FUNCTIONS = {"load": "xpgrad.formats.checkpoint", "save": "xpgrad.formats.checkpoint"}
+_SUBMODULES = ("amp", "data", "fft", "linalg", "nn", "onnx", "optim", "random", "special")
+_FUNCTIONS = {
+    "lift": "xpgrad.dropin.lift",
+    "load": "xpgrad.formats.checkpoint",
+    "save": "xpgrad.formats.checkpoint",
+}
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -1,0 +1,1 @@
+"""NumPy's functions over tensors, and `lift`."""

@@ -1,0 +1,3 @@
+"""Derivatives that the user shapes."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Whole derivatives and their products, built from `vjp`, `jvp` and `vmap`."""
+
+__all__: list[str] = []
