@@ -2,8 +2,7 @@
 
 import math
 import operator
-import os
-import threading
+from collections.abc import Mapping
 from typing import Any
 
 from xpgrad.autodiff.batching import BatchBox, BatchTrace
@@ -18,32 +17,31 @@ from xpgrad.ops.bits import random_bits
 from xpgrad.ops.indexing import narrow, reshape
 from xpgrad.tensors import elementwise as fn
 from xpgrad.tensors.creation import arange, asarray
+from xpgrad.tensors.generator import Generator, default_generator
 from xpgrad.tensors.inputs import is_array
 from xpgrad.tensors.manipulation import moveaxis
 from xpgrad.tensors.selection import searchsorted, take
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 
 
-class _Stream:
-    """A seed, and how many blocks of its bits have been used."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.seed, self.offset = int.from_bytes(os.urandom(8)), 0
-
-    def advance(self, blocks: int) -> tuple[int, int]:
-        with self.lock:
-            start, self.offset = self.offset, self.offset + blocks
-            return self.seed, start
+def manual_seed(seed: int) -> Generator:
+    """Restart the stream behind `xg.random`, dropout, the initial weights and shuffling."""
+    return default_generator.manual_seed(seed)
 
 
-_stream = _Stream()
+def initial_seed() -> int:
+    """The seed of the random stream."""
+    return default_generator.initial_seed()
 
 
-def manual_seed(seed: int) -> None:
-    """Restart the stream behind `xg.random`, dropout and the initial weights."""
-    with _stream.lock:
-        _stream.seed, _stream.offset = operator.index(seed) % 2**64, 0
+def get_rng_state() -> dict[str, int]:
+    """The position of the random stream, on every device, in a form that `xg.save` takes."""
+    return default_generator.get_state()
+
+
+def set_rng_state(new_state: Mapping[str, int]) -> None:
+    """Put the random stream back where `get_rng_state` found it."""
+    default_generator.set_state(new_state)
 
 
 def words(shape: Shape, device: Device) -> Tensor:
@@ -52,7 +50,7 @@ def words(shape: Shape, device: Device) -> Tensor:
     shape = (*(trace.size for trace in batches), *shape)
     count = math.prod(shape)
     blocks = (count + 1) // 2
-    bits = random_bits(*_stream.advance(blocks), blocks=blocks, device=device)
+    bits = random_bits(*default_generator._advance(blocks), blocks=blocks, device=device)
     value = reshape(narrow(bits, 0, slice(count)), shape)
     for trace in batches:
         value = BatchBox(value, trace)

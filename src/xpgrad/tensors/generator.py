@@ -1,0 +1,73 @@
+"""The state of a random stream: a seed, and how many blocks of its bits have been used."""
+
+import operator
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any, Self
+
+from xpgrad.core.devices import as_device
+
+_lock = threading.Lock()  # one for all generators, so that they can be copied and pickled
+
+
+class Generator:
+    """A random stream of its own, for the `generator` of a loader, a sampler or a split.
+
+    It has a random seed until it is given one. The stream is the same on every `device`.
+
+    >>> Generator().manual_seed(7).get_state()
+    {'seed': 7, 'offset': 0}
+    """
+
+    __module__ = "xpgrad"
+
+    def __init__(self, device: Any = "cpu") -> None:
+        if device != "cpu":
+            as_device(device)  # which raises if there is no such device
+        self.seed()
+
+    def manual_seed(self, seed: int) -> Self:
+        return self.set_state({"seed": operator.index(seed) % 2**64, "offset": 0})
+
+    def seed(self) -> int:
+        """Restart from a seed that the operating system draws, and return it."""
+        return self.manual_seed(int.from_bytes(os.urandom(8))).initial_seed()
+
+    def initial_seed(self) -> int:
+        return self._seed
+
+    def get_state(self) -> dict[str, int]:
+        with _lock:
+            return {"seed": self._seed, "offset": self._offset}
+
+    def set_state(self, new_state: Mapping[str, int]) -> Self:
+        if not isinstance(new_state, Mapping) or set(new_state) != {"seed", "offset"}:
+            raise TypeError(
+                'A random state is the dict of "seed" and "offset" that xg.get_rng_state() '
+                f"returns, not {new_state!r:.80}."
+            )
+        seed, offset = operator.index(new_state["seed"]), operator.index(new_state["offset"])
+        if not (0 <= seed < 2**64 and 0 <= offset < 2**64):
+            raise ValueError(f"A seed and an offset lie in [0, 2**64), unlike {dict(new_state)}.")
+        with _lock:
+            self._seed, self._offset = seed, offset
+        return self
+
+    def _advance(self, blocks: int) -> tuple[int, int]:
+        """Use up some blocks. Returns the seed, and the number of the first."""
+        with _lock:
+            start, self._offset = self._offset, self._offset + blocks
+            return self._seed, start
+
+
+default_generator = Generator()
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()  # the thread that may have held it does not exist here
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
