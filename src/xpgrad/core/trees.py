@@ -1,6 +1,6 @@
 """Trees: nested tuples, lists and dicts. None is an empty tree; all else is a leaf."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 
@@ -38,6 +38,12 @@ def tree_leaves(tree: Any) -> list[Any]:
     leaves: list[Any] = []
     tree_map(leaves.append, tree)
     return leaves
+
+
+def tree_fill(tree: Any, leaves: Iterable[Any]) -> Any:
+    """A tree of the same structure, with these leaves."""
+    remaining = iter(leaves)
+    return tree_map(lambda _: next(remaining), tree)
 
 
 def _alike(tree: Any, other: Any) -> bool:
