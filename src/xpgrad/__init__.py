@@ -16,14 +16,18 @@ from xpgrad.core.errors import DeviceError, FormatError, GradientError, ShapeErr
 from xpgrad.tensors import Tensor
 from xpgrad.tensors.creation import *
 from xpgrad.tensors.custom import *
+from xpgrad.tensors.dlpack import *
 from xpgrad.tensors.elementwise import *
+from xpgrad.tensors.inspection import *
 from xpgrad.tensors.jacobians import *
 from xpgrad.tensors.manipulation import *
 from xpgrad.tensors.products import *
 from xpgrad.tensors.selection import *
+from xpgrad.tensors.sets import *
 from xpgrad.tensors.statistics import *
 from xpgrad.tensors.transforms import *
 from xpgrad.tensors.habits import PYTORCH_FUNCTIONS as _PYTORCH_FUNCTIONS
+from xpgrad.tensors.inspection import NamespaceInfo as __array_namespace_info__
 from xpgrad.tensors.sampling import manual_seed
 from xpgrad.tensors.tape import enable_grad, is_grad_enabled, no_grad
 
@@ -32,6 +36,7 @@ if _typing.TYPE_CHECKING:
     from xpgrad.formats.checkpoint import load, save
 
 __version__ = "0.1.0"
+__array_api_version__ = "2025.12"
 
 newaxis = None
 

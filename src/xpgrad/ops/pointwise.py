@@ -232,6 +232,7 @@ multiply = Pointwise("multiply", lambda b: b, lambda a: a)
 divide: Op = Pointwise("divide", _over, lambda out, b: negative(divide(out, b)))
 remainder = Pointwise("remainder", 1, lambda a, b: negative(floor_divide(a, b)))
 floor_divide: Op = Pointwise("floor_divide")
+nextafter = Pointwise("nextafter", 1, None)
 
 floor, ceil, trunc, sign = map(Pointwise, ("floor", "ceil", "trunc", "sign"))
 round_half_even = Unpromoted("round", kernel=_round)

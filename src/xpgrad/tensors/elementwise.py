@@ -1,10 +1,13 @@
 """The standard's elementwise functions."""
 
+import builtins
+import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 from xpgrad.core.boxes import Value, is_number
-from xpgrad.core.dtypes import dtype_of, holds, promote
+from xpgrad.core.dtypes import dtype_of, holds, is_inexact, promote
 from xpgrad.core.op import Op
 from xpgrad.ops import elementary, pointwise
 from xpgrad.ops.creation import full_like
@@ -13,73 +16,14 @@ from xpgrad.tensors.tensor import Tensor, apply, as_tensor, values_of, wrap
 from xpgrad.tensors.views import OneWay
 
 __all__ = [
-    "abs",
-    "acos",
-    "acosh",
-    "add",
-    "asin",
-    "asinh",
-    "atan",
-    "atan2",
-    "atanh",
-    "bitwise_and",
-    "bitwise_invert",
-    "bitwise_left_shift",
-    "bitwise_or",
-    "bitwise_right_shift",
-    "bitwise_xor",
-    "ceil",
-    "clip",
-    "conj",
-    "copysign",
-    "cos",
-    "cosh",
-    "divide",
-    "equal",
-    "exp",
-    "expm1",
-    "floor",
-    "floor_divide",
-    "greater",
-    "greater_equal",
-    "hypot",
-    "imag",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "less",
-    "less_equal",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "logaddexp",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "maximum",
-    "minimum",
-    "multiply",
-    "negative",
-    "not_equal",
-    "positive",
-    "pow",
-    "real",
-    "reciprocal",
-    "remainder",
-    "round",
-    "sign",
-    "signbit",
-    "sin",
-    "sinh",
-    "sqrt",
-    "square",
-    "subtract",
-    "tan",
-    "tanh",
-    "trunc",
-    "where",
+    "abs", "acos", "acosh", "add", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and",
+    "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
+    "ceil", "clip", "conj", "copysign", "cos", "cosh", "divide", "equal", "exp", "expm1", "floor",
+    "floor_divide", "greater", "greater_equal", "hypot", "imag", "isfinite", "isinf", "isnan",
+    "less", "less_equal", "log", "log1p", "log2", "log10", "logaddexp", "logical_and",
+    "logical_not", "logical_or", "logical_xor", "maximum", "minimum", "multiply", "negative",
+    "nextafter", "not_equal", "positive", "pow", "real", "reciprocal", "remainder", "round", "sign",
+    "signbit", "sin", "sinh", "sqrt", "square", "subtract", "tan", "tanh", "trunc", "where",
 ]  # fmt: skip
 
 
@@ -162,11 +106,19 @@ logical_and = _binary(pointwise.logical_and)
 logical_or = _binary(pointwise.logical_or)
 logical_xor = _binary(pointwise.logical_xor)
 multiply = _binary(pointwise.multiply)
+nextafter = _binary(pointwise.nextafter)
 not_equal = _binary(pointwise.not_equal)
 remainder = _binary(pointwise.remainder)
 subtract = _binary(pointwise.subtract)
 
-round = _unary(pointwise.round_half_even)
+
+def round(x: Any, /, decimals: int = 0) -> Tensor:
+    """Round to this many decimal places. Halves go to the even neighbour."""
+    x, decimals = as_tensor(x), operator.index(decimals)
+    if decimals == 0 or (decimals > 0 and not is_inexact(x.dtype)):
+        return apply(pointwise.round_half_even, x)
+    scale = 10.0 ** builtins.abs(decimals)
+    return round(x * scale) / scale if decimals > 0 else (round(x / scale) * scale).astype(x.dtype)
 
 
 def positive(x: Any, /) -> Tensor:
@@ -203,6 +155,14 @@ def imag(x: Any, /) -> Tensor:
     x = as_tensor(x)
     part = elementary.imag if x.dtype.kind == "c" else lambda value: full_like(value, 0)
     return x._cut(OneWay("imag", part))
+
+
+def from_parts(real: Tensor, imag: Tensor) -> Tensor:
+    """real + imag * 1j, also where `imag` is not finite, and the product's real part would be NaN."""
+    turned = where(isfinite(imag), imag, 0) * 1j
+    for infinity in (math.inf, -math.inf):
+        turned = where(imag == infinity, complex(0, infinity), turned)
+    return real + where(isnan(imag), complex(0, math.nan), turned)
 
 
 def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:

@@ -6,9 +6,10 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
+from xpgrad.core import shapes
 from xpgrad.core.boxes import Shape
 from xpgrad.core.errors import ShapeError
-from xpgrad.core.shapes import as_axes, as_axis, as_shape, broadcast_shapes, broadcasts_to, fill_in
+from xpgrad.core.shapes import as_axes, as_axis, as_shape, broadcasts_to, fill_in, new_shape
 from xpgrad.ops import linear
 from xpgrad.ops.cuts import Permute, Reshape, moving
 from xpgrad.tensors.inputs import is_array
@@ -16,8 +17,8 @@ from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 from xpgrad.tensors.views import OneWay
 
 __all__ = [
-    "broadcast_arrays", "broadcast_to", "concat", "concatenate", "expand_dims", "flip",
-    "matrix_transpose", "meshgrid", "moveaxis", "permute_dims", "ravel", "reshape", "roll",
+    "broadcast_arrays", "broadcast_shapes", "broadcast_to", "concat", "concatenate", "expand_dims",
+    "flip", "matrix_transpose", "meshgrid", "moveaxis", "permute_dims", "ravel", "reshape", "roll",
     "split", "squeeze", "stack", "swapaxes", "tile", "transpose", "unstack",
 ]  # fmt: skip
 
@@ -116,6 +117,11 @@ def flip(x: Any, /, axis: Any = None) -> Tensor:
     x = as_tensor(x)
     axes = as_axes(axis, x.ndim)
     return x[(*(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim)), ...)]
+
+
+def broadcast_shapes(*given: Any) -> Shape:
+    """The shape to which arrays of these shapes broadcast."""
+    return shapes.broadcast_shapes(*map(new_shape, given))
 
 
 def broadcast_to(x: Any, /, shape: Any) -> Tensor:

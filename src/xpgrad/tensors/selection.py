@@ -53,6 +53,9 @@ def argsort(
     x, axis = _with_axis(x, axis)
     if descending:
         return x.shape[axis] - 1 - flip(argsort(flip(x, axis), axis), axis)
+    if x.dtype.kind == "c":  # by real part, and then by imaginary part
+        order = argsort(x.imag, axis)
+        return take_along_axis(order, argsort(take_along_axis(x.real, order, axis), axis), axis)
     return wrap(searching.along_axis(searching.argsort, x._read(), axis))
 
 

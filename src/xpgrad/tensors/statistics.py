@@ -14,7 +14,7 @@ from xpgrad.ops import elementary, linear, reductions
 from xpgrad.ops.indexing import reshape
 from xpgrad.ops.pointwise import add, cast, divide, subtract
 from xpgrad.ops.searching import along_axis
-from xpgrad.tensors.manipulation import along
+from xpgrad.tensors.manipulation import along, broadcast_to, concat
 from xpgrad.tensors.tensor import Tensor, as_tensor, convert, wrap
 
 __all__ = [
@@ -176,11 +176,16 @@ def cumprod(x: Any, /, axis: int | None = None, *, dtype: Any = None) -> Tensor:
     return _accumulate(reductions.cumulative_prod, x, axis, dtype, None)
 
 
-def diff(x: Any, /, n: int = 1, axis: int = -1) -> Tensor:
-    """The n-th differences between neighbours."""
+def diff(x: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
+    """The n-th differences between neighbours, after joining `prepend` and `append` to the ends."""
     x = as_tensor(x)
     if n < 0:
         raise ValueError(f"The order of a difference cannot be negative, but is {n}.")
+    if n and (prepend is not None or append is not None):
+        edge = list(x.shape)
+        edge[as_axis(axis, x.ndim)] = 1
+        parts = (as_tensor(part, x.device) for part in (prepend, x, append) if part is not None)
+        x = concat([part if part.ndim else broadcast_to(part, edge) for part in parts], axis)
     for _ in range(n):
         later, earlier = along(x, axis, slice(1, None)), along(x, axis, slice(-1))
         x = later != earlier if x.dtype == dtypes.bool_ else later - earlier

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from xpgrad.autodiff.modes import ALL_PAUSED, NOTHING_PAUSED, paused_below
+from xpgrad.autodiff.reverse import TAPE
 from xpgrad.core.adapters import Device, device_of
 from xpgrad.core.boxes import Box, Shape, Value
 from xpgrad.core.devices import default_device, host
@@ -21,6 +24,8 @@ from xpgrad.ops.indexing import Cell, identity
 from xpgrad.tensors.habits import Size, explain_pytorch_methods, numpy_keywords
 from xpgrad.tensors.inputs import NotAnArrayError, as_array, is_array, snapshot
 from xpgrad.tensors.views import OneWay, View
+
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 _new = object.__new__
 
@@ -214,6 +219,9 @@ class Tensor:
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
 
+    def __reversed__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, reversed(range(len(self))))
+
     def __contains__(self, item: Any) -> bool:
         return bool((self == item).any())
 
@@ -240,6 +248,12 @@ class Tensor:
     __lt__, __gt__, _ = _operator(pointwise.less)
     __le__, __ge__, _ = _operator(pointwise.less_equal)
     del _
+
+    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return other // self, other % self
 
     def __neg__(self) -> Tensor:
         return apply(pointwise.negative, self)
@@ -334,6 +348,8 @@ class Tensor:
         return creation.asarray(self, dtype=dtype, device=place)
 
     def to_device(self, device: Any, /, *, stream: None = None) -> Tensor:
+        if stream is not None:
+            raise ValueError("A transfer runs on the current stream, and takes no stream=.")
         return self.to(device=device)
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
@@ -375,6 +391,17 @@ class Tensor:
     def __int__(self) -> int:
         return int(exports.only_element(self.detach(), "int()"))
 
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return int(elementwise.round(self)) if ndigits is None else elementwise.round(self, ndigits)
+
+    def __floor__(self) -> int:
+        return int(elementwise.floor(self))
+
+    def __ceil__(self) -> int:
+        return int(elementwise.ceil(self))
+
+    __trunc__ = __int__
+
     def __bool__(self) -> bool:
         return bool(exports.only_element(self.detach(), "A truth test"))
 
@@ -394,11 +421,45 @@ class Tensor:
     def __copy__(self) -> Tensor:
         return self.copy()
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        """Under a transform, a differentiable copy. Otherwise a new leaf, as from a pickle."""
+        value = tape.settled(self._peek())
+        is_followed = isinstance(value, Box) and value.trace is not TAPE
+        source = self
+        if is_followed:  # a stand-in brings the class and the attributes over
+            source = _new(type(self))
+            vars(source).update(vars(self), _cell=Cell(convert(0.0)), _view=None)
+        restore, arguments, state = source.__reduce__()
+        twin = memo[id(self)] = restore(*copy.deepcopy(arguments, memo))
+        vars(twin).update(copy.deepcopy(state, memo))
+        if is_followed:
+            twin._cell = self.copy()._cell
+        return twin
+
     def __reduce__(self) -> tuple[Any, ...]:
         return exports.reduce(self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return exports.apply_ufunc(ufunc, method, inputs, options)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version is not None and api_version not in API_VERSIONS:
+            raise ValueError(f"xpgrad follows the Array API {API_VERSIONS}, not {api_version!r}.")
+        return sys.modules["xpgrad"]
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return dlpack.export(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.device_code(self)
 
     # Shapes
 
@@ -414,9 +475,21 @@ class Tensor:
     def real(self) -> Tensor:
         return elementwise.real(self)
 
+    @real.setter
+    def real(self, value: Any) -> None:
+        if self.dtype.kind == "c":
+            value = elementwise.from_parts(as_tensor(value, self.device), self.imag)
+        self[...] = value
+
     @property
     def imag(self) -> Tensor:
         return elementwise.imag(self)
+
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        if self.dtype.kind != "c":
+            raise TypeError(f"A tensor of {self.dtype} has no imaginary part to set.")
+        self[...] = elementwise.from_parts(self.real, as_tensor(value, self.device))
 
     @numpy_keywords
     def reshape(self, *shape: Any) -> Tensor:
@@ -524,6 +597,7 @@ explain_pytorch_methods(Tensor)
 # These modules build on the class above, and its methods call them.
 from xpgrad.tensors import (  # noqa: E402
     creation,
+    dlpack,
     elementwise,
     exports,
     indexing,
