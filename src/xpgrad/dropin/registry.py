@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
@@ -21,3 +23,15 @@ def implements(*originals: Any) -> Callable[[Function], Function]:
 
 def refuses(reason: str, *originals: Any) -> None:
     REFUSALS.update(dict.fromkeys(originals, reason))
+
+
+def name_of(original: Any) -> str:
+    """The name under which users call it, such as np.linalg.solve or np.add.reduce."""
+    owner = getattr(original, "__self__", None)
+    if isinstance(owner, np.ufunc):
+        return name_of(owner) + f".{original.__name__}".removesuffix(".__call__")
+    name = getattr(original, "__name__", type(original).__name__)
+    if getattr(np, name, None) is original:
+        return f"np.{name}"
+    module = getattr(original, "__module__", None)
+    return f"{module}.{name}".replace("numpy", "np", 1) if module else name

@@ -1,5 +1,7 @@
 """Values on their way out: to Python, to NumPy, to text and to pickles."""
 
+import functools
+import importlib
 from typing import Any
 
 import numpy as np
@@ -47,19 +49,28 @@ def only_element(tensor: Tensor, action: str) -> Any:
     return as_numpy(tensor, action).item()
 
 
+def is_followed(tensor: Tensor) -> bool:
+    """Whether a number that left this tensor in mid-formula would falsify a gradient."""
+    value = settled(tensor._peek())
+    if not isinstance(value, Box) or isinstance(value, BatchBox):
+        return False
+    if value.trace.level < paused_below.get():
+        return False
+    if value.trace is not TAPE:
+        return True
+    node: Any = node_of(tensor)
+    while is_view(node):
+        node = node.parents[0]
+    return node.op is None or node.saved is not None
+
+
 def constant(tensor: Tensor, action: str) -> Tensor:
-    """The tensor detached, unless a number that left it in mid-formula would falsify a gradient."""
+    """The tensor detached, unless it `is_followed`."""
     value = settled(tensor._peek())
     if not isinstance(value, Box) or isinstance(value, BatchBox):
         return tensor
-    if value.trace.level < paused_below.get():
+    if not is_followed(tensor):
         return tensor.detach()
-    if value.trace is TAPE:
-        node: Any = node_of(tensor)
-        while is_view(node):
-            node = node.parents[0]
-        if node.op is not None and node.saved is None:
-            return tensor
     message = (
         f"{action} would drop the gradient of a tensor that {value.trace.name} is following. "
         "Wrap the function in xg.lift, which makes this work in plain NumPy code. If a constant "
@@ -103,22 +114,19 @@ def restore(kind: type[Tensor], numbers: np.ndarray, device: Device, requires_gr
     return tensor.requires_grad_(requires_grad)
 
 
+@functools.cache
+def dropin() -> Any:
+    """NumPy's functions over tensors. They build on this package, and load on first use."""
+    return importlib.import_module("xpgrad.dropin.protocols")
+
+
 def apply_ufunc(
     ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]
-) -> Tensor:
+) -> Any:
     """NumPy sends `array + tensor` here, as well as calls such as `np.sin(tensor)`."""
     function = _UFUNCS.get(ufunc)
-    if "out" in options:
-        raise GradientError(
-            "A plain array cannot hold a tensor's result, as in `array += tensor`. Write "
-            "`array = array + tensor`, or read the tensor out first with .detach().numpy()."
-        )
     if function is None or method != "__call__" or options:
-        call = f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")
-        raise TypeError(
-            f"{call}{f' with {list(options)}' if options else ''} does not take tensors. "
-            "Use xpgrad's functions, or read the tensor out with .detach().numpy()."
-        )
+        return dropin().apply_ufunc(ufunc, method, inputs, options)
     if ufunc in _COMPARISONS:  # `np.float64(1) < tensor` arrives with its scalar as a 0-d array
         inputs = tuple([x[()] if type(x) is np.ndarray and not x.ndim else x for x in inputs])
     return function(*inputs)

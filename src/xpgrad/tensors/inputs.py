@@ -9,6 +9,7 @@ from array_api_compat import is_array_api_obj
 from xpgrad.core.adapters import OWNERS, owner_of
 from xpgrad.core.dtypes import DType, is_numeric
 from xpgrad.core.errors import ShapeError
+from xpgrad.core.refusals import refusal
 from xpgrad.ops.scatter import duplicate
 
 SMALLEST_SHARED_BYTES = 1024  # below this, a copy costs less than looking for an earlier one
@@ -33,7 +34,8 @@ def as_array(data: Any, dtype: DType | None = None) -> Any:
         owner_of(data)  # which loads its adapter, and with it the names of its dtypes
         return data
     if isinstance(data, np.ndarray) and hasattr(data, "mask"):
-        raise TypeError("A masked array would lose its mask: pass array.filled(value) instead.")
+        message = "A masked array would lose its mask: pass array.filled(value) instead."
+        raise refusal(TypeError(message))
     try:
         array = np.asarray(data)
         if array.dtype == object:  # such as a DataFrame whose columns differ in type
@@ -52,6 +54,15 @@ def as_array(data: Any, dtype: DType | None = None) -> Any:
     if not (array.dtype.isnative and array.flags.aligned):
         array = array.astype(array.dtype.newbyteorder("="))
     return array
+
+
+def refuse_matrix(data: Any) -> None:
+    if isinstance(data, np.matrix):
+        message = (
+            "An np.matrix makes `*` a matrix product, in its results too, and tensors do not. "
+            "Convert it with np.asarray(matrix), and write products with `@`."
+        )
+        raise refusal(TypeError(message))
 
 
 def _is_python_numbers(data: Any, array: np.ndarray) -> bool:

@@ -22,7 +22,7 @@ from xpgrad.ops.creation import to_device
 from xpgrad.ops.cuts import Cut
 from xpgrad.ops.indexing import Cell, identity
 from xpgrad.tensors.habits import Size, explain_pytorch_methods, numpy_keywords
-from xpgrad.tensors.inputs import NotAnArrayError, as_array, is_array, snapshot
+from xpgrad.tensors.inputs import NotAnArrayError, as_array, is_array, refuse_matrix, snapshot
 from xpgrad.tensors.views import OneWay, View
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
@@ -66,6 +66,7 @@ def values_of(*operands: Any) -> list[Value]:
     traced = any(isinstance(value, Box) for value in values)
     for position, operand in enumerate(operands):
         if not isinstance(operand, Tensor | list | tuple) and type(operand) not in PYTHON_NUMBERS:
+            refuse_matrix(operand)
             value = convert(operand, device)
             values[position] = snapshot(value) if traced else value
     if all(type(value) in PYTHON_NUMBERS for value in values):
@@ -441,6 +442,11 @@ class Tensor:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return exports.apply_ufunc(ufunc, method, inputs, options)
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if not all(issubclass(kind, Tensor) or hasattr(kind, "__dlpack__") for kind in types):
+            return NotImplemented  # a wrapper, such as a quantity with units, gets its turn
+        return exports.dropin().apply_function(func, args, kwargs, like=self)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         if api_version is not None and api_version not in API_VERSIONS:
