@@ -32,7 +32,7 @@ from xpgrad.tensors.sampling import manual_seed
 from xpgrad.tensors.tape import enable_grad, is_grad_enabled, no_grad
 
 if _typing.TYPE_CHECKING:
-    from xpgrad import nn, optim, random
+    from xpgrad import amp, nn, optim, random
     from xpgrad.formats.checkpoint import load, save
 
 __version__ = "0.1.0"
@@ -54,6 +54,8 @@ def __getattr__(name: str) -> _typing.Any:
         return _importlib.import_module(f"xpgrad.{name}")
     if name in _FUNCTIONS:
         return getattr(_importlib.import_module(_FUNCTIONS[name]), name)
+    if name == "bfloat16":
+        return _importlib.import_module("xpgrad.core.dtypes").as_dtype(name)
     advice = f": use {_PYTORCH_FUNCTIONS[name]}" if name in _PYTORCH_FUNCTIONS else ""
     raise AttributeError(f"module 'xpgrad' has no attribute {name!r}{advice}")
 

@@ -7,6 +7,7 @@ from typing import Any
 from xpgrad.autodiff.modes import tracing
 from xpgrad.autodiff.reverse import TAPE, Node, ReverseBox, ReverseTrace
 from xpgrad.core.adapters import device_of
+from xpgrad.core.autocast import caster
 from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import dtype_of, quietly
 from xpgrad.core.errors import GradientError
@@ -26,8 +27,13 @@ def backward(
 
     Rules are plain transposes. Conjugating on the way in and out gives PyTorch's complex gradient.
     """
-    with quietly():  # a slope may be infinite where nothing flows
-        return _pull_back([(node, conjugate(g)) for node, g in seeds], retain, create_graph, True)
+    token = caster.set(None)  # each rule runs in the precision that its op ran in
+    try:
+        with quietly():  # a slope may be infinite where nothing flows
+            seeds = [(node, conjugate(g)) for node, g in seeds]
+            return _pull_back(seeds, retain, create_graph, True)
+    finally:
+        caster.reset(token)
 
 
 def is_view(node: Node) -> bool:

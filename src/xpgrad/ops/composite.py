@@ -4,12 +4,15 @@ The formula is the portable kernel, and traces see through it, so it needs no ru
 Where an adapter has both a forward and a backward kernel, a plain first derivative uses those.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from xpgrad.core.adapters import BOXED, OWNERS, owner_of
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import Value, is_number
+from xpgrad.core.dtypes import dtype_of, float32, is_half
 from xpgrad.core.op import Op
+from xpgrad.ops.pointwise import cast
 
 
 class Composite(Op):
@@ -30,10 +33,19 @@ class Layer(Composite):
 
     That kernel takes the cotangent, the op's arguments and parameters, and `needs`, which has a
     flag for each argument. It returns one cotangent for each, or None where none is needed.
+
+    Without a kernel for half precision, the op runs in float32, and its result is rounded once.
     """
 
     def __init__(self, formula: Callable[..., Value]) -> None:
-        super().__init__(formula)
+        @functools.wraps(formula)
+        def widening(*args: Value, **params: Any) -> Value:
+            if not _is_half(args[0]):
+                return formula(*args, **params)
+            wide = [cast(x, float32) if _is_half(x) else x for x in args]
+            return cast(self(*wide, **params), dtype_of(args[0]))
+
+        super().__init__(widening)
         self.backward = f"{self.name}.backward"
 
     def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
@@ -46,6 +58,10 @@ class Layer(Composite):
     def fused_backward(self, values: list[Value], params: dict[str, Any]) -> Any:
         kernel = _kernels_for(values).get(self.backward)
         return NotImplemented if kernel is None else kernel(*values, **params)
+
+
+def _is_half(x: Value) -> bool:
+    return x is not None and not is_number(x) and is_half(dtype_of(x))
 
 
 def _kernels_for(values: list[Value]) -> dict[Any, Callable[..., Any]]:

@@ -94,6 +94,8 @@ class MatrixProduct(Op):
             return self(*as_arrays(xp, (a, b), [dtypes.promote(a, b)] * 2))
         if dtype_of(a) == dtypes.bool_:
             return xp.matmul(as_number(xp, a), as_number(xp, b)) != 0
+        if dtypes.is_half(dtype_of(a)):  # BLAS has no half precision
+            return xp.astype(self(xp.astype(a, xp.float32), xp.astype(b, xp.float32)), a.dtype)
         return as_arrays(xp, [xp.matmul(a, b)], [dtype_of(a)])[0]
 
     def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:

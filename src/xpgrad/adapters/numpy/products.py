@@ -29,7 +29,7 @@ def matrix_product(a: Any, b: Any) -> Any:
     if a.dtype != b.dtype:
         return NotImplemented
     if a.dtype != FLOAT32:
-        return np.matmul(a, b) if a.dtype.kind in "fc" else NotImplemented
+        return np.matmul(a, b) if a.dtype.char in "dFD" else NotImplemented
     rows, columns = a.shape[-2], b.shape[-1]
     if min(rows, columns) <= FEW or max(a.size * columns, b.size * rows) < SMALL_PRODUCT:
         return np.matmul(a, b)

@@ -105,7 +105,7 @@ def scaled_dot_product_attention(
     A boolean mask is true where a query may look. A query that may look nowhere gives zeros.
     """
     check_probability(dropout_p)
-    q, half = widened(floating(query))
+    q, half = widened(floating(query)) if dropout_p else (floating(query), None)
     k, v = like(key, q), like(value, q)
     if enable_gqa:
         k, v = _share_heads(k, q), _share_heads(v, q)

@@ -4,6 +4,7 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import device_of
+from xpgrad.core.autocast import is_autocast
 from xpgrad.core.boxes import Shape, Value
 from xpgrad.core.dtypes import DType, dtype_of
 from xpgrad.core.errors import ShapeError
@@ -25,7 +26,9 @@ def floating(data: Any, allow_complex: bool = False) -> Value:
 def widened(x: Value) -> tuple[Value, DType | None]:
     """Half precision as float32, where squares and long sums fit, and the dtype to return to."""
     dtype = dtype_of(x)
-    return (x, None) if dtype.itemsize > 2 else (cast(x, dtypes.float32), dtype)
+    if dtype.itemsize > 2:
+        return x, None
+    return cast(x, dtypes.float32), None if is_autocast(x) else dtype
 
 
 def beside(data: Any, anchor: Value) -> Value:
@@ -38,6 +41,8 @@ def like(data: Any, parameter: Value) -> Value:
     value = beside(data, parameter)
     if value.dtype is parameter.dtype:
         return value
+    if is_autocast(value) and dtypes.is_half(dtype_of(value)) and parameter.dtype == dtypes.float32:
+        return value  # the op's policy decides
     if dtype_of(value).kind == "c" and dtype_of(parameter).kind != "c":
         raise TypeError(f"A {dtype_of(parameter)} layer cannot take {dtype_of(value)} input.")
     return cast(value, dtype_of(parameter))

@@ -1,0 +1,19 @@
+"""The precision in which each op runs under autocast. It is PyTorch's for CUDA, on every device.
+
+An op that is not named here runs in the dtype in which its operands meet.
+"""
+
+# Products, which tensor cores speed up. They accumulate in float32.
+HALF = frozenset({"matmul", "affine", "attention", "convolution", "transposed_convolution"})
+
+# Ops that overflow in float16, or whose result needs more digits than their operand.
+FLOAT32 = frozenset({
+    "exp", "expm1", "log", "log1p", "log2", "log10", "pow", "square", "reciprocal",
+    "acos", "asin", "tan", "cosh", "sinh", "softplus",
+    "sum", "prod", "cumsum", "cumprod",
+    "softmax", "log_softmax", "layer_norm", "rms_norm", "group_norm",
+    "class_loss", "smoothed_class_loss", "logistic_loss", "squared_distance",
+})  # fmt: skip
+
+# Ops that take half-precision activations beside float32 parameters as they are.
+MIXED = frozenset({"batch_norm"})

@@ -1,0 +1,186 @@
+"""`GradScaler`: scale the loss up, so that float16 gradients do not round to zero."""
+
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from xpgrad.amp.casting import libraries_of
+from xpgrad.core import dtypes
+from xpgrad.optim.optimizer import Optimizer
+from xpgrad.tensors.elementwise import isfinite
+from xpgrad.tensors.manipulation import stack
+from xpgrad.tensors.tape import no_grad
+from xpgrad.tensors.tensor import Tensor
+
+STATE = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker")
+
+
+def _single(number: float) -> float:
+    """Rounded to float32, as the gradients see it."""
+    with dtypes.quietly():
+        return float(np.float32(number))
+
+
+def _checked(name: str, number: Any, low: float, high: float = math.inf) -> float:
+    if not low < _single(number := float(number)) < high:
+        limits = f"above {low}" if high == math.inf else f"between {low} and {high}"
+        raise ValueError(f"{name} must be a finite number {limits}, not {number}.")
+    return number
+
+
+class GradScaler:
+    """Multiply the loss by a scale, and divide the gradients by it before the optimizer steps.
+
+    A step whose gradients overflowed is skipped, and the scale shrinks by `backoff_factor`. After
+    `growth_interval` good steps in a row, it grows by `growth_factor`.
+
+    >>> import xpgrad as xg
+    >>> w = xg.nn.Parameter([1.0])
+    >>> optimizer, scaler = xg.optim.SGD([w], lr=0.5), GradScaler()
+    >>> scaler.scale(w.sum()).backward()
+    >>> scaler.step(optimizer)
+    >>> scaler.update()
+    >>> w.item()
+    0.5
+    """
+
+    def __init__(
+        self,
+        device: Any = None,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        enabled: bool = True,
+    ) -> None:
+        libraries_of(device)  # only checked: the scale is a number, which serves every device
+        self._enabled, self._good_steps = bool(enabled), 0
+        self._scale = _single(_checked("The scale", init_scale, 0))
+        self.set_growth_factor(growth_factor)
+        self.set_backoff_factor(backoff_factor)
+        self.set_growth_interval(growth_interval)
+        self._has_scaled = False
+        # Since the last update: for each unscaled optimizer, a flag from each of its devices.
+        self._finite: dict[int, list[Any]] = {}
+        self._stepped: set[int] = set()
+
+    def scale(self, outputs: Any) -> Any:
+        """The loss, or each of several, times the scale."""
+        if not self._enabled:
+            return outputs
+        if isinstance(outputs, Tensor):
+            self._has_scaled = True
+            wide = outputs.astype(dtypes.float32) if dtypes.is_half(outputs.dtype) else outputs
+            return wide * self._scale
+        if isinstance(outputs, str) or not isinstance(outputs, Iterable):
+            raise TypeError(f"scale() takes tensors, not a {type(outputs).__name__}.")
+        scaled = map(self.scale, outputs)
+        return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
+
+    def unscale_(self, optimizer: Optimizer) -> None:
+        """Divide the optimizer's gradients by the scale now, as clipping them calls for."""
+        if not self._enabled:
+            return
+        if id(optimizer) in self._finite:
+            earlier = "step" if id(optimizer) in self._stepped else "unscale_"
+            raise RuntimeError(
+                f"{earlier}() has already been called on this optimizer since the last update()."
+            )
+        if not self._has_scaled:
+            raise RuntimeError("No loss was scaled: call scaler.scale(loss).backward() first.")
+        groups = optimizer.param_groups
+        learning = [p for group in groups for p in group["params"] if p.grad is not None]
+        if any(p.grad.dtype == dtypes.float16 for p in learning):
+            raise ValueError(
+                "Unscaled float16 gradients would round to zero. Keep the model in float32, and "
+                "let autocast lower it."
+            )
+        flags = defaultdict(list)
+        with no_grad(), dtypes.quietly():
+            for parameter in learning:
+                parameter.grad *= 1 / self._scale
+                flags[parameter.device].append(isfinite(parameter.grad).all())
+        self._finite[id(optimizer)] = [stack(found).all() for found in flags.values()]
+
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Unscale the gradients, and step if all are finite. Learning that waits for the device."""
+        if not self._enabled:
+            return optimizer.step(*args, **kwargs)
+        if kwargs.get("closure") is not None or (args and callable(args[0])):
+            raise RuntimeError("GradScaler cannot unscale the gradients that a closure computes.")
+        if id(optimizer) in self._stepped:
+            raise RuntimeError("step() has already been called since the last update().")
+        if id(optimizer) not in self._finite:
+            self.unscale_(optimizer)
+        flags = self._finite[id(optimizer)] = [bool(x) for x in self._finite[id(optimizer)]]
+        result = optimizer.step(*args, **kwargs) if all(flags) else None
+        self._stepped.add(id(optimizer))
+        return result
+
+    def update(self, new_scale: Any = None) -> None:
+        """Choose the scale for the next iteration, once all optimizers have stepped."""
+        if not self._enabled:
+            return
+        if new_scale is not None:
+            number = new_scale.item() if isinstance(new_scale, Tensor) else new_scale
+            self._scale = _single(_checked("The scale", number, 0))
+        elif not self._finite:
+            raise RuntimeError("update() has no step to judge: call scaler.step(optimizer) first.")
+        elif not all(map(all, self._finite.values())):
+            self._rescale(self._backoff_factor)
+        else:
+            self._good_steps += 1
+            if self._good_steps >= self._growth_interval:
+                self._rescale(self._growth_factor)
+        self._finite, self._stepped = {}, set()
+
+    def _rescale(self, factor: float) -> None:
+        scale, self._good_steps = _single(self._scale * factor), 0
+        if 2.0**-126 <= scale < math.inf:  # its inverse must be a float32 too
+            self._scale = scale
+
+    def is_enabled(self) -> bool:
+        return self._enabled
+
+    def get_scale(self) -> float:
+        return self._scale if self._enabled else 1.0
+
+    def get_growth_factor(self) -> float:
+        return self._growth_factor
+
+    def set_growth_factor(self, new_factor: float) -> None:
+        self._growth_factor = _checked("growth_factor", new_factor, 1)
+
+    def get_backoff_factor(self) -> float:
+        return self._backoff_factor
+
+    def set_backoff_factor(self, new_factor: float) -> None:
+        self._backoff_factor = _checked("backoff_factor", new_factor, 0, 1)
+
+    def get_growth_interval(self) -> int:
+        return self._growth_interval
+
+    def set_growth_interval(self, new_interval: int) -> None:
+        _checked("growth_interval", operator.index(new_interval), 0)
+        self._growth_interval = operator.index(new_interval)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The scale and the settings, under PyTorch's keys. A disabled scaler has none."""
+        factors = self._growth_factor, self._backoff_factor
+        values = self._scale, *factors, self._growth_interval, self._good_steps
+        return dict(zip(STATE, values, strict=True)) if self._enabled else {}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take over a saved scale and settings. On an error, nothing changes."""
+        if not self._enabled:
+            return
+        if missing := [key for key in STATE if key not in state_dict]:
+            hint = "" if state_dict else " Was it saved by a disabled scaler?"
+            raise ValueError(f"This is no state of a GradScaler: it lacks {missing}.{hint}")
+        loaded = GradScaler(None, *(state_dict[key] for key in STATE[:-1]))
+        loaded._good_steps = operator.index(state_dict[STATE[-1]])
+        vars(self).update(vars(loaded))
