@@ -21,6 +21,7 @@ from xpgrad.ops import (
     linear,
     norms,
     pointwise,
+    recurrent,
     scatter,
     updates,
     windows,
@@ -196,6 +197,21 @@ def evaluation_batch_norm(x, moments, weight, bias):
     return norms.batch_norm(x, moments, weight, bias, eps=1e-5, from_batch=False)
 
 
+def recurrences(rng):
+    """Tiles of every height, several groups of rows, and weights too large for one core's cache."""
+    sizes = [(1, 1, 1, 1), (3, 2, 2, 5), (4, 11, 3, 17), (3, 13, 5, 70), (2, 160, 2, 33)]
+    for steps, batch, inputs, units in [*sizes, (3, 7, 4, 300), (4, 1, 3, 150), (2, 0, 3, 4)]:
+        for op, gates, params in [
+            (recurrent.rnn, 1, {"rectify": bool(batch % 2)}),
+            (recurrent.gru, 3, {}),
+            (recurrent.lstm, 4, {}),
+        ]:
+            rows, states = gates * units, [(batch, units)] * (1 + (op is recurrent.lstm))
+            calm = rng.standard_normal((rows, units), np.float32) / units**0.5
+            biases = [None if steps == 2 else (rows,)] * 2
+            yield Case(op, [(steps, batch, inputs), *states, (rows, inputs), calm, *biases], params)
+
+
 def all_cases():
     rng = np.random.default_rng(0)
     for shape in [(), (0, 3), (1,), (37,), (3, 5, 7), (2, 3, 9001)]:
@@ -252,6 +268,7 @@ def all_cases():
         yield Case(training_batch_norm, [shape, each, each])
         yield Case(training_batch_norm, [shape, None, None])
         yield Case(evaluation_batch_norm, [shape, (2, *each), each, None])
+    yield from recurrences(np.random.default_rng(1))
     yield Case(attention_with_fixed_bias, [(9, 4), (21, 4), (21, 5), (9, 21)])
     yield from (*convolutions(rng), *poolings(rng), *attentions(rng))
 

@@ -133,7 +133,7 @@ def _layer_vjp(node: Node, g: Value, args: list[Value], parents: list[Any]) -> A
     if cotangents is not NotImplemented:
         return cotangents
     trace = ReverseTrace()
-    inputs = [trace.leaf(arg) if need else arg for arg, need in zip(args, needs, strict=True)]
+    inputs = [trace.leaf(arg) if need else arg for arg, need in zip(args, needs, strict=False)]
     with tracing(trace):
         out = node.op.formula(*inputs, **node.params)
     found = _pull_back([(out.node, g)], False, False, False) if trace.owns(out) else {}

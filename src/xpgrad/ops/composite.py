@@ -64,6 +64,25 @@ def _is_half(x: Value) -> bool:
     return x is not None and not is_number(x) and is_half(dtype_of(x))
 
 
+class KeepingLayer(Layer):
+    """A layer whose backward kernel needs what would cost too much to compute again.
+
+    The kernel under the key `forward` returns the result, followed by arrays to keep. The backward
+    kernel gets those after the op's arguments.
+    """
+
+    def __init__(self, formula: Callable[..., Value]) -> None:
+        super().__init__(formula)
+        self.forward = f"{self.name}.forward"
+
+    def fused_forward(self, values: list[Value], params: dict[str, Any]) -> Any:
+        kernel = _kernels_for(values).get(self.forward)
+        if kernel is None or (results := kernel(*values, **params)) is NotImplemented:
+            return NotImplemented
+        values += results[1:]  # the trace goes on to save this list
+        return results[0]
+
+
 def _kernels_for(values: list[Value]) -> dict[Any, Callable[..., Any]]:
     """The kernels of the one adapter that owns all these values. Boxes have none."""
     adapter = owner_of(values[0])

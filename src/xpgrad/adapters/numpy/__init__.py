@@ -36,9 +36,17 @@ class NumpyAdapter(Adapter):
 
 
 def load() -> Adapter:
-    from xpgrad.adapters.numpy import elementwise, images, products, routines, rows, streams
+    from xpgrad.adapters.numpy import (
+        elementwise,
+        images,
+        products,
+        recurrent,
+        routines,
+        rows,
+        streams,
+    )
 
     adapter = NumpyAdapter()
-    for module in (routines, elementwise, images, products, rows, streams):
+    for module in (routines, elementwise, images, products, recurrent, rows, streams):
         adapter.kernels |= module.KERNELS
     return adapter

@@ -8,17 +8,6 @@ INLINE vec chain(vec a, vec b) {
     return pick((product != product) & ((a == 0) | (b == 0)), splat(0), product);
 }
 
-INLINE vec sigmoid(vec x) {
-    vec small = exp_negative(-magnitude(x));
-    return pick(x < 0, small, splat(1)) / (1 + small);
-}
-
-INLINE vec hyperbolic_tangent(vec x) {
-    vec scale, fraction = exp_parts(-2 * magnitude(x), &scale);
-    vec expm1 = scale * fraction + (scale - 1);
-    return (vec)((ivec)magnitude(expm1 / (expm1 + 2)) | ((ivec)x & INT32_MIN));
-}
-
 /* The normal distribution function, from the series of `ops.activations` in powers of t. */
 INLINE vec normal_cdf(vec x, vec *bell) {
     vec z = magnitude(x) * 0.70710678f;

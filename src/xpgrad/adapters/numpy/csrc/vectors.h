@@ -120,6 +120,17 @@ INLINE vec exp_negative(vec x) {
     return scale * fraction + scale;
 }
 
+INLINE vec sigmoid(vec x) {
+    vec small = exp_negative(-magnitude(x));
+    return pick(x < 0, small, splat(1)) / (1 + small);
+}
+
+INLINE vec hyperbolic_tangent(vec x) {
+    vec scale, fraction = exp_parts(-2 * magnitude(x), &scale);
+    vec expm1 = scale * fraction + (scale - 1);
+    return (vec)((ivec)magnitude(expm1 / (expm1 + 2)) | ((ivec)x & INT32_MIN));
+}
+
 /* The largest element that is not NaN. */
 INLINE float row_max(const float *x, idx length) {
     vec peak = splat(-INF);

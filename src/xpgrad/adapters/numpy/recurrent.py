@@ -1,0 +1,73 @@
+"""Recurrent layers: whole products for the input and the weights, and the steps in C."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from xpgrad.adapters.numpy.buffers import empty
+from xpgrad.adapters.numpy.elementwise import as_rows, dense
+from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call
+from xpgrad.adapters.numpy.products import affine, matrix_product
+from xpgrad.adapters.numpy.rows import column_sums
+from xpgrad.core.op import Op
+from xpgrad.ops import recurrent
+
+TANH, RELU, GRU, LSTM = range(4)
+FEW_ROWS, MANY_WEIGHTS = 3, 1 << 18  # packing so many weights for so few rows does not pay
+
+
+def forward(kind: int, x: Any, *rest: Any, rectify: bool = False) -> Any:
+    """The op's result, then the gates, the hidden states and the memory that `recur` fills in."""
+    *state, w_ih, w_hh, b_ih, b_hh = rest
+    (steps, batch, _), units = x.shape, w_hh.shape[1]
+    if not accepts(x, *rest) or (steps * batch <= FEW_ROWS and w_hh.size >= MANY_WEIGHTS):
+        return NotImplemented
+    gates = affine(x, w_ih, b_ih)
+    hidden = empty((steps + len(state), batch, units))
+    memory = empty((steps + 1, batch, units)) if kind >= GRU else ABSENT
+    hidden[0] = state[0]
+    if kind == LSTM:
+        memory[0] = state[1]
+    bias = np.zeros(len(w_hh), FLOAT32) if b_hh is None else dense(b_hh)
+    call("recur", RELU if rectify else kind, gates, hidden, memory, dense(w_hh), bias)
+    if kind == LSTM:
+        hidden[-1] = memory[-1]
+    return hidden[1:], gates if kind >= GRU else hidden[1:], hidden, memory
+
+
+def inference(kind: int, *args: Any, **params: Any) -> Any:
+    results = forward(kind, *args, **params)
+    return results if results is NotImplemented else results[0]
+
+
+def backward(kind: int, g: Any, x: Any, *rest: Any, needs: Any, rectify: bool = False) -> Any:
+    if not accepts(g):
+        return NotImplemented
+    *_, w_ih, w_hh, _, _, gates, hidden, memory = rest
+    d_input = empty(gates.shape)
+    d_hidden = empty(gates.shape) if kind == GRU else d_input
+    carry = np.array(g[-1], order="C") if kind == LSTM else np.zeros(g.shape[1:], FLOAT32)
+    kept = gates, hidden, memory, dense(w_hh)
+    call("recur_backward", RELU if rectify else kind, *kept, dense(g), d_input, d_hidden, carry)
+
+    d_h = matrix_product(d_hidden[0], w_hh) if needs[1] else None
+    d_state = [d_h, carry] if kind == LSTM else [d_h + carry if needs[1] else None]
+    d_input, d_hidden = as_rows(d_input), as_rows(d_hidden)
+    d_bias = column_sums(d_input) if any(needs[-2:]) else None
+    return [
+        matrix_product(d_input, w_ih).reshape(x.shape) if needs[0] else None,
+        *d_state,
+        matrix_product(d_input.T, as_rows(x)) if needs[-4] else None,
+        matrix_product(d_hidden.T, as_rows(hidden[: len(x)])) if needs[-3] else None,
+        d_bias,
+        column_sums(d_hidden) if kind == GRU and needs[-1] else d_bias,
+    ]
+
+
+KERNELS: dict[Op | str, Callable[..., Any]] = {}
+for op, kind in ((recurrent.rnn, TANH), (recurrent.gru, GRU), (recurrent.lstm, LSTM)):
+    KERNELS[op] = partial(inference, kind)
+    KERNELS[op.forward] = partial(forward, kind)
+    KERNELS[op.backward] = partial(backward, kind)
