@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 KERNEL_TESTS := -m pytest -q tests/adapters/test_kernels.py
 
-.PHONY: demo test test-portable lint asan vector-widths wheel-check bench gpu-check
+.PHONY: demo test test-portable lint asan vector-widths wheel-check bench cuda-check gpu-check
 
 demo: $(VENV)/.examples
 	@$(BIN)/python examples/digits.py
@@ -41,6 +41,10 @@ bench: $(VENV)/.test
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/kernels.py
 
+# Needs g++ 12 or newer on Linux, and no GPU.
+cuda-check: $(VENV)/.cuda-check
+	$(BIN)/python -m pytest -q --device emulated tests/cuda tests/ops/test_table.py tests/test_training.py
+
 # Uses the active Python, and installs nothing.
 gpu-check: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check:
@@ -51,6 +55,6 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("xpgrad needs Python 3.11 or newer: run make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.examples $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.examples $(VENV)/.test $(VENV)/.lint $(VENV)/.cuda-check: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	@touch $@

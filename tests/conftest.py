@@ -1,4 +1,6 @@
-"""The `device` fixture: NumPy and array_api_strict, or CuPy (`--device cuda`)."""
+"""The `device` fixture: NumPy and array_api_strict, or CuPy (`--device cuda` or `emulated`)."""
+
+from pathlib import Path
 
 import pytest
 
@@ -9,22 +11,36 @@ from xpgrad.core.devices import as_device
 def pytest_addoption(parser):
     parser.addoption(
         "--device",
-        choices=("cpu", "cuda"),
+        choices=("cpu", "cuda", "emulated"),
         default="cpu",
-        help="where the tests that take a device run: NumPy and array_api_strict, or CuPy",
+        help="where the tests that take a device run: NumPy and array_api_strict, or CuPy "
+        "on a GPU or on the emulator",
     )
 
 
+def _on_cuda(config):
+    return config.getoption("--device") != "cpu"
+
+
 def pytest_configure(config):
+    if config.getoption("--device") == "emulated":
+        import emulator
+
+        emulator.install()
     try:
-        as_device(config.getoption("--device"))
+        as_device("cuda" if _on_cuda(config) else "cpu")
     except xg.DeviceError as error:
         raise pytest.UsageError(str(error)) from None
 
 
+def pytest_ignore_collect(collection_path, config):
+    if collection_path == Path(__file__).with_name("cuda") and not _on_cuda(config):
+        return True
+
+
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
-        on_gpu = metafunc.config.getoption("--device") == "cuda"
+        on_gpu = _on_cuda(metafunc.config)
         metafunc.parametrize("device", ["cuda"] if on_gpu else ["cpu", "strict"], indirect=True)
 
 
@@ -44,4 +60,4 @@ def device(request) -> xg.Device:
 @pytest.fixture
 def other_device(request) -> xg.Device:
     """A device that is not the host, and so runs the portable kernels."""
-    return _device_named("cuda" if request.config.getoption("--device") == "cuda" else "strict")
+    return _device_named("cuda" if _on_cuda(request.config) else "strict")

@@ -51,4 +51,8 @@ def load() -> Adapter:
         ) from None
     import array_api_compat.cupy as xp
 
-    return CupyAdapter(cupy, xp)
+    from xpgrad.adapters.cupy.kernels import KERNELS
+
+    adapter = CupyAdapter(cupy, xp)
+    adapter.kernels |= KERNELS
+    return adapter

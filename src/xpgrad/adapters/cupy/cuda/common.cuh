@@ -1,0 +1,126 @@
+// What all kernels share: number types, packs that move in one instruction, and reductions.
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define INF __int_as_float(0x7f800000)
+
+using i64 = long long;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+enum { WARP = 32, THREADS = 256, PACK_BYTES = 16 };
+constexpr u32 ALL_LANES = 0xffffffff;
+
+// The memory that a launch asks for with shared_mem=.
+extern __shared__ __align__(16) unsigned char dynamic_shared[];
+
+// Half precision is only stored. Kernels compute and sum in Wide<T>.
+template <class T> struct Widened {
+    using type = T;
+};
+template <> struct Widened<__half> {
+    using type = float;
+};
+template <> struct Widened<__nv_bfloat16> {
+    using type = float;
+};
+template <class T> using Wide = typename Widened<T>::type;
+
+// N neighbouring elements. Their alignment lets the compiler move 16 bytes at once.
+template <class T, int N>
+struct alignas(sizeof(T) * N < PACK_BYTES ? sizeof(T) * N : PACK_BYTES) Pack {
+    T lanes[N];
+    INLINE T &operator[](int i) { return lanes[i]; }
+    INLINE const T &operator[](int i) const { return lanes[i]; }
+};
+
+template <int N, class T> INLINE Pack<T, N> splat(T value) {
+    Pack<T, N> out;
+    UNROLL for (int i = 0; i < N; i++) out[i] = value;
+    return out;
+}
+
+// f, lane by lane.
+template <class F, int N, class... T> INLINE auto map(F f, const Pack<T, N> &...packs) {
+    Pack<decltype(f(packs[0]...)), N> out;
+    UNROLL for (int i = 0; i < N; i++) out[i] = f(packs[i]...);
+    return out;
+}
+
+#define LANE_BY_LANE(op)                                                                      \
+    template <class A, int N> INLINE auto operator op(Pack<A, N> a, const Pack<A, N> &b) {    \
+        UNROLL for (int i = 0; i < N; i++) a[i] = a[i] op b[i];                               \
+        return a;                                                                             \
+    }                                                                                         \
+    template <class A, int N> INLINE auto operator op(const Pack<A, N> &a, Wide<A> number) {  \
+        return a op splat<N>(number);                                                         \
+    }
+LANE_BY_LANE(+)
+LANE_BY_LANE(-)
+LANE_BY_LANE(*)
+
+template <class A, int N> INLINE A sum(const Pack<A, N> &pack) {
+    A total = pack[0];
+    UNROLL for (int i = 1; i < N; i++) total += pack[i];
+    return total;
+}
+
+template <class T, int N> INLINE auto widen(const Pack<T, N> &pack) {
+    return map([](T x) { return Wide<T>(x); }, pack);
+}
+
+// A pack as it is stored, which in half precision takes half the registers.
+template <int N, class T> INLINE Pack<T, N> fetch(const T *from) {
+    return *reinterpret_cast<const Pack<T, N> *>(from);
+}
+
+template <int N, class T> INLINE Pack<Wide<T>, N> load(const T *from) {
+    return widen(fetch<N>(from));
+}
+
+// For an optional operand, such as a bias.
+template <int N, class T> INLINE auto load_or(Wide<T> absent, const T *array, i64 index) {
+    return array ? load<N>(array + index) : splat<N>(absent);
+}
+
+template <class T, class A, int N> INLINE void store(T *to, const Pack<A, N> &pack) {
+    *reinterpret_cast<Pack<T, N> *>(to) = map([](A x) { return T(x); }, pack);
+}
+
+// A loop over [0, count) that all threads of a one-dimensional grid share.
+#define GRID_LOOP(i, count)                                                \
+    for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < (count); \
+         i += i64(gridDim.x) * blockDim.x)
+
+struct Add {
+    template <class A> INLINE A operator()(A a, A b) const { return a + b; }
+};
+
+struct Larger {  // it ignores NaN
+    template <class A> INLINE A operator()(A a, A b) const { return fmax(a, b); }
+};
+
+// Combine each group of `lanes` neighbours (a power of two). All 32 threads must call it.
+template <class A, class F> INLINE A warp_reduce(A value, F combine, int lanes = WARP) {
+    UNROLL for (int gap = WARP / 2; gap > 0; gap /= 2) {
+        if (gap < lanes) value = combine(value, __shfl_xor_sync(ALL_LANES, value, gap));
+    }
+    return value;
+}
+
+// Combine over threadIdx.x, and give the result to each thread. blockDim.x is a power of two,
+// the block is made of whole warps, and all of its threads must call this.
+template <class A, class F> INLINE A team_reduce(A value, F combine) {
+    value = warp_reduce(value, combine, blockDim.x);
+    if (blockDim.x <= WARP) return value;
+    __shared__ A of_warp[WARP];
+    const int warps = blockDim.x / WARP;
+    A *of_team = of_warp + threadIdx.y * warps;
+    if (threadIdx.x % WARP == 0) of_team[threadIdx.x / WARP] = value;
+    __syncthreads();
+    value = warp_reduce(of_team[threadIdx.x & (warps - 1)], combine, warps);
+    __syncthreads();  // before the next call overwrites of_warp
+    return value;
+}

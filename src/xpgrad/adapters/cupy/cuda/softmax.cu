@@ -1,0 +1,82 @@
+// Softmax, its logarithm and the class loss, along the rows of a dense matrix.
+#include "rows.cuh"
+
+// A row's maximum, and the sum of exp(x - maximum).
+template <class A> struct Normalizer {
+    A peak, total;
+
+    // One pass finds both: the sum so far is rescaled whenever the peak rises.
+    template <class T, int N> INLINE Normalizer(const Share<N> &share, const Row<T, N> &x) {
+        // Finite, so that a pack of -inf gives exp(-inf) and not exp(NaN).
+        A own_peak = sizeof(A) == 4 ? -3.4028234663852886e38 : -1.7976931348623157e308;
+        A own_total = 0;
+        share.each([&](auto at) {
+            const auto values = x[at];
+            const A before = own_peak;
+            map([&](A value) { return own_peak = fmax(own_peak, value); }, values);
+            own_total = own_total * exp(before - own_peak) + sum(exponentials(values - own_peak));
+        });
+        peak = team_reduce(own_peak, Larger{});
+        total = team_reduce(own_total * exp(own_peak - peak), Add{});
+    }
+
+    template <int N> static INLINE auto exponentials(const Pack<A, N> &x) {
+        return map([](A value) { return exp(value); }, x);
+    }
+
+    template <int N> INLINE auto chances(const Pack<A, N> &x) const {
+        return exponentials(x - peak) * (1 / total);
+    }
+};
+
+template <class T, int N, bool LOG> ROW_KERNEL softmax(T *out, const T *in, i64 rows, i64 width) {
+    const Share<N> share(rows, width);
+    const Row x(share, in);
+    const Normalizer<Wide<T>> row(share, x);
+    const auto log_total = log(row.total);
+    share.write(out,
+                [&](auto at) { return LOG ? x[at] - row.peak - log_total : row.chances(x[at]); });
+}
+
+// With p = softmax(x): dx = p (g - sum(g p)), or for the logarithm dx = g - p sum(g).
+template <class T, int N, bool LOG>
+ROW_KERNEL softmax_backward(T *out, const T *gradient, const T *in, i64 rows, i64 width) {
+    const Share<N> share(rows, width);
+    const Row x(share, in), g(share, gradient);
+    const Normalizer<Wide<T>> row(share, x);
+    const auto flow =
+        share.total([&](auto at) { return LOG ? g[at] : g[at] * row.chances(x[at]); });
+    share.write(out, [&](auto at) {
+        const auto p = row.chances(x[at]);
+        return LOG ? g[at] - p * flow : p * (g[at] - flow);
+    });
+}
+
+// -log softmax(x)[label]. Each label is `ignored` or in range: check_range has seen to that.
+template <class T, int N>
+ROW_KERNEL class_loss(T *out, const T *in, const i64 *labels, i64 ignored, i64 rows, i64 width) {
+    using A = Wide<T>;
+    const Share<N> share(rows, width);
+    const Row x(share, in);
+    const Normalizer<A> row(share, x);
+    if (threadIdx.x > 0 || share.row >= rows) return;
+    const i64 label = labels[share.row];
+    out[share.row] = T(label == ignored ? 0 : log(row.total) - (A(x.data[label]) - row.peak));
+}
+
+// dx = g (softmax(x) - one_hot(label)).
+template <class T, int N>
+ROW_KERNEL class_loss_backward(T *out, const T *gradient, const T *in, const i64 *labels,
+                               i64 ignored, i64 rows, i64 width) {
+    using A = Wide<T>;
+    const Share<N> share(rows, width);
+    const Row x(share, in);
+    const Normalizer<A> row(share, x);
+    if (share.row >= rows) return;
+    const i64 label = labels[share.row];
+    const A g = label == ignored ? 0 : A(gradient[share.row]);
+    share.write(out, [&](auto at) {
+        int column = at.column;
+        return map([&](A p) { return g * (p - (column++ == int(label))); }, row.chances(x[at]));
+    });
+}

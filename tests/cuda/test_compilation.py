@@ -1,0 +1,74 @@
+"""NVRTC compiles every instance of every kernel, which needs no GPU."""
+
+import importlib
+import pkgutil
+import re
+from concurrent.futures import ThreadPoolExecutor
+from importlib.resources import files
+
+import pytest
+from cuda.bindings import nvrtc
+from cuda.pathfinder import find_nvidia_header_directory
+
+from xpgrad.adapters import cupy as package
+from xpgrad.adapters.cupy.launch import Kernel, source
+
+for module in pkgutil.iter_modules(package.__path__):
+    importlib.import_module(f"{package.__name__}.{module.name}")
+
+FILES = sorted(f.name for f in files(package).joinpath("cuda").iterdir() if f.name.endswith(".cu"))
+ARCHITECTURES = ("sm_80", "sm_90")
+
+
+def instances(file):
+    return [name for k in Kernel.declared if k.file == file for name in k.instances()]
+
+
+def compiled(code, names, architecture):
+    """The compiler's log. The options are those that CuPy adds."""
+    _, program = nvrtc.nvrtcCreateProgram(code.encode(), b"kernels.cu", 0, [], [])
+    for name in names:
+        nvrtc.nvrtcAddNameExpression(program, name.encode())
+    headers = find_nvidia_header_directory("cudart")
+    options = ["--std=c++17", "-ftz=true", f"-I{headers}", f"-arch={architecture}", "-Xptxas=-v"]
+    options.append("--no-cache")  # what comes from the driver's cache has no log
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    nvrtc.nvrtcGetProgramLog(program, log)
+    nvrtc.nvrtcDestroyProgram(program)
+    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
+    return log.decode()
+
+
+def uses_local_memory(log):
+    """The kernels that spill registers, or that keep an array on the stack."""
+    reports = re.findall(r"Function properties for (\S+)\s+(?:ptxas\s+\.)?(.*stack frame.*)", log)
+    return [(name, sizes.strip()) for name, sizes in reports if re.search("[1-9]", sizes)]
+
+
+@pytest.mark.parametrize("file", FILES)
+def test_kernels_compile_without_spills_or_warnings(file):
+    names = instances(file)
+    with ThreadPoolExecutor() as pool:
+        logs = list(pool.map(lambda arch: compiled(source(file), names, arch), ARCHITECTURES))
+    for log in logs:
+        assert log.count("Compiling entry function") == len(names) > 0
+        assert not re.findall(".*warning.*", log)
+        assert not uses_local_memory(log)
+
+
+@pytest.mark.parametrize("file", FILES)
+def test_every_kernel_is_declared(file):
+    pattern = r"(?:__global__ void|^[^#\n]*\b\w+_KERNEL)\s+(?:__launch_bounds__\(.*?\)\s+)?+(\w+)\("
+    written = set(re.findall(pattern, re.sub("#define.*", "", source(file)), re.M))
+    assert written == {kernel.name for kernel in Kernel.declared if kernel.file == file}
+
+
+def test_a_spill_is_noticed():
+    code = """__global__ void __launch_bounds__(1024, 2) crowded(float *x) {
+        float kept[100];
+        _Pragma("unroll") for (int i = 0; i < 100; i++) kept[i] = x[i * threadIdx.x];
+        __syncthreads();
+        _Pragma("unroll") for (int i = 0; i < 100; i++) x[i + threadIdx.x] = kept[99 - i];
+    }"""
+    assert uses_local_memory(compiled(code, ["crowded"], "sm_90"))

@@ -1,0 +1,55 @@
+"""What tests can set and observe on the emulated cards."""
+
+import contextlib
+import threading
+import traceback
+
+
+class KernelFault(AssertionError):
+    """A launch that a GPU would refuse, or on which it would misbehave."""
+
+
+class Current(threading.local):
+    def __init__(self):
+        self.card = 0
+        self.streams = {}  # by card
+
+
+class Machine:
+    cards = 2
+    processors = 3  # so few that a kernel's blocks have to loop, even on small arrays
+
+    def __init__(self):
+        self.current = Current()
+        self.reverse = False  # the order of blocks, warps and lanes
+        self.capacity = 1 << 30  # the bytes on each card
+        self._waits, self._launches = [], []
+
+    def waits(self):
+        """A context with a list of the calls inside it that would wait for a card."""
+        return _recording(self._waits)
+
+    def launches(self):
+        """A context with a list of the names of the RawKernels launched inside it."""
+        return _recording(self._launches)
+
+    def wait(self, cause):
+        for record in self._waits:
+            ours = [frame for frame in traceback.extract_stack() if "xpgrad" in frame.filename]
+            record.append(f"{cause} in {ours[-1].name}" if ours else cause)
+
+    def launched(self, name):
+        for record in self._launches:
+            record.append(name)
+
+
+@contextlib.contextmanager
+def _recording(records):
+    records.append([])
+    try:
+        yield records[-1]
+    finally:
+        records.pop()
+
+
+machine = Machine()

@@ -1,0 +1,196 @@
+"""`cupy.cuda`: cards, streams and memory."""
+
+import itertools
+import weakref
+
+import numpy as np
+
+from emulator.machine import machine
+
+GUARD = ALIGNMENT = 256
+SPOILED = 0xFF  # NaN in every floating type, and -1 in integers
+
+
+class CUDARuntimeError(RuntimeError):
+    pass
+
+
+class OutOfMemoryError(MemoryError):
+    def __init__(self, size, total, limit=0):
+        self._size, self._total, self._limit = size, total, limit
+        super().__init__(
+            f"Out of memory allocating {size:,} bytes (allocated so far: {total:,} bytes)."
+        )
+
+
+def getDevice():
+    return machine.current.card
+
+
+def getDeviceCount():
+    return machine.cards
+
+
+def setDevice(device):
+    if not 0 <= device < machine.cards:
+        raise CUDARuntimeError("cudaErrorInvalidDevice: invalid device ordinal")
+    machine.current.card = device
+
+
+def getDeviceProperties(device):
+    return {"name": b"Emulated card", "major": 9, "minor": 0, "totalGlobalMem": machine.capacity}
+
+
+def deviceSynchronize():
+    machine.wait("deviceSynchronize")
+
+
+class Device:
+    __module__ = "cupy.cuda.device"
+    compute_capability = "90"
+
+    def __init__(self, device=None):
+        self.id = getDevice() if device is None else int(device)
+        self._outer = []
+
+    def __int__(self):
+        return self.id
+
+    def __eq__(self, other):
+        return isinstance(other, Device) and self.id == other.id
+
+    def __repr__(self):
+        return f"<CUDA Device {self.id}>"
+
+    def __enter__(self):
+        self._outer.append(getDevice())
+        return self.use()
+
+    def __exit__(self, *exception):
+        setDevice(self._outer.pop())
+
+    def use(self):
+        setDevice(self.id)
+        return self
+
+    def synchronize(self):
+        machine.wait("Device.synchronize")
+
+    @property
+    def attributes(self):
+        return {"MultiProcessorCount": machine.processors}
+
+    @property
+    def mem_info(self):
+        return machine.capacity - Memory.used[self.id], machine.capacity
+
+
+class Event:
+    done = True
+
+    def __init__(self, block=False, disable_timing=False, interprocess=False):
+        pass
+
+    def record(self, stream=None):
+        pass
+
+    def synchronize(self):
+        machine.wait("Event.synchronize")
+
+
+class Stream:
+    _addresses = itertools.count(0x100, 0x100)
+    done = True
+
+    def __init__(self, null=False, non_blocking=False, ptds=False):
+        self.ptr, self.device_id = (0, -1) if null else (next(self._addresses), getDevice())
+        self._outer = []
+
+    def __enter__(self):
+        self._outer.append(get_current_stream())
+        return self.use()
+
+    def __exit__(self, *exception):
+        self._outer.pop().use()
+
+    def use(self):
+        machine.current.streams[getDevice() if self.ptr == 0 else self.device_id] = self
+        return self
+
+    def synchronize(self):
+        machine.wait("Stream.synchronize")
+
+    def record(self, event=None):
+        return event or Event()
+
+    def wait_event(self, event):
+        pass
+
+    def is_capturing(self):
+        return False
+
+
+Stream.null = Stream(null=True)
+
+
+def get_current_stream(device_id=-1):
+    return machine.current.streams.get(getDevice() if device_id < 0 else device_id, Stream.null)
+
+
+class Memory:
+    """An allocation, full of NaN at first, between two guards that no kernel may write to."""
+
+    used, peak = [0] * machine.cards, [0] * machine.cards
+    _live = weakref.WeakSet()  # noqa: RUF012
+
+    def __init__(self, size):
+        self.size, self.device_id = 0, getDevice()
+        if self.used[self.device_id] + size > machine.capacity:
+            raise OutOfMemoryError(size, self.used[self.device_id])
+        self.size = size
+        self.used[self.device_id] += size
+        self.peak[self.device_id] = max(self.peak[self.device_id], self.used[self.device_id])
+        whole = np.full(size + 2 * GUARD + ALIGNMENT, SPOILED, np.uint8)
+        start = GUARD + -whole.ctypes.data % ALIGNMENT
+        self._guards = whole[:start], whole[start + size :]
+        self._bytes = whole[start : start + size]
+        self.ptr = whole.ctypes.data + start
+        self._live.add(self)
+
+    def __del__(self):
+        self.used[self.device_id] -= self.size
+
+    def _is_intact(self):
+        return all(guard.min() == SPOILED for guard in self._guards)
+
+
+class MemoryPointer:
+    def __init__(self, mem, offset):
+        self.mem, self.ptr, self.device_id = mem, mem.ptr + offset, mem.device_id
+
+    @property
+    def device(self):
+        return Device(self.device_id)
+
+
+def alloc(size):
+    return MemoryPointer(Memory(size), 0)
+
+
+class MemoryPool:
+    def used_bytes(self):
+        return Memory.used[getDevice()]
+
+    def total_bytes(self):
+        return Memory.peak[getDevice()]
+
+    def free_all_blocks(self):
+        Memory.peak[getDevice()] = self.used_bytes()
+
+
+def memory_at(address):
+    """The bytes from a device address to the end of its allocation, for a library's stand-in."""
+    for memory in Memory._live:
+        if memory.ptr <= address < memory.ptr + memory.size:
+            return memory._bytes[address - memory.ptr :]
+    raise CUDARuntimeError(f"cudaErrorIllegalAddress: {address:#x} is in no live allocation")
