@@ -12,6 +12,7 @@ from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import dtype_of, quietly
 from xpgrad.core.errors import GradientError
 from xpgrad.ops.creation import full
+from xpgrad.ops.doubts import Doubt
 from xpgrad.ops.elementary import conjugate
 from xpgrad.ops.indexing import Cell, Part, read, write
 from xpgrad.ops.linear import unbroadcast
@@ -42,7 +43,11 @@ def is_view(node: Node) -> bool:
 
 
 def _pull_back(
-    seeds: list[tuple[Node, Value]], retain: bool, create_graph: bool, conjugated: bool
+    seeds: list[tuple[Node, Value]],
+    retain: bool,
+    create_graph: bool,
+    conjugated: bool,
+    probing: bool = False,
 ) -> dict[Node, Value]:
     pending: dict[Node, Any] = {}
     queue: list[tuple[int, Node]] = []
@@ -55,7 +60,7 @@ def _pull_back(
         if op is None or node.watch:
             g = g.value if type(g) is Cell else g
             gradient = conjugate(g) if conjugated else g
-            for hook in list(node.watch.hooks.values()) if node.watch else ():
+            for hook in list(node.watch.hooks.values()) if node.watch and not probing else ():
                 gradient = hook(gradient)
                 g = conjugate(gradient)
             if op is None or (node.watch and node.watch.receiver):
@@ -80,9 +85,24 @@ def _pull_back(
             node.saved = node.parents = None
         for position, cotangent in enumerate(cotangents):
             if cotangent is not None and parents[position] is not None:
+                if type(cotangent) is Doubt:
+                    cotangent = (
+                        cotangent.value if probing else _settle(parents[position], cotangent)
+                    )
                 _accumulate(pending, queue, parents[position], cotangent)
         g = saved = cotangent = cotangents = None  # free these before the next rule allocates
     return gradients
+
+
+def _settle(node: Node, doubt: Doubt) -> Value:
+    """The cotangent, once it is clear that its unknown term would reach no leaf."""
+    sample, control = (
+        _pull_back([(node, probe)], True, False, False, probing=True)
+        for probe in (doubt.sample, doubt.control)
+    )
+    for leaf, reached in sample.items():
+        doubt.check(reached, control.get(leaf, reached))
+    return doubt.value
 
 
 def _accumulate(

@@ -12,6 +12,7 @@ from typing import TypeVar
 Error = TypeVar("Error", bound=Exception)
 
 _noted: ContextVar[list[Exception] | None] = ContextVar("refusals", default=None)
+_reasons: ContextVar[tuple[list[Exception], ...]] = ContextVar("reasons", default=())
 
 
 def refusal(error: Error) -> Error:
@@ -34,3 +35,21 @@ def unswallowed() -> Iterator[None]:
     if noted:
         noted[0].add_note("The function caught this error and went on, so its result is not sound.")
         raise noted.pop()
+
+
+def explain_nan(error: Exception) -> None:
+    """Note why a forward rule made a tangent NaN, in case that reaches the result."""
+    for reasons in _reasons.get():
+        if not reasons:
+            reasons.append(error)
+
+
+@contextmanager
+def nan_explanations() -> Iterator[list[Exception]]:
+    """A list that gets the first error that `explain_nan` is given in the block."""
+    reasons: list[Exception] = []
+    token = _reasons.set((*_reasons.get(), reasons))
+    try:
+        yield reasons
+    finally:
+        _reasons.reset(token)

@@ -14,11 +14,12 @@ from xpgrad.core.boxes import Box, Trace, Value, is_number
 from xpgrad.core.devices import block_device, default_device, host
 from xpgrad.core.dtypes import dtype_of, is_inexact
 from xpgrad.core.errors import ShapeError
-from xpgrad.core.refusals import unswallowed
+from xpgrad.core.refusals import nan_explanations, refusal, unswallowed
 from xpgrad.core.trees import tree_leaves, tree_map
 from xpgrad.ops.creation import full_like
+from xpgrad.ops.doubts import anywhere
 from xpgrad.ops.indexing import identity
-from xpgrad.ops.pointwise import cast
+from xpgrad.ops.pointwise import cast, isnan
 from xpgrad.ops.scatter import duplicate
 from xpgrad.tensors.inputs import NotAnArrayError, is_array
 from xpgrad.tensors.tape import settled
@@ -170,5 +171,9 @@ def push_forward(
         )
 
     arguments = tree_map(boxed, tuple(primals), tangents, is_leaf=is_numbers)
-    out, aux = call.run(trace, function, arguments, {}, has_aux)
-    return out, tree_map(lambda y: y.tangent if trace.owns(y) else full_like(y, 0), out), aux
+    with nan_explanations() as reasons:
+        out, aux = call.run(trace, function, arguments, {}, has_aux)
+    slopes = tree_map(lambda y: y.tangent if trace.owns(y) else full_like(y, 0), out)
+    if reasons and any(anywhere(isnan(slope)) for slope in tree_leaves(slopes)):
+        raise refusal(reasons[0])
+    return out, slopes, aux

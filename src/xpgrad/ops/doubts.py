@@ -1,0 +1,42 @@
+"""For rules that meet a point where the derivative is missing, or is known only in part."""
+
+from typing import NamedTuple
+
+from xpgrad.core.boxes import Value, innermost
+from xpgrad.core.errors import GradientError
+from xpgrad.core.refusals import refusal
+from xpgrad.ops.elementary import absolute
+from xpgrad.ops.indexing import reshape
+from xpgrad.ops.pointwise import greater, multiply
+from xpgrad.ops.reductions import any_of, largest
+
+
+class Doubt(NamedTuple):
+    """A cotangent that is right except for an unknown term, of which `sample` is a random instance.
+
+    That is harmless if no leaf can move the argument in such a direction. To find out, the engine
+    pulls `sample` back beside `control`, which is as large but points anywhere.
+    """
+
+    value: Value
+    sample: Value
+    control: Value
+    tolerance: float
+    reason: str
+
+    def check(self, of_sample: Value, of_control: Value) -> None:
+        """Compare what has reached one leaf."""
+        if 0 not in of_control.shape:
+            scale = largest(absolute(of_control), axes=tuple(range(of_control.ndim)))
+            refuse_where(greater(absolute(of_sample), multiply(scale, self.tolerance)), self.reason)
+
+
+def anywhere(mask: Value) -> bool:
+    """Whether any element is true, in any example of a batch. It waits for the device."""
+    mask = innermost(mask)
+    return bool(reshape(any_of(mask, axes=tuple(range(mask.ndim))), ()))
+
+
+def refuse_where(mask: Value, reason: str) -> None:
+    if anywhere(mask):
+        raise refusal(GradientError(reason))

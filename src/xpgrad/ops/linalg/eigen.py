@@ -1,0 +1,121 @@
+"""The eigenvalues and eigenvectors of a general matrix. `spectra` says how to read the rules."""
+
+from typing import Any
+
+from xpgrad.core import dtypes
+from xpgrad.core.adapters import device_of
+from xpgrad.core.boxes import Box, Shape, Value
+from xpgrad.ops.creation import count_up
+from xpgrad.ops.doubts import anywhere, refuse_where
+from xpgrad.ops.elementary import absolute, conj, imag
+from xpgrad.ops.indexing import reshape
+from xpgrad.ops.linalg.determinants import slogdet
+from xpgrad.ops.linalg.freedom import CLOSE, Gaps, doubt, missing_where, noise_like
+from xpgrad.ops.linalg.matrices import (
+    Factorization,
+    adjoint,
+    as_column,
+    as_row,
+    diagonal,
+    epsilon,
+    identity_like,
+    inner,
+    on_diagonal,
+    peak,
+    product,
+    real,
+)
+from xpgrad.ops.linalg.solving import inv
+from xpgrad.ops.linalg.spectra import values_alone
+from xpgrad.ops.linear import matmul
+from xpgrad.ops.pointwise import (
+    add,
+    cast,
+    divide,
+    equal,
+    greater,
+    less,
+    logical_and,
+    logical_not,
+    logical_or,
+    multiply,
+    subtract,
+    where,
+)
+from xpgrad.ops.searching import along_axis, argmax
+
+DEFECTIVE = (
+    "eig has no derivative at this matrix: an eigenvalue is repeated and lacks eigenvectors, to "
+    "within rounding, as in a Jordan block or at a multiple root. Move the matrix off this point."
+)
+
+
+class Eigen(Factorization):
+    """a = v diag(w) inv(v). As in LAPACK, each vector has length 1 and a real largest element."""
+
+    def shapes(self, m: int, n: int, /) -> list[Shape]:
+        return [(n,), (n, n)]
+
+    def portable(self, xp: Any, /, a: Any) -> Any:
+        return _as_complex(super().portable(xp, a))
+
+    def push_factors(self, da: Value, a: Value, factors: list[Value], /) -> list[Value]:
+        w, v = factors
+        (left, defective), gaps = _left_vectors(v), Gaps(w, "eig", "repeated eigenvalues")
+        p = product(left, da, v)
+        dv = matmul(v, gaps.into(p))
+        stretch, spin = real(inner(conj(v), dv, (-2,))), inner(_pivots(v), imag(dv), (-2,))
+        dv = subtract(dv, multiply(v, add(stretch, multiply(spin, 1j))))
+        dv = missing_where(gaps.jumps(p, peak(da)), dv, gaps.repeated)
+        p, dv = (missing_where(defective, change, DEFECTIVE) for change in (p, dv))
+        return [diagonal(p), dv]
+
+    def pull_factors(self, g: list[Value], a: Value, factors: list[Value], /) -> Value:
+        (gw, gv), (w, v) = g, factors
+        left, defective = _left_vectors(v)
+        for cotangent in (None if gw is None else as_row(gw), gv):
+            if cotangent is not None:
+                refuse_where(logical_and(defective, greater(peak(cotangent), 0)), DEFECTIVE)
+        if gv is None:
+            return matmul(multiply(adjoint(left), as_row(gw)), adjoint(v))
+        along, gaps = inner(conj(v), gv, (-2,)), Gaps(conj(w), "eig", "repeated eigenvalues")
+        scaling = add(multiply(v, real(along)), multiply(_pivots(v), multiply(imag(along), 1j)))
+        turn = matmul(adjoint(v), subtract(gv, scaling))
+        gaps.check(turn, peak(gv))
+        p = gaps.into(turn) if gw is None else where(on_diagonal(v), as_row(gw), gaps.into(turn))
+        ga = product(adjoint(left), p, adjoint(v))
+        if gw is None or not anywhere(unknown := gaps.unknown(gw, gv)):
+            return ga
+        sample = product(adjoint(left), where(unknown, noise_like(v), 0), adjoint(v))
+        return doubt(ga, sample, gaps.repeated)
+
+
+def _as_complex(x: Value) -> Value:
+    """NumPy returns real results if it can, so that their dtype would depend on the data."""
+    return cast(x, dtypes.promote(x, 1j))
+
+
+def _left_vectors(v: Value) -> tuple[Value, Value]:
+    """inv(v), and whether the vectors are too nearly parallel for that to mean anything."""
+    singular = equal(reshape(slogdet.factors(v)[0], (*v.shape[:-2], 1, 1)), 0)
+    left = inv(where(singular, identity_like(v), v))
+    defective = logical_or(singular, logical_not(less(peak(left), epsilon(v) ** -CLOSE)))
+    return where(defective, 0, left), defective
+
+
+def _pivots(v: Value) -> Value:
+    """1 / v at the element of each column that stays real, and 0 elsewhere."""
+    if not v.shape[-1]:
+        return real(v)
+    rows = as_column(count_up(length=v.shape[-1], device=device_of(v)))
+    chosen = equal(rows, along_axis(argmax, subtract(absolute(real(v)), absolute(imag(v))), -2))
+    return where(chosen, divide(1, where(chosen, real(v), 1)), 0)
+
+
+eig = Eigen("eig")
+
+
+def eigvals(a: Value) -> Value:
+    if isinstance(a, Box):
+        return eig.factors(a)[0]
+    return _as_complex(values_alone(a, routine="eigvals"))
