@@ -40,14 +40,19 @@ FLOAT32_TERMS = 12
 TANH_SCALE, TANH_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
 
-def _erfc(xp: Any, x: Any) -> Any:
-    series = ERFC_SERIES if dtype_of(x).itemsize > 4 else ERFC_SERIES[:FLOAT32_TERMS]
-    size = xp.clip(xp.abs(x), None, 30.0)  # erfc(30) already underflows
+def scaled_erfc(xp: Any, size: Any) -> Any:
+    """exp(x^2) erfc(x), of a raw array that is finite and not negative."""
+    series = ERFC_SERIES if dtype_of(size).itemsize > 4 else ERFC_SERIES[:FLOAT32_TERMS]
     twice_t = 2 * (size - 3) / (size + 3)
     ahead = further = xp.zeros_like(size)
     for coefficient in series[:0:-1]:  # Clenshaw's recurrence
         ahead, further = twice_t * ahead - further + coefficient, ahead
-    tail = (0.5 * twice_t * ahead - further + series[0]) * xp.exp(-size * size) / (1 + 2 * size)
+    return (0.5 * twice_t * ahead - further + series[0]) / (1 + 2 * size)
+
+
+def _erfc(xp: Any, x: Any) -> Any:
+    size = xp.clip(xp.abs(x), None, 30.0)  # erfc(30) already underflows
+    tail = scaled_erfc(xp, size) * xp.exp(-size * size)
     return xp.where(x < 0, 2 - tail, tail)
 
 

@@ -158,7 +158,7 @@ def imag(x: Any, /) -> Tensor:
 
 
 def from_parts(real: Tensor, imag: Tensor) -> Tensor:
-    """real + imag * 1j, also where `imag` is not finite, and the product's real part would be NaN."""
+    """real + imag * 1j, without the NaN that multiplying an infinite `imag` would give."""
     turned = where(isfinite(imag), imag, 0) * 1j
     for infinity in (math.inf, -math.inf):
         turned = where(imag == infinity, complex(0, infinity), turned)

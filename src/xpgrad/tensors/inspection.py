@@ -77,7 +77,7 @@ def can_cast(from_: Any, to: Any, /) -> bool:
 
 
 def isdtype(dtype: Any, kind: Any) -> bool:
-    """Whether `dtype` is the dtype `kind`, or of a kind such as "integral", or of one of a tuple."""
+    """Whether `dtype` is `kind`: a dtype, a name such as "integral", or a tuple of those."""
     dtype = as_dtype(dtype)
     if isinstance(kind, tuple):
         return any(isdtype(dtype, one) for one in kind)

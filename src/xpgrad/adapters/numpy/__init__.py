@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.adapters.special import kernel_from
 from xpgrad.core.adapters import Adapter, Device
 from xpgrad.core.errors import DeviceError
 from xpgrad.core.op import Op
@@ -49,4 +50,5 @@ def load() -> Adapter:
     adapter = NumpyAdapter()
     for module in (routines, elementwise, images, products, recurrent, rows, streams):
         adapter.kernels |= module.KERNELS
+    adapter.kernels["special"] = kernel_from("scipy.special")
     return adapter

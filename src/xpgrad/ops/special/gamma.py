@@ -1,0 +1,215 @@
+"""The gamma function, its derivatives, and its ratios."""
+
+import math
+from typing import Any
+
+from xpgrad.core.boxes import Value
+from xpgrad.core.dtypes import promote
+from xpgrad.core.op import Op
+from xpgrad.ops.elementary import cos, power, sin
+from xpgrad.ops.pointwise import add, divide, equal, less, multiply, negative, subtract, where
+from xpgrad.ops.special.family import Special, by_cases, no_derivative, polynomial
+
+SHIFT = 10  # from here on, the asymptotic series below are good to the last digit
+BERNOULLI = (  # B_2, B_4, ...
+    1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798,
+    -174611 / 330,
+)  # fmt: skip
+STIRLING_SERIES = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(BERNOULLI, 1)]
+DIGAMMA_SERIES = [b / (2 * k) for k, b in enumerate(BERNOULLI, 1)]
+
+
+def _is_pole(xp: Any, x: Any) -> Any:
+    return (x <= 0) & (x == xp.floor(x))
+
+
+def sin_pi(xp: Any, x: Any) -> Any:
+    """sin(pi x), which is exactly zero at the integers."""
+    whole = xp.round(x)
+    return xp.sin(math.pi * (x - whole)) * (1 - 2 * (whole % 2))
+
+
+def _stirling_rest(z: Any) -> Any:
+    """log gamma(z) - ((z - 1/2) log z - z + log(2 pi) / 2), for a large z."""
+    return polynomial(1 / (z * z), STIRLING_SERIES) / z
+
+
+def _shifted(xp: Any, x: Any) -> tuple[Any, Any]:
+    """A large z and a product, such that gamma(x) = gamma(z) / product."""
+    small = x < SHIFT
+    return xp.where(small, x + SHIFT, x), where(small, math.prod(x + k for k in range(SHIFT)), 1)
+
+
+def _gammaln(xp: Any, x: Any) -> Any:
+    z, product = _shifted(xp, xp.abs(x))
+    right = (z - 0.5) * xp.log(z) - z + _stirling_rest(z) - xp.log(product / math.sqrt(math.tau))
+    left = math.log(math.pi) - xp.log(-x) - xp.log(xp.abs(sin_pi(xp, x))) - right
+    return by_cases((xp.isinf(x), x), ((x == 1) | (x == 2), 0), (x < 0, left), otherwise=right)
+
+
+def _gamma(xp: Any, x: Any) -> Any:
+    z, product = _shifted(xp, xp.clip(xp.abs(x), None, 200.0))
+    root = z ** (z / 2 - 0.25)  # its square would overflow before the result does
+    right = root * xp.exp(-z) * xp.exp(_stirling_rest(z)) * math.sqrt(math.tau) / product * root
+    right = xp.where(x == xp.floor(x), xp.round(right), right)
+    left = -math.pi / (x * right * sin_pi(xp, x))
+    return by_cases((x == 0, 1 / x), (_is_pole(xp, x), math.nan), (x < 0, left), otherwise=right)
+
+
+def _gammasgn(xp: Any, x: Any) -> Any:
+    at_pole = where(x == 0, xp.sign(1 / x), math.nan)
+    return by_cases((x > 0, 1), (_is_pole(xp, x), at_pole), otherwise=xp.sign(sin_pi(xp, x)))
+
+
+def _digamma(xp: Any, x: Any) -> Any:
+    start = xp.where(x < 0, 1 - x, x)
+    z = start + SHIFT
+    right = xp.log(z) - 0.5 / z - polynomial(1 / (z * z), DIGAMMA_SERIES) / (z * z)
+    right = right - sum(1 / (start + k) for k in range(SHIFT))
+    left = right - math.pi / xp.tan(math.pi * (x - xp.round(x)))
+    return by_cases((x == 0, -1 / x), (_is_pole(xp, x), math.nan), (x < 0, left), otherwise=right)
+
+
+def euler_maclaurin(s: Value, q: Value) -> Value:
+    """The sum of (q + k)^-s over k >= 0, for q > 0 and s > -1. It can be differentiated in s."""
+    z = add(q, SHIFT)
+    tail, rising = add(divide(z, subtract(s, 1)), 0.5), divide(s, z)
+    for k, bernoulli in enumerate(BERNOULLI, 1):
+        tail = add(tail, multiply(rising, bernoulli / math.factorial(2 * k)))
+        rising = multiply(rising, multiply(divide(add(s, 2 * k - 1), z), divide(add(s, 2 * k), z)))
+    result = multiply(tail, power(z, negative(s)))
+    for k in reversed(range(SHIFT)):
+        result = add(result, power(add(q, k), negative(s)))
+    return result
+
+
+def _zeta(xp: Any, s: Any, q: Any) -> Any:
+    part = q - xp.floor(q)  # the negative terms are a difference of two sums of positive ones
+    mirrored = euler_maclaurin(s, 1 - part) - euler_maclaurin(s, 1 - q)
+    left = euler_maclaurin(s, part) + (-1.0) ** s * mirrored
+    return by_cases(
+        (s < 1, math.nan),
+        ((s == 1) | _is_pole(xp, q), math.inf),
+        (q < 0, left),
+        (q == math.inf, 0),
+        otherwise=euler_maclaurin(s, q),
+    )
+
+
+def _log_rising(xp: Any, z: Any, m: Any) -> Any:
+    """log |gamma(z + m) / gamma(z)|, without cancellation where z is large."""
+    end = z + m
+    large = (z - 0.5) * xp.log1p(m / z) + m * xp.log(end) - m
+    large = large + _stirling_rest(end) - _stirling_rest(z)
+    return xp.where((z > SHIFT) & (end > SHIFT), large, gammaln(end) - gammaln(z))
+
+
+def _poch(xp: Any, z: Any, m: Any) -> Any:
+    mirror = _is_pole(xp, z) & _is_pole(xp, z + m)  # (z)_m = (-1)^m (1 - z - m)_m
+    z = xp.where(mirror, 1 - z - m, z)
+    sign = where(mirror, 1 - 2 * (m % 2), gammasgn(z) * gammasgn(z + m))
+    value = sign * xp.exp(_log_rising(xp, z, m))
+    value = xp.where((z % 1 == 0) & (m % 1 == 0) & (m > 0), xp.round(value), value)
+    cases = (m == 0, 1), (_is_pole(xp, z), 0), (_is_pole(xp, z + m), math.inf)
+    return by_cases(*cases, otherwise=value)
+
+
+def _betaln(xp: Any, a: Any, b: Any) -> Any:
+    small, large = xp.minimum(a, b), xp.maximum(a, b)
+    mirror = _is_pole(xp, small) & _is_pole(xp, a + b) & (large > 0)
+    small = xp.where(mirror, 1 - a - b, small)
+    value = gammaln(small) - _log_rising(xp, large, small)
+    return by_cases(
+        (_is_pole(xp, small), math.inf), (large == math.inf, -math.inf), otherwise=value
+    )
+
+
+def _beta(xp: Any, a: Any, b: Any) -> Any:
+    sign = gammasgn(a) * gammasgn(b) * gammasgn(a + b)
+    size = xp.exp(betaln(a, b))
+    at_pole = where(xp.isinf(size), 1, 1 - 2 * (xp.floor(xp.maximum(a, b)) % 2))
+    return size * where(_is_pole(xp, a) | _is_pole(xp, b) | (size == 0), at_pole, sign)
+
+
+def _binom(xp: Any, n: Any, k: Any) -> Any:
+    value = 1 / ((n + 1) * beta(n - k + 1, k + 1))
+    value = xp.where((n % 1 == 0) & (k % 1 == 0), xp.round(value), value)
+    return by_cases((_is_pole(xp, n + 1), math.nan), otherwise=value)
+
+
+def _rgamma_slope(a: Value) -> Value:
+    """By reflection on the left, where digamma has poles just at the zeros of rgamma."""
+    if promote(a).kind == "c":
+        return negative(multiply(rgamma(a), digamma(a)))
+    is_left = less(a, 0.5)
+    x, angle = where(is_left, subtract(1, a), a), multiply(a, math.pi)
+    left = subtract(cos(angle), multiply(digamma(x), divide(sin(angle), math.pi)))
+    return where(is_left, multiply(gamma(x), left), negative(multiply(rgamma(x), digamma(x))))
+
+
+def _slope_in_divisor(out: Value, x: Value, rest: Value) -> Value:
+    """The slope in x of out = rest / gamma(x), also where that is zero."""
+    vanishes = equal(out, 0)
+    usual = negative(multiply(out, digamma(where(vanishes, 1, x))))
+    return where(vanishes, multiply(rest, _rgamma_slope(x)), usual)
+
+
+def _betaln_slope(a: Value, b: Value) -> Value:
+    return subtract(digamma(a), digamma(add(a, b)))
+
+
+def _poch_slope(out: Value, a: Value, b: Value) -> Value:
+    end = add(a, b)
+    return add(multiply(out, digamma(end)), _slope_in_divisor(out, a, gamma(end)))
+
+
+def _binom_slope_in_gap(out: Value, n: Value, k: Value) -> Value:
+    """The slope of n! / (k! gap!) in gap = n - k, with the other factors held."""
+    rest = multiply(gamma(add(n, 1)), rgamma(add(k, 1)))
+    return _slope_in_divisor(out, add(subtract(n, k), 1), rest)
+
+
+def _binom_slope_in_k(out: Value, a: Value, b: Value) -> Value:
+    return subtract(_binom_slope_in_gap(out, a, subtract(a, b)), _binom_slope_in_gap(out, a, b))
+
+
+gamma: Op = Special(
+    "gamma", lambda out, a: multiply(out, digamma(a)), kernel=_gamma, holomorphic=True
+)
+gammaln: Op = Special("gammaln", lambda a: digamma(a), kernel=_gammaln)
+loggamma: Op = Special(
+    "loggamma",
+    lambda a: digamma(a),
+    kernel=lambda xp, x: where(x < 0, math.nan, gammaln(x)),
+    holomorphic=True,
+)
+gammasgn: Op = Special("gammasgn", kernel=_gammasgn)
+rgamma: Op = Special(
+    "rgamma",
+    _rgamma_slope,
+    kernel=lambda xp, x: where(_is_pole(xp, x), 0, 1 / gamma(x)),
+    holomorphic=True,
+)
+digamma: Op = Special("digamma", lambda a: zeta(2, a), kernel=_digamma, holomorphic=True)
+zeta: Op = Special(
+    "zeta",
+    no_derivative("polygamma", "order"),  # a traced exponent goes to `euler_maclaurin`
+    lambda a, b: multiply(negative(a), zeta(add(a, 1), b)),
+    kernel=_zeta,
+)
+betaln: Op = Special("betaln", _betaln_slope, lambda a, b: _betaln_slope(b, a), kernel=_betaln)
+beta: Op = Special(
+    "beta",
+    lambda out, a, b: multiply(out, _betaln_slope(a, b)),
+    lambda out, a, b: multiply(out, _betaln_slope(b, a)),
+    kernel=_beta,
+)
+poch: Op = Special(
+    "poch", _poch_slope, lambda out, a, b: multiply(out, digamma(add(a, b))), kernel=_poch
+)
+binom: Op = Special(
+    "binom",
+    lambda out, a, b: add(multiply(out, digamma(add(a, 1))), _binom_slope_in_gap(out, a, b)),
+    _binom_slope_in_k,
+    kernel=_binom,
+)

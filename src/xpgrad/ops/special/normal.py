@@ -1,0 +1,107 @@
+"""The error function, the normal distribution, and their inverses."""
+
+import math
+from typing import Any
+
+from xpgrad.core.boxes import Value
+from xpgrad.core.dtypes import dtype_of
+from xpgrad.core.op import Op
+from xpgrad.ops import activations
+from xpgrad.ops.elementary import exp, square
+from xpgrad.ops.pointwise import add, divide, greater, multiply, negative, subtract, where
+from xpgrad.ops.special.family import Special, by_cases, polynomial
+
+ROOT_PI, ROOT_2 = math.sqrt(math.pi), math.sqrt(2)
+ERF_SERIES = [2 / ROOT_PI * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(14)]
+# x^2 erfcx'(x), in powers of 1 / x^2
+ERFCX_SLOPE_SERIES = [-math.prod(-j - 0.5 for j in range(1, k + 1)) / ROOT_PI for k in range(9)]
+
+
+def _erf(xp: Any, x: Any) -> Any:
+    far = xp.sign(x) * (1 - activations.erfc(xp.abs(x)))
+    return xp.where(xp.abs(x) < 0.5, x * polynomial(x * x, ERF_SERIES), far)
+
+
+def _erfcx(xp: Any, x: Any) -> Any:
+    size = xp.abs(x)
+    right = where(size > 1e150, 1 / ROOT_PI / size, activations.scaled_erfc(xp, size))
+    return xp.where(x < 0, 2 * xp.exp(x * x) - right, right)
+
+
+def _log_ndtr(xp: Any, x: Any) -> Any:
+    left = xp.log(erfcx(-x / ROOT_2) / 2) - x * x / 2
+    return xp.where(x < 0, left, xp.log1p(-ndtr(-x)))
+
+
+def _ndtri_exp(xp: Any, y: Any) -> Any:
+    """Newton's method in the lower tail, where log_ndtr is concave and so never misleads it."""
+    is_upper = y > -math.log(2)
+    target = xp.where(is_upper, xp.log(-xp.expm1(y)), y)
+    x = -ROOT_2 * xp.sqrt(-target)
+    for _ in range(7):
+        x = x - (log_ndtr(x) - target) / _log_ndtr_slope(x)
+    x = where(target == -math.inf, -math.inf, x)
+    return xp.where(is_upper, -x, x)
+
+
+def _erfcinv(xp: Any, y: Any) -> Any:
+    near = xp.abs(1 - y) < 0.5
+    return xp.where(near, _erfinv(xp, 1 - y), -ndtri_exp(xp.log(y) - math.log(2)) / ROOT_2)
+
+
+def _erfinv(xp: Any, y: Any) -> Any:
+    """Near zero, Newton's method on erf itself keeps the relative precision."""
+    x = y * (ROOT_PI / 2)
+    for _ in range(5):
+        x = x - (erf(x) - y) / _erf_slope(x)
+    far = -xp.sign(y) * ndtri_exp(xp.log((1 - xp.abs(y)) / 2)) / ROOT_2
+    return xp.where(xp.abs(y) < 0.5, x, far)
+
+
+def _ndtri(xp: Any, p: Any) -> Any:
+    return by_cases((p > 0.5, ROOT_2 * erfcinv(2 - 2 * p)), otherwise=-ROOT_2 * erfcinv(2 * p))
+
+
+def _erf_slope(a: Value) -> Value:
+    return multiply(exp(negative(square(a))), 2 / ROOT_PI)
+
+
+def _erfinv_slope(out: Value) -> Value:
+    return multiply(exp(square(out)), ROOT_PI / 2)
+
+
+def _erfcx_slope(out: Value, a: Value) -> Value:
+    """2 x erfcx(x) - 2 / sqrt(pi). Far to the right that cancels, and a series takes over."""
+    direct = subtract(multiply(add(a, a), out), 2 / ROOT_PI)
+    if dtype_of(a).kind == "c":
+        return direct
+    far = greater(a, 20)
+    small = divide(1, square(where(far, a, 20)))
+    return where(far, multiply(small, polynomial(small, ERFCX_SLOPE_SERIES)), direct)
+
+
+def _log_ndtr_slope(a: Value) -> Value:
+    return divide(ROOT_2 / ROOT_PI, erfcx(divide(a, -ROOT_2)))
+
+
+erf: Op = Special("erf", _erf_slope, kernel=_erf, holomorphic=True)
+erfc: Op = Special(
+    "erfc",
+    lambda a: negative(_erf_slope(a)),
+    kernel=lambda xp, x: activations.erfc(x),
+    holomorphic=True,
+)
+erfcx: Op = Special("erfcx", _erfcx_slope, kernel=_erfcx, holomorphic=True)
+erfinv: Op = Special("erfinv", _erfinv_slope, kernel=_erfinv)
+erfcinv: Op = Special("erfcinv", lambda out: negative(_erfinv_slope(out)), kernel=_erfcinv)
+ndtr: Op = Special(
+    "ndtr",
+    lambda a: divide(exp(multiply(square(a), -0.5)), ROOT_2 * ROOT_PI),
+    kernel=lambda xp, x: activations.erfc(-x / ROOT_2) / 2,
+    holomorphic=True,
+)
+log_ndtr: Op = Special("log_ndtr", _log_ndtr_slope, kernel=_log_ndtr, holomorphic=True)
+ndtri: Op = Special(
+    "ndtri", lambda out: multiply(exp(multiply(square(out), 0.5)), ROOT_2 * ROOT_PI), kernel=_ndtri
+)
+ndtri_exp: Op = Special("ndtri_exp", lambda out: divide(1, _log_ndtr_slope(out)), kernel=_ndtri_exp)

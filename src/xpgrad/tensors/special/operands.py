@@ -1,0 +1,50 @@
+"""Giving ops and formulas the manners of SciPy's ufuncs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from xpgrad.core.adapters import device_of
+from xpgrad.core.boxes import is_number
+from xpgrad.core.dtypes import quietly
+from xpgrad.core.op import Op
+from xpgrad.ops.pointwise import cast
+from xpgrad.ops.special.family import working_dtype
+from xpgrad.tensors.tensor import Tensor, apply, convert, values_of, wrap
+
+Function = Callable[..., Tensor]
+
+
+def primitive(op: Op, arguments: str = "x") -> Function:
+    """The public function of an op."""
+    name, count = op.name.removeprefix("special."), len(arguments.split(","))
+
+    def function(*operands: Any) -> Tensor:
+        if len(operands) != count:
+            raise TypeError(f"Call {name}({arguments}): {len(operands)} arguments were given.")
+        return apply(op, *operands)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"SciPy's `{name}({arguments})`, for each element."
+    return function
+
+
+def formula(body: Callable[..., Any]) -> Function:
+    """Hand `body` floating-point tensors of one dtype. As in SciPy, NaN comes without a warning."""
+
+    @functools.wraps(body)
+    def function(*operands: Any) -> Tensor:
+        values = values_of(*operands)
+        dtype, device = (
+            working_dtype(*values),
+            device_of(next(v for v in values if not is_number(v))),
+        )
+        with quietly():
+            return body(
+                *(
+                    wrap(cast(convert(v, device, dtype) if is_number(v) else v, dtype))
+                    for v in values
+                )
+            )
+
+    return function
