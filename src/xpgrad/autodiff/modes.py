@@ -38,9 +38,10 @@ def run_paused(level: int, function: Callable[..., Any], *args: Any) -> Any:
 @contextmanager
 def tracing(trace: Trace) -> Iterator[None]:
     """The time during which a transform's function runs."""
-    token = running.set((*running.get(), trace))
+    token, failed = running.set((*running.get(), trace)), True
     try:
         yield
+        failed = False
     finally:
-        trace.finished = True
         running.reset(token)
+        trace.finish(failed)

@@ -7,6 +7,7 @@ a trace. Boxes nest, with the newest trace outermost. Values never change once o
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from xpgrad.core.dtypes import PYTHON_NUMBERS
@@ -24,10 +25,16 @@ class Trace:
     """An interpreter of ops. Each call of a transform makes one, at a fresh level."""
 
     name = "a transform"
+    afterwards: Callable[[Trace, bool], None] | None = None  # told whether the function failed
 
     def __init__(self) -> None:
         self.level = next_level()
         self.finished = False
+
+    def finish(self, failed: bool) -> None:
+        self.finished = True
+        if self.afterwards is not None:
+            self.afterwards(self, failed)
 
     def process(self, op: Op, args: tuple[Value, ...], params: dict[str, Any]) -> Value:
         """Run `op` on arguments of which some are this trace's boxes, and none a newer trace's."""

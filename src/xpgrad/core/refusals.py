@@ -4,7 +4,7 @@ If a `try` in that code swallows one, it goes on along a path that plain arrays 
 each refusal is noted, and is raised again when the function returns.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
@@ -13,6 +13,19 @@ Error = TypeVar("Error", bound=Exception)
 
 _noted: ContextVar[list[Exception] | None] = ContextVar("refusals", default=None)
 _reasons: ContextVar[tuple[list[Exception], ...]] = ContextVar("reasons", default=())
+
+# Under xg.lift, it says where the value went. The advice to use xg.lift would be no help there.
+adviser: ContextVar[Callable[[], str] | None] = ContextVar("adviser", default=None)
+
+
+def advice() -> str:
+    """What to do about a traced value that code has asked for as plain numbers."""
+    if (advise := adviser.get()) is not None:
+        return advise()
+    return (
+        "Wrap the function in xg.lift, which makes this work in plain NumPy code. If a constant "
+        "is what you want, call .detach() first."
+    )
 
 
 def refusal(error: Error) -> Error:

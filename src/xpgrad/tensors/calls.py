@@ -111,7 +111,9 @@ class Call:
 def as_argument(leaf: Any, box: Box) -> Tensor:
     """The function's own tensor for an input. Like a number, a scalar is rebound by `+=`."""
     is_storage = leaf._is_storage if isinstance(leaf, Tensor) else is_array(leaf)
-    return stored(box) if is_storage else wrap(box)
+    argument = stored(box) if is_storage else wrap(box)
+    argument._is_number = leaf._is_number if isinstance(leaf, Tensor) else is_number(leaf)
+    return argument
 
 
 def own(argument: Any) -> Any:

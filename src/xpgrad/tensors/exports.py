@@ -14,7 +14,7 @@ from xpgrad.core.adapters import Device, device_of
 from xpgrad.core.boxes import Box, innermost
 from xpgrad.core.devices import host
 from xpgrad.core.errors import GradientError, ShapeError
-from xpgrad.core.refusals import refusal
+from xpgrad.core.refusals import advice, refusal
 from xpgrad.ops.creation import to_device
 from xpgrad.tensors import elementwise, products
 from xpgrad.tensors.tape import node_of, off_tape, settled
@@ -71,12 +71,8 @@ def constant(tensor: Tensor, action: str) -> Tensor:
         return tensor
     if not is_followed(tensor):
         return tensor.detach()
-    message = (
-        f"{action} would drop the gradient of a tensor that {value.trace.name} is following. "
-        "Wrap the function in xg.lift, which makes this work in plain NumPy code. If a constant "
-        "is what you want, call .detach() first."
-    )
-    raise refusal(GradientError(message))
+    message = f"{action} would drop the gradient of a tensor that {value.trace.name} is following."
+    raise refusal(GradientError(f"{message} {advice()}"))
 
 
 def describe(tensor: Tensor) -> str:

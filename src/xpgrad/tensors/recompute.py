@@ -1,6 +1,7 @@
 """`checkpoint`: keep a function's ops in place of its intermediate values."""
 
 import functools
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -130,7 +131,7 @@ def checkpoint(function: Function) -> Function:
             packing = Packing(values)
             packed = packing.pack(values)
         finally:
-            log.finished = True
+            log.finish(failed=sys.exception() is not None)
         for i, value in zip(places, packing.unpack(_as_one_node(log, packed)), strict=True):
             leaves[i] = duplicate(value) if is_bare and not isinstance(value, Box) else wrap(value)
         return tree_fill(out, leaves)

@@ -167,6 +167,7 @@ class Tensor:
     _grad: Tensor | None = None
     _dormant: tuple[Any, Any] | None = None  # the node and the form of a leaf that is frozen
     _is_storage = False
+    _is_number = False  # whether, under xg.lift, it stands for a Python number
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("Make a tensor with xg.tensor(data), or borrow an array with xg.asarray.")

@@ -1,0 +1,161 @@
+"""Hooks for items, attributes and iteration."""
+
+import functools
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core.devices import host
+from xpgrad.core.errors import GradientError
+from xpgrad.core.refusals import advice, refusal
+from xpgrad.dropin.lift.following import (
+    HOOKS,
+    class_attribute,
+    follow,
+    followed_method,
+    hook,
+    is_entered,
+)
+from xpgrad.dropin.lift.shadows import SHADOWS, gathered, seen, writable
+from xpgrad.dropin.lift.standins import ATOMS, as_number, is_traced, numbers_of, sample_of
+from xpgrad.dropin.operands import map_tensors
+from xpgrad.tensors.creation import asarray
+from xpgrad.tensors.tensor import Tensor
+
+_CONTAINERS = frozenset({list, tuple, dict, set, str, range, ModuleType})
+_VIEWS = frozenset({"T", "mT", "real", "imag", "flat"})
+_MEMORY = frozenset({"ctypes", "data", "__array_interface__", "__array_struct__"})
+
+
+def get_item(pair: tuple[Any, Any]) -> Any:
+    whole, key = pair
+    if type(whole) in _CONTAINERS:
+        return whole[key]
+    if type(whole) is np.flatiter:
+        whole = get_attribute((whole.base, "flat"))
+    if isinstance(whole, np.ndarray):
+        whole = seen(whole) if SHADOWS else whole
+        if type(key) is not int and type(whole) is np.ndarray:
+            gathered(key, indices := [])
+            if any(is_traced(index) or index.device != host() for index in indices):
+                whole = asarray(whole, device=indices[0].device, copy=True)
+    elif not isinstance(whole, Tensor) and (method := followed_method(whole, "__getitem__")):
+        return method(key)
+    return whole[key]
+
+
+HOOKS["SUBSCR"] = get_item
+
+
+@hook
+def set_item(triple: tuple[Any, Any, Any]) -> None:
+    value, whole, key = triple
+    if type(whole) is np.flatiter:
+        target, value = destination(whole.base, value)
+        target.flat[key] = value
+    elif isinstance(whole, np.ndarray | Tensor):
+        target, value = destination(whole, value)
+        target[key] = value
+    elif type(whole) is list:
+        whole[key] = iterable(value) if type(key) is slice else value
+    elif type(whole) is not dict and (method := followed_method(whole, "__setitem__")):
+        method(key, value)
+    else:
+        whole[key] = value
+
+
+def destination(target: Any, value: Any) -> tuple[Any, Any]:
+    """What to write to, and what to write, so that a derivative is kept."""
+    if type(value) in ATOMS:
+        return seen(target), value
+    if target.dtype.kind not in "biufc":
+        return target, value
+    value = gathered(value, tensors := [])
+    traced = next(filter(is_traced, tensors), None)
+    if isinstance(target, np.ndarray):
+        is_kept = traced is not None and target.dtype.kind in "fc"
+        target = writable(target, traced) if traced is not None and is_kept else seen(target)
+    if isinstance(target, np.ndarray):
+        return target, map_tensors(numbers_of, value) if tensors else value
+    return target, asarray(value, device=target.device) if type(value) is np.ndarray else value
+
+
+@hook
+def get_attribute(pair: tuple[Any, str]) -> Any:
+    owner, name = pair
+    kind = type(owner)
+    if kind in _CONTAINERS or kind in ATOMS:
+        return getattr(owner, name)
+    if isinstance(owner, np.ndarray) and (name in _VIEWS or name in _MEMORY):
+        owner = seen(owner)
+    if isinstance(owner, Tensor):
+        return _tensor_attribute(owner, name)
+    found = class_attribute(kind, name)
+    if type(found) is property and is_entered(found.fget) and not hasattr(kind, "__getattr__"):
+        return follow(found.fget)(owner)
+    if type(found) is functools.cached_property and name not in vars(owner):
+        return follow(functools.cached_property.__get__)(found, owner)
+    return getattr(owner, name)
+
+
+def _tensor_attribute(x: Tensor, name: str) -> Any:
+    if name == "__class__":
+        return type(sample_of(x))
+    if name == "device" and x.device == host():
+        return "cpu"
+    if name in _MEMORY - {"data"} and is_traced(x):
+        raise refusal(GradientError(f".{name} hands a traced array's memory out. {advice()}"))
+    if x._is_number and name in ("real", "imag"):
+        return as_number(getattr(x, name))
+    if x._is_number and hasattr(np.ndarray, name) and not hasattr(sample_of(x), name):
+        return getattr(sample_of(x), name)  # for its error, which code may be waiting for
+    try:
+        return getattr(x, name)
+    except AttributeError as error:
+        if name in ("is_integer", "__bool__"):
+            return getattr(numbers_of(x), name)
+        if not hasattr(sample_of(x), name):
+            raise
+        if not is_traced(x):
+            return getattr(numbers_of(x), name)
+        raise refusal(AttributeError(f"{error} {advice()}")) from None
+
+
+@hook
+def set_attribute(triple: tuple[Any, Any, str]) -> None:
+    value, owner, name = triple
+    if isinstance(owner, np.ndarray) and name in _VIEWS:
+        owner, value = destination(owner, value)
+    elif method := followed_method(owner, "__setattr__"):
+        return method(name, value)
+    elif type(found := class_attribute(type(owner), name)) is property and is_entered(found.fset):
+        return follow(found.fset)(owner, value)
+    return setattr(owner, name, value)
+
+
+@hook
+def iterable(items: Any) -> Any:
+    """The same items. An array's are read one by one, as the loop may give it a shadow."""
+    if type(items) in _CONTAINERS or isinstance(items, Tensor):
+        return items
+    if isinstance(items, np.ndarray):
+        is_fixed = items.dtype.kind not in "fc" or not items.ndim
+        return items if is_fixed else (get_item((items, i)) for i in range(len(items)))
+    if type(items) is np.flatiter and items.base.dtype.kind in "fc":
+        return (get_item((items, i)) for i in range(items.index, len(items)))
+    if (method := followed_method(items, "__iter__")) is None:
+        return items
+    iterator = method()
+    advance = followed_method(iterator, "__next__")
+    return iterator if advance is None else _advancing(advance)
+
+
+def _advancing(advance: Any) -> Iterator[Any]:
+    while True:
+        try:
+            item = advance()
+        except StopIteration:
+            return
+        yield item

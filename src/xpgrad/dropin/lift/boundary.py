@@ -1,0 +1,73 @@
+"""Into lifted code and out again."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core.boxes import innermost
+from xpgrad.core.errors import GradientError
+from xpgrad.core.refusals import adviser, refusal, unswallowed
+from xpgrad.dropin.lift.following import HOOKS, users_line
+from xpgrad.dropin.lift.shadows import SHADOWS, is_marked, lifted_call, release, seen
+from xpgrad.tensors.tensor import Tensor
+
+
+def _advice() -> str:
+    return (
+        f"At {users_line() or 'the lifted call'}, the value goes into compiled code, or into "
+        "other code that xg.lift cannot follow. Give that call its derivative with xg.custom_vjp, "
+        "or pass it xg.stop_gradient(value) if a constant is what you want."
+    )
+
+
+def lifted(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if lifted_call.get() is not None:
+            return _handed_back(HOOKS["callee"](function)(*args, **kwargs))
+        owner, failed = object(), True
+        tokens = lifted_call.set(owner), adviser.set(_advice)
+        try:
+            with unswallowed():
+                result = call(*args, **kwargs)
+            failed = False
+            return result
+        finally:
+            lifted_call.reset(tokens[0])
+            adviser.reset(tokens[1])
+            release(owner, failed)
+
+    return call
+
+
+def _handed_back(result: Any, depth: int = 0) -> Any:
+    """The result with shadows in place of their arrays, for a caller that has no hooks."""
+    if isinstance(result, np.ndarray | np.inexact | float | Tensor):
+        _check_unmarked(result := seen(result))
+        return result
+    if not SHADOWS or depth > 64 or not isinstance(result, tuple | list | dict):
+        return result
+    items = dict(result.items() if isinstance(result, dict) else enumerate(result))
+    handed = {key: _handed_back(item, depth + 1) for key, item in items.items()}
+    if all(handed[key] is item for key, item in items.items()):
+        return result
+    if isinstance(result, tuple):
+        return getattr(type(result), "_make", tuple)(handed.values())
+    result = copy.copy(result)
+    for key, item in handed.items():
+        result[key] = item
+    return result
+
+
+def _check_unmarked(result: Any) -> None:
+    numbers = innermost(result._peek()) if isinstance(result, Tensor) else np.asarray(result)
+    is_float = isinstance(numbers, np.ndarray | np.generic) and numbers.dtype.kind in "fc"
+    if is_float and np.isnan(numbers).any() and is_marked(np.atleast_1d(numbers)).any():
+        message = (
+            "Code that xg.lift cannot follow has read a plain array that was given traced values, "
+            "and the result depends on it. Give that call its derivative with xg.custom_vjp."
+        )
+        raise refusal(GradientError(message))

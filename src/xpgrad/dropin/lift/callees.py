@@ -1,0 +1,209 @@
+"""The hook for calls: what lifted code calls in place of each callee."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core.errors import GradientError
+from xpgrad.core.refusals import advice, refusal
+from xpgrad.dropin.lift import numpy_calls
+from xpgrad.dropin.lift.boundary import lifted
+from xpgrad.dropin.lift.following import (
+    class_attribute,
+    follow,
+    hook,
+    is_entered,
+    package_of,
+)
+from xpgrad.dropin.lift.operators import shown
+from xpgrad.dropin.lift.shadows import gathered, seen
+from xpgrad.dropin.lift.standins import ATOMS, is_traced, plain
+from xpgrad.dropin.protocols import is_known
+from xpgrad.dropin.registry import name_of
+from xpgrad.tensors.tensor import Tensor
+
+Function = Callable[..., Any]
+
+SUBSTITUTES: dict[int, Function] = {}  # by id, as a callee need not be hashable
+
+# These store, compare and pass on any object, or they look at their caller's frame.
+_INDIFFERENT = {
+    "_abc", "_bisect", "_collections", "_contextvars", "_functools", "_heapq", "_operator",
+    "_thread", "_warnings", "abc", "builtins", "collections", "dataclasses", "enum", "functools",
+    "importlib", "inspect", "itertools", "operator", "queue", "sys", "traceback", "types", "typing",
+}  # fmt: skip
+_DISPLAYING = {"IPython", "logging", "matplotlib", "pprint"}
+
+_CACHE = type(functools.cache(print))
+_DISPATCHER = type(np.sum)
+_ARRAYS = (Tensor, np.ndarray, np.generic)
+
+
+def substitutes(*originals: Any) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        SUBSTITUTES.update(dict.fromkeys(map(id, originals), function))
+        return function
+
+    return register
+
+
+@hook
+def callee(function: Any) -> Any:
+    """Where it can, this returns a twin and not a wrapper, so that recursion goes as deep."""
+    if (substitute := SUBSTITUTES.get(id(function))) is not None:
+        return substitute
+    kind = type(function)
+    if kind is FunctionType:
+        return _python_function(function)
+    if kind is np.ufunc or kind is _DISPATCHER:
+        return functools.partial(numpy_calls.call, function)
+    if not callable(function):
+        return function
+    if isinstance(function, type):
+        return _class(function)
+    if kind is functools.partial:
+        return kind(callee(function.func), *function.args, **function.keywords)
+    if kind is _CACHE:
+        return functools.partial(_call_cached, function)
+    if is_entered(method := class_attribute(kind, "__call__")):
+        return MethodType(callee(method), function)
+    return _method_or_compiled(function)
+
+
+def _python_function(function: Any) -> Function:
+    package = package_of(function)
+    if package == "numpy" and is_known(function):
+        return functools.partial(numpy_calls.call, function)
+    if package == "numpy" and function.__module__.startswith("numpy.testing"):
+        return functools.partial(call_showing, function)
+    if package in ("numpy", "scipy"):
+        return functools.partial(_call_library, function)
+    return follow(function) if is_entered(function) else _unfollowed(function, package)
+
+
+def _method_or_compiled(function: Any) -> Function:
+    kind = type(function)
+    is_bound = kind in (MethodType, BuiltinFunctionType, type(print.__call__))
+    owner = function.__self__ if is_bound else None
+    if isinstance(owner, _ARRAYS) and not is_entered(getattr(function, "__func__", None)):
+        return functools.partial(numpy_calls.call_method, owner, function)
+    if isinstance(owner, np.ufunc) or (kind is BuiltinFunctionType and is_known(function)):
+        return functools.partial(numpy_calls.call, function)
+    if kind is MethodType and type(function.__func__).__module__ in _INDIFFERENT:
+        return MethodType(callee(function.__func__), owner)
+    if owner is not None and kind is not MethodType and function.__qualname__ != function.__name__:
+        unbound = class_attribute(type(owner), function.__name__)
+        if id(unbound) in SUBSTITUTES:
+            return MethodType(SUBSTITUTES[id(unbound)], owner)
+        return _unfollowed(function, package_of(getattr(unbound, "__objclass__", type(owner))))
+    home = getattr(function, "__objclass__", None)
+    if home in (*_ARRAYS, np.float64, float):  # as in np.ndarray.sum(x)
+        return lambda x, *args, **kwargs: callee(getattr(x, function.__name__))(*args, **kwargs)
+    return _unfollowed(function, package_of(home or function))
+
+
+def _unfollowed(function: Any, package: str) -> Function:
+    if package in _INDIFFERENT:
+        return function
+    if package in _DISPLAYING:
+        return functools.partial(call_showing, function)
+    return functools.partial(_call_ours if package == "xpgrad" else call_compiled, function)
+
+
+def _class(kind: type) -> Function:
+    if issubclass(kind, np.number | np.bool_) and package_of(kind) == "numpy":
+        return functools.partial(numpy_calls.convert_scalar, kind)
+    if (call := class_attribute(type(kind), "__call__")) is not type.__dict__["__call__"]:
+        return MethodType(callee(call), kind)
+    if is_entered(kind.__new__) or is_entered(class_attribute(kind, "__init__")):
+        return functools.partial(_construct, kind)
+    return kind if issubclass(kind, BaseException) else _unfollowed(kind, package_of(kind))
+
+
+def _construct(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+    new = kind.__new__
+    instance = new(kind) if new is object.__new__ else callee(new)(kind, *args, **kwargs)
+    if kind in type(instance).__mro__:
+        callee(type(instance).__init__)(instance, *args, **kwargs)
+    return instance
+
+
+def _call_cached(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A tensor is no key. An object may hold one, so its method is not cached either."""
+    if _is_inert((*args, *kwargs.values())):
+        return function(*args, **kwargs)
+    gathered(
+        (*args, *kwargs.values(), *getattr(args and args[0], "__dict__", {}).values()), found := []
+    )
+    return (callee(function.__wrapped__) if found else function)(*args, **kwargs)
+
+
+def _is_inert(item: Any) -> bool:
+    """Whether no tensor can be reached from here."""
+    if type(item) in (tuple, list):
+        return ATOMS.issuperset(map(type, item)) or all(map(_is_inert, item))
+    if type(item) is np.ndarray:
+        return item.dtype.kind != "O" and seen(item) is item
+    return type(item) in ATOMS or isinstance(item, np.dtype)
+
+
+def _call_library(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """NumPy's and SciPy's Python functions need no hooks for plain arguments."""
+    if _is_inert((*args, *kwargs.values())):
+        return function(*args, **kwargs)
+    result = _substituted(function, args, kwargs)
+    return follow(function)(*args, **kwargs) if result is NotImplemented else result
+
+
+def _substituted(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The result of our own version of a SciPy routine, if it has one and gets a tensor."""
+    if package_of(function) != "scipy":
+        return NotImplemented
+    substitute = importlib.import_module("xpgrad.dropin.scipy_routines").substitute_for(function)
+    if substitute is None:
+        return NotImplemented
+    args, kwargs, tensors = numpy_calls.arguments(args, kwargs)
+    return plain(substitute(*args, **kwargs), tensors) if tensors else NotImplemented
+
+
+def _handed_over(argument: Any) -> Any:
+    is_function = type(argument) in (FunctionType, MethodType, functools.partial)
+    is_ours = is_function and package_of(argument) == "xpgrad"
+    return lifted(argument) if is_function and not is_ours else seen(argument)
+
+
+def _call_ours(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def handed(x: Any) -> Any:
+        return gathered(x, []) if type(x) in (list, tuple) else _handed_over(x)
+
+    return function(*map(handed, args), **{name: handed(x) for name, x in kwargs.items()})
+
+
+def call_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call code that has no hooks. Tensors refuse it their numbers, if it asks for them."""
+    result = _substituted(function, args, kwargs)
+    if result is not NotImplemented:
+        return result
+    # Only compiled code gets lifted callbacks: Python code may pickle them, or compare them.
+    is_python = type(getattr(function, "__func__", function)) is FunctionType
+    hand = seen if is_python or isinstance(function, type) else _handed_over
+    args, kwargs = tuple(map(hand, args)), {name: hand(x) for name, x in kwargs.items()}
+    try:
+        return function(*args, **kwargs)
+    except GradientError:
+        raise
+    except Exception as error:
+        gathered((*args, *kwargs.values()), tensors := [])
+        if not any(map(is_traced, tensors)):
+            raise
+        message = f"{name_of(function)} cannot take a value that is being differentiated."
+        raise refusal(GradientError(f"{message} {advice()}")) from error
+
+
+def call_showing(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call something that only displays, or checks, the numbers."""
+    return function(*map(shown, args), **{name: shown(x) for name, x in kwargs.items()})

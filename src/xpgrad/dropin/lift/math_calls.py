@@ -1,0 +1,88 @@
+"""Substitutes for `math` and `cmath`."""
+
+import cmath
+import functools
+import importlib
+import math
+import operator
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from xpgrad.dropin.lift.access import iterable
+from xpgrad.dropin.lift.callees import substitutes
+from xpgrad.dropin.lift.operators import OPERATORS
+from xpgrad.dropin.lift.shadows import gathered
+from xpgrad.dropin.lift.standins import ATOMS, as_number, has_numbers, numbers_of
+from xpgrad.dropin.operands import map_tensors
+from xpgrad.tensors.tensor import Tensor, as_tensor
+
+_AS_IN_NUMPY = (
+    "acos acosh asin asinh atan atan2 atanh cbrt copysign cos cosh degrees exp exp2 expm1 fabs "
+    "fmod log10 log1p log2 nextafter pow radians sin sinh sqrt tan tanh"
+)
+_STEPS = "ceil floor isclose isfinite isinf isnan trunc ulp"  # constant between their jumps
+
+
+def _special(name: str, x: Tensor) -> Tensor:
+    return getattr(importlib.import_module("xpgrad.special"), name)(x)
+
+
+_FORMULAS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
+    **{name: functools.partial(_special, name) for name in ("erf", "erfc", "gamma")},
+    "lgamma": functools.partial(_special, "gammaln"),
+    "log": lambda x, base=None: np.log(x) if base is None else np.log(x) / np.log(base),
+    "hypot": lambda *sides: np.linalg.norm(as_tensor(sides)),
+    "dist": lambda p, q: np.linalg.norm(as_tensor(p) - q),
+    "sumprod": lambda p, q: (as_tensor(p) * q).sum(),
+    "fsum": lambda items: as_tensor(items).sum(),
+    "fma": lambda x, y, z: x * y + z,
+    "ldexp": lambda x, i: x * 2.0**i,
+    "remainder": lambda x, y: x - np.rint(x / y) * y,
+    "modf": lambda x: (x - np.trunc(x), np.trunc(x)),
+    "frexp": lambda x: (x * 2.0 ** -(e := math.frexp(numbers_of(x))[1]), e),
+    "phase": np.angle,
+    "polar": lambda z: (abs(z), np.angle(z)),
+    "rect": lambda r, phi: r * np.exp(1j * phi),
+}
+
+
+def _substitute(module: ModuleType, name: str) -> None:
+    original, dtype = getattr(module, name), complex if module is cmath else float
+
+    def widened(x: Any) -> Any:
+        if isinstance(x, Tensor) and name not in ("dist", "sumprod", "fsum", "rect"):
+            return x.astype(dtype).reshape(())
+        return x
+
+    @substitutes(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs and ATOMS.issuperset(map(type, args)):
+            return original(*args)
+        if name in ("fsum", "sumprod", "dist"):
+            args = tuple(x if isinstance(x, Tensor) else list(iterable(x)) for x in args)
+        args = gathered(args, tensors := [])
+        if not tensors and not kwargs:
+            return original(*args, **kwargs)
+        if name in _STEPS.split() or all(map(has_numbers, tensors)):  # also for Python's errors
+            exact = original(*map_tensors(numbers_of, args), **map_tensors(numbers_of, kwargs))
+            if name in _STEPS.split():
+                return exact
+        result = _FORMULAS[name](*map(widened, args), **kwargs)
+        if isinstance(result, tuple):
+            return tuple(as_number(x) if isinstance(x, Tensor) else x for x in result)
+        return as_number(result)
+
+
+for _module in (math, cmath):
+    for _name in (*_FORMULAS, *_STEPS.split()):
+        if hasattr(_module, _name):
+            _substitute(_module, _name)
+
+
+@substitutes(math.prod)
+def _prod(items: Any, /, *, start: Any = 1) -> Any:
+    return functools.reduce(OPERATORS[operator.mul], iterable(items), start)

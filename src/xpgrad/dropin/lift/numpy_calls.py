@@ -1,0 +1,152 @@
+"""Calls of NumPy's functions and of arrays' methods, wherever in their arguments a tensor is."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core.devices import host
+from xpgrad.dropin.lift.boundary import lifted
+from xpgrad.dropin.lift.shadows import gathered, writable
+from xpgrad.dropin.lift.standins import as_number, is_traced, numbers_of, plain
+from xpgrad.dropin.operands import map_tensors
+from xpgrad.dropin.protocols import apply_function, apply_ufunc
+from xpgrad.tensors.creation import asarray
+from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
+
+_WRITING = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
+_WRITING_METHODS = (
+    "fill",
+    "put",
+    "__setitem__",
+    "__iadd__",
+    "__isub__",
+    "__imul__",
+    "__itruediv__",
+)
+_CALLING_BACK = {np.apply_along_axis, np.apply_over_axes, np.piecewise}
+
+Arguments = tuple[list[Any], dict[str, Any], list[Tensor]]
+
+
+def arguments(args: Any, kwargs: dict[str, Any]) -> Arguments:
+    """The arguments with shadows in place of their arrays, and the tensors among them."""
+    tensors: list[Tensor] = []
+    args = [gathered(x, tensors) for x in args]
+    return args, {name: gathered(x, tensors) for name, x in kwargs.items()}, tensors
+
+
+def _prepared(args: list[Any], kwargs: dict[str, Any], tensors: list[Tensor], written: Any) -> None:
+    """Give shadows to the arrays that are written to, and move the others to the tensors."""
+    traced, device = next(filter(is_traced, tensors), None), tensors[0].device
+
+    def prepare(x: Any, is_written: bool) -> Any:
+        if type(x) in (list, tuple) and (is_written or device != host()):
+            return type(x)(prepare(part, is_written) for part in x)
+        if not isinstance(x, np.ndarray) or x.dtype.kind not in "biufc":
+            return x
+        if is_written:
+            return writable(x, traced) if traced is not None and x.dtype.kind in "fc" else x
+        return x if device == host() else asarray(x, device=device)
+
+    args[:] = [prepare(x, position in written) for position, x in enumerate(args)]
+    kwargs.update({name: prepare(x, name == "out") for name, x in kwargs.items()})
+
+
+def _finished(result: Any, given: Any, handed: Any, tensors: list[Tensor]) -> Any:
+    """A function that returns its argument, as with out=, returns the caller's own array."""
+    for original, stand_in in zip(given, handed, strict=True):
+        if result is stand_in and isinstance(original, np.ndarray) and original.dtype.kind != "O":
+            return original
+    return plain(result, tensors)
+
+
+def call(function: Any, /, *given: Any, **named: Any) -> Any:
+    """Call a NumPy function, a ufunc or a method of one."""
+    if function is np.fromiter and given and isinstance(given[0], Iterator):
+        count = named.get("count", given[2] if len(given) > 2 else -1)
+        given = (
+            [x for _, x in zip(range(count), given[0], strict=False)]
+            if count >= 0
+            else list(given[0]),
+            *given[1:],
+        )
+    args, kwargs, tensors = arguments(given, named)
+    if function in _CALLING_BACK:  # the callback may bring tensors in
+        return plain(apply_function(function, tuple(map(_callback, args)), kwargs), tensors)
+    if not tensors:
+        return function(*given, **named)
+    ufunc = getattr(function, "__self__", function)
+    if isinstance(ufunc, np.ufunc):
+        method = "__call__" if ufunc is function else function.__name__
+        written = {"at": [0], "__call__": range(ufunc.nin, ufunc.nargs)}.get(method, ())
+        _prepared(args, kwargs, tensors, written)
+        result = apply_ufunc(ufunc, method, tuple(_weakened(args)), dict(kwargs))
+    else:
+        _prepared(args, kwargs, tensors, [0] if function in _WRITING else ())
+        result = apply_function(function, tuple(args), dict(kwargs))
+    return _finished(result, (*given, *named.values()), (*args, *kwargs.values()), tensors)
+
+
+def _weakened(args: list[Any]) -> list[Any]:
+    """The stand-in for a Python number widens no dtype, as the number would not."""
+    if not any(isinstance(x, Tensor) and x._is_number for x in args):
+        return args
+    dtypes = [x.dtype for x in args if hasattr(x, "dtype") and not getattr(x, "_is_number", False)]
+    return [
+        x.astype(np.result_type(*dtypes, x.dtype.type().item()))
+        if dtypes and getattr(x, "_is_number", False)
+        else x
+        for x in args
+    ]
+
+
+def _callback(item: Any) -> Any:
+    if type(item) in (list, tuple):
+        return type(item)(map(_callback, item))
+    if not callable(item):
+        return item
+    return lambda *args, **kwargs: lifted(item)(*map(plain, args), **kwargs)
+
+
+def call_method(owner: Any, method: Any, /, *given: Any, **named: Any) -> Any:
+    """Call a method of an ndarray, of a NumPy scalar or of a tensor."""
+    name = method.__name__
+    args, kwargs, tensors = arguments((owner, *given), named)
+    if not tensors or (owner.dtype.kind == "O" and name in ("tolist", "copy", "ravel", "reshape")):
+        return method(*given, **named)
+    if isinstance(owner, Tensor) and not hasattr(np.ndarray, name):  # such as detach
+        return method(*args[1:], **kwargs)
+    is_written = name in _WRITING_METHODS
+    _prepared(args, kwargs, tensors, [0] if is_written else ())
+    x, *rest = args
+    if is_written and isinstance(x, np.ndarray):
+        return method(*map_tensors(numbers_of, rest), **map_tensors(numbers_of, kwargs))
+    x = as_tensor(x)
+    if name == "tolist":
+        return _as_lists(x)
+    if name == "item":
+        return as_number(x if not rest else x[(*rest,)] if len(rest) > 1 else x.ravel()[rest[0]])
+    if name == "__deepcopy__" and type(x) is Tensor and is_traced(x):
+        return x.copy()
+    if name == "transpose":  # which warns PyTorch's users, where NumPy's mean what they say
+        return np.transpose(x, rest[0] if len(rest) == 1 else rest or None)
+    result = getattr(x, name)(*rest, **kwargs)
+    if x is owner and not is_traced(x):  # a tensor that the code made for itself
+        return result
+    return _finished(result, (owner, *given, *named.values()), (*args, *kwargs.values()), tensors)
+
+
+def _as_lists(x: Tensor) -> Any:
+    if not is_traced(x):
+        return x.tolist()
+    return [_as_lists(row) for row in x] if x.ndim else as_number(x)
+
+
+def convert_scalar(kind: Any, /, *given: Any) -> Any:
+    """`np.float64(x)` and the like, which also convert whole arrays."""
+    args, _, tensors = arguments(given, {})
+    if not tensors:
+        return kind(*given)
+    x = as_tensor(args[0]).astype(kind)
+    return plain(x if x.ndim else wrap(x._read()))

@@ -1,0 +1,181 @@
+"""Hooks for arithmetic and comparisons."""
+
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from xpgrad.autodiff.modes import paused_below
+from xpgrad.core.devices import host
+from xpgrad.core.dtypes import PYTHON_NUMBERS
+from xpgrad.dropin.lift.following import HOOKS, class_attribute, followed_method
+from xpgrad.dropin.lift.shadows import SHADOWS, gathered, seen, writable
+from xpgrad.dropin.lift.standins import ATOMS, has_numbers, is_traced, numbers_of, plain
+from xpgrad.tensors.creation import asarray
+from xpgrad.tensors.tensor import Tensor, as_tensor
+
+_ARITHMETIC = {
+    "ADD": "add", "SUBTRACT": "sub", "MULTIPLY": "mul", "TRUE_DIVIDE": "truediv",
+    "FLOOR_DIVIDE": "floordiv", "REMAINDER": "mod", "POWER": "pow", "MATRIX_MULTIPLY": "matmul",
+    "AND": "and", "OR": "or", "XOR": "xor", "LSHIFT": "lshift", "RSHIFT": "rshift",
+}  # fmt: skip
+_MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
+_MAY_RAISE = ("truediv", "floordiv", "mod", "pow")  # for Python's numbers, where NumPy's warn
+
+_NUMERIC = (Tensor, np.ndarray, np.generic, int, float, complex)
+
+OPERATORS: dict[Any, Callable[..., Any]] = {}  # what stands in for `operator.add` and the like
+
+
+class _Binary:
+    def __init__(self, name: str, mirrored: str, in_place: bool = False) -> None:
+        self.name, self.mirrored, self.in_place = name, f"__{mirrored}__", in_place
+        self.methods = [f"__i{name}__", f"__{name}__"][1 - in_place :]
+        self.native = getattr(operator, self.methods[0])
+        OPERATORS[self.native] = self.apply
+
+    def hook(self, pair: tuple[Any, Any]) -> Any:
+        a, b = pair
+        if type(a) in ATOMS and type(b) in ATOMS:
+            return self.native(a, b)
+        return self.apply(a, b)
+
+    def apply(self, a: Any, b: Any) -> Any:
+        if isinstance(a, _NUMERIC) and isinstance(b, _NUMERIC):
+            return self.on_arrays(a, b)
+        if type(a) in (str, bytes) and self.name == "mod":
+            return a % (tuple(map(shown, b)) if type(b) is tuple else shown(b))
+        if (product := self.with_sparse(a, b)) is not NotImplemented:
+            return product
+        for owner, method, other in self.attempts(a, b):
+            if (followed := followed_method(owner, method)) is not None:
+                result = followed(other)
+                if result is not NotImplemented:
+                    return result
+            elif owner is a and method in self.methods[:-1] and hasattr(a, method):
+                break
+        if isinstance(a, Tensor | np.ndarray | np.floating) or isinstance(b, Tensor | np.ndarray):
+            return self.on_arrays(a, b)
+        return self.native(a, b)
+
+    def attempts(self, a: Any, b: Any) -> list[tuple[Any, str, Any]]:
+        """The special methods that Python would try, up to the first that is compiled."""
+        left, right = [(a, method, b) for method in self.methods], [(b, self.mirrored, a)]
+        if isinstance(a, _NUMERIC):
+            return right if _defers(a, b) else []
+        if class_attribute(type(a), self.methods[-1]) and not followed_method(a, self.methods[-1]):
+            return left[:-1]
+        if type(a) is type(b):
+            return left
+        overrides = class_attribute(type(b), self.mirrored) is not class_attribute(
+            type(a), self.mirrored
+        )
+        return (
+            [*left[:-1], *right, left[-1]] if isinstance(b, type(a)) and overrides else left + right
+        )
+
+    def with_sparse(self, a: Any, b: Any) -> Any:
+        sparse = sys.modules.get("scipy.sparse")
+        if sparse is None or self.name not in ("matmul", "mul"):
+            return NotImplemented
+        matrix, dense = (a, seen(b)) if sparse.issparse(a) else (b, seen(a))
+        if not sparse.issparse(matrix) or not isinstance(dense, Tensor) or not dense.ndim:
+            return NotImplemented
+        if self.name == "mul" and not sparse.isspmatrix(matrix):
+            return NotImplemented
+        from xpgrad.dropin.scipy_routines import sparse_product
+
+        return plain(sparse_product(seen(a), seen(b)))
+
+    def on_arrays(self, a: Any, b: Any) -> Any:
+        tensors: list[Tensor] = []
+        left, right = gathered(a, tensors), gathered(b, tensors)
+        if not tensors:
+            return self.native(a, b)
+        if self.in_place and left is a and isinstance(a, np.ndarray) and a.dtype.kind != "O":
+            traced = next(filter(is_traced, tensors), None)
+            if traced is None or a.dtype.kind not in "fc":
+                return self.native(a, numbers_of(as_tensor(right)))
+            left = writable(a, traced)
+        if not isinstance(left, Tensor) and not isinstance(right, Tensor):  # tensors in a list
+            left, right = (left, as_tensor(right)) if right is not b else (as_tensor(left), right)
+        result = self.on_tensors(left, right)
+        if result is left:
+            return a
+        was_traced = left is not a or right is not b or any(map(is_traced, tensors))
+        return plain(result) if was_traced and not paused_below.get() else result
+
+    def on_tensors(self, a: Any, b: Any) -> Any:
+        a_is_number, b_is_number = _is_number(a), _is_number(b)
+        if a_is_number and b_is_number:
+            return self.on_numbers(a, b)
+        return self.native(_beside(a, b, a_is_number), _beside(b, a, b_is_number))
+
+    def on_numbers(self, a: Any, b: Any) -> Any:
+        """Python's numbers raise for 1 / 0, and give (-1) ** 0.5 as a complex number."""
+        may_raise = self.name in _MAY_RAISE and has_numbers(a) and has_numbers(b)
+        if may_raise and type(self.native(numbers_of(a), numbers_of(b))) is complex:
+            a = a + 0j
+        result = self.native(a, b)
+        result._is_number = True
+        return result
+
+
+def _is_number(x: Any) -> bool:
+    return x._is_number if isinstance(x, Tensor) else type(x) in PYTHON_NUMBERS
+
+
+def _beside(x: Any, other: Any, is_number: bool) -> Any:
+    """An operand as it meets another: a number in its dtype, and a plain array on its device."""
+    if is_number:
+        if isinstance(x, Tensor) and x.dtype.kind in "fc" and hasattr(other, "dtype"):
+            weak = np.result_type(other.dtype, x.dtype.type().item())
+            return x if weak == x.dtype else x.astype(weak)
+    elif isinstance(x, np.ndarray) and isinstance(other, Tensor) and other.device != host():
+        return asarray(x, device=other.device)
+    return x
+
+
+def _defers(a: Any, b: Any) -> bool:
+    """Whether the number or array `a` leaves an operator to the object `b`."""
+    if _is_number(a) or getattr(type(b), "__array_ufunc__", ...) is None:
+        return True
+    if hasattr(type(b), "__array_ufunc__"):
+        return False
+    is_array_like = hasattr(b, "__len__") or hasattr(b, "__array__")
+    return getattr(b, "__array_priority__", 0) > 0 or not (is_array_like or a.shape)
+
+
+def shown(x: Any) -> Any:
+    """What to print or plot for a value."""
+    x = seen(x)
+    if type(x) in (list, tuple) and not ATOMS.issuperset(map(type, x)):
+        return type(x)(map(shown, x))
+    return numbers_of(x) if has_numbers(x) else x
+
+
+def _unary(name: str, native: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def apply(x: Any) -> Any:
+        if type(x) in ATOMS:
+            return native(x)
+        x = seen(x) if SHADOWS else x
+        if not isinstance(x, Tensor):
+            method = followed_method(x, name)
+            return native(x) if method is None else method()
+        result = native(x)
+        result._is_number = x._is_number
+        return result
+
+    OPERATORS[native] = apply
+    return apply
+
+
+HOOKS.update(NEGATIVE=_unary("__neg__", operator.neg), POSITIVE=_unary("__pos__", operator.pos))
+OPERATORS[abs] = _unary("__abs__", operator.abs)
+for _opcode, _name in _ARITHMETIC.items():
+    HOOKS[_opcode] = _Binary(_name, f"r{_name}").hook
+    HOOKS[f"INPLACE_{_opcode}"] = _Binary(_name, f"r{_name}", in_place=True).hook
+for _name, _mirrored in _MIRRORED.items():
+    HOOKS[_name.upper()] = _Binary(_name, _mirrored).hook

@@ -1,0 +1,191 @@
+"""Shadows: tensors that hold a plain array's contents from its first traced write on.
+
+`np.zeros(n)` stays an ndarray, with its identity, its views and its other owners. Lifted code
+looks up the shadow at each use. Meanwhile the array is read-only and holds a marked NaN, so that
+code without hooks cannot quietly use stale numbers. When the trace ends, it gets its values back.
+"""
+
+import gc
+import weakref
+from collections import deque
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from xpgrad.autodiff.batching import BatchBox
+from xpgrad.autodiff.reverse import TAPE
+from xpgrad.core.boxes import Box, Trace, innermost
+from xpgrad.core.devices import host
+from xpgrad.core.errors import GradientError
+from xpgrad.core.refusals import refusal
+from xpgrad.dropin.lift.following import hook, users_line
+from xpgrad.dropin.lift.layouts import strided
+from xpgrad.dropin.lift.standins import ATOMS
+from xpgrad.ops.creation import to_device
+from xpgrad.ops.cuts import Slice
+from xpgrad.ops.indexing import read
+from xpgrad.tensors.tape import settled
+from xpgrad.tensors.tensor import Tensor, stored
+
+# The mark is in the bits that float32 has too, and arithmetic hands it on.
+_MARK_BITS = 0x7FEB_1F7D
+_MARK = np.uint32(_MARK_BITS).view(np.float32)
+
+SHADOWS: dict[int, "Shadow"] = {}  # by the id of the array that has the memory
+# What a trace is to its shadows, the outermost lifted call is to those that the tape follows.
+lifted_call: ContextVar[object | None] = ContextVar("lifted_call", default=None)
+
+
+class Shadow:
+    def __init__(self, root: np.ndarray, value: Tensor) -> None:
+        self.order = np.argsort([-stride for stride in root.strides], stable=True)
+        memory = root.transpose(self.order)
+        if not memory.flags.c_contiguous or root.dtype.char not in "fdFD":
+            raise _cannot_hold(f"a part of an array of {root.dtype}, with strides {root.strides}")
+        self.pass_to(settled(value._cell.value))
+        self.tensor = stored(to_device(memory.copy(), value.device))
+        self.is_whole = memory.strides == root.strides and memory.shape == root.shape
+        self.address, self.shape, self.dtype = _address(root), root.shape, root.dtype
+        # Borrowed memory, such as a file's, outlives its array, and must get its values back.
+        self.kept = None if root.flags.owndata else root
+        key = id(root)
+        self.root = weakref.ref(root, lambda _: SHADOWS.pop(key, None))
+        SHADOWS[key] = self
+        root[...] = _MARK
+        if root.flags.owndata:
+            root.flags.writeable = False
+
+    def pass_to(self, box: Box) -> None:
+        self.owner = lifted_call.get() if box.trace is TAPE else box.trace
+        if self.owner is None:
+            raise _cannot_hold("a plain array, outside the thread of the lifted call")
+        if box.trace is not TAPE:
+            box.trace.afterwards = release
+
+    def view(self, array: np.ndarray) -> Tensor:
+        """The part of the shadow that `array` shows."""
+        if self.is_whole and array is self.root() and array.shape == self.shape:
+            return self.tensor
+        if array.dtype != self.dtype or type(array) not in (np.ndarray, np.memmap):
+            raise _cannot_hold(f"an array that is also viewed as {type(array)} of {array.dtype}")
+        offset = (_address(array) - self.address) // array.itemsize
+        strides = [stride // array.itemsize for stride in array.strides]
+        return strided(self.tensor.reshape(-1), offset, array.shape, strides)
+
+    def restore(self, root: np.ndarray, values: Any) -> bool:
+        """Give the array its values back. False if something has written to it meanwhile."""
+        del SHADOWS[id(root)]
+        root.flags.writeable = True
+        memory = root.ravel("K")
+        was_left_alone = bool(is_marked(memory).all())
+        memory[:] = np.ravel(to_device(innermost(values), host()))
+        return was_left_alone
+
+
+def _cannot_hold(place: str) -> Exception:
+    return refusal(
+        GradientError(
+            f"At {users_line()}: a value that is being differentiated cannot be kept in {place}. "
+            "Use an ordinary array of floats."
+        )
+    )
+
+
+def _address(array: np.ndarray) -> int:
+    return array.__array_interface__["data"][0]
+
+
+def _root(array: np.ndarray) -> np.ndarray:
+    """The array that has the memory. Between it and a view there may be other objects."""
+    base = array.base
+    while base is not None:
+        if isinstance(base, np.ndarray):
+            array = base
+        base = base.obj if type(base) is memoryview else getattr(base, "base", None)
+    return array
+
+
+def is_marked(array: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return array.real.astype(np.float32).view(np.uint32) & 0x7FFF_FFFF == _MARK_BITS
+
+
+@hook
+def seen(x: Any) -> Any:
+    """The tensor that holds an array's contents, if one does. Anything else is left as it is."""
+    if SHADOWS and isinstance(x, np.ndarray):
+        shadow = SHADOWS.get(id(x if x.base is None else _root(x)))
+        if shadow is not None and x.size:
+            return shadow.view(x)
+    return x
+
+
+def writable(array: np.ndarray, value: Tensor) -> Any:
+    """What the traced `value` can be written to in place of `array`."""
+    target = seen(array)
+    if target is not array:
+        return target
+    if not array.size:
+        return stored(to_device(np.array(array), value.device))
+    if not array.flags.writeable:
+        raise ValueError("assignment destination is read-only")
+    if type(array) not in (np.ndarray, np.memmap):
+        raise _cannot_hold(f"a {type(array).__name__}")
+    return Shadow(_root(array), value).view(array)
+
+
+def gathered(item: Any, tensors: list[Tensor]) -> Any:
+    """`seen`, all through nested sequences. Each tensor that is met is added to `tensors`."""
+    if type(item) in ATOMS:
+        return item
+    if isinstance(item, np.ndarray):
+        if item.dtype.kind == "O" and any(isinstance(x, Tensor) for x in item.flat):
+            return gathered(item.tolist(), tensors)
+        item = seen(item)
+    elif isinstance(item, list | tuple | deque) and not ATOMS.issuperset(map(type, item)):
+        count = len(tensors)
+        parts = [gathered(part, tensors) for part in item]
+        if len(tensors) > count:
+            return tuple(parts) if isinstance(item, tuple) else parts
+    if isinstance(item, Tensor):
+        tensors.append(item)
+    return item
+
+
+def release(owner: Trace | object, failed: bool) -> None:
+    """End the shadows of a trace, or of a lifted call, or pass them to a trace further out."""
+    mine = [shadow for shadow in list(SHADOWS.values()) if shadow.owner is owner]
+    ending = [(shadow, _outliving(shadow.tensor._read())) for shadow in mine]
+    if any(TAPE.owns(value) and not _is_passed_on(value, owner) for _, value in ending):
+        gc.collect()  # arrays that only garbage refers to lose nothing
+    faults = []
+    for shadow, value in ending:
+        if (root := shadow.root()) is None:
+            continue
+        if _is_passed_on(value, owner):
+            shadow.tensor._cell.replace(value)
+            shadow.pass_to(value)
+        elif not shadow.restore(root, value):
+            faults.append("was also written to by code that xg.lift cannot follow")
+        elif isinstance(value, Box):
+            faults.append(
+                "outlives the lifted call, and would lose its gradient. Return the array, or take "
+                "the gradient with xg.grad in place of backward()"
+            )
+    if faults and not failed:
+        raise refusal(GradientError(f"A plain array that was given traced values {faults[0]}."))
+
+
+def _is_passed_on(value: Any, owner: object) -> bool:
+    if not isinstance(value, Box):
+        return False
+    return value.trace is not TAPE or lifted_call.get() not in (None, owner)
+
+
+def _outliving(value: Any) -> Any:
+    """The value without ended traces. After vmap it is the last example's, as after a loop."""
+    if not isinstance(value, Box) or not value.trace.finished:
+        return value
+    inner = _outliving(value.value)
+    return read(inner, path=(Slice((-1, ...)),)) if isinstance(value, BatchBox) else inner

@@ -1,0 +1,70 @@
+"""A tensor as the stand-in for an ndarray, a NumPy scalar or a Python number."""
+
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core.boxes import Box
+from xpgrad.core.devices import host
+from xpgrad.core.dtypes import dtype_of
+from xpgrad.ops.creation import to_device
+from xpgrad.ops.indexing import reshape
+from xpgrad.ops.pointwise import cast, stop_gradient
+from xpgrad.tensors.tape import settled
+from xpgrad.tensors.tensor import Tensor, wrap
+
+# Types whose values hold no tensor, and whose operators need no hook.
+ATOMS = frozenset(
+    {bool, int, float, complex, str, bytes, range, slice, type, type(None), type(...)}
+    | set(np.sctypeDict.values()) - {np.void, np.object_}
+)
+
+
+def is_traced(x: Any) -> bool:
+    return isinstance(x, Tensor) and isinstance(settled(x._cell.value), Box)
+
+
+def has_numbers(x: Any) -> bool:
+    """Under vmap, and in a captured graph, a tensor has no one value to look at."""
+    return not isinstance(x, Tensor) or not isinstance(stop_gradient(x._cell.value), Box)
+
+
+def numbers_of(x: Any) -> Any:
+    """What a tensor stands for, without its derivative. Anything else is left as it is."""
+    if not isinstance(x, Tensor):
+        return x
+    value = stop_gradient(x._peek())
+    array = x.numpy() if isinstance(value, Box) else np.array(to_device(value, host()))
+    if array.ndim or x._is_storage:
+        return array
+    return array.item() if x._is_number else array[()]
+
+
+def sample_of(x: Tensor) -> Any:
+    """An empty value of the type that the tensor stands for, to put questions to."""
+    if x.ndim or x._is_storage:
+        return np.empty((0,) * x.ndim, x.dtype)
+    return x.dtype.type().item() if x._is_number else x.dtype.type()
+
+
+def as_number(x: Tensor, dtype: Any = None) -> Any:
+    """The only element, standing for a Python number, or as one if it is not traced."""
+    if x.size != 1:
+        raise TypeError(f"Only one element converts to a Python number, not shape {x.shape}.")
+    value = reshape(x._read(), ())
+    dtype = dtype or {"f": float, "c": complex}.get(dtype_of(value).kind, dtype_of(value))
+    number = wrap(cast(value, np.dtype(dtype)))
+    number._is_number = True
+    return number if is_traced(number) else numbers_of(number)
+
+
+def plain(result: Any, kept: Any = ()) -> Any:
+    """NumPy's values in place of the host's untraced tensors, except for views of `kept`."""
+    if isinstance(result, Tensor):
+        if is_traced(result) or result.device != host():
+            return result
+        return result if any(x._cell is result._cell for x in kept) else numbers_of(result)
+    if not isinstance(result, tuple | list) or not any(isinstance(x, Tensor) for x in result):
+        return result
+    parts = [plain(part, kept) for part in result]
+    return getattr(type(result), "_make", type(result))(parts)
