@@ -12,7 +12,7 @@ from typing import Any
 from xpgrad.dropin.lift import builtin_calls, math_calls  # noqa: F401  they register substitutes
 from xpgrad.dropin.lift.boundary import lifted
 
-NEWEST_PYTHON = (3, 14)
+NEWEST_PYTHON = (3, 15)
 
 
 def lift(function: Callable[..., Any]) -> Callable[..., Any]:

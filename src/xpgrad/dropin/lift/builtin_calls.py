@@ -142,29 +142,33 @@ def _getattr(x: Any, name: str, /, *default: Any) -> Any:
 # Functions that call, iterate or look on the caller's behalf
 
 
-def _handing(original: Any, hand: Callable[[Any], Any]) -> None:
-    def handed(x: Any) -> Any:
-        return callee(x) if callable(x) and not hasattr(x, "__iter__") else hand(x)
+def _handing(original: Any, hand: Callable[[Any], Any], function_at: int | None = None) -> None:
+    """Pass each argument through `hand`, and the one that is a function through `callee`."""
 
     @substitutes(original)
     def call(*args: Any, **kwargs: Any) -> Any:
-        functions = {name: callee(kwargs[name]) for name in ("key", "func") if name in kwargs}
-        return original(*map(handed, args), **kwargs | functions)
+        handed = [callee(x) if i == function_at else hand(x) for i, x in enumerate(args)]
+        if original in _KEYED:
+            kwargs |= {name: callee(kwargs[name]) for name in ("key", "func") if name in kwargs}
+        return original(*handed, **kwargs)
 
+
+_KEYED = (max, min, sorted, list.sort, itertools.accumulate)
 
 for _original in (
-    all, any, enumerate, filter, list, map, sorted, tuple, zip, collections.deque,
-    itertools.accumulate, itertools.chain, itertools.combinations, itertools.cycle,
-    itertools.islice, itertools.pairwise, itertools.product, itertools.starmap,
-    itertools.zip_longest,
+    all, any, enumerate, list, sorted, tuple, zip, collections.deque, itertools.chain,
+    itertools.combinations, itertools.cycle, itertools.islice, itertools.pairwise,
+    itertools.product, itertools.zip_longest,
 ):  # fmt: skip
     _handing(_original, iterable)
-for _original in (functools.reduce, max, min, list.sort):
+for _original in (
+    bool, format, int, max, min, repr, set, str, list.sort, list.extend, collections.deque.extend,
+):  # fmt: skip
     _handing(_original, seen)
-for _original in (bool, int, format, repr, set, str, list.extend, collections.deque.extend):
-    substitutes(_original)(
-        lambda *args, _original=_original, **kwargs: _original(*map(seen, args), **kwargs)
-    )
+for _original in (filter, map, itertools.starmap):
+    _handing(_original, iterable, function_at=0)
+_handing(functools.reduce, seen, function_at=0)
+_handing(itertools.accumulate, iterable, function_at=1)
 
 
 @substitutes(iter)

@@ -74,11 +74,11 @@ def follow(function: Any) -> Callable[..., Any]:
     twin = FunctionType(
         rewritten(function.__code__),
         function.__globals__,
-        None,
+        function.__name__,
         function.__defaults__,
         function.__closure__,
     )
-    twin.__kwdefaults__ = function.__kwdefaults__
+    twin.__qualname__, twin.__kwdefaults__ = function.__qualname__, function.__kwdefaults__
     return twin
 
 

@@ -21,18 +21,17 @@ _LOOKING = ("CONTAINS_OP", "UNARY_NOT", "TO_BOOL", "FORMAT_SIMPLE", "CONVERT_VAL
 Step = tuple[Any, ...] | Instr  # a new instruction as (name, argument), or one that is kept
 
 
-class _Hook:
-    pass
+_MARK = object()  # the last constant of rewritten code
 
 
 def has_hooks(code: CodeType) -> bool:
-    return any(isinstance(constant, _Hook) for constant in code.co_consts)
+    return bool(code.co_consts) and code.co_consts[-1] is _MARK
 
 
 class Rewriter:
     def __init__(self, hooks: Mapping[str, Callable[[Any], Any]]) -> None:
         self.hooks = {
-            name: type(name, (_Hook,), {"__getitem__": staticmethod(hook)})()
+            name: type(name, (), {"__getitem__": staticmethod(hook)})()
             for name, hook in hooks.items()
         }
 
@@ -54,7 +53,8 @@ class Rewriter:
                 items += [*steps, *prefixes, last]
                 prefixes, previous = [], old
         program[:] = items
-        return program.to_code()
+        twin = program.to_code()
+        return twin.replace(co_consts=(*twin.co_consts, _MARK))
 
     def _run(self, hook: str, operands: int = 1) -> list[Step]:
         """Replace the top of the stack, or a tuple of its top operands, by the hook's result."""
