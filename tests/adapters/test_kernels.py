@@ -372,6 +372,21 @@ def test_adam(shape, amsgrad, decay, shrink):
     check_update(updates.adam_update, arrays, (0.1, 0.3, 0.9, 0.999, 1e-8, decay, shrink), {}, rng)
 
 
+@pytest.mark.parametrize("shape", UPDATE_SHAPES, ids=str)
+@pytest.mark.parametrize("decay", [0.0, 0.1])
+def test_adaptive_updates(shape, decay):
+    rng = np.random.default_rng(0)
+    pair = [draw_state(rng, shape) for _ in range(2)]
+    squares = [np.array(abs(draw_state(rng, shape)) + 30) for _ in range(2)]
+    extras = [draw_state(rng, shape) if decay else None for _ in range(2)]
+    for op, state, settings in [
+        (updates.rmsprop_update, [squares[0], *extras], (0.1, 0.9, 1e-3, decay, 0.8)),
+        (updates.adagrad_update, squares[:1], (0.1, 1e-3, decay)),
+        (updates.adadelta_update, squares, (0.1, 0.9, 1e-3, decay)),
+    ]:
+        check_update(op, pair + state, settings, {}, rng)
+
+
 @pytest.mark.parametrize(
     ("table", "count"), [((5,), (40,)), ((7, 3, 5), (2, 9)), ((50, 70), (900,)), ((4, 2), (0,))]
 )
@@ -435,6 +450,7 @@ def test_these_tests_reach_every_c_kernel(monkeypatch):
         run(case, case.draw()[1], np.ones)
     test_sgd((5,), 0, False, 0.0)
     test_adam((5,), False, 0.0, 1.0)
+    test_adaptive_updates((5,), 0.0)
     test_scatter_add((5,), (40,))
     test_random_bits(1, 0, 0)
     source = "".join(path.read_text() for path in build.SOURCES.glob("*.c"))

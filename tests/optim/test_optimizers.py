@@ -22,6 +22,12 @@ SETTINGS = [
     ("Adam", {"lr": 0.1, "weight_decay": 0.1, "decoupled_weight_decay": True}),
     ("AdamW", {}),
     ("AdamW", {"lr": 0.1, "betas": (0.8, 0.7), "weight_decay": 3, "amsgrad": True}),
+    ("RMSprop", {}),
+    ("RMSprop", {"alpha": 0.7, "eps": 0.1, "momentum": 0.5, "centered": True, "weight_decay": 0.1}),
+    ("Adagrad", {"maximize": True}),
+    ("Adagrad", {"lr_decay": 0.2, "initial_accumulator_value": 0.5, "weight_decay": 0.1}),
+    ("Adadelta", {}),
+    ("Adadelta", {"lr": 0.5, "rho": 0.6, "eps": 0.01, "weight_decay": 0.1, "maximize": True}),
 ]
 settings = pytest.mark.parametrize(("name", "options"), SETTINGS)
 SHAPES = [(), (0, 2), (37,), (5, 19), (3, 2, 3, 3)]
@@ -157,6 +163,31 @@ def test_step_leaves_gradients_and_saved_values_alone(name, options):
     assert parameter.grad.tolist() == [1 + 6, 1 + 8]
 
 
+def test_centred_rmsprop_survives_a_steady_gradient():
+    """The variance is then zero, and rounding takes the difference that gives it below zero."""
+    parameter = nn.Parameter(xg.zeros(200, xg.float32))
+    parameter.grad = np.linspace(0.1, 1, 200)
+    optimizer = optim.RMSprop([parameter], alpha=0.5, centered=True)
+    for _ in range(40):
+        optimizer.step()
+    assert (parameter < 0).all()
+
+
+@settings
+def test_an_adapter_can_update_all_parameters_in_one_call(name, options, monkeypatch):
+    run, sizes = Run(xg, name, options), []
+    op = run.optimizer._op
+
+    def many(calls, **params):
+        sizes.append(len(calls))
+        return [op(*arguments, **params) for arguments in calls]
+
+    expected = Run(xg, name, options).train(range(3))
+    monkeypatch.setitem(run.parameters[0].device.adapter.kernels, f"{op.name}.many", many)
+    np.testing.assert_array_equal(run.train(range(3)), expected)
+    assert sizes == [3, 4, 4]
+
+
 def test_closure_runs_with_the_tape_on():
     parameter = nn.Parameter(3.0)
 
@@ -272,6 +303,8 @@ def test_a_subclass_keeps_state_of_any_form():
         (lambda p: optim.SGD([p], nesterov=True), ValueError, "momentum"),
         (lambda p: optim.SGD([p], momentum=-1), ValueError, "momentum.*-1"),
         (lambda p: optim.Adam([p], betas=(0.9, 1)), ValueError, r"\(0.9, 1\)"),
+        (lambda p: optim.Adadelta([p], rho=1.5), ValueError, "rho.*1.5"),
+        (lambda p: optim.RMSprop([p], alpha=-1), ValueError, "alpha.*-1"),
         (lambda p: optim.AdamW([p], capturable=True), NotImplementedError, "capturable"),
         (lambda p: stepped(optim.SGD, with_gradient(1j)), TypeError, "complex"),
     ],

@@ -56,3 +56,62 @@ def adam_update(
         peak = xp.maximum(peak, square)
     spread = xp.sqrt(square if peak is None else peak) / root_correction + eps
     return shrink * parameter - step_size * mean / spread, mean, square, peak
+
+
+@Plain
+def rmsprop_update(
+    xp: Any,
+    parameter: Any,
+    gradient: Any,
+    square: Any,
+    mean: Any,
+    velocity: Any,
+    lr: float,
+    alpha: float,
+    eps: float,
+    weight_decay: float,
+    momentum: float,
+) -> tuple[Any, Any, Any, Any]:
+    """`mean` centres the variance, and `velocity` gathers the steps. Either may be None."""
+    if weight_decay:
+        gradient = gradient + weight_decay * parameter
+    variance = square = alpha * square + (1 - alpha) * gradient * gradient
+    if mean is not None:
+        mean = alpha * mean + (1 - alpha) * gradient
+        variance = square - mean * mean  # which rounding can take below zero
+        variance = xp.where(variance < 0, xp.zeros_like(variance), variance)
+    step = gradient / (xp.sqrt(variance) + eps)
+    if velocity is not None:
+        step = velocity = momentum * velocity + step
+    return parameter - lr * step, square, mean, velocity
+
+
+@Plain
+def adagrad_update(
+    xp: Any, parameter: Any, gradient: Any, total: Any, lr: float, eps: float, weight_decay: float
+) -> tuple[Any, Any]:
+    """`total` is the sum of all squared gradients."""
+    if weight_decay:
+        gradient = gradient + weight_decay * parameter
+    total = total + gradient * gradient
+    return parameter - lr * gradient / (xp.sqrt(total) + eps), total
+
+
+@Plain
+def adadelta_update(
+    xp: Any,
+    parameter: Any,
+    gradient: Any,
+    square: Any,
+    moved: Any,
+    lr: float,
+    rho: float,
+    eps: float,
+    weight_decay: float,
+) -> tuple[Any, Any, Any]:
+    """`square` and `moved` are running means of the squared gradient and of the squared step."""
+    if weight_decay:
+        gradient = gradient + weight_decay * parameter
+    square = rho * square + (1 - rho) * gradient * gradient
+    step = xp.sqrt(moved + eps) / xp.sqrt(square + eps) * gradient
+    return parameter - lr * step, square, rho * moved + (1 - rho) * step * step

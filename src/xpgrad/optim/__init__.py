@@ -1,10 +1,15 @@
-"""Optimizers, with PyTorch's arguments and saved state."""
+"""Optimizers and schedules, with PyTorch's arguments and saved state."""
 
+from xpgrad.optim import lr_scheduler
 from xpgrad.optim.adam import Adam, AdamW
+from xpgrad.optim.adaptive import Adadelta, Adagrad, RMSprop
+from xpgrad.optim.lbfgs import LBFGS
 from xpgrad.optim.optimizer import Optimizer
 from xpgrad.optim.sgd import SGD
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer"]
+__all__ = [
+    "LBFGS", "SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Optimizer", "RMSprop", "lr_scheduler",
+]  # fmt: skip
 
-for _name in __all__:  # pickles then name the public place, which lasts
+for _name in __all__[:-1]:  # pickles then name the public place, which lasts
     globals()[_name].__module__ = __name__

@@ -6,11 +6,15 @@ from typing import Any
 
 from xpgrad.core.boxes import Value
 from xpgrad.ops.updates import adam_update
-from xpgrad.optim.optimizer import Group, Optimizer, check_not_negative, claim_state, refuse_options
-from xpgrad.tensors.tensor import Tensor
-from xpgrad.tensors.writes import overwrite
-
-MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+from xpgrad.optim.optimizer import (
+    Call,
+    Group,
+    Optimizer,
+    State,
+    check_not_negative,
+    claim_state,
+    refuse_options,
+)
 
 
 class Adam(Optimizer):
@@ -19,7 +23,8 @@ class Adam(Optimizer):
     `foreach` and `fused` choose among PyTorch's implementations, and change nothing here.
     """
 
-    _moments = MOMENTS
+    _op = adam_update
+    _moments = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
     _later_settings = ("maximize", "decoupled_weight_decay")
 
     def __init__(
@@ -55,18 +60,15 @@ class Adam(Optimizer):
         if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
             raise ValueError(f"betas must be two numbers in [0, 1), not {group['betas']}.")
 
-    def _update(self, parameter: Tensor, value: Value, gradient: Value, group: Group) -> None:
-        state = self.state[parameter]
+    def _call(self, state: State, value: Value, group: Group) -> Call:
         step = state["step"] = state.get("step", 0) + 1
         lr, decay = float(group["lr"]), float(group["weight_decay"])
         beta1, beta2 = map(float, group["betas"])
         decoupled = group["decoupled_weight_decay"]
-        value, *moments = adam_update(
-            value,
-            gradient,
-            claim_state(state, MOMENTS[0], value),
-            claim_state(state, MOMENTS[1], value),
-            claim_state(state, MOMENTS[2], value) if group["amsgrad"] else None,
+        return (
+            claim_state(state, "exp_avg", value),
+            claim_state(state, "exp_avg_sq", value),
+            claim_state(state, "max_exp_avg_sq", value) if group["amsgrad"] else None,
             lr / (1 - beta1**step),  # the means start at zero, and so fall short by these factors
             math.sqrt(1 - beta2**step),
             beta1,
@@ -74,11 +76,7 @@ class Adam(Optimizer):
             float(group["eps"]),
             0.0 if decoupled else decay,
             1 - lr * decay if decoupled else 1.0,
-        )
-        overwrite(parameter, value)
-        for name, moment in zip(MOMENTS, moments, strict=True):
-            if moment is not None:
-                overwrite(state[name], moment, private=True)
+        ), {}
 
 
 class AdamW(Adam):

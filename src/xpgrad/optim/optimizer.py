@@ -5,24 +5,27 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from xpgrad.core import dtypes
-from xpgrad.core.adapters import device_of
+from xpgrad.core.adapters import OWNERS, device_of
 from xpgrad.core.boxes import Value
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.trees import tree_map
 from xpgrad.nn.module import clear_gradients, fitted
 from xpgrad.ops.pointwise import negative
-from xpgrad.tensors.creation import asarray, tensor, zeros_like
+from xpgrad.tensors.creation import asarray, full_like, tensor
 from xpgrad.tensors.tape import enable_grad, off_tape
 from xpgrad.tensors.tensor import Tensor, wrap
-from xpgrad.tensors.writes import claim, frozen
+from xpgrad.tensors.writes import claim, frozen, overwrite
 
 Group = dict[str, Any]
+State = dict[str, Any]
+Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Optimizer:
     """The base of optimizers. `params` holds tensors, or dicts of "params" and own settings."""
 
-    _moments: tuple[str, ...] = ()  # the names of state that has its parameter's shape
+    _op: Any = None  # the update of one parameter, from `ops.updates`
+    _moments: tuple[str, ...] = ()  # the names of that op's state, which has the parameter's shape
     _later_settings: tuple[str, ...] = ("maximize",)  # which older PyTorch releases did not save
 
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
@@ -81,11 +84,36 @@ class Optimizer:
                 if parameter._grad is not None:
                     value, gradient = self._operands(parameter, parameter._grad)
                     updates.append((parameter, value, gradient, group))
+        self._update(updates)
+        return loss
+
+    def _update(self, updates: list[tuple[Tensor, Value, Value, Group]]) -> None:
+        """Run the op on each parameter, or on all at once where the adapter has such a kernel."""
+        if self._op is None:
+            raise NotImplementedError(f"{type(self).__name__} does not define step().")
+        many, together = f"{self._op.name}.many", defaultdict(list)
         while updates:  # popping frees each old value as soon as it is replaced
             parameter, value, gradient, group = updates.pop()
             gradient = negative(gradient) if group.get("maximize") else gradient
-            self._update(parameter, value, gradient, group)
-        return loss
+            state = self.state.get(parameter, {})
+            rest, params = self._call(state, value, group)
+            if state:
+                self.state[parameter] = state
+            if many in getattr(OWNERS.get(type(value)), "kernels", ()):
+                key = device_of(value), *params.items()
+                together[key].append((parameter, state, (value, gradient, *rest)))
+            else:
+                self._store(parameter, state, self._op(value, gradient, *rest, **params))
+        for (device, *options), calls in together.items():
+            results = device.adapter.kernels[many]([call[2] for call in calls], **dict(options))
+            for (parameter, state, _), result in zip(calls, results, strict=True):
+                self._store(parameter, state, result)
+
+    def _store(self, parameter: Tensor, state: State, result: tuple[Value, ...]) -> None:
+        overwrite(parameter, result[0])
+        for name, moment in zip(self._moments, result[1:], strict=True):
+            if moment is not None:
+                overwrite(state[name], moment, private=True)
 
     def _operands(self, parameter: Tensor, grad: Tensor) -> tuple[Value, Value]:
         """The parameter's array and its gradient's, once all is known to fit together."""
@@ -109,8 +137,9 @@ class Optimizer:
     def _check(self, group: Group) -> None:
         """Raise if a setting is out of range."""
 
-    def _update(self, parameter: Tensor, value: Value, gradient: Value, group: Group) -> None:
-        raise NotImplementedError(f"{type(self).__name__} does not define step().")
+    def _call(self, state: State, value: Value, group: Group) -> Call:
+        """The op's arguments after the parameter and its gradient, and its keyword parameters."""
+        raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of the settings and the state. Parameters appear as their numbers."""
@@ -177,11 +206,11 @@ def _unshared(item: Any) -> Any:
     return item.copy() if isinstance(item, Tensor) else item
 
 
-def claim_state(state: dict[str, Any], name: str, value: Value) -> Value:
-    """An array of state, zeros at first, for a kernel to overwrite. It follows `.to()`."""
+def claim_state(state: State, name: str, value: Value, fill: float = 0) -> Value:
+    """An array of state, `fill` at first, for a kernel to overwrite. It follows `.to()`."""
     kept = state.get(name)
     if kept is None:
-        kept = state[name] = zeros_like(wrap(value))
+        kept = state[name] = full_like(wrap(value), fill)
     array = claim(kept)
     if type(array) is type(value) and array.dtype is value.dtype and array.device == value.device:
         return array

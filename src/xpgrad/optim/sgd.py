@@ -5,9 +5,15 @@ from typing import Any
 
 from xpgrad.core.boxes import Value
 from xpgrad.ops.updates import sgd_update
-from xpgrad.optim.optimizer import Group, Optimizer, check_not_negative, claim_state, refuse_options
-from xpgrad.tensors.tensor import Tensor
-from xpgrad.tensors.writes import overwrite
+from xpgrad.optim.optimizer import (
+    Call,
+    Group,
+    Optimizer,
+    State,
+    check_not_negative,
+    claim_state,
+    refuse_options,
+)
 
 
 class SGD(Optimizer):
@@ -16,6 +22,7 @@ class SGD(Optimizer):
     `foreach` and `fused` choose among PyTorch's implementations, and change nothing here.
     """
 
+    _op = sgd_update
     _moments = ("momentum_buffer",)
 
     def __init__(
@@ -48,23 +55,12 @@ class SGD(Optimizer):
         if group["nesterov"] and (not group["momentum"] or group["dampening"]):
             raise ValueError("nesterov=True needs a momentum above 0, and no dampening.")
 
-    def _update(self, parameter: Tensor, value: Value, gradient: Value, group: Group) -> None:
+    def _call(self, state: State, value: Value, group: Group) -> Call:
         velocity, intake = None, 1.0
         if group["momentum"]:
-            state = self.state[parameter]
             if state.get("momentum_buffer") is not None:
                 intake -= float(group["dampening"])  # the first gradient enters whole
             velocity = claim_state(state, "momentum_buffer", value)
-        value, velocity = sgd_update(
-            value,
-            gradient,
-            velocity,
-            float(group["lr"]),
-            float(group["momentum"]),
-            intake,
-            float(group["weight_decay"]),
-            nesterov=bool(group["nesterov"]),
-        )
-        overwrite(parameter, value)
-        if velocity is not None:
-            overwrite(state["momentum_buffer"], velocity, private=True)
+        lr, momentum, decay = group["lr"], group["momentum"], group["weight_decay"]
+        arguments = velocity, float(lr), float(momentum), intake, float(decay)
+        return arguments, {"nesterov": bool(group["nesterov"])}

@@ -35,8 +35,8 @@ def sgd_update(*args: Any, nesterov: bool) -> Any:
     return _update("sgd_update", args[:3], (*args[3:], nesterov))
 
 
-def adam_update(*args: Any) -> Any:
-    return _update("adam_update", args[:5], args[5:])
+def _plain_update(name: str, arrays: int) -> Callable[..., Any]:
+    return lambda *args: _update(name, args[:arrays], args[arrays:])
 
 
 def scatter_rows(x: Any, update: Any, *indices: Any, add: bool) -> Any:
@@ -66,7 +66,10 @@ def random_bits(seed: int, offset: int, *, blocks: int, device: Any) -> Any:
 
 KERNELS: dict[Op | str, Callable[..., Any]] = {
     updates.sgd_update: sgd_update,
-    updates.adam_update: adam_update,
+    updates.adam_update: _plain_update("adam_update", 5),
+    updates.rmsprop_update: _plain_update("rmsprop_update", 5),
+    updates.adagrad_update: _plain_update("adagrad_update", 3),
+    updates.adadelta_update: _plain_update("adadelta_update", 4),
     scatter.scatter: scatter_rows,
     bits.random_bits: random_bits,
 }

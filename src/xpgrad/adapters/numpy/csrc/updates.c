@@ -76,3 +76,74 @@ KERNEL adam_update(const Array *out, const Array *parameter, const Array *gradie
               eps,          weight_decay,    shrink};
     return parallel(adam_elements, &a, size_of(out), 3);
 }
+
+/* The optimizers that divide by a root of squared gradients. Each uses some of these fields. */
+typedef struct {
+    float *out;
+    const float *parameter, *gradient;
+    float lr, eps, weight_decay, keep, intake, momentum;
+    float *square, *mean, *velocity, *moved;
+} Adaptive;
+
+static int rmsprop_elements(const void *job, idx start, idx stop) {
+    const Adaptive a = *(const Adaptive *)job;
+    EACH_VECTOR(stop - start) {
+        vec p = AT(a.parameter + start), g = AT(a.gradient + start);
+        if (a.weight_decay) g += a.weight_decay * p;
+        vec variance = a.keep * AT(a.square + start) + a.intake * g * g;
+        PUT(a.square + start, variance);
+        if (a.mean) {
+            vec mean = a.keep * AT(a.mean + start) + a.intake * g;
+            PUT(a.mean + start, mean);
+            variance -= mean * mean;
+            variance = pick(variance < 0, splat(0), variance);
+        }
+        vec step = g / (square_root(variance) + a.eps);
+        if (a.velocity) {
+            step += a.momentum * AT(a.velocity + start);
+            PUT(a.velocity + start, step);
+        }
+        PUT(a.out + start, p - a.lr * step);
+    }
+    return 0;
+}
+
+KERNEL rmsprop_update(const Array *out, const Array *parameter, const Array *gradient,
+                      const Array *square, const Array *mean, const Array *velocity, double lr,
+                      double alpha, double eps, double weight_decay, double momentum) {
+    Adaptive a = {out->data, parameter->data, gradient->data, lr,
+                  eps,       weight_decay,    alpha,          1 - alpha};
+    a.momentum = momentum;
+    a.square = square->data, a.mean = optional(mean), a.velocity = optional(velocity);
+    return parallel(rmsprop_elements, &a, size_of(out), 3);
+}
+
+/* Adagrad is RMSprop that forgets nothing. */
+KERNEL adagrad_update(const Array *out, const Array *parameter, const Array *gradient,
+                      const Array *total, double lr, double eps, double weight_decay) {
+    Adaptive a = {out->data, parameter->data, gradient->data, lr, eps, weight_decay, 1, 1};
+    a.square = total->data;
+    return parallel(rmsprop_elements, &a, size_of(out), 3);
+}
+
+static int adadelta_elements(const void *job, idx start, idx stop) {
+    const Adaptive a = *(const Adaptive *)job;
+    EACH_VECTOR(stop - start) {
+        vec p = AT(a.parameter + start), g = AT(a.gradient + start), moved = AT(a.moved + start);
+        if (a.weight_decay) g += a.weight_decay * p;
+        vec square = a.keep * AT(a.square + start) + a.intake * g * g;
+        vec step = square_root(moved + a.eps) / square_root(square + a.eps) * g;
+        PUT(a.square + start, square),
+            PUT(a.moved + start, a.keep * moved + a.intake * step * step);
+        PUT(a.out + start, p - a.lr * step);
+    }
+    return 0;
+}
+
+KERNEL adadelta_update(const Array *out, const Array *parameter, const Array *gradient,
+                       const Array *square, const Array *moved, double lr, double rho, double eps,
+                       double weight_decay) {
+    Adaptive a = {out->data, parameter->data, gradient->data, lr, eps, weight_decay, rho, 1 - rho};
+    a.square = square->data, a.moved = moved->data;
+    return parallel(adadelta_elements, &a, size_of(out), 4);
+}

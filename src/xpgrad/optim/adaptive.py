@@ -1,0 +1,139 @@
+"""RMSprop, Adagrad and Adadelta, which divide each step by a root of past squared gradients.
+
+`foreach` and `fused` choose among PyTorch's implementations, and change nothing here.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from xpgrad.core.boxes import Value
+from xpgrad.ops.updates import adadelta_update, adagrad_update, rmsprop_update
+from xpgrad.optim.optimizer import (
+    Call,
+    Group,
+    Optimizer,
+    State,
+    check_not_negative,
+    claim_state,
+    refuse_options,
+)
+
+
+class RMSprop(Optimizer):
+    """p -= lr * g / (sqrt(v) + eps), with a running mean v of g^2, or if `centered` a variance."""
+
+    _op = rmsprop_update
+    _moments = ("square_avg", "grad_avg", "momentum_buffer")
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        refuse_options(capturable=capturable, differentiable=differentiable)
+        defaults = {"lr": lr, "alpha": alpha, "eps": eps, "weight_decay": weight_decay}
+        defaults |= {"momentum": momentum, "centered": centered, "maximize": maximize}
+        super().__init__(params, defaults)
+
+    def _check(self, group: Group) -> None:
+        check_not_negative(group, "lr", "eps", "weight_decay", "momentum")
+        _check_share(group, "alpha")
+
+    def _call(self, state: State, value: Value, group: Group) -> Call:
+        state["step"] = state.get("step", 0) + 1
+        return (
+            claim_state(state, "square_avg", value),
+            claim_state(state, "grad_avg", value) if group["centered"] else None,
+            claim_state(state, "momentum_buffer", value) if group["momentum"] else None,
+            *[float(group[name]) for name in ("lr", "alpha", "eps", "weight_decay", "momentum")],
+        ), {}
+
+
+class Adagrad(Optimizer):
+    """p -= lr * g / (sqrt(s) + eps), with the sum s of all g^2 so far."""
+
+    _op = adagrad_update
+    _moments = ("sum",)
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        refuse_options(differentiable=differentiable)
+        defaults = {"lr": lr, "lr_decay": lr_decay, "eps": eps, "weight_decay": weight_decay}
+        defaults |= {"initial_accumulator_value": initial_accumulator_value, "maximize": maximize}
+        super().__init__(params, defaults)
+
+    def _check(self, group: Group) -> None:
+        check_not_negative(
+            group, "lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps"
+        )
+
+    def _call(self, state: State, value: Value, group: Group) -> Call:
+        step = state["step"] = state.get("step", 0) + 1
+        return (
+            claim_state(state, "sum", value, group["initial_accumulator_value"]),
+            float(group["lr"] / (1 + (step - 1) * group["lr_decay"])),
+            float(group["eps"]),
+            float(group["weight_decay"]),
+        ), {}
+
+
+class Adadelta(Optimizer):
+    """p -= lr * g * sqrt((u + eps) / (v + eps)), with running means u of step^2 and v of g^2."""
+
+    _op = adadelta_update
+    _moments = ("square_avg", "acc_delta")
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        capturable: bool = False,
+        maximize: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        refuse_options(capturable=capturable, differentiable=differentiable)
+        defaults = {"lr": lr, "rho": rho, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, defaults | {"maximize": maximize})
+
+    def _check(self, group: Group) -> None:
+        check_not_negative(group, "lr", "eps", "weight_decay")
+        _check_share(group, "rho")
+
+    def _call(self, state: State, value: Value, group: Group) -> Call:
+        state["step"] = state.get("step", 0) + 1
+        return (
+            *[claim_state(state, name, value) for name in self._moments],
+            *[float(group[name]) for name in ("lr", "rho", "eps", "weight_decay")],
+        ), {}
+
+
+def _check_share(group: Group, name: str) -> None:
+    check_not_negative(group, name)
+    if group[name] > 1:
+        raise ValueError(f"{name} must be from 0 to 1, not {group[name]}.")
