@@ -1,52 +1,86 @@
-"""Modules that hold other modules in order."""
+"""Modules that hold other modules, or parameters, in order or by name."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self
 
 from xpgrad.nn.module import Module
+from xpgrad.nn.parameter import Parameter
+from xpgrad.tensors.inputs import is_array
+from xpgrad.tensors.tensor import Tensor
+
+__all__ = ["ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"]
 
 
-class _Ordered(Module):
-    def __iter__(self) -> Iterator[Module]:
-        return (module for _, module in self._own(Module))
+class _Container(Module):
+    """The items are attributes, as all parts of a module are."""
+
+    _holds: type = Module
 
     def __len__(self) -> int:
-        return len(self._own(Module))
+        return len(self._own(self._holds))
 
-    def __setitem__(self, index: int, module: Module) -> None:
-        self.add_module(self._own(Module)[index][0], module)
+    def _put(self, name: str, item: Any) -> None:
+        is_bare = is_array(item) or (isinstance(item, Tensor) and not isinstance(item, Parameter))
+        if self._holds is Parameter and is_bare:
+            item = Parameter(item)
+        if item is None:  # it would be left out, and the items after it would move up
+            raise TypeError(f"{type(self).__name__} cannot hold None: nn.Identity() does nothing.")
+        self._register(name, item, self._holds)
+
+    def extra_repr(self) -> str:
+        return "\n".join(f"({name}): {p.dtype} {p.shape}" for name, p in self._own_parameters())
+
+
+class _Ordered(_Container):
+    def __iter__(self) -> Iterator[Any]:
+        return (item for _, item in self._own(self._holds))
+
+    def __setitem__(self, index: int, item: Any) -> None:
+        self._put(self._own(self._holds)[index][0], item)
 
     def __delitem__(self, index: int | slice) -> None:
-        modules = list(self)
-        del modules[index]
-        self._renumber(modules)
+        items = list(self)
+        del items[index]
+        self._renumber(items)
 
-    def __iadd__(self, modules: Iterable[Module]) -> Self:
-        return self.extend(modules)
+    def __iadd__(self, items: Iterable[Any]) -> Self:
+        return self.extend(items)
 
-    def append(self, module: Module) -> Self:
+    def __add__(self, items: Iterable[Any]) -> Self:
+        return type(self)().extend(self).extend(items)
+
+    def append(self, module: Any) -> Self:
         return self.extend([module])
 
-    def extend(self, modules: Iterable[Module]) -> Self:
+    def extend(self, modules: Iterable[Any]) -> Self:
         number = len(self)
-        for module in list(modules):
+        for item in list(modules):
             while str(number) in vars(self):  # a slice keeps the numbers that it had
                 number += 1
-            self.add_module(str(number), module)
+            self._put(str(number), item)
         return self
 
-    def insert(self, index: int, module: Module) -> Self:
-        modules = list(self.append(module))
-        modules.insert(index if index >= 0 else index - 1, modules[-1])
-        self._renumber(modules[:-1])
+    def insert(self, index: int, module: Any) -> Self:
+        items = list(self.append(module))
+        items.insert(index if index >= 0 else index - 1, items[-1])
+        self._renumber(items[:-1])
         return self
 
-    def _renumber(self, modules: list[Module]) -> None:
-        for name, _ in self._own(Module):
+    def pop(self, key: int | slice = -1) -> Any:
+        item = self[key]
+        del self[key]
+        return item
+
+    def __getitem__(self, index: int | slice) -> Any:
+        item = vars(self).get(str(index))
+        return list(self)[index] if item is None else item
+
+    def _renumber(self, items: list[Any]) -> None:
+        for name, _ in self._own(self._holds):
             delattr(self, name)
-        self.extend(modules)
+        self.extend(items)
 
 
 class Sequential(_Ordered):
@@ -55,7 +89,7 @@ class Sequential(_Ordered):
     def __init__(self, *modules: Any) -> None:
         if len(modules) == 1 and isinstance(modules[0], Mapping):
             for name, module in modules[0].items():
-                self.add_module(name, module)
+                self._put(name, module)
         else:
             self.extend(modules)
 
@@ -76,6 +110,83 @@ class ModuleList(_Ordered):
         self.extend(() if modules is None else modules)
 
     def __getitem__(self, index: int | slice) -> Any:
-        if isinstance(index, slice):
-            return ModuleList(list(self)[index])
-        return vars(self).get(str(index)) or list(self)[index]
+        item = super().__getitem__(index)
+        return ModuleList(item) if isinstance(index, slice) else item
+
+
+class ParameterList(_Ordered):
+    """A list of parameters. Tensors and arrays that are put in it become parameters."""
+
+    _holds = Parameter
+
+    def __init__(self, values: Iterable[Any] | None = None) -> None:
+        self.extend(() if values is None else values)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        item = super().__getitem__(index)
+        return ParameterList(item) if isinstance(index, slice) else item
+
+
+class _Named(_Container):
+    def _items(self) -> dict[str, Any]:
+        return dict(self._own(self._holds))
+
+    def __getitem__(self, key: str) -> Any:
+        return self._items()[key]
+
+    def __setitem__(self, key: str, item: Any) -> None:
+        self._put(key, item)
+
+    def __delitem__(self, key: str) -> None:
+        self.pop(key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items())
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._items()
+
+    def keys(self) -> KeysView[str]:
+        return self._items().keys()
+
+    def values(self) -> ValuesView[Any]:
+        return self._items().values()
+
+    def items(self) -> ItemsView[str, Any]:
+        return self._items().items()
+
+    def pop(self, key: str) -> Any:
+        item = self[key]
+        delattr(self, key)
+        return item
+
+    def clear(self) -> None:
+        for key in self:
+            delattr(self, key)
+
+    def update(self, items: Any) -> None:
+        for key, item in dict(items).items():
+            self[key] = item
+
+
+class ModuleDict(_Named):
+    """A dict whose modules are trained, moved and saved with their owner."""
+
+    def __init__(self, modules: Any = None) -> None:
+        self.update(modules or ())
+
+
+class ParameterDict(_Named):
+    """A dict of parameters. Tensors and arrays that are put in it become parameters."""
+
+    _holds = Parameter
+
+    def __init__(self, parameters: Any = None) -> None:
+        self.update(parameters or ())
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._items().get(key, default)
+
+    def update(self, items: Any) -> None:
+        """As in PyTorch, the keys of a plain dict come in sorted order."""
+        super().update(sorted(items.items()) if type(items) is dict else items)

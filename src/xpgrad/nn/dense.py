@@ -3,7 +3,7 @@
 from typing import Any
 
 from xpgrad.nn import functional as F
-from xpgrad.nn import initial
+from xpgrad.nn import init, initial
 from xpgrad.nn.functional._dense import padding_row
 from xpgrad.nn.module import Module
 from xpgrad.tensors.tensor import Tensor
@@ -61,7 +61,7 @@ class Embedding(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        initial.reset_normal(self.weight)
+        init.normal_(self.weight)
         if self.padding_idx is not None:
             self.weight.data[self.padding_idx] = 0
 

@@ -1,41 +1,25 @@
-"""Modules and parameters. Both are plain attributes, and one walk over them serves all needs."""
+"""Modules. Their parts are plain attributes, and one walk over them serves all needs."""
 
 from __future__ import annotations
 
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Self
 
 from xpgrad.core import dtypes
-from xpgrad.core.errors import ShapeError
-from xpgrad.ops.indexing import Cell
-from xpgrad.tensors.creation import asarray, parse_targets, tensor, zeros_like
-from xpgrad.tensors.tape import off_tape
-from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
-from xpgrad.tensors.writes import frozen, overwrite
+from xpgrad.nn import state
+from xpgrad.nn.hooks import Hooked
+from xpgrad.nn.parameter import Buffer, Parameter
+from xpgrad.nn.state import IncompatibleKeys
+from xpgrad.tensors.creation import asarray, parse_targets, zeros_like
+from xpgrad.tensors.tensor import Tensor, as_tensor
+
+__all__ = ["Module"]
 
 
-class Parameter(Tensor):
-    """A tensor that a module learns. It holds a copy of the data; Python numbers become float32."""
-
-    __module__ = "xpgrad.nn"
-
-    def __init__(self, data: Any = (), requires_grad: bool = True) -> None:
-        source = tensor(data)
-        if isinstance(data, list | tuple) or type(data) in dtypes.PYTHON_NUMBERS:
-            source = source.astype(dtypes.complex64 if source.dtype.kind == "c" else dtypes.float32)
-        self._cell = Cell(off_tape(source._read(), "nn.Parameter"))
-        self._is_storage = True
-        self.requires_grad_(requires_grad)
-
-
-class IncompatibleKeys(NamedTuple):
-    missing_keys: list[str]
-    unexpected_keys: list[str]
-
-
-class Module:
+class Module(Hooked):
     """A function with parameters. Assign its parts as attributes, and define `forward`.
 
     >>> class Scale(Module):
@@ -49,12 +33,8 @@ class Module:
 
     training = True
     _buffers: Mapping[str, bool] = {}  # for each buffer's name, whether it is saved
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError(f"{type(self).__name__} does not define forward().")
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+    _optional_state: tuple[str, ...] = ()  # what a state may lack and still fit
+    _shown: tuple[str, ...] = ()  # the settings that `repr` shows
 
     if TYPE_CHECKING:
 
@@ -67,7 +47,9 @@ class Module:
                     f"{type(self).__name__}.{name} is a parameter, and a {type(value).__name__} "
                     f"in its place would not be trained. Assign an nn.Parameter, or to {name}.data."
                 )
-            if name in self._buffers:
+            if isinstance(value, Buffer):
+                self._buffers = {**self._buffers, name: value.persistent}
+            elif name in self._buffers:
                 value = as_tensor(value)
         super().__setattr__(name, value)
 
@@ -85,6 +67,41 @@ class Module:
     def add_module(self, name: str, module: Module | None) -> None:
         self._register(name, module, Module)
 
+    register_module = add_module
+
+    def get_submodule(self, target: str) -> Module:
+        """The module at a path such as "encoder.layers.0"."""
+        return self._part_at(target, Module) if target else self
+
+    def set_submodule(self, target: str, module: Module, strict: bool = False) -> None:
+        """Put a module at a path. With `strict`, it must replace one."""
+        if strict:
+            self.get_submodule(target)
+        path, _, name = target.rpartition(".")
+        self.get_submodule(path).add_module(name, module)
+
+    def get_parameter(self, target: str) -> Parameter:
+        return self._part_at(target, Parameter)
+
+    def get_buffer(self, target: str) -> Tensor:
+        return self._part_at(target, Buffer)
+
+    def _part_at(self, target: str, kind: type) -> Any:
+        path, _, name = target.rpartition(".")
+        owner = self.get_submodule(path)
+        parts = dict(owner._own_buffers() if kind is Buffer else owner._own(kind))
+        if name not in parts:
+            raise AttributeError(
+                f"{path or type(self).__name__} has no {kind.__name__.lower()} {name!r}, "
+                f"only {list(parts)}."
+            )
+        return parts[name]
+
+    @property
+    def _modules(self) -> Mapping[str, Module]:
+        """The children by name, which much code written for PyTorch reads."""
+        return MappingProxyType(dict(self._own(Module)))
+
     def _register(self, name: str, part: Any, kind: type) -> None:
         self._check_name(name)
         if part is not None and not isinstance(part, kind):
@@ -92,6 +109,8 @@ class Module:
         setattr(self, name, part)
 
     def _check_name(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"The name of a part must be a string, not {name!r}.")
         if not name or "." in name or hasattr(type(self), name):
             raise KeyError(f"{name!r} is empty, has a dot, or is taken in {type(self).__name__}.")
 
@@ -105,7 +124,7 @@ class Module:
         tensors = (item for item in self._own(Tensor) if not isinstance(item[1], Parameter))
         return [(name, part) for name, part in tensors if name in self._buffers]
 
-    def _own_state(self) -> list[tuple[str, Tensor]]:
+    def _state(self) -> list[tuple[str, Tensor]]:
         saved = [(name, buffer) for name, buffer in self._own_buffers() if self._buffers[name]]
         return self._own_parameters() + saved
 
@@ -168,46 +187,30 @@ class Module:
                     warnings.warn(
                         f"{type(module).__name__}.{name} is a plain {type(value).__name__}, so the "
                         "layers or parameters in it are not trained, moved or saved. "
-                        "Put layers in an nn.ModuleList, and parameters in attributes.",
+                        "Use an nn.ModuleList, ModuleDict, ParameterList or ParameterDict.",
                         stacklevel=4,
                     )
 
     # State
 
-    def state_dict(self, *, prefix: str = "") -> dict[str, Tensor]:
-        """Read-only snapshots of the parameters and the persistent buffers, by name."""
-        return {prefix + name: frozen(x) for name, x in self._named(Module._own_state, "")}
+    def state_dict(
+        self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Any]:
+        """Read-only snapshots of the parameters and the persistent buffers, by name.
+
+        With `keep_vars`, the tensors themselves. A module that defines `get_extra_state` and
+        `set_extra_state` adds a value of its own.
+        """
+        return state.gather(self, {} if destination is None else destination, prefix, keep_vars)
 
     def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> IncompatibleKeys:
-        """Copy values in, keeping each tensor's dtype and device. On an error, nothing changes."""
-        if not isinstance(state_dict, Mapping):
-            raise TypeError(
-                f"load_state_dict takes a dict, not a {type(state_dict).__name__}. "
-                "Pass model.state_dict(), or xg.load(path)."
-            )
-        targets, name = dict(self._named(Module._own_state, "")), type(self).__name__
-        keys = IncompatibleKeys(
-            [key for key in targets if key not in state_dict],
-            [key for key in state_dict if key not in targets],
-        )
-        if strict and any(keys):
-            raise RuntimeError(
-                f"The state does not fit {name}. Missing keys: {keys.missing_keys}. "
-                f"Unexpected keys: {keys.unexpected_keys}. Pass strict=False to load the rest."
-            )
-        loaded = []
-        for key, target in targets.items():
-            if key in state_dict:
-                source = fitted(state_dict[key], target, key, name)
-                loaded.append((target, off_tape(source._read(), "load_state_dict")))
-        for target, array in loaded:
-            try:
-                overwrite(target, array)
-            except ValueError:  # a read-only view, such as a buffer made by broadcast_to
-                target.data = wrap(array)
-        return keys
+        """Copy values in, and report the keys that did not match. On an error, nothing changes.
+
+        Each tensor keeps its dtype and device, or with `assign` takes those of its new value.
+        """
+        return state.load(self, state_dict, strict, assign)
 
     def to(self, *targets: Any, device: Any = None, dtype: Any = None) -> Self:
         """Move to a device or a namespace, or convert the floating-point tensors, in place."""
@@ -231,6 +234,24 @@ class Module:
             for name, buffer in module._own_buffers():
                 setattr(module, name, buffers[id(buffer)])
         return self
+
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def cuda(self, device: Any = None) -> Self:
+        return self.to(f"cuda:{device}" if isinstance(device, int) else device or "cuda")
+
+    def float(self) -> Self:
+        return self.to(dtypes.float32)
+
+    def double(self) -> Self:
+        return self.to(dtypes.float64)
+
+    def half(self) -> Self:
+        return self.to(dtypes.float16)
+
+    def bfloat16(self) -> Self:
+        return self.to(dtype="bfloat16")
 
     def train(self, mode: bool = True) -> Self:
         """Switch dropout and batch norm to training, or with False to evaluation."""
@@ -262,7 +283,7 @@ class Module:
 
     def extra_repr(self) -> str:
         """The settings that `repr` shows."""
-        return ""
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._shown)
 
     def __repr__(self) -> str:
         lines = [f"({name}): {child!r}" for name, child in self._own(Module)]
@@ -270,21 +291,6 @@ class Module:
             return f"{type(self).__name__}({self.extra_repr()})"
         body = "\n".join(filter(None, [self.extra_repr(), *lines]))
         return f"{type(self).__name__}(\n{textwrap.indent(body, '  ')}\n)"
-
-
-def fitted(saved: Any, target: Tensor, key: str, owner: str) -> Tensor:
-    """A copy of a saved value, in the dtype and on the device of the tensor that it is for."""
-    try:
-        source = tensor(saved)
-    except TypeError as error:
-        raise TypeError(f"{key} in the state is not an array. {error}") from None
-    if source.shape != target.shape:
-        raise ShapeError(
-            f"{key} has shape {source.shape} in the state, but {target.shape} in {owner}."
-        )
-    if source.dtype.kind == "c" and target.dtype.kind != "c":
-        raise TypeError(f"{key} is {source.dtype} in the state, but {target.dtype} in {owner}.")
-    return asarray(source, target.dtype, device=target.device)
 
 
 def clear_gradients(parameters: Any, set_to_none: bool) -> None:

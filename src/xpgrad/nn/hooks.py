@@ -1,0 +1,197 @@
+"""Hooks: functions that watch, or change, what goes into and comes out of a module."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from xpgrad.tensors.manipulation import concat, split
+from xpgrad.tensors.tape import HookHandle, is_grad_enabled
+from xpgrad.tensors.tensor import Tensor
+
+Hook = Callable[..., Any]
+
+
+class Hooked:
+    """The part of `Module` that calls `forward`, with the hooks around it."""
+
+    _hooks: dict[str, dict[Any, tuple[Any, ...]]] | None = None  # by kind, each with its options
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} does not define forward().")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._hooks is None:
+            return self.forward(*args, **kwargs)
+        return self._call_with_hooks(args, kwargs)
+
+    def register_forward_pre_hook(
+        self, hook: Hook, *, prepend: bool = False, with_kwargs: bool = False
+    ) -> HookHandle:
+        """Call `hook(module, args)` before `forward`. It may return other arguments."""
+        return self._add_hook("before forward", prepend, hook, with_kwargs)
+
+    def register_forward_hook(
+        self,
+        hook: Hook,
+        *,
+        prepend: bool = False,
+        with_kwargs: bool = False,
+        always_call: bool = False,
+    ) -> HookHandle:
+        """Call `hook(module, args, output)` after `forward`. It may return another output."""
+        return self._add_hook("after forward", prepend, hook, with_kwargs, always_call)
+
+    def register_full_backward_pre_hook(self, hook: Hook, prepend: bool = False) -> HookHandle:
+        """Call `hook(module, grad_output)` in `backward()`. It may return other gradients."""
+        return self._add_hook("before backward", prepend, hook)
+
+    def register_full_backward_hook(self, hook: Hook, prepend: bool = False) -> HookHandle:
+        """Call `hook(module, grad_input, grad_output)`. It may return another `grad_input`."""
+        return self._add_hook("after backward", prepend, hook)
+
+    def register_state_dict_pre_hook(self, hook: Hook) -> HookHandle:
+        """Call `hook(module, prefix, keep_vars)` before the state is read."""
+        return self._add_hook("before saving", False, hook)
+
+    def register_state_dict_post_hook(self, hook: Hook) -> HookHandle:
+        """Call `hook(module, state_dict, prefix, metadata)`, which may edit the state."""
+        return self._add_hook("after saving", False, hook)
+
+    def register_load_state_dict_pre_hook(self, hook: Hook) -> HookHandle:
+        """Call `hook(module, state_dict, prefix, metadata, strict, missing, unexpected, errors)`.
+
+        It may edit the state, which is a copy of the caller's dict, and add to the three lists.
+        """
+        return self._add_hook("before loading", False, hook)
+
+    def register_load_state_dict_post_hook(self, hook: Hook) -> HookHandle:
+        """Call `hook(module, incompatible_keys)` once the state is loaded."""
+        return self._add_hook("after loading", False, hook)
+
+    def _add_hook(self, kind: str, prepend: bool, hook: Hook, *options: bool) -> HookHandle:
+        if not callable(hook):
+            raise TypeError(f"A hook must be a function, not {hook!r}.")
+        self._hooks = self._hooks or {}
+        hooks = self._hooks.setdefault(kind, {})
+        handle, earlier = HookHandle(hooks), list(hooks)
+        hooks[handle._key] = (hook, *options)
+        for key in earlier if prepend else ():
+            hooks[key] = hooks.pop(key)
+        return handle
+
+    def _hooks_for(self, kind: str) -> list[tuple[Any, ...]]:
+        """A copy of the list, as a hook may remove itself."""
+        return list(self._hooks.get(kind, {}).values()) if self._hooks else []
+
+    def _run_hooks(self, kind: str, *args: Any) -> None:
+        for (hook,) in self._hooks_for(kind):
+            hook(self, *args)
+
+    def _call_with_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        waiting, output = self._hooks_for("after forward"), None
+
+        def call_next() -> Any:
+            hook, with_kwargs, _ = waiting.pop(0)
+            return hook(self, args, kwargs, output) if with_kwargs else hook(self, args, output)
+
+        try:
+            for hook, with_kwargs in self._hooks_for("before forward"):
+                new = hook(self, args, kwargs) if with_kwargs else hook(self, args)
+                if new is not None:
+                    args, kwargs = new if with_kwargs else (_as_tuple(new), kwargs)
+            watch = _BackwardHooks(self)
+            args = watch.inputs(args)
+            output = self.forward(*args, **kwargs)
+            while waiting:
+                output = output if (new := call_next()) is None else new
+        except Exception:
+            waiting[:] = [entry for entry in waiting if entry[-1]]  # those with `always_call`
+            while waiting:
+                call_next()
+            raise
+        return watch.outputs(output)
+
+
+class _BackwardHooks:
+    """The backward hooks of one call of a module."""
+
+    def __init__(self, module: Hooked) -> None:
+        self.module = module
+        self.before, self.after = map(module._hooks_for, ("before backward", "after backward"))
+        self.is_needed = bool(self.before or self.after) and is_grad_enabled()
+        self.grad_output: tuple[Any, ...] | None = None
+        self.constant_inputs: int | None = None  # their number, if no gradient will reach any
+
+    def inputs(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        if not self.is_needed:
+            return args
+        if not any(map(_is_followed, args)):
+            self.constant_inputs = len(args)
+        return _junction(args, self._at_inputs)
+
+    def outputs(self, output: Any) -> Any:
+        if not self.is_needed:
+            return output
+        if not isinstance(output, Tensor | tuple):
+            raise TypeError(
+                f"The backward hooks of {type(self.module).__name__} need a tensor or a tuple "
+                f"as its output, not a {type(output).__name__}."
+            )
+        joined = _junction(_as_tuple(output), self._at_outputs)
+        if hasattr(output, "_fields"):
+            return type(output)(*joined)
+        return joined if isinstance(output, tuple) else joined[0]
+
+    def _at_outputs(self, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+        self.grad_output = self._through(self.before, gradients)
+        if self.constant_inputs is not None:
+            self._through(self.after, (None,) * self.constant_inputs, self.grad_output)
+        return self.grad_output
+
+    def _at_inputs(self, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+        grad_output, self.grad_output = self.grad_output, None
+        return self._through(self.after, gradients, grad_output) if grad_output else gradients
+
+    def _through(self, hooks: list[Any], gradients: tuple[Any, ...], *more: Any) -> tuple[Any, ...]:
+        for (hook,) in hooks:
+            if (new := hook(self.module, gradients, *more)) is not None:
+                if not isinstance(new, tuple | list) or len(new) != len(gradients):
+                    raise TypeError(
+                        f"A backward hook returns None, or a tuple of {len(gradients)} gradients."
+                    )
+                gradients = tuple(new)
+        return gradients
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _is_followed(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _junction(values: tuple[Any, ...], hook: Hook) -> tuple[Any, ...]:
+    """The same values, passed through one tensor, so that `hook` gets their gradients together."""
+    forms = {i: (x.shape, x.dtype) for i, x in enumerate(values) if _is_followed(x)}
+    if not forms:
+        return values
+    edges, count = list(itertools.accumulate(values[i].size for i in forms))[:-1], len(values)
+
+    def parts(line: Tensor) -> dict[int, Tensor]:
+        pieces = zip(forms.items(), split(line, edges), strict=True)
+        return {i: piece.reshape(shape).astype(dtype) for (i, (shape, dtype)), piece in pieces}
+
+    def on_gradient(line: Tensor) -> Tensor:
+        given = parts(line)
+        new = hook(tuple(map(given.get, range(count))))
+        for i, (shape, _) in forms.items():
+            if getattr(new[i], "shape", None) != shape:
+                raise TypeError(f"A backward hook must give a gradient of shape {shape} at {i}.")
+        return concat([new[i] for i in forms], axis=None)
+
+    joined = concat([values[i] for i in forms], axis=None)
+    joined.register_hook(on_gradient)
+    return tuple((dict(enumerate(values)) | parts(joined)).values())

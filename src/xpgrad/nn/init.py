@@ -1,0 +1,216 @@
+"""Ways to fill a tensor with initial values. Each writes in place, off the tape, and returns it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from xpgrad.core import dtypes
+from xpgrad.core.boxes import Shape
+from xpgrad.core.errors import ShapeError
+from xpgrad.tensors import elementwise as fn
+from xpgrad.tensors import sampling
+from xpgrad.tensors.creation import arange, eye, zeros
+from xpgrad.tensors.generator import Generator, drawing_from
+from xpgrad.tensors.manipulation import concat
+from xpgrad.tensors.tensor import Tensor, as_tensor
+
+__all__ = [
+    "calculate_gain", "constant_", "dirac_", "eye_", "kaiming_normal_", "kaiming_uniform_",
+    "normal_", "ones_", "orthogonal_", "sparse_", "trunc_normal_", "uniform_", "xavier_normal_",
+    "xavier_uniform_", "zeros_",
+]  # fmt: skip
+
+_LINEAR = ["linear", "sigmoid", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in "123")]
+_GAINS = dict.fromkeys(_LINEAR, 1.0) | {"tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4}
+
+
+def _shape(tensor: Tensor, least: int = 0, most: float = math.inf) -> Shape:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"nn.init fills a tensor in place, but got {type(tensor).__name__}.")
+    if not least <= tensor.ndim <= most:
+        count = f"{least} or more" if most == math.inf else f"{least} to {most}"
+        raise ShapeError(f"This initialisation needs {count} dimensions, not {tensor.shape}.")
+    return tensor.shape
+
+
+def constant_(tensor: Tensor, val: Any) -> Tensor:
+    _shape(tensor)
+    tensor.data[...] = val
+    return tensor
+
+
+def zeros_(tensor: Tensor) -> Tensor:
+    return constant_(tensor, 0)
+
+
+def ones_(tensor: Tensor) -> Tensor:
+    return constant_(tensor, 1)
+
+
+def _drawn(tensor: Tensor, generator: Generator | None, draw: Callable[..., Tensor]) -> Tensor:
+    """Fill with `draw(size=, dtype=, device=)`. A complex number takes a draw for each part."""
+    shape = _shape(tensor)
+    if not dtypes.is_inexact(tensor.dtype):
+        raise TypeError(f"Random initial values need a floating-point tensor, not {tensor.dtype}.")
+    wide = tensor.dtype in (dtypes.float64, dtypes.complex128)
+    dtype = dtypes.float64 if wide else dtypes.float32
+    with drawing_from(generator):
+        values = draw(size=shape, dtype=dtype, device=tensor.device)
+        if tensor.dtype.kind == "c":
+            values = values + 1j * draw(size=shape, dtype=dtype, device=tensor.device)
+    return constant_(tensor, values)
+
+
+def uniform_(
+    tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Generator | None = None
+) -> Tensor:
+    return _drawn(tensor, generator, lambda **form: sampling.uniform(a, b, **form))
+
+
+def normal_(
+    tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None
+) -> Tensor:
+    _shape(tensor)
+    std = std * math.sqrt(0.5) if tensor.dtype.kind == "c" else std
+    return _drawn(tensor, generator, lambda **form: sampling.normal(mean, std, **form))
+
+
+def trunc_normal_(
+    tensor: Tensor,
+    mean: float = 0.0,
+    std: float = 1.0,
+    a: float = -2.0,
+    b: float = 2.0,
+    generator: Generator | None = None,
+) -> Tensor:
+    """Normal numbers from `a` to `b`. Those are bounds on the values, not multiples of `std`."""
+    if not (std > 0 and a <= b):
+        raise ValueError(f"trunc_normal_ needs std > 0 and a <= b, but got {std}, {a} and {b}.")
+
+    def draw(size: Shape, **form: Any) -> Tensor:
+        kept = [zeros(0, **form)]
+        while (count := math.prod(size) - sum(map(len, kept))) > 0:
+            kept.append(_normal_within((a - mean) / std, (b - mean) / std, count, form))
+        return fn.clip(mean + std * concat(kept), a, b).reshape(size)
+
+    return _drawn(tensor, generator, draw)
+
+
+def _normal_within(low: float, high: float, tries: int, form: dict[str, Any]) -> Tensor:
+    """The standard normal numbers that one round of rejection sampling accepts."""
+    if math.erf(high / math.sqrt(2)) - math.erf(low / math.sqrt(2)) > 0.5:
+        z = sampling.normal(size=tries, **form)
+        return z[(low <= z) & (z <= high)]
+    mode = min(max(0.0, low), high)
+    reach = 80 / (math.sqrt(mode**2 + 80) + abs(mode))  # further out, the density is below e^-40
+    step = sampling.uniform(max(low - mode, -reach), min(high - mode, reach), tries, **form)
+    return mode + step[sampling.random(tries, **form) < fn.exp(-step * (mode + step / 2))]
+
+
+def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
+    """The factor on the weights that makes up for what this activation does to the variance."""
+    if nonlinearity == "leaky_relu":
+        return math.sqrt(2 / (1 + (0.01 if param is None else param) ** 2))
+    if nonlinearity not in _GAINS:
+        raise ValueError(f"No gain is known for {nonlinearity!r}: use one of {[*_GAINS]}.")
+    return _GAINS[nonlinearity]
+
+
+def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, int]:
+    """How many inputs reach an output, and how many outputs an input reaches. PyTorch's name."""
+    outputs, inputs, *taps = _shape(tensor, 2)
+    return inputs * math.prod(taps), outputs * math.prod(taps)
+
+
+def _xavier_deviation(tensor: Tensor, gain: float) -> float:
+    return gain * math.sqrt(2 / max(sum(_calculate_fan_in_and_fan_out(tensor)), 1))
+
+
+def xavier_uniform_(
+    tensor: Tensor, gain: float = 1.0, generator: Generator | None = None
+) -> Tensor:
+    """Uniform, with the variance 2 gain^2 / (fan_in + fan_out)."""
+    bound = math.sqrt(3) * _xavier_deviation(tensor, gain)
+    return uniform_(tensor, -bound, bound, generator)
+
+
+def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
+    """Normal, with the variance 2 gain^2 / (fan_in + fan_out)."""
+    return normal_(tensor, 0.0, _xavier_deviation(tensor, gain), generator)
+
+
+def _kaiming_deviation(tensor: Tensor, slope: float, mode: str, nonlinearity: str) -> float:
+    if mode.lower() not in ("fan_in", "fan_out"):
+        raise ValueError(f'mode must be "fan_in" or "fan_out", not {mode!r}.')
+    fan = _calculate_fan_in_and_fan_out(tensor)[mode.lower() == "fan_out"]
+    return calculate_gain(nonlinearity, slope) / math.sqrt(max(fan, 1))
+
+
+def kaiming_uniform_(
+    tensor: Tensor,
+    a: float = 0,
+    mode: str = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    generator: Generator | None = None,
+) -> Tensor:
+    """Uniform, with the variance gain^2 / fan. `a` is the slope of a leaky ReLU."""
+    bound = math.sqrt(3) * _kaiming_deviation(tensor, a, mode, nonlinearity)
+    return uniform_(tensor, -bound, bound, generator)
+
+
+def kaiming_normal_(
+    tensor: Tensor,
+    a: float = 0,
+    mode: str = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    generator: Generator | None = None,
+) -> Tensor:
+    """Normal, with the variance gain^2 / fan. `a` is the slope of a leaky ReLU."""
+    return normal_(tensor, 0.0, _kaiming_deviation(tensor, a, mode, nonlinearity), generator)
+
+
+def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
+    """Orthonormal rows, or columns if those are fewer. The axes after the first count as one."""
+    rows, *rest = _shape(tensor, 2)
+    columns = math.prod(rest)
+    if tensor.dtype.kind == "c":
+        raise TypeError(f"orthogonal_ fills real tensors, not {tensor.dtype}.")
+
+    def draw(size: Shape, **form: Any) -> Tensor:
+        tall = sampling.normal(size=(max(rows, columns), min(rows, columns)), **form)
+        q, r = map(as_tensor, tall.device.adapter.xp.linalg.qr(tall.array))
+        diagonal = arange(len(r), device=r.device)
+        q = q * fn.sign(r[diagonal, diagonal])  # without this, some rotations would be likelier
+        return gain * (q if rows >= columns else q.T).reshape(size)
+
+    return _drawn(tensor, generator, draw)
+
+
+def sparse_(
+    tensor: Tensor, sparsity: float, std: float = 0.01, generator: Generator | None = None
+) -> Tensor:
+    """Normal numbers, of which the share `sparsity` in each column is zero."""
+    rows, _ = _shape(tensor, 2, 2)
+
+    def draw(**form: Any) -> Tensor:
+        is_zero = sampling.random(**form).argsort(0) < math.ceil(sparsity * rows)
+        return fn.where(is_zero, 0, sampling.normal(0.0, std, **form))
+
+    return _drawn(tensor, generator, draw)
+
+
+def eye_(tensor: Tensor) -> Tensor:
+    """The identity matrix."""
+    return constant_(tensor, eye(*_shape(tensor, 2, 2), dtype=tensor.dtype, device=tensor.device))
+
+
+def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
+    """The filters with which a convolution copies as many channels as it can."""
+    outputs, inputs, *taps = _shape(tensor, 3, 5)
+    if groups < 1 or outputs % groups:
+        raise ValueError(f"groups={groups} must divide the {outputs} output channels.")
+    zeros_(tensor)
+    for output in range(outputs):
+        if (channel := output % (outputs // groups)) < inputs:
+            tensor.data[(output, channel, *(n // 2 for n in taps))] = 1
+    return tensor

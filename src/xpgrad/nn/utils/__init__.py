@@ -1,0 +1,3 @@
+"""Tools that work on a model's parameters and gradients."""
+
+from xpgrad.nn.utils._gradients import *
