@@ -1,28 +1,22 @@
 """Neural-network layers, with PyTorch's arguments, initialisation and `state_dict` keys."""
 
-from xpgrad.nn import functional
-from xpgrad.nn.containers import ModuleList, Sequential
-from xpgrad.nn.dense import Embedding, Linear
-from xpgrad.nn.images import AdaptiveAvgPool2d, Conv2d, MaxPool2d
-from xpgrad.nn.module import Module, Parameter
-from xpgrad.nn.norms import BatchNorm2d, LayerNorm
-from xpgrad.nn.stateless import (
-    GELU,
-    CrossEntropyLoss,
-    Dropout,
-    Flatten,
-    Identity,
-    MSELoss,
-    ReLU,
-    Sigmoid,
-    Tanh,
-)
+from xpgrad.nn import functional, init, utils
+from xpgrad.nn.activations import *
+from xpgrad.nn.containers import *
+from xpgrad.nn.convolution import *
+from xpgrad.nn.dense import *
+from xpgrad.nn.dropout import *
+from xpgrad.nn.losses import *
+from xpgrad.nn.module import *
+from xpgrad.nn.norms import *
+from xpgrad.nn.parameter import *
+from xpgrad.nn.pooling import *
+from xpgrad.nn.pure import *
+from xpgrad.nn.shapes import *
 
-__all__ = [
-    "GELU", "AdaptiveAvgPool2d", "BatchNorm2d", "Conv2d", "CrossEntropyLoss", "Dropout",
-    "Embedding", "Flatten", "Identity", "LayerNorm", "Linear", "MSELoss", "MaxPool2d", "Module",
-    "ModuleList", "Parameter", "ReLU", "Sequential", "Sigmoid", "Tanh", "functional",
-]  # fmt: skip
-
-for _name in __all__[:-1]:  # pickles then name the public place, which lasts
-    globals()[_name].__module__ = __name__
+__all__ = ["functional", "init", "utils"]
+for _name, _public in list(globals().items()):
+    if callable(_public) and not _name.startswith("_"):
+        __all__.append(_name)
+        if isinstance(_public, type):  # pickles then name the public place, which lasts
+            _public.__module__ = __name__

@@ -16,17 +16,20 @@ __all__ = ["ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequen
 class _Container(Module):
     """The items are attributes, as all parts of a module are."""
 
-    _holds: type = Module
+    _holds: Any = Module
+
+    def _entries(self) -> list[tuple[str, Any]]:
+        """A numbered None keeps its place."""
+        items, kind = vars(self).items(), self._holds
+        return [(k, x) for k, x in items if isinstance(x, kind) or (x is None and k.isdigit())]
 
     def __len__(self) -> int:
-        return len(self._own(self._holds))
+        return len(self._entries())
 
     def _put(self, name: str, item: Any) -> None:
         is_bare = is_array(item) or (isinstance(item, Tensor) and not isinstance(item, Parameter))
         if self._holds is Parameter and is_bare:
             item = Parameter(item)
-        if item is None:  # it would be left out, and the items after it would move up
-            raise TypeError(f"{type(self).__name__} cannot hold None: nn.Identity() does nothing.")
         self._register(name, item, self._holds)
 
     def extra_repr(self) -> str:
@@ -35,10 +38,10 @@ class _Container(Module):
 
 class _Ordered(_Container):
     def __iter__(self) -> Iterator[Any]:
-        return (item for _, item in self._own(self._holds))
+        return (item for _, item in self._entries())
 
     def __setitem__(self, index: int, item: Any) -> None:
-        self._put(self._own(self._holds)[index][0], item)
+        self._put(self._entries()[index][0], item)
 
     def __delitem__(self, index: int | slice) -> None:
         items = list(self)
@@ -78,7 +81,7 @@ class _Ordered(_Container):
         return list(self)[index] if item is None else item
 
     def _renumber(self, items: list[Any]) -> None:
-        for name, _ in self._own(self._holds):
+        for name, _ in self._entries():
             delattr(self, name)
         self.extend(items)
 
@@ -94,7 +97,7 @@ class Sequential(_Ordered):
             self.extend(modules)
 
     def __getitem__(self, index: int | slice) -> Any:
-        named = self._own(Module)
+        named = self._entries()
         return Sequential(dict(named[index])) if isinstance(index, slice) else named[index][1]
 
     def forward(self, input: Any) -> Any:
@@ -128,8 +131,11 @@ class ParameterList(_Ordered):
 
 
 class _Named(_Container):
+    def _entries(self) -> list[tuple[str, Any]]:
+        return self._own(self._holds | None)
+
     def _items(self) -> dict[str, Any]:
-        return dict(self._own(self._holds))
+        return dict(self._entries())
 
     def __getitem__(self, key: str) -> Any:
         return self._items()[key]

@@ -1,12 +1,16 @@
 """Linear layers and embeddings."""
 
-from typing import Any
+from typing import Any, Self
 
+from xpgrad.core.errors import ShapeError
 from xpgrad.nn import functional as F
 from xpgrad.nn import init, initial
 from xpgrad.nn.functional._dense import padding_row
 from xpgrad.nn.module import Module
-from xpgrad.tensors.tensor import Tensor
+from xpgrad.nn.parameter import Parameter
+from xpgrad.tensors.tensor import Tensor, as_tensor
+
+__all__ = ["Bilinear", "Embedding", "Linear"]
 
 
 class Linear(Module):
@@ -35,6 +39,33 @@ class Linear(Module):
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}"
 
 
+class Bilinear(Module):
+    """y[k] = x1^T W[k] x2 + b[k]."""
+
+    _shown = ("in1_features", "in2_features", "out_features")
+
+    def __init__(
+        self,
+        in1_features: int,
+        in2_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        self.in1_features, self.in2_features = in1_features, in2_features
+        self.out_features = out_features
+        self.weight = initial.blank((out_features, in1_features, in2_features), device, dtype)
+        self.bias = initial.blank((out_features,), device, dtype) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        initial.reset_affine(self.weight, self.bias, self.in1_features)
+
+    def forward(self, input1: Any, input2: Any) -> Tensor:
+        return F.bilinear(input1, input2, self.weight, self.bias)
+
+
 class Embedding(Module):
     """A table with a learned vector for each index."""
 
@@ -47,7 +78,8 @@ class Embedding(Module):
         norm_type: float = 2.0,
         scale_grad_by_freq: bool = False,
         sparse: bool = False,
-        *,
+        _weight: Any = None,
+        _freeze: bool = False,
         device: Any = None,
         dtype: Any = None,
     ) -> None:
@@ -57,8 +89,24 @@ class Embedding(Module):
         self.padding_idx = None if padding_idx is None else padding_row(padding_idx, num_embeddings)
         self.max_norm, self.norm_type = max_norm, norm_type
         self.scale_grad_by_freq = scale_grad_by_freq
-        self.weight = initial.blank((num_embeddings, embedding_dim), device, dtype)
-        self.reset_parameters()
+        shape = (num_embeddings, embedding_dim)
+        self.weight = initial.blank(shape, device, dtype) if _weight is None else Parameter(_weight)
+        if self.weight.shape != shape:
+            raise ShapeError(f"_weight needs shape {shape}, but has {self.weight.shape}.")
+        if _weight is None:
+            self.reset_parameters()
+        self.weight.requires_grad_(not _freeze)
+
+    @classmethod
+    def from_pretrained(
+        cls, embeddings: Any, freeze: bool = True, *more: Any, **options: Any
+    ) -> Self:
+        """A table with a copy of these rows. The other arguments are those of the constructor."""
+        shape = as_tensor(embeddings).shape
+        if len(shape) != 2:
+            raise ShapeError(f"Embeddings need shape (count, features), not {shape}.")
+        table = cls(*shape, *more, _weight=embeddings, **options)  # type: ignore[misc]
+        return table.requires_grad_(not freeze)
 
     def reset_parameters(self) -> None:
         init.normal_(self.weight)

@@ -13,6 +13,7 @@ from xpgrad.nn import state
 from xpgrad.nn.hooks import Hooked
 from xpgrad.nn.parameter import Buffer, Parameter
 from xpgrad.nn.state import IncompatibleKeys
+from xpgrad.nn.state import fitted as fitted
 from xpgrad.tensors.creation import asarray, parse_targets, zeros_like
 from xpgrad.tensors.tensor import Tensor, as_tensor
 

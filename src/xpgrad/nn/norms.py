@@ -7,8 +7,15 @@ from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_shape
 from xpgrad.nn import functional as F
 from xpgrad.nn import initial
+from xpgrad.nn.functional._windows import SIDES
 from xpgrad.nn.module import Module
+from xpgrad.nn.settings import Function, with_settings
 from xpgrad.tensors.tensor import Tensor, as_tensor
+
+__all__ = [
+    "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm", "InstanceNorm1d", "InstanceNorm2d",
+    "InstanceNorm3d", "LayerNorm", "LocalResponseNorm", "RMSNorm",
+]  # fmt: skip
 
 
 class LayerNorm(Module):
@@ -39,11 +46,77 @@ class LayerNorm(Module):
         return f"{self.normalized_shape}, eps={self.eps}"
 
 
-class BatchNorm2d(Module):
-    """The formula of `LayerNorm`, for each channel over a whole batch of images.
+class RMSNorm(Module):
+    """y = x / sqrt(mean(x^2) + eps) * weight, over the last axes of each example."""
 
-    Evaluation uses running moments. With `momentum=None`, they are the plain mean of all batches.
-    """
+    def __init__(
+        self,
+        normalized_shape: Any,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        self.normalized_shape = shape = as_shape(normalized_shape)
+        self.eps, self.elementwise_affine = eps, elementwise_affine
+        self.weight = initial.blank(shape, device, dtype) if elementwise_affine else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        initial.reset_identity(self.weight, None)
+
+    def forward(self, input: Any) -> Tensor:
+        return F.rms_norm(input, self.normalized_shape, self.weight, self.eps)
+
+    def extra_repr(self) -> str:
+        return f"{self.normalized_shape}, eps={self.eps}"
+
+
+class GroupNorm(Module):
+    """The formula of `LayerNorm` over each group of channels, with parameters for each channel."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        if num_groups < 1 or num_channels % num_groups:
+            raise ValueError(f"num_groups={num_groups} must divide num_channels={num_channels}.")
+        self.num_groups, self.num_channels = num_groups, num_channels
+        self.eps, self.affine = eps, affine
+        self.weight = initial.blank((num_channels,), device, dtype) if affine else None
+        self.bias = initial.blank((num_channels,), device, dtype) if affine and bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        initial.reset_identity(self.weight, self.bias)
+
+    def forward(self, input: Any) -> Tensor:
+        return F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_groups}, {self.num_channels}, eps={self.eps}"
+
+
+@with_settings
+class LocalResponseNorm(Function, of=F.local_response_norm):
+    size: int
+    alpha: float = 1e-4
+    beta: float = 0.75
+    k: float = 1.0
+
+
+class _ChannelNorm(Module):
+    """A norm with parameters and running moments for each channel."""
+
+    _dims: int
+    _optional_state = ("num_batches_tracked",)  # published weights often lack it
 
     def __init__(
         self,
@@ -80,14 +153,31 @@ class BatchNorm2d(Module):
         self.reset_running_stats()
         initial.reset_identity(self.weight, self.bias)
 
-    def forward(self, input: Any) -> Tensor:
+    def extra_repr(self) -> str:
+        return f"{self.num_features}, eps={self.eps}, momentum={self.momentum}"
+
+    def _input(self, input: Any) -> Tensor:
         anchor = self.running_mean if self.weight is None else self.weight
-        x = as_tensor(input, None if anchor is None else anchor.device)
-        if x.ndim != 4 or x.shape[1] != self.num_features:
-            raise ShapeError(
-                f"BatchNorm2d({self.num_features}) needs shape "
-                f"(batch, {self.num_features}, height, width), but got {x.shape}."
-            )
+        return as_tensor(input, None if anchor is None else anchor.device)
+
+    def _misfit(self, x: Tensor) -> ShapeError:
+        return ShapeError(
+            f"{type(self).__name__}({self.num_features}) needs shape "
+            f"(batch, {self.num_features}, {SIDES[self._dims]}), but got {x.shape}."
+        )
+
+
+class _BatchNorm(_ChannelNorm):
+    """The formula of `LayerNorm`, for each channel over a whole batch.
+
+    Evaluation uses running moments. With `momentum=None`, they are the plain mean of all batches.
+    """
+
+    def forward(self, input: Any) -> Tensor:
+        x = self._input(input)
+        has_sides = x.ndim == self._dims + 2 or (self._dims, x.ndim) == (1, 2)
+        if not has_sides or x.shape[1] != self.num_features:
+            raise self._misfit(x)
         from_batch = self.training or self.running_mean is None
         tracks = self.training and self.track_running_stats and self.running_mean is not None
         running: tuple[Any, Any] = (None, None)
@@ -101,5 +191,55 @@ class BatchNorm2d(Module):
             self.num_batches_tracked += 1
         return out
 
-    def extra_repr(self) -> str:
-        return f"{self.num_features}, eps={self.eps}, momentum={self.momentum}"
+
+class _InstanceNorm(_ChannelNorm):
+    """The formula of `LayerNorm`, for each channel of each example."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        options = eps, momentum, affine, track_running_stats, device, dtype
+        super().__init__(num_features, *options, bias=bias)
+
+    def forward(self, input: Any) -> Tensor:
+        x = self._input(input)
+        if x.ndim == self._dims + 1:
+            return _InstanceNorm.forward(self, x[None])[0]
+        if x.ndim != self._dims + 2:
+            raise self._misfit(x)
+        tensors = self.running_mean, self.running_var, self.weight, self.bias
+        from_input = self.training or not self.track_running_stats
+        return F.instance_norm(x, *tensors, from_input, self.momentum or 0.0, self.eps)
+
+
+class BatchNorm1d(_BatchNorm):
+    __doc__, _dims = _BatchNorm.__doc__, 1
+
+
+class BatchNorm2d(_BatchNorm):
+    __doc__, _dims = _BatchNorm.__doc__, 2
+
+
+class BatchNorm3d(_BatchNorm):
+    __doc__, _dims = _BatchNorm.__doc__, 3
+
+
+class InstanceNorm1d(_InstanceNorm):
+    __doc__, _dims = _InstanceNorm.__doc__, 1
+
+
+class InstanceNorm2d(_InstanceNorm):
+    __doc__, _dims = _InstanceNorm.__doc__, 2
+
+
+class InstanceNorm3d(_InstanceNorm):
+    __doc__, _dims = _InstanceNorm.__doc__, 3

@@ -1,12 +1,15 @@
-"""Layer norm and batch norm."""
+"""The normalization layers, and the length of a vector."""
+
+import math
 
 from xpgrad.core.boxes import Value
+from xpgrad.core.dtypes import dtype_of
 from xpgrad.ops.composite import Composite, Layer
-from xpgrad.ops.elementary import sqrt, square
+from xpgrad.ops.elementary import absolute, power, sqrt, square
 from xpgrad.ops.indexing import narrow, reshape
-from xpgrad.ops.linear import stack
-from xpgrad.ops.pointwise import add, divide, multiply, subtract
-from xpgrad.ops.reductions import Axes, mean
+from xpgrad.ops.linear import stack, total
+from xpgrad.ops.pointwise import add, cast, divide, multiply, not_equal, subtract
+from xpgrad.ops.reductions import Axes, largest, mean, smallest
 
 
 def _moments(x: Value, axes: Axes) -> tuple[Value, Value]:
@@ -18,7 +21,10 @@ def _moments(x: Value, axes: Axes) -> tuple[Value, Value]:
 def _normalize(
     x: Value, centre: Value, variance: Value, weight: Value, bias: Value, eps: float
 ) -> Value:
-    out = divide(subtract(x, centre), sqrt(add(variance, eps)))
+    return _affine(divide(subtract(x, centre), sqrt(add(variance, eps))), weight, bias)
+
+
+def _affine(out: Value, weight: Value, bias: Value) -> Value:
     out = out if weight is None else multiply(out, weight)
     return out if bias is None else add(out, bias)
 
@@ -31,6 +37,21 @@ def _all_but_channels(x: Value) -> Axes:
 def layer_norm(x: Value, weight: Value, bias: Value, *, eps: float) -> Value:
     """Give each row mean 0 and variance 1, then scale and shift it."""
     return _normalize(x, *_moments(x, (x.ndim - 1,)), weight, bias, eps)
+
+
+@Layer
+def rms_norm(x: Value, weight: Value, *, eps: float) -> Value:
+    """Give each row a mean square of 1, then scale it."""
+    return _affine(divide(x, sqrt(add(mean(square(x), (x.ndim - 1,)), eps))), weight, None)
+
+
+@Layer
+def group_norm(x: Value, weight: Value, bias: Value, *, groups: int, eps: float) -> Value:
+    """Normalize each group of channels in each example, then scale and shift each channel."""
+    rows = reshape(x, (x.shape[0], groups, math.prod(x.shape[1:]) // groups))
+    out = reshape(_normalize(rows, *_moments(rows, (2,)), None, None, eps), x.shape)
+    shape = (x.shape[1], *[1] * (x.ndim - 2))
+    return _affine(out, *(None if p is None else reshape(p, shape) for p in (weight, bias)))
 
 
 @Composite
@@ -51,3 +72,15 @@ def batch_norm(
         centre, variance = (reshape(narrow(moments, 0, slice(i, i + 1)), shape) for i in (0, 1))
     weight, bias = (None if p is None else reshape(p, shape) for p in (weight, bias))
     return _normalize(x, centre, variance, weight, bias, eps)
+
+
+def vector_norm(x: Value, axes: Axes, order: float) -> Value:
+    """sum(|x|^order)^(1 / order). The axes stay, with length 1."""
+    if order == 2 and dtype_of(x).kind != "c":
+        return sqrt(total(square(x), axes=axes))
+    sizes = absolute(x)
+    if math.isinf(order):
+        return (largest if order > 0 else smallest)(sizes, axes=axes)
+    if order == 0:
+        return total(cast(not_equal(sizes, 0), dtype_of(sizes)), axes=axes)
+    return power(total(power(sizes, order), axes=axes), 1 / order)

@@ -3,7 +3,9 @@
 import operator
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Self
 
 from xpgrad.core.devices import as_device
@@ -62,6 +64,19 @@ class Generator:
 
 
 default_generator = Generator()
+current_generator = ContextVar("current_generator", default=default_generator)
+
+
+@contextmanager
+def drawing_from(generator: Generator | None) -> Iterator[None]:
+    """A block whose random numbers come from this generator, unless it is None."""
+    if not isinstance(generator, Generator | None):
+        raise TypeError(f"generator must be an xg.Generator, not {generator!r}.")
+    token = current_generator.set(generator or current_generator.get())
+    try:
+        yield
+    finally:
+        current_generator.reset(token)
 
 
 def _after_fork() -> None:

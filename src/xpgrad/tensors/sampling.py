@@ -17,7 +17,7 @@ from xpgrad.ops.bits import random_bits
 from xpgrad.ops.indexing import narrow, reshape
 from xpgrad.tensors import elementwise as fn
 from xpgrad.tensors.creation import arange, asarray
-from xpgrad.tensors.generator import Generator, default_generator
+from xpgrad.tensors.generator import Generator, current_generator, default_generator
 from xpgrad.tensors.inputs import is_array
 from xpgrad.tensors.manipulation import moveaxis
 from xpgrad.tensors.selection import searchsorted, take
@@ -50,7 +50,7 @@ def words(shape: Shape, device: Device) -> Tensor:
     shape = (*(trace.size for trace in batches), *shape)
     count = math.prod(shape)
     blocks = (count + 1) // 2
-    bits = random_bits(*default_generator._advance(blocks), blocks=blocks, device=device)
+    bits = random_bits(*current_generator.get()._advance(blocks), blocks=blocks, device=device)
     value = reshape(narrow(bits, 0, slice(count)), shape)
     for trace in batches:
         value = BatchBox(value, trace)

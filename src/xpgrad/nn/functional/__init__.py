@@ -1,21 +1,14 @@
 """Layers and losses as functions, with PyTorch's arguments."""
 
-from xpgrad.nn.functional._activations import (
-    dropout,
-    gelu,
-    log_softmax,
-    relu,
-    sigmoid,
-    softmax,
-    tanh,
-)
-from xpgrad.nn.functional._dense import embedding, linear, scaled_dot_product_attention
-from xpgrad.nn.functional._images import adaptive_avg_pool2d, conv2d, max_pool2d
-from xpgrad.nn.functional._losses import cross_entropy, mse_loss
-from xpgrad.nn.functional._norms import batch_norm, layer_norm
-
-__all__ = [
-    "adaptive_avg_pool2d", "batch_norm", "conv2d", "cross_entropy", "dropout", "embedding", "gelu",
-    "layer_norm", "linear", "log_softmax", "max_pool2d", "mse_loss", "relu",
-    "scaled_dot_product_attention", "sigmoid", "softmax", "tanh",
-]  # fmt: skip
+from xpgrad.nn.functional._activations import *
+from xpgrad.nn.functional._class_losses import *
+from xpgrad.nn.functional._convolution import *
+from xpgrad.nn.functional._dense import *
+from xpgrad.nn.functional._distances import *
+from xpgrad.nn.functional._dropout import *
+from xpgrad.nn.functional._losses import *
+from xpgrad.nn.functional._margin_losses import *
+from xpgrad.nn.functional._norms import *
+from xpgrad.nn.functional._pooling import *
+from xpgrad.nn.functional._resizing import *
+from xpgrad.nn.functional._shapes import *

@@ -8,7 +8,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.boxes import Shape, Value
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import broadcast_shapes, broadcasts_to
-from xpgrad.nn.functional._activations import check_probability, drop
+from xpgrad.nn.functional._dropout import check_probability, drop
 from xpgrad.nn.functional._operands import beside, floating, like, positions, shaped, widened
 from xpgrad.ops import dense
 from xpgrad.ops.creation import full_like
@@ -18,6 +18,8 @@ from xpgrad.ops.pointwise import cast, divide, not_equal, scale_gradient, stop_g
 from xpgrad.ops.searching import check_range
 from xpgrad.tensors import elementwise as fn
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
+
+__all__ = ["bilinear", "embedding", "linear", "scaled_dot_product_attention"]
 
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
@@ -39,6 +41,19 @@ def _wrong_features(shape: Shape, outputs: int, inputs: int) -> ShapeError:
     if math.prod(shape[1:]) == inputs and len(shape) > 2:
         message += f" Those after the first multiply to {inputs}: is nn.Flatten() missing?"
     return ShapeError(message)
+
+
+def bilinear(input1: Any, input2: Any, weight: Any, bias: Any = None) -> Tensor:
+    """out[k] = x1^T W[k] x2 + b[k], for a weight of shape (outputs, inputs of x1, inputs of x2)."""
+    w = floating(weight, allow_complex=True)
+    a, b = like(input1, w), like(input2, w)
+    if a.shape[:-1] != b.shape[:-1] or w.ndim != 3 or a.shape[-1:] + b.shape[-1:] != w.shape[1:]:
+        raise ShapeError(f"bilinear's weight {w.shape} does not fit {a.shape} and {b.shape}.")
+    outputs, first, second = w.shape
+    halfway = dense.affine(b, reshape(w, (outputs * first, second)), None)
+    halfway = reshape(halfway, (*a.shape[:-1], outputs, first))
+    out = (wrap(halfway) * wrap(a)[..., None, :]).sum(-1)
+    return out if bias is None else out + wrap(shaped(bias, w, (outputs,), "The bias of bilinear"))
 
 
 def padding_row(padding_idx: int, rows: int) -> int:

@@ -1,20 +1,25 @@
-"""Loss functions."""
+"""Losses for predicting numbers and distributions, and what all losses share."""
 
 import math
 from typing import Any
 
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import DType, dtype_of
 from xpgrad.core.errors import ShapeError
-from xpgrad.nn.functional._operands import beside, floating, like, positions, shaped, widened
-from xpgrad.ops.activations import class_loss, log_softmax
-from xpgrad.ops.indexing import moveaxis, reshape
+from xpgrad.core.shapes import broadcasts_to
+from xpgrad.nn.functional._operands import floating, like, narrowed, shaped, widened
+from xpgrad.ops.indexing import reshape
 from xpgrad.ops.linear import total
+from xpgrad.ops.losses import squared_distance
 from xpgrad.ops.pointwise import cast, chain, divide
 from xpgrad.ops.searching import check_range
 from xpgrad.tensors import elementwise as fn
 from xpgrad.tensors.tensor import Tensor, apply, wrap
+
+__all__ = [
+    "gaussian_nll_loss", "huber_loss", "kl_div", "l1_loss", "mse_loss", "poisson_nll_loss",
+    "smooth_l1_loss",
+]  # fmt: skip
 
 
 def check_reduction(reduction: str, size_average: Any, reduce: Any) -> None:
@@ -33,13 +38,37 @@ def _mean(losses: Tensor, weights: Tensor | None) -> Tensor:
     return wrap(reshape(divide(total(terms, axes=axes), count), ()))
 
 
-def _reduced(losses: Tensor, reduction: str, weights: Tensor | None, half: DType | None) -> Tensor:
+def reduced(
+    losses: Tensor, reduction: str, half: DType | None, weights: Tensor | None = None
+) -> Tensor:
+    """The losses, their sum or their mean, which with `weights` divides by the sum of those."""
     if reduction == "sum":
         losses = losses.sum()
     elif reduction == "mean":
         with dtypes.quietly():  # the mean of nothing is NaN
             losses = _mean(losses, weights)
-    return losses if half is None else losses.astype(half)
+    return narrowed(losses, half)
+
+
+def paired(
+    name: str, input: Any, target: Any, may_stretch: bool = False
+) -> tuple[Tensor, Tensor, DType | None]:
+    """Input and target in one dtype. Broadcasting one against the other is nearly always a slip."""
+    x, half = widened(floating(input))
+    y = like(target, x)
+    if x.shape != y.shape and not (may_stretch and broadcasts_to(y.shape, x.shape)):
+        raise ShapeError(
+            f"{name} got input of shape {tuple(x.shape)} and a target of shape {tuple(y.shape)}. "
+            "Reshape one to match, or use xg.broadcast_to if broadcasting is meant."
+        )
+    return wrap(x), wrap(y), half
+
+
+def _weighted(losses: Tensor, weight: Any, name: str) -> tuple[Tensor, Tensor | None]:
+    if weight is None:
+        return losses, None
+    weights = wrap(shaped(weight, losses._peek(), losses.shape, f"The weight of {name}"))
+    return losses * weights, weights
 
 
 def mse_loss(
@@ -50,92 +79,125 @@ def mse_loss(
     reduction: str = "mean",
     weight: Any = None,
 ) -> Tensor:
-    """(input - target)^2. The shapes must be equal: broadcasting here is nearly always a slip."""
+    """(input - target)^2."""
     check_reduction(reduction, size_average, reduce)
-    x, half = widened(floating(input))
-    y = like(target, x)
-    if x.shape != y.shape:
-        raise ShapeError(
-            f"mse_loss got input of shape {tuple(x.shape)} and a target of shape {tuple(y.shape)}. "
-            "Reshape one to match, or use xg.broadcast_to if broadcasting is meant."
-        )
-    losses = fn.square(wrap(x) - wrap(y))
-    if weight is None:
-        return _reduced(losses, reduction, None, half)
-    weights = wrap(shaped(weight, x, tuple(x.shape), "The weight of mse_loss"))
-    return _reduced(losses * weights, reduction, weights, half)
+    x, y, half = paired("mse_loss", input, target)
+    if weight is None and reduction != "none" and (count := math.prod(x.shape)):
+        loss = apply(squared_distance, x, y)
+        return narrowed(loss / count if reduction == "mean" else loss, half)
+    losses, weights = _weighted(fn.square(x - y), weight, "mse_loss")
+    return reduced(losses, reduction, half, weights)
 
 
-def cross_entropy(
+def l1_loss(
     input: Any,
     target: Any,
-    weight: Any = None,
     size_average: None = None,
-    ignore_index: int = -100,
     reduce: None = None,
     reduction: str = "mean",
-    label_smoothing: float = 0.0,
+    weight: Any = None,
 ) -> Tensor:
-    """-log softmax(input)[target], for logits of shape (classes,) or (batch, classes, ...).
-
-    The target holds a class number for each prediction, or a chance for each logit.
-
-    >>> cross_entropy([[0.0, 0.0]], [1])
-    Tensor(0.69314718)
-    """
+    """|input - target|."""
     check_reduction(reduction, size_average, reduce)
-    if not 0 <= label_smoothing <= 1:
-        raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}.")
-    logits, half = widened(floating(input))
-    target = beside(target, logits)
-    axis = min(logits.ndim - 1, 1)
-    if axis < 0 or logits.shape[axis] == 0:
-        raise ShapeError(f"cross_entropy finds no classes in logits of shape {logits.shape}.")
-    classes, shape = logits.shape[axis], (*logits.shape[:axis], *logits.shape[axis + 1 :])
-    weight = shaped(weight, logits, (classes,), "The weight of cross_entropy")
-    weights = None if weight is None else wrap(weight)
-
-    def as_rows(x: Value) -> Value:
-        return reshape(moveaxis(x, axis, -1), (math.prod(shape), classes))
-
-    counted, smoothing = None, float(label_smoothing)
-    if target.shape == logits.shape and dtypes.is_floating(dtype_of(target)):
-        chances = wrap(as_rows(like(wrap(target), logits)))
-        chances = (1 - smoothing) * chances + smoothing / classes
-        losses = _expected_surprise(as_rows(logits), chances, weights)
-    elif tuple(target.shape) == shape:
-        labels = reshape(positions(wrap(target), logits, "Class labels"), (math.prod(shape),))
-        losses, counted = _label_losses(
-            as_rows(logits), labels, weights, int(ignore_index), smoothing
-        )
-    else:
-        raise ShapeError(
-            f"For logits of shape {tuple(logits.shape)}, with {classes} classes on axis {axis}, "
-            f"cross_entropy needs labels of shape {shape} or floating-point chances of the logits' "
-            f"shape, but got {dtype_of(target)} of shape {tuple(target.shape)}."
-        )
-    return _reduced(wrap(reshape(losses._read(), shape)), reduction, counted, half)
+    x, y, half = paired("l1_loss", input, target)
+    losses, weights = _weighted(abs(x - y), weight, "l1_loss")
+    return reduced(losses, reduction, half, weights)
 
 
-def _expected_surprise(logits: Value, chances: Any, weights: Tensor | None) -> Tensor:
-    """-sum(weight * chance * log p). A class with no chance counts for nothing, even if p is 0."""
-    chances = chances if weights is None else chances * weights
-    with dtypes.quietly():
-        return -apply(chain, wrap(log_softmax(logits)), chances).sum(-1)
+def _huber(error: Tensor, delta: float) -> Tensor:
+    inner = fn.clip(error, -delta, delta)
+    return inner * (error - 0.5 * inner)
 
 
-def _label_losses(
-    logits: Value, labels: Value, weights: Tensor | None, ignored: int, smoothing: float
-) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and how much the row counts in a mean."""
-    classes = logits.shape[1]
-    labels = check_range(labels, size=classes, what="The label", ignored=ignored)
-    losses = wrap(class_loss(logits, labels, ignored=ignored))
-    counted = kept = wrap(labels) != ignored
-    if weights is not None:
-        counted = fn.where(kept, weights[fn.where(kept, wrap(labels), 0)], 0)
-        losses = losses * counted
-    if smoothing:
-        uniform = fn.where(kept, _expected_surprise(logits, 1 / classes, weights), 0)
-        losses = (1 - smoothing) * losses + smoothing * uniform
-    return losses, counted
+def huber_loss(
+    input: Any, target: Any, reduction: str = "mean", delta: float = 1.0, weight: Any = None
+) -> Tensor:
+    """Half the squared error up to `delta`, and from there on a line of the same slope."""
+    check_reduction(reduction, None, None)
+    if not delta > 0:
+        raise ValueError(f"delta must be positive, not {delta}.")
+    x, y, half = paired("huber_loss", input, target)
+    return reduced(_weighted(_huber(x - y, float(delta)), weight, "huber_loss")[0], reduction, half)
+
+
+def smooth_l1_loss(
+    input: Any,
+    target: Any,
+    size_average: None = None,
+    reduce: None = None,
+    reduction: str = "mean",
+    beta: float = 1.0,
+) -> Tensor:
+    """`huber_loss` with delta = beta, divided by beta. At 0 that is `l1_loss`."""
+    check_reduction(reduction, size_average, reduce)
+    if not beta >= 0:
+        raise ValueError(f"beta must not be negative, but is {beta}.")
+    x, y, half = paired("smooth_l1_loss", input, target)
+    return reduced(
+        _huber(x - y, float(beta)) / float(beta) if beta else abs(x - y), reduction, half
+    )
+
+
+def kl_div(
+    input: Any,
+    target: Any,
+    size_average: None = None,
+    reduce: None = None,
+    reduction: str = "mean",
+    log_target: bool = False,
+) -> Tensor:
+    """target * (log(target) - input), where the input holds the logarithms of chances.
+
+    The divergence for each example is `reduction="batchmean"`; "mean" also divides by the classes.
+    """
+    check_reduction("sum" if reduction == "batchmean" else reduction, size_average, reduce)
+    x, y, half = paired("kl_div", input, target, may_stretch=True)
+    with dtypes.quietly():  # a class with no chance counts for nothing, whatever was predicted
+        chances, logarithms = (fn.exp(y), y) if log_target else (y, fn.log(y))
+        losses = apply(chain, chances, logarithms - x)
+        if reduction == "batchmean":
+            return narrowed(losses.sum() / math.prod(x.shape[:1]), half)
+    return reduced(losses, reduction, half)
+
+
+def poisson_nll_loss(
+    input: Any,
+    target: Any,
+    log_input: bool = True,
+    full: bool = False,
+    size_average: None = None,
+    eps: float = 1e-8,
+    reduce: None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """rate - count * log(rate). `full` adds Stirling's approximation of log(count!)."""
+    check_reduction(reduction, size_average, reduce)
+    x, y, half = paired("poisson_nll_loss", input, target)
+    losses = fn.exp(x) - y * x if log_input else x - y * fn.log(x + float(eps))
+    if full:
+        n = fn.maximum(y, 1)
+        losses = losses + fn.where(y > 1, n * fn.log(n) - n + 0.5 * fn.log(2 * math.pi * n), 0)
+    return reduced(losses, reduction, half)
+
+
+def gaussian_nll_loss(
+    input: Any,
+    target: Any,
+    var: Any,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+) -> Tensor:
+    """(log(var) + (input - target)^2 / var) / 2. `full` adds the constant log(2 pi) / 2."""
+    check_reduction(reduction, None, None)
+    x, y, half = paired("gaussian_nll_loss", input, target, may_stretch=True)
+    variance = wrap(like(var, x._peek()))
+    variance = variance[..., None] if x.ndim and variance.shape == x.shape[:-1] else variance
+    if variance.ndim not in (0, x.ndim) or not broadcasts_to(variance.shape, x.shape):
+        raise ShapeError(f"var has shape {variance.shape}, which does not fit input of {x.shape}.")
+    signs = -(variance < 0).astype(dtypes.int64)
+    check_range(signs._read(), size=2, what="var must not be negative. Its sign")
+    floor = fn.maximum(variance.detach(), float(eps))  # for the value only: the slope goes on
+    variance = floor + (variance - variance.detach())
+    losses = 0.5 * (fn.log(variance) + fn.square(x - y) / variance)
+    return reduced(losses + 0.5 * math.log(2 * math.pi) if full else losses, reduction, half)

@@ -1,4 +1,4 @@
-"""How layers take their inputs."""
+"""How layers take their inputs, and hand back their results."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from xpgrad.core.boxes import Shape, Value
 from xpgrad.core.dtypes import DType, dtype_of
 from xpgrad.core.errors import ShapeError
 from xpgrad.ops.pointwise import cast
-from xpgrad.tensors.tensor import Tensor, as_tensor
+from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 
 
 def floating(data: Any, allow_complex: bool = False) -> Value:
@@ -29,6 +29,21 @@ def widened(x: Value) -> tuple[Value, DType | None]:
     if dtype.itemsize > 2:
         return x, None
     return cast(x, dtypes.float32), None if is_autocast(x) else dtype
+
+
+def narrowed(out: Tensor, half: DType | None) -> Tensor:
+    """Undo `widened`."""
+    return out if half is None else wrap(cast(out._read(), half))
+
+
+def written(input: Any, result: Tensor, inplace: bool) -> Tensor:
+    """The result, which `inplace` also stores in the input, if that is a tensor."""
+    if not inplace or not isinstance(input, Tensor):
+        return result
+    if input.dtype != result.dtype:
+        raise TypeError(f"inplace=True cannot store a {result.dtype} result in {input.dtype}.")
+    input[...] = result
+    return input
 
 
 def beside(data: Any, anchor: Value) -> Value:

@@ -1,0 +1,42 @@
+"""Dropout layers. They act only in training."""
+
+from typing import Any
+
+from xpgrad.nn import functional as F
+from xpgrad.nn.functional._dropout import check_probability
+from xpgrad.nn.settings import Function, with_settings
+from xpgrad.tensors.tensor import Tensor
+
+__all__ = [
+    "AlphaDropout", "Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "FeatureAlphaDropout",
+]  # fmt: skip
+
+
+@with_settings
+class _Dropout(Function):
+    p: float = 0.5
+    inplace: bool = False
+
+    def __post_init__(self) -> None:
+        check_probability(self.p)
+
+    def forward(self, input: Any) -> Tensor:
+        return type(self)._function(input, self.p, self.training, self.inplace)
+
+
+class Dropout(_Dropout, of=F.dropout): ...
+
+
+class Dropout1d(_Dropout, of=F.dropout1d): ...
+
+
+class Dropout2d(_Dropout, of=F.dropout2d): ...
+
+
+class Dropout3d(_Dropout, of=F.dropout3d): ...
+
+
+class AlphaDropout(_Dropout, of=F.alpha_dropout): ...
+
+
+class FeatureAlphaDropout(_Dropout, of=F.feature_alpha_dropout): ...

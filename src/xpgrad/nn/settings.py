@@ -1,0 +1,34 @@
+"""Layers that are only a function and its settings."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar, dataclass_transform
+
+from xpgrad.nn.module import Module
+
+Layer = TypeVar("Layer", bound=type[Module])
+
+
+@dataclass_transform(eq_default=False)
+def with_settings(layer: Layer) -> Layer:
+    """Make the annotated attributes the arguments of the constructor, and have `repr` show them."""
+    layer = dataclasses.dataclass(eq=False, repr=False, match_args=False)(layer)
+    names = [field.name for field in dataclasses.fields(layer)]  # type: ignore[arg-type]
+    layer._shown = tuple(name for name in names if name not in ("size_average", "reduce"))
+    return layer
+
+
+class Function(Module):
+    """`class Name(Function, of=function)` calls the function, with its settings as keywords."""
+
+    _function: ClassVar[Callable[..., Any]]
+
+    def __init_subclass__(cls, of: Callable[..., Any] | None = None) -> None:
+        if of is not None:
+            cls._function, cls.__doc__ = staticmethod(of), cls.__doc__ or of.__doc__
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._shown}
+
+    def forward(self, *inputs: Any, **named_inputs: Any) -> Any:
+        return type(self)._function(*inputs, **named_inputs, **self._settings())

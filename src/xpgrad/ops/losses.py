@@ -1,0 +1,61 @@
+"""The losses that earn an op, by speed or by the care that their derivative needs."""
+
+from typing import Any
+
+from xpgrad.core.boxes import Value
+from xpgrad.core.op import Op
+from xpgrad.ops.activations import class_loss, log_softmax
+from xpgrad.ops.composite import Layer
+from xpgrad.ops.elementary import logaddexp, maximum, square
+from xpgrad.ops.indexing import reshape
+from xpgrad.ops.linear import total
+from xpgrad.ops.pointwise import (
+    Pointwise,
+    add,
+    chain,
+    divide,
+    equal,
+    multiply,
+    negative,
+    subtract,
+    where,
+)
+from xpgrad.ops.reductions import mean
+
+
+@Layer
+def squared_distance(x: Value, y: Value) -> Value:
+    """sum((x - y)^2), for operands of one shape."""
+    return reshape(total(square(subtract(x, y)), axes=tuple(range(x.ndim))), ())
+
+
+@Layer
+def logistic_loss(x: Value, y: Value) -> Value:
+    """-y log sigmoid(x) - (1 - y) log sigmoid(-x), for operands of one shape."""
+    return add(chain(y, logaddexp(negative(x), 0)), chain(subtract(1, y), logaddexp(x, 0)))
+
+
+@Layer
+def smoothed_class_loss(logits: Value, labels: Value, *, ignored: int, smoothing: float) -> Value:
+    """`class_loss`, with the share `smoothing` of each label spread over all classes."""
+    spread = reshape(mean(log_softmax(logits), (1,)), labels.shape)
+    chosen = multiply(class_loss(logits, labels, ignored=ignored), 1 - smoothing)
+    return where(equal(labels, ignored), 0, subtract(chosen, multiply(spread, smoothing)))
+
+
+def _binary_surprise(xp: Any, p: Any, y: Any) -> Any:
+    never, always, lowest = p == 0, p == 1, xp.full_like(p, -100)
+    yes = xp.where(never, lowest, xp.log(xp.where(never, xp.ones_like(p), p)))
+    no = xp.where(always, lowest, xp.log1p(-xp.where(always, xp.zeros_like(p), p)))
+    return (y - 1) * xp.maximum(no, lowest) - y * xp.maximum(yes, lowest)
+
+
+# -y log(p) - (1 - y) log(1 - p). The logarithms stop at -100, but the slope goes on, so that a
+# prediction which is certain and wrong still learns.
+binary_surprise: Op = Pointwise(
+    "binary_surprise",
+    lambda a, b: divide(subtract(a, b), maximum(multiply(a, subtract(1, a)), 1e-12)),
+    lambda a: subtract(binary_surprise(a, 1), binary_surprise(a, 0)),
+    kernel=_binary_surprise,
+    promotes_like="hypot",
+)
