@@ -25,7 +25,8 @@ class Function(Module):
 
     def __init_subclass__(cls, of: Callable[..., Any] | None = None) -> None:
         if of is not None:
-            cls._function, cls.__doc__ = staticmethod(of), cls.__doc__ or of.__doc__
+            cls._function = staticmethod(of)
+            cls.__doc__ = f"`functional.{of.__name__}` as a module."
 
     def _settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._shown}

@@ -222,7 +222,7 @@ def softmin(input: Any, dim: int | None = None, *, dtype: Any = None) -> Tensor:
 
 
 def gumbel_softmax(logits: Any, tau: float = 1, hard: bool = False, *, dim: int = -1) -> Tensor:
-    """A differentiable draw from softmax(logits). With `hard` it is one-hot, with the same slope."""
+    """A differentiable draw from softmax(logits). `hard` makes it one-hot, with the same slope."""
     if not tau > 0:
         raise ValueError(f"The temperature tau must be positive, not {tau}.")
     value, half = widened(floating(logits))
