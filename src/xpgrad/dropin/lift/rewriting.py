@@ -99,7 +99,7 @@ class Rewriter:
                 above = arg + (name == "CALL_KW")
                 return [*self._run_at("callee", above + 2 - _SPARE_IS_BELOW), old]
             case "CALL_FUNCTION_EX":
-                above = 1 + (arg & 1 if isinstance(arg, int) else 1)
+                above = 1 + (arg & 1 if old.require_arg() else 1)  # the keywords, or NULL
                 callee = self._run_at("callee", above + 2 - _SPARE_IS_BELOW)
                 return [*self._run_at("iterable", above), *callee, old]
             case "MATCH_CLASS":
