@@ -16,11 +16,14 @@ def test_numpys_reductions_differentiate(name, axis):
     np.testing.assert_array_equal(gradient, expected)
 
 
-def test_numpy_cannot_ask_for_what_a_method_would_ignore():
-    with pytest.raises(TypeError, match="out"):
-        np.sum(xg.ones(2), out=np.empty(()))
-    with pytest.raises(TypeError, match="order"):
-        xg.ones((2, 2)).reshape(4, order="F")
+def test_a_transpose_that_changes_nothing_warns():
+    x = xg.ones((2, 3))
+    for axes in [(0, 1), (-2, -1)]:
+        with pytest.warns(UserWarning, match="swapaxes") as caught:
+            assert x.transpose(*axes).shape == (2, 3)
+        assert caught[0].filename == __file__
+    assert np.transpose(x, (0, 1)).shape == x.transpose((0, 1)).shape == (2, 3)
+    assert x.transpose(1, 0).shape == (3, 2)
 
 
 @pytest.mark.parametrize(

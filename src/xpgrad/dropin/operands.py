@@ -7,21 +7,16 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core.adapters import Device
+from xpgrad.core.boxes import Box
 from xpgrad.core.dtypes import PYTHON_NUMBERS, is_inexact, is_numeric
 from xpgrad.core.errors import GradientError, ShapeError
 from xpgrad.core.refusals import refusal
 from xpgrad.tensors import exports
 from xpgrad.tensors.creation import asarray
+from xpgrad.tensors.flat import Flat
 from xpgrad.tensors.inputs import refuse_matrix
 from xpgrad.tensors.tensor import Tensor, as_tensor, stored
-
-
-class _NotGiven:
-    def __repr__(self) -> str:
-        return "<not given>"
-
-
-NOT_GIVEN: Any = _NotGiven()
+from xpgrad.tensors.views import OneWay
 
 
 def array_of(data: Any) -> Tensor:
@@ -30,6 +25,8 @@ def array_of(data: Any) -> Tensor:
         return data if data._is_storage or data.ndim else stored(data._read())
     if isinstance(data, deque):
         data = list(data)
+    elif isinstance(data, Flat):
+        return data.copy()
     elif isinstance(data, np.ndarray):
         refuse_matrix(data)
         if data.dtype == object:
@@ -50,6 +47,16 @@ def inexact(data: Any) -> Tensor:
 
 def mask_of(data: Any) -> Tensor:
     return array_of(data).astype(bool, copy=False)
+
+
+def is_known_true(flag: Tensor) -> bool:
+    """For checks of arguments. Under vmap there is no one answer, and the check is left out."""
+    return not isinstance(flag._read(), Box) and bool(flag)
+
+
+def read_only_view(x: Tensor, name: str, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """`function(x)`, which follows later writes to `x`."""
+    return x._cut(OneWay(name, lambda value: function(stored(value))._read()))
 
 
 def table(numbers: Any, like: Tensor) -> Tensor:

@@ -1,49 +1,75 @@
 """Where NumPy's functions and ufuncs arrive when they are given a tensor."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from xpgrad.core.devices import block_device
 from xpgrad.core.refusals import refusal
-from xpgrad.dropin.operands import constant, first_tensor, for_plain_array, from_host, map_tensors
-from xpgrad.dropin.registry import IMPLEMENTATIONS, REFUSALS, name_of
+from xpgrad.dropin import (  # noqa: F401 (each module registers its functions)
+    calculus,
+    creation,
+    discrete,
+    elementwise,
+    joining,
+    methods,
+    padding,
+    polynomials,
+    products,
+    quantiles,
+    reductions,
+    selection,
+    shapes,
+    sorting,
+    special,
+    statistics,
+    writes,
+)
+from xpgrad.dropin.operands import constant, first_tensor, from_host, map_tensors
+from xpgrad.dropin.refused import reason_against
+from xpgrad.dropin.registry import IMPLEMENTATIONS, name_of
+from xpgrad.dropin.ufunc_methods import METHODS
 from xpgrad.tensors.exports import is_followed
 from xpgrad.tensors.inputs import NotAnArrayError
 from xpgrad.tensors.tensor import Tensor
 
+NO_RULE = "xpgrad has no rule for it"
+NO_VALUE = np._NoValue  # type: ignore[attr-defined]
+
 
 def is_known(func: Any) -> bool:
     """Whether `func` is supported, or refused with a reason."""
-    return func in IMPLEMENTATIONS or func in REFUSALS
+    return func in IMPLEMENTATIONS or reason_against(func) is not None
 
 
 def apply_function(
     func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], like: Tensor | None = None
 ) -> Any:
     """Call one of NumPy's functions. New arrays go to the device of `like`, or of an argument."""
-    if "like" in kwargs:
-        kwargs = dict(kwargs)
-        like = kwargs.pop("like")
-    implementation = IMPLEMENTATIONS.get(func)
-    if implementation is None and hasattr(func, "_implementation"):
-        return func._implementation(*args, **kwargs)
-    return _run(func, implementation, args, kwargs, like)
+    if isinstance(func, np.ufunc):
+        return apply_ufunc(func, "__call__", args, kwargs)
+    if kwargs:
+        like = kwargs.get("like", like)
+        kwargs = {k: v for k, v in kwargs.items() if k != "like" and v is not NO_VALUE}
+    return _run(func, IMPLEMENTATIONS.get(func), args, kwargs, like)
+
+
+def apply_method(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call one of ndarray's methods. Most take the arguments of the function with their name."""
+    method = getattr(np.ndarray, name)
+    return apply_function(method if method in IMPLEMENTATIONS else getattr(np, name), args, kwargs)
 
 
 def apply_ufunc(
     ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Call a ufunc, or a method of it such as "reduce". `out` may also follow the inputs."""
-    from xpgrad.tensors.exports import _UFUNCS
-
-    function = IMPLEMENTATIONS.get(ufunc) or _UFUNCS.get(ufunc)
-    if "out" in kwargs and isinstance(kwargs["out"][0], np.ndarray):
-        for_plain_array(kwargs["out"][0], inputs)
-    if function is None or method != "__call__" or kwargs:
-        return _run(getattr(ufunc, method), None, inputs, kwargs, None)
-    return _run(ufunc, function, inputs, kwargs, None)
+    function = IMPLEMENTATIONS.get(ufunc) or special.implementation_for(ufunc)
+    implementation = function and partial(METHODS[method], ufunc, function)
+    kwargs = {name: value for name, value in kwargs.items() if value is not NO_VALUE}
+    return _run(getattr(ufunc, method), implementation, inputs, kwargs, None)
 
 
 def _run(
@@ -58,7 +84,7 @@ def _run(
     token = block_device.set(block_device.get() if like is None else like.device)
     try:
         if implementation is None:
-            return _on_constants(func, args, kwargs, REFUSALS.get(func, "it has no rule here"))
+            return _on_constants(func, args, kwargs, reason_against(func) or NO_RULE)
         try:
             return implementation(*args, **kwargs)
         except NotAnArrayError as error:  # as in np.where(tensor > 0, "up", "down")

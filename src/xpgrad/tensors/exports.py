@@ -1,7 +1,5 @@
 """Values on their way out: to Python, to NumPy, to text and to pickles."""
 
-import functools
-import importlib
 from typing import Any
 
 import numpy as np
@@ -17,6 +15,7 @@ from xpgrad.core.errors import GradientError, ShapeError
 from xpgrad.core.refusals import advice, refusal
 from xpgrad.ops.creation import to_device
 from xpgrad.tensors import elementwise, products
+from xpgrad.tensors.habits import dropin
 from xpgrad.tensors.tape import node_of, off_tape, settled
 from xpgrad.tensors.tensor import Tensor, stored
 
@@ -110,17 +109,11 @@ def restore(kind: type[Tensor], numbers: np.ndarray, device: Device, requires_gr
     return tensor.requires_grad_(requires_grad)
 
 
-@functools.cache
-def dropin() -> Any:
-    """NumPy's functions over tensors. They build on this package, and load on first use."""
-    return importlib.import_module("xpgrad.dropin.protocols")
-
-
 def apply_ufunc(
     ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
     """NumPy sends `array + tensor` here, as well as calls such as `np.sin(tensor)`."""
-    function = _UFUNCS.get(ufunc)
+    function = UFUNCS.get(ufunc)
     if function is None or method != "__call__" or options:
         return dropin().apply_ufunc(ufunc, method, inputs, options)
     if ufunc in _COMPARISONS:  # `np.float64(1) < tensor` arrives with its scalar as a 0-d array
@@ -129,7 +122,7 @@ def apply_ufunc(
 
 
 _COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
-_UFUNCS = {np.matmul: products.matmul} | {
+UFUNCS = {np.matmul: products.matmul} | {
     getattr(np, name): getattr(elementwise, name)
     for name in elementwise.__all__
     if isinstance(getattr(np, name), np.ufunc)

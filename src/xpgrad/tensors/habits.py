@@ -1,13 +1,17 @@
 """Meeting the habits that users bring from PyTorch and NumPy."""
 
 import functools
+import importlib
+import math
+import warnings
 from collections.abc import Callable
+from contextvars import ContextVar
+from inspect import CO_VARARGS
 from typing import Any, TypeVar, cast
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 PYTORCH_METHODS = {
-    "view": ".reshape(shape)",
     "permute": ".transpose(axes)",
     "unsqueeze": "xg.expand_dims(x, axis) or x[:, None]",
     "expand": "xg.broadcast_to(x, shape)",
@@ -46,8 +50,25 @@ PYTORCH_FUNCTIONS = {
 }
 PYTORCH_KEYWORDS = {"dim": "axis", "keepdim": "keepdims"}
 
-# What `np.sum(tensor)` and the like pass on to the method, when their caller passed nothing.
-NUMPY_DEFAULTS = {"out": None, "dtype": None, "order": "C"}
+PYTORCH_VIEW = "Tensors follow NumPy, whose .view takes a dtype: use .reshape(shape)."
+
+# Set while code that was written for NumPy runs, where no spelling is a habit from PyTorch.
+written_for_numpy: ContextVar[bool] = ContextVar("written_for_numpy", default=False)
+
+
+@functools.cache
+def dropin() -> Any:
+    """NumPy's functions over tensors. They build on this package, and load on first use."""
+    return importlib.import_module("xpgrad.dropin.protocols")
+
+
+def warn_of_idle_transpose(axes: tuple[Any, ...]) -> None:
+    if not written_for_numpy.get():
+        message = (
+            f"transpose{axes} lists the axes in their new order, as in NumPy, and so changes "
+            f"nothing. To exchange them, as PyTorch would, use .swapaxes{axes} or .T."
+        )
+        warnings.warn(message, stacklevel=3)
 
 
 class Size(int):
@@ -66,22 +87,27 @@ def explain_pytorch_methods(kind: type) -> None:
         setattr(kind, name, property(functools.partial(refuse, name)))
 
 
+def numpy_method(name: str) -> Callable[..., Any]:
+    """ndarray's method of this name. PyTorch's keywords get an error with our spelling."""
+
+    def method(*args: Any, **keywords: Any) -> Any:
+        for word in keywords.keys() & PYTORCH_KEYWORDS:
+            raise TypeError(f"Tensors follow NumPy: write {PYTORCH_KEYWORDS[word]}= for {word}=.")
+        return dropin().apply_method(name, args, keywords)
+
+    method.__name__, method.__doc__ = name, f"As `numpy.ndarray.{name}`."
+    return method
+
+
 def numpy_keywords(method: Method) -> Method:
-    """Let a method ignore NumPy's defaults, and give our spelling of PyTorch's keywords."""
+    """Leave to ndarray's method the calls with more arguments than this one names, such as out=."""
+    code, general = method.__code__, numpy_method(method.__name__)
+    names = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    most = math.inf if code.co_flags & CO_VARARGS else code.co_argcount
 
     @functools.wraps(method)
     def checked(*args: Any, **keywords: Any) -> Any:
-        for name, value in list(keywords.items()):
-            if name in PYTORCH_KEYWORDS:
-                raise TypeError(
-                    f"Tensors follow NumPy: write {PYTORCH_KEYWORDS[name]}= for {name}=."
-                )
-            if (
-                name in NUMPY_DEFAULTS
-                and isinstance(value, str | None)
-                and value == NUMPY_DEFAULTS[name]
-            ):
-                del keywords[name]
-        return method(*args, **keywords)
+        is_simple = len(args) <= most and names.issuperset(keywords)
+        return (method if is_simple else general)(*args, **keywords)
 
     return cast(Method, checked)

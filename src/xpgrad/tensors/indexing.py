@@ -43,7 +43,8 @@ def get_item(tensor: Tensor, key: Any) -> Tensor:
     return wrap(value)
 
 
-def set_item(tensor: Tensor, key: Any, data: Any) -> None:
+def set_item(tensor: Tensor, key: Any, data: Any, add: bool = False) -> None:
+    """With `add`, add the data, once for each time that an index occurs."""
     items, dtype = _items(key, tensor), tensor.dtype
     value = convert(data, tensor.device, dtype)
     if dtype_of(value).kind == "c" and dtype.kind not in "cb":
@@ -51,7 +52,8 @@ def set_item(tensor: Tensor, key: Any, data: Any) -> None:
     if not isinstance(data, Tensor | list | tuple | float | int):
         value = snapshot(value)
     value = cast(value, dtype)
-    if len(items) == 1 and _is_mask(items[0]) and items[0].shape == tensor.shape and not value.ndim:
+    is_masked = len(items) == 1 and _is_mask(items[0]) and items[0].shape == tensor.shape
+    if is_masked and not value.ndim and not add:
         store(tensor, where(items[0], value, tensor._read()))  # needs no count, so vmap can do it
         return
     chosen = _select(items, tensor.shape)
@@ -63,7 +65,7 @@ def set_item(tensor: Tensor, key: Any, data: Any) -> None:
     value = reshape(value, shape)
     if chosen.moved:
         value = read(broadcast_to(value, chosen.shape), path=(_to_front(chosen),))
-    store(tensor, value, chosen.path, chosen.indices)
+    store(tensor, value, chosen.path, chosen.indices, add)
 
 
 def _to_front(chosen: Selection) -> Any:

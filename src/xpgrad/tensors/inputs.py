@@ -23,7 +23,7 @@ class NotAnArrayError(TypeError):
 
 def is_array(data: Any) -> bool:
     """Whether this is some library's array, and so has a device of its own."""
-    if isinstance(data, np.generic):
+    if isinstance(data, (np.generic, type)):  # np.float64 itself has the protocol too
         return False
     return OWNERS.get(type(data)) is not None or is_array_api_obj(data)
 

@@ -21,7 +21,8 @@ from xpgrad.ops import elementary, linear, pointwise
 from xpgrad.ops.creation import to_device
 from xpgrad.ops.cuts import Cut
 from xpgrad.ops.indexing import Cell, identity
-from xpgrad.tensors.habits import Size, explain_pytorch_methods, numpy_keywords
+from xpgrad.tensors import habits
+from xpgrad.tensors.habits import Size, explain_pytorch_methods, numpy_keywords, numpy_method
 from xpgrad.tensors.inputs import NotAnArrayError, as_array, is_array, refuse_matrix, snapshot
 from xpgrad.tensors.views import OneWay, View
 
@@ -196,6 +197,10 @@ class Tensor:
     def shape(self) -> Shape:
         return tuple(self._peek().shape)
 
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        layout.set_shape(self, shape)
+
     @property
     def ndim(self) -> int:
         return len(self._peek().shape)
@@ -228,7 +233,11 @@ class Tensor:
         return bool((self == item).any())
 
     def __hash__(self) -> int:
-        return id(self)
+        """By identity. A computed constant scalar hashes as its number, as NumPy's scalars do."""
+        if self._is_storage or self.ndim or isinstance(self._peek(), Box):
+            return id(self)
+        number = self.item()
+        return hash(number) if number == number else id(self)
 
     # Operators
 
@@ -332,8 +341,10 @@ class Tensor:
         """A snapshot of the value that no derivative passes through."""
         return self._alike(pointwise.stop_gradient(self._read()))
 
-    def copy(self) -> Tensor:
+    def copy(self, order: str = "C") -> Tensor:
         """A differentiable copy that later writes to either tensor leave alone."""
+        if order != "C":
+            return habits.dropin().apply_method("copy", (self, order), {})
         return self._alike(identity(self._read()))
 
     def _alike(self, value: Value) -> Tensor:
@@ -354,6 +365,7 @@ class Tensor:
             raise ValueError("A transfer runs on the current stream, and takes no stream=.")
         return self.to(device=device)
 
+    @numpy_keywords
     def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
         return creation.astype(self, dtype, copy=copy)
 
@@ -370,8 +382,11 @@ class Tensor:
 
     to_numpy = numpy
 
-    def item(self) -> Any:
-        """The only element as a Python number, off the tape."""
+    def item(self, *index: Any) -> Any:
+        """The only element, or the one at this index, as a Python number off the tape."""
+        if index:
+            key = index[0] if len(index) == 1 else index
+            return (self[key] if isinstance(key, tuple) else self.flat[key]).item()
         return exports.only_element(self, ".item()")
 
     def tolist(self) -> Any:
@@ -447,7 +462,7 @@ class Tensor:
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if not all(issubclass(kind, Tensor) or hasattr(kind, "__dlpack__") for kind in types):
             return NotImplemented  # a wrapper, such as a quantity with units, gets its turn
-        return exports.dropin().apply_function(func, args, kwargs, like=self)
+        return habits.dropin().apply_function(func, args, kwargs, like=self)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         if api_version is not None and api_version not in API_VERSIONS:
@@ -472,7 +487,7 @@ class Tensor:
 
     @property
     def T(self) -> Tensor:
-        return self.transpose()
+        return manipulation.permute_dims(self)
 
     @property
     def mT(self) -> Tensor:
@@ -504,6 +519,8 @@ class Tensor:
 
     def transpose(self, *axes: Any) -> Tensor:
         """Put the axes in this order, as in NumPy; by default, reverse them."""
+        if len(axes) == self.ndim == 2 and axes[0] in (0, -2) and axes[1] in (1, -1):
+            habits.warn_of_idle_transpose(axes)
         return manipulation.permute_dims(self, axes[0] if len(axes) == 1 else axes or None)
 
     def swapaxes(self, axis1: int, axis2: int) -> Tensor:
@@ -518,10 +535,12 @@ class Tensor:
         return manipulation.ravel(self)
 
     def flatten(self, order: str = "C") -> Tensor:
-        if order != "C":
+        if isinstance(order, int):
             raise TypeError(
                 "flatten() merges all axes: use x.reshape(len(x), -1) to keep the first."
             )
+        if order != "C":
+            return habits.dropin().apply_method("flatten", (self, order), {})
         return wrap(self.reshape(-1)._read())
 
     @numpy_keywords
@@ -598,6 +617,51 @@ class Tensor:
     def conj(self) -> Tensor:
         return elementwise.conj(self)
 
+    conjugate = conj
+
+    # The rest of ndarray
+
+    argpartition, choose = numpy_method("argpartition"), numpy_method("choose")
+    compress, diagonal = numpy_method("compress"), numpy_method("diagonal")
+    dot, nonzero, put = numpy_method("dot"), numpy_method("nonzero"), numpy_method("put")
+    partition, sort = numpy_method("partition"), numpy_method("sort")
+    round, searchsorted = numpy_method("round"), numpy_method("searchsorted")
+    tobytes, tofile = numpy_method("tobytes"), numpy_method("tofile")
+    trace, view = numpy_method("trace"), numpy_method("view")
+
+    @property
+    def flat(self) -> Any:
+        return flat.Flat(self)
+
+    @flat.setter
+    def flat(self, value: Any) -> None:
+        self.flat[:] = value
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
+    def strides(self) -> Shape:
+        """Those that NumPy's view would have, if it were of an array in C order."""
+        return layout.strides(self)
+
+    @property
+    def base(self) -> Tensor | None:
+        return layout.base(self)
+
+    @property
+    def flags(self) -> layout.Flags:
+        return layout.Flags(self)
+
+    def setflags(self, write: bool | None = None) -> None:
+        if write is not None:
+            self.flags.writeable = write
+
 
 explain_pytorch_methods(Tensor)
 
@@ -607,7 +671,9 @@ from xpgrad.tensors import (  # noqa: E402
     dlpack,
     elementwise,
     exports,
+    flat,
     indexing,
+    layout,
     manipulation,
     selection,
     statistics,

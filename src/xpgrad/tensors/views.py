@@ -56,7 +56,7 @@ class View:
     def peek(self, cell: Cell) -> Value:
         """The current value. It shares the cell's memory, which a write may reuse if private."""
         if self.version != cell.version:
-            stale = self._lineage(cell.version)
+            stale = self.lineage(cell.version)
             parent = stale[0].parent
             value = cell.value if parent is None else parent.alias
             for view in stale:
@@ -73,7 +73,7 @@ class View:
             return self.step.function(value)
         return read(value, path=() if self.step is None else (self.step,))
 
-    def _lineage(self, fresh: int | None = None) -> list[View]:
+    def lineage(self, fresh: int | None = None) -> list[View]:
         """This view and its ancestors, oldest first, back to one that has the `fresh` version."""
         lineage: list[View] = []
         view: View | None = self
@@ -85,7 +85,7 @@ class View:
     def path(self) -> Path:
         """The cuts through which a write reaches the cell."""
         path = []
-        for view in self._lineage():
+        for view in self.lineage():
             if isinstance(view.step, OneWay):
                 raise ValueError(
                     f"The result of {view.step.name} is a read-only view. Write to a .copy() of "
@@ -96,21 +96,21 @@ class View:
         return tuple(path)
 
     def is_writeable(self) -> bool:
-        return not any(isinstance(view.step, OneWay) for view in self._lineage())
+        return not any(isinstance(view.step, OneWay) for view in self.lineage())
 
     def can_reshape(self, base: Shape, wanted: Shape) -> bool:
         """Whether NumPy would reshape this view of a C-ordered array without copying."""
-        layout = self._layout(base)
+        layout = self.layout(base)
         return layout is not None and _reshaped(layout, wanted) is not None
 
     def is_contiguous(self, base: Shape) -> bool:
-        layout = self._layout(base)
+        layout = self.layout(base)
         size = math.prod(length for length, _ in layout or ())
         return layout is not None and _reshaped(layout, (size,)) == [(size, 1)]
 
-    def _layout(self, base: Shape) -> Layout | None:
-        layout: Layout | None = _c_layout(base)
-        for view in self._lineage():
+    def layout(self, base: Shape) -> Layout | None:
+        layout: Layout | None = c_layout(base)
+        for view in self.lineage():
             if layout is not None and view.step is not None:
                 layout = _layout_after(view.step, layout)
         return layout
@@ -119,7 +119,7 @@ class View:
 Layout = list[tuple[int, int]]  # the length and the stride of each axis
 
 
-def _c_layout(shape: Shape) -> Layout:
+def c_layout(shape: Shape) -> Layout:
     return [(length, math.prod(shape[axis + 1 :])) for axis, length in enumerate(shape)]
 
 
@@ -141,7 +141,7 @@ def _layout_after(step: Cut | OneWay, layout: Layout) -> Layout | None:
 def _reshaped(layout: Layout, shape: Shape) -> Layout | None:
     """The layout in a new shape, or None if no strides can describe it."""
     if 0 in shape:
-        return _c_layout(shape)
+        return c_layout(shape)
     runs: Layout = []  # stretches of evenly spaced elements
     for length, stride in layout:
         if runs and runs[-1][1] == length * stride:

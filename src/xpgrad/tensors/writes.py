@@ -49,8 +49,10 @@ def update(tensor: Tensor, result: Tensor) -> Tensor:
     return tensor
 
 
-def store(tensor: Tensor, value: Value, path: Path = (), indices: Sequence[Value] = ()) -> None:
-    """Write a value of the tensor's dtype into a part of it."""
+def store(
+    tensor: Tensor, value: Value, path: Path = (), indices: Sequence[Value] = (), add: bool = False
+) -> None:
+    """Write a value of the tensor's dtype into a part of it, or `add` it there."""
     cell, view = tensor._cell, tensor._view
     if type(cell) is FrozenCell:
         raise ValueError(
@@ -71,25 +73,25 @@ def store(tensor: Tensor, value: Value, path: Path = (), indices: Sequence[Value
                 "the gradient. Write to it under no_grad() too, or take it outside."
             )
     paused = max(paused_below.get(), 0 if view is None else view.paused)
-    run_paused(paused, _store_as_traced, cell, old, value, path, indices)
+    run_paused(paused, _store_as_traced, cell, old, value, path, indices, add)
 
 
 def _store_as_traced(
-    cell: Cell, old: Value, value: Value, path: Path, indices: Sequence[Value]
+    cell: Cell, old: Value, value: Value, path: Path, indices: Sequence[Value], add: bool
 ) -> None:
     """Write in the way that the trace which follows the old value calls for."""
     if isinstance(old, BatchBox):
         _refuse_if_unrecorded(old)
     elif isinstance(old, Box):
         if old.trace.level < paused_below.get():
-            _store_unrecorded(cell, old, value, path, indices)
+            _store_unrecorded(cell, old, value, path, indices, add)
             return
         if old.trace is TAPE and old.node.op is None:  # type: ignore[attr-defined]
             raise GradientError(
                 f"A leaf that requires grad, here of shape {tuple(old.shape)}, cannot be "
                 "written to. Do it under xg.no_grad(), through .data, or on a .copy()."
             )
-    _store(cell, value, path, indices)
+    _store(cell, value, path, indices, add)
     keep_retaining(old, cell.value)
 
 
@@ -105,20 +107,22 @@ def _refuse_if_unrecorded(batch: BatchBox) -> None:
         )
 
 
-def _store(cell: Cell, value: Value, path: Path, indices: Sequence[Value]) -> None:
-    if path or indices or value.shape != cell.value.shape:
-        cell.write(value, path, indices)
+def _store(cell: Cell, value: Value, path: Path, indices: Sequence[Value], add: bool) -> None:
+    if path or indices or add or value.shape != cell.value.shape:
+        cell.write(value, path, indices, add)
     else:
         cell.replace(identity(value))
 
 
 def _store_unrecorded(
-    cell: Cell, old: Box, value: Value, path: Path, indices: Sequence[Value]
+    cell: Cell, old: Box, value: Value, path: Path, indices: Sequence[Value], add: bool
 ) -> None:
     """Change the numbers, and keep the tensor's place on the tape."""
     action = "A write under no_grad, or through .data,"
     inner = Cell(off_tape(old, action), cell.private)
-    _store(inner, off_tape(identity(value), action), path, [off_tape(i, action) for i in indices])
+    _store(
+        inner, off_tape(identity(value), action), path, [off_tape(i, action) for i in indices], add
+    )
     cell.replace(ReverseBox(inner.value, TAPE, old.node), inner.private)  # type: ignore[attr-defined]
 
 

@@ -1,0 +1,61 @@
+"""Functions that return no floats, and so have no derivative to lose."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core.devices import default_device
+from xpgrad.dropin.elementwise import isclose
+from xpgrad.dropin.operands import concrete, from_host, map_tensors
+from xpgrad.dropin.registry import implements, name_of
+from xpgrad.tensors.layout import places_in_cell
+from xpgrad.tensors.tensor import Tensor
+
+
+def _on_values(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = (concrete(given, name_of(function)) for given in (args, kwargs))
+    return from_host(function(*args, **kwargs), default_device())
+
+
+def _on_forms(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Only shapes and dtypes matter, so this reads no values, and works under vmap."""
+
+    def blank(x: Tensor) -> np.ndarray:
+        return np.broadcast_to(np.zeros((), x.dtype), x.shape)
+
+    return function(*map_tensors(blank, args), **map_tensors(blank, kwargs))
+
+
+ON_VALUES = (
+    np.argpartition, np.argwhere, np.array2string, np.array_equal, np.array_equiv, np.array_repr,
+    np.array_str, np.digitize, np.flatnonzero, np.ix_, np.lexsort, np.min_scalar_type, np.packbits,
+    np.ravel_multi_index, np.unpackbits, np.unravel_index, np.save, np.savetxt, np.savez,
+    np.savez_compressed,
+)  # fmt: skip
+ON_FORMS = (
+    np.can_cast, np.common_type, np.diag_indices_from, np.einsum_path, np.iscomplexobj,
+    np.isrealobj, np.ndim, np.result_type, np.shape, np.size, np.tril_indices_from,
+    np.triu_indices_from,
+)  # fmt: skip
+
+for _function in ON_VALUES:
+    implements(_function)(partial(_on_values, _function))
+for _function in ON_FORMS:
+    implements(_function)(partial(_on_forms, _function))
+
+
+@implements(np.allclose)
+def allclose(*args: Any, **kwargs: Any) -> bool:
+    return bool(isclose(*args, **kwargs).all())
+
+
+@implements(np.may_share_memory)
+def may_share_memory(a: Any, b: Any, /, max_work: Any = None) -> bool:
+    """Whether a write to one may show in the other. It never shows in a plain array."""
+    return isinstance(a, Tensor) and isinstance(b, Tensor) and a._cell is b._cell
+
+
+@implements(np.shares_memory)
+def shares_memory(a: Any, b: Any, /, max_work: Any = None) -> bool:
+    return may_share_memory(a, b) and bool(np.isin(places_in_cell(a), places_in_cell(b)).any())

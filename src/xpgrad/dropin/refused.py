@@ -1,0 +1,32 @@
+"""What cannot be differentiated, and why. NumPy still runs these on tensors that are constants."""
+
+from typing import Any
+
+import numpy as np
+
+from xpgrad.dropin.registry import REFUSALS, refuses
+
+TEXT = "it works on text"
+RECORDS = "tensors have no structured dtypes"
+
+refuses(
+    "it works on dates",
+    *(np.busday_count, np.busday_offset, np.datetime_as_string, np.is_busday, np.isnat),
+)
+refuses(
+    "it reads bytes or text, which have no derivative",
+    *(np.frombuffer, np.fromfile, np.fromstring, np.genfromtxt, np.loadtxt),
+)
+refuses(
+    "an np.matrix makes `*` a matrix product. Use np.block or np.asarray, and `@`",
+    *(np.matrix, np.asmatrix, np.bmat),
+)
+
+# By module, which spares importing them.
+MODULES = {"numpy.char": TEXT, "numpy.strings": TEXT, "numpy.lib.recfunctions": RECORDS}
+
+
+def reason_against(original: Any) -> str | None:
+    if isinstance(owner := getattr(original, "__self__", None), np.ufunc):
+        original = owner
+    return REFUSALS.get(original) or MODULES.get(getattr(original, "__module__", ""))

@@ -1,0 +1,93 @@
+"""What NumPy would say about a tensor's memory, if its cell were an array in C order."""
+
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core.shapes import as_shape, fill_in
+from xpgrad.ops.cuts import Reshape
+from xpgrad.tensors.manipulation import reshape
+from xpgrad.tensors.tensor import Tensor, stored
+from xpgrad.tensors.views import OneWay, View, c_layout
+
+LOCK = OneWay("setflags(write=False)", lambda value: value)
+
+
+def strides(x: Tensor) -> tuple[int, ...]:
+    layout = None if x._view is None else x._view.layout(x._cell.value.shape)
+    return tuple(stride * x.itemsize for _, stride in layout or c_layout(x.shape))
+
+
+def is_contiguous(x: Tensor, order: str) -> bool:
+    x = x.T if order == "F" else x
+    return x._view is None or x._view.is_contiguous(x._cell.value.shape)
+
+
+def base(x: Tensor) -> Tensor | None:
+    if x._view is None:
+        return None
+    whole = stored(None)
+    whole._cell = x._cell
+    return whole
+
+
+def places_in_cell(x: Tensor) -> np.ndarray:
+    """Which elements of its cell a tensor shows. A read-only view counts as all of its source."""
+    shape = x._cell.value.shape
+    places = np.arange(np.prod(shape, dtype=int)).reshape(shape)
+    for view in () if x._view is None else x._view.lineage():
+        if isinstance(view.step, OneWay):
+            break
+        places = places if view.step is None else view.step.take(np, places)
+    return places
+
+
+def _become_view(x: Tensor, step: Reshape | OneWay) -> None:
+    if x.requires_grad and x.is_leaf:
+        raise ValueError("A leaf that requires grad keeps its shape and its flags.")
+    x._view, x._is_storage = View(x._view, step), True
+
+
+def set_shape(x: Tensor, shape: Any) -> None:
+    shape = fill_in(as_shape(shape), x.shape)
+    reshape(x, shape, copy=False)  # which raises if no view has that shape
+    _become_view(x, Reshape(x.shape, shape))
+
+
+class Flags:
+    """`x.flags`. Of its entries, only `writeable` can be set."""
+
+    __slots__ = ("_tensor",)
+    aligned, writebackifcopy = True, False
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    c_contiguous = contiguous = property(lambda self: is_contiguous(self._tensor, "C"))
+    f_contiguous = fortran = property(lambda self: is_contiguous(self._tensor, "F"))
+    fnc = property(lambda self: self.f_contiguous and not self.c_contiguous)
+    forc = property(lambda self: self.f_contiguous or self.c_contiguous)
+    owndata = property(lambda self: self._tensor._view is None)
+
+    @property
+    def writeable(self) -> bool:
+        return self._tensor._view is None or self._tensor._view.is_writeable()
+
+    @writeable.setter
+    def writeable(self, flag: bool) -> None:
+        x = self._tensor
+        if self.writeable and not flag:
+            _become_view(x, LOCK)
+        elif flag and x._view is not None and x._view.step is LOCK:
+            x._view = x._view.parent
+        elif flag and not self.writeable:
+            raise ValueError("This view cannot be made writeable. Write to a .copy() of it.")
+
+    def __getitem__(self, key: str) -> bool:
+        return getattr(self, _SHORT_NAMES.get(key, key.lower()))
+
+    def __setitem__(self, key: str, flag: bool) -> None:
+        setattr(self, _SHORT_NAMES.get(key, key.lower()), flag)
+
+
+_SHORT_NAMES = {"C": "contiguous", "F": "fortran", "W": "writeable", "O": "owndata", "A": "aligned"}
