@@ -12,6 +12,7 @@ from xpgrad.core.errors import GradientError
 from xpgrad.core.refusals import adviser, refusal, unswallowed
 from xpgrad.dropin.lift.following import HOOKS, users_line
 from xpgrad.dropin.lift.shadows import SHADOWS, is_marked, lifted_call, release, seen
+from xpgrad.tensors.habits import written_for_numpy
 from xpgrad.tensors.tensor import Tensor
 
 
@@ -29,15 +30,19 @@ def lifted(function: Callable[..., Any]) -> Callable[..., Any]:
         if lifted_call.get() is not None:
             return _handed_back(HOOKS["callee"](function)(*args, **kwargs))
         owner, failed = object(), True
-        tokens = lifted_call.set(owner), adviser.set(_advice)
+        tokens: tuple[Any, ...] = (
+            lifted_call.set(owner),
+            adviser.set(_advice),
+            written_for_numpy.set(True),
+        )
         try:
             with unswallowed():
                 result = call(*args, **kwargs)
             failed = False
             return result
         finally:
-            lifted_call.reset(tokens[0])
-            adviser.reset(tokens[1])
+            for token in tokens:
+                token.var.reset(token)
             release(owner, failed)
 
     return call

@@ -1,7 +1,6 @@
 """The hook for calls: what lifted code calls in place of each callee."""
 
 import functools
-import importlib
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
@@ -20,6 +19,7 @@ from xpgrad.dropin.lift.following import (
     package_of,
 )
 from xpgrad.dropin.lift.operators import shown
+from xpgrad.dropin.lift.random_calls import draw
 from xpgrad.dropin.lift.shadows import gathered, seen
 from xpgrad.dropin.lift.standins import ATOMS, is_traced, plain
 from xpgrad.dropin.protocols import is_known
@@ -115,8 +115,8 @@ def _unfollowed(function: Any, package: str) -> Function:
 
 
 def _class(kind: type) -> Function:
-    if issubclass(kind, np.number | np.bool_) and package_of(kind) == "numpy":
-        return functools.partial(numpy_calls.convert_scalar, kind)
+    if issubclass(kind, np.generic) and is_known(kind):
+        return functools.partial(numpy_calls.call, kind)
     if (call := class_attribute(type(kind), "__call__")) is not type.__dict__["__call__"]:
         return MethodType(callee(call), kind)
     if is_entered(kind.__new__) or is_entered(class_attribute(kind, "__init__")):
@@ -160,11 +160,15 @@ def _call_library(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _substituted(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The result of our own version of a SciPy routine, if it has one and gets a tensor."""
+    """The result of our own version of a routine, if it has one and gets a tensor."""
+    if type(getattr(function, "__self__", None)).__module__.startswith("numpy.random"):
+        args, kwargs, tensors = numpy_calls.arguments(args, kwargs)
+        return draw(function, args, kwargs) if tensors else NotImplemented
     if package_of(function) != "scipy":
         return NotImplemented
-    substitute = importlib.import_module("xpgrad.dropin.scipy_routines").substitute_for(function)
-    if substitute is None:
+    from xpgrad.dropin.scipy_routines import substitute_for
+
+    if (substitute := substitute_for(function)) is None:
         return NotImplemented
     args, kwargs, tensors = numpy_calls.arguments(args, kwargs)
     return plain(substitute(*args, **kwargs), tensors) if tensors else NotImplemented

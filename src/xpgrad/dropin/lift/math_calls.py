@@ -2,7 +2,6 @@
 
 import cmath
 import functools
-import importlib
 import math
 import operator
 from collections.abc import Callable
@@ -27,7 +26,9 @@ _STEPS = "ceil floor isclose isfinite isinf isnan trunc ulp"  # constant between
 
 
 def _special(name: str, x: Tensor) -> Tensor:
-    return getattr(importlib.import_module("xpgrad.special"), name)(x)
+    from xpgrad.tensors.special import functions
+
+    return getattr(functions, name)(x)
 
 
 _FORMULAS: dict[str, Callable[..., Any]] = {

@@ -1,18 +1,20 @@
 """Calls of NumPy's functions and of arrays' methods, wherever in their arguments a tensor is."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from xpgrad.core.devices import host
+from xpgrad.dropin.lift.access import iterable
 from xpgrad.dropin.lift.boundary import lifted
 from xpgrad.dropin.lift.shadows import gathered, writable
 from xpgrad.dropin.lift.standins import as_number, is_traced, numbers_of, plain
 from xpgrad.dropin.operands import map_tensors
 from xpgrad.dropin.protocols import apply_function, apply_ufunc
 from xpgrad.tensors.creation import asarray
-from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
+from xpgrad.tensors.tensor import Tensor, as_tensor
 
 _WRITING = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
 _WRITING_METHODS = (
@@ -24,7 +26,7 @@ _WRITING_METHODS = (
     "__imul__",
     "__itruediv__",
 )
-_CALLING_BACK = {np.apply_along_axis, np.apply_over_axes, np.piecewise}
+_CALLING_BACK = {np.apply_along_axis, np.apply_over_axes, np.fromfunction, np.piecewise}
 
 Arguments = tuple[list[Any], dict[str, Any], list[Tensor]]
 
@@ -63,12 +65,10 @@ def _finished(result: Any, given: Any, handed: Any, tensors: list[Tensor]) -> An
 
 def call(function: Any, /, *given: Any, **named: Any) -> Any:
     """Call a NumPy function, a ufunc or a method of one."""
-    if function is np.fromiter and given and isinstance(given[0], Iterator):
+    if function is np.fromiter and given and isinstance(given[0], Iterable):  # to look for tensors
         count = named.get("count", given[2] if len(given) > 2 else -1)
         given = (
-            [x for _, x in zip(range(count), given[0], strict=False)]
-            if count >= 0
-            else list(given[0]),
+            list(itertools.islice(iterable(given[0]), count if count >= 0 else None)),
             *given[1:],
         )
     args, kwargs, tensors = arguments(given, named)
@@ -129,8 +129,6 @@ def call_method(owner: Any, method: Any, /, *given: Any, **named: Any) -> Any:
         return as_number(x if not rest else x[(*rest,)] if len(rest) > 1 else x.ravel()[rest[0]])
     if name == "__deepcopy__" and type(x) is Tensor and is_traced(x):
         return x.copy()
-    if name == "transpose":  # which warns PyTorch's users, where NumPy's mean what they say
-        return np.transpose(x, rest[0] if len(rest) == 1 else rest or None)
     result = getattr(x, name)(*rest, **kwargs)
     if x is owner and not is_traced(x):  # a tensor that the code made for itself
         return result
@@ -141,12 +139,3 @@ def _as_lists(x: Tensor) -> Any:
     if not is_traced(x):
         return x.tolist()
     return [_as_lists(row) for row in x] if x.ndim else as_number(x)
-
-
-def convert_scalar(kind: Any, /, *given: Any) -> Any:
-    """`np.float64(x)` and the like, which also convert whole arrays."""
-    args, _, tensors = arguments(given, {})
-    if not tensors:
-        return kind(*given)
-    x = as_tensor(args[0]).astype(kind)
-    return plain(x if x.ndim else wrap(x._read()))

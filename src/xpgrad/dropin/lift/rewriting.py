@@ -37,7 +37,10 @@ class Rewriter:
 
     def rewrite(self, code: CodeType) -> CodeType:
         """The code, and that of the functions defined in it, with hooks."""
-        program, previous = Bytecode.from_code(code), Instr("NOP")
+        # A comprehension's variable may have a free variable's name, which Bytecode cannot read.
+        own = {*code.co_varnames, *code.co_cellvars}
+        distinct = tuple(f"{name}.free" if name in own else name for name in code.co_freevars)
+        program, previous = Bytecode.from_code(code.replace(co_freevars=distinct)), Instr("NOP")
         items: list[Any] = []
         prefixes: list[Instr] = []  # they belong directly before their CALL
         for old in program:
@@ -54,7 +57,7 @@ class Rewriter:
                 prefixes, previous = [], old
         program[:] = items
         twin = program.to_code()
-        return twin.replace(co_consts=(*twin.co_consts, _MARK))
+        return twin.replace(co_consts=(*twin.co_consts, _MARK), co_freevars=code.co_freevars)
 
     def _run(self, hook: str, operands: int = 1) -> list[Step]:
         """Replace the top of the stack, or a tuple of its top operands, by the hook's result."""

@@ -1,0 +1,68 @@
+"""Substitutes for routines whose own code converts its numbers where no hook can reach."""
+
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from xpgrad.dropin.lift import numpy_calls
+from xpgrad.dropin.lift.access import get_item, iterable
+from xpgrad.dropin.lift.callees import callee, substitutes
+from xpgrad.dropin.lift.following import follow
+from xpgrad.dropin.lift.shadows import gathered
+from xpgrad.dropin.lift.standins import as_number
+from xpgrad.tensors.tensor import Tensor, as_tensor
+
+
+@substitutes(np.vectorize.__call__)
+def _vectorized(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """NumPy loops over the elements' positions, and the results are put together here."""
+    if self.signature is not None or not callable(self.pyfunc):
+        return follow(np.vectorize.__call__)(self, *args, **kwargs)
+    named = {**dict(enumerate(args)), **kwargs}
+    arrays = {
+        k: numpy_calls.call(np.asarray, x) for k, x in named.items() if k not in self.excluded
+    }
+    flat = {key: callee(array.ravel)() for key, array in arrays.items()}
+    places = np.broadcast_arrays(*(np.arange(x.size).reshape(x.shape) for x in arrays.values()))
+    if not places or not places[0].size:
+        return self(*args, **kwargs)
+    function, results = callee(self.pyfunc), []
+    for place in zip(*(p.ravel().tolist() for p in places), strict=True):
+        given = named | {k: callee(flat[k].item)(i) for k, i in zip(flat, place, strict=True)}
+        positional = [given.pop(position) for position in range(len(args))]
+        results.append(function(*positional, **given))
+    results = gathered(results, tensors := [])
+    if not tensors:
+        replay = np.vectorize(lambda i: results[i], self.otypes)
+        return replay(np.arange(len(results)).reshape(places[0].shape))
+    columns = list(zip(*results, strict=True)) if type(results[0]) is tuple else [results]
+    dtypes = self.otypes or [as_tensor(column[0]).dtype for column in columns]
+    outputs = [
+        numpy_calls.call(np.array, column, dtype).reshape(places[0].shape)
+        for column, dtype in zip(columns, dtypes, strict=True)
+    ]
+    return tuple(outputs) if len(outputs) > 1 else outputs[0]
+
+
+@substitutes(np.ndenumerate)
+def _enumerated(array: Any) -> Any:
+    array = numpy_calls.call(np.asarray, array)
+    return ((place, get_item((array, place))) for place in np.ndindex(array.shape))
+
+
+def _statistic(original: Any, formula: Callable[[Tensor], Tensor]) -> None:
+    @substitutes(original)
+    def call(data: Any, /, *args: Any, **kwargs: Any) -> Any:
+        data = gathered(list(iterable(data)), tensors := [])
+        if not tensors or args or kwargs or len(data) < 2:
+            return follow(original)(data, *args, **kwargs)
+        return as_number(formula(as_tensor(data)))
+
+
+_statistic(statistics.mean, lambda x: x.mean())
+_statistic(statistics.variance, lambda x: x.var(ddof=1))
+_statistic(statistics.pvariance, lambda x: x.var())
+_statistic(statistics.stdev, lambda x: x.std(ddof=1))
+_statistic(statistics.pstdev, lambda x: x.std())

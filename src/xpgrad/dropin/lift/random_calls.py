@@ -1,0 +1,51 @@
+"""NumPy's random draws with traced parameters: the same draws, as formulas of standard ones."""
+
+from typing import Any
+
+import numpy as np
+
+from xpgrad.dropin.lift.standins import as_number, numbers_of, plain
+from xpgrad.dropin.operands import first_tensor, map_tensors
+from xpgrad.tensors.tensor import Tensor, as_tensor
+
+# The parameters with their defaults, and the draw as a function of one with those defaults.
+_SHIFTED = {"loc": 0.0, "scale": 1.0}, lambda z, loc, scale: loc + scale * z
+_SCALED = {"scale": 1.0}, lambda z, scale: scale * z
+_FAMILIES: dict[str, tuple[dict[str, float], Any]] = {
+    **dict.fromkeys(("normal", "laplace", "logistic", "gumbel"), _SHIFTED),
+    **dict.fromkeys(("exponential", "rayleigh"), _SCALED),
+    "uniform": ({"low": 0.0, "high": 1.0}, lambda z, low, high: low + (high - low) * z),
+    "lognormal": ({"mean": 0.0, "sigma": 1.0}, lambda z, mu, sigma: np.exp(mu + sigma * np.log(z))),
+}
+
+
+def draw(method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Call a method of a Generator or a RandomState. NotImplemented if it has no formula here."""
+    name = method.__name__
+    if name in ("choice", "permutation", "shuffle"):
+        return _pick(method, args, kwargs)
+    if name not in _FAMILIES:
+        return NotImplemented
+    defaults, formula = _FAMILIES[name]
+    given = {**defaults, **dict(zip((*defaults, "size"), args, strict=False)), **kwargs}
+    parameters = [as_tensor(given.pop(key)) for key in defaults]
+    shape = np.broadcast_shapes(*(parameter.shape for parameter in parameters))
+    if given.get("size") is None:
+        given["size"] = shape or None
+    result = formula(method(**given), *parameters)
+    return as_number(result) if given["size"] is None else plain(result)
+
+
+def _pick(method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Positions are drawn in place of items. Which ones come up is constant between its jumps."""
+    if not args or len(args) > 4 or kwargs.get("axis"):
+        return NotImplemented
+    if method.__name__ == "shuffle" and not isinstance(args[0], Tensor):
+        return NotImplemented  # a list shuffles whatever it holds
+    items, rest, options = args[0], *(map_tensors(numbers_of, x) for x in (args[1:], kwargs))
+    if first_tensor([items]) is None:
+        return method(items, *rest, **options)
+    if method.__name__ == "shuffle":
+        items[...] = items[method.__self__.permutation(len(items))]
+        return None
+    return plain(as_tensor(items)[method(len(items), *rest, **options)])
