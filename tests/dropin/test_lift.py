@@ -261,7 +261,8 @@ def swallow(x):
 @pytest.mark.parametrize("program", [hand_to_c, hand_over_memory, hand_over_buffer, swallow])
 def test_compiled_code_is_refused_with_the_users_line(program):
     line = program.__code__.co_firstlineno + 1 + (program is swallow)
-    with pytest.raises(xg.GradientError, match=re.escape(f"{__file__}, line {line}")) as caught:
+    place = re.escape(f"{__file__}, line {line}")
+    with pytest.raises((xg.GradientError, TypeError), match=place) as caught:
         xg.grad(xg.lift(program))(START)
     assert "custom_vjp" in str(caught.value)
     assert "Wrap the function" not in str(caught.value)

@@ -18,14 +18,15 @@ _reasons: ContextVar[tuple[list[Exception], ...]] = ContextVar("reasons", defaul
 adviser: ContextVar[Callable[[], str] | None] = ContextVar("adviser", default=None)
 
 
-def advice() -> str:
+USE_LIFT = (
+    "Wrap the function in xg.lift, which makes this work in plain NumPy code. If a constant is "
+    "what you want, call .detach() first."
+)
+
+
+def advice(outside_lift: str = USE_LIFT) -> str:
     """What to do about a traced value that code has asked for as plain numbers."""
-    if (advise := adviser.get()) is not None:
-        return advise()
-    return (
-        "Wrap the function in xg.lift, which makes this work in plain NumPy code. If a constant "
-        "is what you want, call .detach() first."
-    )
+    return outside_lift if (advise := adviser.get()) is None else advise()
 
 
 def refusal(error: Error) -> Error:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core.devices import block_device
-from xpgrad.core.refusals import refusal
+from xpgrad.core.refusals import advice, refusal
 from xpgrad.dropin import (  # noqa: F401 (each module registers its functions)
     calculus,
     creation,
@@ -98,10 +98,11 @@ def _on_constants(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reas
 
     def refuse_if_followed(x: Tensor) -> None:
         if is_followed(x):
-            message = (
-                f"{name_of(func)} cannot be differentiated: {reason.rstrip('.')}. Call .detach() "
-                "on the tensor if it is a constant here, or give the derivative with xg.custom_vjp."
+            remedy = advice(
+                "Call .detach() on the tensor if it is a constant here, or give the derivative "
+                "with xg.custom_vjp."
             )
+            message = f"{name_of(func)} cannot be differentiated: {reason.rstrip('.')}. {remedy}"
             raise refusal(TypeError(message))
 
     map_tensors(refuse_if_followed, (args, *kwargs.values()))

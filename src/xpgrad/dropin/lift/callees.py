@@ -101,9 +101,15 @@ def _method_or_compiled(function: Any) -> Function:
             return MethodType(SUBSTITUTES[id(unbound)], owner)
         return _unfollowed(function, package_of(getattr(unbound, "__objclass__", type(owner))))
     home = getattr(function, "__objclass__", None)
-    if home in (*_ARRAYS, np.float64, float):  # as in np.ndarray.sum(x)
-        return lambda x, *args, **kwargs: callee(getattr(x, function.__name__))(*args, **kwargs)
+    if home in (np.ndarray, np.generic):
+        return functools.partial(_call_unbound, function)
     return _unfollowed(function, package_of(home or function))
+
+
+def _call_unbound(method: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """As in np.ndarray.sum(x)."""
+    bound = getattr(x, method.__name__) if isinstance(x, Tensor) else method.__get__(x)
+    return callee(bound)(*args, **kwargs)
 
 
 def _unfollowed(function: Any, package: str) -> Function:

@@ -23,7 +23,7 @@ _NEVER_ENTERED = {
     "IPython", "_pytest", "cupy", "h5py", "jax", "matplotlib", "numba", "pandas", "polars",
     "pytest", "sympy", "tensorflow", "threadpoolctl", "torch", "xarray", "xpgrad",
 }  # fmt: skip
-_ENTERED_OURS = {"Module.__call__", "Sequential.forward"}  # they lead to a user's `forward`
+_ENTERED_OURS = ("xpgrad.nn.containers", "xpgrad.nn.hooks")  # they lead to a user's `forward`
 
 _twins: dict[int, CodeType | None] = {}  # by id, as equal code may come from different files
 
@@ -51,7 +51,8 @@ def is_entered(function: Any) -> bool:
         return False
     package = package_of(function)
     if package == "xpgrad":
-        return function.__code__.co_qualname in _ENTERED_OURS
+        is_on_the_way = function.__name__ in ("__call__", "_call_with_hooks", "forward")
+        return is_on_the_way and function.__module__ in _ENTERED_OURS
     if is_standard(function.__code__.co_filename):
         return package in _ENTERED_STANDARD
     return package not in _NEVER_ENTERED

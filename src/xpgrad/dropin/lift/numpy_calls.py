@@ -11,10 +11,10 @@ from xpgrad.dropin.lift.access import iterable
 from xpgrad.dropin.lift.boundary import lifted
 from xpgrad.dropin.lift.shadows import gathered, writable
 from xpgrad.dropin.lift.standins import as_number, is_traced, numbers_of, plain
-from xpgrad.dropin.operands import map_tensors
+from xpgrad.dropin.operands import array_of, map_tensors
 from xpgrad.dropin.protocols import apply_function, apply_ufunc
 from xpgrad.tensors.creation import asarray
-from xpgrad.tensors.tensor import Tensor, as_tensor
+from xpgrad.tensors.tensor import Tensor
 
 _WRITING = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
 _WRITING_METHODS = (
@@ -122,7 +122,7 @@ def call_method(owner: Any, method: Any, /, *given: Any, **named: Any) -> Any:
     x, *rest = args
     if is_written and isinstance(x, np.ndarray):
         return method(*map_tensors(numbers_of, rest), **map_tensors(numbers_of, kwargs))
-    x = as_tensor(x)
+    x = x if isinstance(x, Tensor) else array_of(x)
     if name == "tolist":
         return _as_lists(x)
     if name == "item":
