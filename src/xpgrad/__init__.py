@@ -12,7 +12,7 @@ from xpgrad.core.dtypes import (
     complex64, complex128, float16, float32, float64, int8, int16, int32, int64,
     uint8, uint16, uint32, uint64,
 )  # fmt: skip
-from xpgrad.core.errors import DeviceError, FormatError, GradientError, ShapeError
+from xpgrad.core.errors import CaptureError, DeviceError, FormatError, GradientError, ShapeError
 from xpgrad.tensors import Tensor
 from xpgrad.tensors.creation import *
 from xpgrad.tensors.custom import *

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from xpgrad.core.dtypes import PYTHON_NUMBERS
@@ -19,6 +20,10 @@ Value: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 
 next_level = itertools.count(1).__next__
+CAPTURE_LEVEL = -1  # beneath the tape, so that a capture sees backward too
+
+# The capture that is recording this thread's ops, also those that have no box among their arguments.
+capturing: ContextVar[Any] = ContextVar("capturing", default=None)
 
 
 class Trace:

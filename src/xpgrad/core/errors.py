@@ -13,5 +13,9 @@ class GradientError(RuntimeError):
     """A derivative cannot be computed, or would be lost without a word."""
 
 
+class CaptureError(RuntimeError):
+    """A function cannot be recorded as one graph that holds for other inputs."""
+
+
 class FormatError(ValueError):
     """A file is damaged, or is not in a format that this release reads."""

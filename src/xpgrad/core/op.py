@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from xpgrad.core.adapters import BOXED, OWNERS, mixed_devices, owner_of
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import Value, capturing
 from xpgrad.core.devices import host
 
 OPS: dict[str, "Op"] = {}
@@ -30,7 +30,7 @@ class Op:
         return f"<op {self.name}>"
 
     def __call__(self, *args: Value, **params: Any) -> Value:
-        """Hand the op to the newest trace among its arguments, or else to a kernel."""
+        """Hand the op to the newest trace among its arguments, else to a capture, else to a kernel."""
         trace = adapter = None
         for arg in args:
             try:
@@ -44,7 +44,7 @@ class Op:
                 adapter = owner
             elif owner is not adapter and owner is not None:
                 raise mixed_devices(self.name, args)
-        if trace is not None:
+        if trace is not None or (trace := capturing.get()) is not None:
             return trace.process(self, args, params)
         if adapter is None:
             if "device" not in params:  # Python numbers in, a Python number out

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from xpgrad.core.adapters import BOXED, OWNERS, owner_of
-from xpgrad.core.boxes import Value, is_number
+from xpgrad.core.boxes import Value, capturing, is_number
 from xpgrad.core.dtypes import dtype_of, float32, is_half
 from xpgrad.core.op import Op
 from xpgrad.ops.pointwise import cast
@@ -85,6 +85,8 @@ class KeepingLayer(Layer):
 
 def _kernels_for(values: list[Value]) -> dict[Any, Callable[..., Any]]:
     """The kernels of the one adapter that owns all these values. Boxes have none."""
+    if (capture := capturing.get()) is not None:
+        return capture.recording(_kernels_for, values)
     adapter = owner_of(values[0])
     for value in values:
         if value is not None and OWNERS.get(type(value)) is not adapter:

@@ -78,7 +78,7 @@ class custom_vjp:
 
 
 def _is_traced(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and isinstance(settled(leaf._peek()), Box)
+    return isinstance(leaf, Tensor) and _newest_level([settled(leaf._peek())]) >= 0
 
 
 def _handed(value: Value) -> Any:

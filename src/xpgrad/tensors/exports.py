@@ -11,8 +11,8 @@ from xpgrad.autodiff.reverse import TAPE
 from xpgrad.core.adapters import Device, device_of
 from xpgrad.core.boxes import Box, innermost
 from xpgrad.core.devices import host
-from xpgrad.core.errors import GradientError, ShapeError
 from xpgrad.core.refusals import advice, refusal
+from xpgrad.core.errors import CaptureError, GradientError, ShapeError
 from xpgrad.ops.creation import to_device
 from xpgrad.tensors import elementwise, products
 from xpgrad.tensors.habits import dropin
@@ -27,7 +27,14 @@ def as_library_array(tensor: Tensor, action: str) -> Any:
             f"{action} needs one value, but under {batch.trace.name} this tensor has one for each "
             "example. Use xg.where in place of `if`, and xg.asarray(table)[i] to index an array."
         )
-    return _read_only(off_tape(value, action))
+    if isinstance(array := off_tape(value, action), Box):
+        message = (
+            f"{action} needs the value of a tensor that differs from call to call, so the graph "
+            f"that {array.trace.name} records would hold for this one call only. Keep it a "
+            "tensor, and use xg.where in place of `if`."
+        )
+        raise refusal(CaptureError(message))
+    return _read_only(array)
 
 
 def _read_only(array: Any) -> Any:

@@ -13,7 +13,7 @@ from xpgrad.autodiff.batching import BatchBox, escaped_batch
 from xpgrad.autodiff.modes import NOTHING_PAUSED, TAPE_PAUSED, paused_below, pausing, run_paused
 from xpgrad.autodiff.reverse import TAPE, Node, ReverseBox, Watch
 from xpgrad.core.adapters import mixed_devices
-from xpgrad.core.boxes import Box, Value, next_level
+from xpgrad.core.boxes import CAPTURE_LEVEL, Box, Value, next_level
 from xpgrad.core.dtypes import dtype_of, is_inexact
 from xpgrad.core.errors import GradientError, ShapeError
 from xpgrad.ops.creation import full_like
@@ -102,11 +102,14 @@ def settled(value: Value) -> Value:
 
 
 def off_tape(value: Value, action: str) -> Value:
-    """The raw array of a value that no running transform follows."""
+    """The raw array of a value that no running transform follows. A capture's box stays on."""
     while isinstance(value, Box):
         if value.trace is TAPE:
-            return value.value
+            value = value.value
+            continue
         if not value.trace.finished:
+            if value.trace.level == CAPTURE_LEVEL:
+                break
             raise GradientError(
                 f"{action} cannot take a value that {value.trace.name} is following. Keep it a "
                 "tensor and return it from the function; to use it as a constant, .detach() it."

@@ -13,7 +13,7 @@ import numpy as np
 from xpgrad.autodiff.modes import ALL_PAUSED, NOTHING_PAUSED, paused_below
 from xpgrad.autodiff.reverse import TAPE
 from xpgrad.core.adapters import Device, device_of
-from xpgrad.core.boxes import Box, Shape, Value
+from xpgrad.core.boxes import Box, Shape, Value, capturing
 from xpgrad.core.devices import default_device, host
 from xpgrad.core.dtypes import PYTHON_NUMBERS, DType, dtype_of
 from xpgrad.core.errors import DeviceError
@@ -64,7 +64,7 @@ def values_of(*operands: Any) -> list[Value]:
     for position, operand in enumerate(operands):
         if isinstance(operand, list | tuple):
             values[position] = convert(operand, device)
-    traced = any(isinstance(value, Box) for value in values)
+    traced = capturing.get() or any(isinstance(value, Box) for value in values)
     for position, operand in enumerate(operands):
         if not isinstance(operand, Tensor | list | tuple) and type(operand) not in PYTHON_NUMBERS:
             refuse_matrix(operand)

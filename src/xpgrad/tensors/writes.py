@@ -8,7 +8,7 @@ from xpgrad.autodiff.batching import BatchBox
 from xpgrad.autodiff.modes import ALL_PAUSED, paused_below, run_paused
 from xpgrad.autodiff.reverse import TAPE, ReverseBox
 from xpgrad.core.adapters import device_of, mixed_devices
-from xpgrad.core.boxes import Box, Value
+from xpgrad.core.boxes import CAPTURE_LEVEL, Box, Value
 from xpgrad.core.errors import GradientError, ShapeError
 from xpgrad.ops.cuts import Path
 from xpgrad.ops.indexing import Cell, identity
@@ -82,7 +82,7 @@ def _store_as_traced(
     """Write in the way that the trace which follows the old value calls for."""
     if isinstance(old, BatchBox):
         _refuse_if_unrecorded(old)
-    elif isinstance(old, Box):
+    elif isinstance(old, Box) and old.trace.level != CAPTURE_LEVEL:
         if old.trace.level < paused_below.get():
             _store_unrecorded(cell, old, value, path, indices, add)
             return

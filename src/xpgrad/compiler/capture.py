@@ -1,0 +1,168 @@
+"""Capture: run a function once, and note each op that reaches a kernel.
+
+The capture is a trace beneath the tape, so it sees plain ops, whichever transforms made them. It
+boxes only the values that differ from call to call, and Python may not read those. Ops on all other
+values are noted too, but their results stay raw, so that code may branch on them as it always does.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from xpgrad.compiler.graph import Graph, Step, Var
+from xpgrad.core.boxes import CAPTURE_LEVEL, Box, Trace, Value, capturing, is_number
+from xpgrad.core.errors import CaptureError
+from xpgrad.core.op import Op
+from xpgrad.core.refusals import refusal
+from xpgrad.core.trees import tree_map
+from xpgrad.ops.bits import random_bits
+from xpgrad.ops.indexing import write
+from xpgrad.ops.searching import DataShaped
+from xpgrad.tensors.calls import Call
+from xpgrad.tensors.tape import off_tape
+from xpgrad.tensors.tensor import stored
+
+Expands = Callable[[Op, Sequence[Value], dict[str, Any]], bool]
+
+
+def capture(
+    function: Callable[..., Any],
+    *inputs: Value,
+    name: str = "capture",
+    expands: Expands | None = None,
+) -> Graph:
+    """The graph of a function of tensors, from one call on these raw arrays.
+
+    Any other array that the function uses becomes a constant, so state that is to change between
+    replays must be among the inputs. Where `expands(op, args, params)` is true of an op that has a
+    formula, the graph gets the formula's steps. Errors call the capture `name`.
+
+    >>> import numpy as np, xpgrad as xg
+    >>> print(capture(xg.grad(lambda x: xg.sin(x) * 3), np.array(1.0)))  # doctest: +ELLIPSIS
+    x0: float64[] = input
+    v0: float64[] = sin(x0)
+    ...
+    """
+    if capturing.get() is not None:
+        raise CaptureError(f"{name} cannot start while {capturing.get().name} is recording.")
+    trace = Capture(name, expands)
+    graph = trace.graph
+    graph.inputs = list(map(Var.like, inputs))
+    arguments = [stored(CaptureBox(x, trace, var)) for x, var in zip(inputs, graph.inputs, strict=True)]
+    token = capturing.set(trace)
+
+    def with_variables_out() -> None:
+        graph.outputs = tree_map(output, function(*arguments))
+
+    def output(leaf: Any) -> Var:
+        return trace.operand(off_tape(call._output(leaf), name))
+
+    try:
+        call = Call(inputs)
+        call.run(trace, with_variables_out, (), {}, has_aux=False)
+    finally:
+        capturing.reset(token)
+        trace.close()
+    return graph
+
+
+class CaptureBox(Box):
+    """A value that depends on the inputs, or on the random stream."""
+
+    __slots__ = ("var",)
+
+    def __init__(self, value: Value, trace: Trace, var: Var) -> None:
+        self.value, self.trace, self.var = value, trace, var
+
+
+class Capture(Trace):
+    def __init__(self, name: str, expands: Expands | None) -> None:
+        super().__init__()
+        self.name, self.level, self.expands = name, CAPTURE_LEVEL, expands
+        self.graph = Graph()
+        self.known: dict[int, tuple[Var, Value]] = {}  # by id, which holding the array keeps unique
+
+    def close(self) -> None:
+        """A box that the function has stored somewhere must not keep the graph alive."""
+        self.graph, self.known = Graph(), {}
+
+    def process(self, op: Op, args: tuple[Value, ...], params: dict[str, Any]) -> Value:
+        if self.finished:
+            return op(*map(self._unboxed, args), **params)
+        if op.formula is not None and self.expands and self.expands(op, args, params):
+            return op.formula(*args, **params)
+        if isinstance(op, DataShaped) and any(map(self.owns, args)):
+            message = (
+                f"The shape of the result of {op.name} depends on the data, as in x[mask], so "
+                f"{self.name} cannot record it. Use xg.where(mask, x, 0) instead."
+            )
+            raise refusal(CaptureError(message))
+        if op is write:
+            params = params | {"reuse": False}  # which memory is free is for a pass to decide
+        return self._record(op, op, *args, **params)
+
+    def recording(self, find: Callable[[list[Value]], Any], values: list[Value]) -> Any:
+        """The fused kernels that `find` gives for the raw values, made to note their calls."""
+        return _RecordingKernels(self, _unrecorded(find, [self._unboxed(x) for x in values]))
+
+    def _record(
+        self, op: Op | str, function: Callable[..., Any], /, *args: Value, **params: Any
+    ) -> Any:
+        if any(isinstance(x, Box) and x.trace is not self for x in args):  # of an earlier capture
+            args = tuple([x.value if isinstance(x, Box) and x.trace.finished else x for x in args])
+        out = _unrecorded(function, *map(self._unboxed, args), **params)
+        if out is NotImplemented or is_number(out):
+            return out
+        variables = tree_map(Var.like, out)
+        operands = tuple(map(self.operand, args))
+        self.graph.steps.append(Step(op, operands, params, variables, _users_line()))
+        if op is random_bits or any(map(self.owns, args)):
+            return tree_map(lambda x, var: CaptureBox(x, self, var), out, variables)
+        tree_map(lambda x, var: self.known.update({id(x): (var, x)}), out, variables)
+        return out
+
+    def _unboxed(self, value: Value) -> Value:
+        return value.value if self.owns(value) else value
+
+    def operand(self, value: Value) -> Any:
+        """The variable of an array, which is a new constant if no step has made it."""
+        if value is None or is_number(value):
+            return value
+        if self.owns(value):
+            return value.var
+        if id(value) not in self.known:
+            var = Var.like(value)
+            self.known[id(value)], self.graph.constants[var] = (var, value), value
+        return self.known[id(value)][0]
+
+
+class _RecordingKernels(Mapping[Op | str, Callable[..., Any]]):
+    def __init__(self, trace: Capture, kernels: dict[Op | str, Callable[..., Any]]) -> None:
+        self.trace, self.kernels = trace, {} if trace.expands else kernels
+
+    def __getitem__(self, key: Op | str) -> Callable[..., Any]:
+        return partial(self.trace._record, key, self.kernels[key])
+
+    def __iter__(self) -> Iterator[Op | str]:
+        return iter(self.kernels)
+
+    def __len__(self) -> int:
+        return len(self.kernels)
+
+
+def _unrecorded(function: Callable[..., Any], /, *args: Any, **params: Any) -> Any:
+    """The ops that a kernel calls in turn are no steps of their own."""
+    token = capturing.set(None)
+    try:
+        return function(*args, **params)
+    finally:
+        capturing.reset(token)
+
+
+def _users_line() -> str:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("xpgrad", "numpy"):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
