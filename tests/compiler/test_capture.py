@@ -94,10 +94,10 @@ def test_a_refilled_buffer_counts_with_each_of_its_contents():
         buffer, scale = np.empty(2), xg.ones(2)
         for row in ([1.0, 2.0], [30.0, 40.0]):
             buffer[:] = row
-            x = x + scale * buffer
+            x = x + scale * buffer + xg.tensor(buffer, xg.float32)
         return x
 
-    assert capture(total, np.ones(2)).run(np.zeros(2)).tolist() == [31, 42]
+    assert capture(total, np.ones(2)).run(np.zeros(2)).tolist() == [62, 84]
 
 
 def swallowing(x):

@@ -18,11 +18,16 @@ from xpgrad.core.op import Op
 from xpgrad.core.refusals import refusal
 from xpgrad.core.trees import tree_map
 from xpgrad.ops.bits import random_bits
+from xpgrad.ops.creation import transfer
 from xpgrad.ops.indexing import write
+from xpgrad.ops.pointwise import convert
+from xpgrad.ops.scatter import duplicate
 from xpgrad.ops.searching import DataShaped
 from xpgrad.tensors.calls import Call
 from xpgrad.tensors.tape import off_tape
 from xpgrad.tensors.tensor import stored
+
+COPYING = (duplicate, convert, transfer)  # the ops by which users' arrays become tensors
 
 Expands = Callable[[Op, Sequence[Value], dict[str, Any]], bool]
 
@@ -101,6 +106,8 @@ class Capture(Trace):
             raise refusal(CaptureError(message))
         if op is write:
             params = params | {"reuse": False}  # which memory is free is for a pass to decide
+        if op in COPYING and not isinstance(args[0], Box) and id(args[0]) not in self.known:
+            args = (_unrecorded(duplicate, args[0]),)  # its owner may go on to refill it
         return self._record(op, op, *args, **params)
 
     def recording(self, find: Callable[[list[Value]], Any], values: list[Value]) -> Any:
