@@ -70,7 +70,9 @@ def for_any_batch(record: Callable[..., Graph], inputs: Sequence[Value], axes: A
         try_size(batch)
     for batch, graph in graphs.items():
         if not _holds_at(batch, general, graph, partial(resized, inputs, axes, batch)):
-            raise NoGeneralGraph(f"at batch size {batch} it computes something else than at other sizes")
+            raise NoGeneralGraph(
+                f"at batch size {batch} it computes something else than at other sizes"
+            )
     return general
 
 
@@ -89,7 +91,9 @@ def _first_agreement(graphs: dict[int, Graph], try_size: Callable[[int], Any]) -
             except Mismatch as mismatch:
                 cause = f"at batch sizes {batches[-AGREEING:]}, {mismatch}"
     if failure is not None and max(map(len, alike.values()), default=0) < AGREEING:
-        raise NoGeneralGraph(f"it fails at other sizes ({type(failure).__name__}: {failure})") from failure
+        raise NoGeneralGraph(
+            f"it fails at other sizes ({type(failure).__name__}: {failure})"
+        ) from failure
     raise NoGeneralGraph(cause)
 
 

@@ -55,7 +55,9 @@ def capture(
     trace = Capture(name, expands)
     graph = trace.graph
     graph.inputs = list(map(Var.like, inputs))
-    arguments = [stored(CaptureBox(x, trace, var)) for x, var in zip(inputs, graph.inputs, strict=True)]
+    arguments = [
+        stored(CaptureBox(x, trace, var)) for x, var in zip(inputs, graph.inputs, strict=True)
+    ]
     token = capturing.set(trace)
 
     def with_variables_out() -> None:

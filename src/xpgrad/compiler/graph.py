@@ -80,7 +80,7 @@ class Graph:
         return [*self.inputs, *self.constants, *(x for step in self.steps for x in step.results)]
 
     def run(self, *inputs: Value) -> Any:
-        """Replay the steps on values of the inputs' forms. Each value is freed after its last use."""
+        """Replay the steps on values of the inputs' forms, and free each after its last use."""
         if [repr(Var.like(x)) for x in inputs] != list(map(repr, self.inputs)):
             raise ValueError(f"The graph takes {self.inputs}, not {list(map(Var.like, inputs))}.")
         values = self.constants | dict(zip(self.inputs, inputs, strict=True))
@@ -96,7 +96,9 @@ class Graph:
     def __str__(self) -> str:
         names = {x: f"x{i}" for i, x in enumerate(self.inputs)}
         names |= {x: f"c{i}" for i, x in enumerate(self.constants)}
-        lines = [f"{names[x]}: {x} = {'constant' if x in self.constants else 'input'}" for x in names]
+        lines = [
+            f"{names[x]}: {x} = {'constant' if x in self.constants else 'input'}" for x in names
+        ]
 
         def listed(items: Any, spell: Callable[[Var], str] = names.__getitem__) -> list[str]:
             return [spell(x) if isinstance(x, Var) else repr(x) for x in items]

@@ -36,7 +36,7 @@ class Mismatch(Exception):
 
 
 def fit(batches: Sequence[int], *seen: Any) -> Any:
-    """What was seen at each batch size: the one value if it never changed, and else its `Length`."""
+    """Given a value for each batch size: that value if it never changed, and else its `Length`."""
     if all(repr(x) == repr(seen[0]) for x in seen):  # unlike ==, this is true of NaN
         return seen[0]
     if all(type(x) is int for x in seen):

@@ -2,6 +2,7 @@
 
 from xpgrad.nn import functional, init, utils
 from xpgrad.nn.activations import *
+from xpgrad.nn.attention import *
 from xpgrad.nn.containers import *
 from xpgrad.nn.convolution import *
 from xpgrad.nn.dense import *
@@ -13,6 +14,7 @@ from xpgrad.nn.parameter import *
 from xpgrad.nn.pooling import *
 from xpgrad.nn.pure import *
 from xpgrad.nn.shapes import *
+from xpgrad.nn.transformer import *
 
 __all__ = ["functional", "init", "utils"]
 for _name, _public in list(globals().items()):

@@ -161,4 +161,5 @@ def _mask(mask: Value, q: Value, scores: Shape) -> Value:
         return mask
     if not dtypes.is_floating(dtype):
         raise TypeError(f"attn_mask must be boolean (to keep) or floating (to add), not {dtype}.")
-    return cast(mask, dtypes.dtype_of(q))
+    with dtypes.quietly():  # in float16, the usual -1e9 is -inf
+        return cast(mask, dtypes.dtype_of(q))

@@ -1,0 +1,1 @@
+"""Writing a captured graph as an ONNX model."""

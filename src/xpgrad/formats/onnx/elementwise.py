@@ -1,0 +1,175 @@
+"""Translations of the pointwise ops. Operands are cast as NumPy's promotion rules say."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from xpgrad.compiler.lengths import at_size
+from xpgrad.core import dtypes
+from xpgrad.core.dtypes import DType, bool_, int32, is_floating
+from xpgrad.formats.onnx.builder import TRANSLATIONS, Builder, translates
+
+OPERATORS = {
+    "add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div", "negative": "Neg",
+    "pow": "Pow", "maximum": "Max", "minimum": "Min", "equal": "Equal", "less": "Less",
+    "less_equal": "LessOrEqual", "greater": "Greater", "greater_equal": "GreaterOrEqual",
+    "bitwise_and": "BitwiseAnd", "bitwise_or": "BitwiseOr", "bitwise_xor": "BitwiseXor",
+    "bitwise_invert": "BitwiseNot",
+    **{name: name.title() for name in (
+        "abs", "sign", "sqrt", "reciprocal", "exp", "log", "sigmoid", "sin", "cos", "tan", "asin",
+        "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh",
+    )},
+}  # fmt: skip
+ON_BOOLEANS = {
+    "logical_and": "And", "logical_or": "Or", "logical_xor": "Xor", "logical_not": "Not",
+    "bitwise_and": "And", "bitwise_or": "Or", "bitwise_xor": "Xor", "bitwise_invert": "Not",
+}  # fmt: skip
+
+
+def _promoted(formula: Callable[..., str], b: Builder, *args: Any) -> str:
+    """Translate as `formula(b, dtype, *operands)`, where the operands have that dtype."""
+    name, op = b.step.name, b.step.op
+    dtype, *_, result = dtypes.loop_dtypes(op.promotes_like, at_size(1, args))  # type: ignore[union-attr]
+    if name in ON_BOOLEANS and result == bool_:
+        return b.node(ON_BOOLEANS[name], *(b.cast(x, bool_) for x in args))
+    if dtype != bool_:
+        return formula(b, dtype, *(b.cast(x, dtype) for x in args))
+    out = formula(b, int32, *(b.cast(x, int32) for x in args))  # ONNX's bool is no number
+    return b.converted(out, int32, result)
+
+
+def _pointwise(name: str, formula: Callable[..., str]) -> None:
+    TRANSLATIONS[name] = partial(_promoted, formula)
+
+
+def _operator(operator: str, b: Builder, dtype: DType, *operands: str) -> str:
+    return b.node(operator, *operands)
+
+
+def _rounding(operator: str, b: Builder, dtype: DType, x: str) -> str:
+    return b.node(operator, x) if is_floating(dtype) else x
+
+
+def _never(b: Builder, x: str) -> str:
+    return b.Expand(np.array(False), b.Shape(x))
+
+
+def _isinf(b: Builder, dtype: DType, x: str) -> str:
+    return b.IsInf(x) if is_floating(dtype) else _never(b, x)
+
+
+def _isnan(b: Builder, dtype: DType, x: str) -> str:
+    return b.IsNaN(x) if is_floating(dtype) else _never(b, x)
+
+
+def _signbit(b: Builder, dtype: DType, x: str) -> str:
+    """-0.0 is told by its reciprocal."""
+    zero = b.cast(0, dtype)
+    return b.Or(b.Less(x, zero), b.Less(b.Reciprocal(x), zero))
+
+
+def _copysign(b: Builder, dtype: DType, x: str, y: str) -> str:
+    return b.Mul(b.Abs(x), b.Where(_signbit(b, dtype, y), -1, 1))
+
+
+def _log1p(b: Builder, dtype: DType, x: str) -> str:
+    """With u = 1 + x as rounded, x log(u) / (u - 1) cancels the rounding (Kahan)."""
+    u = b.Add(x, 1)
+    exact = b.Where(b.IsInf(u), b.Log(u), b.Mul(b.Log(u), b.Div(x, b.Sub(u, 1))))
+    return b.Where(b.Equal(u, 1), x, exact)
+
+
+def _expm1(b: Builder, dtype: DType, x: str) -> str:
+    """Near 0, where exp(x) - 1 loses digits, the same trick as in `_log1p`."""
+    u = b.Exp(x)
+    near = b.Where(b.Equal(u, 1), x, b.Mul(b.Sub(u, 1), b.Div(x, b.Log(u))))
+    return b.Where(b.Less(b.Abs(x), 1), near, b.Sub(u, 1))
+
+
+def _logaddexp(b: Builder, dtype: DType, x: str, y: str) -> str:
+    gap = b.Where(b.Equal(x, y), 0, b.Abs(b.Sub(x, y)))  # equal infinities have no gap
+    return b.Add(b.Max(x, y), _log1p(b, dtype, b.Exp(b.Neg(gap))))
+
+
+def _hypot(b: Builder, dtype: DType, x: str, y: str) -> str:
+    x, y = b.Abs(x), b.Abs(y)
+    longer = b.Max(x, y)
+    ratio = b.Where(b.Equal(x, y), 1, b.Div(b.Min(x, y), longer))
+    length = b.Mul(longer, b.Sqrt(b.Add(b.Mul(ratio, ratio), 1)))
+    return b.Where(b.Or(b.IsInf(x), b.IsInf(y)), math.inf, length)
+
+
+def _atan2(b: Builder, dtype: DType, y: str, x: str) -> str:
+    rise, run = b.Abs(y), b.Abs(x)
+    angle = b.Atan(b.Where(b.Equal(rise, run), b.Sign(rise), b.Div(rise, run)))
+    return _copysign(b, dtype, b.Where(_signbit(b, dtype, x), b.Sub(math.pi, angle), angle), y)
+
+
+def _remainder(b: Builder, dtype: DType, x: str, y: str) -> str:
+    """It has the sign of y. For floats, ONNX has only C's, which has the sign of x."""
+    if not is_floating(dtype):
+        return b.Mod(x, y)
+    rest = b.Mod(x, y, fmod=1)
+    return b.Where(b.Less(b.Mul(b.Sign(rest), y), 0), b.Add(rest, y), rest)
+
+
+def _floor_divide(b: Builder, dtype: DType, x: str, y: str) -> str:
+    if not is_floating(dtype):
+        return b.Div(b.Sub(x, b.Mod(x, y)), y)
+    rest = b.Mod(x, y, fmod=1)
+    truncated = b.Round(b.Div(b.Sub(x, rest), y))
+    floored = b.Where(b.Less(b.Mul(b.Sign(rest), y), 0), b.Sub(truncated, 1), truncated)
+    return b.Where(b.Equal(y, 0), b.Div(x, y), floored)
+
+
+def _trunc(b: Builder, dtype: DType, x: str) -> str:
+    return b.Where(b.Less(x, 0), b.Ceil(x), b.Floor(x)) if is_floating(dtype) else x
+
+
+def _chain(b: Builder, dtype: DType, x: str, y: str) -> str:
+    return b.Where(b.Or(b.Equal(x, 0), b.Equal(y, 0)), 0, b.Mul(x, y))
+
+
+for _name, _onnx in (ON_BOOLEANS | OPERATORS).items():
+    _pointwise(_name, partial(_operator, _onnx))
+for _formula in (
+    _isinf, _isnan, _signbit, _copysign, _log1p, _expm1, _logaddexp, _hypot, _atan2, _remainder,
+    _floor_divide, _trunc, _chain,
+):  # fmt: skip
+    _pointwise(_formula.__name__[1:], _formula)
+_pointwise("floor", partial(_rounding, "Floor"))
+_pointwise("ceil", partial(_rounding, "Ceil"))
+_pointwise("not_equal", lambda b, dtype, x, y: b.Not(b.Equal(x, y)))
+_pointwise("isfinite", lambda b, dtype, x: b.Not(b.Or(_isinf(b, dtype, x), _isnan(b, dtype, x))))
+_pointwise("square", lambda b, dtype, x: b.Mul(x, x))
+_pointwise("log2", lambda b, dtype, x: b.Div(b.Log(x), math.log(2)))
+_pointwise("log10", lambda b, dtype, x: b.Div(b.Log(x), math.log(10)))
+_pointwise("erf", partial(_operator, "Erf"))
+_pointwise("erfc", lambda b, dtype, x: b.Sub(1, b.Erf(x)))
+_pointwise("relu", lambda b, dtype, x: b.Relu(x) if is_floating(dtype) else b.Max(x, 0))
+
+
+@translates("round")
+def _round(b: Builder, x: Any) -> str:
+    return _rounding("Round", b, x.dtype, b.input(x))
+
+
+@translates("where")
+def _where(b: Builder, condition: Any, x: Any, y: Any) -> str:
+    # ONNX Runtime selects among neither booleans nor short integers.
+    dtype = b.out.dtype if is_floating(b.out.dtype) else dtypes.int64
+    chosen = b.Where(b.cast(condition, bool_), b.cast(x, dtype), b.cast(y, dtype))
+    return b.converted(chosen, dtype, b.out.dtype)
+
+
+@translates("convert")
+def _convert(b: Builder, x: Any, *, dtype: DType) -> str:
+    return b.cast(x, dtype)
+
+
+@translates("stop_gradient", "scale_gradient", "duplicate", "transfer", "conj", "check_range")
+def _unchanged(b: Builder, x: Any, *others: Any, **settings: Any) -> str:
+    return b.input(x)

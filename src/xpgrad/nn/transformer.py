@@ -1,0 +1,288 @@
+"""The Transformer (Vaswani et al., 2017): its layers, their stacks, and the whole model."""
+
+import copy
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from xpgrad.core.errors import ShapeError
+from xpgrad.nn import functional as F
+from xpgrad.nn import init, initial
+from xpgrad.nn.attention import MultiheadAttention
+from xpgrad.nn.containers import ModuleList
+from xpgrad.nn.dense import Linear
+from xpgrad.nn.dropout import Dropout
+from xpgrad.nn.functional._operands import like
+from xpgrad.nn.module import Module
+from xpgrad.nn.norms import LayerNorm
+from xpgrad.tensors.creation import arange
+from xpgrad.tensors.elementwise import where
+from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
+
+__all__ = [
+    "Transformer", "TransformerDecoder", "TransformerDecoderLayer", "TransformerEncoder",
+    "TransformerEncoderLayer",
+]  # fmt: skip
+
+Function = Callable[[Tensor], Tensor]
+ACTIVATIONS: dict[str, Function] = {"relu": F.relu, "gelu": F.gelu}
+
+
+class _Layer(Module):
+    """Residual branches: one for each attention, and then a network of two layers."""
+
+    _attentions: tuple[str, ...]
+
+    def __init__(
+        self,
+        d_model: int,
+        nhead: int,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: str | Function = F.relu,
+        layer_norm_eps: float = 1e-5,
+        batch_first: bool = False,
+        norm_first: bool = False,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        if not callable(activation) and activation not in ACTIVATIONS:
+            raise ValueError(f'activation is "relu", "gelu" or a function, not {activation!r}.')
+        form = {"bias": bias, "device": device, "dtype": dtype}
+        for name in self._attentions:
+            attention = MultiheadAttention(d_model, nhead, dropout, batch_first=batch_first, **form)
+            self.add_module(name, attention)
+        self.linear1 = Linear(d_model, dim_feedforward, **form)
+        self.dropout = Dropout(dropout)
+        self.linear2 = Linear(dim_feedforward, d_model, **form)
+        branches = range(1, len(self._attentions) + 2)
+        for number in branches:
+            self.add_module(f"norm{number}", LayerNorm(d_model, layer_norm_eps, **form))
+        for number in branches:
+            self.add_module(f"dropout{number}", Dropout(dropout))
+        self.norm_first = norm_first
+        self.activation = activation if callable(activation) else ACTIVATIONS[activation]
+
+    def _input(self, x: Any) -> Tensor:
+        """In the layer's dtype, or float64 data would make every residual sum float64."""
+        return wrap(like(x, self.linear1.weight._peek()))
+
+    def _residual(self, x: Tensor, norm: Module, branch: Function) -> Tensor:
+        return x + branch(norm(x)) if self.norm_first else norm(x + branch(x))
+
+    def _sa_block(
+        self, x: Tensor, attn_mask: Any, key_padding_mask: Any, is_causal: bool = False
+    ) -> Tensor:
+        return self.dropout1(_attend(self.self_attn, x, x, attn_mask, key_padding_mask, is_causal))
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        return self.linear2(self.dropout(self.activation(self.linear1(x))))
+
+
+def _attend(layer: Module, x: Tensor, source: Any, mask: Any, padding: Any, causal: bool) -> Tensor:
+    masks = {"attn_mask": mask, "key_padding_mask": padding, "is_causal": causal}
+    return layer(x, source, source, need_weights=False, **masks)[0]
+
+
+class TransformerEncoderLayer(_Layer):
+    """x = norm(x + attention(x)), then x = norm(x + feed_forward(x)).
+
+    With `norm_first`, each step is x + branch(norm(x)). Masks are as in `MultiheadAttention`.
+    """
+
+    _attentions = ("self_attn",)
+
+    def forward(
+        self,
+        src: Any,
+        src_mask: Any = None,
+        src_key_padding_mask: Any = None,
+        is_causal: bool = False,
+    ) -> Tensor:
+        masks = src_mask, src_key_padding_mask, is_causal
+        x = self._residual(self._input(src), self.norm1, lambda x: self._sa_block(x, *masks))
+        return self._residual(x, self.norm2, self._ff_block)
+
+    def _ff_block(self, x: Tensor) -> Tensor:
+        return self.dropout2(self._feed_forward(x))
+
+
+class TransformerDecoderLayer(_Layer):
+    """An encoder layer with one more step in the middle, which attends to the encoder's output."""
+
+    _attentions = ("self_attn", "multihead_attn")
+
+    def forward(
+        self,
+        tgt: Any,
+        memory: Any,
+        tgt_mask: Any = None,
+        memory_mask: Any = None,
+        tgt_key_padding_mask: Any = None,
+        memory_key_padding_mask: Any = None,
+        tgt_is_causal: bool = False,
+        memory_is_causal: bool = False,
+    ) -> Tensor:
+        own = tgt_mask, tgt_key_padding_mask, tgt_is_causal
+        other = memory_mask, memory_key_padding_mask, memory_is_causal
+        x = self._residual(self._input(tgt), self.norm1, lambda x: self._sa_block(x, *own))
+        x = self._residual(x, self.norm2, lambda x: self._mha_block(x, memory, *other))
+        return self._residual(x, self.norm3, self._ff_block)
+
+    def _mha_block(
+        self, x: Tensor, mem: Any, attn_mask: Any, key_padding_mask: Any, is_causal: bool = False
+    ) -> Tensor:
+        masks = attn_mask, key_padding_mask, is_causal
+        return self.dropout2(_attend(self.multihead_attn, x, mem, *masks))
+
+    def _ff_block(self, x: Tensor) -> Tensor:
+        return self.dropout3(self._feed_forward(x))
+
+
+class _Stack(Module):
+    def __init__(self, layer: Module, num_layers: int, norm: Module | None) -> None:
+        if num_layers < 0:
+            raise ValueError(f"num_layers must not be negative, but is {num_layers}.")
+        self.layers = ModuleList(copy.deepcopy(layer) for _ in range(num_layers))
+        self.num_layers, self.norm = num_layers, norm
+
+    def _through(self, x: Any, *args: Any, **options: Any) -> Tensor:
+        for layer in self.layers:
+            x = layer(x, *args, **options)
+        return as_tensor(x) if self.norm is None else self.norm(x)
+
+
+class TransformerEncoder(_Stack):
+    """Copies of one layer, which start with equal weights, and then an optional norm.
+
+    `enable_nested_tensor` and `mask_check` choose among PyTorch's code paths; here there is one.
+    """
+
+    def __init__(
+        self,
+        encoder_layer: Module,
+        num_layers: int,
+        norm: Module | None = None,
+        enable_nested_tensor: bool = True,
+        mask_check: bool = True,
+    ) -> None:
+        super().__init__(encoder_layer, num_layers, norm)
+
+    def forward(
+        self,
+        src: Any,
+        mask: Any = None,
+        src_key_padding_mask: Any = None,
+        is_causal: bool | None = None,
+    ) -> Tensor:
+        return self._through(
+            src, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal)
+        )
+
+
+class TransformerDecoder(_Stack):
+    """Copies of one layer, which start with equal weights, and then an optional norm."""
+
+    def __init__(self, decoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
+        super().__init__(decoder_layer, num_layers, norm)
+
+    def forward(
+        self,
+        tgt: Any,
+        memory: Any,
+        tgt_mask: Any = None,
+        memory_mask: Any = None,
+        tgt_key_padding_mask: Any = None,
+        memory_key_padding_mask: Any = None,
+        tgt_is_causal: bool | None = None,
+        memory_is_causal: bool = False,
+    ) -> Tensor:
+        return self._through(
+            tgt,
+            memory,
+            tgt_mask=tgt_mask,
+            memory_mask=memory_mask,
+            tgt_key_padding_mask=tgt_key_padding_mask,
+            memory_key_padding_mask=memory_key_padding_mask,
+            tgt_is_causal=bool(tgt_is_causal),
+            memory_is_causal=memory_is_causal,
+        )
+
+
+class Transformer(Module):
+    """An encoder of the source, and a decoder of the target that attends to its output."""
+
+    def __init__(
+        self,
+        d_model: int = 512,
+        nhead: int = 8,
+        num_encoder_layers: int = 6,
+        num_decoder_layers: int = 6,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: str | Function = F.relu,
+        custom_encoder: Any = None,
+        custom_decoder: Any = None,
+        layer_norm_eps: float = 1e-5,
+        batch_first: bool = False,
+        norm_first: bool = False,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        sizes = d_model, nhead, dim_feedforward
+        options = dropout, activation, layer_norm_eps, batch_first, norm_first, bias, device, dtype
+        norm = partial(LayerNorm, d_model, layer_norm_eps, bias=bias, device=device, dtype=dtype)
+        encoder, decoder = custom_encoder, custom_decoder
+        if encoder is None:
+            encoder_layer = TransformerEncoderLayer(*sizes, *options)
+            encoder = TransformerEncoder(encoder_layer, num_encoder_layers, norm())
+        if decoder is None:
+            decoder_layer = TransformerDecoderLayer(*sizes, *options)
+            decoder = TransformerDecoder(decoder_layer, num_decoder_layers, norm())
+        self.encoder, self.decoder = encoder, decoder
+        self.d_model, self.nhead, self.batch_first = d_model, nhead, batch_first
+        self._reset_parameters()
+
+    def _reset_parameters(self) -> None:
+        for parameter in self.parameters():
+            if parameter.ndim > 1:
+                init.xavier_uniform_(parameter)
+
+    def forward(
+        self,
+        src: Any,
+        tgt: Any,
+        src_mask: Any = None,
+        tgt_mask: Any = None,
+        memory_mask: Any = None,
+        src_key_padding_mask: Any = None,
+        tgt_key_padding_mask: Any = None,
+        memory_key_padding_mask: Any = None,
+        src_is_causal: bool | None = None,
+        tgt_is_causal: bool | None = None,
+        memory_is_causal: bool = False,
+    ) -> Tensor:
+        memory = self.encoder(
+            src, mask=src_mask, src_key_padding_mask=src_key_padding_mask, is_causal=src_is_causal
+        )
+        return self.decoder(
+            tgt,
+            memory,
+            tgt_mask=tgt_mask,
+            memory_mask=memory_mask,
+            tgt_key_padding_mask=tgt_key_padding_mask,
+            memory_key_padding_mask=memory_key_padding_mask,
+            tgt_is_causal=tgt_is_causal,
+            memory_is_causal=memory_is_causal,
+        )
+
+    @staticmethod
+    def generate_square_subsequent_mask(sz: int, device: Any = None, dtype: Any = None) -> Tensor:
+        """The mask that hides later positions: -inf above the diagonal, and 0 elsewhere."""
+        if sz < 0:
+            raise ShapeError(f"A mask cannot have the size {sz}.")
+        places = arange(sz, device=device)
+        return where(places[:, None] < places, -math.inf, initial.constant((), 0, device, dtype))
