@@ -19,7 +19,7 @@ from xpgrad.core.devices import host
 from xpgrad.core.dtypes import int64, is_floating, quietly
 from xpgrad.core.errors import CaptureError
 from xpgrad.core.trees import tree_leaves, tree_map
-from xpgrad.ops.creation import count_up, to_device
+from xpgrad.ops.creation import count_up, full, to_device
 from xpgrad.ops.cuts import Reshape
 from xpgrad.ops.indexing import read
 from xpgrad.ops.linear import broadcast
@@ -125,7 +125,7 @@ def _merged(graphs: dict[int, Graph]) -> Graph:
     merged.inputs = list(map(add, *(graph.inputs for graph in graphs.values())))
     for column in zip(*(graph.constants.items() for graph in graphs.values()), strict=True):
         variables, values = zip(*column, strict=True)
-        _add_constant(merged, add(*variables), values)
+        _add_constant(merged, add(*variables), values, list(graphs))
     for steps in zip(*(graph.steps for graph in graphs.values()), strict=True):
         try:
             args = tuple(map(argument, *(step.args for step in steps)))
@@ -138,8 +138,8 @@ def _merged(graphs: dict[int, Graph]) -> Graph:
     return merged
 
 
-def _add_constant(graph: Graph, var: Var, values: Sequence[Value]) -> None:
-    """Make `var` from what it was at each size. NumPy's zeros(n) and arange(n) are recognised."""
+def _add_constant(graph: Graph, var: Var, values: Sequence[Value], batches: list[int]) -> None:
+    """Make `var` from what it was at each size. Of NumPy, n, tile and arange are understood."""
     if all(_same(x, values[0]) for x in values):
         graph.constants[var] = values[0]
         return
@@ -150,6 +150,10 @@ def _add_constant(graph: Graph, var: Var, values: Sequence[Value]) -> None:
         source = Var(corner.shape, var.dtype, var.device)
         graph.constants[source] = to_device(corner, var.device)
         graph.steps.append(Step(broadcast, (source,), {"shape": var.shape}, var))
+    elif not var.ndim and all(x.imag == 0 and float(x.real).is_integer() for x in arrays):
+        fill = fit(batches, *(int(x.real) for x in arrays))
+        form = {"shape": (), "dtype": var.dtype, "device": var.device}
+        graph.steps.append(Step(full, (), {"fill": fill, **form}, var))
     elif len(lengths) == 1 and all((x.ravel() == np.arange(x.size)).all() for x in arrays):
         line, cast = (Var(tuple(lengths), dtype, var.device) for dtype in (int64, var.dtype))
         graph.steps += [

@@ -93,7 +93,7 @@ class _Example:
         self.inputs = [off_tape(x._read(), NAME) for _, x in tensors]
 
     def record(self, *inputs: Value) -> Graph:
-        from xpgrad.formats.onnx.model import needs_formula
+        from xpgrad.formats.onnx.model import needs_formula, translatable
 
         def call(*tensors: Tensor) -> Any:
             rest = iter(tensors)
@@ -103,7 +103,9 @@ class _Example:
             return self.model(*args, **kwargs)
 
         with no_grad(), self._state_kept():
-            return prune(capture(call, *inputs, name=NAME, expands=needs_formula))
+            graph = prune(capture(call, *inputs, name=NAME, expands=needs_formula))
+        translatable(graph)  # to refuse at once, and not after trying other batch sizes
+        return graph
 
     @contextmanager
     def _state_kept(self) -> Iterator[None]:

@@ -31,8 +31,7 @@ def needs_formula(op: Op, args: Sequence[Value], params: dict[str, Any]) -> bool
 
 def to_model(graph: Graph, inputs: list[str], outputs: list[str], weights: dict[int, str]) -> Any:
     """The model, with these names for the graph's inputs and outputs, and for arrays by id."""
-    graph = fold_constants(graph, _is_worth_storing)
-    _check(graph)
+    graph = translatable(graph)
     names = {var: weights[id(x)] for var, x in graph.constants.items() if id(x) in weights}
     names = {var: name for var, name in names.items() if name not in (*inputs, *outputs)}
     b = Builder(graph, names | dict(zip(graph.inputs, inputs, strict=True)), outputs)
@@ -60,7 +59,9 @@ def _is_worth_storing(step: Step) -> bool:
     return not is_filled or math.prod(step.out.shape) <= LARGEST_FILLED
 
 
-def _check(graph: Graph) -> None:
+def translatable(graph: Graph) -> Graph:
+    """The graph with its constants folded. It raises if a step that is left has no translation."""
+    graph = fold_constants(graph, _is_worth_storing)
     for step in graph.steps:
         where = f" (from {step.origin})" if step.origin else ""
         if step.name == "random_bits":
@@ -79,6 +80,7 @@ def _check(graph: Graph) -> None:
         raise ValueError(
             f"The weights take {size / 2**30:.2f} GiB, and an ONNX file holds under 2."
         )
+    return graph
 
 
 def _declared(name: str, var: Var) -> Any:
