@@ -232,8 +232,8 @@ class Transformer(Module):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        sizes = d_model, nhead, dim_feedforward
-        options = dropout, activation, layer_norm_eps, batch_first, norm_first, bias, device, dtype
+        sizes = d_model, nhead, dim_feedforward, dropout
+        options: Any = activation, layer_norm_eps, batch_first, norm_first, bias, device, dtype
         norm = partial(LayerNorm, d_model, layer_norm_eps, bias=bias, device=device, dtype=dtype)
         encoder, decoder = custom_encoder, custom_decoder
         if encoder is None:

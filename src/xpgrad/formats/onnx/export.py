@@ -117,7 +117,7 @@ class _Example:
         before = [(name, x, x._cell, x._cell.value) for name, x in self.buffers.items()]
         try:
             yield
-            now = dict(self.modules[0].named_buffers()) if before else {}
+            now: Any = dict(self.modules[0].named_buffers()) if before else {}
             for name, x, cell, value in before:
                 if now.get(name) is not x or x._cell is not cell or cell.value is not value:
                     raise CaptureError(

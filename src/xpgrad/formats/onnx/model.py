@@ -6,7 +6,6 @@ from typing import Any
 
 from onnx import helper
 
-import xpgrad
 from xpgrad.compiler.graph import Graph, Step, Var
 from xpgrad.compiler.lengths import varies
 from xpgrad.compiler.passes import fold_constants
@@ -48,7 +47,6 @@ def to_model(graph: Graph, inputs: list[str], outputs: list[str], weights: dict[
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="xpgrad",
-        producer_version=xpgrad.__version__,
     )
 
 
