@@ -262,7 +262,7 @@ def geomspace(
     start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0
 ) -> Tensor:
     start, stop = array_of(start), array_of(stop)
-    working = creation.result_type(start, stop, 1.0, *([] if dtype is None else [dtype]))
+    working = creation.result_type(start, stop, 1.0, np.dtype(dtype))
     start, stop = start.astype(working), stop.astype(working)
     if ((start == 0) | (stop == 0)).any():
         raise ValueError("A geometric sequence cannot include zero.")

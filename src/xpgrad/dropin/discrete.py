@@ -30,8 +30,7 @@ def _on_forms(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 ON_VALUES = (
     np.argpartition, np.argwhere, np.array2string, np.array_equal, np.array_equiv, np.array_repr,
     np.array_str, np.digitize, np.flatnonzero, np.ix_, np.lexsort, np.min_scalar_type, np.packbits,
-    np.ravel_multi_index, np.unpackbits, np.unravel_index, np.save, np.savetxt, np.savez,
-    np.savez_compressed,
+    np.ravel_multi_index, np.unpackbits, np.unravel_index,
 )  # fmt: skip
 ON_FORMS = (
     np.can_cast, np.common_type, np.diag_indices_from, np.einsum_path, np.iscomplexobj,

@@ -31,8 +31,8 @@ KEYWORDS = {  # each mode's one keyword, and its default
 
 def _pairs(given: Any, ndim: int) -> list[tuple[Any, Any]]:
     """A value for before and one for after each axis, from one value, one pair or a pair each."""
-    positions = np.arange(np.size(given)).reshape(np.shape(given))
-    values = array_of(given).reshape(-1) if first_tensor([given]) is not None else np.ravel(given)
+    values = np.asarray(given) if first_tensor([given]) is None else array_of(given)
+    positions, values = np.arange(values.size).reshape(values.shape), values.reshape(-1)
     return [(values[i], values[j]) for i, j in np.broadcast_to(positions, (ndim, 2))]
 
 

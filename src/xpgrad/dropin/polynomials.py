@@ -20,7 +20,7 @@ linalg: Any = np.linalg  # whose functions take tensors too
 
 
 def _coefficients(p: Any) -> Tensor:
-    return atleast_1d(p.coeffs if isinstance(p, np.poly1d) else p)
+    return atleast_1d(list(p.coeffs) if isinstance(p, np.poly1d) else p)
 
 
 def _like_inputs(result: Tensor, *inputs: Any) -> Any:

@@ -11,7 +11,7 @@ from xpgrad.core.errors import ShapeError
 from xpgrad.dropin.operands import array_of, concrete, constant, deliver, inexact, table
 from xpgrad.dropin.reductions import axes_of, kept
 from xpgrad.dropin.registry import implements
-from xpgrad.tensors.creation import full
+from xpgrad.tensors.creation import full, result_type
 from xpgrad.tensors.elementwise import floor, isnan, minimum, where
 from xpgrad.tensors.manipulation import broadcast_to, moveaxis
 from xpgrad.tensors.selection import argsort, take_along_axis
@@ -68,8 +68,7 @@ def _quantiles(
     )
     if method not in ("lower", "higher", "nearest", "inverted_cdf", "closest_observation"):
         low, high = inexact(low), inexact(high)
-        share = places - below
-        share = share.astype(low.dtype) if type(q) in (int, float) else share
+        share = (places - below).astype(result_type(low, q))
         with quietly():  # inf - inf, where the result is one of the two anyway
             between = where(
                 share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share)

@@ -21,6 +21,9 @@ refuses(
     "an np.matrix makes `*` a matrix product. Use np.block or np.asarray, and `@`",
     *(np.matrix, np.asmatrix, np.bmat),
 )
+refuses("a file cannot hold a derivative", np.save, np.savetxt, np.savez, np.savez_compressed)
+_UFUNCS = vars(np._core.umath).values()  # type: ignore[attr-defined]
+refuses(TEXT, *(ufunc for ufunc in _UFUNCS if isinstance(ufunc, np.ufunc) and not ufunc.types))
 
 # By module, which spares importing them.
 MODULES = {"numpy.char": TEXT, "numpy.strings": TEXT, "numpy.lib.recfunctions": RECORDS}

@@ -8,7 +8,14 @@ import numpy as np
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_axis, as_shape
 from xpgrad.dropin.joining import with_axis
-from xpgrad.dropin.operands import array_of, deliver, mask_of, operand, read_only_view
+from xpgrad.dropin.operands import (
+    array_of,
+    deliver,
+    is_known_true,
+    mask_of,
+    operand,
+    read_only_view,
+)
 from xpgrad.dropin.registry import implements
 from xpgrad.tensors import elementwise, selection
 from xpgrad.tensors.creation import arange, asarray, result_type, zeros, zeros_like
@@ -95,8 +102,9 @@ def extract(condition: Any, arr: Any) -> Tensor:
 def choose(a: Any, choices: Any, out: Any = None, mode: str = "raise") -> Any:
     options = [operand(x) for x in choices]
     dtype, which = result_type(*options), positions(a, len(options), mode)
-    if mode == "raise" and ((which < 0) | (which >= len(options))).any():
+    if is_known_true(((which < 0) | (which >= len(options))).any()):
         raise ValueError(f"np.choose has {len(options)} choices, and an index is out of range.")
+    which = elementwise.where(which < 0, len(options), which)  # so that it raises under vmap too
     which, *options = broadcast_arrays(which, *(asarray(x, dtype) for x in options))
     return deliver(take_along_axis(stack(options), which[None], 0)[0], out)
 

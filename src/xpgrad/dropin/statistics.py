@@ -113,7 +113,7 @@ def _edges(found: np.ndarray, x: Tensor, bins: Any, limits: Any) -> Tensor:
     """The edges that NumPy found, moving with the tensors that they came from."""
     edges = table(found, x)
     if not isinstance(bins, str) and np.ndim(bins):
-        return array_of(bins).astype(edges.dtype)
+        return array_of(bins).astype(edges.dtype, copy=False)
     if limits is None and not x.size:
         return edges
     moving = linspace(*((x.min(), x.max()) if limits is None else limits), len(found))
