@@ -1,18 +1,22 @@
 """The methods and attributes of ndarray that are not simply NumPy's function of the same name."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from xpgrad.dropin.operands import constant, read_only_view
+from xpgrad.core.boxes import Value
+from xpgrad.core.errors import ShapeError
+from xpgrad.dropin.operands import constant
 from xpgrad.dropin.registry import implements
 from xpgrad.dropin.shapes import ravel
 from xpgrad.tensors.creation import asarray
 from xpgrad.tensors.elementwise import from_parts
 from xpgrad.tensors.habits import PYTORCH_VIEW
 from xpgrad.tensors.manipulation import stack
-from xpgrad.tensors.tensor import Tensor
+from xpgrad.tensors.tensor import Tensor, wrap
+from xpgrad.tensors.views import OneWay
 
 implements(np.ndarray.flatten)(lambda x, order="C": +ravel(x, order))
 
@@ -28,17 +32,31 @@ def view(x: Tensor, dtype: Any = None, *shape: Any, type: Any = None) -> Tensor:
     if not is_subclass and np.dtype(dtype) == x.dtype:
         return x[...]
     if not is_subclass and x.dtype.kind == "c" and np.dtype(dtype) == x.real.dtype:
-        pairs = (*x.shape[:-1], 2 * x.shape[-1])
-        return read_only_view(x, "view", lambda z: stack([z.real, z.imag], -1).reshape(pairs))
+        return _paired_view(x, _as_pairs, _from_pairs)
     if not is_subclass and np.dtype(dtype).kind == "c" and np.empty(0, dtype).real.dtype == x.dtype:
-        halved = x.reshape(*x.shape[:-1], x.shape[-1] // 2, 2)
-        return read_only_view(halved, "view", lambda pair: from_parts(pair[..., 0], pair[..., 1]))
+        return _paired_view(x, _from_pairs, _as_pairs)
     seen = constant(x, "Viewing as another type").view(dtype, *[type] * (type is not None))
     if seen.__class__ is not np.ndarray or seen.dtype.kind not in "biufc":
         return seen
     bits = asarray(seen, device=x.device)
     bits.flags.writeable = False  # a write would not reach `x`
     return bits
+
+
+def _paired_view(x: Tensor, there: Callable[..., Value], back: Callable[..., Value]) -> Tensor:
+    if not x.ndim or (there is _from_pairs and x.shape[-1] % 2):
+        raise ShapeError(f"The last axis of shape {x.shape} cannot hold pairs of real numbers.")
+    return x._cut(OneWay("view", there, lambda whole, part: back(part)))
+
+
+def _as_pairs(value: Value) -> Value:
+    z = wrap(value)
+    return stack([z.real, z.imag], axis=-1).reshape(*z.shape[:-1], 2 * z.shape[-1])._read()
+
+
+def _from_pairs(value: Value) -> Value:
+    x = wrap(value)
+    return from_parts(x[..., ::2], x[..., 1::2])._read()
 
 
 def _on_bytes(name: str, x: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -57,7 +57,6 @@ atanh = _unary(elementary.atanh)
 cos = _unary(elementary.cos)
 cosh = _unary(elementary.cosh)
 exp = _unary(elementary.exp)
-expm1 = _unary(elementary.expm1)
 log = _unary(elementary.log)
 log10 = _unary(elementary.log10)
 log1p = _unary(elementary.log1p)
@@ -121,6 +120,16 @@ def round(x: Any, /, decimals: int = 0) -> Tensor:
     return round(x * scale) / scale if decimals > 0 else (round(x / scale) * scale).astype(x.dtype)
 
 
+def expm1(x: Any, /) -> Tensor:
+    """exp(x) - 1, which stays accurate near zero."""
+    value = x._read() if isinstance(x, Tensor) else values_of(x)[0]
+    if dtype_of(value).kind != "c":
+        return wrap(elementary.expm1(value))
+    z = wrap(value)  # NumPy's kernel gives NaN at infinities where exp has a limit
+    finite = isfinite(z)
+    return where(finite, apply(elementary.expm1, where(finite, z, 0)), exp(where(finite, 0, z)) - 1)
+
+
 def positive(x: Any, /) -> Tensor:
     """A new tensor with the same value."""
     return +as_tensor(x)
@@ -141,9 +150,9 @@ def conj(x: Any, /) -> Tensor:
 
 
 def real(x: Any, /) -> Tensor:
-    """The real part: a read-only view if `x` is complex, and otherwise `x`."""
+    """The real part: a view if `x` is complex, and otherwise `x`."""
     x = as_tensor(x)
-    return x._cut(OneWay("real", _real_part)) if x.dtype.kind == "c" else x
+    return x._cut(OneWay("real", _real_part, _put_real)) if x.dtype.kind == "c" else x
 
 
 def _real_part(x: Value) -> Value:
@@ -151,10 +160,19 @@ def _real_part(x: Value) -> Value:
 
 
 def imag(x: Any, /) -> Tensor:
-    """The imaginary part, as a read-only view."""
+    """The imaginary part, as a view. That of a real tensor is read-only."""
     x = as_tensor(x)
-    part = elementary.imag if x.dtype.kind == "c" else lambda value: full_like(value, 0)
-    return x._cut(OneWay("imag", part))
+    if x.dtype.kind == "c":
+        return x._cut(OneWay("imag", elementary.imag, _put_imag))
+    return x._cut(OneWay("imag", lambda value: full_like(value, 0)))
+
+
+def _put_real(whole: Value, part: Value) -> Value:
+    return from_parts(wrap(part), wrap(whole).imag)._read()
+
+
+def _put_imag(whole: Value, part: Value) -> Value:
+    return from_parts(wrap(whole).real, wrap(part))._read()
 
 
 def from_parts(real: Tensor, imag: Tensor) -> Tensor:

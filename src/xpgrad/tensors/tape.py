@@ -274,7 +274,7 @@ def _is_part_of_a_buffer(gradient: Tensor) -> bool:
     """Whether `.grad` was set to a view, such as a slice of one flat tensor for a whole model."""
     cell, view = gradient._cell, gradient._view
     is_plain = type(cell) is Cell and not isinstance(cell.value, Box)
-    return is_plain and view is not None and view.is_writeable()
+    return is_plain and view is not None and view.last_computed() is None
 
 
 def _deliver(gradients: dict[Node, Value]) -> None:

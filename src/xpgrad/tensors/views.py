@@ -30,10 +30,14 @@ def _succeeding(old: Value, new: Value) -> Value:
 
 @dataclass
 class OneWay:
-    """A step to a view that can be read but not written, such as a broadcast."""
+    """A step to a view that is computed, such as a broadcast. No write can pass through it.
+
+    But with `put`, which takes the old whole and the new view, the whole can be made anew.
+    """
 
     name: str
     function: Callable[[Value], Value]
+    put: Callable[[Value, Value], Value] | None = None
 
 
 class View:
@@ -83,20 +87,23 @@ class View:
         return lineage[::-1]
 
     def path(self) -> Path:
-        """The cuts through which a write reaches the cell."""
-        path = []
-        for view in self.lineage():
-            if isinstance(view.step, OneWay):
-                raise ValueError(
-                    f"The result of {view.step.name} is a read-only view. Write to a .copy() of "
-                    "it, or to the tensor that it came from."
-                )
-            if view.step is not None:
-                path.append(view.step)
-        return tuple(path)
+        """The cuts that lead here from the last computed view, or else from the cell."""
+        cuts: list[Cut] = []
+        view: View | None = self
+        while view is not None and not isinstance(view.step, OneWay):
+            cuts += [] if view.step is None else [view.step]
+            view = view.parent
+        return tuple(reversed(cuts))
+
+    def last_computed(self) -> View | None:
+        """The last of this view's steps that is not a cut."""
+        view: View | None = self
+        while view is not None and not isinstance(view.step, OneWay):
+            view = view.parent
+        return view
 
     def is_writeable(self) -> bool:
-        return not any(isinstance(view.step, OneWay) for view in self.lineage())
+        return not any(isinstance(v.step, OneWay) and not v.step.put for v in self.lineage())
 
     def can_reshape(self, base: Shape, wanted: Shape) -> bool:
         """Whether NumPy would reshape this view of a C-ordered array without copying."""

@@ -16,7 +16,7 @@ from xpgrad.ops.pointwise import cast
 from xpgrad.ops.scatter import duplicate
 from xpgrad.tensors.tape import node_of, off_tape, settled
 from xpgrad.tensors.tensor import Tensor, stored
-from xpgrad.tensors.views import keep_retaining
+from xpgrad.tensors.views import OneWay, View, keep_retaining
 
 
 class FrozenCell(Cell):
@@ -62,18 +62,35 @@ def store(
     if device_of(value) != device_of(cell.value):
         raise mixed_devices("Assignment", (cell.value, value))
     old = settled(cell.value)
+    paused = max(paused_below.get(), 0 if view is None else view.paused)
     if view is not None:
-        path = view.path() + path
-        if (
-            isinstance(old, Box)
-            and paused_below.get() <= old.trace.level < view.paused < ALL_PAUSED
-        ):
+        while view is not None and (computed := view.last_computed()) is not None:
+            path = view.path() + path
+            value = run_paused(paused, _whole_anew, cell, computed, value, path, indices, add)
+            view, path, indices, add = computed.parent, (), (), False
+        path = path if view is None else view.path() + path
+        if isinstance(old, Box) and paused_below.get() <= old.trace.level < paused < ALL_PAUSED:
             raise GradientError(
                 "This view was taken under no_grad(), so a write through it would be missing from "
                 "the gradient. Write to it under no_grad() too, or take it outside."
             )
-    paused = max(paused_below.get(), 0 if view is None else view.paused)
     run_paused(paused, _store_as_traced, cell, old, value, path, indices, add)
+
+
+def _whole_anew(
+    cell: Cell, view: View, value: Value, path: Path, indices: Sequence[Value], add: bool
+) -> Value:
+    """What the parent of a computed view, such as `.real`, holds after a write to that view."""
+    assert isinstance(view.step, OneWay)
+    if view.step.put is None:
+        raise ValueError(
+            f"The result of {view.step.name} is a read-only view. Write to a .copy() of it, or to "
+            "the tensor that it came from."
+        )
+    whole = cell.release(cell.value if view.parent is None else view.parent.peek(cell))
+    part = Cell(view.step.function(whole))
+    _store(part, value, path, indices, add)
+    return view.step.put(whole, part.value)
 
 
 def _store_as_traced(
