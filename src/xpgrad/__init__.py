@@ -42,6 +42,7 @@ newaxis = None
 
 _SUBMODULES = ("amp", "data", "fft", "linalg", "nn", "onnx", "optim", "random", "special")
 _FUNCTIONS = {
+    **dict.fromkeys(("bincount", "convolve", "median"), "xpgrad.dropin.extras"),
     "lift": "xpgrad.dropin.lift",
     "load": "xpgrad.formats.checkpoint",
     "save": "xpgrad.formats.checkpoint",

@@ -5,11 +5,11 @@
 -0.5772
 """
 
-from xpgrad.tensors.special import distributions as _distributions
-from xpgrad.tensors.special import functions as _functions
-from xpgrad.tensors.special import polynomials as _polynomials
+from xpgrad.tensors.special import BY_NAME as _BY_NAME
+from xpgrad.tensors.special.borrowed import *  # noqa: F403
 from xpgrad.tensors.special.distributions import *  # noqa: F403
+from xpgrad.tensors.special.formulas import *  # noqa: F403
 from xpgrad.tensors.special.functions import *  # noqa: F403
 from xpgrad.tensors.special.polynomials import *  # noqa: F403
 
-__all__ = [*_distributions.__all__, *_functions.__all__, *_polynomials.__all__]
+__all__ = sorted(_BY_NAME)

@@ -25,8 +25,8 @@ COUNT, TRIALS = integers(2, low=0, high=5), integers(2, low=5, high=9)
 ORDER = integers(2, low=-2, high=4)
 DOMAINS = {
     "cbrt cosdg cosm1 erf erfc erfcx exp2 exp10 expit expm1 exprel i0 i0e i1 i1e j0 j1 log_expit "
-    "log_ndtr log_softmax logsumexp ndtr rgamma sinc sindg softmax softplus": [ANY],
-    "entr exp1 k0 k0e k1 k1e lambertw log1p loggamma y0 y1 ellipkm1": [POSITIVE],
+    "log_ndtr log_softmax logsumexp ndtr rgamma sinc sindg softmax softplus tandg": [ANY],
+    "cotdg entr exp1 k0 k0e k1 k1e lambertw log1p loggamma y0 y1 ellipkm1": [POSITIVE],
     "digamma psi gamma gammaln gammasgn expi zetac": [fixed(-2.4, 3.3)],
     "erfinv ellipk ellipe": [UNIT],
     "erfcinv logit ndtri": [CHANCE],
@@ -43,21 +43,38 @@ DOMAINS = {
     "iv ive jv kn kv kve yn yv": [ORDER, between(1, 5)],
     "expn pdtr pdtrc polygamma": [COUNT, between(1, 5)],
     "pdtri": [COUNT, CHANCE],
-    "bdtr bdtrc nbdtr nbdtrc": [COUNT, TRIALS, CHANCE],
+    "radian": [ANY, ANY, ANY],
+    "bdtr bdtrc bdtri nbdtr nbdtrc nbdtri": [COUNT, TRIALS, CHANCE],
     "eval_chebyc eval_chebys eval_chebyt eval_chebyu eval_legendre": [ORDER, UNIT],
     "eval_hermite eval_hermitenorm eval_laguerre": [COUNT, UNIT],
     "eval_sh_chebyt eval_sh_chebyu eval_sh_legendre": [COUNT, CHANCE],
     "eval_gegenbauer eval_genlaguerre": [COUNT, POSITIVE, UNIT],
     "eval_jacobi": [COUNT, POSITIVE, POSITIVE, UNIT],
 }
-MAKERS = {name: makers for names, makers in DOMAINS.items() for name in names.split()}
+NEED_SCIPY = {
+    "airy dawsn erfi fresnel wofz wrightomega": [ANY],
+    "sici spence": [POSITIVE],
+    "owens_t": [ANY, ANY],
+    "voigt_profile": [ANY, POSITIVE, POSITIVE],
+    "ellipeinc ellipkinc": [ANY, integers(2, low=-3, high=1)],
+    "hankel1 hankel2 spherical_in spherical_jn spherical_kn spherical_yn": [COUNT, between(1, 5)],
+    "hyp0f1": [TRIALS, ANY],
+    "hyp1f1": [ORDER, TRIALS, ANY],
+    "hyperu": [ORDER, COUNT, between(1, 2)],
+    "hyp2f1": [ORDER, COUNT, TRIALS, UNIT],
+}
+PORTABLE = " ".join(DOMAINS).split()
+MAKERS = {n: makers for names, makers in (DOMAINS | NEED_SCIPY).items() for n in names.split()}
 SMOOTH = [name for name in MAKERS if name != "gammasgn"]
 
 
 def problem(name, seed=0, makers=None):
     rng = np.random.default_rng(seed)
     arrays = [make(rng) for make in makers or MAKERS[name]]
-    return getattr(xg.special, name), getattr(scipy.special, name), arrays
+    function, reference = getattr(xg.special, name), getattr(scipy.special, name)
+    if name in ("airy", "fresnel", "sici"):
+        return lambda x: xg.stack(function(x)), lambda x: np.stack(reference(x)), arrays
+    return function, reference, arrays
 
 
 def test_every_function_has_a_row():
@@ -75,17 +92,26 @@ def test_every_op_is_differentiated(monkeypatch):
     monkeypatch.setattr(Op, "__call__", recording)
     for name in MAKERS:
         function, _, arrays = problem(name)
-        function(*arrays[:-1], xg.tensor(arrays[-1], requires_grad=True))
+        function(*(xg.tensor(x * 1.0, requires_grad=True) for x in arrays))
+    xg.special.polygamma(1, xg.tensor(1.0, requires_grad=True))
     assert {name for name in OPS if name.startswith("special.")} <= traced
 
 
 @pytest.mark.parametrize("name", MAKERS)
-def test_values(name, device):
+def test_values(name):
     function, reference, arrays = problem(name)
-    assert_same(function(*on(device, arrays)), reference(*arrays), device, 1e-11)
+    assert_same(function(*arrays), reference(*arrays), "cpu", 1e-12)
 
 
-@pytest.mark.parametrize("name", [n for n in MAKERS if not {COUNT, ORDER} & {*MAKERS[n]}])
+@pytest.mark.parametrize("name", PORTABLE)
+def test_values_on_another_device(name, other_device):
+    function, reference, arrays = problem(name)
+    assert_same(function(*on(other_device, arrays)), reference(*arrays), other_device, 1e-11)
+
+
+@pytest.mark.parametrize(
+    "name", [n for n in MAKERS if all(x.dtype == float for x in problem(n)[2])]
+)
 def test_single_precision_stays_single(name):
     function, reference, arrays = problem(name)
     arrays = in_single_precision(arrays)

@@ -13,7 +13,7 @@ from xpgrad.dropin.ufuncs import call
 from xpgrad.tensors import elementwise
 from xpgrad.tensors.elementwise import from_parts, isfinite, isnan, where
 from xpgrad.tensors.inspection import finfo
-from xpgrad.tensors.special import functions as special
+from xpgrad.tensors.special import formulas, functions
 from xpgrad.tensors.tensor import Tensor
 
 CLIP: Any = np._core.umath.clip  # type: ignore[attr-defined]
@@ -100,8 +100,8 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
     return close | isnan(a) & isnan(b) if equal_nan else close
 
 
-implements(np.sinc)(lambda x: special.sinc(inexact(x)))
-implements(np.i0)(lambda x: special.i0(inexact(x)))
+implements(np.sinc)(lambda x: formulas.sinc(inexact(x)))
+implements(np.i0)(lambda x: functions.i0(inexact(x)))
 
 
 def _widened(x: Any, outside: Callable[[Tensor], Tensor]) -> Tensor:

@@ -2,10 +2,8 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
-
-# The private ufuncs behind SciPy's wrappers
-ALIASES = {"_lambertw": "lambertw", "_riemann_zeta": "zeta", "_zeta": "zeta"}
 
 
 def implementation_for(ufunc: Any) -> Callable[..., Any] | None:
@@ -13,8 +11,10 @@ def implementation_for(ufunc: Any) -> Callable[..., Any] | None:
     name = ufunc.__name__
     if getattr(sys.modules.get("scipy.special._ufuncs"), name, None) is not ufunc:
         return None
-    from xpgrad.tensors.special import distributions, functions, polynomials
+    from xpgrad.tensors.special import BY_NAME
 
-    name = ALIASES.get(name, name)
-    modules = functions, distributions, polynomials
-    return next((getattr(module, name) for module in modules if name in module.__all__), None)
+    # Behind a wrapper such as scipy.special.zeta there is a private ufunc.
+    name = name.removeprefix("_").removeprefix("riemann_")
+    if name.startswith("spherical_") and name.endswith("_d"):
+        return partial(BY_NAME[name.removesuffix("_d")], derivative=True)
+    return BY_NAME.get(name)

@@ -17,7 +17,7 @@ from xpgrad.tensors import elementwise, exports, products
 from xpgrad.tensors.creation import asarray
 from xpgrad.tensors.elementwise import isinf, isnan, signbit, where
 from xpgrad.tensors.manipulation import broadcast_to, expand_dims, moveaxis
-from xpgrad.tensors.special import functions as special
+from xpgrad.tensors.special import formulas as special
 from xpgrad.tensors.tensor import Tensor
 
 Function = Callable[..., Any]

@@ -1,6 +1,6 @@
 """Ops that work element by element. One partial derivative for each argument serves both modes.
 
-A rule is a function whose parameters name what it reads: `a`, `b`, `c` for the arguments and
+A rule is a function whose parameters name what it reads: `a` to `d` for the arguments and
 `out` for the result. The tape keeps those and nothing else. A rule gives the partial derivative,
 or, if its first parameter is `g`, the whole product of `g` and that derivative.
 """
@@ -20,7 +20,7 @@ from xpgrad.core.op import Op
 from xpgrad.core.shapes import broadcast_shapes
 from xpgrad.ops.indexing import pad_batch
 
-PLACES = {"a": 0, "b": 1, "c": 2, "out": -1}
+PLACES = {"a": 0, "b": 1, "c": 2, "d": 3, "out": -1}
 REAL_NUMBERS = (float, int)
 
 

@@ -7,38 +7,53 @@ from typing import Any
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import device_of, owner_of
 from xpgrad.core.boxes import Value, innermost
-from xpgrad.core.errors import GradientError
+from xpgrad.core.errors import DeviceError, GradientError
+from xpgrad.core.op import Op
 from xpgrad.core.refusals import refusal
 from xpgrad.ops.creation import count_up
 from xpgrad.ops.elementary import absolute
 from xpgrad.ops.indexing import reshape
-from xpgrad.ops.pointwise import Pointwise, add, as_arrays, less, multiply, where
+from xpgrad.ops.pointwise import (
+    Pointwise,
+    Unpromoted,
+    add,
+    as_arrays,
+    divide,
+    less,
+    multiply,
+    where,
+)
 
 Span = tuple[float, float]
 
 NODE_BUDGET = 1 << 16  # elements of an integrand that are computed at once
 LOG_STEP = 0.2  # the trapezoid rule then errs by about exp(-pi^2 / LOG_STEP)
+EXPM1_RATIO_SERIES = [1 / math.factorial(k + 1) for k in range(18)]
+LOG1P_RATIO_SERIES = [(-1) ** k / (k + 1) for k in range(18)]
+SIN_RATIO_SERIES = [(1, 0, -1, 0)[k % 4] / math.factorial(k + 1) for k in range(19)]
 
 
 class Special(Pointwise):
     """SciPy's function of this name. An adapter lists its library's under the key "special".
 
     The portable kernel gets float64 arrays of one shape. Only a `holomorphic` function takes
-    complex numbers, and only where the library does.
+    complex numbers, and only where the library does. `output` picks one of several results.
     """
 
     def __init__(
         self,
         name: str,
         *rules: Callable[..., Value] | None,
-        kernel: Callable[..., Any],
+        kernel: Callable[..., Any] | None = None,
+        output: int | None = None,
         holomorphic: bool = False,
     ) -> None:
-        super().__init__(f"special.{name}", *rules, kernel=kernel)
-        self.function, self.holomorphic = name, holomorphic
+        label = f"special.{name}" + ("" if output is None else f".{output}")
+        super().__init__(label, *rules, kernel=self.compute)
+        self.function, self.own_kernel = name, kernel
+        self.output, self.holomorphic = output, holomorphic
 
     def portable(self, xp: Any, /, *args: Any) -> Any:
-        assert self.kernel is not None
         dtype = working_dtype(*args)
         if dtype.kind == "c" and not self.holomorphic:
             raise TypeError(f"{self.function} takes real numbers, not {dtype}.")
@@ -50,13 +65,17 @@ class Special(Pointwise):
             out = library(self.function, *arrays) if library else NotImplemented
             if out is NotImplemented:
                 out = self.compute(xp, *xp.broadcast_arrays(*arrays))
+            elif self.output is not None:
+                out = out[self.output]
             return as_arrays(xp, [xp.asarray(out)], [dtype])[0]
 
     def compute(self, xp: Any, *arrays: Any) -> Any:
-        assert self.kernel is not None
-        if any(dtypes.dtype_of(x).kind == "c" for x in arrays):
-            raise TypeError(f"{self.function} of complex numbers needs SciPy, and NumPy's arrays.")
-        return self.kernel(xp, *arrays)
+        if self.own_kernel is None or any(dtypes.dtype_of(x).kind == "c" for x in arrays):
+            raise DeviceError(
+                f"There is no kernel for {self.function} of {dtypes.promote(*arrays)} on "
+                f'{device_of(arrays[0])}. Install SciPy, and compute it on "cpu".'
+            )
+        return self.own_kernel(xp, *arrays)
 
 
 def working_dtype(*values: Value) -> dtypes.DType:
@@ -80,6 +99,19 @@ def no_derivative(function: str, argument: str) -> Callable[[], Value]:
     return rule
 
 
+class Fixed(Unpromoted):
+    """The identity, with the rule of `no_derivative`."""
+
+    def vjp(self, g: Value, saved: Any, parents: Any, /, **params: Any) -> list[Value]:
+        return no_derivative(**params)()
+
+    def jvp(self, tangents: list[Value], values: Any, /, **params: Any) -> Value:
+        return no_derivative(**params)()
+
+
+fixed = Fixed("special.fixed", 1, kernel=lambda xp, x, **params: x)
+
+
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """c[0] + c[1] x + c[2] x^2 + ..., by Horner's rule."""
     result: Value = coefficients[-1]
@@ -94,6 +126,11 @@ def near_zero(
     """A formula that is 0 / 0 at zero, patched with its series so that derivatives hold there."""
     near = less(absolute(x), radius)
     return where(near, polynomial(where(near, x, 0), series), elsewhere(where(near, radius, x)))
+
+
+def over_argument(function: Op, x: Value, radius: float, series: Sequence[float]) -> Value:
+    """function(x) / x, given the series of that ratio."""
+    return near_zero(x, radius, series, lambda x: divide(function(x), x))
 
 
 def by_cases(*cases: tuple[Any, Any], otherwise: Any) -> Any:

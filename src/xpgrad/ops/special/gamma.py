@@ -193,7 +193,7 @@ rgamma: Op = Special(
 digamma: Op = Special("digamma", lambda a: zeta(2, a), kernel=_digamma, holomorphic=True)
 zeta: Op = Special(
     "zeta",
-    no_derivative("polygamma", "order"),  # a traced exponent goes to `euler_maclaurin`
+    no_derivative("zeta", "exponent"),  # a traced exponent goes to `euler_maclaurin`
     lambda a, b: multiply(negative(a), zeta(add(a, 1), b)),
     kernel=_zeta,
 )

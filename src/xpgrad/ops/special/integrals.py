@@ -108,16 +108,12 @@ def _lambertw(xp: Any, *args: Any) -> Any:
 
 
 def _guess_lambertw(xp: Any, z: Any, k: Any, far: Any) -> Any:
-    root = xp.sqrt(2 * (math.e * z + 1)) * where(k == 0, 1.0, -1.0)
-    by_root = polynomial(root, (-1, 1, -1 / 3, 11 / 72))
-    meets = (k == 0) | (k == where(xp.imag(z) >= 0, -1.0, 1.0))  # at the branch point -1 / e
-    near_origin = (k == 0) & (xp.abs(z - 1) < 2.5)
-    return by_cases(
-        (meets & (xp.abs(z + 1 / math.e) < 0.3), by_root),
-        (near_origin & (xp.real(z) < -0.2), by_root),
-        (near_origin, xp.log(1 + z)),
-        otherwise=far - xp.log(far),
-    )
+    root = xp.sqrt(math.e * z + 1)  # which vanishes at the branch point
+    principal = 2.036 * xp.log((1 + 1.15 * root) / (1 + 0.455 * xp.log(1 + root))) - 1
+    series = polynomial(root * where(k == 0, 2**0.5, -(2**0.5)), (-1, 1, -1 / 3, 11 / 72))
+    meets = (k == 0) | (k == where(xp.imag(z) >= 0, -1.0, 1.0))
+    cases = (meets & (xp.abs(root) < 0.9), series), ((k == 0) & (xp.abs(z) < 10), principal)
+    return by_cases(*cases, otherwise=far - xp.log(far))
 
 
 exp1: Op = Special(

@@ -7,9 +7,19 @@ from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.core.op import Op
 from xpgrad.ops import activations
-from xpgrad.ops.elementary import exp, square
-from xpgrad.ops.pointwise import add, divide, greater, multiply, negative, subtract, where
-from xpgrad.ops.special.family import Special, by_cases, polynomial
+from xpgrad.ops.elementary import absolute, exp, imag, square
+from xpgrad.ops.pointwise import (
+    add,
+    divide,
+    greater,
+    greater_equal,
+    logical_and,
+    multiply,
+    negative,
+    subtract,
+    where,
+)
+from xpgrad.ops.special.family import Special, polynomial
 
 ROOT_PI, ROOT_2 = math.sqrt(math.pi), math.sqrt(2)
 ERF_SERIES = [2 / ROOT_PI * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(14)]
@@ -45,21 +55,25 @@ def _ndtri_exp(xp: Any, y: Any) -> Any:
 
 
 def _erfcinv(xp: Any, y: Any) -> Any:
-    near = xp.abs(1 - y) < 0.5
-    return xp.where(near, _erfinv(xp, 1 - y), -ndtri_exp(xp.log(y) - math.log(2)) / ROOT_2)
+    far = -ndtri_exp(xp.log(y) - math.log(2)) / ROOT_2
+    return xp.where(xp.abs(1 - y) < 0.5, _erfinv_near_zero(1 - y), far)
+
+
+def _erfinv_near_zero(y: Any) -> Any:
+    """Newton's method on the series of erf keeps the relative precision."""
+    x = y * (ROOT_PI / 2)
+    for _ in range(5):
+        x = x - (x * polynomial(x * x, ERF_SERIES) - y) / _erf_slope(x)
+    return x
 
 
 def _erfinv(xp: Any, y: Any) -> Any:
-    """Near zero, Newton's method on erf itself keeps the relative precision."""
-    x = y * (ROOT_PI / 2)
-    for _ in range(5):
-        x = x - (erf(x) - y) / _erf_slope(x)
     far = -xp.sign(y) * ndtri_exp(xp.log((1 - xp.abs(y)) / 2)) / ROOT_2
-    return xp.where(xp.abs(y) < 0.5, x, far)
+    return xp.where(xp.abs(y) < 0.5, _erfinv_near_zero(y), far)
 
 
 def _ndtri(xp: Any, p: Any) -> Any:
-    return by_cases((p > 0.5, ROOT_2 * erfcinv(2 - 2 * p)), otherwise=-ROOT_2 * erfcinv(2 * p))
+    return xp.sign(p - 0.5) * ROOT_2 * erfcinv(2 * xp.minimum(p, 1 - p))
 
 
 def _erf_slope(a: Value) -> Value:
@@ -74,8 +88,9 @@ def _erfcx_slope(out: Value, a: Value) -> Value:
     """2 x erfcx(x) - 2 / sqrt(pi). Far to the right that cancels, and a series takes over."""
     direct = subtract(multiply(add(a, a), out), 2 / ROOT_PI)
     if dtype_of(a).kind == "c":
-        return direct
-    far = greater(a, 20)
+        far = logical_and(greater(absolute(a), 30), greater_equal(imag(multiply(a, 1j)), 0))
+    else:
+        far = greater(a, 20)
     small = divide(1, square(where(far, a, 20)))
     return where(far, multiply(small, polynomial(small, ERFCX_SLOPE_SERIES)), direct)
 

@@ -17,8 +17,8 @@ from xpgrad.tensors.special.operands import formula
 from xpgrad.tensors.tensor import Tensor
 
 __all__ = [
-    "bdtr", "bdtrc", "chdtr", "chdtrc", "chdtri", "fdtr", "fdtrc", "fdtri", "gdtr", "gdtrc",
-    "gdtrix", "nbdtr", "nbdtrc", "pdtr", "pdtrc", "pdtri",
+    "bdtr", "bdtrc", "bdtri", "chdtr", "chdtrc", "chdtri", "fdtr", "fdtrc", "fdtri", "gdtr",
+    "gdtrc", "gdtrix", "nbdtr", "nbdtrc", "nbdtri", "pdtr", "pdtrc", "pdtri",
 ]  # fmt: skip
 
 
@@ -120,6 +120,19 @@ def bdtrc(k: Tensor, n: Tensor, p: Tensor) -> Tensor:
     k, n = floor(k), trunc(n)
     chance = where(k < 0, 1, where(k == n, 0, betainc(k + 1, n - k, p)))
     return where((k <= n) & (p >= 0) & (p <= 1), chance, math.nan)
+
+
+@formula
+def bdtri(k: Tensor, n: Tensor, y: Tensor) -> Tensor:
+    """The p with bdtr(k, n, p) = y."""
+    k, n = floor(k), trunc(n)
+    return where((k >= 0) & (k < n), betainccinv(k + 1, n - k, y), math.nan)
+
+
+@formula
+def nbdtri(k: Tensor, n: Tensor, y: Tensor) -> Tensor:
+    """The p with nbdtr(k, n, p) = y."""
+    return where(trunc(k) < 0, math.nan, betaincinv(trunc(n), trunc(k) + 1, y))
 
 
 @formula

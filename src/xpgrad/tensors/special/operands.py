@@ -9,7 +9,7 @@ from xpgrad.core.boxes import is_number
 from xpgrad.core.dtypes import quietly
 from xpgrad.core.op import Op
 from xpgrad.ops.pointwise import cast
-from xpgrad.ops.special.family import working_dtype
+from xpgrad.ops.special import family
 from xpgrad.tensors.tensor import Tensor, apply, convert, values_of, wrap
 
 Function = Callable[..., Tensor]
@@ -29,6 +29,11 @@ def primitive(op: Op, arguments: str = "x") -> Function:
     return function
 
 
+def refusing(result: Tensor, x: Tensor, function: str, argument: str) -> Tensor:
+    """`result`, which took `x` for a constant. A derivative in `x` is refused, not taken as 0."""
+    return result + (apply(family.fixed, x, function=function, argument=argument) - x.detach())
+
+
 def formula(body: Callable[..., Any]) -> Function:
     """Hand `body` floating-point tensors of one dtype. As in SciPy, NaN comes without a warning."""
 
@@ -36,7 +41,7 @@ def formula(body: Callable[..., Any]) -> Function:
     def function(*operands: Any) -> Tensor:
         values = values_of(*operands)
         dtype, device = (
-            working_dtype(*values),
+            family.working_dtype(*values),
             device_of(next(v for v in values if not is_number(v))),
         )
         with quietly():

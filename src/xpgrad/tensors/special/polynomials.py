@@ -5,7 +5,7 @@ from typing import Any
 
 from xpgrad.tensors.creation import ones_like
 from xpgrad.tensors.elementwise import floor, where
-from xpgrad.tensors.special.operands import formula
+from xpgrad.tensors.special.operands import formula, refusing
 from xpgrad.tensors.tensor import Tensor
 
 __all__ = [
@@ -19,7 +19,7 @@ HIGHEST_DEGREE = 100_000  # the recurrence takes a step for each
 
 def _recur(n: Tensor, first: Tensor, step: Callable[[int, Tensor, Tensor], Any]) -> Tensor:
     """p_n, where p_0 = 1, p_1 = `first`, and p_(k+1) = step(k, p_k, p_(k-1))."""
-    n = n.detach().real
+    given, n = n, n.detach().real
     if (bad := (n != floor(n)) | (n < 0) | (n > HIGHEST_DEGREE)).any():
         raise ValueError(
             f"The degree must be an integer from 0 to {HIGHEST_DEGREE}, not {n[bad][0]:g}."
@@ -31,7 +31,7 @@ def _recur(n: Tensor, first: Tensor, step: Callable[[int, Tensor, Tensor], Any])
         earlier, current = current, step(k, current, earlier)
         if k + 1 in degrees:
             result = where(n == k + 1, current, result)
-    return result
+    return refusing(result, given, "An orthogonal polynomial", "degree")
 
 
 @formula
