@@ -102,6 +102,25 @@ def transformer(
     return build
 
 
+def reader(kind: str, inputs: int, units: int, **options: Any) -> Callable[[ModuleType], Any]:
+    """A recurrent layer that classifies a sequence by its last output."""
+
+    def build(lib: ModuleType) -> Any:
+        class Reader(lib.nn.Module):
+            def __init__(self) -> None:
+                super().__init__()
+                self.layers = getattr(lib.nn, kind)(inputs, units, batch_first=True, **options)
+                self.head = lib.nn.Linear(units * (1 + self.layers.bidirectional), 10)
+
+            def forward(self, x: Any) -> Any:
+                return self.head(self.layers(x)[0][:, -1])
+
+        return Reader()
+
+    return build
+
+
+BOTH_WAYS = {"num_layers": 2, "bidirectional": True}
 MOMENTUM = {"lr": 0.01, "momentum": 0.9}
 TASKS = {
     "tiny": Task(perceptron("Tanh", 64, 64, 64, 10), "Adam", {"lr": 1e-3}, 32, (64,), 10),
@@ -110,4 +129,7 @@ TASKS = {
     "lenet": Task(plain_convnet, "SGD", MOMENTUM, 64, (1, 28, 28), 10),
     "gpt": Task(transformer(512, 128, 256, 4, 4), "AdamW", {"lr": 3e-4}, 8, (128,), 512, True),
     "long": Task(transformer(65, 1000, 120, 3, 2), "AdamW", {"lr": 3e-4}, 2, (1000,), 65, True),
+    "lstm": Task(reader("LSTM", 64, 128), "Adam", {"lr": 1e-3}, 32, (64, 64), 10),
+    "bilstm": Task(reader("LSTM", 100, 300, **BOTH_WAYS), "Adam", {"lr": 1e-4}, 20, (35, 100), 10),
+    "gru": Task(reader("GRU", 40, 200), "RMSprop", {"lr": 1e-4}, 16, (100, 40), 10),
 }

@@ -28,7 +28,8 @@ from xpgrad.tensors.statistics import *
 from xpgrad.tensors.transforms import *
 from xpgrad.tensors.habits import PYTORCH_FUNCTIONS as _PYTORCH_FUNCTIONS
 from xpgrad.tensors.inspection import NamespaceInfo as __array_namespace_info__
-from xpgrad.tensors.sampling import manual_seed
+from xpgrad.tensors.generator import Generator
+from xpgrad.tensors.sampling import get_rng_state, initial_seed, manual_seed, set_rng_state
 from xpgrad.tensors.tape import enable_grad, is_grad_enabled, no_grad
 
 if _typing.TYPE_CHECKING:

@@ -13,6 +13,7 @@ from xpgrad.nn.norms import *
 from xpgrad.nn.parameter import *
 from xpgrad.nn.pooling import *
 from xpgrad.nn.pure import *
+from xpgrad.nn.recurrent import *
 from xpgrad.nn.shapes import *
 from xpgrad.nn.transformer import *
 
