@@ -1,9 +1,16 @@
-"""Float32 matrix products, in GFLOP/s: the C kernel beside NumPy's BLAS and PyTorch."""
+"""The CPU kernels beside PyTorch's: float32 matrix products, and layers forward and backward.
 
+`kernels.py conv norm` runs only the layers with those words in their names. `--cpu-time` compares
+CPU time on one thread, which is steady enough to tune by even on a busy machine.
+"""
+
+import argparse
 import time
 import timeit
+from collections.abc import Callable
 from functools import partial
 from operator import matmul
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,22 +18,119 @@ import torch
 import xpgrad as xg
 
 SHAPES = [(32, 512, 128), (256, 1024, 1024), (1024, 256, 1024), (8192, 576, 64), (2048,) * 3]
+IMAGES, TOKENS = (16, 64, 28, 28), (16, 128, 384)
+
+# Each layer's maker, given a library's `nn`, and the shape of its input.
+LAYERS: dict[str, tuple[Callable[[Any], Any], tuple[int, ...]]] = {
+    "conv1d": (lambda nn: nn.Conv1d(64, 64, 5, padding=2), (16, 64, 500)),
+    "conv2d": (lambda nn: nn.Conv2d(64, 64, 3, padding=1), IMAGES),
+    "conv2d, float64": (lambda nn: nn.Conv2d(64, 64, 3, padding=1).double(), IMAGES),
+    "conv3d": (lambda nn: nn.Conv3d(16, 32, 3, padding=1), (4, 16, 12, 16, 16)),
+    "transposed conv": (lambda nn: nn.ConvTranspose2d(64, 32, 4, 2, 1), IMAGES),
+    "conv, 4 groups": (lambda nn: nn.Conv2d(64, 64, 3, padding=1, groups=4), IMAGES),
+    "conv, 8 groups": (lambda nn: nn.Conv2d(64, 64, 3, padding=1, groups=8), IMAGES),
+    "conv, 16 groups": (lambda nn: nn.Conv2d(64, 64, 3, padding=1, groups=16), IMAGES),
+    "depthwise conv 3x3": (lambda nn: nn.Conv2d(64, 64, 3, padding=1, groups=64), IMAGES),
+    "depthwise conv 7x7": (lambda nn: nn.Conv2d(64, 64, 7, padding=3, groups=64), IMAGES),
+    "depthwise conv, stride 2": (lambda nn: nn.Conv2d(64, 64, 3, 2, 1, groups=64), IMAGES),
+    "depthwise conv, 2 each": (lambda nn: nn.Conv2d(64, 128, 3, padding=1, groups=64), IMAGES),
+    "batch norm": (lambda nn: nn.BatchNorm2d(64), IMAGES),
+    "batch norm, evaluation": (lambda nn: nn.BatchNorm2d(64).eval(), IMAGES),
+    "group norm": (lambda nn: nn.GroupNorm(8, 64), IMAGES),
+    "instance norm": (lambda nn: nn.InstanceNorm2d(64, affine=True), IMAGES),
+    "layer norm": (lambda nn: nn.LayerNorm(384), TOKENS),
+    "RMS norm": (lambda nn: nn.RMSNorm(384), TOKENS),
+    "max pool 1d": (lambda nn: nn.MaxPool1d(2), (16, 64, 500)),
+    "max pool 2d": (lambda nn: nn.MaxPool2d(3, 2, 1), IMAGES),
+    "max pool 3d": (lambda nn: nn.MaxPool3d(2), (4, 16, 12, 32, 32)),
+    "average pool": (lambda nn: nn.AvgPool2d(2), IMAGES),
+    "adaptive pool to 1": (lambda nn: nn.AdaptiveAvgPool2d(1), IMAGES),
+    "adaptive pool to 5": (lambda nn: nn.AdaptiveAvgPool2d(5), IMAGES),
+    "adaptive max pool": (lambda nn: nn.AdaptiveMaxPool2d(1), IMAGES),
+    "upsample, nearest": (lambda nn: nn.Upsample(scale_factor=2), IMAGES),
+    "upsample, bilinear": (lambda nn: nn.Upsample(scale_factor=2, mode="bilinear"), IMAGES),
+    "reflection pad": (lambda nn: nn.ReflectionPad2d(1), IMAGES),
+    "channel dropout": (lambda nn: nn.Dropout2d(), IMAGES),
+    **{
+        f"activation {name}": (lambda nn, name=name: getattr(nn, name)(), IMAGES)
+        for name in ("LeakyReLU", "ReLU6", "ELU", "SiLU", "Mish", "Hardswish", "Softplus", "PReLU")
+    },
+    **{
+        name: (lambda nn, name=name: getattr(nn, name)(), (2048, 256))
+        for name in ("MSELoss", "L1Loss", "HuberLoss", "BCEWithLogitsLoss", "NLLLoss")
+    },
+    "CrossEntropyLoss, smoothed": (
+        lambda nn: nn.CrossEntropyLoss(label_smoothing=0.1),
+        (512, 1000),
+    ),
+}
 
 
-def rate(a: object, b: object, flops: int) -> float:
-    time.sleep(0.3)  # until the last library's threads have stopped spinning
-    calls = max(1, int(1e10 / flops))
-    return flops * calls / min(timeit.repeat(partial(matmul, a, b), number=calls, repeat=5)) / 1e9
+def seconds(call: Callable[[], Any], clock: Callable[[], float]) -> float:
+    time.sleep(0.3 * (clock is time.perf_counter))  # until the other's threads stop spinning
+    calls = max(1, int(0.03 / min(timeit.repeat(call, timer=clock, number=1, repeat=3))))
+    return min(timeit.repeat(call, timer=clock, number=calls, repeat=7)) / calls
+
+
+def step(library: Any, name: str, channels_last: bool) -> Callable[[], None]:
+    """One pass forward and backward. The gradient that comes back is laid out as the input is."""
+    (make, shape), rng = LAYERS[name], np.random.default_rng(0)
+
+    def data(shape: tuple[int, ...]) -> Any:
+        values = np.asarray(rng.standard_normal(shape), "f8" if "float64" in name else "f4")
+        if channels_last:
+            values = np.moveaxis(np.moveaxis(values, 1, -1).copy(), -1, 1)
+        return library.asarray(values)
+
+    layer, inputs = make(library.nn), [data(shape).requires_grad_()]
+    if "NLL" in name or "CrossEntropy" in name:
+        inputs.append(library.asarray(rng.integers(shape[1], size=shape[0])))
+    elif "Loss" in name:
+        inputs.append(library.asarray(rng.random(shape, np.float32)))
+    gradient = data(tuple(layer(*inputs).shape))
+
+    def run() -> None:
+        inputs[0].grad = None
+        layer.zero_grad()
+        layer(*inputs).backward(gradient)
+
+    return run
+
+
+def products(clock: Callable[[], float]) -> None:
+    rng = np.random.default_rng(0)
+    print("| GFLOP/s at rows, depth, columns | xpgrad | NumPy | PyTorch |\n|---|--:|--:|--:|")
+    for rows, depth, columns in SHAPES:
+        a, b = rng.random((rows, depth), np.float32), rng.random((depth, columns), np.float32)
+        calls = (partial(matmul, lib.asarray(a), lib.asarray(b)) for lib in (xg, np, torch))
+        rates = (2e-9 * rows * depth * columns / seconds(call, clock) for call in calls)
+        print(f"| {rows}, {depth}, {columns} |", " | ".join(f"{r:.0f}" for r in rates), "|")
+    print()
+
+
+def layers(names: list[str], clock: Callable[[], float]) -> None:
+    print(
+        "| Layer | xpgrad, ms | PyTorch, ms | Speed-up | With channels last |\n|---|" + "--:|" * 4
+    )
+    for name in names:
+        layouts = (False, True) if len(LAYERS[name][1]) > 3 else (False,)
+        times = [[seconds(step(lib, name, last), clock) for lib in (xg, torch)] for last in layouts]
+        cells = [f"{1e3 * t:.2f}" for t in times[0]] + [f"{b / a:.2f}" for a, b in times] + [""]
+        print(f"| {name} |", " | ".join(cells[:4]), "|", flush=True)
 
 
 def main() -> None:
-    rng = np.random.default_rng(0)
-    print("| Rows, depth, columns | xpgrad | NumPy | PyTorch |\n|---|--:|--:|--:|")
-    for rows, depth, columns in SHAPES:
-        a, b = rng.random((rows, depth), np.float32), rng.random((depth, columns), np.float32)
-        flops = 2 * rows * depth * columns
-        rates = (rate(lib.asarray(a), lib.asarray(b), flops) for lib in (xg, np, torch))
-        print(f"| {rows}, {depth}, {columns} |", " | ".join(f"{r:.0f}" for r in rates), "|")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--cpu-time", action="store_true")
+    options = parser.parse_args()
+    clock = time.process_time if options.cpu_time else time.perf_counter
+    if options.cpu_time:
+        xg.set_num_threads(1)
+        torch.set_num_threads(1)
+    if not options.words:
+        products(clock)
+    layers([name for name in LAYERS if any(word in name for word in options.words or [""])], clock)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,41 @@
 """Run one computation on PyTorch and on xpgrad, and compare values and gradients."""
 
 import numpy as np
+import pytest
 import torch
 
 import xpgrad as xg
 
 # Relative to the largest element. PyTorch always runs in float64, so its own rounding adds nothing.
 TOLERANCE = {"float64": 1e-11, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
+
+precisions = pytest.mark.parametrize("dtype", ["float64", "float32"])
+
+
+def over(cases):
+    return pytest.mark.parametrize(
+        ("name", "operands", "options"), cases, ids=[c[0] for c in cases]
+    )
+
+
+def normal(*shape, scale=1):
+    return np.asarray(np.random.default_rng(shape).normal(0, scale, shape))
+
+
+def labels(*shape):
+    return np.random.default_rng(0).integers(5, size=shape)
+
+
+def pick(rng, *choices):
+    return choices[rng.integers(len(choices))]
+
+
+def several(rng, count, low, high):
+    return tuple(rng.integers(low, high + 1, count).tolist())
+
+
+def two(rng, low, high):
+    return several(rng, 2, low, high)
 
 
 def assert_close(ours, theirs, dtype):

@@ -5,30 +5,13 @@ import math
 import numpy as np
 import pytest
 import torch
-from nn.against_torch import assert_close, compare
+from nn.against_torch import assert_close, compare, labels, normal, over, pick, precisions, two
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import xpgrad as xg
 from xpgrad.nn import functional as F
 
-precisions = pytest.mark.parametrize("dtype", ["float64", "float32"])
 seeds = pytest.mark.parametrize("seed", range(40))
-
-
-def normal(*shape, scale=1):
-    return np.asarray(np.random.default_rng(shape).normal(0, scale, shape))
-
-
-def pick(rng, *choices):
-    return choices[rng.integers(len(choices))]
-
-
-def two(rng, low, high):
-    return tuple(rng.integers(low, high + 1, 2).tolist())
-
-
-def labels(*shape):
-    return np.random.default_rng(0).integers(5, size=shape)
 
 
 CASES = [
@@ -68,12 +51,6 @@ CASES = [
     ("scaled_dot_product_attention", [normal(2, 5, 3), normal(2, 4, 3), normal(2, 4, 6)], {}),
     ("scaled_dot_product_attention", [normal(2, 5, 3), normal(2, 0, 3), normal(2, 0, 6)], {}),
 ]  # fmt: skip
-
-
-def over(cases):
-    return pytest.mark.parametrize(
-        ("name", "operands", "options"), cases, ids=[c[0] for c in cases]
-    )
 
 
 def pytorch_differentiates_twice(name, operands, options):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from xpgrad.core.boxes import Value
+from xpgrad.core.dtypes import quietly
 from xpgrad.core.op import Op
 from xpgrad.ops.activations import class_loss, log_softmax
 from xpgrad.ops.composite import Layer
@@ -32,7 +33,8 @@ def squared_distance(x: Value, y: Value) -> Value:
 @Layer
 def logistic_loss(x: Value, y: Value) -> Value:
     """-y log sigmoid(x) - (1 - y) log sigmoid(-x), for operands of one shape."""
-    return add(chain(y, logaddexp(negative(x), 0)), chain(subtract(1, y), logaddexp(x, 0)))
+    with quietly():  # an infinite logit that is right costs nothing
+        return add(chain(y, logaddexp(negative(x), 0)), chain(subtract(1, y), logaddexp(x, 0)))
 
 
 @Layer

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from xpgrad.core.adapters import device_of
 from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.dtypes import quietly
 from xpgrad.ops.composite import Layer
 from xpgrad.ops.creation import count_up, full_like
 from xpgrad.ops.cuts import Path, Slice, within_bounds
@@ -104,7 +105,8 @@ def resample(x: Value, places: Value, weights: Value, *, axis: int) -> Value:
     A weight of zero adds nothing, even to an infinity, so that rows may have fewer terms.
     """
     seen = read(moveaxis(x, axis, 0), places, path=())
-    out = total(chain(seen, reshape(weights, (*weights.shape, *[1] * (x.ndim - 1)))), axes=(1,))
+    with quietly():
+        out = total(chain(seen, reshape(weights, (*weights.shape, *[1] * (x.ndim - 1)))), axes=(1,))
     return moveaxis(reshape(out, (out.shape[0], *out.shape[2:])), 0, axis)
 
 

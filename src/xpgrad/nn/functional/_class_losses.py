@@ -198,10 +198,10 @@ def _logistic(x: Tensor, y: Tensor, weight: Any, pos_weight: Any) -> Tensor:
     if pos_weight is None:
         losses = apply(logistic_loss, x, y)
     else:
-        positives = apply(
-            chain, y * _factor(pos_weight, x, "pos_weight"), softplus(-x, 1, math.inf)
-        )
-        losses = positives + apply(chain, 1 - y, softplus(x, 1, math.inf))
+        positives = y * _factor(pos_weight, x, "pos_weight")
+        with dtypes.quietly():
+            losses = apply(chain, positives, softplus(-x, 1, math.inf))
+            losses = losses + apply(chain, 1 - y, softplus(x, 1, math.inf))
     return losses if weight is None else losses * _factor(weight, x, "weight")
 
 

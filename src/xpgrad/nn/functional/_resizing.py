@@ -42,7 +42,7 @@ def interpolate(
         length, count, step = x.shape[axis], counts[axis - 2], steps[axis - 2]
         if align_corners:
             step = (length - 1) / (count - 1) if count > 1 else 0.0
-        if count == length and (step == 1 or mode != "bicubic" or antialias):
+        if count == length and (step == 1 or antialias or mode.endswith("linear")):  # as PyTorch
             continue
         if mode in NEAREST:
             table = tables.nearest(length, count, step, NEAREST[mode])
