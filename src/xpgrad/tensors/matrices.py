@@ -139,7 +139,12 @@ def qr(x: Any, /, *, mode: str = "reduced") -> QRResult:
 
 def eigh(x: Any, /) -> EighResult:
     """The rising eigenvalues and the vectors of the Hermitian matrix in the lower triangle."""
-    values, vectors = spectra.eigh.factors(hermitian_from(_matrix(x, "eigh", square=True), True))
+    return eigh_of_triangle(x, lower=True)
+
+
+def eigh_of_triangle(x: Any, lower: bool) -> EighResult:
+    a = hermitian_from(_matrix(x, "eigh", square=True), lower)
+    values, vectors = spectra.eigh.factors(a, lower=lower)
     return EighResult(wrap(real(values)), wrap(vectors))
 
 

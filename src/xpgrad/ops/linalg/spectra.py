@@ -49,10 +49,17 @@ from xpgrad.ops.pointwise import (
 
 
 class HermitianEigen(Factorization):
-    """a = v diag(w) v^H, for a matrix that is Hermitian, as its tangents are."""
+    """a = v diag(w) v^H, for a matrix that is Hermitian, as its tangents are.
 
-    def shapes(self, m: int, n: int, /) -> list[Shape]:
+    The signs of LAPACK's vectors depend on the triangle that it reads. The standard cannot choose
+    one, but NumPy's kernel does.
+    """
+
+    def shapes(self, m: int, n: int, /, *, lower: bool) -> list[Shape]:
         return [(n,), (n, n)]
+
+    def portable(self, xp: Any, /, a: Any, *, lower: bool) -> Any:
+        return super().portable(xp, a)
 
     def push_factors(self, da: Value, a: Value, factors: list[Value], /) -> list[Value]:
         w, v = factors
@@ -177,7 +184,7 @@ eigh, svd = HermitianEigen("eigh"), SingularValues("svd")
 
 
 def eigvalsh(a: Value) -> Value:
-    return real(eigh.factors(a)[0]) if isinstance(a, Box) else values_alone(a, routine="eigvalsh")
+    return real(eigh.factors(a, lower=True)[0]) if isinstance(a, Box) else values_alone(a, routine="eigvalsh")
 
 
 def svdvals(a: Value) -> Value:
