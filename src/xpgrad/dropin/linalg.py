@@ -9,12 +9,12 @@ from numpy.linalg import LinAlgError
 
 from xpgrad.core.dtypes import quietly
 from xpgrad.core.refusals import refusal
-from xpgrad.dropin.operands import NOT_GIVEN, array_of, deliver
+from xpgrad.dropin.operands import array_of, deliver
 from xpgrad.dropin.registry import implements
 from xpgrad.ops.doubts import anywhere
 from xpgrad.ops.linalg.matrices import hermitian_from
 from xpgrad.tensors import manipulation, matrices, norms, products
-from xpgrad.tensors.creation import eye, zeros
+from xpgrad.tensors.creation import eye
 from xpgrad.tensors.elementwise import isnan, where
 from xpgrad.tensors.matrices import check_matrix, in_common_dtype
 from xpgrad.tensors.selection import argsort, take_along_axis
@@ -126,7 +126,9 @@ def eigvals(a: Any) -> Tensor:
 
 
 @implements(np.linalg.svd)
-def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
+def svd(
+    a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+) -> Any:
     a = array_of(a)
     if not hermitian:
         return matrices.svd(a, full_matrices=full_matrices) if compute_uv else matrices.svdvals(a)
@@ -144,8 +146,8 @@ def _as_read(a: Any, is_hermitian: bool, call: str) -> Tensor:
 
 
 @implements(np.linalg.pinv)
-def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = NOT_GIVEN) -> Tensor:
-    if rtol is NOT_GIVEN:
+def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = ...) -> Tensor:
+    if rtol is ...:
         rtol = 1e-15 if rcond is None else rcond
     elif rcond is not None:
         raise ValueError("Give pinv rtol or rcond, not both.")
@@ -165,27 +167,9 @@ def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any =
     return (matrices.svdvals(x) > array_of(tol)[..., None]).sum(-1)
 
 
-def least_squares(a: Tensor, b: Tensor, rtol: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The solution, the squared residuals if LAPACK gives them, the rank and the singular values."""
-    if a.ndim != 2 or b.ndim not in (1, 2):
-        raise LinAlgError(f"lstsq needs a matrix and a vector or matrix, not {a.shape}, {b.shape}.")
-    x, s = matrices.lstsq(a, b, rtol=rtol), matrices.svdvals(a)
-    rank = (s > rtol * s[:1]).sum()
-    if a.shape[0] <= a.shape[1] or somewhere(rank != a.shape[1]):
-        return x, zeros(0, s.dtype, device=s.device), rank, s
-    misfit = b - a @ x
-    return x, (misfit * misfit.conj()).real.sum(0), rank, s
-
-
 @implements(np.linalg.lstsq)
-def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    a, b = in_common_dtype("lstsq", array_of(a), array_of(b))
-    wide, real = np.promote_types(a.dtype, np.float64), np.finfo(a.dtype).dtype
-    epsilon = float(np.finfo(wide).eps)  # NumPy works in double precision, whatever it is given
-    rtol = epsilon * max(a.shape, default=1) if rcond is None else float(rcond)
-    rtol = rtol if 0 < rtol < 1 else epsilon / 2
-    x, residuals, rank, s = least_squares(a.astype(wide), b.astype(wide), rtol)
-    return x.astype(a.dtype), residuals.reshape(-1).astype(real), rank.astype(np.int32), s.astype(real)
+def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Tensor, ...]:
+    return matrices.lstsq(array_of(a), array_of(b), rcond)
 
 
 @implements(np.linalg.norm)
@@ -198,7 +182,9 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> T
         return norms.vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
     if len(axes) != 2:
         raise ValueError(f"A norm takes one axis or two, not {axes} of shape {x.shape}.")
-    out = norms.matrix_norm(manipulation.moveaxis(x, axes, (-2, -1)), ord="fro" if ord == "f" else ord)
+    out = norms.matrix_norm(
+        manipulation.moveaxis(x, axes, (-2, -1)), ord="fro" if ord == "f" else ord
+    )
     return +manipulation.expand_dims(out, axes) if keepdims else out
 
 

@@ -9,11 +9,12 @@ from xpgrad.core import dtypes
 from xpgrad.core.boxes import Value, is_number
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import broadcast_shapes
+from xpgrad.ops.doubts import anywhere
 from xpgrad.ops.indexing import reshape
 from xpgrad.ops.linalg import determinants, eigen, solving, spectra, triangular
 from xpgrad.ops.linalg.matrices import adjoint, as_column, epsilon, hermitian_from, peak, real
 from xpgrad.ops.pointwise import stop_gradient
-from xpgrad.tensors.creation import eye
+from xpgrad.tensors.creation import eye, zeros
 from xpgrad.tensors.manipulation import as_tensors, broadcast_to
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 
@@ -194,14 +195,32 @@ def pinv(x: Any, /, *, rtol: Any = None) -> Tensor:
     return wrap(solving.pseudo_inverse(a, broadcast_to(cutoff, stack)._read(), truncates=truncates))
 
 
-def lstsq(x1: Any, x2: Any, /, *, rtol: Any = None) -> Tensor:
-    """The shortest x that minimizes |x1 @ x - x2|. `rtol` is that of `pinv`."""
-    a, b = in_common_dtype("lstsq", x1, x2)
-    _check_sides("lstsq", check_matrix(a, "lstsq"), b)
-    inverse, sides = pinv(a, rtol=rtol), b[:, None] if b.ndim == 1 else b
-    x = inverse @ sides
-    x = x + inverse @ (sides - a @ x)  # zero but for rounding, which an explicit inverse magnifies
-    return +x[..., 0] if b.ndim == 1 else x
+def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Tensor, ...]:
+    """As in NumPy: the shortest x that minimizes |a @ x - b|, the squared residuals if a is tall
+    and of full rank, that rank, and the singular values. `rcond` is the `rtol` of `pinv`."""
+    a, b = in_common_dtype("lstsq", a, b)
+    wide, narrow = np.promote_types(a.dtype, np.float64), np.finfo(a.dtype).dtype
+    rcond = np.finfo(wide).eps * max(a.shape, default=1) if rcond is None else rcond
+    x, residuals, rank, s = least_squares(a.astype(wide), b.astype(wide), float(rcond))
+    residuals = residuals.reshape(-1).astype(narrow)
+    return x.astype(a.dtype), residuals, rank.astype(np.int32), s.astype(narrow)
+
+
+def least_squares(a: Tensor, b: Tensor, rcond: float) -> tuple[Tensor, ...]:
+    """What LAPACK's gelsd gives, for tensors of one dtype."""
+    if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
+        raise MatrixShapeError(
+            f"lstsq needs a matrix, and a vector or matrix with as many rows, not {a.shape} and "
+            f"{b.shape}. For a stack, use xg.vmap."
+        )
+    rtol = rcond if 0 < rcond < 1 else epsilon(a) / 2
+    x = wrap(solving.refined(a._read(), pinv(a, rtol=rtol)._read(), b._read()))
+    s = svdvals(a)
+    rank = (s > rtol * s[:1]).sum()
+    if a.shape[0] <= a.shape[1] or anywhere((rank != a.shape[1])._read()):
+        return x, zeros(0, s.dtype, device=s.device), rank, s
+    misfit = b - a @ x
+    return x, (misfit * misfit.conj()).real.sum(0), rank, s
 
 
 def matrix_rank(x: Any, /, *, rtol: Any = None) -> Tensor:

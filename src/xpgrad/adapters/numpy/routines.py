@@ -87,6 +87,7 @@ KERNELS: dict[Op | str, Callable[..., Any]] = {
     if isinstance(op, pointwise.Pointwise) and op.kernel is None
 }
 KERNELS |= {
+    "eigh.upper": lambda a: np.linalg.eigh(a, UPLO="U"),
     linear.broadcast: broadcast,
     scatter.gather: gather,
     searching.check_range: check_range,

@@ -80,10 +80,10 @@ class Factorization(MatrixOp):
         return self._used(self(a, **params), a, params)
 
     def portable(self, xp: Any, /, a: Any, **params: Any) -> Any:
-        return _pack(list(getattr(xp.linalg, self.name)(a, **params)), a.shape[:-2])
+        return pack(list(getattr(xp.linalg, self.name)(a, **params)), a.shape[:-2])
 
     def push(self, da: Value, a: Value, out: Value, /, **params: Any) -> Value:
-        return _pack(self.push_factors(da, a, self._used(out, a, params)), a.shape[:-2])
+        return pack(self.push_factors(da, a, self._used(out, a, params)), a.shape[:-2])
 
     def pull(self, g: Value, a: Value, out: Value, /, **params: Any) -> Value:
         parts = self._unpack(g, a, params)
@@ -107,7 +107,7 @@ class Factorization(MatrixOp):
         ]
 
 
-def _pack(parts: list[Value], stack: Shape) -> Value:
+def pack(parts: list[Value], stack: Shape) -> Value:
     rows = [reshape(x, (*stack, math.prod(x.shape[len(stack) :]))) for x in parts]
     return concat([*rows, full_like(rows[0], 0, (*stack, len(parts)))], -1)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from xpgrad.core.boxes import Value
 from xpgrad.core.op import Op
+from xpgrad.ops.composite import Composite
 from xpgrad.ops.elementary import conjugate, square
 from xpgrad.ops.indexing import matrix_transpose, moveaxis, pad_batch, reshape
 from xpgrad.ops.linalg.matrices import (
@@ -14,6 +15,7 @@ from xpgrad.ops.linalg.matrices import (
     as_column,
     as_row,
     identity_like,
+    inner,
     peak,
     product,
     real,
@@ -25,6 +27,7 @@ from xpgrad.ops.pointwise import (
     add,
     divide,
     greater,
+    logical_and,
     multiply,
     negative,
     not_equal,
@@ -130,21 +133,40 @@ class PseudoInverse(Op):
     def jvp(self, tangents: list[Value], values: list[Value], /, *, truncates: bool) -> Value:
         a, rtol, x = values
         da = _through_truncation(tangents[0], a, rtol) if truncates else tangents[0]
-        moved, null = matmul(x, da), subtract(identity_like(matmul(x, a)), matmul(x, a))
-        outside = adjoint(subtract(da, matmul(a, moved)))
+        moved, (null, is_onto) = matmul(x, da), _null_space(a, x)
+        outside = adjoint(where(is_onto, 0, subtract(da, matmul(a, moved))))
         inside = subtract(matmul(null, adjoint(moved)), moved)
         return add(matmul(inside, x), product(x, adjoint(x), outside))
 
     def vjp(self, g: Value, saved: list[Value], parents: Any, /, *, truncates: bool) -> list[Value]:
         (a, rtol, x), g = saved, conjugate(g)
-        moved, null = matmul(g, adjoint(x)), subtract(identity_like(matmul(x, a)), matmul(x, a))
-        outside = matmul(subtract(adjoint(g), matmul(a, adjoint(moved))), matmul(x, adjoint(x)))
+        moved, (null, is_onto) = matmul(g, adjoint(x)), _null_space(a, x)
+        outside = where(is_onto, 0, subtract(adjoint(g), matmul(a, adjoint(moved))))
+        outside = matmul(outside, matmul(x, adjoint(x)))
         inside = subtract(matmul(adjoint(moved), null), moved)
         ga = add(matmul(adjoint(x), inside), outside)
         return [conjugate(_through_truncation(ga, a, rtol) if truncates else ga)]
 
     def batch(self, values: list[Value], batched: list[bool], /, **params: Any) -> Value:
         return self(*batch_all(values, batched), **params)
+
+
+def _null_space(a: Value, x: Value) -> tuple[Value, Value]:
+    """The projector on it, and whether `a` is invertible.
+
+    At full rank the projector is only rounding error, which the rules would magnify.
+    """
+    kept = matmul(x, a)
+    is_full = greater(real(inner(identity_like(kept), kept)), a.shape[-1] - 0.5)
+    null = where(is_full, 0, subtract(identity_like(kept), kept))
+    return null, logical_and(is_full, a.shape[-2] == a.shape[-1])
+
+
+@Composite
+def refined(a: Value, inverse: Value, b: Value) -> Value:
+    """inverse @ b, and a correction for the rounding that an explicit inverse magnifies."""
+    x = matmul(inverse, b)
+    return add(x, matmul(inverse, subtract(b, matmul(a, x))))
 
 
 def _is_kept(s: Value, rtol: Value) -> Value:

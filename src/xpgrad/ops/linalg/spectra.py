@@ -6,6 +6,7 @@ values, and the rest, over the gaps between values, turns the vectors.
 
 from typing import Any
 
+from xpgrad.core.adapters import owner_of
 from xpgrad.core.boxes import Box, Shape, Value
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.ops.creation import Plain, full_like
@@ -30,6 +31,7 @@ from xpgrad.ops.linalg.matrices import (
     columns,
     diagonal,
     on_diagonal,
+    pack,
     peak,
     product,
     real,
@@ -52,14 +54,15 @@ class HermitianEigen(Factorization):
     """a = v diag(w) v^H, for a matrix that is Hermitian, as its tangents are.
 
     The signs of LAPACK's vectors depend on the triangle that it reads. The standard cannot choose
-    one, but NumPy's kernel does.
+    one, so an adapter may list a routine for the upper one.
     """
 
     def shapes(self, m: int, n: int, /, *, lower: bool) -> list[Shape]:
         return [(n,), (n, n)]
 
     def portable(self, xp: Any, /, a: Any, *, lower: bool) -> Any:
-        return super().portable(xp, a)
+        routine = None if lower else owner_of(a).kernels.get("eigh.upper")
+        return pack(list((routine or xp.linalg.eigh)(a)), a.shape[:-2])
 
     def push_factors(self, da: Value, a: Value, factors: list[Value], /) -> list[Value]:
         w, v = factors
@@ -184,7 +187,11 @@ eigh, svd = HermitianEigen("eigh"), SingularValues("svd")
 
 
 def eigvalsh(a: Value) -> Value:
-    return real(eigh.factors(a, lower=True)[0]) if isinstance(a, Box) else values_alone(a, routine="eigvalsh")
+    return (
+        real(eigh.factors(a, lower=True)[0])
+        if isinstance(a, Box)
+        else values_alone(a, routine="eigvalsh")
+    )
 
 
 def svdvals(a: Value) -> Value:
