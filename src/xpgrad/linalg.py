@@ -1,4 +1,4 @@
-"""Linear algebra: the `linalg` extension of the Array API standard, with lstsq and solve_triangular."""
+"""Linear algebra: the `linalg` extension of the Array API standard, and two more solvers."""
 
 from numpy.linalg import LinAlgError
 

@@ -54,7 +54,7 @@ case(la.diagonal, TALL, offset=-3)
 case(la.vecdot, Z, V)
 case(la.tensordot, STACK, A)
 case(la.matmul, A, V)
-case(lambda x: la.solve([[x[0], 1.0], [x[1], x[2]]], b=[x[0], 2]), V)
+case(lambda x: la.solve([[x[0], 1.0], [x[1], x[2]]], b=x[:2]), V)
 for order in (None, 1, 3, -1.5, np.inf, -np.inf):
     case(la.norm, Z, ord=order, axis=0, keepdims=True)
 for order in ("fro", "nuc", 1, -1, 2, -2, np.inf, -np.inf):

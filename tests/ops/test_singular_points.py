@@ -144,7 +144,7 @@ def rebuilt(a):
         (lambda a: matrix_function(xg, a, xg.sqrt)[0, 1], with_eigenvalues(1, 1, 2)),
         (lambda a: matrix_function(xg, a, xg.log)[0, 1], np.eye(3)),
         (lambda a: matrix_function(xg, a, xg.sin)[0, 1], with_eigenvalues(0, 0, 2)),
-        (lambda a: la.eigh(a)[1][0, 0], with_eigenvalues(1, 1, 2)),
+        (lambda a: la.eigh(a)[1][1, 0], with_eigenvalues(1, 1, 2)),
         (lambda a: la.eig(a)[1][0].real.sum(), np.eye(3)),
         (lambda a: la.eigvals(a).real.max(), np.eye(3, k=1)),
         (lambda a: la.eigvals(a).real.max(), np.array([[1.0, 1.0], [0.0, 1.0]])),
