@@ -282,7 +282,11 @@ def test_custom_vjp_takes_the_place_of_compiled_code():
 
 def test_arrays_that_cannot_have_a_shadow_are_refused():
     def into(array):
-        return xg.grad(xg.lift(lambda x: array.__setitem__(0, x[0]) or x[0]))(START)
+        def program(x):
+            array[0] = x[0]
+            return array.sum()
+
+        return xg.grad(xg.lift(program))(START)
 
     with pytest.raises(xg.GradientError, match="cannot be kept in a MaskedArray"):
         into(np.ma.zeros(3))

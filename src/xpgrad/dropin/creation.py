@@ -3,6 +3,7 @@
 Tensors have no memory order of their own. A result in Fortran order is a transposed view.
 """
 
+import enum
 import itertools
 import math
 from collections.abc import Callable
@@ -48,6 +49,8 @@ def array(
     ndmin: int = 0,
     ndmax: int = 0,
 ) -> Tensor:
+    if isinstance(copy, enum.Enum):  # NumPy's private modes, which array-api-compat passes
+        copy = {"ALWAYS": True, "NEVER": False}.get(copy.name)
     given = array_of(object)
     if 0 < ndmax < given.ndim:
         raise ValueError(f"The array would have {given.ndim} dimensions, but ndmax={ndmax}.")

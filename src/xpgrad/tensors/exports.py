@@ -11,8 +11,8 @@ from xpgrad.autodiff.reverse import TAPE
 from xpgrad.core.adapters import Device, device_of
 from xpgrad.core.boxes import Box, innermost
 from xpgrad.core.devices import host
-from xpgrad.core.refusals import advice, refusal
 from xpgrad.core.errors import CaptureError, GradientError, ShapeError
+from xpgrad.core.refusals import advice, refusal
 from xpgrad.ops.creation import to_device
 from xpgrad.tensors import elementwise, products
 from xpgrad.tensors.habits import dropin

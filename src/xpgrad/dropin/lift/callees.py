@@ -21,9 +21,11 @@ from xpgrad.dropin.lift.following import (
 from xpgrad.dropin.lift.operators import shown
 from xpgrad.dropin.lift.random_calls import draw
 from xpgrad.dropin.lift.shadows import gathered, seen
-from xpgrad.dropin.lift.standins import ATOMS, is_traced, plain
+from xpgrad.dropin.lift.standins import ATOMS, has_numbers, is_traced, numbers_of, plain
+from xpgrad.dropin.operands import map_tensors
 from xpgrad.dropin.protocols import is_known
 from xpgrad.dropin.registry import name_of
+from xpgrad.tensors.exports import is_followed
 from xpgrad.tensors.tensor import Tensor
 
 Function = Callable[..., Any]
@@ -33,8 +35,9 @@ SUBSTITUTES: dict[int, Function] = {}  # by id, as a callee need not be hashable
 # These store, compare and pass on any object, or they look at their caller's frame.
 _INDIFFERENT = {
     "_abc", "_bisect", "_collections", "_contextvars", "_functools", "_heapq", "_operator",
-    "_thread", "_warnings", "abc", "builtins", "collections", "dataclasses", "enum", "functools",
-    "importlib", "inspect", "itertools", "operator", "queue", "sys", "traceback", "types", "typing",
+    "_queue", "_thread", "_warnings", "_weakref", "abc", "builtins", "collections", "dataclasses",
+    "enum", "functools", "importlib", "inspect", "itertools", "operator", "queue", "sys",
+    "traceback", "types", "typing",
 }  # fmt: skip
 _DISPLAYING = {"IPython", "logging", "matplotlib", "pprint"}
 
@@ -117,7 +120,12 @@ def _unfollowed(function: Any, package: str) -> Function:
         return function
     if package in _DISPLAYING:
         return functools.partial(call_showing, function)
-    return functools.partial(_call_ours if package == "xpgrad" else call_compiled, function)
+    if package == "xpgrad":
+        return functools.partial(_call_ours, function)
+    code = (function.__new__, function.__init__) if isinstance(function, type) else (function,)
+    is_python = any(type(part) is FunctionType for part in code)
+    is_python |= type(class_attribute(type(function), "__call__")) is FunctionType
+    return functools.partial(_call_unentered if is_python else _call_compiled, function)
 
 
 def _class(kind: type) -> Function:
@@ -193,25 +201,33 @@ def _call_ours(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*map(handed, args), **{name: handed(x) for name, x in kwargs.items()})
 
 
-def call_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call code that has no hooks. Tensors refuse it their numbers, if it asks for them."""
+def _call_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """No tensor gets through: C code may trust its Python wrapper to have made it an ndarray."""
     result = _substituted(function, args, kwargs)
     if result is not NotImplemented:
         return result
-    # Only compiled code gets lifted callbacks: Python code may pickle them, or compare them.
-    is_python = type(getattr(function, "__func__", function)) is FunctionType
-    hand = seen if is_python or isinstance(function, type) else _handed_over
-    args, kwargs = tuple(map(hand, args)), {name: hand(x) for name, x in kwargs.items()}
+    handed, named, tensors = numpy_calls.arguments(args, kwargs)
+    if any(is_followed(x) or not has_numbers(x) for x in tensors):
+        raise _refused(function)
+    handed, named = map_tensors(numbers_of, handed), map_tensors(numbers_of, named)
+    return function(*map(_handed_over, handed), **{k: _handed_over(x) for k, x in named.items()})
+
+
+def _call_unentered(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Python code without hooks may still work on tensors, which refuse it their numbers."""
+    args, kwargs = tuple(map(seen, args)), {name: seen(x) for name, x in kwargs.items()}
     try:
         return function(*args, **kwargs)
-    except GradientError:
-        raise
-    except Exception as error:
+    except (TypeError, ValueError, AttributeError) as error:
         gathered((*args, *kwargs.values()), tensors := [])
-        if not any(map(is_traced, tensors)):
+        if isinstance(error, GradientError) or not any(map(is_traced, tensors)):
             raise
-        message = f"{name_of(function)} cannot take a value that is being differentiated."
-        raise refusal(GradientError(f"{message} {advice()}")) from error
+        raise _refused(function) from error
+
+
+def _refused(function: Any) -> Exception:
+    message = f"{name_of(function)} cannot take a value that is being differentiated."
+    return refusal(GradientError(f"{message} {advice()}"))
 
 
 def call_showing(function: Any, /, *args: Any, **kwargs: Any) -> Any:
