@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 KERNEL_TESTS := -m pytest -q tests/adapters/test_kernels.py
 
-.PHONY: demo test test-portable lint asan vector-widths wheel-check bench cuda-check gpu-check
+.PHONY: demo test test-portable lint asan vector-widths wheel-check bench pretrained-check cuda-check gpu-check
 
 demo: $(VENV)/.examples
 	@$(BIN)/python examples/digits.py
@@ -40,6 +40,11 @@ bench: $(VENV)/.test
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/pretrained.py
+
+# Downloads ResNet-18 and distilgpt2 (400 MB) from the Hugging Face hub.
+pretrained-check: $(VENV)/.test
+	$(BIN)/python -m pytest -q tests/examples/published.py
 
 # Needs g++ 12 or newer on Linux, and no GPU.
 cuda-check: $(VENV)/.cuda-check
