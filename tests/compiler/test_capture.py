@@ -66,7 +66,7 @@ def test_forward_backward_and_update_make_one_graph(device):
 
 
 def test_fused_backward_kernels_stay_whole():
-    layer = nn.LSTM(3, 4)
+    layer = nn.LSTM(3, 4).requires_grad_(False)
     slope = xg.grad(lambda x: F.gelu(layer(x)[0]).sum())
     first, second = np.random.default_rng(0).standard_normal((2, 5, 2, 3), "float32")
     with xg.no_grad():
