@@ -16,7 +16,7 @@ every_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 
 
 def normal(shape, dtype, seed=0, scale=1.0):
-    return (scale * np.random.default_rng([seed, *shape]).standard_normal(shape)).astype(dtype)
+    return np.random.default_rng([seed, *shape]).normal(0, scale, shape).astype(dtype)
 
 
 def upload(x):
@@ -96,8 +96,8 @@ def check(op, *args, layout=np.asarray, constants=(), **params):
         expected, pull_back = xg.vjp(formula, *(exact(args[i]) for i in learned))
         g = layout(normal(expected.shape, dtype, seed=99))
         slopes = pull_back(exact(g))
-    assert_close(out, expected, dtype)
+    assert_close(out, np.asarray(expected), dtype)
     needs = tuple(i in learned for i in range(len(args)))
     found = kernel_for(op.backward)(g, *args, needs=needs, **params)
     for i, slope in zip(learned, slopes, strict=True):
-        assert_close(found[i], slope, args[i].dtype)
+        assert_close(found[i], np.asarray(slope), args[i].dtype)

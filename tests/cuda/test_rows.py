@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from cuda_kernels import check, every_float, kernel_for, normal, shifted
 
-from xpgrad.ops import activations
+from xpgrad.ops import activations, losses
 
 pytestmark = pytest.mark.usefixtures("order")
 
@@ -45,3 +45,10 @@ def test_class_loss(shape, dtype):
     labels = np.random.default_rng(0).integers(shape[1], size=2 * shape[0])[::2]
     labels[0], labels[-1] = -100, shape[1] - 1
     check(activations.class_loss, normal(shape, dtype, scale=3), labels, ignored=-100)
+
+
+@every_float
+@pytest.mark.parametrize("shape", [(37, 3), (3, 1100)], ids=str)
+def test_smoothed_class_loss(shape, dtype):
+    labels = np.arange(shape[0]) % shape[1]
+    check(losses.smoothed_class_loss, normal(shape, dtype), labels, ignored=1, smoothing=0.2)

@@ -22,7 +22,7 @@ KERNEL_FLAGS = (
     *("-fvisibility-inlines-hidden", "-fsanitize=alignment,bounds,signed-integer-overflow"),
 )
 PYTHON_SCALARS = {bool: np.bool_, int: np.int64, float: np.float64}
-MOST_ARGUMENT_BYTES, DEFAULT_SHARED = 4096, 48 << 10
+MOST_ARGUMENT_BYTES, DEFAULT_SHARED = 32764, 48 << 10
 _running = threading.Lock()
 
 
@@ -140,7 +140,7 @@ class RawKernel:
             if arg is not None and arg.data.device_id != getDevice():
                 raise KernelFault(f"Argument {position} of {self.name} is on another card")
             given = "None" if arg is None else f"{arg.dtype.name}*"
-            fits = parameter.is_pointer if arg is None else given == wanted
+            fits = parameter.is_pointer if arg is None else wanted in (given, "void*")
             value = np.array(0 if arg is None else arg.data.ptr, np.uint64)
         else:
             value = np.asarray(

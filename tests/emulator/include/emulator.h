@@ -100,6 +100,8 @@ struct Parameter {
 template <class T> constexpr Parameter described = {"struct", sizeof(T), false};
 template <class T> constexpr Parameter described<const T> = described<T>;
 template <class T> constexpr Parameter described<T *> = {described<T>.type, sizeof(T), true};
+template <> constexpr Parameter described<void *> = {"void", 0, true};
+template <> constexpr Parameter described<const void *> = described<void *>;
 #define NAMED(T, name) template <> constexpr Parameter described<T> = {name, sizeof(T), false};
 NAMED(float, "float32") NAMED(double, "float64") NAMED(__half, "float16")
 NAMED(__nv_bfloat16, "bfloat16") NAMED(bool, "bool") NAMED(int, "int32") NAMED(long long, "int64")

@@ -9,7 +9,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Any, ClassVar
 
@@ -105,6 +105,11 @@ def accepts(x: Any, *others: Any) -> bool:
     )
 
 
+def accepts_with_weights(x: Any, *weights: Any) -> bool:
+    """Half-precision input may come with float32 weights."""
+    return accepts(x) and all(w is None or w.dtype in (x.dtype, wide(x.dtype)) for w in weights)
+
+
 def wide(dtype: DType) -> DType:
     """The dtype in which kernels compute and sum: `Wide<T>` in `common.cuh`."""
     return float64 if dtype == float64 else float32
@@ -125,6 +130,18 @@ def dense(x: Any) -> Any:
 def aligned(x: Any) -> Any:
     """`dense`, and starting where a pack can."""
     return x if x is None or (x.flags.c_contiguous and not x.data.ptr % PACK_BYTES) else x.copy()
+
+
+def widened(x: Any, *weights: Any) -> list[Any]:
+    """Optional small operands, aligned and in the dtype in which a kernel computes on `x`."""
+    dtype = wide(x.dtype)
+    return [aligned(w if w is None or w.dtype == dtype else w.astype(dtype)) for w in weights]
+
+
+@lru_cache(1024)
+def record(numbers: tuple[int, ...]) -> Any:
+    """A struct of `i64`, to pass by value."""
+    return np.array([(numbers,)], [("fields", np.int64, len(numbers))])
 
 
 def packs(x: Any) -> tuple[DType, int]:

@@ -11,7 +11,7 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 
 enum { WARP = 32, THREADS = 256, PACK_BYTES = 16 };
-constexpr u32 ALL_LANES = 0xffffffff;
+enum : u32 { ALL_LANES = 0xffffffff };
 
 // The memory that a launch asks for with shared_mem=.
 extern __shared__ __align__(16) unsigned char dynamic_shared[];
@@ -124,3 +124,5 @@ template <class A, class F> INLINE A team_reduce(A value, F combine) {
     __syncthreads();  // before the next call overwrites of_warp
     return value;
 }
+
+template <class A> INLINE A sigmoid(A x) { return 1 / (1 + exp(-x)); }

@@ -1,10 +1,10 @@
 // For kernels that pass over each row of a matrix several times, yet read it from memory once.
 //
 // The blockDim.x threads of a team share a row, and a block has blockDim.y teams. Each thread
-// keeps its first HELD elements in registers. Only what is left of a longer row is read again.
+// keeps its first packs in registers. Only what is left of a longer row is read again.
 #include "common.cuh"
 
-enum { HELD = 16, LARGEST_TEAM = 512 };
+enum {  LARGEST_TEAM = 512 };
 #define ROW_KERNEL __global__ void __launch_bounds__(LARGEST_TEAM, 1)
 
 // The place of a pack in a row, and its slot among the held ones, or -1.
@@ -14,7 +14,7 @@ template <int N> struct At {
 
 // A thread's share of a row.
 template <int N> struct Share {
-    static constexpr int SLOTS = N > 1 ? HELD / N : 4;
+    static constexpr int SLOTS = N > 4 ? 2 : 4;  // as in rows.py
     i64 row, start;
     int width;     // 0 for a team beyond the last row, which still must reach each barrier
     int lead, end; // the columns in [lead, end) make whole, aligned packs
@@ -34,14 +34,18 @@ template <int N> struct Share {
         }
     }
 
-    template <class F> INLINE void each(F f) const {
+    template <class F> INLINE void each_pack(F f) const {
         each_held(f);
         const int step = blockDim.x * N;
         for (int column = lead + SLOTS * step + threadIdx.x * N; column < end; column += step) {
             f(At<N>{column, -1});
         }
-        if constexpr (N > 1) {
-            for (int i = threadIdx.x; i < lead + width - end; i += blockDim.x) {
+        }
+
+template <class F> INLINE void each(F f) const {
+each_pack(f);
+if constexpr (N > 1) {
+ for (int i = threadIdx.x; i < lead + width - end; i += blockDim.x) {
                 f(At<1>{i < lead ? i : end + i - lead, -1});
             }
         }

@@ -52,31 +52,37 @@ ROW_KERNEL softmax_backward(T *out, const T *gradient, const T *in, i64 rows, i6
     });
 }
 
-// -log softmax(x)[label]. Each label is `ignored` or in range: check_range has seen to that.
+// -sum(target log softmax(x)), where the target has the share `smoothing` spread over all classes
+// and the rest on the label. Each label is `ignored` or in range: check_range has seen to that.
 template <class T, int N>
-ROW_KERNEL class_loss(T *out, const T *in, const i64 *labels, i64 ignored, i64 rows, i64 width) {
+ROW_KERNEL class_loss(T *out, const T *in, const i64 *labels, i64 ignored, double smoothing,
+                      i64 rows, i64 width) {
     using A = Wide<T>;
     const Share<N> share(rows, width);
     const Row x(share, in);
     const Normalizer<A> row(share, x);
+    const A spread = smoothing ? share.total([&](auto at) { return x[at] - row.peak; }) / width : 0;
     if (threadIdx.x > 0 || share.row >= rows) return;
     const i64 label = labels[share.row];
-    out[share.row] = T(label == ignored ? 0 : log(row.total) - (A(x.data[label]) - row.peak));
+    const A chosen = label == ignored ? 0 : A(x.data[label]) - row.peak;
+    const A loss = log(row.total) - A(1 - smoothing) * chosen - A(smoothing) * spread;
+    out[share.row] = T(label == ignored ? 0 : loss);
 }
 
-// dx = g (softmax(x) - one_hot(label)).
+// dx = g (softmax(x) - target).
 template <class T, int N>
 ROW_KERNEL class_loss_backward(T *out, const T *gradient, const T *in, const i64 *labels,
-                               i64 ignored, i64 rows, i64 width) {
+                               i64 ignored, double smoothing, i64 rows, i64 width) {
     using A = Wide<T>;
     const Share<N> share(rows, width);
     const Row x(share, in);
     const Normalizer<A> row(share, x);
     if (share.row >= rows) return;
     const i64 label = labels[share.row];
-    const A g = label == ignored ? 0 : A(gradient[share.row]);
+    const A g = A(gradient[share.row]), low = A(smoothing) / width, high = A(1 - smoothing) + low;
     share.write(out, [&](auto at) {
         int column = at.column;
-        return map([&](A p) { return g * (p - (column++ == int(label))); }, row.chances(x[at]));
+        const auto slope = [&](A p) { return g * (p - (column++ == int(label) ? high : low)); };
+        return map([&](A p) { return label == ignored ? 0 : slope(p); }, row.chances(x[at]));
     });
 }

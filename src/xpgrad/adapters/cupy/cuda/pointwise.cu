@@ -1,0 +1,135 @@
+// Activations, arithmetic and casts. All operands are dense, aligned, and laid out alike.
+#include "common.cuh"
+
+// Whole packs first, then the few elements that are left.
+template <int N, class Out, class F, class... T>
+INLINE void stream(Out *__restrict__ out, i64 count, F f, const T *__restrict__... in) {
+    GRID_LOOP(i, count / N) store(out + i * N, map(f, load<N>(in + i * N)...));
+    const i64 last = count / N * N + threadIdx.x;
+    if (blockIdx.x == 0 && last < count) store(out + last, map(f, load<1>(in + last)...));
+}
+
+// An activation has a value, and a backward step from the cotangent g. p and q are its settings.
+#define VALUE template <class A> static INLINE A value(A x, A p, A q)
+#define BACKWARD template <class A> static INLINE A backward(A g, A x, A p, A q)
+
+// A product that is zero if either factor is, even beside NaN.
+template <class A> INLINE A chain(A a, A b) { return a == 0 || b == 0 ? 0 : a * b; }
+
+struct Relu { // here and in Tanh, the backward step gets the result as x
+    VALUE { return x <= 0 ? 0 : x; }
+    BACKWARD { return x <= 0 ? 0 : g; }
+};
+
+struct Tanh {
+    VALUE { return tanh(x); }
+    BACKWARD { return chain(g, (1 - x) * (1 + x)); }
+};
+
+struct Sigmoid {
+    VALUE { return sigmoid(x); }
+};
+
+struct Gelu {
+    template <class A> static INLINE A below(A x) { return erfc(x * A(-0.7071067811865476)) / 2; }
+    VALUE { return x * below(x); }
+    BACKWARD { return g * (below(x) + x * exp(x * x / -2) * A(0.3989422804014327)); }
+};
+
+struct GeluTanh { // x sigmoid(x (p + q x^2))
+    VALUE { return x * sigmoid(x * (p + q * x * x)); }
+    BACKWARD {
+        const A s = sigmoid(x * (p + q * x * x));
+        return g * (s + chain(s * (1 - s), x * (p + 3 * q * x * x)));
+    }
+};
+
+struct LeakyRelu {
+    VALUE { return x > 0 ? x : p * x; }
+    BACKWARD { return x > 0 ? g : p * g; }
+};
+
+struct Hardtanh {
+    VALUE { return x <= p ? p : x >= q ? q : x; }
+    BACKWARD { return x <= p || x >= q ? 0 : g; }
+};
+
+struct Hardsigmoid {
+    VALUE { return x <= -3 ? 0 : x >= 3 ? 1 : (x + 3) * A(1.0 / 6); }
+    BACKWARD { return x <= -3 || x >= 3 ? 0 : g * A(1.0 / 6); }
+};
+
+struct Hardswish {
+    VALUE { return x * Hardsigmoid::value(x, p, q); }
+    BACKWARD { return x <= -3 ? 0 : x >= 3 ? g : g * (x * A(1.0 / 3) + A(0.5)); }
+};
+
+struct Elu {
+    VALUE { return x > 0 ? x : p * expm1(x); }
+    BACKWARD { return x > 0 ? g : g * p * exp(x); }
+};
+
+struct Softplus { // x itself above p
+    VALUE { return x > p ? x : fmax(x, A(0)) + log1p(exp(-fabs(x))); }
+    BACKWARD { return x > p ? g : g * sigmoid(x); }
+};
+
+struct Silu {
+    VALUE { return x * sigmoid(x); }
+    BACKWARD {
+        const A s = sigmoid(x);
+        return g * (s + chain(s * (1 - s), x));
+    }
+};
+
+struct Mish {
+    // tanh(log(1 + e)) = n / (n + 2), where e = exp(x) and n = e (e + 2).
+    template <class A> static INLINE A gate(A x) {
+        const A e = exp(x), n = e * (e + 2);
+        return x > 20 ? 1 : n / (n + 2);
+    }
+    VALUE { return x * gate(x); }
+    BACKWARD {
+        const A t = gate(x);
+        return g * (t + chain((1 - t * t) * sigmoid(x), x));
+    }
+};
+
+template <class F, class T, int N>
+__global__ void activate(T *out, const T *in, i64 count, double p, double q) {
+    using A = Wide<T>;
+    stream<N>(out, count, [p = A(p), q = A(q)](A x) { return F::value(x, p, q); }, in);
+}
+
+template <class F, class T, int N>
+__global__ void activate_backward(T *out, const T *gradient, const T *in, i64 count, double p,
+                                  double q) {
+    using A = Wide<T>;
+    const auto step = [p = A(p), q = A(q)](A g, A x) { return F::backward(g, x, p, q); };
+    stream<N>(out, count, step, gradient, in);
+}
+
+struct Multiply {
+    template <class A> INLINE A operator()(A a, A b) const { return a * b; }
+};
+
+struct Chain {
+    template <class A> INLINE A operator()(A a, A b) const { return chain(a, b); }
+};
+
+template <class F, class T, int N>
+__global__ void combine(T *out, const T *a, const T *b, i64 count) {
+    stream<N>(out, count, F{}, a, b);
+}
+
+// Dropout, given its mask.
+template <class T, int N>
+__global__ void masked_scale(T *out, const T *in, const bool *mask, i64 count, double scale) {
+    using A = Wide<T>;
+    stream<N>(
+        out, count, [scale = A(scale)](A x, bool keep) { return keep ? x * scale : 0; }, in, mask);
+}
+
+template <class To, class From, int N> __global__ void convert(To *out, const From *in, i64 count) {
+    stream<N>(out, count, [](Wide<From> x) { return x; }, in);
+}

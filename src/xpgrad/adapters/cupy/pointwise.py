@@ -1,0 +1,124 @@
+"""Activations, dropout, casts and the commonest arithmetic. Results keep their operand's layout."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from xpgrad.adapters.cupy.launch import (
+    PACK_BYTES,
+    THREADS,
+    WHOLE_PACKS,
+    Kernel,
+    accepts,
+    bfloat16,
+    blocks_for,
+    packs,
+)
+from xpgrad.adapters.cupy.layouts import arranged, empty_in, is_in, order_of
+from xpgrad.core.dtypes import DType, bool_, float16, float32
+from xpgrad.core.op import Op
+from xpgrad.ops import activations, elementary, gates, pointwise
+
+WITH_BACKWARD = (
+    "Relu", "Tanh", "Gelu", "GeluTanh", "LeakyRelu", "Hardtanh", "Hardsigmoid", "Hardswish", "Elu",
+    "Softplus", "Silu", "Mish",
+)  # fmt: skip
+CASTS = ((float16, float32), (bfloat16, float32), (float32, float16), (float32, bfloat16))
+
+ACTIVATE = Kernel("pointwise.cu", "activate", ("Sigmoid", *WITH_BACKWARD), WHOLE_PACKS)
+ACTIVATE_BACKWARD = Kernel("pointwise.cu", "activate_backward", WITH_BACKWARD, WHOLE_PACKS)
+COMBINE = Kernel("pointwise.cu", "combine", ("Add", "Multiply", "Chain"), WHOLE_PACKS)
+MASKED_SCALE = Kernel("pointwise.cu", "masked_scale", WHOLE_PACKS)
+CONVERT = Kernel("pointwise.cu", "convert", CASTS, (8,))
+
+
+def _streamed(kernel: Any, model: Any, operands: Any, *numbers: float, dtype: Any = None) -> Any:
+    """Run a kernel over operands of one shape, in the order in which `model` lies in memory."""
+    order = order_of(model)
+    out = empty_in(order, model, dtype=dtype)
+    grid = blocks_for(out.size, THREADS * PACK_BYTES // min(model.itemsize, out.itemsize))
+    kernel((grid,), (THREADS,), (out, *[arranged(order, x) for x in operands], out.size, *numbers))
+    return out
+
+
+def activate(name: str, x: Any, p: float = 0.0, q: float = 0.0) -> Any:
+    if not accepts(x):
+        return NotImplemented
+    return _streamed(ACTIVATE[name, *packs(x)], x, (x,), float(p), float(q))
+
+
+def activate_backward(name: str, g: Any, x: Any, p: float = 0.0, q: float = 0.0) -> Any:
+    if g is None or not accepts(x, g) or g.shape != x.shape:
+        return NotImplemented
+    return _streamed(ACTIVATE_BACKWARD[name, *packs(x)], x, (g, x), float(p), float(q))
+
+
+def _activation(op: Any, chosen: Callable[..., tuple[Any, ...]]) -> dict[Op | str, Any]:
+    """A layer's two kernels. `chosen` turns its parameters into a name, `p` and `q`."""
+
+    def forward(x: Any, **params: Any) -> Any:
+        name, *settings = chosen(**params)
+        return activate(name, x, *settings)
+
+    def backward(g: Any, x: Any, *, needs: Any, **params: Any) -> Any:
+        name, *settings = chosen(**params)
+        slope = activate_backward(name, g, x, *settings)
+        return slope if slope is NotImplemented else [slope]
+
+    return {op: forward, op.backward: backward}
+
+
+def _gelu(approximate: bool) -> tuple[Any, ...]:
+    scale = activations.TANH_SCALE
+    return ("GeluTanh", scale, scale * activations.TANH_CUBIC) if approximate else ("Gelu",)
+
+
+def combine(name: str, a: Any, b: Any) -> Any:
+    """Operands that broadcast, or that would need a copy, are left to CuPy."""
+    if not accepts(a, b) or a.shape != b.shape:
+        return NotImplemented
+    order = order_of(a)
+    if not (is_in(order, a) and is_in(order, b)):
+        return NotImplemented
+    return _streamed(COMBINE[name, *packs(a)], a, (a, b))
+
+
+def masked_scale(x: Any, keep: Any, *, scale: float) -> Any:
+    if not accepts(x) or keep.shape != x.shape or keep.dtype != bool_:
+        return NotImplemented
+    return _streamed(MASKED_SCALE[packs(x)], x, (x, keep), float(scale))
+
+
+def masked_scale_backward(g: Any, x: Any, keep: Any, *, scale: float, needs: Any) -> Any:
+    slope = masked_scale(g, keep, scale=scale)
+    return slope if slope is NotImplemented else [slope, None]
+
+
+def convert(x: Any, *, dtype: DType) -> Any:
+    if not accepts(x) or (dtype, x.dtype) not in CASTS or not is_in(order_of(x), x):
+        return NotImplemented
+    return _streamed(CONVERT[dtype, x.dtype, 8], x, (x,), dtype=dtype)
+
+
+KERNELS: dict[Op | str, Callable[..., Any]] = {
+    pointwise.add: partial(combine, "Add"),
+    pointwise.multiply: partial(combine, "Multiply"),
+    pointwise.chain: partial(combine, "Chain"),
+    pointwise.convert: convert,
+    elementary.sigmoid: partial(activate, "Sigmoid"),
+    elementary.tanh: partial(activate, "Tanh"),
+    elementary.tanh_backward: partial(activate_backward, "Tanh"),
+    activations.relu: partial(activate, "Relu"),
+    activations.relu_backward: partial(activate_backward, "Relu"),
+    activations.masked_scale: masked_scale,
+    activations.masked_scale.backward: masked_scale_backward,
+    **_activation(activations.gelu, _gelu),
+    **_activation(gates.leaky_relu, lambda slope: ("LeakyRelu", slope)),
+    **_activation(gates.hardtanh, lambda low, high: ("Hardtanh", low, high)),
+    **_activation(gates.hardsigmoid, lambda: ("Hardsigmoid",)),
+    **_activation(gates.hardswish, lambda: ("Hardswish",)),
+    **_activation(gates.elu, lambda alpha: ("Elu", alpha)),
+    **_activation(gates.softplus, lambda threshold: ("Softplus", threshold)),
+    **_activation(gates.silu, lambda: ("Silu",)),
+    **_activation(gates.mish, lambda: ("Mish",)),
+}

@@ -1,0 +1,59 @@
+"""Optimizer steps: one launch for all parameters that share a dtype and their settings."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from xpgrad.adapters.cupy import error_slot
+from xpgrad.adapters.cupy.launch import THREADS, WHOLE_PACKS, Kernel, aligned, empty, packs
+from xpgrad.core.op import Op
+from xpgrad.ops import updates
+
+MOST_TENSORS, STATES, CHUNK = 500, 3, 8192  # as in updates.cu
+TENSORS = np.dtype([("at", np.int64, (MOST_TENSORS, STATES + 5))])
+SETTINGS = np.dtype([("at", np.float64, 8)])
+RULES = {  # each op's struct, and how many arrays of state it has
+    updates.sgd_update: ("Sgd", 1),
+    updates.adam_update: ("Adam", 3),
+    updates.rmsprop_update: ("Rmsprop", 3),
+    updates.adagrad_update: ("Adagrad", 1),
+    updates.adadelta_update: ("Adadelta", 2),
+}
+UPDATE = Kernel("updates.cu", "update", [rule for rule, _ in RULES.values()], WHOLE_PACKS)
+
+
+def update_many(rule: str, states: int, calls: Sequence[Any], **flags: bool) -> list[Any]:
+    """The op's result for each of its calls. Their arrays share one card."""
+    import cupy
+
+    results, alike = [], defaultdict(list)
+    with cupy.cuda.Device(calls[0][0].data.device_id):
+        for call in calls:
+            arrays = [empty(call[0]), *map(aligned, call[: 2 + states])]
+            results.append((arrays[0], *arrays[3:]))
+            if call[0].size:
+                alike[call[0].dtype, *call[2 + states :], *flags.values()].append(arrays)
+        for (_, *settings), tensors in alike.items():
+            for start in range(0, len(tensors), MOST_TENSORS):
+                _launch(rule, tensors[start : start + MOST_TENSORS], settings)
+    return results
+
+
+def _launch(rule: str, tensors: list[list[Any]], numbers: list[float]) -> None:
+    rows, blocks, absent = [], 0, [0] * (3 + STATES - len(tensors[0]))
+    for arrays in tensors:
+        size = arrays[0].size
+        rows.append([0 if x is None else x.data.ptr for x in arrays] + absent + [size, blocks])
+        blocks += -(-size // CHUNK)
+    table, settings, model = np.zeros(1, TENSORS), np.zeros(1, SETTINGS), tensors[0][0]
+    table["at"][0, : len(rows)], settings["at"][0, : len(numbers)] = rows, numbers
+    args = (table, len(rows), settings, error_slot.slot(model))
+    UPDATE[rule, *packs(model)]((blocks,), (THREADS,), args)
+
+
+KERNELS: dict[Op | str, Callable[..., Any]] = {
+    f"{op.name}.many": partial(update_many, *rule) for op, rule in RULES.items()
+}
