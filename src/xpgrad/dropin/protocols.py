@@ -55,6 +55,8 @@ def apply_function(
     if kwargs:
         like = kwargs.get("like", like)
         kwargs = {k: v for k, v in kwargs.items() if k != "like" and v is not NO_VALUE}
+        if kwargs.get("order") in ("c", "f", "a", "k"):
+            kwargs["order"] = kwargs["order"].upper()
     return _run(func, IMPLEMENTATIONS.get(func), args, kwargs, like)
 
 

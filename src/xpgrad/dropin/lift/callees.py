@@ -20,6 +20,7 @@ from xpgrad.dropin.lift.following import (
 )
 from xpgrad.dropin.lift.operators import shown
 from xpgrad.dropin.lift.random_calls import draw
+from xpgrad.dropin.lift.root_calls import find_root, is_root_finder
 from xpgrad.dropin.lift.shadows import gathered, seen
 from xpgrad.dropin.lift.standins import ATOMS, has_numbers, is_traced, numbers_of, plain
 from xpgrad.dropin.operands import map_tensors
@@ -83,6 +84,8 @@ def _python_function(function: Any) -> Function:
         return functools.partial(numpy_calls.call, function)
     if package == "numpy" and function.__module__.startswith("numpy.testing"):
         return functools.partial(call_showing, function)
+    if package == "scipy" and is_root_finder(function):
+        return functools.partial(find_root, function)
     if package in ("numpy", "scipy"):
         return functools.partial(_call_library, function)
     return follow(function) if is_entered(function) else _unfollowed(function, package)
@@ -102,7 +105,9 @@ def _method_or_compiled(function: Any) -> Function:
         unbound = class_attribute(type(owner), function.__name__)
         if id(unbound) in SUBSTITUTES:
             return MethodType(SUBSTITUTES[id(unbound)], owner)
-        return _unfollowed(function, package_of(getattr(unbound, "__objclass__", type(owner))))
+        home = getattr(function, "__objclass__", None) or getattr(unbound, "__objclass__", None)
+        home = home or _compiled_base(owner if isinstance(owner, type) else type(owner))
+        return _unfollowed(function, package_of(home))
     home = getattr(function, "__objclass__", None)
     if home in (np.ndarray, np.generic):
         return functools.partial(_call_unbound, function)
@@ -135,7 +140,15 @@ def _class(kind: type) -> Function:
         return MethodType(callee(call), kind)
     if is_entered(kind.__new__) or is_entered(class_attribute(kind, "__init__")):
         return functools.partial(_construct, kind)
-    return kind if issubclass(kind, BaseException) else _unfollowed(kind, package_of(kind))
+    base = _compiled_base(kind)
+    is_inherited = type(kind.__init__) is not FunctionType and package_of(base) in _INDIFFERENT
+    return kind if is_inherited and base is not object else _unfollowed(kind, package_of(kind))
+
+
+def _compiled_base(kind: type) -> type:
+    """The class whose compiled code makes the instances, such as `dict` for its subclasses."""
+    makers = (vars(base).get("__new__") for base in kind.__mro__)
+    return next(maker.__self__ for maker in makers if type(maker) is BuiltinFunctionType)  # type: ignore[return-value]
 
 
 def _construct(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
