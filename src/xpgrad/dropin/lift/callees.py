@@ -99,6 +99,8 @@ def _method_or_compiled(function: Any) -> Function:
         return functools.partial(numpy_calls.call_method, owner, function)
     if isinstance(owner, np.ufunc) or (kind is BuiltinFunctionType and is_known(function)):
         return functools.partial(numpy_calls.call, function)
+    if type(owner).__name__ == "SuperLU":  # SciPy's sparse factors, which name no module
+        return functools.partial(_call_compiled, function)
     if kind is MethodType and type(function.__func__).__module__ in _INDIFFERENT:
         return MethodType(callee(function.__func__), owner)
     if owner is not None and kind is not MethodType and function.__qualname__ != function.__name__:
@@ -152,6 +154,8 @@ def _compiled_base(kind: type) -> type:
 
 
 def _construct(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (result := _substituted(kind, args, kwargs)) is not NotImplemented:
+        return result
     new = kind.__new__
     instance = new(kind) if new is object.__new__ else callee(new)(kind, *args, **kwargs)
     if kind in type(instance).__mro__:
@@ -188,17 +192,20 @@ def _call_library(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _substituted(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The result of our own version of a routine, if it has one and gets a tensor."""
-    if type(getattr(function, "__self__", None)).__module__.startswith("numpy.random"):
+    owner = type(getattr(function, "__self__", None))
+    if owner.__module__.startswith("numpy.random"):
         args, kwargs, tensors = numpy_calls.arguments(args, kwargs)
         return draw(function, args, kwargs) if tensors else NotImplemented
-    if package_of(function) != "scipy":
+    if package_of(function) != "scipy" and owner.__name__ != "SuperLU":
         return NotImplemented
-    from xpgrad.dropin.scipy_routines import substitute_for
+    from xpgrad.dropin.scipy_routines import holds_traced_sparse, substitute_for
 
     if (substitute := substitute_for(function)) is None:
         return NotImplemented
     args, kwargs, tensors = numpy_calls.arguments(args, kwargs)
-    return plain(substitute(*args, **kwargs), tensors) if tensors else NotImplemented
+    if not tensors and not holds_traced_sparse((args, kwargs)):
+        return NotImplemented
+    return plain(substitute(*args, **kwargs), tensors)
 
 
 def _handed_over(argument: Any) -> Any:

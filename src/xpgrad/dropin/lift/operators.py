@@ -1,7 +1,6 @@
 """Hooks for arithmetic and comparisons."""
 
 import operator
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +24,7 @@ _MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "
 _MAY_RAISE = ("truediv", "floordiv", "mod", "pow")  # for Python's numbers, where NumPy's warn
 
 _NUMERIC = (Tensor, np.ndarray, np.generic, int, float, complex)
+_SPARSE_MODULES = ("scipy.sparse", "xpgrad.dropin.scipy_routines")
 
 OPERATORS: dict[Any, Callable[..., Any]] = {}  # what stands in for `operator.add` and the like
 
@@ -77,17 +77,12 @@ class _Binary:
         )
 
     def with_sparse(self, a: Any, b: Any) -> Any:
-        sparse = sys.modules.get("scipy.sparse")
-        if sparse is None or self.name not in ("matmul", "mul"):
+        modules = type(a).__module__, type(b).__module__
+        if not any(str(name).startswith(_SPARSE_MODULES) for name in modules):
             return NotImplemented
-        matrix, dense = (a, seen(b)) if sparse.issparse(a) else (b, seen(a))
-        if not sparse.issparse(matrix) or not isinstance(dense, Tensor) or not dense.ndim:
-            return NotImplemented
-        if self.name == "mul" and not sparse.isspmatrix(matrix):
-            return NotImplemented
-        from xpgrad.dropin.scipy_routines import sparse_product
+        from xpgrad.dropin.scipy_routines import sparse_operator
 
-        return plain(sparse_product(seen(a), seen(b)))
+        return plain(sparse_operator(self.name, self.in_place, seen(a), seen(b)))
 
     def on_arrays(self, a: Any, b: Any) -> Any:
         tensors: list[Tensor] = []

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,9 @@ from xpgrad.core.boxes import Value
 from xpgrad.core.devices import host
 from xpgrad.core.errors import DeviceError, ShapeError
 from xpgrad.dropin.operands import array_of
-from xpgrad.dropin.scipy_routines.table import Unsupported, original, replaces
+from xpgrad.dropin.scipy_routines.table import original, replaces
 from xpgrad.ops.indexing import moveaxis
 from xpgrad.ops.linear import Linear
-from xpgrad.tensors import matrices
 from xpgrad.tensors.inputs import snapshot
 from xpgrad.tensors.tensor import Tensor, wrap
 
@@ -64,31 +64,18 @@ def sparse_product(left: Any, right: Any) -> Tensor:
     return +_times(right.T, array_of(left).T).T
 
 
-def factorized_map(matrix: Any, options: dict[str, Any]) -> Callable[[Tensor], Tensor]:
-    """b -> inv(matrix) @ b. One factorization serves every solve and every derivative."""
-    try:
-        factors = original("sparse.linalg", "splu")(matrix.tocsc(), **options)
-    except RuntimeError as error:
-        raise np.linalg.LinAlgError(f"The sparse matrix is singular: {error}.") from None
-
-    def solver(trans: str) -> Map:
-        def solve(b: np.ndarray) -> np.ndarray:
-            if b.dtype.kind == "c" and matrix.dtype.kind != "c":
-                return solve(b.real) + 1j * solve(b.imag)
-            return factors.solve(b.astype(matrix.dtype), trans)
-
-        return solve
-
-    return lambda b: _OnRows("A sparse solve", solver("N"), solver("T")).of(b, matrix.shape[0])
+def solve_with(factors: Any, b: np.ndarray, trans: str) -> np.ndarray:
+    """SuperLU takes only the dtype that it has factored."""
+    dtype = factors.solve(np.zeros((len(b), 0), np.float32)).dtype
+    if b.dtype.kind == "c" and dtype.kind != "c":
+        return solve_with(factors, b.real, trans) + 1j * solve_with(factors, b.imag, trans)
+    return factors.solve(b.astype(dtype), trans)
 
 
-@replaces("sparse.linalg")
-def spsolve(A: Any, b: Any, permc_spec: Any = None, use_umfpack: bool = True) -> Tensor:
-    if is_sparse(b):
-        raise Unsupported("a sparse b")
-    b = array_of(b)
-    b = b[:, 0] if b.ndim == 2 and b.shape[1] == 1 else b
-    if not is_sparse(A):
-        return matrices.solve(array_of(A), b)
-    matrix = A.astype(np.result_type(A.dtype, b.dtype, np.float32))
-    return factorized_map(matrix, {"permc_spec": permc_spec})(b)
+@replaces("SuperLU", "solve")
+def constant_solve(factors: Any, rhs: Any, trans: str = "N") -> Tensor:
+    """`factors.solve`, for the result of `splu`. It serves every derivative too."""
+    if trans == "H":
+        return constant_solve(factors, array_of(rhs).conj(), "T").conj()
+    there, back = (partial(solve_with, factors, trans=t) for t in (trans, "NT"[trans == "N"]))
+    return _OnRows("A sparse solve", there, back).of(array_of(rhs), factors.shape[0])

@@ -21,7 +21,7 @@ from xpgrad.tensors.tensor import Tensor, as_tensor
 Function = Callable[..., Any]
 Substitute = TypeVar("Substitute", bound=Function)
 
-SUBSTITUTES: dict[str, dict[str, Function]] = {}  # by name, and then by public module
+SUBSTITUTES: dict[str, dict[str, Function]] = {}  # by name, and then by public module or class
 
 
 class Unsupported(Exception):
@@ -45,7 +45,10 @@ def original(module: str, name: str) -> Function:
 
 def substitute_for(function: Any) -> Function | None:
     """The equivalent of one of SciPy's functions for arguments that hold tensors, or None."""
-    name = getattr(function, "__name__", "")
+    name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
+    if owner is not None:
+        method = SUBSTITUTES.get(name, {}).get(f"scipy.{type(owner).__name__}")
+        return method and functools.partial(method, owner)
     for module, substitute in SUBSTITUTES.get(name, {}).items():
         if getattr(sys.modules.get(module), name, None) is function:
             return functools.partial(_call, function, substitute, f"{module}.{name}")
