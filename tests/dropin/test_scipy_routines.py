@@ -167,10 +167,8 @@ def test_signatures_are_scipys():
             assert substitute_for(theirs) is not None, name
             parameters = inspect.signature(ours).parameters.values()
             named = [x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
-            assert (
-                name == "spdiags"
-                or named == list(inspect.signature(theirs).parameters)[: len(named)]
-            ), name
+            first = sum(x.kind is x.POSITIONAL_ONLY for x in parameters)
+            assert named == list(inspect.signature(theirs).parameters)[first:][: len(named)], name
 
 
 def test_namesakes_are_left_alone():

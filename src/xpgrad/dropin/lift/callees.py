@@ -41,6 +41,7 @@ _INDIFFERENT = {
     "traceback", "types", "typing",
 }  # fmt: skip
 _DISPLAYING = {"IPython", "logging", "matplotlib", "pprint"}
+_COMPAT_LINALG = "array_api_compat.numpy.linalg"  # SciPy and others keep copies of it
 
 _CACHE = type(functools.cache(print))
 _DISPATCHER = type(np.sum)
@@ -80,6 +81,8 @@ def callee(function: Any) -> Any:
 
 def _python_function(function: Any) -> Function:
     package = package_of(function)
+    if function.__name__ == "solve" and str(function.__module__).endswith(_COMPAT_LINALG):
+        return functools.partial(numpy_calls.call, np.linalg.solve)  # it calls NumPy's C code
     if package == "numpy" and is_known(function):
         return functools.partial(numpy_calls.call, function)
     if package == "numpy" and function.__module__.startswith("numpy.testing"):

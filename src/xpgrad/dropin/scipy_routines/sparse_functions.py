@@ -65,7 +65,7 @@ def _with_dtype(matrix: TracedSparse, dtype: Any) -> TracedSparse:
 
 def _register_diagonals(name: str) -> None:
     @replaces("sparse", name)
-    def from_diagonals(diagonals: Any, *args: Any, dtype: Any = None, **options: Any) -> Any:
+    def from_diagonals(diagonals: Any, /, *args: Any, dtype: Any = None, **options: Any) -> Any:
         def place(numbers: Any) -> Any:
             return original("sparse", name)(numbers, *concrete(args, name), **options)
 
@@ -76,7 +76,7 @@ def _register_diagonals(name: str) -> None:
 
 def _register_joining(name: str, is_grid: bool) -> None:
     @replaces("sparse", name)
-    def join(blocks: Any, format: str | None = None, dtype: Any = None) -> Any:
+    def join(blocks: Any, /, format: str | None = None, dtype: Any = None) -> Any:
         grid = blocks if is_grid else [blocks]
 
         def place(*numbers: Any) -> Any:
