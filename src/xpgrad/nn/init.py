@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from xpgrad.core import dtypes
@@ -20,6 +21,7 @@ __all__ = [
     "xavier_uniform_", "zeros_",
 ]  # fmt: skip
 
+_PIECE = 2**18  # even, so that the pieces take the stream's words as one draw would
 _LINEAR = ["linear", "sigmoid", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in "123")]
 _GAINS = dict.fromkeys(_LINEAR, 1.0) | {"tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4}
 
@@ -61,10 +63,19 @@ def _drawn(tensor: Tensor, generator: Generator | None, draw: Callable[..., Tens
     return constant_(tensor, values)
 
 
+def _in_pieces(draw: Callable[..., Tensor], *settings: Any, size: Shape, **form: Any) -> Tensor:
+    """The same numbers as one draw, whose temporaries would take many times the result's memory."""
+    count = math.prod(size)
+    if count <= _PIECE or any(getattr(setting, "ndim", 0) for setting in settings):
+        return draw(*settings, size=size, **form)
+    lengths = (min(_PIECE, count - start) for start in range(0, count, _PIECE))
+    return concat([draw(*settings, size=length, **form) for length in lengths]).reshape(size)
+
+
 def uniform_(
     tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Generator | None = None
 ) -> Tensor:
-    return _drawn(tensor, generator, lambda **form: sampling.uniform(a, b, **form))
+    return _drawn(tensor, generator, partial(_in_pieces, sampling.uniform, a, b))
 
 
 def normal_(
@@ -72,7 +83,7 @@ def normal_(
 ) -> Tensor:
     _shape(tensor)
     std = std * math.sqrt(0.5) if tensor.dtype.kind == "c" else std
-    return _drawn(tensor, generator, lambda **form: sampling.normal(mean, std, **form))
+    return _drawn(tensor, generator, partial(_in_pieces, sampling.normal, mean, std))
 
 
 def trunc_normal_(

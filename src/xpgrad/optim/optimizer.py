@@ -211,6 +211,7 @@ def claim_state(state: State, name: str, value: Value, fill: float = 0) -> Value
     kept = state.get(name)
     if kept is None:
         kept = state[name] = full_like(wrap(value), fill)
+        kept._cell.private = True  # nobody has seen it, so claiming it needs no copy
     array = claim(kept)
     if type(array) is type(value) and array.dtype is value.dtype and array.device == value.device:
         return array
