@@ -19,6 +19,7 @@ from xpgrad.ops import (
     dense,
     elementary,
     linear,
+    losses,
     norms,
     pointwise,
     recurrent,
@@ -26,6 +27,8 @@ from xpgrad.ops import (
     updates,
     windows,
 )
+from xpgrad.ops import gates as gate_ops
+from xpgrad.ops.indexing import moveaxis
 from xpgrad.ops.windows import Window
 from xpgrad.tensors.tensor import wrap
 
@@ -129,12 +132,12 @@ def window(size, stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1, 1)):
     return Window(size, stride, padding, dilation)
 
 
-def random_window(rng, overlap_padding):
-    size, stride, dilation = (tuple(rng.integers(1, n, 2).tolist()) for n in (5, 4, 3))
+def random_window(rng, overlap_padding, dims=2):
+    size, stride, dilation = (tuple(rng.integers(1, n, dims).tolist()) for n in (5, 4, 3))
     limits = [4 if overlap_padding else n // 2 + 1 for n in size]
     padding = tuple(tuple(rng.integers(0, limit, 2).tolist()) for limit in limits)
     chosen = Window(size, stride, padding, dilation)
-    return chosen, tuple(int(n + rng.integers(0, 7)) for n in chosen.extent())
+    return chosen, tuple(int(n + rng.integers(0, 3 if dims == 3 else 7)) for n in chosen.extent())
 
 
 def convolutions(rng):
@@ -164,6 +167,79 @@ def poolings(rng):
     ties = rng.integers(2, size=(5, 33, 20, 21)).astype(np.float32)
     yield Case(windows.max_pool, [ties], {"window": window((3, 3), (2, 2), ((1, 1), (1, 1)))})
     yield Case(windows.max_pool, [(0, 2, 4, 4)], {"window": window((2, 2))})
+
+
+def other_convolutions(rng):
+    """Narrow groups, several filters for each channel, 1 and 3 dimensions, and their transposes."""
+    kinds = [
+        (1, 3, 5),
+        (2, 3, 2),
+        (19, 1, 1),
+        (5, 1, 3),
+        (9, 2, 2),
+        (5, 4, 4),
+        (3, 8, 8),
+        (2, 16, 16),
+    ]
+    for number, (groups, inputs, outputs) in enumerate(kinds * 2):
+        chosen, image = random_window(rng, True, number % 3 + 1)
+        weight, options = (
+            (groups * outputs, inputs, *chosen.size),
+            {"window": chosen, "groups": groups},
+        )
+        if number < len(kinds):
+            yield Case(windows.convolution, [(2, groups * inputs, *image), weight, None], options)
+        else:
+            shapes = [(2, weight[0], *chosen.positions(image)), weight, (groups * inputs,)]
+            yield Case(windows.transposed_convolution, shapes, options | {"size": image})
+
+
+def resample_by_fixed_weights(x, places, weights, *, axis):
+    return windows.resample(x, places, pointwise.stop_gradient(weights), axis=axis)
+
+
+def resamplings(rng):
+    for dims, channels in [(1, 3), (1, 17), (2, 1), (2, 37), (3, 2), (3, 17)]:
+        chosen, image = random_window(rng, False, dims)
+        for op in (windows.max_pool, windows.average_pool):
+            yield Case(op, [(2, channels, *image)], {"window": chosen})
+    for shape, axis in [((3, 7), 1), ((2, 7, 19), 1), ((40, 3, 7, 300), 2), ((0, 7), 1)]:
+        weights = rng.standard_normal((9, 3), np.float32).round()
+        table = [rng.integers(7, size=(9, 3)), weights]
+        yield Case(resample_by_fixed_weights, [shape, *table], {"axis": axis})
+
+
+def logistic_loss_of_fixed_targets(x, y):
+    return losses.logistic_loss(x, pointwise.stop_gradient(y))
+
+
+def group_norm_of_channels_last(x, weight, bias, **options):
+    return norms.group_norm(moveaxis(x, -1, 1), weight, bias, **options)
+
+
+def gates_losses_and_norms(rng):
+    settings = {
+        gate_ops.leaky_relu: {"slope": 0.2},
+        gate_ops.hardtanh: {"high": 0.5, "low": -1.0},
+        gate_ops.elu: {"alpha": 1.5},
+        gate_ops.softplus: {"threshold": 4.0},
+        losses.huber: {"delta": 0.7},
+    }
+    for op in (*settings, gate_ops.hardsigmoid, gate_ops.hardswish, gate_ops.silu, gate_ops.mish):
+        yield Case(op, [3 * rng.standard_normal((3, 5, 7), np.float32)], settings.get(op, {}))
+    for shape in [(), (37,), (2, 3, 9001)]:
+        yield Case(gate_ops.silu, [shape])
+        yield Case(losses.squared_distance, [shape, shape])
+        yield Case(logistic_loss_of_fixed_targets, [shape, np.asarray(rng.random(shape), "f4")])
+    yield Case(activations.masked_scale, [(2, 3, 5), rng.random((2, 3, 1)) < 0.5], {"scale": 2})
+    for rows, width in [(3, 7), (131, 300)]:
+        options = {"ignored": -1, "smoothing": 0.3}
+        yield Case(losses.smoothed_class_loss, [(rows, width), rng.integers(-1, 7, rows)], options)
+        yield Case(norms.rms_norm, [(rows, width), (width,) if rows > 3 else None], {"eps": 1e-5})
+    for images, channels, pixels, groups in [(3, 6, 1, 2), (2, 6, 37, 3), (5, 150, 70, 75)]:
+        each, options = (channels,) if pixels > 1 else None, {"groups": groups, "eps": 1e-5}
+        yield Case(norms.group_norm, [(images, channels, pixels), each, each], options)
+        yield Case(group_norm_of_channels_last, [(images, pixels, channels), each, None], options)
 
 
 def attentions(rng):
@@ -271,6 +347,7 @@ def all_cases():
     yield from recurrences(np.random.default_rng(1))
     yield Case(attention_with_fixed_bias, [(9, 4), (21, 4), (21, 5), (9, 21)])
     yield from (*convolutions(rng), *poolings(rng), *attentions(rng))
+    yield from (*other_convolutions(rng), *resamplings(rng), *gates_losses_and_norms(rng))
 
 
 CASES = list(all_cases())
@@ -313,10 +390,11 @@ def test_the_number_of_threads_changes_no_bit(case):
         np.testing.assert_array_equal(a, b)
 
 
-@pytest.mark.parametrize("name", ["tanh", "sigmoid", "gelu"])
+@pytest.mark.parametrize("name", ["tanh", "sigmoid", "gelu", "silu", "mish", "elu", "softplus"])
 def test_activations_are_accurate_relative_to_tiny_results(name):
-    op = {"gelu": lambda x: activations.gelu(x, approximate=False)}.get(name)
-    op = op or getattr(elementary, name)
+    def op(x):
+        return getattr(xg.nn.functional, name)(x).numpy()
+
     sizes = np.geomspace(1e-30, 9, 4001, dtype=np.float32)
     x = np.concatenate([-sizes, sizes])
     fast = op(x)

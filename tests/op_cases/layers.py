@@ -2,7 +2,7 @@
 
 import numpy as np
 import references
-from scipy.special import expit, log_softmax
+from scipy.special import expit, huber, log_softmax
 
 from op_cases.table import integers, real, row
 from xpgrad.nn import functional as F
@@ -77,6 +77,7 @@ def _smoothed(logits, labels):
 
 chances = real(3, low=0.1, high=0.9)
 row("squared_distance", F.mse_loss, lambda x, y: ((x - y) ** 2).mean(), real(2, 2), real(2, 2))
+row("huber", F.huber_loss, lambda x, y: huber(1, x - y).astype(x.dtype).mean(), real(4), real(4))
 row("binary_surprise", F.binary_cross_entropy, _surprise, chances, chances)
 row(
     "logistic_loss",

@@ -16,13 +16,13 @@ Hook = Callable[..., Any]
 class Hooked:
     """The part of `Module` that calls `forward`, with the hooks around it."""
 
-    _hooks: dict[str, dict[Any, tuple[Any, ...]]] | None = None  # by kind, each with its options
+    _hook_tables: dict[str, dict[Any, tuple[Any, ...]]] | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} does not define forward().")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._hooks is None:
+        if self._hook_tables is None:
             return self.forward(*args, **kwargs)
         return self._call_with_hooks(args, kwargs)
 
@@ -73,8 +73,8 @@ class Hooked:
     def _add_hook(self, kind: str, prepend: bool, hook: Hook, *options: bool) -> HookHandle:
         if not callable(hook):
             raise TypeError(f"A hook must be a function, not {hook!r}.")
-        self._hooks = self._hooks or {}
-        hooks = self._hooks.setdefault(kind, {})
+        self._hook_tables = self._hook_tables or {}
+        hooks = self._hook_tables.setdefault(kind, {})
         handle, earlier = HookHandle(hooks), list(hooks)
         hooks[handle._key] = (hook, *options)
         for key in earlier if prepend else ():
@@ -83,7 +83,7 @@ class Hooked:
 
     def _hooks_for(self, kind: str) -> list[tuple[Any, ...]]:
         """A copy of the list, as a hook may remove itself."""
-        return list(self._hooks.get(kind, {}).values()) if self._hooks else []
+        return list(self._hook_tables.get(kind, {}).values()) if self._hook_tables else []
 
     def _run_hooks(self, kind: str, *args: Any) -> None:
         for (hook,) in self._hooks_for(kind):

@@ -125,7 +125,7 @@ class Module(Hooked):
         tensors = (item for item in self._own(Tensor) if not isinstance(item[1], Parameter))
         return [(name, part) for name, part in tensors if name in self._buffers]
 
-    def _state(self) -> list[tuple[str, Tensor]]:
+    def _own_state(self) -> list[tuple[str, Tensor]]:
         saved = [(name, buffer) for name, buffer in self._own_buffers() if self._buffers[name]]
         return self._own_parameters() + saved
 

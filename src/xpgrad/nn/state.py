@@ -35,7 +35,9 @@ def gather(root: Module, state: dict[str, Any], prefix: str, keep_vars: bool) ->
     modules = _prefixed(root, prefix)
     for start, module in modules:
         module._run_hooks("before saving", start, keep_vars)
-        state.update({start + name: x if keep_vars else frozen(x) for name, x in module._state()})
+        state.update(
+            {start + name: x if keep_vars else frozen(x) for name, x in module._own_state()}
+        )
         if hasattr(type(module), "get_extra_state"):
             state[start + EXTRA] = module.get_extra_state()
     for start, module in reversed(modules):  # children before their parents
@@ -53,7 +55,7 @@ def load(root: Module, given: Mapping[str, Any], strict: bool, assign: bool) -> 
     keys, errors = IncompatibleKeys([], []), list[str]()
     for start, module in modules:
         module._run_hooks("before loading", state, start, {}, strict, *keys, errors)
-    targets = {start + name: x for start, module in modules for name, x in module._state()}
+    targets = {start + name: x for start, module in modules for name, x in module._own_state()}
     extras = {start + EXTRA: m for start, m in modules if hasattr(type(m), "set_extra_state")}
     optional = {start + name for start, module in modules for name in module._optional_state}
     wanted = targets | extras

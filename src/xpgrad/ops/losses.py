@@ -8,6 +8,7 @@ from xpgrad.core.op import Op
 from xpgrad.ops.activations import class_loss, log_softmax
 from xpgrad.ops.composite import Layer
 from xpgrad.ops.elementary import logaddexp, maximum, square
+from xpgrad.ops.gates import hardtanh
 from xpgrad.ops.indexing import reshape
 from xpgrad.ops.linear import total
 from xpgrad.ops.pointwise import (
@@ -28,6 +29,13 @@ from xpgrad.ops.reductions import mean
 def squared_distance(x: Value, y: Value) -> Value:
     """sum((x - y)^2), for operands of one shape."""
     return reshape(total(square(subtract(x, y)), axes=tuple(range(x.ndim))), ())
+
+
+@Layer
+def huber(x: Value, *, delta: float) -> Value:
+    """x^2 / 2 up to |x| = delta, and from there on a line of the same slope."""
+    inner = hardtanh(x, low=-delta, high=delta)
+    return multiply(inner, subtract(x, multiply(inner, 0.5)))
 
 
 @Layer

@@ -38,8 +38,11 @@ class NumpyAdapter(Adapter):
 
 def load() -> Adapter:
     from xpgrad.adapters.numpy import (
+        channels,
         elementwise,
+        gates,
         images,
+        pooling,
         products,
         recurrent,
         routines,
@@ -49,6 +52,8 @@ def load() -> Adapter:
 
     adapter = NumpyAdapter()
     for module in (routines, elementwise, images, products, recurrent, rows, streams):
+        adapter.kernels |= module.KERNELS
+    for module in (channels, gates, pooling):
         adapter.kernels |= module.KERNELS
     adapter.kernels["special"] = kernel_from("scipy.special")
     return adapter

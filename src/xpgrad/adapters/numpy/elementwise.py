@@ -95,8 +95,10 @@ def gelu_backward(g: Any, x: Any, *, approximate: bool, needs: Any) -> Any:
 
 
 def masked_scale(x: Any, keep: Any, *, scale: float) -> Any:
-    if not accepts(x) or keep.shape != x.shape or keep.dtype != bool:
+    if not accepts(x) or keep.dtype != bool:
         return NotImplemented
+    if keep.shape != x.shape:  # whole channels
+        return mapped("chain", x, np.asarray(keep * scale, FLOAT32))
     out = empty(x.shape)
     call("masked_scale", out, dense(x), np.ascontiguousarray(keep), scale)
     return out

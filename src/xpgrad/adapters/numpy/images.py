@@ -1,4 +1,4 @@
-"""Convolution and pooling in C. Results keep their channels last in memory, behind NCHW strides.
+"""Convolution in C. Results keep their channels last in memory, behind NCHW strides.
 
 A convolution is one matrix product whose left operand is a strided view of the padded images:
 a row for each position of the window, and a column for each tap and channel.
@@ -9,13 +9,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy import ndarray
 
+from xpgrad.adapters.numpy import grouped
 from xpgrad.adapters.numpy.buffers import empty
 from xpgrad.adapters.numpy.elementwise import as_rows, dense, map_into
+from xpgrad.adapters.numpy.layouts import channels_first, channels_last
 from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call
-from xpgrad.adapters.numpy.rows import channels_first, channels_last, column_sums
+from xpgrad.adapters.numpy.rows import column_sums, optional
 from xpgrad.core.boxes import Shape
 from xpgrad.core.op import Op
 from xpgrad.ops import windows
@@ -26,10 +27,15 @@ def _padded(images: ndarray, padding: Sequence[tuple[int, int]]) -> ndarray:
     """Channels-last images, dense and with borders of zeros."""
     if not any(map(any, padding)):
         return dense(images)
-    (count, height, width, channels), (down, across) = images.shape, padding
-    out = empty((count, height + sum(down), width + sum(across), channels))
-    call("clear_borders", out, *down, *across)
-    map_into(out[:, down[0] : down[0] + height, across[0] : across[0] + width], "copy", images)
+    sides = list(zip(images.shape[1:-1], padding, strict=True))
+    out = empty((len(images), *(n + sum(border) for n, border in sides), images.shape[-1]))
+    *outer, down, across = [(0, 0), *padding]
+    planes = out.reshape(-1, out.shape[-3] if len(sides) > 1 else 1, *out.shape[-2:])
+    call("clear_borders", planes, *down, *across)
+    if len(outer) > 1:
+        out[:, : outer[1][0]] = out[:, out.shape[1] - outer[1][1] :] = 0
+    inside = (slice(before, before + n) for n, (before, _) in sides)
+    map_into(out[(slice(None), *inside)], "copy", images)
     return out
 
 
@@ -70,27 +76,35 @@ def _input_windows(x: ndarray, window: Window, groups: int) -> ndarray:
     return _windows(_padded(channels_last(x), window.padding), [Walk(0, *a) for a in axes], groups)
 
 
-def _empty_filters(shape: Shape) -> ndarray:
-    """Room for (groups, *taps, rows, columns). Depthwise filters keep their groups side by side."""
-    if shape[-2:] != (1, 1):
-        return empty(shape)
-    return _by_group(empty((*shape[1:-1], shape[0])), shape[0])
-
-
-def _filters(weight: ndarray, groups: int, last: int) -> ndarray:
-    """(groups, *taps, inputs, outputs) if `last` is 1, or with those two swapped if it is 2."""
+def _filters(weight: ndarray, groups: int, transposed: bool) -> ndarray:
+    """(groups, *taps, inputs, outputs), with the last two swapped for the transpose."""
     split = weight.reshape(groups, -1, *weight.shape[1:])
-    filters = split.transpose(0, *range(3, split.ndim), 3 - last, last)
-    return map_into(_empty_filters(filters.shape), "copy", filters)
+    return dense(split.transpose(0, *range(3, split.ndim), *((1, 2) if transposed else (2, 1))))
+
+
+def _fans_out(weight: ndarray, groups: int) -> int:
+    """The filters for each channel of a depthwise convolution. With several, channels repeat."""
+    return len(weight) // groups if groups > 1 and weight.shape[1] == 1 else 1
+
+
+def _repeated(x: ndarray, copies: int) -> ndarray:
+    images = channels_last(x)
+    out = map_into(empty((*images.shape, copies)), "copy", images[..., None])
+    return channels_first(out.reshape(*images.shape[:-1], -1))
 
 
 def convolution(x: Any, weight: Any, bias: Any, *, window: Window, groups: int) -> Any:
-    if not accepts(x, weight, bias) or x.ndim != 4:
+    if not accepts(x, weight, bias):
         return NotImplemented
+    if (copies := _fans_out(weight, groups)) > 1:
+        x, groups = _repeated(x, copies), len(weight)
     out = empty((len(x), *window.positions(x.shape[2:]), len(weight)))
-    patches, filters = _input_windows(x, window, groups), _filters(weight, groups, 1)
-    bias = ABSENT if bias is None else dense(bias)
-    call("contract", _by_group(out, groups), patches, filters, bias, 1)
+    if grouped.suits(weight.shape, groups):
+        patches, filters = _input_windows(x, window, 1)[0], grouped.filters(weight, False)
+        call("convolve_lanes", out, patches, filters, optional(bias))
+    else:
+        patches, filters = _input_windows(x, window, groups), _filters(weight, groups, False)
+        call("contract", _by_group(out, groups), patches, filters, optional(bias), 1)
     return channels_first(out)
 
 
@@ -99,41 +113,83 @@ def convolution_backward(
 ) -> Any:
     if not accepts(g):
         return NotImplemented
-    g = dense(channels_last(g))
+    g = channels_first(dense(channels_last(g)))
+    options: dict[str, Any] = {"window": window, "groups": groups, "size": x.shape[2:]}
     return [
-        _input_gradient(g, x.shape, weight, window, groups) if needs[0] else None,
-        _weight_gradient(g, x, weight.shape, window, groups) if needs[1] else None,
-        column_sums(as_rows(g)) if needs[2] else None,
+        transposed_convolution(g, weight, None, **options) if needs[0] else None,
+        _weight_gradient(g, x, weight, window, groups) if needs[1] else None,
+        column_sums(as_rows(channels_last(g))) if needs[2] else None,
     ]
 
 
-def _weight_gradient(g: ndarray, x: ndarray, shape: Shape, window: Window, groups: int) -> ndarray:
+def _weight_gradient(g: ndarray, x: ndarray, weight: Any, window: Window, groups: int) -> ndarray:
     """The same windows, summed over their positions instead of their taps."""
+    if (copies := _fans_out(weight, groups)) > 1:
+        x, groups = _repeated(x, copies), len(weight)
+    g, shape = dense(channels_last(g)), weight.shape
+    if grouped.suits(shape, groups):
+        return grouped.weight_gradient(_input_windows(x, window, 1)[0], g, shape)
     patches, dims = _input_windows(x, window, groups), len(window.size)
     by_tap = patches.transpose(0, *range(dims + 2, patches.ndim), *range(1, dims + 2))
-    filters = _empty_filters((groups, *window.size, shape[1], shape[0] // groups))
+    filters = empty((groups, *window.size, shape[1], shape[0] // groups))
     call("contract", filters, by_tap, _by_group(g, groups), ABSENT, 1)
     return dense(filters.transpose(0, -1, -2, *range(1, dims + 1))).reshape(shape)
 
 
-def _input_gradient(g: ndarray, shape: Shape, weight: ndarray, window: Window, groups: int) -> Any:
-    """A convolution of g with the flipped filters.
+def transposed_convolution(
+    x: Any, weight: Any, bias: Any, *, window: Window, groups: int, size: Shape
+) -> Any:
+    """A convolution with the flipped filters.
 
     Under a stride, a pixel is reached only by some taps, and by the same ones as the pixels a
     stride away. So each such class of pixels gets its own product, and no zero is multiplied.
     """
-    axes = [_classes(n, g.shape[axis + 1], window, axis) for axis, n in enumerate(shape[2:])]
-    padded = _padded(g, [padding for padding, _ in axes])
-    filters, out = _filters(weight, groups, 2), empty((shape[0], *shape[2:], shape[1]))
+    if not accepts(x, weight, bias):
+        return NotImplemented
+    if (copies := _fans_out(weight, groups)) > 1:
+        wide = transposed_convolution(x, weight, None, window=window, groups=len(weight), size=size)
+        return channels_first(_added_up(channels_last(wide), copies, bias))
+    axes = [_classes(n, x.shape[axis + 2], window, axis) for axis, n in enumerate(size)]
+    padded = _padded(channels_last(x), [padding for padding, _ in axes])
+    out, in_lanes = (
+        empty((len(x), *size, groups * weight.shape[1])),
+        grouped.suits(weight.shape, groups),
+    )
+    filters = grouped.filters(weight, True) if in_lanes else _filters(weight, groups, True)
     for combination in itertools.product(*(classes for _, classes in axes)):
         pixels, taps, walks = zip(*combination, strict=True)
-        part = _by_group(out, groups)[(slice(None), slice(None), *pixels)]
-        if all(walk.taps for walk in walks):
-            chosen = filters[(slice(None), *taps)]
-            call("contract", part, _windows(padded, walks, groups), chosen, ABSENT, 1)
+        part = out[(slice(None), *pixels)]
+        if not all(walk.taps for walk in walks):
+            part[...] = 0 if bias is None else bias
+        elif in_lanes:
+            patches = _windows(padded, walks, 1)[0]
+            call("convolve_lanes", part, patches, dense(filters[taps]), optional(bias))
         else:
-            part[...] = 0
+            patches, chosen = _windows(padded, walks, groups), filters[(slice(None), *taps)]
+            call("contract", _by_group(part, groups), patches, chosen, optional(bias), 1)
     return channels_first(out)
+
+
+def _added_up(images: ndarray, copies: int, bias: ndarray | None) -> ndarray:
+    """The transpose of repeating each channel, plus a bias."""
+    out = map_into(
+        empty(images[..., ::copies].shape), "add", images[..., ::copies], images[..., 1::copies]
+    )
+    for term in [*(images[..., i::copies] for i in range(2, copies)), *[bias] * (bias is not None)]:
+        map_into(out, "add", out, term)
+    return out
+
+
+def transposed_convolution_backward(
+    g: Any, x: Any, weight: Any, bias: Any, *, window: Window, groups: int, size: Shape, needs: Any
+) -> Any:
+    if not accepts(g):
+        return NotImplemented
+    return [
+        convolution(g, weight, None, window=window, groups=groups) if needs[0] else None,
+        _weight_gradient(x, g, weight, window, groups) if needs[1] else None,
+        column_sums(as_rows(channels_last(g))) if needs[2] else None,
+    ]
 
 
 def _classes(
@@ -157,31 +213,9 @@ def _classes(
     return (lead, trail), classes
 
 
-def _geometry(window: Window) -> ndarray:
-    before = [pad[0] for pad in window.padding]
-    return np.array([window.size, window.stride, before, window.dilation], np.int64)
-
-
-def max_pool(x: Any, *, window: Window) -> Any:
-    if not accepts(x) or x.ndim != 4 or math.prod(window.size) > 1 << 24:  # C counts taps in floats
-        return NotImplemented
-    out = empty((len(x), *window.positions(x.shape[2:]), x.shape[1]))
-    call("max_pool", out, dense(channels_last(x)), _geometry(window))
-    return channels_first(out)
-
-
-def max_pool_backward(g: Any, x: Any, *, window: Window, needs: Any) -> Any:
-    if not accepts(g):
-        return NotImplemented
-    images = dense(channels_last(x))
-    out = empty(images.shape)
-    call("max_pool_backward", out, dense(channels_last(g)), images, _geometry(window))
-    return [channels_first(out)]
-
-
 KERNELS: dict[Op | str, Callable[..., Any]] = {
     windows.convolution: convolution,
     windows.convolution.backward: convolution_backward,
-    windows.max_pool: max_pool,
-    windows.max_pool.backward: max_pool_backward,
+    windows.transposed_convolution: transposed_convolution,
+    windows.transposed_convolution.backward: transposed_convolution_backward,
 }

@@ -1,4 +1,4 @@
-"""Softmax, the class loss and the norms in C. Each sees its input as a dense matrix."""
+"""Softmax, the class loss and the norms of rows in C. Each sees its input as a dense matrix."""
 
 import math
 from collections.abc import Callable
@@ -11,10 +11,9 @@ from numpy import ndarray
 from xpgrad.adapters.numpy import elementwise, routines
 from xpgrad.adapters.numpy.buffers import empty
 from xpgrad.adapters.numpy.elementwise import as_rows, dense
-from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call
-from xpgrad.core.dtypes import quietly
+from xpgrad.adapters.numpy.native import ABSENT, accepts, call
 from xpgrad.core.op import Op
-from xpgrad.ops import activations, linear, norms
+from xpgrad.ops import activations, linear, losses, norms
 
 WIDEST_SUM = 4096  # the running sums of wider rows would not fit in the nearest cache
 
@@ -35,50 +34,60 @@ def softmax_backward(logarithm: bool, g: Any, x: Any, *, needs: Any) -> Any:
     return [out]
 
 
-def class_loss(logits: Any, labels: Any, *, ignored: int) -> Any:
+def class_loss(logits: Any, labels: Any, *, ignored: int, smoothing: float = 0) -> Any:
     if not accepts(logits):
         return NotImplemented
     out = empty(labels.shape)
-    call("class_loss", out, dense(logits), np.ascontiguousarray(labels, np.int64), ignored)
+    call(
+        "class_loss", out, dense(logits), np.ascontiguousarray(labels, np.int64), ignored, smoothing
+    )
     return out
 
 
-def class_loss_backward(g: Any, logits: Any, labels: Any, *, ignored: int, needs: Any) -> Any:
+def class_loss_backward(
+    g: Any, logits: Any, labels: Any, *, ignored: int, needs: Any, smoothing: float = 0
+) -> Any:
     if not accepts(g):
         return NotImplemented
     out, labels = empty(logits.shape), np.ascontiguousarray(labels, np.int64)
-    call("class_loss_backward", out, np.ascontiguousarray(g), dense(logits), labels, ignored)
+    call(
+        "class_loss_backward",
+        out,
+        np.ascontiguousarray(g),
+        dense(logits),
+        labels,
+        ignored,
+        smoothing,
+    )
     return [out, None]
 
 
-def _optional(vector: Any) -> ndarray:
+def optional(vector: Any) -> ndarray:
     return ABSENT if vector is None else dense(vector)
 
 
-def layer_norm(x: Any, weight: Any, bias: Any, *, eps: float) -> Any:
+def row_norm(centres: bool, x: Any, weight: Any, bias: Any = None, *, eps: float) -> Any:
     if not accepts(x, weight, bias):
         return NotImplemented
     out = empty(x.shape)
-    call("layer_norm", out, as_rows(x), _optional(weight), _optional(bias), eps)
+    call("layer_norm", out, as_rows(x), optional(weight), optional(bias), eps, centres)
     return out
 
 
-def layer_norm_backward(g: Any, x: Any, weight: Any, bias: Any, *, eps: float, needs: Any) -> Any:
+def row_norm_backward(
+    centres: bool, g: Any, x: Any, weight: Any, bias: Any = None, *, eps: float, needs: Any
+) -> Any:
     if not accepts(g):
         return NotImplemented
     out, totals = empty(x.shape), empty((2, x.shape[-1]))
-    call("layer_norm_backward", out, totals, as_rows(g), as_rows(x), _optional(weight), eps)
-    return [out, *totals]
-
-
-def _sums(g: ndarray, x: ndarray, centre: ndarray, width: int) -> ndarray:
-    totals = empty((2, width))
-    call("column_sums", totals, g, x, centre)
-    return totals
+    call("layer_norm_backward", out, totals, as_rows(g), as_rows(x), optional(weight), eps, centres)
+    return [out, *totals][: len(needs)]
 
 
 def column_sums(matrix: ndarray) -> ndarray:
-    return _sums(matrix, ABSENT, ABSENT, matrix.shape[1])[0]
+    totals = empty((2, matrix.shape[1]))
+    call("column_sums", totals, matrix, ABSENT, ABSENT)
+    return totals[0]
 
 
 def total(x: Any, *, axes: tuple[int, ...]) -> Any:
@@ -93,70 +102,6 @@ def total(x: Any, *, axes: tuple[int, ...]) -> Any:
     return routines.total(x, axes=axes)
 
 
-def channels_last(x: ndarray) -> ndarray:
-    return x.transpose(0, *range(2, x.ndim), 1)
-
-
-def channels_first(x: ndarray) -> ndarray:
-    return x.transpose(0, -1, *range(1, x.ndim - 1))
-
-
-def channel_moments(x: Any) -> Any:
-    if not accepts(x):
-        return NotImplemented
-    rows = as_rows(channels_last(x))
-    centre = column_sums(rows) / len(rows)
-    moments = _sums(ABSENT, rows, centre, len(centre)) / len(rows)
-    moments[0] = centre
-    return moments
-
-
-def _combined(x: ndarray, rows: ndarray, *factors: ndarray) -> ndarray:
-    out = empty(channels_last(x).shape)
-    call("combine_columns", out, rows, *factors)
-    return channels_first(out)
-
-
-def batch_norm(
-    x: Any, moments: Any, weight: Any, bias: Any, *, eps: float, from_batch: bool
-) -> Any:
-    if not accepts(x, moments, weight, bias):
-        return NotImplemented
-    with quietly():
-        scale = (1 if weight is None else weight) / np.sqrt(moments[1] + eps)
-    shift = np.zeros(len(scale), FLOAT32) if bias is None else dense(bias)
-    return _combined(x, as_rows(channels_last(x)), dense(moments[0]), scale, shift, ABSENT, ABSENT)
-
-
-def batch_norm_backward(
-    g: Any,
-    x: Any,
-    moments: Any,
-    weight: Any,
-    bias: Any,
-    *,
-    eps: float,
-    from_batch: bool,
-    needs: Any,
-) -> Any:
-    """With n the normalized input, dx = scale * (g - mean(g) - n * mean(g n))."""
-    if needs[1] or not accepts(g):
-        return NotImplemented
-    rows, g_rows, centre = as_rows(channels_last(x)), as_rows(channels_last(g)), dense(moments[0])
-    d_bias, covariance = _sums(g_rows, rows, centre, len(centre))
-    inverse = 1 / np.sqrt(moments[1] + eps)
-    scale, d_weight = inverse if weight is None else inverse * weight, covariance * inverse
-    if not needs[0]:
-        dx = None
-    elif from_batch:
-        share = scale / -len(rows)
-        dx = _combined(x, rows, centre, share * inverse * d_weight, share * d_bias, g_rows, scale)
-    else:
-        zeros = np.zeros_like(scale)
-        dx = _combined(x, g_rows, zeros, scale, zeros, ABSENT, ABSENT)
-    return [dx, None, d_weight, d_bias]
-
-
 KERNELS: dict[Op | str, Callable[..., Any]] = {
     linear.total: total,
     activations.softmax: partial(softmax, False),
@@ -165,9 +110,10 @@ KERNELS: dict[Op | str, Callable[..., Any]] = {
     activations.log_softmax.backward: partial(softmax_backward, True),
     activations.class_loss: class_loss,
     activations.class_loss.backward: class_loss_backward,
-    norms.layer_norm: layer_norm,
-    norms.layer_norm.backward: layer_norm_backward,
-    norms.channel_moments: channel_moments,
-    norms.batch_norm: batch_norm,
-    norms.batch_norm.backward: batch_norm_backward,
+    losses.smoothed_class_loss: class_loss,
+    losses.smoothed_class_loss.backward: class_loss_backward,
+    norms.layer_norm: partial(row_norm, True),
+    norms.layer_norm.backward: partial(row_norm_backward, True),
+    norms.rms_norm: partial(row_norm, False),
+    norms.rms_norm.backward: partial(row_norm_backward, False),
 }

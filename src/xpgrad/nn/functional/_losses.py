@@ -10,7 +10,7 @@ from xpgrad.core.shapes import broadcasts_to
 from xpgrad.nn.functional._operands import floating, like, narrowed, shaped, widened
 from xpgrad.ops.indexing import reshape
 from xpgrad.ops.linear import total
-from xpgrad.ops.losses import squared_distance
+from xpgrad.ops.losses import huber, squared_distance
 from xpgrad.ops.pointwise import cast, chain, divide
 from xpgrad.ops.searching import check_range
 from xpgrad.tensors import elementwise as fn
@@ -104,11 +104,6 @@ def l1_loss(
     return reduced(losses, reduction, half, weights)
 
 
-def _huber(error: Tensor, delta: float) -> Tensor:
-    inner = fn.clip(error, -delta, delta)
-    return inner * (error - 0.5 * inner)
-
-
 def huber_loss(
     input: Any, target: Any, reduction: str = "mean", delta: float = 1.0, weight: Any = None
 ) -> Tensor:
@@ -117,7 +112,9 @@ def huber_loss(
     if not delta > 0:
         raise ValueError(f"delta must be positive, not {delta}.")
     x, y, half = paired("huber_loss", input, target)
-    return reduced(_weighted(_huber(x - y, float(delta)), weight, "huber_loss")[0], reduction, half)
+    return reduced(
+        _weighted(apply(huber, x - y, delta=float(delta)), weight, "huber_loss")[0], reduction, half
+    )
 
 
 def smooth_l1_loss(
@@ -134,7 +131,9 @@ def smooth_l1_loss(
         raise ValueError(f"beta must not be negative, but is {beta}.")
     x, y, half = paired("smooth_l1_loss", input, target)
     return reduced(
-        _huber(x - y, float(beta)) / float(beta) if beta else abs(x - y), reduction, half
+        apply(huber, x - y, delta=float(beta)) / float(beta) if beta else abs(x - y),
+        reduction,
+        half,
     )
 
 

@@ -19,38 +19,6 @@ INLINE Span part_of(idx length, idx unit, idx parts, idx which) {
     return (Span){which * units / parts * unit, min((which + 1) * units / parts * unit, length)};
 }
 
-/* With one column, as in a depthwise convolution, a panel would use one lane. If the members of the
- * stack lie side by side, they fill the lanes instead. */
-static int multiply_side_by_side(const void *job, idx start, idx stop) {
-    const Product *p = job;
-    const idx members = p->c_stack.length, rows = p->c.rows.length;
-    idx a_depth[64], b_depth[64], a_rows[ROW_BLOCK], c_rows[ROW_BLOCK];
-    for (idx task = start; task < stop; task++) {
-        const idx part = task / p->row_parts, first = task % p->row_parts * ROW_BLOCK;
-        const idx count = min(ROW_BLOCK, rows - first);
-        const Span depth = part_of(p->a.columns.length, 1, p->depth_parts, part);
-        list_offsets(a_rows, &p->a.rows, first, count);
-        list_offsets(c_rows, &p->c.rows, first, count);
-        for (idx k = depth.start; k < depth.stop; k += 64) {
-            const idx length = min(64, depth.stop - k);
-            list_offsets(a_depth, &p->a.columns, k, length);
-            list_offsets(b_depth, &p->b.rows, k, length);
-            for (idx i = 0; i < count; i++) {
-                float *out = p->partials ? p->partials + (part * rows + first + i) * members
-                                         : p->c.data + c_rows[i];
-                const float *base = k > depth.start ? out : part ? NULL : p->bias;
-                EACH_VECTOR(members) {
-                    vec sum = splat(0);
-                    for (idx d = 0; d < length; d++)
-                        sum += AT(p->a.data + a_rows[i] + a_depth[d]) * AT(p->b.data + b_depth[d]);
-                    PUT(out, base ? sum + AT(base) : sum);
-                }
-            }
-        }
-    }
-    return 0;
-}
-
 static int multiply_parts(const void *job, idx start, idx stop) {
     const Product *p = job;
     const idx rows = p->c.rows.length, columns = p->c.columns.length;
@@ -111,25 +79,14 @@ KERNEL contract(const Array *c, const Array *a, const Array *b, const Array *bia
     const idx depth = p.a.columns.length, size = members * rows * columns;
     if (!size) return 0;
 
-    const int side_by_side = columns == 1 && members > 1 && depth && is_dense(&p.a_stack) &&
-                             is_dense(&p.b_stack) && is_dense(&p.c_stack);
-
     /* Cutting the depth changes the rounding, so it depends on the shapes and not on the threads.
      */
-    while (p.depth_parts * (side_by_side ? 1 : members) < 16 && p.depth_parts * size <= 1 << 20 &&
+    while (p.depth_parts * members < 16 && p.depth_parts * size <= 1 << 20 &&
            depth / (2 * p.depth_parts) >= max(512, max(rows, columns)))
         p.depth_parts *= 2;
     if (p.depth_parts > 1 &&
         !(p.partials = scratch(PARTIAL_RESULTS, sizeof(float) * p.depth_parts * size)))
         return 1;
-
-    if (side_by_side) {
-        p.row_parts = ceil_div(rows, ROW_BLOCK);
-        const idx tasks = p.depth_parts * p.row_parts;
-        if (parallel(multiply_side_by_side, &p, tasks, size * depth / tasks / 4)) return 1;
-        p.c_stack = line(1, 0), p.c.columns = line(members, 1); /* the partials are one matrix */
-        return p.partials ? parallel(add_partials, &p, rows, p.depth_parts * members) : 0;
-    }
 
     const idx work = size * max(depth, 1) / 32, layers = members * p.depth_parts;
     const idx wanted =

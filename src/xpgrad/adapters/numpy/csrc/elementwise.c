@@ -2,12 +2,6 @@
 #include "map.h"
 #include "vectors.h"
 
-/* The chain rule's product: zero if either factor is. */
-INLINE vec chain(vec a, vec b) {
-    vec product = a * b;
-    return pick((product != product) & ((a == 0) | (b == 0)), splat(0), product);
-}
-
 /* The normal distribution function, from the series of `ops.activations` in powers of t. */
 INLINE vec normal_cdf(vec x, vec *bell) {
     vec z = magnitude(x) * 0.70710678f;
@@ -42,6 +36,10 @@ INLINE vec gelu_tanh_slope(vec x) {
     return gate + chain(gate * (1 - gate), x * (TANH_SCALE + 3 * TANH_CUBIC * x * x));
 }
 
+INLINE vec logistic_loss(vec x, vec y) {
+    return softplus(-magnitude(x)) + chain(pick(x < 0, y, 1 - y), magnitude(x));
+}
+
 /* Define the kernel `map_<name>(out, a, b, c)`. Operands that it does not read repeat `a`. */
 #define MAP(name, cost, expression)                                                           \
     static void name##_block(float *out, const float *const operands[OPERANDS], idx length) { \
@@ -74,3 +72,6 @@ MAP(gelu, 3, gelu(a))
 MAP(gelu_backward, 3, chain(a, gelu_slope(b)))
 MAP(gelu_tanh, 3, a *tanh_gate(a))
 MAP(gelu_tanh_backward, 3, chain(a, gelu_tanh_slope(b)))
+MAP(scaled_difference, 1, (a - b) * c)
+MAP(logistic_loss, 3, logistic_loss(a, b))
+MAP(logistic_loss_backward, 2, chain(c, (1 - b) * sigmoid(a) - b * sigmoid(-a)))

@@ -1,4 +1,4 @@
-/* Layer norm over the rows of a dense matrix, and the passes over its columns that make batch norm.
+/* Layer and RMS norm over the rows of a dense matrix, and batch norm's passes over its columns.
  *
  * Sums over rows are taken in parts that depend on the shape alone, so the number of threads
  * never changes a result. */
@@ -12,18 +12,20 @@ typedef struct {
     const float *centre, *g_scale, *x_scale;
     idx rows, width, parts;
     float eps;
+    int centres; /* layer norm does, and RMS norm does not */
     double *sums; /* (parts, 2, width) */
 } Job;
 
 /* The mean, and 1 / sqrt(variance + eps). */
-INLINE float row_moments(const float *x, idx width, float eps, float *scale) {
-    const float centre = row_sum(x, width) / width;
+INLINE float row_moments(const Job *j, const float *x, float *scale) {
+    const idx width = j->width;
+    const float centre = j->centres ? row_sum(x, width) / width : 0;
     Sum squares = {0};
     EACH_VECTOR(width) {
         vec deviation = AT_OR(x, centre) - centre;
         add_to(&squares, at, deviation * deviation);
     }
-    *scale = 1 / __builtin_sqrtf(total_of(&squares) / width + eps);
+    *scale = 1 / __builtin_sqrtf(total_of(&squares) / width + j->eps);
     return centre;
 }
 
@@ -31,7 +33,7 @@ static int layer_norm_rows(const void *job, idx start, idx stop) {
     const Job j = *(const Job *)job;
     for (idx row = start; row < stop; row++) {
         const float *x = j.x + row * j.width;
-        float scale, centre = row_moments(x, j.width, j.eps, &scale);
+        float scale, centre = row_moments(&j, x, &scale);
         EACH_VECTOR(j.width) {
             vec y = (AT(x) - centre) * scale;
             if (j.weight) y *= AT(j.weight);
@@ -42,9 +44,9 @@ static int layer_norm_rows(const void *job, idx start, idx stop) {
 }
 
 KERNEL layer_norm(const Array *out, const Array *x, const Array *weight, const Array *bias,
-                  double eps) {
+                  double eps, int centres) {
     Job j = {out->data, NULL, x->data, optional(weight), optional(bias), .width = x->shape[1],
-             .eps = eps};
+             .eps = eps, .centres = centres};
     return parallel(layer_norm_rows, &j, x->shape[0], 2 * j.width);
 }
 
@@ -83,7 +85,7 @@ static int sum_columns(Task task, Job j, const Array *totals) {
 /* With n the normalized row and h = g * weight: dx = scale * (h - mean(h) - n * mean(h n)). */
 INLINE void layer_norm_backward_row(const Job *j, idx row, float *d_weight, float *d_bias) {
     const float *x = j->x + row * j->width, *g = j->g + row * j->width;
-    float scale, centre = row_moments(x, j->width, j->eps, &scale);
+    float scale, centre = row_moments(j, x, &scale);
     Sum plain = {0}, weighted = {0};
     EACH_VECTOR(j->width) {
         vec n = (AT_OR(x, centre) - centre) * scale, h = j->weight ? AT(g) * AT(j->weight) : AT(g);
@@ -91,7 +93,8 @@ INLINE void layer_norm_backward_row(const Job *j, idx row, float *d_weight, floa
         store(d_bias + at, load(d_bias + at) + AT(g));
         add_to(&plain, at, h), add_to(&weighted, at, h * n);
     }
-    const float mean_h = total_of(&plain) / j->width, mean_hn = total_of(&weighted) / j->width;
+    const float mean_h = j->centres ? total_of(&plain) / j->width : 0;
+    const float mean_hn = total_of(&weighted) / j->width;
     EACH_VECTOR(j->width) {
         vec n = (AT(x) - centre) * scale, h = j->weight ? AT(g) * AT(j->weight) : AT(g);
         PUT(j->out + row * j->width, (h - mean_h - n * mean_hn) * scale);
@@ -104,10 +107,10 @@ static int layer_norm_backward_parts(const void *job, idx start, idx stop) {
 
 /* `totals` gets the gradients of the weight and the bias. */
 KERNEL layer_norm_backward(const Array *out, const Array *totals, const Array *g, const Array *x,
-                           const Array *weight, double eps) {
+                           const Array *weight, double eps, int centres) {
     Job j = {
         out->data, g->data, x->data, optional(weight), .rows = x->shape[0], .width = x->shape[1],
-        .eps = eps};
+        .eps = eps, .centres = centres};
     return sum_columns(layer_norm_backward_parts, j, totals);
 }
 

@@ -9,6 +9,7 @@ typedef struct {
     const idx *labels;
     idx width, ignored;
     int logarithm;
+    float smoothing; /* the share of each label that is spread over all classes */
 } Rows;
 
 /* Store scale * softmax(x). */
@@ -68,9 +69,15 @@ static int loss_rows(const void *job, idx start, idx stop) {
     for (idx row = start; row < stop; row++) {
         const float *x = r.x + row * r.width, peak = row_max(x, r.width);
         const idx label = r.labels[row];
-        r.out[row] = counts(&r, label)
-                         ? __builtin_logf(row_exp(NULL, x, peak, r.width)) - (x[label] - peak)
-                         : 0;
+        r.out[row] = 0;
+        if (!counts(&r, label)) continue;
+        float expected = x[label] - peak;
+        if (r.smoothing) {
+            Sum shifted = {0};
+            EACH_VECTOR(r.width) add_to(&shifted, at, AT_OR(x, peak) - peak);
+            expected = (1 - r.smoothing) * expected + r.smoothing * total_of(&shifted) / r.width;
+        }
+        r.out[row] = __builtin_logf(row_exp(NULL, x, peak, r.width)) - expected;
     }
     return 0;
 }
@@ -82,7 +89,9 @@ static int loss_backward_rows(const void *job, idx start, idx stop) {
         const idx label = r.labels[row];
         if (counts(&r, label)) {
             scaled_softmax(out, r.x + row * r.width, r.g[row], r.width);
-            out[label] -= r.g[row];
+            const float spread = r.g[row] * r.smoothing / r.width;
+            if (r.smoothing) EACH_VECTOR(r.width) PUT(out, AT(out) - spread);
+            out[label] -= r.g[row] * (1 - r.smoothing);
         } else {
             memset(out, 0, sizeof(float) * r.width);
         }
@@ -90,13 +99,14 @@ static int loss_backward_rows(const void *job, idx start, idx stop) {
     return 0;
 }
 
-KERNEL class_loss(const Array *out, const Array *logits, const Array *labels, idx ignored) {
-    Rows r = {out->data, logits->data, NULL, labels->data, logits->shape[1], ignored, 0};
+KERNEL class_loss(const Array *out, const Array *logits, const Array *labels, idx ignored,
+                  double smoothing) {
+    Rows r = {out->data, logits->data, NULL, labels->data, logits->shape[1], ignored, 0, smoothing};
     return parallel(loss_rows, &r, logits->shape[0], 3 * r.width);
 }
 
 KERNEL class_loss_backward(const Array *out, const Array *g, const Array *logits,
-                           const Array *labels, idx ignored) {
-    Rows r = {out->data, logits->data, g->data, labels->data, logits->shape[1], ignored, 0};
+                           const Array *labels, idx ignored, double smoothing) {
+    Rows r = {out->data, logits->data, g->data, labels->data, logits->shape[1], ignored, 0, smoothing};
     return parallel(loss_backward_rows, &r, logits->shape[0], 3 * r.width);
 }

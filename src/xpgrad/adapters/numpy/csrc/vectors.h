@@ -120,6 +120,19 @@ INLINE vec exp_negative(vec x) {
     return scale * fraction + scale;
 }
 
+/* The chain rule's product: zero if either factor is. */
+INLINE vec chain(vec a, vec b) {
+    vec product = a * b;
+    return pick((product != product) & ((a == 0) | (b == 0)), splat(0), product);
+}
+
+/* log(1 + exp(x)), by the series of log(1 + e) = 2 atanh(e / (2 + e)) for e up to 1. */
+INLINE vec softplus(vec x) {
+    vec e = exp_negative(-magnitude(x)), s = e / (2 + e), z = s * s;
+    vec series = ((z * (2.f / 13) + 2.f / 11) * z + 2.f / 9) * z + 2.f / 7;
+    return (((series * z + 2.f / 5) * z + 2.f / 3) * z + 2) * s + pick(x > 0, x, splat(0));
+}
+
 INLINE vec sigmoid(vec x) {
     vec small = exp_negative(-magnitude(x));
     return pick(x < 0, small, splat(1)) / (1 + small);

@@ -1,0 +1,19 @@
+"""The orders in which the axes of an array lie in memory."""
+
+from numpy import ndarray
+
+
+def channels_last(x: ndarray) -> ndarray:
+    return x.transpose(0, *range(2, x.ndim), 1)
+
+
+def channels_first(x: ndarray) -> ndarray:
+    return x.transpose(0, -1, *range(1, x.ndim - 1))
+
+
+def memory_order(x: ndarray) -> tuple[list[int], list[int]]:
+    """The axes from the slowest to the fastest, and the permutation that undoes that order."""
+    order = list(range(x.ndim))
+    if not x.flags.c_contiguous and 0 not in x.strides:
+        order.sort(key=lambda axis: -abs(x.strides[axis]))
+    return order, sorted(range(x.ndim), key=order.__getitem__)
