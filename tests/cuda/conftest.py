@@ -3,6 +3,8 @@
 import pytest
 from emulator import machine
 
+from xpgrad.adapters.cupy import libraries
+
 
 def pytest_generate_tests(metafunc):
     if "order" in metafunc.fixturenames:
@@ -24,3 +26,14 @@ def emulated(request):
     if request.config.getoption("--device") != "emulated":
         pytest.skip("it needs --device emulated")
     return machine
+
+
+@pytest.fixture
+def route(request, monkeypatch):
+    """What is installed: "cudnn" and cuBLAS, "cublas" without cuDNN, or "cupy" alone."""
+    hidden = {"cudnn": [], "cublas": ["cudnn"], "cupy": ["cudnn", "nvmath"]}[request.param]
+    for name in hidden:
+        monkeypatch.setattr(libraries, name, lambda: None)
+    if request.param != "cupy" and not getattr(libraries, "cudnn" if not hidden else "nvmath")():
+        pytest.skip(f"{request.param} is not installed")
+    return request.param

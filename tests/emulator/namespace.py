@@ -15,7 +15,7 @@ WAITING = {"nonzero", "flatnonzero", "argwhere", "unique", "bincount", "nanmin",
 RUNTIME = (
     "CUDARuntimeError getDevice getDeviceCount getDeviceProperties setDevice deviceSynchronize"
 )
-CUDA = "Device Event MemoryPointer MemoryPool Stream alloc get_current_stream"
+CUDA = "Device Event MemoryPointer MemoryPool Stream alloc alloc_pinned_memory get_current_stream"
 
 real = {}  # the installed CuPy's modules, by name
 
@@ -124,6 +124,7 @@ def install():
 
     for name in [name for name in sys.modules if name.partition(".")[0] == "cupy"]:
         real[name] = sys.modules.pop(name)
+    sys.modules.pop("cupyx", None)  # a lazy module, which would load when PyTorch scans them all
     own = {item.__name__: item for item in OWN}
     own |= {"get_default_memory_pool": runtime.MemoryPool, "__version__": cupy.__version__}
     _module("cupy", own, np)
@@ -133,3 +134,9 @@ def install():
     _module("cupy.cuda.runtime", _from_runtime(RUNTIME))
     _module("cupy.cuda.device", _from_runtime("Device"))
     _module("cupy.cuda.memory", _from_runtime("OutOfMemoryError MemoryPointer alloc"))
+    _module("cupy.cuda.pinned_memory", _from_runtime("is_memory_pinned"))
+
+    from emulator import cublas, dnn
+    from xpgrad.adapters.cupy import libraries
+
+    libraries.nvmath, libraries.cudnn = lambda: cublas.package, lambda: dnn.package

@@ -188,9 +188,24 @@ class MemoryPool:
         Memory.peak[getDevice()] = self.used_bytes()
 
 
+_pinned = weakref.WeakValueDictionary()
+
+
+def alloc_pinned_memory(size):
+    memory = np.full(size, SPOILED, np.uint8)
+    _pinned[memory.ctypes.data] = memory
+    return memory.data
+
+
+def is_memory_pinned(data):
+    return any(0 <= data - start < memory.size for start, memory in _pinned.items())
+
+
 def memory_at(address):
     """The bytes from a device address to the end of its allocation, for a library's stand-in."""
     for memory in Memory._live:
-        if memory.ptr <= address < memory.ptr + memory.size:
+        if memory.device_id == getDevice() and memory.ptr <= address < memory.ptr + memory.size:
             return memory._bytes[address - memory.ptr :]
-    raise CUDARuntimeError(f"cudaErrorIllegalAddress: {address:#x} is in no live allocation")
+    raise CUDARuntimeError(
+        f"cudaErrorIllegalAddress: {address:#x} is in no allocation on this card"
+    )

@@ -76,8 +76,10 @@ class KeepingLayer(Layer):
         self.forward = f"{self.name}.forward"
 
     def fused_forward(self, values: list[Value], params: dict[str, Any]) -> Any:
-        kernel = _kernels_for(values).get(self.forward)
-        if kernel is None or (results := kernel(*values, **params)) is NotImplemented:
+        kernels = _kernels_for(values)
+        if self.forward not in kernels:  # this adapter's backward, if any, needs nothing kept
+            return kernels[self](*values, **params) if self.backward in kernels else NotImplemented
+        if (results := kernels[self.forward](*values, **params)) is NotImplemented:
             return NotImplemented
         values += results[1:]  # the trace goes on to save this list
         return results[0]

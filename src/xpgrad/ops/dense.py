@@ -6,7 +6,7 @@ from xpgrad.core.adapters import device_of
 from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import bool_, dtype_of
 from xpgrad.ops.activations import softmax
-from xpgrad.ops.composite import Layer
+from xpgrad.ops.composite import KeepingLayer, Layer
 from xpgrad.ops.creation import count_up
 from xpgrad.ops.indexing import matrix_transpose, reshape
 from xpgrad.ops.linear import matmul
@@ -21,7 +21,7 @@ def affine(x: Value, weight: Value, bias: Value) -> Value:
     return out if bias is None else add(out, bias)
 
 
-@Layer
+@KeepingLayer
 def attention(q: Value, k: Value, v: Value, mask: Value, *, scale: float, causal: bool) -> Value:
     """softmax(scale * Q K^T + mask) V."""
     return matmul(attention_weights(q, k, mask, scale, causal), v)

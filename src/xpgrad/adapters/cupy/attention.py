@@ -1,0 +1,123 @@
+"""Attention: cuDNN's fused kernels for half precision without a mask, else `tiles`."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from xpgrad.adapters.cupy import dnn, tiles
+from xpgrad.adapters.cupy.launch import accepts, empty
+from xpgrad.adapters.cupy.products import on_stack
+from xpgrad.core.boxes import Shape
+from xpgrad.core.dtypes import bool_, float32
+from xpgrad.core.op import Op
+from xpgrad.ops import dense
+
+# cuDNN compiles a plan for each length, which generating text token by token would never reuse.
+FEWEST_QUERIES = 16
+
+
+def _accepts(q: Any, k: Any, v: Any, mask: Any) -> bool:
+    return (
+        accepts(q, k, v) and k.size and v.size and (mask is None or mask.dtype in (bool_, q.dtype))
+    )
+
+
+def _as_heads(x: Any, stack: Shape) -> Any:
+    """Matrices on a stack of exactly two axes."""
+    x = on_stack(x, stack)
+    return x if x.ndim == 4 else x.reshape(math.prod(stack[:-1]), -1, *x.shape[-2:])
+
+
+def _operands(q: Any, k: Any, v: Any, mask: Any) -> tuple[Shape, list[Any]]:
+    stack = q.shape[:-2]
+    if not stack == k.shape[:-2] == v.shape[:-2]:
+        stack = np.broadcast_shapes(stack, k.shape[:-2], v.shape[:-2])
+    if mask is not None:
+        import cupy
+
+        mask = _as_heads(cupy.broadcast_to(mask, (*stack, q.shape[-2], k.shape[-2])), stack)
+    return stack, [_as_heads(q, stack), _as_heads(k, stack), _as_heads(v, stack), mask]
+
+
+def _strides(x: Any) -> Shape:
+    """For an axis of length 1, the stride that it would have in C order."""
+    return tuple(
+        stride if x.shape[axis] > 1 else x.itemsize * math.prod(x.shape[axis + 1 :])
+        for axis, stride in enumerate(x.strides)
+    )
+
+
+def _aligned(x: Any) -> Any:
+    """`x`, with each row dense and at an address that cuDNN can load from."""
+    *outer, inner = _strides(x)
+    fits = inner == x.itemsize and all(s > 0 and s % dnn.ALIGNMENT == 0 for s in outer)
+    return x if fits and x.data.ptr % dnn.ALIGNMENT == 0 else x.copy()
+
+
+def _suits_cudnn(q: Any, v: Any, mask: Any) -> bool:
+    """With a mask, a query may see no key, and cuDNN does not promise the zeros that we do."""
+    if mask is not None or q.itemsize != 2 or q.shape[-1] % 8 or v.shape[-1] % 8:
+        return False
+    return min(q.shape[2], v.shape[2]) >= FEWEST_QUERIES and dnn.is_usable(q.dtype)
+
+
+def attention_forward(q: Any, k: Any, v: Any, mask: Any, *, scale: float, causal: bool) -> Any:
+    """The result, and what cuDNN's backward needs: the result again, and each softmax's sum."""
+    if not _accepts(q, k, v, mask):
+        return NotImplemented
+    stack, (q, k, v, mask) = _operands(q, k, v, mask)
+    shape = (*stack, q.shape[2], v.shape[3])
+    if _suits_cudnn(q, v, mask):
+        q, k, v = map(_aligned, (q, k, v))
+        kept = tiles.heads_like(q, v.shape[3]), empty(q, (*q.shape[:3], 1), float32)
+        if dnn.run(dnn.attend, (q, k, v), kept, (scale, causal), _strides):
+            return kept[0].reshape(shape), *kept
+    return tiles.attend(q, k, v, mask, scale, causal).reshape(shape), None, None
+
+
+def attention(q: Any, k: Any, v: Any, mask: Any, *, scale: float, causal: bool) -> Any:
+    results = attention_forward(q, k, v, mask, scale=scale, causal=causal)
+    return results if results is NotImplemented else results[0]
+
+
+def attention_backward(
+    g: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any,
+    out: Any,
+    sums: Any,
+    *,
+    scale: float,
+    causal: bool,
+    needs: Any,
+) -> Any:
+    if needs[3] or not accepts(g, q):
+        return NotImplemented
+    stack, (q, k, v, mask) = _operands(q, k, v, mask)
+    g, found = _as_heads(g, stack), None
+    if out is not None:
+        found = _backward_through_cudnn(g, *map(_aligned, (q, k, v)), out, sums, (scale, causal))
+    found = found or tiles.attend_backward(g, q, k, v, mask, scale, causal)
+    return [*(x.reshape(*stack, *x.shape[2:]) for x in found), None]
+
+
+def _backward_through_cudnn(
+    g: Any, q: Any, k: Any, v: Any, out: Any, sums: Any, settings: tuple[float, bool]
+) -> list[Any] | None:
+    if _strides(g) != _strides(out) or g.data.ptr % dnn.ALIGNMENT:  # some releases assume it
+        given, g = g, tiles.heads_like(q, g.shape[3])
+        g[...] = given
+    found = [tiles.heads_like(x, x.shape[3]) for x in (q, k, v)]
+    done = dnn.run(dnn.attend_backward, (q, k, v, out, g, sums), found, settings, _strides)
+    return found if done else None
+
+
+KERNELS: dict[Op | str, Callable[..., Any]] = {
+    dense.attention: attention,
+    dense.attention.forward: attention_forward,
+    dense.attention.backward: attention_backward,
+}

@@ -1,0 +1,101 @@
+"""Matrix products and linear layers: on cuBLAS where nvmath is installed, else on CuPy's matmul."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from xpgrad.adapters.cupy import blas, epilogues, libraries
+from xpgrad.adapters.cupy.launch import accepts, empty, wide
+from xpgrad.core.boxes import Shape
+from xpgrad.core.op import Op
+from xpgrad.ops import activations, dense, linear
+
+
+def multiply_into(out: Any, a: Any, b: Any, alpha: float = 1.0, add: bool = False) -> Any:
+    """out = alpha a b, or out += alpha a b, as in `blas.gemm`. It returns `out`."""
+    if libraries.nvmath():
+        blas.gemm(out, a, b, alpha, add)
+        return out
+    import cupy
+
+    if a.ndim > 2 or out.dtype != a.dtype or add:  # CuPy has no batches in half precision
+        a, b = (x.astype(wide(x.dtype), copy=False) for x in (a, b))
+    elif alpha == 1 and out.flags.c_contiguous:
+        return cupy.matmul(a, b, out=out)
+    product = cupy.matmul(a, b)
+    if alpha != 1:
+        product *= alpha
+    out[...] = out + product if add else product
+    return out
+
+
+def affine_into(out: Any, a: Any, b: Any, bias: Any) -> Any:
+    """out = a b + bias, rounded once. It returns `out`."""
+    if bias is None:
+        return multiply_into(out, a, b)
+    if not (out.ndim == 2 and libraries.nvmath() and epilogues.gemm(out, a, b, bias)):
+        out[...] = bias
+        multiply_into(out, a, b, add=True)
+    return out
+
+
+def on_stack(x: Any, stack: Shape) -> Any:
+    """Matrices, broadcast to a stack."""
+    if x.shape[:-2] == stack:
+        return x
+    import cupy
+
+    return cupy.broadcast_to(x, (*stack, *x.shape[-2:]))
+
+
+def matrix_product(a: Any, b: Any) -> Any:
+    if not (accepts(a, b) and b.size):
+        return NotImplemented
+    stack = a.shape[:-2]
+    if stack != b.shape[:-2]:
+        stack = np.broadcast_shapes(stack, b.shape[:-2])
+    out = empty(a, (*stack, a.shape[-2], b.shape[-1]))
+    return multiply_into(out, on_stack(a, stack), on_stack(b, stack))
+
+
+def _rows(x: Any) -> Any:
+    return x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
+
+
+def affine(x: Any, weight: Any, bias: Any) -> Any:
+    if not (accepts(x, weight, bias) and weight.size):
+        return NotImplemented
+    out = empty(x, (*x.shape[:-1], len(weight)))
+    affine_into(_rows(out), _rows(x), weight.T, bias)
+    return out
+
+
+def activated_affine(x: Any, weight: Any, bias: Any, activation: str) -> Any:
+    """A linear layer and "relu", or the tanh form of "gelu", in one launch where cuBLASLt can."""
+    if libraries.nvmath() and accepts(x, weight, bias) and weight.size:
+        out = empty(x, (*x.shape[:-1], len(weight)))
+        if epilogues.gemm(_rows(out), _rows(x), weight.T, bias, activation):
+            return out
+    out = dense.affine(x, weight, bias)
+    return (
+        activations.gelu(out, approximate=True) if activation == "gelu" else activations.relu(out)
+    )
+
+
+def affine_backward(g: Any, x: Any, weight: Any, bias: Any, *, needs: tuple[bool, ...]) -> Any:
+    if not accepts(g, x):
+        return NotImplemented
+    g = blas.multipliable(_rows(g))  # once for both products
+    return [
+        matrix_product(g, weight).reshape(x.shape) if needs[0] else None,
+        matrix_product(g.T, _rows(x)) if needs[1] else None,
+        linear.total(g, axes=(0,)).reshape(-1) if needs[2] else None,
+    ]
+
+
+KERNELS: dict[Op | str, Callable[..., Any]] = {
+    linear.matrix_product: matrix_product,
+    dense.affine: affine,
+    dense.affine.backward: affine_backward,
+}

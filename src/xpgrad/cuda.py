@@ -1,0 +1,45 @@
+"""Questions about the GPUs, and their settings. Streams and memory pools are CuPy's."""
+
+from typing import Any
+
+from xpgrad.adapters.cupy import error_slot, libraries
+from xpgrad.core.adapters import adapter_named
+from xpgrad.core.devices import as_device
+from xpgrad.core.errors import DeviceError
+
+__all__ = ["device_count", "get_tf32", "is_available", "set_tf32", "synchronize"]
+
+
+def device_count() -> int:
+    """The number of GPUs that xpgrad can use, which is 0 without CuPy or a driver."""
+    try:
+        adapter: Any = adapter_named("cupy")
+    except DeviceError:
+        return 0
+    return len(adapter.cards)
+
+
+def is_available() -> bool:
+    """Whether the device "cuda" exists. If it does not, asking for it says why."""
+    return device_count() > 0
+
+
+def synchronize(device: Any = None) -> None:
+    """Wait for all work on a GPU, by default the current one, and raise any bad index it met."""
+    name = f"cuda:{device}" if isinstance(device, int) else device or "cuda"
+    card = as_device(name)
+    if card.adapter.name != "cupy":
+        raise DeviceError(f"synchronize needs a GPU, not {card}.")
+    with card.handle:
+        card.handle.synchronize()
+        error_slot.raise_pending()
+
+
+def set_tf32(allowed: bool) -> None:
+    """Let cuBLAS and cuDNN round float32 operands to 11 bits, for tensor cores. It starts off."""
+    libraries.allow_tf32 = bool(allowed)
+
+
+def get_tf32() -> bool:
+    """Whether `set_tf32` has allowed TF32."""
+    return libraries.allow_tf32
