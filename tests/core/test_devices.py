@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import xpgrad as xg
-from xpgrad.adapters import cupy as cupy_adapter
 from xpgrad.core.adapters import adapter_named
 
 
@@ -110,21 +109,24 @@ def test_what_is_no_device_is_refused(place):
         xg.use(place)
 
 
-def test_cuda_without_cupy_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    monkeypatch.setattr("xpgrad.core.devices.adapter_named", adapter_named.__wrapped__)
-    with pytest.raises(xg.DeviceError, match="pip install cupy"):
+class NoCard(RuntimeError):
+    def __init__(self, status):
+        self.status = status
+
+
+@pytest.mark.parametrize(
+    ("status", "remedy"),
+    [(None, r'pip install "xpgrad\[cuda13\]"'), (35, "driver is missing"), (100, "finds no GPU")],
+)
+def test_cuda_without_cupy_or_a_driver_or_a_card_gives_the_remedy(status, remedy, monkeypatch):
+    def count():
+        raise NoCard(status)
+
+    runtime = SimpleNamespace(getDeviceCount=count, CUDARuntimeError=NoCard)
+    cupy = status and SimpleNamespace(cuda=SimpleNamespace(runtime=runtime))
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    for module in ("xpgrad.core.devices", "xpgrad.cuda"):
+        monkeypatch.setattr(f"{module}.adapter_named", adapter_named.__wrapped__)
+    with pytest.raises(xg.DeviceError, match=remedy) as caught:
         xg.ones(1).to("cuda")
-
-
-def test_cupy_without_a_card_says_so():
-    def no_driver():
-        raise OSError("no driver")
-
-    runtime = SimpleNamespace(getDeviceCount=no_driver, CUDARuntimeError=OSError)
-    adapter = cupy_adapter.CupyAdapter(SimpleNamespace(cuda=SimpleNamespace(runtime=runtime)), np)
-    with pytest.raises(xg.DeviceError, match=r"no GPU \(no driver\)"):
-        adapter.device()
-    runtime.getDeviceCount = lambda: 1
-    with pytest.raises(xg.DeviceError, match="cuda:1: this machine has 1"):
-        adapter.device(1)
+    assert "\n" not in str(caught.value) and not xg.cuda.is_available()

@@ -3,7 +3,7 @@
 import math
 
 from xpgrad.core.boxes import Value
-from xpgrad.core.dtypes import dtype_of
+from xpgrad.core.dtypes import dtype_of, float32, is_half
 from xpgrad.ops.composite import Composite, Layer
 from xpgrad.ops.elementary import absolute, power, sqrt, square
 from xpgrad.ops.indexing import narrow, reshape
@@ -57,6 +57,8 @@ def group_norm(x: Value, weight: Value, bias: Value, *, groups: int, eps: float)
 @Composite
 def channel_moments(x: Value) -> Value:
     """The mean and the biased variance of each channel (axis 1), as two rows."""
+    if is_half(dtype_of(x)):  # where a variance may overflow
+        return channel_moments(cast(x, float32))
     return stack([reshape(m, (x.shape[1],)) for m in _moments(x, _all_but_channels(x))], 0)
 
 

@@ -1,4 +1,4 @@
-"""The CuPy adapter: cards, transfers, and the tables of kernels. Work goes to the current stream."""
+"""The CuPy adapter: cards, transfers and the tables of kernels. It uses the current stream."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

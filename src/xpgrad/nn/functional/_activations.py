@@ -13,7 +13,6 @@ from xpgrad.nn.functional._dropout import drop as drop
 from xpgrad.nn.functional._operands import floating, like, narrowed, widened, written
 from xpgrad.ops import activations, elementary, gates
 from xpgrad.ops.indexing import reshape
-from xpgrad.ops.pointwise import cast
 from xpgrad.ops.searching import along_axis
 from xpgrad.tensors import elementwise as fn
 from xpgrad.tensors import sampling
@@ -194,7 +193,7 @@ def glu(input: Any, dim: int = -1) -> Tensor:
 
 
 def _over(op: Op, input: Any, dim: int | None, dtype: Any) -> Tensor:
-    x, half = widened(floating(input if dtype is None else as_tensor(input).astype(dtype)))
+    x = floating(input if dtype is None else as_tensor(input).astype(dtype))
     if dim is None:
         dim = 0 if x.ndim in (0, 1, 3) else 1
         warnings.warn(f"{op.name} got no dim and takes dim={dim}, as PyTorch does.", stacklevel=3)
@@ -203,7 +202,7 @@ def _over(op: Op, input: Any, dim: int | None, dtype: Any) -> Tensor:
         x = reshape(op(reshape(x, (1,))), ())
     elif x.shape[axis]:
         x = along_axis(op, x, axis)
-    return wrap(x if half is None else cast(x, half))
+    return wrap(x)
 
 
 def softmax(input: Any, dim: int | None = None, *, dtype: Any = None) -> Tensor:

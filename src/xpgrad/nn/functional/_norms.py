@@ -5,7 +5,7 @@ from typing import Any
 
 from xpgrad.autodiff.batching import BatchBox
 from xpgrad.core.boxes import Shape, Value
-from xpgrad.core.dtypes import DType, dtype_of
+from xpgrad.core.dtypes import dtype_of
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.op import Op
 from xpgrad.core.shapes import as_shape
@@ -22,38 +22,41 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _input(input: Any, eps: float, *parameters: Any) -> tuple[Value, DType | None]:
+def _input(input: Any, eps: float, *parameters: Any) -> tuple[Value, Value]:
+    """The input, and an array with the parameters' dtype, which under autocast may be wider."""
     if not eps >= 0:
         raise ValueError(f"eps must not be negative, but is {eps}.")
     for parameter in parameters:
         if parameter is not None:
-            return widened(like(input, floating(parameter)))
-    return widened(floating(input))
+            return like(input, anchor := floating(parameter)), anchor
+    return (x := floating(input)), x
 
 
 def layer_norm(
     input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Tensor:
     """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axes."""
-    x, half = _input(input, eps, weight, bias)
-    return narrowed(_by_rows(norms.layer_norm, x, normalized_shape, eps, weight, bias), half)
+    x, anchor = _input(input, eps, weight, bias)
+    return _by_rows(norms.layer_norm, x, anchor, normalized_shape, eps, weight, bias)
 
 
 def rms_norm(
     input: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None
 ) -> Tensor:
     """x / sqrt(mean(x^2) + eps) * weight, over the last axes. eps defaults to the precision."""
-    x, half = _input(input, eps or 0, weight)
+    x, anchor = _input(input, eps or 0, weight)
     if eps is None:
         eps = 2.0**-52 if dtype_of(x).itemsize > 4 else 2.0**-23
-    return narrowed(_by_rows(norms.rms_norm, x, normalized_shape, eps, weight), half)
+    return _by_rows(norms.rms_norm, x, anchor, normalized_shape, eps, weight)
 
 
-def _by_rows(op: Op, x: Value, normalized_shape: Any, eps: float, *parameters: Any) -> Tensor:
+def _by_rows(
+    op: Op, x: Value, anchor: Value, normalized_shape: Any, eps: float, *parameters: Any
+) -> Tensor:
     tail = as_shape(normalized_shape)
     if not tail or tuple(x.shape[-len(tail) :]) != tail:
         raise ShapeError(f"{op.name} needs a shape that ends in {tail}, not {tuple(x.shape)}.")
-    factors = [shaped(p, x, tail, f"A parameter of {op.name}") for p in parameters]
+    factors = [shaped(p, anchor, tail, f"A parameter of {op.name}") for p in parameters]
     if len(tail) == 1:
         return wrap(op(x, *factors, eps=float(eps)))
     factors = [None if p is None else reshape(p, (math.prod(tail),)) for p in factors]
@@ -61,22 +64,22 @@ def _by_rows(op: Op, x: Value, normalized_shape: Any, eps: float, *parameters: A
     return wrap(reshape(op(rows, *factors, eps=float(eps)), x.shape))
 
 
-def _per_channel(x: Value, name: str, *parameters: Any) -> list[Value]:
+def _per_channel(x: Value, anchor: Value, name: str, *parameters: Any) -> list[Value]:
     if x.ndim < 2:
         raise ShapeError(f"{name} needs (batch, channels, ...), not shape {tuple(x.shape)}.")
     what = f"For input of shape {tuple(x.shape)}, each parameter of {name}"
-    return [shaped(p, x, (x.shape[1],), what) for p in parameters]
+    return [shaped(p, anchor, (x.shape[1],), what) for p in parameters]
 
 
 def group_norm(
     input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Tensor:
     """The formula of `layer_norm` over each group of channels, with parameters for each channel."""
-    x, half = _input(input, eps, weight, bias)
-    w, b = _per_channel(x, "group_norm", weight, bias)
+    x, anchor = _input(input, eps, weight, bias)
+    w, b = _per_channel(x, anchor, "group_norm", weight, bias)
     if num_groups < 1 or x.shape[1] % num_groups:
         raise ShapeError(f"{num_groups} groups do not divide the channels of {tuple(x.shape)}.")
-    return narrowed(wrap(norms.group_norm(x, w, b, groups=int(num_groups), eps=float(eps))), half)
+    return wrap(norms.group_norm(x, w, b, groups=int(num_groups), eps=float(eps)))
 
 
 def instance_norm(
@@ -92,8 +95,9 @@ def instance_norm(
     """Normalize each channel of each example by its own moments, or else by the running ones."""
     if not use_input_stats:
         return batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
-    x, half = _input(input, eps, weight, bias, running_mean)
-    w, b, *running = _per_channel(x, "instance_norm", weight, bias, running_mean, running_var)
+    x, anchor = _input(input, eps, weight, bias, running_mean)
+    operands = weight, bias, running_mean, running_var
+    w, b, *running = _per_channel(x, anchor, "instance_norm", *operands)
     shape: Shape = tuple(x.shape)
     if (count := math.prod(shape[2:])) < 2:
         raise ShapeError(f"instance_norm needs several values in each channel, unlike {shape}.")
@@ -101,7 +105,7 @@ def instance_norm(
         each = norms.channel_moments(reshape(stop_gradient(x), (1, shape[0] * shape[1], count)))
         moments = wrap(reshape(each, (2, *shape[:2]))).mean(1)._read()
         _track(running_mean, running_var, moments, count, float(momentum))
-    return narrowed(wrap(norms.group_norm(x, w, b, groups=shape[1], eps=float(eps))), half)
+    return wrap(norms.group_norm(x, w, b, groups=shape[1], eps=float(eps)))
 
 
 def local_response_norm(
@@ -131,8 +135,9 @@ def batch_norm(
 
     Training moves the running moments, in place, by `momentum` towards the batch's.
     """
-    x, half = _input(input, eps, weight, bias, running_mean)
-    w, b, centre, variance = _per_channel(x, "batch_norm", weight, bias, running_mean, running_var)
+    x, anchor = _input(input, eps, weight, bias, running_mean)
+    w, b = _per_channel(x, anchor, "batch_norm", weight, bias)
+    centre, variance = _per_channel(x, anchor, "batch_norm", running_mean, running_var)
     if (centre is None) != (variance is None) or (centre is None and not training):
         raise ValueError(
             "batch_norm needs both running_mean and running_var, or in training neither."
@@ -148,9 +153,9 @@ def batch_norm(
         if centre is not None:
             _track(running_mean, running_var, moments, count, float(momentum))
     else:
-        moments = stack([centre, variance], 0)
+        moments, _ = widened(stack([centre, variance], 0))
     out = norms.batch_norm(x, moments, w, b, eps=float(eps), from_batch=bool(training))
-    return narrowed(wrap(out), half)
+    return wrap(out)
 
 
 def _track(centre: Any, variance: Any, moments: Value, count: int, momentum: float) -> None:

@@ -23,12 +23,15 @@ def floating(data: Any, allow_complex: bool = False) -> Value:
     return value
 
 
-def widened(x: Value) -> tuple[Value, DType | None]:
-    """Half precision as float32, where squares and long sums fit, and the dtype to return to."""
+def widened(x: Value, always_returns: bool = False) -> tuple[Value, DType | None]:
+    """Half precision as float32, where squares and long sums fit, and the dtype to return to.
+
+    Under autocast there is none, unless `always_returns` is set: results stay float32.
+    """
     dtype = dtype_of(x)
     if dtype.itemsize > 2:
         return x, None
-    return cast(x, dtypes.float32), None if is_autocast(x) else dtype
+    return cast(x, dtypes.float32), dtype if always_returns or not is_autocast(x) else None
 
 
 def narrowed(out: Tensor, half: DType | None) -> Tensor:

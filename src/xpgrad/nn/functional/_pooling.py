@@ -125,7 +125,7 @@ def avg_pool(
     divisor_override: int | None = None,
 ) -> Tensor:
     """The mean of each window. What `ceil_mode` adds beyond the padding never counts."""
-    name, (x, half) = f"avg_pool{dims}d", widened(floating(input))
+    name, (x, half) = f"avg_pool{dims}d", widened(floating(input), always_returns=True)
     images, asked = as_batch(x, dims, name), _pooling_window(dims, kernel_size, stride, padding)
     window = _fitted(asked, images.shape[2:], ceil_mode, name)
     out = windows.average_pool(images, window=window)
@@ -174,7 +174,7 @@ def _grid(images: Value, output_size: Any, name: str) -> Shape:
 
 def adaptive_avg_pool(dims: int, input: Any, output_size: Any) -> Tensor:
     """The mean of each cell in a grid of this size."""
-    name, (x, half) = f"adaptive_avg_pool{dims}d", widened(floating(input))
+    name, (x, half) = f"adaptive_avg_pool{dims}d", widened(floating(input), always_returns=True)
     out = as_batch(x, dims, name)
     grid = _grid(out, output_size, name)
     if max(grid) == 1:
