@@ -45,6 +45,7 @@ bench: $(VENV)/.test
 # Downloads ResNet-18 and distilgpt2 (400 MB) from the Hugging Face hub.
 pretrained-check: $(VENV)/.test
 	$(BIN)/python -m pytest -q tests/examples/published.py
+	$(BIN)/python benchmarks/loading.py
 
 # Needs g++ 12 or newer on Linux, and no GPU.
 cuda-check: $(VENV)/.cuda-check

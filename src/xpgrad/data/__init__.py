@@ -1,0 +1,33 @@
+"""Datasets, samplers and the loader, with the arguments of `torch.utils.data`."""
+
+from xpgrad.data._collate import default_collate, default_convert
+from xpgrad.data._datasets import (
+    ChainDataset,
+    ConcatDataset,
+    Dataset,
+    IterableDataset,
+    StackDataset,
+    Subset,
+    TensorDataset,
+    random_split,
+)
+from xpgrad.data._loader import DataLoader
+from xpgrad.data._samplers import (
+    BatchSampler,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+from xpgrad.data._worker import get_worker_info
+
+__all__ = [
+    "BatchSampler", "ChainDataset", "ConcatDataset", "DataLoader", "Dataset", "IterableDataset",
+    "RandomSampler", "Sampler", "SequentialSampler", "StackDataset", "Subset",
+    "SubsetRandomSampler", "TensorDataset", "WeightedRandomSampler", "default_collate",
+    "default_convert", "get_worker_info", "random_split",
+]  # fmt: skip
+
+for _name in __all__:  # pickles then name the public place, which lasts
+    globals()[_name].__module__ = __name__

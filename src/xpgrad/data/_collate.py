@@ -1,0 +1,116 @@
+"""Turning a list of samples into a batch of tensors."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from xpgrad.adapters.numpy import buffers
+from xpgrad.core.dtypes import PYTHON_NUMBERS, is_numeric
+from xpgrad.core.errors import ShapeError
+from xpgrad.tensors.creation import asarray
+from xpgrad.tensors.inputs import as_array, is_array
+from xpgrad.tensors.manipulation import stack
+from xpgrad.tensors.tensor import Tensor, stored
+
+
+def default_collate(batch: Sequence[Any]) -> Any:
+    """Stack the samples' arrays and numbers into tensors, keeping their dicts and sequences.
+
+    >>> default_collate([{"x": 0.5, "name": "a"}, {"x": 2, "name": "b"}])
+    {'x': Tensor([0.5, 2. ]), 'name': ['a', 'b']}
+    """
+    if not len(batch):
+        raise ValueError("A batch needs at least one sample.")
+    return _collated(batch, "sample")
+
+
+def _collated(batch: Sequence[Any], place: str) -> Any:
+    first = batch[0]
+    if isinstance(first, str | bytes):
+        return list(batch)
+    if isinstance(first, Mapping):
+        keys = [set(item) if isinstance(item, Mapping) else type(item) for item in batch]
+        _require_alike(keys, place, "keys")
+        parts = {
+            key: _collated([item[key] for item in batch], f"{place}[{key!r}]") for key in first
+        }
+        return _like_mapping(first, parts)
+    if isinstance(first, Sequence):
+        lengths = [len(item) if hasattr(item, "__len__") else type(item) for item in batch]
+        _require_alike(lengths, place, "lengths")
+        columns = enumerate(zip(*batch, strict=True))
+        return _like_sequence(first, [_collated(column, f"{place}[{i}]") for i, column in columns])
+    return _stacked(batch, place)
+
+
+def _require_alike(forms: list[Any], place: str, what: str) -> None:
+    if forms.count(forms[0]) != len(forms):
+        other = next(form for form in forms if form != forms[0])
+        raise ShapeError(
+            f"In one batch, {place} has the {what} {forms[0]} and {other}. Make them alike, or "
+            "give the loader a collate_fn, such as one that calls nn.utils.rnn.pad_sequence."
+        )
+
+
+def _raw(item: Any, place: str) -> Any:
+    """A NumPy array or a number, or else a tensor that is on the tape or on another device."""
+    if isinstance(item, Tensor):
+        return value if isinstance(value := item._read(), np.ndarray | np.generic) else item
+    if is_array(item) and not hasattr(item, "numpy") and not isinstance(item, np.ndarray):
+        return asarray(item)
+    try:
+        return as_array(item.numpy() if hasattr(item, "numpy") else item)
+    except TypeError as error:
+        raise TypeError(
+            f"Cannot put {place}, a {type(item).__name__}, in a batch. {error} "
+            "Convert it in the dataset, or give the loader a collate_fn."
+        ) from None
+
+
+def _stacked(batch: Sequence[Any], place: str) -> Tensor:
+    if all(kind in PYTHON_NUMBERS or issubclass(kind, np.number) for kind in set(map(type, batch))):
+        return stored(as_array(batch))
+    items = [item if type(item) is np.ndarray else _raw(item, place) for item in batch]
+    _require_alike([item.shape for item in items], place, "shapes")
+    if any(isinstance(item, Tensor) for item in items):
+        return stack(items)
+    first = items[0]
+    is_plain = is_numeric(first.dtype) and first.dtype.isnative
+    if first.nbytes < 4096 or not is_plain or any(item.dtype != first.dtype for item in items):
+        return stored(_raw(np.array(items), place))
+    return stored(np.stack(items, out=buffers.empty((len(items), *first.shape), first.dtype)))
+
+
+def _like_mapping(model: Any, parts: dict[Any, Any]) -> Any:
+    if type(model) is not dict:
+        with contextlib.suppress(TypeError, AttributeError):  # not every mapping can be changed
+            mapping = copy.copy(model) if isinstance(model, dict) else type(model)(parts)
+            mapping.update(parts)
+            return mapping
+    return parts
+
+
+def _like_sequence(model: Any, parts: list[Any]) -> Any:
+    return type(model)(*parts) if hasattr(model, "_fields") else parts
+
+
+def map_leaves(function: Callable[[Any], Any], data: Any) -> Any:
+    if isinstance(data, Mapping):
+        return _like_mapping(data, {key: map_leaves(function, item) for key, item in data.items()})
+    if isinstance(data, list | tuple):
+        parts = [map_leaves(function, item) for item in data]
+        return tuple(parts) if type(data) is tuple else _like_sequence(data, parts)
+    return function(data)
+
+
+def default_convert(data: Any) -> Any:
+    """Turn the NumPy arrays in a sample into tensors: what a loader does with batch_size=None."""
+
+    def converted(item: Any) -> Any:
+        is_numbers = isinstance(item, np.ndarray | np.generic) and is_numeric(item.dtype)
+        return asarray(item, device="cpu", copy=True) if is_numbers else item
+
+    return map_leaves(converted, data)

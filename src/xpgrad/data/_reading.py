@@ -1,0 +1,65 @@
+"""Reading batches from a dataset, in the loader's own process or in a worker."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xpgrad.data._collate import default_collate
+from xpgrad.data._datasets import Subset, TensorDataset
+from xpgrad.data._samplers import BatchSampler
+
+
+class Exhausted(Exception):
+    """The stream has no more samples."""
+
+
+@dataclass
+class Reader:
+    dataset: Any
+    collate: Callable[[Any], Any]
+    is_stream: bool
+    is_batched: bool
+    batch_size: Any  # these two are for a stream, which has no sampler to go by
+    drop_last: bool
+    samples: Iterator[Any] | None = None
+
+    def read(self, indices: Any) -> Any:
+        """The batch at these indices, or a stream's next one."""
+        try:
+            if self.is_stream:
+                return self.collate(self._next_samples())
+            if self.is_batched:
+                return self._batch_at(indices)
+            return self.collate(self.dataset[indices])
+        except StopIteration as error:  # which would end the epoch without a word
+            raise RuntimeError("The dataset or the collate_fn raised StopIteration.") from error
+
+    def _next_samples(self) -> Any:
+        if self.samples is None:
+            source = self.dataset
+            if self.is_batched:
+                source = BatchSampler(source, self.batch_size, self.drop_last)
+            self.samples = iter(source)
+        for samples in self.samples:
+            return samples
+        raise Exhausted
+
+    def _batch_at(self, indices: Any) -> Any:
+        dataset = self.dataset
+        while _reads_as(dataset, Subset):
+            dataset, indices = dataset.dataset, [dataset.indices[i] for i in indices]
+        if hasattr(dataset, "__getitems__"):
+            return self.collate(dataset.__getitems__(indices))
+        if _reads_as(dataset, TensorDataset) and self.collate is default_collate:
+            rows = np.asarray(indices)
+            if rows.ndim == 1 and rows.dtype.kind == "i":  # one gather, in place of a row at a time
+                return [tensor.take(indices, axis=0) for tensor in dataset.tensors]
+        return self.collate([dataset[i] for i in indices])
+
+
+def _reads_as(dataset: Any, kind: Any) -> bool:
+    """Whether it is of this class, or of a subclass that reads its samples in the same way."""
+    is_same = isinstance(dataset, kind) and type(dataset).__getitem__ is kind.__getitem__
+    return is_same and not hasattr(dataset, "__getitems__")
