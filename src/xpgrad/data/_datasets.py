@@ -158,7 +158,7 @@ def random_split(
     total, counts = len(dataset), list(lengths)
     if math.isclose(sum(counts), 1) and min(counts) >= 0:
         counts = [math.floor(total * fraction) for fraction in lengths]
-        for turn in range(total - sum(counts)):
+        for turn in range(total - int(sum(counts))):
             counts[turn % len(counts)] += 1
         if any(fraction and not count for fraction, count in zip(lengths, counts, strict=True)):
             warnings.warn(f"A split of {total} samples is empty: {counts}.", stacklevel=2)

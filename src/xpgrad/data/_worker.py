@@ -38,7 +38,7 @@ class Job(NamedTuple):
 
 
 class Task(NamedTuple):
-    epoch: object  # which differs from one epoch to the next, even if the seed does not
+    epoch: int  # which differs from one epoch to the next, even if the seed does not
     seed: int
     number: int
     indices: Any
@@ -72,6 +72,7 @@ def serve(pipe: Any, job: Job | None, number: int, count: int, seed: int) -> Non
     closed, sender = threading.Event(), Sender(pipe)
     threading.Thread(target=_listen, args=(pipe, inbox, closed), daemon=True).start()
     worker = None
+    label: Any
     with contextlib.suppress(ConnectionError):
         while (message := inbox.get()) is not None and not closed.is_set():
             returned, task = message
@@ -114,7 +115,8 @@ def _seed(streams: dict[str, Stream], *keys: int) -> None:
 class _Worker:
     def __init__(self, job: Job, number: int, count: int, seed: int) -> None:
         global _info, _was_asked
-        self.reader, self.epoch = job.reader, None
+        self.reader = job.reader
+        self.epoch: int | None = None
         self.info = _info = WorkerInfo(number, count, seed + number, job.reader.dataset)
         _was_asked = job.init is not None
         use("cpu")

@@ -252,6 +252,8 @@ class RNNBase(_Recurrent):
                 outputs.append(out)
                 finals.append(state)
             x = concat(outputs, -1) if self.bidirectional else outputs[0]
+        if len(finals) == 1:  # the usual case needs no copy
+            return x, [reshape(part, (1, *part.shape)) for part in finals[0]]
         return x, [stack(parts, 0) for parts in zip(*finals, strict=True)]
 
 

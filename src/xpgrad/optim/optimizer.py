@@ -91,7 +91,8 @@ class Optimizer:
         """Run the op on each parameter, or on all at once where the adapter has such a kernel."""
         if self._op is None:
             raise NotImplementedError(f"{type(self).__name__} does not define step().")
-        many, together = f"{self._op.name}.many", defaultdict(list)
+        many = f"{self._op.name}.many"
+        together: dict[tuple[Any, ...], list[Any]] = defaultdict(list)
         while updates:  # popping frees each old value as soon as it is replaced
             parameter, value, gradient, group = updates.pop()
             gradient = negative(gradient) if group.get("maximize") else gradient
