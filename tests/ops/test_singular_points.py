@@ -148,6 +148,7 @@ def rebuilt(a):
         (lambda a: la.eig(a)[1][0].real.sum(), np.eye(3)),
         (lambda a: la.eigvals(a).real.max(), np.eye(3, k=1)),
         (lambda a: la.eigvals(a).real.max(), np.array([[1.0, 1.0], [0.0, 1.0]])),
+        (lambda p: np.roots(p).real.max(), np.poly([1.1, 1.1, 0.3])),
         (lambda a: la.qr(a)[0].sum(), of_rank(2, 4, 3)),
         (rebuilt, np.eye(3)),
         (rebuilt, of_rank(2, 4, 3)),
@@ -208,6 +209,32 @@ def test_lstsq_leaves_a_small_residual_when_ill_conditioned():
 def test_a_norm_has_a_zero_gradient_at_zero(order):
     for zeros in (np.zeros(3), np.zeros(3, complex)):
         assert not xg.grad(lambda x: la.vector_norm(x, ord=order))(zeros).any()
+
+
+@MODES
+def test_a_norm_has_no_hessian_at_zero_unless_it_stays_there(mode):
+    with pytest.raises(xg.GradientError, match="no second derivative"):
+        xg.jacobian(xg.grad(lambda x: la.vector_norm(x) ** 2), mode=mode)(np.zeros(2))
+    squares = xg.grad(lambda x: (la.vector_norm((x[:, None] - x)[..., None], axis=2) ** 2).sum())
+    np.testing.assert_allclose(xg.jacobian(squares, mode=mode)(normal(2)), [[4, -4], [-4, 4]])
+
+
+def test_roots_of_any_size_and_simple_ones_beside_a_double():
+    for roots in ([1e3, 2e3, 3e3, 4e3, 5e3, 6e3], [1.1, 1.1, 3.0]):
+        p = np.poly(roots)
+        exact = -(roots[-1] ** np.arange(len(p))[::-1]) / np.polyval(np.polyder(p), roots[-1])
+        np.testing.assert_allclose(xg.grad(lambda p: np.roots(p).real.max())(p), exact, 1e-6)
+
+
+def test_the_hessian_of_det_in_mixed_units():
+    d = np.array([1e8, 1, 1e-8, 2])
+    hessian = xg.hessian(lambda d: la.det(d * np.eye(4)))(d)
+    np.testing.assert_allclose(hessian, (1 - np.eye(4)) * 2 / np.outer(d, d), 1e-12, 1e-15)
+
+
+def test_the_curvature_of_a_simple_eigenvalue_beside_repeated_ones():
+    lowest = xg.grad(lambda p: la.eigvalsh(np.diag([0.0, 1, 1]) + p)[0])
+    assert xg.grad(lowest)(0.0) == pytest.approx(-4)
 
 
 @pytest.mark.parametrize("upper", [True, False])

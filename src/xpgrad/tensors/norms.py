@@ -10,10 +10,11 @@ from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_axes, as_axis
 from xpgrad.ops.indexing import identity, narrow
 from xpgrad.ops.linalg import matrices
+from xpgrad.ops.linalg.cones import under_norm
 from xpgrad.tensors.elementwise import sqrt, square
 from xpgrad.tensors.manipulation import as_tensors, moveaxis, stack
 from xpgrad.tensors.matrices import check_matrix, svdvals
-from xpgrad.tensors.tensor import Tensor, as_tensor
+from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 from xpgrad.tensors.views import OneWay
 
 
@@ -48,6 +49,7 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: flo
     if dtypes.is_half(x.dtype):  # the powers would overflow long before the norm does
         wide = vector_norm(x.astype(dtypes.float32), axis=axes, keepdims=keepdims, ord=ord)
         return wide.astype(x.dtype)
+    x = wrap(under_norm(x._read(), axes=axes))
     if ord == 2:
         squares = square(x.real) + square(x.imag) if x.dtype.kind == "c" else square(x)
         return sqrt(squares.sum(axes, keepdims=keepdims))

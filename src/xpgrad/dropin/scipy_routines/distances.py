@@ -8,10 +8,11 @@ import numpy as np
 from xpgrad.dropin.operands import array_of, concrete, deliver
 from xpgrad.dropin.scipy_routines.solvers import rearranged
 from xpgrad.dropin.scipy_routines.table import Unsupported, original, replaces
+from xpgrad.ops.linalg.cones import under_norm
 from xpgrad.tensors import matrices
 from xpgrad.tensors.elementwise import sqrt, square, where
 from xpgrad.tensors.manipulation import concat
-from xpgrad.tensors.tensor import Tensor
+from xpgrad.tensors.tensor import Tensor, wrap
 
 scipy_distance = replaces("spatial.distance")
 
@@ -32,6 +33,9 @@ def _between(
     def total(terms: Tensor) -> Tensor:
         return (terms if w is None else terms * array_of(w)).sum(-1)
 
+    def apart() -> Tensor:
+        return wrap(under_norm((u - v)._read(), axes=(u.ndim - 1,)))
+
     if not isinstance(metric, str):
         raise Unsupported("a function as the metric")
     metric = next(
@@ -39,13 +43,13 @@ def _between(
     )
     match "chebyshev" if metric == "minkowski" and p == math.inf else metric:
         case "euclidean":
-            return sqrt(total(square(u - v)))
+            return sqrt(total(square(apart())))
         case "sqeuclidean":
             return total(square(u - v))
         case "cityblock":
             return total(abs(u - v))
         case "minkowski":
-            return total(abs(u - v) ** p) ** (1 / p)
+            return total(abs(apart()) ** p) ** (1 / p)
         case "chebyshev":
             return abs(u - v if w is None else where(array_of(w) > 0, u - v, 0)).max(-1)
         case "canberra":
@@ -61,13 +65,13 @@ def _between(
             return distance + (distance.clip(0, 2) - distance).detach()  # rounding may overshoot
         case "seuclidean":
             return sqrt(
-                total(square(u - v) / (points.var(0, ddof=1) if V is None else array_of(V)))
+                total(square(apart()) / (points.var(0, ddof=1) if V is None else array_of(V)))
             )
         case "mahalanobis":
             if VI is None:
                 centred = points - points.mean(0)
                 VI = matrices.inv(centred.T @ centred / (len(points) - 1))
-            return sqrt(total((u - v) @ array_of(VI) * (u - v)))
+            return sqrt(total(apart() @ array_of(VI) * (u - v)))
     raise Unsupported(f"metric={metric!r}")
 
 

@@ -50,7 +50,7 @@ def substitute_for(function: Any) -> Function | None:
         method = SUBSTITUTES.get(name, {}).get(f"scipy.{type(owner).__name__}")
         return method and functools.partial(method, owner)
     for module, substitute in SUBSTITUTES.get(name, {}).items():
-        if getattr(sys.modules.get(module), name, None) is function:
+        if vars(sys.modules.get(module, sys)).get(name, ...) is function:
             return functools.partial(_call, function, substitute, f"{module}.{name}")
     return None
 

@@ -257,7 +257,9 @@ def as_traced(matrix: Any) -> TracedSparse:
     if matrix.ndim != 2:
         raise _refuse(f"An operand of shape {matrix.shape}")
     triplets = matrix.tocoo()
-    return TracedSparse(array_of(triplets.data), *triplets.coords, matrix.shape, type(matrix))
+    return TracedSparse(
+        array_of(triplets.data), triplets.row, triplets.col, matrix.shape, type(matrix)
+    )
 
 
 def moved(function: Callable[..., Any], *parts: Any) -> Any:
@@ -285,4 +287,4 @@ def _filled_in(numbers: Any, elements: Sequence[Tensor]) -> Any:
         raise _refuse("Taking one row or column as a vector", "Use a slice or a list as the index")
     triplets = numbers.tocoo()
     values = table[triplets.data.astype(np.int64)]
-    return TracedSparse(values, *triplets.coords, numbers.shape, type(numbers))
+    return TracedSparse(values, triplets.row, triplets.col, numbers.shape, type(numbers))

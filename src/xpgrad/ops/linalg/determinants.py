@@ -7,6 +7,7 @@ from typing import Any
 from xpgrad.core import dtypes
 from xpgrad.core.boxes import Shape, Value
 from xpgrad.core.dtypes import dtype_of
+from xpgrad.ops import reductions
 from xpgrad.ops.doubts import anywhere, refuse_where
 from xpgrad.ops.elementary import absolute, conjugate
 from xpgrad.ops.indexing import matrix_transpose, reshape
@@ -77,19 +78,33 @@ class Cofactors(MatrixOp):
         return matrix_transpose(where(singular, multiply(phase, adjugate), regular))
 
     def push(self, da: Value, a: Value, out: Value, /) -> Value:
-        """Near a singular matrix the formula cancels badly. But it is a polynomial, so it equals
-        its mean over points on a circle of regular matrices around that one."""
-        shift, degree = _away_from_singular(a)
-        if degree == 0:
-            return _second_derivative(a, da)
-        mean: Value = 0
-        for k in range(degree + 1):
-            point = add(a, multiply(shift, cmath.exp(2j * math.pi * k / (degree + 1))))
-            mean = add(mean, divide(_second_derivative(point, da), degree + 1))
-        return cast(mean, dtype_of(a))
+        """Rows and columns of very different sizes would pass for a singular matrix."""
+        rows = _or_one(peak(a, (-1,)))
+        places = _or_one(peak(divide(a, rows), (-2,)))
+        sizes = multiply(rows, places)
+        volume = reductions.product(multiply(matrix_transpose(rows), places), axes=(a.ndim - 1,))
+        change = _second_derivative_anywhere(divide(a, sizes), divide(da, sizes))
+        return multiply(change, divide(volume, sizes))
 
     def pull(self, g: Value, a: Value, out: Value, /) -> Value:
         return conjugate(self.push(conjugate(g), a, out))  # a Hessian is symmetric
+
+
+def _or_one(x: Value) -> Value:
+    return where(equal(x, 0), 1, x)
+
+
+def _second_derivative_anywhere(a: Value, da: Value) -> Value:
+    """Near a singular matrix the formula cancels badly. But it is a polynomial, so it equals its
+    mean over points on a circle of regular matrices around that one."""
+    shift, degree = _away_from_singular(a)
+    if degree == 0:
+        return _second_derivative(a, da)
+    mean: Value = 0
+    for k in range(degree + 1):
+        point = add(a, multiply(shift, cmath.exp(2j * math.pi * k / (degree + 1))))
+        mean = add(mean, divide(_second_derivative(point, da), degree + 1))
+    return cast(mean, dtype_of(a))
 
 
 def _second_derivative(a: Value, da: Value) -> Value:

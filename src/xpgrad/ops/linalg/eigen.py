@@ -1,5 +1,6 @@
 """The eigenvalues and eigenvectors of a general matrix. `spectra` says how to read the rules."""
 
+import math
 from typing import Any
 
 from xpgrad.core import dtypes
@@ -8,9 +9,17 @@ from xpgrad.core.boxes import Box, Shape, Value
 from xpgrad.ops.creation import count_up
 from xpgrad.ops.doubts import anywhere, refuse_where
 from xpgrad.ops.elementary import absolute, conj, imag
-from xpgrad.ops.indexing import reshape
+from xpgrad.ops.indexing import matrix_transpose, reshape
 from xpgrad.ops.linalg.determinants import slogdet
-from xpgrad.ops.linalg.freedom import CLOSE, Gaps, doubt, missing_where, noise_like
+from xpgrad.ops.linalg.freedom import (
+    CLOSE,
+    SLIGHT,
+    Gaps,
+    doubt,
+    in_column,
+    missing_where,
+    noise_like,
+)
 from xpgrad.ops.linalg.matrices import (
     Factorization,
     adjoint,
@@ -34,16 +43,19 @@ from xpgrad.ops.pointwise import (
     divide,
     equal,
     greater,
-    less,
+    isfinite,
+    less_equal,
     logical_and,
     logical_not,
     logical_or,
     multiply,
+    not_equal,
     subtract,
     where,
 )
 from xpgrad.ops.searching import along_axis, argmax
 
+ROUNDING = 100  # how many epsilons the elements of a matrix may be off by
 DEFECTIVE = (
     "eig has no derivative at this matrix: an eigenvalue is repeated and lacks eigenvectors, to "
     "within rounding, as in a Jordan block or at a multiple root. Move the matrix off this point."
@@ -56,12 +68,12 @@ class Eigen(Factorization):
     def shapes(self, m: int, n: int, /) -> list[Shape]:
         return [(n,), (n, n)]
 
-    def portable(self, xp: Any, /, a: Any) -> Any:
+    def portable(self, xp: Any, a: Any, /) -> Any:
         return _as_complex(super().portable(xp, a))
 
     def push_factors(self, da: Value, a: Value, factors: list[Value], /) -> list[Value]:
         w, v = factors
-        (left, defective), gaps = _left_vectors(v), Gaps(w, "eig", "repeated eigenvalues")
+        (left, defective), gaps = _left_vectors(a, w, v), Gaps(w, "eig", "repeated eigenvalues")
         p = product(left, da, v)
         dv = matmul(v, gaps.into(p))
         stretch, spin = real(inner(conj(v), dv, (-2,))), inner(_pivots(v), imag(dv), (-2,))
@@ -72,10 +84,10 @@ class Eigen(Factorization):
 
     def pull_factors(self, g: list[Value], a: Value, factors: list[Value], /) -> Value:
         (gw, gv), (w, v) = g, factors
-        left, defective = _left_vectors(v)
+        left, defective = _left_vectors(a, w, v)
         for cotangent in (None if gw is None else as_row(gw), gv):
             if cotangent is not None:
-                refuse_where(logical_and(defective, greater(peak(cotangent), 0)), DEFECTIVE)
+                refuse_where(logical_and(defective, not_equal(cotangent, 0)), DEFECTIVE)
         if gv is None:
             return matmul(multiply(adjoint(left), as_row(gw)), adjoint(v))
         along, gaps = inner(conj(v), gv, (-2,)), Gaps(conj(w), "eig", "repeated eigenvalues")
@@ -95,12 +107,23 @@ def _as_complex(x: Value) -> Value:
     return cast(x, dtypes.promote(x, 1j))
 
 
-def _left_vectors(v: Value) -> tuple[Value, Value]:
-    """inv(v), and whether the vectors are too nearly parallel for that to mean anything."""
+def _left_vectors(a: Value, w: Value, v: Value) -> tuple[Value, Value]:
+    """inv(v), and a row of the eigenvalues for which that means nothing.
+
+    Such a one is sensitive, and rounding could move it on to another. Sensitivity alone may only
+    be a matter of units, as in a companion matrix.
+    """
     singular = equal(reshape(slogdet.factors(v)[0], (*v.shape[:-2], 1, 1)), 0)
     left = inv(where(singular, identity_like(v), v))
-    defective = logical_or(singular, logical_not(less(peak(left), epsilon(v) ** -CLOSE)))
-    return where(defective, 0, left), defective
+    sensitivity = matrix_transpose(peak(left, (-1,)))
+    reach = inner(matrix_transpose(absolute(left)), matmul(absolute(a), absolute(v)), (-2,))
+    gaps = where(on_diagonal(v), math.inf, absolute(subtract(as_row(w), as_column(w))))
+    unresolved = in_column(less_equal(gaps, multiply(reach, ROUNDING * epsilon(v))))
+    defective = logical_and(unresolved, greater(sensitivity, epsilon(v) ** -SLIGHT))
+    severe = logical_and(unresolved, greater(sensitivity, epsilon(v) ** -CLOSE))
+    severe = logical_or(severe, logical_not(isfinite(sensitivity)))
+    spoilt = logical_or(singular, in_column(matrix_transpose(severe)))  # the other rows too
+    return where(spoilt, 0, left), logical_or(spoilt, defective)
 
 
 def _pivots(v: Value) -> Value:

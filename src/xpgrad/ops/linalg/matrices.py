@@ -79,7 +79,7 @@ class Factorization(MatrixOp):
         """Run the op, and unpack its results. They all have one dtype."""
         return self._used(self(a, **params), a, params)
 
-    def portable(self, xp: Any, /, a: Any, **params: Any) -> Any:
+    def portable(self, xp: Any, a: Any, /, *args: Any, **params: Any) -> Any:
         return pack(list(getattr(xp.linalg, self.name)(a, **params)), a.shape[:-2])
 
     def push(self, da: Value, a: Value, out: Value, /, **params: Any) -> Value:
@@ -193,7 +193,8 @@ def triangle(x: Value, lower: bool) -> Value:
 
 def lower_half(x: Value) -> Value:
     """The lower triangle with half of the diagonal: for Hermitian x, x = half + half^H."""
-    return where(on_diagonal(x), multiply(x, 0.5), triangle(x, lower=True))
+    lower = triangle(x, lower=True)
+    return where(on_diagonal(x), multiply(lower, 0.5), lower)
 
 
 def hermitian_from(x: Value, lower: bool) -> Value:

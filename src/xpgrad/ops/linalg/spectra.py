@@ -60,7 +60,7 @@ class HermitianEigen(Factorization):
     def shapes(self, m: int, n: int, /, *, lower: bool) -> list[Shape]:
         return [(n,), (n, n)]
 
-    def portable(self, xp: Any, /, a: Any, *, lower: bool) -> Any:
+    def portable(self, xp: Any, a: Any, /, *, lower: bool) -> Any:
         routine = None if lower else owner_of(a).kernels.get("eigh.upper")
         return pack(list((routine or xp.linalg.eigh)(a)), a.shape[:-2])
 
