@@ -43,7 +43,7 @@ newaxis = None
 
 _SUBMODULES = ("amp", "cuda", "data", "fft", "linalg", "nn", "onnx", "optim", "random", "special")
 _FUNCTIONS = {
-    **dict.fromkeys(("bincount", "convolve", "median"), "xpgrad.dropin.extras"),
+    **dict.fromkeys(("bincount", "convolve", "diag", "median"), "xpgrad.dropin.extras"),
     "lift": "xpgrad.dropin.lift",
     "load": "xpgrad.formats.checkpoint",
     "save": "xpgrad.formats.checkpoint",

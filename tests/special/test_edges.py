@@ -1,6 +1,8 @@
 """Special functions at awkward points, over wide ranges, and as SciPy's own ufuncs."""
 
 import math
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -177,3 +179,9 @@ def test_any_other_ufunc_is_refused_by_name():
     with pytest.raises(TypeError, match=r"struve.*custom_vjp"):
         xg.grad(lambda x: scipy.special.struve(1, x))(1.0)
     assert scipy.special.struve(1, xg.asarray(1.0)) == scipy.special.struve(1, 1.0)
+
+
+def test_the_manual_lists_every_function():
+    page = (Path(__file__).parents[2] / "docs" / "special.md").read_text("utf-8")
+    rows = [line for line in page.splitlines() if line.startswith("|")]
+    assert sorted(re.findall(r"`(\w+)`", "".join(rows))) == sp.__all__

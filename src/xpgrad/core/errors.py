@@ -5,6 +5,10 @@ class ShapeError(ValueError):
     """Shapes do not fit the call, or each other."""
 
 
+class AxisError(ShapeError, IndexError):
+    """An axis is out of range. The standard asks for an IndexError, and NumPy raises both."""
+
+
 class DeviceError(RuntimeError):
     """Arrays of two libraries or devices met, or a device is not available."""
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from xpgrad.core.boxes import Shape
-from xpgrad.core.errors import ShapeError
+from xpgrad.core.errors import AxisError, ShapeError
 
 
 def as_shape(shape: Any) -> Shape:
@@ -27,7 +27,7 @@ def new_shape(shape: Any) -> Shape:
 def as_axis(axis: Any, ndim: int) -> int:
     axis = operator.index(axis)
     if not -ndim <= axis < ndim:
-        raise ShapeError(f"Axis {axis} is out of range for an array of {ndim} dimensions.")
+        raise AxisError(f"Axis {axis} is out of range for an array of {ndim} dimensions.")
     return axis % ndim
 
 

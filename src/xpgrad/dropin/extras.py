@@ -23,3 +23,8 @@ def convolve(a: Any, v: Any, /, mode: Any = "full") -> Tensor:
     """The convolution of two vectors. `mode` is "full", "same" or "valid"."""
     a, v = as_tensors((a, v))
     return as_tensor(np.convolve(a, v, mode))
+
+
+def diag(x: Any, /, k: int = 0) -> Tensor:
+    """The matrix with a vector on its k-th diagonal, or the k-th diagonal of a matrix."""
+    return as_tensor(np.diag(as_tensor(x), k))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.adapters.special import kernel_from
 from xpgrad.core.adapters import Adapter, Device, mixed_devices
 from xpgrad.core.dtypes import float32, float64
 from xpgrad.core.errors import DeviceError
@@ -148,4 +149,5 @@ def load() -> Adapter:
     adapter = CupyAdapter(cupy, xp, cards)
     for module in (kernels, products, convolution, attention):
         adapter.add_kernels(module.KERNELS)
+    adapter.kernels["special"] = kernel_from("cupyx.scipy.special")
     return adapter
