@@ -67,7 +67,8 @@ class CupyAdapter(Adapter):
     def add_kernels(self, kernels: dict[Op | str, Callable[..., Any]]) -> None:
         """Enter kernels that expect their operands on the current card."""
         for op, kernel in kernels.items():
-            self.kernels[op] = kernel if len(self.cards) == 1 else self._switching(op, kernel)
+            is_direct = len(self.cards) == 1 or str(op).endswith(".many")  # these switch cards
+            self.kernels[op] = kernel if is_direct else self._switching(op, kernel)
 
     def _switching(self, op: Op | str, kernel: Callable[..., Any]) -> Callable[..., Any]:
         name = op if isinstance(op, str) else op.name
