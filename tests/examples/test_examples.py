@@ -86,3 +86,10 @@ def test_char_gpt_names_a_bad_input(run, tmp_path, contents, cause):
     if contents is not None:
         (tmp_path / "input.txt").write_bytes(contents)
     assert cause in complaint(run("char_gpt.py", "input.txt", "--prompt=az"))
+
+
+def test_the_simulations_parameters_are_found(run):
+    pairs = re.findall(r": (\S+) \(truly (\S+)\)", output(run("fit_simulation.py")))
+    assert len(pairs) == 3
+    for found, true in pairs:
+        assert float(found) == pytest.approx(float(true), rel=0.02)

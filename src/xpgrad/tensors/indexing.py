@@ -32,7 +32,8 @@ class Selection(NamedTuple):
 
 
 def get_item(tensor: Tensor, key: Any) -> Tensor:
-    chosen = _select(_items(key, tensor), tensor.shape)
+    shape = tensor.shape
+    chosen = _leading(key, shape) or _select(_items(key, tensor), shape)
     if not chosen.indices and not chosen.is_element:
         for cut in chosen.path or (None,):
             tensor = tensor._cut(cut)
@@ -56,7 +57,7 @@ def set_item(tensor: Tensor, key: Any, data: Any, add: bool = False) -> None:
     if is_masked and not value.ndim and not add:
         store(tensor, where(items[0], value, tensor._read()))  # needs no count, so vmap can do it
         return
-    chosen = _select(items, tensor.shape)
+    chosen = _leading(key, tensor.shape) or _select(items, tensor.shape)
     given = shape = tuple(value.shape)
     while len(shape) > len(chosen.shape) and shape[0] == 1:
         shape = shape[1:]
@@ -66,6 +67,18 @@ def set_item(tensor: Tensor, key: Any, data: Any, add: bool = False) -> None:
     if chosen.moved:
         value = read(broadcast_to(value, chosen.shape), path=(_to_front(chosen),))
     store(tensor, value, chosen.path, chosen.indices, add)
+
+
+def _leading(key: Any, shape: Shape) -> Selection | None:
+    """A short way for what loops use: an integer for each of the first axes, all within bounds."""
+    items = key if type(key) is tuple else (key,)
+    if not 0 < len(items) <= len(shape):
+        return None
+    for item, length in zip(items, shape, strict=False):
+        if type(item) is not int or not -length <= item < length:
+            return None
+    rest = shape[len(items) :]
+    return Selection((Slice((*items, ...)),), [], rest, (), not rest)
 
 
 def _to_front(chosen: Selection) -> Any:

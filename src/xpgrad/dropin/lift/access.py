@@ -38,7 +38,7 @@ def get_item(pair: tuple[Any, Any]) -> Any:
     if isinstance(whole, np.ndarray):
         whole = seen(whole) if SHADOWS else whole
         if type(key) is not int and type(whole) is np.ndarray:
-            gathered(key, indices := [])
+            _, indices = gathered(key)
             if any(is_traced(index) or index.device != host() for index in indices):
                 whole = asarray(whole, device=indices[0].device, copy=True)
     elif not isinstance(whole, Tensor) and (method := followed_method(whole, "__getitem__")):
@@ -72,7 +72,7 @@ def destination(target: Any, value: Any) -> tuple[Any, Any]:
         return seen(target), value
     if target.dtype.kind not in "biufc":
         return target, value
-    value = gathered(value, tensors := [])
+    value, tensors = gathered(value)
     traced = next(filter(is_traced, tensors), None)
     if isinstance(target, np.ndarray):
         is_kept = traced is not None and target.dtype.kind in "fc"

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
 import numpy as np
@@ -95,8 +95,8 @@ def _python_function(function: Any) -> Function:
 
 
 def _method_or_compiled(function: Any) -> Function:
-    kind = type(function)
-    is_bound = kind in (MethodType, BuiltinFunctionType, type(print.__call__))
+    kind: Any = type(function)
+    is_bound = kind in (MethodType, BuiltinFunctionType, MethodWrapperType)
     owner = function.__self__ if is_bound else None
     if isinstance(owner, _ARRAYS) and not is_entered(getattr(function, "__func__", None)):
         return functools.partial(numpy_calls.call_method, owner, function)
@@ -132,7 +132,7 @@ def _unfollowed(function: Any, package: str) -> Function:
         return functools.partial(call_showing, function)
     if package == "xpgrad":
         return functools.partial(_call_ours, function)
-    code = (function.__new__, function.__init__) if isinstance(function, type) else (function,)
+    code = _constructors(function) if isinstance(function, type) else (function,)
     is_python = any(type(part) is FunctionType for part in code)
     is_python |= type(class_attribute(type(function), "__call__")) is FunctionType
     return functools.partial(_call_unentered if is_python else _call_compiled, function)
@@ -143,11 +143,16 @@ def _class(kind: type) -> Function:
         return functools.partial(numpy_calls.call, kind)
     if (call := class_attribute(type(kind), "__call__")) is not type.__dict__["__call__"]:
         return MethodType(callee(call), kind)
-    if is_entered(kind.__new__) or is_entered(class_attribute(kind, "__init__")):
+    if any(map(is_entered, _constructors(kind))):
         return functools.partial(_construct, kind)
     base = _compiled_base(kind)
-    is_inherited = type(kind.__init__) is not FunctionType and package_of(base) in _INDIFFERENT
+    is_inherited = FunctionType not in map(type, _constructors(kind))
+    is_inherited &= package_of(base) in _INDIFFERENT
     return kind if is_inherited and base is not object else _unfollowed(kind, package_of(kind))
+
+
+def _constructors(kind: type) -> tuple[Any, ...]:
+    return kind.__new__, class_attribute(kind, "__init__")
 
 
 def _compiled_base(kind: type) -> type:
@@ -170,10 +175,9 @@ def _call_cached(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A tensor is no key. An object may hold one, so its method is not cached either."""
     if _is_inert((*args, *kwargs.values())):
         return function(*args, **kwargs)
-    gathered(
-        (*args, *kwargs.values(), *getattr(args and args[0], "__dict__", {}).values()), found := []
-    )
-    return (callee(function.__wrapped__) if found else function)(*args, **kwargs)
+    attributes = getattr(args and args[0], "__dict__", {})
+    _, tensors = gathered((*args, *kwargs.values(), *attributes.values()))
+    return (callee(function.__wrapped__) if tensors else function)(*args, **kwargs)
 
 
 def _is_inert(item: Any) -> bool:
@@ -219,7 +223,7 @@ def _handed_over(argument: Any) -> Any:
 
 def _call_ours(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     def handed(x: Any) -> Any:
-        return gathered(x, []) if type(x) in (list, tuple) else _handed_over(x)
+        return gathered(x)[0] if type(x) in (list, tuple) else _handed_over(x)
 
     return function(*map(handed, args), **{name: handed(x) for name, x in kwargs.items()})
 
@@ -242,7 +246,7 @@ def _call_unentered(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return function(*args, **kwargs)
     except (TypeError, ValueError, AttributeError) as error:
-        gathered((*args, *kwargs.values()), tensors := [])
+        _, tensors = gathered((*args, *kwargs.values()))
         if isinstance(error, GradientError) or not any(map(is_traced, tensors)):
             raise
         raise _refused(function) from error

@@ -17,6 +17,10 @@ Axis = tuple[int, int]  # a length, and a stride in elements
 
 def strided(flat: Tensor, offset: int, shape: tuple[int, ...], strides: list[int]) -> Tensor:
     """The view of `flat` whose element (i, j, ...) is at offset + i * strides[0] + ..."""
+    if math.prod(shape) == len(flat) and strides == [
+        math.prod(shape[i + 1 :]) for i in range(len(shape))
+    ]:
+        return flat._cut(Reshape(flat.shape, shape))
     used = [axis for axis, length in enumerate(shape) if length > 1]
     order = sorted(used, key=lambda axis: -abs(strides[axis]))
     axes = [(shape[axis], abs(strides[axis])) for axis in order]

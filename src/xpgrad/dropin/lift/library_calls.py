@@ -20,7 +20,7 @@ def _vectorized(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     """NumPy loops over the elements' positions, and the results are put together here."""
     if self.signature is not None or not callable(self.pyfunc):
         return follow(np.vectorize.__call__)(self, *args, **kwargs)
-    named = {**dict(enumerate(args)), **kwargs}
+    named: dict[Any, Any] = dict([*enumerate(args), *kwargs.items()])
     arrays = {
         k: numpy_calls.call(np.asarray, x) for k, x in named.items() if k not in self.excluded
     }
@@ -33,7 +33,7 @@ def _vectorized(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = named | {k: callee(flat[k].item)(i) for k, i in zip(flat, place, strict=True)}
         positional = [given.pop(position) for position in range(len(args))]
         results.append(function(*positional, **given))
-    results = gathered(results, tensors := [])
+    results, tensors = gathered(results)
     if not tensors:
         replay = np.vectorize(lambda i: results[i], self.otypes)
         return replay(np.arange(len(results)).reshape(places[0].shape))
@@ -55,7 +55,7 @@ def _enumerated(array: Any) -> Any:
 def _statistic(original: Any, formula: Callable[[Tensor], Tensor]) -> None:
     @substitutes(original)
     def call(data: Any, /, *args: Any, **kwargs: Any) -> Any:
-        data = gathered(list(iterable(data)), tensors := [])
+        data, tensors = gathered(list(iterable(data)))
         if not tensors or args or kwargs or len(data) < 2:
             return follow(original)(data, *args, **kwargs)
         return as_number(formula(as_tensor(data)))

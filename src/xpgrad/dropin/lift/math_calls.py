@@ -22,7 +22,8 @@ _AS_IN_NUMPY = (
     "acos acosh asin asinh atan atan2 atanh cbrt copysign cos cosh degrees exp exp2 expm1 fabs "
     "fmod log10 log1p log2 nextafter pow radians sin sinh sqrt tan tanh"
 )
-_STEPS = "ceil floor isclose isfinite isinf isnan trunc ulp"  # constant between their jumps
+_OF_SEQUENCES = ("dist", "fsum", "sumprod")
+_STEPS = ("ceil", "floor", "isclose", "isfinite", "isinf", "isnan", "trunc", "ulp")  # no slope
 
 
 def _special(name: str, x: Tensor) -> Tensor:
@@ -55,22 +56,22 @@ def _substitute(module: ModuleType, name: str) -> None:
     original, dtype = getattr(module, name), complex if module is cmath else float
 
     def widened(x: Any) -> Any:
-        if isinstance(x, Tensor) and name not in ("dist", "sumprod", "fsum", "rect"):
-            return x.astype(dtype).reshape(())
-        return x
+        if not isinstance(x, Tensor) or name in _OF_SEQUENCES or name == "rect":
+            return x
+        return x if x.dtype == dtype and not x.ndim else as_number(x, dtype)
 
     @substitutes(original)
     def call(*args: Any, **kwargs: Any) -> Any:
         if not kwargs and ATOMS.issuperset(map(type, args)):
             return original(*args)
-        if name in ("fsum", "sumprod", "dist"):
+        if name in _OF_SEQUENCES:
             args = tuple(x if isinstance(x, Tensor) else list(iterable(x)) for x in args)
-        args = gathered(args, tensors := [])
+        args, tensors = gathered(args)
         if not tensors and not kwargs:
             return original(*args, **kwargs)
-        if name in _STEPS.split() or all(map(has_numbers, tensors)):  # also for Python's errors
+        if name in _STEPS or all(map(has_numbers, tensors)):  # also for Python's errors
             exact = original(*map_tensors(numbers_of, args), **map_tensors(numbers_of, kwargs))
-            if name in _STEPS.split():
+            if name in _STEPS:
                 return exact
         result = _FORMULAS[name](*map(widened, args), **kwargs)
         if isinstance(result, tuple):
@@ -79,7 +80,7 @@ def _substitute(module: ModuleType, name: str) -> None:
 
 
 for _module in (math, cmath):
-    for _name in (*_FORMULAS, *_STEPS.split()):
+    for _name in (*_FORMULAS, *_STEPS):
         if hasattr(_module, _name):
             _substitute(_module, _name)
 

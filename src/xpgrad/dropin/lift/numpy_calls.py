@@ -33,9 +33,8 @@ Arguments = tuple[list[Any], dict[str, Any], list[Tensor]]
 
 def arguments(args: Any, kwargs: dict[str, Any]) -> Arguments:
     """The arguments with shadows in place of their arrays, and the tensors among them."""
-    tensors: list[Tensor] = []
-    args = [gathered(x, tensors) for x in args]
-    return args, {name: gathered(x, tensors) for name, x in kwargs.items()}, tensors
+    items, tensors = gathered([*args, *kwargs.values()])
+    return items[: len(args)], dict(zip(kwargs, items[len(args) :], strict=True)), tensors
 
 
 def _prepared(args: list[Any], kwargs: dict[str, Any], tensors: list[Tensor], written: Any) -> None:

@@ -85,8 +85,7 @@ class _Binary:
         return plain(sparse_operator(self.name, self.in_place, seen(a), seen(b)))
 
     def on_arrays(self, a: Any, b: Any) -> Any:
-        tensors: list[Tensor] = []
-        left, right = gathered(a, tensors), gathered(b, tensors)
+        (left, right), tensors = gathered((a, b))
         if not tensors:
             return self.native(a, b)
         if self.in_place and left is a and isinstance(a, np.ndarray) and a.dtype.kind != "O":

@@ -41,7 +41,7 @@ def find_root(finder: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     def on_numbers(callback: Callable[..., Any]) -> Callable[..., Any]:
         def run(x: Any) -> Any:
-            result = gathered(callback(x, *extra), tensors := [])
+            result, tensors = gathered(callback(x, *extra))
             traced[:] = [*filter(is_traced, tensors)] or traced
             return map_tensors(numbers_of, result)
 
@@ -50,7 +50,7 @@ def find_root(finder: Any, /, *args: Any, **kwargs: Any) -> Any:
     for key, item in given.items():  # neither the bracket nor the first guess moves the root
         is_called = key in (name, "fprime", "jac") and callable(item)
         given[key] = (
-            on_numbers(lifted(item)) if is_called else map_tensors(numbers_of, gathered(item, []))
+            on_numbers(lifted(item)) if is_called else map_tensors(numbers_of, gathered(item)[0])
         )
     found = finder(*call.args, **call.kwargs)
     if not traced:

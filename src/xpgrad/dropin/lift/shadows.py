@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.autodiff.batching import BatchBox
+from xpgrad.autodiff.modes import paused_below
 from xpgrad.autodiff.reverse import TAPE
 from xpgrad.core.boxes import Box, Trace, innermost
 from xpgrad.core.devices import host
@@ -32,6 +33,8 @@ from xpgrad.tensors.tensor import Tensor, stored
 _MARK_BITS = 0x7FEB_1F7D
 _MARK = np.uint32(_MARK_BITS).view(np.float32)
 
+MOST_VIEWS_KEPT = 32
+
 SHADOWS: dict[int, "Shadow"] = {}  # by the id of the array that has the memory
 # What a trace is to its shadows, the outermost lifted call is to those that the tape follows.
 lifted_call: ContextVar[object | None] = ContextVar("lifted_call", default=None)
@@ -39,13 +42,13 @@ lifted_call: ContextVar[object | None] = ContextVar("lifted_call", default=None)
 
 class Shadow:
     def __init__(self, root: np.ndarray, value: Tensor) -> None:
-        self.order = np.argsort([-stride for stride in root.strides], stable=True)
-        memory = root.transpose(self.order)
+        memory = root.transpose(np.argsort([-stride for stride in root.strides], stable=True))
         if not memory.flags.c_contiguous or root.dtype.char not in "fdFD":
             raise _cannot_hold(f"a part of an array of {root.dtype}, with strides {root.strides}")
         self.pass_to(settled(value._cell.value))
         self.tensor = stored(to_device(memory.copy(), value.device))
         self.is_whole = memory.strides == root.strides and memory.shape == root.shape
+        self.views: dict[Any, Tensor] = {}
         self.address, self.shape, self.dtype = _address(root), root.shape, root.dtype
         # Borrowed memory, such as a file's, outlives its array, and must get its values back.
         self.kept = None if root.flags.owndata else root
@@ -69,9 +72,16 @@ class Shadow:
             return self.tensor
         if array.dtype != self.dtype or type(array) not in (np.ndarray, np.memmap):
             raise _cannot_hold(f"an array that is also viewed as {type(array)} of {array.dtype}")
-        offset = (_address(array) - self.address) // array.itemsize
-        strides = [stride // array.itemsize for stride in array.strides]
-        return strided(self.tensor.reshape(-1), offset, array.shape, strides)
+        is_traced = isinstance(self.tensor._cell.value, Box)  # then a view remembers a pause
+        layout = _address(array), array.shape, array.strides, is_traced, paused_below.get()
+        if layout not in self.views:
+            if len(self.views) >= MOST_VIEWS_KEPT:
+                self.views.clear()
+            offset = (layout[0] - self.address) // array.itemsize
+            strides = [stride // array.itemsize for stride in array.strides]
+            flat = self.tensor if self.tensor.ndim == 1 else self.tensor.reshape(-1)
+            self.views[layout] = strided(flat, offset, array.shape, strides)
+        return self.views[layout]
 
     def restore(self, root: np.ndarray, values: Any) -> bool:
         """Give the array its values back. False if something has written to it meanwhile."""
@@ -135,17 +145,22 @@ def writable(array: np.ndarray, value: Tensor) -> Any:
     return Shadow(_root(array), value).view(array)
 
 
-def gathered(item: Any, tensors: list[Tensor]) -> Any:
-    """`seen`, all through nested sequences. Each tensor that is met is added to `tensors`."""
+def gathered(item: Any) -> tuple[Any, list[Tensor]]:
+    """`seen`, all through nested sequences, and the tensors that are then in it."""
+    tensors: list[Tensor] = []
+    return _gather(item, tensors), tensors
+
+
+def _gather(item: Any, tensors: list[Tensor]) -> Any:
     if type(item) in ATOMS:
         return item
     if isinstance(item, np.ndarray):
         if item.dtype.kind == "O" and any(isinstance(x, Tensor) for x in item.flat):
-            return gathered(item.tolist(), tensors)
+            return _gather(item.tolist(), tensors)
         item = seen(item)
     elif isinstance(item, list | tuple | deque) and not ATOMS.issuperset(map(type, item)):
         count = len(tensors)
-        parts = [gathered(part, tensors) for part in item]
+        parts = [_gather(part, tensors) for part in item]
         if len(tensors) > count:
             return tuple(parts) if isinstance(item, tuple) else parts
     if isinstance(item, Tensor):

@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.core.boxes import Box
+from xpgrad.autodiff.forward import ForwardBox
+from xpgrad.autodiff.reverse import ReverseBox
+from xpgrad.core.boxes import Box, Value
 from xpgrad.core.devices import host
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.ops.creation import to_device
@@ -26,14 +28,20 @@ def is_traced(x: Any) -> bool:
 
 def has_numbers(x: Any) -> bool:
     """Under vmap, and in a captured graph, a tensor has no one value to look at."""
-    return not isinstance(x, Tensor) or not isinstance(stop_gradient(x._cell.value), Box)
+    return not isinstance(x, Tensor) or not isinstance(_undifferentiated(x._cell.value), Box)
+
+
+def _undifferentiated(value: Value) -> Value:
+    while type(value) in (ReverseBox, ForwardBox):
+        value = value.value
+    return stop_gradient(value) if isinstance(value, Box) else value
 
 
 def numbers_of(x: Any) -> Any:
     """What a tensor stands for, without its derivative. Anything else is left as it is."""
     if not isinstance(x, Tensor):
         return x
-    value = stop_gradient(x._peek())
+    value = _undifferentiated(x._peek())
     array = x.numpy() if isinstance(value, Box) else np.array(to_device(value, host()))
     if array.ndim or x._is_storage:
         return array
