@@ -104,7 +104,8 @@ static void run_block(int threads, bool reverse) {
         for (int i = 0; i < threads; i++) {
             if (fibers[i].state == AT_BARRIER) fibers[i].state = READY, waiting++;
         }
-        if (waiting && waiting < threads) strcpy(failure, "some threads skip a barrier");
+        if (waiting && waiting < threads && !*failure)
+            strcpy(failure, "some threads skip a barrier");
         if (!waiting || *failure) return;
     }
 }

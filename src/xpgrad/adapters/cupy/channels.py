@@ -27,7 +27,7 @@ from xpgrad.core.op import Op
 from xpgrad.ops import linear, norms
 
 MOST_COLUMNS = 1 << 30  # which are counted in 32 bits
-BLOCKS_PER_PROCESSOR, PACKS_PER_THREAD = 8, 8
+BLOCKS_PER_PROCESSOR, PACKS_PER_THREAD = 12, 8
 LARGE_SUM, MANY_TERMS = 1 << 14, 64  # below these, CuPy's single launch is quicker
 
 MOMENT_PARTS = Kernel("channels.cu", "moment_parts", PACKED)
@@ -57,7 +57,9 @@ def _plan(shape: Shape, itemsize: int, processors: int) -> tuple[int, Any, Any]:
     """The pack size, the grid and the block."""
     run = shape.inner if shape.inner > 1 else shape.channels
     n = 1 if run * itemsize % PACK_BYTES else PACK_BYTES // itemsize
-    width = power_of_two(run / n, THREADS if shape.inner > 1 else 32)
+    width = power_of_two(run / n, 32)
+    if shape.inner > 1:
+        width = max(width, power_of_two(run / n * min(shape.outer / PACKS_PER_THREAD, 1), THREADS))
     height = max(power_of_two(shape.outer, THREADS // width), 32 // width)
     along = -(-run // (n * width))
     across = shape.batch * (shape.channels if shape.inner > 1 else along)
@@ -83,7 +85,7 @@ def _parts(kernel: Kernel, shape: Shape, x: Any, *args: Any) -> Any:
 def _finish(kernel: Any, shape: Shape, parts: Any, dtype: DType, *args: Any) -> Any:
     out = empty(parts, (2, shape.groups), dtype)
     count = parts.size // (2 * shape.batch * shape.channels)
-    height = power_of_two(count * shape.group_size, 32)
+    height = power_of_two(count * shape.group_size / 4, 128)
     width = THREADS // height
     kernel((-(-shape.groups // width),), (width, height), (out, parts, count, *args, record(shape)))
     return out

@@ -18,16 +18,18 @@ from xpgrad.adapters.cupy.launch import (
     power_of_two,
 )
 from xpgrad.core.boxes import Shape, is_number
-from xpgrad.core.dtypes import float32, int64, is_half, uint32, uint64
+from xpgrad.core.dtypes import float32, int64, is_half, uint8, uint16, uint32, uint64
 from xpgrad.core.op import Op
 from xpgrad.ops import indexing, scatter, searching
 
-PIECES = (1, 2, 4, 8, 16)
+CELLS = 4  # that a thread moves at once
+WORDS = {1: (uint8, 1), 2: (uint16, 1), 4: (uint32, 1), 8: (uint32, 2), 16: (uint32, 4)}  # by size
+
 CHECK_RANGE = Kernel("indexing.cu", "check_range")
 LOCATE = Kernel("indexing.cu", "locate")
-GATHER = Kernel("indexing.cu", "gather", PIECES)
+GATHER = Kernel("indexing.cu", "gather", list(WORDS.values()))
 CLAIM = Kernel("indexing.cu", "claim")
-SCATTER = Kernel("indexing.cu", "scatter", PIECES)
+SCATTER = Kernel("indexing.cu", "scatter", list(WORDS.values()))
 SCATTER_ADD = Kernel("indexing.cu", "scatter_add", (*FLOATS, uint32, uint64))
 
 
@@ -61,14 +63,14 @@ def _rows(indices: tuple[Any, ...], sizes: Shape) -> Any:
 
 
 def _over_cells(kernel: Any, rows: Any, width: int, *args: Any) -> None:
-    team = power_of_two(width, THREADS)
-    grid = blocks_for(rows.size, THREADS // team), min(-(-width // (4 * team)), 1024)
+    team = max(power_of_two(width / CELLS, THREADS), power_of_two(width, 32))
+    grid = blocks_for(rows.size, THREADS // team), min(-(-width // (CELLS * team)), 1024)
     kernel(grid, (team, THREADS // team), (*args, rows, rows.size, width))
 
 
 def _copy_rows(kernel: Kernel, rows: Any, row_bytes: int, to: Any, source: Any, *args: Any) -> None:
-    piece = math.gcd(PACK_BYTES, row_bytes, to.data.ptr, source.data.ptr)
-    _over_cells(kernel[piece], rows, row_bytes // piece, to, source, *args)
+    cell = math.gcd(PACK_BYTES, row_bytes, to.data.ptr, source.data.ptr)
+    _over_cells(kernel[WORDS[cell]], rows, row_bytes // cell, to, source, *args)
 
 
 def _claims(rows: Any, sizes: Shape) -> Any:

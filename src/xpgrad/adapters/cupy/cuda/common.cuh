@@ -125,4 +125,16 @@ template <class A, class F> INLINE A team_reduce(A value, F combine) {
     return value;
 }
 
-template <class A> INLINE A sigmoid(A x) { return 1 / (1 + exp(-x)); }
+// Half precision has half the bytes to hide arithmetic behind. So for a result that is stored as
+// T, these take the hardware's approximations, whose error is far below that of rounding to T.
+template <class T> INLINE Wide<T> quick_exp(Wide<T> x) {
+    if constexpr (sizeof(T) == 2) return __expf(x);
+    else return exp(x);
+}
+
+template <class T> INLINE Wide<T> quick_divide(Wide<T> a, Wide<T> b) {
+    if constexpr (sizeof(T) == 2) return __fdividef(a, b);
+    else return a / b;
+}
+
+template <class T> INLINE Wide<T> sigmoid(Wide<T> x) { return quick_divide<T>(1, 1 + quick_exp<T>(-x)); }

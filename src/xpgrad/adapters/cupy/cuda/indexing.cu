@@ -24,28 +24,34 @@ __global__ void locate(i64 *rows, const i64 *before, const i64 *in, i64 count, i
     }
 }
 
-// Calls f(i, column) for `count` rows of `width`. A block has blockDim.y of them at a time.
-template <class F> INLINE void each_cell(i64 count, i64 width, F f) {
-    for (i64 i = i64(blockIdx.x) * blockDim.y + threadIdx.y; i < count;
-         i += i64(gridDim.x) * blockDim.y) {
-        const i64 step = i64(gridDim.y) * blockDim.x;
-        for (i64 column = blockIdx.y * blockDim.x + threadIdx.x; column < width; column += step) {
-            f(i, column);
+// Move `count` rows of `width` cells, a row for each team of blockDim.x threads. A thread first
+// reads several cells from source(i), so that those loads travel together, then calls put for each.
+template <class Source, class Put>
+INLINE void move_rows(i64 count, i64 width, Source source, Put put) {
+    constexpr int CELLS = 4; // as in indexing.py
+    const i64 span = CELLS * blockDim.x, step = i64(gridDim.x) * blockDim.y;
+    for (i64 i = i64(blockIdx.x) * blockDim.y + threadIdx.y; i < count; i += step) {
+        const auto *from = source(i);
+        for (i64 first = blockIdx.y * span + threadIdx.x; from && first < width;
+             first += gridDim.y * span) {
+            decltype(fetch<1>(from)) cells[CELLS];
+    UNROLL for (int k = 0; k < CELLS; k++) {
+                if (first + k * blockDim.x < width) cells[k] = fetch<1>(from + first + k * blockDim.x);
+            }
+            UNROLL for (int k = 0; k < CELLS; k++) {
+                if (first + k * blockDim.x < width) put(i, first + k * blockDim.x, cells[k][0]);
+            }
         }
     }
 }
 
-// Copying needs no dtype, so a row is `width` pieces of as many bytes as divide it.
-template <int BYTES> struct alignas(BYTES) Piece {
-    unsigned char bytes[BYTES];
-};
-
-template <int BYTES>
+// Copying needs no dtype, so there a cell is as many bytes as divide the row: N words.
+template <class Word, int N>
 __global__ void gather(void *out, const void *table, const i64 *rows, i64 count, i64 width) {
-    each_cell(count, width, [&](i64 i, i64 column) {
-        const i64 from = max(rows[i], i64(0)) * width + column;
-        static_cast<Piece<BYTES> *>(out)[i * width + column] =
-            static_cast<const Piece<BYTES> *>(table)[from];
+    using Cell = Pack<Word, N>;
+    const auto source = [&](i64 i) { return (const Cell *)table + max(rows[i], i64(0)) * width; };
+    move_rows(count, width, source, [&](i64 i, i64 column, Cell cell) {
+        ((Cell *)out)[i * width + column] = cell;
     });
 }
 
@@ -56,23 +62,22 @@ __global__ void claim(u64 *claims, const i64 *rows, i64 count) {
     }
 }
 
-template <int BYTES>
-__global__ void scatter(void *table, const void *update, const u64 *claims, const i64 *rows,
-                        i64 count, i64 width) {
-    each_cell(count, width, [&](i64 i, i64 column) {
-        if (rows[i] < 0 || claims[rows[i]] != i + 1) return;
-        const i64 to = rows[i] * width + column;
-        static_cast<Piece<BYTES> *>(table)[to] =
-            static_cast<const Piece<BYTES> *>(update)[i * width + column];
+template <class Word, int N>
+__global__ void scatter(void *table, const void *update, const u64 *claims, const i64 *__restrict__ rows, i64 count, i64 width) {
+    using Cell = Pack<Word, N>;
+    const auto source = [&](i64 i) {
+        return rows[i] >= 0 && claims[rows[i]] == i + 1 ? (const Cell *)update + i * width : nullptr;
+    };
+    move_rows(count, width, source, [&](i64 i, i64 column, Cell cell) {
+        ((Cell *)table)[rows[i] * width + column] = cell;
     });
 }
 
 // A warp's atomic additions to neighbouring elements travel together. Their order is not fixed.
 template <class T>
-__global__ void scatter_add(Wide<T> *table, const T *update, const i64 *rows, i64 count,
-                            i64 width) {
-    each_cell(count, width, [&](i64 i, i64 column) {
-        if (rows[i] >= 0)
-            atomicAdd(table + rows[i] * width + column, Wide<T>(update[i * width + column]));
+__global__ void scatter_add(Wide<T> *table, const T *update, const i64 *__restrict__ rows, i64 count, i64 width) {
+    const auto source = [&](i64 i) { return rows[i] >= 0 ? update + i * width : nullptr; };
+    move_rows(count, width, source, [&](i64 i, i64 column, T cell) {
+        atomicAdd(table + rows[i] * width + column, Wide<T>(cell));
     });
 }

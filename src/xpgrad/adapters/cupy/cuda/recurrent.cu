@@ -11,8 +11,8 @@ template <class T> struct Lstm {
 
     INLINE Lstm(const T *x, const T *h, A before, i64 units) {
         const auto gate = [&](int k) { return A(x[k * units]) + A(h[k * units]); };
-        input = sigmoid(gate(0)), forget = sigmoid(gate(1));
-        candidate = tanh(gate(2)), output = sigmoid(gate(3));
+        input = sigmoid<T>(gate(0)), forget = sigmoid<T>(gate(1));
+        candidate = tanh(gate(2)), output = sigmoid<T>(gate(3));
         cell = forget * before + input * candidate;
     }
 };
@@ -50,7 +50,7 @@ template <class T> struct Gru {
     A reset, update, recalled, candidate;
 
     INLINE Gru(const T *x, const T *h, i64 units) {
-        reset = sigmoid(A(x[0]) + A(h[0])), update = sigmoid(A(x[units]) + A(h[units]));
+        reset = sigmoid<T>(A(x[0]) + A(h[0])), update = sigmoid<T>(A(x[units]) + A(h[units]));
         recalled = A(h[2 * units]);
         candidate = tanh(A(x[2 * units]) + reset * recalled);
     }

@@ -2,11 +2,12 @@
 #include "rows.cuh"
 
 // A row's maximum, and the sum of exp(x - maximum).
-template <class A> struct Normalizer {
-    A peak, total;
+template <class T> struct Normalizer {
+    using A = Wide<T>;
+    A peak, total, inverse;
 
     // One pass finds both: the sum so far is rescaled whenever the peak rises.
-    template <class T, int N> INLINE Normalizer(const Share<N> &share, const Row<T, N> &x) {
+    template <int N> INLINE Normalizer(const Share<N> &share, const Row<T, N> &x) {
         // Finite, so that a pack of -inf gives exp(-inf) and not exp(NaN).
         A own_peak = sizeof(A) == 4 ? -3.4028234663852886e38 : -1.7976931348623157e308;
         A own_total = 0;
@@ -14,25 +15,27 @@ template <class A> struct Normalizer {
             const auto values = x[at];
             const A before = own_peak;
             map([&](A value) { return own_peak = fmax(own_peak, value); }, values);
-            own_total = own_total * exp(before - own_peak) + sum(exponentials(values - own_peak));
+            own_total =
+                own_total * quick_exp<T>(before - own_peak) + sum(exponentials(values - own_peak));
         });
         peak = team_reduce(own_peak, Larger{});
-        total = team_reduce(own_total * exp(own_peak - peak), Add{});
+        total = team_reduce(own_total * quick_exp<T>(own_peak - peak), Add{});
+        inverse = 1 / total;
     }
 
     template <int N> static INLINE auto exponentials(const Pack<A, N> &x) {
-        return map([](A value) { return exp(value); }, x);
+        return map([](A value) { return quick_exp<T>(value); }, x);
     }
 
     template <int N> INLINE auto chances(const Pack<A, N> &x) const {
-        return exponentials(x - peak) * (1 / total);
+        return exponentials(x - peak) * inverse;
     }
 };
 
 template <class T, int N, bool LOG> ROW_KERNEL softmax(T *out, const T *in, i64 rows, i64 width) {
     const Share<N> share(rows, width);
     const Row x(share, in);
-    const Normalizer<Wide<T>> row(share, x);
+    const Normalizer<T> row(share, x);
     const auto log_total = log(row.total);
     share.write(out,
                 [&](auto at) { return LOG ? x[at] - row.peak - log_total : row.chances(x[at]); });
@@ -43,7 +46,7 @@ template <class T, int N, bool LOG>
 ROW_KERNEL softmax_backward(T *out, const T *gradient, const T *in, i64 rows, i64 width) {
     const Share<N> share(rows, width);
     const Row x(share, in), g(share, gradient);
-    const Normalizer<Wide<T>> row(share, x);
+    const Normalizer<T> row(share, x);
     const auto flow =
         share.total([&](auto at) { return LOG ? g[at] : g[at] * row.chances(x[at]); });
     share.write(out, [&](auto at) {
@@ -60,7 +63,7 @@ ROW_KERNEL class_loss(T *out, const T *in, const i64 *labels, i64 ignored, doubl
     using A = Wide<T>;
     const Share<N> share(rows, width);
     const Row x(share, in);
-    const Normalizer<A> row(share, x);
+    const Normalizer<T> row(share, x);
     const A spread = smoothing ? share.total([&](auto at) { return x[at] - row.peak; }) / width : 0;
     if (threadIdx.x > 0 || share.row >= rows) return;
     const i64 label = labels[share.row];
@@ -76,7 +79,7 @@ ROW_KERNEL class_loss_backward(T *out, const T *gradient, const T *in, const i64
     using A = Wide<T>;
     const Share<N> share(rows, width);
     const Row x(share, in);
-    const Normalizer<A> row(share, x);
+    const Normalizer<T> row(share, x);
     if (share.row >= rows) return;
     const i64 label = labels[share.row];
     const A g = A(gradient[share.row]), low = A(smoothing) / width, high = A(1 - smoothing) + low;

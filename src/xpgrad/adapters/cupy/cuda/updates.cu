@@ -112,11 +112,9 @@ template <class A> struct Adadelta {
     }
 };
 
-template <int N, class T, class Rule>
-INLINE void update_pack(const Tensor<T> &tensor, i64 at, const Rule &rule, bool is_skipped) {
-    using A = Wide<T>;
-    auto p = load<N>(tensor.parameter + at);
-    if (is_skipped) return store(tensor.out + at, p);
+// The new values of the parameters `p`, which lie `at` this place. Their state is updated.
+template <class A, int N, class T, class Rule>
+INLINE Pack<A, N> stepped(Pack<A, N> p, const Tensor<T> &tensor, i64 at, const Rule &rule) {
     const auto g = load<N>(tensor.gradient + at);
     Pack<A, N> state[STATES];
     UNROLL for (int k = 0; k < STATES; k++) state[k] = load_or<N>(0, tensor.state[k], at);
@@ -126,10 +124,16 @@ INLINE void update_pack(const Tensor<T> &tensor, i64 at, const Rule &rule, bool 
         p[i] = rule(e);
         UNROLL for (int k = 0; k < STATES; k++) state[k][i] = e.state[k];
     }
-    store(tensor.out + at, p);
     UNROLL for (int k = 0; k < STATES; k++) {
         if (tensor.state[k]) store(tensor.state[k] + at, state[k]);
     }
+    return p;
+}
+
+template <int N, class T, class Rule>
+INLINE void update_pack(const Tensor<T> &tensor, i64 at, const Rule &rule, bool is_skipped) {
+    const auto p = load<N>(tensor.parameter + at);
+    store(tensor.out + at, is_skipped ? p : stepped(p, tensor, at, rule));
 }
 
 // While a bad label or index is on record, the new parameters are copies of the old ones.

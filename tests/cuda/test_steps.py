@@ -1,0 +1,147 @@
+"""Whole training steps equal NumPy's, use the kernels, and never wait for the card."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import xpgrad as xg
+from xpgrad import nn, optim
+from xpgrad.nn import functional as F
+
+WORDS, LENGTH, WIDTH = 11, 6, 16
+
+
+class Residual(nn.Module):
+    def __init__(self, *layers):
+        super().__init__()
+        self.branch = nn.Sequential(*layers)
+
+    def forward(self, x):
+        return x + self.branch(x)
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.project = nn.Linear(WIDTH, 3 * WIDTH, bias=False), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        qkv = self.qkv(x).reshape(-1, LENGTH, 3, 2, WIDTH // 2)
+        q, k, v = (qkv[:, :, i].swapaxes(1, 2) for i in range(3))
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return self.project(mixed.swapaxes(1, 2).reshape(x.shape))
+
+
+class GPT(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.token, self.position = nn.Embedding(WORDS, WIDTH), nn.Embedding(LENGTH, WIDTH)
+        feed = nn.Linear(WIDTH, 40), nn.GELU(), nn.Linear(40, WIDTH), nn.Dropout(0.1)
+        self.body = nn.Sequential(
+            Residual(nn.LayerNorm(WIDTH), Attention()),
+            Residual(nn.LayerNorm(WIDTH), *feed),
+            nn.RMSNorm(WIDTH, eps=1e-5),
+            nn.Linear(WIDTH, WORDS, bias=False),
+        )
+
+    def forward(self, tokens):
+        return self.body(self.token(tokens) + self.position.weight).reshape(-1, WORDS)
+
+
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.gru = nn.LSTM(5, 7, batch_first=True), nn.GRU(7, 3, batch_first=True)
+
+    def forward(self, x):
+        return self.gru(self.lstm(x)[0])[0][:, -1]
+
+
+def cnn(rng):
+    def conv(inputs, stride=1):
+        return nn.Conv2d(inputs, 8, 3, stride, 1, bias=False), nn.BatchNorm2d(8), nn.ReLU()
+
+    model = nn.Sequential(
+        *(*conv(3), Residual(*conv(8)), nn.MaxPool2d(2), *conv(8, stride=2)),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 5)),
+    )
+    batch = rng.standard_normal((4, 3, 10, 9)), rng.integers(5, size=4)
+    return model, batch, lambda p: optim.SGD(p, 0.05, momentum=0.9)
+
+
+def gpt(rng):
+    batch = rng.integers(WORDS, size=(3, LENGTH)), rng.integers(WORDS, size=3 * LENGTH)
+    return GPT(), batch, lambda p: optim.AdamW(p, 0.01, eps=1e-4)
+
+
+def recurrent(rng):
+    batch = rng.standard_normal((4, 3, 5)), rng.integers(3, size=4)
+    return Reader(), batch, lambda p: optim.RMSprop(p, 0.01, eps=1e-3)
+
+
+def stepper(task, device, dtype, autocast=None):
+    xg.manual_seed(0)
+    model, batch, make_optimizer = task(np.random.default_rng(0))
+    model = copy.deepcopy(model).to(device, dtype)
+    optimizer = make_optimizer(model.parameters())
+
+    def step():
+        x, y = (xg.asarray(array).to(device) for array in batch)
+        optimizer.zero_grad()
+        with xg.amp.autocast(device, autocast or "bfloat16", enabled=autocast is not None):
+            loss = F.cross_entropy(model(x), y)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        return loss
+
+    return model, step
+
+
+def trained(*setting):
+    model, step = stepper(*setting)
+    return [step().item() for _ in range(4)], model.state_dict()
+
+
+@pytest.mark.parametrize("task", [cnn, gpt, recurrent])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("float64", 1e-11)])
+def test_steps_equal_numpys(task, dtype, tolerance, order):
+    expected_losses, expected = trained(task, "cpu", "float64")
+    losses, state = trained(task, "cuda", dtype)
+    assert losses[-1] < losses[0]
+    np.testing.assert_allclose(losses, expected_losses, tolerance)
+    for name, tensor in state.items():
+        np.testing.assert_allclose(tensor.numpy(), expected[name].numpy(), 0, tolerance, True, name)
+
+
+@pytest.mark.parametrize("task", [cnn, gpt, recurrent])
+@pytest.mark.parametrize(("half", "tolerance"), [("float16", 5e-3), ("bfloat16", 4e-2)])
+def test_mixed_precision_follows_numpy(task, half, tolerance):
+    losses, _ = trained(task, "cuda", "float32", half)
+    np.testing.assert_allclose(losses, trained(task, "cpu", "float64")[0], tolerance)
+
+
+@pytest.mark.parametrize("autocast", [None, "bfloat16"])
+@pytest.mark.parametrize(
+    ("task", "kernels"),
+    [
+        (cnn, "moment_parts normalize_backward activate_backward max_pool pool_backward"),
+        (gpt, "gather scatter_add row_norm_backward random_bits masked_scale"),
+        (recurrent, "lstm_cell_backward gru_cell_backward"),
+    ],
+)
+def test_a_step_never_waits(task, kernels, autocast, emulated):
+    _, step = stepper(task, "cuda", "float32", autocast)
+    step()
+    with emulated.waits() as waits, emulated.launches() as launches:
+        step()
+    assert waits == []
+    names = [name.partition("<")[0] for name in launches]
+    assert {*kernels.split(), "check_range", "class_loss_backward"} <= set(names)
+    assert names.count("update") == 1
+
+
+@pytest.mark.parametrize("task", [cnn, gpt])
+def test_steps_on_a_card_that_is_not_the_current_one(task, emulated):
+    assert trained(task, "cuda:1", "float32")[0] == trained(task, "cuda:0", "float32")[0]
