@@ -39,7 +39,7 @@ def rich_sample(i):
         {"batch_size": 3, "drop_last": True},
         {"batch_size": None},
         {"batch_size": 2, "sampler": [6, 0, 0]},
-        {"batch_sampler": [[1, 2], [5]]},
+        {"batch_sampler": [[1, 2], np.array([5]), range(3)]},
     ],
 )
 def test_batches_match_pytorch(options):
@@ -64,8 +64,9 @@ def test_batches_match_pytorch(options):
     ],
 )
 def test_mixed_samples_lose_nothing(samples, expected):
-    batch = data.default_collate(samples)
-    assert (batch.tolist(), batch.device) == (expected, "cpu")
+    (nested,) = next(iter(data.DataLoader([(sample,) for sample in samples], 9)))
+    for batch in (data.default_collate(samples), nested):
+        assert (batch.tolist(), batch.device) == (expected, "cpu")
 
 
 def test_tensors_are_stacked_where_they_are_and_keep_their_gradient(device):
@@ -173,6 +174,9 @@ def batch_of(*samples):
             lambda: batch_of({"x": np.ones(2)}, {"x": np.ones(3)}),
             r"sample\['x'\].*\(2,\) and \(3,\)",
         ),
+        (lambda: batch_of([np.ones(900)], [np.ones((1, 900))]), r"sample\[0\].*\(1, 900\)"),
+        (lambda: batch_of([np.ones(900)], [np.ones(900), 2]), "lengths 1 and 2"),
+        (lambda: batch_of({"x": np.ones(900)}, {"y": np.ones(900)}), "keys"),
         (lambda: batch_of([1], [1, 2]), "lengths 1 and 2.*pad_sequence"),
         (lambda: batch_of({"x": 1}, {"x": 1, "y": 2}), "keys"),
         (lambda: batch_of((1, 1), (2, None)), r"sample\[1\], a NoneType"),

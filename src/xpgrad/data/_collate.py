@@ -2,7 +2,8 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from xpgrad.tensors.creation import asarray
 from xpgrad.tensors.inputs import as_array, is_array
 from xpgrad.tensors.manipulation import stack
 from xpgrad.tensors.tensor import Tensor, stored
+
+LARGE = 1 << 12  # bytes, from which copying a sample costs more than handling it
 
 
 def default_collate(batch: Sequence[Any]) -> Any:
@@ -27,12 +30,53 @@ def default_collate(batch: Sequence[Any]) -> Any:
     return _collated(batch, "sample")
 
 
+def collated_as_read(samples: Iterator[Any], count: int) -> Any:
+    """`default_collate`, which stores a sample's large arrays while they are still in the cache."""
+    batch = list(itertools.islice(samples, 1))
+    if not batch or type(batch[0]) not in (tuple, list, dict):
+        return default_collate([*batch, *samples])
+    kind, length = type(batch[0]), len(batch[0])
+    stacks = {
+        key: buffers.empty((count, *array.shape), array.dtype)
+        for key, item in (batch[0].items() if kind is dict else enumerate(batch[0]))
+        if _is_large(array := _array_in(item))
+    }
+    if not stacks:
+        return default_collate([*batch, *samples])
+    for row, sample in enumerate(itertools.chain([batch.pop()], samples)):
+        if type(sample) is not kind or len(sample) != length:
+            return default_collate([*batch, sample, *samples])
+        batch.append(sample := dict(sample) if kind is dict else list(sample))
+        for key, rows in list(stacks.items()):
+            array = _array_in(sample.get(key) if kind is dict else sample[key])
+            if _is_large(array) and (array.shape, array.dtype) == (rows.shape[1:], rows.dtype):
+                rows[row] = array
+                sample[key] = rows[row]
+            else:
+                del stacks[key]
+    for sample, key in itertools.product(batch, stacks):
+        sample[key] = 0
+    result = default_collate(batch)
+    for key, rows in stacks.items():
+        result[key] = stored(rows)
+    return result
+
+
+def _array_in(item: Any) -> Any:
+    return item._read() if type(item) is Tensor else item
+
+
+def _is_large(array: Any) -> bool:
+    is_plain = type(array) is np.ndarray and array.dtype.kind in "biufc" and array.dtype.isnative
+    return is_plain and array.nbytes >= LARGE
+
+
 def _collated(batch: Sequence[Any], place: str) -> Any:
     first = batch[0]
     if isinstance(first, str | bytes):
         return list(batch)
     if isinstance(first, Mapping):
-        keys = [set(item) if isinstance(item, Mapping) else type(item) for item in batch]
+        keys = [item.keys() if hasattr(item, "keys") else type(item) for item in batch]
         _require_alike(keys, place, "keys")
         parts = {
             key: _collated([item[key] for item in batch], f"{place}[{key!r}]") for key in first
@@ -78,8 +122,7 @@ def _stacked(batch: Sequence[Any], place: str) -> Tensor:
     if any(isinstance(item, Tensor) for item in items):
         return stack(items)
     first = items[0]
-    is_plain = is_numeric(first.dtype) and first.dtype.isnative
-    if first.nbytes < 4096 or not is_plain or any(item.dtype != first.dtype for item in items):
+    if not _is_large(first) or any(item.dtype != first.dtype for item in items):
         return stored(_raw(np.array(items), place))
     return stored(np.stack(items, out=buffers.empty((len(items), *first.shape), first.dtype)))
 

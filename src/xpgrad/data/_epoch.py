@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from xpgrad.data._datasets import as_indices
 from xpgrad.data._pickling import unpack_batch
 from xpgrad.data._pool import Pool, revived
 from xpgrad.data._randomness import derived, draw_seed
@@ -84,8 +85,10 @@ class Epoch:
     def _sample(self) -> Task | None:
         progress = self.progress
         for indices in self.indices:
-            if type(indices) is list:  # which the sampler may go on to empty and fill again
-                indices = indices.copy()
+            if self.reader.is_batched and indices is not None:
+                indices = list(
+                    as_indices(indices)
+                )  # a copy, as the sampler may fill its list again
             with contextlib.suppress(TypeError, ValueError):  # a key may be anything
                 if (keys := np.asarray(indices)).dtype.kind in "iuSU":
                     progress.checksum = zlib.crc32(keys.tobytes(), progress.checksum)

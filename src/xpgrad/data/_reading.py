@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.data._collate import default_collate
+from xpgrad.data._collate import collated_as_read, default_collate
 from xpgrad.data._datasets import Subset, TensorDataset
 from xpgrad.data._samplers import BatchSampler
+from xpgrad.tensors.tensor import Tensor, stored
 
 
 class Exhausted(Exception):
@@ -52,11 +53,18 @@ class Reader:
             dataset, indices = dataset.dataset, [dataset.indices[i] for i in indices]
         if hasattr(dataset, "__getitems__"):
             return self.collate(dataset.__getitems__(indices))
-        if _reads_as(dataset, TensorDataset) and self.collate is default_collate:
+        if self.collate is not default_collate:
+            return self.collate([dataset[i] for i in indices])
+        if _reads_as(dataset, TensorDataset):
             rows = np.asarray(indices)
             if rows.ndim == 1 and rows.dtype.kind == "i":  # one gather, in place of a row at a time
-                return [tensor.take(indices, axis=0) for tensor in dataset.tensors]
-        return self.collate([dataset[i] for i in indices])
+                return [_rows_of(tensor, rows) for tensor in dataset.tensors]
+        return collated_as_read((dataset[i] for i in indices), len(indices))
+
+
+def _rows_of(tensor: Tensor, rows: np.ndarray) -> Tensor:
+    array = tensor._peek()
+    return stored(array[rows]) if type(array) is np.ndarray else tensor.take(rows.tolist(), axis=0)
 
 
 def _reads_as(dataset: Any, kind: Any) -> bool:
