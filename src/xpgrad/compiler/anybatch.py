@@ -31,6 +31,8 @@ AGREEING = 4  # three sizes fix a `Length`, and the fourth tests it
 LARGE_SIZES = (1031, 257, 67)  # one of these is checked too, if its arrays fit in this many bytes:
 LARGE_BYTES = 2**28
 
+UNFIT = (ValueError, IndexError, AssertionError, ZeroDivisionError)  # how code refuses a size
+
 Axes = Sequence[int | None]
 
 
@@ -60,7 +62,7 @@ def for_any_batch(record: Callable[..., Graph], inputs: Sequence[Value], axes: A
         try:
             if batch not in graphs:
                 graphs[batch] = record(*resized(inputs, axes, batch))
-        except (ValueError, IndexError, AssertionError, ZeroDivisionError) as error:
+        except UNFIT as error:
             return error
         return None
 

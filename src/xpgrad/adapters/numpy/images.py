@@ -22,6 +22,8 @@ from xpgrad.core.op import Op
 from xpgrad.ops import windows
 from xpgrad.ops.windows import Window
 
+FEW_WINDOWS = 1024
+
 
 def _padded(images: ndarray, padding: Sequence[tuple[int, int]]) -> ndarray:
     """Channels-last images, dense and with borders of zeros."""
@@ -82,6 +84,20 @@ def _filters(weight: ndarray, groups: int, transposed: bool) -> ndarray:
     return dense(split.transpose(0, *range(3, split.ndim), *((1, 2) if transposed else (2, 1))))
 
 
+def _operands(patches: ndarray, weight: ndarray, groups: int) -> tuple[ndarray, ndarray]:
+    """Windows and filters, with their channels and taps in one order.
+
+    Taps first reads the images along memory. But for few windows, that gains less than it costs
+    to rearrange the filters.
+    """
+    dims = weight.ndim - 2
+    if math.prod(patches.shape[1 : dims + 2]) > FEW_WINDOWS or not weight.flags.c_contiguous:
+        return patches, _filters(weight, groups, False)
+    split = weight.reshape(groups, -1, *weight.shape[1:])
+    by_channel = patches.transpose(*range(dims + 2), -1, *range(dims + 2, patches.ndim - 1))
+    return by_channel, split.transpose(0, *range(2, split.ndim), 1)
+
+
 def _fans_out(weight: ndarray, groups: int) -> int:
     """The filters for each channel of a depthwise convolution. With several, channels repeat."""
     return len(weight) // groups if groups > 1 and weight.shape[1] == 1 else 1
@@ -103,7 +119,7 @@ def convolution(x: Any, weight: Any, bias: Any, *, window: Window, groups: int) 
         patches, filters = _input_windows(x, window, 1)[0], grouped.filters(weight, False)
         call("convolve_lanes", out, patches, filters, optional(bias))
     else:
-        patches, filters = _input_windows(x, window, groups), _filters(weight, groups, False)
+        patches, filters = _operands(_input_windows(x, window, groups), weight, groups)
         call("contract", _by_group(out, groups), patches, filters, optional(bias), 1)
     return channels_first(out)
 

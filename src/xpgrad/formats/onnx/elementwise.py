@@ -11,6 +11,7 @@ from xpgrad.compiler.lengths import at_size
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType, bool_, int32, is_floating
 from xpgrad.formats.onnx.builder import TRANSLATIONS, Builder, translates
+from xpgrad.ops.activations import ERFC_SERIES, FLOAT32_TERMS
 
 OPERATORS = {
     "add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div", "negative": "Neg",
@@ -133,11 +134,34 @@ def _chain(b: Builder, dtype: DType, x: str, y: str) -> str:
     return b.Where(b.Or(b.Equal(x, 0), b.Equal(y, 0)), 0, b.Mul(x, y))
 
 
+def _erfc(b: Builder, dtype: DType, x: str) -> str:
+    """The series of `ops.activations`, as 1 - Erf would lose the tail."""
+    series = ERFC_SERIES if dtype.itemsize > 4 else ERFC_SERIES[:FLOAT32_TERMS]
+    size = b.Min(b.Abs(x), 30)
+    t = b.Div(b.Sub(size, 3), b.Add(size, 3))
+    ahead = further = b.input(0)
+    for coefficient in series[:0:-1]:
+        ahead, further = b.Add(b.Sub(b.Mul(b.Add(t, t), ahead), further), coefficient), ahead
+    scaled = b.Add(b.Sub(b.Mul(t, ahead), further), series[0])
+    tail = b.Div(b.Mul(scaled, b.Exp(b.Neg(b.Mul(size, size)))), b.Add(b.Add(size, size), 1))
+    return b.Where(b.Less(x, 0), b.Sub(2, tail), tail)
+
+
+def _erf(b: Builder, dtype: DType, x: str) -> str:
+    """ONNX Runtime has no Erf in float64."""
+    return b.Erf(x) if dtype.itemsize <= 4 else b.Sub(1, _erfc(b, dtype, x))
+
+
+def _binary_surprise(b: Builder, dtype: DType, p: str, y: str) -> str:
+    yes, no = b.Max(b.Log(p), -100), b.Max(_log1p(b, dtype, b.Neg(p)), -100)
+    return b.Sub(b.Mul(b.Sub(y, 1), no), b.Mul(y, yes))
+
+
 for _name, _onnx in (ON_BOOLEANS | OPERATORS).items():
     _pointwise(_name, partial(_operator, _onnx))
 for _formula in (
     _isinf, _isnan, _signbit, _copysign, _log1p, _expm1, _logaddexp, _hypot, _atan2, _remainder,
-    _floor_divide, _trunc, _chain,
+    _floor_divide, _trunc, _chain, _erfc, _binary_surprise,
 ):  # fmt: skip
     _pointwise(_formula.__name__[1:], _formula)
 _pointwise("floor", partial(_rounding, "Floor"))
@@ -147,8 +171,10 @@ _pointwise("isfinite", lambda b, dtype, x: b.Not(b.Or(_isinf(b, dtype, x), _isna
 _pointwise("square", lambda b, dtype, x: b.Mul(x, x))
 _pointwise("log2", lambda b, dtype, x: b.Div(b.Log(x), math.log(2)))
 _pointwise("log10", lambda b, dtype, x: b.Div(b.Log(x), math.log(10)))
-_pointwise("erf", partial(_operator, "Erf"))
-_pointwise("erfc", lambda b, dtype, x: b.Sub(1, b.Erf(x)))
+_pointwise("special.erf", _erf)
+_pointwise("special.erfc", _erfc)
+_pointwise("special.ndtr", lambda b, dtype, x: b.Mul(_erfc(b, dtype, b.Mul(x, -(0.5**0.5))), 0.5))
+_pointwise("special.expit", partial(_operator, "Sigmoid"))
 _pointwise("relu", lambda b, dtype, x: b.Relu(x) if is_floating(dtype) else b.Max(x, 0))
 
 
