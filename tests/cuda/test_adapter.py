@@ -139,7 +139,7 @@ def test_a_request_beyond_the_memory_names_its_size():
     assert_as_on_the_cpu(run.train(1))
 
 
-@pytest.mark.parametrize("phase", ["gradients"])
+@pytest.mark.parametrize("phase", ["gradients", "step"])
 def test_memory_may_run_out_at_any_allocation(phase, emulated, monkeypatch):
     """What failed can be done again, and training goes on as if nothing had happened."""
     from emulator import runtime

@@ -84,11 +84,21 @@ class Optimizer:
                 if parameter._grad is not None:
                     value, gradient = self._operands(parameter, parameter._grad)
                     updates.append((parameter, value, gradient, group))
-        self._update(updates)
+        waiting: dict[Tensor, State] = {}
+        try:
+            self._update(updates, waiting)
+        except MemoryError:  # so that a step which was not taken does not count
+            self.state.update(waiting)
+            raise
         return loss
 
-    def _update(self, updates: list[tuple[Tensor, Value, Value, Group]]) -> None:
-        """Run the op on each parameter, or on all at once where the adapter has such a kernel."""
+    def _update(
+        self, updates: list[tuple[Tensor, Value, Value, Group]], waiting: dict[Tensor, State]
+    ) -> None:
+        """Run the op on each parameter, or on all at once where the adapter has such a kernel.
+
+        Until that kernel has run, `waiting` has the earlier state of its parameters.
+        """
         if self._op is None:
             raise NotImplementedError(f"{type(self).__name__} does not define step().")
         many = f"{self._op.name}.many"
@@ -97,10 +107,12 @@ class Optimizer:
             parameter, value, gradient, group = updates.pop()
             gradient = negative(gradient) if group.get("maximize") else gradient
             state = self.state.get(parameter, {})
+            if joins := many in getattr(OWNERS.get(type(value)), "kernels", ()):
+                waiting[parameter] = dict(state)
             rest, params = self._call(state, value, group)
             if state:
                 self.state[parameter] = state
-            if many in getattr(OWNERS.get(type(value)), "kernels", ()):
+            if joins:
                 key = device_of(value), *params.items()
                 together[key].append((parameter, state, (value, gradient, *rest)))
             else:
@@ -109,6 +121,7 @@ class Optimizer:
             results = device.adapter.kernels[many]([call[2] for call in calls], **dict(options))
             for (parameter, state, _), result in zip(calls, results, strict=True):
                 self._store(parameter, state, result)
+                del waiting[parameter]
 
     def _store(self, parameter: Tensor, state: State, result: tuple[Value, ...]) -> None:
         overwrite(parameter, result[0])
