@@ -8,7 +8,7 @@ from cuda_products import compare, routes
 import xpgrad as xg
 from xpgrad.adapters.cupy import blas, tiles
 from xpgrad.nn import functional as F
-from xpgrad.ops.dense import attention
+from xpgrad.ops.dense import Dropout, attention, dropped_attention
 
 
 def as_heads(x):
@@ -51,6 +51,16 @@ def test_attention_in_tiles(shapes, causal, route, order, monkeypatch):
         mask = {"none": None, "keep": mask > -0.5, "add": mask}[kind]
         options = {"scale": 0.4, "causal": causal, "constants": [3], "roundings": 3}
         compare(attention, *operands(shapes, dtype, first), mask, layout=second, **options)
+
+
+@every_float
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("shapes", SHAPES[1:5], ids=str)
+def test_dropout_draws_the_mask_of_the_cpu(shapes, causal, dtype, monkeypatch):
+    monkeypatch.setattr(tiles, "TILE_BYTES", 0)
+    monkeypatch.setattr(tiles, "FEWEST_QUERIES", 4)
+    options = {"scale": 0.4, "causal": causal, "dropout": Dropout(0.3, 2**64 - 5, 2**32 - 9)}
+    compare(dropped_attention, *operands(shapes, dtype, as_heads), None, roundings=3, **options)
 
 
 @every_float
@@ -97,12 +107,13 @@ def test_cudnn_takes_half_precision(emulated):
     assert out.swapaxes(1, 2).array.flags.c_contiguous, "the heads join again without a copy"
 
 
-def test_memory_grows_with_the_length(emulated, monkeypatch):
+@pytest.mark.parametrize("dropout", [0, 0.1])
+def test_memory_grows_with_the_length(dropout, emulated, monkeypatch):
     from emulator.runtime import Memory
 
     def peak(length):
         Memory.peak[0] = Memory.used[0]
-        step(length, xg.float32)
+        step(length, xg.float32, dropout_p=dropout)
         return Memory.peak[0] - Memory.used[0]
 
     monkeypatch.setattr(tiles, "TILE_BYTES", 0)

@@ -263,3 +263,13 @@ def test_inplace_writes_to_its_input():
     assert F.relu(y, inplace=True) is y
     y.sum().backward()
     assert (y.tolist(), x.grad.tolist()) == ([0, 6], [0, 3])
+
+
+def test_attention_drops_the_weights_that_dropout_would():
+    q, k, v = (xg.asarray(np.random.default_rng(i).normal(size=(2, 5, 3))) for i in range(3))
+    xg.manual_seed(3)
+    found, after = F.scaled_dot_product_attention(q, k, v, dropout_p=0.4), xg.get_rng_state()
+    xg.manual_seed(3)
+    expected = F.dropout(F.softmax(q @ k.mT / 3**0.5, -1), 0.4) @ v
+    np.testing.assert_allclose(found.numpy(), expected.numpy())
+    assert after == xg.get_rng_state()

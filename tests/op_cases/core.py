@@ -20,8 +20,8 @@ from op_cases.table import (
     with_zeros,
 )
 from xpgrad.nn import functional as F
-from xpgrad.ops import activations, bits, pointwise, updates
-from xpgrad.tensors.tensor import apply
+from xpgrad.ops import activations, bits, dense, pointwise, updates
+from xpgrad.tensors.tensor import apply, wrap
 
 # Pointwise ops
 
@@ -310,6 +310,22 @@ row(
     lambda *qkv: references.attention(*qkv, causal=True),
     *[real(1, 2, 3, 2)] * 3,
 )
+
+
+def _dropped_attention(q, k, v):
+    """Under a softmax of equal scores, the identity as values shows which weights are kept."""
+    equal, identity = xg.asarray(np.zeros((3, 1))), xg.asarray(np.eye(3))
+    kept = 3 * _seeded_attention(equal, equal, identity).numpy()
+    return (references.attention(q, k, np.eye(3, dtype=q.dtype)) * kept.astype(q.dtype)) @ v
+
+
+def _seeded_attention(q, k, v):
+    values = (x._read() for x in (q, k, v))
+    options = {"scale": 2**-0.5, "causal": False, "dropout": dense.Dropout(0.4, 7, 3)}
+    return wrap(dense.dropped_attention(*values, None, **options))
+
+
+row("attention-dropped", _seeded_attention, _dropped_attention, *[real(3, 2)] * 3)
 
 # Ops on raw arrays, which no trace ever sees
 

@@ -4,7 +4,9 @@ An op that is not named here runs in the dtype in which its operands meet.
 """
 
 # Products, which tensor cores speed up. They accumulate in float32.
-HALF = frozenset({"matmul", "affine", "attention", "convolution", "transposed_convolution"})
+HALF = frozenset({
+    "matmul", "affine", "attention", "dropped_attention", "convolution", "transposed_convolution",
+})  # fmt: skip
 
 # Ops that overflow in float16, or whose result needs more digits than their operand.
 FLOAT32 = frozenset({

@@ -1,16 +1,19 @@
 """The affine layer and attention."""
 
 import math
+from typing import NamedTuple
 
 from xpgrad.core.adapters import device_of
 from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import bool_, dtype_of
-from xpgrad.ops.activations import softmax
+from xpgrad.core.shapes import broadcast_shapes
+from xpgrad.ops.activations import masked_scale, softmax
+from xpgrad.ops.bits import random_bits
 from xpgrad.ops.composite import KeepingLayer, Layer
 from xpgrad.ops.creation import count_up
-from xpgrad.ops.indexing import matrix_transpose, reshape
-from xpgrad.ops.linear import matmul
-from xpgrad.ops.pointwise import add, equal, less_equal, multiply, where
+from xpgrad.ops.indexing import matrix_transpose, narrow, reshape
+from xpgrad.ops.linear import broadcast_to, matmul
+from xpgrad.ops.pointwise import add, equal, greater_equal, less_equal, multiply, where
 from xpgrad.ops.reductions import all_of
 
 
@@ -25,6 +28,35 @@ def affine(x: Value, weight: Value, bias: Value) -> Value:
 def attention(q: Value, k: Value, v: Value, mask: Value, *, scale: float, causal: bool) -> Value:
     """softmax(scale * Q K^T + mask) V."""
     return matmul(attention_weights(q, k, mask, scale, causal), v)
+
+
+class Dropout(NamedTuple):
+    """The chance that a weight is dropped, and where the random stream has a word for each."""
+
+    p: float
+    seed: int
+    offset: int
+
+    @property
+    def threshold(self) -> int:
+        return int(self.p * 2**32)
+
+    @property
+    def boost(self) -> float:
+        return 1 / (1 - self.p)
+
+
+@KeepingLayer
+def dropped_attention(
+    q: Value, k: Value, v: Value, mask: Value, *, scale: float, causal: bool, dropout: Dropout
+) -> Value:
+    """Attention with dropout on its weights. A kernel can draw the mask again, and not keep it."""
+    weights = attention_weights(q, k, mask, scale, causal)
+    shape = (*broadcast_shapes(weights.shape[:-2], v.shape[:-2]), *weights.shape[-2:])
+    count = math.prod(shape)
+    words = random_bits(dropout.seed, dropout.offset, blocks=(count + 1) // 2, device=device_of(q))
+    keep = greater_equal(reshape(narrow(words, 0, slice(count)), shape), dropout.threshold)
+    return matmul(masked_scale(broadcast_to(weights, shape), keep, scale=dropout.boost), v)
 
 
 def attention_weights(q: Value, k: Value, mask: Value, scale: float, causal: bool) -> Value:

@@ -9,7 +9,7 @@ from xpgrad.autodiff.batching import BatchBox, BatchTrace
 from xpgrad.autodiff.modes import running
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import Device
-from xpgrad.core.boxes import Shape, innermost
+from xpgrad.core.boxes import Shape, capturing, innermost
 from xpgrad.core.devices import as_device
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_axis, broadcast_shapes, broadcasts_to, new_shape
@@ -55,6 +55,16 @@ def words(shape: Shape, device: Device) -> Tensor:
     for trace in batches:
         value = BatchBox(value, trace)
     return wrap(value)
+
+
+def reserved_words(count: int) -> tuple[int, int] | None:
+    """The seed and offset that `words` would use, for an op that draws them itself.
+
+    There are none under vmap or a capture, which have to see the draw.
+    """
+    if capturing.get() or any(isinstance(trace, BatchTrace) for trace in running.get()):
+        return None
+    return current_generator.get()._advance((count + 1) // 2)
 
 
 def _long_words(shape: Shape, device: Device) -> Tensor:

@@ -1,4 +1,4 @@
-"""Attention: cuDNN's fused kernels for half precision without a mask, else `tiles`."""
+"""Attention: cuDNN's fused kernels for half precision without mask or dropout, else `tiles`."""
 
 import math
 from collections.abc import Callable
@@ -13,9 +13,11 @@ from xpgrad.core.boxes import Shape
 from xpgrad.core.dtypes import bool_, float32
 from xpgrad.core.op import Op
 from xpgrad.ops import dense
+from xpgrad.ops.dense import Dropout
 
 # cuDNN compiles a plan for each length, which generating text token by token would never reuse.
 FEWEST_QUERIES = 16
+NO_DROPOUT = Dropout(0.0, 0, 0)
 
 
 def _accepts(q: Any, k: Any, v: Any, mask: Any) -> bool:
@@ -63,22 +65,24 @@ def _suits_cudnn(q: Any, v: Any, mask: Any) -> bool:
     return min(q.shape[2], v.shape[2]) >= FEWEST_QUERIES and dnn.is_usable(q.dtype)
 
 
-def attention_forward(q: Any, k: Any, v: Any, mask: Any, *, scale: float, causal: bool) -> Any:
+def attention_forward(
+    q: Any, k: Any, v: Any, mask: Any, *, scale: float, causal: bool, dropout: Dropout = NO_DROPOUT
+) -> Any:
     """The result, and what cuDNN's backward needs: the result again, and each softmax's sum."""
     if not _accepts(q, k, v, mask):
         return NotImplemented
     stack, (q, k, v, mask) = _operands(q, k, v, mask)
     shape = (*stack, q.shape[2], v.shape[3])
-    if _suits_cudnn(q, v, mask):
+    if not dropout.p and _suits_cudnn(q, v, mask):
         q, k, v = map(_aligned, (q, k, v))
         kept = tiles.heads_like(q, v.shape[3]), empty(q, (*q.shape[:3], 1), float32)
         if dnn.run(dnn.attend, (q, k, v), kept, (scale, causal), _strides):
             return kept[0].reshape(shape), *kept
-    return tiles.attend(q, k, v, mask, scale, causal).reshape(shape), None, None
+    return tiles.attend(q, k, v, mask, scale, causal, dropout).reshape(shape), None, None
 
 
-def attention(q: Any, k: Any, v: Any, mask: Any, *, scale: float, causal: bool) -> Any:
-    results = attention_forward(q, k, v, mask, scale=scale, causal=causal)
+def attention(q: Any, k: Any, v: Any, mask: Any, **settings: Any) -> Any:
+    results = attention_forward(q, k, v, mask, **settings)
     return results if results is NotImplemented else results[0]
 
 
@@ -94,6 +98,7 @@ def attention_backward(
     scale: float,
     causal: bool,
     needs: Any,
+    dropout: Dropout = NO_DROPOUT,
 ) -> Any:
     if needs[3] or not accepts(g, q):
         return NotImplemented
@@ -101,7 +106,7 @@ def attention_backward(
     g, found = _as_heads(g, stack), None
     if out is not None:
         found = _backward_through_cudnn(g, *map(_aligned, (q, k, v)), out, sums, (scale, causal))
-    found = found or tiles.attend_backward(g, q, k, v, mask, scale, causal)
+    found = found or tiles.attend_backward(g, q, k, v, mask, scale, causal, dropout)
     return [*(x.reshape(*stack, *x.shape[2:]) for x in found), None]
 
 
@@ -117,7 +122,11 @@ def _backward_through_cudnn(
 
 
 KERNELS: dict[Op | str, Callable[..., Any]] = {
-    dense.attention: attention,
-    dense.attention.forward: attention_forward,
-    dense.attention.backward: attention_backward,
+    key: kernel
+    for op in (dense.attention, dense.dropped_attention)
+    for key, kernel in [
+        (op, attention),
+        (op.forward, attention_forward),
+        (op.backward, attention_backward),
+    ]
 }

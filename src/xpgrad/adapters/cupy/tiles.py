@@ -12,12 +12,13 @@ import numpy as np
 from xpgrad.adapters.cupy.blas import multipliable
 from xpgrad.adapters.cupy.launch import FLOATS, THREADS, Kernel, empty, power_of_two, wide
 from xpgrad.adapters.cupy.products import multiply_into
+from xpgrad.core.boxes import Shape
 from xpgrad.core.dtypes import DType, bool_
+from xpgrad.ops.dense import Dropout
 
 TILE_BYTES = 64 << 20
 FEWEST_QUERIES = 128  # in a tile, whatever its size: thinner products leave the card idle
-FIELDS = ("rows", "heads", "queries", "keys", "first_query", "causal")
-TILE = np.dtype([*((name, "i8") for name in FIELDS), ("mask_strides", "i8", 4)])
+TILE = np.dtype([("sizes", "i8", 12), ("draws", "u8", 3), ("boost", "f8")])  # as in attention.cu
 
 WEIGHTS = Kernel("attention.cu", "attention_weights", FLOATS)
 WEIGHTS_BACKWARD = Kernel("attention.cu", "attention_weights_backward", FLOATS)
@@ -52,29 +53,41 @@ def _narrow(scores: Any, dtype: DType) -> Any:
     return scores if scores.dtype == dtype else empty(scores, dtype=dtype)
 
 
-def _launch(kernel: Any, arrays: tuple[Any, ...], mask: Any, queries: slice, causal: bool) -> None:
+def _launch(
+    kernel: Any, arrays: tuple[Any, ...], mask: Any, place: Shape, causal: bool, dropout: Dropout
+) -> None:
     _, heads, count, keys = arrays[0].shape
     rows, team = arrays[0].size // keys, max(8, power_of_two(keys / 4, THREADS))
     strides = (0,) * 4 if mask is None else [stride // mask.itemsize for stride in mask.strides]
-    tile = np.array([(rows, heads, count, keys, queries.start, causal, strides)], TILE)
+    draws = dropout.seed, dropout.offset % 2**64, dropout.threshold
+    tile = np.array(
+        [((rows, heads, count, keys, *place, causal, *strides), draws, dropout.boost)], TILE
+    )
     masks = (mask, None) if mask is not None and mask.dtype == bool_ else (None, mask)
     kernel((-(-rows // (THREADS // team)),), (team, THREADS // team), (*arrays, *masks, tile))
 
 
-def attend(q: Any, k: Any, v: Any, mask: Any, scale: float, causal: bool) -> Any:
+def attend(q: Any, k: Any, v: Any, mask: Any, scale: float, causal: bool, dropout: Dropout) -> Any:
     q, k, v = map(multipliable, (q, k, v))
     out = heads_like(q, v.shape[-1])
     for queries, keys in _tiles(q, k, causal):
         scores = _by_key(_part(q, queries), _part(k, keys), scale)
         weights = _narrow(scores, q.dtype)
-        _launch(WEIGHTS[q.dtype], (weights, scores), mask, queries, causal)
+        _launch(
+            WEIGHTS[q.dtype],
+            (weights, scores),
+            mask,
+            (queries.start, q.shape[2], k.shape[2]),
+            causal,
+            dropout,
+        )
         multiply_into(_part(out, queries), weights, _part(v, keys))
         del scores, weights  # before the next tile allocates its own
     return out
 
 
 def attend_backward(
-    g: Any, q: Any, k: Any, v: Any, mask: Any, scale: float, causal: bool
+    g: Any, q: Any, k: Any, v: Any, mask: Any, scale: float, causal: bool, dropout: Dropout
 ) -> list[Any]:
     g, q, k, v = map(multipliable, (g, q, k, v))
     tiles = list(_tiles(q, k, causal))
@@ -89,7 +102,14 @@ def attend_backward(
         scores, of_weights = _by_key(own_q, own_k, scale), _by_key(own_g, _part(v, keys), 1.0)
         weights, of_scores = _narrow(scores, q.dtype), _narrow(of_weights, q.dtype)
         arrays = weights, of_scores, scores, of_weights
-        _launch(WEIGHTS_BACKWARD[q.dtype], arrays, mask, queries, causal)
+        _launch(
+            WEIGHTS_BACKWARD[q.dtype],
+            arrays,
+            mask,
+            (queries.start, q.shape[2], k.shape[2]),
+            causal,
+            dropout,
+        )
         multiply_into(_part(dq, queries), of_scores, own_k, scale)
         multiply_into(_part(dk, keys), of_scores.mT, own_q, scale, adds)
         multiply_into(_part(dv, keys), weights.mT, own_g, 1.0, adds)

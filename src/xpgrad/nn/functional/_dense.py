@@ -17,6 +17,7 @@ from xpgrad.ops.linear import matmul
 from xpgrad.ops.pointwise import cast, divide, not_equal, scale_gradient, stop_gradient, where
 from xpgrad.ops.searching import check_range
 from xpgrad.tensors import elementwise as fn
+from xpgrad.tensors.sampling import reserved_words
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 
 __all__ = ["bilinear", "embedding", "linear", "scaled_dot_product_attention"]
@@ -120,18 +121,23 @@ def scaled_dot_product_attention(
     A boolean mask is true where a query may look. A query that may look nowhere gives zeros.
     """
     check_probability(dropout_p)
-    q, half = widened(floating(query)) if dropout_p else (floating(query), None)
+    q = floating(query)
     k, v = like(key, q), like(value, q)
     if enable_gqa:
         k, v = _share_heads(k, q), _share_heads(v, q)
     scores = _scores_shape(tuple(q.shape), tuple(k.shape), tuple(v.shape))
     mask = None if attn_mask is None else _mask(beside(attn_mask, q), q, scores)
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
-    if dropout_p:
-        weights = dense.attention_weights(q, k, mask, scale, is_causal)
-        out = matmul(drop(weights, dropout_p), v)
-    else:
-        out = dense.attention(q, k, v, mask, scale=scale, causal=bool(is_causal))
+    causal = bool(is_causal)
+    if not dropout_p:
+        return wrap(dense.attention(q, k, v, mask, scale=scale, causal=causal))
+    if dropout_p < 1 and (place := reserved_words(math.prod(scores))):
+        dropout = dense.Dropout(float(dropout_p), *place)
+        return wrap(
+            dense.dropped_attention(q, k, v, mask, scale=scale, causal=causal, dropout=dropout)
+        )
+    (q, half), (k, _), (v, _) = map(widened, (q, k, v))
+    out = matmul(drop(dense.attention_weights(q, k, mask, scale, causal), dropout_p), v)
     return wrap(out if half is None else cast(out, half))
 
 

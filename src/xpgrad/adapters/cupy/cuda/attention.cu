@@ -1,14 +1,16 @@
-// What attention does between its matrix products: mask a tile of scores, and take its softmax.
+// What attention does between its matrix products: mask a tile of scores, softmax, dropout.
 //
 // A tile has the shape (batch, heads, queries, keys), and the threads along x share a row.
 // Results may overwrite the operands, since each thread writes only what it alone has read.
-#include "common.cuh"
+#include "threefry.cuh"
 
 struct Tile {
     i64 rows, heads, queries, keys;
-    i64 first_query; // the place of the tile in the whole sequence
+    i64 first_query, all_queries, all_keys; // the place of the tile among all scores
     i64 causal;
     i64 mask_strides[4];
+    u64 seed, offset, threshold; // a weight is dropped if its random word is below the threshold
+    double boost;                // and otherwise multiplied by this
 };
 
 // A row of softmax(scores + mask), which is all zeros if every key is hidden.
@@ -17,11 +19,12 @@ template <class T> struct Chances {
     const A *scores;
     const bool *keep;
     const T *add;
-    i64 start, width, visible, mask_start, mask_step;
+    const Tile &tile;
+    i64 start, width, visible, mask_start, first_word;
     A peak, share;
 
     INLINE Chances(const A *scores, const bool *keep, const T *add, const Tile &tile)
-        : scores(scores), keep(keep), add(add), mask_step(tile.mask_strides[3]) {
+        : scores(scores), keep(keep), add(add), tile(tile) {
         const i64 row = i64(blockIdx.x) * blockDim.y + threadIdx.y;
         const i64 matrix = row / tile.queries, query = tile.first_query + row % tile.queries;
         start = row * tile.keys;
@@ -29,6 +32,7 @@ template <class T> struct Chances {
         visible = tile.causal ? min(width, query + 1) : width;
         mask_start = matrix / tile.heads * tile.mask_strides[0] +
                      matrix % tile.heads * tile.mask_strides[1] + query * tile.mask_strides[2];
+        first_word = (matrix * tile.all_queries + query) * tile.all_keys;
 
         A highest = -INF, total = 0;
         each(visible, [&](i64 key) { highest = fmax(highest, score(key)); });
@@ -44,19 +48,29 @@ template <class T> struct Chances {
     }
 
     INLINE A score(i64 key) const {
-        const i64 place = mask_start + key * mask_step;
+        const i64 place = mask_start + key * tile.mask_strides[3];
         if (keep && !keep[place]) return -INF;
         return add ? scores[start + key] + A(add[place]) : scores[start + key];
     }
 
-    INLINE A operator[](i64 key) const { return key < visible ? exp(score(key) - peak) * share : 0; }
+    INLINE A operator[](i64 key) const {
+        return key < visible ? exp(score(key) - peak) * share : 0;
+    }
+
+    // What dropout multiplies a weight by. Each score has its own word of the random stream.
+    INLINE A factor(i64 key) const {
+        if (!tile.threshold || key >= visible) return 1;
+        const i64 word = first_word + key;
+        const auto block = threefry(tile.seed, tile.offset + word / 2);
+        return (word % 2 ? block[1] : block[0]) < tile.threshold ? 0 : A(tile.boost);
+    }
 };
 
 template <class T>
 __global__ void attention_weights(T *weights, const Wide<T> *scores, const bool *keep, const T *add,
                                   const Tile tile) {
     const Chances<T> p(scores, keep, add, tile);
-    p.each(p.width, [&](i64 key) { weights[p.start + key] = T(p[key]); });
+    p.each(p.width, [&](i64 key) { weights[p.start + key] = T(p[key] * p.factor(key)); });
 }
 
 // The weights p again, and from their gradient dp that of the scores: p (dp - sum(p dp)).
@@ -66,11 +80,12 @@ __global__ void attention_weights_backward(T *weights, T *of_scores, const Wide<
                                            const T *add, const Tile tile) {
     const Chances<T> p(scores, keep, add, tile);
     Wide<T> flow = 0;
-    p.each(p.visible, [&](i64 key) { flow += p[key] * of_weights[p.start + key]; });
+    p.each(p.visible, [&](i64 key) { flow += p[key] * p.factor(key) * of_weights[p.start + key]; });
     flow = team_reduce(flow, Add{});
     p.each(p.width, [&](i64 key) {
-        const Wide<T> chance = p[key], slope = of_weights[p.start + key] - flow;
-        weights[p.start + key] = T(chance);
+        const Wide<T> chance = p[key], factor = p.factor(key);
+        const Wide<T> slope = factor * of_weights[p.start + key] - flow;
+        weights[p.start + key] = T(chance * factor);
         of_scores[p.start + key] = T(key < p.visible ? chance * slope : 0);
     });
 }
