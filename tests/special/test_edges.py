@@ -11,6 +11,7 @@ import scipy.special
 import xpgrad as xg
 from xpgrad.core.devices import host
 from xpgrad.dropin.special import implementation_for
+from xpgrad.dropin.stats_ufuncs import FORMULAS
 
 sp = xg.special
 inf, nan = math.inf, math.nan
@@ -82,6 +83,11 @@ def test_lambertw_finds_its_branch(branch):
         (lambda x: sp.xlogy(0, x), 0, [0]),
         (lambda x: sp.binom(x, 3), 1, [-1 / 6]),
         (lambda x: sp.poch(x, 3), 0, [2]),
+        (lambda x: sp.poch(x, 2), 1e10, [2e10 + 1, 2]),
+        (lambda x: sp.binom(3, x), 5, [1 / 20]),
+        (lambda x: sp.betaln(x, 1), 1e12, [-1e-12, 1e-24]),
+        (lambda x: sp.betaln(x, 1), 1001, [-1 / 1001]),
+        (lambda x: sp.voigt_profile(0, x, 1), 0, [0, -2 / math.pi]),
         (lambda x: sp.gammainc(1, x), 0, [1, -1, 1]),
         (lambda x: sp.gammainc(x, 0), 2, [0, 0]),
         (lambda x: sp.gammainc(x, inf), 2, [0]),
@@ -115,6 +121,16 @@ def test_slopes_in_the_parameters_over_a_wide_range():
         np.testing.assert_allclose(slope, (ahead - behind) / (2 * h), rtol=1e-5, atol=1e-300)
 
 
+def test_slope_in_the_order_of_k_over_a_wide_range():
+    rng = np.random.default_rng(0)
+    v = rng.choice([-1, 1], 300) * np.exp(rng.uniform(-3, 3, 300))
+    x = np.exp(rng.uniform(-15, 6, 300))
+    for name in ("kv", "kve"):
+        ahead, behind = (getattr(scipy.special, name)(v + h, x) for h in (1e-4, -1e-4))
+        slope = xg.grad(lambda v, name=name: getattr(sp, name)(v, x).sum())(v)
+        np.testing.assert_allclose(slope, (ahead - behind) / 2e-4, rtol=1e-5)
+
+
 def test_large_arrays_take_the_nodes_in_groups():
     x = np.linspace(0.1, 9, 3000)
     slope = xg.grad(lambda a, x: sp.gammainc(a, x).sum())
@@ -132,13 +148,15 @@ def test_logsumexp_and_multigammaln_take_scipys_arguments():
     found = xg.stack(sp.logsumexp(900 * a, **options))
     np.testing.assert_allclose(found, scipy.special.logsumexp(900 * a, **options))
     np.testing.assert_allclose(sp.multigammaln(a + 6, 4), scipy.special.multigammaln(a + 6, 4))
+    assert xg.vmap(sp.multigammaln, (0, None))(a + 6, 4).shape == a.shape
+    assert sp.polygamma(x=1, n=1).item() == pytest.approx(math.pi**2 / 6)
 
 
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
         (lambda: xg.grad(sp.jv)(1.0, 2.0), xg.GradientError, "jv has no derivative in its order"),
-        (lambda: xg.jvp(lambda v: sp.kv(v, 2), (1.0,), (1.0,)), xg.GradientError, "custom_vjp"),
+        (lambda: xg.jvp(lambda v: sp.iv(v, 2), (1.0,), (1.0,)), xg.GradientError, "custom_vjp"),
         (lambda: xg.grad(sp.polygamma)(1.0, 2.0), xg.GradientError, "its order"),
         (lambda: xg.grad(sp.eval_legendre)(2.0, 0.3), xg.GradientError, "its degree"),
         (lambda: sp.eval_legendre(1.5, 0.3), ValueError, "integer.*1.5"),
@@ -173,6 +191,31 @@ def test_scipys_ufuncs_take_tensors():
     x, step = np.array([0.7, 1.9]), 1e-6 * np.eye(2)
     expected = [(total(x + h) - total(x - h)) / 2e-6 for h in step]
     np.testing.assert_allclose(xg.grad(total)(x), expected, 1e-8)
+
+
+K, N, P = np.array([0.0, 2, 7]), np.array([7.0, 9, 7]), np.array([0.2, 0.5, 0.9])
+STATS_ARGUMENTS = {
+    "_beta_pdf _beta_ppf _cauchy_isf _cauchy_ppf _ncx2_pdf": (P, N, K + 0.5),
+    "_binom_cdf _binom_pmf _binom_sf _nbinom_cdf _nbinom_pmf _nbinom_sf": (K, N, P),
+    "_nbinom_kurtosis_excess _nbinom_mean _nbinom_skewness _nbinom_variance": (N, P),
+    "_skewnorm_cdf": (K, P, N, -P),
+    "_log1mexp": (-2 * P,),
+}
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_the_ufuncs_behind_scipy_stats(name):
+    ufunc = getattr(scipy.special._ufuncs, name)
+    *fixed, x = next(given for names, given in STATS_ARGUMENTS.items() if name in names.split())
+    value, slope = xg.jvp(lambda x: ufunc(*fixed, x), (x,), (np.ones(3),))
+    np.testing.assert_allclose(value, ufunc(*fixed, x), 1e-11)
+    expected = (ufunc(*fixed, x + 1e-6) - ufunc(*fixed, x - 1e-6)) / 2e-6
+    np.testing.assert_allclose(slope, expected, 1e-6, 1e-9)
+
+
+def test_a_binomial_has_slopes_at_its_ends():
+    slope = xg.grad(lambda p, k: scipy.special._ufuncs._binom_pmf(k, 3, p))
+    assert [slope(0.0, k) for k in range(4)] == pytest.approx([-3, 3, 0, 0])
 
 
 def test_any_other_ufunc_is_refused_by_name():

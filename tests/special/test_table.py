@@ -40,7 +40,8 @@ DOMAINS = {
     "chdtri gammaincinv gammainccinv stdtrit": [between(2, 6), CHANCE],
     "betainc betaincc betaincinv betainccinv fdtr fdtrc gdtr gdtrc": [POSITIVE, POSITIVE, CHANCE],
     "fdtri gdtrix": [between(2, 6), between(2, 6), CHANCE],
-    "iv ive jv kn kv kve yn yv": [ORDER, between(1, 5)],
+    "iv ive jv kn yn yv": [ORDER, between(1, 5)],
+    "kv kve": [ANY, between(1, 5)],
     "expn pdtr pdtrc polygamma": [COUNT, between(1, 5)],
     "pdtri": [COUNT, CHANCE],
     "radian": [ANY, ANY, ANY],
@@ -143,7 +144,7 @@ def test_vmap(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["erf", "erfcx", "log_ndtr", "gamma", "loggamma", "rgamma", "exp1", "lambertw", "expm1"]
+    "name", ["erf", "erfcx", "log_ndtr", "gamma", "loggamma", "psi", "rgamma", "exp1", "lambertw"]
 )
 def test_complex_arguments(name):
     function, reference, arrays = problem(name, makers=[complex_(2)])

@@ -1,6 +1,7 @@
 """The parts of the Array API that no row of the op table reaches: DLPack, inspection and sets."""
 
 import array_api_compat
+import array_api_strict
 import numpy as np
 import pytest
 import torch
@@ -28,7 +29,8 @@ def test_writes_on_either_side_of_dlpack_stay_there():
     assert np.shares_memory(shared, ours.array) and not shared.flags.writeable
 
 
-def test_dlpack_from_another_device(other_device):
+def test_dlpack_from_another_library():
+    other_device = xg.asarray(array_api_strict.ones(1)).device
     tensor = xg.tensor([1.0, 2.0], device=other_device)
     assert np.from_dlpack(tensor, device="cpu").tolist() == [1, 2]
     assert xg.from_dlpack(np.ones(2), device=other_device).device == other_device

@@ -5,14 +5,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from xpgrad.dropin.stats_ufuncs import FORMULAS
+from xpgrad.tensors.special import BY_NAME
+
 
 def implementation_for(ufunc: Any) -> Callable[..., Any] | None:
     """Our function for one of SciPy's ufuncs, or None."""
     name = ufunc.__name__
     if getattr(sys.modules.get("scipy.special._ufuncs"), name, None) is not ufunc:
         return None
-    from xpgrad.tensors.special import BY_NAME
-
+    if name in FORMULAS:
+        return FORMULAS[name]
     # Behind a wrapper such as scipy.special.zeta there is a private ufunc.
     name = name.removeprefix("_").removeprefix("riemann_")
     if name.startswith("spherical_") and name.endswith("_d"):

@@ -11,11 +11,34 @@ from functools import partial
 from typing import Any
 
 from xpgrad.core.boxes import Value
+from xpgrad.core.dtypes import promote
 from xpgrad.core.op import Op
-from xpgrad.ops.pointwise import add, chain, multiply, negative, sign, subtract, where
-from xpgrad.ops.special.family import Special, by_cases, extreme, integrate_logs, no_derivative
+from xpgrad.ops.elementary import absolute, asinh, exp, hypot, maximum, sinh, sqrt, square
+from xpgrad.ops.indexing import reshape
+from xpgrad.ops.linear import total
+from xpgrad.ops.pointwise import (
+    add,
+    chain,
+    divide,
+    multiply,
+    negative,
+    sign,
+    stop_gradient,
+    subtract,
+    where,
+)
+from xpgrad.ops.special.family import (
+    Special,
+    by_cases,
+    extreme,
+    integrate_logs,
+    no_derivative,
+    node_groups,
+    wide,
+)
 from xpgrad.ops.special.gamma import rgamma, sin_pi
 
+ORDER_NODES = 128
 HIGHEST_ORDER = 10_000  # the recurrence takes a step for each
 
 
@@ -102,8 +125,31 @@ def _neighbours(op: Op, combine: Op, v: Value, x: Value) -> Value:
     return multiply(combine(op(subtract(v, 1), x), op(add(v, 1), x)), 0.5)
 
 
+def _k_slope_in_order(v: Value, x: Value, scaled: bool) -> Value:
+    """The integral of t sinh(v t) exp(-x cosh t) over t > 0, by the midpoint rule at its peak."""
+    if promote(v, x).kind == "c":
+        return no_derivative("kv of a complex number", "order")()
+    v, x = wide(v), wide(x)
+    size, scale = stop_gradient(absolute(v)), stop_gradient(x)
+    peak, drop = asinh(divide(size, scale)), 45  # the ends lie e^-drop below the peak
+    low = maximum(subtract(peak, add(divide(drop, size), sqrt(divide(2 * drop, size)))), 0)
+    high = add(peak, multiply(asinh(sqrt(divide(drop / 2, hypot(size, scale)))), 2))
+    step = divide(subtract(high, low), ORDER_NODES)
+    result: Value = 0
+    for nodes in node_groups(ORDER_NODES, step):
+        t = add(low, multiply(add(nodes, 0.5), step))
+        decay = multiply(x, add(multiply(square(sinh(divide(t, 2))), 2), 0 if scaled else 1))
+        up, down = (exp(subtract(multiply(multiply(v, t), side), decay)) for side in (1, -1))
+        terms = total(multiply(t, subtract(up, down)), axes=(0,))
+        result = add(result, reshape(terms, step.shape))
+    return multiply(result, divide(step, 2))
+
+
 def _any_order(name: str, rule: Callable[..., Value], kernel: Callable[..., Any]) -> Special:
-    in_order = no_derivative(name, "order")
+    def k_in_order(a: Value, b: Value) -> Value:
+        return _k_slope_in_order(a, b, scaled=name == "kve")
+
+    in_order = k_in_order if name.startswith("k") else no_derivative(name, "order")
     return Special(name, in_order, rule, kernel=kernel, holomorphic=name != "ive")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import device_of, owner_of
-from xpgrad.core.boxes import Value, innermost
+from xpgrad.core.boxes import Value, innermost, is_number
 from xpgrad.core.errors import DeviceError, GradientError
 from xpgrad.core.op import Op
 from xpgrad.core.refusals import refusal
@@ -18,6 +18,7 @@ from xpgrad.ops.pointwise import (
     Unpromoted,
     add,
     as_arrays,
+    cast,
     divide,
     less,
     multiply,
@@ -84,6 +85,11 @@ def working_dtype(*values: Value) -> dtypes.DType:
     if not dtypes.is_inexact(dtype):
         return dtypes.float64
     return dtypes.float32 if dtypes.is_half(dtype) else dtype
+
+
+def wide(x: Value) -> Value:
+    """`x` in float64, for a rule that would lose too many digits in less."""
+    return x if is_number(x) else cast(x, dtypes.float64)
 
 
 def no_derivative(function: str, argument: str) -> Callable[[], Value]:

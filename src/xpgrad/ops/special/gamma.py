@@ -6,9 +6,19 @@ from typing import Any
 from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import promote
 from xpgrad.core.op import Op
-from xpgrad.ops.elementary import cos, power, sin
-from xpgrad.ops.pointwise import add, divide, equal, less, multiply, negative, subtract, where
-from xpgrad.ops.special.family import Special, by_cases, no_derivative, polynomial
+from xpgrad.ops.elementary import cos, imag, log1p, minimum, power, sin, square
+from xpgrad.ops.pointwise import (
+    add,
+    divide,
+    equal,
+    greater,
+    less,
+    multiply,
+    negative,
+    subtract,
+    where,
+)
+from xpgrad.ops.special.family import Special, by_cases, no_derivative, polynomial, wide
 
 SHIFT = 10  # from here on, the asymptotic series below are good to the last digit
 BERNOULLI = (  # B_2, B_4, ...
@@ -147,30 +157,45 @@ def _rgamma_slope(a: Value) -> Value:
     return where(is_left, multiply(gamma(x), left), negative(multiply(rgamma(x), digamma(x))))
 
 
-def _slope_in_divisor(out: Value, x: Value, rest: Value) -> Value:
-    """The slope in x of out = rest / gamma(x), also where that is zero."""
-    vanishes = equal(out, 0)
-    usual = negative(multiply(out, digamma(where(vanishes, 1, x))))
-    return where(vanishes, multiply(rest, _rgamma_slope(x)), usual)
+def _trigamma(a: Value) -> Value:
+    if promote(a).kind != "c":
+        return zeta(2, a)
+    is_left = less(imag(multiply(a, 1j)), 0)
+    right = euler_maclaurin(2, where(is_left, subtract(1, a), a))
+    return where(
+        is_left, subtract(square(divide(math.pi, sin(multiply(a, math.pi)))), right), right
+    )
+
+
+def digamma_rise(z: Value, m: Value) -> Value:
+    """digamma(z + m) - digamma(z), without cancellation where z is large."""
+    z, m = wide(z), wide(m)
+    end = add(z, m)
+    is_far = greater(minimum(z, end), 1000)
+    start, stop = where(is_far, z, 1.0), where(is_far, end, 1.0)
+    gap = divide(divide(m, start), stop)  # 1 / z - 1 / (z + m)
+    second_order = add(divide(add(divide(1, start), divide(1, stop)), 12), 0.5)
+    far = add(log1p(divide(m, start)), multiply(gap, second_order))
+    return where(is_far, far, subtract(digamma(end), digamma(z)))
+
+
+def _ratio_slope(out: Value, z: Value, m: Value, factor: Value) -> Value:
+    """The slope in z of out = factor gamma(z + m) / gamma(z), also where that is zero."""
+    at_zero = multiply(multiply(factor, gamma(add(z, m))), _rgamma_slope(z))
+    return where(equal(out, 0), at_zero, multiply(out, digamma_rise(z, m)))
 
 
 def _betaln_slope(a: Value, b: Value) -> Value:
-    return subtract(digamma(a), digamma(add(a, b)))
+    return negative(digamma_rise(a, b))
 
 
-def _poch_slope(out: Value, a: Value, b: Value) -> Value:
-    end = add(a, b)
-    return add(multiply(out, digamma(end)), _slope_in_divisor(out, a, gamma(end)))
-
-
-def _binom_slope_in_gap(out: Value, n: Value, k: Value) -> Value:
-    """The slope of n! / (k! gap!) in gap = n - k, with the other factors held."""
-    rest = multiply(gamma(add(n, 1)), rgamma(add(k, 1)))
-    return _slope_in_divisor(out, add(subtract(n, k), 1), rest)
+def _binom_slope_in_n(out: Value, a: Value, b: Value) -> Value:
+    return _ratio_slope(out, add(subtract(a, b), 1), b, rgamma(add(b, 1)))
 
 
 def _binom_slope_in_k(out: Value, a: Value, b: Value) -> Value:
-    return subtract(_binom_slope_in_gap(out, a, subtract(a, b)), _binom_slope_in_gap(out, a, b))
+    """The slope in n at a fixed n - k, less the one at a fixed k."""
+    return subtract(_binom_slope_in_n(out, a, subtract(a, b)), _binom_slope_in_n(out, a, b))
 
 
 gamma: Op = Special(
@@ -190,7 +215,7 @@ rgamma: Op = Special(
     kernel=lambda xp, x: where(_is_pole(xp, x), 0, 1 / gamma(x)),
     holomorphic=True,
 )
-digamma: Op = Special("digamma", lambda a: zeta(2, a), kernel=_digamma, holomorphic=True)
+digamma: Op = Special("digamma", _trigamma, kernel=_digamma, holomorphic=True)
 zeta: Op = Special(
     "zeta",
     no_derivative("zeta", "exponent"),  # a traced exponent goes to `euler_maclaurin`
@@ -205,11 +230,9 @@ beta: Op = Special(
     kernel=_beta,
 )
 poch: Op = Special(
-    "poch", _poch_slope, lambda out, a, b: multiply(out, digamma(add(a, b))), kernel=_poch
+    "poch",
+    lambda out, a, b: _ratio_slope(out, a, b, 1),
+    lambda out, a, b: multiply(out, digamma(add(a, b))),
+    kernel=_poch,
 )
-binom: Op = Special(
-    "binom",
-    lambda out, a, b: add(multiply(out, digamma(add(a, 1))), _binom_slope_in_gap(out, a, b)),
-    _binom_slope_in_k,
-    kernel=_binom,
-)
+binom: Op = Special("binom", _binom_slope_in_n, _binom_slope_in_k, kernel=_binom)

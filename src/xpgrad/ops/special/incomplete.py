@@ -19,11 +19,11 @@ from xpgrad.ops.pointwise import (
     subtract,
     where,
 )
-from xpgrad.ops.special.family import Special, by_cases
+from xpgrad.ops.special.family import Special, by_cases, wide
 from xpgrad.ops.special.gamma import betaln, gammaln, rgamma
 from xpgrad.ops.special.logs import expit, logit, xlog1py, xlogy
 from xpgrad.ops.special.normal import ndtr, ndtri
-from xpgrad.ops.special.tails import Beta, Gamma, log_tails, quantile, slope_in_a, wide
+from xpgrad.ops.special.tails import Beta, Gamma, log_tails, quantile, slope_in_a
 
 
 def _gamma_tail(side: int) -> Callable[..., Any]:

@@ -44,12 +44,14 @@ xlogy: Op = Special(
     lambda b: log(b),
     _ratio,
     kernel=lambda xp, x, y: _unless_zero(xp, x, y, xp.log(y)),
+    holomorphic=True,
 )
 xlog1py: Op = Special(
     "xlog1py",
     lambda b: log1p(b),
     lambda a, b: _ratio(a, add(b, 1)),
     kernel=lambda xp, x, y: _unless_zero(xp, x, y, xp.log1p(y)),
+    holomorphic=True,
 )
 entr: Op = Special(
     "entr",

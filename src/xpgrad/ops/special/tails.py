@@ -8,14 +8,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from xpgrad.core.boxes import Value, is_number
-from xpgrad.core.dtypes import float64
+from xpgrad.core.boxes import Value
 from xpgrad.ops.elementary import absolute, exp, log, log1p, sqrt
 from xpgrad.ops.indexing import reshape
 from xpgrad.ops.linear import total
 from xpgrad.ops.pointwise import (
     add,
-    cast,
     divide,
     isinf,
     less,
@@ -25,8 +23,8 @@ from xpgrad.ops.pointwise import (
     subtract,
     where,
 )
-from xpgrad.ops.special.family import by_cases, node_groups
-from xpgrad.ops.special.gamma import betaln, digamma, gammaln
+from xpgrad.ops.special.family import by_cases, node_groups, wide
+from xpgrad.ops.special.gamma import betaln, digamma, digamma_rise, gammaln
 from xpgrad.ops.special.logs import expit, log_expit
 
 NODES, FIRST_NODE = 96, -3.6
@@ -71,14 +69,10 @@ class Beta:
         return add(absolute(slope), sqrt(multiply(add(self.a, self.b), multiply(x, rest))))
 
     def score(self, s: Value) -> Value:
-        return add(log_expit(s), subtract(digamma(add(self.a, self.b)), digamma(self.a)))
+        return add(log_expit(s), digamma_rise(self.a, self.b))
 
 
 Density = Gamma | Beta
-
-
-def wide(x: Value) -> Value:
-    return x if is_number(x) else cast(x, float64)
 
 
 def _outwards(density: Density, s: Value, integrand: Callable[[Value], Value]) -> Value:

@@ -7,7 +7,7 @@ from typing import Any
 from xpgrad.core.op import Op
 from xpgrad.ops.special import borrowed
 from xpgrad.ops.special.family import Special
-from xpgrad.tensors.elementwise import from_parts, trunc, where
+from xpgrad.tensors.elementwise import from_parts, isfinite, trunc, where
 from xpgrad.tensors.special.functions import erf, erfcx
 from xpgrad.tensors.special.operands import formula, primitive
 from xpgrad.tensors.tensor import Tensor, apply, as_tensor
@@ -100,5 +100,7 @@ def voigt_profile(x: Tensor, sigma: Tensor, gamma: Tensor) -> Tensor:
     width = math.sqrt(2) * where(sigma == 0, 1, sigma)
     density = wofz(from_parts(x / width, gamma / width)).real / (math.sqrt(math.pi) * width)
     spike = (x == 0) & (gamma == 0)
-    cauchy = where(spike, math.inf, gamma / (math.pi * (x * x + gamma * gamma)))
+    norm = x * x + gamma * gamma
+    blur = sigma**2 * (3 * x * x - gamma * gamma) / norm**2  # zero, but not its second derivative
+    cauchy = where(spike, math.inf, gamma / (math.pi * norm) * (1 + where(isfinite(blur), blur, 0)))
     return where(sigma == 0, cauchy, density)

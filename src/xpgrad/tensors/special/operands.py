@@ -1,6 +1,7 @@
 """Giving ops and formulas the manners of SciPy's ufuncs."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -38,7 +39,9 @@ def formula(body: Callable[..., Any]) -> Function:
     """Hand `body` floating-point tensors of one dtype. As in SciPy, NaN comes without a warning."""
 
     @functools.wraps(body)
-    def function(*operands: Any) -> Tensor:
+    def function(*operands: Any, **keywords: Any) -> Tensor:
+        if keywords:
+            operands = inspect.signature(body).bind(*operands, **keywords).args
         values = values_of(*operands)
         dtype, device = (
             family.working_dtype(*values),
