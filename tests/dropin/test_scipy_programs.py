@@ -3,16 +3,18 @@
 import numpy as np
 import pytest
 from matrix_checks import check, complex_normal, normal
-from scipy import fft, linalg, ndimage, signal, sparse
+from scipy import fft, interpolate, linalg, ndimage, signal, sparse, stats
 from scipy.sparse.linalg import factorized, splu, spsolve
 from scipy.spatial.distance import cdist, pdist, squareform
+from scipy.spatial.transform import RigidTransform, Rotation
 
 import xpgrad as xg
 
 N = 6
 LAPLACIAN = sparse.diags([1.0, -2.0, 1.0], [-1, 0, 1], shape=(N, N), format="csr")
 POINTS, DATA = normal(N, 2), normal(N)
-PROGRAMS = []
+KNOTS, AT = np.linspace(0.1, 1.5, N), np.array([-0.1, 0.5, 1.3])
+START, PROGRAMS = 1 + 0.1 * normal(N), []
 
 
 def program(function):
@@ -99,9 +101,78 @@ def compressed_rows(p):
     return splu(a).solve(complex_normal(3), "T") + a.multiply(p[:3]).toarray()[2]
 
 
+@program
+def filled_in_a_loop(p):
+    a = sparse.lil_matrix((3, 3))
+    a[2, -1] = 4
+    for i in range(2):
+        a[i, i] += p[i]
+        a[i + 1, i] = p[i] * 0.5
+    a[0, 1:] = p[3:5]
+    return spsolve(a.tocsc(), DATA[:3]) + a[1:, :] @ DATA[:3] @ p[:2] + a.toarray()[0]
+
+
+@program
+def piecewise_cubics(p):
+    spline = interpolate.CubicSpline(KNOTS + p / 9, np.stack([p * DATA, DATA]), axis=1)
+    monotone = interpolate.PchipInterpolator(KNOTS, p * DATA, extrapolate=False)
+    areas = spline.integrate(p[0], 0.2), spline.antiderivative(2)(AT)
+    return spline(AT * p[1], 1), np.nan_to_num(monotone(AT)), *areas
+
+
+@program
+def b_splines(p):
+    natural = interpolate.make_interp_spline(KNOTS + p / 9, p * DATA, bc_type="natural")
+    cubic = interpolate.interp1d(KNOTS, DATA * p, "cubic")
+    return natural(AT * p[0]), natural(AT, 2), natural.derivative()(AT), cubic(p)
+
+
+@program
+def fitpack(p):
+    tck, spline = (
+        interpolate.splrep(KNOTS, p * DATA, k=2),
+        interpolate.UnivariateSpline(KNOTS, DATA),
+    )
+    surface = interpolate.RectBivariateSpline(KNOTS, KNOTS, normal(N, N))
+    at = AT * p[0]
+    return (
+        *(interpolate.splev(at, tck, order, edge) for order in (0, 1) for edge in (0, 1, 3)),
+        spline(at) + interpolate.InterpolatedUnivariateSpline(KNOTS, p)(at),
+        surface(at, p[:3], grid=False) + surface(at, p[0]),
+    )
+
+
+@program
+def grids(p):
+    plane = interpolate.RegularGridInterpolator((KNOTS, KNOTS * p[0]), np.outer(p, DATA))
+    fields = interpolate.interpn((KNOTS,), POINTS, AT * p[1], bounds_error=False, fill_value=3)
+    return plane(p.reshape(3, 2)), plane((p, 0.5)), fields
+
+
+@program
+def densities(p):
+    kde = stats.gaussian_kde((POINTS * p[:, None]).T)
+    return kde(POINTS.T), kde.logpdf(p[:2]), stats.gaussian_kde(DATA)(p)
+
+
+@program
+def likelihood_at_the_identity(p):
+    change = (p - START)[:4].reshape(2, 2)
+    normal = stats.multivariate_normal(p[4:], np.eye(2) + change + change.T)
+    return normal.logpdf(POINTS), normal.entropy()
+
+
+@program
+def rotations(p):
+    turn = Rotation.from_rotvec(p[:3]) * Rotation.from_euler("zyx", p.reshape(2, 3)).inv()
+    pose = RigidTransform.from_components(p[3:], turn[0])
+    single = Rotation.from_matrix(Rotation.from_quat(p[:4]).as_matrix())
+    return turn.apply(AT), turn.as_rotvec(), pose.inv().apply(AT), single.as_euler("xyz")
+
+
 @pytest.mark.parametrize("function", PROGRAMS)
 def test_values_and_slopes(function):
-    check(xg.lift(function), function, 1 + 0.1 * normal(N))
+    check(xg.lift(function), function, START)
 
 
 @pytest.mark.parametrize("function", [implicit_steps, assembled])

@@ -1,6 +1,7 @@
 """The hook for calls: what lifted code calls in place of each callee."""
 
 import functools
+import sys
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
@@ -203,7 +204,7 @@ def _substituted(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if owner.__module__.startswith("numpy.random"):
         args, kwargs, tensors = numpy_calls.arguments(args, kwargs)
         return draw(function, args, kwargs) if tensors else NotImplemented
-    if package_of(function) != "scipy" and owner.__name__ != "SuperLU":
+    if "scipy" not in sys.modules:  # its compiled routines often name no package
         return NotImplemented
     from xpgrad.dropin.scipy_routines import holds_traced_sparse, substitute_for
 

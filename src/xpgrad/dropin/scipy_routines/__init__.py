@@ -1,10 +1,13 @@
 """Differentiable equivalents of SciPy's compiled routines, which `lift` calls in their place."""
 
 from xpgrad.dropin.scipy_routines import (  # noqa: F401 (they fill the table)
+    densities,
     distances,
     equations,
     factors,
     filters,
+    interpolation,
+    rotations,
     signals,
     solvers,
     sparse_functions,

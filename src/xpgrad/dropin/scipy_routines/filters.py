@@ -1,5 +1,6 @@
-"""`scipy.ndimage`: the linear filters. Weights, `cval` and `sigma` can be differentiated too."""
+"""`scipy.ndimage`: linear filters and sampling. Weights, `cval` and `sigma` can be differentiated too."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,10 @@ import numpy as np
 from xpgrad.core.shapes import as_axes, as_axis
 from xpgrad.dropin.operands import array_of, deliver, inexact
 from xpgrad.dropin.scipy_routines.signals import extended, sliding_sum
-from xpgrad.dropin.scipy_routines.table import Unsupported, replaces
+from xpgrad.dropin.scipy_routines.table import Unsupported, original, replaces
 from xpgrad.tensors.creation import arange, result_type
-from xpgrad.tensors.elementwise import exp
-from xpgrad.tensors.manipulation import expand_dims, flip, permute_dims
+from xpgrad.tensors.elementwise import exp, floor, where
+from xpgrad.tensors.manipulation import expand_dims, flip, moveaxis, permute_dims, stack
 from xpgrad.tensors.tensor import Tensor
 
 scipy_ndimage = replaces("ndimage")
@@ -165,6 +166,37 @@ def gaussian_laplace(
     pairs = zip(orders.tolist(), edges, strict=True)
     terms = [gaussian_filter(x, sigma, order, None, edge, cval, **options) for order, edge in pairs]
     return _into(output, sum(terms[1:], terms[0]))
+
+
+@scipy_ndimage
+def map_coordinates(
+    input: Any, coordinates: Any, output: Any = None, order: int = 3, mode: str = "constant",
+    cval: Any = 0.0, prefilter: bool = True,
+) -> Any:  # fmt: skip
+    x, at = array_of(input), inexact(coordinates)
+    modes = {1: ("constant", "mirror", "nearest"), 3: ("constant", "mirror")}.get(order, ())
+    if mode not in modes or x.dtype.kind in "biu" or min(x.shape, default=0) < 2:
+        raise Unsupported(f"order={order} and mode={mode!r}, on {x.dtype} of shape {x.shape}")
+    if at.ndim < 2 or len(at) != x.ndim:
+        raise RuntimeError(f"Coordinates of shape {at.shape} do not fit {x.ndim} dimensions.")
+    dtype, key, weights, inside = x.dtype, [], [], at[0] == at[0]
+    for axis, (size, z) in enumerate(zip(x.shape, at, strict=True)):
+        if order == 3 and prefilter:
+            solver = original("ndimage", "spline_filter1d")(np.eye(size), 3, 1, mode="mirror")
+            x = moveaxis(moveaxis(x, axis, -1) @ solver, -1, axis)
+        inside = inside & (z >= 0) & (z <= size - 1)
+        z = z.clip(0, size - 1) if mode == "nearest" else z
+        cell = floor(z) if mode == "mirror" else floor(z).clip(0, size - 2)
+        t, u = z - cell, 1 - (z - cell)
+        cubic = u**3 / 6, 2 / 3 - t**2 + t**3 / 2, 2 / 3 - u**2 + u**3 / 2, t**3 / 6
+        shape = (*[1] * axis, order + 1, *[1] * (x.ndim - axis - 1), *z.shape)
+        weights.append(stack(cubic if order == 3 else (u, t)).reshape(shape))
+        places = stack([cell + n - order // 2 for n in range(order + 1)]) % (2 * size - 2)
+        key.append((size - 1 - abs(places - size + 1)).astype(np.int64).reshape(shape))
+    values = math.prod(weights, start=x[tuple(key)]).sum(range(x.ndim))
+    return _into(
+        output, (where(inside, values, cval) if mode == "constant" else values).astype(dtype)
+    )
 
 
 def _register_edge_filter(name: str, smoothing: list[float]) -> None:

@@ -1,5 +1,6 @@
 """The functions, classes and operators of `scipy.sparse` that make or take traced matrices."""
 
+import bisect
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -20,6 +21,7 @@ from xpgrad.dropin.scipy_routines.traced_sparse import (
     FORMATS,
     TracedSparse,
     as_traced,
+    holds_traced_sparse,
     is_any_sparse,
     moved,
 )
@@ -30,8 +32,10 @@ OPERATORS = ("add", "sub", "mul", "truediv", "matmul")
 
 def sparse_operator(name: str, in_place: bool, a: Any, b: Any) -> Any:
     """`a <name> b` if it has a sparse matrix and something traced, or else NotImplemented."""
-    is_traced = isinstance(a, Tensor | TracedSparse) or isinstance(b, Tensor | TracedSparse)
-    if name not in OPERATORS or not is_traced or not (is_any_sparse(a) or is_any_sparse(b)):
+    if name not in OPERATORS or not (is_any_sparse(a) or is_any_sparse(b)):
+        return NotImplemented
+    a, b = (as_traced(x) if is_sparse(x) and holds_traced_sparse(x) else x for x in (a, b))
+    if not any(isinstance(x, Tensor | TracedSparse) for x in (a, b)):
         return NotImplemented
     if in_place and not is_any_sparse(a) and np.ndim(a):
         return NotImplemented
@@ -109,6 +113,26 @@ def issparse(x: Any) -> bool:
     return is_any_sparse(x)
 
 
+@replaces("sparse._csparsetools")
+def lil_insert(M: int, N: int, rows: Any, datas: Any, i: int, j: int, x: Any) -> None:
+    """The lists take the tensor itself, even if it is zero."""
+    original("sparse._csparsetools", "lil_insert")(M, N, rows, datas, i, j, 1)
+    datas[i][bisect.bisect_left(rows[i], j % N)] = +array_of(x).reshape(())
+
+
+@replaces("sparse._csparsetools")
+def lil_fancy_set(
+    M: int, N: int, rows: Any, data: Any, i_idx: Any, j_idx: Any, values: Any
+) -> None:
+    for place in np.ndindex(values.shape):
+        lil_insert(M, N, rows, data, int(i_idx[place]), int(j_idx[place]), values[place])
+
+
+@replaces("sparse._lil")
+def tocsr(self: Any, copy: bool = False) -> TracedSparse:
+    return as_traced(self).asformat("csr")
+
+
 def _as_sparse(x: Any) -> TracedSparse:
     return as_traced(x) if is_any_sparse(x) else moved(original("sparse", "coo_matrix"), x)
 
@@ -175,7 +199,7 @@ def spsolve(A: Any, b: Any, permc_spec: Any = None, use_umfpack: bool = True) ->
         raise Unsupported("a sparse b")
     b = array_of(b)
     b = b[:, 0] if b.ndim == 2 and b.shape[1] == 1 else b
-    matrix = A if is_any_sparse(A) else _as_sparse(A)
+    matrix = A if is_sparse(A) and not holds_traced_sparse(A) else _as_sparse(A)
     matrix = matrix.astype(np.result_type(matrix.dtype, b.dtype, np.float32))
     if is_sparse(matrix):
         return constant_solve(_factored(matrix, {"permc_spec": permc_spec}), b)

@@ -10,6 +10,7 @@ import numpy as np
 from xpgrad.core.errors import GradientError
 from xpgrad.core.refusals import refusal
 from xpgrad.core.trees import tree_leaves, tree_map
+from xpgrad.dropin.lift.following import HOOKS
 from xpgrad.dropin.linalg import somewhere
 from xpgrad.dropin.operands import array_of, constant, from_host
 from xpgrad.tensors.custom import custom_vjp
@@ -45,13 +46,17 @@ def original(module: str, name: str) -> Function:
 
 def substitute_for(function: Any) -> Function | None:
     """The equivalent of one of SciPy's functions for arguments that hold tensors, or None."""
-    name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
-    if owner is not None:
-        method = SUBSTITUTES.get(name, {}).get(f"scipy.{type(owner).__name__}")
-        return method and functools.partial(method, owner)
-    for module, substitute in SUBSTITUTES.get(name, {}).items():
-        if vars(sys.modules.get(module, sys)).get(name, ...) is function:
-            return functools.partial(_call, function, substitute, f"{module}.{name}")
+    name = str(getattr(function, "__name__", "")).removeprefix("function ")  # as f2py has it
+    is_specialized = name.startswith("__pyx_fuse_")  # by Cython, for one dtype
+    name = name.removeprefix("__pyx_fuse_").lstrip("0123456789")
+    for home, substitute in SUBSTITUTES.get(name, {}).items():
+        owner = getattr(function, "__self__", None)
+        if home == f"scipy.{type(owner).__name__}":
+            return functools.partial(substitute, owner)
+        is_there = vars(sys.modules.get(home, sys)).get(name, ...) is function
+        is_inner = is_specialized or "." in getattr(function, "__qualname__", "")
+        if is_there or (is_inner and owner is None and function.__module__ == home):
+            return functools.partial(_call, function, substitute, f"{home}.{name}")
     return None
 
 
@@ -66,6 +71,11 @@ def _call(function: Function, substitute: Function, name: str, /, *args: Any, **
             )
             raise refusal(GradientError(message)) from None
     return from_host(function(*constant(args, name), **constant(kwargs, name)))
+
+
+def store(target: Any, key: Any, value: Tensor) -> None:
+    """`target[key] = value`, where the target may be a plain array of lifted code."""
+    HOOKS["set_item"]((value, target, key))
 
 
 def operands(call: str, check_finite: bool, *arrays: Any) -> list[Tensor]:

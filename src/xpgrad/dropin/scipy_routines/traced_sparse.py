@@ -13,8 +13,8 @@ from xpgrad.core.trees import tree_leaves
 from xpgrad.dropin.operands import array_of, concrete, operand
 from xpgrad.dropin.scipy_routines.sparse import is_sparse, sparse_product
 from xpgrad.dropin.scipy_routines.table import original
-from xpgrad.tensors.creation import zeros
-from xpgrad.tensors.manipulation import broadcast_to, concat
+from xpgrad.tensors.creation import asarray, zeros
+from xpgrad.tensors.manipulation import broadcast_to, concat, stack
 from xpgrad.tensors.tensor import Tensor
 
 FORMATS = ("bsr", "coo", "csc", "csr", "dia", "dok", "lil")
@@ -243,7 +243,13 @@ def is_any_sparse(x: Any) -> bool:
 
 
 def holds_traced_sparse(arguments: Any) -> bool:
-    return any(isinstance(x, TracedSparse) for x in tree_leaves(arguments))
+    return any(isinstance(x, TracedSparse) or _lists_tensors(x) for x in tree_leaves(arguments))
+
+
+def _lists_tensors(x: Any) -> bool:
+    """A matrix in the lil format keeps its elements in Python lists, which can hold anything."""
+    is_lil = type(x).__name__.startswith("lil_") and is_sparse(x)
+    return is_lil and any(isinstance(item, Tensor) for row in x.data for item in row)
 
 
 def _is_scalar(x: Any) -> bool:
@@ -256,6 +262,11 @@ def as_traced(matrix: Any) -> TracedSparse:
         return matrix
     if matrix.ndim != 2:
         raise _refuse(f"An operand of shape {matrix.shape}")
+    if _lists_tensors(matrix):
+        values = stack([asarray(item, matrix.dtype) for row in matrix.data for item in row])
+        rows = np.repeat(np.arange(matrix.shape[0]), list(map(len, matrix.rows)))
+        columns = np.array([column for row in matrix.rows for column in row])
+        return TracedSparse(values, rows, columns, matrix.shape, type(matrix))
     triplets = matrix.tocoo()
     return TracedSparse(
         array_of(triplets.data), triplets.row, triplets.col, matrix.shape, type(matrix)
