@@ -18,8 +18,9 @@ def slot(x: Any) -> Any:
     if card not in _slots:
         import cupy
 
-        _slots[card] = cupy.zeros(3, int64)
+        fresh = cupy.zeros(3, int64)
         cupy.cuda.get_current_stream().synchronize()  # once, since other streams will read it
+        _slots.setdefault(card, fresh)
     return _slots[card]
 
 

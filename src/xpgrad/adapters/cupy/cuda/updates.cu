@@ -132,8 +132,9 @@ INLINE Pack<A, N> stepped(Pack<A, N> p, const Tensor<T> &tensor, i64 at, const R
 
 template <int N, class T, class Rule>
 INLINE void update_pack(const Tensor<T> &tensor, i64 at, const Rule &rule, bool is_skipped) {
-    const auto p = load<N>(tensor.parameter + at);
-    store(tensor.out + at, is_skipped ? p : stepped(p, tensor, at, rule));
+    auto p = load<N>(tensor.parameter + at);
+    if (!is_skipped) p = stepped(p, tensor, at, rule);
+    store(tensor.out + at, p);
 }
 
 // While a bad label or index is on record, the new parameters are copies of the old ones.
@@ -151,8 +152,8 @@ __global__ void __launch_bounds__(THREADS, 1)
     const bool is_skipped = is_set(slot);
     const i64 start = (blockIdx.x - tensor.first_block) * CHUNK;
     const i64 stop = min(start + CHUNK, tensor.size), end = stop / N * N;
-    for (i64 at = start + threadIdx.x * N; at < end; at += THREADS * N) {
-        update_pack<N>(tensor, at, rule, is_skipped);
+    for (i64 pack = start / N + threadIdx.x; pack < stop / N; pack += THREADS) {
+        update_pack<N>(tensor, pack * N, rule, is_skipped);
     }
     if (end + threadIdx.x < stop) update_pack<1>(tensor, end + threadIdx.x, rule, is_skipped);
 }
