@@ -155,6 +155,9 @@ def convolutions(rng):
     same = window((3, 3), padding=((1, 1), (1, 1)))
     for x, w in [((9, 5, 19, 18), (70, 5, 3, 3)), ((2, 67, 6, 5), (35, 67, 3, 3))]:
         yield Case(windows.convolution, [x, w, None], {"window": same, "groups": 1})
+    for count in (2, 5):  # too few windows to rearrange the filters for, and enough
+        shapes = [(count, 34, 16, 15), (40, 17, 3, 3), (40,)]
+        yield Case(windows.convolution, shapes, {"window": same, "groups": 2})
     yield Case(
         windows.convolution, [(0, 2, 4, 4), (3, 2, 3, 3), (3,)], {"window": same, "groups": 1}
     )

@@ -171,11 +171,16 @@ _pointwise("isfinite", lambda b, dtype, x: b.Not(b.Or(_isinf(b, dtype, x), _isna
 _pointwise("square", lambda b, dtype, x: b.Mul(x, x))
 _pointwise("log2", lambda b, dtype, x: b.Div(b.Log(x), math.log(2)))
 _pointwise("log10", lambda b, dtype, x: b.Div(b.Log(x), math.log(10)))
-_pointwise("special.erf", _erf)
-_pointwise("special.erfc", _erfc)
-_pointwise("special.ndtr", lambda b, dtype, x: b.Mul(_erfc(b, dtype, b.Mul(x, -(0.5**0.5))), 0.5))
-_pointwise("special.expit", partial(_operator, "Sigmoid"))
 _pointwise("relu", lambda b, dtype, x: b.Relu(x) if is_floating(dtype) else b.Max(x, 0))
+
+
+@translates("special.erf", "special.erfc", "special.ndtr", "special.expit")
+def _special(b: Builder, x: Any) -> str:
+    name, dtype = b.step.name.removeprefix("special."), b.out.dtype
+    x = b.cast(x, dtype)
+    if name == "ndtr":
+        return b.Mul(_erfc(b, dtype, b.Mul(x, -math.sqrt(0.5))), 0.5)
+    return b.Sigmoid(x) if name == "expit" else {"erf": _erf, "erfc": _erfc}[name](b, dtype, x)
 
 
 @translates("round")
@@ -196,6 +201,7 @@ def _convert(b: Builder, x: Any, *, dtype: DType) -> str:
     return b.cast(x, dtype)
 
 
-@translates("stop_gradient", "scale_gradient", "duplicate", "transfer", "conj", "check_range")
+@translates("stop_gradient", "scale_gradient", "under_norm")  # which act on derivatives alone
+@translates("duplicate", "transfer", "conj", "check_range")
 def _unchanged(b: Builder, x: Any, *others: Any, **settings: Any) -> str:
     return b.input(x)
