@@ -125,7 +125,7 @@ def interp(
         result = (high - low) / where(stop == start, 1, stop - start) * (x - start) + low
         # An infinite height leaves NaN, although a knot or a level stretch has a value.
         spare = where(x == start, low, where(x == stop, high, low + high))
-    result = where(isnan(result) & ~isnan(x), spare, result)
+    result = where(isnan(result) & ~isnan(x + start + stop), spare, result)
     result = where((x == stop) & (stop == start), high, result)
     result = where(x < knots[0], heights[0] if left is None else operand(left), result)
     return where(x > knots[-1], heights[-1] if right is None else operand(right), result)
@@ -137,7 +137,7 @@ def _slide(signal: Tensor, taps: Tensor, mode: Any) -> Tensor:
         raise ShapeError(f"Convolution needs two vectors, not {signal.shape} and {taps.shape}.")
     reach = len(taps) - 1
     widths = {"valid": (0, 0), "same": (len(taps) // 2, reach // 2), "full": (reach, reach)}
-    mode = list(widths)[mode] if isinstance(mode, int) else mode
+    mode = dict(enumerate(widths)).get(mode, mode)
     if mode not in widths:
         raise ValueError(f'mode must be "valid", "same" or "full", not {mode!r}.')
     signal = pad(signal, widths[mode])

@@ -270,7 +270,8 @@ def geomspace(
     if ((start == 0) | (stop == 0)).any():
         raise ValueError("A geometric sequence cannot include zero.")
     sign = elementwise.sign(start)
-    values = sign * logspace(*(elementwise.log10(x / sign) for x in (start, stop)), num, endpoint)
+    first, last = elementwise.log10(start / sign), elementwise.log10(stop / sign)
+    values = sign * logspace(first, last, num, endpoint)
     values[:1] = start
     if endpoint and num > 1:
         values[-1] = stop

@@ -27,12 +27,12 @@ def _on_forms(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*map_tensors(blank, args), **map_tensors(blank, kwargs))
 
 
-ON_VALUES = (
+ON_VALUES: tuple[Any, ...] = (
     np.argpartition, np.argwhere, np.array2string, np.array_equal, np.array_equiv, np.array_repr,
     np.array_str, np.digitize, np.flatnonzero, np.ix_, np.lexsort, np.min_scalar_type, np.packbits,
     np.ravel_multi_index, np.unpackbits, np.unravel_index,
 )  # fmt: skip
-ON_FORMS = (
+ON_FORMS: tuple[Any, ...] = (
     np.can_cast, np.common_type, np.diag_indices_from, np.einsum_path, np.iscomplexobj,
     np.isrealobj, np.ndim, np.result_type, np.shape, np.size, np.tril_indices_from,
     np.triu_indices_from,

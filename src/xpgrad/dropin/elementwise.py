@@ -100,7 +100,7 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
     return close | isnan(a) & isnan(b) if equal_nan else close
 
 
-implements(np.sinc)(lambda x: formulas.sinc(inexact(x)))
+implements(np.sinc)(lambda x: formulas.sinc(inexact(x)).astype(inexact(x).dtype))
 implements(np.i0)(lambda x: functions.i0(inexact(x)))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_axis, as_shape
-from xpgrad.dropin.operands import array_of, check_cast, concrete, deliver
+from xpgrad.dropin.operands import array_of, check_cast, check_dropped_zeros, concrete, deliver
 from xpgrad.dropin.registry import implements
 from xpgrad.dropin.shapes import atleast_1d, atleast_2d, atleast_3d
 from xpgrad.tensors import manipulation
@@ -176,5 +176,7 @@ def trim_zeros(filt: Any, trim: str = "fb", axis: Any = None) -> Tensor:
         used = np.nonzero(filled)[one]
         start = used.min() if used.size and "f" in trim.lower() else 0
         stop = 0 if not used.size else used.max() + 1 if "b" in trim.lower() else None
+        for dropped in (slice(start), slice(x.shape[one] if stop is None else stop, None)):
+            check_dropped_zeros(along(x, one, dropped), "np.trim_zeros, which np.poly1d calls too,")
         x = along(x, one, slice(start, stop))
     return x

@@ -54,6 +54,16 @@ def is_known_true(flag: Tensor) -> bool:
     return not isinstance(flag._read(), Box) and bool(flag)
 
 
+def check_dropped_zeros(dropped: Tensor, name: str) -> None:
+    """A zero that is being differentiated may be about to grow, and cannot be left out."""
+    if dropped.size and exports.is_followed(dropped):
+        message = (
+            f"{name} would drop zeros that are being differentiated, and their gradient with them. "
+            "Slice them off if they are always zero, or else start from values that are not zero."
+        )
+        raise refusal(GradientError(message))
+
+
 def read_only_view(x: Tensor, name: str, function: Callable[[Tensor], Tensor]) -> Tensor:
     """`function(x)`, which follows later writes to `x`."""
     return x._cut(OneWay(name, lambda value: function(stored(value))._read()))

@@ -80,6 +80,8 @@ def _border(x: Tensor, width: int, mode: str, option: Any) -> Tensor:
         end = option if isinstance(option, Tensor) else option.item()
         return linspace(end, x[0], width, endpoint=False, dtype=x.dtype)
     if mode in STATISTICS:
+        if option is not None and option < 0:
+            raise ValueError(f"stat_length cannot be negative, but is {option}.")
         option = STATISTICS[mode](x[:option], 0)
         option = elementwise.round(option) if x.dtype.kind in "iu" else option
     return full(shape, option if isinstance(option, Tensor) else option.item(), x.dtype)

@@ -7,12 +7,13 @@ import numpy as np
 from xpgrad.core.errors import ShapeError
 from xpgrad.dropin.calculus import convolve
 from xpgrad.dropin.joining import trim_zeros
-from xpgrad.dropin.operands import array_of, concrete, inexact, operand
+from xpgrad.dropin.operands import array_of, check_dropped_zeros, concrete, inexact, operand
 from xpgrad.dropin.padding import pad
 from xpgrad.dropin.registry import implements
 from xpgrad.dropin.shapes import atleast_1d
 from xpgrad.tensors.creation import arange, eye, full, ones, result_type, zeros, zeros_like
 from xpgrad.tensors.elementwise import sqrt
+from xpgrad.tensors.exports import is_followed
 from xpgrad.tensors.manipulation import concat
 from xpgrad.tensors.tensor import Tensor
 
@@ -25,7 +26,7 @@ def _coefficients(p: Any) -> Tensor:
 
 def _like_inputs(result: Tensor, *inputs: Any) -> Any:
     is_object = any(isinstance(p, np.poly1d) for p in inputs)
-    return np.poly1d(result) if is_object else result  # type: ignore[arg-type]
+    return np.poly1d(result) if is_object else result
 
 
 @implements(np.polyval)
@@ -54,14 +55,17 @@ def polysub(a1: Any, a2: Any) -> Any:
     return _like_inputs(p - q, a1, a2)
 
 
-def _trimmed(p: Any) -> Tensor:
+def _trimmed(p: Any, name: str) -> Tensor:
+    """Without leading zeros, down to one term."""
     p = _coefficients(p)
-    return concat([trim_zeros(p[:-1], "f"), p[-1:]])
+    count = len(p[:-1]) - len(trim_zeros(p[:-1].detach(), "f"))
+    check_dropped_zeros(p[:count], name)
+    return p[count:]
 
 
 @implements(np.polymul)
 def polymul(a1: Any, a2: Any) -> Any:
-    return _like_inputs(convolve(_trimmed(a1), _trimmed(a2)), a1, a2)
+    return _like_inputs(convolve(*(_trimmed(p, "np.polymul") for p in (a1, a2))), a1, a2)
 
 
 @implements(np.polydiv)
@@ -74,6 +78,8 @@ def polydiv(u: Any, v: Any) -> tuple[Any, Any]:
         quotient[k] = factor = rest[k] / divisor[0]
         rest[k : k + len(divisor)] -= factor * divisor
     while len(rest) > 1 and abs(rest[0]) <= 1e-8:
+        if len(rest) < len(divisor):  # the terms above were cancelled, and stay zero
+            check_dropped_zeros(rest[:1], "np.polydiv")
         rest = rest[1:]
     return _like_inputs(quotient, u, v), _like_inputs(+rest, u, v)
 
@@ -155,20 +161,14 @@ def roots(p: Any) -> Tensor:
     p = inexact(_coefficients(p))
     if p.ndim != 1:
         raise ShapeError(f"np.roots needs a vector, not shape {p.shape}.")
-    p = trim_zeros(p, "f")
-    degree = len(trim_zeros(p, "b")) - 1
-    at_zero = zeros(max(len(p) - 1 - degree, 0), p.dtype)
-    if len(at_zero):  # a simple root at 0 moves by -(constant term) / (linear term)
-        slope = -p[-1] / p[-2] if len(at_zero) == 1 else 0
-        at_zero = at_zero + slope
-    if degree < 1:
+    p = _trimmed(p, "np.roots")
+    used = p if is_followed(p) else trim_zeros(p, "b")  # as a root at 0 moves with those zeros
+    at_zero = zeros(len(p) - max(len(used), 1), p.dtype)
+    if len(used) < 2:
         return at_zero
-    companion = eye(degree, k=-1, dtype=p.dtype)
-    companion[0] = -p[1 : degree + 1] / p[0]
-    found = linalg.eigvals(companion)
-    if len(at_zero):  # the zero terms were left out, but each root still moves with them
-        found = found - polyval(p[degree + 1 :], found) / polyval(polyder(p), found)
-    return concat([found, at_zero])
+    companion = eye(len(used) - 1, k=-1, dtype=p.dtype)
+    companion[0] = -used[1:] / used[0]
+    return concat([linalg.eigvals(companion), at_zero])
 
 
 @implements(np.poly)
@@ -185,6 +185,13 @@ def poly(seq_of_zeros: Any) -> Any:
         if (np.sort(values) == np.sort(values.conj())).all():
             return +result.real
     return result if len(found) else 1.0
+
+
+@implements(np.polynomial.polyutils.trimseq)
+def trimseq(seq: Any) -> Tensor:
+    """np.polynomial drops zero terms of high degree. Those that have a gradient stay."""
+    c = array_of(seq)
+    return c if is_followed(c) else c[: max(len(trim_zeros(c, "b")), 1)]
 
 
 def _horner(x: Tensor, c: Tensor) -> Tensor:

@@ -56,7 +56,8 @@ def cross(
 ) -> Tensor:
     if axis is not None:
         axisa = axisb = axisc = axis
-    u, v = list(moveaxis(array_of(a), axisa, 0)), list(moveaxis(array_of(b), axisb, 0))
+    u: list[Any] = list(moveaxis(array_of(a), axisa, 0))
+    v: list[Any] = list(moveaxis(array_of(b), axisb, 0))
     if not {len(u), len(v)} <= {2, 3}:
         raise ShapeError(f"A cross product needs 2 or 3 components, not {len(u)} and {len(v)}.")
     z = u[0] * v[1] - u[1] * v[0]

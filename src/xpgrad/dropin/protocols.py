@@ -38,7 +38,7 @@ from xpgrad.tensors.inputs import NotAnArrayError
 from xpgrad.tensors.tensor import Tensor
 
 NO_RULE = "xpgrad has no rule for it"
-NO_VALUE = np._NoValue  # type: ignore[attr-defined]
+NO_VALUE = np._NoValue
 
 
 def is_known(func: Any) -> bool:

@@ -107,7 +107,10 @@ def _quantile(whole: int, skips_nan: bool) -> Callable[..., Any]:
             raise TypeError("Quantiles need real numbers.")
         if weights is not None and method != "inverted_cdf":
             raise ValueError(f'Only method="inverted_cdf" takes weights, not {method!r}.')
-        q = (q if type(q) in (int, float) or isinstance(q, np.ndarray) else array_of(q)) / whole
+        q = q if type(q) in (int, float) or isinstance(q, np.ndarray) else array_of(q)
+        if whole == 1 and method == "linear" and result_type(q).kind in "biu":
+            method = "lower"  # the same values, and integers stay integers, as in NumPy
+        q = q / whole
         levels = np.asarray(concrete(q, "np.quantile"))
         if not ((levels >= 0) & (levels <= 1)).all():
             raise ValueError(f"q must lie between 0 and {whole}.")

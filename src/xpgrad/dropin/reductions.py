@@ -86,7 +86,7 @@ def _extreme(of: Function, combine: Function, worst: float, skips_nan: bool) -> 
     ) -> Any:
         x = array_of(a)
         axes = axes_of(x, axis)
-        present = _present(x, True) if skips_nan else True
+        present: Any = _present(x, True) if skips_nan else True
         x = _filled(x, present, worst)
         if initial is None:
             if where is not True:

@@ -1,6 +1,7 @@
 """Changing shapes and the order of axes. What NumPy returns as a view is one here."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -118,9 +119,23 @@ def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Tensor, ...]:
     return tuple(x if x.shape == shape else broadcast_to(x, shape) for x in arrays)
 
 
+@implements(np.broadcast)
+class Broadcast:
+    """The shape that arrays broadcast to, and their elements side by side."""
+
+    def __init__(self, *arrays: Any) -> None:
+        self.iters = tuple(x.flat for x in broadcast_arrays(*arrays))
+        self.shape = self.iters[0].base.shape if arrays else ()
+        self.size, self.numiter = math.prod(self.shape), len(arrays)
+        self.ndim = self.nd = len(self.shape)
+
+    def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
+        return zip(*self.iters, strict=True)
+
+
 @implements(np.meshgrid)
 def meshgrid(
-    *xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy"
+    *xi: Any, copy: bool = True, sparse: bool = False, indexing: Any = "xy"
 ) -> tuple[Tensor, ...]:
     lines = [array_of(x) for x in xi]
     shapes = np.meshgrid(*(np.empty(x.size, bool) for x in lines), sparse=True, indexing=indexing)

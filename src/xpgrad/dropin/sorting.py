@@ -94,6 +94,10 @@ def isin(
     return sets.isin(array_of(element), array_of(test_elements), invert=invert)
 
 
+if hasattr(np, "in1d"):  # before NumPy 2.4
+    implements(np.in1d)(lambda ar1, *args, **options: isin(ar1, *args, **options).flatten())
+
+
 def _distinct(ar: Any, assume_unique: bool) -> Tensor:
     return array_of(ar).flatten() if assume_unique else unique(ar)
 
@@ -108,7 +112,8 @@ def intersect1d(
     ar1: Any, ar2: Any, assume_unique: bool = False, return_indices: bool = False
 ) -> Any:
     a, b = array_of(ar1), array_of(ar2)
-    _, in_a, in_b = np.intersect1d(*concrete((a, b), "np.intersect1d"), assume_unique, True)
+    first, second = concrete((a, b), "np.intersect1d")
+    _, in_a, in_b = np.intersect1d(first, second, assume_unique, True)
     common = a.reshape(-1)[in_a].astype(result_type(a, b))
     return (common, table(in_a, a), table(in_b, a)) if return_indices else common
 

@@ -116,7 +116,8 @@ def _edges(found: np.ndarray, x: Tensor, bins: Any, limits: Any) -> Tensor:
         return array_of(bins).astype(edges.dtype, copy=False)
     if limits is None and not x.size:
         return edges
-    moving = linspace(*((x.min(), x.max()) if limits is None else limits), len(found))
+    low, high = (x.min(), x.max()) if limits is None else limits
+    moving = linspace(low, high, len(found))
     return edges + (moving - moving.detach()).astype(edges.dtype)
 
 
@@ -170,7 +171,7 @@ def histogramdd(
 def histogram2d(
     x: Any, y: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> tuple[Tensor, ...]:
-    if np.iterable(bins) and len(bins) > 2:  # one set of edges for both
+    if hasattr(bins, "__len__") and len(bins) > 2:  # one set of edges for both
         bins = [bins, bins]
     totals, edges = histogramdd([x, y], bins, range, density, weights)
     return totals, *edges

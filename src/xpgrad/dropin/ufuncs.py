@@ -62,7 +62,7 @@ def _harmless(x: Any, mask: Tensor) -> Any:
     return where(mask, x, True) if isinstance(x, Tensor) else x
 
 
-def _store(result: Tensor, out: Any, mask: Any, casting: str) -> Any:
+def _store(result: Tensor, out: Any, mask: Any, casting: Any) -> Any:
     if isinstance(out, Tensor | np.ndarray) and result.shape != out.shape:
         if not broadcasts_to(result.shape, out.shape):
             raise ShapeError(f"out= has shape {out.shape}, but the result has {result.shape}.")

@@ -15,7 +15,7 @@ from xpgrad.autodiff.reverse import TAPE
 from xpgrad.core.adapters import Device, device_of
 from xpgrad.core.boxes import Box, Shape, Value, capturing
 from xpgrad.core.devices import default_device, host
-from xpgrad.core.dtypes import PYTHON_NUMBERS, DType, dtype_of
+from xpgrad.core.dtypes import PYTHON_NUMBERS, DType, as_dtype, dtype_of
 from xpgrad.core.errors import DeviceError
 from xpgrad.ops import elementary, linear, pointwise
 from xpgrad.ops.creation import to_device
@@ -367,6 +367,10 @@ class Tensor:
 
     @numpy_keywords
     def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
+        try:
+            dtype = as_dtype(dtype)
+        except TypeError:  # such as str, which NumPy can make of a constant
+            return habits.dropin().apply_method("astype", (self, dtype), {})
         return creation.astype(self, dtype, copy=copy)
 
     # Reading values out

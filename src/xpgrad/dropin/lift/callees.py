@@ -140,7 +140,7 @@ def _unfollowed(function: Any, package: str) -> Function:
 
 
 def _class(kind: type) -> Function:
-    if issubclass(kind, np.generic) and is_known(kind):
+    if package_of(kind) == "numpy" and is_known(kind):
         return functools.partial(numpy_calls.call, kind)
     if (call := class_attribute(type(kind), "__call__")) is not type.__dict__["__call__"]:
         return MethodType(callee(call), kind)
