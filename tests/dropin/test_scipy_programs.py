@@ -113,6 +113,16 @@ def filled_in_a_loop(p):
 
 
 @program
+def written_through_data(p):
+    a, row = LAPLACIAN.copy(), np.zeros(N)
+    a.data *= p[0]
+    a[0, 0], row[2] = p[1], p[2]
+    b = (a + a).tolil()
+    b[1, :] = row
+    return spsolve(a, DATA) + b @ p
+
+
+@program
 def piecewise_cubics(p):
     spline = interpolate.CubicSpline(KNOTS + p / 9, np.stack([p * DATA, DATA]), axis=1)
     monotone = interpolate.PchipInterpolator(KNOTS, p * DATA, extrapolate=False)

@@ -1,4 +1,4 @@
-"""`scipy.ndimage`: linear filters and sampling. Weights, `cval` and `sigma` can be differentiated too."""
+"""`scipy.ndimage`: linear filters and sampling. Weights, `cval` and `sigma` may be traced too."""
 
 import math
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core.shapes import as_axes, as_axis
-from xpgrad.dropin.operands import array_of, deliver, inexact
+from xpgrad.dropin.operands import array_of, inexact
 from xpgrad.dropin.scipy_routines.signals import extended, sliding_sum
-from xpgrad.dropin.scipy_routines.table import Unsupported, original, replaces
+from xpgrad.dropin.scipy_routines.table import Unsupported, original, replaces, store
 from xpgrad.tensors.creation import arange, result_type
 from xpgrad.tensors.elementwise import exp, floor, where
 from xpgrad.tensors.manipulation import expand_dims, flip, moveaxis, permute_dims, stack
@@ -34,9 +34,12 @@ def _for_each(setting: Any, axes: Any) -> list[Any]:
 
 def _into(output: Any, result: Tensor) -> Any:
     """`output` is None, an array to fill or a dtype."""
-    if output is None or isinstance(output, Tensor | np.ndarray):
-        return deliver(result.copy(), output, "unsafe")
-    return result.astype(output)
+    if not isinstance(output, Tensor | np.ndarray):
+        return result.astype(result.dtype if output is None else output)
+    if output.shape != result.shape:
+        raise RuntimeError(f"output has shape {output.shape}, but the result has {result.shape}.")
+    store(output, ..., result)
+    return output
 
 
 @scipy_ndimage

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from xpgrad.core.errors import GradientError, ShapeError
 from xpgrad.core.refusals import refusal
 from xpgrad.core.trees import tree_leaves
+from xpgrad.dropin.lift.shadows import seen
 from xpgrad.dropin.operands import array_of, concrete, operand
 from xpgrad.dropin.scipy_routines.sparse import is_sparse, sparse_product
 from xpgrad.dropin.scipy_routines.table import original
@@ -59,7 +61,7 @@ class TracedSparse:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("to") and name[2:] in FORMATS:
             return lambda copy=False: self.asformat(name[2:], copy)
-        if name.startswith("_") or not hasattr(self.kind((1, 1)), name):
+        if name.startswith("__") or not hasattr(self.kind((1, 1)), name):
             raise AttributeError(f"{self.kind.__name__!r} object has no attribute {name!r}")
         raise _refuse(f".{name}")
 
@@ -243,13 +245,20 @@ def is_any_sparse(x: Any) -> bool:
 
 
 def holds_traced_sparse(arguments: Any) -> bool:
-    return any(isinstance(x, TracedSparse) or _lists_tensors(x) for x in tree_leaves(arguments))
+    return any(
+        isinstance(x, TracedSparse) or (is_sparse(x) and (_lists_tensors(x) or _has_traced_data(x)))
+        for x in tree_leaves(arguments)
+    )
+
+
+def _has_traced_data(matrix: Any) -> bool:
+    """As after `matrix.data *= k`."""
+    return isinstance(seen(getattr(matrix, "data", None)), Tensor)
 
 
 def _lists_tensors(x: Any) -> bool:
     """A matrix in the lil format keeps its elements in Python lists, which can hold anything."""
-    is_lil = type(x).__name__.startswith("lil_") and is_sparse(x)
-    return is_lil and any(isinstance(item, Tensor) for row in x.data for item in row)
+    return x.format == "lil" and any(isinstance(item, Tensor) for row in x.data for item in row)
 
 
 def _is_scalar(x: Any) -> bool:
@@ -262,6 +271,10 @@ def as_traced(matrix: Any) -> TracedSparse:
         return matrix
     if matrix.ndim != 2:
         raise _refuse(f"An operand of shape {matrix.shape}")
+    if _has_traced_data(matrix):
+        data, numbers = seen(matrix.data), copy.copy(matrix)
+        numbers.data = 1 + np.arange(float(data.size)).reshape(data.shape)
+        return _filled_in(numbers, [data])
     if _lists_tensors(matrix):
         values = stack([asarray(item, matrix.dtype) for row in matrix.data for item in row])
         rows = np.repeat(np.arange(matrix.shape[0]), list(map(len, matrix.rows)))
@@ -282,7 +295,7 @@ def moved(function: Callable[..., Any], *parts: Any) -> Any:
             elements.append((part := as_traced(part)).values)
             numbered.append(part.numbered(first))
         else:
-            elements.append(array_of(part))
+            elements.append(array_of(seen(part)))
             numbered.append(first + np.arange(float(elements[-1].size)).reshape(elements[-1].shape))
         first += elements[-1].size
     return _filled_in(function(*numbered), elements)
