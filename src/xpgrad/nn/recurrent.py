@@ -252,8 +252,7 @@ class RNNBase(_Recurrent):
                 outputs.append(out)
                 finals.append(state)
             x = concat(outputs, -1) if self.bidirectional else outputs[0]
-        if len(finals) == 1:  # the usual case needs no copy
-            return x, [reshape(part, (1, *part.shape)) for part in finals[0]]
+        # Stacking copies, so a state that is kept does not keep all the outputs with it.
         return x, [stack(parts, 0) for parts in zip(*finals, strict=True)]
 
 
