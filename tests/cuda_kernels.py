@@ -98,6 +98,7 @@ def check(op, *args, layout=np.asarray, constants=(), **params):
         slopes = pull_back(exact(g))
     assert_close(out, np.asarray(expected), dtype)
     needs = tuple(i in learned for i in range(len(args)))
-    found = kernel_for(op.backward)(g, *args, needs=needs, **params)
+    kept = kernel_for(op.forward)(*args, **params)[1:] if hasattr(op, "forward") else ()
+    found = kernel_for(op.backward)(g, *args, *kept, needs=needs, **params)
     for i, slope in zip(learned, slopes, strict=True):
         assert_close(found[i], np.asarray(slope), args[i].dtype)

@@ -11,7 +11,7 @@ from cuda.bindings import nvrtc
 from cuda.pathfinder import find_nvidia_header_directory
 
 from xpgrad.adapters import cupy as package
-from xpgrad.adapters.cupy.launch import Kernel, source
+from xpgrad.adapters.cupy.launch import C_TYPES, WHOLE_PACKS, Kernel, source
 
 for module in pkgutil.iter_modules(package.__path__):
     importlib.import_module(f"{package.__name__}.{module.name}")
@@ -25,7 +25,7 @@ def instances(file):
 
 
 def compiled(code, names, architecture):
-    """The compiler's log. The options are those that CuPy adds."""
+    """The compiler's log, and each kernel's PTX. The options are those that CuPy adds."""
     _, program = nvrtc.nvrtcCreateProgram(code.encode(), b"kernels.cu", 0, [], [])
     for name in names:
         nvrtc.nvrtcAddNameExpression(program, name.encode())
@@ -35,9 +35,13 @@ def compiled(code, names, architecture):
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
     log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
     nvrtc.nvrtcGetProgramLog(program, log)
-    nvrtc.nvrtcDestroyProgram(program)
     assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
-    return log.decode()
+    ptx = b" " * nvrtc.nvrtcGetPTXSize(program)[1]
+    nvrtc.nvrtcGetPTX(program, ptx)
+    lowered = [nvrtc.nvrtcGetLoweredName(program, name.encode())[1].decode() for name in names]
+    nvrtc.nvrtcDestroyProgram(program)
+    entries = {entry.partition("(")[0]: entry for entry in ptx.decode().split(".entry ")}
+    return log.decode(), {name: entries[key] for name, key in zip(names, lowered, strict=True)}
 
 
 def uses_local_memory(log):
@@ -50,11 +54,14 @@ def uses_local_memory(log):
 def test_kernels_compile_without_spills_or_warnings(file):
     names = instances(file)
     with ThreadPoolExecutor() as pool:
-        logs = list(pool.map(lambda arch: compiled(source(file), names, arch), ARCHITECTURES))
-    for log in logs:
+        results = list(pool.map(lambda arch: compiled(source(file), names, arch), ARCHITECTURES))
+    for log, ptx in results:
         assert log.count("Compiling entry function") == len(names) > 0
         assert not re.findall(".*warning.*", log)
         assert not uses_local_memory(log)
+        for name in names:
+            if any(f"{C_TYPES[dtype]}, {n}" in name for dtype, n in WHOLE_PACKS):
+                assert re.search(r"ld\.global(\.nc)?\.(v4\..32|v2\..64)", ptx[name]), name
 
 
 @pytest.mark.parametrize("file", FILES)
@@ -71,4 +78,4 @@ def test_a_spill_is_noticed():
         __syncthreads();
         _Pragma("unroll") for (int i = 0; i < 100; i++) x[i + threadIdx.x] = kept[99 - i];
     }"""
-    assert uses_local_memory(compiled(code, ["crowded"], "sm_90"))
+    assert uses_local_memory(compiled(code, ["crowded"], "sm_90")[0])

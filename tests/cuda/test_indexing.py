@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cuda_kernels import FLOATS, assert_close, exact, kernel_for, normal, shifted
+from cuda_kernels import FLOATS, assert_close, exact, kernel_for, normal, shifted, upload
 
 import xpgrad as xg
 from xpgrad import nn, optim
@@ -60,6 +60,16 @@ def test_scatter_add(shape, index_shapes, dtype):
 def test_half_precision_is_summed_in_float32():
     table, index = np.zeros(2, FLOATS[3]), np.zeros(512, np.int64)
     assert kernel_for(scatter.scatter)(table, 1, index, add=True).get().tolist() == [512, 0]
+
+
+@pytest.mark.parametrize("add", [False, True])
+@pytest.mark.parametrize("source", [np.s_[1:], np.s_[:-1], np.s_[:0:-1], np.s_[1:2]])
+def test_assigning_a_view_of_the_same_array(source, add):
+    expected = np.arange(12.0).reshape(4, 3)
+    x = upload(expected)
+    kernel_for(scatter.assign)(x, x[source], key=(slice(1, None), ...), add=add)
+    expected[1:] = add * expected[1:] + expected[source]
+    np.testing.assert_array_equal(x.get(), expected)
 
 
 def test_last_writes():

@@ -1,4 +1,4 @@
-"""Activations, dropout, casts, arithmetic, random bits and the recurrent cells."""
+"""Activations, dropout, casts, arithmetic and random bits."""
 
 import numpy as np
 import pytest
@@ -13,9 +13,9 @@ from cuda_kernels import (
     shifted,
 )
 
-from xpgrad.adapters.cupy.pointwise import CASTS
+from xpgrad.adapters.cupy.pointwise import CASTS, HALVES
 from xpgrad.core.devices import as_device, host
-from xpgrad.ops import activations, bits, elementary, gates, pointwise, recurrent
+from xpgrad.ops import activations, bits, elementary, gates, pointwise
 
 pytestmark = pytest.mark.usefixtures("order")
 
@@ -64,6 +64,14 @@ def test_two_operands(op, dtype):
     check(op, a, b)
 
 
+@pytest.mark.parametrize("half", HALVES, ids=str)
+def test_half_precision_adds_to_float32(half):
+    a, b = normal((3, 701), np.float32), normal((3, 701), half, seed=1)
+    for operands in ((a, b), (b, a)):
+        found = kernel_for(pointwise.add)(*operands).get()
+        np.testing.assert_array_equal(found, a + b.astype(np.float32), strict=True)
+
+
 @pytest.mark.parametrize("layout", [shifted, np.flip, np.asfortranarray, channels_last])
 def test_operands_in_different_layouts(layout):
     x = normal((2, 3, 4, 5), np.float32)
@@ -102,11 +110,3 @@ def test_random_bits_are_those_of_the_cpu(seed, offset, blocks):
     with portable():
         expected = bits.random_bits(seed, offset, blocks=blocks, device=host())
     np.testing.assert_array_equal(found.get(), expected, strict=True)
-
-
-@every_float
-@pytest.mark.parametrize(("op", "gates"), [(recurrent.lstm_cell, 4), (recurrent.gru_cell, 3)])
-@pytest.mark.parametrize(("batch", "units"), [(1, 1), (7, 45)])
-def test_recurrent_cells(op, gates, batch, units, dtype):
-    x, h = (normal((batch, gates * units), dtype, seed) for seed in (1, 2))
-    check(op, np.flip(x), h, normal((batch, units), dtype), layout=np.asfortranarray)

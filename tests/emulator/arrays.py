@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from emulator.machine import machine
+from emulator.machine import KernelFault, machine
 from emulator.runtime import MemoryPointer, alloc, getDevice
 
 
@@ -110,8 +110,11 @@ class ndarray:
         return self._view(self._host[key]) if is_basic else uploaded(_on_host(self)[key])
 
     def __setitem__(self, key, value):
+        host, (key, is_basic), value = _on_host(self), self._key(key), _on_host(value)
+        if is_basic and _is_overlapping_memcpy(host[key], value):
+            raise KernelFault("CuPy assigns these with memcpy, but they overlap")
         with np.errstate(all="ignore"):
-            _on_host(self)[self._key(key)[0]] = _on_host(value)
+            host[key] = value
 
     def _key(self, key):
         """NumPy's key for CuPy's, in which integer arrays wrap around and masks wait."""
@@ -137,6 +140,15 @@ class ndarray:
                     parts[i] = np.asarray(part.astype(np.int64) % self.shape[axis])
             axis += self.ndim - sum(spans) if part is Ellipsis else spans[i]
         return tuple(parts), is_basic
+
+
+def _is_overlapping_memcpy(to, source):
+    return (
+        isinstance(source, np.ndarray)
+        and to.flags.c_contiguous
+        and (to.shape, to.strides) == (source.shape, source.strides)
+        and 0 < abs(to.ctypes.data - source.ctypes.data) < to.nbytes
+    )
 
 
 def uploaded(host, order="C"):

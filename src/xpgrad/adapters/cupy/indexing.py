@@ -116,6 +116,24 @@ def _added(x: Any, update: Any, rows: Any) -> Any:
     return x
 
 
+def assign(x: Any, update: Any, *, key: tuple[Any, ...], add: bool) -> Any:
+    """In place, and with no launch for a view that is put back where it came from."""
+    part = x[key]
+    if add and getattr(update, "dtype", None) != x.dtype:
+        return NotImplemented
+    if add:
+        part += update
+    elif is_number(update) or update.data.mem is not x.data.mem:
+        part[...] = update
+    elif _place(update) != _place(part):
+        part[...] = update.copy()  # CuPy would use memcpy, whose operands must not overlap
+    return x
+
+
+def _place(x: Any) -> tuple[Any, ...]:
+    return x.data.ptr, x.shape, x.strides, x.dtype
+
+
 def last_writes(*indices: Any, sizes: Shape) -> Any:
     import cupy
 
@@ -127,6 +145,7 @@ def last_writes(*indices: Any, sizes: Shape) -> Any:
 
 KERNELS: dict[Op | str, Callable[..., Any]] = {
     searching.check_range: check_range,
+    scatter.assign: assign,
     scatter.gather: gather,
     scatter.scatter: scatter_rows,
     indexing.last_writes: last_writes,

@@ -23,11 +23,13 @@ WITH_BACKWARD = (
     "Relu", "Tanh", "Gelu", "GeluTanh", "LeakyRelu", "Hardtanh", "Hardsigmoid", "Hardswish", "Elu",
     "Softplus", "Silu", "Mish",
 )  # fmt: skip
+HALVES = (float16, bfloat16)
 CASTS = ((float16, float32), (bfloat16, float32), (float32, float16), (float32, bfloat16))
 
 ACTIVATE = Kernel("pointwise.cu", "activate", ("Sigmoid", *WITH_BACKWARD), WHOLE_PACKS)
 ACTIVATE_BACKWARD = Kernel("pointwise.cu", "activate_backward", WITH_BACKWARD, WHOLE_PACKS)
 COMBINE = Kernel("pointwise.cu", "combine", ("Add", "Multiply", "Chain"), WHOLE_PACKS)
+ADD_HALF = Kernel("pointwise.cu", "add_half", HALVES, (4,))
 MASKED_SCALE = Kernel("pointwise.cu", "masked_scale", WHOLE_PACKS)
 CONVERT = Kernel("pointwise.cu", "convert", CASTS, (8,))
 
@@ -75,12 +77,17 @@ def _gelu(approximate: bool) -> tuple[Any, ...]:
 
 def combine(name: str, a: Any, b: Any) -> Any:
     """Operands that broadcast, or that would need a copy, are left to CuPy."""
-    if not accepts(a, b) or a.shape != b.shape:
+    if not (accepts(a) and accepts(b)) or a.shape != b.shape:
         return NotImplemented
     order = order_of(a)
     if not (is_in(order, a) and is_in(order, b)):
         return NotImplemented
-    return _streamed(COMBINE[name, *packs(a)], a, (a, b))
+    if a.dtype == b.dtype:
+        return _streamed(COMBINE[name, *packs(a)], a, (a, b))
+    a, b = (a, b) if a.itemsize > b.itemsize else (b, a)
+    if name == "Add" and a.dtype == float32 and b.dtype in HALVES:
+        return _streamed(ADD_HALF[b.dtype, 4], a, (a, b))
+    return NotImplemented
 
 
 def masked_scale(x: Any, keep: Any, *, scale: float) -> Any:

@@ -1,9 +1,10 @@
-"""The gates of an LSTM or a GRU: one launch for each step, after its matrix product."""
+"""LSTM and GRU. A step is one product and one launch; all else is done for all steps at once."""
 
 from collections.abc import Callable
 from typing import Any
 
 from xpgrad.adapters.cupy.launch import FLOATS, THREADS, Kernel, accepts, blocks_for, dense, empty
+from xpgrad.adapters.cupy.products import affine, affine_backward, affine_into, multiply_into
 from xpgrad.core.op import Op
 from xpgrad.ops import recurrent
 
@@ -30,7 +31,7 @@ def lstm_cell(x: Any, h: Any, c: Any) -> Any:
     if not _accepts(4, x, h, c):
         return NotImplemented
     out = empty(c, (2, *c.shape))
-    _run(LSTM_CELL, out, x, h, c)
+    _run(LSTM_CELL, out[0], out[1], x, h, c)
     return out
 
 
@@ -38,7 +39,7 @@ def lstm_cell_backward(g: Any, x: Any, h: Any, c: Any, *, needs: Any) -> Any:
     if not _accepts(4, x, h, c, g):
         return NotImplemented
     d_gates, d_cells = empty(x), empty(c)
-    _run(LSTM_CELL_BACKWARD, d_gates, d_cells, g, x, h, c)
+    _run(LSTM_CELL_BACKWARD, d_gates, d_cells, g[0], g[1], x, h, c)
     return [d_gates, d_gates, d_cells]
 
 
@@ -58,9 +59,61 @@ def gru_cell_backward(g: Any, x: Any, h: Any, state: Any, *, needs: Any) -> Any:
     return slopes
 
 
+def sequence(x: Any, h: Any, *rest: Any) -> Any:
+    """The op's result, then the two shares of the gates, the hidden states and the cell states."""
+    *c, w_ih, w_hh, b_ih, b_hh = rest  # only an LSTM has a cell state
+    if not accepts(x, h, *rest) or not h.size:
+        return NotImplemented
+    from_input, steps, weights = affine(x, w_ih, b_ih), len(x), w_hh.T
+    from_hidden, hidden = empty(from_input), empty(h, (steps + 1 + len(c), *h.shape))
+    cells = empty(h, (steps + 1 if c else 0, *h.shape))
+    hidden[0] = h
+    if c:
+        cells[0] = c[0]
+    for t in range(steps):
+        shares = from_input[t], affine_into(from_hidden[t], hidden[t], weights, b_hh)
+        if c:
+            _run(LSTM_CELL, hidden[t + 1], cells[t + 1], *shares, cells[t])
+        else:
+            _run(GRU_CELL, hidden[t + 1], *shares, hidden[t])
+    if c:
+        hidden[-1] = cells[-1]
+    return hidden[1:], from_input, from_hidden, hidden, cells
+
+
+def inference(*args: Any) -> Any:
+    results = sequence(*args)
+    return results if results is NotImplemented else results[0]
+
+
+def sequence_backward(g: Any, x: Any, h: Any, *rest: Any, needs: Any) -> Any:
+    *c, w_ih, w_hh, b_ih, b_hh, from_input, from_hidden, hidden, cells = rest
+    if not accepts(x, g):
+        return NotImplemented
+    steps, d_hidden, d_input = len(x), empty(hidden), empty(from_input)
+    d_hidden[0], d_hidden[1:] = 0, g
+    d_recalled = d_input if c else empty(from_hidden)
+    carry = d_hidden[-1] if c else empty(h)  # what reaches a state past the product
+    for t in reversed(range(steps)):
+        shares, d_before = (from_input[t], from_hidden[t]), d_hidden[t]
+        if c:
+            _run(LSTM_CELL_BACKWARD, d_input[t], carry, d_hidden[t + 1], carry, *shares, cells[t])
+        else:
+            slopes = d_input[t], d_recalled[t], carry
+            _run(GRU_CELL_BACKWARD, *slopes, d_hidden[t + 1], *shares, hidden[t])
+            d_before += carry
+        multiply_into(d_before, d_recalled[t], w_hh, add=True)
+    dx, d_w_ih, d_b_ih = affine_backward(d_input, x, w_ih, b_ih, needs=(needs[0], *needs[-4::2]))
+    recalled = d_recalled, hidden[:steps], w_hh, b_hh
+    _, d_w_hh, d_b_hh = affine_backward(*recalled, needs=(False, *needs[-3::2]))
+    return [dx, d_hidden[0], *[carry] * len(c), d_w_ih, d_w_hh, d_b_ih, d_b_hh]
+
+
 KERNELS: dict[Op | str, Callable[..., Any]] = {
     recurrent.lstm_cell: lstm_cell,
     recurrent.lstm_cell.backward: lstm_cell_backward,
     recurrent.gru_cell: gru_cell,
     recurrent.gru_cell.backward: gru_cell_backward,
 }
+for op in (recurrent.lstm, recurrent.gru):
+    KERNELS |= {op: inference, op.forward: sequence, op.backward: sequence_backward}

@@ -138,6 +138,12 @@ __global__ void combine(T *out, const T *a, const T *b, i64 count) {
     stream<N>(out, count, F{}, a, b);
 }
 
+// As in a residual connection under autocast.
+template <class T, int N>
+__global__ void add_half(float *out, const float *a, const T *b, i64 count) {
+    stream<N>(out, count, Add{}, a, b);
+}
+
 // Dropout, given its mask.
 template <class T, int N>
 __global__ void masked_scale(T *out, const T *in, const bool *mask, i64 count, double scale) {

@@ -17,26 +17,26 @@ template <class T> struct Lstm {
     }
 };
 
-// `out` has the new hidden states, and then the new cell states.
 template <class T>
-__global__ void lstm_cell(T *out, const T *x, const T *h, const T *cells, i64 count, i64 units) {
+__global__ void lstm_cell(T *new_hidden, T *new_cells, const T *x, const T *h, const T *cells,
+                          i64 count, i64 units) {
     GRID_LOOP(i, count) {
         const i64 at = first_gate(i, units, 4);
         const Lstm<T> s(x + at, h + at, Wide<T>(cells[i]), units);
-        out[i] = T(s.output * tanh(s.cell)), out[count + i] = T(s.cell);
+        new_hidden[i] = T(s.output * tanh(s.cell)), new_cells[i] = T(s.cell);
     }
 }
 
 template <class T>
-__global__ void lstm_cell_backward(T *d_gates, T *d_cells, const T *g, const T *x, const T *h,
-                                   const T *cells, i64 count, i64 units) {
+__global__ void lstm_cell_backward(T *d_gates, T *d_cells, const T *g_hidden, const T *g_cells,
+                                   const T *x, const T *h, const T *cells, i64 count, i64 units) {
     using A = Wide<T>;
     GRID_LOOP(i, count) {
         const i64 at = first_gate(i, units, 4);
-        const A before = A(cells[i]), d_hidden = A(g[i]);
+        const A before = A(cells[i]), d_hidden = A(g_hidden[i]);
         const Lstm<T> s(x + at, h + at, before, units);
         const A squashed = tanh(s.cell);
-        const A d_cell = A(g[count + i]) + d_hidden * s.output * (1 - squashed * squashed);
+        const A d_cell = A(g_cells[i]) + d_hidden * s.output * (1 - squashed * squashed);
         d_gates[at] = T(d_cell * s.candidate * s.input * (1 - s.input));
         d_gates[at + units] = T(d_cell * before * s.forget * (1 - s.forget));
         d_gates[at + 2 * units] = T(d_cell * s.input * (1 - s.candidate * s.candidate));
