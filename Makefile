@@ -51,11 +51,15 @@ pretrained-check: $(VENV)/.test
 cuda-check: $(VENV)/.cuda-check
 	$(BIN)/python -m pytest -q --device emulated tests/cuda tests/ops/test_table.py tests/test_training.py
 
-# Uses the active Python, and installs nothing.
+# Uses the active Python, and installs nothing. Most of the tests' time goes to compiling kernels,
+# which pytest-xdist spreads over the cores.
+gpu-check: WORKERS = $(shell $(PYTHON) -c 'import xdist' 2>/dev/null && echo --numprocesses auto --maxprocesses 8)
 gpu-check: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check:
 	@$(PYTHON) tests/find_gpu.py
-	$(PYTHON) -m pytest -q --device cuda tests/ops/test_table.py tests/test_training.py
+	$(PYTHON) -m pytest -q $(WORKERS) --device cuda --ignore tests/cuda/test_compilation.py \
+		tests/cuda tests/ops/test_table.py tests/test_training.py
+	$(PYTHON) benchmarks/gpu.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("xpgrad needs Python 3.11 or newer: run make PYTHON=python3.11")'

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import ModuleType
 
 import numpy as np
@@ -10,7 +11,9 @@ from models import TASKS
 from turns import race
 
 
-def make_step(lib: ModuleType, name: str, scale: int) -> Callable[[], float]:
+def make_step(
+    lib: ModuleType, name: str, scale: int, device: str = "cpu", half: str | None = None
+) -> Callable[[], float]:
     task, rng = TASKS[name], np.random.default_rng(0)
     model = task.build(lib)
     state = model.state_dict()
@@ -19,13 +22,17 @@ def make_step(lib: ModuleType, name: str, scale: int) -> Callable[[], float]:
         centre = float(parameter.ndim == 1 and key.endswith("weight"))
         state[key] = lib.asarray(rng.normal(centre, spread, parameter.shape).astype(np.float32))
     model.load_state_dict(state)
+    model.to(device)
     optimizer = getattr(lib.optim, task.optimizer)(model.parameters(), **task.options)
-    batches = itertools.cycle([list(map(lib.asarray, task.draw_batch(rng, scale))) for _ in "1234"])
+    draws = (task.draw_batch(rng, scale) for _ in range(4))
+    batches = itertools.cycle([[lib.asarray(x, device=device) for x in draw] for draw in draws])
+    precision = nullcontext() if half is None else lib.amp.autocast(device, getattr(lib, half))
 
     def step() -> float:
         x, y = next(batches)
         optimizer.zero_grad()
-        loss = lib.nn.functional.cross_entropy(model(x), y)
+        with precision:
+            loss = lib.nn.functional.cross_entropy(model(x), y)
         loss.backward()
         optimizer.step()
         return loss.item()

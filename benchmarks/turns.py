@@ -40,6 +40,9 @@ def _take_turn() -> float:
 
 
 def _peak_mib() -> float:
+    """Of the process, unless the call measures a device's memory itself."""
+    if hasattr(_call, "peak_mib"):
+        return _call.peak_mib()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 

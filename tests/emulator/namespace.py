@@ -131,7 +131,7 @@ def install():
     _module("cupy.linalg", numpy=np.linalg)
     _module("cupy.fft", numpy=np.fft)
     _module("cupy.cuda", _from_runtime(CUDA) | {"is_available": lambda: True})
-    _module("cupy.cuda.runtime", _from_runtime(RUNTIME))
+    _module("cupy.cuda.runtime", _from_runtime(f"{RUNTIME} runtimeGetVersion driverGetVersion"))
     _module("cupy.cuda.device", _from_runtime("Device"))
     _module("cupy.cuda.memory", _from_runtime("OutOfMemoryError MemoryPointer alloc"))
     _module("cupy.cuda.pinned_memory", _from_runtime("is_memory_pinned"))

@@ -41,6 +41,13 @@ def getDeviceProperties(device):
     return {"name": b"Emulated card", "major": 9, "minor": 0, "totalGlobalMem": machine.capacity}
 
 
+def runtimeGetVersion():
+    return 13000
+
+
+driverGetVersion = runtimeGetVersion
+
+
 def deviceSynchronize():
     machine.wait("deviceSynchronize")
 

@@ -1,7 +1,6 @@
 """Convolution and attention through cuDNN Frontend: one graph and plan for each kind of call."""
 
 import threading
-import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any
@@ -28,10 +27,6 @@ def is_usable(dtype: DType) -> bool:
 
 @cache
 def _handle(card: int) -> int:
-    from cuda.pathfinder import load_nvidia_dynamic_lib
-
-    for name in ("cudart", "nvrtc", "cudnn"):  # opened by name later, and pip's are on no path
-        load_nvidia_dynamic_lib(name)
     return libraries.cudnn().create_handle()
 
 
@@ -118,8 +113,7 @@ def _plan(
     except cudnn.cudnnGraphNotSupportedError:
         return None
     except RuntimeError as error:
-        message = f"cuDNN failed, so xpgrad's own kernels run instead ({error})."
-        warnings.warn(f"{message} Set XPGRAD_CUDNN=0 to hide this.", RuntimeWarning, stacklevel=1)
+        libraries.warn_of_cudnn(error)
         return None
     return graph, graph.get_workspace_size()
 

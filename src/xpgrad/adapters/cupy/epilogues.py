@@ -82,6 +82,8 @@ _plan = lru_cache(512)(Plan)
 
 def gemm(out: Any, a: Any, b: Any, bias: Any, activation: str | None = None) -> bool:
     """out = activation(a b + bias) for matrices, if cuBLASLt can. Its "gelu" is the tanh form."""
+    if 1 in b.shape:  # which PyTorch, too, keeps from cuBLASLt
+        return False
     bias = dense(bias)
     layouts = tuple([blas.layout(x.shape, x.strides, x.itemsize) for x in (b, a, out)])
     at_bias = 0 if bias is None else bias.data.ptr

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import warnings
 from functools import cache
 from typing import Any
 
@@ -25,4 +26,17 @@ def cudnn() -> Any:
     """cuDNN Frontend, or None."""
     if not _is_wanted("XPGRAD_CUDNN", "cudnn"):
         return None
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    try:
+        for name in ("cudart", "nvrtc", "cudnn"):  # it opens them by name, and pip's are on no path
+            load_nvidia_dynamic_lib(name)
+    except RuntimeError as error:
+        warn_of_cudnn(error)
+        return None
     return importlib.import_module("cudnn")
+
+
+def warn_of_cudnn(error: Exception) -> None:
+    message = f"cuDNN failed, so xpgrad's own kernels run instead ({error})."
+    warnings.warn(f"{message} Set XPGRAD_CUDNN=0 to hide this.", RuntimeWarning, stacklevel=1)

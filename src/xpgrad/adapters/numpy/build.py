@@ -43,6 +43,10 @@ def load_library() -> ctypes.CDLL:
     return library
 
 
+def compiler_version() -> str:
+    return _run([*_command(), "--version"]).splitlines()[0]
+
+
 def _command() -> list[str]:
     is_arm = platform.machine().lower() in ("arm64", "aarch64")
     tuning = ["-mcpu=native"] if is_arm else ["-march=native", "-mprefer-vector-width=512"]

@@ -1,0 +1,132 @@
+"""Small calls that, between them, reach every fast kernel."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import xpgrad as xg
+from xpgrad import optim
+from xpgrad.nn import functional as F
+from xpgrad.ops import recurrent
+from xpgrad.ops.pointwise import Pointwise
+from xpgrad.tensors.tensor import Tensor, apply
+
+LARGE = (130, 264)  # enough for the kernels that leave small arrays to NumPy or CuPy
+ACTIVATIONS = (
+    "relu sigmoid tanh gelu silu mish elu softplus leaky_relu hardtanh hardswish hardsigmoid"
+)
+OPTIMIZERS: dict[str, dict[str, Any]] = {
+    "SGD": {"momentum": 0.9},
+    "Adam": {"eps": 0.1, "weight_decay": 0.1},
+    "RMSprop": {"eps": 0.1},
+    "Adagrad": {"eps": 0.1},
+    "Adadelta": {"eps": 0.5},
+}
+
+
+class Case(NamedTuple):
+    name: str
+    function: Callable[..., Tensor]
+    arrays: tuple[Any, ...]
+    has_gradient: bool = True
+
+
+def _case(name: str, function: Callable[..., Any], *inputs: Any, has_gradient: bool = True) -> Case:
+    """Each input is an array, or the shape of normal numbers."""
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal(x) if isinstance(x, tuple) else x for x in inputs]
+    return Case(name, function, tuple(arrays), has_gradient)
+
+
+def _ufuncs(kernels: Iterable[Any]) -> Iterator[Case]:
+    rng = np.random.default_rng(0)
+    for op in kernels:
+        if isinstance(op, Pointwise) and op.kernel is None and op.name != "where":
+            arrays: Any = rng.uniform(0.2, 0.9, (getattr(np, op.name).nin, *LARGE))
+            if op.name.startswith("bitwise_"):
+                arrays = (8 * arrays).astype(np.int64)
+            yield Case(op.name, partial(apply, op), tuple(arrays + (op.name == "acosh")), False)
+
+
+def _trained(name: str, parameter: Tensor, gradient: Tensor) -> Tensor:
+    optimizer = getattr(optim, name)([parameter.requires_grad_()], lr=0.5, **OPTIMIZERS[name])
+    for factor in (1, -0.5):
+        parameter.grad = factor * gradient
+        optimizer.step()
+    return parameter
+
+
+def _written(x: Tensor, rows: Tensor, update: Tensor) -> Tensor:
+    x = x.copy()
+    x[:] = x[::-1] * x
+    x[rows] = update
+    return x
+
+
+def _layers() -> Iterator[Case]:
+    images, rows, labels = (3, 8, 9, 7), (37, 24), np.arange(37) * 5 % 24
+    for name in ACTIVATIONS.split():
+        yield _case(name, getattr(F, name), LARGE)
+    for name in ("softmax", "log_softmax"):
+        yield _case(name, partial(getattr(F, name), dim=-1), rows)
+    for name in ("mse_loss", "huber_loss"):
+        yield _case(name, getattr(F, name), rows, rows)
+    chances = np.arange(37) % 2
+    yield _case("logistic loss", F.binary_cross_entropy_with_logits, (37,), chances)
+    yield _case("cross_entropy", F.cross_entropy, rows, labels)
+    yield _case("label smoothing", partial(F.cross_entropy, label_smoothing=0.2), rows, labels)
+    yield _case("dropout", F.dropout, rows)
+    yield _case("embedding", F.embedding, labels, (24, 40))
+    yield _case("layer_norm", lambda x, *p: F.layer_norm(x, 24, *p), rows, (24,), (24,))
+    yield _case("rms_norm", lambda x, w: F.rms_norm(x, 24, w, 1e-5), rows, (24,))
+    yield _case("group_norm", lambda x, *p: F.group_norm(x, 2, *p), images, (8,), (8,))
+    yield _case(
+        "batch_norm", lambda x, *p: F.batch_norm(x, None, None, *p, True), images, (8,), (8,)
+    )
+    yield _case("max_pool2d", partial(F.max_pool2d, kernel_size=3, stride=2), images)
+    yield _case("avg_pool2d", partial(F.avg_pool2d, kernel_size=3, stride=2), images)
+    yield _case("interpolate", partial(F.interpolate, scale_factor=2, mode="bilinear"), images)
+    yield _case("linear", F.linear, (2, *rows), (16, 24), (16,))
+    yield _case("conv2d", partial(F.conv2d, padding=1), images, (16, 8, 3, 3), (16,))
+    yield _case("grouped conv1d", partial(F.conv1d, stride=2, groups=2), images[:3], (6, 4, 3))
+    yield _case("depthwise conv2d", partial(F.conv2d, groups=8), images, (8, 1, 3, 3), (8,))
+    yield _case(
+        "conv_transpose2d", partial(F.conv_transpose2d, stride=2), images, (8, 4, 3, 3), (4,)
+    )
+    heads, attention = [(2, 2, 33, 16)] * 3, F.scaled_dot_product_attention
+    yield _case("causal attention", partial(attention, is_causal=True), *heads)
+    yield _case("masked attention", attention, *heads, np.arange(33) % 3 > 0)
+    yield _case("attention with dropout", partial(attention, dropout_p=0.2), *heads)
+
+
+def _recurrent() -> Iterator[Case]:
+    for op, gates, states, params in [
+        (recurrent.rnn, 1, 1, {"rectify": False}),
+        (recurrent.gru, 3, 1, {}),
+        (recurrent.lstm, 4, 2, {}),
+    ]:
+        weights = [(8 * gates, 8)] * 2 + [(8 * gates,)] * 2
+        case = _case(op.name, partial(apply, op, **params), (3, 5, 8), *[(5, 8)] * states, *weights)
+        yield case._replace(arrays=tuple(x / 3 for x in case.arrays))
+
+
+def cases_for(kernels: Iterable[Any]) -> Iterator[Case]:
+    """Arithmetic gets a case only where the adapter lists a kernel."""
+    yield from _ufuncs(kernels)
+    yield from _layers()
+    yield from _recurrent()
+    for name in OPTIMIZERS:
+        yield _case(name, partial(_trained, name), LARGE, LARGE, has_gradient=False)
+    yield _case("matmul", xg.matmul, (3, 70, 64), (3, 64, 80))
+    yield _case("sum", partial(xg.sum, axis=0), LARGE)
+    yield _case("where", lambda x, y: xg.where(x > 0, x * y, xg.full_like(x, 2)), LARGE, LARGE)
+    yield _case("writes", _written, LARGE, np.array([3, 1, 3]), (3, LARGE[1]))
+    yield _case("casts", lambda x: x.astype("bfloat16").astype(x.dtype), (5, 7), has_gradient=False)
+    yield _case("erf", xg.special.erf, (5, 7))
+    yield _case("eigh", _upper_eigenvalues, (4, 4), has_gradient=False)
+
+
+def _upper_eigenvalues(x: Any) -> Any:
+    return np.linalg.eigh(x.astype(xg.float64), UPLO="U")[0]

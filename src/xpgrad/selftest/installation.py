@@ -1,0 +1,53 @@
+"""Versions, the C compiler and the GPUs, in words."""
+
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+from typing import Any
+
+import xpgrad
+from xpgrad.adapters.cupy import INSTALL, libraries
+from xpgrad.adapters.numpy import build, native
+from xpgrad.core.adapters import adapter_named
+from xpgrad.core.errors import DeviceError
+
+REQUIRED = ("numpy", "array-api-compat", "ml-dtypes", "safetensors")
+
+
+def facts() -> Iterator[tuple[str, str]]:
+    yield "xpgrad", xpgrad.__version__
+    yield "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
+    yield "Packages", ", ".join(f"{name} {metadata.version(name)}" for name in REQUIRED)
+    if native.library():
+        yield "C kernels", f"{build.compiler_version()}; threads: {native.get_num_threads()}"
+    else:
+        yield "C kernels", "not in use, so NumPy does their work (no compiler, or XPGRAD_NATIVE=0)"
+    try:
+        adapter: Any = adapter_named("cupy")
+    except DeviceError as error:
+        yield "GPU", f"none. {error}"
+    else:
+        yield from _cuda_facts(adapter.cupy, len(adapter.cards))
+
+
+def _dotted(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def _cuda_facts(cupy: Any, cards: int) -> Iterator[tuple[str, str]]:
+    runtime = cupy.cuda.runtime
+    toolkit, driver = _dotted(runtime.runtimeGetVersion()), _dotted(runtime.driverGetVersion())
+    yield "CuPy", f"{cupy.__version__} for CUDA {toolkit}; the driver supports {driver}"
+    for topic, package, through, otherwise in [
+        ("cuBLAS", libraries.nvmath(), "nvmath-python", "CuPy's matmul runs"),
+        ("cuDNN", libraries.cudnn(), "cuDNN Frontend", "xpgrad's own kernels run"),
+    ]:
+        absent = f"not in use, so {otherwise}. To add it: {INSTALL}"
+        yield topic, f"through {through} {package.__version__}" if package else absent
+    for number in range(cards):
+        card = runtime.getDeviceProperties(number)
+        memory = f"{card['totalGlobalMem'] / 2**30:.0f} GiB"
+        yield (
+            f"GPU {number}",
+            f"{card['name'].decode()}, sm_{card['major']}{card['minor']}, {memory}",
+        )

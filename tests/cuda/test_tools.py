@@ -1,0 +1,66 @@
+"""The self-test and the GPU benchmark."""
+
+import importlib
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import xpgrad as xg
+from xpgrad.core.devices import as_device
+from xpgrad.selftest import comparison, installation
+
+
+def test_the_self_test_reaches_every_kernel():
+    report = comparison.compare_kernels(as_device("cuda"))
+    assert not report.failures
+    assert report.unused <= {"special"}, "which is cupyx's, and the emulator has none"
+    assert re.fullmatch(r".+, sm_\d+, \d+ GiB", dict(installation.facts())["GPU 0"])
+
+
+@pytest.fixture
+def gpu(emulated, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    module = importlib.import_module("gpu")
+    monkeypatch.setattr(module, "CALLS", 1)
+    monkeypatch.setattr(module, "REPEATS", 1)
+    return module
+
+
+def test_the_benchmark_prints_both_tables(gpu, monkeypatch, capsys):
+    """xpgrad runs on the emulator, PyTorch on the CPU, and both in this process."""
+    import torch
+    from turns import Result
+
+    def race(make, name, scale, device, half):
+        steps = make(xg, name, scale, device, half), make(torch, name, scale, "cpu", half)
+        steps[1].device = device
+        return [Result(1.0, step.peak_mib() + 1, [step(), step()]) for step in steps]
+
+    def rates_of(lib, numbers, dtype, device, real=gpu.rates_of):
+        return real(lib, numbers, dtype, device if lib is xg else "cpu")
+
+    monkeypatch.setattr(gpu, "race", race)
+    monkeypatch.setattr(gpu, "rates_of", rates_of)
+    monkeypatch.setattr(gpu, "find_pytorch", lambda device: torch)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    with mock.patch("torch.cuda.max_memory_reserved", autospec=True, return_value=0):
+        gpu.main(["tiny", "--scale", "1", "--rows", "64"])
+    printed = capsys.readouterr().out
+    assert not torch.backends.cudnn.allow_tf32
+    assert re.findall(r"^\| tiny \| 32 \| (\w+)", printed, re.M) == ["float32", "bfloat16"]
+    assert len(re.findall(r"^\| [\w, ]+ \|( \d+% \|){4}$", printed, re.M)) == 2 * len(gpu.KERNELS)
+
+
+@pytest.mark.parametrize(("switch", "expected"), [("1", "nvmath cudnn"), ("0", "None None")])
+def test_the_installed_libraries_load_unless_switched_off(switch, expected, emulated):
+    """In a process of its own, where the emulator has not replaced them."""
+    code = """from xpgrad.adapters.cupy.libraries import cudnn, nvmath
+print(*(package and package.__name__ for package in (nvmath(), cudnn())))"""
+    settings = os.environ | {"XPGRAD_CUBLAS": switch, "XPGRAD_CUDNN": switch}
+    command = [sys.executable, "-W", "error::RuntimeWarning", "-c", code]
+    assert subprocess.check_output(command, env=settings, text=True).strip() == expected
