@@ -195,6 +195,17 @@ def other_convolutions(rng):
         else:
             shapes = [(2, weight[0], *chosen.positions(image)), weight, (groups * inputs,)]
             yield Case(windows.transposed_convolution, shapes, options | {"size": image})
+    options = {"window": window((3, 3), (2, 1), ((1, 1), (1, 1))), "groups": 35}
+    yield Case(convolution_of_a_constant, [(70, 2, 3, 3), (2, 70, 41, 30)], options)
+    yield Case(convolution_by_a_constant, [(2, 70, 5, 4), (70, 2, 3, 3)], options)
+
+
+def convolution_of_a_constant(weight, x, **options):
+    return windows.convolution(pointwise.stop_gradient(x), weight, None, **options)
+
+
+def convolution_by_a_constant(x, weight, **options):
+    return windows.convolution(x, pointwise.stop_gradient(weight), None, **options)
 
 
 def resample_by_fixed_weights(x, places, weights, *, axis):

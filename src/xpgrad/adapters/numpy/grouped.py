@@ -1,43 +1,127 @@
-"""The products of a convolution with narrow groups, such as a depthwise one. See `grouped.c`."""
+"""Convolution with narrow groups, such as a depthwise one. `grouped.c` has the method.
 
+A convolution and its transpose are each other's derivative. Given `other`, an array of the
+result's shape, each also returns the gradient of sum(result * other) by the weight.
+"""
+
+import itertools
 import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
 from xpgrad.adapters.numpy.buffers import empty
-from xpgrad.adapters.numpy.elementwise import dense
-from xpgrad.adapters.numpy.native import FLOAT32, call, library
+from xpgrad.adapters.numpy.elementwise import dense, map_into
+from xpgrad.adapters.numpy.layouts import channels_first, channels_last
+from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, call, library
+from xpgrad.adapters.numpy.rows import optional
+from xpgrad.adapters.numpy.walks import Walk, pixel_classes
 from xpgrad.core.boxes import Shape
+from xpgrad.ops.windows import Window
 
-PIXELS_PER_PART = 512
+PIXELS_PER_PART = 1024
+STILL = Walk(0, 1, 1, 1, 1)
 
 
 def suits(shape: Shape, groups: int) -> bool:
-    """Whether each group has as many outputs as inputs, and whole groups fill a vector."""
+    """Whether it is depthwise, or has as many outputs as inputs in groups that tile a vector."""
     width = shape[1]
-    return groups > 1 and shape[0] == groups * width and library().lane_count() % width == 0
+    tiles = shape[0] == groups * width and library().lane_count() % width == 0
+    return groups > 1 and (width == 1 or tiles)
 
 
-def _partners(channels: int, width: int) -> tuple[ndarray, ndarray]:
-    """For each r and input channel c: the output c ^ r, and the place of c in its group."""
-    inputs = np.arange(channels)
-    return inputs ^ np.arange(width)[:, None], inputs % width
+@lru_cache(maxsize=64)
+def _places(shape: Shape, transposed: bool) -> ndarray:
+    """Where in the weight each element of the filters (*taps, r, channel) lies."""
+    channels, width = np.arange(shape[0]), shape[1]
+    partners = channels ^ np.arange(width)[:, None]
+    outputs, inputs = (channels, partners) if transposed else (partners, channels)
+    places = np.arange(math.prod(shape)).reshape(shape)
+    return np.ascontiguousarray(np.moveaxis(places, (0, 1), (-2, -1))[..., outputs, inputs % width])
 
 
-def filters(weight: ndarray, transposed: bool) -> ndarray:
-    """The weight as (*taps, r, channel), for the convolution or for its transpose."""
-    outputs, inputs = _partners(*weight.shape[:2])
-    if transposed:
-        outputs, inputs = np.arange(len(weight)), outputs % weight.shape[1]
-    return dense(weight.transpose(*range(2, weight.ndim), 0, 1)[..., outputs, inputs])
+def _with_three_sides(x: Any) -> ndarray:
+    return ABSENT if x is None else x[(slice(None), slice(None), *[None] * (5 - x.ndim))]
 
 
-def weight_gradient(windows: ndarray, g: ndarray, shape: Shape) -> ndarray:
-    """Given windows of shape (*pixels, *taps, channels), and g of (*pixels, channels)."""
-    pixels = math.prod(g.shape[:-1])
-    parts = empty((max(1, min(32, pixels // PIXELS_PER_PART)), *shape[2:], shape[1], shape[0]))
-    call("correlate_lanes", parts, windows, g)
-    out = np.empty(shape, FLOAT32)
-    out[_partners(*shape[:2])] = np.moveaxis(parts.sum(0), (-2, -1), (0, 1))
+def _run(
+    out: Any, images: ndarray, walks: Sequence[Walk], filters: ndarray, bias: Any, other: Any
+) -> Any:
+    """Fill in `out`, unless it is None. With `other`, return the gradient of the filters."""
+    parts = ABSENT
+    if other is not None:
+        count = math.prod(other.shape[:-1]) // PIXELS_PER_PART
+        parts = empty((max(1, min(32, count)), *filters.shape))
+    geometry = np.array([walks[0], *[STILL] * (3 - len(walks)), *walks[1:]], np.int64)
+    out, images, wide = map(_with_three_sides, (out, images, other))
+    call("convolve_lanes", out, parts, images, geometry, filters, optional(bias), wide)
+    return None if other is None else parts.sum(0)
+
+
+def _images(x: ndarray, channels: int) -> ndarray:
+    """Dense and channels-last. A channel that has several filters is repeated for each."""
+    images = channels_last(x)
+    if x.shape[1] == channels:
+        return dense(images)
+    out = empty((*images.shape[:-1], channels))
+    map_into(out.reshape(*images.shape, -1), "copy", images[..., None])
     return out
+
+
+def _added_up(images: ndarray, channels: int, bias: Any) -> ndarray:
+    """The transpose of that repeating, plus a bias."""
+    copies = images.shape[-1] // channels
+    first, second, *more = (images[..., i::copies] for i in range(copies))
+    out = map_into(empty(first.shape), "add", first, second)
+    for term in more if bias is None else [*more, bias]:
+        map_into(out, "add", out, term)
+    return out
+
+
+def convolution(
+    x: ndarray, weight: ndarray, bias: Any, window: Window, other: Any = None, wanted: bool = True
+) -> tuple[Any, Any]:
+    places, positions = _places(weight.shape, False), window.positions(x.shape[2:])
+    starts = (-before for before, _ in window.padding)
+    walks = list(map(Walk, starts, positions, window.stride, window.size, window.dilation))
+    out = empty((len(x), *positions, len(weight))) if wanted else None
+    other = None if other is None else _images(other, len(weight))
+    slopes = _run(out, _images(x, len(weight)), walks, weight.take(places), bias, other)
+    gradient = None
+    if slopes is not None:
+        gradient = np.empty(weight.shape, FLOAT32)
+        gradient.put(places, slopes)
+    return None if out is None else channels_first(out), gradient
+
+
+def transposed_convolution(
+    x: ndarray,
+    weight: ndarray,
+    bias: Any,
+    window: Window,
+    shape: Shape,
+    other: Any = None,
+    wanted: bool = True,
+) -> tuple[Any, Any]:
+    """`shape` is that of the result."""
+    places, images = _places(weight.shape, True), _images(x, len(weight))
+    out: Any = empty((len(x), *shape[2:], len(weight))) if wanted else None
+    other = None if other is None else _images(other, len(weight))
+    gradient: Any = None if other is None else np.zeros(weight.shape, FLOAT32)
+    shift = bias if shape[1] == len(weight) else None
+    axes = [pixel_classes(length, window, axis) for axis, length in enumerate(shape[2:])]
+    for combination in itertools.product(*axes):
+        pixels, taps, walks = zip(*combination, strict=True)
+        part, other_part = (a if a is None else a[(slice(None), *pixels)] for a in (out, other))
+        if all(walk.taps for walk in walks):
+            slopes = _run(part, images, walks, weight.take(places[taps]), shift, other_part)
+            if slopes is not None:  # each tap belongs to one class
+                gradient.put(places[taps], slopes)
+        elif wanted:
+            part[...] = 0 if shift is None else shift
+    if wanted and shape[1] != len(weight):
+        out = _added_up(out, shape[1], bias)
+    return channels_first(out) if wanted else None, gradient

@@ -7,7 +7,8 @@ a row for each position of the window, and a column for each tap and channel.
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from numpy import ndarray
 
@@ -17,6 +18,7 @@ from xpgrad.adapters.numpy.elementwise import as_rows, dense, map_into
 from xpgrad.adapters.numpy.layouts import channels_first, channels_last
 from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call
 from xpgrad.adapters.numpy.rows import column_sums, optional
+from xpgrad.adapters.numpy.walks import Walk, pixel_classes
 from xpgrad.core.boxes import Shape
 from xpgrad.core.op import Op
 from xpgrad.ops import windows
@@ -29,36 +31,30 @@ def _padded(images: ndarray, padding: Sequence[tuple[int, int]]) -> ndarray:
     """Channels-last images, dense and with borders of zeros."""
     if not any(map(any, padding)):
         return dense(images)
-    sides = list(zip(images.shape[1:-1], padding, strict=True))
-    out = empty((len(images), *(n + sum(border) for n, border in sides), images.shape[-1]))
+    lead = images.ndim - 1 - len(padding)
+    sides = list(zip(images.shape[lead:-1], padding, strict=True))
+    out = empty((*images.shape[:lead], *(n + sum(pad) for n, pad in sides), images.shape[-1]))
     *outer, down, across = [(0, 0), *padding]
     planes = out.reshape(-1, out.shape[-3] if len(sides) > 1 else 1, *out.shape[-2:])
     call("clear_borders", planes, *down, *across)
     if len(outer) > 1:
-        out[:, : outer[1][0]] = out[:, out.shape[1] - outer[1][1] :] = 0
+        out[..., : outer[1][0], :, :, :] = out[..., out.shape[-4] - outer[1][1] :, :, :, :] = 0
     inside = (slice(before, before + n) for n, (before, _) in sides)
-    map_into(out[(slice(None), *inside)], "copy", images)
+    map_into(out[(..., *inside, slice(None))], "copy", images)
     return out
 
 
-class Walk(NamedTuple):
-    """How windows move along one axis: position p and tap t read `start + p * step + t * gap`."""
-
-    start: int
-    positions: int
-    step: int
-    taps: int
-    gap: int
-
-
-def _windows(images: ndarray, walks: Sequence[Walk], groups: int) -> ndarray:
+def _windows(images: ndarray, walks: Sequence[Walk]) -> ndarray:
     """A view of shape (groups, batch, *positions, *taps, channels). NumPy checks its bounds."""
-    channels, pitches = images.shape[-1] // groups, _dense_strides(images.shape)
-    axes = list(zip(walks, pitches[1:-1], strict=True))
-    shape = (groups, len(images), *(w.positions for w in walks), *(w.taps for w in walks), channels)
+    pitches = _dense_strides(images.shape)
+    axes = list(zip(walks, pitches[2:-1], strict=True))
+    sides = (*(w.positions for w in walks), *(w.taps for w in walks))
     steps, gaps = ([getattr(w, name) * pitch for w, pitch in axes] for name in ("step", "gap"))
-    start = sum(w.start * pitch for w, pitch in axes)
-    return ndarray(shape, FLOAT32, images, start, (4 * channels, pitches[0], *steps, *gaps, 4))
+    start, shape = (
+        sum(w.start * pitch for w, pitch in axes),
+        (*images.shape[:2], *sides, images.shape[-1]),
+    )
+    return ndarray(shape, FLOAT32, images, start, (*pitches[:2], *steps, *gaps, 4))
 
 
 def _dense_strides(shape: Shape) -> list[int]:
@@ -72,10 +68,10 @@ def _by_group(images: ndarray, groups: int) -> ndarray:
 
 
 def _input_windows(x: ndarray, window: Window, groups: int) -> ndarray:
-    axes = zip(
-        window.positions(x.shape[2:]), window.stride, window.size, window.dilation, strict=True
-    )
-    return _windows(_padded(channels_last(x), window.padding), [Walk(0, *a) for a in axes], groups)
+    """Each group gets images of its own, as a few channels of each pixel would crowd the cache."""
+    axes = window.positions(x.shape[2:]), window.stride, window.size, window.dilation
+    padded = _padded(_by_group(channels_last(x), groups), window.padding)
+    return _windows(padded, [Walk(0, *axis) for axis in zip(*axes, strict=True)])
 
 
 def _filters(weight: ndarray, groups: int, transposed: bool) -> ndarray:
@@ -98,140 +94,86 @@ def _operands(patches: ndarray, weight: ndarray, groups: int) -> tuple[ndarray, 
     return by_channel, split.transpose(0, *range(2, split.ndim), 1)
 
 
-def _fans_out(weight: ndarray, groups: int) -> int:
-    """The filters for each channel of a depthwise convolution. With several, channels repeat."""
-    return len(weight) // groups if groups > 1 and weight.shape[1] == 1 else 1
-
-
-def _repeated(x: ndarray, copies: int) -> ndarray:
-    images = channels_last(x)
-    out = map_into(empty((*images.shape, copies)), "copy", images[..., None])
-    return channels_first(out.reshape(*images.shape[:-1], -1))
-
-
 def convolution(x: Any, weight: Any, bias: Any, *, window: Window, groups: int) -> Any:
     if not accepts(x, weight, bias):
         return NotImplemented
-    if (copies := _fans_out(weight, groups)) > 1:
-        x, groups = _repeated(x, copies), len(weight)
-    out = empty((len(x), *window.positions(x.shape[2:]), len(weight)))
     if grouped.suits(weight.shape, groups):
-        patches, filters = _input_windows(x, window, 1)[0], grouped.filters(weight, False)
-        call("convolve_lanes", out, patches, filters, optional(bias))
-    else:
-        patches, filters = _operands(_input_windows(x, window, groups), weight, groups)
-        call("contract", _by_group(out, groups), patches, filters, optional(bias), 1)
+        return grouped.convolution(x, weight, bias, window)[0]
+    out = empty((len(x), *window.positions(x.shape[2:]), len(weight)))
+    patches, filters = _operands(_input_windows(x, window, groups), weight, groups)
+    call("contract", _by_group(out, groups), patches, filters, optional(bias), 1)
     return channels_first(out)
-
-
-def convolution_backward(
-    g: Any, x: Any, weight: Any, bias: Any, *, window: Window, groups: int, needs: Any
-) -> Any:
-    if not accepts(g):
-        return NotImplemented
-    g = channels_first(dense(channels_last(g)))
-    options: dict[str, Any] = {"window": window, "groups": groups, "size": x.shape[2:]}
-    return [
-        transposed_convolution(g, weight, None, **options) if needs[0] else None,
-        _weight_gradient(g, x, weight, window, groups) if needs[1] else None,
-        column_sums(as_rows(channels_last(g))) if needs[2] else None,
-    ]
-
-
-def _weight_gradient(g: ndarray, x: ndarray, weight: Any, window: Window, groups: int) -> ndarray:
-    """The same windows, summed over their positions instead of their taps."""
-    if (copies := _fans_out(weight, groups)) > 1:
-        x, groups = _repeated(x, copies), len(weight)
-    g, shape = dense(channels_last(g)), weight.shape
-    if grouped.suits(shape, groups):
-        return grouped.weight_gradient(_input_windows(x, window, 1)[0], g, shape)
-    patches, dims = _input_windows(x, window, groups), len(window.size)
-    by_tap = patches.transpose(0, *range(dims + 2, patches.ndim), *range(1, dims + 2))
-    filters = empty((groups, *window.size, shape[1], shape[0] // groups))
-    call("contract", filters, by_tap, _by_group(g, groups), ABSENT, 1)
-    return dense(filters.transpose(0, -1, -2, *range(1, dims + 1))).reshape(shape)
 
 
 def transposed_convolution(
     x: Any, weight: Any, bias: Any, *, window: Window, groups: int, size: Shape
 ) -> Any:
-    """A convolution with the flipped filters.
-
-    Under a stride, a pixel is reached only by some taps, and by the same ones as the pixels a
-    stride away. So each such class of pixels gets its own product, and no zero is multiplied.
-    """
     if not accepts(x, weight, bias):
         return NotImplemented
-    if (copies := _fans_out(weight, groups)) > 1:
-        wide = transposed_convolution(x, weight, None, window=window, groups=len(weight), size=size)
-        return channels_first(_added_up(channels_last(wide), copies, bias))
-    axes = [_classes(n, x.shape[axis + 2], window, axis) for axis, n in enumerate(size)]
-    padded = _padded(channels_last(x), [padding for padding, _ in axes])
-    out, in_lanes = (
-        empty((len(x), *size, groups * weight.shape[1])),
-        grouped.suits(weight.shape, groups),
-    )
-    filters = grouped.filters(weight, True) if in_lanes else _filters(weight, groups, True)
-    for combination in itertools.product(*(classes for _, classes in axes)):
+    shape = (len(x), groups * weight.shape[1], *size)
+    if grouped.suits(weight.shape, groups):
+        return grouped.transposed_convolution(x, weight, bias, window, shape)[0]
+    axes = [pixel_classes(length, window, axis) for axis, length in enumerate(size)]
+    padding = [
+        (max(0, *(-w.start for *_, w in classes)), max(0, *(w.stop() - n for *_, w in classes)))
+        for classes, n in zip(axes, x.shape[2:], strict=True)
+    ]
+    padded = _padded(_by_group(channels_last(x), groups), padding)
+    filters, out = _filters(weight, groups, True), empty((len(x), *size, shape[1]))
+    for combination in itertools.product(*axes):
         pixels, taps, walks = zip(*combination, strict=True)
         part = out[(slice(None), *pixels)]
-        if not all(walk.taps for walk in walks):
-            part[...] = 0 if bias is None else bias
-        elif in_lanes:
-            patches = _windows(padded, walks, 1)[0]
-            call("convolve_lanes", part, patches, dense(filters[taps]), optional(bias))
-        else:
-            patches, chosen = _windows(padded, walks, groups), filters[(slice(None), *taps)]
+        if all(walk.taps for walk in walks):
+            moved = [Walk(w.start + pad[0], *w[1:]) for w, pad in zip(walks, padding, strict=True)]
+            patches, chosen = _windows(padded, moved), filters[(slice(None), *taps)]
             call("contract", _by_group(part, groups), patches, chosen, optional(bias), 1)
+        else:
+            part[...] = 0 if bias is None else bias
     return channels_first(out)
 
 
-def _added_up(images: ndarray, copies: int, bias: ndarray | None) -> ndarray:
-    """The transpose of repeating each channel, plus a bias."""
-    out = map_into(
-        empty(images[..., ::copies].shape), "add", images[..., ::copies], images[..., 1::copies]
-    )
-    for term in [*(images[..., i::copies] for i in range(2, copies)), *[bias] * (bias is not None)]:
-        map_into(out, "add", out, term)
-    return out
+def _weight_gradient(g: ndarray, x: ndarray, shape: Shape, window: Window, groups: int) -> ndarray:
+    """The same windows, summed over their positions instead of their taps."""
+    patches, dims = _input_windows(x, window, groups), len(window.size)
+    by_tap = patches.transpose(0, *range(dims + 2, patches.ndim), *range(1, dims + 2))
+    filters = empty((groups, *window.size, shape[1], shape[0] // groups))
+    call("contract", filters, by_tap, _by_group(dense(channels_last(g)), groups), ABSENT, 1)
+    return dense(filters.transpose(0, -1, -2, *range(1, dims + 1))).reshape(shape)
 
 
-def transposed_convolution_backward(
-    g: Any, x: Any, weight: Any, bias: Any, *, window: Window, groups: int, size: Shape, needs: Any
+def convolution_backward(
+    g: Any,
+    x: Any,
+    weight: Any,
+    bias: Any,
+    *,
+    window: Window,
+    groups: int,
+    needs: Any,
+    size: Shape | None = None,
 ) -> Any:
+    """Also for the transpose, which has a `size`. Each of the two is the other's derivative."""
     if not accepts(g):
         return NotImplemented
-    return [
-        convolution(g, weight, None, window=window, groups=groups) if needs[0] else None,
-        _weight_gradient(x, g, weight, window, groups) if needs[1] else None,
-        column_sums(as_rows(channels_last(g))) if needs[2] else None,
-    ]
-
-
-def _classes(
-    length: int, positions: int, window: Window, axis: int
-) -> tuple[tuple[int, int], list[tuple[slice, slice, Walk]]]:
-    """Along one axis: the padding that g needs, and each class's pixels, taps and walk over g.
-
-    Tap t of the window at p reads pixel i = p * stride + t * dilation - before.
-    """
-    size, stride, dilation = window.size[axis], window.stride[axis], window.dilation[axis]
-    before = window.padding[axis][0]
-    lead = max(0, -((before - (size - 1) * dilation) // stride))
-    trail = max(0, (length - 1 + before) // stride - (positions - 1))
-    common, classes = math.gcd(stride, dilation), []
-    for first in range(min(stride, length)):
-        taps = [t for t in range(size) if (first + before - t * dilation) % stride == 0]
-        last = taps[-1] if taps else 0
-        start = lead + (first + before - last * dilation) // stride
-        walk = Walk(start, len(range(first, length, stride)), 1, len(taps), dilation // common)
-        classes.append((slice(first, None, stride), slice(last, None, -stride // common), walk))
-    return (lead, trail), classes
+    g, dx, dw = channels_first(dense(channels_last(g))), None, None
+    if any(needs[:2]) and grouped.suits(weight.shape, groups):
+        wishes = x if needs[1] else None, needs[0]
+        if size:
+            dx, dw = grouped.convolution(g, weight, None, window, *wishes)
+        else:
+            dx, dw = grouped.transposed_convolution(g, weight, None, window, x.shape, *wishes)
+    else:
+        if needs[0]:
+            back = convolution if size else partial(transposed_convolution, size=x.shape[2:])
+            dx = back(g, weight, None, window=window, groups=groups)
+        if needs[1]:
+            dw = _weight_gradient(*((x, g) if size else (g, x)), weight.shape, window, groups)
+    return [dx, dw, column_sums(as_rows(channels_last(g))) if needs[2] else None]
 
 
 KERNELS: dict[Op | str, Callable[..., Any]] = {
     windows.convolution: convolution,
     windows.convolution.backward: convolution_backward,
     windows.transposed_convolution: transposed_convolution,
-    windows.transposed_convolution.backward: transposed_convolution_backward,
+    windows.transposed_convolution.backward: convolution_backward,
 }

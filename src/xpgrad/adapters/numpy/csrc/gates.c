@@ -38,27 +38,27 @@ INLINE vec silu_slope(vec x) {
     return gate + chain(x, gate * (1 - gate));
 }
 
-#define GATES(GATE)                                                                             \
-    GATE(leaky_relu, pick(x > 0, x, x *p), pick(x > 0, splat(1), splat(p)))                     \
-    GATE(hardtanh, between(x, p, q), one_between(x, p, q))                                      \
-    GATE(hardsigmoid, hardsigmoid(x), one_between(x, -3, 3) * (1.f / 6))                        \
-    GATE(hardswish, x *hardsigmoid(x), hardsigmoid(x) + chain(x, one_between(x, -3, 3) / 6))    \
-    GATE(elu, pick(x > 0, x, p *expm1_negative(-magnitude(x))),                                 \
-         pick(x > 0, splat(1), p *exp_negative(-magnitude(x))))                                 \
-    GATE(softplus, pick(x > p, x, softplus(x)), pick(x > p, splat(1), sigmoid(x)))              \
-    GATE(silu, x *sigmoid(x), silu_slope(x))                                                    \
-    GATE(mish, x *mish_gate(x), mish_slope(x))                                                  \
+#define GATES(GATE)                                                                          \
+    GATE(leaky_relu, pick(x > 0, x, x * p), pick(x > 0, splat(1), splat(p)))                 \
+    GATE(hardtanh, between(x, p, q), one_between(x, p, q))                                   \
+    GATE(hardsigmoid, hardsigmoid(x), one_between(x, -3, 3) * (1.f / 6))                     \
+    GATE(hardswish, x *hardsigmoid(x), hardsigmoid(x) + chain(x, one_between(x, -3, 3) / 6)) \
+    GATE(elu, pick(x > 0, x, p * expm1_negative(-magnitude(x))),                             \
+         pick(x > 0, splat(1), p * exp_negative(-magnitude(x))))                             \
+    GATE(softplus, pick(x > p, x, softplus(x)), pick(x > p, splat(1), sigmoid(x)))           \
+    GATE(silu, x *sigmoid(x), silu_slope(x))                                                 \
+    GATE(mish, x *mish_gate(x), mish_slope(x))                                               \
     GATE(huber, between(x, -p, p) * (x - 0.5f * between(x, -p, p)), between(x, -p, p))
 
-#define TASK(name, value, slope)                                                  \
-    static int name##_task(const void *job, idx start, idx stop) {                \
-        const Job j = *(const Job *)job;                                          \
-        __attribute__((unused)) const float p = j.p, q = j.q;                     \
-        EACH_VECTOR(stop - start) {                                               \
-            const vec x = AT(j.x + start);                                        \
-            PUT(j.out + start, j.g ? chain(AT(j.g + start), slope) : (value));    \
-        }                                                                         \
-        return 0;                                                                 \
+#define TASK(name, value, slope)                                               \
+    static int name##_task(const void *job, idx start, idx stop) {             \
+        const Job j = *(const Job *)job;                                       \
+        __attribute__((unused)) const float p = j.p, q = j.q;                  \
+        EACH_VECTOR(stop - start) {                                            \
+            const vec x = AT(j.x + start);                                     \
+            PUT(j.out + start, j.g ? chain(AT(j.g + start), slope) : (value)); \
+        }                                                                      \
+        return 0;                                                              \
     }
 #define LISTED(name, value, slope) name##_task,
 

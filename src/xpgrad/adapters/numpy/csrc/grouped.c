@@ -1,19 +1,39 @@
 /* Convolution with narrow groups, where a matrix product would leave most lanes idle.
  *
  * Here the lanes are neighbouring channels. In a group whose width is a power of two, channel c
- * gets its inputs from the channels c ^ r, for each r below the width. So the convolution is a sum
- * of that many depthwise ones, each followed by an exchange of lanes. Depthwise is width 1. */
+ * feeds the channels c ^ r, for each r below the width. So the convolution is a sum of that many
+ * depthwise ones, each followed by an exchange of lanes. Depthwise is width 1.
+ *
+ * The work is bound by memory, so the images are read once: a band of rows at a time goes, with its
+ * padding, to a stage in the cache, and serves both the result and the filters' gradient. */
 #include "vectors.h"
 
+#if defined(__AVX512F__) || defined(__aarch64__)
 #define TILE 9
-#define BLOCK (8 * TILE)
+#else
+#define TILE 5
+#endif
+#define BLOCK (8 * TILE) /* pixels */
+#define BAND_PIXELS 512
+#define STAGE_FLOATS 65536
+
+/* Along one axis, position p and tap t read `start + p * step + t * gap`. */
+typedef struct {
+    idx start, positions, step, taps, gap;
+} Walk;
 
 typedef struct {
-    float *out;
-    const float *windows, *other, *bias;
-    Axis pixels, taps, other_pixels; /* the last is of `out`, or for the gradient of `other` */
-    idx channels, width, parts;
+    float *out, *gradient;
+    const float *images, *filters, *bias, *other;
+    const Walk *walks;
+    const intptr_t *shape, *out_strides, *other_strides;
+    idx channels, width, taps, band, bands, parts, slice;
 } Job;
+
+/* Offsets: of each pixel's window and each tap in the stage, and of the pixels in other arrays. */
+typedef struct {
+    const idx *windows, *taps, *filters, *out, *other;
+} Places;
 
 /* Lane i of the result is lane i ^ r. */
 INLINE vec exchanged(vec v, int r) {
@@ -29,131 +49,200 @@ INLINE vec exchanged(vec v, int r) {
 #endif
 }
 
-/* sums[i] = the sum over k of a[rows[i] + depth[k]] * b[b_depth[k]], with b exchanged by r. */
-INLINE void sum_tile(vec sums[TILE], const float *a, const idx *rows, idx count, const idx *depth,
-                     const float *b, const idx *b_depth, idx length, int r, const idx lanes) {
-    const float *starts[TILE];
-#pragma GCC unroll 9
-    for (int i = 0; i < TILE; i++) starts[i] = a + rows[min(i, count - 1)], sums[i] = splat(0);
-    for (idx k = 0; k < length; k++) {
-        vec factor = load_some(b + b_depth[k], lanes, 0);
-        if (r) factor = exchanged(factor, r);
-#pragma GCC unroll 9
-        for (int i = 0; i < TILE; i++)
-            sums[i] += load_some(starts[i] + depth[k], lanes, 0) * factor;
+#define EACH_OF_TILE _Pragma("GCC unroll 9") for (int i = 0; i < TILE; i++)
+#define EACH_OF_PAIR _Pragma("GCC unroll 2") for (int s = 0; s <= is_paired; s++)
+
+/* sums[s][i] = the sum over k of stage[rows[i] + depth[k]] * factor, for one or two factors. */
+#define SUM_TILE(rows, count, depth, length, factor)       \
+    vec sums[2][TILE];                                     \
+    const float *starts[TILE];                             \
+    EACH_OF_TILE {                                         \
+        starts[i] = stage + (rows)[min(i, (count) - 1)];   \
+        EACH_OF_PAIR sums[s][i] = splat(0);                \
+    }                                                      \
+    for (idx k = 0; k < (length); k++) {                   \
+        vec factors[2];                                    \
+        EACH_OF_PAIR factors[s] = (factor);                \
+        EACH_OF_TILE {                                     \
+            const vec seen = load(starts[i] + (depth)[k]); \
+            EACH_OF_PAIR sums[s][i] += seen * factors[s];  \
+        }                                                  \
+    }
+
+INLINE void convolve_block(const Job j, const float *stage, Places p, idx count, idx channel,
+                           const idx lanes, const int is_paired) {
+    const vec bias = j.bias ? load_some(j.bias + channel, lanes, 0) : splat(0);
+    for (idx first = 0; first < count; first += TILE) {
+        vec totals[TILE];
+        EACH_OF_TILE __builtin_prefetch(j.out + p.out[min(first + i, count - 1)] + channel + LANES,
+                                        1);
+        EACH_OF_TILE totals[i] = bias;
+        for (int r = 0; r < (is_paired ? j.width : 1); r += 2) {
+            const float *filters = j.filters + r * j.channels + channel;
+            SUM_TILE(p.windows + first, count - first, p.taps, j.taps,
+                     load_some(filters + p.filters[k] + s * j.channels, lanes, 0))
+            EACH_OF_TILE EACH_OF_PAIR totals[i] +=
+                is_paired ? exchanged(sums[s][i], r + s) : sums[s][i];
+        }
+        EACH_OF_TILE if (first + i < count)
+            store_some(j.out + p.out[first + i] + channel, lanes, totals[i]);
     }
 }
 
-/* A copy of the body for whole vectors, which needs no masks. */
-#define WITH_LANES(function, ...) \
-    (left >= LANES ? function(__VA_ARGS__, LANES) : function(__VA_ARGS__, left))
-
-INLINE void convolve_tile(const Job *j, const idx *rows, const idx *out_rows, idx count,
-                          const idx *taps, idx at, const idx lanes) {
-    const idx length = j->taps.length;
-    vec totals[TILE], sums[TILE];
-#pragma GCC unroll 9
-    for (int i = 0; i < TILE; i++)
-        totals[i] = j->bias ? load_some(j->bias + at, lanes, 0) : splat(0);
-    for (int r = 0; r < j->width; r++) {
-        sum_tile(sums, j->windows + at, rows, count, taps, j->other + r * j->channels + at,
-                 taps + length, length, 0, lanes);
-#pragma GCC unroll 9
-        for (int i = 0; i < TILE; i++) totals[i] += r ? exchanged(sums[i], r) : sums[i];
+INLINE void correlate_block(const Job j, const float *stage, Places p, idx count, idx channel,
+                            const idx lanes, const int is_paired) {
+    vec others[BLOCK];
+    for (idx k = 0; k < count; k++) {
+        others[k] = load_some(j.other + p.other[k] + channel, lanes, 0);
+        __builtin_prefetch(j.other + p.other[k] + channel + LANES);
     }
-#pragma GCC unroll 9
-    for (int i = 0; i < TILE; i++)
-        if (i < count) store_some(j->out + out_rows[i] + at, lanes, totals[i]);
-}
-
-static int convolve_blocks(const void *job, idx start, idx stop) {
-    const Job *j = job;
-    const idx length = j->taps.length;
-    idx rows[BLOCK], out_rows[BLOCK], *taps = scratch(SCORES, 2 * sizeof(idx) * length);
-    if (!taps) return 1;
-    list_offsets(taps, &j->taps, 0, length);
-    for (idx k = 0; k < length; k++) taps[length + k] = k * j->width * j->channels;
-    for (idx first = start * BLOCK; first < stop * BLOCK; first += BLOCK) {
-        const idx count = min(BLOCK, j->pixels.length - first);
-        list_offsets(rows, &j->pixels, first, count);
-        list_offsets(out_rows, &j->other_pixels, first, count);
-        for (idx i = 0; i < count; i += TILE)
-            EACH_VECTOR(j->channels)
-                WITH_LANES(convolve_tile, j, rows + i, out_rows + i, count - i, taps, at);
-    }
-    return 0;
-}
-
-static Job job_for(const Array *out, const Array *windows, const Array *other,
-                   const Array *images, idx width) {
-    const int dims = images->ndim - 1;
-    return (Job){out->data,
-                 windows->data,
-                 other->data,
-                 NULL,
-                 axis_of(windows, 0, dims),
-                 axis_of(windows, dims, windows->ndim - 1 - dims),
-                 axis_of(images, 0, dims),
-                 images->shape[dims],
-                 width};
-}
-
-/* out[pixel, c ^ r] = bias + the sum of windows[pixel, tap, c] * filters[tap, r, c].
- * Pixels and taps may each span several axes. The filters are dense. */
-KERNEL convolve_lanes(const Array *out, const Array *windows, const Array *filters,
-                      const Array *bias) {
-    Job j = job_for(out, windows, filters, out, filters->shape[filters->ndim - 2]);
-    j.bias = optional(bias);
-    return parallel(convolve_blocks, &j, ceil_div(j.pixels.length, BLOCK),
-                    BLOCK * j.channels * ceil_div(j.taps.length * j.width, 4));
-}
-
-INLINE void correlate_tile(const Job *j, float *out, const idx *taps, idx count, const idx *rows,
-                           const idx *other_rows, idx length, idx at, const idx lanes) {
-    for (int r = 0; r < j->width; r++) {
-        vec sums[TILE];
-        sum_tile(sums, j->windows + at, taps, count, rows, j->other + at, other_rows, length, r,
-                 lanes);
-#pragma GCC unroll 9
-        for (int i = 0; i < TILE; i++) {
-            if (i >= count) break;
-            float *total = out + (i * j->width + r) * j->channels + at;
-            store_some(total, lanes, load_some(total, lanes, 0) + sums[i]);
+    for (idx first = 0; first < j.taps; first += TILE) {
+        for (int r = 0; r < (is_paired ? j.width : 1); r += 2) {
+            SUM_TILE(p.taps + first, j.taps - first, p.windows, count,
+                     is_paired ? exchanged(others[k], r + s) : others[k])
+            EACH_OF_TILE EACH_OF_PAIR if (first + i < j.taps) {
+                float *total = j.gradient + p.filters[first + i] + (r + s) * j.channels + channel;
+                store_some(total, lanes, load_some(total, lanes, 0) + sums[s][i]);
+            }
         }
     }
 }
 
-static int correlate_parts(const void *job, idx start, idx stop) {
-    const Job *j = job;
-    const idx per_tap = j->width * j->channels, length = j->taps.length;
-    const idx block = max(TILE, min(BLOCK, 2048 / j->channels)); /* that stays in the cache */
-    idx rows[BLOCK], other_rows[BLOCK], *taps = scratch(SCORES, sizeof(idx) * length);
-    if (!taps) return 1;
-    list_offsets(taps, &j->taps, 0, length);
-    for (idx part = start; part < stop; part++) {
-        float *out = j->out + part * length * per_tap;
-        memset(out, 0, sizeof(float) * length * per_tap);
-        const idx end = (part + 1) * j->pixels.length / j->parts;
-        for (idx first = part * j->pixels.length / j->parts; first < end; first += block) {
-            const idx count = min(block, end - first);
-            list_offsets(rows, &j->pixels, first, count);
-            list_offsets(other_rows, &j->other_pixels, first, count);
-            EACH_VECTOR(j->channels)
-                for (idx tap = 0; tap < length; tap += TILE)
-                    WITH_LANES(correlate_tile, j, out + tap * per_tap, taps + tap, length - tap,
-                               rows, other_rows, count, at);
+/* Copies of a body for depthwise filters and for whole vectors, which then need no tests. */
+#define SPECIALIZED(name, body)                                                            \
+    static __attribute__((noinline)) void name(const Job *j, const float *stage, Places p, \
+                                               idx count, idx channel) {                   \
+        const idx lanes = j->channels - channel;                                           \
+        if (lanes < LANES && j->width > 1) body(*j, stage, p, count, channel, lanes, 1);   \
+        else if (lanes < LANES) body(*j, stage, p, count, channel, lanes, 0);              \
+        else if (j->width > 1) body(*j, stage, p, count, channel, LANES, 1);               \
+        else body(*j, stage, p, count, channel, LANES, 0);                                 \
+    }
+SPECIALIZED(convolve, convolve_block)
+SPECIALIZED(correlate, correlate_block)
+
+INLINE idx span(Walk w, idx positions) {
+    return (positions - 1) * w.step + (w.taps - 1) * w.gap + 1;
+}
+
+/* Copy a band of some channels into planes, one for each vector, with zeros outside the image. */
+static void fill_stage(const Job *j, float *stage, idx plane, const float *image, idx first,
+                       idx rows, idx channels) {
+    const Walk *w = j->walks;
+    const intptr_t *sides = j->shape + 1;
+    const idx top = w[0].start + first * w[0].step, pitch = j->channels;
+    const idx left_end = w[2].start + span(w[2], w[2].positions);
+    for (idx a = top; a < top + span(w[0], rows); a++) {
+        for (idx b = w[1].start; b < w[1].start + span(w[1], w[1].positions); b++) {
+            const idx length = a >= 0 && a < sides[0] && b >= 0 && b < sides[1] ? sides[2] : 0;
+            const idx row = (a * sides[1] + b) * sides[2];
+            for (idx c = w[2].start; c < left_end; c++, stage += LANES) {
+                float *to = stage;
+                if (c >= 0 && c < length) {
+                    EACH_VECTOR(channels) store(to, AT(image + (row + c) * pitch)), to += plane;
+                } else {
+                    EACH_VECTOR(channels) store(to, splat(0)), to += plane;
+                }
+            }
+        }
+    }
+}
+
+static idx *listed(idx *offsets, const idx counts[3], idx first, idx second, idx third) {
+    for (idx a = 0; a < counts[0]; a++)
+        for (idx b = 0; b < counts[1]; b++)
+            for (idx c = 0; c < counts[2]; c++) *offsets++ = a * first + b * second + c * third;
+    return offsets;
+}
+
+/* A task is one slice of the channels, in one part of the bands of all images. */
+static int convolve_parts(const void *job, idx start, idx stop) {
+    const Job *whole = job, j = *whole;
+    const Walk *w = j.walks;
+    const idx line = span(w[2], w[2].positions) * LANES, sheet = span(w[1], w[1].positions) * line;
+    const idx plane = span(w[0], j.band) * sheet, slices = ceil_div(j.channels, j.slice);
+    const idx per_row = w[1].positions * w[2].positions, pixels = j.band * per_row;
+    const idx vectors = ceil_div(min(j.slice, j.channels), LANES), per_tap = j.width * j.channels;
+    float *stage = scratch(PACKED_OPERANDS, sizeof(float) * plane * vectors);
+    idx *next = scratch(SCORES, sizeof(idx) * (3 * pixels + 2 * j.taps));
+    if (!stage || !next) return 1;
+
+    const idx positions[] = {j.band, w[1].positions, w[2].positions};
+    const idx taps[] = {w[0].taps, w[1].taps, w[2].taps};
+    idx out[4], other[4];
+    for (int d = 0; d < 4; d++) out[d] = j.out_strides[d] / 4, other[d] = j.other_strides[d] / 4;
+    const Places p = {next, next + pixels, next + pixels + j.taps, next + pixels + 2 * j.taps,
+                      next + 2 * pixels + 2 * j.taps};
+    next = listed(next, positions, w[0].step * sheet, w[1].step * line, w[2].step * LANES);
+    next = listed(next, taps, w[0].gap * sheet, w[1].gap * line, w[2].gap * LANES);
+    next = listed(next, (idx[]){1, 1, j.taps}, 0, 0, per_tap);
+    next = listed(next, positions, out[1], out[2], out[3]);
+    listed(next, positions, other[1], other[2], other[3]);
+
+    const idx units = j.shape[0] * j.bands,
+              size = j.shape[1] * j.shape[2] * j.shape[3] * j.channels;
+    for (idx task = start; task < stop; task++) {
+        const idx part = task / slices, channel = task % slices * j.slice;
+        const idx channels = min(j.slice, j.channels - channel);
+        Job band = j;
+        if (j.other) {
+            band.gradient += part * j.taps * per_tap;
+            for (idx row = 0; row < j.taps * j.width; row++)
+                memset(band.gradient + row * j.channels + channel, 0, sizeof(float) * channels);
+        }
+        for (idx unit = part * units / j.parts; unit < (part + 1) * units / j.parts; unit++) {
+            const idx image = unit / j.bands, first = unit % j.bands * j.band;
+            const idx rows = min(j.band, w[0].positions - first);
+            fill_stage(whole, stage, plane, j.images + image * size + channel, first, rows,
+                       channels);
+            if (j.out) band.out = j.out + image * out[0] + first * out[1];
+            if (j.other) band.other = j.other + image * other[0] + first * other[1];
+            for (idx done = 0; done < rows * per_row; done += BLOCK) {
+                const Places block = {p.windows + done, p.taps, p.filters, p.out + done,
+                                      p.other + done};
+                const idx count = min(BLOCK, rows * per_row - done);
+                EACH_VECTOR(channels) {
+                    if (j.out)
+                        convolve(&band, stage + at / LANES * plane, block, count, channel + at);
+                    if (j.other)
+                        correlate(&band, stage + at / LANES * plane, block, count, channel + at);
+                }
+            }
         }
     }
     return 0;
 }
 
-/* out[part, tap, r, c] = the sum of windows[pixel, tap, c] * g[pixel, c ^ r] over a part of the
- * pixels: the gradient of the filters above. */
-KERNEL correlate_lanes(const Array *out, const Array *windows, const Array *g) {
-    Job j = job_for(out, windows, g, g, out->shape[out->ndim - 2]);
-    j.parts = out->shape[0];
-    return parallel(correlate_parts, &j, j.parts,
-                    j.pixels.length / j.parts * j.channels * ceil_div(j.taps.length * j.width, 4));
+/* With seen[pixel, tap, c] the windows that three `walks` take over dense `images`:
+ *   out[pixel, c ^ r] = bias + the sum of seen[pixel, tap, c] * filters[tap, r, c], and
+ *   gradient[part, tap, r, c] = the sum of seen[pixel, tap, c] * other[pixel, c ^ r] over a part.
+ * Either may be absent. Images, `out` and `other` have a batch, three sides and the channels. */
+KERNEL convolve_lanes(const Array *out, const Array *gradient, const Array *images,
+                      const Array *walks, const Array *filters, const Array *bias,
+                      const Array *other) {
+    const Walk *w = walks->data;
+    Job j = {optional(out),
+             optional(gradient),
+             images->data,
+             filters->data,
+             optional(bias),
+             optional(other),
+             w,
+             images->shape};
+    j.out_strides = (j.out ? out : other)->strides;
+    j.other_strides = (j.other ? other : out)->strides;
+    j.channels = images->shape[4], j.width = filters->shape[filters->ndim - 2];
+    j.taps = w[0].taps * w[1].taps * w[2].taps;
+    const idx per_row = w[1].positions * w[2].positions, overlap = span(w[0], 1) / w[0].step;
+    j.band = max(max(1, overlap), BAND_PIXELS / (per_row * w[0].step * w[2].step));
+    j.bands = ceil_div(w[0].positions, j.band), j.band = ceil_div(w[0].positions, j.bands);
+    const idx staged = span(w[0], j.band) * span(w[1], w[1].positions) * span(w[2], w[2].positions);
+    j.slice = 64 * max(1, STAGE_FLOATS / 64 / staged); /* channels */
+    const idx units = images->shape[0] * j.bands;
+    j.parts = j.other ? gradient->shape[0] : units;
+    return parallel(convolve_parts, &j, j.parts * ceil_div(j.channels, j.slice),
+                    ceil_div(units, j.parts) * j.band * per_row * min(j.slice, j.channels) *
+                        ceil_div(j.taps * j.width, 4));
 }
 
 KERNEL lane_count(void) { return LANES; }

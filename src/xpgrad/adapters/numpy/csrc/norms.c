@@ -12,7 +12,7 @@ typedef struct {
     const float *centre, *g_scale, *x_scale;
     idx rows, width, parts;
     float eps;
-    int centres; /* layer norm does, and RMS norm does not */
+    int centres;  /* layer norm does, and RMS norm does not */
     double *sums; /* (parts, 2, width) */
 } Job;
 
@@ -45,8 +45,10 @@ static int layer_norm_rows(const void *job, idx start, idx stop) {
 
 KERNEL layer_norm(const Array *out, const Array *x, const Array *weight, const Array *bias,
                   double eps, int centres) {
-    Job j = {out->data, NULL, x->data, optional(weight), optional(bias), .width = x->shape[1],
-             .eps = eps, .centres = centres};
+    Job j = {out->data,      NULL,
+             x->data,        optional(weight),
+             optional(bias), .width = x->shape[1],
+             .eps = eps,     .centres = centres};
     return parallel(layer_norm_rows, &j, x->shape[0], 2 * j.width);
 }
 
@@ -108,9 +110,14 @@ static int layer_norm_backward_parts(const void *job, idx start, idx stop) {
 /* `totals` gets the gradients of the weight and the bias. */
 KERNEL layer_norm_backward(const Array *out, const Array *totals, const Array *g, const Array *x,
                            const Array *weight, double eps, int centres) {
-    Job j = {
-        out->data, g->data, x->data, optional(weight), .rows = x->shape[0], .width = x->shape[1],
-        .eps = eps, .centres = centres};
+    Job j = {out->data,
+             g->data,
+             x->data,
+             optional(weight),
+             .rows = x->shape[0],
+             .width = x->shape[1],
+             .eps = eps,
+             .centres = centres};
     return sum_columns(layer_norm_backward_parts, j, totals);
 }
 

@@ -9,7 +9,7 @@ typedef struct {
 } Job;
 
 /* A weight of zero adds nothing, even to an infinity. */
-#define EACH_TERM(j, i) \
+#define EACH_TERM(j, i)                                       \
     for (idx k = (i) * j.terms; k < ((i) + 1) * j.terms; k++) \
         if (j.weights[k] != 0)
 

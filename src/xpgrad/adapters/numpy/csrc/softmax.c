@@ -90,7 +90,8 @@ static int loss_backward_rows(const void *job, idx start, idx stop) {
         if (counts(&r, label)) {
             scaled_softmax(out, r.x + row * r.width, r.g[row], r.width);
             const float spread = r.g[row] * r.smoothing / r.width;
-            if (r.smoothing) EACH_VECTOR(r.width) PUT(out, AT(out) - spread);
+            if (r.smoothing)
+                EACH_VECTOR(r.width) PUT(out, AT(out) - spread);
             out[label] -= r.g[row] * (1 - r.smoothing);
         } else {
             memset(out, 0, sizeof(float) * r.width);
@@ -107,6 +108,7 @@ KERNEL class_loss(const Array *out, const Array *logits, const Array *labels, id
 
 KERNEL class_loss_backward(const Array *out, const Array *g, const Array *logits,
                            const Array *labels, idx ignored, double smoothing) {
-    Rows r = {out->data, logits->data, g->data, labels->data, logits->shape[1], ignored, 0, smoothing};
+    Rows r = {out->data,        logits->data, g->data, labels->data,
+              logits->shape[1], ignored,      0,       smoothing};
     return parallel(loss_backward_rows, &r, logits->shape[0], 3 * r.width);
 }
