@@ -12,7 +12,7 @@ from typing import Any
 
 from numpy import ndarray
 
-from xpgrad.adapters.numpy import grouped
+from xpgrad.adapters.numpy import grouped, unrolled
 from xpgrad.adapters.numpy.buffers import empty
 from xpgrad.adapters.numpy.elementwise import as_rows, dense, map_into
 from xpgrad.adapters.numpy.layouts import channels_first, channels_last
@@ -44,17 +44,14 @@ def _padded(images: ndarray, padding: Sequence[tuple[int, int]]) -> ndarray:
     return out
 
 
-def _windows(images: ndarray, walks: Sequence[Walk]) -> ndarray:
+def _windows(images: ndarray, walks: Sequence[Walk], groups: int) -> ndarray:
     """A view of shape (groups, batch, *positions, *taps, channels). NumPy checks its bounds."""
-    pitches = _dense_strides(images.shape)
-    axes = list(zip(walks, pitches[2:-1], strict=True))
-    sides = (*(w.positions for w in walks), *(w.taps for w in walks))
+    channels, pitches = images.shape[-1] // groups, _dense_strides(images.shape)
+    axes = list(zip(walks, pitches[1:-1], strict=True))
+    shape = (groups, len(images), *(w.positions for w in walks), *(w.taps for w in walks), channels)
     steps, gaps = ([getattr(w, name) * pitch for w, pitch in axes] for name in ("step", "gap"))
-    start, shape = (
-        sum(w.start * pitch for w, pitch in axes),
-        (*images.shape[:2], *sides, images.shape[-1]),
-    )
-    return ndarray(shape, FLOAT32, images, start, (*pitches[:2], *steps, *gaps, 4))
+    start = sum(w.start * pitch for w, pitch in axes)
+    return ndarray(shape, FLOAT32, images, start, (4 * channels, pitches[0], *steps, *gaps, 4))
 
 
 def _dense_strides(shape: Shape) -> list[int]:
@@ -67,11 +64,15 @@ def _by_group(images: ndarray, groups: int) -> ndarray:
     return split.transpose(-2, *range(images.ndim - 1), -1)
 
 
-def _input_windows(x: ndarray, window: Window, groups: int) -> ndarray:
-    """Each group gets images of its own, as a few channels of each pixel would crowd the cache."""
+def _input_windows(x: ndarray, window: Window, groups: int, apart: bool = False) -> ndarray:
+    """With `apart`, each group gets images of its own, which crowd the cache less."""
     axes = window.positions(x.shape[2:]), window.stride, window.size, window.dilation
+    walks = [Walk(0, *axis) for axis in zip(*axes, strict=True)]
+    if not apart:
+        return _windows(_padded(channels_last(x), window.padding), walks, groups)
     padded = _padded(_by_group(channels_last(x), groups), window.padding)
-    return _windows(padded, [Walk(0, *axis) for axis in zip(*axes, strict=True)])
+    patches = _windows(padded.reshape(-1, *padded.shape[2:]), walks, 1)
+    return patches.reshape(groups, len(x), *patches.shape[2:])
 
 
 def _filters(weight: ndarray, groups: int, transposed: bool) -> ndarray:
@@ -95,6 +96,8 @@ def _operands(patches: ndarray, weight: ndarray, groups: int) -> tuple[ndarray, 
 
 
 def convolution(x: Any, weight: Any, bias: Any, *, window: Window, groups: int) -> Any:
+    if groups == 1 and unrolled.suits(x, weight, bias):
+        return unrolled.convolution(x, weight, bias, window)
     if not accepts(x, weight, bias):
         return NotImplemented
     if grouped.suits(weight.shape, groups):
@@ -118,14 +121,14 @@ def transposed_convolution(
         (max(0, *(-w.start for *_, w in classes)), max(0, *(w.stop() - n for *_, w in classes)))
         for classes, n in zip(axes, x.shape[2:], strict=True)
     ]
-    padded = _padded(_by_group(channels_last(x), groups), padding)
+    padded = _padded(channels_last(x), padding)
     filters, out = _filters(weight, groups, True), empty((len(x), *size, shape[1]))
     for combination in itertools.product(*axes):
         pixels, taps, walks = zip(*combination, strict=True)
         part = out[(slice(None), *pixels)]
         if all(walk.taps for walk in walks):
             moved = [Walk(w.start + pad[0], *w[1:]) for w, pad in zip(walks, padding, strict=True)]
-            patches, chosen = _windows(padded, moved), filters[(slice(None), *taps)]
+            patches, chosen = _windows(padded, moved, groups), filters[(slice(None), *taps)]
             call("contract", _by_group(part, groups), patches, chosen, optional(bias), 1)
         else:
             part[...] = 0 if bias is None else bias
@@ -134,7 +137,7 @@ def transposed_convolution(
 
 def _weight_gradient(g: ndarray, x: ndarray, shape: Shape, window: Window, groups: int) -> ndarray:
     """The same windows, summed over their positions instead of their taps."""
-    patches, dims = _input_windows(x, window, groups), len(window.size)
+    patches, dims = _input_windows(x, window, groups, groups > 1), len(window.size)
     by_tap = patches.transpose(0, *range(dims + 2, patches.ndim), *range(1, dims + 2))
     filters = empty((groups, *window.size, shape[1], shape[0] // groups))
     call("contract", filters, by_tap, _by_group(dense(channels_last(g)), groups), ABSENT, 1)
@@ -153,6 +156,8 @@ def convolution_backward(
     size: Shape | None = None,
 ) -> Any:
     """Also for the transpose, which has a `size`. Each of the two is the other's derivative."""
+    if groups == 1 and not size and unrolled.suits(g):
+        return unrolled.convolution_backward(g, x, weight, window, needs)
     if not accepts(g):
         return NotImplemented
     g, dx, dw = channels_first(dense(channels_last(g))), None, None
