@@ -28,7 +28,7 @@ def compare_both(rng, window, image, channels, dtype, route, batch=3):
     first, second, third = rng.choice(LAYOUTS, 3)
     weight = second(normal((groups * outputs, inputs, *window.size), dtype, 1))
     options = {"window": window, "groups": groups, "layout": third}
-    options["roundings"] = 2 if route == "cudnn" else 1  # the bias comes after cuDNN's
+    options["roundings"] = 1 if route == "cublas" else 2  # the others add the bias afterwards
     for op, x, width, extra in [
         (convolution, (groups * inputs, *image), outputs, {}),
         (transposed_convolution, (len(weight), *window.positions(image)), inputs, {"size": image}),

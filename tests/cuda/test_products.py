@@ -1,6 +1,7 @@
 """Matrix products and linear layers. On the emulator, a reference cuBLAS checks each argument."""
 
 import gc
+from functools import partial
 
 import cupy
 import numpy as np
@@ -60,12 +61,13 @@ def test_products_of_any_layout(seed, route, monkeypatch):
 @every_float
 @pytest.mark.parametrize("shape", [(7,), (1, 1), (9, 7), (2, 3, 16)], ids=str)
 def test_linear_layers(shape, dtype, route):
+    check = partial(compare, dense.affine, roundings=1 if route == "cublas" else 2)
     for outputs, layout in zip([1, 5, 8, 5, 8, 3], LAYOUTS[:3] + LAYOUTS[5:8], strict=True):
         x, weight = normal(shape, dtype), normal((outputs, shape[-1]), dtype, 1)
         x = layout(x) if x.ndim > 1 else x
-        compare(dense.affine, x, weight, normal((outputs,), dtype, 2))
-        compare(dense.affine, x, layout(weight), spread(normal((outputs,), dtype)), constants=[0])
-        compare(dense.affine, x, weight, None, layout=shifted)
+        check(x, weight, normal((outputs,), dtype, 2))
+        check(x, layout(weight), spread(normal((outputs,), dtype)), constants=[0])
+        check(x, weight, None, layout=shifted)
 
 
 @routes("cublas", "cupy")
@@ -195,6 +197,7 @@ def test_products_do_nothing_that_a_capture_forbids(emulated, monkeypatch):
         dense.affine(x, x[0], x[0, 0])
         monkeypatch.setattr(stream, "is_capturing", lambda: True)
         monkeypatch.delattr(cupy, "matmul")
+        monkeypatch.delattr(cupy, "dot")
         with emulated.waits() as waits:
             for op, *args in [(linear.matrix_product, x, x), (dense.affine, x, x[0], x[0, 0])]:
                 assert launched_by(emulated, op, *args)[1] == blas.WORKSPACE_BYTES, "from its pool"

@@ -62,8 +62,17 @@ def matmul(a, b, out=None):
     return product.astype(a.dtype, copy=False) if a.dtype == b.dtype else product
 
 
+def dot(a, b, out=None):
+    if out is None:
+        return compute(np.dot, (a, b), {}).astype(np.result_type(a.dtype, b.dtype), copy=False)
+    if not out.flags.c_contiguous or out.dtype != np.result_type(a.dtype, b.dtype):
+        raise ValueError("Output array must be C-contiguous, and of the result's dtype")
+    out[...] = matmul(a, b)
+    return out
+
+
 ndarray.__matmul__ = matmul
-OWN = (array, asarray, asnumpy, empty, empty_like, take, matmul, ndarray, raw.RawModule)
+OWN = (array, asarray, asnumpy, empty, empty_like, take, dot, matmul, ndarray, raw.RawModule)
 
 
 def _computed(name, function, original):

@@ -21,20 +21,22 @@ def multiply_into(out: Any, a: Any, b: Any, alpha: float = 1.0, add: bool = Fals
 
     if a.ndim > 2 or out.dtype != a.dtype or add:  # CuPy has no batches in half precision
         a, b = (x.astype(wide(x.dtype), copy=False) for x in (a, b))
-    elif alpha == 1 and out.flags.c_contiguous:
-        return cupy.matmul(a, b, out=out)
-    product = cupy.matmul(a, b)
+    is_direct = out.dtype == a.dtype and out.flags.c_contiguous and not add
+    product = (cupy.dot if a.ndim == 2 else cupy.matmul)(a, b, out=out if is_direct else None)
     if alpha != 1:
         product *= alpha
-    out[...] = out + product if add else product
+    if not is_direct:
+        out[...] = out + product if add else product
     return out
 
 
 def affine_into(out: Any, a: Any, b: Any, bias: Any) -> Any:
-    """out = a b + bias, rounded once. It returns `out`."""
-    if bias is None:
-        return multiply_into(out, a, b)
-    if not (out.ndim == 2 and libraries.nvmath() and epilogues.gemm(out, a, b, bias)):
+    """out = a b + bias, which cuBLAS rounds only once. It returns `out`."""
+    if bias is None or not libraries.nvmath():
+        multiply_into(out, a, b)
+        if bias is not None:
+            out += bias
+    elif out.ndim > 2 or not epilogues.gemm(out, a, b, bias):
         out[...] = bias
         multiply_into(out, a, b, add=True)
     return out
