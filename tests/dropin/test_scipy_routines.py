@@ -224,6 +224,15 @@ def test_an_unsupported_option_raises_unless_all_is_constant():
     assert_same_results(hamming(xg.asarray(A), "hamming"), distance.pdist(A, "hamming"))
 
 
+def test_eigenvectors_that_are_not_taken_may_be_repeated():
+    def ground_state(eigh, a):
+        w, v = eigh(a)
+        return w[0] * (V @ v[:, 0]) ** 2
+
+    ours, a = substitute_for(linalg.eigh), np.diag([-1.0, 1, 1])
+    check(lambda a: ground_state(ours, a), lambda a: ground_state(linalg.eigh, a), a)
+
+
 def test_errors_are_scipys():
     with pytest.raises(linalg.LinAlgError):
         substitute_for(linalg.solve)(xg.asarray(-P), V, assume_a="pos")

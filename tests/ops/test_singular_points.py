@@ -150,6 +150,7 @@ def rebuilt(a):
         (lambda a: la.eigvals(a).real.max(), np.array([[1.0, 1.0], [0.0, 1.0]])),
         (lambda p: np.roots(p).real.max(), np.poly([1.1, 1.1, 0.3])),
         (lambda a: la.qr(a)[0].sum(), of_rank(2, 4, 3)),
+        (lambda a: matrix_function(xg, a, xg.log)[0, 1], np.diag([1.0, 1, 2])),
         (rebuilt, np.eye(3)),
         (rebuilt, of_rank(2, 4, 3)),
         (rebuilt, of_rank(2, 3, 4)),

@@ -14,7 +14,7 @@ from xpgrad.core.errors import GradientError
 from xpgrad.ops.creation import full
 from xpgrad.ops.doubts import Doubt
 from xpgrad.ops.elementary import conjugate
-from xpgrad.ops.indexing import Cell, Part, read, write
+from xpgrad.ops.indexing import Cell, Part, read
 from xpgrad.ops.linear import unbroadcast
 from xpgrad.ops.pointwise import add, cast
 
@@ -67,7 +67,7 @@ def _pull_back(
                 gradients[node] = gradient
             if op is None:
                 continue
-        elif type(g) is Cell and op is not write:
+        elif type(g) is Cell and not op.takes_cell:
             g = g.value
         if saved is None or parents is None:
             raise GradientError(

@@ -18,6 +18,7 @@ class Op:
     """
 
     differentiable = True
+    takes_cell = False  # whether `vjp` gets the `Cell` in which parts were added up
     formula: Callable[..., Value] | None = None  # see `ops.composite`
 
     def __init__(self, name: str) -> None:

@@ -96,6 +96,8 @@ class Read(Op):
 class Write(Op):
     """`x` with `update` stored in, or added to, one part. With `reuse`, `x` is given up."""
 
+    takes_cell = True
+
     def portable(
         self, xp: Any, /, x: Any, update: Any, *indices: Any, path: Path, add: bool, reuse: bool
     ) -> Any:

@@ -1,6 +1,7 @@
 """`scipy.linalg`: factorizations. Where there is a choice, of pivots or of signs, it is SciPy's."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,13 @@ import numpy as np
 from xpgrad.dropin.linalg import adjoint, has_real_spectrum, hermitian
 from xpgrad.dropin.scipy_routines.solvers import at_least, row_order, scipy_linalg, solve_triangular
 from xpgrad.dropin.scipy_routines.table import Unsupported, for_each_example, operands, original
+from xpgrad.ops.linalg import spectra
 from xpgrad.tensors import matrices
 from xpgrad.tensors.creation import eye
 from xpgrad.tensors.elementwise import where
 from xpgrad.tensors.manipulation import concat
 from xpgrad.tensors.selection import take_along_axis, tril, triu
-from xpgrad.tensors.tensor import Tensor
+from xpgrad.tensors.tensor import Tensor, wrap
 
 
 @scipy_linalg
@@ -151,6 +153,15 @@ def _chosen(values: Tensor, by_index: Any, by_value: Any) -> Any:
     return ... if by_value is None else (values > by_value[0]) & (values <= by_value[1])
 
 
+def _eigenpairs(a: Tensor, finish: Any, *choices: Any) -> Any:
+    """The chosen eigenvalues and, unless `finish` is None, what it makes of the vectors."""
+    values, vectors = spectra.eigh.factors(
+        a._read(), finish and (lambda found: finish(wrap(found))._read()), lower=True
+    )
+    wanted = +(values := wrap(values).real)[_chosen(values, *choices)]
+    return wanted if finish is None else (wanted, wrap(vectors))
+
+
 @scipy_linalg
 def eigh(
     a: Any, b: Any = None, *, lower: bool = True, eigvals_only: bool = False,
@@ -165,18 +176,15 @@ def eigh(
         low = matrices.cholesky(metric[0])
         a = matrices.solve_triangular(low, a, upper=False)
         a = matrices.solve_triangular(low, adjoint(a), upper=False)
-    values, vectors = matrices.eigh(a)
-    wanted = +values[_chosen(values, subset_by_index, subset_by_value)]
-    if eigvals_only:
-        return wanted
-    if metric:
-        vectors = matrices.solve_triangular(adjoint(low), vectors, upper=True)
-    options = {"subset_by_index": subset_by_index, "subset_by_value": subset_by_value}
-    routine = original("linalg", "eigh")
-    scipys = for_each_example(
-        lambda *x: routine(*x, lower=lower, driver=driver, **options)[1], *given
-    )
-    return wanted, _turned_to(scipys, vectors, *metric)
+
+    def as_scipys(vectors: Tensor) -> Tensor:
+        if metric:
+            vectors = matrices.solve_triangular(adjoint(low), vectors, upper=True)
+        options = {"subset_by_index": subset_by_index, "subset_by_value": subset_by_value}
+        routine = partial(original("linalg", "eigh"), lower=lower, driver=driver, **options)
+        return _turned_to(for_each_example(lambda *x: routine(*x)[1], *given), vectors, *metric)
+
+    return _eigenpairs(a, None if eigvals_only else as_scipys, subset_by_index, subset_by_value)
 
 
 @scipy_linalg
@@ -196,15 +204,14 @@ def eigh_tridiagonal(
         raise ValueError(f"d must have one element more than e, not {d.shape} and {e.shape}.")
     kind = {0: "a", 1: "v", 2: "i"}.get(select) or select.lower()[0]
     a = eye(d.size, dtype=d.dtype) * d + eye(d.size, k=-1, dtype=d.dtype) * concat([e, d[:1]])
-    values, vectors = matrices.eigh(a)
-    wanted = +values[_chosen(values, *(select_range if kind == by else None for by in "iv"))]
-    if eigvals_only:
-        return wanted
-    options = (False, select, select_range, False, tol, lapack_driver)
-    scipys = for_each_example(
-        lambda *x: original("linalg", "eigh_tridiagonal")(*x, *options)[1], d, e
-    )
-    return wanted, _turned_to(scipys, vectors)
+
+    def as_scipys(vectors: Tensor) -> Tensor:
+        options = (False, select, select_range, False, tol, lapack_driver)
+        routine = original("linalg", "eigh_tridiagonal")
+        return _turned_to(for_each_example(lambda *x: routine(*x, *options)[1], d, e), vectors)
+
+    choices = (select_range if kind == by else None for by in "iv")
+    return _eigenpairs(hermitian(a, True, "eigh"), None if eigvals_only else as_scipys, *choices)
 
 
 @scipy_linalg

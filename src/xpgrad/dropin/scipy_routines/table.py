@@ -40,7 +40,7 @@ def replaces(module: str, *names: str) -> Callable[[Substitute], Substitute]:
     return register
 
 
-def original(module: str, name: str) -> Function:
+def original(module: str, name: str) -> Any:
     return getattr(sys.modules[f"scipy.{module}"], name)
 
 

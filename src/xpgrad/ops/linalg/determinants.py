@@ -138,7 +138,7 @@ class LogDeterminant(Factorization):
         turn = multiply(sign, subtract(change, real(change)))
         return [turn, missing_where(equal(sign, 0), real(change), SINGULAR)]
 
-    def pull_factors(self, g: list[Value], a: Value, factors: list[Value], /) -> Value:
+    def pull_factors(self, g: list[Value], a: Value, factors: list[Value], whole: bool) -> Value:
         (g_sign, g_log), sign = g, factors[0]
         weight = 0 if g_log is None else real(g_log)
         if g_sign is not None:

@@ -82,7 +82,7 @@ class Eigen(Factorization):
         p, dv = (missing_where(defective, change, DEFECTIVE) for change in (p, dv))
         return [diagonal(p), dv]
 
-    def pull_factors(self, g: list[Value], a: Value, factors: list[Value], /) -> Value:
+    def pull_factors(self, g: list[Value], a: Value, factors: list[Value], whole: bool) -> Value:
         (gw, gv), (w, v) = g, factors
         left, defective = _left_vectors(a, w, v)
         for cotangent in (None if gw is None else as_row(gw), gv):
@@ -96,7 +96,7 @@ class Eigen(Factorization):
         gaps.check(turn, peak(gv))
         p = gaps.into(turn) if gw is None else where(on_diagonal(v), as_row(gw), gaps.into(turn))
         ga = product(adjoint(left), p, adjoint(v))
-        if gw is None or not anywhere(unknown := gaps.unknown(gw, gv)):
+        if gw is None or not anywhere(unknown := gaps.unknown(gw, gv, whole)):
             return ga
         sample = product(adjoint(left), where(unknown, noise_like(v), 0), adjoint(v))
         return doubt(ga, sample, gaps.repeated)

@@ -96,11 +96,14 @@ class Gaps(Divisor):
         """Refuse a loss that changes as vectors turn where they are free to."""
         refuse_where(self.loses(turn, scale, SLIGHT), self.arbitrary)
 
-    def unknown(self, g_values: Value, g_vectors: Value) -> Value:
+    def unknown(self, g_values: Value, g_vectors: Value, whole: bool) -> Value:
         """The ties at which a loss of both values and vectors, such as v f(w) v^H, gives 0 / 0.
 
-        That is wherever it reads the pair, and f(w) = 0 may hide the vectors' share of that.
+        That is wherever it reads the pair. As f(w) = 0 would hide that, vectors that were used
+        `whole` all count as read.
         """
+        if whole:
+            return self.ties
         uneven = subtract(as_row(g_values), as_column(g_values))
         read = logical_or(stands_out(g_vectors), matrix_transpose(stands_out(g_vectors)))
         read = logical_or(read, exceeds(uneven, peak(as_row(g_values)), epsilon(uneven) ** NOISE))

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xpgrad.core import dtypes
@@ -14,7 +14,7 @@ from xpgrad.core.op import Op
 from xpgrad.ops.creation import count_up, full_like
 from xpgrad.ops.doubts import Doubt, anywhere
 from xpgrad.ops.elementary import absolute, conjugate
-from xpgrad.ops.indexing import matrix_transpose, narrow, reshape
+from xpgrad.ops.indexing import Cell, matrix_transpose, narrow, reshape
 from xpgrad.ops.linear import concat, matmul, total
 from xpgrad.ops.pointwise import (
     add,
@@ -30,6 +30,8 @@ from xpgrad.ops.pointwise import (
     where,
 )
 from xpgrad.ops.reductions import largest
+
+WHOLE = 2.0**20  # more than the marks of other uses add up to
 
 
 class MatrixOp(Op):
@@ -62,8 +64,8 @@ class Factorization(MatrixOp):
     """The standard's function of this name, with its results packed along one last axis.
 
     A mark for each result follows them. Its cotangent tells the rule whether that result was
-    used at all, which a cotangent of zero would not. In `push_factors` and `pull_factors`, the
-    factors and their derivatives are lists, and an unused factor's cotangent is None.
+    used at all, and whether whole, which a cotangent of zero would not. In the rules, factors
+    and their derivatives are lists, and an unused factor's cotangent is None.
     """
 
     def shapes(self, m: int, n: int, /, *args: Any, **params: Any) -> list[Shape]:
@@ -72,12 +74,19 @@ class Factorization(MatrixOp):
     def push_factors(self, da: Value, a: Value, factors: list[Value], /) -> list[Value]:
         raise NotImplementedError
 
-    def pull_factors(self, g: list[Value], a: Value, factors: list[Value], /) -> Value:
+    def pull_factors(self, g: list[Value], a: Value, factors: list[Value], whole: bool) -> Value:
         raise NotImplementedError
 
-    def factors(self, a: Value, **params: Any) -> list[Value]:
-        """Run the op, and unpack its results. They all have one dtype."""
-        return self._used(self(a, **params), a, params)
+    def factors(
+        self, a: Value, finish: Callable[[Value], Value] | None = None, **params: Any
+    ) -> list[Value]:
+        """Run the op, and unpack its results, which have one dtype.
+
+        `finish` is applied to the last, and does not count as a use of it.
+        """
+        *others, (last, mark) = self._unpack(self(a, **params), a, params)
+        parts = [*others, (last if finish is None else finish(last), mark)]
+        return [use(part, mark, whole=WHOLE) for part, mark in parts]
 
     def portable(self, xp: Any, a: Any, /, *args: Any, **params: Any) -> Any:
         return pack(list(getattr(xp.linalg, self.name)(a, **params)), a.shape[:-2])
@@ -90,10 +99,14 @@ class Factorization(MatrixOp):
         cotangents = [part if anywhere(not_equal(mark, 0)) else None for part, mark in parts]
         if all(part is None for part in cotangents):
             return full_like(a, 0)
-        return self.pull_factors(cotangents, a, self._used(out, a, params))
+        whole = any(
+            part.ndim == a.ndim and anywhere(greater_equal(real(mark), WHOLE))
+            for part, mark in parts
+        )
+        return self.pull_factors(cotangents, a, self._used(out, a, params), whole)
 
     def _used(self, packed: Value, a: Value, params: dict[str, Any]) -> list[Value]:
-        return [use(part, mark) for part, mark in self._unpack(packed, a, params)]
+        return [use(part, mark, whole=1) for part, mark in self._unpack(packed, a, params)]
 
     def _unpack(self, packed: Value, a: Value, params: dict[str, Any]) -> list[tuple[Value, Value]]:
         shapes = self.shapes(*a.shape[-2:], **params)
@@ -113,22 +126,25 @@ def pack(parts: list[Value], stack: Shape) -> Value:
 
 
 class Use(Op):
-    """A factor itself. Whatever its cotangent is, that of its mark is 1."""
+    """A factor itself. The cotangent of its mark is 1 if only parts were read, else `whole`."""
 
-    def portable(self, xp: Any, /, factor: Any, mark: Any) -> Any:
+    takes_cell = True
+
+    def portable(self, xp: Any, /, factor: Any, mark: Any, *, whole: float) -> Any:
         return factor
 
     def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
         return []
 
-    def vjp(self, g: Value, saved: Any, parents: Any, /) -> list[Value]:
-        return [g, full_like(g, 1, parents[1].shape)]
+    def vjp(self, g: Value, saved: Any, parents: Any, /, *, whole: float) -> list[Value]:
+        g, mark = (g.value, 1) if isinstance(g, Cell) else (g, whole)
+        return [g, full_like(g, mark, parents[1].shape)]
 
-    def jvp(self, tangents: list[Value], values: Any, /) -> Value:
+    def jvp(self, tangents: list[Value], values: Any, /, *, whole: float) -> Value:
         return tangents[0]
 
-    def batch(self, values: list[Value], batched: Any, /) -> Value:
-        return self(*values)
+    def batch(self, values: list[Value], batched: Any, /, *, whole: float) -> Value:
+        return self(*values, whole=whole)
 
 
 use = Use("use_factor")

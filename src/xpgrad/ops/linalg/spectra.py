@@ -70,7 +70,7 @@ class HermitianEigen(Factorization):
         dv = missing_where(gaps.jumps(p, peak(da)), matmul(v, gaps.into(p)), gaps.repeated)
         return [real(diagonal(p)), dv]
 
-    def pull_factors(self, g: list[Value], a: Value, factors: list[Value], /) -> Value:
+    def pull_factors(self, g: list[Value], a: Value, factors: list[Value], whole: bool) -> Value:
         (gw, gv), (w, v) = g, factors
         if gv is None:
             return matmul(multiply(v, as_row(real(gw))), adjoint(v))
@@ -79,7 +79,7 @@ class HermitianEigen(Factorization):
         if gw is None:
             return product(v, gaps.into(turn), adjoint(v))
         ga = product(v, where(on_diagonal(v), as_row(real(gw)), gaps.into(turn)), adjoint(v))
-        if not anywhere(gaps.ties) or not anywhere(unknown := gaps.unknown(gw, gv)):
+        if not anywhere(gaps.ties) or not anywhere(unknown := gaps.unknown(gw, gv, whole)):
             return ga
         return doubt(ga, product(v, where(unknown, noise_like(v), 0), adjoint(v)), gaps.repeated)
 
@@ -113,11 +113,11 @@ class SingularValues(Factorization):
         dv = missing_where(jumps, dv, gaps.repeated)
         return [with_complement(du, factors[0]), real(diagonal(p)), adjoint(dv)]
 
-    def pull_factors(self, g: list[Value], a: Value, factors: list[Value], /) -> Value:
+    def pull_factors(self, g: list[Value], a: Value, factors: list[Value], whole: bool) -> Value:
         if a.shape[-2] >= a.shape[-1]:
-            ga, sample, reason = _pull_tall(g, factors)
+            ga, sample, reason = _pull_tall(g, factors, whole)
         else:
-            ga, sample, reason = _pull_tall(_transposed(g), _transposed(factors))
+            ga, sample, reason = _pull_tall(_transposed(g), _transposed(factors), whole)
             ga, sample = adjoint(ga), None if sample is None else adjoint(sample)
         return ga if sample is None else doubt(ga, sample, reason)
 
@@ -141,7 +141,7 @@ def _outside(x: Value, u: Value) -> Value:
     return subtract(x, matmul(u, matmul(adjoint(u), x)))
 
 
-def _pull_tall(g: list[Value], factors: list[Value]) -> tuple[Value, Value, str]:
+def _pull_tall(g: list[Value], factors: list[Value], whole: bool) -> tuple[Value, Value, str]:
     """The cotangent, and a sample of what is unknown in it, if anything is, with the reason."""
     (gu, gs, gvh), (basis, s, vh) = g, factors
     u = columns(basis, 0, s.shape[-1])
@@ -162,11 +162,11 @@ def _pull_tall(g: list[Value], factors: list[Value]) -> tuple[Value, Value, str]
     if gs is None or not anywhere(logical_or(gaps.ties, sizes.is_zero)):
         return ga, None, ""
     vectors, noise = concat([gu, gv], -2), noise_like(p)
-    unknown = gaps.unknown(gs, vectors)
+    unknown = gaps.unknown(gs, vectors, whole)
     sample = matmul(u, where(unknown, subtract(noise, skew(noise)), 0))
     if all(cotangent is not None for cotangent in g):  # as in u f(s) v^H, where f(0) = 0
         read = logical_or(stands_out(vectors), stands_out(as_row(gs)))
-        lost = logical_and(sizes.is_zero, logical_or(read, equal(peak(as_row(s)), 0)))
+        lost = logical_and(sizes.is_zero, logical_or(read, whole))
         apart = logical_and(sums.is_zero, lost)
         if dtype_of(p).kind != "c":
             apart = logical_and(apart, logical_not(on_diagonal(p)))
