@@ -145,7 +145,7 @@ np.add.reduce(m, 0, None, n[0]), n
 np.add.reduce(mask), np.add.reduce(s), np.add.accumulate(i, dtype=float)
 np.add.at(m, (i, 1), v); np.add.at(m.T, (slice(2), [0, 0]), s); m
 !np.add.at(m, mask[:, 0] | True, 2); m
-!np.negative.at(v, i); np.add.at(j, i, 1); v, j
+!np.negative.at(v, i); np.add.at(j, i, 1); np.hypot.at(j, i, j[::-1] + 0); v, j
 """),
 ]
 
@@ -354,7 +354,8 @@ np.vander(v), np.vander(u, 5, True), np.poly(u)
 !np.sort_complex(np.roots(np.poly(grid))), np.poly(square), np.poly(z)
 !np.sort_complex(np.roots(np.append(u, s - s))), np.roots(np.pad(j, 2))[-2:].real
 !np.polymul(i[1:], v), lifted(np.polynomial.polyutils.trimseq)(np.pad(j, 2))
-np.polynomial.polynomial.polyval2d(v, w, m), np.polynomial.polynomial.polygrid2d(u, v, m)
+lifted(np.polynomial.polynomial.polyval2d)(v, w, m)
+lifted(np.polynomial.polynomial.polygrid2d)(u, v, m)
 np.polynomial.polynomial.polyval(v, [1, 2, 3]), np.polynomial.chebyshev.chebval(v, [1, 2, 3])
 """),
 ]

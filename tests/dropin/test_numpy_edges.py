@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import xpgrad as xg
-from xpgrad.dropin import calculus
+from xpgrad.dropin import convolution
 
 NAN, INF = np.nan, np.inf
 
@@ -72,6 +72,17 @@ def test_ufuncs_at_special_values(name):
     np.testing.assert_allclose(np.array(ours), np.array(expected), rtol=1e-14)
 
 
+def test_a_nan_spreads_no_further_than_in_numpy():
+    x = np.array([NAN, 1.0, 2.0])
+    for call in [
+        lambda x: np.convolve([1.0, 2, 3, 4], x),
+        lambda x: np.correlate(x, x[::-1], "same"),
+        lambda x: np.pad(x, (0, 1), "reflect", reflect_type="odd"),
+        lambda x: np.maximum.accumulate(x[::-1]),
+    ]:
+        assert_close(call(xg.tensor(x)), call(x))
+
+
 def test_ldexp_reaches_past_the_range_of_its_factor():
     x, exponent = np.array([1e-300, 1e300, 1.0, 0.0]), np.array([1500, -1500, -5000, 5000])
     np.testing.assert_array_equal(np.ldexp(xg.tensor(x), exponent), np.ldexp(x, exponent))
@@ -97,11 +108,21 @@ def test_random_pads(seed):
 @pytest.mark.parametrize("function", [np.convolve, np.correlate])
 @pytest.mark.parametrize("mode", ["full", "same", "valid"])
 def test_convolutions_of_all_small_lengths(function, mode, most_elements, monkeypatch):
-    monkeypatch.setattr(calculus, "MOST_WINDOW_ELEMENTS", most_elements)
+    monkeypatch.setattr(convolution, "MOST_WINDOW_ELEMENTS", most_elements)
+    monkeypatch.setattr(convolution, "BLOCK", 3)
     rng = np.random.default_rng(0)
     for m, n in np.ndindex(5, 5):
         a, v = rng.standard_normal(m + 1), rng.standard_normal(n + 1) + 1j
         assert_close(function(xg.tensor(a), v, mode), function(a, v, mode))
+
+
+def test_a_long_convolution_and_its_gradient(device):
+    signal, taps, weights = (np.random.default_rng(n).standard_normal(n) for n in (700, 150, 849))
+    on_device = [xg.tensor(x, device=device) for x in (signal, taps, weights)]
+    out, pull_back = xg.vjp(np.convolve, *on_device[:2])
+    assert_close(out, np.convolve(signal, taps))
+    for gradient, other in zip(pull_back(on_device[2]), (taps, signal), strict=True):
+        assert_close(gradient, np.correlate(weights, other))
 
 
 @pytest.mark.parametrize("seed", range(20))

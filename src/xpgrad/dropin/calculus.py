@@ -1,4 +1,4 @@
-"""Differences, integrals, interpolation and convolution of sampled functions."""
+"""Differences, integrals and interpolation of sampled functions."""
 
 import math
 from typing import Any
@@ -10,17 +10,13 @@ from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_axes, as_axis
 from xpgrad.dropin.joining import concatenate
 from xpgrad.dropin.operands import array_of, check_cast, inexact, is_known_true, operand
-from xpgrad.dropin.padding import pad
 from xpgrad.dropin.registry import implements
-from xpgrad.dropin.shapes import atleast_1d, windows
 from xpgrad.tensors import statistics
 from xpgrad.tensors.creation import result_type
-from xpgrad.tensors.elementwise import isnan, where
-from xpgrad.tensors.manipulation import along, concat, moveaxis, stack
+from xpgrad.tensors.elementwise import isfinite, isnan, where
+from xpgrad.tensors.manipulation import along, concat, moveaxis
 from xpgrad.tensors.selection import argsort, searchsorted
 from xpgrad.tensors.tensor import Tensor
-
-MOST_WINDOW_ELEMENTS = 2**18  # past this, a convolution goes tap by tap and copies no windows
 
 
 @implements(np.diff)
@@ -123,42 +119,10 @@ def interp(
     start, stop, low, high = knots[before], knots[after], heights[before], heights[after]
     with quietly():
         result = (high - low) / where(stop == start, 1, stop - start) * (x - start) + low
-        # An infinite height leaves NaN, although a knot or a level stretch has a value.
-        spare = where(x == start, low, where(x == stop, high, low + high))
-    result = where(isnan(result) & ~isnan(x + start + stop), spare, result)
+        if not is_known_true(isfinite(result).all()):
+            # An infinite height leaves NaN, although a knot or a level stretch has a value.
+            spare = where(x == start, low, where(x == stop, high, low + high))
+            result = where(isnan(result) & ~isnan(x + start + stop), spare, result)
     result = where((x == stop) & (stop == start), high, result)
     result = where(x < knots[0], heights[0] if left is None else operand(left), result)
     return where(x > knots[-1], heights[-1] if right is None else operand(right), result)
-
-
-def _slide(signal: Tensor, taps: Tensor, mode: Any) -> Tensor:
-    """sum(signal[i + k] * taps[k]) over k. The signal is the longer of the two."""
-    if signal.ndim != 1 or taps.ndim != 1 or not len(taps):
-        raise ShapeError(f"Convolution needs two vectors, not {signal.shape} and {taps.shape}.")
-    reach = len(taps) - 1
-    widths = {"valid": (0, 0), "same": (len(taps) // 2, reach // 2), "full": (reach, reach)}
-    mode = dict(enumerate(widths)).get(mode, mode)
-    if mode not in widths:
-        raise ValueError(f'mode must be "valid", "same" or "full", not {mode!r}.')
-    signal = pad(signal, widths[mode])
-    count = len(signal) - reach
-    if count * len(taps) <= MOST_WINDOW_ELEMENTS:
-        return windows(signal, len(taps), 0) @ taps
-    if count < len(taps):
-        return stack([signal[i : i + len(taps)] @ taps for i in range(count)])
-    total = signal[:count] * taps[0]
-    for k in range(1, len(taps)):
-        total = total + signal[k : k + count] * taps[k]
-    return total
-
-
-@implements(np.convolve)
-def convolve(a: Any, v: Any, mode: Any = "full") -> Tensor:
-    signal, taps = sorted(atleast_1d(a, v), key=len, reverse=True)
-    return _slide(signal, taps[::-1], mode)
-
-
-@implements(np.correlate)
-def correlate(a: Any, v: Any, mode: Any = "valid") -> Tensor:
-    a, v = array_of(a), array_of(v).conj()
-    return _slide(a, v, mode) if a.size >= v.size else +_slide(v, a, mode)[::-1]

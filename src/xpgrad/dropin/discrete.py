@@ -21,6 +21,9 @@ def _on_values(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _on_forms(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Only shapes and dtypes matter, so this reads no values, and works under vmap."""
 
+    if function in (np.ndim, np.shape) and args and isinstance(args[0], Tensor):
+        return getattr(args[0], function.__name__)
+
     def blank(x: Tensor) -> np.ndarray:
         return np.broadcast_to(np.zeros((), x.dtype), x.shape)
 

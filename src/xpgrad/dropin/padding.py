@@ -93,7 +93,8 @@ def _odd_reflection(x: Tensor, even: Tensor, width: tuple[int, int], mode: str) 
     periods, phase = np.divmod(np.arange(-width[0], len(x) + width[1]), 2 * half)
     column = (-1, *[1] * (x.ndim - 1))
     turned = elementwise.where(table(phase >= len(x), x).reshape(column), 2 * x[-1] - even, even)
-    return turned + table(2 * periods, x).astype(x.dtype).reshape(column) * (x[-1] - x[0])
+    steps = table(2 * periods, x).astype(x.dtype).reshape(column)
+    return turned + steps * elementwise.where(steps == 0, 0, x[-1] - x[0])
 
 
 def _pad_with_function(

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core.errors import ShapeError
-from xpgrad.dropin.calculus import convolve
+from xpgrad.dropin.convolution import convolve
 from xpgrad.dropin.joining import trim_zeros
 from xpgrad.dropin.operands import array_of, check_dropped_zeros, concrete, inexact, operand
 from xpgrad.dropin.padding import pad

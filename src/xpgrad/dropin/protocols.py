@@ -10,6 +10,7 @@ from xpgrad.core.devices import block_device
 from xpgrad.core.refusals import advice, refusal
 from xpgrad.dropin import (  # noqa: F401 (each module registers its functions)
     calculus,
+    convolution,
     creation,
     discrete,
     elementwise,

@@ -138,8 +138,13 @@ def _median(skips_nan: bool) -> Callable[..., Any]:
     ) -> Any:
         x = array_of(a)
         axes = axes_of(x, axis)
-        result = _quantiles(x, 0.5, axes, "linear", None, skips_nan)
-        return deliver(kept(result, x, axes) if keepdims else result, out)
+        if skips_nan or not x.size:
+            result = _quantiles(x, 0.5, axes, "linear", None, skips_nan)
+        else:
+            rows = _as_rows(x, axes)
+            middle = argsort(rows)[..., (rows.shape[-1] - 1) // 2 : rows.shape[-1] // 2 + 1]
+            result = where(isnan(rows).any(-1), math.nan, take_along_axis(rows, middle).mean(-1))
+        return deliver(kept(result, x, axes) if keepdims else result, out, "unsafe")
 
     return median
 

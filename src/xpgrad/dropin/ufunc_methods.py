@@ -20,7 +20,7 @@ from xpgrad.dropin.operands import (
 )
 from xpgrad.dropin.ufuncs import call
 from xpgrad.tensors import elementwise, indexing
-from xpgrad.tensors.creation import asarray, full, zeros
+from xpgrad.tensors.creation import asarray, full, result_type
 from xpgrad.tensors.manipulation import broadcast_to, concat, moveaxis, stack
 from xpgrad.tensors.tensor import Tensor
 
@@ -92,6 +92,15 @@ def reduce(
     return deliver(reductions.kept(result, x, axes) if keepdims else result, out, "unsafe")
 
 
+def _scan(function: Function, x: Tensor) -> Tensor:
+    """Running results over pairs give every second one, and one more step gives the rest."""
+    result = x.copy()
+    if len(x) > 1:
+        result[1::2] = odd = _scan(function, function(x[:-1:2], x[1::2]))
+        result[2::2] = function(odd[: (len(x) - 1) // 2], x[2::2])
+    return result
+
+
 def accumulate(
     ufunc: np.ufunc,
     function: Function,
@@ -107,12 +116,25 @@ def accumulate(
     if ufunc in (np.add, np.multiply):
         x = x.cumsum(0, dtype=x.dtype) if ufunc is np.add else x.cumprod(0, dtype=x.dtype)
     elif _is_associative(ufunc):
-        reach = 1  # each pass doubles the number of elements that a result has seen
-        while reach < len(x):
-            x, reach = concat([x[:reach], function(x[:-reach], x[reach:])]), 2 * reach
+        x = _scan(function, x)
     elif len(x):
         x = stack(list(itertools.accumulate(x, function)))
     return deliver(moveaxis(x, 0, axis), out, "unsafe")
+
+
+def _ranks(groups: np.ndarray) -> np.ndarray:
+    """For each of these sorted labels, how many equal ones come before it."""
+    return np.arange(len(groups)) - np.searchsorted(groups, groups)
+
+
+def _reduce_groups(function: Function, x: Tensor, groups: np.ndarray) -> Tensor:
+    """One row for each run of equal labels. Every pass joins neighbours in pairs."""
+    while (is_second := _ranks(groups) % 2 == 1).any():
+        seconds = np.flatnonzero(is_second)
+        x = x.copy()
+        x[seconds - 1] = function(x[seconds - 1], x[seconds])
+        x, groups = x[~is_second], groups[~is_second]
+    return x
 
 
 def reduceat(
@@ -131,11 +153,10 @@ def reduceat(
     indices = concrete(indices, "reduceat")
     lengths = np.add.reduceat(np.broadcast_to(1, len(x)), indices)
     starts = np.asarray(indices, np.int64)
-    if ufunc is np.add and is_inexact(x.dtype):
+    if _is_associative(ufunc):
         segments = np.repeat(np.arange(len(starts)), lengths)
         sources = np.arange(len(segments)) + (starts - (lengths.cumsum() - lengths))[segments]
-        result = zeros((len(starts), *x.shape[1:]), x.dtype)
-        indexing.set_item(result, segments, x[sources], add=True)
+        result = _reduce_groups(function, x[sources], segments)
     else:
         parts = [
             reduce(ufunc, function, x[i : i + n], 0, x.dtype) if n > 1 else x[i]
@@ -164,15 +185,20 @@ def at(ufunc: np.ufunc, function: Function, a: Any, indices: Any, /, *others: An
         update = others[0] if ufunc is np.add else elementwise.negative(others[0] * 1.0)
         indexing.set_item(a, indices, update, add=True)
         return
+    is_exact = ufunc in REDUCTIONS or is_inexact(a.dtype)  # no step is rounded to an integer
+    joins_updates = _is_associative(ufunc) and is_exact and result_type(a, *others) == a.dtype
     places = np.arange(a.size).reshape(a.shape)[concrete(indices, f"{ufunc.__name__}.at")]
-    lines = [broadcast_to(x, places.shape).flatten() for x in others]
-    # Round k applies, to all places at once, the k-th update that names each.
     order = np.argsort(places, axis=None, kind="stable")
-    ordered = places.ravel()[order]
-    rounds = np.arange(len(order)) - np.searchsorted(ordered, ordered)
-    by_round = order[np.argsort(rounds, kind="stable")]
-    for chosen in np.split(by_round, np.bincount(rounds).cumsum())[:-1]:
-        key = np.unravel_index(places.ravel()[chosen], a.shape) if a.ndim else None
+    lines = [broadcast_to(x, places.shape).reshape(-1)[order] for x in others]
+    places = places.ravel()[order]
+    if joins_updates:
+        lines, places = (
+            [_reduce_groups(function, lines[0].astype(a.dtype), places)],
+            np.unique(places),
+        )
+    ranks = _ranks(places)  # round k applies, to all places at once, the k-th update of each
+    for chosen in np.split(np.argsort(ranks, kind="stable"), np.bincount(ranks).cumsum())[:-1]:
+        key = np.unravel_index(places[chosen], a.shape) if a.ndim else None
         a[key] = asarray(function(a[key], *(line[chosen] for line in lines)), a.dtype)
 
 
