@@ -18,7 +18,7 @@ class Op:
     """
 
     differentiable = True
-    takes_cell = False  # whether `vjp` gets the `Cell` in which parts were added up
+    takes_cell = False  # whether `vjp` gets the `Cell` that parts were added up in
     formula: Callable[..., Value] | None = None  # see `ops.composite`
 
     def __init__(self, name: str) -> None:

@@ -134,7 +134,13 @@ def _turned_to(wanted: Tensor, vectors: Tensor, metric: Tensor | None = None) ->
     """Our orthonormal vectors, with the signs and the basis that another routine has chosen."""
     weighted = wanted if metric is None else metric.detach() @ wanted
     overlaps = adjoint(vectors.detach()) @ weighted
-    return vectors @ where(abs(overlaps) < math.sqrt(np.finfo(vectors.dtype).eps), 0, overlaps)
+    overlaps = where(abs(overlaps) < math.sqrt(np.finfo(vectors.dtype).eps), 0, overlaps)
+    if not overlaps.size:
+        return vectors @ overlaps
+    # Where only the sign differs, pick the vector: a product would bring in the others' tangents.
+    nearest = abs(overlaps).argmax(-2, keepdims=True)
+    signed = take_along_axis(vectors, nearest) * take_along_axis(overlaps, nearest, -2)
+    return where((overlaps != 0).sum(-2, keepdims=True) == 1, signed, vectors @ overlaps)
 
 
 def _chosen(values: Tensor, by_index: Any, by_value: Any) -> Any:

@@ -102,7 +102,7 @@ class TracedSparse:
         if format in (None, self.format) and not copy:
             return self
         name = (format or self.format) + self.kind.__name__[3:]
-        return self.with_values(self.values, original("sparse", name))  # type: ignore[arg-type]
+        return self.with_values(self.values, original("sparse", name))
 
     def copy(self) -> TracedSparse:
         return self.with_values(self.values)
