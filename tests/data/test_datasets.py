@@ -157,10 +157,19 @@ def test_samplers_draw_with_the_right_chances():
 
 def test_pinning(other_device, monkeypatch):
     with pytest.warns(UserWarning, match="no effect"):
-        assert len(list(data.DataLoader([1], pin_memory=True, pin_memory_device="cpu"))) == 1
+        (batch,) = data.DataLoader([1], pin_memory=True, pin_memory_device="cpu")
+    assert batch.to(other_device, non_blocking=True).tolist() == [1]
     monkeypatch.setattr(other_device.adapter, "pinned", lambda array: -array, raising=False)
     loader = data.DataLoader([{"x": (1, "a")}], pin_memory=True, pin_memory_device=other_device)
     assert plain(list(loader)) == [{"x": [("int64", [-1]), ["a"]]}]
+
+
+def test_pinned_batches_reach_the_card(other_device):
+    if other_device.adapter.name != "cupy":
+        pytest.skip("needs --device cuda or --device emulated")
+    (x,) = next(iter(data.DataLoader(data.TensorDataset([1.0, 2.0]), 2, pin_memory=True)))
+    assert other_device.adapter.cupy.cuda.pinned_memory.is_memory_pinned(x.numpy().ctypes.data)
+    assert x.to("cuda", non_blocking=True).tolist() == [1, 2]
 
 
 def batch_of(*samples):

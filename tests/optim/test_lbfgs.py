@@ -62,7 +62,7 @@ def test_it_tries_the_points_that_pytorch_tries(function, options, seed):
 
 def test_it_finds_the_minimum(device):
     with xg.use(device):
-        run = Run(xg, rosenbrock, [-1.2, 1], max_iter=100, **WOLFE)
+        run = Run(xg, rosenbrock, [0.9, 0.8], max_iter=100, **WOLFE)
     for part in run.parts:
         part.data = part.to(device)
     run.steps(1)

@@ -355,8 +355,13 @@ class Tensor:
 
     # Devices and dtypes
 
-    def to(self, *targets: Any, device: Any = None, dtype: Any = None) -> Tensor:
-        """This tensor on a device ("cuda", or a namespace with its `device`), or in a dtype."""
+    def to(
+        self, *targets: Any, device: Any = None, dtype: Any = None, non_blocking: bool = False
+    ) -> Tensor:
+        """This tensor on a device ("cuda", or a namespace with its `device`), or in a dtype.
+
+        `non_blocking` changes nothing: a copy is waited for only where its result could suffer.
+        """
         place, dtype = creation.parse_targets(targets, device, dtype)
         return creation.asarray(self, dtype=dtype, device=place)
 
