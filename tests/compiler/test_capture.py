@@ -22,9 +22,12 @@ def names(graph):
     return [step.name for step in graph.steps]
 
 
-@pytest.mark.parametrize("case", [x for x in CASES if not x.no_vmap], ids=lambda case: case.name)
+# What vmap can do does not depend on the data, but for the shape of lstsq's residuals.
+FIXED = [case for case in CASES if not case.no_vmap and case.name != "lstsq"]
+
+
+@pytest.mark.parametrize("case", FIXED, ids=lambda case: case.name)
 def test_every_row_replays_on_other_data(case):
-    """What vmap can do does not depend on the data, and so can be captured."""
     graph, arrays = capture(case.function, *case.arrays(0)), case.arrays(1)
     expected = case.function(*map(xg.tensor, arrays))
     np.testing.assert_array_equal(fold_constants(graph).run(*arrays), expected.numpy(), strict=True)
@@ -122,6 +125,7 @@ def swallowing(x):
         lambda x: x if xg.random.random() < 0.5 else -x,
         lambda x: x * np.from_dlpack(x),
         lambda x: xg.unique_values(x),
+        lambda x: np.linalg.eigvals(x[:, None] * x),  # which is real or complex, by the values
         swallowing,
     ],
 )

@@ -1,6 +1,7 @@
 """Exported models pass ONNX's checker, and give our outputs in ONNX Runtime."""
 
 import re
+from functools import partial
 
 import numpy as np
 import onnx
@@ -9,6 +10,7 @@ import pandas as pd
 import pytest
 from derivatives import in_single_precision
 from op_cases import CASES
+from programs import random_program
 
 import xpgrad as xg
 from xpgrad import nn
@@ -83,7 +85,7 @@ def test_every_row_is_right_or_refused(case, path):
             name = re.match(r"The op (\S+)", str(error))[1]
             assert name not in translation.TRANSLATIONS or "complex" in str(error)
         except xg.CaptureError:
-            assert case.no_vmap  # as its shapes depend on the data
+            assert case.no_vmap or case.name == "lstsq"  # as its shapes depend on the data
         else:
             assert_agrees(opened(path), case.function, *arrays)
 
@@ -222,6 +224,12 @@ def test_language_model_with_any_batch_or_any_length(path, axis):
     assert sum(list(x.dims) == [11, 4] for x in saved.initializer) == 1
 
 
+def filled(x):
+    out = np.zeros((len(x), 2))
+    out[:, 1] = np.asarray(x).sum(axis=1)
+    return out
+
+
 def written(x):
     out = xg.zeros((len(x), 5), x.dtype)
     out[:, 1:4] = x
@@ -235,6 +243,7 @@ def written(x):
     "function",
     [
         written,
+        xg.lift(filled),
         lambda x: x - x.mean(axis=0) + x.sum() / x.size,
         lambda x: x.T.reshape(-1)[::-1],
         lambda x: x.reshape(3, -1) @ x,
@@ -259,6 +268,22 @@ def written(x):
 )
 def test_array_code(path, function, example):
     check(path, function, batch_of(3), example, (1, 2, 17))
+
+
+@pytest.mark.parametrize("seed", range(44))
+def test_random_programs_of_views_and_writes(path, seed):
+    program, shapes = random_program(seed)
+    rng = np.random.default_rng(seed)
+
+    def make(*batch):
+        return tuple(rng.uniform(-1, 1, (*batch, *shape)) for shape in shapes)
+
+    if seed % 4:
+        xg.onnx.export(partial(program, xg), make(), path)
+        arrays = make()
+        np.testing.assert_allclose(opened(path)(*arrays)[0], program(np, *arrays), atol=1e-9)
+    else:
+        check(path, xg.vmap(partial(program, xg)), make, batches=(1, 8), batch_axes=0)
 
 
 def test_squeeze_keeps_a_batch_of_one(path):

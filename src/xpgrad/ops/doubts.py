@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from xpgrad.core.boxes import Value, innermost
-from xpgrad.core.errors import GradientError
+from xpgrad.core.boxes import Box, Value, capturing, innermost
+from xpgrad.core.errors import CaptureError, GradientError
 from xpgrad.core.refusals import refusal
 from xpgrad.ops.elementary import absolute
 from xpgrad.ops.indexing import reshape
@@ -33,10 +33,22 @@ class Doubt(NamedTuple):
 
 def anywhere(mask: Value) -> bool:
     """Whether any element is true, in any example of a batch. It waits for the device."""
-    mask = innermost(mask)
+    value = mask
+    while isinstance(value, Box):
+        if value.trace is capturing.get():
+            message = (
+                "This linear algebra or SciPy routine chooses its steps by the values, so "
+                f"{value.trace.name} cannot record it as one graph."
+            )
+            raise refusal(CaptureError(message))
+        value = value.value
+    return _holds_now(value)
+
+
+def _holds_now(mask: Value) -> bool:
     return bool(reshape(any_of(mask, axes=tuple(range(mask.ndim))), ()))
 
 
 def refuse_where(mask: Value, reason: str) -> None:
-    if anywhere(mask):
+    if _holds_now(innermost(mask)):
         raise refusal(GradientError(reason))

@@ -1,5 +1,6 @@
 """Translations of the ops that make, index, join and reduce arrays."""
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -65,10 +66,9 @@ def _gather(b: Builder, x: str, indices: tuple[Var, ...]) -> str:
     names = [b.cast(index, int64) for index in indices]
     if len(names) < 2:
         return b.Gather(x, names[0], axis=0) if names else x
-    together = names[0]
-    for name in names[1:]:
-        together = b.Expand(together, b.Shape(name))
-    columns = [b.Unsqueeze(b.Expand(name, b.Shape(together)), [-1]) for name in names]
+    # Adding broadcasts them. With Expand, empty indices made GatherND fail in ONNX Runtime.
+    zero = b.Mul(reduce(b.Add, names), b.cast(0, int64))
+    columns = [b.Unsqueeze(b.Add(name, zero), [-1]) for name in names]
     return b.GatherND(x, b.Concat(*columns, axis=-1))
 
 
