@@ -98,3 +98,9 @@ def test_a_bad_axis_is_an_index_error_too():
     for error in (IndexError, xg.ShapeError):
         with pytest.raises(error, match="Axis 3"):
             xg.expand_dims(xg.ones(2), axis=3)
+
+
+def test_where_with_a_condition_alone():
+    assert [x.tolist() for x in xg.where([[0, 2], [3, 0]])] == [[0, 1], [1, 0]]
+    with pytest.raises(TypeError, match="None"):
+        xg.where([True], 1.0)

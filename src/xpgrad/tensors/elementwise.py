@@ -4,7 +4,7 @@ import builtins
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 from xpgrad.core.boxes import Value, is_number
 from xpgrad.core.dtypes import dtype_of, holds, is_inexact, promote
@@ -183,8 +183,19 @@ def from_parts(real: Tensor, imag: Tensor) -> Tensor:
     return real + where(isnan(imag), complex(0, math.nan), turned)
 
 
-def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
-    """`x1` where the condition holds, else `x2`. The other branch adds nothing to a gradient."""
+@overload
+def where(condition: Any, /) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: Any, x1: Any, x2: Any, /) -> Tensor: ...
+def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
+    """`x1` where the condition holds, else `x2`. The other branch adds nothing to a gradient.
+
+    With the condition alone, this is `nonzero`, as in NumPy.
+    """
+    if x1 is None and x2 is None:
+        from xpgrad.tensors.selection import nonzero
+
+        return nonzero(condition)
     return apply(pointwise.where, condition, x1, x2)
 
 
