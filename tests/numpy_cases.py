@@ -299,6 +299,7 @@ m.flat[3], m.T.flat[2:7], list(square.flat), len(m.flat), np.dot(long[:12], m.fl
 np.nan_to_num(gappy, copy=False) is gappy, gappy
 d = np.diagonal(m); m *= 2; d
 y = m * 1; y.shape = (2, -1); y
+x = v.sum(); a, b, c = x[None], x.reshape(1), x.ravel(); a *= 2; b *= 3; c *= 5; x, a, b, c
 y = np.atleast_1d(total := v.sum()); y *= 2; total, y
 [(x.strides, x.flags.c_contiguous, x.flags["F"], x.nbytes) for x in (m, m.T, m[:, ::2], v)]
 np.shares_memory(m[0], m[1]), np.shares_memory(m, m.T), np.may_share_memory(m, n)

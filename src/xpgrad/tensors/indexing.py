@@ -35,6 +35,8 @@ def get_item(tensor: Tensor, key: Any) -> Tensor:
     shape = tensor.shape
     chosen = _leading(key, shape) or _select(_items(key, tensor), shape)
     if not chosen.indices and not chosen.is_element:
+        if not shape and not tensor._is_storage:  # as with NumPy's scalars, which have no views
+            tensor = tensor.copy()
         for cut in chosen.path or (None,):
             tensor = tensor._cut(cut)
         return tensor

@@ -37,9 +37,12 @@ def _is_viewable(x: Tensor, shape: Shape) -> bool:
 def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     """The same elements, in C order, in a new shape. One length may be -1."""
     x = as_tensor(x)
-    shape = fill_in(as_shape(shape), x.shape)
+    before = x.shape
+    shape = fill_in(as_shape(shape), before)
+    if not before and not x._is_storage:  # as with NumPy's scalars, which have no views
+        x = x.copy()
     if not copy and _is_viewable(x, shape):
-        return x._cut(Reshape(x.shape, shape))
+        return x._cut(Reshape(before, shape))
     if copy is False:
         raise ValueError(f"copy=False, but this view of shape {x.shape} has no view of {shape}.")
     return +x._cut(Reshape(x.shape, shape))
