@@ -1,5 +1,6 @@
 """The module `cupy`. It has only names that the installed CuPy has, with CuPy's signatures."""
 
+import contextlib
 import inspect
 import sys
 from types import ModuleType
@@ -134,6 +135,8 @@ def install():
     for name in [name for name in sys.modules if name.partition(".")[0] == "cupy"]:
         real[name] = sys.modules.pop(name)
     sys.modules.pop("cupyx", None)  # a lazy module, which would load when PyTorch scans them all
+    sys.modules["cupyx"] = extras = ModuleType("cupyx")
+    extras.errstate = lambda *, linalg: contextlib.nullcontext()  # NumPy's solvers always raise
     own = {item.__name__: item for item in OWN}
     own |= {"get_default_memory_pool": runtime.MemoryPool, "__version__": cupy.__version__}
     _module("cupy", own, np)

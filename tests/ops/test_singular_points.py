@@ -264,3 +264,8 @@ def test_complex_gradients_are_pytorchs(seed):
         abs(function(torch.linalg, theirs) + 1).sum().backward()
         ours = xg.grad(lambda a, f=function: abs(f(la, a) + 1).sum())(a)
         np.testing.assert_allclose(ours, theirs.grad.resolve_conj(), rtol=1e-8, atol=1e-10)
+
+
+def test_a_failed_factorization_raises_on_any_device(device):
+    with pytest.raises(la.LinAlgError):
+        la.cholesky(xg.tensor(-np.eye(2), device=device))

@@ -1,5 +1,6 @@
 """The CuPy adapter: cards, transfers and the tables of kernels. It uses the current stream."""
 
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from xpgrad.core.op import Op
 from xpgrad.ops.pointwise import Comparison, Pointwise
 
 INSTALL = 'pip install "xpgrad[cuda13]", or "xpgrad[cuda12]" if nvidia-smi shows CUDA 12'
+SOLVERS = {"cholesky", "eig", "eigh", "inv", "pinv", "qr", "solve", "svd", "values_alone"}
 NO_DRIVER = 35  # cudaErrorInsufficientDriver
 
 
@@ -99,9 +101,17 @@ class CupyAdapter(Adapter):
         function, first = op.portable, (self.xp,)
         if type(op) in (Pointwise, Comparison) and _is_plain_ufunc(op, args):
             function, first = getattr(self.xp, op.name), ()
+        elif op.name in SOLVERS:
+            function, first = _raising, (op.portable, self.xp)
         if len(self.cards) == 1:
             return function(*first, *args, **params)
         return self._on_card(op.name, args, params, function, *first, *args, **params)
+
+
+def _raising(function: Callable[..., Any], /, *args: Any, **params: Any) -> Any:
+    """By default CuPy does not wait for cuSOLVER's status, and returns garbage after a failure."""
+    with importlib.import_module("cupyx").errstate(linalg="raise"):
+        return function(*args, **params)
 
 
 def _is_plain_ufunc(op: Any, args: tuple[Any, ...]) -> bool:
