@@ -59,8 +59,8 @@ class Special(Pointwise):
         if dtype.kind == "c" and not self.holomorphic:
             raise TypeError(f"{self.function} takes real numbers, not {dtype}.")
         # A real argument stays real beside a complex one: it may be an order.
-        wide = [dtypes.promote(x, 0.0).kind == "c" for x in args]
-        arrays = as_arrays(xp, args, [dtypes.complex128 if c else dtypes.float64 for c in wide])
+        flags = [dtype.kind == "c" and dtypes.promote(x).kind == "c" for x in args]
+        arrays = as_arrays(xp, args, [dtypes.complex128 if c else dtypes.float64 for c in flags])
         library = owner_of(arrays[0]).kernels.get("special")
         with dtypes.quietly():
             out = library(self.function, *arrays) if library else NotImplemented
