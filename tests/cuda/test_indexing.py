@@ -79,12 +79,23 @@ def test_last_writes():
 
 def test_a_bad_index_is_raised_once_by_the_next_read_and_writes_nothing():
     x = xg.zeros((3, 2), device="cuda")
-    x[[1, 3, 2], [0, 0, -1]] = 5
+    x[xg.asarray([1, 3, 2], device="cuda"), [0, 0, -1]] = 5
     with pytest.raises(IndexError, match="index 3 is out of bounds for size 3"):
         x.tolist()
     assert x.tolist() == [[0, 0], [5, 0], [0, 5]]
     with pytest.raises(IndexError, match="index -4 is out of bounds for size 3"):
-        x[[-4]].numpy()
+        x[xg.asarray([-4], device="cuda")].numpy()
+
+
+def test_indices_and_masks_on_the_host_are_checked_at_once_and_need_no_wait(emulated):
+    x = xg.arange(3.0, device="cuda")
+    with emulated.waits() as waits:
+        with pytest.raises(IndexError, match="index 3 is out of bounds"):
+            x[[0, 3]] = 7
+        chosen = x[np.array([True, False, True])]
+    assert waits == [] and chosen.tolist() == [0, 2]
+    with pytest.raises(xg.DeviceError, match="two devices"):
+        x[xg.asarray([1])]
 
 
 @pytest.mark.parametrize("read", [bool, int, repr, xg.Tensor.item, lambda x: x.to("cpu")])

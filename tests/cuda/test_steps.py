@@ -142,6 +142,26 @@ def test_a_step_never_waits(task, kernels, autocast, emulated):
     assert names.count("update") == 1
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, labels: F.l1_loss(x, 2 * x) + F.huber_loss(x, -x),
+        lambda x, labels: F.binary_cross_entropy(F.sigmoid(x), xg.zeros_like(x)),
+        lambda x, labels: F.nll_loss(x, labels, weight=abs(x[0]).detach()),
+        lambda x, labels: (x * F.one_hot(labels, 4)).sum() + x[labels, labels].sum(),
+        lambda x, labels: F.interpolate(x[None, None], scale_factor=1.5, mode="bilinear").sum(),
+    ],
+)
+def test_other_losses_never_wait(loss, emulated):
+    slopes = []
+    for device in ("cpu", "cuda", "cuda"):  # the first use of a card makes its error slot
+        x = xg.linspace(-2, 3, 12, device=device).reshape(3, 4)
+        with emulated.waits() as waits:
+            slopes.append(xg.grad(loss)(x, xg.asarray([0, 2, 2], device=device)))
+    assert waits == []
+    np.testing.assert_allclose(slopes[2].numpy(), slopes[0].numpy(), atol=1e-12)
+
+
 @pytest.mark.parametrize("task", [cnn, gpt])
 def test_steps_on_a_card_that_is_not_the_current_one(task, emulated):
     assert trained(task, "cuda:1", "float32")[0] == trained(task, "cuda:0", "float32")[0]

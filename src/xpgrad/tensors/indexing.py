@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpgrad.core.adapters import Device
+from xpgrad.core.adapters import Device, device_of, mixed_devices
 from xpgrad.core.boxes import Box, Shape, Value
+from xpgrad.core.devices import host
 from xpgrad.core.dtypes import bool_, dtype_of
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import broadcast_shapes, broadcasts_to
@@ -15,6 +16,7 @@ from xpgrad.ops.cuts import Cut, Reshape, Slice, moving, within_bounds
 from xpgrad.ops.indexing import read, reshape
 from xpgrad.ops.linear import broadcast_to
 from xpgrad.ops.pointwise import cast, where
+from xpgrad.ops.scatter import flat_positions
 from xpgrad.ops.searching import as_positions, nonzero
 from xpgrad.tensors.inputs import NotAnArrayError, is_array, snapshot
 from xpgrad.tensors.tensor import Tensor, convert, wrap
@@ -33,7 +35,7 @@ class Selection(NamedTuple):
 
 def get_item(tensor: Tensor, key: Any) -> Tensor:
     shape = tensor.shape
-    chosen = _leading(key, shape) or _select(_items(key, tensor), shape)
+    chosen = _leading(key, shape) or _select(_items(key, tensor), shape, tensor)
     if not chosen.indices and not chosen.is_element:
         if not shape and not tensor._is_storage:  # as with NumPy's scalars, which have no views
             tensor = tensor.copy()
@@ -57,9 +59,10 @@ def set_item(tensor: Tensor, key: Any, data: Any, add: bool = False) -> None:
     value = cast(value, dtype)
     is_masked = len(items) == 1 and _is_mask(items[0]) and items[0].shape == tensor.shape
     if is_masked and not value.ndim and not add:
-        store(tensor, where(items[0], value, tensor._read()))  # needs no count, so vmap can do it
+        mask = _beside(items[0], tensor.device)
+        store(tensor, where(mask, value, tensor._read()))  # needs no count, so vmap can do it
         return
-    chosen = _leading(key, tensor.shape) or _select(items, tensor.shape)
+    chosen = _leading(key, tensor.shape) or _select(items, tensor.shape, tensor)
     given = shape = tuple(value.shape)
     while len(shape) > len(chosen.shape) and shape[0] == 1:
         shape = shape[1:]
@@ -94,7 +97,7 @@ def _items(key: Any, tensor: Tensor) -> list[Any]:
         if isinstance(item, np.integer) or (isinstance(item, Tensor) and _is_scalar(item)):
             items[position] = int(item)
         elif not (type(item) in (int, slice) or item is None or item is ...):
-            items[position] = _index_array(item, tensor.device)
+            items[position] = _index_array(item, tensor)
     return items
 
 
@@ -105,11 +108,11 @@ def _is_scalar(index: Tensor) -> bool:
     return not isinstance(index._peek(), Box)  # under vmap, each example has its own
 
 
-def _index_array(item: Any, device: Device) -> Value:
+def _index_array(item: Any, tensor: Tensor) -> Value:
     if not isinstance(item, bool | Tensor) and not is_array(item) and hasattr(item, "__index__"):
         return operator.index(item)
     try:
-        value = convert(item, device)
+        value = convert(item, host())
     except NotAnArrayError:
         raise IndexError(f"{item!r} is not a valid index.") from None
     dtype = dtype_of(value)
@@ -117,9 +120,18 @@ def _index_array(item: Any, device: Device) -> Value:
         raise IndexError(f"Indices must be integers or booleans, not {dtype}.")
     if not isinstance(item, Tensor) and not isinstance(value, Box):
         value = snapshot(value)
-        if isinstance(value, np.ndarray):  # like a list, a bare host index suits any device
-            value = to_device(value, device)
+    elif device_of(value) is not tensor.device and device_of(value) is host():
+        raise mixed_devices("Indexing", (tensor._peek(), value))
     return value if dtype == bool_ else as_positions(value)
+
+
+def _beside(index: Value, device: Device, length: int | None = None) -> Value:
+    """A list or a NumPy array suits any device. It is checked first: a GPU would raise later."""
+    if device is host() or device_of(index) is not host():
+        return index
+    if length is not None and isinstance(index, np.ndarray):
+        flat_positions(np, (index,), (length,))
+    return to_device(index, device)
 
 
 def _is_array(item: Any) -> bool:
@@ -134,7 +146,7 @@ def _axes_used(item: Any) -> int:
     return 0 if item is None or item is ... else item.ndim if _is_mask(item) else 1
 
 
-def _select(items: list[Any], shape: Shape) -> Selection:
+def _select(items: list[Any], shape: Shape, tensor: Tensor) -> Selection:
     unused = len(shape) - sum(map(_axes_used, items))
     if unused < 0:
         raise IndexError(f"{len(shape) - unused} indices are too many for shape {shape}.")
@@ -192,7 +204,9 @@ def _select(items: list[Any], shape: Shape) -> Selection:
     place = fancy[0][1] if fancy[-1][0] - fancy[0][0] == len(fancy) - 1 else 0
     moved = tuple(range(place, place + len(index_shape))) if place else ()
     result = (*rest[:place], *index_shape, *rest[place:])
-    return Selection(tuple(path), list(indexed.values()), result, moved, False)
+    device = tensor.device
+    indices = [_beside(index, device, expanded[axis]) for axis, index in indexed.items()]
+    return Selection(tuple(path), indices, result, moved, False)
 
 
 def _positions(item: Value, lengths: Shape, axis: int, shape: Shape) -> list[Value]:
