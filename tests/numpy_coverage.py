@@ -5,6 +5,7 @@
 
 import functools
 import importlib
+import re
 import warnings
 from collections import defaultdict
 from pathlib import Path
@@ -21,6 +22,7 @@ from xpgrad.dropin.registry import IMPLEMENTATIONS
 
 PAGE = Path(__file__).parent.parent / "docs" / "numpy-functions.md"
 HEADER = "| Module | With a tensor | Functions |\n|---|---|---|\n"
+VERSION = "in NumPy {}.{}.".format(*np.__version__.split("."))
 SUPPORTED, NO_FLOATS = "Supported", "Supported, and returns no floats"
 TESTED_APART = ("np.linalg", "np.fft")
 MODULES = [
@@ -108,4 +110,5 @@ def table():
 
 
 if __name__ == "__main__":
-    PAGE.write_text(PAGE.read_text().split(HEADER)[0] + HEADER + table())
+    prose = re.sub(r"in NumPy \d+\.\d+\.", VERSION, PAGE.read_text().split(HEADER)[0])
+    PAGE.write_text(prose + HEADER + table())
