@@ -98,6 +98,7 @@ class CupyAdapter(Adapter):
             return function(*args, **params)
 
     def run_portable(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
+        first: tuple[Any, ...]
         function, first = op.portable, (self.xp,)
         if type(op) in (Pointwise, Comparison) and _is_plain_ufunc(op, args):
             function, first = getattr(self.xp, op.name), ()
