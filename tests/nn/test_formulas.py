@@ -5,7 +5,16 @@ import math
 import numpy as np
 import pytest
 import torch
-from nn.against_torch import assert_close, compare, labels, normal, over, precisions
+from nn.against_torch import (
+    assert_close,
+    both,
+    compare,
+    compare_results,
+    labels,
+    normal,
+    over,
+    precisions,
+)
 
 import xpgrad as xg
 from xpgrad.nn import functional as F
@@ -244,3 +253,23 @@ def test_random_slopes_and_gumbel_draws():
     assert set(draws.numpy().ravel()) == {0, 1}
     assert draws.numpy().mean(1) == pytest.approx([0.7, 0.2, 0.1], abs=0.03)
     assert (logits.grad[0] >= 0).all() and (logits.grad[1:] <= 0).all() and logits.grad.any()
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize(
+    ("shape", "targets", "steps", "lengths"),
+    [
+        ((6, 3, 4), [[1, 1, 2], [3, 0, -1], [-1, -1, -1]], [6, 4, 5], [3, 1, 0]),
+        ((6, 3, 4), [2, 3, 3, 3, 3, 1], [5, 3, 6], [2, 3, 1]),  # the second cannot be spelt
+        ((5, 4), [1, 2], 5, 2),
+    ],
+)
+def test_ctc_loss(shape, targets, steps, lengths, reduction):
+    logits = both(normal(*shape), "float64", np.random.default_rng(0))
+    losses = [
+        lib.nn.CTCLoss(reduction=reduction, zero_infinity=True)(
+            lib.nn.functional.log_softmax(x, -1), *map(lib.tensor, (targets, steps, lengths))
+        )
+        for lib, x in zip((xg, torch), logits, strict=True)
+    ]
+    compare_results(*losses, [logits], "float64")

@@ -218,3 +218,21 @@ def test_one_hot():
     assert F.one_hot([], 3).shape == (0, 3)
     assert xg.vmap(lambda label: F.one_hot(label, 2))(np.array([1, 0])).tolist() == [[0, 1], [1, 0]]
     assert F.one_hot(1, 4).dtype == xg.int64
+
+
+@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize(
+    ("mode", "sides"),
+    [("bilinear", (4, 5)), ("bilinear", (3, 1, 4)), ("nearest", (4, 5)), ("bicubic", (4, 5))],
+)
+def test_grid_sample(mode, sides, padding_mode, align_corners):
+    grid = normal(2, *[3] * len(sides), len(sides), scale=1.5)
+    options = mode, padding_mode, align_corners
+    compare("grid_sample", normal(2, 3, *sides), grid, *options, dtype="float64")
+
+
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_affine_grid(align_corners):
+    compare("affine_grid", normal(2, 2, 3), (2, 1, 3, 4), align_corners, dtype="float32")
+    compare("affine_grid", normal(1, 3, 4), (1, 5, 2, 3, 4), align_corners, dtype="float64")

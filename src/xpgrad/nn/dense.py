@@ -10,7 +10,7 @@ from xpgrad.nn.module import Module
 from xpgrad.nn.parameter import Parameter
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
-__all__ = ["Bilinear", "Embedding", "Linear"]
+__all__ = ["Bilinear", "Embedding", "EmbeddingBag", "Linear"]
 
 
 class Linear(Module):
@@ -66,9 +66,7 @@ class Bilinear(Module):
         return F.bilinear(input1, input2, self.weight, self.bias)
 
 
-class Embedding(Module):
-    """A table with a learned vector for each index."""
-
+class _Table(Module):
     def __init__(
         self,
         num_embeddings: int,
@@ -113,9 +111,41 @@ class Embedding(Module):
         if self.padding_idx is not None:
             self.weight.data[self.padding_idx] = 0
 
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}"
+
+
+class Embedding(_Table):
+    """A table with a learned vector for each index."""
+
     def forward(self, input: Any) -> Tensor:
         options = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq
         return F.embedding(input, self.weight, *options)
 
-    def extra_repr(self) -> str:
-        return f"{self.num_embeddings}, {self.embedding_dim}"
+
+class EmbeddingBag(_Table):
+    """The "sum", "mean" or "max" of the learned vectors of each bag of indices."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        _weight: Any = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, _weight
+        super().__init__(num_embeddings, embedding_dim, *options, device=device, dtype=dtype)
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Tensor:
+        options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode, False
+        bags = per_sample_weights, self.include_last_offset, self.padding_idx
+        return F.embedding_bag(input, self.weight, offsets, *options, *bags)

@@ -6,6 +6,11 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+from xpgrad.autodiff.modes import running
+from xpgrad.autodiff.reverse import ReverseTrace
+from xpgrad.core.errors import GradientError
+from xpgrad.core.refusals import refusal
+from xpgrad.tensors.creation import zeros
 from xpgrad.tensors.manipulation import concat, split
 from xpgrad.tensors.tape import HookHandle, is_grad_enabled
 from xpgrad.tensors.tensor import Tensor
@@ -121,6 +126,9 @@ class _BackwardHooks:
         self.module = module
         self.before, self.after = map(module._hooks_for, ("before backward", "after backward"))
         self.is_needed = bool(self.before or self.after) and is_grad_enabled()
+        if self.is_needed and any(isinstance(trace, ReverseTrace) for trace in running.get()):
+            message = f"The backward hooks of {type(module).__name__} run only in .backward()."
+            raise refusal(GradientError(f"{message} Remove them before xg.grad."))
         self.grad_output: tuple[Any, ...] | None = None
         self.constant_inputs: int | None = None  # their number, if no gradient will reach any
 
@@ -175,7 +183,8 @@ def _is_followed(value: Any) -> bool:
 
 def _junction(values: tuple[Any, ...], hook: Hook) -> tuple[Any, ...]:
     """The same values, passed through one tensor, so that `hook` gets their gradients together."""
-    forms = {i: (x.shape, x.dtype) for i, x in enumerate(values) if _is_followed(x)}
+    rest = {i: (x.shape, x.dtype) for i, x in enumerate(values) if isinstance(x, Tensor)}
+    forms = {i: rest.pop(i) for i, x in enumerate(values) if _is_followed(x)}
     if not forms:
         return values
     edges, count = list(itertools.accumulate(values[i].size for i in forms))[:-1], len(values)
@@ -185,7 +194,8 @@ def _junction(values: tuple[Any, ...], hook: Hook) -> tuple[Any, ...]:
         return {i: piece.reshape(shape).astype(dtype) for (i, (shape, dtype)), piece in pieces}
 
     def on_gradient(line: Tensor) -> Tensor:
-        given = parts(line)
+        given = {i: zeros(shape, dtype, device=line.device) for i, (shape, dtype) in rest.items()}
+        given |= parts(line)
         new = hook(tuple(map(given.get, range(count))))
         for i, (shape, _) in forms.items():
             if getattr(new[i], "shape", None) != shape:

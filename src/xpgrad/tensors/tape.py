@@ -217,13 +217,19 @@ def retain_grad(tensor: Tensor) -> None:
 
 
 class HookHandle:
-    """What `register_hook` returns."""
+    """What registering a hook returns. As a context manager, it removes the hook at the end."""
 
     def __init__(self, hooks: dict[Any, Any]) -> None:
         self._hooks, self._key = hooks, object()
 
     def remove(self) -> None:
         self._hooks.pop(self._key, None)
+
+    def __enter__(self) -> HookHandle:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
 
 
 def register_hook(tensor: Tensor, hook: Callable[[Tensor], Any]) -> HookHandle:

@@ -52,11 +52,11 @@ def _tent(distance: Any) -> Any:
     return xp.clip(1 - distance, 0, None)
 
 
-def _cubic(distance: Any, a: float) -> Any:
+def cubic(distance: Any, a: float, xp: Any = xp) -> Any:
     """Keys' kernel, whose slope at a distance of 1 is `a`."""
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     far = a * (((distance - 5) * distance + 8) * distance - 4)
-    return xp.where(distance < 1, near, xp.where(distance < 2, far, xp.zeros_like(far)))
+    return xp.where(distance < 1, near, xp.where(distance < 2, far, 0.0))
 
 
 @remembered
@@ -66,7 +66,7 @@ def interpolation(length: int, count: int, step: float, offset: float, is_cubic:
     sources = sources if is_cubic else xp.clip(sources, 0, length - 1)
     places = xp.floor(sources) + (xp.arange(-1, 3) if is_cubic else xp.arange(2))
     distances = xp.abs(places - sources)
-    return _clamped(places, length), _cubic(distances, -0.75) if is_cubic else _tent(distances)
+    return _clamped(places, length), cubic(distances, -0.75) if is_cubic else _tent(distances)
 
 
 @remembered
@@ -76,6 +76,6 @@ def antialiased(length: int, count: int, step: float, is_cubic: bool) -> Table:
     centres, reach = (_column(count) + 0.5) * step, width * (2 if is_cubic else 1)
     places = xp.floor(centres - reach + 0.5) + xp.arange(math.ceil(2 * reach) + 1)
     distances = xp.abs(places + 0.5 - centres) / width
-    weights = _cubic(distances, -0.5) if is_cubic else _tent(distances)
+    weights = cubic(distances, -0.5) if is_cubic else _tent(distances)
     weights = weights * xp.astype((places >= 0) & (places < length), xp.float64)
     return _clamped(places, length), weights / xp.sum(weights, axis=1, keepdims=True)

@@ -2,3 +2,4 @@
 
 from xpgrad.nn.utils import rnn as rnn
 from xpgrad.nn.utils._gradients import *
+from xpgrad.nn.utils._reparametrizing import *
