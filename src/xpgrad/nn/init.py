@@ -212,7 +212,8 @@ def sparse_(
 
 def eye_(tensor: Tensor) -> Tensor:
     """The identity matrix."""
-    return constant_(tensor, eye(*_shape(tensor, 2, 2), dtype=tensor.dtype, device=tensor.device))
+    rows, columns = _shape(tensor, 2, 2)
+    return constant_(tensor, eye(rows, columns, dtype=tensor.dtype, device=tensor.device))
 
 
 def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:

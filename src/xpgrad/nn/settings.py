@@ -12,7 +12,7 @@ Layer = TypeVar("Layer", bound=type[Module])
 @dataclass_transform(eq_default=False)
 def with_settings(layer: Layer) -> Layer:
     """Make the annotated attributes the arguments of the constructor, and have `repr` show them."""
-    layer = dataclasses.dataclass(eq=False, repr=False, match_args=False)(layer)
+    dataclasses.dataclass(eq=False, repr=False, match_args=False)(layer)
     names = [field.name for field in dataclasses.fields(layer)]  # type: ignore[arg-type]
     layer._shown = tuple(name for name in names if name not in ("size_average", "reduce"))
     return layer

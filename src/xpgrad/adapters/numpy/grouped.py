@@ -120,7 +120,7 @@ def transposed_convolution(
             slopes = _run(part, images, walks, weight.take(places[taps]), shift, other_part)
             if slopes is not None:  # each tap belongs to one class
                 gradient.put(places[taps], slopes)
-        elif wanted:
+        elif part is not None:
             part[...] = 0 if shift is None else shift
     if wanted and shape[1] != len(weight):
         out = _added_up(out, shape[1], bias)

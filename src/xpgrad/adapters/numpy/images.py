@@ -39,8 +39,8 @@ def _padded(images: ndarray, padding: Sequence[tuple[int, int]]) -> ndarray:
     call("clear_borders", planes, *down, *across)
     if len(outer) > 1:
         out[..., : outer[1][0], :, :, :] = out[..., out.shape[-4] - outer[1][1] :, :, :, :] = 0
-    inside = (slice(before, before + n) for n, (before, _) in sides)
-    map_into(out[(..., *inside, slice(None))], "copy", images)
+    inside: Any = (..., *(slice(before, before + n) for n, (before, _) in sides), slice(None))
+    map_into(out[inside], "copy", images)
     return out
 
 

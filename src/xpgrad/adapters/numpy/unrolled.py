@@ -68,7 +68,8 @@ def convolution_backward(
             inside, windows = _framed(x[chunk], window)
             seen = (rows @ filters).reshape(windows.shape)
             for tap in itertools.product(*map(range, window.size)):  # as the windows overlap
-                windows[(..., *tap, slice(None))] += seen[(..., *tap, slice(None))]
+                key: Any = (..., *tap, slice(None))
+                windows[key] += seen[key]
             dx[chunk] = inside
     dw = np.ascontiguousarray(channels_first(dw.reshape(channels_last(weight).shape)))
     found = dx, dw, g.sum((0, *range(2, dims + 2)))

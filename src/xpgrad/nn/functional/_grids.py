@@ -94,7 +94,7 @@ def grid_sample(
     out: Any = 0
     for corner in itertools.product(*axes):
         places, weights = zip(*corner, strict=True)
-        weight = math.prod(weights)[..., None]
+        weight = math.prod(weights[1:], start=weights[0])[..., None]
         seen = pixels[(images, *places)]
         out = out + fn.where((weight == 0) & ~fn.isfinite(seen), 0, seen) * weight
     return narrowed(moveaxis(out, -1, 1), half)
