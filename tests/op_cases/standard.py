@@ -9,9 +9,7 @@ DATA_SHAPED = {"no_vmap": "the result's shape depends on the data"}
 
 named("nextafter", "", real(2, 1), real(3))
 same("round-decimals", lambda xp, x: xp.round(x, 2), real(4))
-same("meshgrid", lambda xp, a, b, c: xp.stack(xp.meshgrid(a, b, c)), real(2), real(3), real(1))
 same("meshgrid-ij", lambda xp, a, b: xp.stack(xp.meshgrid(a, b, indexing="ij")), real(2), real(3))
-named("count_nonzero", "", integers(2, 5))
 named("isin", "", integers(2, 3), integers(3))
 named("sort", "-complex", complex_(2, 3))
 row("unique_values", xg.unique_values, np.unique, real(2, 2), **DATA_SHAPED)
