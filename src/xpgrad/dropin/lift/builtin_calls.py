@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 
 from xpgrad.dropin.lift.access import get_attribute, get_item, iterable, set_attribute, set_item
-from xpgrad.dropin.lift.callees import call_showing, callee, substitutes
+from xpgrad.dropin.lift.callees import callee, substitutes
 from xpgrad.dropin.lift.following import followed_method, hook, rewritten
 from xpgrad.dropin.lift.operators import OPERATORS
 from xpgrad.dropin.lift.shadows import seen
 from xpgrad.dropin.lift.standins import ATOMS, as_number, numbers_of, sample_of
+from xpgrad.dropin.lift.unfollowed import call_showing
 from xpgrad.tensors.tensor import Tensor
 
 _add, _multiply = OPERATORS[operator.add], OPERATORS[operator.mul]

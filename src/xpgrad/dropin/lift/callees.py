@@ -1,17 +1,13 @@
 """The hook for calls: what lifted code calls in place of each callee."""
 
 import functools
-import sys
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
 import numpy as np
 
-from xpgrad.core.errors import GradientError
-from xpgrad.core.refusals import advice, refusal
 from xpgrad.dropin.lift import numpy_calls
-from xpgrad.dropin.lift.boundary import lifted
 from xpgrad.dropin.lift.following import (
     class_attribute,
     follow,
@@ -19,29 +15,23 @@ from xpgrad.dropin.lift.following import (
     is_entered,
     package_of,
 )
-from xpgrad.dropin.lift.operators import shown
-from xpgrad.dropin.lift.random_calls import draw
 from xpgrad.dropin.lift.root_calls import find_root, is_root_finder
 from xpgrad.dropin.lift.shadows import gathered, seen
-from xpgrad.dropin.lift.standins import ATOMS, has_numbers, is_traced, numbers_of, plain
-from xpgrad.dropin.operands import map_tensors
+from xpgrad.dropin.lift.standins import ATOMS
+from xpgrad.dropin.lift.unfollowed import (
+    INDIFFERENT,
+    Function,
+    call_compiled,
+    call_showing,
+    constructors,
+    substituted,
+    unfollowed,
+)
 from xpgrad.dropin.protocols import is_known
-from xpgrad.dropin.registry import name_of
-from xpgrad.tensors.exports import is_followed
 from xpgrad.tensors.tensor import Tensor
-
-Function = Callable[..., Any]
 
 SUBSTITUTES: dict[int, Function] = {}  # by id, as a callee need not be hashable
 
-# These store, compare and pass on any object, or they look at their caller's frame.
-_INDIFFERENT = {
-    "_abc", "_bisect", "_collections", "_contextvars", "_functools", "_heapq", "_operator",
-    "_queue", "_thread", "_warnings", "_weakref", "abc", "builtins", "collections", "dataclasses",
-    "enum", "functools", "importlib", "inspect", "itertools", "operator", "queue", "sys",
-    "traceback", "types", "typing",
-}  # fmt: skip
-_DISPLAYING = {"IPython", "logging", "matplotlib", "pprint"}
 _COMPAT_LINALG = "array_api_compat.numpy.linalg"  # SciPy and others keep copies of it
 
 _CACHE = type(functools.cache(print))
@@ -92,7 +82,7 @@ def _python_function(function: Any) -> Function:
         return functools.partial(find_root, function)
     if package in ("numpy", "scipy"):
         return functools.partial(_call_library, function)
-    return follow(function) if is_entered(function) else _unfollowed(function, package)
+    return follow(function) if is_entered(function) else unfollowed(function, package)
 
 
 def _method_or_compiled(function: Any) -> Function:
@@ -104,8 +94,8 @@ def _method_or_compiled(function: Any) -> Function:
     if isinstance(owner, np.ufunc) or (kind is BuiltinFunctionType and is_known(function)):
         return functools.partial(numpy_calls.call, function)
     if type(owner).__name__ == "SuperLU":  # SciPy's sparse factors, which name no module
-        return functools.partial(_call_compiled, function)
-    if kind is MethodType and type(function.__func__).__module__ in _INDIFFERENT:
+        return functools.partial(call_compiled, function)
+    if kind is MethodType and type(function.__func__).__module__ in INDIFFERENT:
         return MethodType(callee(function.__func__), owner)
     if owner is not None and kind is not MethodType and function.__qualname__ != function.__name__:
         unbound = class_attribute(type(owner), function.__name__)
@@ -113,11 +103,11 @@ def _method_or_compiled(function: Any) -> Function:
             return MethodType(SUBSTITUTES[id(unbound)], owner)
         home = getattr(function, "__objclass__", None) or getattr(unbound, "__objclass__", None)
         home = home or _compiled_base(owner if isinstance(owner, type) else type(owner))
-        return _unfollowed(function, package_of(home))
+        return unfollowed(function, package_of(home))
     home = getattr(function, "__objclass__", None)
     if home in (np.ndarray, np.generic):
         return functools.partial(_call_unbound, function)
-    return _unfollowed(function, package_of(home or function))
+    return unfollowed(function, package_of(home or function))
 
 
 def _call_unbound(method: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -126,34 +116,17 @@ def _call_unbound(method: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     return callee(bound)(*args, **kwargs)
 
 
-def _unfollowed(function: Any, package: str) -> Function:
-    if package in _INDIFFERENT:
-        return function
-    if package in _DISPLAYING:
-        return functools.partial(call_showing, function)
-    if package == "xpgrad":
-        return functools.partial(_call_ours, function)
-    code = _constructors(function) if isinstance(function, type) else (function,)
-    is_python = any(type(part) is FunctionType for part in code)
-    is_python |= type(class_attribute(type(function), "__call__")) is FunctionType
-    return functools.partial(_call_unentered if is_python else _call_compiled, function)
-
-
 def _class(kind: type) -> Function:
     if package_of(kind) == "numpy" and is_known(kind):
         return functools.partial(numpy_calls.call, kind)
     if (call := class_attribute(type(kind), "__call__")) is not type.__dict__["__call__"]:
         return MethodType(callee(call), kind)
-    if any(map(is_entered, _constructors(kind))):
+    if any(map(is_entered, constructors(kind))):
         return functools.partial(_construct, kind)
     base = _compiled_base(kind)
-    is_inherited = FunctionType not in map(type, _constructors(kind))
-    is_inherited &= package_of(base) in _INDIFFERENT
-    return kind if is_inherited and base is not object else _unfollowed(kind, package_of(kind))
-
-
-def _constructors(kind: type) -> tuple[Any, ...]:
-    return kind.__new__, class_attribute(kind, "__init__")
+    is_inherited = FunctionType not in map(type, constructors(kind))
+    is_inherited &= package_of(base) in INDIFFERENT
+    return kind if is_inherited and base is not object else unfollowed(kind, package_of(kind))
 
 
 def _compiled_base(kind: type) -> type:
@@ -163,7 +136,7 @@ def _compiled_base(kind: type) -> type:
 
 
 def _construct(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (result := _substituted(kind, args, kwargs)) is not NotImplemented:
+    if (result := substituted(kind, args, kwargs)) is not NotImplemented:
         return result
     new = kind.__new__
     instance = new(kind) if new is object.__new__ else callee(new)(kind, *args, **kwargs)
@@ -194,70 +167,5 @@ def _call_library(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """NumPy's and SciPy's Python functions need no hooks for plain arguments."""
     if _is_inert((*args, *kwargs.values())):
         return function(*args, **kwargs)
-    result = _substituted(function, args, kwargs)
+    result = substituted(function, args, kwargs)
     return follow(function)(*args, **kwargs) if result is NotImplemented else result
-
-
-def _substituted(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The result of our own version of a routine, if it has one and gets a tensor."""
-    owner = type(getattr(function, "__self__", None))
-    if owner.__module__.startswith("numpy.random"):
-        args, kwargs, tensors = numpy_calls.arguments(args, kwargs)
-        return draw(function, args, kwargs) if tensors else NotImplemented
-    if "scipy" not in sys.modules:  # its compiled routines often name no package
-        return NotImplemented
-    from xpgrad.dropin.scipy_routines import holds_traced_sparse, substitute_for
-
-    if (substitute := substitute_for(function)) is None:
-        return NotImplemented
-    args, kwargs, tensors = numpy_calls.arguments(args, kwargs)
-    if not tensors and not holds_traced_sparse((args, kwargs)):
-        return NotImplemented
-    return plain(substitute(*args, **kwargs), tensors)
-
-
-def _handed_over(argument: Any) -> Any:
-    is_function = type(argument) in (FunctionType, MethodType, functools.partial)
-    is_ours = is_function and package_of(argument) == "xpgrad"
-    return lifted(argument) if is_function and not is_ours else seen(argument)
-
-
-def _call_ours(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    def handed(x: Any) -> Any:
-        return gathered(x)[0] if type(x) in (list, tuple) else _handed_over(x)
-
-    return function(*map(handed, args), **{name: handed(x) for name, x in kwargs.items()})
-
-
-def _call_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """No tensor gets through: C code may trust its Python wrapper to have made it an ndarray."""
-    result = _substituted(function, args, kwargs)
-    if result is not NotImplemented:
-        return result
-    handed, named, tensors = numpy_calls.arguments(args, kwargs)
-    if any(is_followed(x) or not has_numbers(x) for x in tensors):
-        raise _refused(function)
-    handed, named = map_tensors(numbers_of, handed), map_tensors(numbers_of, named)
-    return function(*map(_handed_over, handed), **{k: _handed_over(x) for k, x in named.items()})
-
-
-def _call_unentered(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Python code without hooks may still work on tensors, which refuse it their numbers."""
-    args, kwargs = tuple(map(seen, args)), {name: seen(x) for name, x in kwargs.items()}
-    try:
-        return function(*args, **kwargs)
-    except (TypeError, ValueError, AttributeError) as error:
-        _, tensors = gathered((*args, *kwargs.values()))
-        if isinstance(error, GradientError) or not any(map(is_traced, tensors)):
-            raise
-        raise _refused(function) from error
-
-
-def _refused(function: Any) -> Exception:
-    message = f"{name_of(function)} cannot take a value that is being differentiated."
-    return refusal(GradientError(f"{message} {advice()}"))
-
-
-def call_showing(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call something that only displays, or checks, the numbers."""
-    return function(*map(shown, args), **{name: shown(x) for name, x in kwargs.items()})

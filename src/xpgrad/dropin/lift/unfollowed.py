@@ -1,0 +1,116 @@
+"""Calls of code that gets no hooks: compiled code, xpgrad itself, and what is not entered."""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any
+
+from xpgrad.core.errors import GradientError
+from xpgrad.core.refusals import advice, refusal
+from xpgrad.dropin.lift import numpy_calls
+from xpgrad.dropin.lift.boundary import lifted
+from xpgrad.dropin.lift.following import (
+    class_attribute,
+    package_of,
+)
+from xpgrad.dropin.lift.operators import shown
+from xpgrad.dropin.lift.random_calls import draw
+from xpgrad.dropin.lift.shadows import gathered, seen
+from xpgrad.dropin.lift.standins import has_numbers, is_traced, numbers_of, plain
+from xpgrad.dropin.operands import map_tensors
+from xpgrad.dropin.registry import name_of
+from xpgrad.tensors.exports import is_followed
+
+Function = Callable[..., Any]
+
+# These store, compare and pass on any object, or they look at their caller's frame.
+INDIFFERENT = {
+    "_abc", "_bisect", "_collections", "_contextvars", "_functools", "_heapq", "_operator",
+    "_queue", "_thread", "_warnings", "_weakref", "abc", "builtins", "collections", "dataclasses",
+    "enum", "functools", "importlib", "inspect", "itertools", "operator", "queue", "sys",
+    "traceback", "types", "typing",
+}  # fmt: skip
+_DISPLAYING = {"IPython", "logging", "matplotlib", "pprint"}
+
+
+def unfollowed(function: Any, package: str) -> Function:
+    if package in INDIFFERENT:
+        return function
+    if package in _DISPLAYING:
+        return functools.partial(call_showing, function)
+    if package == "xpgrad":
+        return functools.partial(_call_ours, function)
+    code = constructors(function) if isinstance(function, type) else (function,)
+    is_python = any(type(part) is FunctionType for part in code)
+    is_python |= type(class_attribute(type(function), "__call__")) is FunctionType
+    return functools.partial(_call_unentered if is_python else call_compiled, function)
+
+
+def constructors(kind: type) -> tuple[Any, ...]:
+    return kind.__new__, class_attribute(kind, "__init__")
+
+
+def substituted(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The result of our own version of a routine, if it has one and gets a tensor."""
+    owner = type(getattr(function, "__self__", None))
+    if owner.__module__.startswith("numpy.random"):
+        args, kwargs, tensors = numpy_calls.arguments(args, kwargs)
+        return draw(function, args, kwargs) if tensors else NotImplemented
+    if "scipy" not in sys.modules:  # its compiled routines often name no package
+        return NotImplemented
+    from xpgrad.dropin.scipy_routines import holds_traced_sparse, substitute_for
+
+    if (substitute := substitute_for(function)) is None:
+        return NotImplemented
+    args, kwargs, tensors = numpy_calls.arguments(args, kwargs)
+    if not tensors and not holds_traced_sparse((args, kwargs)):
+        return NotImplemented
+    return plain(substitute(*args, **kwargs), tensors)
+
+
+def _handed_over(argument: Any) -> Any:
+    is_function = type(argument) in (FunctionType, MethodType, functools.partial)
+    is_ours = is_function and package_of(argument) == "xpgrad"
+    return lifted(argument) if is_function and not is_ours else seen(argument)
+
+
+def _call_ours(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def handed(x: Any) -> Any:
+        return gathered(x)[0] if type(x) in (list, tuple) else _handed_over(x)
+
+    return function(*map(handed, args), **{name: handed(x) for name, x in kwargs.items()})
+
+
+def call_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """No tensor gets through: C code may trust its Python wrapper to have made it an ndarray."""
+    result = substituted(function, args, kwargs)
+    if result is not NotImplemented:
+        return result
+    handed, named, tensors = numpy_calls.arguments(args, kwargs)
+    if any(is_followed(x) or not has_numbers(x) for x in tensors):
+        raise _refused(function)
+    handed, named = map_tensors(numbers_of, handed), map_tensors(numbers_of, named)
+    return function(*map(_handed_over, handed), **{k: _handed_over(x) for k, x in named.items()})
+
+
+def _call_unentered(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Python code without hooks may still work on tensors, which refuse it their numbers."""
+    args, kwargs = tuple(map(seen, args)), {name: seen(x) for name, x in kwargs.items()}
+    try:
+        return function(*args, **kwargs)
+    except (TypeError, ValueError, AttributeError) as error:
+        _, tensors = gathered((*args, *kwargs.values()))
+        if isinstance(error, GradientError) or not any(map(is_traced, tensors)):
+            raise
+        raise _refused(function) from error
+
+
+def _refused(function: Any) -> Exception:
+    message = f"{name_of(function)} cannot take a value that is being differentiated."
+    return refusal(GradientError(f"{message} {advice()}"))
+
+
+def call_showing(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call something that only displays, or checks, the numbers."""
+    return function(*map(shown, args), **{name: shown(x) for name, x in kwargs.items()})
