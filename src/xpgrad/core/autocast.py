@@ -52,4 +52,4 @@ def count_block(change: int) -> None:
         if not _open_blocks:
             _dispatch = Op.__call__
         _open_blocks += change
-        Op.__call__ = _cast_and_dispatch if _open_blocks else _dispatch  # type: ignore[method-assign]
+        Op.__call__ = _cast_and_dispatch if _open_blocks else _dispatch  # type: ignore

@@ -83,7 +83,7 @@ def _layers() -> Iterator[Case]:
     yield _case("rms_norm", lambda x, w: F.rms_norm(x, 24, w, 1e-5), rows, (24,))
     yield _case("group_norm", lambda x, *p: F.group_norm(x, 2, *p), images, (8,), (8,))
     yield _case(
-        "batch_norm", lambda x, *p: F.batch_norm(x, None, None, *p, True), images, (8,), (8,)
+        "batch_norm", lambda x, w, b: F.batch_norm(x, None, None, w, b, True), images, (8,), (8,)
     )
     yield _case("max_pool2d", partial(F.max_pool2d, kernel_size=3, stride=2), images)
     yield _case("avg_pool2d", partial(F.avg_pool2d, kernel_size=3, stride=2), images)

@@ -84,7 +84,7 @@ def _compare(case: Case, device: Device, kernels: dict[Any, Any], precision: DTy
 
 def compare_kernels(device: Device) -> Report:
     report = Report()
-    names = {key: getattr(key, "name", key) for key in device.adapter.kernels}
+    names = {key: key if isinstance(key, str) else key.name for key in device.adapter.kernels}
     kernels = {key: _watched(names[key], f, report) for key, f in device.adapter.kernels.items()}
     for case in cases_for(kernels):
         for precision in ["float32"] if device == host() else TOLERANCES:

@@ -105,7 +105,7 @@ def attention_backward(
     stack, (q, k, v, mask) = _operands(q, k, v, mask)
     g, found = _as_heads(g, stack), None
     if out is not None:
-        found = _backward_through_cudnn(g, *map(_aligned, (q, k, v)), out, sums, (scale, causal))
+        found = _backward_through_cudnn(g, q, k, v, out, sums, (scale, causal))
     found = found or tiles.attend_backward(g, q, k, v, mask, scale, causal, dropout)
     return [*(x.reshape(*stack, *x.shape[2:]) for x in found), None]
 
@@ -113,6 +113,7 @@ def attention_backward(
 def _backward_through_cudnn(
     g: Any, q: Any, k: Any, v: Any, out: Any, sums: Any, settings: tuple[float, bool]
 ) -> list[Any] | None:
+    q, k, v = map(_aligned, (q, k, v))
     if _strides(g) != _strides(out) or g.data.ptr % dnn.ALIGNMENT:  # some releases assume it
         given, g = g, tiles.heads_like(q, g.shape[3])
         g[...] = given
@@ -122,11 +123,10 @@ def _backward_through_cudnn(
 
 
 KERNELS: dict[Op | str, Callable[..., Any]] = {
-    key: kernel
-    for op in (dense.attention, dense.dropped_attention)
-    for key, kernel in [
-        (op, attention),
-        (op.forward, attention_forward),
-        (op.backward, attention_backward),
-    ]
+    dense.attention: attention,
+    dense.attention.forward: attention_forward,
+    dense.attention.backward: attention_backward,
+    dense.dropped_attention: attention,
+    dense.dropped_attention.forward: attention_forward,
+    dense.dropped_attention.backward: attention_backward,
 }
