@@ -15,7 +15,7 @@ enum Kind { TANH, RELU, GRU, LSTM };
 #endif
 #define GROUP 48        /* rows that meet a slice of a panel while it is in the nearest cache */
 #define SLICE 128       /* rows of a panel in such a slice */
-#define CACHED 262144   /* this many weights stay in a core's own cache */
+#define CACHED 163840   /* this many weights stay in a core's own cache */
 #define VANISHED 1e-33f /* smaller gradients make subnormal products, which are very slow */
 
 typedef vec Sums[WIDE];
