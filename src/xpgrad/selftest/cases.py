@@ -102,6 +102,8 @@ def _layers() -> Iterator[Case]:
 
 
 def _recurrent() -> Iterator[Case]:
+    for cell, gates in [(recurrent.gru_cell, 3), (recurrent.lstm_cell, 4)]:
+        yield _case(cell.name, partial(apply, cell), (5, 8 * gates), (5, 8 * gates), (5, 8))
     for op, gates, states, params in [
         (recurrent.rnn, 1, 1, {"rectify": False}),
         (recurrent.gru, 3, 1, {}),
