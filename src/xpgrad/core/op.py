@@ -18,6 +18,7 @@ class Op:
     """
 
     differentiable = True
+    communicates = False  # with other processes: a graph runs it exactly once, and in its turn
     takes_cell = False  # whether `vjp` gets the `Cell` that parts were added up in
     formula: Callable[..., Value] | None = None  # see `ops.composite`
 
