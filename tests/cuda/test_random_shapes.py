@@ -54,6 +54,9 @@ def test_rows(rng):
 def test_channels(rng):
     x, layout = draw(rng, rng.integers(2, 5)), pick(rng, LAYOUTS)
     groups = math.gcd(x.shape[1], pick(rng, LENGTHS))
+    while min(x[0].size // groups, x[:, 0].size) == 1:  # its slope would be rounding alone
+        x = draw(rng, rng.integers(2, 5))
+        groups = math.gcd(x.shape[1], pick(rng, LENGTHS))
     check(norms.group_norm, x, *weights(x, 1), groups=groups, eps=0.5, layout=layout)
     axes, exact = (0, *range(2, x.ndim)), x.astype(float)
     moments = np.stack([exact.mean(axes), exact.var(axes)]).astype(wide(x.dtype))
