@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,8 +30,21 @@ class Var:
     def ndim(self) -> int:
         return len(self.shape)
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
     def __repr__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+class Number(Var):
+    """An input that is a Python number, such as a learning rate. Ops get it as that number.
+
+    Its dtype is float64, or uint64 for the seed and the offset of the random stream.
+    """
+
+    __slots__ = ()
 
 
 @dataclass(eq=False, slots=True)
@@ -57,7 +71,7 @@ class Step:
 
     @property
     def results(self) -> list[Var]:
-        return tree_leaves(self.out)
+        return [self.out] if isinstance(self.out, Var) else tree_leaves(self.out)
 
     def run(self, values: dict[Var, Value]) -> None:
         """Compute the results from `values`, and add them to it."""
@@ -79,10 +93,16 @@ class Graph:
     def variables(self) -> list[Var]:
         return [*self.inputs, *self.constants, *(x for step in self.steps for x in step.results)]
 
+    def check(self, inputs: Sequence[Value]) -> None:
+        """Raise unless these values have the inputs' forms."""
+        given = ["number" if type(x) in (int, float) else repr(Var.like(x)) for x in inputs]
+        wanted = ["number" if isinstance(x, Number) else repr(x) for x in self.inputs]
+        if given != wanted:
+            raise ValueError(f"The graph takes [{', '.join(wanted)}], not [{', '.join(given)}].")
+
     def run(self, *inputs: Value) -> Any:
         """Replay the steps on values of the inputs' forms, and free each after its last use."""
-        if [repr(Var.like(x)) for x in inputs] != list(map(repr, self.inputs)):
-            raise ValueError(f"The graph takes {self.inputs}, not {list(map(Var.like, inputs))}.")
+        self.check(inputs)
         values = self.constants | dict(zip(self.inputs, inputs, strict=True))
         last_use = {x: step for step in self.steps for x in (*step.results, *step.reads)}
         kept = set(tree_leaves(self.outputs))

@@ -2,25 +2,30 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
-from xpgrad.compiler.graph import Graph, Step
+from xpgrad.compiler.graph import Graph, Step, Var
 from xpgrad.core.dtypes import quietly
-from xpgrad.core.trees import tree_leaves
+from xpgrad.core.trees import tree_leaves, tree_map
 from xpgrad.ops.bits import random_bits
 
 
-def prune(graph: Graph) -> Graph:
-    """Drop the steps and the constants on which no output depends."""
+def prune(graph: Graph, kept: Callable[[Step], bool] = lambda step: False) -> Graph:
+    """Drop the steps and the constants on which no output depends, and no `kept` step."""
     needed, steps = set(tree_leaves(graph.outputs)), []
     for step in reversed(graph.steps):
-        if not needed.isdisjoint(step.results):
+        if not needed.isdisjoint(step.results) or kept(step):
             needed.update(step.reads)
             steps.append(step)
     constants = {var: value for var, value in graph.constants.items() if var in needed}
     return replace(graph, constants=constants, steps=steps[::-1])
 
 
-def fold_constants(graph: Graph, allowed: Callable[[Step], bool] = lambda step: True) -> Graph:
+def fold_constants(
+    graph: Graph,
+    allowed: Callable[[Step], bool] = lambda step: True,
+    kept: Callable[[Step], bool] = lambda step: False,
+) -> Graph:
     """Run the `allowed` steps that read only constants now, and keep their results as constants."""
     constants, steps = dict(graph.constants), []
     for step in graph.steps:
@@ -29,4 +34,18 @@ def fold_constants(graph: Graph, allowed: Callable[[Step], bool] = lambda step: 
                 step.run(constants)
         else:
             steps.append(step)
-    return prune(replace(graph, constants=constants, steps=steps))
+    return prune(replace(graph, constants=constants, steps=steps), kept)
+
+
+def rewrite(graph: Graph, rule: Callable[[Step], list[Step] | Any]) -> Graph:
+    """Put in each step's place the steps that `rule` gives, or the variables that equal its own."""
+    equal: dict[Var, Var] = {}
+    steps = []
+    for step in graph.steps:
+        args = tuple([equal.get(x, x) if isinstance(x, Var) else x for x in step.args])
+        found = rule(Step(step.op, args, step.params, step.out, step.origin))
+        if isinstance(found, list):
+            steps += found
+        else:
+            equal.update(zip(step.results, tree_leaves(found), strict=True))
+    return replace(graph, steps=steps, outputs=tree_map(lambda x: equal.get(x, x), graph.outputs))
