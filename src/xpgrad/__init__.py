@@ -33,7 +33,7 @@ from xpgrad.tensors.sampling import get_rng_state, initial_seed, manual_seed, se
 from xpgrad.tensors.tape import enable_grad, is_grad_enabled, no_grad
 
 if _typing.TYPE_CHECKING:
-    from xpgrad import amp, cuda, nn, optim, random
+    from xpgrad import amp, cuda, distributed, nn, optim, random
     from xpgrad.formats.checkpoint import load, save
 
 __version__ = "0.1.0"
@@ -41,7 +41,10 @@ __array_api_version__ = "2025.12"
 
 newaxis = None
 
-_SUBMODULES = ("amp", "cuda", "data", "fft", "linalg", "nn", "onnx", "optim", "random", "special")
+_SUBMODULES = (
+    "amp", "cuda", "data", "distributed", "fft", "linalg", "nn", "onnx", "optim", "random",
+    "special",
+)  # fmt: skip
 _FUNCTIONS = {
     **dict.fromkeys(("bincount", "convolve", "diag", "median"), "xpgrad.dropin.extras"),
     "lift": "xpgrad.dropin.lift",

@@ -172,10 +172,23 @@ class DataLoader(Generic[Sample]):
         progress = None if self._progress is None or self._progress.is_over else self._progress
         if progress is not None and self.num_workers and not self.in_order:
             raise RuntimeError("With in_order=False, a loader can be saved only between epochs.")
-        return {"random": self._random_state(), "epoch": progress and dataclasses.asdict(progress)}
+        own = {"random": self._random_state(), "epoch": progress and dataclasses.asdict(progress)}
+        shared = self._shared_sampler()
+        return own if shared is None else shared._loader_state(self, own)
+
+    def _shared_sampler(self) -> Any:
+        """The `DistributedSampler`, if any, which makes a state fit any number of ranks."""
+        sampler = self._order.sampler if type(self._order) is BatchSampler else self._order
+        return sampler if hasattr(sampler, "_loader_state") else None
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Restore the random numbers now. The next loop finishes the epoch that was under way."""
+        if (shared := self._shared_sampler()) is None:
+            self._load_own_state(state_dict)
+        else:
+            shared._load_loader_state(self, state_dict)
+
+    def _load_own_state(self, state_dict: Mapping[str, Any]) -> None:
         if not isinstance(state_dict, Mapping) or set(state_dict) != {"random", "epoch"}:
             raise ValueError(
                 'A loader loads a dict of "random" and "epoch", from its state_dict().'

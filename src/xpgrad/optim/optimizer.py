@@ -166,8 +166,8 @@ class Optimizer:
         whole = {"state": state, "param_groups": groups}
         return tree_map(lambda x: frozen(x) if isinstance(x, Tensor) else x, whole)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take over saved settings and state. On an error, nothing changes."""
+    def _saved_states(self, state_dict: Mapping[str, Any]) -> dict[Tensor, tuple[int, State]]:
+        """The number and the saved state of each parameter that has one, if the groups fit."""
         if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= set(state_dict):
             raise ValueError(
                 'An optimizer loads a dict of "state" and "param_groups", from its state_dict().'
@@ -176,18 +176,25 @@ class Optimizer:
         ours, theirs = ([len(g["params"]) for g in x] for x in (self.param_groups, saved_groups))
         if ours != theirs:
             raise ValueError(f"The saved groups have {theirs} parameters, but these have {ours}.")
-        numbers = {number for saved in saved_groups for number in saved["params"]}
-        if strays := [key for key in state_dict["state"] if key not in numbers]:
+        numbers = [number for saved in saved_groups for number in saved["params"]]
+        known = set(numbers)
+        if strays := [key for key in state_dict["state"] if key not in known]:
             raise ValueError(f"The saved state is under {strays}, which number no saved parameter.")
+        pairs, states = zip(self._parameters(), numbers, strict=True), state_dict["state"]
+        return {parameter: (n, states[n]) for parameter, n in pairs if states.get(n)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take over saved settings and state. On an error, nothing changes."""
+        states, saved_groups = self._saved_states(state_dict), state_dict["param_groups"]
         groups, state = [], defaultdict(dict)  # type: ignore[var-annotated]
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
             if missing := sorted(self.defaults.keys() - {*saved, *self._later_settings}):
                 raise ValueError(f"This is no state of {type(self).__name__}: it lacks {missing}.")
             groups.append(group | tree_map(_unshared, dict(saved)) | {"params": group["params"]})
             self._check(groups[-1])
-            for parameter, number in zip(group["params"], saved["params"], strict=True):
-                for name, item in state_dict["state"].get(number, {}).items():
-                    state[parameter][name] = self._restored(name, item, parameter)
+        for parameter, (_, items) in states.items():
+            for name, item in items.items():
+                state[parameter][name] = self._restored(name, item, parameter)
         for group, loaded in zip(self.param_groups, groups, strict=True):
             group.update(loaded)
         self.state = state

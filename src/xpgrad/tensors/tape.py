@@ -24,6 +24,8 @@ from xpgrad.tensors.tensor import Tensor, as_tensor, stored, wrap
 # The modes to go back to, as nested pairs. They are the thread's, as threads may share one object.
 _outer_modes: ContextVar[Any] = ContextVar("outer_modes", default=None)
 
+shared_backward = backward  # DistributedDataParallel puts a pass here that averages over the ranks
+
 
 class _GradMode:
     """A context manager that is also a decorator, with or without parentheses."""
@@ -270,7 +272,7 @@ def run_backward(
         seed = seed.value
 
     def differentiate() -> None:
-        gradients = backward([(node, seed)], retain=retain, create_graph=create_graph)
+        gradients = shared_backward([(node, seed)], retain=retain, create_graph=create_graph)
         _deliver(gradients)  # only now, so that a failed pass changes no gradient
 
     run_paused(NOTHING_PAUSED if create_graph else TAPE_PAUSED, differentiate)
