@@ -31,13 +31,22 @@ def is_view(step: Step) -> bool:
 
 
 def checks_indices(step: Step) -> bool:
-    """Such a step stays even if nothing reads its result, since eager code would raise."""
     return step.op is check_range or len(step.args) > {read: 1, write: 2}.get(step.op, 1 << 30)
+
+
+def communicates(step: Step) -> bool:
+    """Such a step runs once in each call, and in the recorded order among its kind."""
+    return getattr(step.op, "communicates", False)
+
+
+def must_run(step: Step) -> bool:
+    """Even if nothing reads its result: eager code would raise, or another process waits."""
+    return checks_indices(step) or communicates(step)
 
 
 def can_fail(step: Step) -> bool:
     """Whether some values make it raise, as a bad label or a singular matrix does."""
-    if checks_indices(step) or (step.op is power and step.out.dtype.kind == "i"):
+    if must_run(step) or (step.op is power and step.out.dtype.kind == "i"):
         return True
     families = Pointwise, Composite, Linear, Reduction, RowWise
     if isinstance(step.op, str):
@@ -58,8 +67,12 @@ def updates_last(graph: Graph) -> Graph:
     late: set[Var] = set()
     before: list[Step] = []
     after: list[Step] = []
+    talks_late = False
     for step in graph.steps:
-        if is_late := step.op in UPDATES or not late.isdisjoint(step.reads):
+        is_late = step.op in UPDATES or not late.isdisjoint(step.reads)
+        if communicates(step):
+            is_late = talks_late = is_late or talks_late
+        if is_late:
             late.update(step.results)
         (after if is_late else before).append(step)
     return replace(graph, steps=before + after)

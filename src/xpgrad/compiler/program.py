@@ -6,9 +6,10 @@ from typing import Any
 
 from xpgrad.compiler.algebra import simplify
 from xpgrad.compiler.effects import (
-    checks_indices,
     claim_memory,
+    communicates,
     has_own_memory,
+    must_run,
     overwritten,
     updates_last,
 )
@@ -36,14 +37,14 @@ def build(graph: Graph, donated: Mapping[int, int] | None = None) -> "Program":
 
 def optimize(graph: Graph) -> Graph:
     """The passes that serve every device. The result is still a pure function."""
-    graph = simplify(prune(graph, checks_indices))
-    graph = fold_constants(graph, _is_worth_folding, checks_indices)
-    return updates_last(prune(share_repeats(graph), checks_indices))
+    graph = simplify(prune(graph, must_run))
+    graph = fold_constants(graph, _is_worth_folding, must_run)
+    return updates_last(prune(share_repeats(graph), must_run))
 
 
 def _is_worth_folding(step: Step) -> bool:
     """Not if the result would take more memory than what it is made from."""
-    if overwritten(step):
+    if overwritten(step) or communicates(step):
         return step.op is write and step.out.size <= 64
     return sum(x.size for x in step.results) <= max([SMALL_CONSTANT, *(x.size for x in step.reads)])
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.compiler.effects import overwritten
+from xpgrad.compiler.effects import communicates, overwritten
 from xpgrad.compiler.graph import Graph, Step, Var
 from xpgrad.compiler.passes import rewrite
 from xpgrad.core.adapters import Device
@@ -18,6 +18,8 @@ def share_repeats(graph: Graph) -> Graph:
 
     def rule(step: Step) -> Any:
         if step.op is full or overwritten(step):  # sharing memory that is written to costs a copy
+            return [step]
+        if communicates(step):
             return [step]
         first = earlier.setdefault((step.op, _key(step.args), _key(step.params)), step)
         return [step] if first is step else tuple(first.results)
