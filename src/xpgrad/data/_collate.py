@@ -48,7 +48,7 @@ def collated_as_read(samples: Iterator[Any], count: int) -> Any:
             return default_collate([*batch, sample, *samples])
         batch.append(sample := dict(sample) if kind is dict else list(sample))
         for key, rows in list(stacks.items()):
-            array = _array_in(sample.get(key) if kind is dict else sample[key])
+            array = _array_in(sample.get(key) if isinstance(sample, dict) else sample[key])
             if _is_large(array) and (array.shape, array.dtype) == (rows.shape[1:], rows.dtype):
                 rows[row] = array
                 sample[key] = rows[row]
