@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 KERNEL_TESTS := -m pytest -q tests/adapters/test_kernels.py
 
-.PHONY: demo test test-portable lint asan vector-widths wheel-check bench pretrained-check cuda-check gpu-check
+.PHONY: demo test test-portable lint asan vector-widths wheel-check bench bench-distributed pretrained-check cuda-check mpi-check gpu-check
 
 demo: $(VENV)/.examples
 	@$(BIN)/python examples/digits.py
@@ -42,6 +42,9 @@ bench: $(VENV)/.test
 	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python benchmarks/pretrained.py
 
+bench-distributed: $(VENV)/.mpi-check
+	$(BIN)/python benchmarks/distributed.py
+
 # Downloads ResNet-18 and distilgpt2 (400 MB) from the Hugging Face hub.
 pretrained-check: $(VENV)/.test
 	$(BIN)/python -m pytest -q tests/examples/published.py
@@ -50,6 +53,10 @@ pretrained-check: $(VENV)/.test
 # Needs g++ 12 or newer on Linux, and no GPU.
 cuda-check: $(VENV)/.cuda-check
 	$(BIN)/python -m pytest -q --device emulated tests/cuda tests/ops/test_table.py tests/test_training.py
+
+# Starts 2 and 3 ranks on loopback, with PyPI's MPICH.
+mpi-check: $(VENV)/.mpi-check
+	$(BIN)/python -m pytest -q tests/distributed/launches.py
 
 # Uses the active Python, and installs nothing. Most of the tests' time goes to compiling kernels,
 # which pytest-xdist spreads over the cores.
@@ -65,6 +72,6 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("xpgrad needs Python 3.11 or newer: run make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.examples $(VENV)/.test $(VENV)/.lint $(VENV)/.cuda-check: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.examples $(VENV)/.test $(VENV)/.lint $(VENV)/.cuda-check $(VENV)/.mpi-check: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	@touch $@

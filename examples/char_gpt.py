@@ -1,4 +1,7 @@
-"""Train a small GPT to predict the next character of a UTF-8 text file, then let it write."""
+"""Train a small GPT to predict the next character of a UTF-8 text file, then let it write.
+
+Under mpiexec, the ranks share out each batch, and learn what one process would.
+"""
 
 import argparse
 import math
@@ -6,7 +9,7 @@ import sys
 from pathlib import Path
 
 import xpgrad as xg
-from xpgrad import nn, optim
+from xpgrad import distributed, nn, optim
 from xpgrad.nn import functional as F
 
 
@@ -54,6 +57,8 @@ class GPT(nn.Module):
 
 
 def train(model: GPT, tokens: xg.Tensor, steps: int, batch_size: int, peak_rate: float) -> None:
+    rank, ranks = distributed.rank(), distributed.world_size()
+    replica = distributed.DistributedDataParallel(model)
     optimizer = optim.AdamW(model.parameters())
     offsets = xg.arange(model.context + 1)
     for step in range(1, steps + 1):
@@ -61,14 +66,21 @@ def train(model: GPT, tokens: xg.Tensor, steps: int, batch_size: int, peak_rate:
         optimizer.param_groups[0]["lr"] = peak_rate * warm_up * cool_down
 
         starts = xg.random.integers(len(tokens) - model.context, size=(batch_size, 1))
-        passages = tokens[starts + offsets]
+        passages = tokens[starts[rank::ranks] + offsets]  # all ranks have drawn the same starts
         inputs, targets = passages[:, :-1], passages[:, 1:]  # each target is the next character
-        loss = F.cross_entropy(model(inputs).reshape(targets.size, -1), targets.reshape(-1))
+        loss = F.cross_entropy(replica(inputs).reshape(targets.size, -1), targets.reshape(-1))
+        loss = loss * (len(passages) * ranks / batch_size)  # a larger share counts for more
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         if step in (1, steps) or step % 50 == 0:
-            print(f"step {step}/{steps}: loss {loss.item():.3f}", flush=True)
+            mean = distributed.all_reduce(loss.detach(), "mean")
+            report(f"step {step}/{steps}: loss {mean.item():.3f}")
+
+
+def report(line: str) -> None:
+    if distributed.rank() == 0:
+        print(line, flush=True)
 
 
 @xg.no_grad()
@@ -101,7 +113,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0, help="fixes weights, batches and samples")
     positive = {
         "steps": (500, "training steps"),
-        "batch-size": (16, "passages in a step"),
+        "batch-size": (16, "passages in a step, on all ranks together"),
         "lr": (3e-3, "the largest learning rate"),
         "context": (64, "characters that the model sees at once"),
         "width": (128, "features for each character"),
@@ -120,10 +132,13 @@ def parse_arguments() -> argparse.Namespace:
             parser.error(f"--{name} must be a positive number, not {value}")
     if args.width % args.heads:
         parser.error(f"--heads {args.heads} must divide --width {args.width}")
+    if args.batch_size < distributed.world_size():
+        parser.error(f"--batch-size {args.batch_size} leaves some ranks without a passage")
     return args
 
 
 def main() -> None:
+    distributed.init()
     args = parse_arguments()
     text = read_text(args.file)
     alphabet = sorted(set(text))
@@ -137,8 +152,10 @@ def main() -> None:
     context = min(args.context, len(text) - 1)
     model = GPT(len(alphabet), context, args.width, args.heads, args.layers)
     size = sum(parameter.size for parameter in model.parameters())
-    print(f"{len(text):,} characters, {len(alphabet):,} distinct; {size:,} parameters")
+    report(f"{len(text):,} characters, {len(alphabet):,} distinct; {size:,} parameters")
     train(model, xg.tensor([token_of[c] for c in text]), args.steps, args.batch_size, args.lr)
+    if distributed.rank() > 0:
+        return
 
     for number in range(1, args.samples + 1):
         tokens = sample(model, [token_of[c] for c in prompt], args.length, args.temperature)

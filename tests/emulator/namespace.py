@@ -148,7 +148,8 @@ def install():
     _module("cupy.cuda.memory", _from_runtime("OutOfMemoryError MemoryPointer alloc"))
     _module("cupy.cuda.pinned_memory", _from_runtime("is_memory_pinned"))
 
-    from emulator import cublas, dnn
+    from emulator import cublas, dnn, nccl
     from xpgrad.adapters.cupy import libraries
 
+    sys.modules["cupy.cuda.nccl"] = sys.modules["cupy.cuda"].nccl = nccl
     libraries.nvmath, libraries.cudnn = lambda: cublas.package, lambda: dnn.package

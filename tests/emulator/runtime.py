@@ -84,6 +84,10 @@ class Device:
         machine.wait("Device.synchronize")
 
     @property
+    def pci_bus_id(self):
+        return f"0000:{self.id:02x}:00.0"
+
+    @property
     def attributes(self):
         return {"MultiProcessorCount": machine.processors}
 
@@ -96,7 +100,7 @@ class Event:
     done = True
 
     def __init__(self, block=False, disable_timing=False, interprocess=False):
-        pass
+        self._stream, self._deferred = None, []
 
     def record(self, stream=None):
         pass
@@ -105,12 +109,17 @@ class Event:
         machine.wait("Event.synchronize")
 
 
+streams = weakref.WeakValueDictionary()  # by address
+
+
 class Stream:
     _addresses = itertools.count(0x100, 0x100)
     done = True
 
     def __init__(self, null=False, non_blocking=False, ptds=False):
         self.ptr, self.device_id = (0, -1) if null else (next(self._addresses), getDevice())
+        self._deferred, self._awaited = [], []  # NCCL's work runs only once it is waited for
+        streams[self.ptr] = self
         self._outer = []
 
     def __enter__(self):
@@ -128,10 +137,16 @@ class Stream:
         machine.wait("Stream.synchronize")
 
     def record(self, event=None):
-        return event or Event()
+        event = event or Event()
+        event._stream, event._deferred = self, list(self._deferred)
+        return event
 
     def wait_event(self, event):
-        pass
+        self._awaited = [event._stream]
+        for work in event._deferred:
+            if work in event._stream._deferred:
+                event._stream._deferred.remove(work)
+                work()
 
     def is_capturing(self):
         return False

@@ -1,0 +1,76 @@
+"""`cupy.cuda.nccl`, on MPI. A collective runs only when a stream waits for it, at the latest moment
+at which a GPU might run it. So a missing wait, or memory that is freed too early, shows.
+"""
+
+import os
+
+import ml_dtypes
+import numpy as np
+
+from emulator import runtime
+from emulator.machine import KernelFault
+
+available = True
+NCCL_SUM = 0
+NCCL_UINT8, NCCL_INT64, NCCL_UINT64 = 1, 4, 5
+NCCL_FLOAT16, NCCL_FLOAT32, NCCL_FLOAT64, NCCL_BFLOAT16 = 6, 7, 8, 9
+_DTYPES = {1: "u1", 4: "i8", 5: "u8", 6: "f2", 7: "f4", 8: "f8", 9: ml_dtypes.bfloat16}
+
+
+def get_unique_id():
+    return os.urandom(128)
+
+
+def _array(address, count, datatype):
+    dtype = np.dtype(_DTYPES[datatype])
+    memory = runtime.memory_at(address) if count else np.empty(0, np.uint8)
+    if count * dtype.itemsize > memory.size:
+        raise KernelFault(f"{count} of {dtype} reach past the end of their allocation")
+    return memory[: count * dtype.itemsize].view(dtype)
+
+
+class NcclCommunicator:
+    def __init__(self, ndev, commId, rank):
+        from mpi4py import MPI
+
+        self._comm, self._card = MPI.COMM_WORLD.Dup(), runtime.getDevice()
+        ids, cards = zip(*self._comm.allgather((commId, self._card)), strict=True)
+        if (ndev, rank) != (self._comm.size, self._comm.rank) or set(ids) != {bytes(commId)}:
+            raise KernelFault("the ranks disagree about their communicator")
+        if len(set(cards)) < ndev:
+            raise KernelFault("NCCL refuses two ranks on one card")
+
+    def _enqueue(self, stream, source, target, datatype, combine):
+        stream = runtime.streams[stream]
+        if runtime.getDevice() != self._card or stream.device_id != self._card:
+            raise KernelFault("the collective is not on its communicator's card")
+        if runtime.get_current_stream() not in (stream, *stream._awaited):
+            raise KernelFault("the collective does not wait for the stream that fills its buffer")
+        stream._awaited = []
+
+        def work():
+            with runtime.Device(self._card), np.errstate(all="ignore"):
+                parts = self._comm.allgather(_array(*source, datatype))
+                _array(*target, datatype)[...] = combine(parts)
+
+        stream._deferred.append(work)
+
+    def allReduce(self, sendbuf, recvbuf, count, datatype, op, stream):
+        assert op == NCCL_SUM
+        self._enqueue(stream, (sendbuf, count), (recvbuf, count), datatype, sum)
+
+    def broadcast(self, sendbuff, recvbuff, count, datatype, root, stream):
+        self._enqueue(stream, (sendbuff, count), (recvbuff, count), datatype, lambda x: x[root])
+
+    def reduceScatter(self, sendbuf, recvbuf, recvcount, datatype, op, stream):
+        assert op == NCCL_SUM
+        rank, size = self._comm.rank, self._comm.size
+        source, target = (sendbuf, size * recvcount), (recvbuf, recvcount)
+        self._enqueue(stream, source, target, datatype, lambda x: np.split(sum(x), size)[rank])
+
+    def allGather(self, sendbuf, recvbuf, count, datatype, stream):
+        rank, size = self._comm.rank, self._comm.size
+        share = count * np.dtype(_DTYPES[datatype]).itemsize
+        if recvbuf <= sendbuf < recvbuf + size * share and sendbuf != recvbuf + rank * share:
+            raise KernelFault("in place, a rank must send its own part of the result")
+        self._enqueue(stream, (sendbuf, count), (recvbuf, size * count), datatype, np.concatenate)
