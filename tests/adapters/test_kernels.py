@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import xpgrad as xg
-from xpgrad.adapters.numpy import buffers, build, elementwise, native, products, streams
+from xpgrad.adapters.numpy import buffers, build, elementwise, native, products, streams, winograd
 from xpgrad.core.devices import host
 from xpgrad.ops import (
     activations,
@@ -161,6 +161,32 @@ def convolutions(rng):
     yield Case(
         windows.convolution, [(0, 2, 4, 4), (3, 2, 3, 3), (3,)], {"window": same, "groups": 1}
     )
+
+
+def winograd_convolutions():
+    """Ragged tiles, any padding, partial panels, and several blocks of tiles and of channels."""
+    for images, image, inputs, outputs, padding in [
+        (48, (4, 4), 16, 16, ((1, 1), (1, 1))),
+        (5, (13, 18), 80, 48, ((0, 0), (0, 0))),
+        (9, (15, 19), 32, 16, ((3, 0), (2, 4))),
+        (130, (3, 9), 96, 96, ((1, 1), (1, 1))),
+    ]:
+        chosen = window((3, 3), padding=padding)
+        result, weight = (images, outputs, *chosen.positions(image)), (outputs, inputs, 3, 3)
+        assert winograd.suits((images, *result[2:], outputs), inputs, chosen, 1)
+        options = {"window": chosen, "groups": 1}
+        if images < 100:
+            yield Case(windows.convolution, [(images, inputs, *image), weight, weight[:1]], options)
+        else:
+            yield Case(convolution_by_a_constant, [(images, inputs, *image), weight], options)
+        if images == 9:
+            options = options | {"size": image}
+            yield Case(windows.transposed_convolution, [result, weight, (inputs,)], options)
+            yield Case(
+                convolution_of_a_constant,
+                [weight, (images, inputs, *image)],
+                {"window": chosen, "groups": 1},
+            )
 
 
 def poolings(rng):
@@ -358,6 +384,7 @@ def all_cases():
         yield Case(training_batch_norm, [shape, each, each])
         yield Case(training_batch_norm, [shape, None, None])
         yield Case(evaluation_batch_norm, [shape, (2, *each), each, None])
+    yield from winograd_convolutions()
     yield from recurrences(np.random.default_rng(1))
     yield Case(attention_with_fixed_bias, [(9, 4), (21, 4), (21, 5), (9, 21)])
     yield from (*convolutions(rng), *poolings(rng), *attentions(rng))
@@ -402,6 +429,27 @@ def test_the_number_of_threads_changes_no_bit(case):
     xg.set_num_threads(1)
     for a, b in zip(many, run(case, args, np.ones), strict=True):
         np.testing.assert_array_equal(a, b)
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf, 3e38])
+@pytest.mark.parametrize("padding", [((1, 1), (1, 1)), ((3, 0), (0, 4))])
+def test_winograd_spreads_nan_and_overflow_no_further_than_the_window(special, padding):
+    options = {"window": window((3, 3), padding=padding), "groups": 1}
+    case = Case(windows.convolution, [(4, 16, 15, 14), (16, 16, 3, 3), None], options)
+    _, (x, weight, _) = case.draw()
+    x[1, 2, -1, 4] = special
+
+    def cotangent(shape):
+        g = np.full(shape, 0.1, np.float32)
+        g[2, 3, 5, 6] = special
+        return g
+
+    fast = run(case, [x, weight / 9, None], cotangent)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(winograd, "FEWEST_TILES", 2**62)
+        direct = run(case, [x, weight / 9, None], cotangent)
+    for found, expected in zip(fast, direct, strict=True):
+        assert_close(found, expected)
 
 
 @pytest.mark.parametrize("name", ["tanh", "sigmoid", "gelu", "silu", "mish", "elu", "softplus"])

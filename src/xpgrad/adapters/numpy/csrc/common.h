@@ -82,7 +82,8 @@ static inline void list_offsets(idx *offsets, const Axis *axis, idx start, idx c
 /* A task does the items from `start` up to `stop` of some job. */
 typedef int (*Task)(const void *job, idx start, idx stop);
 
-/* Do `count` items on the pool. `cost` is roughly the floats that one item reads. */
+/* Do `count` items on the pool. `cost` is roughly the floats that one item reads. The result has
+ * every bit that some task returned. */
 int parallel(Task task, const void *job, idx count, idx cost);
 int thread_count(void);
 

@@ -58,23 +58,8 @@ static int add_partials(const void *job, idx start, idx stop) {
     return 0;
 }
 
-/* c[stack, rows, :] = sum over depth of a[stack, rows, depth] b[stack, depth, :] + bias[stack, :].
- * The first `stack_dims` axes of all three are the stack. */
-KERNEL contract(const Array *c, const Array *a, const Array *b, const Array *bias, int stack_dims) {
-    const int row_dims = c->ndim - stack_dims - 1, depth_dims = b->ndim - stack_dims - 1;
-    Product p = {
-        {a->data, axis_of(a, stack_dims, row_dims), axis_of(a, stack_dims + row_dims, depth_dims)},
-        {b->data, axis_of(b, stack_dims, depth_dims), axis_of(b, b->ndim - 1, 1)},
-        {c->data, axis_of(c, stack_dims, row_dims), axis_of(c, c->ndim - 1, 1)},
-        axis_of(a, 0, stack_dims),
-        axis_of(b, 0, stack_dims),
-        axis_of(c, 0, stack_dims),
-        optional(bias),
-        NULL,
-        1,
-        1,
-        1,
-    };
+static int share_out(Product p) {
+    p.depth_parts = 1;
     const idx members = p.c_stack.length, rows = p.c.rows.length, columns = p.c.columns.length;
     const idx depth = p.a.columns.length, size = members * rows * columns;
     if (!size) return 0;
@@ -101,4 +86,24 @@ KERNEL contract(const Array *c, const Array *a, const Array *b, const Array *bia
     const idx tasks = layers * p.row_parts * p.column_parts;
     if (parallel(multiply_parts, &p, tasks, work / tasks)) return 1;
     return p.partials ? parallel(add_partials, &p, members * rows, p.depth_parts * columns) : 0;
+}
+
+int multiply_on_pool(Matrix c, Matrix a, Matrix b, const float *bias) {
+    return share_out((Product){a, b, c, line(1, 0), line(1, 0), line(1, 0), bias});
+}
+
+/* c[stack, rows, :] = sum over depth of a[stack, rows, depth] b[stack, depth, :] + bias[stack, :].
+ * The first `stack_dims` axes of all three are the stack. */
+KERNEL contract(const Array *c, const Array *a, const Array *b, const Array *bias, int stack_dims) {
+    const int row_dims = c->ndim - stack_dims - 1, depth_dims = b->ndim - stack_dims - 1;
+    Product p = {
+        {a->data, axis_of(a, stack_dims, row_dims), axis_of(a, stack_dims + row_dims, depth_dims)},
+        {b->data, axis_of(b, stack_dims, depth_dims), axis_of(b, b->ndim - 1, 1)},
+        {c->data, axis_of(c, stack_dims, row_dims), axis_of(c, c->ndim - 1, 1)},
+        axis_of(a, 0, stack_dims),
+        axis_of(b, 0, stack_dims),
+        axis_of(c, 0, stack_dims),
+        optional(bias),
+    };
+    return share_out(p);
 }

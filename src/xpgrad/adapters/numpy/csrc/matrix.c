@@ -5,16 +5,6 @@
  * The right operand is packed into panels. A tile of the result stays in registers meanwhile. */
 #include "matrix.h"
 
-typedef struct {
-    const float *left;
-    const idx *left_rows, *left_depth;
-    const float *panel, *bias;
-    float *out;
-    const idx *out_rows;
-    idx rows, columns, depth;
-    int accumulate;
-} Tile;
-
 INLINE void multiply_tile(const Tile *tile, const int height, const int vectors) {
     const float *left[TALLEST], *panel = tile->panel;
     vec sums[TALLEST][WIDEST];
@@ -28,6 +18,7 @@ INLINE void multiply_tile(const Tile *tile, const int height, const int vectors)
             __builtin_prefetch(tile->out + tile->out_rows[row] + j * LANES, 1);
         }
     }
+#pragma GCC unroll 4
     for (const idx *k = tile->left_depth, *end = k + tile->depth; k < end; k++) {
         vec right[WIDEST];
 #pragma GCC unroll 4
@@ -65,7 +56,7 @@ INLINE void multiply_tiles(Tile tile, const int vectors) {
     }
 }
 
-static __attribute__((noinline)) void multiply_panel(const Tile *tile) {
+__attribute__((noinline)) void multiply_panel(const Tile *tile) {
     switch (ceil_div(tile->columns, LANES)) {
         case 1: return multiply_tiles(*tile, 1);
         case 2: return multiply_tiles(*tile, 2);
@@ -89,6 +80,7 @@ static void pack_right(float *packed, const Matrix *b, idx first_row, idx depth,
     if (is_dense(&b->columns)) {
         for (idx k = 0; k < depth; k++) {
             const float *row = b->data + rows[k] + first_column;
+            fetch(b->data + rows[min(k + 4, depth - 1)] + first_column, columns);
             for (idx j = 0; j < whole; j += PANEL)
                 memcpy(packed + j * depth + k * PANEL, row + j, 4 * PANEL);
             EACH_VECTOR(columns - whole) store(PLACE(k, whole) + at, AT(row + whole));
@@ -123,9 +115,10 @@ static void pack_left(float *packed, const float *a, const idx *depth_offsets, i
     const int height = TILE_ROWS(WIDEST);
     for (idx k = 0; k < depth; k++) {
         const float *column = a + depth_offsets[k];
-        for (idx i = 0; i < ROW_BLOCK; i += 16)
-            __builtin_prefetch(a + depth_offsets[min(k + 12, depth - 1)] + i);
+        fetch(a + depth_offsets[min(k + 16, depth - 1)], ROW_BLOCK);
         idx i = 0;
+        for (; i + 8 <= rows && k + 1 < depth; i += height) /* the next k overwrites the excess */
+            memcpy(packed + i * depth + k * height, column + i, 4 * 8);
         for (; i + height <= rows; i += height)
             memcpy(packed + i * depth + k * height, column + i, 4 * height);
         for (idx rest = i; rest < rows; rest++)

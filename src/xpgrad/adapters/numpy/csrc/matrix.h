@@ -33,3 +33,19 @@ INLINE Matrix transposed(Matrix m) { return (Matrix){m.data, m.columns, m.rows};
  * to c. The columns of c lie side by side. `bias` may be NULL. */
 int multiply(const Matrix *c, const Matrix *a, const Matrix *b, const float *bias, int accumulate,
              Span rows, Span columns, Span depth);
+
+/* On the pool, c = a b + bias. */
+int multiply_on_pool(Matrix c, Matrix a, Matrix b, const float *bias);
+
+/* At most PANEL columns of a product. The panel has `depth` rows of whole vectors. */
+typedef struct {
+    const float *left;
+    const idx *left_rows, *left_depth;
+    const float *panel, *bias;
+    float *out;
+    const idx *out_rows;
+    idx rows, columns, depth;
+    int accumulate;
+} Tile;
+
+void multiply_panel(const Tile *tile);

@@ -50,7 +50,8 @@ static int run_one_chunk(int from_front) {
                                            from_front ? span + (1ull << 32) : span - 1));
     idx chunk = from_front ? span >> 32 : (uint32_t)span - 1;
     idx start = chunk * pool.count / pool.chunks, stop = (chunk + 1) * pool.count / pool.chunks;
-    if (pool.task(pool.job, start, stop)) pool.failed = 1;
+    const int failure = pool.task(pool.job, start, stop);
+    if (failure) pool.failed |= failure;
     pool.finished++;
     return 1;
 }

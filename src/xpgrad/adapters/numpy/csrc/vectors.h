@@ -47,6 +47,11 @@ INLINE void store_some(float *to, idx count, vec v) {
 #endif
 }
 
+/* Start to bring floats into this core's cache. The address need not be valid. */
+INLINE void fetch(const float *from, idx count) {
+    for (idx i = 0; i < count; i += 16) __builtin_prefetch(from + i, 0, 2);
+}
+
 /* Run a body for each vector of a row. In it, `AT(row)` loads and `PUT(row, v)` stores. */
 #define EACH_VECTOR(length) for (idx at = 0, left = (length); left > 0; at += LANES, left -= LANES)
 #define AT_OR(row, fill) load_some((row) + at, left, fill)

@@ -1,0 +1,315 @@
+/* 3 x 3 convolution by Winograd's F(4x4, 3x3), on dense images with their channels last.
+ *
+ * A product of polynomials is a product of their values at enough points. So a tile of 4 x 4
+ * results is A^T [(G w G^T) * (B^T x B)] A, for the 6 x 6 pixels x under it: 36 multiplications
+ * instead of 144. Summed over the channels, they are 36 matrix products.
+ *
+ * The transforms would smear a NaN or an infinity over its tile, so a result that is not finite is
+ * computed again in the direct way. The numbers of channels are multiples of LANES. */
+#include <stdlib.h>
+
+#include "matrix.h"
+
+/* The points are 0, +-NEAR, +-FAR and infinity. These two round less than 1 and 2 would. */
+#define NEAR 0.625f
+#define FAR 1.5f
+#define NEAR2 (NEAR * NEAR)
+#define FAR2 (FAR * FAR)
+
+#define MOST_TILES 48 /* in a block, whose transforms stay in the cache */
+#define CHANNELS 64   /* of the inputs, and of the outputs, in a task of the gradient */
+#define NOT_FINITE 2
+#define UNROLLED _Pragma("GCC unroll 6")
+
+/* The matrix A, or G, by the number of coefficients: a polynomial's values at the points. */
+INLINE void evaluate(vec *values, const vec *c, const int count) {
+    vec even = c[0] + NEAR2 * c[2], odd = count == 4 ? c[1] + NEAR2 * c[3] : c[1];
+    values[1] = even + NEAR * odd, values[2] = even - NEAR * odd;
+    even = c[0] + FAR2 * c[2], odd = count == 4 ? c[1] + FAR2 * c[3] : c[1];
+    values[3] = even + FAR * odd, values[4] = even - FAR * odd;
+    values[0] = c[0], values[5] = c[count - 1];
+}
+
+/* The transpose of `evaluate`. */
+INLINE void collect(vec *c, const vec *values, const int count) {
+    const vec near_even = values[1] + values[2], near_odd = NEAR * (values[1] - values[2]);
+    const vec far_even = values[3] + values[4], far_odd = FAR * (values[3] - values[4]);
+    c[0] = values[0] + near_even + far_even;
+    c[1] = near_odd + far_odd;
+    c[2] = NEAR2 * near_even + FAR2 * far_even;
+    if (count == 4) c[3] = NEAR2 * near_odd + FAR2 * far_odd;
+    c[count - 1] += values[5];
+}
+
+/* B^T. Each row holds the coefficients of the polynomial that is zero at the other points. */
+INLINE void spread(vec *values, const vec *x, const int count) {
+    vec even = x[4] - FAR2 * x[2], odd = x[3] - FAR2 * x[1];
+    values[1] = even + NEAR * odd, values[2] = even - NEAR * odd;
+    even = x[4] - NEAR2 * x[2], odd = x[3] - NEAR2 * x[1];
+    values[3] = even + FAR * odd, values[4] = even - FAR * odd;
+    values[0] = x[4] - (NEAR2 + FAR2) * x[2] + NEAR2 * FAR2 * x[0];
+    values[5] = x[5] - (NEAR2 + FAR2) * x[3] + NEAR2 * FAR2 * x[1];
+}
+
+/* One over the value of those polynomials at their own points, for a row and a column. */
+INLINE float lagrange_scale(int row, int column) {
+    const double near = 2. * NEAR2 * (NEAR2 - FAR2), far = 2. * FAR2 * (FAR2 - NEAR2);
+    const double own[6] = {NEAR2 * FAR2, near, near, far, far, 1};
+    return 1 / (own[row] * own[column]);
+}
+
+/* Apply a matrix down the columns of a square, and then along its rows. `read` and `write` are
+ * expressions in the row i and the column j, and `write` gets the `result`. */
+#define BOTH_WAYS(matrix, from, to, count, read, write)                 \
+    do {                                                                \
+        vec half[to][from], given[from], made[to];                      \
+        UNROLLED for (int j = 0; j < from; j++) {                       \
+            UNROLLED for (int i = 0; i < from; i++) given[i] = read;    \
+            matrix(made, given, count);                                 \
+            UNROLLED for (int i = 0; i < to; i++) half[i][j] = made[i]; \
+        }                                                               \
+        UNROLLED for (int i = 0; i < to; i++) {                         \
+            matrix(made, half[i], count);                               \
+            UNROLLED for (int j = 0; j < to; j++) {                     \
+                const vec result = made[j];                             \
+                write;                                                  \
+            }                                                           \
+        }                                                               \
+    } while (0)
+
+/* `top` and `left` are the padding. */
+typedef struct {
+    float *data;
+    idx count, height, width, channels, top, left;
+} Images;
+
+typedef struct {
+    Images x, y; /* y is the result, or its cotangent */
+    Matrix filters;
+    const float *bias;
+    float *shared; /* the transformed filters, or each part's share of their gradient */
+    idx down, across, tiles, block, parts;
+} Job;
+
+/* From one of the 36 matrices to the next. The extra line keeps them in different cache sets. */
+INLINE idx pitch_for(idx size) { return size + 16; }
+
+/* The pixels of a tile, from this channel on. `outside` stands for those beyond the image. */
+INLINE void find_pixels(float **pixels, const int side, const Job *job, const Images *m, idx tile,
+                        idx channel, float *outside) {
+    const idx left = tile % job->across * 4 - m->left, rest = tile / job->across;
+    const idx top = rest % job->down * 4 - m->top, image = rest / job->down;
+    for (idx i = 0, y = top; i < side; i++, y++)
+        UNROLLED for (idx j = 0, x = left; j < side; j++, x++) {
+            const int inside = y >= 0 && y < m->height && x >= 0 && x < m->width;
+            const idx place = ((image * m->height + y) * m->width + x) * m->channels + channel;
+            pixels[i * side + j] = inside ? m->data + place : outside;
+        }
+}
+
+/* B^T x B, as 36 matrices with a row for each tile and a column for each channel. */
+static void transform_inputs(float *to, idx pitch, const Job *job, Span tiles, Span channels,
+                             float *zeros) {
+    for (idx tile = tiles.start; tile < tiles.stop; tile++) {
+        float *x[36];
+        find_pixels(x, 6, job, &job->x, tile, channels.start, zeros);
+        for (idx at = 0; at < channels.stop - channels.start; at += LANES, to += LANES)
+            BOTH_WAYS(spread, 6, 6, 6, load(x[6 * i + j] + at),
+                      store(to + (6 * i + j) * pitch, result));
+    }
+}
+
+/* Where this column of a matrix lies, once the matrix is cut into panels. */
+INLINE idx in_panels(idx row, idx column, idx rows, idx columns) {
+    const idx first = column / PANEL * PANEL;
+    return first * rows + row * min(PANEL, columns - first) + column - first;
+}
+
+/* Multiply each of the 36 left matrices by its panels. */
+static void multiply_all(Tile tile, idx left_pitch, idx right_pitch, idx out_pitch) {
+    for (int point = 0; point < 36; point++) {
+        for (idx done = 0; done < tile.columns; done += PANEL) {
+            Tile part = tile;
+            part.panel += done * tile.depth, part.out += done;
+            part.columns = min(PANEL, tile.columns - done);
+            multiply_panel(&part);
+        }
+        tile.left += left_pitch, tile.panel += right_pitch, tile.out += out_pitch;
+    }
+}
+
+INLINE void count_by(idx *offsets, idx count, idx step) {
+    for (idx i = 0; i < count; i++) offsets[i] = i * step;
+}
+
+static int transform_filters(const void *pointer, idx start, idx stop) {
+    const Job *job = pointer;
+    const idx inputs = job->x.channels, outputs = job->y.channels;
+    const idx pitch = pitch_for(inputs * outputs), tap = offset_at(&job->filters.rows, inputs);
+    for (idx input = start; input < stop; input++)
+        for (idx at = 0; at < outputs; at += LANES) {
+            const float *w = job->filters.data + input * outputs + at;
+            float *to = job->shared + in_panels(input, at, inputs, outputs);
+            BOTH_WAYS(evaluate, 3, 6, 3, load(w + (3 * i + j) * tap),
+                      store(to + (6 * i + j) * pitch, result * lagrange_scale(i, j)));
+        }
+    return 0;
+}
+
+static int convolve_blocks(const void *pointer, idx start, idx stop) {
+    const Job *job = pointer;
+    const idx inputs = job->x.channels, outputs = job->y.channels;
+    const idx block = job->block;
+    const idx in_pitch = pitch_for(block * inputs), out_pitch = pitch_for(block * outputs);
+    float *in =
+        scratch(SCORES, sizeof(float) * (36 * (in_pitch + out_pitch) + 3 * inputs + outputs));
+    if (!in) return 1;
+    float *sums = in + 36 * in_pitch, *unused = sums + 36 * out_pitch, *zeros = unused + outputs;
+    idx in_rows[MOST_TILES], out_rows[MOST_TILES], *depth = (idx *)(zeros + inputs);
+    count_by(in_rows, block, inputs), count_by(out_rows, block, outputs),
+        count_by(depth, inputs, 1);
+    memset(zeros, 0, sizeof(float) * inputs);
+    vec alarm = splat(0);
+    for (idx first = start * block; first < min(stop * block, job->tiles); first += block) {
+        const Span tiles = {first, min(first + block, job->tiles)};
+        transform_inputs(in, in_pitch, job, tiles, (Span){0, inputs}, zeros);
+        multiply_all((Tile){in, in_rows, depth, job->shared, NULL, sums, out_rows,
+                            tiles.stop - first, outputs, inputs},
+                     in_pitch, pitch_for(inputs * outputs), out_pitch);
+        const float *from = sums;
+        for (idx tile = first; tile < tiles.stop; tile++) {
+            float *y[16];
+            find_pixels(y, 4, job, &job->y, tile, 0, unused);
+            for (idx at = 0; at < outputs; at += LANES, from += LANES) {
+                const vec bias = job->bias ? load(job->bias + at) : splat(0);
+                BOTH_WAYS(collect, 6, 4, 4, load(from + (6 * i + j) * out_pitch),
+                          (store(y[4 * i + j] + at, result + bias), alarm += 0 * result));
+            }
+        }
+    }
+    return sum_of_lanes(alarm) == 0 ? 0 : NOT_FINITE;
+}
+
+/* A task sums over one part of the tiles, for a block of inputs and a block of outputs. */
+static int sum_gradients(const void *pointer, idx start, idx stop) {
+    const Job *job = pointer;
+    const idx all_inputs = job->x.channels, all_outputs = job->y.channels;
+    const idx block = MOST_TILES / 2;
+    float zeros[CHANNELS] = {0};
+    for (idx task = start; task < stop; task++) {
+        const idx columns = ceil_div(all_outputs, CHANNELS), rows = ceil_div(all_inputs, CHANNELS);
+        const idx output = task % columns * CHANNELS, input = task / columns % rows * CHANNELS;
+        const idx part = task / columns / rows, end = (part + 1) * job->tiles / job->parts;
+        const idx inputs = min(CHANNELS, all_inputs - input);
+        const idx outputs = min(CHANNELS, all_outputs - output);
+        const idx in_pitch = pitch_for(block * inputs), g_pitch = pitch_for(block * outputs);
+        const idx pitch = pitch_for(inputs * outputs);
+        float *in = scratch(SCORES, sizeof(float) * 36 * (in_pitch + g_pitch + pitch));
+        if (!in) return 1;
+        float *cotangents = in + 36 * in_pitch, *sums = cotangents + 36 * g_pitch;
+        idx in_rows[CHANNELS], out_rows[CHANNELS], depth[MOST_TILES];
+        count_by(in_rows, inputs, 1), count_by(out_rows, inputs, outputs);
+        count_by(depth, block, inputs);
+        Tile product = {in, in_rows, depth, cotangents, NULL, sums, out_rows, inputs, outputs};
+        for (idx first = part * job->tiles / job->parts; first < end; first += block) {
+            product.depth = min(block, end - first);
+            transform_inputs(in, in_pitch, job, (Span){first, first + product.depth},
+                             (Span){input, input + inputs}, zeros);
+            for (idx row = 0; row < product.depth; row++) {
+                float *g[16];
+                find_pixels(g, 4, job, &job->y, first + row, output, zeros);
+                for (idx at = 0; at < outputs; at += LANES) {
+                    float *to = cotangents + in_panels(row, at, product.depth, outputs);
+                    BOTH_WAYS(evaluate, 4, 6, 4, load(g[4 * i + j] + at),
+                              store(to + (6 * i + j) * g_pitch, result));
+                }
+            }
+            multiply_all(product, in_pitch, g_pitch, pitch);
+            product.accumulate = 1;
+        }
+        const idx tap = all_inputs * all_outputs;
+        for (idx row = 0; row < inputs; row++)
+            for (idx at = 0; at < outputs; at += LANES, sums += LANES) {
+                float *to =
+                    job->shared + part * 9 * tap + (input + row) * all_outputs + output + at;
+                BOTH_WAYS(collect, 6, 3, 3, load(sums + (6 * i + j) * pitch) * lagrange_scale(i, j),
+                          store(to + (3 * i + j) * tap, result));
+            }
+    }
+    return 0;
+}
+
+static int add_parts(const void *pointer, idx start, idx stop) {
+    const Job *job = pointer;
+    const idx size = 9 * job->x.channels * job->y.channels;
+    vec alarm = splat(0);
+    for (idx at = start * LANES; at < stop * LANES; at += LANES) {
+        vec sum = load(job->shared + at);
+        for (idx part = 1; part < job->parts; part++) sum += load(job->shared + part * size + at);
+        store(job->filters.data + at, sum), alarm += 0 * sum;
+    }
+    return sum_of_lanes(alarm) == 0 ? 0 : NOT_FINITE;
+}
+
+/* One matrix product with the windows of padded images, as for any other convolution. */
+static __attribute__((cold)) int directly(const Job *job, int is_gradient) {
+    const Images x = job->x, y = job->y;
+    const idx row = (y.width + 2) * x.channels, image = (y.height + 2) * row;
+    const idx first = max(x.left, 0), last = min(x.left + x.width, y.width + 2);
+    float *padded = calloc(x.count * image, sizeof(float));
+    if (!padded) return 1;
+    for (idx n = 0; n < x.count && first < last; n++)
+        for (idx i = max(x.top, 0); i < min(x.top + x.height, y.height + 2); i++)
+            memcpy(padded + n * image + i * row + first * x.channels,
+                   x.data + ((n * x.height + i - x.top) * x.width + first - x.left) * x.channels,
+                   sizeof(float) * (last - first) * x.channels);
+    const idx positions = y.count * y.height * y.width;
+    const Matrix windows = {padded,
+                            {3, positions, {y.count, y.height, y.width}, {image, row, x.channels}},
+                            {2, 9 * x.channels, {3, 3 * x.channels}, {row, 1}}};
+    const Matrix results = {y.data, line(positions, y.channels), line(y.channels, 1)};
+    const int failed = is_gradient
+                           ? multiply_on_pool(job->filters, transposed(windows), results, NULL)
+                           : multiply_on_pool(results, windows, job->filters, job->bias);
+    free(padded);
+    return failed;
+}
+
+static Job job_for(const Array *x, const Array *y, const Array *filters, idx top, idx left) {
+    Job job = {{x->data, x->shape[0], x->shape[1], x->shape[2], x->shape[3], top, left},
+               {y->data, y->shape[0], y->shape[1], y->shape[2], y->shape[3]},
+               {filters->data, axis_of(filters, 0, 3), axis_of(filters, 3, 1)}};
+    job.down = ceil_div(job.y.height, 4), job.across = ceil_div(job.y.width, 4);
+    job.tiles = job.y.count * job.down * job.across;
+    return job;
+}
+
+/* `filters` is (3, 3, inputs, outputs): dense, or the reflection of that. `room` takes their 36
+ * transforms. */
+KERNEL winograd(const Array *out, const Array *room, const Array *x, const Array *filters,
+                const Array *bias, idx top, idx left) {
+    Job job = job_for(x, out, filters, top, left);
+    const idx inputs = job.x.channels, outputs = job.y.channels;
+    job.bias = optional(bias), job.shared = room->data;
+    /* Filters that overflow the cache are read again for each block. */
+    const int are_large = inputs * outputs > 2 * CHANNELS * CHANNELS;
+    job.block = are_large && job.tiles >= 8 * MOST_TILES ? MOST_TILES : MOST_TILES / 2;
+    const idx blocks = ceil_div(job.tiles, job.block);
+    parallel(transform_filters, &job, inputs, 36 * outputs);
+    const int trouble = parallel(convolve_blocks, &job, blocks, job.block * inputs * outputs);
+    return trouble == NOT_FINITE ? directly(&job, 0) : trouble;
+}
+
+/* The parts depend on the shapes alone, so the number of threads never changes a result. */
+KERNEL winograd_gradient(const Array *out, const Array *g, const Array *x, idx top, idx left) {
+    Job job = job_for(x, g, out, top, left);
+    const idx blocks = ceil_div(job.x.channels, CHANNELS) * ceil_div(job.y.channels, CHANNELS);
+    job.parts = 1;
+    while (job.parts * blocks < 16 && job.tiles / job.parts >= 2 * MOST_TILES) job.parts *= 2;
+    if (!(job.shared = scratch(PARTIAL_RESULTS, sizeof(float) * job.parts * size_of(out))))
+        return 1;
+    const idx cost = job.tiles / job.parts * size_of(out) / blocks / 8;
+    if (parallel(sum_gradients, &job, job.parts * blocks, cost)) return 1;
+    return parallel(add_parts, &job, size_of(out) / LANES, job.parts * LANES) ? directly(&job, 1)
+                                                                              : 0;
+}
