@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Each process has one core, on which OpenMP's and OpenBLAS's threads would only wait for each other.
+PYTEST_IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses logical --maxprocesses 4
 KERNEL_TESTS := -m pytest -q tests/adapters/test_kernels.py
 
 .PHONY: demo test test-portable lint asan vector-widths wheel-check bench bench-distributed pretrained-check cuda-check mpi-check gpu-check
@@ -9,10 +11,11 @@ demo: $(VENV)/.examples
 	@$(BIN)/python examples/digits.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q
+	$(PYTEST_IN_PARALLEL)
 
+# The parts that have C kernels, as they run on a machine without a compiler.
 test-portable: $(VENV)/.test
-	XPGRAD_NATIVE=0 $(BIN)/python -m pytest -q
+	XPGRAD_NATIVE=0 $(PYTEST_IN_PARALLEL) tests/nn tests/ops tests/optim tests/test_training.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -41,6 +44,7 @@ bench: $(VENV)/.test
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python benchmarks/pretrained.py
+	$(BIN)/python benchmarks/loading.py
 
 bench-distributed: $(VENV)/.mpi-check
 	$(BIN)/python benchmarks/distributed.py
@@ -48,7 +52,6 @@ bench-distributed: $(VENV)/.mpi-check
 # Downloads ResNet-18 and distilgpt2 (400 MB) from the Hugging Face hub.
 pretrained-check: $(VENV)/.test
 	$(BIN)/python -m pytest -q tests/examples/published.py
-	$(BIN)/python benchmarks/loading.py
 
 # Needs g++ 12 or newer on Linux, and no GPU.
 cuda-check: $(VENV)/.cuda-check

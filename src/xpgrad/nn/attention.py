@@ -28,7 +28,8 @@ class MultiheadAttention(Module):
     A boolean mask is true where a query may NOT look; a floating one is added to the scores.
     A query that may look nowhere gets zero weights.
 
-    >>> x = zeros((5, 2, 8))  # (length, batch, features)
+    >>> import xpgrad as xg
+    >>> x = xg.zeros((5, 2, 8))  # (length, batch, features)
     >>> [result.shape for result in MultiheadAttention(8, num_heads=4)(x, x, x)]
     [(5, 2, 8), (2, 5, 5)]
     """

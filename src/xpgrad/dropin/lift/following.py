@@ -35,7 +35,9 @@ def hook(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def package_of(thing: Any) -> str:
     module = thing.__globals__.get("__name__") if type(thing) is FunctionType else None
-    return str(module or getattr(thing, "__module__", None)).partition(".")[0]
+    package = str(module or getattr(thing, "__module__", None)).partition(".")[0]
+    is_doctest = module and thing.__code__.co_filename.startswith("<doctest")
+    return "__main__" if is_doctest else package
 
 
 def is_standard(filename: str) -> bool:
