@@ -1,6 +1,6 @@
 """Reverse mode, second half: walk the graph from its results back to its leaves."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from heapq import heappop, heappush
 from typing import Any
 
@@ -32,7 +32,7 @@ def backward(
     try:
         with quietly():  # a slope may be infinite where nothing flows
             seeds = [(node, conjugate(g)) for node, g in seeds]
-            return _pull_back(seeds, retain, create_graph, True)
+            return pull_back(seeds, retain, create_graph, True)
     finally:
         caster.reset(token)
 
@@ -42,12 +42,13 @@ def is_view(node: Node) -> bool:
     return node.op is read and len(node.parents or ()) == 1
 
 
-def _pull_back(
+def pull_back(
     seeds: list[tuple[Node, Value]],
     retain: bool,
     create_graph: bool,
     conjugated: bool,
     probing: bool = False,
+    rule: Callable[..., Any] | None = None,  # by which `xg.viz` watches each step
 ) -> dict[Node, Value]:
     pending: dict[Node, Any] = {}
     queue: list[tuple[int, Node]] = []
@@ -77,10 +78,12 @@ def _pull_back(
             )
         if create_graph:
             saved = _back_on_tape(saved, [*parents, node])
-        if op.formula is None:
+        if rule is not None:
+            cotangents = rule(node, g, saved, parents)
+        elif op.formula is None:
             cotangents = op.vjp(g, saved, parents, **node.params)
         else:
-            cotangents = _layer_vjp(node, g, saved, parents)
+            cotangents = layer_vjp(node, g, saved, parents)
         if not retain and not (op is read and len(parents) == 1):
             node.saved = node.parents = None
         for position, cotangent in enumerate(cotangents):
@@ -97,7 +100,7 @@ def _pull_back(
 def _settle(node: Node, doubt: Doubt) -> Value:
     """The cotangent, once it is clear that its unknown term would reach no leaf."""
     sample, control = (
-        _pull_back([(node, probe)], True, False, False, probing=True)
+        pull_back([(node, probe)], True, False, False, probing=True)
         for probe in (doubt.sample, doubt.control)
     )
     for leaf, reached in sample.items():
@@ -146,7 +149,7 @@ def _back_on_tape(saved: list[Value], nodes: list[Any]) -> list[Value]:
     ]
 
 
-def _layer_vjp(node: Node, g: Value, args: list[Value], parents: list[Any]) -> Any:
+def layer_vjp(node: Node, g: Value, args: list[Value], parents: list[Any]) -> Any:
     """The fused kernel for a plain derivative. If that is traced in turn, derive the formula."""
     needs = tuple([parent is not None for parent in parents])
     cotangents = node.op.fused_backward([g, *args], {"needs": needs, **node.params})
@@ -156,5 +159,5 @@ def _layer_vjp(node: Node, g: Value, args: list[Value], parents: list[Any]) -> A
     inputs = [trace.leaf(arg) if need else arg for arg, need in zip(args, needs, strict=False)]
     with tracing(trace):
         out = node.op.formula(*inputs, **node.params)
-    found = _pull_back([(out.node, g)], False, False, False) if trace.owns(out) else {}
+    found = pull_back([(out.node, g)], False, False, False) if trace.owns(out) else {}
     return [found.get(x.node) if trace.owns(x) else None for x in inputs]

@@ -17,7 +17,8 @@ _new = object.__new__
 class Node:
     """One recorded op, or a leaf. It holds what the op's rule reads, and not its result."""
 
-    __slots__ = ("dtype", "op", "order", "params", "parents", "saved", "shape", "watch")
+    __slots__ = ("dtype", "note", "op", "order", "params", "parents", "saved", "shape", "watch")
+    note: Any  # set only while `xg.viz` is watching
 
     def __init__(self, value: Value) -> None:
         """Make a leaf. `ReverseTrace.process` makes the other nodes."""

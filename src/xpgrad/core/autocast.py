@@ -3,13 +3,13 @@
 Dispatch has no test for it. While a block is open, `Op.__call__` is replaced instead.
 """
 
-import threading
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol
 
 from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import DType
+from xpgrad.core.interception import intercept
 from xpgrad.core.op import Op
 
 
@@ -23,10 +23,6 @@ class Caster(Protocol):
 
 caster: ContextVar[Caster | None] = ContextVar("caster", default=None)
 
-_lock = threading.Lock()
-_open_blocks = 0
-_dispatch: Callable[..., Value] = Op.__call__
-
 
 def is_autocast(value: Value) -> bool:
     """Whether this thread is in an autocast block that covers the value's device."""
@@ -34,22 +30,19 @@ def is_autocast(value: Value) -> bool:
     return active is not None and active.dtype_for(value) is not None
 
 
-def _cast_and_dispatch(op: Op, /, *args: Value, **params: Any) -> Value:
+def _cast_and_dispatch(
+    dispatch: Callable[..., Value], op: Op, /, *args: Value, **params: Any
+) -> Value:
     active = caster.get()
     if active is None:
-        return _dispatch(op, *args, **params)
+        return dispatch(op, *args, **params)
     token = caster.set(None)  # the op's formula and rules run as they are written
     try:
-        return _dispatch(op, *active(op, args), **params)
+        return dispatch(op, *active(op, args), **params)
     finally:
         caster.reset(token)
 
 
 def count_block(change: int) -> None:
     """Note that a block has opened (1) or closed (-1), in any thread."""
-    global _open_blocks, _dispatch
-    with _lock:
-        if not _open_blocks:
-            _dispatch = Op.__call__
-        _open_blocks += change
-        Op.__call__ = _cast_and_dispatch if _open_blocks else _dispatch  # type: ignore
+    intercept(Op, "__call__", _cast_and_dispatch, change)
