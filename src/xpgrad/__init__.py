@@ -33,8 +33,10 @@ from xpgrad.tensors.sampling import get_rng_state, initial_seed, manual_seed, se
 from xpgrad.tensors.tape import enable_grad, is_grad_enabled, no_grad
 
 if _typing.TYPE_CHECKING:
-    from xpgrad import amp, cuda, distributed, nn, optim, random
+    from xpgrad import amp, cuda, distributed, nn, optim, random, viz
     from xpgrad.formats.checkpoint import load, save
+    from xpgrad.viz._anomaly import detect_anomaly
+    from xpgrad.viz._profile import profile
 
 __version__ = "0.1.0"
 __array_api_version__ = "2025.12"
@@ -43,12 +45,14 @@ newaxis = None
 
 _SUBMODULES = (
     "amp", "cuda", "data", "distributed", "fft", "linalg", "nn", "onnx", "optim", "random",
-    "special",
+    "special", "viz",
 )  # fmt: skip
 _FUNCTIONS = {
     **dict.fromkeys(("bincount", "convolve", "diag", "median"), "xpgrad.dropin.extras"),
+    "detect_anomaly": "xpgrad.viz._anomaly",
     "lift": "xpgrad.dropin.lift",
     "load": "xpgrad.formats.checkpoint",
+    "profile": "xpgrad.viz._profile",
     "save": "xpgrad.formats.checkpoint",
 }
 

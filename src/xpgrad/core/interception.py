@@ -11,7 +11,7 @@ _in_use: dict[tuple[Any, str], tuple[Any, Counter[Any]]] = {}
 
 
 def intercept(owner: Any, name: str, wrapper: Callable[..., Any], change: int) -> None:
-    """Add (1) or drop (-1) one use of `wrapper(call, *args)` in the place of `owner.name(*args)`."""
+    """Add (1) or drop (-1) a use of `wrapper(call, *args)` in place of `owner.name(*args)`."""
     with _lock:
         call, uses = _in_use.pop((owner, name), (getattr(owner, name), Counter()))
         uses[wrapper] += change

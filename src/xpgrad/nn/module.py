@@ -286,6 +286,11 @@ class Module(Hooked):
         """The settings that `repr` shows."""
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._shown)
 
+    def _repr_html_(self) -> str:
+        from xpgrad.viz._display import module_html
+
+        return module_html(self)
+
     def __repr__(self) -> str:
         lines = [f"({name}): {child!r}" for name, child in self._own(Module)]
         if not lines:

@@ -439,6 +439,11 @@ class Tensor:
     def __repr__(self) -> str:
         return exports.describe(self)
 
+    def _repr_html_(self) -> str | None:
+        from xpgrad.viz._display import tensor_html
+
+        return tensor_html(self)
+
     def __format__(self, spec: str) -> str:
         if not spec and self.ndim:
             return repr(self)

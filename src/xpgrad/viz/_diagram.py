@@ -1,0 +1,163 @@
+"""A computation as boxes and arrows, before any layout: from the tape, or from a compiled graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from xpgrad.autodiff.reverse import TAPE, Node
+from xpgrad.core.boxes import innermost, is_number
+from xpgrad.core.dtypes import dtype_of
+from xpgrad.ops.cuts import Permute, Reshape
+from xpgrad.ops.indexing import read
+from xpgrad.tensors.tensor import Tensor
+from xpgrad.viz._observing import name_of
+from xpgrad.viz._recording import Constant, Pass, Scope, parents_of, record_of
+from xpgrad.viz._values import Seen, spell
+
+SIGNS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "pow": "**"}
+
+
+@dataclass(eq=False)
+class Item:
+    """An op, an input, or with `members` a box that opens. `kind` names its style."""
+
+    title: str
+    kind: str
+    shape: str = ""
+    value: str = ""
+    gradient: str = ""
+    detail: str = ""
+    tip: str = ""
+    sources: list[Item] = field(default_factory=list)
+    members: list[Item] = field(default_factory=list)
+    box: Item | None = field(default=None, repr=False)
+    step: int | None = None  # at which the stepper applies its rule
+    known_at: int | None = None  # the step after which its gradient is complete
+
+    def add(self, member: Item) -> None:
+        member.box = self
+        self.members.append(member)
+
+    def lineage(self) -> list[Item]:
+        """The boxes around the item, the outermost first, and then the item."""
+        return [*self.box.lineage(), self] if self.box else [self]
+
+    def contents(self) -> list[Item]:
+        """The ops and inputs at any depth."""
+        return [x for member in self.members for x in member.contents()] or [self]
+
+
+def op_title(op: Any, params: Mapping[str, Any], arguments: int) -> str:
+    """One op does all views, so a `read` goes by what it does."""
+    if op is not read:
+        return op if isinstance(op, str) else name_of(op)
+    if arguments > 1:
+        return "index"
+    words = {Reshape: "reshape", Permute: "transpose"}
+    cuts = {words.get(type(cut), "slice") for cut in params["path"]}
+    return cuts.pop() if len(cuts) == 1 else "copy" if params.get("copy") else "view"
+
+
+def with_numbers(title: str, args: Any) -> str:
+    """Python numbers get no box of their own: they show in their op's."""
+    if not any(map(is_number, args)):
+        return ""
+    spelled = [spell(x) if is_number(x) else "□" for x in args if x is not None]
+    return f" {SIGNS[title]} ".join(spelled) if title in SIGNS else f"({', '.join(spelled)})"
+
+
+def shape_text(x: Any) -> str:
+    return str(tuple(x.shape)) if x.shape else ""
+
+
+class TapeDiagram:
+    """The items for the nodes of a tape, inside `root`. `names` gives tensors their labels."""
+
+    def __init__(self, nodes: list[Node], names: Mapping[str, Any], watched: Pass | None) -> None:
+        self.root = Item("graph", "module")
+        self.items: dict[Node | Constant, Item] = {}
+        self.names = _labels(names)
+        self._boxes: dict[Scope | None, Item] = {None: self.root}
+        self._gradients = watched.gradients if watched else {}
+        self._homes: dict[Node, Item] = {}
+        for node in nodes:
+            if node.op is not None:
+                self._add_op(node)
+        for node in nodes:
+            if node.op is None:
+                self._homes.get(node, self.root).add(self._leaf(node, None))
+
+    def label(self, source: Node | Constant) -> str:
+        """The user's name for a value, if it has one."""
+        if isinstance(source, Constant):
+            return self.names.get(id(source.array), "")
+        is_parameter = source.op is None and hasattr(source, "note") and source.note.name
+        return source.note.name if is_parameter else self.names.get(id(source), "")
+
+    def _box(self, scope: Scope | None) -> Item:
+        if scope not in self._boxes:
+            assert scope is not None
+            title, detail = (scope.name, scope.kind) if scope.name else (scope.kind, "")
+            if title.isdigit():
+                title, detail = f"{scope.kind} {title}", ""
+            self._boxes[scope] = Item(
+                title, "module" if scope.is_module else "formula", detail=detail
+            )
+            self._box(scope.parent).add(self._boxes[scope])
+        return self._boxes[scope]
+
+    def _item(self, node: Node, title: str, kind: str, seen: Seen | None) -> Item:
+        item = self.items[node] = Item(title, kind, shape_text(node) or ("" if seen else "scalar"))
+        item.value, item.tip = seen.brief() if seen else "", str(dtype_of(node))
+        if (gradient := self._gradients.get(node.order)) is not None:
+            item.gradient = gradient.brief()
+        return item
+
+    def _leaf(self, node: Node, seen: Seen | None) -> Item:
+        if node in self.items:
+            return self.items[node]
+        return self._item(node, self.label(node) or "leaf", "leaf", seen)
+
+    def _constant(self, constant: Constant) -> Item:
+        if constant not in self.items:
+            seen, title = constant.seen, self.label(constant) or "constant"
+            self.items[constant] = Item(
+                title, "constant", shape_text(seen), seen.brief(), tip=seen.form
+            )
+            self._box(constant.scope).add(self.items[constant])
+        return self.items[constant]
+
+    def _add_op(self, node: Node) -> None:
+        kept, parents = record_of(node), parents_of(node)
+        box, title = self._box(kept and kept.scope), op_title(node.op, node.params, len(parents))
+        name, args = self.label(node), kept.args if kept else [None] * len(parents)
+        item = self._item(node, f"{name} = {title}" if name else title, "op", kept and kept.out)
+        item.detail = with_numbers(title, args) if parents else "freed by backward()"
+        item.tip += f"\n{node.note.line}" if kept else ""
+        for parent, arg in zip(parents, args, strict=False):
+            if isinstance(arg, Constant):
+                item.sources.append(self._constant(arg))
+            elif parent is not None:
+                item.sources.append(self._leaf(parent, arg))
+                if parent.op is None and hasattr(parent, "note") and parent.note.name:
+                    home = box if box.kind == "module" else common_box(box, box, "module")
+                    self._homes[parent] = common_box(self._homes.get(parent, home), home)
+        box.add(item)
+
+
+def common_box(a: Item, b: Item, kind: str | None = None) -> Item:
+    """The innermost item, of this kind if one is given, that is or holds both."""
+    pairs = zip(a.lineage(), b.lineage(), strict=False)
+    return [x for x, y in pairs if x is y and kind in (None, x.kind)][-1]
+
+
+def _labels(names: Mapping[str, Any]) -> dict[int, str]:
+    """By the id of each tensor's node, or of its array if it is a constant. Nothing is computed."""
+    labels: dict[int, str] = {}
+    for name, x in names.items():
+        if isinstance(x, Tensor):
+            value = x._cell.value if x._view is None else x._view.alias
+            labels.setdefault(id(value.node if TAPE.owns(value) else innermost(value)), str(name))
+    return labels

@@ -1,0 +1,62 @@
+"""`graph`: a picture of the computation."""
+
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from xpgrad.core.errors import GradientError
+from xpgrad.viz._diagram import TapeDiagram
+from xpgrad.viz._drawing import Picture
+from xpgrad.viz._markup import Drawing, Markup
+from xpgrad.viz._recording import backward_pass, history, record_of, result_node
+
+MOST_NODES = 20_000
+FREED = "backward() freed this graph: draw it first, or compute it inside xg.viz.record()"
+
+
+class Graph(Drawing):
+    title = "Computation graph"
+    _assets = ("viz.css", "viz.js")
+
+    def __init__(self, picture: Picture, ops: int) -> None:
+        self._picture, self._ops = picture, ops
+
+    def _svg(self, *extra: Markup) -> Markup:
+        return self._picture.svg(*extra)
+
+    def __repr__(self) -> str:
+        return f"<graph of {self._ops} ops: show it in a notebook, or .save() it as .svg or .html>"
+
+
+def callers_names() -> dict[str, Any]:
+    """The variables of whoever called our caller. IPython's own start with an underscore."""
+    frame = sys._getframe(2)
+    scopes = (frame.f_globals, frame.f_locals)
+    found = {name: x for scope in scopes for name, x in scope.items() if str(name)[:1] != "_"}
+    return {name: found[name] for name in (*frame.f_locals, *found) if name in found}
+
+
+def graph(
+    loss: Any,
+    /,
+    *,
+    depth: int | None = None,
+    names: Mapping[str, Any] | None = None,
+    gradients: bool = True,
+) -> Graph:
+    """Draw the ops that led to a tensor, or the graph of a compiled function.
+
+    What ran inside `record()` has values and gradients, and each module is a box that opens on a
+    click. `depth` levels of boxes start open. `names` maps labels to tensors; by default they are
+    the caller's variables.
+    """
+    node = result_node(loss, "graph", recorded=False)
+    nodes, watched = history(node, MOST_NODES, "graph"), None
+    if gradients and record_of(node):
+        with suppress(GradientError):  # with no backward pass to show, the values still are
+            watched = backward_pass(nodes, "graph")
+    diagram = TapeDiagram(nodes, callers_names() if names is None else names, watched)
+    ops = [each for each in nodes if each.op is not None]
+    is_cut_short = any(each.parents is None and not record_of(each) for each in ops)
+    return Graph(Picture(diagram.root, depth, FREED if is_cut_short else ""), len(ops))
