@@ -5,6 +5,7 @@ import typing as _typing
 from math import e, inf, nan, pi
 
 from xpgrad.adapters.numpy.native import get_num_threads, set_num_threads
+from xpgrad.core import launchers as _launchers
 from xpgrad.core.adapters import Device
 from xpgrad.core.devices import use
 from xpgrad.core.dtypes import bool_ as bool

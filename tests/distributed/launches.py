@@ -79,8 +79,9 @@ def test_the_stand_in_for_nccl_has_cupys_names_and_signatures():
 
 
 TRAINING = """
-    distributed.init(timeout=TIMEOUT)
+    distributed.init()
     model = distributed.DistributedDataParallel(nn.Linear(300, 300))
+    distributed.init(timeout=TIMEOUT)
     for step in range(5):
         model(xg.ones(300)).sum().backward()
         distributed.save({"step": step, "model": model.state_dict()}, "run")
@@ -111,6 +112,11 @@ def test_a_fault_ends_the_job_and_leaves_the_checkpoint(fault, message, run, tmp
 def test_a_rank_that_fails_before_it_joins(run):
     job = run(2, "assert os.environ['PMI_RANK'] == '0', 'on purpose'", "distributed.barrier()")
     assert job.returncode != 0 and "on purpose" in job.stderr
+
+
+def test_a_rank_that_never_joins(run):
+    job = run(2, "if os.environ['PMI_RANK'] == '0': distributed.init(timeout=1)")
+    assert job.returncode != 0 and "Timeout (0:00:01)" in job.stderr
 
 
 def test_another_librarys_launcher(run, monkeypatch):

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+TIMEOUT = 1800
 BUSY_SECONDS = 0.01  # a rank that has waited longer for the others starts to sleep
 
 _yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))
@@ -36,7 +37,7 @@ class Call:
 class Channel:
     def __init__(self, mpi: Any) -> None:
         self.mpi, self.comm = mpi, mpi.COMM_WORLD.Dup()  # apart from the user's own messages
-        self.timeout: float = 1800
+        self.timeout: float = TIMEOUT
         self.has_timed_out = False
         self.queued: deque[Call] = deque()
         self.running: list[Call] = []

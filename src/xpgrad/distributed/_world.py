@@ -1,6 +1,7 @@
 """Joining the job that a launcher has started, and ending it when a rank fails."""
 
 import atexit
+import faulthandler
 import importlib.util
 import math
 import os
@@ -12,7 +13,8 @@ from typing import Any
 
 from xpgrad import cuda
 from xpgrad.adapters.numpy import native
-from xpgrad.distributed._channel import Channel
+from xpgrad.core.launchers import PARENT_VARIABLE
+from xpgrad.distributed._channel import TIMEOUT, Channel
 
 INSTALL = (
     'Run pip install "xpgrad[mpi]". On a machine with no MPI of its own, also pip install mpich.'
@@ -20,7 +22,6 @@ INSTALL = (
 # What Open MPI, MPICH and its kin, and Slurm tell their processes. The innermost launcher is first.
 SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 RANK_VARIABLES = ("PMI_RANK", "PMI_ID", "PMIX_RANK", "PALS_RANKID")
-PARENT_VARIABLE = "XPGRAD_PARENT_RANK"  # so that a rank's children do not try to join too
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class World:
 _world: World | None = None
 
 
-def init(timeout: float | timedelta = 1800) -> None:
+def init(timeout: float | timedelta = TIMEOUT) -> None:
     """Join the other ranks, and take this rank's share of the machine's cores and GPUs.
 
     Without a launcher, this process is a world of one. A rank that has waited `timeout` seconds
@@ -57,14 +58,14 @@ def init(timeout: float | timedelta = 1800) -> None:
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if not isinstance(seconds, int | float) or not seconds > 0:
         raise ValueError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
-    if (channel := world()._channel) is not None:
+    if (channel := world(seconds)._channel) is not None:
         channel.timeout = seconds
 
 
-def world() -> World:
+def world(timeout: float = TIMEOUT) -> World:
     global _world
     if _world is None:
-        _world = _join()
+        _world = _join(timeout)
     return _world
 
 
@@ -83,8 +84,8 @@ def local_rank() -> int:
     return world().local_rank
 
 
-def _join() -> World:
-    if parent := os.environ.get(PARENT_VARIABLE):
+def _join(timeout: float) -> World:
+    if parent := os.environ.get(PARENT_VARIABLE):  # a rank's child must not join too
         number, size, local = map(int, parent.split())
         return World(number, size, local)
     announced = next((int(os.environ[x]) for x in SIZE_VARIABLES if x in os.environ), 1)
@@ -92,12 +93,16 @@ def _join() -> World:
         if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
             raise RuntimeError("torchrun cannot start MPI ranks: use mpiexec -n N python ...")
         return World()
+    # The import waits for all ranks, where Python cannot interrupt it.
+    faulthandler.dump_traceback_later(min(timeout, 1e6), file=2, exit=True)
     try:
         import threadpoolctl
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:  # the latter if mpi4py finds no MPI library
         cause = str(error).partition("\n")[0]
         raise ImportError(f"Running on several ranks needs MPI ({cause}). {INSTALL}") from None
+    finally:
+        faulthandler.cancel_dump_traceback_later()
     if MPI.COMM_WORLD.size == 1:
         if announced > 1:
             raise RuntimeError(
