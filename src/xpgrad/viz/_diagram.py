@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +13,8 @@ from xpgrad.core.boxes import innermost, is_number
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.ops.cuts import Permute, Reshape
 from xpgrad.ops.indexing import read
+from xpgrad.ops.linear import total
+from xpgrad.ops.pointwise import divide
 from xpgrad.tensors.tensor import Tensor
 from xpgrad.viz._observing import name_of
 from xpgrad.viz._recording import Constant, Pass, Scope, parents_of, record_of
@@ -64,7 +68,8 @@ def with_numbers(title: str, args: Any) -> str:
     """Python numbers get no box of their own: they show in their op's."""
     if not any(map(is_number, args)):
         return ""
-    spelled = [spell(x) if is_number(x) else "□" for x in args if x is not None]
+    named = zip(itertools.cycle("abcdef"), args)
+    spelled = [spell(x) if is_number(x) else name for name, x in named if x is not None]
     return f" {SIGNS[title]} ".join(spelled) if title in SIGNS else f"({', '.join(spelled)})"
 
 
@@ -82,8 +87,10 @@ class TapeDiagram:
         self._boxes: dict[Scope | None, Item] = {None: self.root}
         self._gradients = watched.gradients if watched else {}
         self._homes: dict[Node, Item] = {}
+        self._uses = Counter(parent for node in nodes for parent in parents_of(node))
+        self.merged: set[Node] = set()  # the ops that show as part of the one before
         for node in nodes:
-            if node.op is not None:
+            if node.op is not None and not self._merge(node):
                 self._add_op(node)
         for node in nodes:
             if node.op is None:
@@ -110,9 +117,9 @@ class TapeDiagram:
 
     def _item(self, node: Node, title: str, kind: str, seen: Seen | None) -> Item:
         item = self.items[node] = Item(title, kind, shape_text(node) or ("" if seen else "scalar"))
-        item.value, item.tip = seen.brief() if seen else "", str(dtype_of(node))
+        item.value, item.tip = seen.brief if seen else "", str(dtype_of(node))
         if (gradient := self._gradients.get(node.order)) is not None:
-            item.gradient = gradient.brief()
+            item.gradient = gradient.brief
         return item
 
     def _leaf(self, node: Node, seen: Seen | None) -> Item:
@@ -124,10 +131,39 @@ class TapeDiagram:
         if constant not in self.items:
             seen, title = constant.seen, self.label(constant) or "constant"
             self.items[constant] = Item(
-                title, "constant", shape_text(seen), seen.brief(), tip=seen.form
+                title, "constant", shape_text(seen), seen.brief, tip=seen.form
             )
             self._box(constant.scope).add(self.items[constant])
         return self.items[constant]
+
+    def _merge(self, node: Node) -> bool:
+        """Leave out a view that changes nothing, and the reshape that drops a reduction's axes."""
+        if node.op is not read or len(parents := parents_of(node)) != 1:
+            return False
+        (source,), kept = parents, record_of(node)
+        item, name = self.items.get(source), self.label(node)
+        if item is None or source.op is None or self._uses[source] > 1 or self.label(source):
+            return False
+        if item.box is not self._boxes.get(kept and kept.scope):
+            return False
+        is_same = all(type(cut) is Reshape for cut in node.params["path"])
+        lengths = [[n for n in x.shape if n != 1] for x in (source, node)]
+        if not is_same or (source.shape != node.shape and not _reduces(source)):
+            return False
+        if lengths[0] != lengths[1] or (kept is None) != (record_of(source) is None):
+            return False
+        last = self._item(
+            node, f"{name} = {item.title}" if name else item.title, "op", kept and kept.out
+        )
+        item.title, item.shape, item.value, item.gradient = (
+            last.title,
+            last.shape,
+            last.value,
+            last.gradient,
+        )
+        self.items[node] = item
+        self.merged.add(node)
+        return True
 
     def _add_op(self, node: Node) -> None:
         kept, parents = record_of(node), parents_of(node)
@@ -145,6 +181,12 @@ class TapeDiagram:
                     home = box if box.kind == "module" else common_box(box, box, "module")
                     self._homes[parent] = common_box(self._homes.get(parent, home), home)
         box.add(item)
+
+
+def _reduces(node: Node) -> bool:
+    """Whether this is a reduction, or the division that makes a mean of one."""
+    first = next(iter(parents_of(node)), None)
+    return "axes" in node.params or (node.op is divide and getattr(first, "op", None) is total)
 
 
 def common_box(a: Item, b: Item, kind: str | None = None) -> Item:

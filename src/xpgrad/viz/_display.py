@@ -32,7 +32,7 @@ def tensor_html(tensor: Tensor) -> str | None:
     head = tag(
         "div.xg-head", tag("b", type(tensor).__name__), [tag("span.xg-chip", x) for x in facts]
     )
-    return _Card(head, Seen(value).html(rows=10, columns=10))._repr_html_()
+    return _Card(head, Seen(value).html())._repr_html_()
 
 
 def module_html(module: Module) -> str:

@@ -5,6 +5,8 @@ import unicodedata
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from xpgrad.viz._diagram import Item
 from xpgrad.viz._folding import Scene, prepare, scenes
 from xpgrad.viz._markup import Markup, shortened, svg, tag
@@ -12,6 +14,8 @@ from xpgrad.viz._markup import Markup, shortened, svg, tag
 LETTER, LINE, PAD = 7.3, 16, 9  # pixels, for a monospace font of 12
 MARGIN, TRAIL, LONGEST = 8, 30, 36
 WIDEST_ROW = 1050  # a picture that would be wider runs downwards
+
+Lines = list[tuple[str, str, str]]  # each line's style, its text, and a fainter end
 
 
 class Layout(NamedTuple):
@@ -25,8 +29,8 @@ def text_width(text: str) -> float:
     return LETTER * sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in text)
 
 
-def _lines(item: Item, outside: bool = False) -> list[tuple[str, str]]:
-    """The style and the text of each line. Names leave out what the box around them says."""
+def _lines(item: Item, outside: bool = False) -> Lines:
+    """Names leave out what the box around them says."""
     title = item.title
     if not outside and item.box and item.box.kind == "module":
         title = title.removeprefix(f"{item.box.title}.")
@@ -35,27 +39,34 @@ def _lines(item: Item, outside: bool = False) -> list[tuple[str, str]]:
     detail = item.detail
     if item.members and title.isdigit():
         title, detail = f"{detail} {title}", ""
-    lines = {"name": shortened(title, LONGEST) + (" ⊕" if item.members and not outside else "")}
-    lines |= {"dim": "  ".join(filter(None, [shortened(detail, 26), shortened(item.shape, 30)]))}
+    name = shortened(title, LONGEST) + (" ⊕" if item.members and not outside else "")
+    detail, shape = shortened(detail, 30), shortened(item.shape, 30)
+    if len(name + shape) <= 22:
+        lines = [("name", name, shape), ("dim", detail, "")]
+    else:
+        lines = [("name", name, ""), ("dim", f"{detail} {shape}".strip(), "")]
     if not outside:
-        lines |= {"value": item.value, "grad": item.gradient and f"grad {item.gradient}"}
-    return [(style, text) for style, text in lines.items() if text]
+        lines += [
+            ("value", item.value, ""),
+            ("grad", item.gradient and f"grad {item.gradient}", ""),
+        ]
+    return [(style, text, rest and f" {rest}") for style, text, rest in lines if text]
 
 
 def _caption(box: Item) -> str:
-    return shortened(f"{box.title} {box.detail}".strip(), LONGEST)
+    return shortened(f"{box.title}: {box.detail}" if box.detail else box.title, LONGEST)
 
 
-def _dot(scene: Scene, lines: dict[Item, list[tuple[str, str]]], names: dict[Item, str]) -> str:
+def _dot(scene: Scene, lines: dict[Item, Lines], names: dict[Item, str]) -> str:
     def statement(item: Item) -> str:
         if item in lines:
-            width = max(text_width(text) for _, text in lines[item]) + 2 * PAD
+            width = max(text_width(text + end) for _, text, end in lines[item]) + 2 * PAD
             height = LINE * len(lines[item]) + PAD + 2
             return f"{names[item]}[width={width / 72:.3f},height={height / 72:.3f}];"
         room = (
             f'<table border="0"><tr><td fixedsize="true" width="{text_width(_caption(item)):.0f}"'
         )
-        room += ' height="10"></td></tr></table>'
+        room += ' height="14"></td></tr></table>'
         inside = "".join(map(statement, item.members))
         return f"subgraph {names[item]}{{label=<{room}>;margin=10;{inside}}}"
 
@@ -97,15 +108,35 @@ def _lay_out(dot: str, direction: str) -> Layout:
     return Layout(width, height, boxes, arrows)
 
 
-def _arrow(points: list[tuple[float, float]]) -> list[Markup]:
+def _arrow(points: list[tuple[float, float]], captions: list[tuple[float, ...]]) -> list[Markup]:
     *curve, (x, y) = points
     first, *rest = (f"{a:.1f},{b:.1f}" for a, b in curve)
     angle = math.atan2(y - curve[-1][1], x - curve[-1][0])
     barbs = (
-        f"{x - 8 * math.cos(angle + a):.1f},{y - 8 * math.sin(angle + a):.1f}" for a in (-0.4, 0.4)
+        f"{x - 7 * math.cos(angle + a):.1f},{y - 7 * math.sin(angle + a):.1f}"
+        for a in (-0.45, 0.45)
     )
-    head = f"M{x:.1f},{y:.1f}L{' '.join(barbs)}z"
-    return [tag("path.xg-edge", d=f"M{first}C{' '.join(rest)}"), tag("path.xg-tip", d=head)]
+    line = _behind(curve, captions) or f"M{first}C{' '.join(rest)}"
+    return [
+        tag("path.xg-edge", d=line),
+        tag("path.xg-tip", d=f"M{x:.1f},{y:.1f}L{' '.join(barbs)}z"),
+    ]
+
+
+def _behind(curve: list[tuple[float, float]], captions: list[tuple[float, ...]]) -> str:
+    """A spline that crosses a caption, as short lines with a gap there."""
+    t = np.linspace(0, 1, 40)[:, None]
+    weights = np.hstack([(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t**2 * (1 - t), t**3])
+    points = np.vstack([weights @ curve[i : i + 4] for i in range(0, len(curve) - 1, 3)])
+    hidden = np.zeros(len(points), bool)
+    for caption in captions:
+        hidden |= ((caption[:2] < points) & (points < caption[2:])).all(axis=1)
+    if not hidden.any():
+        return ""
+    pens = np.where([True, *hidden[:-1]], "M", "L")
+    return "".join(
+        f"{pen}{x:.1f},{y:.1f}" for pen, (x, y) in zip(pens[~hidden], points[~hidden], strict=True)
+    )
 
 
 class Picture:
@@ -134,11 +165,13 @@ class Picture:
         if layout.width > self._widest:
             layout = min(layout, _lay_out(dot, "TB"), key=lambda each: each.width)
         parts: list[Any] = []
+        captions: list[tuple[float, ...]] = []
         for item in scene.opened:
             x, y, width, height = layout.boxes[names[item]]
             frame = tag("rect.xg-frame", x=x, y=y, width=width, height=height, rx=10)
             parts += [frame, tag("text.xg-caption", _caption(item), x=x + 10, y=y + 17)]
-        parts += map(_arrow, layout.arrows)
+            captions.append((x + 7, y + 4, x + 13 + text_width(_caption(item)), y + 21))
+        parts += [_arrow(points, captions) for points in layout.arrows]
         for item, rows in lines.items():
             parts.append(self._item(item, rows, layout.boxes[names[item]], item in scene.outside))
         trail_width, trail = self._trail(scene.box)
@@ -155,17 +188,18 @@ class Picture:
         )
         return width, height, drawn
 
-    def _item(self, item: Item, rows: list[tuple[str, str]], place: Any, outside: bool) -> Markup:
+    def _item(self, item: Item, rows: Lines, place: Any, outside: bool) -> Markup:
         x, y, width, height = place
         texts = [
             tag(
                 f"text.xg-{style}",
                 text,
+                tag("tspan.xg-dim", end) if end else None,
                 x=x + width / 2,
                 y=y + LINE * (row + 1) + 1,
                 data_known=item.known_at if style == "grad" else None,
             )
-            for row, (style, text) in enumerate(rows)
+            for row, (style, text, end) in enumerate(rows)
         ]
         is_round = item.kind in ("leaf", "constant")
         frame = tag("rect", x=x, y=y, width=width, height=height, rx=12 if is_round else 5)

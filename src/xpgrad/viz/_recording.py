@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
 from xpgrad.autodiff.backward import backward
@@ -69,30 +70,41 @@ class Pass:
     """One backward pass, by each node's `order`, so that no node holds itself."""
 
     gradients: dict[int, Seen] = field(default_factory=dict)
-    passed: dict[int, list[Seen | None]] = field(default_factory=dict)
+    passed: dict[int, list[Any]] = field(default_factory=dict)
 
     def on_rule(self, rule: Call, node: Node, g: Value, saved: Any, parents: Any) -> Any:
         self.gradients[node.order] = _gradient(g)
         cotangents = list(rule(node, g, saved, parents))
-        self.passed[node.order] = [
-            None if parent is None or cotangent is None else _gradient(cotangent, parent)
-            for cotangent, parent in zip(
-                [*cotangents, *[None] * len(parents)], parents, strict=False
-            )
-        ]
+        self.passed[node.order] = [_gradient(x) if type(x) is Cell else _raw(x) for x in cotangents]
         return cotangents
 
+    def passed_by(self, node: Node) -> list[Seen | None]:
+        """What the node's rule gave each argument, in that argument's shape."""
+        pairs = zip_longest(self.passed[node.order], parents_of(node))
+        return [None if x is None or to is None else _in_full(x, to) for x, to in pairs]
 
-def _gradient(cotangent: Any, parent: Node | None = None) -> Seen:
+
+def _gradient(cotangent: Any) -> Seen:
     """A cotangent as `.grad` would hold it."""
-    value = innermost(bare(cotangent))
-    if isinstance(cotangent, Part) and parent is not None:
-        cell = Cell(full_like(value, 0, tuple(parent.shape)), private=True)
-        cell.write(value, cotangent.path, list(map(innermost, cotangent.indices)), add=True)
-        value = cell.value
-    elif parent is not None:
-        value = cast(unbroadcast(value, tuple(parent.shape)), dtype_of(parent))
-    return Seen(conjugate(value), now=isinstance(cotangent, Cell | Part))
+    return Seen(conjugate(innermost(bare(cotangent))), now=type(cotangent) is Cell)
+
+
+def _raw(cotangent: Any) -> Any:
+    """Without its boxes, which under `create_graph` would hold the graph."""
+    if type(cotangent) is Part:
+        value, path, indices = cotangent
+        return Part(innermost(value), path, list(map(innermost, indices)))
+    return innermost(bare(cotangent))
+
+
+def _in_full(cotangent: Any, parent: Node) -> Seen:
+    if isinstance(cotangent, Seen):
+        return cotangent
+    if type(cotangent) is Part:
+        cell = Cell(full_like(cotangent.value, 0, tuple(parent.shape)), private=True)
+        cell.write(*cotangent, add=True)
+        return _gradient(cell)
+    return _gradient(cast(unbroadcast(cotangent, tuple(parent.shape)), dtype_of(parent)))
 
 
 class record(Observer):
@@ -110,10 +122,11 @@ class record(Observer):
         self._scope: Scope | None = None
         self._names = Names()
         self._constants: dict[int, Constant] = {}
+        self._leaves: dict[Value, Seen] = {}
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__(*exception)
-        self._names, self._constants = Names(), {}
+        self._names, self._constants, self._leaves = Names(), {}, {}
 
     @contextmanager
     def _within(self, scope: Scope | None) -> Iterator[None]:
@@ -123,12 +136,21 @@ class record(Observer):
         finally:
             self._scope = outer
 
-    def _constant(self, array: Value, now: bool) -> Constant:
-        if now:
-            return Constant(array, Seen(array, now), self._scope)
+    def _constant(self, array: Value) -> Constant:
         if id(array) not in self._constants:
             self._constants[id(array)] = Constant(array, Seen(array), self._scope)
         return self._constants[id(array)]
+
+    def _argument(self, x: Value, now: bool) -> Any:
+        if not hasattr(x, "dtype"):
+            return x
+        if not TAPE.owns(x):
+            return Constant(x, Seen(x, now), self._scope) if now else self._constant(innermost(x))
+        if kept := record_of(x.node):
+            return kept.out
+        if x not in self._leaves:
+            self._leaves[x] = Seen(x, now)
+        return self._leaves[x]
 
     def on_module(self, call: Call, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._names.learn(module):
@@ -137,7 +159,7 @@ class record(Observer):
                     note_on(node).name = name
         for x in (*args, *kwargs.values()):
             if isinstance(x, Tensor) and not x.requires_grad:
-                self._constant(innermost(x._read()), now=False)
+                self._constant(innermost(x._read()))
         scope = Scope(self._names.of(module), type(module).__name__, self._scope, is_module=True)
         if self._scope is not None:
             self._scope.has_modules = True
@@ -154,12 +176,7 @@ class record(Observer):
             return call(trace, op, args, params)
         scope = self._scope
         now = op is read or op is write  # only these two meet memory that may be written again
-        seen = [
-            Seen(x, now) if TAPE.owns(x)
-            else self._constant(innermost(x), now) if hasattr(x, "dtype")
-            else x
-            for x in args
-        ]  # fmt: skip
+        seen = [self._argument(x, now and not place) for place, x in enumerate(args)]
         with self._within(Scope(name_of(op), "", scope) if op.formula else scope):
             out = call(trace, op, args, params)
         if type(out) is ReverseBox and out.node.op is op and record_of(out.node) is None:
@@ -167,13 +184,15 @@ class record(Observer):
             seed = innermost(out) if all(n == 1 for n in node.shape) else None
             kept = Record(seen, Seen(out, now), node.parents, node.saved, scope, seed)
             note_on(node).record = kept
+            if op is read:
+                node.watched()  # or backward would add past this view, straight into its base
         return out
 
     def on_backward(self, call: Call, seeds: Any, /, *args: Any, **options: Any) -> Any:
         starts = [kept for node, _ in seeds if (kept := record_of(node)) is not None]
         if not starts or options.get("probing"):
             return call(seeds, *args, **options)
-        watched = Pass()
+        watched, self._constants, self._leaves = Pass(), {}, {}  # a long loop must not pile up
         gradients = call(seeds, *args, **watching_rules(watched.on_rule, options))
         watched.gradients |= {node.order: Seen(g) for node, g in gradients.items()}
         for kept in starts:

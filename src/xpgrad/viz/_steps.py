@@ -45,11 +45,11 @@ class Step:
 
     def __init__(self, node: Node, watched: Pass, diagram: TapeDiagram) -> None:
         self.node, self.kept, self.formulas = node, record_of(node), formulas(node)
-        self.parents = parents_of(node) or [None] * len(watched.passed[node.order])
+        self.parents = parents_of(node)
         self.title = op_title(node.op, node.params, len(self.parents))
-        self.gradient, self.passed = watched.gradients[node.order], watched.passed[node.order]
+        self.gradient, self.passed = watched.gradients[node.order], watched.passed_by(node)
         self.args = self.kept.args if self.kept else [None] * len(self.parents)
-        self._watched, self._diagram = watched, diagram
+        self._diagram = diagram
 
     def _label(self, place: int) -> str:
         arg, parent = self.args[place], self.parents[place]
@@ -73,12 +73,12 @@ class Step:
         return remarks
 
     def text(self, sharers: Mapping[Node, int]) -> str:
-        lines = [f"{self.title}: out = {self.formulas.forward}", f"  g: {self.gradient.brief()}"]
+        lines = [f"{self.title}: out = {self.formulas.forward}", f"  g: {self.gradient.brief}"]
         lines += [f"  {line}" for line in self.formulas.where]
         for place, name, text, seen in self.rules():
             remarks = filter(None, [self._label(place), *self._remarks(place, name, seen, sharers)])
             remark = f"  ({joined})" if (joined := "; ".join(remarks)) else ""
-            lines.append(f"  grad {name} = {text}: {seen.brief()}{remark}")
+            lines.append(f"  grad {name} = {text}: {seen.brief}{remark}")
         return "\n".join(lines)
 
     def html(self, sharers: Mapping[Node, int]) -> list[Any]:
@@ -94,12 +94,13 @@ class Step:
             for place, (name, seen) in enumerate(zip(self.formulas.names, seens, strict=False))
             if isinstance(seen, Seen) and place < MOST_ARGUMENTS
         ]
-        where = [
-            _formula(line) if " = " in line else tag("div.xg-dim", line)
-            for line in self.formulas.where
-        ]
+        where: list[Any] = []
+        before: list[Any] = []  # what only the rules need
+        for line in self.formulas.where:
+            place = before if re.search(r"\b(g|rule|last)\b", line) else where
+            place.append(_formula(line) if " = " in line else tag("div.xg-dim", line))
         if self.gradient.dtype.kind == "c":
-            where.append(
+            before.append(
                 tag("div.xg-dim", "Complex gradients are conjugated into and out of rules.")
             )
         rules = self.rules()
@@ -107,7 +108,7 @@ class Step:
             tag(
                 "div.xg-rule",
                 _formula(f"grad {name} = {text}"),
-                _value(f"grad {name}", self._label(place), seen),
+                _value("", self._label(place).replace("from ", "to ", 1), seen),
                 [tag("div.xg-dim", x) for x in self._remarks(place, name, seen, sharers)],
             )
             for place, name, text, seen in rules[:MOST_ARGUMENTS]
@@ -126,7 +127,7 @@ class Step:
                 tag("div.xg-values", read, result),
             ),
             _section("Gradient in", _value("g", "the gradient of out", self.gradient)),
-            _section("Gradients out", out or tag("div.xg-dim", "none"), more or None),
+            _section("Gradients out", before, out or tag("div.xg-dim", "none"), more or None),
         ]
 
 
@@ -151,7 +152,9 @@ def _section(title: str, *content: Any) -> Markup:
 def _value(name: str, label: str, seen: Seen) -> Markup:
     facts = "  ".join(filter(None, [shortened(label, 48), str(seen.shape) if seen.shape else ""]))
     return tag(
-        "div.xg-array", tag("div", tag("b", name), " ", tag("span.xg-dim", facts)), seen.html()
+        "div.xg-array",
+        tag("div", tag("b", name), " ", tag("span.xg-dim", facts)),
+        seen.html(thumbnail=True),
     )
 
 
@@ -171,6 +174,7 @@ class Steps(Page):
     def __init__(self, nodes: list[Node], watched: Pass, names: Mapping[str, Any]) -> None:
         self._diagram = diagram = TapeDiagram(nodes, names, watched)
         ran = [node for node in reversed(nodes) if node.order in watched.passed]
+        ran = [node for node in ran if node not in diagram.merged]
         self._steps = [Step(node, watched, diagram) for node in ran]
         self._sharers: dict[Node, int] = {}
         self._depth = len(nodes) if len(nodes) <= FEW_NODES else None

@@ -15,7 +15,7 @@ from xpgrad.core.dtypes import dtype_of, is_inexact
 from xpgrad.viz._markup import Markup, tag
 
 MOST_READ = 2**18  # elements, above which the statistics come from a sample
-MOST_CELLS = 48  # along each side of a heat map
+MOST_CELLS, THUMBNAIL_CELLS = 80, 24  # along each side of a heat map
 WARM, COOL, BROKEN = (232, 89, 12), (28, 126, 214), (214, 51, 214)
 
 
@@ -27,8 +27,8 @@ class Seen:
         self.shape, self.dtype = tuple(self._array.shape), dtype_of(self._array)
         self.size = math.prod(self.shape)
         if now:
-            _ = self.numbers, self.plane
-            del self._array
+            _ = self.plane, self.brief, self.statistics, self.rms
+            del self._array, self.numbers
 
     def _fetch(self, key: tuple[Any, ...]) -> np.ndarray:
         part = self._array[(*key, ...)]
@@ -56,10 +56,6 @@ class Seen:
         return np.atleast_2d(self._fetch(key))
 
     @property
-    def is_sampled(self) -> bool:
-        return self.numbers.size < self.size
-
-    @property
     def form(self) -> str:
         return f"{self.dtype} {self.shape}"
 
@@ -70,8 +66,11 @@ class Seen:
         peak = float(sizes.max(initial=0))
         return peak * float(np.sqrt(np.mean((sizes / peak) ** 2))) if 0 < peak < math.inf else peak
 
+    @cached_property
     def brief(self) -> str:
         """The numbers if they fit on a short line, and else their size."""
+        if not self.size:
+            return "empty"
         if self.size <= 4 and len(text := _nested(self.numbers.tolist())) <= 30:
             return text
         if not math.isfinite(self.rms):
@@ -80,7 +79,8 @@ class Seen:
             return f"{spell(self.numbers.min().item())} to {spell(self.numbers.max().item())}"
         return f"rms {spell(self.rms)}"
 
-    def statistics(self) -> str:
+    @cached_property
+    def statistics(self) -> list[str]:
         numbers = _real(self.numbers)
         finite, parts = numbers[np.isfinite(numbers)], []
         if finite.size:
@@ -93,25 +93,28 @@ class Seen:
             parts = [f"{name} {spell(float(number))}" for name, number in found.items()]
         broken = {"NaN": np.isnan(numbers).sum(), "infinite": np.isinf(numbers).sum()}
         parts += [f"{count:,} {name}" for name, count in broken.items() if count]
-        of = "magnitudes: " if self.dtype.kind == "c" and parts else ""
-        sample = f" (in a sample of {numbers.size:,})" if self.is_sampled else ""
-        return f"{of}{', '.join(parts)}{sample}"
+        lines = [", ".join(parts[start : start + 2]) for start in range(0, len(parts), 2)]
+        lines += ["of the magnitudes"] if self.dtype.kind == "c" else []
+        return lines + [f"in a sample of {numbers.size:,}"] * (numbers.size < self.size)
 
-    def html(self, rows: int = 6, columns: int = 6) -> Any:
+    def html(self, thumbnail: bool = False) -> Markup:
         """A grid of tinted numbers if they fit, and else a heat map with statistics."""
         if not self.size:
             return tag("div.xg-dim", "no elements")
         height, width = (1, 1, *self.shape)[-2:]
-        fits = height <= rows and width <= columns
-        picture = _grid(self.plane) if fits else _heat_map(self.plane)
+        plane, fits = self.plane, max(height, width) <= (5 if thumbnail else 10)
+        if thumbnail:
+            plane = plane[tuple(_every(n, THUMBNAIL_CELLS) for n in plane.shape)]
         notes = []
         if height * width < self.size:
             notes.append(f"showing [{'0, ' * (len(self.shape) - 2)}:, :]")
-        if self.plane.size < height * width:
-            notes.append("thinned to {} by {}".format(*self.plane.shape))
+        if plane.size < height * width:
+            notes.append("thinned to {} by {}".format(*plane.shape))
         if notes or not fits:
-            notes = [self.statistics(), ", ".join(notes)]
-        return [tag("div.xg-scroll", picture), [tag("div.xg-dim", note) for note in notes if note]]
+            notes = [*self.statistics, ", ".join(notes)]
+        picture = _grid(plane) if fits else _heat_map(plane, 64 if thumbnail else 200)
+        text = tag("div.xg-dim", [tag("div", note) for note in notes])
+        return tag("div.xg-figure", tag("div.xg-scroll", picture), text)
 
 
 def _every(length: int, count: int) -> slice:
@@ -152,14 +155,14 @@ def _grid(plane: np.ndarray) -> Markup:
     return tag("div.xg-grid", cells, style=f"grid-template-columns:repeat({plane.shape[1]},auto)")
 
 
-def _heat_map(plane: np.ndarray) -> Markup:
+def _heat_map(plane: np.ndarray, room: int) -> Markup:
     height, width = plane.shape
     rows = b"".join(b"\0" + row.tobytes() for row in _colours(plane))
     header = struct.pack(">IIBBBBB", width, height, 8, 6, 0, 0, 0)
     png = b"\x89PNG\r\n\x1a\n"
     for chunk in (b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND"):
         png += struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
-    cell = max(3, min(16, 240 // width, 144 // height))
-    size = f"width:{width * cell}px;height:{max(height * cell, 16)}px"
+    cell = max(2, min(16, 2 * room // width, room // height))
+    size = f"width:{max(width * cell, 16)}px;height:{max(height * cell, 16)}px"
     source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
     return tag("img.xg-heat", src=source, style=size, alt="heat map")
