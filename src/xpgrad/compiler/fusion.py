@@ -72,12 +72,13 @@ def fuse(graph: Graph, fits: Callable[[Step], bool], most_steps: int = MOST_STEP
             while x in waiting:
                 chain.append(group := waiting[x])
                 for step in group.steps:
-                    del waiting[step.out]
+                    del waiting[step.results[0]]
                 x = group.steps[0].args[0] if group.shape is None else x
             order.extend(g.steps[0] if g.shape is None else g for g in reversed(chain))
 
     def join(step: Step) -> None:
-        shape = (step.args[0] if reduces(step) else step.out).shape
+        (out,) = step.results
+        shape = (step.args[0] if reduces(step) else out).shape
         group = _Group(shape, step.params.get("axes"))
         close(
             [x for x in step.reads if x in waiting and (x in reduced or waiting[x].shape != shape)]
@@ -91,15 +92,15 @@ def fuse(graph: Graph, fits: Callable[[Step], bool], most_steps: int = MOST_STEP
             if other.shape == shape and agree and len(group.steps + other.steps) < most_steps:
                 other.steps += group.steps
                 other.axes = group.axes if other.axes is None else other.axes
-                waiting.update({member.out: other for member in group.steps})
+                waiting.update({member.results[0]: other for member in group.steps})
                 group = other
             elif x in step.reads:
                 close([x])
-        reader.update({x: step.out for x in step.reads if x not in waiting})
+        reader.update({x: out for x in step.reads if x not in waiting})
         group.steps.append(step)
-        waiting[step.out] = group
+        waiting[out] = group
         if reduces(step):
-            reduced.add(step.out)
+            reduced.add(out)
 
     for step in graph.steps:
         if is_view(step):
@@ -118,7 +119,7 @@ def _as_steps(order: list[Step | _Group], graph: Graph) -> list[Step]:
     for item in reversed(order):
         if isinstance(item, _Group):
             assert item.shape is not None
-            made = [step.out for step in item.steps]
+            made = [step.results[0] for step in item.steps]
             inputs = [*dict.fromkeys(x for step in item.steps for x in step.reads if x not in made)]
             outputs = tuple(x for x in made if x in needed)
             loop = Loop(item.shape, item.axes, Graph(inputs, {}, item.steps, outputs))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from xpgrad.adapters.numpy.native import library
 from xpgrad.compiler.algebra import simplify
 from xpgrad.compiler.effects import (
     claim_memory,
@@ -18,6 +19,7 @@ from xpgrad.compiler.graph import Graph, Step, Var
 from xpgrad.compiler.passes import fold_constants, prune
 from xpgrad.compiler.sharing import share_repeats
 from xpgrad.core.boxes import Value
+from xpgrad.core.devices import host
 from xpgrad.core.dtypes import quietly
 from xpgrad.core.trees import tree_fill, tree_leaves
 from xpgrad.ops.indexing import write
@@ -32,7 +34,12 @@ def build(graph: Graph, donated: Mapping[int, int] | None = None) -> "Program":
     `donated` maps the place of an input to the place, among the leaves of the outputs, of the
     value that takes over from it, such as a parameter's next value.
     """
-    return Program(optimize(graph), dict(donated or {}))
+    graph, donated = optimize(graph), dict(donated or {})
+    if all(x.device is host() for x in graph.variables()) and library():
+        from xpgrad.compiler.cpu.program import CpuProgram
+
+        return CpuProgram(graph, donated)
+    return Program(graph, donated)
 
 
 def optimize(graph: Graph) -> Graph:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.adapters.numpy.native import FLOAT32
+from xpgrad.adapters.numpy.native import FLOAT32, recorder
 
 SMALLEST = 1 << 16  # malloc reuses smaller blocks well enough
 HEADROOM = 1.5  # the pool holds at most this many times the most that was ever in use
@@ -37,11 +37,7 @@ class Pool:
         size = _size_class(count * dtype.itemsize)
         with self.lock:
             now = time.monotonic()
-            while self.returned:
-                # Ctrl-C may have come between making a loan and listing it.
-                if listed := self.lent.pop(id(self.returned.popleft()), None):
-                    self.in_use -= len(listed[1])
-                    self.free[len(listed[1])].append((now, listed[1]))
+            self._collect(now)
             if now > self.next_sweep:
                 self._sweep(now)
             block = self._reused(size) or self._fresh(size)
@@ -51,6 +47,13 @@ class Pool:
             self.in_use += len(block)
             self.peak = max(self.peak, self.in_use)
         return vector
+
+    def _collect(self, now: float) -> None:
+        while self.returned:
+            # Ctrl-C may have come between making a loan and listing it.
+            if listed := self.lent.pop(id(self.returned.popleft()), None):
+                self.in_use -= len(listed[1])
+                self.free[len(listed[1])].append((now, listed[1]))
 
     def _reused(self, size: int) -> mmap.mmap | None:
         """The block that came back last, which is the most likely to be in a cache."""
@@ -63,15 +66,17 @@ class Pool:
         limit = HEADROOM * max(self.peak, self.in_use + size)
         while self.held + size > limit and self._release_oldest(math.inf):
             pass
-        try:
-            block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        except (OSError, OverflowError):
-            raise MemoryError(f"Cannot allocate {size / 2**30:.1f} GiB for a result.") from None
-        if hasattr(mmap, "MADV_HUGEPAGE") and size >= 1 << 21:
-            with contextlib.suppress(OSError):  # only a hint, which some kernels do not know
-                block.madvise(mmap.MADV_HUGEPAGE)
+        block = _mapped(size)
         self.held += size
         return block
+
+    def lasting(self, size: int) -> np.ndarray:
+        """Bytes for a compiled program's arena, in place of the blocks that eager code used."""
+        with self.lock:
+            self._collect(time.monotonic())
+            while self._release_oldest(math.inf):
+                self.peak = min(self.peak, self.held)
+        return np.frombuffer(_mapped(max(size, 1)), np.uint8)
 
     def _sweep(self, now: float) -> None:
         self.next_sweep = now + IDLE_SECONDS
@@ -89,6 +94,17 @@ class Pool:
         self.lock = threading.Lock()
 
 
+def _mapped(size: int) -> mmap.mmap:
+    try:
+        block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise MemoryError(f"Cannot allocate {size / 2**30:.1f} GiB for a result.") from None
+    if hasattr(mmap, "MADV_HUGEPAGE") and size >= 1 << 21:
+        with contextlib.suppress(OSError):  # only a hint, which some kernels do not know
+            block.madvise(mmap.MADV_HUGEPAGE)
+    return block
+
+
 def _size_class(size: int) -> int:
     """Round up to one of eight steps between neighbouring powers of two."""
     step = 1 << (size.bit_length() - 4)
@@ -101,6 +117,8 @@ if hasattr(os, "register_at_fork"):
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any] = FLOAT32) -> np.ndarray:
+    if (noting := recorder.get()) is not None:
+        return noting.empty(shape, dtype)
     count = math.prod(shape)
     if count * dtype.itemsize < SMALLEST:
         return np.empty(shape, dtype)

@@ -1,5 +1,6 @@
 """Compiling the C kernels on first use, into the user's cache."""
 
+import contextlib
 import ctypes
 import hashlib
 import os
@@ -8,12 +9,15 @@ import re
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import platformdirs
 
 SOURCES = Path(__file__).with_name("csrc")
+MOST_PROGRAMS = 1000  # in the cache, at some 20 KB each
 ARGUMENT_TYPES = {
     "const Array *": ctypes.py_object,
     "double ": ctypes.c_double,
@@ -31,16 +35,28 @@ def load_library() -> ctypes.CDLL:
     """The kernels for this compiler and CPU, with their argument types declared."""
     command = _command()
     sources = {path.name: path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"))}
-    target = _run([*command, "-dM", "-E", "-x", "c", os.devnull])  # names compiler and CPU
-    key = _digest(repr((command, sorted(target.splitlines()), sources)).encode())
-    cache = platformdirs.user_cache_path("xpgrad")
-    try:
-        library = ctypes.CDLL(str(_cached(cache, key) or _compile(command, cache, key)))
-    except OSError:  # a cache that is read-only, or from which nothing may run
-        with tempfile.TemporaryDirectory() as folder:
-            library = ctypes.CDLL(str(_compile(command, Path(folder), key)))
+    library = _load(command, sources, platformdirs.user_cache_path("xpgrad"), _compile)
     _declare(library, b"".join(sources.values()).decode())
     return library
+
+
+def load_generated(source: str) -> ctypes.CDLL:
+    """The loops of a compiled program. They round after each operation, as eager code does."""
+    flags = "-O2", "-fopenmp-simd", "-ffp-contract=off", "-fno-trapping-math", "-fwrapv"
+    cache = platformdirs.user_cache_path("xpgrad") / "programs"
+    return _load([*_command(), *flags], source, cache, partial(_compile_generated, source))
+
+
+def _load(
+    command: list[str], sources: object, cache: Path, compile_: Callable[..., Path]
+) -> ctypes.CDLL:
+    target = _run([*command, "-dM", "-E", "-x", "c", os.devnull])  # names compiler and CPU
+    key = _digest(repr((command, sorted(target.splitlines()), sources)).encode())
+    try:
+        return ctypes.CDLL(str(_cached(cache, key) or compile_(command, cache, key)))
+    except OSError:  # a cache that is read-only, or from which nothing may run
+        with tempfile.TemporaryDirectory() as folder:
+            return ctypes.CDLL(str(compile_(command, Path(folder), key)))
 
 
 def compiler_version() -> str:
@@ -93,6 +109,18 @@ def _compile(command: list[str], folder: Path, key: str) -> Path:
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             list(threads.map(_run, steps))
         _run([*command, "-shared", *objects.values(), "-lm", "-o", str(built)])
+        return built.replace(_path_for(built.read_bytes(), folder, key))
+
+
+def _compile_generated(source: str, command: list[str], folder: Path, key: str) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(OSError):  # another process may be clearing up too
+        for old in sorted(folder.glob("*.so"), key=os.path.getmtime)[:-MOST_PROGRAMS]:
+            old.unlink()
+    with tempfile.TemporaryDirectory(dir=folder) as workshop:
+        text, built = Path(workshop, "program.c"), Path(workshop, "program.so")
+        text.write_text(source)
+        _run([*command, "-shared", str(text), "-lm", "-o", str(built)])
         return built.replace(_path_for(built.read_bytes(), folder, key))
 
 

@@ -38,6 +38,11 @@ def map_into(out: ndarray, name: str, *operands: ndarray) -> ndarray:
     return out
 
 
+def copy_into(out: ndarray, x: Any) -> ndarray:
+    """`out[...] = x`, in C, so that a compiled program can replay it."""
+    return map_into(out, "copy", np.asarray(x, FLOAT32))
+
+
 def dense(x: ndarray) -> ndarray:
     """A float32 array in C order: itself, or a copy."""
     return x if x.flags.c_contiguous else map_into(empty(x.shape), "copy", x)

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import warnings
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,9 @@ MOST_THREADS = 1024
 MOST_DIMS = 12
 FLOAT32 = np.dtype(np.float32)
 ABSENT = np.empty(0, FLOAT32)  # stands for an optional array
+
+# While a program is compiled, this notes the launchers' calls and allocations in their place.
+recorder: ContextVar[Any] = ContextVar("recorder", default=None)
 
 _library: Any = None  # False once it is known that there is none
 _threads: int | None = None
@@ -66,7 +70,9 @@ def accepts(*arrays: Any) -> bool:
 
 
 def call(name: str, *args: Any) -> None:
-    if getattr(_library, name)(*args):
+    if (noting := recorder.get()) is not None:
+        noting.call(name, args)
+    elif getattr(_library, name)(*args):
         raise MemoryError(f"The kernel {name} could not get its working memory.")
 
 

@@ -126,6 +126,7 @@ def _mean_tables(window: Window, image: tuple[int, ...]) -> list[tuple[Table, Ta
         weights = np.asarray(((places >= 0) & (places < length)) / size, FLOAT32)
         places = places.clip(0, length - 1)
         tables.append(((places, weights), _transposed(places, weights, length)))
+        weights.flags.writeable = tables[-1][1][1].flags.writeable = False
     return tables
 
 

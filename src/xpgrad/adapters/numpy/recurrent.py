@@ -4,11 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from xpgrad.adapters.numpy.buffers import empty
-from xpgrad.adapters.numpy.elementwise import as_rows, dense
-from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call
+from xpgrad.adapters.numpy.elementwise import as_rows, copy_into, dense, mapped
+from xpgrad.adapters.numpy.native import ABSENT, accepts, call
 from xpgrad.adapters.numpy.products import affine, matrix_product
 from xpgrad.adapters.numpy.rows import column_sums
 from xpgrad.core.op import Op
@@ -27,13 +25,13 @@ def forward(kind: int, x: Any, *rest: Any, rectify: bool = False) -> Any:
     gates = affine(x, w_ih, b_ih)
     hidden = empty((steps + len(state), batch, units))
     memory = empty((steps + 1, batch, units)) if kind >= GRU else ABSENT
-    hidden[0] = state[0]
+    copy_into(hidden[0], state[0])
     if kind == LSTM:
-        memory[0] = state[1]
-    bias = np.zeros(len(w_hh), FLOAT32) if b_hh is None else dense(b_hh)
+        copy_into(memory[0], state[1])
+    bias = copy_into(empty((len(w_hh),)), 0) if b_hh is None else dense(b_hh)
     call("recur", RELU if rectify else kind, gates, hidden, memory, dense(w_hh), bias)
     if kind == LSTM:
-        hidden[-1] = memory[-1]
+        copy_into(hidden[-1], memory[-1])
     return hidden[1:], gates if kind >= GRU else hidden[1:], hidden, memory
 
 
@@ -48,12 +46,12 @@ def backward(kind: int, g: Any, x: Any, *rest: Any, needs: Any, rectify: bool = 
     *_, w_ih, w_hh, _, _, gates, hidden, memory = rest
     d_input = empty(gates.shape)
     d_hidden = empty(gates.shape) if kind == GRU else d_input
-    carry = np.array(g[-1], order="C") if kind == LSTM else np.zeros(g.shape[1:], FLOAT32)
+    carry = copy_into(empty(g.shape[1:]), g[-1] if kind == LSTM else 0)
     kept = gates, hidden, memory, dense(w_hh)
     call("recur_backward", RELU if rectify else kind, *kept, dense(g), d_input, d_hidden, carry)
 
     d_h = matrix_product(d_hidden[0], w_hh) if needs[1] else None
-    d_state = [d_h, carry] if kind == LSTM else [d_h + carry if needs[1] else None]
+    d_state = [d_h, carry] if kind == LSTM else [mapped("add", d_h, carry) if needs[1] else None]
     d_input, d_hidden = as_rows(d_input), as_rows(d_hidden)
     d_bias = column_sums(d_input) if any(needs[-2:]) else None
     return [

@@ -40,9 +40,11 @@ INLINE vec logistic_loss(vec x, vec y) {
     return softplus(-magnitude(x)) + chain(pick(x < 0, y, 1 - y), magnitude(x));
 }
 
-/* Define the kernel `map_<name>(out, a, b, c)`. Operands that it does not read repeat `a`. */
+/* Define the kernel `map_<name>(out, a, b, c)`. Operands that it does not read repeat `a`.
+ * Generated loops call `block_<name>`. */
 #define MAP(name, cost, expression)                                                           \
-    static void name##_block(float *out, const float *const operands[OPERANDS], idx length) { \
+    __attribute__((visibility("default"))) void block_##name(                                 \
+        float *out, const float *const operands[OPERANDS], idx length) {                      \
         const float *as = operands[0], *bs = operands[1], *cs = operands[2];                  \
         EACH_VECTOR(length) {                                                                 \
             __attribute__((unused)) vec a = AT(as), b = AT(bs), c = AT(cs);                   \
@@ -50,7 +52,7 @@ INLINE vec logistic_loss(vec x, vec y) {
         }                                                                                     \
     }                                                                                         \
     KERNEL map_##name(const Array *out, const Array *a, const Array *b, const Array *c) {     \
-        return map(name##_block, cost, out, a, b, c);                                         \
+        return map(block_##name, cost, out, a, b, c);                                         \
     }
 
 MAP(copy, 1, a)

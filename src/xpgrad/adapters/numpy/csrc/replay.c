@@ -1,0 +1,167 @@
+/* Running a compiled program: a table of calls, which `compiler/cpu/table.py` lays out. */
+#include "common.h"
+
+typedef struct {
+    int (*function)(const idx *words);
+    const idx *words;
+} Entry;
+
+enum { READ, WRITTEN, PYTHON_FLOAT, PYTHON_INT };
+
+/* What one input or output must be like, and where it lies in this call. */
+typedef struct {
+    idx kind;
+    const void *dtype;
+    idx ndim;
+    const idx *shape, *strides;
+    char *address;
+    uint64_t integer;
+} Place;
+
+typedef struct {
+    idx word, slot, offset;
+} Patch;
+
+typedef struct {
+    char **words;
+    const Entry *entries;
+    Place *slots;
+    const Patch *patches;
+    idx slot_count, patch_count;
+    const void *array_type, *float_type, *int_type;
+    unsigned long long (*as_integer)(const void *);
+} Program;
+
+/* The fields that follow those of `Array` in an ndarray, and the items of a Python list. */
+typedef struct {
+    Array head;
+    const void *base, *dtype;
+    int flags;
+} WholeArray;
+enum { ALIGNED = 0x100, WRITEABLE = 0x400 };
+
+typedef struct {
+    char object_header[OBJECT_HEADER];
+    intptr_t length;
+    char **items;
+} List;
+
+static int takes(const Program *p, Place *slot, char *object) {
+    const void *type = ((const void **)(object + OBJECT_HEADER))[-1];
+    if (slot->kind == PYTHON_FLOAT) return slot->address = object + OBJECT_HEADER, type == p->float_type;
+    if (slot->kind == PYTHON_INT) {
+        if (type != p->int_type) return 0;
+        slot->integer = p->as_integer(object), slot->address = (char *)&slot->integer;
+        return 1;
+    }
+    if (type != p->array_type) return 0;
+    const WholeArray *array = (const WholeArray *)object;
+    const int flags = ALIGNED | (slot->kind == WRITTEN ? WRITEABLE : 0);
+    if (array->dtype != slot->dtype || array->head.ndim != slot->ndim) return 0;
+    for (int d = 0; d < slot->ndim; d++) {
+        if (array->head.shape[d] != slot->shape[d]) return 0;
+        if (array->head.strides[d] != slot->strides[d] && slot->shape[d] > 1 && size_of(&array->head)) return 0;
+    }
+    slot->address = array->head.data;
+    return (array->flags & flags) == flags;
+}
+
+/* Point the table at a list of values. Returns 0, or 1 + the place of one that does not fit. */
+KERNEL bind_values(const Array *list, idx program) {
+    const Program *p = (const Program *)program;
+    for (idx i = 0; i < p->slot_count; i++)
+        if (!takes(p, p->slots + i, ((const List *)list)->items[i])) return 1 + i;
+    for (const Patch *patch = p->patches; patch < p->patches + p->patch_count; patch++)
+        p->words[patch->word] = p->slots[patch->slot].address + patch->offset;
+    return 0;
+}
+
+/* Returns 0, or 1 + the number of the call that failed. */
+KERNEL replay(idx program, idx start, idx stop) {
+    const Entry *entries = ((const Program *)program)->entries;
+    for (idx i = start; i < stop; i++)
+        if (entries[i].function(entries[i].words)) return 1 + i;
+    return 0;
+}
+
+/* A generated loop does the last two axes. One axis is split into parts, for the threads. */
+typedef struct {
+    void (*function)(char *const *at, const idx *down, const idx *across, idx rows, idx columns);
+    idx ndim, arrays, addresses, split, parts, cost;
+    idx rest[]; /* lengths, strides by axis and array, steps from part to part, addresses */
+} Loop;
+
+static void walk(const Loop *loop, const idx *lengths, idx axis, char **at) {
+    const idx *strides = loop->rest + loop->ndim + axis * loop->arrays;
+    if (axis == loop->ndim - 2)
+        return loop->function(at, strides, strides + loop->arrays, lengths[axis], lengths[axis + 1]);
+    for (idx i = 0; i < lengths[axis]; i++) {
+        walk(loop, lengths, axis + 1, at);
+        for (idx a = 0; a < loop->arrays; a++) at[a] += strides[a];
+    }
+    for (idx a = 0; a < loop->arrays; a++) at[a] -= lengths[axis] * strides[a];
+}
+
+static int run_parts(const void *job, idx start, idx stop) {
+    const Loop *loop = job;
+    const idx *strides = loop->rest + loop->ndim, *steps = strides + loop->ndim * loop->arrays;
+    const idx whole = loop->rest[loop->split], unit = whole >= 256 * loop->parts ? 64 : 1;
+    const idx units = ceil_div(whole, unit);
+    idx lengths[loop->ndim];
+    char *at[loop->arrays + loop->addresses];
+    memcpy(lengths, loop->rest, sizeof lengths);
+    for (idx part = start; part < stop; part++) {
+        const idx first = part * units / loop->parts * unit;
+        lengths[loop->split] = min((part + 1) * units / loop->parts * unit, whole) - first;
+        memcpy(at, steps + loop->arrays, sizeof at);
+        for (idx a = 0; a < loop->arrays; a++)
+            at[a] += first * strides[loop->split * loop->arrays + a] + part * steps[a];
+        walk(loop, lengths, 0, at);
+    }
+    return 0;
+}
+
+__attribute__((visibility("default"))) int run_loop(const Loop *loop) {
+    return loop->parts == 1 ? run_parts(loop, 0, 1) : parallel(run_parts, loop, loop->parts, loop->cost);
+}
+
+/* A reduction gathers in a table with a row for each part: of doubles, or of int64 for a count. */
+enum { SUM, LARGEST, SMALLEST };
+
+KERNEL start_folds(const Array *table, int how) {
+    const double start = how == SUM ? 0 : how == LARGEST ? -__builtin_inf() : __builtin_inf();
+    const idx count = table->shape[0] * table->strides[0] / 8;
+    for (double *x = table->data, *end = x + count; x < end; x++) *x = start;
+    return 0;
+}
+
+KERNEL finish_folds(const Array *out, const Array *table, int how, int kind, int itemsize) {
+    const idx n = table->shape[1];
+    double *all = table->data;
+    for (idx part = 1; part < table->shape[0]; part++) {
+        const double *x = all + part * table->strides[0] / 8;
+        if (kind == 'i')
+            for (idx j = 0; j < n; j++) ((uint64_t *)all)[j] += ((const uint64_t *)x)[j];
+        else if (how == SUM)
+            for (idx j = 0; j < n; j++) all[j] += x[j];
+        else
+            for (idx j = 0; j < n; j++)
+                if (x[j] != x[j] || (how == LARGEST ? x[j] > all[j] : x[j] < all[j])) all[j] = x[j];
+    }
+    if (itemsize == 8) memcpy(out->data, all, 8 * n);
+    else if (kind == 'f')
+        for (idx j = 0; j < n; j++) ((float *)out->data)[j] = all[j];
+    else
+        for (idx j = 0; j < n; j++) ((uint8_t *)out->data)[j] = all[j] != 0;
+    return 0;
+}
+
+/* The inner loop of `np.matmul`, on three stacks of matrices. */
+KERNEL numpy_product(const Array *a, const Array *b, const Array *out, idx function, idx data) {
+    const intptr_t *s[] = {a->strides, b->strides, out->strides};
+    const intptr_t lengths[] = {a->shape[0], a->shape[1], a->shape[2], b->shape[2]};
+    const intptr_t strides[] = {s[0][0], s[1][0], s[2][0], s[0][1], s[0][2], s[1][1], s[1][2], s[2][1], s[2][2]};
+    void *arrays[] = {a->data, b->data, out->data};
+    ((void (*)(void **, const intptr_t *, const intptr_t *, void *))function)(arrays, lengths, strides, (void *)data);
+    return 0;
+}

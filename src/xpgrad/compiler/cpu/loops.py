@@ -1,0 +1,180 @@
+"""A fused group as calls: the order of its axes, the layout of its results, and its parts."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from xpgrad.adapters.numpy.native import library
+from xpgrad.compiler.cpu.calls import Address, Call, Generated
+from xpgrad.compiler.cpu.expressions import REDUCTIONS, form_of
+from xpgrad.compiler.cpu.printer import Line, Operand, Store, print_loop
+from xpgrad.compiler.cpu.views import View, allocated, constant, merged
+from xpgrad.compiler.fusion import Loop, reduces
+from xpgrad.compiler.graph import Var
+from xpgrad.core.boxes import Shape
+from xpgrad.core.dtypes import DType, float32, float64, int64
+
+PART_WORK = 1 << 14  # elements times steps
+MOST_PARTS = 32
+NARROW = 8  # columns
+TRANSPOSING_PAYS = 1 << 12  # elements
+
+_printed = lru_cache(maxsize=4096)(print_loop)
+
+
+def number(value: Any, dtype: DType) -> View:
+    return _number(repr(value), value, dtype)
+
+
+@lru_cache(maxsize=1024)
+def _number(spelled: str, value: Any, dtype: DType) -> View:
+    return constant(
+        np.asarray(value).astype(dtype) if dtype.kind == "b" else np.asarray(value, dtype)
+    )
+
+
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def order_for(shape: Shape, operands: Sequence[View]) -> list[int]:
+    """Follow the memory of the largest operands. So channels-last images stay that way."""
+    if len(shape) < 2:
+        return list(range(len(shape)))
+    votes: dict[tuple[int, ...], int] = {tuple(range(len(shape))): 0}
+    for x in operands:
+        extent = math.prod(n for n, stride in zip(shape, x.strides, strict=True) if stride)
+        votes[tuple(x.order)] = votes.get(tuple(x.order), 0) + extent
+    return list(max(votes, key=votes.__getitem__))
+
+
+def fused_calls(loop: Loop, operands: Sequence[View]) -> tuple[list[Call], list[View]]:
+    """The calls, and the views of the results."""
+    inputs, calls = [x.broadcast(loop.shape) for x in operands], []
+    order = order_for(loop.shape, inputs)
+    for i, x in enumerate(operands):
+        if x.shape == loop.shape and _is_crosswise(x, order):
+            inputs[i] = allocated(x.shape, x.dtype, order)
+            calls += copying(inputs[i], x)
+    steps = [(step, form_of(step)) for step in loop.body.steps if not reduces(step)]
+    places: dict[Any, int] = {x: i for i, x in enumerate(loop.body.inputs)}
+    for step, form in steps:
+        assert form is not None
+        for i, x in enumerate(step.args):
+            if not isinstance(x, Var):
+                places[step, i] = len(inputs)
+                inputs.append(number(x, form.takes[i]).broadcast(loop.shape))
+    lines, addresses = [], []
+    for step, form in steps:
+        assert form is not None
+        args = [places[x if isinstance(x, Var) else (step, i)] for i, x in enumerate(step.args)]
+        places[step.results[0]] = len(inputs) + len(lines)
+        lines.append(Line.of(form, args, step.results[0].dtype))
+        if form.block:
+            addresses += [address_of(getattr(library(), f"block_{form.block}")), 0]
+        addresses += form.ufunc or ()
+    results = [allocated(x.shape, x.dtype, order) for x in loop.body.outputs]
+    folds = {step.out: step for step in loop.body.steps if reduces(step)}
+    targets = [
+        (places[folds[x].args[0]], view, REDUCTIONS[folds[x].name])
+        if x in folds
+        else (places[x], view, "")
+        for x, view in zip(loop.body.outputs, results, strict=True)
+    ]
+    return calls + _calls(loop.shape, order, inputs, lines, targets, addresses), results
+
+
+def copying(target: View, source: View, add: bool = False) -> list[Call]:
+    """target[...] = source, or += source, for one dtype."""
+    if not target.size:
+        return []
+    source = source.broadcast(target.shape)
+    if add:
+        line = Line((target.dtype,) * 2, (0, 1), target.dtype, "{0} + {1}")
+        return _calls(target.shape, target.order, [target, source], [line], [(2, target, "")], [])
+    if _is_crosswise(source, target.order):  # the adapter turns squares round in registers
+        return [Call("map_copy", [target, source, source, source])]
+    target, source = _as_bits(target), _as_bits(source)
+    calls = _calls(target.shape, target.order, [source], [], [(0, target, "")], [])
+    calls[0].is_copy = True
+    return calls
+
+
+def _as_bits(x: View) -> View:
+    width = min(x.dtype.itemsize, 8)
+    shape, strides = (*x.shape, x.dtype.itemsize // width), (*x.strides, width)
+    return View(x.buffer, x.offset, shape, strides, np.dtype(f"u{width}"))
+
+
+def _is_crosswise(x: View, order: Sequence[int]) -> bool:
+    if x.dtype != float32 or x.size < TRANSPOSING_PAYS or len(x.shape) > 12:
+        return False
+    runs = x.permuted(order).runs
+    return abs(runs[-1][1]) > 4 and any(stride == 4 for _, stride in runs)
+
+
+def _calls(
+    shape: Shape,
+    order: Sequence[int],
+    inputs: list[View],
+    lines: list[Line],
+    targets: list[tuple[int, View, str]],
+    addresses: list[int],
+) -> list[Call]:
+    """A target is the number of a value, the view that gets it, and how it is reduced, if at all.
+
+    Sums and extremes gather in double precision, in a copy for each part where parts would meet.
+    The parts depend on the shape alone, so the number of threads changes no result.
+    """
+    gathered = {
+        i: allocated(x.shape, int64 if x.dtype == int64 else float64, order)
+        for i, (_, x, how) in enumerate(targets)
+        if how
+    }
+    written = [gathered.get(i, x).broadcast(shape) for i, (_, x, _) in enumerate(targets)]
+    arrays, size = inputs + written, math.prod(shape)
+    axes = merged(tuple(shape[i] for i in order), [[x.strides[i] for i in order] for x in arrays])
+    axes = [(1, [0] * len(arrays))] * (2 - len(axes)) + axes
+    if axes[-1][0] < NARROW and axes[-2][0] >= 4 * NARROW:  # long strided rows beat very short ones
+        axes[-2:] = axes[-1], axes[-2]
+    lengths = [length for length, _ in axes]
+    split = next((i for i, n in enumerate(lengths) if n >= 16), lengths.index(max(lengths)))
+    work = size * (1 + len(lines) // 4 + len(addresses))
+    parts = max(1, min(work // PART_WORK, lengths[split], MOST_PARTS))
+    shared = [x for i, x in gathered.items() if not axes[split][1][len(inputs) + i]]
+    parts = min([parts, *(max(1, size // (16 * x.size)) for x in shared)])
+    part_steps, before, after = [0] * len(arrays), [], []
+    for i, x in gathered.items():
+        copies, pitch = parts if x in shared else 1, -(-x.buffer.size // 64) * 64
+        x.buffer.size, part_steps[len(inputs) + i] = copies * pitch, pitch * (x in shared)
+        table = View(x.buffer, 0, (copies, x.size), (pitch, 8), x.dtype)
+        how, out = ("sum", "max", "min").index(targets[i][2]), targets[i][1]
+        before.append(Call("start_folds", [table, how]))
+        after.append(
+            Call("finish_folds", [out, table, how, ord(out.dtype.kind), out.dtype.itemsize])
+        )
+
+    walks = [
+        Operand(x.dtype, {0: "same", x.dtype.itemsize: "dense"}.get(step, "strided"))
+        for x, step in zip(arrays, axes[-1][1], strict=True)
+    ]
+    stores = [
+        Store(value, walk, how)
+        for (value, _, how), walk in zip(targets, walks[len(inputs) :], strict=True)
+    ]
+    body = _printed(tuple(walks[: len(inputs)]), tuple(lines), tuple(stores), size == 1)
+    header = [len(axes), len(arrays), len(addresses), split, parts, work // parts]
+    strides = [stride for _, strides in axes for stride in strides]
+    call = Call("run_loop", [Generated(body), *header, *lengths, *strides, *part_steps])
+    call.args += [*map(Address, arrays), *addresses]
+    if size > 1:
+        sole = [
+            x for x in inputs if x.is_whole and all(y == x for y in inputs if y.buffer is x.buffer)
+        ]
+        plain = [out for _, out, how in targets if not how and out.is_whole]
+        call.reuses = [(out.buffer, x.buffer) for out in plain for x in sole if x.lies_like(out)]
+    return [*before, call, *after]

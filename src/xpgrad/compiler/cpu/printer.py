@@ -1,0 +1,235 @@
+"""The C printer: a fused group as a loop over rows and columns.
+
+Sizes, strides and numbers arrive at run time, so that one loop serves every layer, batch size and
+iteration that has the same steps. `replay.c` walks the outer axes and shares them among threads.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from xpgrad.compiler.cpu.expressions import C_TYPES, Form
+from xpgrad.core.dtypes import DType, bool_
+
+PRELUDE = """\
+#include <stdint.h>
+typedef int64_t idx;
+typedef void (*Block)(float *out, const float *const *operands, idx n);
+typedef void (*Ufunc)(void **arrays, const idx *n, const idx *strides, void *data);
+#define BLOCK 256
+#define EXPORTED __attribute__((visibility("default")))
+#define LOOP(name) EXPORTED void name( \\
+    char *const *at, const idx *down, const idx *across, idx rows, idx columns)
+#define EACH(j) _Pragma("omp simd") for (idx j = 0; j < n; j++)
+#define sum(a, b) ((a) + (b))
+#define max(a, b) (((a) > (b)) | ((a) != (a)) ? (a) : (b))
+#define min(a, b) (((a) < (b)) | ((a) != (a)) ? (a) : (b))
+/* Halving a block is as accurate as NumPy's pairwise sum, and runs on vectors. */
+#define FOLD(name, how, T) static __attribute__((noinline, unused)) T name(T *x, idx length) { \\
+    for (; length > 16; length -= length / 2) { \\
+        const idx n = length / 2; \\
+        EACH(j) x[j] = how(x[j], x[length - n + j]); \\
+    } \\
+    T all = x[0]; \\
+    for (idx j = 1; j < length; j++) all = how(all, x[j]); \\
+    return all; }
+"""
+
+
+class Operand(NamedTuple):
+    """How an array moves from column to column: "dense", "same" or "strided"."""
+
+    dtype: DType
+    walk: str
+
+
+class Line(NamedTuple):
+    """A value of the loop. Values are numbered: the inputs first, then the lines."""
+
+    takes: tuple[DType, ...]
+    args: tuple[int, ...]
+    dtype: DType
+    expression: str  # or "Block" or "Ufunc", whose addresses follow the arrays in `at`
+
+    @classmethod
+    def of(cls, form: Form, args: Iterable[int], dtype: DType) -> "Line":
+        how = form.expression or ("Block" if form.block else "Ufunc")
+        return cls(form.takes, tuple(args), dtype, how)
+
+
+class Store(NamedTuple):
+    """Where a value goes. With `how`, it is folded into what is there."""
+
+    value: int
+    into: Operand
+    how: str = ""
+
+
+def print_loop(
+    inputs: Sequence[Operand], lines: Sequence[Line], stores: Sequence[Store], is_single: bool
+) -> str:
+    """The body of a C function. With `is_single`, it is for one element only."""
+    arrays = [*inputs, *(store.into for store in stores)]
+    text = _Stages(inputs, len(arrays))
+    for line in lines:
+        text.compute(line)
+    for place, store in enumerate(stores, len(inputs)):  # last, as a result may replace an input
+        text.store(place, store)
+    text.end_stage()
+    body = [*(_pointer(i, x, i < len(inputs)) for i, x in enumerate(arrays)), *text.lines()]
+    if is_single:
+        opening = ["{", "    enum { row = 0, first = 0, n = 1 };"]
+        body = [x.replace("EACH(j) {", "{ enum { j = 0 };").replace("[BLOCK]", "[1]") for x in body]
+    else:
+        opening = [
+            "for (idx row = 0; row < rows; row++)",
+            "for (idx first = 0; first < columns; first += BLOCK) {",
+            "    const idx n = min(BLOCK, columns - first);",
+        ]
+    return "".join(f"    {x}\n" for x in (*opening, *(f"    {x}" for x in body), "}"))
+
+
+def _pointer(place: int, x: Operand, is_input: bool) -> str:
+    kind = C_TYPES[x.dtype]
+    start = f"({kind} *)(at[{place}] + row * down[{place}])"
+    if x.walk == "same":
+        return f"const {kind} a{place} = *{start};" if is_input else f"{kind} *a{place} = {start};"
+    if x.walk == "dense":
+        return f"{kind} *a{place} = {start} + first;"
+    step = f"const idx s{place} = across[{place}] / {x.dtype.itemsize};"
+    return f"{step} {kind} *a{place} = {start} + first * s{place};"
+
+
+def _element(place: int, x: Operand) -> str:
+    return f"a{place}" + {"same": "", "dense": "[j]", "strided": f"[j * s{place}]"}[x.walk]
+
+
+class _Stages:
+    """Lines share one inner loop, until a function of whole blocks is called.
+
+    A value that a later stage needs waits in a block on the stack.
+    """
+
+    def __init__(self, inputs: Sequence[Operand], next_address: int) -> None:
+        self.inputs, self.next_address = inputs, next_address
+        self.dtypes = [x.dtype for x in inputs]
+        self.blocks: list[str] = []
+        self.code: list[Any] = []
+        self.stage: list[str] = []
+        self.after_stage: list[str] = []
+        self.home: dict[int, list[str]] = {}  # the stage that computes a value
+        self.waiting: set[int] = set()
+
+    def value(self, number: int, dtype: DType) -> str:
+        own = self.dtypes[number]
+        if number < len(self.inputs):
+            spelled = _element(number, self.inputs[number])
+        elif self.home.get(number) is self.stage:
+            spelled = f"v{number}"
+        else:
+            if number not in self.waiting:
+                self.waiting.add(number)
+                self.home[number].append(f"{self.block(own, f'b{number}')}[j] = v{number};")
+            spelled = f"b{number}[j]"
+        if (dtype == bool_ and not spelled.startswith("v")) or own != dtype == bool_:
+            return f"({spelled} != 0)"
+        return spelled if own == dtype else f"({C_TYPES[dtype]}){spelled}"
+
+    def block(self, dtype: DType, name: str = "") -> str:
+        name = name or f"t{len(self.blocks)}"
+        self.blocks.append(f"_Alignas(64) {C_TYPES[dtype]} {name}[BLOCK];")
+        return name
+
+    def as_block(self, number: int, dtype: DType) -> str:
+        if self.dtypes[number] == dtype:
+            if number in self.waiting:
+                return f"b{number}"
+            if number < len(self.inputs) and self.inputs[number].walk == "dense":
+                return f"a{number}"
+        self.stage.append(f"{(name := self.block(dtype))}[j] = {self.value(number, dtype)};")
+        return name
+
+    def compute(self, line: Line) -> None:
+        number = len(self.dtypes)
+        self.dtypes.append(line.dtype)
+        if line.expression not in ("Block", "Ufunc"):
+            kind = "_Bool" if line.dtype == bool_ else C_TYPES[line.dtype]
+            expression = line.expression.format(*map(self.value, line.args, line.takes))
+            self.stage.append(f"const {kind} v{number} = {expression};")
+            self.home[number] = self.stage
+            return
+        operands, strides = [], []
+        for arg, dtype in zip(line.args, line.takes, strict=True):
+            is_number = arg < len(self.inputs) and self.inputs[arg] == (dtype, "same")
+            is_number &= line.expression == "Ufunc" and len(line.args) > 1  # pow has shortcuts
+            operands.append(f"(void *)&a{arg}" if is_number else self.as_block(arg, dtype))
+            strides.append(str(0 if is_number else dtype.itemsize))
+        out, function = (
+            self.block(line.dtype, f"b{number}"),
+            f"(({line.expression})at[{self.next_address}])",
+        )
+        if line.expression == "Block":
+            arguments = f"{out}, (const float *[]){{{', '.join((operands * 3)[:3])}}}, n"
+        else:
+            arguments = (
+                f"(void *[]){{{', '.join(operands)}, {out}}}, (idx[]){{n}}, "
+                f"(idx[]){{{', '.join(strides)}, {line.dtype.itemsize}}}, "
+                f"at[{self.next_address + 1}]"
+            )
+        self.next_address += 2
+        self.after_stage.append(f"{function}({arguments});")
+        self.waiting.add(number)
+        self.end_stage()
+
+    def store(self, place: int, store: Store) -> None:
+        dtype, own = store.into.dtype, self.dtypes[store.value]
+        if store.into.walk != "same":
+            target, value = _element(place, store.into), self.value(store.value, dtype)
+            self.stage.append(
+                f"{target} = {f'{store.how}({target}, {value})' if store.how else value};"
+            )
+        elif not store.how:
+            self.stage.append(f"*a{place} = {self.value(store.value, dtype)};")
+        else:
+            dtype = own if own.kind == "f" else dtype
+            terms, fold = self.block(dtype), f"{store.how}_of_{C_TYPES[dtype]}"
+            self.stage.append(f"{terms}[j] = {self.value(store.value, dtype)};")
+            self.after_stage.append(f"const {C_TYPES[dtype]} r{place} = {fold}({terms}, n);")
+            self.after_stage.append(f"*a{place} = {store.how}(*a{place}, r{place});")
+
+    def end_stage(self) -> None:
+        self.code += [self.stage, *self.after_stage]
+        self.stage, self.after_stage = [], []
+
+    def lines(self) -> list[str]:
+        found = list(self.blocks)
+        for part in filter(None, self.code):
+            is_stage = isinstance(part, list)
+            found += ["EACH(j) {", *(f"    {x}" for x in part), "}"] if is_stage else [part]
+        return found
+
+
+ARGUMENTS = {  # how a kernel's argument of each kind is declared, and found in the table
+    "a": ("void *", "(void *)w[{}]"),
+    "i": ("int", "(int)w[{}]"),
+    "n": ("idx", "w[{}]"),
+    "d": ("double", "*(double *)w[{}]"),
+    "u": ("uint64_t", "*(uint64_t *)w[{}]"),
+}
+
+
+def print_program(loops: Sequence[str], signatures: Iterable[str]) -> str:
+    """The loops, and for each signature a function that calls such a kernel from the table."""
+    parts = [PRELUDE]
+    for how in ("sum", "max", "min"):
+        for kind in ("float", "double", "int64_t"):
+            if any(f"{how}_of_{kind}" in loop for loop in loops):
+                parts.append(f"FOLD({how}_of_{kind}, {how}, {kind})\n")
+    parts += [f"LOOP(loop_{number}) {{\n{body}}}\n" for number, body in enumerate(loops)]
+    for signature in sorted(signatures):
+        declared = ", ".join(ARGUMENTS[kind][0] for kind in signature)
+        given = ", ".join(ARGUMENTS[kind][1].format(i) for i, kind in enumerate(signature, 1))
+        parts.append(
+            f"EXPORTED int call_{signature}(const idx *w) {{\n"
+            f"    return ((int (*)({declared}))w[0])(\n        {given});\n}}\n"
+        )
+    return "\n".join(parts)

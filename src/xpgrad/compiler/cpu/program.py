@@ -1,0 +1,196 @@
+"""A program that runs in C, and comes back to Python only for steps that need their adapter."""
+
+import math
+import threading
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from xpgrad.adapters.numpy import buffers
+from xpgrad.adapters.numpy.build import BuildError
+from xpgrad.adapters.numpy.native import library
+from xpgrad.compiler.algebra import simplify
+from xpgrad.compiler.cpu.calls import Call
+from xpgrad.compiler.cpu.expressions import fits
+from xpgrad.compiler.cpu.lowering import Lowering
+from xpgrad.compiler.cpu.placing import Placement
+from xpgrad.compiler.cpu.table import PYTHON_FLOAT, PYTHON_INT, READ, WRITTEN, Table
+from xpgrad.compiler.cpu.views import View, allocated, like
+from xpgrad.compiler.effects import claim_memory, must_run
+from xpgrad.compiler.expansion import expand
+from xpgrad.compiler.fusion import MOST_STEPS, fuse, fused
+from xpgrad.compiler.graph import Graph, Number, Step, Var
+from xpgrad.compiler.passes import prune
+from xpgrad.compiler.program import Description, Program
+from xpgrad.core.boxes import Value
+from xpgrad.core.dtypes import float32, float64, quietly
+from xpgrad.core.trees import tree_fill, tree_leaves
+
+MOST_LINES = 1500  # of distinct loops: a second or two for the C compiler
+ALWAYS_EXPANDED = (
+    "relu_backward",
+    "tanh_backward",
+    "masked_scale",
+    "batch_norm",
+    "channel_moments",
+)
+
+
+class CpuProgram(Program):
+    """It is generated at the first call, for the layouts that the inputs then have."""
+
+    def __init__(self, graph: Graph, donated: dict[int, int]) -> None:
+        super().__init__(graph, donated)
+        self._native: Any = None  # False once it has failed to compile
+        self._busy = threading.Lock()
+
+    def __call__(self, *inputs: Value) -> Any:
+        if self._busy.acquire(False):  # there is one arena, so a second thread uses array calls
+            try:
+                if native := self._native or self._generate(inputs):
+                    return native.run(inputs)
+            finally:
+                self._busy.release()
+        return super().__call__(*inputs)
+
+    def describe(self) -> Description:
+        if not (native := self._native or self._generate(None)):
+            return super().describe()
+        source = f"{native.table.source}\n{native.table.listing()}"
+        steps = [call.step for _, call in native.in_python]
+        return Description(native.graph, "generated C", source, native.placement.arena_size, steps)
+
+    def _generate(self, inputs: Sequence[Value] | None) -> Any:
+        if self._native is None:
+            views = [allocated(x.shape, x.dtype) for x in self.graph.inputs]
+            if inputs is not None:
+                self.graph.check(inputs)
+                for i, x in enumerate(inputs):
+                    views[i] = (
+                        like(x)._replace(dtype=views[i].dtype)
+                        if type(x) is np.ndarray
+                        else views[i]
+                    )
+            try:
+                with quietly():
+                    self._native = _Native(_fused(self.graph, self.donated), views, self.donated)
+            except BuildError as error:
+                self._native = False
+                message = f"A compiled function runs on NumPy calls, which is slower: {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return self._native
+
+
+def _fused(graph: Graph, donated: dict[int, int]) -> Graph:
+    """Long, irregular graphs get shorter loops, of which more are alike."""
+    graph = prune(simplify(expand(graph, _is_better_expanded)), must_run)
+    for most_steps in (MOST_STEPS, 6, 2, 1):
+        found = fuse(graph, fits, most_steps)
+        bodies = {_outline(step.params["loop"].body) for step in found.steps if step.op is fused}
+        if sum(len(body) + 8 for body in bodies) <= MOST_LINES:
+            break
+    return claim_memory(found, {graph.inputs[i] for i in donated})
+
+
+def _outline(body: Graph) -> tuple[Any, ...]:
+    numbers = {x: i for i, x in enumerate(body.variables())}
+    return tuple(
+        (s.op, s.results[0] in body.outputs, *map(numbers.get, s.reads)) for s in body.steps
+    )
+
+
+def _is_better_expanded(step: Step) -> bool:
+    """Else the adapter has a C kernel, which does in one pass what a formula would in several."""
+    x = step.args[0]
+    if {var.dtype for var in step.reads if var.dtype.kind != "b"} not in ({float32}, {float64}):
+        return False
+    if x.dtype == float64:
+        return step.name not in ("batch_norm", "channel_moments")  # no wider dtype to sum in
+    return step.name.startswith(ALWAYS_EXPANDED) or (
+        step.name == "affine" and x.size == x.shape[-1]
+    )
+
+
+class _Native:
+    def __init__(self, graph: Graph, inputs: list[View], donated: dict[int, int]) -> None:
+        lowered = Lowering(graph, inputs)
+        outputs = [lowered.views[x] for x in tree_leaves(graph.outputs)]
+        self.graph, self.placement = graph, Placement(lowered.calls, inputs, outputs, donated)
+        self.made = self.placement.slots[len(inputs) :]
+        self.kinds = [_kind(x, i in donated) for i, x in enumerate(graph.inputs)]
+        self.arena = buffers.pool.lasting(self.placement.arena_size)
+        self.table = Table(self.placement, self.kinds + [WRITTEN] * len(self.made), self.arena)
+        self.in_python = [(i, x) for i, x in enumerate(self.placement.calls) if not x.function]
+        self.is_flat = graph.outputs == tree_leaves(graph.outputs)
+        self.replay, self.bind = library().replay, library().bind_values
+
+    def run(self, inputs: Sequence[Value]) -> Any:
+        if len(inputs) != len(self.kinds):
+            self.graph.check(inputs)
+        values, table, start = [*inputs, *map(_made, self.made)], self.table.address, 0
+        while misfit := self.bind(values, table):
+            values[misfit - 1] = self.fitted(misfit - 1, values[misfit - 1], inputs)
+        if self.in_python:
+            with quietly():
+                for stop, call in self.in_python:
+                    if start < stop and (failed := self.replay(table, start, stop)):
+                        self.fail(failed - 1, values)
+                    for view, result in zip(call.args, self.by_adapter(call, values), strict=True):
+                        self.array(view, values)[...] = result
+                    start = stop + 1
+        if failed := self.replay(table, start, len(self.placement.calls)):
+            self.fail(failed - 1, values)
+        outputs = [values[slot] for slot in self.placement.outputs]
+        return outputs if self.is_flat else tree_fill(self.graph.outputs, outputs)
+
+    def fitted(self, slot: int, value: Value, inputs: Sequence[Value]) -> Value:
+        """An input in the layout that the program was made for."""
+        view, is_number = self.placement.slots[slot], self.kinds[slot] >= PYTHON_FLOAT
+        if is_number and isinstance(value, int | float):
+            return float(value) if self.kinds[slot] == PYTHON_FLOAT else int(value)
+        form = (value.shape, value.dtype) if isinstance(value, np.ndarray | np.generic) else None
+        if is_number or form != (view.shape, view.dtype):
+            self.graph.check(inputs)
+            raise ValueError(f"This program takes NumPy's arrays, not {type(value).__name__}.")
+        copy = _made(view)
+        copy[...] = value
+        return copy
+
+    def array(self, view: View, values: list[Value]) -> Value:
+        if view.buffer.contents is not None:
+            return view.on(view.buffer.contents)
+        if view.buffer in self.placement.offsets:
+            return view.on(self.arena, self.placement.offsets[view.buffer])
+        slot = self.placement.slot_of[view.buffer]
+        whole, value = self.placement.slots[slot], values[slot]
+        return value if view[1:] == whole[1:] else view.on(value.transpose(whole.order))
+
+    def by_adapter(self, call: Call, values: list[Value]) -> list[Value]:
+        assert call.step is not None
+        pairs = zip(call.step.args, call.operands, strict=True)
+        known = {x: self.array(view, values) for x, view in pairs if isinstance(x, Var)}
+        call.step.run(known)
+        return [known[x] for x in call.step.results]
+
+    def fail(self, number: int, values: list[Value]) -> None:
+        """C only says that an index is bad. The adapter says which, as it does in eager code."""
+        call = self.placement.calls[number]
+        if call.can_fail:
+            self.by_adapter(call, values)
+        raise MemoryError(f"The kernel {call.function} could not get its working memory.")
+
+
+def _kind(x: Var, is_donated: bool) -> int:
+    if isinstance(x, Number):
+        return PYTHON_FLOAT if x.dtype == float64 else PYTHON_INT
+    return WRITTEN if is_donated else READ
+
+
+def _made(view: View) -> np.ndarray:
+    if len(view.shape) < 2 or not view.size:
+        return buffers.empty(view.shape, view.dtype)
+    if view.buffer.size < buffers.SMALLEST:
+        return np.ndarray(view.shape, view.dtype, strides=view.strides)
+    return view.on(buffers.empty((math.prod(view.shape),), view.dtype))

@@ -1,0 +1,145 @@
+"""Where values lie in memory. Slicing, transposing and most reshaping only make another view."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xpgrad.core.boxes import Shape
+from xpgrad.core.dtypes import DType
+from xpgrad.ops.cuts import Cut, Permute, Reshape, Slice
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """A stretch of bytes. A constant has its `contents`; the memory plan places the others."""
+
+    size: int
+    contents: np.ndarray | None = None
+
+
+class View(NamedTuple):
+    """Offset and strides are in bytes."""
+
+    buffer: Buffer
+    offset: int
+    shape: Shape
+    strides: tuple[int, ...]
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def order(self) -> list[int]:
+        """The axes, from the slowest in memory to the fastest. A repeated one keeps its place."""
+        moving = [i for i, n in enumerate(self.shape) if n > 1 and self.strides[i]]
+        by_stride = iter(sorted(moving, key=lambda i: -abs(self.strides[i])))
+        return [next(by_stride) if i in moving else i for i in range(len(self.shape))]
+
+    @property
+    def runs(self) -> list[tuple[int, int]]:
+        """The lengths and strides that are left once neighbouring axes have merged."""
+        return [(length, strides[0]) for length, strides in merged(self.shape, [self.strides])]
+
+    @property
+    def is_dense(self) -> bool:
+        return self.size < 2 or self.runs == [(self.size, self.dtype.itemsize)]
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it shows each byte of its buffer once."""
+        fills = self.size * self.dtype.itemsize == self.buffer.size
+        return fills and self.permuted(self.order).is_dense
+
+    def lies_like(self, other: View) -> bool:
+        return (self.shape, self.dtype, self.runs) == (other.shape, other.dtype, other.runs)
+
+    def on(self, memory: np.ndarray, start: int = 0) -> np.ndarray:
+        """The array, given memory in which the buffer begins at `start`."""
+        if not self.size:
+            return np.empty(self.shape, self.dtype)
+        return np.ndarray(self.shape, self.dtype, memory, start + self.offset, self.strides)
+
+    def cut(self, cut: Cut) -> View | None:
+        """None for a reshape that needs a copy."""
+        if isinstance(cut, Slice):
+            return self.sliced(cut.key)
+        if isinstance(cut, Permute):
+            return self.permuted(cut.axes)
+        assert isinstance(cut, Reshape)
+        return self.reshaped(cut.after)
+
+    def permuted(self, axes: Sequence[int]) -> View:
+        shape, strides = (tuple([x[axis] for axis in axes]) for x in (self.shape, self.strides))
+        return View(self.buffer, self.offset, shape, strides, self.dtype)
+
+    def sliced(self, key: tuple[Any, ...]) -> View:
+        offset, shape, strides = self.offset, [], []
+        for axis, (length, stride) in enumerate(zip(self.shape, self.strides, strict=True)):
+            chosen = range(length)[key[axis]] if axis < len(key) - 1 else range(length)
+            if isinstance(chosen, range):
+                shape.append(len(chosen))
+                strides.append(stride * (chosen.step if len(chosen) > 1 else 1))
+                chosen = chosen.start if chosen else 0
+            offset += chosen * stride
+        return View(self.buffer, offset, tuple(shape), tuple(strides), self.dtype)
+
+    def reshaped(self, shape: Shape) -> View | None:
+        """Each new axis must lie within one run of the old ones."""
+        runs, strides, left, stride = self.runs, [], 1, self.dtype.itemsize
+        for length in reversed(shape):
+            if length > 1 and self.size:
+                left, stride = runs.pop() if left == 1 else (left, stride)
+                if left % length:
+                    return None
+                left //= length
+            strides.append(stride)
+            stride *= length
+        return View(self.buffer, self.offset, tuple(shape), tuple(strides[::-1]), self.dtype)
+
+    def broadcast(self, shape: Shape) -> View:
+        if shape == self.shape:
+            return self
+        own = [0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True)]
+        strides = ([0] * len(shape) + own)[len(own) :]
+        return View(self.buffer, self.offset, tuple(shape), tuple(strides), self.dtype)
+
+
+def merged(shape: Shape, strides: Sequence[Sequence[int]]) -> list[tuple[int, list[int]]]:
+    """For arrays of one shape: each axis's length and strides, with as few axes as all allow."""
+    axes: list[tuple[int, list[int]]] = []
+    for axis, length in enumerate(shape):
+        if length != 1:
+            steps = [each[axis] for each in strides]
+            if axes and axes[-1][1] == [step * length for step in steps]:
+                length *= axes.pop()[0]
+            axes.append((length, steps))
+    return axes
+
+
+def allocated(shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> View:
+    """All of a new buffer, with the axes in this order from the slowest to the fastest."""
+    strides, size = [0] * len(shape), dtype.itemsize
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis], size = size, size * shape[axis]
+    return View(Buffer(size), 0, tuple(shape), tuple(strides), dtype)
+
+
+def like(array: np.ndarray) -> View:
+    """A new buffer, laid out as nearly like the array as a whole one can be."""
+    order = View(Buffer(0), 0, array.shape, array.strides, array.dtype).order
+    return allocated(array.shape, array.dtype, order)
+
+
+def constant(value: Any) -> View:
+    array = np.asarray(value)
+    distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+    view = like(distinct)
+    view.buffer.contents = np.require(distinct.transpose(view.order), None, "CA").reshape(-1)
+    return view.broadcast(array.shape)

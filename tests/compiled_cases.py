@@ -1,0 +1,75 @@
+"""Many functions as one program, so that the C compiler runs once for all of them."""
+
+import os
+
+import numpy as np
+import pytest
+
+import xpgrad as xg
+from xpgrad.adapters.numpy.native import library
+from xpgrad.compiler.capture import capture
+from xpgrad.compiler.graph import Graph
+from xpgrad.compiler.program import build
+from xpgrad.core.dtypes import quietly
+from xpgrad.core.trees import tree_leaves
+
+EXHAUSTIVE = os.environ.get("XPGRAD_EXHAUSTIVE") == "1"  # as in `make compile-check`
+needs_c = pytest.mark.skipif(not library(), reason="without C, nothing is generated")
+
+
+def joined(graphs):
+    whole = Graph(outputs=[tree_leaves(graph.outputs) for graph in graphs])
+    for graph in graphs:
+        whole.inputs += graph.inputs
+        whole.constants |= graph.constants
+        whole.steps += graph.steps
+    return whole
+
+
+def check_all(cases, tolerance=1):
+    """A case is a name, a function, and a function from a seed to its arguments."""
+    with quietly():
+        program = build(joined([capture(function, *draw(0)) for _, function, draw in cases]))
+        for seed in (1, 2):
+            arguments = [draw(seed) for *_, draw in cases]
+            found = program(*(x for arrays in arguments for x in arrays))
+            for (name, function, draw), arrays, outputs in zip(
+                cases, arguments, found, strict=True
+            ):
+                for given, fresh in zip(arrays, draw(seed), strict=True):
+                    assert given.tobytes() == fresh.tobytes(), f"{name} changed an input"
+                wanted = tree_leaves(function(*map(xg.tensor, arrays)))
+                for a, b in zip(outputs, wanted, strict=True):
+                    assert_close(a, xg.asarray(b).numpy(), name, tolerance)
+    return program
+
+
+def assert_close(found, wanted, name="", tolerance=1):
+    """Within some roundings of the largest element. NaN and infinity must match exactly."""
+    if wanted.dtype.kind not in "fc":
+        return np.testing.assert_array_equal(found, wanted, name, strict=True)
+    error = tolerance * 200 * np.finfo(wanted.dtype).eps
+    scale = min(max(float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0)), 0.1), 1e3)
+    np.testing.assert_allclose(found, wanted, error, error * scale, err_msg=name, strict=True)
+
+
+def with_gradients(function):
+    """The result, and the gradients of a weighted sum of it."""
+
+    def both(*arrays):
+        leaves = [x.detach().requires_grad_(x.dtype.kind == "f") for x in arrays]
+        out = function(*leaves)
+        if out.requires_grad and out.dtype.kind == "f":
+            weights = np.cos(np.arange(out.size)).astype(out.dtype).reshape(out.shape)
+            (out * weights).sum().backward()
+        return [out.detach(), *(x.grad for x in leaves)]
+
+    return both
+
+
+def normal(*shapes, dtype="float32"):
+    def draw(seed):
+        rng = np.random.default_rng(seed)
+        return [np.asarray(rng.standard_normal(shape), dtype) for shape in shapes]
+
+    return draw

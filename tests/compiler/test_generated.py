@@ -1,0 +1,182 @@
+"""Programs against eager code: the op table, every dtype, large arrays and random programs."""
+
+import itertools
+from functools import partial
+
+import numpy as np
+import pytest
+from compiled_cases import EXHAUSTIVE, check_all, needs_c, normal, with_gradients
+from op_cases import CASES
+from op_cases.table import EDGES
+from programs import pick, random_program
+
+import xpgrad as xg
+from xpgrad.compiler.capture import capture
+from xpgrad.compiler.cpu import expressions
+from xpgrad.core.dtypes import quietly
+from xpgrad.core.op import OPS
+from xpgrad.nn import functional as F
+from xpgrad.tensors.tensor import apply
+
+pytestmark = needs_c
+
+# What vmap can do does not depend on the data, but for the shape of lstsq's residuals.
+FIXED = [c for c in CASES if (not c.no_vmap or c.name.endswith("-edges")) and c.name != "lstsq"]
+
+
+def recordable(case):
+    """With its gradients, unless those choose their steps by the values, as some of linalg's do."""
+    if case.no_derivative:
+        return case.function
+    try:
+        capture(with_gradients(case.function), *case.arrays(0))
+    except xg.CaptureError:
+        return case.function
+    return with_gradients(case.function)
+
+
+def parts(count):
+    return range(count if EXHAUSTIVE else 1)
+
+
+@pytest.mark.parametrize("part", parts(8))
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_op_table(dtype, part):
+    def draw(case, seed):
+        with quietly():
+            return [x.astype(dtype) if x.dtype == float else x for x in case.arrays(seed)]
+
+    cases = [
+        (c.name, recordable(c), partial(draw, c))
+        for c in FIXED[part + (dtype == "float64") * (1 - 2 * (part % 2)) :: 8]
+        if not (dtype == "float32" and c.no_float32)
+    ]
+    check_all(cases)
+
+
+def awkward(dtype, seed):
+    if dtype[0] == "f":
+        values = EDGES.astype(dtype)
+    elif dtype == "bool":
+        values = np.arange(12) % 3 == 0
+    else:
+        limits = np.iinfo(dtype)
+        values = np.array([limits.min, limits.max, *np.arange(-3, 7).astype(dtype)], dtype)
+    return np.roll(values, seed)
+
+
+PAIRS = [
+    ("float32", "float32"), ("int64", "int8"), ("float64", "float64"), ("bool", "bool"),
+    ("uint8", "uint8"), ("float32", "int32"), ("uint32", 3), ("float32", 2.5), ("bool", 1),
+    ("uint64", "int64"), ("int16", -0.0), ("uint16", "uint16"), ("float64", True),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("first, second", PAIRS if EXHAUSTIVE else PAIRS[:2])
+def test_every_expression_on_awkward_values(first, second):
+    def draw(seed):
+        other = [awkward(second, 0)] if isinstance(second, str) else []
+        return [awkward(first, seed)[:, None], *other]
+
+    def everything(x, y=second):
+        names = {*expressions.FOR_ALL, *expressions.FOR_FLOATS, *expressions.FOR_INTEGERS}
+        names |= {"exp", "pow", "remainder", "floor_divide", "bitwise_left_shift", "signbit"}
+        found = [xg.where(x, x, y), *(x.astype(to) for to in ("bool", "float32", "float64"))]
+        for name in sorted(names - {"where", "convert"} - ({"pow"} if first[0] != "f" else set())):
+            count = getattr(getattr(np, name, None), "nin", 2 if name == "chain" else 1)
+            try:
+                found.append(apply(OPS[name], *(x, y)[:count]))
+            except TypeError:  # NumPy has no such function for these dtypes
+                continue
+        return found
+
+    check_all([(f"{first}, {second}", everything, draw)])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"][: 1 + EXHAUSTIVE])
+def test_reductions_over_every_choice_of_axes_in_several_parts(dtype):
+    def reductions(x, axes):
+        x = x.transpose(2, 0, 1) if len(axes) % 2 else x
+        holed = xg.where(x > 3.9, np.nan, x)
+        counts = (x > 0).sum(axes), (x > 3).any(axes), (x > -3).all(axes)
+        return [(x * x).sum(axes), holed.max(axes), holed.min(axes), *counts]
+
+    choices = [a for n in (1, 2, 3) for a in itertools.combinations(range(3), n)]
+    shapes = [(40, 3, 700), (2, 20011, 3)][: 1 + EXHAUSTIVE]
+    check_all([
+        (f"{shape} {axes}", partial(reductions, axes=axes), normal(shape, dtype=dtype))
+        for shape in shapes for axes in choices
+    ])  # fmt: skip
+
+
+def test_layers_need_no_python():
+    def images(x, w, scale):
+        y = F.batch_norm(F.conv2d(x, w, padding=1), None, None, scale, scale, training=True)
+        y = F.avg_pool2d(F.gelu(y) + y, 2)
+        return F.conv_transpose2d(F.max_pool2d(xg.tanh(y), 2), w, stride=2)
+
+    def sequence(x, w, b):
+        q, k, v = (
+            F.linear(F.layer_norm(x, (16,)), w, b).reshape(3, 20, 3, 2, 8)[:, :, i]
+            for i in range(3)
+        )
+        mixed = F.scaled_dot_product_attention(
+            *(a.swapaxes(1, 2) for a in (q, k, v)), is_causal=True
+        )
+        return F.log_softmax(F.silu(mixed.swapaxes(1, 2).reshape(x.shape)) + x, -1)
+
+    program = check_all(
+        [
+            ("images", with_gradients(images), normal((4, 5, 24, 20), (16, 5, 3, 3), (16,))),
+            ("sequence", with_gradients(sequence), normal((3, 20, 16), (48, 16), (48,))),
+        ],
+        tolerance=4,
+    )
+    assert not program.describe().adapter_steps
+
+
+def random_formula(seed):
+    """Elementwise steps, reductions, views and products over arrays that broadcast."""
+
+    def formula(*arrays):
+        rng, values = np.random.default_rng(seed), list(arrays)
+        for _ in range(14):
+            a, b = pick(rng, values[-4:]), pick(rng, values)
+            axis = int(rng.integers(-a.ndim, 0))
+            square = xg.broadcast_to(a, (*a.shape[:-2], side, side)) if a.ndim > 1 else None
+            options = [
+                lambda a=a, b=b: a + b,
+                lambda a=a, b=b: xg.tanh(a * b),
+                lambda a=a, b=b: a - b * 0.5,
+                lambda a=a, b=b: a / (2 + b * b),
+                lambda a=a: xg.sin(a),
+                lambda a=a: -a * 1,
+                lambda a=a, b=b: xg.where(arrays[0] > 0, a, b),
+                lambda a=a: F.sigmoid(a) ** 2,
+                lambda a=a, axis=axis: a.mean(axis, keepdims=True),
+                lambda a=a: a[..., ::-1],
+                lambda a=a, axis=axis: a.swapaxes(axis, -1) if axis > -3 else a,
+                lambda a=a, m=square: a if m is None else xg.tanh(m @ m / side),
+            ]
+            values.append(pick(rng, options)())
+        return values[-1] + values[-2] * values[7]
+
+    side = (3, 17, 70)[seed % 3]
+    shapes = (2, side, side), (side,), (side, 1), (side, side)
+    dtype = ("float32", "float64")[seed % 2]
+    return f"formula {seed}", with_gradients(formula), normal(*shapes, dtype=dtype)
+
+
+@pytest.mark.parametrize("part", parts(8))
+def test_random_formulas(part):
+    check_all([random_formula(seed) for seed in range(3 * part, 3 * part + 3)], tolerance=4)
+
+
+@pytest.mark.parametrize("part", parts(8))
+def test_random_views_and_writes(part):
+    def case(seed):
+        program, shapes = random_program(seed)
+        draw = normal(*shapes, dtype=("float32", "float64")[seed % 2])
+        return f"program {seed}", with_gradients(partial(program, xg)), draw
+
+    check_all([case(seed) for seed in range(10 * part, 10 * part + 10)])
