@@ -1,7 +1,12 @@
 /* Attention, one block of queries at a time, so that memory grows with the length and not with its
- * square. Backward computes each block's weights again. A causal block skips the keys after it. */
+ * square. Backward computes each block's weights again. A causal block skips the keys after it.
+ *
+ * Scores have a row for each key. So each lane of a vector serves one query, and the softmax
+ * never has to combine lanes. */
 #include "matrix.h"
-#include "vectors.h"
+
+#define QUERY_BLOCK 64
+#define FLUSH_KEYS 128 /* a running sum is trusted with this many terms */
 
 /* An array of shape (..., rows, columns), with one matrix for each head. */
 typedef struct {
@@ -40,35 +45,79 @@ typedef struct {
     Matrix weights, spare;
 } Block;
 
-static void apply_mask(const Job *j, float *scores, idx head, idx query, idx keys) {
-    const Matrix mask = rows_from(&j->mask, head, query);
-    for (idx key = 0, step = mask.columns.step[0]; key < keys; key++) {
-        const float entry = mask.data[key * step];
-        scores[key] = j->mask_keeps ? (entry ? scores[key] : -INF) : scores[key] + entry;
+/* The mask for up to LANES keys, from this one on, and as many queries. */
+static void read_mask(vec square[LANES], Matrix mask, idx key, idx keys, idx queries) {
+    const idx down = mask.rows.step[0], across = mask.columns.step[0];
+    const float *corner = mask.data + key * across;
+    if (!down) {
+        for (idx i = 0; i < keys; i++) square[i] = splat(corner[i * across]);
+    } else if (across == 1) {
+        for (idx i = 0; i < LANES; i++)
+            square[i] = load_some(corner + min(i, queries - 1) * down, keys, 0);
+        transpose(square);
+    } else {
+        for (idx i = 0; i < keys; i++)
+            for (idx lane = 0; lane < LANES; lane++)
+                square[i][lane] = corner[min(lane, queries - 1) * down + i * across];
     }
 }
+
+/* Scale and mask the scores of one vector of queries, and return the largest that is not NaN. */
+INLINE vec finish_scores(const Job *j, const Block *b, idx at, idx seen) {
+    const idx pitch = b->weights.rows.step[0], queries = min(LANES, b->rows - at);
+    const float scale = j->scale;
+    ivec last_key;
+    for (int i = 0; i < LANES; i++)
+        last_key[i] = i >= queries ? -1 : j->causal ? b->first + at + i : INT32_MAX;
+    vec peak = splat(-INF), mask[LANES];
+    float *scores = b->weights.data + at;
+    for (idx key = 0; key < seen; key++, scores += pitch) {
+        vec score = load(scores) * scale;
+        if (j->has_mask) {
+            if (key % LANES == 0)
+                read_mask(mask, rows_from(&j->mask, b->head, b->first + at), key,
+                          min(LANES, seen - key), queries);
+            const vec entry = mask[key % LANES];
+            score = j->mask_keeps ? pick(entry != 0, score, splat(-INF)) : score + entry;
+        }
+        score = pick(last_key >= (int32_t)min(key, INT32_MAX), score, splat(-INF));
+        store(scores, score), peak = pick(score > peak, score, peak);
+    }
+    return peak;
+}
+
+/* Add up an expression in `place`, over the first rows of a vector of columns. */
+#define SUM_DOWN(total, rows, pitch, term)                                                        \
+    for (idx place = 0, end = (rows) * (pitch); place < end;) {                                   \
+        vec recent = splat(0);                                                                    \
+        for (idx pause = min(place + FLUSH_KEYS * (pitch), end); place < pause; place += (pitch)) \
+            recent += (term);                                                                     \
+        total += recent;                                                                          \
+    }
+
+INLINE vec stored(float *to, vec v) { return store(to, v), v; }
 
 static int weigh(const Job *j, Block *b, idx head, idx number) {
     const idx first = number * j->block, rows = min(j->block, j->queries - first);
     const idx keys = j->causal ? min(j->keys, first + rows) : j->keys;
-    const idx pitch = (ceil_div(j->keys, 16) | 1) * 16; /* an odd number of cache lines */
-    float *memory = scratch(SCORES, 2 * sizeof(float) * j->block * pitch);
+    const idx pitch = ceil_div(rows, LANES) * LANES,
+              size = j->keys * ceil_div(j->block, LANES) * LANES;
+    float *memory = scratch(SCORES, 2 * sizeof(float) * size);
     if (!memory) return 1;
-    const Matrix weights = {memory, line(rows, pitch), line(keys, 1)};
+    const Matrix weights = {memory, line(keys, pitch), line(rows, 1)};
     *b = (Block){head, first, rows, keys, weights, weights};
-    b->spare.data += j->block * pitch;
+    b->spare.data += size;
     const Matrix q = rows_from(&j->q, head, first), k = rows_from(&j->k, head, 0);
-    if (product(weights, q, transposed(k), 0, rows, keys, q.columns.length)) return 1;
-    for (idx row = 0; row < rows; row++) {
-        float *scores = memory + row * pitch;
-        const idx seen = j->causal ? min(keys, first + row + 1) : keys;
-        EACH_VECTOR(seen) PUT(scores, AT(scores) * j->scale);
-        if (j->has_mask) apply_mask(j, scores, head, first + row, seen);
-        const float peak = row_max(scores, seen);
-        const float sum = row_exp(scores, scores, peak == -INF ? 0 : peak, seen);
-        const float share = sum == 0 ? 0 : 1 / sum; /* a query that sees nothing gets zeros */
-        EACH_VECTOR(seen) PUT(scores, AT(scores) * share);
-        memset(scores + seen, 0, sizeof(float) * (keys - seen));
+    if (product(weights, k, transposed(q), 0, keys, rows, q.columns.length)) return 1;
+    for (idx at = 0; at < rows; at += LANES) {
+        float *p = memory + at;
+        const idx seen = j->causal ? min(keys, first + at + LANES) : keys;
+        vec peak = finish_scores(j, b, at, seen), sum = splat(0);
+        peak = pick(peak == -INF, splat(0), peak);
+        SUM_DOWN(sum, seen, pitch, stored(p + place, exp_negative(load(p + place) - peak)));
+        const vec share = pick(sum == 0, splat(0), 1 / sum); /* a query that sees nothing gets 0 */
+        for (idx key = 0; key < seen; key++) store(p + key * pitch, load(p + key * pitch) * share);
+        for (idx key = seen; key < keys; key++) store(p + key * pitch, splat(0));
     }
     return 0;
 }
@@ -79,8 +128,8 @@ static int forward_blocks(const void *job, idx start, idx stop) {
         Block b;
         if (weigh(j, &b, task / j->blocks, task % j->blocks)) return 1;
         const Matrix v = rows_from(&j->v, b.head, 0);
-        if (product(rows_from(&j->out, b.head, b.first), b.weights, v, 0, b.rows, v.columns.length,
-                    b.keys))
+        if (product(rows_from(&j->out, b.head, b.first), transposed(b.weights), v, 0, b.rows,
+                    v.columns.length, b.keys))
             return 1;
     }
     return 0;
@@ -93,20 +142,22 @@ static int backward_block(const Job *j, const Block *b, int accumulate) {
     const Matrix k = rows_from(&j->k, b->head, 0), v = rows_from(&j->v, b->head, 0);
     const idx features = q.columns.length, values = v.columns.length,
               pitch = b->weights.rows.step[0];
-    if (product(rows_from(&j->dv, b->head, 0), transposed(b->weights), g, accumulate, b->keys,
-                values, b->rows) ||
-        product(b->spare, g, transposed(v), 0, b->rows, b->keys, values))
+    if (product(rows_from(&j->dv, b->head, 0), b->weights, g, accumulate, b->keys, values,
+                b->rows) ||
+        product(b->spare, v, transposed(g), 0, b->keys, b->rows, values))
         return 1;
-    for (idx row = 0; row < b->rows; row++) {
-        const float *p = b->weights.data + row * pitch;
-        float *dp = b->spare.data + row * pitch;
-        const float expected = row_dot(p, dp, b->keys);
-        EACH_VECTOR(b->keys) PUT(dp, AT(p) * (AT(dp) - expected) * j->scale);
+    for (idx at = 0; at < b->rows; at += LANES) {
+        const float *p = b->weights.data + at, scale = j->scale;
+        float *dp = b->spare.data + at;
+        vec expected = splat(0);
+        SUM_DOWN(expected, b->keys, pitch, load(p + place) * load(dp + place));
+        for (idx place = 0; place < b->keys * pitch; place += pitch)
+            store(dp + place, load(p + place) * (load(dp + place) - expected) * scale);
     }
-    return product(rows_from(&j->dq, b->head, b->first), b->spare, k, 0, b->rows, features,
-                   b->keys) ||
-           product(rows_from(&j->dk, b->head, 0), transposed(b->spare), q, accumulate, b->keys,
-                   features, b->rows);
+    return product(rows_from(&j->dq, b->head, b->first), transposed(b->spare), k, 0, b->rows,
+                   features, b->keys) ||
+           product(rows_from(&j->dk, b->head, 0), b->spare, q, accumulate, b->keys, features,
+                   b->rows);
 }
 
 static void clear_rows(const Stack *stack, idx head, idx start, idx stop) {
@@ -137,7 +188,7 @@ static Job job_for(const Array *q, const Array *k, const Array *v, const Array *
     Job j = {stack_of(q), stack_of(k), stack_of(v), .scale = scale, .causal = causal};
     if (size_of(mask)) j.mask = stack_of(mask), j.has_mask = 1, j.mask_keeps = mask_keeps;
     j.queries = j.q.first.rows.length, j.keys = j.k.first.rows.length;
-    j.block = min(j.queries, causal && j.keys <= 256 ? 48 : 96);
+    j.block = min(j.queries, QUERY_BLOCK);
     j.blocks = ceil_div(j.queries, j.block);
     return j;
 }

@@ -14,6 +14,7 @@ enum Kind { TANH, RELU, GRU, LSTM };
 #define TALL 3
 #endif
 #define GROUP 48        /* rows that meet a slice of a panel while it is in the nearest cache */
+#define BAND 8          /* blocks whose gates are passed together, along memory */
 #define SLICE 128       /* rows of a panel in such a slice */
 #define CACHED 163840   /* this many weights stay in a core's own cache */
 #define VANISHED 1e-33f /* smaller gradients make subnormal products, which are very slow */
@@ -21,7 +22,7 @@ enum Kind { TANH, RELU, GRU, LSTM };
 typedef vec Sums[WIDE];
 
 typedef struct {
-    int kind, backward;
+    int kind, backward, is_cached;
     idx steps, batch, units, width; /* the width is gates * units */
     const float *weight, *bias;
     float *panels;
@@ -70,7 +71,7 @@ static int pack_panels(const void *job, idx start, idx stop) {
 typedef struct {
     Sums *sums;
     const float *left, *panel, *ahead;
-    idx stride, depth;
+    idx stride, depth, pace;
     int is_first;
 } Tile;
 
@@ -81,13 +82,13 @@ INLINE void multiply_tile(const Tile *tile, const int height, const int vectors)
 #pragma GCC unroll 4
         for (int j = 0; j < vectors; j++) sums[i][j] = tile->is_first ? splat(0) : tile->sums[i][j];
     const float *left = tile->left, *panel = tile->panel, *ahead = tile->ahead;
-    const idx stride = tile->stride;
+    const idx stride = tile->stride, pace = tile->pace;
     for (const float *end = left + tile->depth; left < end; left++) {
         vec right[WIDE];
 #pragma GCC unroll 4
         for (int j = 0; j < vectors; j++) right[j] = load(panel + j * LANES);
         __builtin_prefetch(ahead, 0, 2);
-        panel += vectors * LANES, ahead += LANES;
+        panel += vectors * LANES, ahead += pace;
 #pragma GCC unroll 6
         for (int i = 0; i < height; i++) {
             const vec factor = splat(left[i * stride]);
@@ -106,16 +107,27 @@ static __attribute__((noinline)) void multiply_rows(const Tile *tile, idx height
     case n: return vectors == 3 ? multiply_tile(tile, n, 3) : multiply_tile(tile, n, WIDE);
     switch (height) {
         HEIGHT(1)
-        HEIGHT(2) HEIGHT(3)
+        HEIGHT(2)
+        HEIGHT(3)
 #if TALL == 6
             HEIGHT(4) HEIGHT(5) HEIGHT(6)
 #endif
     }
 }
 
+/* Cached weights need no fetching, so a tile fetches its share of what the gates will touch. */
+INLINE void aim_at_gates(Tile *tile, const Recurrence *r, idx place, idx rows, idx block,
+                         idx number) {
+    const idx each = ceil_div(r->depth, SLICE) * ceil_div(rows, TALL), turn = block * each + number;
+    const idx turns = ceil_div(r->blocks * each, r->backward ? 2 : 1); /* for one array */
+    tile->pace = min(ceil_div(rows * r->width, turns * tile->depth), 16);
+    tile->ahead = (turn < turns ? r->gates : r->d_input) + place * r->width +
+                  (turn < turns ? turn : turn - turns) * tile->pace * tile->depth;
+}
+
 /* sums = left[rows, :] panel. Meanwhile each tile fetches a share of the slice that comes next. */
-static void multiply_block(const Recurrence *r, Sums *sums, const float *left, idx rows,
-                           idx block) {
+static void multiply_block(const Recurrence *r, Sums *sums, const float *left, idx rows, idx block,
+                           idx place) {
     const idx line = r->vectors * LANES, tiles = ceil_div(rows, TALL);
     for (idx k = 0; k < r->depth; k += SLICE) {
         const idx depth = min(SLICE, r->depth - k);
@@ -123,7 +135,9 @@ static void multiply_block(const Recurrence *r, Sums *sums, const float *left, i
         for (idx i = 0, row = 0; i < tiles; i++) {
             const idx height = rows / tiles + (i < rows % tiles);
             const float *ahead = panel + depth * (line + min(i, r->vectors - 1) * LANES);
-            Tile tile = {sums + row, left + row * r->depth + k, panel, ahead, r->depth, depth, !k};
+            Tile tile = {
+                sums + row, left + row * r->depth + k, panel, ahead, r->depth, depth, LANES, !k};
+            if (r->is_cached) aim_at_gates(&tile, r, place, rows, block, k / SLICE * tiles + i);
             multiply_rows(&tile, height, r->vectors);
             row += height;
         }
@@ -135,23 +149,24 @@ static void multiply_block(const Recurrence *r, Sums *sums, const float *left, i
 #define BEFORE(array) ((array) + place * r->units)
 #define AFTER(array) ((array) + (place + r->batch) * r->units)
 
-INLINE void open_gates(const Recurrence *r, const vec *sums, idx place, idx at, idx left) {
+INLINE void open_gates(const Recurrence *r, int kind, const vec *sums, idx place, idx at,
+                       idx left) {
 #define FROM_HIDDEN(n) (sums[n] + AT(r->bias + (n) * r->units))
 #define BOTH(n) (AT(GATE(r->gates, n)) + FROM_HIDDEN(n))
-    if (r->kind == LSTM) {
+    if (kind == LSTM) {
         vec i = sigmoid(BOTH(0)), f = sigmoid(BOTH(1)), g = hyperbolic_tangent(BOTH(2));
         vec o = sigmoid(BOTH(3)), c = f * AT(BEFORE(r->memory)) + i * g;
         PUT(GATE(r->gates, 0), i), PUT(GATE(r->gates, 1), f);
         PUT(GATE(r->gates, 2), g), PUT(GATE(r->gates, 3), o);
-        PUT(AFTER(r->memory), c), PUT(AFTER(r->hidden), o * hyperbolic_tangent(c));
-    } else if (r->kind == GRU) {
+        PUT(AFTER(r->memory), c);
+    } else if (kind == GRU) {
         vec reset = sigmoid(BOTH(0)), z = sigmoid(BOTH(1)), share = FROM_HIDDEN(2);
         vec n = hyperbolic_tangent(AT(GATE(r->gates, 2)) + reset * share);
         PUT(GATE(r->gates, 0), reset), PUT(GATE(r->gates, 1), z), PUT(GATE(r->gates, 2), n);
         PUT(AFTER(r->memory), share), PUT(AFTER(r->hidden), n + z * (AT(BEFORE(r->hidden)) - n));
     } else {
         vec x = BOTH(0);
-        PUT(AFTER(r->hidden), r->kind == TANH ? hyperbolic_tangent(x) : pick(x <= 0, splat(0), x));
+        PUT(AFTER(r->hidden), kind == TANH ? hyperbolic_tangent(x) : pick(x <= 0, splat(0), x));
     }
 }
 
@@ -159,11 +174,12 @@ INLINE vec flushed(vec x) { return pick(magnitude(x) < VANISHED, splat(0), x); }
 INLINE vec sigmoid_slope(vec y) { return y * (1 - y); }
 INLINE vec tanh_slope(vec y) { return (1 - y) * (1 + y); }
 
-INLINE void pull_gates(const Recurrence *r, vec later, idx place, idx row, idx at, idx left) {
+INLINE void pull_gates(const Recurrence *r, int kind, vec later, idx place, idx row, idx at,
+                       idx left) {
 #define SEND(array, n, v) PUT(GATE(array, n), flushed(v))
     vec dh = later + AT(BEFORE(r->g));
     float *carry = r->carry + row * r->units;
-    if (r->kind == LSTM) {
+    if (kind == LSTM) {
         vec i = AT(GATE(r->gates, 0)), f = AT(GATE(r->gates, 1)), g = AT(GATE(r->gates, 2));
         vec o = AT(GATE(r->gates, 3)), squashed = hyperbolic_tangent(AT(AFTER(r->memory)));
         vec dc = AT(carry) + dh * o * tanh_slope(squashed);
@@ -172,7 +188,7 @@ INLINE void pull_gates(const Recurrence *r, vec later, idx place, idx row, idx a
         SEND(r->d_input, 2, dc * i * tanh_slope(g));
         SEND(r->d_input, 3, dh * squashed * sigmoid_slope(o));
         PUT(carry, flushed(dc * f));
-    } else if (r->kind == GRU) {
+    } else if (kind == GRU) {
         vec reset = AT(GATE(r->gates, 0)), z = AT(GATE(r->gates, 1)), n = AT(GATE(r->gates, 2));
         dh += AT(carry);
         vec dn = dh * (1 - z) * tanh_slope(n);
@@ -183,24 +199,45 @@ INLINE void pull_gates(const Recurrence *r, vec later, idx place, idx row, idx a
         PUT(carry, flushed(dh * z));
     } else {
         vec h = AT(AFTER(r->hidden));
-        SEND(r->d_input, 0, r->kind == TANH ? dh * tanh_slope(h) : pick(h <= 0, splat(0), dh));
+        SEND(r->d_input, 0, kind == TANH ? dh * tanh_slope(h) : pick(h <= 0, splat(0), dh));
     }
 }
 
-/* One step in time, for some rows and one block of units. */
-static void advance(const Recurrence *job, idx step, idx start, idx stop, idx block) {
+/* One row's units from `first` up to `end`. Their sums are in one `Sums` for each block. */
+INLINE void pass_gates(const Recurrence *r, int kind, int is_whole, Sums sums[][GROUP + 1], idx i,
+                       idx place, idx row, idx first, idx end) {
+#define EACH_UNIT                                                                   \
+    for (idx at = first, v = 0, left; left = is_whole ? LANES : end - at, at < end; \
+         at += LANES, v++)
+    if (r->backward) {
+        EACH_UNIT pull_gates(r, kind, sums[v / WIDE][i][v % WIDE], place, row, at, left);
+        return;
+    }
+    EACH_UNIT open_gates(r, kind, kind >= GRU ? sums[v][i] : sums[v / WIDE][i] + v % WIDE, place,
+                         at, left);
+    /* Apart from the gates: as one long chain, each vector would keep the next from starting. */
+    if (kind == LSTM)
+        EACH_UNIT PUT(AFTER(r->hidden),
+                      AT(GATE(r->gates, 3)) * hyperbolic_tangent(AT(AFTER(r->memory))));
+}
+
+/* One step in time, for some rows and some blocks of units. */
+static void advance(const Recurrence *job, idx step, idx start, idx stop, idx block, idx blocks) {
     const Recurrence copy = *job, *r = &copy; /* which no store can change */
-    const idx first = block * r->block_units, end = min(first + r->block_units, r->units);
-    Sums sums[GROUP];
+    const idx first = block * r->block_units, end = min(first + blocks * r->block_units, r->units);
+    Sums sums[BAND][GROUP + 1];
     for (; start < stop; start += GROUP) {
         const idx rows = min(GROUP, stop - start), place = step * r->batch + start;
-        if (!r->backward) multiply_block(r, sums, BEFORE(r->hidden), rows, block);
-        else if (step == r->steps - 1) memset(sums, 0, rows * sizeof *sums);
-        else multiply_block(r, sums, GATE(r->d_hidden, 0) + r->batch * r->width, rows, block);
+        for (idx b = 0; b < blocks; b++)
+            if (!r->backward) multiply_block(r, sums[b], BEFORE(r->hidden), rows, block + b, place);
+            else if (step == r->steps - 1) memset(sums[b], 0, rows * sizeof(Sums));
+            else
+                multiply_block(r, sums[b], GATE(r->d_hidden, 0) + r->batch * r->width, rows,
+                               block + b, place);
         for (idx i = 0; i < rows; i++)
-            for (idx at = first, v = 0; at < end; at += LANES, v++)
-                if (r->backward) pull_gates(r, sums[i][v], place + i, start + i, at, end - at);
-                else open_gates(r, sums[i] + v, place + i, at, end - at);
+            if (r->kind == LSTM && end % LANES == 0) /* a copy of the code without branches */
+                pass_gates(r, LSTM, 1, sums, i, place + i, start + i, first, end);
+            else pass_gates(r, r->kind, 0, sums, i, place + i, start + i, first, end);
     }
 }
 
@@ -212,8 +249,9 @@ INLINE idx first_row(const Recurrence *r, idx part) { return part * r->batch / r
 static int all_steps(const void *job, idx start, idx stop) {
     const Recurrence *r = job;
     for (idx turn = 0; turn < r->steps; turn++)
-        for (idx block = 0; block < r->blocks; block++)
-            advance(r, step_at(r, turn), first_row(r, start), first_row(r, stop), block);
+        for (idx block = 0; block < r->blocks; block += BAND)
+            advance(r, step_at(r, turn), first_row(r, start), first_row(r, stop), block,
+                    min(BAND, r->blocks - block));
     return 0;
 }
 
@@ -221,7 +259,7 @@ static int one_step(const void *job, idx start, idx stop) {
     const Recurrence *r = job;
     for (idx task = start; task < stop; task++) {
         const idx part = task % r->row_parts;
-        advance(r, r->step, first_row(r, part), first_row(r, part + 1), task / r->row_parts);
+        advance(r, r->step, first_row(r, part), first_row(r, part + 1), task / r->row_parts, 1);
     }
     return 0;
 }
@@ -240,7 +278,7 @@ static int run(Recurrence *r) {
 
     const idx row_cost = panel / 16 + 8 * r->vectors * LANES;
     if (r->blocks * panel <= CACHED && r->batch >= threads) {
-        r->row_parts = threads;
+        r->row_parts = threads, r->is_cached = 1;
         return parallel(all_steps, r, threads,
                         r->steps * r->blocks * r->batch / threads * row_cost);
     }
