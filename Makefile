@@ -71,10 +71,24 @@ gpu-check:
 		tests/cuda tests/ops/test_table.py tests/test_training.py
 	$(PYTHON) benchmarks/gpu.py
 
+.PHONY: notebooks docs
+
+notebooks: $(VENV)/.notebooks
+	$(BIN)/python -m jupyterlab notebooks
+
+# In an environment of its own, the notebooks meet the package as a student installs it.
+docs: | $(BIN)/python
+	$(BIN)/python -m venv $(VENV)/docs
+	$(VENV)/docs/bin/python -m pip install --quiet ".[docs]"
+	rm -rf site docs/notebooks docs/reference
+	$(VENV)/docs/bin/python -m pytest -q tests/notebooks/execution.py
+	$(VENV)/docs/bin/python -m sphinx --quiet --fail-on-warning docs site
+	@echo "The manual is at site/index.html"
+
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("xpgrad needs Python 3.11 or newer: run make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.examples $(VENV)/.test $(VENV)/.lint $(VENV)/.cuda-check $(VENV)/.mpi-check: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.examples $(VENV)/.test $(VENV)/.lint $(VENV)/.cuda-check $(VENV)/.mpi-check $(VENV)/.notebooks: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	@touch $@
