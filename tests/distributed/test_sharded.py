@@ -89,6 +89,18 @@ def test_each_rank_keeps_its_share_even_of_one_tensor(size):
         optimizer.load_state_dict(optimizer.state_dict())
 
 
+def test_the_state_follows_the_model(other_device):
+    alone, model = network().float(), network().float()
+    plain, sharded = (
+        optim.SGD(alone.parameters(), 0.1, 0.9),
+        ShardedOptimizer(optim.SGD, model.parameters(), lr=0.1, momentum=0.9),
+    )
+    for m, optimizer in ((alone, plain), (model, sharded)):
+        make_step(m, optimizer)(*batch(0))
+        make_step(m.to(other_device).double(), optimizer)(*batch(1, other_device))
+    assert_close(model.parameters(), alone.parameters(), 1e-6)
+
+
 def test_bad_input_changes_nothing():
     model = network()
     optimizer = ShardedOptimizer(optim.Adam, model.parameters())

@@ -48,7 +48,7 @@ class Averaging:
         for number, (_, parameters) in enumerate(buckets):
             for parameter in parameters:
                 if (node := tape.node_of(parameter)) in leaves:
-                    self.awaited[number][node] = parameter  # type: ignore[index]
+                    self.awaited[number][node] = parameter
         self.nodes = {node: n for n, nodes in self.awaited.items() for node in nodes}
 
     @contextmanager

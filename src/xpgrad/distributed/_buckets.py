@@ -71,8 +71,7 @@ def in_buckets(
         bucket, size = filling.pop(kind, ([], 0))
         bucket.append((name, x))
         size += math.prod(x.shape) * dtype.itemsize
-        # On the host, a small bucket is still in the cache when it is sent.
-        if size >= MIB * ((1 if device == "cpu" else 25) if cap_mb is None else cap_mb):
+        if size >= MIB * ((4 if device == "cpu" else 25) if cap_mb is None else cap_mb):
             buckets.append(bucket)
         else:
             filling[kind] = bucket, size

@@ -37,7 +37,7 @@ def save(tree: Any, path: str | os.PathLike[str]) -> None:
 def _children(node: Any, place: tuple[Any, ...]) -> list[tuple[Any, Any]]:
     if len(place) >= 8:  # deep enough for a loader's state, and a tree may contain itself
         return []
-    items = node.items() if isinstance(node, Mapping) else ()
+    items: Any = node.items() if isinstance(node, Mapping) else ()
     items = enumerate(node) if isinstance(node, list | tuple) else items
     return [(key, x) for key, x in items if isinstance(x, Mapping | list | tuple)]
 

@@ -21,6 +21,8 @@ from xpgrad.tensors.tape import enable_grad, off_tape
 from xpgrad.tensors.tensor import Tensor, stored
 from xpgrad.tensors.writes import frozen, overwrite
 
+GATHERING = "ShardedOptimizer.step(), for the parameters"
+
 
 @dataclass(eq=False)
 class Shard:
@@ -32,9 +34,10 @@ class Shard:
 
     @classmethod
     def of(cls, parameters: list[Tensor], splits: bool) -> "Shard":
-        layout = Layout.of("ShardedOptimizer.step(), for the parameters", parameters)
+        layout = Layout.of(GATHERING, parameters)
         if splits:
-            share = aligned(*[-(-layout.length // world().size)] * 2)
+            share = -(-layout.length // world().size)
+            share = aligned(share, share)
         else:
             layout, share = _dealt_whole(layout)
         first, pieces = world().rank * share, []
@@ -43,6 +46,20 @@ class Shard:
             if start < stop:
                 pieces.append((parameter, slice(start - span.start, stop - span.start), start))
         return cls(replace(layout, length=share * world().size), parameters, pieces)
+
+    def follow_moves(self) -> None:
+        """As the plain optimizer's state follows `model.to()`."""
+        layout, first = self.layout, self.parameters[0]
+        dtype, device = first.dtype, first.device
+        for x, shape in zip(self.parameters, layout.shapes, strict=True):
+            if (x.shape, x.dtype, x.device) != (shape, dtype, device):
+                raise RuntimeError(
+                    f"A parameter of shape {shape} was resized, or moved without the others of "
+                    "its dtype and device, after it was sharded. Make a new ShardedOptimizer."
+                )
+        if (dtype, device) != (layout.dtype, layout.device):
+            what = Layout.of(GATHERING, self.parameters).what
+            self.layout = replace(layout, what=what, dtype=dtype, device=device)
 
 
 def _dealt_whole(layout: Layout) -> tuple[Layout, int]:
@@ -112,7 +129,7 @@ class ShardedOptimizer(Optimizer):
         self._shards += self._sharded([p for p in learning if id(p) not in placed])
         shards = [s for s in self._shards if any(p._grad is not None for p in s.parameters)]
         for shard in shards:
-            _check_unchanged(shard)
+            shard.follow_moves()
         pieces = self._step_pieces(shards) if self._splits else self._step_whole(shards)
         for shard in shards:
             layout, starts = shard.layout, tuple([start for _, _, start in shard.pieces])
@@ -222,14 +239,3 @@ class ShardedOptimizer(Optimizer):
 
 def _each_tensor(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     return tree_map(lambda x: function(x) if isinstance(x, Tensor) else x, tree)
-
-
-def _check_unchanged(shard: Shard) -> None:
-    layout = shard.layout
-    for x, shape in zip(shard.parameters, layout.shapes, strict=True):
-        if (x.shape, x.dtype, x.device) != (shape, layout.dtype, layout.device):
-            raise RuntimeError(
-                f"A parameter was {layout.dtype} {shape} on {layout.device} when it was sharded, "
-                f"and is now {x.dtype} {x.shape} on {x.device}. Make a new ShardedOptimizer, and "
-                "load this one's state_dict() into it."
-            )

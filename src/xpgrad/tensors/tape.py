@@ -24,7 +24,8 @@ from xpgrad.tensors.tensor import Tensor, as_tensor, stored, wrap
 # The modes to go back to, as nested pairs. They are the thread's, as threads may share one object.
 _outer_modes: ContextVar[Any] = ContextVar("outer_modes", default=None)
 
-shared_backward = backward  # DistributedDataParallel puts a pass here that averages over the ranks
+# DistributedDataParallel puts a pass here that averages over the ranks.
+shared_backward: Callable[..., dict[Node, Value]] = backward
 
 
 class _GradMode:
