@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST_IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses logical --maxprocesses 4
 KERNEL_TESTS := -m pytest -q tests/adapters/test_kernels.py
 
-.PHONY: demo test test-portable lint asan vector-widths wheel-check bench bench-distributed pretrained-check cuda-check mpi-check gpu-check
+.PHONY: demo test test-portable lint asan vector-widths wheel-check bench bench-distributed pretrained-check cuda-check mpi-check gpu-check browser-check picture
 
 demo: $(VENV)/.examples
 	@$(BIN)/python examples/digits.py
@@ -61,6 +61,13 @@ cuda-check: $(VENV)/.cuda-check
 mpi-check: $(VENV)/.mpi-check
 	$(BIN)/python -m pytest -q tests/distributed/launches.py
 
+# Clicks through saved graphs and steppers. Needs Chromium or Chrome on the PATH, or CHROMIUM=path.
+browser-check: $(VENV)/.browser-check
+	$(BIN)/python -m pytest -q tests/viz/in_browser.py
+
+picture: $(VENV)/.viz
+	$(BIN)/python examples/picture.py docs/graph.svg
+
 # Uses the active Python, and installs nothing. Most of the tests' time goes to compiling kernels,
 # which pytest-xdist spreads over the cores.
 gpu-check: WORKERS = $(shell $(PYTHON) -c 'import xdist' 2>/dev/null && echo --numprocesses auto --maxprocesses 8)
@@ -89,6 +96,6 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("xpgrad needs Python 3.11 or newer: run make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.examples $(VENV)/.test $(VENV)/.lint $(VENV)/.cuda-check $(VENV)/.mpi-check $(VENV)/.notebooks: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.examples $(VENV)/.test $(VENV)/.lint $(VENV)/.cuda-check $(VENV)/.mpi-check $(VENV)/.notebooks $(VENV)/.browser-check $(VENV)/.viz: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	@touch $@

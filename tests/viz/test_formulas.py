@@ -1,5 +1,7 @@
 """Each formula that the stepper shows is evaluated, and must give the gradient that went out."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import scipy.special
@@ -16,9 +18,11 @@ from xpgrad.viz._values import Seen
 
 NUMPY = vars(np) | {
     **{
-        name: lambda x, axis, f=getattr(np, name): f(x, axis, keepdims=True)
+        name: partial(getattr(np, name), keepdims=True)
         for name in ("sum", "mean", "var", "max", "min", "prod")
     },
+    "inv": np.linalg.inv,
+    "solve": np.linalg.solve,
     "sigmoid": scipy.special.expit,
     "erfc": scipy.special.erfc,
     "relu": lambda x: np.maximum(x, 0),
@@ -105,6 +109,8 @@ WRITTEN = [
     ("matmul", lambda: X @ leaf(4, 2)),
     ("matmul", lambda: leaf(2, 1, 3, 4) @ leaf(2, 4, 2)),
     ("matmul", lambda: X @ leaf(2, 4, 2)),
+    ("inv", lambda: xg.linalg.inv(leaf(3, 3))),
+    ("solve", lambda: xg.linalg.solve(leaf(3, 3), leaf(2, 3, 4))),
     ("where", lambda: xg.where(MASK, X, leaf(4))),
     ("sum", lambda: X.sum(axis=1, keepdims=True)),
     ("sum", lambda: X.sum(keepdims=True)),

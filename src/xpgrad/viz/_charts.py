@@ -49,8 +49,10 @@ def chart(
     xs = [x for line in series for x in line.xs] + [x for x, _ in marks]
     first, span = min(xs, default=0), max(xs, default=0) - min(xs, default=0) or 1
 
+    right = max([28, *(text_width(word) / 2 for _, word in marks if not slanted)])
+
     def across(x: float) -> float:
-        return LEFT + 8 + (width - LEFT - 36) * (x - first) / span
+        return LEFT + 8 + (width - LEFT - 8 - right) * (x - first) / span
 
     def down(height: float) -> float:
         return TOP + PLOT_HEIGHT * (levels[-1] - height) / (levels[-1] - levels[0])

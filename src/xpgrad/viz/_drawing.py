@@ -54,7 +54,8 @@ def _lines(item: Item, outside: bool = False) -> Lines:
 
 
 def _caption(box: Item) -> str:
-    return shortened(f"{box.title}: {box.detail}" if box.detail else box.title, LONGEST)
+    has_kind = box.detail and box.kind == "module"
+    return shortened(f"{box.title}: {box.detail}" if has_kind else box.title, LONGEST)
 
 
 def _dot(scene: Scene, lines: dict[Item, Lines], names: dict[Item, str]) -> str:
@@ -168,8 +169,13 @@ class Picture:
         captions: list[tuple[float, ...]] = []
         for item in scene.opened:
             x, y, width, height = layout.boxes[names[item]]
-            frame = tag("rect.xg-frame", x=x, y=y, width=width, height=height, rx=10)
-            parts += [frame, tag("text.xg-caption", _caption(item), x=x + 10, y=y + 17)]
+            frame = tag(
+                f"rect.xg-frame.xg-around-{item.kind}", x=x, y=y, width=width, height=height, rx=10
+            )
+            parts += [
+                frame,
+                tag(f"text.xg-caption.xg-over-{item.kind}", _caption(item), x=x + 10, y=y + 17),
+            ]
             captions.append((x + 7, y + 4, x + 13 + text_width(_caption(item)), y + 21))
         parts += [_arrow(points, captions) for points in layout.arrows]
         for item, rows in lines.items():

@@ -45,6 +45,7 @@ RULES = {
         ["g * out / a"],
         ["The rule multiplies the other elements, so it also holds where a is 0."],
     ),
+    "inv": Written("inv(a)", ["-out.mT @ g @ out.mT"]),
     "softmax": Written("exp(x) / sum(exp(x), -1)", ["out * (g - sum(g * out, -1))"]),
     "log_softmax": Written("x - log(sum(exp(x), -1))", ["g - exp(out) * sum(g, -1)"]),
     "class_loss": Written(
@@ -157,6 +158,11 @@ def _attention(args: Sequence[Any], scale: float, causal: bool) -> Written:
     return Written("p @ v", gradients, where)
 
 
+def _solve(args: Sequence[Any], lower: bool | None) -> Written | None:
+    found = Written("solve(a, b)", ["-h @ out.mT", "h"], ["h = solve(a.mT, g)"])
+    return found if lower is None else None
+
+
 def _concat(args: Sequence[Any], axis: int, lengths: Sequence[int]) -> Written:
     bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
     return Written("", [f"g[{':, ' * axis}{start}:{stop}]" for start, stop in bounds])
@@ -212,5 +218,6 @@ BUILT: dict[str, Any] = {
     "layer_norm": _layer_norm,
     "read": _read,
     "rms_norm": _rms_norm,
+    "solve": _solve,
     "write": _write,
 }

@@ -135,7 +135,7 @@ def _is_summed(op: str, place: int, seen: Seen, g: Seen, kept: Any) -> bool:
     """Whether the formula gives more elements than the argument has, as it was broadcast."""
     if kept is None:
         return False
-    if op in ("matmul", "attention", "affine") and place < (2 if op == "affine" else 3):
+    if op in ("matmul", "solve", "attention", "affine") and place < (2 if op == "affine" else 3):
         return seen.shape[:-2] != g.shape[:-2]
     if op == "attention":
         return seen.shape != (*g.shape[:-1], kept.values[1].shape[-2])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.dtypes import dtype_of, is_inexact
 from xpgrad.core.op import Op
 from xpgrad.core.trees import tree_leaves
 from xpgrad.nn.module import Module
@@ -47,7 +48,8 @@ def _flops(op: Op, args: Sequence[Value], out: Value) -> int:
         return 2 * math.prod(out.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
     if name in ("rnn", "gru", "lstm"):
         return 2 * math.prod(args[0].shape[:2]) * sum(math.prod(w.shape) for w in args[-4:-2])
-    return 0 if name in MOVERS or not args else max(sizes, default=0)
+    computes = any(hasattr(x, "dtype") and is_inexact(dtype_of(x)) for x in args)
+    return 0 if name in MOVERS or not computes else max(sizes, default=0)
 
 
 def _bytes(tensors: Sequence[Tensor]) -> int:
