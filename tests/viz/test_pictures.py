@@ -115,6 +115,18 @@ def test_a_view_gets_the_gradient_of_its_slices():
     )[0]
 
 
+def test_ops_from_outside_the_block_are_stepped_through_too():
+    layer, w = nn.Linear(2, 2), xg.tensor([[1.0, 2.0]], dtype=xg.float32, requires_grad=True)
+    earlier = xg.exp(w)
+    with xg.viz.record():
+        with xg.amp.autocast("cpu"):  # which makes the node of the weight's cast by itself
+            loss = layer(earlier).sum()
+        loss.backward()
+    assert repr(xg.viz.steps(loss)).count("exp: out") == 1
+    whole, inside = scenes(xg.viz.graph(loss))[:2]
+    assert "weight" not in str(whole) and "weight" in str(inside)
+
+
 def test_a_transformer_folds_into_few_boxes():
     model = nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, 16) for _ in range(4)))
     with xg.viz.record():

@@ -145,5 +145,7 @@ def _describe(value: Value) -> str:
         return f"{text}, with {count} NaN"
     if dtype_of(x).kind in "bc" or 0 in x.shape:
         return text
+    if not x.shape:
+        return f"{dtype_of(x)} {float(x):.4g}"
     xp = owner_of(x).xp
     return f"{text}, from {float(xp.min(x)):.4g} to {float(xp.max(x)):.4g}"

@@ -14,7 +14,7 @@ from xpgrad.core.dtypes import dtype_of
 from xpgrad.ops.cuts import Permute, Reshape
 from xpgrad.ops.indexing import read
 from xpgrad.ops.linear import total
-from xpgrad.ops.pointwise import divide
+from xpgrad.ops.pointwise import convert, divide
 from xpgrad.tensors.tensor import Tensor
 from xpgrad.viz._observing import name_of
 from xpgrad.viz._recording import Constant, Pass, Scope, parents_of, record_of
@@ -86,22 +86,24 @@ class TapeDiagram:
         self.names = _labels(names)
         self._boxes: dict[Scope | None, Item] = {None: self.root}
         self._gradients = watched.gradients if watched else {}
-        self._homes: dict[Node, Item] = {}
+        self._leaves: dict[Node, dict[Item, Item]] = {}  # by the box that each copy is in
+        self._read_in = {x: it.scope for n in nodes if (it := record_of(n)) for x in parents_of(n)}
         self._uses = Counter(parent for node in nodes for parent in parents_of(node))
         self.merged: set[Node] = set()  # the ops that show as part of the one before
         for node in nodes:
             if node.op is not None and not self._merge(node):
                 self._add_op(node)
-        for node in nodes:
-            if node.op is None:
-                self._homes.get(node, self.root).add(self._leaf(node, None))
+        if nodes[-1].op is None:
+            self._leaf(nodes[-1], None, self.root)
+
+    def items_of(self, node: Node) -> list[Item]:
+        return list(self._leaves[node].values()) if node.op is None else [self.items[node]]
 
     def label(self, source: Node | Constant) -> str:
         """The user's name for a value, if it has one."""
         if isinstance(source, Constant):
             return self.names.get(id(source.array), "")
-        is_parameter = source.op is None and hasattr(source, "note") and source.note.name
-        return source.note.name if is_parameter else self.names.get(id(source), "")
+        return source.note.name if _is_parameter(source) else self.names.get(id(source), "")
 
     def _box(self, scope: Scope | None) -> Item:
         if scope not in self._boxes:
@@ -122,10 +124,14 @@ class TapeDiagram:
             item.gradient = gradient.brief
         return item
 
-    def _leaf(self, node: Node, seen: Seen | None) -> Item:
-        if node in self.items:
-            return self.items[node]
-        return self._item(node, self.label(node) or "leaf", "leaf", seen)
+    def _leaf(self, node: Node, seen: Seen | None, box: Item) -> Item:
+        """A parameter shows once in each module that reads it, which spares many long arrows."""
+        modules = [x for x in box.lineage() if x.kind == "module"]
+        home, copies = modules[-1 if _is_parameter(node) else 0], self._leaves.setdefault(node, {})
+        if home not in copies:
+            copies[home] = self._item(node, self.label(node) or "leaf", "leaf", seen)
+            home.add(copies[home])
+        return copies[home]
 
     def _constant(self, constant: Constant) -> Item:
         if constant not in self.items:
@@ -144,7 +150,7 @@ class TapeDiagram:
         item, name = self.items.get(source), self.label(node)
         if item is None or source.op is None or self._uses[source] > 1 or self.label(source):
             return False
-        if item.box is not self._boxes.get(kept and kept.scope):
+        if item.box is not self._boxes.get(kept.scope if kept else None):
             return False
         is_same = all(type(cut) is Reshape for cut in node.params["path"])
         lengths = [[n for n in x.shape if n != 1] for x in (source, node)]
@@ -153,7 +159,7 @@ class TapeDiagram:
         if lengths[0] != lengths[1] or (kept is None) != (record_of(source) is None):
             return False
         last = self._item(
-            node, f"{name} = {item.title}" if name else item.title, "op", kept and kept.out
+            node, f"{name} = {item.title}" if name else item.title, "op", kept.out if kept else None
         )
         item.title, item.shape, item.value, item.gradient = (
             last.title,
@@ -167,19 +173,22 @@ class TapeDiagram:
 
     def _add_op(self, node: Node) -> None:
         kept, parents = record_of(node), parents_of(node)
-        box, title = self._box(kept and kept.scope), op_title(node.op, node.params, len(parents))
+        is_cast_weight = node.op is convert and any(map(_is_parameter, parents))  # by autocast
+        box = self._box(kept.scope if kept else self._read_in.get(node) if is_cast_weight else None)
+        title = op_title(node.op, node.params, len(parents))
         name, args = self.label(node), kept.args if kept else [None] * len(parents)
-        item = self._item(node, f"{name} = {title}" if name else title, "op", kept and kept.out)
+        item = self._item(
+            node, f"{name} = {title}" if name else title, "op", kept.out if kept else None
+        )
         item.detail = with_numbers(title, args) if parents else "freed by backward()"
         item.tip += f"\n{node.note.line}" if kept else ""
         for parent, arg in zip(parents, args, strict=False):
             if isinstance(arg, Constant):
                 item.sources.append(self._constant(arg))
             elif parent is not None:
-                item.sources.append(self._leaf(parent, arg))
-                if parent.op is None and hasattr(parent, "note") and parent.note.name:
-                    home = box if box.kind == "module" else common_box(box, box, "module")
-                    self._homes[parent] = common_box(self._homes.get(parent, home), home)
+                item.sources.append(
+                    self.items[parent] if parent.op else self._leaf(parent, arg, box)
+                )
         box.add(item)
 
 
@@ -189,10 +198,8 @@ def _reduces(node: Node) -> bool:
     return "axes" in node.params or (node.op is divide and getattr(first, "op", None) is total)
 
 
-def common_box(a: Item, b: Item, kind: str | None = None) -> Item:
-    """The innermost item, of this kind if one is given, that is or holds both."""
-    pairs = zip(a.lineage(), b.lineage(), strict=False)
-    return [x for x, y in pairs if x is y and kind in (None, x.kind)][-1]
+def _is_parameter(node: Node) -> bool:
+    return hasattr(node, "note") and bool(node.note.name)
 
 
 def _labels(names: Mapping[str, Any]) -> dict[int, str]:

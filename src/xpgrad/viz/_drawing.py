@@ -91,7 +91,8 @@ def _lay_out(dot: str, direction: str) -> Layout:
         return [float(number) for number in text.removeprefix("e,").split(",")]
 
     *_, width, height = numbers(graph.graph_attr["bb"])
-    boxes, clusters = {}, graph.subgraphs()
+    boxes: dict[str, tuple[float, ...]] = {}
+    clusters = graph.subgraphs()
     for node in graph.nodes():
         (x, y), w, h = (
             numbers(node.attr["pos"]),

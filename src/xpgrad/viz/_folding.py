@@ -113,16 +113,12 @@ def _scene(box: Item, depth: int | None, links: dict[Item, list[tuple[Item, Item
         lineage = item.lineage()
         if box in lineage:
             return next(x for x in lineage if x in shown)
-        return item
+        return next(x for x in lineage if x not in around)
 
     arrows = dict.fromkeys((visible(a), visible(b)) for a, b in links.get(box, ()))
     before = list(dict.fromkeys(a for a, _ in arrows if a not in shown))
-    for a, b in list(arrows):  # a reader outside goes by the box that holds it
-        if b not in shown:
-            del arrows[a, b]
-            arrows[a, next(x for x in b.lineage() if x not in around)] = None
     after = list(dict.fromkeys(b for _, b in arrows if b not in shown))
-    stand_ins = {}
+    stand_ins: dict[Item, Item] = {}
     for items in (before, after):
         scene.outside += items[:MOST_OUTSIDE]
         if rest := items[MOST_OUTSIDE:]:

@@ -14,6 +14,7 @@ from xpgrad.autodiff.reverse import Node
 from xpgrad.core.boxes import Box, Trace, Value, is_number
 from xpgrad.core.dtypes import quietly
 from xpgrad.core.op import Op
+from xpgrad.ops.composite import Composite
 from xpgrad.ops.pointwise import Pointwise
 from xpgrad.viz._diagram import op_title
 from xpgrad.viz._recording import parents_of, record_of
@@ -121,7 +122,7 @@ def _generic(node: Node, names: list[str]) -> Formulas:
     title = op_title(node.op, node.params, len(names))
     forward = f"{title}({', '.join(names) if len(names) < 9 else '...'})"
     gradients: list[str | None] = [f"(∂out/∂{name})ᵀ g" for name in names]
-    meaning = node.op.__doc__ if node.op.formula is not None else None
+    meaning = node.op.__doc__ if isinstance(node.op, Composite) else None
     return Formulas(names, forward, gradients, [meaning.splitlines()[0]] if meaning else [])
 
 

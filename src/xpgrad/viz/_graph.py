@@ -9,7 +9,7 @@ from xpgrad.core.errors import GradientError
 from xpgrad.viz._diagram import TapeDiagram
 from xpgrad.viz._drawing import Picture
 from xpgrad.viz._markup import Drawing, Markup
-from xpgrad.viz._recording import backward_pass, history, record_of, result_node
+from xpgrad.viz._recording import backward_pass, history, parents_of, record_of, result_node
 
 MOST_NODES = 20_000
 FREED = "backward() freed this graph: draw it first, or compute it inside xg.viz.record()"
@@ -58,5 +58,5 @@ def graph(
             watched = backward_pass(nodes, "graph")
     diagram = TapeDiagram(nodes, callers_names() if names is None else names, watched)
     ops = [each for each in nodes if each.op is not None]
-    is_cut_short = any(each.parents is None and not record_of(each) for each in ops)
+    is_cut_short = any(not parents_of(each) for each in ops)
     return Graph(Picture(diagram.root, depth, FREED if is_cut_short else ""), len(ops))

@@ -106,6 +106,7 @@ class Note:
 
     line: Line = field(default_factory=users_line)
     record: Any = None
+    parents: list[Any] | None = None  # which backward drops
     name: str = ""  # of a parameter
 
 

@@ -54,7 +54,6 @@ class Record:
 
     args: list[Any]
     out: Seen
-    parents: list[Any]
     saved: list[Value]
     scope: Scope | None
     seed: Value = None  # a number's result, from which to make a gradient of 1
@@ -73,7 +72,7 @@ class Pass:
     passed: dict[int, list[Any]] = field(default_factory=dict)
 
     def on_rule(self, rule: Call, node: Node, g: Value, saved: Any, parents: Any) -> Any:
-        self.gradients[node.order] = _gradient(g)
+        self.gradients[node.order], note_on(node).parents = _gradient(g), parents
         cotangents = list(rule(node, g, saved, parents))
         self.passed[node.order] = [_gradient(x) if type(x) is Cell else _raw(x) for x in cotangents]
         return cotangents
@@ -182,8 +181,8 @@ class record(Observer):
         if type(out) is ReverseBox and out.node.op is op and record_of(out.node) is None:
             node: Any = out.node
             seed = innermost(out) if all(n == 1 for n in node.shape) else None
-            kept = Record(seen, Seen(out, now), node.parents, node.saved, scope, seed)
-            note_on(node).record = kept
+            kept = Record(seen, Seen(out, now), node.saved, scope, seed)
+            note_on(node).record, node.note.parents = kept, node.parents
             if op is read:
                 node.watched()  # or backward would add past this view, straight into its base
         return out
@@ -206,8 +205,7 @@ def record_of(node: Node) -> Record | None:
 
 def parents_of(node: Node) -> list[Any]:
     """The nodes of the op's arguments, which backward drops unless they were recorded."""
-    kept = record_of(node)
-    return kept.parents if kept else node.parents or []
+    return (hasattr(node, "note") and node.note.parents) or node.parents or []
 
 
 def history(result: Node, limit: int, call: str) -> list[Node]:
@@ -256,7 +254,7 @@ def backward_pass(nodes: list[Node], call: str) -> Pass:
             )
         freed = [(node, it) for node in nodes if (it := record_of(node)) and node.saved is None]
         for node, it in freed:
-            node.saved, node.parents = it.saved, it.parents
+            node.saved, node.parents = it.saved, node.note.parents
         try:
             with record():
                 seeds = [(nodes[-1], full_like(kept.seed, 1))]

@@ -27,7 +27,7 @@ from xpgrad.viz._values import Seen
 
 MOST_NODES = 3000
 MOST_ARGUMENTS = 8  # that one step shows
-FEW_NODES = 16  # with no more than these, every box starts open
+FEW_NODES = 12  # with no more than these, every box starts open
 BESIDE_THE_PANEL = 480  # pixels
 SUMMING = (
     "affine",
@@ -183,7 +183,8 @@ class Steps(Page):
             for parent, seen in zip(step.parents, step.passed, strict=True):
                 if parent is not None and seen is not None:
                     self._sharers[parent] = self._sharers.get(parent, 0) + 1
-                    diagram.items[parent].known_at = number
+                    for item in diagram.items_of(parent):
+                        item.known_at = number
 
     def __len__(self) -> int:
         return len(self._steps)

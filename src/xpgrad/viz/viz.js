@@ -11,6 +11,7 @@
     svg.setAttribute("viewBox", `0 0 ${width} ${height}`);
     svg.setAttribute("width", width);
     svg.setAttribute("height", height);
+    svg.style.minWidth = `${0.7 * width}px`;
   }
 
   function go(stepper, wanted) {
