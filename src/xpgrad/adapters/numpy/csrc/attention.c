@@ -36,7 +36,7 @@ INLINE Matrix rows_from(const Stack *stack, idx head, idx row) {
 
 static int product(Matrix c, Matrix a, Matrix b, int accumulate, idx rows, idx columns, idx depth) {
     return multiply(&c, &a, &b, NULL, accumulate, (Span){0, rows}, (Span){0, columns},
-                    (Span){0, depth});
+                    (Span){0, depth}, 0);
 }
 
 /* A block of queries, the keys that it can see, and room for two matrices of that size. */

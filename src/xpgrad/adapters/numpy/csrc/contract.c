@@ -1,7 +1,10 @@
 /* Stacks of matrix products, shared out over the thread pool. */
+#include <stdatomic.h>
+
 #include "matrix.h"
 
 #define TASK_ROWS 768
+#define KEPT_ROWS 96 /* of a task that probably finds its right operand packed */
 #define TASKS_PER_THREAD 4
 
 /* A stack of products, cut into tasks along the stack, the depth, the rows and the columns. */
@@ -11,6 +14,7 @@ typedef struct {
     const float *bias;
     float *partials; /* a dense result for each part of the depth, if there are several */
     idx depth_parts, row_parts, column_parts;
+    idx first_label; /* of the blocks of b, or 0 if they are too large to keep */
 } Product;
 
 /* Part `which` of `parts`, cut at multiples of `unit`. */
@@ -23,8 +27,8 @@ static int multiply_parts(const void *job, idx start, idx stop) {
     const Product *p = job;
     const idx rows = p->c.rows.length, columns = p->c.columns.length;
     for (idx task = start; task < stop; task++) {
-        idx column_part = task % p->column_parts, rest = task / p->column_parts;
-        idx row_part = rest % p->row_parts, layer = rest / p->row_parts;
+        idx row_part = task % p->row_parts, block = task / p->row_parts;
+        idx column_part = block % p->column_parts, layer = block / p->column_parts;
         idx depth_part = layer % p->depth_parts, member = layer / p->depth_parts;
         Matrix a = p->a, b = p->b, c = p->c;
         a.data += offset_at(&p->a_stack, member);
@@ -35,7 +39,8 @@ static int multiply_parts(const void *job, idx start, idx stop) {
         const float *bias = p->bias && !depth_part ? p->bias + member * columns : NULL;
         if (multiply(&c, &a, &b, bias, 0, part_of(rows, 24, p->row_parts, row_part),
                      part_of(columns, PANEL, p->column_parts, column_part),
-                     part_of(a.columns.length, LANES, p->depth_parts, depth_part)))
+                     part_of(a.columns.length, LANES, p->depth_parts, depth_part),
+                     p->first_label ? p->first_label + block : 0))
             return 1;
     }
     return 0;
@@ -77,12 +82,24 @@ static int share_out(Product p) {
     const idx wanted =
         thread_count() > 1 ? min(TASKS_PER_THREAD * thread_count(), work / 16384) : 1;
     p.row_parts = ceil_div(rows, TASK_ROWS), p.column_parts = ceil_div(columns, COLUMN_BLOCK);
+    /* A thread tends to get neighbouring tasks. If they share packed columns, they can be short,
+     * and the threads finish together. */
+    const idx part_depth = ceil_div(ceil_div(depth, LANES), p.depth_parts) * LANES;
+    const idx kept_width = part_depth * COLUMN_BLOCK <= MOST_KEPT ? COLUMN_BLOCK : COLUMN_BLOCK / 2;
+    const int keeps = layers * p.row_parts * p.column_parts < 2 * wanted && wanted > 1 &&
+                      rows > KEPT_ROWS &&
+                      part_depth * min(kept_width, ceil_div(columns, LANES) * LANES) <= MOST_KEPT;
+    if (keeps) {
+        p.row_parts = ceil_div(rows, KEPT_ROWS), p.column_parts = ceil_div(columns, kept_width);
+    }
     while (layers * p.row_parts * p.column_parts < wanted) {
         idx height = rows / p.row_parts, width = columns / p.column_parts;
         if (width >= 2 * PANEL && 2 * width >= height) p.column_parts *= 2;
         else if (height >= 48) p.row_parts *= 2;
         else break;
     }
+    static _Atomic idx unused_label = 1;
+    if (keeps) p.first_label = atomic_fetch_add(&unused_label, layers * p.column_parts);
     const idx tasks = layers * p.row_parts * p.column_parts;
     if (parallel(multiply_parts, &p, tasks, work / tasks)) return 1;
     return p.partials ? parallel(add_partials, &p, members * rows, p.depth_parts * columns) : 0;

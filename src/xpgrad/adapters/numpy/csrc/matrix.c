@@ -51,6 +51,7 @@ INLINE void multiply_tile(const Tile *tile, const int height, const int vectors)
 /* One panel against a block of rows. */
 INLINE void multiply_tiles(Tile tile, const int vectors) {
     for (const int height = TILE_ROWS(vectors); tile.rows > 0; tile.rows -= height) {
+        if (vectors == WIDEST && tile.rows <= 2) return multiply_tile(&tile, 2, vectors);
         multiply_tile(&tile, height, vectors);
         tile.left_rows += height, tile.out_rows += height;
     }
@@ -127,11 +128,13 @@ static void pack_left(float *packed, const float *a, const idx *depth_offsets, i
 }
 
 int multiply(const Matrix *c, const Matrix *a, const Matrix *b, const float *bias, int accumulate,
-             Span rows, Span columns, Span depth) {
-    float *right =
-        scratch(PACKED_OPERANDS, sizeof(float) * DEPTH_BLOCK * (COLUMN_BLOCK + ROW_BLOCK));
-    if (!right) return 1;
-    float *left = right + DEPTH_BLOCK * COLUMN_BLOCK;
+             Span rows, Span columns, Span depth, idx label) {
+    static _Thread_local idx last_label;
+    float *left = scratch(PACKED_OPERANDS, sizeof(float) * (DEPTH_BLOCK * ROW_BLOCK + MOST_KEPT));
+    if (!left) return 1;
+    float *panels = left + DEPTH_BLOCK * ROW_BLOCK;
+    const int is_packed = label && label == last_label;
+    last_label = label;
     const int height = TILE_ROWS(WIDEST);
     const int packs_left = is_dense(&a->rows) && a->columns.step[a->columns.ndim - 1] >= FAR_APART;
     const idx length = depth.stop - depth.start, blocks = max(ceil_div(length, DEPTH_BLOCK), 1);
@@ -146,7 +149,9 @@ int multiply(const Matrix *c, const Matrix *a, const Matrix *b, const float *bia
             Tile tile = {a->data, left_rows, left_depth, .out_rows = out_rows};
             tile.depth = min(block, depth.stop - k);
             tile.accumulate = accumulate || k > depth.start;
-            pack_right(right, b, k, tile.depth, j, width);
+            float *right =
+                panels + (label ? (k - depth.start) * ceil_div(width, LANES) * LANES : 0);
+            if (!is_packed) pack_right(right, b, k, tile.depth, j, width);
             list_offsets(left_depth, &a->columns, k, tile.depth);
             if (packs_left) {
                 tile.left = left, tile.left_depth = packed_depth;

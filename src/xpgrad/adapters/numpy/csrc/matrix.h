@@ -16,6 +16,7 @@
 #define DEPTH_BLOCK 384
 #define COLUMN_BLOCK 256
 #define ROW_BLOCK 48
+#define MOST_KEPT (512 * COLUMN_BLOCK) /* packed floats that may serve the next call too */
 #define FAR_APART 256 /* from this step on, the elements of a row compete for few cache sets */
 
 typedef struct {
@@ -30,9 +31,12 @@ typedef struct {
 INLINE Matrix transposed(Matrix m) { return (Matrix){m.data, m.columns, m.rows}; }
 
 /* On this thread, c[rows, columns] = a[rows, depth] b[depth, columns] + bias[columns], or add that
- * to c. The columns of c lie side by side. `bias` may be NULL. */
+ * to c. The columns of c lie side by side. `bias` may be NULL.
+ *
+ * A label other than 0 names b[depth, columns], which then is one block of columns of at most
+ * MOST_KEPT floats. If the thread's last call had the same label, it is not packed again. */
 int multiply(const Matrix *c, const Matrix *a, const Matrix *b, const float *bias, int accumulate,
-             Span rows, Span columns, Span depth);
+             Span rows, Span columns, Span depth, idx label);
 
 /* On the pool, c = a b + bias. */
 int multiply_on_pool(Matrix c, Matrix a, Matrix b, const float *bias);
