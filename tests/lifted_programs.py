@@ -5,6 +5,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import fractions
 import functools
 import itertools
 import math
@@ -478,3 +479,92 @@ def descend(value, depth):
 @program
 def deep_recursion(x):
     return descend(x[0], 700) * x[1]
+
+
+# Objects that stand for arrays, and other ways to their elements
+
+
+class Doubled:
+    def __get__(self, owner, kind):
+        return 2 * np.array(owner.kept)
+
+    def __set__(self, owner, value):
+        owner.kept = [float(item) for item in value]
+
+
+class Wrapped:
+    doubled = Doubled()
+
+    def __init__(self, items):
+        self.doubled = self.items = items
+
+    def __array__(self, dtype=None, copy=None):
+        return np.array(self.items, dtype)
+
+    def __getattr__(self, name):
+        if name != "growth":
+            raise AttributeError(name)
+        return exp(self.first)
+
+    @property
+    def first(self):
+        return float(self.items[0])
+
+
+@dataclasses.dataclass
+class Checked:
+    rate: float
+
+    def __post_init__(self):
+        self.rate = float(self.rate)
+
+
+@program
+def array_likes_and_descriptors(x):
+    buffer = np.ones(3)
+    buffer[1] = x[1]
+    wrapped = Wrapped([x[0], x[2]])
+    total = np.nansum(Wrapped(buffer)) + np.sum(np.array([wrapped, wrapped]) ** 2)
+    total += wrapped.doubled[1] * wrapped.growth + hasattr(wrapped, "other")
+    return total + dataclasses.replace(Checked(1), rate=operator.itemgetter(1)(buffer)).rate
+
+
+@program
+def nditer(x):
+    out, running = np.zeros((3, 4)), 0.0
+    with np.nditer([TABLE.T, out], op_flags=[["readonly"], ["writeonly"]]) as pairs:
+        for a, b in pairs:
+            running = math.sin(running + a * x[0])
+            b[...] = running
+    walk = np.nditer(out[::-1].T, flags=["multi_index"])
+    while not walk.finished:
+        running = running / 2 + walk[0] * x[walk.multi_index[1]]
+        walk.iternext()
+    return running + sum(float(item) ** 2 for item in np.nditer(x))
+
+
+@program
+def arrays_of_objects(x):
+    rows = np.array([x[:2], x], dtype=object)
+    return np.array([x[0], 2.0], dtype=object).prod() + rows[1] @ rows[1] + len(rows[0])
+
+
+@program
+def fractions_and_machine_limits(x):
+    harmonic = statistics.harmonic_mean([x[0], x[2]])
+    return fractions.Fraction(1, 3) * x[1] + np.finfo(x[0]).bits + harmonic
+
+
+@program
+def where_gives_an_array(x):
+    chosen = alias = np.where(x[0] > 0, x[1], x[2])
+    chosen += x[0]
+    return alias * x[2]
+
+
+@program
+def correlated_draws(x):
+    cov = [[2.0, x[1]], [x[1], x[2]]]
+    new, old = np.random.default_rng(0), np.random.RandomState(0)
+    draws = [new.multivariate_normal(x[:2], cov, 2, method=m) for m in ("svd", "eigh", "cholesky")]
+    return np.sum(np.sin(draws)) + old.multivariate_normal(x[:2], cov).prod()

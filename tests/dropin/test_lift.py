@@ -7,6 +7,7 @@ import threading
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pytest
 from lifted_programs import PROGRAMS, START, TABLE
 
@@ -354,3 +355,23 @@ def test_a_loop_over_a_large_buffer_does_not_copy_it_at_each_step():
     finally:
         tracemalloc.stop()
     assert peak < 8 * 200_000 * 8
+
+
+def test_a_transform_that_was_made_before_the_lifted_call_is_followed():
+    def energy(x):
+        return math.sin(x[0]) * x[1]
+
+    expected = slopes(energy, START)
+    np.testing.assert_allclose(xg.lift(xg.grad(energy))(START), expected, atol=1e-8)
+    np.testing.assert_allclose(xg.grad(xg.lift(xg.checkpoint(energy)))(START), expected, atol=1e-8)
+
+
+def test_pandas_beside_traced_values():
+    def through_a_frame(x):
+        buffer = np.zeros(2)
+        buffer[0] = x[0]
+        return pd.DataFrame({"a": buffer}).a.sum() + x[1]
+
+    assert_gradient(lambda x: (pd.DataFrame(TABLE) @ x**2).sum())
+    with pytest.raises(xg.GradientError, match="custom_vjp"):
+        xg.grad(xg.lift(through_a_frame))(START)

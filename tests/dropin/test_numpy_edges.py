@@ -184,6 +184,7 @@ def test_a_plain_array_takes_a_constant_but_no_gradient(write):
         (lambda x: x.view(np.int64), "Viewing"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
 def test_a_refusal_names_its_cause_and_cannot_be_swallowed(call, cause):
     def swallowing(x):
         with contextlib.suppress(Exception):

@@ -31,6 +31,7 @@ class Trace:
 
     name = "a transform"
     afterwards: Callable[[Trace, bool], None] | None = None  # told whether the function failed
+    refusals: list[Exception] | None = None  # where other threads note theirs
 
     def __init__(self) -> None:
         self.level = next_level()

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
+from xpgrad.core.boxes import Trace
+
 Error = TypeVar("Error", bound=Exception)
 
 _noted: ContextVar[list[Exception] | None] = ContextVar("refusals", default=None)
@@ -29,21 +31,29 @@ def advice(outside_lift: str = USE_LIFT) -> str:
     return outside_lift if (advise := adviser.get()) is None else advise()
 
 
-def refusal(error: Error) -> Error:
-    """Note the error. Write `raise refusal(TypeError(...))`."""
+def refusal(error: Error, trace: Trace | None = None) -> Error:
+    """Note the error, in another thread with `trace`. Write `raise refusal(TypeError(...))`."""
     noted = _noted.get()
+    if noted is None and trace is not None:
+        noted = trace.refusals
     if noted is not None and not noted:
         noted.append(error)
     return error
 
 
 @contextmanager
-def unswallowed() -> Iterator[None]:
+def unswallowed(trace: Trace | None = None) -> Iterator[None]:
     """A block that cannot end well once something in it was refused."""
     noted: list[Exception] = []
     token = _noted.set(noted)
+    if trace is not None:
+        trace.refusals = noted
     try:
         yield
+    except ValueError as error:
+        if error.__cause__ in noted:  # NumPy words it as "setting an array element with a sequence"
+            raise noted.pop().with_traceback(error.__traceback__) from None
+        raise
     finally:
         _noted.reset(token)
     if noted:

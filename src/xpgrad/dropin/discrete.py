@@ -1,14 +1,20 @@
 """Functions that return no floats, and so have no derivative to lose."""
 
+import math
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from xpgrad.autodiff.backward import is_view
+from xpgrad.autodiff.reverse import TAPE, ReverseBox
 from xpgrad.core.devices import default_device
+from xpgrad.core.errors import GradientError
+from xpgrad.core.refusals import refusal
 from xpgrad.dropin.elementwise import isclose
 from xpgrad.dropin.operands import concrete, from_host, map_tensors
 from xpgrad.dropin.registry import implements, name_of
+from xpgrad.tensors.exports import is_followed
 from xpgrad.tensors.layout import places_in_cell
 from xpgrad.tensors.tensor import Tensor
 
@@ -31,7 +37,7 @@ def _on_forms(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 ON_VALUES: tuple[Any, ...] = (
-    np.argpartition, np.argwhere, np.array2string, np.array_equal, np.array_equiv, np.array_repr,
+    np.argpartition, np.argwhere, np.array2string, np.array_equiv, np.array_repr,
     np.array_str, np.digitize, np.flatnonzero, np.ix_, np.lexsort, np.min_scalar_type, np.packbits,
     np.ravel_multi_index, np.unpackbits, np.unravel_index,
 )  # fmt: skip
@@ -45,6 +51,31 @@ for _function in ON_VALUES:
     implements(_function)(partial(_on_values, _function))
 for _function in ON_FORMS:
     implements(_function)(partial(_on_forms, _function))
+
+
+@implements(np.array_equal)
+def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
+    is_equal = _on_values(np.array_equal, a1, a2, equal_nan)
+    followed = [x for x in (a1, a2) if isinstance(x, Tensor) and is_followed(x)]
+    if is_equal and len(followed) == 1 and _is_input(followed[0]):
+        message = (
+            "np.array_equal found the input equal to a constant, as a cache does. What the code "
+            "then returns for this one point has no gradient. Clear the cache or turn it off, or "
+            "compare xg.stop_gradient(x) if this is no cache."
+        )
+        raise refusal(GradientError(message))
+    return is_equal
+
+
+def _is_input(x: Tensor) -> bool:
+    """Whether this is a whole input of `grad`, or a copy of one."""
+    value = x._peek()
+    if type(value) is not ReverseBox or value.trace is TAPE:
+        return False
+    node: Any = value.node
+    while is_view(node):
+        node = node.parents[0]
+    return node.op is None and 0 < x.size == math.prod(node.shape)
 
 
 @implements(np.allclose)

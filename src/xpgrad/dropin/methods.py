@@ -9,7 +9,7 @@ import numpy as np
 from xpgrad.core.boxes import Value
 from xpgrad.core.errors import ShapeError
 from xpgrad.dropin.operands import constant
-from xpgrad.dropin.registry import implements
+from xpgrad.dropin.registry import implements, name_of
 from xpgrad.dropin.shapes import ravel
 from xpgrad.tensors.creation import asarray
 from xpgrad.tensors.elementwise import from_parts
@@ -35,7 +35,8 @@ def view(x: Tensor, dtype: Any = None, *shape: Any, type: Any = None) -> Tensor:
         return _paired_view(x, _as_pairs, _from_pairs)
     if not is_subclass and np.dtype(dtype).kind == "c" and np.empty(0, dtype).real.dtype == x.dtype:
         return _paired_view(x, _from_pairs, _as_pairs)
-    seen = constant(x, "Viewing as another type").view(dtype, *[type] * (type is not None))
+    action = f"Viewing as {name_of(type or dtype) if is_subclass else 'another type'}"
+    seen = constant(x, action).view(dtype, *[type] * (type is not None))
     if seen.__class__ is not np.ndarray or seen.dtype.kind not in "biufc":
         return seen
     bits = asarray(seen, device=x.device)

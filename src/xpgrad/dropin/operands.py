@@ -77,10 +77,10 @@ def table(numbers: Any, like: Tensor) -> Tensor:
 def first_tensor(items: Any) -> Tensor | None:
     """The first tensor in nested lists and tuples."""
     for item in items:
-        if isinstance(item, list | tuple):
-            item = first_tensor(item)
         if isinstance(item, Tensor):
             return item
+        if isinstance(item, list | tuple) and (inner := first_tensor(item)) is not None:
+            return inner
     return None
 
 

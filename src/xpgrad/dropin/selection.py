@@ -77,7 +77,7 @@ def where(condition: Any, /, *branches: Any) -> Any:
         raise ValueError("np.where takes a condition alone, or with both x and y.")
     if not branches:
         return nonzero(condition)
-    return elementwise.where(mask_of(condition), *map(operand, branches))
+    return array_of(elementwise.where(mask_of(condition), *map(operand, branches)))
 
 
 @implements(np.compress)

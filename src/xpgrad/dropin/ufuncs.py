@@ -16,6 +16,7 @@ from xpgrad.dropin.registry import IMPLEMENTATIONS, implements
 from xpgrad.tensors import elementwise, exports, products
 from xpgrad.tensors.creation import asarray
 from xpgrad.tensors.elementwise import isinf, isnan, signbit, where
+from xpgrad.tensors.guises import meet
 from xpgrad.tensors.manipulation import broadcast_to, expand_dims, moveaxis
 from xpgrad.tensors.special import formulas as special
 from xpgrad.tensors.tensor import Tensor
@@ -29,6 +30,8 @@ def call(ufunc: np.ufunc, function: Function, /, *inputs: Any, **options: Any) -
     """`ufunc(*inputs, **options)`, given a function that does the plain call."""
     if not ufunc.nin <= len(inputs) <= ufunc.nargs:
         raise TypeError(f"{ufunc.__name__} takes {ufunc.nin} arrays, but got {len(inputs)}.")
+    for given in inputs:
+        meet(given)
     inputs, outs = tuple(map(operand, inputs[: ufunc.nin])), inputs[ufunc.nin :]
     if not outs and not options:
         return function(*inputs)

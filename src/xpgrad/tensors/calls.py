@@ -21,6 +21,7 @@ from xpgrad.ops.doubts import anywhere
 from xpgrad.ops.indexing import identity
 from xpgrad.ops.pointwise import cast, isnan
 from xpgrad.ops.scatter import duplicate
+from xpgrad.tensors.guises import NumpyCall, numpy_call
 from xpgrad.tensors.inputs import NotAnArrayError, is_array
 from xpgrad.tensors.tape import settled
 from xpgrad.tensors.tensor import Tensor, as_tensor, stored, wrap
@@ -50,8 +51,12 @@ class Call:
             self.device = host()
         elif anchor is not None:
             self.device = anchor.device if isinstance(anchor, Tensor) else device_of(anchor)
+        is_numpy = not self.wants_tensors and self.device == host()
+        self.numpy_call = NumpyCall() if is_numpy else numpy_call.get()
 
     def value(self, leaf: Any) -> Value:
+        if self.numpy_call is not None and hasattr(leaf, "iloc"):
+            self.numpy_call.note(leaf)
         return settled(as_tensor(leaf, self.device)._read())
 
     def differentiable(self, leaf: Any) -> Value:
@@ -76,9 +81,9 @@ class Call:
 
     def run(self, trace: Trace, function: Function, args: Any, kwargs: Any, has_aux: bool) -> Any:
         """The function's result as a tree of values, and its aux with tensors read out."""
-        token = block_device.set(self.device)
+        device_token, call_token = block_device.set(self.device), numpy_call.set(self.numpy_call)
         try:
-            with tracing(trace), unswallowed():
+            with tracing(trace), unswallowed(trace):
                 out, aux = function(*args, **kwargs), None
                 if has_aux:
                     if not isinstance(out, tuple | list) or len(out) != 2:
@@ -87,7 +92,8 @@ class Call:
                 aux = tree_map(lambda x: +x if isinstance(x, Tensor) else x, aux)
                 return tree_map(self._output, out), aux
         finally:
-            block_device.reset(token)
+            block_device.reset(device_token)
+            numpy_call.reset(call_token)
 
     def _output(self, leaf: Any) -> Value:
         try:

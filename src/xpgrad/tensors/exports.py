@@ -78,7 +78,7 @@ def constant(tensor: Tensor, action: str) -> Tensor:
     if not is_followed(tensor):
         return tensor.detach()
     message = f"{action} would drop the gradient of a tensor that {value.trace.name} is following."
-    raise refusal(GradientError(f"{message} {advice()}"))
+    raise refusal(GradientError(f"{message} {advice()}"), value.trace)
 
 
 def describe(tensor: Tensor) -> str:

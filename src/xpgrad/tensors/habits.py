@@ -9,6 +9,8 @@ from contextvars import ContextVar
 from inspect import CO_VARARGS
 from typing import Any, TypeVar, cast
 
+from xpgrad.tensors.guises import check_reduction, numpy_call
+
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 PYTORCH_METHODS = {
@@ -107,6 +109,8 @@ def numpy_keywords(method: Method) -> Method:
 
     @functools.wraps(method)
     def checked(*args: Any, **keywords: Any) -> Any:
+        if (call := numpy_call.get()) is not None and call.labels:
+            check_reduction(args[0], method.__name__, args[1:], keywords)
         is_simple = len(args) <= most and names.issuperset(keywords)
         return (method if is_simple else general)(*args, **keywords)
 

@@ -16,6 +16,7 @@ from xpgrad.core.adapters import mixed_devices
 from xpgrad.core.boxes import CAPTURE_LEVEL, Box, Value, next_level
 from xpgrad.core.dtypes import dtype_of, is_inexact
 from xpgrad.core.errors import GradientError, ShapeError
+from xpgrad.core.refusals import advice, refusal
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.indexing import Cell
 from xpgrad.ops.pointwise import add
@@ -113,10 +114,12 @@ def off_tape(value: Value, action: str) -> Value:
         if not value.trace.finished:
             if value.trace.level == CAPTURE_LEVEL:
                 break
-            raise GradientError(
-                f"{action} cannot take a value that {value.trace.name} is following. Keep it a "
-                "tensor and return it from the function; to use it as a constant, .detach() it."
+            message = f"{action} cannot take a value that {value.trace.name} is following."
+            remedy = advice(
+                "Keep it a tensor and return it from the function, or wrap plain NumPy code in "
+                "xg.lift. To use it as a constant, .detach() it."
             )
+            raise refusal(GradientError(f"{message} {remedy}"), value.trace)
         value = settled(value)
     return value
 

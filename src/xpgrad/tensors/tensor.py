@@ -21,7 +21,7 @@ from xpgrad.ops import elementary, linear, pointwise
 from xpgrad.ops.creation import to_device
 from xpgrad.ops.cuts import Cut
 from xpgrad.ops.indexing import Cell, identity
-from xpgrad.tensors import habits
+from xpgrad.tensors import guises, habits
 from xpgrad.tensors.habits import Size, explain_pytorch_methods, numpy_keywords, numpy_method
 from xpgrad.tensors.inputs import NotAnArrayError, as_array, is_array, refuse_matrix, snapshot
 from xpgrad.tensors.views import OneWay, View
@@ -68,6 +68,8 @@ def values_of(*operands: Any) -> list[Value]:
     for position, operand in enumerate(operands):
         if not isinstance(operand, Tensor | list | tuple) and type(operand) not in PYTHON_NUMBERS:
             refuse_matrix(operand)
+            if type(operand) is not np.ndarray:
+                guises.meet(operand)
             value = convert(operand, device)
             values[position] = snapshot(value) if traced else value
     if all(type(value) in PYTHON_NUMBERS for value in values):
@@ -170,6 +172,8 @@ class Tensor:
     _is_storage = False
     _is_number = False  # whether, under xg.lift, it stands for a Python number
 
+    __class__ = property(guises.claimed_class)  # type: ignore[assignment]
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("Make a tensor with xg.tensor(data), or borrow an array with xg.asarray.")
 
@@ -234,8 +238,10 @@ class Tensor:
 
     def __hash__(self) -> int:
         """By identity. A computed constant scalar hashes as its number, as NumPy's scalars do."""
-        if self._is_storage or self.ndim or isinstance(self._peek(), Box):
+        if self._is_storage or self.ndim:
             return id(self)
+        if isinstance(value := self._peek(), Box):
+            return id(self) if value.trace is TAPE else guises.traced_hash(value)
         number = self.item()
         return hash(number) if number == number else id(self)
 

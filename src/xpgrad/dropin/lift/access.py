@@ -1,8 +1,7 @@
 """Hooks for items, attributes and iteration."""
 
-import functools
-from collections.abc import Iterator
-from types import ModuleType
+from collections.abc import Callable, Iterator
+from types import FunctionType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
@@ -22,9 +21,11 @@ from xpgrad.dropin.lift.shadows import SHADOWS, gathered, seen, writable
 from xpgrad.dropin.lift.standins import ATOMS, as_number, is_traced, numbers_of, sample_of
 from xpgrad.dropin.operands import map_tensors
 from xpgrad.tensors.creation import asarray
+from xpgrad.tensors.guises import type_stood_for
 from xpgrad.tensors.tensor import Tensor
 
 _CONTAINERS = frozenset({list, tuple, dict, set, str, range, ModuleType})
+_PLAIN_MEMBERS = (NoneType, FunctionType)
 _VIEWS = frozenset({"T", "mT", "real", "imag", "flat"})
 _MEMORY = frozenset({"ctypes", "data", "__array_interface__", "__array_struct__"})
 
@@ -41,7 +42,10 @@ def get_item(pair: tuple[Any, Any]) -> Any:
             _, indices = gathered(key)
             if any(is_traced(index) or index.device != host() for index in indices):
                 whole = asarray(whole, device=indices[0].device, copy=True)
-    elif not isinstance(whole, Tensor) and (method := followed_method(whole, "__getitem__")):
+    elif isinstance(whole, Tensor):
+        if whole._is_number:
+            return sample_of(whole)[key]  # for its error, which code may be waiting for
+    elif method := followed_method(whole, "__getitem__"):
         return method(key)
     return whole[key]
 
@@ -92,17 +96,28 @@ def get_attribute(pair: tuple[Any, str]) -> Any:
         owner = seen(owner)
     if isinstance(owner, Tensor):
         return _tensor_attribute(owner, name)
-    found = class_attribute(kind, name)
-    if type(found) is property and is_entered(found.fget) and not hasattr(kind, "__getattr__"):
+    if (fallback := followed_method(owner, "__getattr__")) is None:
+        return _own_attribute(owner, name, getattr)
+    try:
+        return _own_attribute(owner, name, kind.__getattribute__)
+    except AttributeError:
+        return fallback(name)
+
+
+def _own_attribute(owner: Any, name: str, look_up: Callable[[Any, str], Any]) -> Any:
+    """Properties and other descriptors are Python code, which needs hooks too."""
+    found = class_attribute(type(owner), name)
+    if type(found) is property and is_entered(found.fget):
         return follow(found.fget)(owner)
-    if type(found) is functools.cached_property and name not in vars(owner):
-        return follow(functools.cached_property.__get__)(found, owner)
-    return getattr(owner, name)
+    getter = None if type(found) in _PLAIN_MEMBERS else followed_method(found, "__get__")
+    if getter and (hasattr(found, "__set__") or name not in getattr(owner, "__dict__", ())):
+        return getter(owner, type(owner))
+    return look_up(owner, name)
 
 
 def _tensor_attribute(x: Tensor, name: str) -> Any:
     if name == "__class__":
-        return type(sample_of(x))
+        return type_stood_for(x)
     if name == "device" and x.device == host():
         return "cpu"
     if name in _MEMORY - {"data"} and is_traced(x):
@@ -132,6 +147,8 @@ def set_attribute(triple: tuple[Any, Any, str]) -> None:
         return method(name, value)
     elif type(found := class_attribute(type(owner), name)) is property and is_entered(found.fset):
         return follow(found.fset)(owner, value)
+    elif setter := followed_method(found, "__set__"):
+        return setter(owner, value)
     return setattr(owner, name, value)
 
 

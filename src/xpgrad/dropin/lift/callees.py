@@ -1,6 +1,7 @@
 """The hook for calls: what lifted code calls in place of each callee."""
 
 import functools
+import operator
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.dropin.lift import numpy_calls
+from xpgrad.dropin.lift.access import get_item
 from xpgrad.dropin.lift.following import (
     class_attribute,
     follow,
@@ -35,6 +37,7 @@ SUBSTITUTES: dict[int, Function] = {}  # by id, as a callee need not be hashable
 _COMPAT_LINALG = "array_api_compat.numpy.linalg"  # SciPy and others keep copies of it
 
 _CACHE = type(functools.cache(print))
+_GETTERS = (operator.itemgetter, operator.attrgetter)
 _DISPATCHER = type(np.sum)
 _ARRAYS = (Tensor, np.ndarray, np.generic)
 
@@ -63,6 +66,8 @@ def callee(function: Any) -> Any:
         return _class(function)
     if kind is functools.partial:
         return kind(callee(function.func), *function.args, **function.keywords)
+    if kind in _GETTERS:
+        return functools.partial(_get, function)
     if kind is _CACHE:
         return functools.partial(_call_cached, function)
     if is_entered(method := class_attribute(kind, "__call__")):
@@ -143,6 +148,15 @@ def _construct(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     if kind in type(instance).__mro__:
         callee(type(instance).__init__)(instance, *args, **kwargs)
     return instance
+
+
+def _get(getter: Any, whole: Any, /) -> Any:
+    kind, keys = getter.__reduce__()
+    if kind is operator.itemgetter:
+        parts = [get_item((whole, key)) for key in keys]
+    else:
+        parts = [functools.reduce(callee(getattr), key.split("."), whole) for key in keys]
+    return parts[0] if len(parts) == 1 else tuple(parts)
 
 
 def _call_cached(function: Any, /, *args: Any, **kwargs: Any) -> Any:

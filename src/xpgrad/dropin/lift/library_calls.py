@@ -1,5 +1,6 @@
 """Substitutes for routines whose own code converts its numbers where no hook can reach."""
 
+import dataclasses
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -52,6 +53,11 @@ def _enumerated(array: Any) -> Any:
     return ((place, get_item((array, place))) for place in np.ndindex(array.shape))
 
 
+for _original in (dataclasses.replace, getattr(dataclasses, "_replace", dataclasses.replace)):
+    substitutes(_original)(lambda *args, _run=_original, **kwargs: follow(_run)(*args, **kwargs))
+substitutes(np.finfo)(lambda dtype: np.finfo(dtype.dtype if isinstance(dtype, Tensor) else dtype))
+
+
 def _statistic(original: Any, formula: Callable[[Tensor], Tensor]) -> None:
     @substitutes(original)
     def call(data: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -62,6 +68,7 @@ def _statistic(original: Any, formula: Callable[[Tensor], Tensor]) -> None:
 
 
 _statistic(statistics.mean, lambda x: x.mean())
+_statistic(statistics.harmonic_mean, lambda x: 1 / (1 / x).mean())
 _statistic(statistics.variance, lambda x: x.var(ddof=1))
 _statistic(statistics.pvariance, lambda x: x.var())
 _statistic(statistics.stdev, lambda x: x.std(ddof=1))

@@ -1,6 +1,8 @@
 """Calls of NumPy's functions and of arrays' methods, wherever in their arguments a tensor is."""
 
+import functools
 import itertools
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,11 +11,13 @@ import numpy as np
 from xpgrad.core.devices import host
 from xpgrad.dropin.lift.access import iterable
 from xpgrad.dropin.lift.boundary import lifted
-from xpgrad.dropin.lift.shadows import gathered, writable
-from xpgrad.dropin.lift.standins import as_number, is_traced, numbers_of, plain
+from xpgrad.dropin.lift.following import followed_method
+from xpgrad.dropin.lift.shadows import gathered, seen, writable
+from xpgrad.dropin.lift.standins import ATOMS, as_number, is_traced, numbers_of, plain
 from xpgrad.dropin.operands import array_of, map_tensors
 from xpgrad.dropin.protocols import apply_function, apply_ufunc
 from xpgrad.tensors.creation import asarray
+from xpgrad.tensors.guises import check_reduction
 from xpgrad.tensors.tensor import Tensor
 
 _WRITING = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
@@ -70,11 +74,13 @@ def call(function: Any, /, *given: Any, **named: Any) -> Any:
             list(itertools.islice(iterable(given[0]), count if count >= 0 else None)),
             *given[1:],
         )
-    args, kwargs, tensors = arguments(given, named)
+    args, kwargs, tensors = arguments([*map(_as_array, given)], named)
     if function in _CALLING_BACK:  # the callback may bring tensors in
         return plain(apply_function(function, tuple(map(_callback, args)), kwargs), tensors)
     if not tensors:
         return function(*given, **named)
+    if function in (np.array, np.asarray) and _wants_objects(*args, **kwargs):
+        return _objects(args[0])
     ufunc = getattr(function, "__self__", function)
     if isinstance(ufunc, np.ufunc):
         method = "__call__" if ufunc is function else function.__name__
@@ -85,6 +91,31 @@ def call(function: Any, /, *given: Any, **named: Any) -> Any:
         _prepared(args, kwargs, tensors, [0] if function in _WRITING else ())
         result = apply_function(function, tuple(args), dict(kwargs))
     return _finished(result, (*given, *named.values()), (*args, *kwargs.values()), tensors)
+
+
+def _wants_objects(data: Any = None, dtype: Any = None, *rest: Any, **options: Any) -> bool:
+    return data is not None and dtype is not None and np.dtype(dtype) == object and not options
+
+
+def _objects(data: Any) -> np.ndarray:
+    """`np.array(data, dtype=object)`. NumPy finds the shape, also of rows that differ in length."""
+    objects = np.array(map_tensors(numbers_of, data), dtype=object)
+    for place in np.ndindex(objects.shape):
+        objects[place] = functools.reduce(operator.getitem, place, data)
+    return objects
+
+
+def _as_array(x: Any) -> Any:
+    """The tensor that an object's own `__array__` gives, if it gives one. Otherwise the object."""
+    if type(x) in ATOMS or isinstance(x, Tensor | np.ndarray):
+        return x
+    if type(x) in (list, tuple):
+        return x if not x or not hasattr(x[0], "__array__") else type(x)(map(_as_array, x))
+    overrides = hasattr(x, "__array_ufunc__") or hasattr(x, "__array_function__")
+    if overrides or (method := followed_method(x, "__array__")) is None:
+        return x
+    array = seen(method())
+    return array if isinstance(array, Tensor) else x
 
 
 def _weakened(args: list[Any]) -> list[Any]:
@@ -122,6 +153,7 @@ def call_method(owner: Any, method: Any, /, *given: Any, **named: Any) -> Any:
     if is_written and isinstance(x, np.ndarray):
         return method(*map_tensors(numbers_of, rest), **map_tensors(numbers_of, kwargs))
     x = x if isinstance(x, Tensor) else array_of(x)
+    check_reduction(x, name, given, named)
     if name == "tolist":
         return _as_lists(x)
     if name == "item":

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,11 @@ class _Binary:
             return self.on_arrays(a, b)
         if type(a) in (str, bytes) and self.name == "mod":
             return a % (tuple(map(shown, b)) if type(b) is tuple else shown(b))
+        if type(a) is Fraction or type(b) is Fraction:  # beside a float, it counts as one
+            if isinstance(a, Tensor) or isinstance(b, Tensor):
+                return self.apply(*(float(x) if type(x) is Fraction else x for x in (a, b)))
+        elif self.name == "matmul" and hasattr(a, "iloc") and isinstance(seen(b), Tensor):
+            return seen(b).__rmatmul__(a)  # pandas leaves every other operator to the tensor
         if (product := self.with_sparse(a, b)) is not NotImplemented:
             return product
         for owner, method, other in self.attempts(a, b):
@@ -127,7 +133,7 @@ def _beside(x: Any, other: Any, is_number: bool) -> Any:
         if isinstance(x, Tensor) and x.dtype.kind in "fc" and hasattr(other, "dtype"):
             weak = np.result_type(other.dtype, x.dtype.type().item())
             return x if weak == x.dtype else x.astype(weak)
-    elif isinstance(x, np.ndarray) and isinstance(other, Tensor) and other.device != host():
+    elif type(x) is np.ndarray and isinstance(other, Tensor) and other.device != host():
         return asarray(x, device=other.device)
     return x
 

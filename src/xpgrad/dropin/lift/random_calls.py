@@ -24,6 +24,8 @@ def draw(method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     name = method.__name__
     if name in ("choice", "permutation", "shuffle"):
         return _pick(method, args, kwargs)
+    if name == "multivariate_normal":
+        return _correlated(method, *args, **kwargs)
     if name not in _FAMILIES:
         return NotImplemented
     defaults, formula = _FAMILIES[name]
@@ -34,6 +36,21 @@ def draw(method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         given["size"] = shape or None
     result = formula(method(**given), *parameters)
     return as_number(result) if given["size"] is None else plain(result)
+
+
+def _correlated(draw: Any, /, mean: Any, cov: Any, size: Any = None, **options: Any) -> Any:
+    """NumPy's factor of the covariance, as its draws depend on which one is taken."""
+    mean, cov, how = as_tensor(mean), as_tensor(cov), options.get("method", "svd")
+    if how == "cholesky":
+        factor = np.linalg.cholesky(cov)
+    elif how == "eigh":
+        variances, axes = np.linalg.eigh(cov)
+        factor = axes * np.sqrt(abs(variances))
+    else:
+        u, variances, vh = np.linalg.svd(cov)
+        factor = (u if isinstance(draw.__self__, np.random.Generator) else vh.T) * variances**0.5
+    standard = draw(np.zeros(len(mean)), np.eye(len(mean)), size, **options)
+    return plain(mean + standard @ factor.T)
 
 
 def _pick(method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -154,17 +154,18 @@ def gathered(item: Any) -> tuple[Any, list[Tensor]]:
 def _gather(item: Any, tensors: list[Tensor]) -> Any:
     if type(item) in ATOMS:
         return item
+    if isinstance(item, Tensor):
+        tensors.append(item)
+        return item
     if isinstance(item, np.ndarray):
         if item.dtype.kind == "O" and any(isinstance(x, Tensor) for x in item.flat):
             return _gather(item.tolist(), tensors)
-        item = seen(item)
-    elif isinstance(item, list | tuple | deque) and not ATOMS.issuperset(map(type, item)):
+        return item if (shadow := seen(item)) is item else _gather(shadow, tensors)
+    if isinstance(item, list | tuple | deque) and not ATOMS.issuperset(map(type, item)):
         count = len(tensors)
         parts = [_gather(part, tensors) for part in item]
         if len(tensors) > count:
             return tuple(parts) if isinstance(item, tuple) else parts
-    if isinstance(item, Tensor):
-        tensors.append(item)
     return item
 
 

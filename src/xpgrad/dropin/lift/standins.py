@@ -12,6 +12,7 @@ from xpgrad.core.dtypes import dtype_of
 from xpgrad.ops.creation import to_device
 from xpgrad.ops.indexing import reshape
 from xpgrad.ops.pointwise import cast, stop_gradient
+from xpgrad.tensors.guises import type_stood_for
 from xpgrad.tensors.tape import settled
 from xpgrad.tensors.tensor import Tensor, wrap
 
@@ -52,7 +53,7 @@ def sample_of(x: Tensor) -> Any:
     """An empty value of the type that the tensor stands for, to put questions to."""
     if x.ndim or x._is_storage:
         return np.empty((0,) * x.ndim, x.dtype)
-    return x.dtype.type().item() if x._is_number else x.dtype.type()
+    return type_stood_for(x)()
 
 
 def as_number(x: Tensor, dtype: Any = None) -> Any:

@@ -1,9 +1,10 @@
 """Calls of code that gets no hooks: compiled code, xpgrad itself, and what is not entered."""
 
 import functools
+import operator
 import sys
 from collections.abc import Callable
-from types import FunctionType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from xpgrad.core.errors import GradientError
@@ -16,7 +17,7 @@ from xpgrad.dropin.lift.following import (
 )
 from xpgrad.dropin.lift.operators import shown
 from xpgrad.dropin.lift.random_calls import draw
-from xpgrad.dropin.lift.shadows import gathered, seen
+from xpgrad.dropin.lift.shadows import SHADOWS, gathered, seen
 from xpgrad.dropin.lift.standins import has_numbers, is_traced, numbers_of, plain
 from xpgrad.dropin.operands import map_tensors
 from xpgrad.dropin.registry import name_of
@@ -79,7 +80,28 @@ def _call_ours(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     def handed(x: Any) -> Any:
         return gathered(x)[0] if type(x) in (list, tuple) else _handed_over(x)
 
+    function = _lifted_inside(function)
     return function(*map(handed, args), **{name: handed(x) for name, x in kwargs.items()})
+
+
+def _lifted_inside(transformed: Any) -> Any:
+    """`grad(lift(f))` for a `grad(f)` or a `checkpoint(f)` that was made before the lifted call."""
+    inner = getattr(transformed, "__wrapped__", None)
+    if inner is None or str(transformed.__module__).startswith("xpgrad"):
+        return transformed
+    if type(transformed) is not FunctionType or not transformed.__closure__:
+        return transformed
+
+    def replaced(cell: CellType) -> CellType:
+        if cell.cell_contents is inner:
+            return CellType(lifted(inner))
+        is_on_the_way = getattr(cell.cell_contents, "__wrapped__", None) is inner
+        return CellType(_lifted_inside(cell.cell_contents)) if is_on_the_way else cell
+
+    if transformed.__code__ is lifted(inner).__code__:
+        return transformed
+    closure = tuple(map(replaced, transformed.__closure__))
+    return FunctionType(transformed.__code__, transformed.__globals__, closure=closure)
 
 
 def call_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -96,7 +118,7 @@ def call_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _call_unentered(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Python code without hooks may still work on tensors, which refuse it their numbers."""
-    args, kwargs = tuple(map(seen, args)), {name: seen(x) for name, x in kwargs.items()}
+    args, kwargs = _with_shadows(args), _with_shadows(kwargs)
     try:
         return function(*args, **kwargs)
     except (TypeError, ValueError, AttributeError) as error:
@@ -104,6 +126,17 @@ def _call_unentered(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(error, GradientError) or not any(map(is_traced, tensors)):
             raise
         raise _refused(function) from error
+
+
+def _with_shadows(item: Any, depth: int = 3) -> Any:
+    """Also inside containers, as pandas would take the marked NaN for a missing value."""
+    if not SHADOWS or not depth or type(item) not in (list, tuple, dict):
+        return seen(item)
+    old = list(item.values() if type(item) is dict else item)
+    new = [_with_shadows(part, depth - 1) for part in old]
+    if all(map(operator.is_, old, new)):
+        return item
+    return dict(zip(item, new, strict=True)) if type(item) is dict else type(item)(new)
 
 
 def _refused(function: Any) -> Exception:
