@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST_IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses logical --maxprocesses 4
 KERNEL_TESTS := -m pytest -q tests/adapters/test_kernels.py
 
-.PHONY: demo test test-portable lint asan vector-widths wheel-check bench bench-distributed pretrained-check cuda-check mpi-check gpu-check browser-check picture
+.PHONY: demo test test-portable lint asan vector-widths compile-check wheel-check bench bench-distributed pretrained-check cuda-check mpi-check gpu-check browser-check picture
 
 demo: $(VENV)/.examples
 	@$(BIN)/python examples/digits.py
@@ -35,6 +35,10 @@ ifeq ($(shell uname -m),x86_64)
 	XPGRAD_NATIVE=1 XPGRAD_CFLAGS=-mno-avx512f $(BIN)/python $(KERNEL_TESTS)
 	XPGRAD_NATIVE=1 XPGRAD_CFLAGS=-mno-avx $(BIN)/python $(KERNEL_TESTS)
 endif
+
+# Compiled programs against eager code, on the whole op table and on more random programs.
+compile-check: $(VENV)/.test
+	XPGRAD_EXHAUSTIVE=1 $(BIN)/python -m pytest -q tests/compiler/test_generated.py
 
 wheel-check: $(VENV)/.lint
 	bash .ci/wheel-check $(BIN)/python

@@ -1,33 +1,42 @@
 """What a graph is lowered to: calls of C functions, and steps that are left to the adapter."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from xpgrad.compiler.cpu.views import Buffer, View
 from xpgrad.compiler.graph import Step
 
 
-class Address(NamedTuple):
-    """An argument that is the address of a view's first element."""
-
-    view: View
-
-
-class Generated(NamedTuple):
-    """An argument that is the address of a generated loop with this body."""
+@dataclass(slots=True)
+class Nest:
+    """A generated loop, with what it runs over. `Loop` in `replay.c` has the same in words."""
 
     body: str
+    arrays: list[View]
+    addresses: list[int]  # of the functions that it calls
+    lengths: list[int]
+    strides: list[list[int]]  # by axis, and then by array
+    split: int  # the axis that is cut into parts
+    parts: int
+    part_steps: list[int]
+    cost: int  # of a part
+    folds: bool
 
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """A function of the kernel library. A view among its arguments arrives as an `Array`.
+    """A function of the kernel library, which gets each view as an `Array`; or a `nest` of loops.
 
-    With no `function`, `step` runs in Python, from `operands` into the views in `args`.
+    With neither, `step` runs in Python, from its `operands` into the views in `args`.
     """
 
-    function: str | None
-    args: list[Any]
+    function: str = ""
+    args: list[Any] = field(default_factory=list)
+    nest: Nest | None = None
+    epilogue: Call | None = None
+    only_reads: frozenset[Buffer] = frozenset()
     reuses: list[tuple[Buffer, Buffer]] = field(
         default_factory=list
     )  # (result, operand) may be one
@@ -37,6 +46,15 @@ class Call:
     operands: list[Any] = field(default_factory=list)  # of a step that Python may have to run
 
     @property
+    def is_python(self) -> bool:
+        return not (self.function or self.nest)
+
+    @property
     def buffers(self) -> list[Buffer]:
-        views = (x.view if type(x) is Address else x for x in (*self.args, *self.operands))
-        return [x.buffer for x in views if type(x) is View]
+        views = self.nest.arrays if self.nest else (*self.args, *self.operands)
+        own = [x.buffer for x in views if type(x) is View]
+        return own + self.epilogue.buffers if self.epilogue else own
+
+    @property
+    def writes(self) -> set[Buffer]:
+        return {x for x in self.buffers if x.contents is None} - self.only_reads

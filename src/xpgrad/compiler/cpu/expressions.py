@@ -113,7 +113,10 @@ def _form(op: Any, name: str, out: DType, approximate: bool, *kinds: str) -> For
     elif isinstance(op, Logical):
         takes = (bool_,) * len(kinds)
     elif isinstance(op, Pointwise) and (op.kernel is None or name in FOR_ALL):
-        *takes, result = dtypes.loop_dtypes(op.promotes_like, samples)
+        try:
+            *takes, result = dtypes.loop_dtypes(op.promotes_like, samples)
+        except TypeError:  # only the adapter's kernel takes these dtypes
+            return None
         if result != out or len(set(takes)) > 1 or takes[0] not in C_TYPES:
             return None
     else:

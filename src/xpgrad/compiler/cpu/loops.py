@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.adapters.numpy.native import library
-from xpgrad.compiler.cpu.calls import Address, Call, Generated
+from xpgrad.compiler.cpu.calls import Call, Nest
 from xpgrad.compiler.cpu.expressions import REDUCTIONS, form_of
 from xpgrad.compiler.cpu.printer import Line, Operand, Store, print_loop
 from xpgrad.compiler.cpu.views import View, allocated, constant, merged
@@ -167,10 +167,22 @@ def _calls(
         for (value, _, how), walk in zip(targets, walks[len(inputs) :], strict=True)
     ]
     body = _printed(tuple(walks[: len(inputs)]), tuple(lines), tuple(stores), size == 1)
-    header = [len(axes), len(arrays), len(addresses), split, parts, work // parts]
-    strides = [stride for _, strides in axes for stride in strides]
-    call = Call("run_loop", [Generated(body), *header, *lengths, *strides, *part_steps])
-    call.args += [*map(Address, arrays), *addresses]
+    strides = [steps for _, steps in axes]
+    nest = Nest(
+        body,
+        arrays,
+        addresses,
+        lengths,
+        strides,
+        split,
+        parts,
+        part_steps,
+        work // parts,
+        bool(gathered),
+    )
+    call = Call(
+        nest=nest, only_reads=frozenset({x.buffer for x in inputs} - {x.buffer for x in written})
+    )
     if size > 1:
         sole = [
             x for x in inputs if x.is_whole and all(y == x for y in inputs if y.buffer is x.buffer)

@@ -10,7 +10,7 @@ from xpgrad.compiler.cpu.calls import Call
 from xpgrad.compiler.cpu.expressions import C_TYPES, inner_loop
 from xpgrad.compiler.cpu.loops import copying, fused_calls, number
 from xpgrad.compiler.cpu.recording import record
-from xpgrad.compiler.cpu.views import View, allocated, constant
+from xpgrad.compiler.cpu.views import Buffer, View, allocated, constant
 from xpgrad.compiler.effects import UPDATES, can_fail, overwritten
 from xpgrad.compiler.fusion import fused
 from xpgrad.compiler.graph import Graph, Number, Var
@@ -35,6 +35,7 @@ class Lowering:
         self.views = dict(zip(graph.inputs, inputs, strict=True))
         self.views |= {var: constant(value) for var, value in graph.constants.items()}
         self.located: dict[tuple[Any, ...], View] = {}
+        self.packed: dict[tuple[Any, ...], Buffer] = {}
         own: dict[Any, Callable[..., Any]] = {
             fused: self.fused, read: self.read, write: self.write, full: self.full,
             broadcast: self.broadcast, duplicate: self.duplicate, concatenation: self.concat,
@@ -53,7 +54,7 @@ class Lowering:
             self.views.update(zip(step.results, results, strict=True))
             for call in self.calls[first:]:
                 call.step = step
-                if call.can_fail or call.function is None:
+                if call.can_fail or call.is_python:
                     call.operands = args
 
     def copy(self, x: View, order: Sequence[int] | None = None) -> View:
@@ -70,7 +71,7 @@ class Lowering:
     def in_python(self, args: list[Any]) -> list[View]:
         models = {x.shape: x.order for x in reversed(args) if isinstance(x, View)}
         results = [allocated(x.shape, x.dtype, models.get(x.shape)) for x in self.step.results]
-        self.calls.append(Call(None, list(results), can_fail=can_fail(self.step)))
+        self.calls.append(Call(args=list(results), can_fail=can_fail(self.step)))
         return results
 
     def kernel(self, /, *args: Any, **params: Any) -> list[View] | None:
@@ -100,8 +101,37 @@ class Lowering:
             and args[1].buffer is not args[0].buffer
         ):
             calls[0].reuses = [(results[0].buffer, args[0].buffer)]
+        given = {x.buffer for x in args if isinstance(x, View) and step.op not in UPDATES}
+        for call in calls:
+            call.only_reads = frozenset(given)
+        if "convolution" in step.name:
+            calls = self.packed_once(calls, step.args[2 if step.name.endswith("backward") else 1])
         self.calls += copies + calls
         return results
+
+    def packed_once(self, calls: list[Call], weight: Var) -> list[Call]:
+        """Filters that an earlier convolution has rearranged in the same way are used again."""
+        kept, earlier = [], {}
+        for call in calls:
+            out, *sources = call.args = [
+                x._replace(buffer=earlier[x.buffer])
+                if isinstance(x, View) and x.buffer in earlier
+                else x
+                for x in call.args
+            ]
+            if (
+                call.function == "map_copy"
+                and sources[0].buffer is self.views[weight].buffer
+                and out.is_whole
+            ):
+                first = self.packed.setdefault((weight, sources[0], out.strides), out.buffer)
+                earlier[out.buffer] = first
+                if first is not out.buffer:
+                    continue
+            else:
+                call.only_reads |= set(earlier.values())
+            kept.append(call)
+        return kept
 
     def fused(self, *args: View, loop: Any) -> list[View]:
         calls, results = fused_calls(loop, args)

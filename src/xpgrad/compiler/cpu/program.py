@@ -13,6 +13,7 @@ from xpgrad.adapters.numpy.build import BuildError
 from xpgrad.adapters.numpy.native import library
 from xpgrad.compiler.algebra import simplify
 from xpgrad.compiler.cpu.calls import Call
+from xpgrad.compiler.cpu.epilogues import with_epilogues
 from xpgrad.compiler.cpu.expressions import fits
 from xpgrad.compiler.cpu.lowering import Lowering
 from xpgrad.compiler.cpu.placing import Placement
@@ -117,12 +118,15 @@ class _Native:
     def __init__(self, graph: Graph, inputs: list[View], donated: dict[int, int]) -> None:
         lowered = Lowering(graph, inputs)
         outputs = [lowered.views[x] for x in tree_leaves(graph.outputs)]
-        self.graph, self.placement = graph, Placement(lowered.calls, inputs, outputs, donated)
+        self.graph, self.placement = (
+            graph,
+            Placement(with_epilogues(lowered.calls), inputs, outputs, donated),
+        )
         self.made = self.placement.slots[len(inputs) :]
         self.kinds = [_kind(x, i in donated) for i, x in enumerate(graph.inputs)]
         self.arena = buffers.pool.lasting(self.placement.arena_size)
         self.table = Table(self.placement, self.kinds + [WRITTEN] * len(self.made), self.arena)
-        self.in_python = [(i, x) for i, x in enumerate(self.placement.calls) if not x.function]
+        self.in_python = [(i, x) for i, x in enumerate(self.placement.calls) if x.is_python]
         self.is_flat = graph.outputs == tree_leaves(graph.outputs)
         self.replay, self.bind = library().replay, library().bind_values
 

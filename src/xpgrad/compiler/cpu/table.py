@@ -8,7 +8,7 @@ import numpy as np
 
 from xpgrad.adapters.numpy.build import load_generated
 from xpgrad.adapters.numpy.native import library
-from xpgrad.compiler.cpu.calls import Address, Call, Generated
+from xpgrad.compiler.cpu.calls import Call, Nest
 from xpgrad.compiler.cpu.loops import address_of, number
 from xpgrad.compiler.cpu.placing import Placement
 from xpgrad.compiler.cpu.printer import print_program
@@ -33,9 +33,9 @@ class Table:
         self.patches: list[int] = []  # a word, a slot and an offset, for each address that changes
         self.constants: dict[Any, int] = {}  # holding them keeps their addresses good
         calls = placement.calls
-        bodies = [call.args[0].body for call in calls if call.function == "run_loop"]
+        bodies = [nest.body for call in calls if (nest := (call.epilogue or call).nest)]
         self.loops = {body: i for i, body in enumerate(dict.fromkeys(bodies))}
-        kernels = {call.function for call in calls if call.function} - {"run_loop"}
+        kernels = {call.function for call in calls if call.function}
         self.signatures = {
             name: "".join(KINDS[kind] for kind in getattr(library(), name).argtypes)
             for name in kernels
@@ -56,14 +56,13 @@ class Table:
         self.words = self.inner = self.patches = []
 
     def put(self, items: list[Any]) -> "_Place":
+        """Add words. A view stands for its address."""
         start = _Place(len(self.words))
         for item in items:
             if type(item) is _Place:
                 self.inner.append(len(self.words))
-            elif type(item) is Address:
-                item = self.address_now(item.view)
-            elif type(item) is Generated:
-                item = self.function(self.code, f"loop_{self.loops[item.body]}")
+            elif type(item) is View:
+                item = self.address_now(item)
             self.words.append(item)
         return start
 
@@ -85,10 +84,10 @@ class Table:
 
     def entry(self, call: Call) -> tuple[int, int]:
         """A function, and the words that it is given."""
-        if call.function is None:
+        if call.is_python:
             return 0, 0
-        if call.function == "run_loop":
-            return self.function(library(), "run_loop"), self.put(call.args)
+        if call.nest:
+            return self.function(library(), "run_loop"), self.nest(call.nest)
         signature, args = self.signatures[call.function], []
         arrays = {
             x: self.array(x) for x, kind in zip(call.args, signature, strict=True) if kind == "a"
@@ -96,13 +95,25 @@ class Table:
         for x, kind in zip(call.args, signature, strict=True):
             if kind in "du":  # by address, as it may be an input
                 x = x if isinstance(x, View) else number(x, float64 if kind == "d" else uint64)
-            args.append(arrays[x] if kind == "a" else Address(x) if kind in "du" else int(x))
+            args.append(arrays[x] if kind == "a" else x if kind in "du" else int(x))
         words = self.put([self.function(library(), call.function), *args])
-        return self.function(self.code, f"call_{signature}"), words
+        entry = self.function(self.code, f"call_{signature}"), words
+        if call.epilogue and call.epilogue.nest:
+            both = self.put([*entry, self.nest(call.epilogue.nest)])
+            return self.function(library(), "run_with_epilogue"), both
+        return entry
+
+    def nest(self, x: Nest) -> "_Place":
+        function = self.function(self.code, f"loop_{self.loops[x.body]}")
+        counts = len(x.lengths), len(x.arrays), len(x.addresses), x.split, x.parts, x.cost
+        strides = [stride for strides in x.strides for stride in strides]
+        return self.put(
+            [function, *counts, *x.lengths, *strides, *x.part_steps, *x.arrays, *x.addresses]
+        )
 
     def array(self, x: View) -> "_Place":
         """An `Array`, as far as the kernels read one."""
-        fields = [Address(x), len(x.shape), self.put([*x.shape]), self.put([*x.strides])]
+        fields = [x, len(x.shape), self.put([*x.shape]), self.put([*x.strides])]
         return self.put([0] * (object.__basicsize__ // 8) + fields)
 
     def slot(self, x: View, kind: int) -> list[int]:
@@ -110,13 +121,14 @@ class Table:
 
     def listing(self) -> str:
         """The calls in order, as a comment to the source."""
-        lines = []
-        for call in self.placement.calls:
-            name = call.function or "the adapter"
-            if name == "run_loop":
-                name = f"loop_{self.loops[call.args[0].body]}"
+
+        def spelled(call: Call) -> str:
+            name = f"loop_{self.loops[call.nest.body]}" if call.nest else call.function
             purpose = call.step.params.get("loop", call.step.name) if call.step else "an output"
-            lines.append(f"//   {name:24} for {purpose}\n")
+            then = f", with the epilogue {spelled(call.epilogue)}" if call.epilogue else ""
+            return f"{name or 'the adapter'} for {purpose}{then}"
+
+        lines = [f"//   {spelled(call)}\n" for call in self.placement.calls]
         return "// One call of `replay` runs:\n" + "".join(lines)
 
 

@@ -12,6 +12,7 @@ typedef struct {
     Matrix a, b, c;
     Axis a_stack, b_stack, c_stack;
     const float *bias;
+    const struct Loop *epilogue;
     float *partials; /* a dense result for each part of the depth, if there are several */
     idx depth_parts, row_parts, column_parts;
     idx first_label; /* of the blocks of b, or 0 if they are too large to keep */
@@ -42,6 +43,9 @@ static int multiply_parts(const void *job, idx start, idx stop) {
                      part_of(a.columns.length, LANES, p->depth_parts, depth_part),
                      p->first_label ? p->first_label + block : 0))
             return 1;
+        if (p->epilogue && !p->partials)
+            finish_part(p->epilogue, part_of(rows, 24, p->row_parts, row_part),
+                        part_of(columns, PANEL, p->column_parts, column_part));
     }
     return 0;
 }
@@ -60,11 +64,12 @@ static int add_partials(const void *job, idx start, idx stop) {
             PUT(out, sum);
         }
     }
+    finish_part(p->epilogue, (Span){start, stop}, (Span){0, columns});
     return 0;
 }
 
 static int share_out(Product p) {
-    p.depth_parts = 1;
+    p.depth_parts = 1, p.epilogue = epilogue();
     const idx members = p.c_stack.length, rows = p.c.rows.length, columns = p.c.columns.length;
     const idx depth = p.a.columns.length, size = members * rows * columns;
     if (!size) return 0;

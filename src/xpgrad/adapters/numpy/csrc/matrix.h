@@ -53,3 +53,8 @@ typedef struct {
 } Tile;
 
 void multiply_panel(const Tile *tile);
+
+/* A compiled program may give a kernel a loop, to run on each part of its result that is complete.
+ * The calling thread gets it from `epilogue`, which is NULL in eager code. */
+const struct Loop *epilogue(void);
+void finish_part(const struct Loop *epilogue, Span rows, Span columns);

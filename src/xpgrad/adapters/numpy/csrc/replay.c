@@ -1,5 +1,5 @@
 /* Running a compiled program: a table of calls, which `compiler/cpu/table.py` lays out. */
-#include "common.h"
+#include "matrix.h"
 
 typedef struct {
     int (*function)(const idx *words);
@@ -85,7 +85,7 @@ KERNEL replay(idx program, idx start, idx stop) {
 }
 
 /* A generated loop does the last two axes. One axis is split into parts, for the threads. */
-typedef struct {
+typedef struct Loop {
     void (*function)(char *const *at, const idx *down, const idx *across, idx rows, idx columns);
     idx ndim, arrays, addresses, split, parts, cost;
     idx rest[]; /* lengths, strides by axis and array, steps from part to part, addresses */
@@ -123,6 +123,27 @@ static int run_parts(const void *job, idx start, idx stop) {
 
 __attribute__((visibility("default"))) int run_loop(const Loop *loop) {
     return loop->parts == 1 ? run_parts(loop, 0, 1) : parallel(run_parts, loop, loop->parts, loop->cost);
+}
+
+static _Thread_local const Loop *waiting_epilogue;
+
+__attribute__((visibility("default"))) int run_with_epilogue(const idx *words) {
+    const Entry *product = (const Entry *)words;
+    waiting_epilogue = (const Loop *)words[2];
+    const int failed = product->function(product->words);
+    waiting_epilogue = NULL;
+    return failed;
+}
+
+const Loop *epilogue(void) { return waiting_epilogue; }
+
+void finish_part(const Loop *loop, Span rows, Span columns) {
+    if (!loop || rows.start >= rows.stop) return;
+    const idx *down = loop->rest + 2, *across = down + loop->arrays;
+    char *at[loop->arrays + loop->addresses];
+    memcpy(at, across + 2 * loop->arrays, sizeof at);
+    for (idx a = 0; a < loop->arrays; a++) at[a] += rows.start * down[a] + columns.start * across[a];
+    loop->function(at, down, across, rows.stop - rows.start, columns.stop - columns.start);
 }
 
 /* A reduction gathers in a table with a row for each part: of doubles, or of int64 for a count. */

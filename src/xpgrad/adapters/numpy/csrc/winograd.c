@@ -89,6 +89,7 @@ typedef struct {
     const float *bias;
     float *shared; /* the transformed filters, or each part's share of their gradient */
     idx down, across, tiles, block, parts;
+    const struct Loop *epilogue;
 } Job;
 
 /* From one of the 36 matrices to the next. The extra line keeps them in different cache sets. */
@@ -184,6 +185,11 @@ static int convolve_blocks(const void *pointer, idx start, idx stop) {
                 const vec bias = job->bias ? load(job->bias + at) : splat(0);
                 BOTH_WAYS(collect, 6, 4, 4, load(from + (6 * i + j) * out_pitch),
                           (store(y[4 * i + j] + at, result + bias), alarm += 0 * result));
+            }
+            for (int i = 0; job->epilogue && i < 4 && y[4 * i] != unused; i++) {
+                const idx pixel = (y[4 * i] - job->y.data) / outputs;
+                const idx count = min(4, job->y.width - tile % job->across * 4);
+                finish_part(job->epilogue, (Span){pixel, pixel + count}, (Span){0, outputs});
             }
         }
     }
@@ -290,7 +296,7 @@ KERNEL winograd(const Array *out, const Array *room, const Array *x, const Array
                 const Array *bias, idx top, idx left) {
     Job job = job_for(x, out, filters, top, left);
     const idx inputs = job.x.channels, outputs = job.y.channels;
-    job.bias = optional(bias), job.shared = room->data;
+    job.bias = optional(bias), job.shared = room->data, job.epilogue = epilogue();
     /* Filters that overflow the cache are read again for each block. */
     const int are_large = inputs * outputs > 2 * CHANNELS * CHANNELS;
     job.block = are_large && job.tiles >= 8 * MOST_TILES ? MOST_TILES : MOST_TILES / 2;

@@ -1,0 +1,69 @@
+"""Epilogues: a product or a convolution runs the loop that follows it on each part of its result,
+while that part is still in the cache."""
+
+import math
+from dataclasses import replace
+
+from xpgrad.compiler.cpu.calls import Call, Nest
+from xpgrad.compiler.cpu.views import View
+
+PRODUCTS = ("contract", "winograd")  # the kernels that call `finish_part`
+REACH = 12  # a product moves past at most this many calls to meet its loop
+SMALL = 1 << 14  # elements, which stay in the cache anyway
+
+
+def with_epilogues(calls: list[Call]) -> list[Call]:
+    found: list[Call] = []
+    for call in calls:
+        if call.nest and math.prod(call.nest.lengths) >= SMALL:
+            for place in reversed(range(max(len(found) - REACH, 0), len(found))):
+                if joined := _joined(found[place], found[place + 1 :], call):
+                    del found[place]
+                    call = joined
+                    break
+        found.append(call)
+    return found
+
+
+def _joined(product: Call, between: list[Call], loop: Call) -> Call | None:
+    if product.function not in PRODUCTS or product.epilogue:
+        return None
+    result = product.args[0]
+    if product.function == "contract" and math.prod(result.shape[: product.args[4]]) > 1:
+        return None
+    if not (loop.nest and (nest := _over_matrix(loop.nest, result))):
+        return None
+    if not all(_commute(product, other) for other in between) or not loop.writes.isdisjoint(
+        product.buffers
+    ):
+        return None
+    if sum(x.buffer not in loop.only_reads for x in nest.arrays) > len(loop.writes):
+        return None  # it adds in place, and a kernel may have to do its work again
+    reuses = [pair for pair in loop.reuses if pair[1] is result.buffer]
+    reads = (product.only_reads | loop.only_reads) - product.writes
+    return replace(product, epilogue=replace(loop, nest=nest), reuses=reuses, only_reads=reads)
+
+
+def _commute(first: Call, second: Call) -> bool:
+    return first.writes.isdisjoint(second.buffers) and second.writes.isdisjoint(first.buffers)
+
+
+def _over_matrix(nest: Nest, result: View) -> Nest | None:
+    """The loop over the rows and the columns of `result`, if it reads just that of its buffer."""
+    columns = result.shape[-1]
+    if (
+        nest.folds
+        or not (result.is_dense and result.is_whole)
+        or math.prod(nest.lengths) != result.size
+    ):
+        return None
+    lengths, strides = [result.size // columns, columns], nest.strides
+    if nest.lengths == [1, result.size]:
+        strides = [[step * columns for step in strides[1]], strides[1]]
+    elif nest.lengths != lengths:
+        return None
+    places = [i for i, x in enumerate(nest.arrays) if x.buffer is result.buffer]
+    walks = {(nest.arrays[i].offset, strides[0][i], strides[1][i]) for i in places}
+    return (
+        replace(nest, lengths=lengths, strides=strides) if walks == {(0, 4 * columns, 4)} else None
+    )
