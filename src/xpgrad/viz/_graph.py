@@ -12,6 +12,7 @@ from xpgrad.viz._markup import Drawing, Markup
 from xpgrad.viz._recording import backward_pass, history, parents_of, record_of, result_node
 
 MOST_NODES = 20_000
+FEW_OPS = 24  # with no more than these, the fused loops start open
 FREED = "backward() freed this graph: draw it first, or compute it inside xg.viz.record()"
 
 
@@ -37,6 +38,16 @@ def callers_names() -> dict[str, Any]:
     return {name: found[name] for name in (*frame.f_locals, *found) if name in found}
 
 
+def _compiled(program: Any, depth: int | None) -> Graph:
+    from xpgrad.viz._compiled import compiled_diagram  # only now is the compiler surely loaded
+
+    found = program.describe()
+    root, loops = compiled_diagram(found.graph), len(found.groups)
+    ops = sum(item.kind == "op" for item in root.contents())
+    caption = f"{ops} ops, {loops} fused loop{'s' * (loops != 1)}, on {found.runs_on}"
+    return Graph(Picture(root, int(ops <= FEW_OPS) if depth is None else depth, caption), ops)
+
+
 def graph(
     loss: Any,
     /,
@@ -51,6 +62,8 @@ def graph(
     click. `depth` levels of boxes start open. `names` maps labels to tensors; by default they are
     the caller's variables.
     """
+    if hasattr(type(loss), "describe") and type(loss).__module__.startswith("xpgrad.compiler"):
+        return _compiled(loss, depth)
     node = result_node(loss, "graph", recorded=False)
     nodes, watched = history(node, MOST_NODES, "graph"), None
     if gradients and record_of(node):
