@@ -7,6 +7,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from xpgrad.compiler.effects import is_view
 from xpgrad.compiler.graph import Graph, Step, Var
 from xpgrad.compiler.passes import rewrite
 from xpgrad.ops.elementary import power, square
@@ -22,10 +23,12 @@ from xpgrad.ops.pointwise import (
     stop_gradient,
     subtract,
 )
+from xpgrad.ops.scatter import duplicate
 
 
 def simplify(graph: Graph) -> Graph:
     negated: dict[Var, Var] = {}
+    parts = {step.out for step in graph.steps if is_view(step) and step.params.get("path")}
 
     def rule(step: Step) -> Any:
         out = step.out
@@ -36,6 +39,8 @@ def simplify(graph: Graph) -> Graph:
         if step.op is power and _is(step.args[1], 2) and step.args[0].dtype == out.dtype:
             return [replace(step, op=square, args=step.args[:1])]
         same = _unchanged(step)
+        if step.op is duplicate and step.args[0] not in parts:  # a part's copy frees the whole
+            same = step.args[0]
         if step.op is negative:
             same, negated[out] = negated.get(step.args[0]), step.args[0]
         is_alike = type(same) is Var and (same.shape, same.dtype) == (out.shape, out.dtype)

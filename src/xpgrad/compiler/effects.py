@@ -31,7 +31,9 @@ def is_view(step: Step) -> bool:
 
 
 def checks_indices(step: Step) -> bool:
-    return step.op is check_range or len(step.args) > {read: 1, write: 2}.get(step.op, 1 << 30)
+    if step.op in (read, write):
+        return len(step.args) > (1 if step.op is read else 2)
+    return step.op is check_range
 
 
 def communicates(step: Step) -> bool:

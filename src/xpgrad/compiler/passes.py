@@ -40,7 +40,7 @@ def fold_constants(
 def rewrite(graph: Graph, rule: Callable[[Step], list[Step] | Any]) -> Graph:
     """Put in each step's place the steps that `rule` gives, or the variables that equal its own."""
     equal: dict[Var, Var] = {}
-    steps = []
+    steps: list[Step] = []
     for step in graph.steps:
         args = tuple([equal.get(x, x) if isinstance(x, Var) else x for x in step.args])
         found = rule(Step(step.op, args, step.params, step.out, step.origin))

@@ -68,7 +68,8 @@ def fused_calls(loop: Loop, operands: Sequence[View]) -> tuple[list[Call], list[
             if not isinstance(x, Var):
                 places[step, i] = len(inputs)
                 inputs.append(number(x, form.takes[i]).broadcast(loop.shape))
-    lines, addresses = [], []
+    lines: list[Line] = []
+    addresses: list[int] = []
     for step, form in steps:
         assert form is not None
         args = [places[x if isinstance(x, Var) else (step, i)] for i, x in enumerate(step.args)]
@@ -89,13 +90,15 @@ def fused_calls(loop: Loop, operands: Sequence[View]) -> tuple[list[Call], list[
 
 
 def copying(target: View, source: View, add: bool = False) -> list[Call]:
-    """target[...] = source, or += source, for one dtype."""
+    """target[...] = source, or += source for one dtype."""
     if not target.size:
         return []
     source = source.broadcast(target.shape)
     if add:
         line = Line((target.dtype,) * 2, (0, 1), target.dtype, "{0} + {1}")
         return _calls(target.shape, target.order, [target, source], [line], [(2, target, "")], [])
+    if source.dtype != target.dtype:
+        return _calls(target.shape, target.order, [source], [], [(0, target, "")], [])
     if _is_crosswise(source, target.order):  # the adapter turns squares round in registers
         return [Call("map_copy", [target, source, source, source])]
     target, source = _as_bits(target), _as_bits(source)

@@ -12,8 +12,7 @@ from xpgrad.compiler.cpu.loops import copying, fused_calls, number
 from xpgrad.compiler.cpu.recording import record
 from xpgrad.compiler.cpu.views import Buffer, View, allocated, constant
 from xpgrad.compiler.effects import UPDATES, can_fail, overwritten
-from xpgrad.compiler.fusion import fused
-from xpgrad.compiler.graph import Graph, Number, Var
+from xpgrad.compiler.graph import Graph, Var
 from xpgrad.core.boxes import Shape
 from xpgrad.core.devices import host
 from xpgrad.core.dtypes import float32, float64, int64
@@ -21,10 +20,12 @@ from xpgrad.ops.bits import random_bits
 from xpgrad.ops.composite import Composite
 from xpgrad.ops.creation import full
 from xpgrad.ops.cuts import Path
-from xpgrad.ops.indexing import read, write
-from xpgrad.ops.linear import broadcast, concatenation, matrix_product
-from xpgrad.ops.scatter import duplicate
-from xpgrad.ops.searching import check_range
+from xpgrad.ops.linear import matrix_product
+
+OWN_FORMS = (
+    "fused", "read", "write", "full", "broadcast", "duplicate", "concat", "check_range", "expect",
+    "matmul",
+)  # fmt: skip
 
 
 class Lowering:
@@ -36,11 +37,7 @@ class Lowering:
         self.views |= {var: constant(value) for var, value in graph.constants.items()}
         self.located: dict[tuple[Any, ...], View] = {}
         self.packed: dict[tuple[Any, ...], Buffer] = {}
-        own: dict[Any, Callable[..., Any]] = {
-            fused: self.fused, read: self.read, write: self.write, full: self.full,
-            broadcast: self.broadcast, duplicate: self.duplicate, concatenation: self.concat,
-            check_range: self.check_range, matrix_product: self.matrix_product,
-        }  # fmt: skip
+        own: dict[str, Callable[..., Any]] = {name: getattr(self, name) for name in OWN_FORMS}
         for step in graph.steps:
             self.step, first = step, len(self.calls)
             for place in overwritten(step):
@@ -50,7 +47,7 @@ class Lowering:
                 ):
                     self.views[step.args[place]] = self.copy(x, x.order)
             args = [self.views[x] if isinstance(x, Var) else x for x in step.args]
-            results = own.get(step.op, self.kernel)(*args, **step.params) or self.in_python(args)
+            results = own.get(step.name, self.kernel)(*args, **step.params) or self.in_python(args)
             self.views.update(zip(step.results, results, strict=True))
             for call in self.calls[first:]:
                 call.step = step
@@ -111,7 +108,8 @@ class Lowering:
 
     def packed_once(self, calls: list[Call], weight: Var) -> list[Call]:
         """Filters that an earlier convolution has rearranged in the same way are used again."""
-        kept, earlier = [], {}
+        kept: list[Call] = []
+        earlier: dict[Buffer, Buffer] = {}
         for call in calls:
             out, *sources = call.args = [
                 x._replace(buffer=earlier[x.buffer])
@@ -156,7 +154,7 @@ class Lowering:
             start += length
         return [out]
 
-    def matrix_product(self, a: View, b: View) -> list[View] | None:
+    def matmul(self, a: View, b: View) -> list[View] | None:
         """Where the adapter would call `np.matmul`, C calls the loop behind it."""
         if a.dtype != b.dtype or a.dtype not in (float32, float64) or not a.size * b.size:
             return None
@@ -178,6 +176,10 @@ class Lowering:
         arguments = [self.dense(x), size, ignored or 0, ignored is not None]
         self.calls.append(Call("check_range", arguments, can_fail=True))
         return [x]
+
+    def expect(self, flag: View, *, value: bool) -> list[View]:
+        self.calls.append(Call("expect", [flag, value], can_fail=True))
+        return [flag]
 
     def read(self, x: View, *indices: View, path: Path, copy: bool = False) -> list[View] | None:
         if indices and not self.can_index(x, indices):
@@ -203,9 +205,12 @@ class Lowering:
             and np.can_cast(np.result_type(x.dtype, update), x.dtype)
         ):
             update = number(update, x.dtype)
-        if part is None or not isinstance(update, View) or isinstance(self.step.args[1], Number):
+        if part is None or not isinstance(update, View):
             return None
-        if update.dtype != x.dtype or (add and x.dtype not in (float32, float64, int64)):
+        is_cast = {x.dtype, update.dtype} == {float32, float64} and not (add or indices)
+        if (update.dtype != x.dtype and not is_cast) or (
+            add and x.dtype not in (float32, float64, int64)
+        ):
             return None
         if not indices:
             self.calls += copying(part, update, add)

@@ -141,5 +141,5 @@ def constant(value: Any) -> View:
     array = np.asarray(value)
     distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
     view = like(distinct)
-    view.buffer.contents = np.require(distinct.transpose(view.order), None, "CA").reshape(-1)
+    view.buffer.contents = np.require(distinct.transpose(view.order), None, ["C", "A"]).reshape(-1)
     return view.broadcast(array.shape)

@@ -8,6 +8,8 @@ KERNEL check_range(const Array *indices, idx size, idx ignored, int ignores) {
     return is_bad;
 }
 
+KERNEL expect(const Array *flag, int value) { return (*(const char *)flag->data != 0) != value; }
+
 /* Count through one more axis, of this size, in C order. */
 KERNEL locate(const Array *positions, const Array *indices, idx size, int is_first) {
     idx *out = positions->data;
@@ -33,7 +35,8 @@ INLINE void copy_row(char *to, const char *from, idx bytes) {
 
 static int take_some(const void *job, idx start, idx stop) {
     const Taking t = *(const Taking *)job;
-    for (idx i = start; i < stop; i++) copy_row(t.out + i * t.bytes, t.table + t.rows[i] * t.bytes, t.bytes);
+    for (idx i = start; i < stop; i++)
+        copy_row(t.out + i * t.bytes, t.table + t.rows[i] * t.bytes, t.bytes);
     return 0;
 }
 
@@ -43,7 +46,8 @@ KERNEL take_rows(const Array *out, const Array *table, const Array *rows, idx by
 }
 
 /* In order, so that the last write wins. `adds` is 'f' to add doubles, 'i' for int64, or 0. */
-KERNEL put_rows(const Array *table, const Array *updates, const Array *rows, int itemsize, int adds) {
+KERNEL put_rows(const Array *table, const Array *updates, const Array *rows, int itemsize,
+                int adds) {
     const idx width = table->shape[1], bytes = width * itemsize, count = size_of(rows);
     for (idx i = 0; i < count; i++) {
         void *to = (char *)table->data + ((const idx *)rows->data)[i] * bytes;

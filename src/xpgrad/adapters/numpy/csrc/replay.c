@@ -48,7 +48,8 @@ typedef struct {
 
 static int takes(const Program *p, Place *slot, char *object) {
     const void *type = ((const void **)(object + OBJECT_HEADER))[-1];
-    if (slot->kind == PYTHON_FLOAT) return slot->address = object + OBJECT_HEADER, type == p->float_type;
+    if (slot->kind == PYTHON_FLOAT)
+        return slot->address = object + OBJECT_HEADER, type == p->float_type;
     if (slot->kind == PYTHON_INT) {
         if (type != p->int_type) return 0;
         slot->integer = p->as_integer(object), slot->address = (char *)&slot->integer;
@@ -60,7 +61,9 @@ static int takes(const Program *p, Place *slot, char *object) {
     if (array->dtype != slot->dtype || array->head.ndim != slot->ndim) return 0;
     for (int d = 0; d < slot->ndim; d++) {
         if (array->head.shape[d] != slot->shape[d]) return 0;
-        if (array->head.strides[d] != slot->strides[d] && slot->shape[d] > 1 && size_of(&array->head)) return 0;
+        if (array->head.strides[d] != slot->strides[d] && slot->shape[d] > 1 &&
+            size_of(&array->head))
+            return 0;
     }
     slot->address = array->head.data;
     return (array->flags & flags) == flags;
@@ -94,7 +97,8 @@ typedef struct Loop {
 static void walk(const Loop *loop, const idx *lengths, idx axis, char **at) {
     const idx *strides = loop->rest + loop->ndim + axis * loop->arrays;
     if (axis == loop->ndim - 2)
-        return loop->function(at, strides, strides + loop->arrays, lengths[axis], lengths[axis + 1]);
+        return loop->function(at, strides, strides + loop->arrays, lengths[axis],
+                              lengths[axis + 1]);
     for (idx i = 0; i < lengths[axis]; i++) {
         walk(loop, lengths, axis + 1, at);
         for (idx a = 0; a < loop->arrays; a++) at[a] += strides[a];
@@ -122,7 +126,8 @@ static int run_parts(const void *job, idx start, idx stop) {
 }
 
 __attribute__((visibility("default"))) int run_loop(const Loop *loop) {
-    return loop->parts == 1 ? run_parts(loop, 0, 1) : parallel(run_parts, loop, loop->parts, loop->cost);
+    return loop->parts == 1 ? run_parts(loop, 0, 1)
+                            : parallel(run_parts, loop, loop->parts, loop->cost);
 }
 
 static _Thread_local const Loop *waiting_epilogue;
@@ -142,7 +147,8 @@ void finish_part(const Loop *loop, Span rows, Span columns) {
     const idx *down = loop->rest + 2, *across = down + loop->arrays;
     char *at[loop->arrays + loop->addresses];
     memcpy(at, across + 2 * loop->arrays, sizeof at);
-    for (idx a = 0; a < loop->arrays; a++) at[a] += rows.start * down[a] + columns.start * across[a];
+    for (idx a = 0; a < loop->arrays; a++)
+        at[a] += rows.start * down[a] + columns.start * across[a];
     loop->function(at, down, across, rows.stop - rows.start, columns.stop - columns.start);
 }
 
@@ -181,8 +187,10 @@ KERNEL finish_folds(const Array *out, const Array *table, int how, int kind, int
 KERNEL numpy_product(const Array *a, const Array *b, const Array *out, idx function, idx data) {
     const intptr_t *s[] = {a->strides, b->strides, out->strides};
     const intptr_t lengths[] = {a->shape[0], a->shape[1], a->shape[2], b->shape[2]};
-    const intptr_t strides[] = {s[0][0], s[1][0], s[2][0], s[0][1], s[0][2], s[1][1], s[1][2], s[2][1], s[2][2]};
+    const intptr_t strides[] = {s[0][0], s[1][0], s[2][0], s[0][1], s[0][2],
+                                s[1][1], s[1][2], s[2][1], s[2][2]};
     void *arrays[] = {a->data, b->data, out->data};
-    ((void (*)(void **, const intptr_t *, const intptr_t *, void *))function)(arrays, lengths, strides, (void *)data);
+    ((void (*)(void **, const intptr_t *, const intptr_t *, void *))function)(
+        arrays, lengths, strides, (void *)data);
     return 0;
 }
