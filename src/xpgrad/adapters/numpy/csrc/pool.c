@@ -1,7 +1,8 @@
 /* The thread pool.
  *
  * The caller claims chunks too, and waits only for chunks that a worker has started. So a worker
- * that is asleep, or has lost its core to BLAS or to another process, holds nothing up. */
+ * that is asleep, or has lost its core to BLAS or to another process, holds nothing up.
+ * If it loses its core in the middle of a chunk, the caller sleeps, which frees a core for it. */
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -14,6 +15,7 @@
 #define CHUNK_COST 16384 /* less work than this is not worth handing over */
 #define CHUNKS_PER_THREAD 16
 #define SPIN_NANOSECONDS 500000 /* bridges the Python code between two kernels */
+#define PATIENCE_NANOSECONDS 50000
 
 static struct {
     Task task;
@@ -23,10 +25,10 @@ static struct {
      * the back, so that a core tends to meet the same data in one kernel after another. */
     _Alignas(64) _Atomic uint64_t unclaimed;
     _Alignas(64) _Atomic idx finished;
-    _Atomic int failed, sleepers, wanted;
+    _Atomic int failed, sleepers, wanted, caller_sleeps;
     int workers;
     pthread_mutex_t in_use, sleep_lock;
-    pthread_cond_t wake, resized;
+    pthread_cond_t wake, resized, done;
 } pool;
 
 static pthread_key_t scratch_key;
@@ -41,6 +43,12 @@ INLINE void relax(void) {
 
 INLINE int any_unclaimed(uint64_t span) { return span >> 32 < (uint32_t)span; }
 
+static void notify(pthread_cond_t *condition) {
+    pthread_mutex_lock(&pool.sleep_lock);
+    pthread_cond_broadcast(condition);
+    pthread_mutex_unlock(&pool.sleep_lock);
+}
+
 /* A successful claim keeps the job alive until `finished` counts it. */
 static int run_one_chunk(int from_front) {
     uint64_t span = pool.unclaimed;
@@ -53,6 +61,7 @@ static int run_one_chunk(int from_front) {
     const int failure = pool.task(pool.job, start, stop);
     if (failure) pool.failed |= failure;
     pool.finished++;
+    if (pool.caller_sleeps) notify(&pool.done);
     return 1;
 }
 
@@ -97,9 +106,17 @@ static void start_workers(void) {
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-static void notify(pthread_cond_t *condition) {
+/* A worker's last chunk should take about as long as the caller's did. */
+static void wait_for_workers(idx chunk_nanoseconds) {
+    const idx deadline = nanoseconds() + 2 * chunk_nanoseconds + PATIENCE_NANOSECONDS;
+    for (unsigned spin = 1; spin % 64 || nanoseconds() < deadline; spin++) {
+        if (pool.finished == pool.chunks) return;
+        relax();
+    }
     pthread_mutex_lock(&pool.sleep_lock);
-    pthread_cond_broadcast(condition);
+    pool.caller_sleeps = 1;
+    while (pool.finished < pool.chunks) pthread_cond_wait(&pool.done, &pool.sleep_lock);
+    pool.caller_sleeps = 0;
     pthread_mutex_unlock(&pool.sleep_lock);
 }
 
@@ -116,9 +133,9 @@ int parallel(Task task, const void *job, idx count, idx cost) {
     pool.failed = 0;
     pool.unclaimed = chunks;
     if (pool.sleepers) notify(&pool.wake);
-    while (run_one_chunk(1)) continue;
-    for (unsigned spin = 1; pool.finished < chunks; spin++)
-        spin % 1024 ? relax() : (void)sched_yield();
+    idx own = 0, start = nanoseconds();
+    while (run_one_chunk(1)) own++;
+    if (pool.finished < chunks) wait_for_workers((nanoseconds() - start) / max(own, 1));
     int failed = pool.failed;
     pthread_mutex_unlock(&pool.in_use);
     return failed;
@@ -160,12 +177,13 @@ void *scratch(enum Slot slot, size_t bytes) {
 /* Also run in the child of a fork, which has none of the workers. */
 static void reset_pool(void) {
     pool.workers = 0;
-    pool.sleepers = 0;
+    pool.sleepers = pool.caller_sleeps = 0;
     pool.unclaimed = 0;
     pthread_mutex_init(&pool.in_use, NULL);
     pthread_mutex_init(&pool.sleep_lock, NULL);
     pthread_cond_init(&pool.wake, NULL);
     pthread_cond_init(&pool.resized, NULL);
+    pthread_cond_init(&pool.done, NULL);
 }
 
 __attribute__((constructor)) static void set_up(void) {
