@@ -9,9 +9,11 @@ from importlib.resources import files
 import pytest
 from cuda.bindings import nvrtc
 from cuda.pathfinder import find_nvidia_header_directory
+from cuda_fusion import CASES, graph_of
 
 from xpgrad.adapters import cupy as package
 from xpgrad.adapters.cupy.launch import C_TYPES, WHOLE_PACKS, Kernel, source
+from xpgrad.compiler.cuda.printer import cuda_source
 
 for module in pkgutil.iter_modules(package.__path__):
     importlib.import_module(f"{package.__name__}.{module.name}")
@@ -79,3 +81,23 @@ def test_a_spill_is_noticed():
         _Pragma("unroll") for (int i = 0; i < 100; i++) x[i + threadIdx.x] = kept[99 - i];
     }"""
     assert uses_local_memory(compiled(code, ["crowded"], "sm_90")[0])
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_generated_kernels_compile_without_spills_or_warnings(architecture):
+    first, *pieces = "".join(cuda_source(graph_of(name)) for name in CASES).split(" fused(")
+    names = [f"fused{i}" for i in range(len(pieces))]
+    code = first + "".join(f" {name}({piece}" for name, piece in zip(names, pieces, strict=True))
+    log, ptx = compiled(source("fused.cuh") + code, names, architecture)
+    assert not re.findall(".*warning.*", log)
+    # sin, cos and tan keep a table on the stack, for large arguments.
+    periodic = [
+        name
+        for name, piece in zip(names, pieces, strict=True)
+        if re.search(r"\b(sin|cos|tan)\(", piece)
+    ]
+    assert len(uses_local_memory(log)) <= len(periodic)
+    assert not re.findall(r"[1-9]\d* bytes spill", log)
+    for name, piece in zip(names, pieces, strict=True):
+        if re.search(r"float \*__restrict__ in0.*pack0 = load<4>", piece, re.S):
+            assert re.search(r"ld\.global(\.nc)?\.(v4\..32|v2\..64)", ptx[name]), name

@@ -16,6 +16,7 @@ CLASSES = {
     raw.RawModule: "RawModule",
     runtime.Device: "cuda.Device",
     runtime.Event: "cuda.Event",
+    runtime.Graph: "cuda.Graph",
     runtime.MemoryPointer: "cuda.MemoryPointer",
     runtime.MemoryPool: "cuda.MemoryPool",
     runtime.Stream: "cuda.Stream",

@@ -171,9 +171,7 @@ def test_half_precision_is_summed_in_float32(dtype, route):
 
 
 @routes("cublas")
-def test_products_replay_from_a_cuda_graph(route, request):
-    if request.config.getoption("--device") == "emulated":
-        pytest.skip("the emulator records no graphs")
+def test_products_replay_from_a_cuda_graph(route):
     x, weight, pool = ones(2, 8, 16), ones(16, 16), cupy.cuda.MemoryPool()
     cupy.cuda.runtime.deviceSynchronize()
 

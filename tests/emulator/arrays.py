@@ -1,5 +1,6 @@
 """`cupy.ndarray` on host memory. It is as strict as CuPy's, and reports each wait for the card."""
 
+import functools
 import math
 import operator
 import warnings
@@ -76,12 +77,13 @@ class ndarray:
             raise ValueError(f"Shape mismatch: {self.shape} and {arr.shape}")
         if not (self._host.flags.c_contiguous or self._host.flags.f_contiguous):
             raise RuntimeError("Cannot set to non-contiguous array")
+        machine.refuse_in_capture(RuntimeError("H2D transfers are disallowed"))
         if stream is None:
             machine.wait("set")
         self._host[...] = arr
 
     def copy(self, order="C"):
-        return uploaded(self._host, order)
+        return copied(self, self.dtype, self.shape, order)
 
     __copy__ = copy
 
@@ -97,7 +99,7 @@ class ndarray:
             raise TypeError("casting and subok are not supported yet")
         with np.errstate(all="ignore"):
             host = _on_host(self).astype(dtype, order, copy=copy)
-        return self if host is self._host else uploaded(host, "K")
+        return self if host is self._host else copied(self, host.dtype, host.shape, order)
 
     def __len__(self):
         return len(self._host)
@@ -106,15 +108,23 @@ class ndarray:
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, key):
-        key, is_basic = self._key(key)
-        return self._view(self._host[key]) if is_basic else uploaded(_on_host(self)[key])
+        wrapped, is_basic = self._key(key)
+        if is_basic:
+            return self._view(self._host[wrapped])
+        out = uploaded(_on_host(self)[wrapped])
+        if machine.capture is not None:
+            to = out._host
+            machine.enqueue(lambda: np.copyto(to, self._host[self._key(key)[0]]), out, self)
+        return out
 
     def __setitem__(self, key, value):
-        host, (key, is_basic), value = _on_host(self), self._key(key), _on_host(value)
-        if is_basic and _is_overlapping_memcpy(host[key], value):
+        used, (wrapped, is_basic) = [], self._key(key)
+        host, value = _on_host((self, value), used)
+        if is_basic and _is_overlapping_memcpy(host[wrapped], value):
             raise KernelFault("CuPy assigns these with memcpy, but they overlap")
+        place = (lambda: wrapped) if is_basic else (lambda: self._key(key)[0])
         with np.errstate(all="ignore"):
-            host[key] = value
+            machine.enqueue(lambda: host.__setitem__(place(), value), *used)
 
     def _key(self, key):
         """NumPy's key for CuPy's, in which integer arrays wrap around and masks wait."""
@@ -151,13 +161,23 @@ def _is_overlapping_memcpy(to, source):
     )
 
 
+def _filled(host, dtype, order, *sources):
+    strides = np.empty_like(host, dtype, order).strides if order != "C" and host.size else None
+    array = ndarray(host.shape, dtype, strides=strides)
+    to = array._host
+    with np.errstate(all="ignore"):
+        machine.enqueue(lambda: np.copyto(to, host, "unsafe"), array, *sources)
+    return array
+
+
 def uploaded(host, order="C"):
     """A copy of a NumPy array on the current card."""
     host = np.asarray(host)
-    strides = np.empty_like(host, order=order).strides if order != "C" and host.size else None
-    array = ndarray(host.shape, host.dtype, strides=strides)
-    array._host[...] = host
-    return array
+    return _filled(host, host.dtype, order)
+
+
+def copied(x, dtype, shape, order):
+    return _filled(x._host.reshape(shape), dtype, order, x)
 
 
 def _on_host(value, seen=None, computes=True):
@@ -200,7 +220,30 @@ def compute(function, args, options):
     options = {name: _on_host(value, operands, computes=False) for name, value in options.items()}
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
+        if machine.capture is not None:
+            return _deferred(functools.partial(function, *args, **options), operands)
         return _on_card(function(*args, **options), operands)
+
+
+def _deferred(call, operands):
+    """In a capture, a trial gives the form of the result, and is then undone."""
+    kept = [(x._host, x._host.copy()) for x in operands if x._host.flags.writeable]
+    result = _on_card(call(), operands)
+    for host, contents in kept:
+        host[...] = contents
+    is_many = isinstance(result, list | tuple)
+    outs = [x for x in (result if is_many else [result]) if isinstance(x, ndarray)]
+    fresh = [None if any(x.data.mem is y.data.mem for y in operands) else x._host for x in outs]
+
+    def work():
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            found = call()
+        for to, values in zip(fresh, found if is_many else [found], strict=False):
+            if to is not None:
+                to[...] = values
+
+    machine.enqueue(work, *operands, *outs)
+    return result
 
 
 def _method(function):

@@ -84,18 +84,22 @@ def _operand(operation, address, kind, rows, columns, leading):
 
 
 def _product(compute, alpha, a, b, beta, c):
-    """alpha a b + beta c in the compute type. With a beta of 0, c need not hold numbers."""
+    """A function for alpha a b + beta c in the compute type. The factors are read at once.
+
+    With a beta of 0, c need not hold numbers.
+    """
     wide = np.float64 if compute == COMPUTE_64F else np.float32
     alpha, beta = _host(alpha, wide)[0], _host(beta, wide)[0]
     require(not np.shares_memory(c, a) and not np.shares_memory(c, b), "C overlaps an operand")
-    a, b = (to_tf32(x) if compute == COMPUTE_TF32 else x.astype(wide) for x in (a, b))
-    return alpha * (a @ b) + (beta * c.astype(wide) if beta else 0)
+    widened = to_tf32 if compute == COMPUTE_TF32 else lambda x: x.astype(wide)
+    return lambda: alpha * (widened(a) @ widened(b)) + (beta * c.astype(wide) if beta else 0)
 
 
 def _use_workspace(address, size):
     require(address % 256 == 0, "a workspace that is not aligned to 256 bytes")
     require(len(memory_at(address)) >= size, "a workspace beyond its memory")
-    memory_at(address)[:1024] = 0xFF
+    used = memory_at(address)[:1024]
+    machine.enqueue(lambda: used.fill(0xFF))
 
 
 class Classic:
@@ -135,7 +139,8 @@ class Classic:
         for i, out in enumerate(results):
             left = _operand(transa, a + i * stride_a * step, atype, m, k, lda)
             right = _operand(transb, b + i * stride_b * step, btype, k, n, ldb)
-            out[...] = _product(compute, alpha, left, right, beta, out)
+            product = _product(compute, alpha, left, right, beta, out)
+            machine.enqueue(lambda out=out, product=product: np.copyto(out, product(), "unsafe"))
 
     @staticmethod
     def gemm_ex(*args):
@@ -174,6 +179,7 @@ def _shapes(operation, layouts):
 
 class Light:
     has_algorithms = True
+    relu = np.maximum  # or np.fmax, as the manual does not say what becomes of NaN
 
     create = staticmethod(lambda: _new("light handle"))
     matmul_desc_destroy = staticmethod(_destroyer("operation"))
@@ -235,12 +241,19 @@ class Light:
             for address, x in zip(addresses, layouts, strict=False)
         )
         a, b = a.T if described.TRANSA else a, b.T if described.TRANSB else b
-        out = _product(described.compute, alpha, a, b, beta, c)
-        if described.EPILOGUE & BIAS:  # a packed column, with the type and the rows of D
-            out += _matrix(described.BIAS_POINTER, layouts[3].type, len(d), 1, len(d))
-        if described.EPILOGUE & GELU:
-            out *= (1 + np.tanh(np.sqrt(2 / np.pi) * (out + 0.044715 * out**3))) / 2
-        d[...] = np.maximum(out, 0) if described.EPILOGUE & RELU else out
+        product, epilogue = _product(described.compute, alpha, a, b, beta, c), described.EPILOGUE
+        if epilogue & BIAS:  # a packed column, with the type and the rows of D
+            bias = _matrix(described.BIAS_POINTER, layouts[3].type, len(d), 1, len(d))
+
+        def work():
+            out = product()
+            if epilogue & BIAS:
+                out += bias
+            if epilogue & GELU:
+                out *= (1 + np.tanh(np.sqrt(2 / np.pi) * (out + 0.044715 * out**3))) / 2
+            d[...] = Light.relu(out, 0) if epilogue & RELU else out
+
+        machine.enqueue(work)
 
 
 class Binding:

@@ -173,16 +173,20 @@ class pygraph:
         (name, arguments, _), tensors, results = self._operation, self._inputs, self._outputs
         machine.launched(f"cudnn.{name}")
         _check_layouts(name, [*tensors.values(), *results])
-        for key, tensor in tensors.items():
-            x = _array(tensor, addresses)
+        inputs = {key: _array(tensor, addresses) for key, tensor in tensors.items()}
+        outputs = [_array(tensor, addresses) for tensor in results]
+        machine.enqueue(lambda: self._compute(name, arguments, inputs, outputs))
+
+    def _compute(self, name, arguments, inputs, outputs):
+        for key, x in inputs.items():
             if x.dtype == np.float32 and name.startswith("conv"):
                 x = x if cudnn.numerical_note.TENSOR_CORE in self._unwanted else to_tf32(x)
             arguments = arguments | {key: torch.from_numpy(x.astype(np.float64, order="C"))}
-        found = getattr(Reference, name)([x.dim for x in results], **arguments)
-        for tensor, values in zip(results, found, strict=True):
-            require(list(values.shape) == tensor.dim, "a result of another shape")
+        found = getattr(Reference, name)([x.shape for x in outputs], **arguments)
+        for out, values in zip(outputs, found, strict=True):
+            require(values.shape == out.shape, "a result of another shape")
             with np.errstate(all="ignore"):
-                _array(tensor, addresses)[...] = values.numpy()
+                out[...] = values.numpy()
 
 
 REAL = "__version__ backend_version cudnnGraphNotSupportedError data_type heur_mode numerical_note"

@@ -8,7 +8,7 @@ from types import ModuleType
 import numpy as np
 
 from emulator import raw, runtime
-from emulator.arrays import compute, ndarray, uploaded
+from emulator.arrays import compute, copied, ndarray, uploaded
 from emulator.machine import machine
 
 # The size of their result depends on the data, so the host has to wait for it.
@@ -16,7 +16,10 @@ WAITING = {"nonzero", "flatnonzero", "argwhere", "unique", "bincount", "nanmin",
 RUNTIME = (
     "CUDARuntimeError getDevice getDeviceCount getDeviceProperties setDevice deviceSynchronize"
 )
-CUDA = "Device Event MemoryPointer MemoryPool Stream alloc alloc_pinned_memory get_current_stream"
+CUDA = """Device Event Graph MemoryPointer MemoryPool Stream alloc alloc_pinned_memory get_allocator
+    get_current_stream using_allocator"""
+
+NO_CUBLAS = NotImplementedError  # which CuPy raises for its own calls of cuBLAS in a capture
 
 real = {}  # the installed CuPy's modules, by name
 
@@ -26,10 +29,15 @@ def array(obj, dtype=None, copy=True, order="K", subok=False, ndmin=0, *, blocki
         host = np.array(obj._host, dtype, copy=copy or None, order=order or "K", ndmin=ndmin)
         if host is obj._host and obj.data.device_id == runtime.getDevice():
             return obj
+        return copied(obj, host.dtype, host.shape, order or "K")
     else:
         is_nested = isinstance(obj, list | tuple) and any(isinstance(x, ndarray) for x in obj)
         with np.errstate(all="ignore"):
             host = np.array([x._host for x in obj] if is_nested else obj, dtype, ndmin=ndmin)
+        if host.ndim:  # a single number becomes a fill
+            machine.refuse_in_capture(
+                RuntimeError("the current stream is capturing, so H2D transfers are disallowed")
+            )
         if blocking:
             machine.wait("a blocking upload")
     return uploaded(host, order or "K")
@@ -57,6 +65,7 @@ def take(a, indices, axis=None, out=None):
 
 
 def matmul(a, b, out=None):
+    machine.refuse_in_capture(NO_CUBLAS)
     if max(a.ndim, b.ndim) > 2 and "bfloat16" in (a.dtype.name, b.dtype.name):
         raise TypeError("CuPy has no batched product of bfloat16")
     product = compute(np.matmul, (a, b, out), {})
@@ -64,6 +73,7 @@ def matmul(a, b, out=None):
 
 
 def dot(a, b, out=None):
+    machine.refuse_in_capture(NO_CUBLAS)
     if out is None:
         return compute(np.dot, (a, b), {}).astype(np.result_type(a.dtype, b.dtype), copy=False)
     if not out.flags.c_contiguous or out.dtype != np.result_type(a.dtype, b.dtype):

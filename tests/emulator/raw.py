@@ -6,6 +6,7 @@ import math
 import os
 import subprocess
 import threading
+import weakref
 from functools import cache
 from pathlib import Path
 
@@ -109,9 +110,17 @@ class RawKernel:
         ]
         if sum(value.nbytes for value in values) > MOST_ARGUMENT_BYTES:
             raise KernelFault(f"The arguments of {self.name} exceed {MOST_ARGUMENT_BYTES} bytes")
+        machine.launched(self.name)
+        arrays = {i: arg for i, arg in enumerate(args) if isinstance(arg, ndarray)}
+        memories = {i: weakref.ref(x.data.mem._root()) for i, x in arrays.items()}
+        frozen = [value.copy() for value in values]
+        machine.enqueue(
+            lambda: self._run(grid, block, frozen, shared_mem, memories), *arrays.values()
+        )
+
+    def _run(self, grid, block, values, shared_mem, memories):
         addresses = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
         sizes = [(ctypes.c_uint * 3)(*(*size, 1, 1)[:3]) for size in (grid, block)]
-        machine.launched(self.name)
         with _running:
             run = ctypes.c_void_p(self._entry.run)
             failure = _scheduler().launch(
@@ -119,8 +128,8 @@ class RawKernel:
             )
         if failure:
             raise KernelFault(f"{self.name}: {failure.decode()}")
-        for i, arg in enumerate(args):
-            if isinstance(arg, ndarray) and not arg.data.mem._is_intact():
+        for i, memory in memories.items():
+            if not memory()._is_intact():
                 raise KernelFault(f"{self.name} wrote beyond argument {i}")
 
     def _check_sizes(self, grid, block, shared):

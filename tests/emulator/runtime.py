@@ -1,18 +1,15 @@
 """`cupy.cuda`: cards, streams and memory."""
 
+import contextlib
 import itertools
 import weakref
 
 import numpy as np
 
-from emulator.machine import machine
+from emulator.machine import CUDARuntimeError, KernelFault, machine
 
 GUARD = ALIGNMENT = 256
 SPOILED = 0xFF  # NaN in every floating type, and -1 in integers
-
-
-class CUDARuntimeError(RuntimeError):
-    pass
 
 
 class OutOfMemoryError(MemoryError):
@@ -112,6 +109,29 @@ class Event:
 streams = weakref.WeakValueDictionary()  # by address
 
 
+class Graph:
+    """It keeps no memory alive, so a launch checks that what it uses is still allocated."""
+
+    def __init__(self):
+        self._work, self._memory, self._is_spoiled, self._card = [], {}, False, getDevice()
+
+    def _add(self, work, memories):
+        self._work += [work] if work else []
+        for memory in memories:
+            memory = memory._root()
+            self._memory[memory.ptr] = weakref.ref(memory), memory._bytes
+
+    def launch(self, stream=None):
+        if any(memory() is None for memory, _ in self._memory.values()):
+            raise KernelFault("A graph was launched on memory that has been freed")
+        if self._card != getDevice():
+            raise KernelFault("A graph was launched on another card")
+        machine.launched("graph")
+        with np.errstate(all="ignore"):
+            for work in self._work:
+                machine.enqueue(work)
+
+
 class Stream:
     _addresses = itertools.count(0x100, 0x100)
     done = True
@@ -120,7 +140,7 @@ class Stream:
         self.ptr, self.device_id = (0, -1) if null else (next(self._addresses), getDevice())
         self._deferred, self._awaited = [], []  # NCCL's work runs only once it is waited for
         streams[self.ptr] = self
-        self._outer = []
+        self._outer, self._capture = [], None
 
     def __enter__(self):
         self._outer.append(get_current_stream())
@@ -149,7 +169,18 @@ class Stream:
                 work()
 
     def is_capturing(self):
-        return False
+        return self._capture is not None
+
+    def begin_capture(self, mode=None):
+        if not self.ptr:
+            raise RuntimeError("cannot capture on the default (legacy) stream")
+        self._capture = Graph()
+
+    def end_capture(self):
+        graph, self._capture = self._capture, None
+        if graph._is_spoiled:
+            raise CUDARuntimeError("cudaErrorStreamCaptureInvalidated")
+        return graph
 
 
 Stream.null = Stream(null=True)
@@ -163,10 +194,10 @@ class Memory:
     """An allocation, full of NaN at first, between two guards that no kernel may write to."""
 
     used, peak = [0] * machine.cards, [0] * machine.cards
-    _live = weakref.WeakSet()  # noqa: RUF012
+    _live = {}  # noqa: RUF012 (weak references by address)
 
     def __init__(self, size):
-        self.size, self.device_id = 0, getDevice()
+        self.size, self.ptr, self.device_id = 0, 0, getDevice()
         if self.used[self.device_id] + size > machine.capacity:
             raise OutOfMemoryError(size, self.used[self.device_id])
         self.size = size
@@ -177,10 +208,14 @@ class Memory:
         self._guards = whole[:start], whole[start + size :]
         self._bytes = whole[start : start + size]
         self.ptr = whole.ctypes.data + start
-        self._live.add(self)
+        self._live[self.ptr] = weakref.ref(self)
 
     def __del__(self):
         self.used[self.device_id] -= self.size
+        self._live.pop(self.ptr, None)
+
+    def _root(self):
+        return self
 
     def _is_intact(self):
         return all(guard.min() == SPOILED for guard in self._guards)
@@ -195,11 +230,49 @@ class MemoryPointer:
         return Device(self.device_id)
 
 
-def alloc(size):
+def _fresh(size):
     return MemoryPointer(Memory(size), 0)
 
 
+def get_allocator():
+    return machine.current.allocator or _fresh
+
+
+@contextlib.contextmanager
+def using_allocator(allocator=None):
+    outer, machine.current.allocator = machine.current.allocator, allocator
+    try:
+        yield
+    finally:
+        machine.current.allocator = outer
+
+
+def alloc(size):
+    return get_allocator()(size)
+
+
+class PooledMemory:
+    def __init__(self, block, free):
+        self._block, self._free = block, free
+
+    def __getattr__(self, name):
+        return getattr(self._block, name)
+
+    def __del__(self):
+        self._free.append(self._block)
+
+
 class MemoryPool:
+    """A private pool hands a freed block out again at once, with whatever it then holds."""
+
+    def __init__(self, allocator=None):
+        self._allocator, self._free = allocator or _fresh, {}
+
+    def malloc(self, size):
+        free = self._free.setdefault((getDevice(), get_current_stream().ptr, size), [])
+        block = free.pop() if free else self._allocator(size).mem
+        return MemoryPointer(PooledMemory(block, free), 0)
+
     def used_bytes(self):
         return Memory.used[getDevice()]
 
@@ -225,9 +298,12 @@ def is_memory_pinned(data):
 
 def memory_at(address):
     """The bytes from a device address to the end of its allocation, for a library's stand-in."""
-    for memory in Memory._live:
-        if memory.device_id == getDevice() and memory.ptr <= address < memory.ptr + memory.size:
-            return memory._bytes[address - memory.ptr :]
+    starts = [start for start in Memory._live.copy() if start <= address]  # as other threads add
+    memory = Memory._live.get(max(starts, default=0), lambda: None)()
+    if memory and memory.device_id == getDevice() and address < memory.ptr + memory.size:
+        if machine.capture is not None:
+            machine.capture._add(None, [memory])
+        return memory._bytes[address - memory.ptr :]
     raise CUDARuntimeError(
         f"cudaErrorIllegalAddress: {address:#x} is in no allocation on this card"
     )

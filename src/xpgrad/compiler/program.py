@@ -39,6 +39,10 @@ def build(graph: Graph, donated: Mapping[int, int] | None = None) -> "Program":
         from xpgrad.compiler.cpu.program import CpuProgram
 
         return CpuProgram(graph, donated)
+    if cards := [x.device for x in graph.variables() if x.device.adapter.name == "cupy"]:
+        from xpgrad.compiler.cuda.program import CudaProgram
+
+        return CudaProgram(graph, donated, cards[-1])
     return Program(graph, donated)
 
 

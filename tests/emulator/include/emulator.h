@@ -79,7 +79,10 @@ namespace emulated {
     inline float name(float x, float y) { return __builtin_##name##f(x, y); } \
     inline double name(double x, double y) { return __builtin_##name(x, y); }
 UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log) UNARY(log2) UNARY(log1p) UNARY(sqrt) UNARY(tanh)
-UNARY(erf) UNARY(erfc) UNARY(fabs) BINARY(fmax) BINARY(fmin) BINARY(copysign)
+UNARY(erf) UNARY(erfc) UNARY(fabs) BINARY(fmax) BINARY(fmin) BINARY(copysign) UNARY(log10)
+UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh)
+UNARY(asinh) UNARY(acosh) UNARY(atanh) UNARY(floor) UNARY(ceil) UNARY(trunc) UNARY(rint)
+BINARY(atan2) BINARY(hypot) BINARY(pow)
 #undef UNARY
 #undef BINARY
 template <class A> A rsqrt(A x) { return 1 / sqrt(x); }
@@ -106,7 +109,7 @@ template <> constexpr Parameter described<const void *> = described<void *>;
 NAMED(float, "float32") NAMED(double, "float64") NAMED(__half, "float16")
 NAMED(__nv_bfloat16, "bfloat16") NAMED(bool, "bool") NAMED(int, "int32") NAMED(long long, "int64")
 NAMED(unsigned char, "uint8") NAMED(unsigned short, "uint16") NAMED(unsigned, "uint32")
-NAMED(unsigned long long, "uint64")
+NAMED(unsigned long long, "uint64") NAMED(signed char, "int8") NAMED(short, "int16")
 #undef NAMED
 
 struct Entry {

@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpgrad.adapters.cupy import libraries
+from xpgrad.adapters.cupy.graphs import is_capturing
 from xpgrad.adapters.cupy.launch import bfloat16, empty, wide
 from xpgrad.core.boxes import Shape
 from xpgrad.core.dtypes import DType, float16, float32, float64, uint8
 
 WORKSPACE_BYTES = 32 << 20  # what the manual recommends for Hopper
 COPIED_IN_A_CALL = 2 << 20  # the bytes that a card copies in the time that a call takes
+PER_THREAD_STREAM = 2  # cudaStreamPerThread: one handle, but another stream in each thread
 TYPE_NAMES = {
     float32: "CUDA_R_32F",
     float64: "CUDA_R_64F",
@@ -36,7 +38,7 @@ class Session:
         # Otherwise, the parts of a long half-precision sum may be added in half precision.
         mode = self.cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION
         self.cublas.set_math_mode(self.handle, mode)
-        self._stream: int | None = None
+        self._stream: tuple[int, int] | None = None
         self._workspace: Any = None
 
     def stream_and_workspace(self, like: Any) -> tuple[int, Any]:
@@ -44,10 +46,11 @@ class Session:
         import cupy
 
         stream = cupy.cuda.get_current_stream()
-        if stream.ptr and stream.is_capturing():  # a graph must find all its memory in its own pool
+        if is_capturing():  # a graph must find all its memory in its own pool
             return stream.ptr, empty(like, (WORKSPACE_BYTES,), uint8)
-        if stream.ptr != self._stream:
-            self._stream, self._workspace = stream.ptr, empty(like, (WORKSPACE_BYTES,), uint8)
+        key = stream.ptr, threading.get_ident() if stream.ptr == PER_THREAD_STREAM else 0
+        if key != self._stream:
+            self._stream, self._workspace = key, empty(like, (WORKSPACE_BYTES,), uint8)
         return stream.ptr, self._workspace
 
 

@@ -6,6 +6,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from xpgrad.adapters.cupy import libraries
+from xpgrad.adapters.cupy.graphs import is_capturing
 from xpgrad.adapters.cupy.launch import bfloat16, empty
 from xpgrad.core.boxes import Shape
 from xpgrad.core.dtypes import DType, float16, float32, uint8
@@ -19,6 +20,7 @@ Form = tuple[Shape, Shape, DType]  # shape, strides in bytes, dtype
 Operation = Callable[..., Sequence[Any]]
 
 _lock = threading.Lock()  # a handle serves one thread at a time
+_captured: dict[int, Any] = {}  # plans own their kernels, which a CUDA graph may launch at any time
 
 
 def is_usable(dtype: DType) -> bool:
@@ -144,6 +146,8 @@ def run(
             workspace = empty(inputs[0], (max(plan[1], 1),), uint8)
         except MemoryError:  # our own kernels work in pieces
             return False
+        if is_capturing():
+            _captured[id(plan)] = plan
         libraries.cudnn().set_stream(
             handle=_handle(card), stream=cupy.cuda.get_current_stream().ptr
         )

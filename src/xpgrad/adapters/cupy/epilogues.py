@@ -8,7 +8,7 @@ import numpy as np
 
 from xpgrad.adapters.cupy import blas, libraries
 from xpgrad.adapters.cupy.blas import WORKSPACE_BYTES, Matrix
-from xpgrad.adapters.cupy.launch import dense, wide
+from xpgrad.adapters.cupy.launch import dense, empty, wide
 from xpgrad.core.dtypes import DType
 
 ALIGNMENT = 16  # a plan serves all operands whose addresses are multiples of this
@@ -44,6 +44,7 @@ class Plan:
             stored = lt.matrix_layout_create(kind, *(shape[::-1] if transposed else shape), leading)
             self.matrices.append(self._own(stored, lt.matrix_layout_destroy))
         self.algorithm = self._search()
+        self.keeps_nan: bool | None = None if "RELU" in epilogue else True
 
     def _own(self, descriptor: int, destroy: Any) -> int:
         weakref.finalize(self, destroy, descriptor).atexit = False
@@ -94,6 +95,25 @@ def gemm(out: Any, a: Any, b: Any, bias: Any, activation: str | None = None) -> 
     plan = _plan(out.data.device_id, a.dtype, sizes, layouts, epilogue, libraries.allow_tf32)
     if plan.algorithm is None:
         return False
+    if plan.keeps_nan is None:
+        plan.keeps_nan = _keeps_nan(plan, out, a, b, bias)
+    if plan.keeps_nan:
+        _multiply(plan, out, a, b, bias)
+    return plan.keeps_nan
+
+
+def _keeps_nan(plan: Plan, out: Any, a: Any, b: Any, bias: Any) -> bool:
+    """The manual does not say what ReLU makes of NaN, so each plan is tried once, with a wait."""
+    if bias is None:
+        return False
+    poison = empty(bias)
+    poison.fill(np.nan)
+    _multiply(plan, out, a, b, poison)
+    return bool((out != out).all())
+
+
+def _multiply(plan: Plan, out: Any, a: Any, b: Any, bias: Any) -> None:
+    at_bias = 0 if bias is None else bias.data.ptr
     one, zero, card = blas.scalar(1.0, a.dtype), blas.scalar(0.0, a.dtype), plan.session
     of_b, of_a, of_out = plan.matrices
     with card.lock:
@@ -104,4 +124,3 @@ def gemm(out: Any, a: Any, b: Any, bias: Any, activation: str | None = None) -> 
             zero[0], out.data.ptr, of_out, out.data.ptr, of_out,
             plan.algorithm.ctypes.data, workspace.data.ptr, WORKSPACE_BYTES, stream,
         )  # fmt: skip
-    return True

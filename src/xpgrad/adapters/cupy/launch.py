@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from importlib.resources import files
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -89,6 +89,17 @@ class Kernel(dict[Any, Any]):
         module = cupy.RawModule(code=source(self.file), name_expressions=(name,))
         self[key] = module.get_function(name)
         return self[key]
+
+
+class Stored(NamedTuple):
+    """In place of a number: the address on the card from which a kernel is to read it."""
+
+    address: int
+
+
+def value_and_address(number: Any) -> tuple[Any, int]:
+    """A kernel takes both, and uses the value where the address is null."""
+    return (0, number.address) if isinstance(number, Stored) else (number, 0)
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

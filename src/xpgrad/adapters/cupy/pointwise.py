@@ -107,6 +107,17 @@ def convert(x: Any, *, dtype: DType) -> Any:
     return _streamed(CONVERT[dtype, x.dtype, 8], x, (x,), dtype=dtype)
 
 
+ACTIVATIONS: dict[Op, Callable[..., tuple[Any, ...]]] = {
+    activations.gelu: _gelu,
+    gates.leaky_relu: lambda slope: ("LeakyRelu", slope),
+    gates.hardtanh: lambda low, high: ("Hardtanh", low, high),
+    gates.hardsigmoid: lambda: ("Hardsigmoid",),
+    gates.hardswish: lambda: ("Hardswish",),
+    gates.elu: lambda alpha: ("Elu", alpha),
+    gates.softplus: lambda threshold: ("Softplus", threshold),
+    gates.silu: lambda: ("Silu",),
+    gates.mish: lambda: ("Mish",),
+}
 KERNELS: dict[Op | str, Callable[..., Any]] = {
     pointwise.add: partial(combine, "Add"),
     pointwise.multiply: partial(combine, "Multiply"),
@@ -119,13 +130,5 @@ KERNELS: dict[Op | str, Callable[..., Any]] = {
     activations.relu_backward: partial(activate_backward, "Relu"),
     activations.masked_scale: masked_scale,
     activations.masked_scale.backward: masked_scale_backward,
-    **_activation(activations.gelu, _gelu),
-    **_activation(gates.leaky_relu, lambda slope: ("LeakyRelu", slope)),
-    **_activation(gates.hardtanh, lambda low, high: ("Hardtanh", low, high)),
-    **_activation(gates.hardsigmoid, lambda: ("Hardsigmoid",)),
-    **_activation(gates.hardswish, lambda: ("Hardswish",)),
-    **_activation(gates.elu, lambda alpha: ("Elu", alpha)),
-    **_activation(gates.softplus, lambda threshold: ("Softplus", threshold)),
-    **_activation(gates.silu, lambda: ("Silu",)),
-    **_activation(gates.mish, lambda: ("Mish",)),
+    **{key: kernel for pair in ACTIVATIONS.items() for key, kernel in _activation(*pair).items()},
 }

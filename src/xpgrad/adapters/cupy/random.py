@@ -5,21 +5,24 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.adapters.cupy.launch import THREADS, Kernel, blocks_for
+from xpgrad.adapters.cupy.launch import THREADS, Kernel, blocks_for, value_and_address
 from xpgrad.core.adapters import Device
 from xpgrad.core.op import Op
 from xpgrad.ops import bits
 
+STREAM = np.dtype([(name, "u8") for name in ("seed", "offset", "seed_at", "offset_at")])
 RANDOM_BITS = Kernel("random.cu", "random_bits")
 
 
-def random_bits(seed: int, offset: int, *, blocks: int, device: Device) -> Any:
+def random_bits(seed: Any, offset: Any, *, blocks: int, device: Device) -> Any:
     import cupy
 
+    (seed, seed_at), (offset, offset_at) = map(value_and_address, (seed, offset))
     with cupy.cuda.Device(int(device.handle)):
         words = cupy.empty(2 * blocks, np.uint32)
         if blocks:
-            args = (words, blocks, np.uint64(seed), np.uint64(offset % 2**64))
+            stream = np.array([(seed, offset % 2**64, seed_at, offset_at)], STREAM)
+            args = (words, blocks, stream)
             RANDOM_BITS[()]((blocks_for(blocks, 4 * THREADS),), (THREADS,), args)
     return words
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from xpgrad.compiler.expressions import FOR_ALL, FOR_INTEGERS, REDUCTIONS
 from xpgrad.compiler.fusion import reduces
 from xpgrad.compiler.graph import Number, Step, Var
 from xpgrad.core import dtypes
@@ -21,19 +22,6 @@ C_TYPES = {bool_: "uint8_t", float32: "float", float64: "double"} | {
 }
 
 # `f` stands for the ending of a function's name: f for float, and nothing for double.
-FOR_ALL = {
-    "add": "{0} + {1}", "subtract": "{0} - {1}", "multiply": "{0} * {1}", "negative": "-{0}",
-    "square": "{0} * {0}", "convert": "{0}", "where": "{0} ? {1} : {2}",
-    "equal": "{0} == {1}", "not_equal": "{0} != {1}", "less": "{0} < {1}",
-    "less_equal": "{0} <= {1}", "greater": "{0} > {1}", "greater_equal": "{0} >= {1}",
-    "logical_and": "{0} & {1}", "logical_or": "{0} | {1}", "logical_xor": "{0} ^ {1}",
-    "logical_not": "!{0}", "bitwise_and": "{0} & {1}", "bitwise_or": "{0} | {1}",
-    "bitwise_xor": "{0} ^ {1}", "relu": "{0} <= 0 ? 0 : {0}",
-    "maximum": "({0} > {1}) | ({0} != {0}) ? {0} : {1}",
-    "minimum": "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
-    "sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}",
-    "chain": "({0} * {1} != {0} * {1}) & (({0} == 0) | ({1} == 0)) ? 0 : {0} * {1}",
-}  # fmt: skip
 FOR_FLOATS = {
     "divide": "{0} / {1}", "reciprocal": "1 / {0}", "sqrt": "__builtin_sqrt{f}({0})",
     "abs": "__builtin_fabs{f}({0})", "copysign": "__builtin_copysign{f}({0}, {1})",
@@ -42,9 +30,7 @@ FOR_FLOATS = {
     "isnan": "{0} != {0}", "isinf": "__builtin_fabs{f}({0}) == __builtin_inf{f}()",
     "isfinite": "__builtin_fabs{f}({0}) < __builtin_inf{f}()",
 }  # fmt: skip
-FOR_INTEGERS = {"abs": "{0} < 0 ? -{0} : {0}", "bitwise_invert": "~{0}"}
 ADAPTER_BLOCKS = ("tanh", "sigmoid", "gelu", "gelu.backward")  # in float32
-REDUCTIONS = {"sum": "sum", "max": "max", "min": "min", "any": "max", "all": "min"}
 
 
 class Form(NamedTuple):

@@ -1,6 +1,13 @@
 // Random words, two from each block of the stream.
 #include "threefry.cuh"
 
-__global__ void random_bits(u32 *words, i64 blocks, u64 seed, u64 offset) {
+struct Stream {
+    u64 seed, offset;
+    const u64 *seed_at, *offset_at; // where to read them instead, or null
+};
+
+__global__ void random_bits(u32 *words, i64 blocks, Stream stream) {
+    const u64 seed = stream.seed_at ? *stream.seed_at : stream.seed;
+    const u64 offset = stream.offset_at ? *stream.offset_at : stream.offset;
     GRID_LOOP(block, blocks) store(words + 2 * block, threefry(seed, offset + block));
 }

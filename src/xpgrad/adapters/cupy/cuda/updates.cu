@@ -17,6 +17,7 @@ template <class T> struct Tensors {
 
 struct Settings {
     double at[8];
+    const double *stored[8]; // where to read each instead, or null
 };
 
 // One element of a parameter, with its gradient and its state.
@@ -148,6 +149,9 @@ __global__ void __launch_bounds__(THREADS, 1)
         else high = middle;
     }
     const Tensor<T> tensor = tensors.at[low];
+    UNROLL for (int k = 0; k < 8; k++) {
+        if (settings.stored[k]) settings.at[k] = *settings.stored[k];
+    }
     const Rule<Wide<T>> rule(settings.at);
     const bool is_skipped = is_set(slot);
     const i64 start = (blockIdx.x - tensor.first_block) * CHUNK;

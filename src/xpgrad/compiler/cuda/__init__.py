@@ -1,0 +1,1 @@
+"""Programs for an NVIDIA GPU: fused groups become kernels, and the whole one CUDA graph."""

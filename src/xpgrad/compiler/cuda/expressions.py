@@ -1,0 +1,158 @@
+"""One element of a step, in CUDA. Half precision is computed in float, and rounded at each step."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xpgrad.adapters.cupy import launch
+from xpgrad.adapters.cupy.pointwise import ACTIVATIONS
+from xpgrad.compiler.expressions import FOR_ALL, FOR_INTEGERS, REDUCTIONS
+from xpgrad.compiler.fusion import reduces
+from xpgrad.compiler.graph import Number, Step, Var
+from xpgrad.core import dtypes
+from xpgrad.core.dtypes import DType, bool_, float32, float64, int64, is_floating, is_half
+from xpgrad.ops.pointwise import Logical, Pointwise
+
+C_TYPES = launch.C_TYPES | {
+    np.dtype("int8"): "signed char",
+    np.dtype("int16"): "short",
+    np.dtype("int32"): "int",
+    int64: "i64",
+    np.dtype("uint32"): "u32",
+    np.dtype("uint64"): "u64",
+}
+FUNCTIONS = """exp expm1 log log1p log2 log10 sqrt sin cos tan asin acos atan sinh cosh tanh asinh
+    acosh atanh erfc floor ceil trunc"""
+FOR_FLOATS = {
+    **{name: f"{name}({{0}})" for name in FUNCTIONS.split()},
+    **{name: f"{name}({{0}}, {{1}})" for name in ("atan2", "copysign", "hypot", "pow")},
+    "divide": "{0} / {1}", "reciprocal": "1 / {0}", "abs": "fabs({0})", "round": "rint({0})",
+    "isnan": "{0} != {0}", "isinf": "fabs({0}) == INF", "isfinite": "fabs({0}) < INF",
+    "sigmoid": "logistic({0})",
+}  # fmt: skip
+WRAPPING = {  # as C++ lets only unsigned integers overflow
+    name: FOR_ALL[name.replace("chain", "multiply")].format("u64({0})", "u64({1})")
+    for name in ("add", "subtract", "multiply", "negative", "square", "chain")
+}
+BY_KIND: dict[str, dict[str, str]] = {
+    "b": {},
+    "i": FOR_INTEGERS | WRAPPING | {"abs": "{0} < 0 ? -u64({0}) : {0}"},
+    "u": FOR_INTEGERS | WRAPPING | {"abs": "{0}", "sign": "{0} > 0"},
+}
+AS_IN_THE_ADAPTER = {"relu_backward": "Relu::backward", "tanh_backward": "Tanh::backward"}
+SETTINGS = {op.name: chosen for op, chosen in ACTIVATIONS.items()}
+
+
+class Form(NamedTuple):
+    """The dtypes in which a step takes its operands, and its result in terms of those."""
+
+    takes: tuple[DType, ...]
+    expression: str
+
+
+def computed(dtype: DType) -> DType:
+    return float32 if is_half(dtype) else dtype
+
+
+def converted(code: str, given: DType, wanted: DType) -> str:
+    """From one dtype's value in a register to another's."""
+    if given == wanted:
+        return code
+    operand = code if code.isidentifier() else f"({code})"
+    if is_half(wanted):
+        return f"rounded<{C_TYPES[wanted]}>({code})"
+    return code if computed(given) == wanted else f"({C_TYPES[wanted]}){operand}"
+
+
+def literal(number: Any, dtype: DType) -> str:
+    if dtype == bool_:
+        return "true" if number else "false"
+    if not is_floating(dtype):
+        digits = str(int(number)) if abs(number) < 1 << 31 else f"{int(number) % 2**64}ull"
+        return f"(({C_TYPES[dtype]}){digits})"
+    with dtypes.quietly():
+        value = np.asarray(float(number)).astype(dtype).astype(computed(dtype))[()]
+    if math.isfinite(value):
+        text = str(value) + ("" if dtype == float64 else "f")
+    else:
+        name = "NOT_A_NUMBER" if math.isnan(value) else "INF" if value > 0 else "-INF"
+        text = f"double({name})" if dtype == float64 else name
+    return f"({text})" if text.startswith("-") else text
+
+
+def fits(step: Step) -> bool:
+    """Whether a generated kernel can do this step."""
+    variables = (*step.reads, *step.results)
+    if len(step.results) != 1 or any(x.dtype not in C_TYPES or not x.size for x in variables):
+        return False
+    if reduces(step):
+        given, out = step.args[0].dtype, step.results[0].dtype
+        is_real = is_floating(given)
+        is_exact = {
+            "sum": is_real or out.itemsize == 8,
+            "any": given == bool_,
+            "all": given == bool_,
+        }
+        return step.name in REDUCTIONS and is_exact.get(step.name, is_real)
+    form = form_of(step)
+    return form is not None and all(map(_can_take, step.args, form.takes))
+
+
+def _can_take(x: Any, dtype: DType) -> bool:
+    if isinstance(x, Number):
+        return x.dtype == float64 and is_floating(dtype)
+    return isinstance(x, Var) or dtype.kind not in "iu" or dtypes.holds(dtype, x)
+
+
+def form_of(step: Step) -> Form | None:
+    if any(x is None or isinstance(x, complex) for x in step.args):
+        return None
+    if not isinstance(step.op, Pointwise):
+        return _activation(step)
+    takes = _takes(step)
+    if not takes or takes[-1] not in C_TYPES:
+        return None
+    dtype, name = takes[-1], step.name
+    own = FOR_FLOATS if is_floating(dtype) else BY_KIND[dtype.kind]
+    expression = own.get(name) or FOR_ALL.get(name)
+    return Form(takes, expression) if expression else None
+
+
+def _takes(step: Step) -> tuple[DType, ...] | None:
+    op: Any = step.op
+    out = step.results[0].dtype
+    if op.name == "where":
+        return bool_, out, out
+    if op.name in ("convert", "round"):
+        return (step.args[0].dtype,)
+    if isinstance(op, Logical):
+        return (bool_,) * len(step.args)
+    if op.kernel is not None and op.name not in FOR_ALL | FOR_FLOATS:
+        return None
+    samples = [
+        0.0 if isinstance(x, Number) else np.empty(0, x.dtype) if isinstance(x, Var) else x
+        for x in step.args
+    ]
+    *takes, result = dtypes.loop_dtypes(op.promotes_like, samples)
+    return tuple(takes) if result == out and len(set(takes)) == 1 else None
+
+
+def _activation(step: Step) -> Form | None:
+    """By the very functions that the adapter's own kernels call."""
+    dtype, (name, _, stage) = step.results[0].dtype, step.name.partition(".")
+    if not is_floating(dtype) or not all(type(x) is Var for x in step.args):
+        return None
+    takes, wide = tuple(x.dtype for x in step.args), computed(dtype)
+    if step.name == "masked_scale" and takes == (dtype, bool_):
+        return Form(takes, f"{{1}} ? {{0}} * {literal(step.params['scale'], wide)} : 0")
+    if set(takes) != {dtype} or name not in SETTINGS | AS_IN_THE_ADAPTER:
+        return None
+    function, settings = AS_IN_THE_ADAPTER.get(name), []
+    if function is None:
+        params = {key: value for key, value in step.params.items() if key != "needs"}
+        struct, *settings = SETTINGS[name](**params)
+        function = f"{struct}::{stage or 'value'}"
+    operands = [f"{{{i}}}" for i in range(len(takes))]
+    operands += [literal(number, wide) for number in (*settings, 0, 0)[:2]]
+    return Form(takes, f"{function}<{C_TYPES[dtype]}>({', '.join(operands)})")

@@ -1,0 +1,172 @@
+"""A lowered graph as launches on the current stream. Its numbers are read from the card."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from xpgrad.adapters.cupy import error_slot, random
+from xpgrad.adapters.cupy.launch import PACK_BYTES, Stored, empty, source
+from xpgrad.adapters.cupy.layouts import empty_in, is_in, order_of
+from xpgrad.adapters.cupy.numbers import Numbers
+from xpgrad.compiler.cuda.printer import Launch, Operand, gathered, print_loop
+from xpgrad.compiler.effects import can_fail, checks_indices
+from xpgrad.compiler.fusion import Loop, fused, reduces
+from xpgrad.compiler.graph import Graph, Number, Step, Var
+from xpgrad.core.adapters import Device
+from xpgrad.core.boxes import Value
+from xpgrad.core.trees import tree_leaves, tree_map
+from xpgrad.ops.bits import random_bits
+from xpgrad.ops.scatter import duplicate
+
+OURS = ("activated_affine", "last_writes")
+
+
+def is_update(step: Step) -> bool:
+    return step.name.endswith(".many")
+
+
+def may_raise(step: Step) -> bool:
+    """On a card, a bad index goes to the error slot."""
+    return can_fail(step) and not (checks_indices(step) or is_update(step) or step.name in OURS)
+
+
+def copy_of(x: Any) -> Any:
+    """A copy that keeps the order of the axes in memory."""
+    out = empty_in(order_of(x), x)
+    out[...] = x
+    return out
+
+
+@lru_cache(1024)
+def _compiled(code: str) -> Any:
+    import cupy
+
+    module = cupy.RawModule(code=source("fused.cuh") + code, name_expressions=("fused",))
+    return module.get_function("fused")
+
+
+class Launches:
+    """`partners` maps the place of an output to that of the donated input that is to hold it."""
+
+    def __init__(self, graph: Graph, partners: dict[int, int], card: Device) -> None:
+        self.graph, self.partners, self.card = graph, partners, card
+        self.outputs: list[Var] = tree_leaves(graph.outputs)
+        self.number_places = [i for i, x in enumerate(graph.inputs) if isinstance(x, Number)]
+        self.numbers = Numbers([graph.inputs[i].dtype for i in self.number_places])
+        variables = [graph.inputs[i] for i in self.number_places]
+        self.on_card = dict(zip(variables, self.numbers.arrays, strict=True))
+        self.printed: dict[tuple[Any, ...], tuple[Launch, list[Any]]] = {}
+        last_use = {x: step for step in graph.steps for x in (*step.results, *step.reads)}
+        self.dying: dict[Step, set[Var]] = {step: set() for step in graph.steps}
+        for x in last_use.keys() - set(self.outputs):
+            self.dying[last_use[x]].add(x)
+        failures = [i for i, step in enumerate(graph.steps) if may_raise(step)]
+        self.safe = set(graph.steps[max(failures, default=-1) + 1 :])
+        self.donated = {graph.inputs[i] for i in partners.values()}
+        error_slot.slot(self.numbers.memory)  # which is made with a wait
+
+    def set_numbers(self, inputs: Sequence[Value]) -> None:
+        self.numbers.set([inputs[i] for i in self.number_places])
+
+    def run(self, inputs: Sequence[Value]) -> list[Value]:
+        """The outputs. Each is its partner, or has memory that no other array shares."""
+        values = self.graph.constants | dict(zip(self.graph.inputs, inputs, strict=True))
+        for step in self.graph.steps:
+            if step.op is fused:
+                found = self._fused(
+                    step.params["loop"], [self.on_card.get(x, values[x]) for x in step.args]
+                )
+                values.update(zip(step.results, found, strict=True))
+                del found
+            elif is_update(step):
+                self._update(step, values)
+            elif step.op is random_bits and step.out.device is self.card:
+                seed, offset = (self._argument(x, values) for x in step.args)
+                values[step.out] = random.random_bits(seed, offset, **step.params)
+            else:
+                step.run(values)
+            for x in self.dying[step]:
+                del values[x]
+        return self._handed_over([values[x] for x in self.outputs], inputs)
+
+    def _argument(self, x: Any, values: dict[Var, Value]) -> Any:
+        if isinstance(x, Number):
+            return Stored(self.on_card[x].data.ptr)
+        return values[x] if isinstance(x, Var) else x
+
+    def _fused(self, loop: Loop, arrays: list[Any]) -> list[Any]:
+        key = loop, *[(x.strides, x.data.ptr % PACK_BYTES) for x in arrays]
+        if key not in self.printed:  # it holds the kernels too, for as long as a CUDA graph may
+            launch = print_loop(loop, [_operand(x, len(loop.shape)) for x in arrays])
+            self.printed[key] = launch, [_compiled(k.source) for k in (launch, launch.finish) if k]
+        (launch, kernels), like = self.printed[key], self.numbers.memory
+        outs = [empty_in(launch.order or None, like, x.shape, x.dtype) for x in loop.body.outputs]
+        if launch.finish is None:
+            kernels[0](launch.grid, launch.block, (*outs, *arrays))
+            return outs
+        reduced = {step.results[0] for step in loop.body.steps if reduces(step)}
+        parts = {
+            i: empty(like, (launch.grid[1], x.size), gathered(x.dtype))
+            for i, x in enumerate(loop.body.outputs)
+            if x in reduced
+        }
+        kernels[0](
+            launch.grid, launch.block, (*[parts.get(*pair) for pair in enumerate(outs)], *arrays)
+        )
+        kernels[1](
+            launch.finish.grid, launch.finish.block, (*[outs[i] for i in parts], *parts.values())
+        )
+        return outs
+
+    def _update(self, step: Step, values: dict[Var, Value]) -> None:
+        """A donated parameter is updated in place, unless something else still looks at it."""
+        width = len(step.args) // len(step.out)
+        args = [self._argument(x, values) for x in step.args]
+        calls = [args[start : start + width] for start in range(0, len(args), width)]
+        sharers = Counter(_memory(x) for x in values.values())
+        free = self.donated & self.dying[step] if step in self.safe else set()
+        uses = Counter(step.reads)
+        in_place = [
+            x in free and uses[x] == 1 == sharers[_memory(values[x])] for x in step.args[::width]
+        ]
+        results = self.card.adapter.kernels[step.op](calls, in_place=in_place, **step.params)
+        for outs, found in zip(step.out, results, strict=True):
+            tree_map(values.__setitem__, outs, found)
+
+    def _handed_over(self, outputs: list[Value], inputs: Sequence[Value]) -> list[Value]:
+        taken = {_memory(x) for x in (*inputs, *self.graph.constants.values())}
+        homes = {k: inputs[i] for k, i in self.partners.items() if can_hold(inputs[i], outputs[k])}
+        for k, x in enumerate(outputs):
+            if self.outputs[k].device is not self.card:
+                outputs[k] = duplicate(x)
+            elif k in homes and _place(x) == _place(homes[k]):
+                outputs[k] = homes.pop(k)
+            elif _memory(x) in taken or not (k in homes or is_in(order_of(x), x)):
+                outputs[k] = copy_of(x)
+            elif k not in homes:
+                taken.add(_memory(x))
+        for k, home in homes.items():  # only now, as an output may have been a view of it
+            home[...] = outputs[k]
+            outputs[k] = home
+        return outputs
+
+
+def _operand(x: Any, ndim: int) -> Operand:
+    strides = [s // x.itemsize * (n > 1) for n, s in zip(x.shape, x.strides, strict=True)]
+    return Operand(x.dtype, (0,) * (ndim - x.ndim) + tuple(strides), not x.data.ptr % PACK_BYTES)
+
+
+def _memory(x: Value) -> int | None:
+    """What tells a card's allocations apart."""
+    return id(x.data.mem) if hasattr(x, "get") else None
+
+
+def _place(x: Any) -> tuple[Any, ...]:
+    return x.data.ptr, x.strides
+
+
+def can_hold(home: Value, x: Value) -> bool:
+    if _memory(home) is None or _memory(x) is None or home.data.device_id != x.data.device_id:
+        return False
+    return (home.shape, home.dtype) == (x.shape, x.dtype) and is_in(order_of(home), home)

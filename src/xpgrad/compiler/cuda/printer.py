@@ -1,0 +1,300 @@
+"""A fused group as CUDA source, for the sizes and the strides that its operands have.
+
+A thread takes a pack of neighbouring elements. A reduction that is too long for one block leaves
+partial results, which a second kernel combines, so there are no atomics and no run-to-run changes.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xpgrad.adapters.cupy.launch import PACK_BYTES, THREADS, power_of_two
+from xpgrad.compiler.cuda.expressions import C_TYPES, computed, converted, form_of, literal
+from xpgrad.compiler.cuda.passes import for_card
+from xpgrad.compiler.expressions import REDUCTIONS
+from xpgrad.compiler.fusion import Loop, reduces
+from xpgrad.compiler.graph import Graph, Var
+from xpgrad.compiler.program import optimize
+from xpgrad.core.boxes import Shape
+from xpgrad.core.dtypes import DType, int32, is_floating, uint64
+
+ENOUGH_BLOCKS, PACKS_PER_THREAD, MOST_PACKED_BYTES = 1024, 8, 256
+FOLDS = {"sum": ("Add", 0), "max": ("Maximum", -math.inf), "min": ("Minimum", math.inf)}
+
+
+class Operand(NamedTuple):
+    """An array, with a stride in elements for each axis of the loop."""
+
+    dtype: DType
+    strides: Shape
+    is_aligned: bool = True
+
+
+class Result(NamedTuple):
+    """The name and the dtype of a value in the kernel, and how it is reduced, if at all."""
+
+    value: str
+    given: DType
+    dtype: DType
+    fold: str = ""
+
+
+class Launch(NamedTuple):
+    """A kernel that takes its results and then its operands.
+
+    Results lie in memory in the `order` of the loop's axes. With more than one block along y, each
+    reduced result has one part for each, and `finish` makes the results from the parts.
+    """
+
+    source: str
+    grid: tuple[int, int]
+    block: tuple[int, int]
+    order: Shape
+    finish: "Launch | None"
+
+
+class _Axis(NamedTuple):
+    length: int
+    is_reduced: bool
+    strides: Shape  # of each array
+
+
+def cuda_source(graph: Graph) -> str:
+    """The kernels that a card would get for a graph, for operands in C order. It needs no GPU.
+
+    >>> import numpy as np, xpgrad as xg
+    >>> from xpgrad.compiler.capture import capture
+    >>> graph = capture(lambda x: xg.exp(x) * 2, np.ones(4096, np.float32))
+    >>> print(cuda_source(graph))  # doctest: +ELLIPSIS
+    // exp multiply, over (4096,), in 4 x 1 blocks of 256 x 1 threads
+    __global__ ... fused(float *__restrict__ out0, const float *__restrict__ in0) {
+    ...
+            const float v0 = exp(x0);
+            const float v1 = v0 * 2.0f;
+    ...
+    """
+    return source_of(launches_in_c_order(for_card(optimize(graph))))
+
+
+def launches_in_c_order(graph: Graph) -> list[Launch]:
+    launches = []
+    for loop in (step.params["loop"] for step in graph.steps if step.name == "fused"):
+        shapes = [(1,) * (len(loop.shape) - x.ndim) + x.shape for x in loop.body.inputs]
+        pairs = zip(loop.body.inputs, shapes, strict=True)
+        operands = [Operand(x.dtype, _dense(shape, range(len(shape)))) for x, shape in pairs]
+        launches.append(print_loop(loop, operands))
+    return launches
+
+
+def source_of(launches: Sequence[Launch]) -> str:
+    kernels = [k.source for launch in launches for k in (launch, launch.finish) if k]
+    return "\n".join(dict.fromkeys(kernels))
+
+
+def gathered(result: DType) -> DType:
+    """The dtype in which a reduction is carried out."""
+    return {"b": int32, "i": uint64}.get(
+        result.kind, computed(result)
+    )  # only unsigned sums may wrap
+
+
+def print_loop(loop: Loop, operands: Sequence[Operand]) -> Launch:
+    names = {x: f"x{i}" for i, x in enumerate(loop.body.inputs)}
+    lines: list[str] = []
+    folds = {}
+    for step in loop.body.steps:
+        (out,) = step.results
+        if reduces(step):
+            x = step.args[0]
+            folds[out] = Result(names[x], x.dtype, out.dtype, REDUCTIONS[step.name])
+            continue
+        form = form_of(step)
+        assert form is not None
+        args = [
+            converted(names[x], x.dtype, dtype) if isinstance(x, Var) else literal(x, dtype)
+            for x, dtype in zip(step.args, form.takes, strict=True)
+        ]
+        value = converted(form.expression.format(*args), computed(out.dtype), out.dtype)
+        names[out] = f"v{len(lines)}"
+        lines.append(f"const {C_TYPES[computed(out.dtype)]} {names[out]} = {value};")
+    results = [folds.get(x) or Result(names[x], x.dtype, x.dtype) for x in loop.body.outputs]
+    title = " ".join(step.name for step in loop.body.steps)
+    return _launch(title, loop.shape, loop.axes or (), operands, lines, results)
+
+
+def _dense(shape: Sequence[int], order: Sequence[int]) -> Shape:
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], step = step * (shape[axis] > 1), step * shape[axis]
+    return tuple(strides)
+
+
+def _order(shape: Shape, operands: Sequence[Operand]) -> Shape:
+    """Follow the memory of the first full operand. So channels-last images stay that way."""
+    for x in operands:
+        if all(stride or length == 1 for stride, length in zip(x.strides, shape, strict=True)):
+            moving = [axis for axis, length in enumerate(shape) if length > 1]
+            by_stride = iter(sorted(moving, key=lambda axis: -abs(x.strides[axis])))
+            return tuple(next(by_stride) if n > 1 else axis for axis, n in enumerate(shape))
+    return tuple(range(len(shape)))
+
+
+def _merged(shape: Shape, reduced: Shape, order: Shape, arrays: list[Operand]) -> list[_Axis]:
+    """The axes from the slowest to the fastest, as few as all arrays allow."""
+    axes: list[_Axis] = []
+    for i in (axis for axis in order if shape[axis] > 1):
+        axis = _Axis(shape[i], i in reduced, tuple(x.strides[i] for x in arrays))
+        if axes and axes[-1][1:] == (axis.is_reduced, tuple(axis.length * s for s in axis.strides)):
+            axis = axis._replace(length=axis.length * axes.pop().length)
+        axes.append(axis)
+    return axes or [_Axis(1, False, (0,) * len(arrays))]
+
+
+def _pack_size(arrays: list[Operand], inner: _Axis) -> int:
+    """16 bytes of the narrowest numbers, unless all packs together would crowd the registers."""
+    moving = [x.dtype for x, stride in zip(arrays, inner.strides, strict=True) if stride]
+    n = PACK_BYTES // min((dtype.itemsize for dtype in moving if is_floating(dtype)), default=4)
+    while n > 1 and n * sum(dtype.itemsize for dtype in moving) > MOST_PACKED_BYTES:
+        n //= 2
+    return math.gcd(n, inner.length)
+
+
+def _launch(
+    title: str,
+    shape: Shape,
+    reduced: Shape,
+    operands: Sequence[Operand],
+    lines: list[str],
+    results: list[Result],
+) -> Launch:
+    order = _order(shape, operands)
+    small = [1 if axis in reduced else length for axis, length in enumerate(shape)]
+    written = [Operand(x.dtype, _dense(small if x.fold else shape, order)) for x in results]
+    arrays = [*written, *operands]
+    axes = _merged(shape, reduced, order, arrays)
+    n, along_x = _pack_size(arrays, axes[-1]), axes[-1].is_reduced
+    counts = [axis.length for axis in axes[:-1]] + [axes[-1].length // n]
+    terms = math.prod(count for count, axis in zip(counts, axes, strict=True) if axis.is_reduced)
+    places = math.prod(counts) // terms
+
+    # The threads of a block's team share the terms of one place. x goes along memory.
+    if along_x:
+        team = max(power_of_two(terms / PACKS_PER_THREAD, THREADS), power_of_two(terms, 32))
+    else:
+        team = power_of_two(terms, THREADS // power_of_two(places, 32))
+    beside = max(power_of_two(places, THREADS // team), 32 // team)
+    blocks = -(-places // beside)
+    parts = max(1, min(ENOUGH_BLOCKS // blocks, terms // (team * PACKS_PER_THREAD)))
+    parts = parts if title != "finish" else 1
+    grid, block = (blocks, parts), (team, beside) if along_x else (beside, team)
+
+    finish, size = None, math.prod(small)
+    if parts > 1:
+        folds = [x for x in results if x.fold]
+        partial = [Operand(gathered(x.dtype), (size, 1)) for x in folds]
+        folds = [x._replace(value=f"x{i}", given=gathered(x.dtype)) for i, x in enumerate(folds)]
+        finish = _launch("finish", (parts, size), (0,), partial, [], folds)
+        results = [x._replace(dtype=gathered(x.dtype)) if x.fold else x for x in results]
+    kernel = _Kernel(axes, counts, n, arrays, results)
+    heading = (
+        f"// {title}, over {shape}, in {blocks} x {parts} blocks of {block[0]} x {block[1]} threads"
+    )
+    source = "\n".join([heading, *kernel.lines(lines, places, terms, size * (parts > 1)), ""])
+    return Launch(source, grid, block, order, finish)
+
+
+class _Kernel(NamedTuple):
+    axes: list[_Axis]
+    counts: list[int]  # the axes' lengths, but that of the last in packs
+    n: int
+    arrays: list[Operand]  # the results, and then the operands
+    results: list[Result]
+
+    def lines(self, steps: list[str], places: int, terms: int, part_size: int) -> list[str]:
+        operands = self.arrays[len(self.results) :]
+        parameters = [
+            f"{C_TYPES[x.dtype]} *__restrict__ out{i}" for i, x in enumerate(self.results)
+        ]
+        parameters += [
+            f"const {C_TYPES[x.dtype]} *__restrict__ in{i}" for i, x in enumerate(operands)
+        ]
+        across, along = "yx" if self.axes[-1].is_reduced else "xy"
+        index, folds = self.index_type(), [(i, x) for i, x in enumerate(self.results) if x.fold]
+        body = [
+            f"const {index} place = {index}(blockIdx.x) * blockDim.{across} + threadIdx.{across};"
+        ]
+        body += self.indices("place", False)
+        if not folds:
+            body += [f"if (place >= {places}) return;", *self.pack(steps)]
+        else:
+            for i, x in folds:
+                start = FOLDS[x.fold][1] if is_floating(x.dtype) else int(x.fold == "min")
+                body.append(
+                    f"auto total{i} = splat<{self.n}>({literal(start, gathered(x.dtype))});"
+                )
+            body += [
+                f"for ({index} term = blockIdx.y * blockDim.{along} + threadIdx.{along};",
+                f"     place < {places} && term < {terms};",
+                f"     term += gridDim.y * blockDim.{along}) {{",
+                *_indented(self.indices("term", True) + self.pack(steps)),
+                "}",
+            ]
+            part = f" + blockIdx.y * {part_size}" if part_size else ""
+            for i, x in folds:
+                body += [
+                    f"const auto all{i} = fold_along_{along}(total{i}, {FOLDS[x.fold][0]}{{}});",
+                    f"if (threadIdx.{along} == 0 && place < {places}) "
+                    f"store(out{i}{self.offset(i)}{part}, all{i});",
+                ]
+        opening = f"__global__ void __launch_bounds__(THREADS, 1) fused({', '.join(parameters)}) {{"
+        return [opening, *_indented(body), "}"]
+
+    def index_type(self) -> str:
+        reaches = [[axis.length * abs(stride) for stride in axis.strides] for axis in self.axes]
+        furthest = max(math.prod(self.counts) * self.n, *map(sum, zip(*reaches, strict=True)))
+        return "int" if furthest < 1 << 30 else "i64"
+
+    def indices(self, flat: str, is_reduced: bool) -> list[str]:
+        """The position along each of these axes, from a number that counts through them all."""
+        own = [k for k, axis in enumerate(self.axes) if axis.is_reduced == is_reduced]
+        lines = []
+        for k in (k for k in own if any(self.axes[k].strides)):
+            faster = math.prod(self.counts[j] for j in own if j > k)
+            code = flat + f" / {faster}" * (faster > 1) + f" % {self.counts[k]}" * (k != own[0])
+            code += f" * {self.n}" * (k == len(self.axes) - 1 and self.n > 1)
+            lines.append(f"const {self.index_type()} i{k} = {code};")
+        return lines
+
+    def offset(self, array: int) -> str:
+        strides = [axis.strides[array] for axis in self.axes]
+        return "".join(f" + i{k}" + f" * {s}" * (s != 1) for k, s in enumerate(strides) if s)
+
+    def pack(self, steps: list[str]) -> list[str]:
+        """Load a pack of each operand, go through the steps lane by lane, and store."""
+        before, lanes, after = [], [], []
+        for i, x in enumerate(self.arrays[len(self.results) :]):
+            array, kind = len(self.results) + i, C_TYPES[computed(x.dtype)]
+            *outer, inner = (axis.strides[array] for axis in self.axes)
+            start = f"in{i}{self.offset(array)}"
+            if not inner or self.n == 1:
+                before.append(f"const {kind} x{i} = load<1>({start})[0];")
+            elif inner == 1 and x.is_aligned and not any(stride % self.n for stride in outer):
+                before.append(f"const auto pack{i} = load<{self.n}>({start});")
+                lanes.append(f"const {kind} x{i} = pack{i}[lane];")
+            else:
+                lanes.append(f"const {kind} x{i} = load<1>({start} + lane * {inner})[0];")
+        lanes += steps
+        for i, y in enumerate(self.results):
+            if y.fold:
+                term = converted(y.value, y.given, gathered(y.dtype))
+                lanes.append(f"total{i}[lane] = {FOLDS[y.fold][0]}{{}}(total{i}[lane], {term});")
+            else:
+                before.append(f"Pack<{C_TYPES[computed(y.dtype)]}, {self.n}> y{i};")
+                lanes.append(f"y{i}[lane] = {y.value};")
+                after.append(f"store(out{i}{self.offset(i)}, y{i});")
+        loop = f"UNROLL for (int lane = 0; lane < {self.n}; lane++) {{"
+        return [*before, loop, *_indented(lanes), "}", *after]
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
