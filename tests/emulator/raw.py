@@ -1,9 +1,9 @@
 """`cupy.RawModule`: g++ compiles the CUDA source, and each launch is checked, then run."""
 
 import ctypes
+import fcntl
 import hashlib
 import math
-import os
 import subprocess
 import threading
 import weakref
@@ -42,16 +42,18 @@ class Entry(ctypes.Structure):
 def _built(code, flags):
     headers = [path.read_text() for path in sorted((HERE / "include").iterdir())]
     path = BUILT / f"{hashlib.sha256(repr((code, flags, headers)).encode()).hexdigest()[:24]}.so"
-    if not path.exists():
-        BUILT.mkdir(parents=True, exist_ok=True)
-        unlinked, draft = (path.with_suffix(f".{os.getpid()}.{end}") for end in ("o", "so"))
-        compiler = ["g++", "-std=c++17", "-fPIC", *flags, "-c", "-xc++", "-", "-o", unlinked]
-        done = subprocess.run(compiler, input=code, text=True, capture_output=True)
-        if done.returncode:
-            raise KernelFault(done.stderr[:6000])
-        subprocess.run(["g++", "-shared", unlinked, "-o", draft], check=True)
-        unlinked.unlink()
-        draft.replace(path)
+    BUILT.mkdir(parents=True, exist_ok=True)
+    with path.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # against other threads and processes
+        if not path.exists():
+            unlinked, draft = path.with_suffix(".o"), path.with_suffix(".draft")
+            compiler = ["g++", "-std=c++17", "-fPIC", *flags, "-c", "-xc++", "-", "-o", unlinked]
+            done = subprocess.run(compiler, input=code, text=True, capture_output=True)
+            if done.returncode:
+                raise KernelFault(done.stderr[:6000])
+            subprocess.run(["g++", "-shared", unlinked, "-o", draft], check=True)
+            unlinked.unlink()
+            draft.replace(path)
     return str(path)
 
 
