@@ -568,3 +568,11 @@ def correlated_draws(x):
     new, old = np.random.default_rng(0), np.random.RandomState(0)
     draws = [new.multivariate_normal(x[:2], cov, 2, method=m) for m in ("svd", "eigh", "cholesky")]
     return np.sum(np.sin(draws)) + old.multivariate_normal(x[:2], cov).prod()
+
+
+@program
+def out_without_its_name(x):
+    sums, product = np.empty(3), np.empty(4)
+    np.cumsum(x, 0, None, sums)
+    TABLE.dot(sums**2, product)
+    return product @ product

@@ -234,3 +234,19 @@ def test_a_wrapper_type_gets_its_turn():
             return func.__name__
 
     assert np.concatenate([xg.ones(2), Wrapper()]) == "concatenate"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda a: np.pad(a, 0),
+        lambda a: np.roll(a, 0),
+        lambda a: np.round(a, 3),
+        lambda a: a.conj(),
+        lambda a: np.linalg.matrix_power(a, 1),
+    ],
+)
+def test_a_write_to_the_result_of_an_idle_call_reaches_what_it_does_in_numpy(call):
+    array, tensor = np.ones((2, 2)), xg.ones((2, 2)) * 1
+    call(array)[0], call(tensor)[0] = 5, 5
+    np.testing.assert_array_equal(tensor.numpy(), array)

@@ -50,9 +50,11 @@ def unswallowed(trace: Trace | None = None) -> Iterator[None]:
         trace.refusals = noted
     try:
         yield
-    except ValueError as error:
-        if error.__cause__ in noted:  # NumPy words it as "setting an array element with a sequence"
+    except Exception as error:
+        if type(error) is ValueError and error.__cause__ in noted:  # NumPy's rewording of a write
             raise noted.pop().with_traceback(error.__traceback__) from None
+        if noted and error is not noted[0] and error.__cause__ is not noted[0]:
+            error.add_note(f"This came after a refusal, which may be its cause: {noted[0]}")
         raise
     finally:
         _noted.reset(token)

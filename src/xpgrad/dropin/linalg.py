@@ -73,7 +73,9 @@ def slogdet(a: Any) -> matrices.SlogdetResult:
 
 @implements(np.linalg.matrix_power)
 def matrix_power(a: Any, n: int) -> Tensor:
-    return matrices.matrix_power(array_of(a), n)
+    x = array_of(a)
+    power = matrices.matrix_power(x, n)
+    return x if n == 1 else power
 
 
 @implements(np.linalg.cholesky)

@@ -15,7 +15,7 @@ from xpgrad.tensors import exports
 from xpgrad.tensors.creation import asarray
 from xpgrad.tensors.flat import Flat
 from xpgrad.tensors.inputs import refuse_matrix
-from xpgrad.tensors.tensor import Tensor, as_tensor, stored
+from xpgrad.tensors.tensor import Tensor, as_tensor, stored, wrap
 from xpgrad.tensors.views import OneWay
 
 
@@ -155,7 +155,7 @@ def for_plain_array(target: Any, tree: Any) -> Any:
 def deliver(result: Tensor, out: Any = None, casting: str = "same_kind") -> Any:
     """The result in `out`, or else as a tensor that shares its cell with no other."""
     if out is None or out is ...:
-        return +result if result._is_storage else result
+        return +result if result._is_storage else wrap(result._read())
     if isinstance(out, tuple):
         (out,) = out
     if not isinstance(out, Tensor | np.ndarray):

@@ -172,7 +172,7 @@ class Tensor:
     _is_storage = False
     _is_number = False  # whether, under xg.lift, it stands for a Python number
 
-    __class__ = property(guises.claimed_class)  # type: ignore[assignment]
+    __class__ = property(guises.claimed_class)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("Make a tensor with xg.tensor(data), or borrow an array with xg.asarray.")
@@ -635,7 +635,7 @@ class Tensor:
         return elementwise.clip(self, min, max)
 
     def conj(self) -> Tensor:
-        return elementwise.conj(self)
+        return elementwise.conj(self) if self.dtype.kind == "c" else self
 
     conjugate = conj
 

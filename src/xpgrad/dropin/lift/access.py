@@ -99,7 +99,7 @@ def get_attribute(pair: tuple[Any, str]) -> Any:
     if (fallback := followed_method(owner, "__getattr__")) is None:
         return _own_attribute(owner, name, getattr)
     try:
-        return _own_attribute(owner, name, kind.__getattribute__)
+        return _own_attribute(owner, name, class_attribute(kind, "__getattribute__"))
     except AttributeError:
         return fallback(name)
 

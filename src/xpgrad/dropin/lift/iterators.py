@@ -23,10 +23,10 @@ def _nditer(op: Any, flags: Any = None, op_flags: Any = None, *rest: Any, **opti
 
 def _positions(array: Any) -> np.ndarray:
     """Each element's flat index, laid out in memory as the array is: nditer goes by that."""
-    backwards = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in array.strides)
+    backwards = tuple(axis for axis, stride in enumerate(array.strides) if stride < 0)
     axes = np.argsort([-abs(stride) for stride in array.strides], stable=True)
     positions = np.empty([array.shape[axis] for axis in axes], int).transpose(np.argsort(axes))
-    positions = positions[(*backwards, ...)]
+    positions = np.flip(positions, backwards) if backwards else positions
     positions[...] = np.arange(array.size).reshape(array.shape)
     return positions
 

@@ -1,6 +1,7 @@
 """Calls of NumPy's functions and of arrays' methods, wherever in their arguments a tensor is."""
 
 import functools
+import inspect
 import itertools
 import operator
 from collections.abc import Iterable
@@ -16,6 +17,7 @@ from xpgrad.dropin.lift.shadows import gathered, seen, writable
 from xpgrad.dropin.lift.standins import ATOMS, as_number, is_traced, numbers_of, plain
 from xpgrad.dropin.operands import array_of, map_tensors
 from xpgrad.dropin.protocols import apply_function, apply_ufunc
+from xpgrad.dropin.registry import IMPLEMENTATIONS
 from xpgrad.tensors.creation import asarray
 from xpgrad.tensors.guises import check_reduction
 from xpgrad.tensors.tensor import Tensor
@@ -58,6 +60,15 @@ def _prepared(args: list[Any], kwargs: dict[str, Any], tensors: list[Tensor], wr
     kwargs.update({name: prepare(x, name == "out") for name, x in kwargs.items()})
 
 
+@functools.cache
+def _out_position(function: Any) -> list[int]:
+    """Where `out` is, if it is given without its name. A method has it where its function does."""
+    if function not in IMPLEMENTATIONS or isinstance(function, np.ufunc):
+        return []
+    parameters = inspect.signature(IMPLEMENTATIONS[function]).parameters.values()
+    return [i for i, p in enumerate(parameters) if p.name == "out" and p.kind != p.KEYWORD_ONLY]
+
+
 def _finished(result: Any, given: Any, handed: Any, tensors: list[Tensor]) -> Any:
     """A function that returns its argument, as with out=, returns the caller's own array."""
     for original, stand_in in zip(given, handed, strict=True):
@@ -88,7 +99,7 @@ def call(function: Any, /, *given: Any, **named: Any) -> Any:
         _prepared(args, kwargs, tensors, written)
         result = apply_ufunc(ufunc, method, tuple(_weakened(args)), dict(kwargs))
     else:
-        _prepared(args, kwargs, tensors, [0] if function in _WRITING else ())
+        _prepared(args, kwargs, tensors, [0] if function in _WRITING else _out_position(function))
         result = apply_function(function, tuple(args), dict(kwargs))
     return _finished(result, (*given, *named.values()), (*args, *kwargs.values()), tensors)
 
@@ -148,7 +159,7 @@ def call_method(owner: Any, method: Any, /, *given: Any, **named: Any) -> Any:
     if isinstance(owner, Tensor) and not hasattr(np.ndarray, name):  # such as detach
         return method(*args[1:], **kwargs)
     is_written = name in _WRITING_METHODS
-    _prepared(args, kwargs, tensors, [0] if is_written else ())
+    _prepared(args, kwargs, tensors, [0] if is_written else _out_position(getattr(np, name, None)))
     x, *rest = args
     if is_written and isinstance(x, np.ndarray):
         return method(*map_tensors(numbers_of, rest), **map_tensors(numbers_of, kwargs))
