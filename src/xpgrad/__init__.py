@@ -50,6 +50,7 @@ _SUBMODULES = (
 )  # fmt: skip
 _FUNCTIONS = {
     **dict.fromkeys(("bincount", "convolve", "diag", "median"), "xpgrad.dropin.extras"),
+    "compile": "xpgrad.compiler.compiled",
     "detect_anomaly": "xpgrad.viz._anomaly",
     "lift": "xpgrad.dropin.lift",
     "load": "xpgrad.formats.checkpoint",

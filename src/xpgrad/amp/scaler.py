@@ -10,6 +10,9 @@ import numpy as np
 
 from xpgrad.amp.casting import libraries_of
 from xpgrad.core import dtypes
+from xpgrad.core.boxes import capturing
+from xpgrad.core.hosting import repeated_on_replay, stay_eager
+from xpgrad.ops.doubts import anywhere
 from xpgrad.optim.optimizer import Optimizer
 from xpgrad.tensors.elementwise import isfinite
 from xpgrad.tensors.manipulation import stack
@@ -30,6 +33,10 @@ def _checked(name: str, number: Any, low: float, high: float = math.inf) -> floa
         limits = f"above {low}" if high == math.inf else f"between {low} and {high}"
         raise ValueError(f"{name} must be a finite number {limits}, not {number}.")
     return number
+
+
+def _holds(flag: Tensor | bool) -> bool:
+    return flag if isinstance(flag, bool) else anywhere(flag._read())
 
 
 class GradScaler:
@@ -75,11 +82,17 @@ class GradScaler:
         if isinstance(outputs, Tensor):
             self._has_scaled = True
             wide = outputs.astype(dtypes.float32) if dtypes.is_half(outputs.dtype) else outputs
-            return wide * self._scale
+            return wide * self._factor(wide, 1)
         if isinstance(outputs, str) or not isinstance(outputs, Iterable):
             raise TypeError(f"scale() takes tensors, not a {type(outputs).__name__}.")
         scaled = map(self.scale, outputs)
         return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
+
+    def _factor(self, like: Tensor, power: int) -> Any:
+        """The scale or its inverse. For a compiled step it is an input, as it keeps changing."""
+        if (capture := capturing.get()) is None or not dtypes.is_floating(like.dtype):
+            return self._scale if power > 0 else 1 / self._scale
+        return capture.number_from(self, "_scale", power, like)
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divide the optimizer's gradients by the scale now, as clipping them calls for."""
@@ -102,7 +115,7 @@ class GradScaler:
         flags = defaultdict(list)
         with no_grad(), dtypes.quietly():
             for parameter in learning:
-                parameter.grad *= 1 / self._scale
+                parameter.grad *= self._factor(parameter.grad, -1)
                 flags[parameter.device].append(isfinite(parameter.grad).all())
         self._finite[id(optimizer)] = [stack(found).all() for found in flags.values()]
 
@@ -116,7 +129,7 @@ class GradScaler:
             raise RuntimeError("step() has already been called since the last update().")
         if id(optimizer) not in self._finite:
             self.unscale_(optimizer)
-        flags = self._finite[id(optimizer)] = [bool(x) for x in self._finite[id(optimizer)]]
+        flags = self._finite[id(optimizer)] = list(map(_holds, self._finite[id(optimizer)]))
         result = optimizer.step(*args, **kwargs) if all(flags) else None
         self._stepped.add(id(optimizer))
         return result
@@ -127,16 +140,25 @@ class GradScaler:
             return
         if new_scale is not None:
             number = new_scale.item() if isinstance(new_scale, Tensor) else new_scale
-            self._scale = _single(_checked("The scale", number, 0))
+            self._set_scale(_single(_checked("The scale", number, 0)))
         elif not self._finite:
             raise RuntimeError("update() has no step to judge: call scaler.step(optimizer) first.")
-        elif not all(map(all, self._finite.values())):
+        else:
+            self._judge(all(_holds(x) for flags in self._finite.values() for x in flags))
+        self._finite, self._stepped = {}, set()
+
+    @repeated_on_replay
+    def _set_scale(self, scale: float) -> None:
+        self._scale = scale
+
+    @repeated_on_replay
+    def _judge(self, was_finite: bool) -> None:
+        if not was_finite:
             self._rescale(self._backoff_factor)
         else:
             self._good_steps += 1
             if self._good_steps >= self._growth_interval:
                 self._rescale(self._growth_factor)
-        self._finite, self._stepped = {}, set()
 
     def _rescale(self, factor: float) -> None:
         scale, self._good_steps = _single(self._scale * factor), 0
@@ -147,6 +169,7 @@ class GradScaler:
         return self._enabled
 
     def get_scale(self) -> float:
+        stay_eager("it reads the scale of a GradScaler")
         return self._scale if self._enabled else 1.0
 
     def get_growth_factor(self) -> float:
@@ -170,6 +193,7 @@ class GradScaler:
 
     def state_dict(self) -> dict[str, Any]:
         """The scale and the settings, under PyTorch's keys. A disabled scaler has none."""
+        stay_eager("it reads the scale of a GradScaler")
         factors = self._growth_factor, self._backoff_factor
         values = self._scale, *factors, self._growth_interval, self._good_steps
         return dict(zip(STATE, values, strict=True)) if self._enabled else {}
@@ -178,6 +202,7 @@ class GradScaler:
         """Take over a saved scale and settings. On an error, nothing changes."""
         if not self._enabled:
             return
+        stay_eager("it loads the state of a GradScaler")
         if missing := [key for key in STATE if key not in state_dict]:
             hint = "" if state_dict else " Was it saved by a disabled scaler?"
             raise ValueError(f"This is no state of a GradScaler: it lacks {missing}.{hint}")

@@ -78,7 +78,7 @@ def capture(
 class CaptureBox(Box):
     """A value that depends on the inputs, or on the random stream."""
 
-    __slots__ = ("var",)
+    __slots__ = ("__weakref__", "var")
 
     def __init__(self, value: Value, trace: Trace, var: Var) -> None:
         self.value, self.trace, self.var = value, trace, var
@@ -128,9 +128,12 @@ class Capture(Trace):
         operands = tuple(map(self.operand, args))
         self.graph.steps.append(Step(op, operands, params, variables, _users_line()))
         if op is random_bits or any(map(self.owns, args)):
-            return tree_map(lambda x, var: CaptureBox(x, self, var), out, variables)
+            return tree_map(self.box, out, variables)
         tree_map(lambda x, var: self.known.update({id(x): (var, x)}), out, variables)
         return out
+
+    def box(self, value: Value, var: Var) -> CaptureBox:
+        return CaptureBox(value, self, var)
 
     def _unboxed(self, value: Value) -> Value:
         return value.value if self.owns(value) else value
@@ -145,6 +148,33 @@ class Capture(Trace):
             var = Var.like(value)
             self.known[id(value)], self.graph.constants[var] = (var, value), value
         return self.known[id(value)][0]
+
+    # What code with state or decisions in Python asks of a capture. `recording.py` does more.
+
+    def decide(self, flag: CaptureBox, only_to_refuse: bool) -> bool:
+        if not only_to_refuse:
+            message = (
+                "This linear algebra or SciPy routine chooses its steps by the values, so "
+                f"{self.name} cannot record it as one graph."
+            )
+            raise refusal(CaptureError(message))
+        return bool(flag.value)
+
+    def repeat(self, method: Callable[..., Any], owner: Any, args: Any, kwargs: Any) -> Any:
+        return method(owner, *args, **kwargs)
+
+    def tuned(self, optimizer: Any, group: Any, state: Any, args: Any) -> Any:
+        return args
+
+    def number_from(self, owner: Any, attribute: str, power: int, like: Any) -> Any:
+        return getattr(owner, attribute) if power > 0 else 1 / getattr(owner, attribute)
+
+    def stay_eager(self, reason: str) -> None:
+        pass
+
+    def lets_read(self) -> bool:
+        """Whether this thread may read the value in one of the boxes."""
+        return False
 
 
 class _RecordingKernels(Mapping[Op | str, Callable[..., Any]]):

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from xpgrad.core.boxes import Box, Value, capturing, innermost
-from xpgrad.core.errors import CaptureError, GradientError
+from xpgrad.core.boxes import CAPTURE_LEVEL, Box, Value
+from xpgrad.core.errors import GradientError
 from xpgrad.core.refusals import refusal
 from xpgrad.ops.elementary import absolute
 from xpgrad.ops.indexing import reshape
@@ -31,24 +31,17 @@ class Doubt(NamedTuple):
             refuse_where(greater(absolute(of_sample), multiply(scale, self.tolerance)), self.reason)
 
 
-def anywhere(mask: Value) -> bool:
-    """Whether any element is true, in any example of a batch. It waits for the device."""
-    value = mask
-    while isinstance(value, Box):
-        if value.trace is capturing.get():
-            message = (
-                "This linear algebra or SciPy routine chooses its steps by the values, so "
-                f"{value.trace.name} cannot record it as one graph."
-            )
-            raise refusal(CaptureError(message))
-        value = value.value
-    return _holds_now(value)
+def anywhere(mask: Value, only_to_refuse: bool = False) -> bool:
+    """Whether any element is true, in any example of a batch. It waits for the device.
 
-
-def _holds_now(mask: Value) -> bool:
-    return bool(reshape(any_of(mask, axes=tuple(range(mask.ndim))), ()))
+    A capture has its graph check that the answer is the same on each replay.
+    """
+    while isinstance(mask, Box) and (mask.trace.level != CAPTURE_LEVEL or mask.trace.finished):
+        mask = mask.value
+    flag = reshape(any_of(mask, axes=tuple(range(mask.ndim))), ())
+    return flag.trace.decide(flag, only_to_refuse) if isinstance(flag, Box) else bool(flag)  # type: ignore[attr-defined]
 
 
 def refuse_where(mask: Value, reason: str) -> None:
-    if _holds_now(innermost(mask)):
+    if anywhere(mask, only_to_refuse=True):
         raise refusal(GradientError(reason))

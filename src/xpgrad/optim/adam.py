@@ -25,6 +25,7 @@ class Adam(Optimizer):
 
     _op = adam_update
     _moments = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+    _tunable = ("lr", "betas", "eps", "weight_decay")
     _later_settings = ("maximize", "decoupled_weight_decay")
 
     def __init__(
@@ -62,13 +63,18 @@ class Adam(Optimizer):
 
     def _call(self, state: State, value: Value, group: Group) -> Call:
         step = state["step"] = state.get("step", 0) + 1
-        lr, decay = float(group["lr"]), float(group["weight_decay"])
-        beta1, beta2 = map(float, group["betas"])
-        decoupled = group["decoupled_weight_decay"]
         return (
             claim_state(state, "exp_avg", value),
             claim_state(state, "exp_avg_sq", value),
             claim_state(state, "max_exp_avg_sq", value) if group["amsgrad"] else None,
+            *self._numbers(group, step),
+        ), {}
+
+    def _numbers(self, group: Group, step: int) -> tuple[float, ...]:
+        lr, decay = float(group["lr"]), float(group["weight_decay"])
+        beta1, beta2 = map(float, group["betas"])
+        decoupled = group["decoupled_weight_decay"]
+        return (
             lr / (1 - beta1**step),  # the means start at zero, and so fall short by these factors
             math.sqrt(1 - beta2**step),
             beta1,
@@ -76,7 +82,7 @@ class Adam(Optimizer):
             float(group["eps"]),
             0.0 if decoupled else decay,
             1 - lr * decay if decoupled else 1.0,
-        ), {}
+        )
 
 
 class AdamW(Adam):

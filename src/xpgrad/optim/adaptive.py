@@ -24,6 +24,7 @@ class RMSprop(Optimizer):
 
     _op = rmsprop_update
     _moments = ("square_avg", "grad_avg", "momentum_buffer")
+    _tunable = ("lr", "alpha", "eps", "weight_decay", "momentum")
 
     def __init__(
         self,
@@ -54,8 +55,11 @@ class RMSprop(Optimizer):
             claim_state(state, "square_avg", value),
             claim_state(state, "grad_avg", value) if group["centered"] else None,
             claim_state(state, "momentum_buffer", value) if group["momentum"] else None,
-            *[float(group[name]) for name in ("lr", "alpha", "eps", "weight_decay", "momentum")],
+            *self._numbers(group, state["step"]),
         ), {}
+
+    def _numbers(self, group: Group, step: int) -> tuple[float, ...]:
+        return tuple([float(group[name]) for name in self._tunable])
 
 
 class Adagrad(Optimizer):
@@ -63,6 +67,7 @@ class Adagrad(Optimizer):
 
     _op = adagrad_update
     _moments = ("sum",)
+    _tunable = ("lr", "lr_decay", "eps", "weight_decay")
 
     def __init__(
         self,
@@ -89,13 +94,15 @@ class Adagrad(Optimizer):
         )
 
     def _call(self, state: State, value: Value, group: Group) -> Call:
-        step = state["step"] = state.get("step", 0) + 1
+        state["step"] = state.get("step", 0) + 1
         return (
             claim_state(state, "sum", value, group["initial_accumulator_value"]),
-            float(group["lr"] / (1 + (step - 1) * group["lr_decay"])),
-            float(group["eps"]),
-            float(group["weight_decay"]),
+            *self._numbers(group, state["step"]),
         ), {}
+
+    def _numbers(self, group: Group, step: int) -> tuple[float, ...]:
+        lr = group["lr"] / (1 + (step - 1) * group["lr_decay"])
+        return float(lr), float(group["eps"]), float(group["weight_decay"])
 
 
 class Adadelta(Optimizer):
@@ -103,6 +110,7 @@ class Adadelta(Optimizer):
 
     _op = adadelta_update
     _moments = ("square_avg", "acc_delta")
+    _tunable = ("lr", "rho", "eps", "weight_decay")
 
     def __init__(
         self,
@@ -129,8 +137,11 @@ class Adadelta(Optimizer):
         state["step"] = state.get("step", 0) + 1
         return (
             *[claim_state(state, name, value) for name in self._moments],
-            *[float(group[name]) for name in ("lr", "rho", "eps", "weight_decay")],
+            *self._numbers(group, state["step"]),
         ), {}
+
+    def _numbers(self, group: Group, step: int) -> tuple[float, ...]:
+        return tuple([float(group[name]) for name in self._tunable])
 
 
 def _check_share(group: Group, name: str) -> None:

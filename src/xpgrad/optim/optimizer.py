@@ -6,8 +6,9 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import OWNERS, device_of
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import Value, capturing
 from xpgrad.core.errors import ShapeError
+from xpgrad.core.hosting import stay_eager
 from xpgrad.core.trees import tree_map
 from xpgrad.nn.module import clear_gradients, fitted
 from xpgrad.ops.pointwise import negative
@@ -26,6 +27,7 @@ class Optimizer:
 
     _op: Any = None  # the update of one parameter, from `ops.updates`
     _moments: tuple[str, ...] = ()  # the names of that op's state, which has the parameter's shape
+    _tunable: tuple[str, ...] = ()  # the settings that reach that op only through `_numbers`
     _later_settings: tuple[str, ...] = ("maximize",)  # which older PyTorch releases did not save
 
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
@@ -101,7 +103,7 @@ class Optimizer:
         """
         if self._op is None:
             raise NotImplementedError(f"{type(self).__name__} does not define step().")
-        many = f"{self._op.name}.many"
+        many, capture = f"{self._op.name}.many", capturing.get()
         together: dict[tuple[Any, ...], list[Any]] = defaultdict(list)
         while updates:  # popping frees each old value as soon as it is replaced
             parameter, value, gradient, group = updates.pop()
@@ -110,6 +112,8 @@ class Optimizer:
             if joins := many in getattr(OWNERS.get(type(value)), "kernels", ()):
                 waiting[parameter] = dict(state)
             rest, params = self._call(state, value, group)
+            if capture is not None:
+                rest = capture.tuned(self, group, state, rest)
             if state:
                 self.state[parameter] = state
             if joins:
@@ -155,8 +159,13 @@ class Optimizer:
         """The op's arguments after the parameter and its gradient, and its keyword parameters."""
         raise NotImplementedError
 
+    def _numbers(self, group: Group, step: int) -> tuple[float, ...]:
+        """The last of those arguments, at this step. A compiled step asks for them on each call."""
+        raise NotImplementedError
+
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of the settings and the state. Parameters appear as their numbers."""
+        stay_eager("it reads an optimizer's state_dict()")
         numbers = {id(parameter): n for n, parameter in enumerate(self._parameters())}
         state = {numbers[id(p)]: self.state[p] for p in self._parameters() if self.state.get(p)}
         groups = [
@@ -168,6 +177,7 @@ class Optimizer:
 
     def _saved_states(self, state_dict: Mapping[str, Any]) -> dict[Tensor, tuple[int, State]]:
         """The number and the saved state of each parameter that has one, if the groups fit."""
+        stay_eager("it loads an optimizer's state")
         if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= set(state_dict):
             raise ValueError(
                 'An optimizer loads a dict of "state" and "param_groups", from its state_dict().'

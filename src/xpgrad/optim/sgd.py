@@ -24,6 +24,7 @@ class SGD(Optimizer):
 
     _op = sgd_update
     _moments = ("momentum_buffer",)
+    _tunable = ("lr", "momentum", "dampening", "weight_decay")
 
     def __init__(
         self,
@@ -56,11 +57,12 @@ class SGD(Optimizer):
             raise ValueError("nesterov=True needs a momentum above 0, and no dampening.")
 
     def _call(self, state: State, value: Value, group: Group) -> Call:
-        velocity, intake = None, 1.0
-        if group["momentum"]:
-            if state.get("momentum_buffer") is not None:
-                intake -= float(group["dampening"])  # the first gradient enters whole
-            velocity = claim_state(state, "momentum_buffer", value)
-        lr, momentum, decay = group["lr"], group["momentum"], group["weight_decay"]
-        arguments = velocity, float(lr), float(momentum), intake, float(decay)
-        return arguments, {"nesterov": bool(group["nesterov"])}
+        is_first = state.get("momentum_buffer") is None
+        velocity = claim_state(state, "momentum_buffer", value) if group["momentum"] else None
+        numbers = self._numbers(group, 1 if is_first else 0)
+        return (velocity, *numbers), {"nesterov": bool(group["nesterov"])}
+
+    def _numbers(self, group: Group, step: int) -> tuple[float, ...]:
+        """The first gradient enters the velocity whole. Later steps are not counted."""
+        intake = 1.0 if step == 1 or not group["momentum"] else 1.0 - float(group["dampening"])
+        return float(group["lr"]), float(group["momentum"]), intake, float(group["weight_decay"])

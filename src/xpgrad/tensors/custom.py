@@ -203,6 +203,8 @@ def _one_by_one(function: Callable[..., list[Value]], batches: list[Value]) -> l
 class _Ruled(Op):
     """The op of one call. It is not registered."""
 
+    is_users = True
+
     def __init__(self, call: _Call) -> None:
         self.name, self.call = call.name, call
         self.has_run, self.residuals = False, None

@@ -61,7 +61,7 @@ def export(
     if copy is not False:
         array = duplicate(array)
     elif tensor.device == host() and (max_version is None or max_version[0] < 1):
-        array = host().adapter.xp.asarray(innermost(constant._read()))
+        array = host().adapter.xp.asarray(constant.detach().array)
     # Libraries from before DLPack 1.0 know neither keyword.
     given = {"stream": stream, "max_version": max_version}
     return array.__dlpack__(**{name: value for name, value in given.items() if value is not None})

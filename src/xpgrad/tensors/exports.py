@@ -9,7 +9,7 @@ from xpgrad.autodiff.batching import BatchBox
 from xpgrad.autodiff.modes import paused_below
 from xpgrad.autodiff.reverse import TAPE
 from xpgrad.core.adapters import Device, device_of
-from xpgrad.core.boxes import Box, innermost
+from xpgrad.core.boxes import Box, capturing, innermost
 from xpgrad.core.devices import host
 from xpgrad.core.errors import CaptureError, GradientError, ShapeError
 from xpgrad.core.refusals import advice, refusal
@@ -28,6 +28,8 @@ def as_library_array(tensor: Tensor, action: str) -> Any:
             "example. Use xg.where in place of `if`, and xg.asarray(table)[i] to index an array."
         )
     if isinstance(array := off_tape(value, action), Box):
+        if array.trace.lets_read():  # type: ignore[attr-defined]
+            return _read_only(array.value)
         message = (
             f"{action} needs the value of a tensor that differs from call to call, so the graph "
             f"that {array.trace.name} records would hold for this one call only. Keep it a "
@@ -84,6 +86,8 @@ def constant(tensor: Tensor, action: str) -> Tensor:
 def describe(tensor: Tensor) -> str:
     name, value = type(tensor).__name__, tensor._peek()
     array = innermost(value)
+    if capturing.get() is not None and tuple(array.shape) == tensor.shape:
+        as_library_array(tensor.detach(), "Printing")
     if tuple(array.shape) != tensor.shape:
         return f"{name}(one example under vmap, shape={tensor.shape}, dtype={tensor.dtype})"
     numbers = np.asarray(to_device(array, host()))

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Any, Self
 
 from xpgrad.core.devices import as_device
+from xpgrad.core.hosting import repeated_on_replay, stay_eager
 
 _lock = threading.Lock()  # one for all generators, so that they can be copied and pickled
 
@@ -27,7 +28,7 @@ class Generator:
     def __init__(self, device: Any = "cpu") -> None:
         if device != "cpu":
             as_device(device)  # which raises if there is no such device
-        self.seed()
+        self._seed, self._offset = int.from_bytes(os.urandom(8)), 0
 
     def manual_seed(self, seed: int) -> Self:
         return self.set_state({"seed": operator.index(seed) % 2**64, "offset": 0})
@@ -37,12 +38,14 @@ class Generator:
         return self.manual_seed(int.from_bytes(os.urandom(8))).initial_seed()
 
     def initial_seed(self) -> int:
-        return self._seed
+        return self.get_state()["seed"]
 
     def get_state(self) -> dict[str, int]:
+        stay_eager("it reads the state of a random stream")
         with _lock:
             return {"seed": self._seed, "offset": self._offset}
 
+    @repeated_on_replay
     def set_state(self, new_state: Mapping[str, int]) -> Self:
         if not isinstance(new_state, Mapping) or set(new_state) != {"seed", "offset"}:
             raise TypeError(

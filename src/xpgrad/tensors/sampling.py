@@ -9,11 +9,12 @@ from xpgrad.autodiff.batching import BatchBox, BatchTrace
 from xpgrad.autodiff.modes import running
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import Device
-from xpgrad.core.boxes import Shape, capturing, innermost
+from xpgrad.core.boxes import Shape, capturing
 from xpgrad.core.devices import as_device
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_axis, broadcast_shapes, broadcasts_to, new_shape
 from xpgrad.ops.bits import random_bits
+from xpgrad.ops.doubts import anywhere
 from xpgrad.ops.indexing import narrow, reshape
 from xpgrad.tensors import elementwise as fn
 from xpgrad.tensors.creation import arange, asarray
@@ -135,7 +136,7 @@ def normal(
 
 def _everywhere(holds: Tensor) -> bool:
     """Whether this is true throughout, and under vmap for every example."""
-    return bool(wrap(innermost(holds._read())).all())
+    return not anywhere((~holds)._read(), only_to_refuse=True)
 
 
 def _require(holds: Tensor, values: Any, rule: str) -> None:

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from xpgrad.core.hosting import repeated_on_replay, stay_eager
 from xpgrad.optim.optimizer import Optimizer
 
 
@@ -48,6 +49,7 @@ class LRScheduler:
         """The rate that the last step gave to each group."""
         return list(self._last_lr)
 
+    @repeated_on_replay
     def step(self, epoch: Any = None) -> None:
         """Go on to the next epoch, or jump to this one."""
         if len(self.optimizer.param_groups) != len(self.base_lrs):
@@ -69,11 +71,13 @@ class LRScheduler:
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot for `xg.save`. It has no functions, but the attributes of callable objects."""
+        stay_eager("it reads a scheduler's state_dict()")
         skipped = ("optimizer", "_is_initial", "_replaced_rates")
         return {name: _saved(item) for name, item in vars(self).items() if name not in skipped}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take over a saved state. On an error, nothing changes."""
+        stay_eager("it loads a scheduler's state")
         self._check_state(state_dict)
         # If the optimizer was loaded before this was made, the first step has undone that.
         is_stale = self._replaced_rates and self._rates() == self._last_lr

@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Iterable
 from typing import Any
 
+from xpgrad.core.hosting import repeated_on_replay
 from xpgrad.optim.lr_scheduler._base import LRScheduler, checked, require
 from xpgrad.optim.lr_scheduler._plateau import ReduceLROnPlateau
 from xpgrad.optim.optimizer import Optimizer
@@ -24,6 +25,7 @@ class _Combined(LRScheduler):
             raise ValueError(f"The schedulers of a {name} must all have its optimizer.")
         self._replaced_rates = any(part._replaced_rates for part in self._schedulers)
 
+    @repeated_on_replay
     def step(self, epoch: Any = None) -> None:
         if epoch is None:
             self.last_epoch += 1

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from xpgrad.core.hosting import repeated_on_replay
 from xpgrad.optim.lr_scheduler._base import LRScheduler, per_group, require
 from xpgrad.optim.optimizer import Group, Optimizer
 
@@ -36,6 +37,7 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         self.T_0, self.T_mult, self.eta_min = T_0, T_mult, eta_min
         super().__init__(optimizer, last_epoch)
 
+    @repeated_on_replay
     def step(self, epoch: Any = None) -> None:
         require(epoch is None or 0 <= epoch < math.inf, "epoch", "from 0 up", epoch)
         super().step(epoch)

@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
-from xpgrad.core.boxes import Box, innermost
+from xpgrad.core.boxes import Box
 from xpgrad.core.dtypes import quietly
 from xpgrad.ops import pointwise
+from xpgrad.ops.doubts import anywhere
 from xpgrad.ops.special import bessel, incomplete, integrals, logs, normal
 from xpgrad.ops.special import gamma as gammas
 from xpgrad.tensors import elementwise as xp
@@ -13,7 +14,7 @@ from xpgrad.tensors.manipulation import broadcast_arrays
 from xpgrad.tensors.special.formulas import sindg
 from xpgrad.tensors.special.operands import formula, primitive, refusing
 from xpgrad.tensors.statistics import logsumexp as _logsumexp
-from xpgrad.tensors.tensor import Tensor, apply, as_tensor, wrap
+from xpgrad.tensors.tensor import Tensor, apply, as_tensor
 
 __all__ = [
     "beta", "betainc", "betaincc", "betainccinv", "betaincinv", "betaln", "binom", "digamma",
@@ -104,7 +105,7 @@ def multigammaln(a: Any, d: Any) -> Tensor:
     if d != int(d) or d < 1:
         raise ValueError(f"The dimension d must be a positive integer, not {d}.")
     a, d = as_tensor(a), int(d)
-    if (wrap(innermost(a._read())) <= (d - 1) / 2).any():  # under vmap, all examples at once
+    if anywhere((a <= (d - 1) / 2)._read(), only_to_refuse=True):
         raise ValueError(f"multigammaln needs every a to exceed (d - 1) / 2 = {(d - 1) / 2}.")
     return sum((gammaln(a - j / 2) for j in range(1, d)), gammaln(a)) + d * (d - 1) / 4 * math.log(
         math.pi

@@ -1,0 +1,74 @@
+"""Whose code a function is, and which globals and attributes that code names."""
+
+import dis
+import functools
+import sys
+from types import CodeType
+from typing import Any, NamedTuple
+
+LIBRARIES = frozenset({
+    "xpgrad", "numpy", "scipy", "cupy", "cupyx", "pandas", "torch", "jax", "mpi4py", "matplotlib",
+    "array_api_compat", "array_api_extra", "array_api_strict", "opt_einsum", "ml_dtypes",
+    "pytest", "_pytest", "tqdm", "IPython",
+})  # fmt: skip
+
+# Code that has one of these names may read attributes that it does not name.
+REFLECTIVE = frozenset({
+    "getattr", "vars", "__dict__", "__getattribute__", "attrgetter", "methodcaller",
+    "asdict", "astuple", "deepcopy", "eval", "exec",
+})  # fmt: skip
+
+
+def package_of(module: Any) -> str:
+    return module.partition(".")[0] if isinstance(module, str) else ""
+
+
+def is_library(module: Any) -> bool:
+    """Whether the module of this name keeps no settings that its functions' results depend on."""
+    package = package_of(module)
+    if package in sys.stdlib_module_names:  # unless a user's file has taken the name
+        file = getattr(sys.modules.get(package), "__file__", None)
+        return file is None or file.startswith(_STANDARD_FOLDER)
+    return package in LIBRARIES
+
+
+_STANDARD_FOLDER = functools.__file__.removesuffix("functools.py")
+
+
+class Names(NamedTuple):
+    globals: tuple[str, ...]
+    attributes: frozenset[str]
+    imports: tuple[str, ...]
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> Names:
+    """Strings count as attributes, since `hasattr` and its kin take them. They come in quotes too."""
+    variables, attributes, imports = set(), set(), set()
+    for instruction in dis.get_instructions(code):
+        kind, name = instruction.opname, instruction.argval
+        if kind.endswith(("_GLOBAL", "_GLOBALS")) or kind == "LOAD_NAME":
+            variables.add(name)
+        elif kind == "IMPORT_NAME":
+            imports.add(name)
+        elif instruction.opcode in dis.hasname:
+            attributes.add(name)
+    pending = list(code.co_consts)
+    while pending:
+        constant = pending.pop()
+        if isinstance(constant, CodeType):
+            inner = names_in(constant)
+            variables.update(inner.globals)
+            attributes.update(inner.attributes)
+            imports.update(inner.imports)
+        elif isinstance(constant, tuple | frozenset):
+            pending += constant
+        elif isinstance(constant, str) and constant.isidentifier():
+            attributes.update((constant, f'"{constant}"'))
+    if "globals" in variables:
+        variables |= attributes
+    attributes |= variables & {*REFLECTIVE, "hasattr"}
+    attributes |= {"id()"} if "id" in variables else set()
+    return Names(
+        tuple(sorted(variables)), frozenset(attributes - {"__init__"}), tuple(sorted(imports))
+    )

@@ -1,0 +1,85 @@
+"""Python source that is written line by line. Users' values enter it as constants, never as text."""
+
+import enum
+import operator
+from collections.abc import Callable, Sequence
+from pathlib import PurePath
+from types import EllipsisType, NoneType
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core.adapters import Device
+
+SINGLETONS = (NoneType, bool, EllipsisType, enum.Enum)
+PLAIN = frozenset((int, float, complex, str, bytes, range, NoneType, bool))
+
+
+def is_atom(value: Any) -> bool:
+    """Whether the value cannot change, and its `repr` says all about it."""
+    kind = type(value)
+    if kind is slice:
+        return is_atom((value.start, value.stop, value.step))
+    if kind is tuple or kind is frozenset:
+        return all(map(is_atom, value))
+    return kind in PLAIN or issubclass(kind, (*SINGLETONS, np.generic, np.dtype, Device, PurePath))
+
+
+def same(a: Any, b: Any) -> bool:
+    """Unlike ==, this tells 1 from 1.0 and 0.0 from -0.0, and finds NaN equal to itself."""
+    return a is b or (type(a) is type(b) and is_atom(a) and repr(a) == repr(b))
+
+
+def same_items(items: Any, atoms: Sequence[Any]) -> bool:
+    return len(items) == len(atoms) and (
+        all(map(operator.is_, items, atoms)) or all(map(same, items, atoms))
+    )
+
+
+class Script:
+    """Lines, each with a label that says what it is about, and the constants that they name."""
+
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+        self.lines: list[str] = []
+        self.labels: list[str] = []
+        self.constants: dict[str, Any] = {}
+
+    def constant(self, value: Any) -> str:
+        if value is None or type(value) is bool:
+            return repr(value)
+        name = f"{self.prefix.upper()}{len(self.constants)}"
+        self.constants[name] = value
+        return name
+
+    def add(self, line: str, label: str = "") -> None:
+        self.lines.append(line)
+        self.labels.append(label)
+
+    def let(self, expression: str, label: str = "") -> str:
+        """A variable that holds the value of the expression."""
+        if expression.isidentifier():
+            return expression
+        name = f"{self.prefix}{len(self.lines)}"
+        self.add(f"{name} = {expression}", label)
+        return name
+
+    def unpack(self, expression: str, count: int, label: str = "") -> list[str]:
+        names = [f"{self.prefix}{len(self.lines)}_{i}" for i in range(count)]
+        self.add(f"[{', '.join(names)}] = {expression}", label)
+        return names
+
+    def require(self, condition: str, label: str) -> None:
+        self.add(f"if not ({condition}): raise LookupError", label)
+
+
+def tuple_of(expressions: Any) -> str:
+    return f"({''.join(f'{x}, ' for x in expressions)})"
+
+
+def define(lines: Sequence[str], constants: dict[str, Any]) -> Callable[..., Any]:
+    """The function of (function, args, kwargs) that has these lines, from line 2 on."""
+    source = "\n ".join(["def call(function, args, kwargs):", *lines])
+    namespace = dict(constants)
+    exec(compile(source, "<xg.compile>", "exec"), namespace)
+    return namespace.pop("call")

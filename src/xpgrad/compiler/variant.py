@@ -1,0 +1,209 @@
+"""A variant: the guards of one recording, and the flat function that replays it where they hold."""
+
+import copy
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from xpgrad.autodiff.modes import paused_below
+from xpgrad.autodiff.reverse import TAPE, Node, ReverseBox
+from xpgrad.compiler.graph import Graph, Var
+from xpgrad.compiler.outcome import Outcome
+from xpgrad.compiler.places import ABSENT, Attributes, fingerprint, has_contents, host_copy
+from xpgrad.compiler.program import Program
+from xpgrad.compiler.recording import (
+    StepCapture,
+    Unexpected,
+    active,
+    boxed,
+    closed,
+    fenced,
+    missed_tensor,
+    overlap,
+    write_back_arguments,
+)
+from xpgrad.compiler.script import define, same, same_items, tuple_of
+from xpgrad.compiler.slots import steps_of, tape_node, with_node
+from xpgrad.compiler.walk import Walk
+from xpgrad.core.autocast import caster
+from xpgrad.core.devices import default_device
+from xpgrad.ops.indexing import Cell
+from xpgrad.ops.scatter import duplicate
+from xpgrad.tensors.generator import current_generator
+from xpgrad.tensors.inputs import is_array
+from xpgrad.tensors.tensor import stored, wrap
+
+MISSED: Any = object()  # the guards do not hold, or the values call for other steps
+FAILED: Any = object()  # a step raised, and nothing has changed
+
+
+def put_back(saved: Any) -> None:
+    for entries, before in saved:
+        entries.update(before)
+
+
+HELPERS = {
+    "ABSENT": ABSENT, "MISSED": MISSED, "FAILED": FAILED, "TAPE": TAPE, "deepcopy": copy.deepcopy,
+    "paused_below": paused_below, "caster": caster, "current_generator": current_generator,
+    "duplicate": duplicate,
+} | {
+    helper.__name__: helper
+    for helper in (
+        Attributes, Cell, ReverseBox, Unexpected, default_device, fingerprint, has_contents, overlap,
+        put_back, same, same_items, steps_of, stored, tape_node, with_node, wrap,
+    )
+}  # fmt: skip
+
+
+class Variant:
+    replay: Callable[..., Any]
+    program: Program
+
+    def __init__(self) -> None:
+        self.kinds: list[Any] | None = None  # of the plain function's results: see `results.py`
+        self.needs_kinds = self.has_disagreed = False
+        self.obstacle = ""  # why it cannot be replayed
+
+    def record(self, walk: Walk, function: Any, args: Any, kwargs: Any) -> Any:
+        """Call the function, and return its result."""
+        capture = StepCapture(walk)
+        try:
+            result, outcome = _call(walk, capture, function, args, kwargs)
+            write_back_arguments(walk)
+            self._plan(walk, capture, outcome)
+            if not capture.obstacle and capture.has_leaked():
+                capture.stay_eager("it keeps a tensor in a place that xg.compile cannot follow")
+            if capture.was_disturbed:
+                capture.stay_eager("another thread uses its tensors while it runs")
+            self.obstacle, self.was_disturbed = capture.obstacle, capture.was_disturbed
+            self.borrowed = capture.borrowed
+            return outcome.bare[id(result)][0] if id(result) in outcome.bare else result
+        finally:
+            capture.close()
+
+    def _plan(self, walk: Walk, capture: StepCapture, outcome: Outcome) -> None:
+        slots, host = outcome.slots, capture.script
+        outputs = [*outcome.outputs, *capture.checks]
+        graph = self.graph = closed(capture, [*slots, *capture.sources], outputs)
+        sources = dict(capture.sources)
+        for var in graph.inputs:
+            if var in slots:
+                slots[var].guard(walk.script)
+                sources[var] = slots[var].array_name
+        self.donated, before, after = _updates(walk, outcome, graph, sources)
+
+        early, late = host.lines[: capture.reads_until], host.lines[capture.reads_until :]
+        undo = []
+        if any(line < capture.reads_until for line in capture.changes_at):
+            before.append(f"saved = {tuple_of(f'({x}, {x}.copy())' for x in walk.live.changing)}")
+            undo = [" put_back(saved)"]
+        names = [*outcome.outputs.values(), *"_" * len(capture.checks)]
+        call = f"with lock: [{', '.join(names)}] = program({', '.join(map(sources.get, graph.inputs))})"
+        failed = " raise" if capture.communicates else " return FAILED"
+        self.lines = [
+            *before,
+            "try:",
+            *(f" {line}" for line in (*early, call)),
+            *("except Unexpected:", *undo, " return MISSED"),
+            *("except Exception:", *undo, failed),
+            *after,
+            *outcome.first.lines,
+            *outcome.script.lines,
+            *late,
+            f"return {outcome.result}",
+        ]
+        self.constants = host.constants | outcome.first.constants | outcome.script.constants
+        self.guards, self.tape, self.changed = walk.script, outcome.tape, outcome.changed
+        self.is_pure = outcome.is_pure and not host.lines and not capture.communicates
+        self.has_tensors, self.has_arrays = bool(walk.tensors), bool(walk.bare)
+        self._check: Callable[..., Any] | None = None
+
+    def broken_guard(self, function: Any, args: Any, kwargs: Any) -> tuple[int, str] | None:
+        """The number and the label of the first guard that does not hold."""
+        if self._check is None:
+            self._check = define(self.guards.lines, HELPERS | self.guards.constants)
+        try:
+            self._check(function, args, kwargs)
+        except Exception as error:
+            line = error.__traceback__.tb_next.tb_lineno - 2  # type: ignore[union-attr]
+            return line, self.guards.labels[line]
+        return None
+
+    def difference_from(self, earlier: "Variant", walk: Walk) -> str:
+        """Why these two recordings, under the same guards, do not make a program."""
+        if missed_tensor(earlier.borrowed, self.borrowed, walk):
+            self.obstacle = "it uses a tensor that cannot be reached by way of names: pass it in"
+        if not same_graph(self.graph, earlier.graph) or str(self.tape) != str(earlier.tape):
+            return f"two calls with the same inputs compute different things{_where(self.graph, earlier.graph)}"
+        pairs = zip(self.constants.values(), earlier.constants.values(), strict=False)
+        if self.lines != earlier.lines or not all(_alike(*pair) for pair in pairs):
+            return "two calls with the same inputs return or keep different Python values"
+        return ""
+
+    def link(self, program: Program, lock: threading.Lock) -> None:
+        self.program, self.lock, self.borrowed = program, lock, []
+        guards = ["try:", *(f" {x}" for x in self.guards.lines), "except Exception: return MISSED"]
+        linked = {"program": program, "lock": lock, "open_tape": self.tape}
+        constants = HELPERS | self.guards.constants | self.constants | linked
+        self.replay = define([*guards, *self.lines], constants)
+
+
+def _call(walk: Walk, capture: StepCapture, function: Any, args: Any, kwargs: Any) -> Any:
+    with boxed(walk, capture) as stand_ins:
+        try:
+            args, kwargs = stand_ins.put_in((args, dict(kwargs)))
+            with fenced(walk, capture), active(capture):
+                result = function(*args, **kwargs)
+        finally:
+            stand_ins.take_out()
+        return result, Outcome(walk, capture, stand_ins, result)
+
+
+def _updates(
+    walk: Walk, outcome: Outcome, graph: Graph, sources: dict[Var, str]
+) -> tuple[dict[int, int], list[str], list[str]]:
+    """Give the program the arrays that nobody else has seen, to update them in place."""
+    donated, before, after = {}, [], []
+    inputs = {var: i for i, var in enumerate(graph.inputs)}
+    outputs = {var: i for i, var in enumerate(outcome.outputs)}
+    viewed = {id(slot.cell) for slot in walk.views.values()}
+    for slot, var in outcome.updated:
+        cell, old, new = slot.cell_name, slot.array_name, outcome.outputs[var]
+        is_private = outcome.uses[var] == 1 and var.ndim > 0
+        is_free = slot.var in inputs and not outcome.uses[slot.var] and id(slot.cell) not in viewed
+        if is_private and is_free:
+            donated[inputs[slot.var]] = outputs[var]
+            sources[slot.var] = f"{old} if {cell}.private else duplicate({old})"
+        value = new if slot.node is None else f"ReverseBox({new}, TAPE, {slot.node_name})"
+        after += [
+            f"if {new} is not {old}: {cell}.value = {value}",
+            f"{cell}.private = {is_private}; {cell}.copied = 0; {cell}.version += 1",
+        ]
+    return donated, before, after
+
+
+def same_graph(a: Graph, b: Graph) -> bool:
+    pairs = zip(a.constants.values(), b.constants.values(), strict=False)
+    devices = ([x.device for x in graph.inputs] for graph in (a, b))
+    if len(a.steps) != len(b.steps) or next(devices) != next(devices) or str(a) != str(b):
+        return False
+    return all(
+        has_contents(np.asarray(x) if isinstance(x, np.generic) else x, np.asarray(host_copy(y)))
+        for x, y in pairs
+    )
+
+
+def _where(a: Graph, b: Graph) -> str:
+    def told(step: Any) -> str:
+        return repr((step.name, step.args, step.params))
+
+    steps = (x for x, y in zip(a.steps, b.steps, strict=False) if told(x) != told(y))
+    return f", from {step.origin} on" if (step := next(steps, None)) else ""
+
+
+def _alike(a: Any, b: Any) -> bool:
+    if isinstance(a, dict | Node):
+        return repr(a) == repr(b)
+    return has_contents(a, host_copy(b)) if is_array(a) and is_array(b) else same(a, b)
