@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.autodiff.modes import running
-from xpgrad.compiler.explaining import explanation
+from xpgrad.compiler.explaining import Explanation, explain
 from xpgrad.compiler.program import build
 from xpgrad.compiler.results import kinds_of, with_kinds
 from xpgrad.compiler.variant import FAILED, MISSED, Variant, same_graph
@@ -147,9 +147,9 @@ class Compiled:
         """Variants that differ only in their guards share a program."""
         twins = (x for x in self._variants if x.donated == variant.donated)
         if twin := next((x for x in twins if same_graph(x.graph, variant.graph)), None):
-            variant.link(twin.program, twin.lock)
+            variant.link(twin.program)
         else:
-            variant.link(build(variant.graph, variant.donated), threading.Lock())
+            variant.link(build(variant.graph, variant.donated))
         self._variants = [variant, *self._variants][:MOST_VARIANTS]
         self._misses, self._eager_because = 0, ""
 
@@ -161,10 +161,10 @@ class Compiled:
             warnings.warn(message, RuntimeWarning, stacklevel=5)
         return MISSED
 
-    def explain(self) -> str:
+    def explain(self) -> Explanation:
         """The graph before and after the passes, the generated code, and why it last recorded."""
         state = self._variants, self._recordings, self._cause, self._eager_because
-        return Text(explanation(self._name, *state))
+        return explain(self._name, *state)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         is_method = instance is not None and hasattr(self.__wrapped__, "__get__")
@@ -182,12 +182,6 @@ class Compiled:
 
     def __repr__(self) -> str:
         return f"xg.compile({self.__wrapped__!r})"
-
-
-class Text(str):
-    """A string that a notebook or a prompt shows as it is."""
-
-    __repr__ = str.__str__
 
 
 class CompiledModule(Module):
@@ -225,7 +219,7 @@ class CompiledModule(Module):
     def __getitem__(self, key: Any) -> Any:
         return self._compiled.__wrapped__[key]
 
-    def explain(self) -> str:
+    def explain(self) -> Explanation:
         return self._compiled.explain()
 
     def __reduce__(self) -> Any:

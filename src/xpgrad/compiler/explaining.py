@@ -2,13 +2,34 @@
 
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 from xpgrad.compiler.variant import Variant
 
 
-def explanation(
-    name: str, variants: Sequence[Variant], recordings: int, cause: str, eager: str
-) -> str:
+class Explanation(str):
+    """Text that a prompt shows as it is. `description` is the program's, if there is one."""
+
+    __repr__ = str.__str__
+    description: Any = None
+    graph: Any = None  # as it was captured
+
+    @property
+    def cuda_source(self) -> str:
+        """The kernels that a GPU would get for this graph. Printing them needs no GPU."""
+        from xpgrad.compiler.cuda.printer import cuda_source
+
+        return "" if self.graph is None else cuda_source(self.graph)
+
+
+def explain(name: str, variants: Sequence[Variant], *state: Any) -> Explanation:
+    text = Explanation(_text(name, variants, *state))
+    if variants:
+        text.description, text.graph = variants[0].program.describe(), variants[0].graph
+    return text
+
+
+def _text(name: str, variants: Sequence[Variant], recordings: int, cause: str, eager: str) -> str:
     """The variant that ran last comes first, and is the one that is shown."""
     lines = [f"{name}: {len(variants)} compiled variant(s), from {recordings} recording(s)."]
     lines += [f"It last recorded because {cause}."] * bool(cause)

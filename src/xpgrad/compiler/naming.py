@@ -24,7 +24,7 @@ def package_of(module: Any) -> str:
 
 
 def is_library(module: Any) -> bool:
-    """Whether the module of this name keeps no settings that its functions' results depend on."""
+    """Whether this module is known to keep no settings that its results depend on."""
     package = package_of(module)
     if package in sys.stdlib_module_names:  # unless a user's file has taken the name
         file = getattr(sys.modules.get(package), "__file__", None)

@@ -135,11 +135,13 @@ class Outcome:
         node = tape_node(value)
         is_leaf = node is not None and node.op is None and node not in self.outside
         content = self.array(value) if is_leaf else self.value(value)
-        name = script.let(f"{'stored' if x._is_storage else 'wrap'}({content})")
-        if type(x) is not Tensor:
-            script.add(f"{name}.__class__ = {script.constant(type(x))}")
-        if type(x._cell) is not Cell:
-            script.add(f"{name}._cell = {script.constant(type(x._cell))}({name}._cell.value)")
+        if type(x) is Tensor and type(x._cell) is Cell:
+            name = script.let(f"wrap({content})")
+        else:
+            name = script.let(f"object.__new__({script.constant(type(x))})")
+            script.add(f"{name}._cell = {script.constant(type(x._cell))}({content})")
+        if x._is_storage:
+            script.add(f"{name}._is_storage = True")
         if is_leaf:
             if node.watch.hooks:  # type: ignore[union-attr]
                 self.refuse(f"{label} has a hook")

@@ -1,4 +1,4 @@
-"""Python source that is written line by line. Users' values enter it as constants, never as text."""
+"""Python source that is written line by line. Users' values enter it only as constants."""
 
 import enum
 import operator

@@ -1,16 +1,15 @@
 """The part of the tape that a compiled function leaves open, for a `backward()` outside it.
 
-A replay puts one node in its place, whose rule is a second program. That is recorded when it is first
-needed. For `create_graph=True`, and wherever one node would act differently, the nodes are rebuilt.
+A replay puts one node in its place, whose rule is a second program. That is recorded at its first
+use. For `create_graph=True`, and wherever one node would act differently, the nodes are rebuilt.
 """
 
-import threading
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
 
-from xpgrad.autodiff.backward import _pull_back
+from xpgrad.autodiff.backward import pull_back
 from xpgrad.autodiff.modes import NOTHING_PAUSED, paused_below
 from xpgrad.autodiff.reverse import Node
 from xpgrad.compiler.graph import Var
@@ -34,7 +33,9 @@ class Saved(int):
 class OpenTape:
     """The nodes between some roots and the nodes from outside, with numbers for their arrays."""
 
-    def __init__(self, roots: list[Node], outside: Container[Node], refuse: Callable[[str], None]):
+    def __init__(
+        self, roots: list[Node], outside: Container[Node], refuse: Callable[[str], None]
+    ) -> None:
         reached = [_reached(root, outside) for root in roots]
         inner = sorted(set().union(*reached), key=lambda node: -node.order)
         parents = (p for node in inner for p in node.parents or () if p in outside)
@@ -57,7 +58,6 @@ class OpenTape:
         is_shared = any(node.op not in (None, read) for node in set.intersection(*reached))
         self.is_one_node = is_whole and is_shared  # so that one backward() frees it all
         self.programs: dict[tuple[int, ...], Any] = {}
-        self.lock = threading.Lock()
 
     def _numbered(self, value: Value) -> Any:
         if value is None or is_number(value):
@@ -109,8 +109,7 @@ class OpenTape:
         if self.programs[places] is not None:
             program, inputs, reached = self.programs[places]
             try:
-                with self.lock:
-                    outputs = iter(program(*[values[i] for i in inputs]))
+                outputs = iter(program(*[values[i] for i in inputs]))
                 return [next(outputs) if flag else None for flag in reached]
             except Unexpected:
                 pass
@@ -121,7 +120,7 @@ class OpenTape:
         ends = [Node(parent) for parent in parents]
         roots = self.rebuilt(ends, values[len(places) :])
         seeds = [(roots[i], g) for i, g in zip(places, values, strict=False)]
-        found = _pull_back(seeds, creates_graph, creates_graph, False)
+        found = pull_back(seeds, creates_graph, creates_graph, False)
         for end, parent in zip(ends, parents, strict=True):  # the new graph goes on from them
             end.op, end.parents, end.saved, end.params = read, [parent], [None], {"path": ()}
         return [found.get(end) for end in ends]

@@ -1,7 +1,6 @@
 """A variant: the guards of one recording, and the flat function that replays it where they hold."""
 
 import copy
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -32,8 +31,9 @@ from xpgrad.core.devices import default_device
 from xpgrad.ops.indexing import Cell
 from xpgrad.ops.scatter import duplicate
 from xpgrad.tensors.generator import current_generator
+from xpgrad.tensors.guises import NumpyCall, numpy_call
 from xpgrad.tensors.inputs import is_array
-from xpgrad.tensors.tensor import stored, wrap
+from xpgrad.tensors.tensor import wrap
 
 MISSED: Any = object()  # the guards do not hold, or the values call for other steps
 FAILED: Any = object()  # a step raised, and nothing has changed
@@ -51,8 +51,8 @@ HELPERS = {
 } | {
     helper.__name__: helper
     for helper in (
-        Attributes, Cell, ReverseBox, Unexpected, default_device, fingerprint, has_contents, overlap,
-        put_back, same, same_items, steps_of, stored, tape_node, with_node, wrap,
+        Attributes, Cell, ReverseBox, Unexpected, default_device, fingerprint, has_contents,
+        overlap, put_back, same, same_items, steps_of, tape_node, with_node, wrap,
     )
 }  # fmt: skip
 
@@ -100,7 +100,7 @@ class Variant:
             before.append(f"saved = {tuple_of(f'({x}, {x}.copy())' for x in walk.live.changing)}")
             undo = [" put_back(saved)"]
         names = [*outcome.outputs.values(), *"_" * len(capture.checks)]
-        call = f"with lock: [{', '.join(names)}] = program({', '.join(map(sources.get, graph.inputs))})"
+        call = f"[{', '.join(names)}] = program{tuple_of(map(sources.get, graph.inputs))}"
         failed = " raise" if capture.communicates else " return FAILED"
         self.lines = [
             *before,
@@ -136,27 +136,29 @@ class Variant:
         if missed_tensor(earlier.borrowed, self.borrowed, walk):
             self.obstacle = "it uses a tensor that cannot be reached by way of names: pass it in"
         if not same_graph(self.graph, earlier.graph) or str(self.tape) != str(earlier.tape):
-            return f"two calls with the same inputs compute different things{_where(self.graph, earlier.graph)}"
+            return f"two like calls compute different things{_where(self.graph, earlier.graph)}"
         pairs = zip(self.constants.values(), earlier.constants.values(), strict=False)
         if self.lines != earlier.lines or not all(_alike(*pair) for pair in pairs):
             return "two calls with the same inputs return or keep different Python values"
         return ""
 
-    def link(self, program: Program, lock: threading.Lock) -> None:
-        self.program, self.lock, self.borrowed = program, lock, []
+    def link(self, program: Program) -> None:
+        self.program, self.borrowed = program, []
         guards = ["try:", *(f" {x}" for x in self.guards.lines), "except Exception: return MISSED"]
-        linked = {"program": program, "lock": lock, "open_tape": self.tape}
+        linked = {"program": program, "open_tape": self.tape}
         constants = HELPERS | self.guards.constants | self.constants | linked
         self.replay = define([*guards, *self.lines], constants)
 
 
 def _call(walk: Walk, capture: StepCapture, function: Any, args: Any, kwargs: Any) -> Any:
     with boxed(walk, capture) as stand_ins:
+        token = numpy_call.set(NumpyCall() if walk.bare and not walk.tensors else None)
         try:
             args, kwargs = stand_ins.put_in((args, dict(kwargs)))
             with fenced(walk, capture), active(capture):
                 result = function(*args, **kwargs)
         finally:
+            numpy_call.reset(token)
             stand_ins.take_out()
         return result, Outcome(walk, capture, stand_ins, result)
 

@@ -19,7 +19,7 @@ class Op:
 
     differentiable = True
     communicates = False  # with other processes: a graph runs it exactly once, and in its turn
-    is_users = False  # whether its kernel is the user's Python, which a capture must see through
+    is_users = False  # whether its kernel is the user's Python, which a capture must follow
     takes_cell = False  # whether `vjp` gets the `Cell` that parts were added up in
     formula: Callable[..., Value] | None = None  # see `ops.composite`
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import OWNERS, device_of
-from xpgrad.core.boxes import Value, capturing
+from xpgrad.core.boxes import Value, capturing, innermost
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.hosting import stay_eager
 from xpgrad.core.trees import tree_map
@@ -244,7 +244,8 @@ def claim_state(state: State, name: str, value: Value, fill: float = 0) -> Value
         kept = state[name] = full_like(wrap(value), fill)
         kept._cell.private = True  # nobody has seen it, so claiming it needs no copy
     array = claim(kept)
-    if type(array) is type(value) and array.dtype is value.dtype and array.device == value.device:
+    a, b = (array, value) if capturing.get() is None else (innermost(array), innermost(value))
+    if type(a) is type(b) and a.dtype is b.dtype and a.device == b.device:
         return array
     state[name] = asarray(kept, dtypes.dtype_of(value), device=device_of(value))
     return claim(state[name])
