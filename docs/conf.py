@@ -64,6 +64,8 @@ def plain_docstring(
     app: Sphinx, what: str, name: str, obj: Any, options: Any, lines: list[str]
 ) -> None:
     """Docstrings are plain text with `code` and doctests, so |x| and a * b are no markup."""
+    if what == "class" and not any(lines):  # as for the kinds of padding, whose base has the text
+        lines[:] = (inspect.getdoc(obj) or "").splitlines()
     paragraphs = []
     for text in "\n".join(lines).split("\n\n"):
         if text.startswith(">>>"):

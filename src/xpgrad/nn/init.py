@@ -36,16 +36,19 @@ def _shape(tensor: Tensor, least: int = 0, most: float = math.inf) -> Shape:
 
 
 def constant_(tensor: Tensor, val: Any) -> Tensor:
+    """Fill the tensor with `val`, in place."""
     _shape(tensor)
     tensor.data[...] = val
     return tensor
 
 
 def zeros_(tensor: Tensor) -> Tensor:
+    """Fill the tensor with 0, in place."""
     return constant_(tensor, 0)
 
 
 def ones_(tensor: Tensor) -> Tensor:
+    """Fill the tensor with 1, in place."""
     return constant_(tensor, 1)
 
 
@@ -75,12 +78,14 @@ def _in_pieces(draw: Callable[..., Tensor], *settings: Any, size: Shape, **form:
 def uniform_(
     tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Generator | None = None
 ) -> Tensor:
+    """Fill the tensor with uniform draws between `a` and `b`, in place."""
     return _drawn(tensor, generator, partial(_in_pieces, sampling.uniform, a, b))
 
 
 def normal_(
     tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None
 ) -> Tensor:
+    """Fill the tensor with normal draws, in place."""
     _shape(tensor)
     std = std * math.sqrt(0.5) if tensor.dtype.kind == "c" else std
     return _drawn(tensor, generator, partial(_in_pieces, sampling.normal, mean, std))

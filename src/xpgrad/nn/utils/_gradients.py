@@ -96,6 +96,7 @@ def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | Non
 
 
 def parameters_to_vector(parameters: Iterable[Tensor]) -> Tensor:
+    """All the parameters, flattened and joined into one vector."""
     return concat(list(parameters), axis=None)
 
 

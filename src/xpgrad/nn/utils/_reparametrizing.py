@@ -75,6 +75,7 @@ def weight_norm(module: Layer, name: str = "weight", dim: int | None = 0) -> Lay
 
 
 def remove_weight_norm(module: Layer, name: str = "weight") -> Layer:
+    """Undo `weight_norm`, and keep the weight as a plain parameter."""
     return _WeightNorm.remove(module, name, ("v", "g"))
 
 
@@ -119,4 +120,5 @@ def spectral_norm(
 
 
 def remove_spectral_norm(module: Layer, name: str = "weight") -> Layer:
+    """Undo `spectral_norm`, and keep the normalized weight as a plain parameter."""
     return _SpectralNorm.remove(module, name, ("orig", "u", "v"))

@@ -165,9 +165,11 @@ def unpad_sequence(padded_sequences: Any, lengths: Any, batch_first: bool = Fals
 
 
 def pack_sequence(sequences: Iterable[Any], enforce_sorted: bool = True) -> PackedSequence:
+    """Pack a list of sequences, which come longest first if `enforce_sorted`."""
     items = [as_tensor(item) for item in sequences]
     return pack_padded_sequence(pad_sequence(items), list(map(len, items)), False, enforce_sorted)
 
 
 def unpack_sequence(packed_sequences: PackedSequence) -> list[Tensor]:
+    """The list of sequences that were packed."""
     return unpad_sequence(*pad_packed_sequence(packed_sequences))
