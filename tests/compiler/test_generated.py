@@ -13,6 +13,7 @@ from programs import pick, random_program
 import xpgrad as xg
 from xpgrad.compiler.capture import capture
 from xpgrad.compiler.cpu import expressions
+from xpgrad.compiler.program import build
 from xpgrad.core.dtypes import quietly
 from xpgrad.core.op import OPS
 from xpgrad.nn import functional as F
@@ -133,6 +134,14 @@ def test_layers_need_no_python():
         tolerance=4,
     )
     assert not program.describe().adapter_steps
+
+
+def test_moments_survive_a_large_mean():
+    x = normal((50, 3, 40))(0)[0] + np.float32([[1e4], [0], [-3e3]])
+    x[:, 1] = 1e6 + 0.1
+    found = build(capture(lambda x: apply(OPS["channel_moments"], x), x))(x)
+    exact = x.astype(float)
+    np.testing.assert_allclose(found, [exact.mean((0, 2)), exact.var((0, 2))], rtol=1e-6)
 
 
 def random_formula(seed):

@@ -107,6 +107,10 @@ def _masked_scale_backward(g: Value, x: Value, keep: Value, *, scale: float, nee
     return [activations.masked_scale.formula(g, keep, scale=scale), None]
 
 
+def _squared_distance_backward(g: Value, x: Value, y: Value, *, needs: Any) -> Any:
+    return [multiply(subtract(*pair), multiply(g, 2)) for pair in ((x, y), (y, x))]
+
+
 def _by_channel(x: Value, vector: Value) -> Value:
     return reshape(vector, (x.shape[1], *[1] * (x.ndim - 2)))
 
@@ -171,6 +175,7 @@ FORMULAS: dict[Op | str, Callable[..., Any]] = {
     **{op: op.formula for op in AS_DEFINED},
     elementary.sigmoid: _sigmoid,
     activations.masked_scale.backward: _masked_scale_backward,
+    losses.squared_distance.backward: _squared_distance_backward,
     norms.channel_moments: _channel_moments,
     norms.batch_norm: _batch_norm,
     norms.batch_norm.backward: _batch_norm_backward,

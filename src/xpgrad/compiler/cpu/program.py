@@ -36,6 +36,7 @@ ALWAYS_EXPANDED = (
     "masked_scale",
     "batch_norm",
     "channel_moments",
+    "squared_distance",
 )
 
 
