@@ -126,8 +126,21 @@ def test_layers_need_no_python():
         )
         return F.log_softmax(F.silu(mixed.swapaxes(1, 2).reshape(x.shape)) + x, -1)
 
+    def narrow(x, depthwise, w):
+        y = F.group_norm(F.conv2d(x, depthwise, groups=4), 2)
+        return F.interpolate(F.conv2d(y, w, stride=2), scale_factor=2, mode="bilinear")
+
+    layers = xg.nn.GRU(4, 8), xg.nn.RNN(8, 8), xg.nn.LSTM(8, 8, bidirectional=True)
+
+    def recurrent(x):
+        for layer in layers:
+            x = layer(x)[0]
+        return x
+
     program = check_all(
         [
+            ("narrow", with_gradients(narrow), normal((2, 4, 9, 9), (4, 1, 3, 3), (3, 4, 1, 1))),
+            ("recurrent", with_gradients(recurrent), normal((5, 3, 4))),
             ("images", with_gradients(images), normal((4, 5, 24, 20), (16, 5, 3, 3), (16,))),
             ("sequence", with_gradients(sequence), normal((3, 20, 16), (48, 16), (48,))),
         ],

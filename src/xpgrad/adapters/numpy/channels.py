@@ -11,7 +11,7 @@ from xpgrad.adapters.numpy.buffers import empty
 from xpgrad.adapters.numpy.elementwise import dense
 from xpgrad.adapters.numpy.layouts import channels_first, channels_last
 from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call
-from xpgrad.adapters.numpy.rows import optional
+from xpgrad.adapters.numpy.rows import column_sums, optional
 from xpgrad.core.dtypes import quietly
 from xpgrad.core.op import Op
 from xpgrad.ops import norms
@@ -129,7 +129,7 @@ def group_norm_backward(
     x, g = layout.pack(x), layout.pack(g)
     out, options = empty(x.shape), (layout.has_planes, groups, eps)
     call("group_norm", out, totals, g, x, optional(weight), ABSENT, *options)
-    return [layout.unpack(out), *totals.sum(0, np.float64).astype(FLOAT32)]
+    return [layout.unpack(out), *column_sums(totals.reshape(len(x), -1)).reshape(2, -1)]
 
 
 KERNELS: dict[Op | str, Callable[..., Any]] = {

@@ -14,10 +14,10 @@ import numpy as np
 from numpy import ndarray
 
 from xpgrad.adapters.numpy.buffers import empty
-from xpgrad.adapters.numpy.elementwise import dense, map_into
+from xpgrad.adapters.numpy.elementwise import copy_into, dense, map_into
 from xpgrad.adapters.numpy.layouts import channels_first, channels_last
-from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, call, library
-from xpgrad.adapters.numpy.rows import optional
+from xpgrad.adapters.numpy.native import ABSENT, call, library
+from xpgrad.adapters.numpy.rows import column_sums, optional
 from xpgrad.adapters.numpy.walks import Walk, pixel_classes
 from xpgrad.core.boxes import Shape
 from xpgrad.ops.windows import Window
@@ -43,6 +43,16 @@ def _places(shape: Shape, transposed: bool) -> ndarray:
     return np.ascontiguousarray(np.moveaxis(places, (0, 1), (-2, -1))[..., outputs, inputs % width])
 
 
+def _taken(weight: ndarray, places: ndarray) -> ndarray:
+    out = empty(places.shape)
+    call("take_rows", out, dense(weight), np.ascontiguousarray(places, np.int64), 4)
+    return out
+
+
+def _put(gradient: ndarray, places: ndarray, slopes: ndarray) -> None:
+    call("put_rows", gradient.reshape(-1, 1), slopes, np.ascontiguousarray(places, np.int64), 4, 0)
+
+
 def _with_three_sides(x: Any) -> ndarray:
     return ABSENT if x is None else x[(slice(None), slice(None), *[None] * (5 - x.ndim))]
 
@@ -58,7 +68,7 @@ def _run(
     geometry = np.array([walks[0], *[STILL] * (3 - len(walks)), *walks[1:]], np.int64)
     out, images, wide = map(_with_three_sides, (out, images, other))
     call("convolve_lanes", out, parts, images, geometry, filters, optional(bias), wide)
-    return None if other is None else parts.sum(0)
+    return None if other is None else column_sums(parts.reshape(len(parts), -1))
 
 
 def _images(x: ndarray, channels: int) -> ndarray:
@@ -89,11 +99,11 @@ def convolution(
     walks = list(map(Walk, starts, positions, window.stride, window.size, window.dilation))
     out = empty((len(x), *positions, len(weight))) if wanted else None
     other = None if other is None else _images(other, len(weight))
-    slopes = _run(out, _images(x, len(weight)), walks, weight.take(places), bias, other)
+    slopes = _run(out, _images(x, len(weight)), walks, _taken(weight, places), bias, other)
     gradient = None
     if slopes is not None:
-        gradient = np.empty(weight.shape, FLOAT32)
-        gradient.put(places, slopes)
+        gradient = empty(weight.shape)
+        _put(gradient, places, slopes)
     return None if out is None else channels_first(out), gradient
 
 
@@ -110,18 +120,18 @@ def transposed_convolution(
     places, images = _places(weight.shape, True), _images(x, len(weight))
     out: Any = empty((len(x), *shape[2:], len(weight))) if wanted else None
     other = None if other is None else _images(other, len(weight))
-    gradient: Any = None if other is None else np.zeros(weight.shape, FLOAT32)
+    gradient: Any = None if other is None else copy_into(empty(weight.shape), 0)
     shift = bias if shape[1] == len(weight) else None
     axes = [pixel_classes(length, window, axis) for axis, length in enumerate(shape[2:])]
     for combination in itertools.product(*axes):
         pixels, taps, walks = zip(*combination, strict=True)
         part, other_part = (a if a is None else a[(slice(None), *pixels)] for a in (out, other))
         if all(walk.taps for walk in walks):
-            slopes = _run(part, images, walks, weight.take(places[taps]), shift, other_part)
+            slopes = _run(part, images, walks, _taken(weight, places[taps]), shift, other_part)
             if slopes is not None:  # each tap belongs to one class
-                gradient.put(places[taps], slopes)
+                _put(gradient, places[taps], slopes)
         elif part is not None:
-            part[...] = 0 if shift is None else shift
+            copy_into(part, 0 if shift is None else shift)
     if wanted and shape[1] != len(weight):
         out = _added_up(out, shape[1], bias)
     return channels_first(out) if wanted else None, gradient

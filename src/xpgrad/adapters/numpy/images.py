@@ -14,7 +14,7 @@ from numpy import ndarray
 
 from xpgrad.adapters.numpy import grouped, unrolled, winograd
 from xpgrad.adapters.numpy.buffers import empty
-from xpgrad.adapters.numpy.elementwise import as_rows, dense, map_into
+from xpgrad.adapters.numpy.elementwise import as_rows, copy_into, dense, map_into
 from xpgrad.adapters.numpy.layouts import channels_first, channels_last
 from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call
 from xpgrad.adapters.numpy.rows import column_sums, optional
@@ -38,7 +38,8 @@ def _padded(images: ndarray, padding: Sequence[tuple[int, int]]) -> ndarray:
     planes = out.reshape(-1, out.shape[-3] if len(sides) > 1 else 1, *out.shape[-2:])
     call("clear_borders", planes, *down, *across)
     if len(outer) > 1:
-        out[..., : outer[1][0], :, :, :] = out[..., out.shape[-4] - outer[1][1] :, :, :, :] = 0
+        copy_into(out[..., : outer[1][0], :, :, :], 0)
+        copy_into(out[..., out.shape[-4] - outer[1][1] :, :, :, :], 0)
     inside: Any = (..., *(slice(before, before + n) for n, (before, _) in sides), slice(None))
     map_into(out[inside], "copy", images)
     return out
@@ -136,7 +137,7 @@ def transposed_convolution(
             patches, chosen = _windows(padded, moved, groups), filters[(slice(None), *taps)]
             call("contract", _by_group(part, groups), patches, chosen, optional(bias), 1)
         else:
-            part[...] = 0 if bias is None else bias
+            copy_into(part, 0 if bias is None else bias)
     return channels_first(out)
 
 

@@ -95,6 +95,7 @@ def _transposed(places: ndarray, weights: ndarray, length: int) -> Table:
     shape = length, int(ranks.max(initial=0)) + 1
     table = np.zeros(shape, np.int64), np.zeros(shape, FLOAT32)
     table[0][read, ranks], table[1][read, ranks] = readers, weights[readers, terms]
+    table[1].flags.writeable = False
     return table
 
 
@@ -126,7 +127,7 @@ def _mean_tables(window: Window, image: tuple[int, ...]) -> list[tuple[Table, Ta
         weights = np.asarray(((places >= 0) & (places < length)) / size, FLOAT32)
         places = places.clip(0, length - 1)
         tables.append(((places, weights), _transposed(places, weights, length)))
-        weights.flags.writeable = tables[-1][1][1].flags.writeable = False
+        weights.flags.writeable = False
     return tables
 
 

@@ -8,7 +8,7 @@ from numpy import ndarray
 
 from xpgrad.adapters.numpy.buffers import empty, empty_in_order
 from xpgrad.adapters.numpy.elementwise import dense
-from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call
+from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call, recorder
 from xpgrad.adapters.numpy.rows import column_sums
 from xpgrad.core.op import Op
 from xpgrad.ops import dense as layers
@@ -32,7 +32,8 @@ def matrix_product(a: Any, b: Any) -> Any:
         return np.matmul(a, b) if a.dtype.char in "dFD" else NotImplemented
     rows, columns = a.shape[-2], b.shape[-1]
     if min(rows, columns) <= FEW or max(a.size * columns, b.size * rows) < SMALL_PRODUCT:
-        return np.matmul(a, b)
+        noting = recorder.get()
+        return np.matmul(a, b) if noting is None else noting.matmul(a, b)
     if not accepts(a, b):
         return np.matmul(a, b)
     stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])

@@ -77,7 +77,7 @@ class Lowering:
         has_c = isinstance(step.op, Composite | str) or step.op in (*UPDATES, matrix_product)
         if step.op is not random_bits and not (has_c and step.reads[0].dtype == float32):
             return None
-        if launcher is None or not all(x.size for x in (*step.reads, *step.results)):
+        if launcher is None or not step.results[0].size:
             return None
         found, copies = record(step, launcher, args), []
         if found is None:

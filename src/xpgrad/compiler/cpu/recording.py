@@ -13,6 +13,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from xpgrad.adapters.numpy.native import recorder
 from xpgrad.compiler.cpu.calls import Call
+from xpgrad.compiler.cpu.expressions import inner_loop
 from xpgrad.compiler.cpu.views import Buffer, View, allocated, constant
 from xpgrad.compiler.graph import Number, Step
 from xpgrad.core.boxes import Shape
@@ -60,6 +61,8 @@ class _Recorder:
         return [self.view_of(x, may_be_table=False) for x in arrays]
 
     def stand_in(self, view: View) -> np.ndarray:
+        if not view.size:
+            return np.empty(view.shape, view.dtype)
         memory, start = view.buffer.contents, 0
         if memory is None:  # only the bytes that the view spans
             reach = [(n - 1) * s for n, s in zip(view.shape, view.strides, strict=True)]
@@ -83,6 +86,14 @@ class _Recorder:
             Call(name, [self.view_of(x) if isinstance(x, np.ndarray) else x for x in args])
         )
 
+    def matmul(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        loop = inner_loop(np.matmul, a.dtype, b.dtype, a.dtype)
+        if loop is None or (a.ndim, b.ndim) != (2, 2):
+            raise _NotReplayable
+        out = self.empty((len(a), b.shape[1]), a.dtype)
+        self.call("numpy_product", [a[None], b[None], out[None], *loop])
+        return out
+
     def view_of(self, array: Any, may_be_table: bool = True) -> View:
         if not isinstance(array, np.ndarray):
             raise _NotReplayable
@@ -95,8 +106,8 @@ class _Recorder:
                 self.log.append((number, *view[1:]))
                 return view
         # NumPy made it. That will do for a table or a number, but not for what C might write to.
-        is_work = array.dtype.kind == "f" and array.flags.writeable and array.ndim and array.size
-        if is_work or not may_be_table:
+        is_work = array.dtype.kind == "f" and array.flags.writeable and array.ndim
+        if array.size and (is_work or not may_be_table):
             raise _NotReplayable
         view = constant(array)
         assert view.buffer.contents is not None
