@@ -4,6 +4,7 @@ A replay puts one node in its place, whose rule is a second program. That is rec
 use. For `create_graph=True`, and wherever one node would act differently, the nodes are rebuilt.
 """
 
+import weakref
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -88,11 +89,13 @@ class OpenTape:
         if not self.is_one_node or not parents:
             return self.rebuilt(parents, saved)
         forms = [self.nodes[i - len(parents)] for i in self.roots]
+        arrays = _Arrays(saved)  # the node owns them, past the places that the engine looks at
+        kept = [None] * (len(parents) + 1) + [arrays]
+        params = {"tape": self, "arrays": weakref.ref(arrays)}
         if len(forms) == 1:
-            return [_node(_WHOLE, forms[0], list(parents), list(saved), {"tape": self})]
+            return [_node(_WHOLE, forms[0], list(parents), kept, params)]
         given: dict[int, Value] = {}
-        params = {"tape": self, "given": given}
-        hub = _node(_WHOLE, _SIGNAL, list(parents), list(saved), params)
+        hub = _node(_WHOLE, _SIGNAL, list(parents), kept, params | {"given": given})
         return [
             _node(_PART, x, [hub], [], {"given": given, "place": i}) for i, x in enumerate(forms)
         ]
@@ -150,26 +153,27 @@ def _reached(root: Node, outside: Container[Node]) -> set[Node]:
     return found
 
 
+class _Arrays(list[Value]):
+    """A list that a weak reference can point to."""
+
+
 class _Whole(Op):
     """All of an open tape. With several roots, their cotangents wait in `given`."""
 
     def __init__(self) -> None:
         self.name = "a compiled function"
 
-    def vjp(
-        self, g: Value, saved: Any, parents: Any, /, *, tape: OpenTape, given: Any = None
-    ) -> Any:
-        if given is None:
-            return tape.pull_back({0: g}, saved, parents)
+    def vjp(self, g: Value, saved: Any, parents: Any, /, **params: Any) -> Any:
+        given = params.get("given", {0: g})
         taken = {place: given.pop(place) for place in list(given)}
-        return tape.pull_back(taken, saved, parents)
+        return params["tape"].pull_back(taken, params["arrays"](), parents)
 
 
 class _Part(_Whole):
     """One of several roots. It hands its cotangent over, and has the whole visited."""
 
-    def vjp(self, g: Value, saved: Any, parents: Any, /, *, given: Any, place: int) -> Any:  # type: ignore[override]
-        given[place] = g
+    def vjp(self, g: Value, saved: Any, parents: Any, /, **params: Any) -> Any:
+        params["given"][params["place"]] = g
         return [_SIGNAL]
 
 
