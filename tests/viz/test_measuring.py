@@ -68,6 +68,13 @@ def test_profile_counts_calls_and_new_memory(tmp_path):
     assert op["ph"] == "X" and op["args"] == {"bytes": 800, "shapes": [[10, 10]]}
 
 
+def test_profile_runs_on_every_device(device):
+    x = xg.ones(8, dtype=xg.float32, device=device, requires_grad=True)
+    with xg.profile() as measured:
+        xg.exp(x).sum().backward()
+    assert {row.name: row.bytes for row in measured.rows}["exp"] == 32
+
+
 def anomaly(function, *args):
     with pytest.raises(FloatingPointError) as caught, xg.detect_anomaly():
         function(*args)
@@ -106,6 +113,16 @@ def test_a_nan_in_a_tangent_or_a_custom_rule():
 
     broken.defvjp(lambda x: (x, None), lambda _, g: (g * np.nan,))
     assert "derivative of broken" in anomaly(xg.grad(broken), 1.0)
+
+
+def test_a_compiled_function_is_checked_op_by_op_but_profiled_whole():
+    function, x = xg.compile(xg.log), ones(4)
+    for _ in range(3):
+        function(x)
+    assert anomaly(function, -x).startswith("log made")
+    with xg.profile() as measured:
+        function(x)
+    assert [(row.name, row.bytes) for row in measured.rows] == [("compiled log", 16)]
 
 
 def test_the_infinity_behind_a_nan_is_traced_back():

@@ -8,6 +8,7 @@ import threading
 import weakref
 import xml.etree.ElementTree as ET
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -149,6 +150,18 @@ def test_a_long_loop_folds_into_runs():
     assert sum("sin" in lines[0] and len(lines) == 3 for scene in drawn for lines in scene) == 300
 
 
+def test_a_compiled_function_shows_its_fused_loops():
+    function, x = xg.compile(lambda x: xg.exp(x @ x * 2 + 1)), xg.eye(8, dtype=xg.float32)
+    with pytest.raises(ValueError, match="Call the function"):
+        xg.viz.graph(function)
+    for _ in range(3):
+        function(x)
+    titles = [[box[0].split()[0] for box in x] for x in scenes(xg.viz.graph(function, depth=0))]
+    if function.explain().description.groups:  # as with a C compiler
+        assert sorted(titles[0]) == ["fused", "input", "matmul"]
+    assert {"multiply", "add", "exp"} <= set(titles[-1])
+
+
 def test_users_text_stays_text():
     kind = type("<b>Kind</b>", (nn.Linear,), {"extra_repr": lambda self: HOSTILE})
     model = nn.Sequential()
@@ -232,6 +245,20 @@ def test_a_curve_takes_any_losses(losses, log):
     paths = [path.get("d") for path in ET.fromstring(curve._repr_svg_()).iterfind(".//{*}path")]
     assert paths and not any("nan" in path or "inf" in path for path in paths)
     np.testing.assert_equal([y for _, y in curve.history.get("loss", [])], losses)
+
+
+def test_a_curve_redraws_one_output_and_ends_on_its_last_point(monkeypatch):
+    ipython = Mock()
+    monkeypatch.setitem(sys.modules, "IPython", ipython)
+    monkeypatch.setattr("xpgrad.viz._curve.PAUSE", 1e9)
+    curve = xg.viz.LossCurve()
+    for loss in (3, 2, 1):
+        curve.add(loss)
+    ipython.display.display.assert_called_once()
+    ((event, at_the_cell_s_end), _) = ipython.get_ipython().events.register.call_args
+    at_the_cell_s_end()
+    ((data,), _) = ipython.display.display.return_value.update.call_args
+    assert (event, data["text/plain"]) == ("post_execute", "<loss curve: loss 1>")
 
 
 def test_a_long_curve_stays_small_and_keeps_its_spike():

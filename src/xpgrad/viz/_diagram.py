@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import textwrap
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,6 +72,11 @@ def with_numbers(title: str, args: Any) -> str:
     named = zip(itertools.cycle("abcdef"), args)
     spelled = [spell(x) if is_number(x) else name for name, x in named if x is not None]
     return f" {SIGNS[title]} ".join(spelled) if title in SIGNS else f"({', '.join(spelled)})"
+
+
+def listed(titles: Iterable[str]) -> str:
+    """As many of the distinct titles as fit on a line."""
+    return textwrap.shorten(" ".join(dict.fromkeys(titles)), 30, placeholder=" …")
 
 
 def shape_text(x: Any) -> str:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from xpgrad.viz._diagram import Item
+from xpgrad.viz._diagram import Item, listed
 
 MOST_OPS = 24  # side by side in one box. More are folded into runs
 MOST_OUTSIDE = 8  # of the inputs, and of the outputs, that a box shows around itself
@@ -42,7 +42,7 @@ def _fold_runs(box: Item, readers: dict[Item, list[Item]], first: int) -> None:
         for start in range(0, len(ops), length):
             part = ops[start : start + length]
             title = f"steps {first + start} to {first + start + len(part) - 1}"
-            run = Item(title, "run", detail=", ".join(dict.fromkeys(x.title for x in part)))
+            run = Item(title, "run", detail=listed(x.title for x in part))
             box.add(run)
             runs[run] = first + start
             for member in part:
@@ -59,7 +59,7 @@ def _fold_runs(box: Item, readers: dict[Item, list[Item]], first: int) -> None:
         length = max(MOST_OPS, math.ceil(len(inputs) / MOST_OUTSIDE))
         for start in range(0, len(inputs), length):
             part = inputs[start : start + length]
-            run = Item(f"inputs {start + 1} to {start + len(part)}", "run")
+            run = Item(f"{len(part)} inputs", "run", detail=listed(x.title for x in part))
             box.add(run)
             for member in part:
                 run.add(member)

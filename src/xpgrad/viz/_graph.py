@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from xpgrad.compiler.compiled import Compiled, CompiledModule
 from xpgrad.core.errors import GradientError
+from xpgrad.viz._compiled import compiled_diagram
 from xpgrad.viz._diagram import TapeDiagram
 from xpgrad.viz._drawing import Picture
 from xpgrad.viz._markup import Drawing, Markup
@@ -38,10 +40,13 @@ def callers_names() -> dict[str, Any]:
     return {name: found[name] for name in (*frame.f_locals, *found) if name in found}
 
 
-def _compiled(program: Any, depth: int | None) -> Graph:
-    from xpgrad.viz._compiled import compiled_diagram  # only now is the compiler surely loaded
-
-    found = program.describe()
+def _compiled(function: Any, depth: int | None) -> Graph:
+    explanation = function.explain()
+    if (found := explanation.description) is None:
+        raise ValueError(
+            "graph has no program to draw. Call the function three times first, outside record(). "
+            f"Its explain() says:\n{explanation}"
+        )
     root, loops = compiled_diagram(found.graph), len(found.groups)
     ops = sum(item.kind == "op" for item in root.contents())
     caption = f"{ops} ops, {loops} fused loop{'s' * (loops != 1)}, on {found.runs_on}"
@@ -56,13 +61,13 @@ def graph(
     names: Mapping[str, Any] | None = None,
     gradients: bool = True,
 ) -> Graph:
-    """Draw the ops that led to a tensor, or the graph of a compiled function.
+    """Draw the ops that led to a tensor, or the latest program of a compiled function.
 
     What ran inside `record()` has values and gradients, and each module is a box that opens on a
     click. `depth` levels of boxes start open. `names` maps labels to tensors; by default they are
     the caller's variables.
     """
-    if hasattr(type(loss), "describe") and type(loss).__module__.startswith("xpgrad.compiler"):
+    if isinstance(getattr(loss, "__func__", loss), Compiled | CompiledModule):  # also a method
         return _compiled(loss, depth)
     node = result_node(loss, "graph", recorded=False)
     nodes, watched = history(node, MOST_NODES, "graph"), None

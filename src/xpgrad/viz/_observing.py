@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from xpgrad.autodiff import backward
 from xpgrad.autodiff.reverse import Node, ReverseTrace
+from xpgrad.compiler.compiled import Compiled
 from xpgrad.core.boxes import Value
 from xpgrad.core.interception import intercept
 from xpgrad.core.op import Op
@@ -23,6 +24,7 @@ POINTS = {
     "on_op": (Op, "__call__"),
     "on_node": (ReverseTrace, "process"),
     "on_module": (Hooked, "__call__"),
+    "on_compiled": (Compiled, "__call__"),
     "on_backward": (backward, "pull_back"),
 }
 LIBRARIES = ("xpgrad", "numpy", "scipy", "contextlib", "functools")
@@ -56,6 +58,10 @@ class Observer:
     def __exit__(self, *exception: object) -> None:
         self._count(-1)
         _observers.set(tuple(each for each in _observers.get() if each is not self))
+
+    def on_compiled(self, call: Call, compiled: Compiled, /, *args: Any, **kwargs: Any) -> Any:
+        """Generated code has no ops to see, so the plain function runs in its place."""
+        return compiled.__wrapped__(*args, **kwargs)
 
     def _count(self, change: int) -> None:
         for point, (owner, name) in POINTS.items():

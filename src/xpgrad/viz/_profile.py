@@ -4,16 +4,19 @@ import json
 import math
 import os
 from collections.abc import Sequence
+from functools import partial
 from time import perf_counter_ns
 from typing import Any, NamedTuple, Self
 
 from xpgrad import cuda
 from xpgrad.autodiff.reverse import Node
 from xpgrad.core.adapters import device_of, owner_of
-from xpgrad.core.boxes import Shape, Value, innermost
+from xpgrad.core.boxes import Box, Shape, Value, innermost
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.core.op import Op
 from xpgrad.core.trees import tree_leaves
+from xpgrad.tensors.inputs import is_array
+from xpgrad.tensors.tensor import Tensor
 from xpgrad.viz._markup import Table, in_bytes, write
 from xpgrad.viz._observing import Call, Names, Observer, bare, name_of, watching_rules
 
@@ -64,6 +67,11 @@ class profile(Observer):
     def on_module(self, call: Call, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         name = f"{self._names.of(module)} {type(module).__name__}".strip()
         return self._span(name, lambda: call(module, *args, **kwargs))
+
+    def on_compiled(self, call: Call, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A compiled function is measured as it runs: as one op."""
+        run = partial(call, compiled, *args, **kwargs)
+        return run() if self._inside else self._measure(f"compiled {compiled._name}", args, run)
 
     def on_backward(self, call: Call, /, *args: Any, **options: Any) -> Any:
         if self._inside:
@@ -159,7 +167,8 @@ def _sum(name: str, rows: list[Row]) -> Row:
 
 
 def _arrays(values: Sequence[Value]) -> list[Value]:
-    return [innermost(value) for value in values if hasattr(value, "dtype")]
+    values = [x._peek() if isinstance(x, Tensor) else x for x in values]
+    return [innermost(x) for x in values if isinstance(x, Box) or is_array(x)]
 
 
 def _bytes(array: Value) -> int:
