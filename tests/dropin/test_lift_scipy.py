@@ -84,7 +84,7 @@ def test_a_jump_is_no_root():
 @pytest.mark.parametrize(
     "program",
     [
-        lambda x: integrate.quad(lambda t: math.exp(x[0] * t), 0, 1, weight="cos", wvar=1)[0],
+        lambda x: integrate.quad(lambda t: 1 + (x[0] - 0.7) * math.cos(200 * t), 0, 1)[0],
         lambda x: integrate.odeint(lambda y, t: decay(t, y, x), [1.0], TIMES).sum(),
         lambda x: spatial.ConvexHull(np.outer([1, -1, 2], x[:2]) + np.eye(3, 2)).volume,
     ],
@@ -92,30 +92,3 @@ def test_a_jump_is_no_root():
 def test_other_compiled_routines_are_refused(program):
     with pytest.raises(xg.GradientError, match=r"test_lift_scipy\.py, line .*custom_vjp"):
         xg.grad(xg.lift(program))(START)
-
-
-@pytest.mark.parametrize(
-    ("integral", "slope"),
-    [
-        (lambda p: integrate.quad(lambda t: np.exp(p * t), 0, 1), 4 - 2 * np.exp(0.5)),
-        (lambda p: integrate.quad(np.cos, p, -p), -2 * np.cos(0.5)),
-        (lambda p: integrate.quad(np.cos, 0.5, p), np.cos(0.5)),
-        (lambda p: integrate.quad(lambda t, k: np.exp(-k * t), 0, np.inf, args=p), -4),
-        (lambda p: integrate.quad(np.exp, -np.inf, p), np.exp(0.5)),
-        (lambda p: integrate.quad(lambda t: 1 / (p * p + t * t), -np.inf, np.inf), -4 * np.pi),
-        (lambda p: integrate.dblquad(lambda y, t: p * y, 0, 1, 0, lambda t: t), 1 / 6),
-    ],
-)
-def test_quad(integral, slope):
-    value, gradient = xg.value_and_grad(xg.lift(lambda p: integral(p)[0]))(0.5)
-    assert value == pytest.approx(integral(0.5)[0], rel=1e-14)
-    assert gradient == pytest.approx(slope, rel=1e-8)
-
-
-@pytest.mark.parametrize(("place", "height"), [(0.5, 1), (0.3, 1), (0.3, 1e-12)])
-def test_quad_refuses_a_jump(place, height):
-    def area(p):
-        return integrate.quad(lambda t: height * p * (t < p), 0, 1)[0]
-
-    with pytest.raises(xg.GradientError, match="quad cannot"):
-        xg.grad(xg.lift(area))(place)

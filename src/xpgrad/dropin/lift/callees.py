@@ -17,7 +17,6 @@ from xpgrad.dropin.lift.following import (
     is_entered,
     package_of,
 )
-from xpgrad.dropin.lift.integral_calls import integrate, is_quad
 from xpgrad.dropin.lift.root_calls import find_root, is_root_finder
 from xpgrad.dropin.lift.shadows import gathered, seen
 from xpgrad.dropin.lift.standins import ATOMS
@@ -86,8 +85,6 @@ def _python_function(function: Any) -> Function:
         return functools.partial(call_showing, function)
     if package == "scipy" and is_root_finder(function):
         return functools.partial(find_root, function)
-    if package == "scipy" and is_quad(function):
-        return functools.partial(integrate, function)
     if package in ("numpy", "scipy"):
         return functools.partial(_call_library, function)
     return follow(function) if is_entered(function) else unfollowed(function, package)
