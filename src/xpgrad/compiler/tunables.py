@@ -55,6 +55,9 @@ def guard_context(walk: Walk) -> None:
 def visit(walk: Walk, x: Any, name: str, label: str) -> bool:
     """Guard the object if it is one of these, and say whether it was."""
     if isinstance(x, Optimizer):
+        if _stepping(x) is not x:  # a wrapper is guarded as any object is
+            walk.script.require(f"id({name}) == {id(x)}", label)
+            return False
         walk.visit_class(type(x), is_called=False)
         _optimizer(walk, x, name, label)
     elif isinstance(x, LRScheduler) and _can_repeat(walk, x):
@@ -66,6 +69,12 @@ def visit(walk: Walk, x: Any, name: str, label: str) -> bool:
     else:
         return False
     return True
+
+
+def _stepping(optimizer: Optimizer) -> Optimizer:
+    """The optimizer that has the settings and the state: itself, or one that it wraps."""
+    entries = vars(optimizer)
+    return optimizer if "param_groups" in entries else entries.get("_optimizer", optimizer)
 
 
 def _is_ours(x: Any, *methods: str) -> bool:
@@ -155,7 +164,9 @@ def _can_repeat(walk: Walk, scheduler: LRScheduler) -> bool:
     if not walk.names.isdisjoint(own):
         return False
     parts = getattr(scheduler, "_schedulers", ())
-    is_hidden = walk.names.isdisjoint(PROGRESS) and _is_tunable(walk, scheduler.optimizer)
+    is_hidden = walk.names.isdisjoint(PROGRESS) and _is_tunable(
+        walk, _stepping(scheduler.optimizer)
+    )
     return is_hidden and all(_is_ours(x, "step") for x in (scheduler, *parts))
 
 

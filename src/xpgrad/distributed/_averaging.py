@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from xpgrad.autodiff.reverse import Node
-from xpgrad.core.boxes import Value, capturing, innermost
+from xpgrad.core.boxes import Value, innermost
+from xpgrad.core.hosting import stay_eager
 from xpgrad.distributed._buckets import Layout, finish_mean, start_mean
 from xpgrad.distributed._world import world
 from xpgrad.ops.pointwise import add
@@ -107,8 +108,5 @@ class Averaging:
 
 def _used_anywhere(layout: Layout, flags: Value) -> list[bool]:
     """As in one process, a parameter that no rank has used keeps None, and optimizers skip it."""
-    if (capture := capturing.get()) is not None:
-        capture.stay_eager(
-            "this rank leaves a parameter unused, so its gradient depends on the other ranks"
-        )
+    stay_eager("it leaves a parameter unused, of which only the other ranks know the .grad")
     return [flag != 0 for flag in layout.device.adapter.to_host(innermost(flags)).tolist()]

@@ -9,8 +9,9 @@ from typing import Any
 
 from xpgrad.autodiff.backward import backward
 from xpgrad.autodiff.reverse import Node
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import Value, capturing
 from xpgrad.core.errors import GradientError
+from xpgrad.core.hosting import stay_eager
 from xpgrad.distributed._averaging import Averaging, Bucket, last_users
 from xpgrad.distributed._buckets import Layout, abandon, from_first_rank, in_buckets
 from xpgrad.distributed._channel import named
@@ -108,6 +109,8 @@ def _backward(
         own = {id(p): p for p in wrapper._replicated if id(p) not in claimed}
         claimed.update(own)
         is_reached = any(tape.node_of(p) in leaves for p in own.values())
+        if is_reached and _is_unguarded(wrapper):
+            stay_eager("it trains a wrapped model without going through DistributedDataParallel")
         if is_reached and wrapper.require_backward_grad_sync:
             learning = [item for item in wrapper._learning() if id(item[1]) in own]
             buckets += _laid_out(learning, "backward(), for the gradients", wrapper.bucket_cap_mb)
@@ -126,6 +129,12 @@ def _backward(
     averaging.finish()
     _copy_first_rank(buffers, "backward(), for the buffers")
     return {node: gradient for node, gradient in gradients.items() if node not in averaging.nodes}
+
+
+def _is_unguarded(wrapper: DistributedDataParallel) -> bool:
+    """Whether a step is being compiled whose guards would not notice `no_sync()`."""
+    walk = getattr(capturing.get(), "walk", None)
+    return walk is not None and id(wrapper) not in walk.seen
 
 
 def _laid_out(tensors: Named, what: str, cap_mb: float | None) -> Iterator[Bucket]:

@@ -103,23 +103,30 @@ class ShardedOptimizer(Optimizer):
             )
         if issubclass(optimizer_class, LBFGS):
             raise TypeError("LBFGS treats all parameters as one vector, so it cannot be sharded.")
-        self._inner = inner = optimizer_class(params, **defaults)
-        self.defaults, self.param_groups = inner.defaults, inner.param_groups
+        self._optimizer = optimizer_class(params, **defaults)
         # The built-in updates go element by element. Any other may need a whole tensor's norm.
         self._splits = optimizer_class.step is Optimizer.step
         self._shards: list[Shard] = []
 
     @property
+    def defaults(self) -> dict[str, Any]:  # type: ignore[override]
+        return self._optimizer.defaults
+
+    @property
+    def param_groups(self) -> list[Group]:  # type: ignore[override]
+        return self._optimizer.param_groups
+
+    @property
     def state(self) -> dict[Tensor, dict[str, Any]]:  # type: ignore[override]
         """This rank's share, by parameter."""
-        return self._inner.state
+        return self._optimizer.state
 
     def add_param_group(self, param_group: Group) -> None:
-        self._inner.add_param_group(param_group)
+        self._optimizer.add_param_group(param_group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if world().size == 1:
-            return self._inner.step() if closure is None else self._inner.step(closure)
+            return self._optimizer.step() if closure is None else self._optimizer.step(closure)
         loss = None
         if closure is not None:
             with enable_grad():
@@ -154,13 +161,15 @@ class ShardedOptimizer(Optimizer):
             if parameter._grad is not None:
                 gradient = off_tape(parameter._grad._read(), "An optimizer")
                 pieces[parameter]._grad = stored(_cut(gradient, span))
-        self._inner.state = defaultdict(dict, {pieces[p]: state[p] for p in pieces if p in state})
+        self._optimizer.state = defaultdict(
+            dict, {pieces[p]: state[p] for p in pieces if p in state}
+        )
         try:
             with self._limited_to(pieces):
-                self._inner.step()
+                self._optimizer.step()
         finally:
-            state.update({p: x for p in pieces if (x := self._inner.state.get(pieces[p]))})
-            self._inner.state = state
+            state.update({p: x for p in pieces if (x := self._optimizer.state.get(pieces[p]))})
+            self._optimizer.state = state
         return pieces
 
     def _step_whole(self, shards: list[Shard]) -> dict[Tensor, Tensor]:
@@ -168,7 +177,7 @@ class ShardedOptimizer(Optimizer):
         for parameter in (p for shard in shards for p in shard.parameters if p not in own):
             self.state.pop(parameter, None)  # which its constructor may have made
         with self._limited_to(own):
-            self._inner.step()
+            self._optimizer.step()
         return own
 
     @contextmanager
@@ -185,7 +194,7 @@ class ShardedOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The whole state, on the host, as `optimizer_class` would save it. All ranks call it."""
-        saved = self._inner.state_dict()
+        saved = self._optimizer.state_dict()
         if world().size == 1:
             return saved
         world().channel.meet("ShardedOptimizer.state_dict()")
@@ -203,12 +212,12 @@ class ShardedOptimizer(Optimizer):
         return saved | {"state": _each_tensor(frozen, state)}
 
     def _split_names(self, state: Mapping[str, Any]) -> list[str]:
-        moments = self._inner._moments if self._splits else ()
+        moments = self._optimizer._moments if self._splits else ()
         return [name for name in moments if state.get(name) is not None]
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Keep this rank's share of a state from any number of ranks, or from the plain class."""
-        inner = self._inner
+        inner = self._optimizer
         if world().size == 1:
             inner.load_state_dict(state_dict)
             return
@@ -234,7 +243,7 @@ class ShardedOptimizer(Optimizer):
         self._shards = shards
 
     def __repr__(self) -> str:
-        return f"ShardedOptimizer({self._inner!r})"
+        return f"ShardedOptimizer({self._optimizer!r})"
 
 
 def _each_tensor(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
