@@ -164,29 +164,27 @@ def convolutions(rng):
 
 
 def winograd_convolutions():
-    """Ragged tiles, any padding, partial panels, and several blocks of tiles and of channels."""
-    for images, image, inputs, outputs, padding in [
-        (48, (4, 4), 16, 16, ((1, 1), (1, 1))),
-        (5, (13, 18), 80, 48, ((0, 0), (0, 0))),
-        (9, (15, 19), 32, 16, ((3, 0), (2, 4))),
-        (130, (3, 9), 96, 96, ((1, 1), (1, 1))),
+    """Ragged tiles, any padding, partial panels, several blocks of tiles and of channels, groups,
+    and a third axis, with taps that see only padding."""
+    for images, image, groups, inputs, outputs, size, padding in [
+        (48, (4, 4), 1, 16, 16, (3, 3), ((1, 1), (1, 1))),
+        (5, (13, 18), 1, 80, 48, (3, 3), ((0, 0), (0, 0))),
+        (4, (15, 19), 2, 32, 16, (3, 3), ((3, 0), (2, 4))),
+        (3, (4, 7, 8), 2, 16, 32, (3, 3, 3), ((1, 1), (1, 1), (1, 1))),
+        (12, (1, 8, 7), 1, 16, 16, (4, 3, 3), ((3, 1), (1, 1), (2, 0))),
     ]:
-        chosen = window((3, 3), padding=padding)
-        result, weight = (images, outputs, *chosen.positions(image)), (outputs, inputs, 3, 3)
-        assert winograd.suits((images, *result[2:], outputs), inputs, chosen, 1)
-        options = {"window": chosen, "groups": 1}
-        if images < 100:
-            yield Case(windows.convolution, [(images, inputs, *image), weight, weight[:1]], options)
-        else:
-            yield Case(convolution_by_a_constant, [(images, inputs, *image), weight], options)
-        if images == 9:
+        chosen = Window(size, (1,) * len(size), padding, (1,) * len(size))
+        x, weight = (images, groups * inputs, *image), (groups * outputs, inputs, *size)
+        result = (images, weight[0], *chosen.positions(image))
+        assert winograd.suits((images, *result[2:], weight[0]), x[1], chosen, groups)
+        options = {"window": chosen, "groups": groups}
+        yield Case(windows.convolution, [x, weight, weight[:1]], options)
+        if groups > 1:
             options = options | {"size": image}
-            yield Case(windows.transposed_convolution, [result, weight, (inputs,)], options)
-            yield Case(
-                convolution_of_a_constant,
-                [weight, (images, inputs, *image)],
-                {"window": chosen, "groups": 1},
-            )
+            yield Case(windows.transposed_convolution, [result, weight, x[1:2]], options)
+    options = {"window": window((3, 3), padding=((1, 1), (1, 1))), "groups": 1}
+    yield Case(convolution_by_a_constant, [(130, 96, 3, 9), (96, 96, 3, 3)], options)
+    yield Case(convolution_of_a_constant, [(16, 32, 3, 3), (9, 32, 15, 19)], options)
 
 
 def poolings(rng):

@@ -110,6 +110,17 @@ def test_reductions_over_every_choice_of_axes_in_several_parts(dtype):
     ])  # fmt: skip
 
 
+@pytest.mark.parametrize("offset", [0, np.inf])
+def test_an_epilogue_follows_winograd_through_groups_planes_and_its_fallback(offset):
+    def layer(x, w):
+        x = xg.where(x > 3.5, x + offset, x)
+        return xg.tanh(F.conv3d(x, w / 20, padding=1, groups=2) + 1)
+
+    program = check_all([("conv3d", layer, normal((2, 32, 3, 11, 12), (64, 16, 3, 3, 3)))])
+    assert not program.describe().adapter_steps
+    assert "with the epilogue" in program.describe().source
+
+
 def test_layers_need_no_python():
     def images(x, w, scale):
         y = F.batch_norm(F.conv2d(x, w, padding=1), None, None, scale, scale, training=True)

@@ -103,9 +103,10 @@ def convolution(x: Any, weight: Any, bias: Any, *, window: Window, groups: int) 
         return NotImplemented
     if grouped.suits(weight.shape, groups):
         return grouped.convolution(x, weight, bias, window)[0]
-    out = empty((len(x), *window.positions(x.shape[2:]), len(weight)))
-    if winograd.suits(out.shape, x.shape[1], window, groups):
-        return winograd.convolve(out, x, _filters(weight, 1, False)[0], bias, window)
+    result = (len(x), *window.positions(x.shape[2:]), len(weight))
+    if winograd.suits(result, x.shape[1], window, groups):
+        return winograd.convolve(result, x, _filters(weight, groups, False), bias, window)
+    out = empty(result)
     patches, filters = _operands(_input_windows(x, window, groups), weight, groups)
     call("contract", _by_group(out, groups), patches, filters, optional(bias), 1)
     return channels_first(out)
@@ -119,9 +120,8 @@ def transposed_convolution(
     shape = (len(x), groups * weight.shape[1], *size)
     if grouped.suits(weight.shape, groups):
         return grouped.transposed_convolution(x, weight, bias, window, shape)[0]
-    if winograd.suits((len(x), *size, shape[1]), x.shape[1], window, groups):
-        out, filters = empty((len(x), *size, shape[1])), _filters(weight, 1, True)[0]
-        return winograd.convolve(out, x, filters, bias, window, transposed=True)
+    if winograd.suits(result := (len(x), *size, shape[1]), x.shape[1], window, groups):
+        return winograd.transposed(result, x, _filters(weight, groups, True), bias, window)
     axes = [pixel_classes(length, window, axis) for axis, length in enumerate(size)]
     padding = [
         (max(0, *(-w.start for *_, w in classes)), max(0, *(w.stop() - n for *_, w in classes)))
@@ -144,13 +144,13 @@ def transposed_convolution(
 def _weight_gradient(g: ndarray, x: ndarray, shape: Shape, window: Window, groups: int) -> ndarray:
     """The same windows, summed over their positions instead of their taps."""
     g, dims = dense(channels_last(g)), len(window.size)
-    filters = empty((groups, *window.size, shape[1], shape[0] // groups))
     if winograd.suits(g.shape, x.shape[1], window, groups):
-        winograd.filter_gradient(filters[0], g, x, window)
-    else:
-        patches = _input_windows(x, window, groups, groups > 1)
-        by_tap = patches.transpose(0, *range(dims + 2, patches.ndim), *range(1, dims + 2))
-        call("contract", filters, by_tap, _by_group(g, groups), ABSENT, 1)
+        return winograd.weight_gradient(g, x, shape, window)
+    patches = _input_windows(x, window, groups, groups > 1)
+    by_tap = patches.transpose(0, *range(dims + 2, patches.ndim), *range(1, dims + 2))
+    transposed = empty((groups, shape[1], *window.size, shape[0] // groups))
+    filters = transposed.transpose(0, *range(2, dims + 2), 1, -1)
+    call("contract", filters, by_tap, _by_group(g, groups), ABSENT, 1)
     return dense(filters.transpose(0, -1, -2, *range(1, dims + 1))).reshape(shape)
 
 

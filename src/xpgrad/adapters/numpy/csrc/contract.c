@@ -69,7 +69,7 @@ static int add_partials(const void *job, idx start, idx stop) {
 }
 
 static int share_out(Product p) {
-    p.depth_parts = 1, p.epilogue = epilogue();
+    p.depth_parts = 1;
     const idx members = p.c_stack.length, rows = p.c.rows.length, columns = p.c.columns.length;
     const idx depth = p.a.columns.length, size = members * rows * columns;
     if (!size) return 0;
@@ -91,12 +91,11 @@ static int share_out(Product p) {
      * and the threads finish together. */
     const idx part_depth = ceil_div(ceil_div(depth, LANES), p.depth_parts) * LANES;
     const idx kept_width = part_depth * COLUMN_BLOCK <= MOST_KEPT ? COLUMN_BLOCK : COLUMN_BLOCK / 2;
-    const int keeps = layers * p.row_parts * p.column_parts < 2 * wanted && wanted > 1 &&
-                      rows > KEPT_ROWS &&
-                      part_depth * min(kept_width, ceil_div(columns, LANES) * LANES) <= MOST_KEPT;
-    if (keeps) {
-        p.row_parts = ceil_div(rows, KEPT_ROWS), p.column_parts = ceil_div(columns, kept_width);
-    }
+    const int is_cut_anyway = wanted > 1 && layers * p.row_parts * p.column_parts < 2 * wanted;
+    const idx widest =
+        ceil_div(min(columns, is_cut_anyway ? kept_width : COLUMN_BLOCK), LANES) * LANES;
+    const int keeps = rows > KEPT_ROWS && part_depth * widest <= MOST_KEPT;
+    if (keeps) p.row_parts = ceil_div(rows, KEPT_ROWS), p.column_parts = ceil_div(columns, widest);
     while (layers * p.row_parts * p.column_parts < wanted) {
         idx height = rows / p.row_parts, width = columns / p.column_parts;
         if (width >= 2 * PANEL && 2 * width >= height) p.column_parts *= 2;
@@ -126,6 +125,7 @@ KERNEL contract(const Array *c, const Array *a, const Array *b, const Array *bia
         axis_of(b, 0, stack_dims),
         axis_of(c, 0, stack_dims),
         optional(bias),
+        epilogue(),
     };
     return share_out(p);
 }

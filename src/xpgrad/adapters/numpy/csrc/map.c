@@ -61,6 +61,22 @@ static int map_rows(const void *job, idx start, idx stop) {
     return 0;
 }
 
+/* For whole dense rows, which may be as short as a pixel's channels: nothing but the calls. */
+static int map_dense_rows(const void *job, idx start, idx stop) {
+    const Map *m = job;
+    const int last = m->outer[0].ndim - 1;
+    const idx height = m->outer[0].size[last], length = m->inner;
+    for (idx row = start; row < stop;) {
+        float *places[ARRAYS];
+        EACH_ARRAY(i, 0) places[i] = m->data[i] + offset_at(&m->outer[i], row);
+        for (const idx end = min(row - row % height + height, stop); row < end; row++) {
+            m->function(places[0], (const float **)places + 1, length);
+            EACH_ARRAY(i, 0) places[i] += m->outer[i].step[last];
+        }
+    }
+    return 0;
+}
+
 /* Whether an operand's neighbours in memory lie in neighbouring rows, as in a transposed matrix. */
 INLINE int is_crosswise(const Map *m, int i) {
     return !m->is_repeat[i] && m->step[i] != 0 && m->step[i] != 1 &&
@@ -185,5 +201,8 @@ int map(Function function, int cost, const Array *out, const Array *a, const Arr
                         cost * BLOCK);
     }
     m.blocks_per_row = ceil_div(m.inner, BLOCK);
-    return parallel(map_rows, &m, rows * m.blocks_per_row, cost * min(m.inner, BLOCK));
+    int are_dense = m.blocks_per_row == 1;
+    EACH_ARRAY(i, 0) are_dense &= m.step[i] == 1;
+    return parallel(are_dense ? map_dense_rows : map_rows, &m, rows * m.blocks_per_row,
+                    cost * min(m.inner, BLOCK));
 }

@@ -16,8 +16,9 @@
 #define NEAR2 (NEAR * NEAR)
 #define FAR2 (FAR * FAR)
 
-#define MOST_TILES 48 /* in a block, whose transforms stay in the cache */
-#define CHANNELS 64   /* of the inputs, and of the outputs, in a task of the gradient */
+#define FEW_TILES 24 /* in a block, whose transforms then stay in the cache */
+#define MOST_TILES 96
+#define CHANNELS 64 /* of the inputs, and of the outputs, in a task of the gradient */
 #define NOT_FINITE 2
 #define UNROLLED _Pragma("GCC unroll 6")
 
@@ -77,10 +78,10 @@ INLINE float lagrange_scale(int row, int column) {
         }                                                               \
     } while (0)
 
-/* `top` and `left` are the padding. */
+/* The channels of one group. `step` leads to the next pixel. `top` and `left` are the padding. */
 typedef struct {
     float *data;
-    idx count, height, width, channels, top, left;
+    idx count, height, width, channels, step, top, left;
 } Images;
 
 typedef struct {
@@ -90,6 +91,7 @@ typedef struct {
     float *shared; /* the transformed filters, or each part's share of their gradient */
     idx down, across, tiles, block, parts;
     const struct Loop *epilogue;
+    Span columns; /* the group's, for the epilogue */
 } Job;
 
 /* From one of the 36 matrices to the next. The extra line keeps them in different cache sets. */
@@ -103,7 +105,7 @@ INLINE void find_pixels(float **pixels, const int side, const Job *job, const Im
     for (idx i = 0, y = top; i < side; i++, y++)
         UNROLLED for (idx j = 0, x = left; j < side; j++, x++) {
             const int inside = y >= 0 && y < m->height && x >= 0 && x < m->width;
-            const idx place = ((image * m->height + y) * m->width + x) * m->channels + channel;
+            const idx place = ((image * m->height + y) * m->width + x) * m->step + channel;
             pixels[i * side + j] = inside ? m->data + place : outside;
         }
 }
@@ -187,9 +189,9 @@ static int convolve_blocks(const void *pointer, idx start, idx stop) {
                           (store(y[4 * i + j] + at, result + bias), alarm += 0 * result));
             }
             for (int i = 0; job->epilogue && i < 4 && y[4 * i] != unused; i++) {
-                const idx pixel = (y[4 * i] - job->y.data) / outputs;
+                const idx pixel = (y[4 * i] - job->y.data) / job->y.step;
                 const idx count = min(4, job->y.width - tile % job->across * 4);
-                finish_part(job->epilogue, (Span){pixel, pixel + count}, (Span){0, outputs});
+                finish_part(job->epilogue, (Span){pixel, pixel + count}, job->columns);
             }
         }
     }
@@ -200,7 +202,7 @@ static int convolve_blocks(const void *pointer, idx start, idx stop) {
 static int sum_gradients(const void *pointer, idx start, idx stop) {
     const Job *job = pointer;
     const idx all_inputs = job->x.channels, all_outputs = job->y.channels;
-    const idx block = MOST_TILES / 2;
+    const idx block = FEW_TILES;
     float zeros[CHANNELS] = {0};
     for (idx task = start; task < stop; task++) {
         const idx columns = ceil_div(all_outputs, CHANNELS), rows = ceil_div(all_inputs, CHANNELS);
@@ -213,7 +215,7 @@ static int sum_gradients(const void *pointer, idx start, idx stop) {
         float *in = scratch(SCORES, sizeof(float) * 36 * (in_pitch + g_pitch + pitch));
         if (!in) return 1;
         float *cotangents = in + 36 * in_pitch, *sums = cotangents + 36 * g_pitch;
-        idx in_rows[CHANNELS], out_rows[CHANNELS], depth[MOST_TILES];
+        idx in_rows[CHANNELS], out_rows[CHANNELS], depth[FEW_TILES];
         count_by(in_rows, inputs, 1), count_by(out_rows, inputs, outputs);
         count_by(depth, block, inputs);
         Tile product = {in, in_rows, depth, cotangents, NULL, sums, out_rows, inputs, outputs};
@@ -233,13 +235,12 @@ static int sum_gradients(const void *pointer, idx start, idx stop) {
             multiply_all(product, in_pitch, g_pitch, pitch);
             product.accumulate = 1;
         }
-        const idx tap = all_inputs * all_outputs;
         for (idx row = 0; row < inputs; row++)
             for (idx at = 0; at < outputs; at += LANES, sums += LANES) {
                 float *to =
-                    job->shared + part * 9 * tap + (input + row) * all_outputs + output + at;
+                    job->shared + (part * all_inputs + input + row) * 9 * all_outputs + output + at;
                 BOTH_WAYS(collect, 6, 3, 3, load(sums + (6 * i + j) * pitch) * lagrange_scale(i, j),
-                          store(to + (3 * i + j) * tap, result));
+                          store(to + (3 * i + j) * all_outputs, result));
             }
     }
     return 0;
@@ -264,58 +265,80 @@ static __attribute__((cold)) int directly(const Job *job, int is_gradient) {
     const idx first = max(x.left, 0), last = min(x.left + x.width, y.width + 2);
     float *padded = calloc(x.count * image, sizeof(float));
     if (!padded) return 1;
-    for (idx n = 0; n < x.count && first < last; n++)
+    for (idx n = 0; n < x.count; n++)
         for (idx i = max(x.top, 0); i < min(x.top + x.height, y.height + 2); i++)
-            memcpy(padded + n * image + i * row + first * x.channels,
-                   x.data + ((n * x.height + i - x.top) * x.width + first - x.left) * x.channels,
-                   sizeof(float) * (last - first) * x.channels);
+            for (idx j = first; j < last; j++)
+                memcpy(padded + n * image + i * row + j * x.channels,
+                       x.data + ((n * x.height + i - x.top) * x.width + j - x.left) * x.step,
+                       sizeof(float) * x.channels);
     const idx positions = y.count * y.height * y.width;
     const Matrix windows = {padded,
                             {3, positions, {y.count, y.height, y.width}, {image, row, x.channels}},
                             {2, 9 * x.channels, {3, 3 * x.channels}, {row, 1}}};
-    const Matrix results = {y.data, line(positions, y.channels), line(y.channels, 1)};
+    const Matrix results = {y.data, line(positions, y.step), line(y.channels, 1)};
     const int failed = is_gradient
                            ? multiply_on_pool(job->filters, transposed(windows), results, NULL)
                            : multiply_on_pool(results, windows, job->filters, job->bias);
     free(padded);
+    if (!failed) finish_part(job->epilogue, (Span){0, positions}, job->columns);
     return failed;
 }
 
-static Job job_for(const Array *x, const Array *y, const Array *filters, idx top, idx left) {
-    Job job = {{x->data, x->shape[0], x->shape[1], x->shape[2], x->shape[3], top, left},
-               {y->data, y->shape[0], y->shape[1], y->shape[2], y->shape[3]},
-               {filters->data, axis_of(filters, 0, 3), axis_of(filters, 3, 1)}};
+/* `filters` is (groups, 3, 3, inputs, outputs). */
+static Job job_for(const Array *x, const Array *y, const Array *filters, idx group, idx top,
+                   idx left) {
+    const idx inputs = filters->shape[3], outputs = filters->shape[4];
+    const intptr_t *in = x->shape, *out = y->shape;
+    Job job = {{(float *)x->data + group * inputs, in[0], in[1], in[2], inputs, in[3], top, left},
+               {(float *)y->data + group * outputs, out[0], out[1], out[2], outputs, out[3]},
+               {(float *)filters->data + group * 9 * inputs * outputs, axis_of(filters, 1, 3),
+                line(outputs, 1)}};
     job.down = ceil_div(job.y.height, 4), job.across = ceil_div(job.y.width, 4);
     job.tiles = job.y.count * job.down * job.across;
     return job;
 }
 
-/* `filters` is (3, 3, inputs, outputs): dense, or the reflection of that. `room` takes their 36
- * transforms. */
-KERNEL winograd(const Array *out, const Array *room, const Array *x, const Array *filters,
-                const Array *bias, idx top, idx left) {
-    Job job = job_for(x, out, filters, top, left);
-    const idx inputs = job.x.channels, outputs = job.y.channels;
-    job.bias = optional(bias), job.shared = room->data, job.epilogue = epilogue();
-    /* Filters that overflow the cache are read again for each block. */
-    const int are_large = inputs * outputs > 2 * CHANNELS * CHANNELS;
-    job.block = are_large && job.tiles >= 8 * MOST_TILES ? MOST_TILES : MOST_TILES / 2;
-    const idx blocks = ceil_div(job.tiles, job.block);
-    parallel(transform_filters, &job, inputs, 36 * outputs);
-    const int trouble = parallel(convolve_blocks, &job, blocks, job.block * inputs * outputs);
-    return trouble == NOT_FINITE ? directly(&job, 0) : trouble;
+/* Filters that overflow the cache are read again for each block, so their blocks are longer. */
+static idx block_for(idx tiles, idx filters) {
+    const idx longest = filters > 256 * 128  ? MOST_TILES
+                        : filters > 128 * 64 ? 2 * FEW_TILES
+                                             : FEW_TILES;
+    const idx blocks = ceil_div(tiles, longest * thread_count()) * thread_count();
+    return ceil_div(tiles, 6 * blocks) * 6;
 }
 
-/* The parts depend on the shapes alone, so the number of threads never changes a result. */
+/* The filters are dense, or the reflection of that. `room` takes one group's 36 transforms. */
+KERNEL winograd(const Array *out, const Array *room, const Array *x, const Array *filters,
+                const Array *bias, idx top, idx left) {
+    for (idx group = 0; group < filters->shape[0]; group++) {
+        Job job = job_for(x, out, filters, group, top, left);
+        const idx inputs = job.x.channels, outputs = job.y.channels;
+        job.bias = optional(bias) ? optional(bias) + group * outputs : NULL;
+        job.shared = room->data, job.epilogue = epilogue();
+        job.columns = (Span){group * outputs, (group + 1) * outputs};
+        job.block = block_for(job.tiles, inputs * outputs);
+        const idx blocks = ceil_div(job.tiles, job.block);
+        parallel(transform_filters, &job, inputs, 36 * outputs);
+        const int trouble = parallel(convolve_blocks, &job, blocks, job.block * inputs * outputs);
+        if (trouble == NOT_FINITE ? directly(&job, 0) : trouble) return 1;
+    }
+    return 0;
+}
+
+/* In memory, `out` is (groups, inputs, 3, 3, outputs), which is quick to turn into a weight. The
+ * parts depend on the shapes alone, so the number of threads never changes a result. */
 KERNEL winograd_gradient(const Array *out, const Array *g, const Array *x, idx top, idx left) {
-    Job job = job_for(x, g, out, top, left);
-    const idx blocks = ceil_div(job.x.channels, CHANNELS) * ceil_div(job.y.channels, CHANNELS);
-    job.parts = 1;
-    while (job.parts * blocks < 16 && job.tiles / job.parts >= 2 * MOST_TILES) job.parts *= 2;
-    if (!(job.shared = scratch(PARTIAL_RESULTS, sizeof(float) * job.parts * size_of(out))))
-        return 1;
-    const idx cost = job.tiles / job.parts * size_of(out) / blocks / 8;
-    if (parallel(sum_gradients, &job, job.parts * blocks, cost)) return 1;
-    return parallel(add_parts, &job, size_of(out) / LANES, job.parts * LANES) ? directly(&job, 1)
-                                                                              : 0;
+    for (idx group = 0; group < out->shape[0]; group++) {
+        Job job = job_for(x, g, out, group, top, left);
+        const idx blocks = ceil_div(job.x.channels, CHANNELS) * ceil_div(job.y.channels, CHANNELS);
+        const idx size = 9 * job.x.channels * job.y.channels;
+        job.parts = 1;
+        while (job.parts * blocks < 16 && job.tiles / job.parts >= 4 * FEW_TILES) job.parts *= 2;
+        if (!(job.shared = scratch(PARTIAL_RESULTS, sizeof(float) * job.parts * size))) return 1;
+        const idx cost = job.tiles / job.parts * size / blocks / 8;
+        if (parallel(sum_gradients, &job, job.parts * blocks, cost)) return 1;
+        if (parallel(add_parts, &job, size / LANES, job.parts * LANES) && directly(&job, 1))
+            return 1;
+    }
+    return 0;
 }
