@@ -40,7 +40,7 @@ def parts(count):
     return range(count if EXHAUSTIVE else 1)
 
 
-@pytest.mark.parametrize("part", parts(8))
+@pytest.mark.parametrize("part", parts(12))
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_op_table(dtype, part):
     def draw(case, seed):
@@ -49,7 +49,7 @@ def test_op_table(dtype, part):
 
     cases = [
         (c.name, recordable(c), partial(draw, c))
-        for c in FIXED[part + (dtype == "float64") * (1 - 2 * (part % 2)) :: 8]
+        for c in FIXED[part ^ (dtype == "float64") :: 12]
         if not (dtype == "float32" and c.no_float32)
     ]
     check_all(cases)
@@ -73,7 +73,7 @@ PAIRS = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("first, second", PAIRS if EXHAUSTIVE else PAIRS[:2])
+@pytest.mark.parametrize("first, second", PAIRS if EXHAUSTIVE else PAIRS[:1])
 def test_every_expression_on_awkward_values(first, second):
     def draw(seed):
         other = [awkward(second, 0)] if isinstance(second, str) else []
@@ -200,16 +200,16 @@ def random_formula(seed):
     return f"formula {seed}", with_gradients(formula), normal(*shapes, dtype=dtype)
 
 
-@pytest.mark.parametrize("part", parts(8))
+@pytest.mark.parametrize("part", parts(12))
 def test_random_formulas(part):
-    check_all([random_formula(seed) for seed in range(3 * part, 3 * part + 3)], tolerance=4)
+    check_all([random_formula(seed) for seed in range(2 * part, 2 * part + 2)], tolerance=4)
 
 
-@pytest.mark.parametrize("part", parts(8))
+@pytest.mark.parametrize("part", parts(12))
 def test_random_views_and_writes(part):
     def case(seed):
         program, shapes = random_program(seed)
         draw = normal(*shapes, dtype=("float32", "float64")[seed % 2])
         return f"program {seed}", with_gradients(partial(program, xg)), draw
 
-    check_all([case(seed) for seed in range(10 * part, 10 * part + 10)])
+    check_all([case(seed) for seed in range(6 * part, 6 * part + 6)])

@@ -92,6 +92,14 @@ def test_donated_inputs_are_updated_in_place_unless_still_needed():
     assert found[2] is c
 
 
+def test_a_loop_sums_an_operand_that_its_result_replaces():
+    def function(x):
+        y = xg.sort(x)
+        return xg.sort(y * 2), y.sum(), y.max()
+
+    check_all([("replaced", function, normal((500,)))])
+
+
 def test_outputs_have_memory_of_their_own(make):
     def function(x):
         y = x * 2

@@ -20,6 +20,7 @@ from xpgrad.core.dtypes import DType, float32, float64, int64
 
 PART_WORK = 1 << 14  # elements times steps
 MOST_PARTS = 32
+FEW = 32  # elements
 NARROW = 8  # columns
 TRANSPOSING_PAYS = 1 << 12  # elements
 
@@ -169,7 +170,8 @@ def _calls(
         Store(value, walk, how)
         for (value, _, how), walk in zip(targets, walks[len(inputs) :], strict=True)
     ]
-    body = _printed(tuple(walks[: len(inputs)]), tuple(lines), tuple(stores), size == 1)
+    scale = "single" if size == 1 else "small" if size < FEW else "large"
+    body = _printed(tuple(walks[: len(inputs)]), tuple(lines), tuple(stores), scale)
     strides = [steps for _, steps in axes]
     nest = Nest(
         body,

@@ -65,18 +65,21 @@ class Store(NamedTuple):
 
 
 def print_loop(
-    inputs: Sequence[Operand], lines: Sequence[Line], stores: Sequence[Store], is_single: bool
+    inputs: Sequence[Operand], lines: Sequence[Line], stores: Sequence[Store], size: str
 ) -> str:
-    """The body of a C function. With `is_single`, it is for one element only."""
+    """The body of a C function. `size` is "single", "small" or "large", which gets vectors."""
     arrays = [*inputs, *(store.into for store in stores)]
     text = _Stages(inputs, len(arrays))
     for line in lines:
         text.compute(line)
-    for place, store in enumerate(stores, len(inputs)):  # last, as a result may replace an input
+    # A result may replace an input, so the stores come last, and first among them those of inputs.
+    for place, store in sorted(enumerate(stores, len(inputs)), key=lambda pair: pair[1].value):
         text.store(place, store)
     text.end_stage()
     body = [*(_pointer(i, x, i < len(inputs)) for i, x in enumerate(arrays)), *text.lines()]
-    if is_single:
+    if size == "small":  # which halves the compiler's time
+        body = [x.replace("EACH(j)", "for (idx j = 0; j < n; j++)") for x in body]
+    if size == "single":
         opening = ["{", "    enum { row = 0, first = 0, n = 1 };"]
         body = [x.replace("EACH(j) {", "{ enum { j = 0 };").replace("[BLOCK]", "[1]") for x in body]
     else:

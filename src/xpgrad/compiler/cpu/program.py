@@ -1,9 +1,10 @@
 """A program that runs in C, and comes back to Python only for steps that need their adapter."""
 
-import math
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import call as called
 from typing import Any
 
 import numpy as np
@@ -106,6 +107,8 @@ def _outline(body: Graph) -> tuple[Any, ...]:
 def _is_better_expanded(step: Step) -> bool:
     """Else the adapter has a C kernel, which does in one pass what a formula would in several."""
     x = step.args[0]
+    if not isinstance(x, Var):
+        return False
     if {var.dtype for var in step.reads if var.dtype.kind != "b"} not in ({float32}, {float64}):
         return False
     if x.dtype == float64:
@@ -123,10 +126,10 @@ class _Native:
             graph,
             Placement(with_epilogues(lowered.calls), inputs, outputs, donated),
         )
-        self.made = self.placement.slots[len(inputs) :]
+        self.makers = [_maker(x) for x in self.placement.slots[len(inputs) :]]
         self.kinds = [_kind(x, i in donated) for i, x in enumerate(graph.inputs)]
         self.arena = buffers.pool.lasting(self.placement.arena_size)
-        self.table = Table(self.placement, self.kinds + [WRITTEN] * len(self.made), self.arena)
+        self.table = Table(self.placement, self.kinds + [WRITTEN] * len(self.makers), self.arena)
         self.in_python = [(i, x) for i, x in enumerate(self.placement.calls) if x.is_python]
         self.is_flat = graph.outputs == tree_leaves(graph.outputs)
         self.replay, self.bind = library().replay, library().bind_values
@@ -134,7 +137,7 @@ class _Native:
     def run(self, inputs: Sequence[Value]) -> Any:
         if len(inputs) != len(self.kinds):
             self.graph.check(inputs)
-        values, table, start = [*inputs, *map(_made, self.made)], self.table.address, 0
+        values, table, start = [*inputs, *map(called, self.makers)], self.table.address, 0
         while misfit := self.bind(values, table):
             values[misfit - 1] = self.fitted(misfit - 1, values[misfit - 1], inputs)
         if self.in_python:
@@ -159,7 +162,7 @@ class _Native:
         if is_number or form != (view.shape, view.dtype):
             self.graph.check(inputs)
             raise ValueError(f"This program takes NumPy's arrays, not {type(value).__name__}.")
-        copy = _made(view)
+        copy = _maker(view)()
         copy[...] = value
         return copy
 
@@ -193,9 +196,10 @@ def _kind(x: Var, is_donated: bool) -> int:
     return WRITTEN if is_donated else READ
 
 
-def _made(view: View) -> np.ndarray:
-    if len(view.shape) < 2 or not view.size:
-        return buffers.empty(view.shape, view.dtype)
-    if view.buffer.size < buffers.SMALLEST:
-        return np.ndarray(view.shape, view.dtype, strides=view.strides)
-    return view.on(buffers.empty((math.prod(view.shape),), view.dtype))
+def _maker(view: View) -> Callable[[], np.ndarray]:
+    """A function that gives a new array, laid out as this view is."""
+    if view.buffer.size >= buffers.SMALLEST:
+        return lambda: view.on(buffers.empty((view.size,), view.dtype))
+    if view.is_dense:
+        return partial(np.empty, view.shape, view.dtype)
+    return partial(np.ndarray, view.shape, view.dtype, strides=view.strides)

@@ -20,6 +20,8 @@ from xpgrad.core.boxes import Shape
 from xpgrad.core.dtypes import DType
 from xpgrad.core.trees import tree_leaves, tree_map
 
+MARKED = 1 << 12  # elements at each end. The pages between stay untouched, and take no memory.
+
 
 class _NotReplayable(Exception):
     pass
@@ -33,8 +35,8 @@ def record(
     try:
         results = first.run(step, launcher, operands)
         second.run(step, launcher, operands)
-    except (_NotReplayable, ValueError, TypeError, AttributeError):  # it wrote, or used a number
-        return None
+    except (_NotReplayable, ArithmeticError, AttributeError, IndexError, TypeError, ValueError):
+        return None  # it wrote to a stand-in, read its nonsense, or did sums with a `Number`
     return (first.calls, results) if first.log == second.log else None
 
 
@@ -68,10 +70,10 @@ class _Recorder:
             reach = [(n - 1) * s for n, s in zip(view.shape, view.strides, strict=True)]
             start = view.offset + sum(min(x, 0) for x in reach)
             memory = np.zeros(sum(map(abs, reach)) // view.dtype.itemsize + 1, view.dtype)
-            if not self.is_blank:
+            for end in () if self.is_blank else (memory[:MARKED], memory[-MARKED:]):
                 is_float = view.dtype.kind == "f"
-                memory[...] = 1.5 if is_float else np.frombuffer(b"\x7f" * 16, view.dtype)[0]
-                memory[::3] = np.nan if is_float else memory[0]
+                end[...] = 1.5 if is_float else np.frombuffer(b"\x7f" * 16, view.dtype)[0]
+                end[::3] = np.nan if is_float else end[0]
         memory = memory.view()
         memory.flags.writeable = False
         self.memory.append((memory, view.buffer, memory.ctypes.data - start))
