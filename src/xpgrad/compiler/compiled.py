@@ -16,7 +16,7 @@ from xpgrad.autodiff.modes import running
 from xpgrad.compiler.explaining import Explanation, explain
 from xpgrad.compiler.program import build
 from xpgrad.compiler.results import kinds_of, with_kinds
-from xpgrad.compiler.variant import FAILED, MISSED, Variant, same_graph
+from xpgrad.compiler.variant import MISSED, Failure, Variant, same_graph
 from xpgrad.compiler.walk import Unguardable, walk_from
 from xpgrad.nn.module import Module
 from xpgrad.tensors.tensor import Tensor
@@ -54,7 +54,7 @@ class Compiled:
         self._name = getattr(function, "__qualname__", type(function).__name__)
         self._variants: list[Variant] = []  # the one that ran last is first. Lists are replaced.
         self._waiting: list[Variant] = []
-        self._recordings = self._misses = 0
+        self._recordings = self._programs = self._misses = self._pause = 0
         self._cause = self._eager_because = ""
         self._warned: set[str] = set()
 
@@ -66,12 +66,20 @@ class Compiled:
         for variant in variants:
             if (result := variant.replay(function, args, kwargs)) is MISSED:
                 continue
-            if result is FAILED:  # eager code raises the error, and leaves the state that it does
-                return function(*args, **kwargs)
+            if type(result) is Failure:
+                if variant.broken_guard(function, args, kwargs):
+                    continue
+                return self._after_failure(result.error, args, kwargs)
             if variant is not variants[0]:
                 self._variants = [variant, *(x for x in variants if x is not variant)]
             return result if variant.kinds is None else with_kinds(result, variant.kinds)
         return self._miss(function, args, kwargs)
+
+    def _after_failure(self, error: Exception, args: Any, kwargs: Any) -> Any:
+        """Eager code raises the error in its own words, and leaves the state that it does."""
+        result = self.__wrapped__(*args, **kwargs)
+        self._stay_eager(f"its program raised {error!r}", once="failed", depth=4)
+        return result
 
     def _miss(self, function: Any, args: Any, kwargs: Any) -> Any:
         if not _recording.acquire(timeout=LONGEST_WAIT):
@@ -84,6 +92,10 @@ class Compiled:
 
     def _settle(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Record the call, if that may lead to a program. If not, it is left to run eagerly."""
+        if self._pause:
+            self._pause -= 1
+            reason = f"its calls are of more than {MOST_VARIANTS} kinds: {self._cause}"
+            return self._stay_eager(reason, once="crowded")
         earlier, broken = None, []
         for waiting in self._waiting:
             if (guard := waiting.broken_guard(function, args, kwargs)) is None:
@@ -97,7 +109,7 @@ class Compiled:
         if self._misses > PATIENCE and (earlier is None or earlier.has_disagreed):
             cause = self._cause if earlier or not broken else f"{broken[0][1]} keeps changing"
             self._stay_eager(f"it does not settle: {cause}", once="unsettled")
-            if (self._misses - 1) & (self._misses - 2):  # try again after ever longer pauses
+            if self._misses % min(64, 1 << (self._misses.bit_length() - 1)):  # a try now and then
                 return MISSED
         if earlier is None:
             compiled = (x.broken_guard(function, args, kwargs) for x in self._variants)
@@ -151,14 +163,17 @@ class Compiled:
         else:
             variant.link(build(variant.graph, variant.donated))
         self._variants = [variant, *self._variants][:MOST_VARIANTS]
+        self._programs += 1
+        if (excess := self._programs - 2 * MOST_VARIANTS) > 0:  # they keep pushing each other out
+            self._pause = 1 << min(excess, 10)
         self._misses, self._eager_because = 0, ""
 
-    def _stay_eager(self, reason: str, once: str = "") -> Any:
+    def _stay_eager(self, reason: str, once: str = "", depth: int = 5) -> Any:
         self._eager_because = reason
         if (once or reason) not in self._warned:
             self._warned.add(once or reason)
             message = f"xg.compile runs {self._name} eagerly, because {reason}."
-            warnings.warn(message, RuntimeWarning, stacklevel=5)
+            warnings.warn(message, RuntimeWarning, stacklevel=depth)
         return MISSED
 
     def explain(self) -> Explanation:

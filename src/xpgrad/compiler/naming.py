@@ -32,6 +32,14 @@ def is_library(module: Any) -> bool:
     return package in LIBRARIES
 
 
+def is_library_class(kind: type) -> bool:
+    """A class from `exec` or `make_dataclass` names one of Python's modules as its own."""
+    if kind.__module__ in ("builtins", "types") and kind.__flags__ & _HEAP_TYPE:
+        return False
+    return is_library(kind.__module__)
+
+
+_HEAP_TYPE = 1 << 9
 _STANDARD_FOLDER = functools.__file__.removesuffix("functools.py")
 
 

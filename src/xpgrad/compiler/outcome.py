@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.autodiff.backward import is_view
 from xpgrad.autodiff.reverse import Node
 from xpgrad.compiler.capture import CaptureBox
 from xpgrad.compiler.graph import Var
@@ -89,9 +90,12 @@ class Outcome:
 
     def node(self, node: Node) -> str:
         if (known := self.outside.get(node)) is None:
-            if node.op is not None and node.saved is None:  # backward() has freed it
-                vars(node.op).pop("residuals", None)
-                return self.script.constant(freed_like(node))
+            base: Any = node
+            while is_view(base) and base not in self.outside and not base.watch:
+                base = base.parents[0]
+            if base.op is not None and base.saved is None and base not in self.outside:
+                vars(base.op).pop("residuals", None)  # of a custom_vjp
+                return self.script.constant(freed_like(node, base.op))
             return self.roots.setdefault(node, f"r{len(self.roots)}")
         if isinstance(known, Slot):
             known.guard(self.walk.script)
@@ -203,6 +207,9 @@ class Outcome:
         if is_same and node is slot.node:
             return
         slot.guard(self.walk.script)
+        self.walk.script.require(
+            f"type({slot.cell_name}) is Cell", f"whether {slot.label} is read-only"
+        )
         for found in self.walk.tensors:
             if found.slot.cell is slot.cell and found.slot.view is not None:
                 steps = self.walk.script.constant(steps_of(found.slot.view))
@@ -313,8 +320,8 @@ class Outcome:
         self.first.add(f"{tuple_of(self.roots.values())} = open_tape({parents}, {saved})")
 
 
-def freed_like(node: Node) -> Node:
-    """Nothing can be done with such a node, so all replays share one."""
+def freed_like(node: Node, op: Any) -> Node:
+    """Nothing can be done with a node that backward() has freed, so all replays share one."""
     twin = Node(node)
-    twin.op = node.op
+    twin.op = op
     return twin

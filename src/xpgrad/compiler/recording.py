@@ -1,5 +1,6 @@
 """Recording: one eager call of a step, with a box on every array that the walk has found."""
 
+import copy
 import gc
 import traceback
 import weakref
@@ -35,6 +36,10 @@ from xpgrad.tensors.views import View
 
 class Unexpected(Exception):
     """The values call for other steps than those that were recorded."""
+
+
+class Checked(tuple[Any, ...]):
+    """Hyperparameters that are known to be in range. They may differ between two recordings."""
 
 
 class Expect(Op):
@@ -175,9 +180,13 @@ class StepCapture(Capture):
         key = id(group), count, repr(numbers)
         if source is None or key not in self._numbers:
             if source is not None:
-                self.script.add(f"{owner}._check({source})")
+                now = tuple_of(f"{source}[{name!r}]" for name in optimizer._tunable)
+                settings: Any = [group[name] for name in optimizer._tunable]
+                sound = self.script.constant(Checked(x if is_atom(x) else None for x in settings))
+                self.script.add(f"if {now} != {sound}: {owner}._check({source})")
             else:  # the step may have set them, and the guards hold them fixed
-                source = self.script.constant({k: x for k, x in group.items() if is_atom(x)})
+                settings = {k: x for k, x in group.items() if is_atom(x) or k in optimizer._tunable}
+                source = self.script.constant(copy.deepcopy(settings))
             if key not in self._numbers:
                 self._numbers[key] = self._read(f"{owner}._numbers({source}, {count})", numbers)
         return (*args[: -len(numbers)], *self._numbers[key])

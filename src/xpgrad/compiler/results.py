@@ -35,5 +35,6 @@ def with_kinds(result: Any, kinds: Any) -> Any:
     if isinstance(result, tuple):
         return tuple.__new__(type(result), items.values())
     for key, item in items.items():
-        result[key] = item
+        if result[key] is not item:
+            result[key] = item
     return result

@@ -1,8 +1,9 @@
 """Python source that is written line by line. Users' values enter it only as constants."""
 
 import enum
+import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import PurePath
 from types import EllipsisType, NoneType
 from typing import Any
@@ -44,11 +45,15 @@ class Script:
         self.lines: list[str] = []
         self.labels: list[str] = []
         self.constants: dict[str, Any] = {}
+        self.conditions: dict[int, str] = {}  # by the number of the line that requires each
+        self._shared: dict[int, str] = {}
 
     def constant(self, value: Any) -> str:
         if value is None or type(value) is bool:
             return repr(value)
         name = f"{self.prefix.upper()}{len(self.constants)}"
+        if isinstance(value, type | np.dtype):
+            name = self._shared.setdefault(id(value), name)
         self.constants[name] = value
         return name
 
@@ -70,7 +75,17 @@ class Script:
         return names
 
     def require(self, condition: str, label: str) -> None:
+        self.conditions[len(self.lines)] = condition
         self.add(f"if not ({condition}): raise LookupError", label)
+
+    def compact(self, otherwise: str, skipped: Container[int]) -> Iterator[str]:
+        """The same lines, with one test for each run of conditions."""
+        kept = (i for i in range(len(self.lines)) if i not in skipped)
+        for is_test, run in itertools.groupby(kept, self.conditions.__contains__):
+            if is_test:
+                yield f"if not (({') and ('.join(self.conditions[i] for i in run)})): {otherwise}"
+            else:
+                yield from (self.lines[i] for i in run)
 
 
 def tuple_of(expressions: Any) -> str:

@@ -63,6 +63,7 @@ class Slot:
     cell_name: str = ""
     view: View | None = None
     version: int = 0
+    form_guards: tuple[int, ...] = ()  # the lines that check the shape and the dtype
 
     def __post_init__(self) -> None:
         self.var = Var.like(self.array)
@@ -87,6 +88,7 @@ class Slot:
             script.require(f"type({name}) is {constant(type(array))}", label)
         else:
             script.require(f"type({name}) in {constant((np.ndarray, array.dtype.type))}", label)
+        self.form_guards = len(script.lines), len(script.lines) + 1
         script.require(f"{name}.shape == {tuple(array.shape)}", f"the shape of {self.label}")
         dtype = constant(array.dtype)
         script.require(

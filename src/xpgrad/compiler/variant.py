@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from xpgrad.compiler.outcome import Outcome
 from xpgrad.compiler.places import ABSENT, Attributes, fingerprint, has_contents, host_copy
 from xpgrad.compiler.program import Program
 from xpgrad.compiler.recording import (
+    Checked,
     StepCapture,
     Unexpected,
     active,
@@ -36,7 +37,12 @@ from xpgrad.tensors.inputs import is_array
 from xpgrad.tensors.tensor import wrap
 
 MISSED: Any = object()  # the guards do not hold, or the values call for other steps
-FAILED: Any = object()  # a step raised, and nothing has changed
+
+
+class Failure(NamedTuple):
+    """A step has raised, and nothing has changed."""
+
+    error: Exception
 
 
 def put_back(saved: Any) -> None:
@@ -45,7 +51,7 @@ def put_back(saved: Any) -> None:
 
 
 HELPERS = {
-    "ABSENT": ABSENT, "MISSED": MISSED, "FAILED": FAILED, "TAPE": TAPE, "deepcopy": copy.deepcopy,
+    "ABSENT": ABSENT, "MISSED": MISSED, "Failure": Failure, "TAPE": TAPE, "deepcopy": copy.deepcopy,
     "paused_below": paused_below, "caster": caster, "current_generator": current_generator,
     "duplicate": duplicate,
 } | {
@@ -94,6 +100,9 @@ class Variant:
                 sources[var] = slots[var].array_name
         self.donated, before, after = _updates(walk, outcome, graph, sources)
 
+        # A program on the host checks the forms of the arrays that it updates, and is quicker.
+        updated = [slots[graph.inputs[i]] for i in self.donated if not capture.communicates]
+        self.skipped = {i for x in updated if type(x.array) is np.ndarray for i in x.form_guards}
         early, late = host.lines[: capture.reads_until], host.lines[capture.reads_until :]
         undo = []
         if any(line < capture.reads_until for line in capture.changes_at):
@@ -101,13 +110,13 @@ class Variant:
             undo = [" put_back(saved)"]
         names = [*outcome.outputs.values(), *"_" * len(capture.checks)]
         call = f"[{', '.join(names)}] = program{tuple_of(map(sources.get, graph.inputs))}"
-        failed = " raise" if capture.communicates else " return FAILED"
+        failed = " raise" if capture.communicates else " return Failure(error)"
         self.lines = [
             *before,
             "try:",
             *(f" {line}" for line in (*early, call)),
             *("except Unexpected:", *undo, " return MISSED"),
-            *("except Exception:", *undo, failed),
+            *("except Exception as error:", *undo, failed),
             *after,
             *outcome.first.lines,
             *outcome.script.lines,
@@ -144,7 +153,8 @@ class Variant:
 
     def link(self, program: Program) -> None:
         self.program, self.borrowed = program, []
-        guards = ["try:", *(f" {x}" for x in self.guards.lines), "except Exception: return MISSED"]
+        tests = self.guards.compact("return MISSED", self.skipped)
+        guards = ["try:", *(f" {line}" for line in tests), "except Exception: return MISSED"]
         linked = {"program": program, "open_tape": self.tape}
         constants = HELPERS | self.guards.constants | self.constants | linked
         self.replay = define([*guards, *self.lines], constants)
@@ -179,10 +189,8 @@ def _updates(
             donated[inputs[slot.var]] = outputs[var]
             sources[slot.var] = f"{old} if {cell}.private else duplicate({old})"
         value = new if slot.node is None else f"ReverseBox({new}, TAPE, {slot.node_name})"
-        after += [
-            f"if {new} is not {old}: {cell}.value = {value}",
-            f"{cell}.private = {is_private}; {cell}.copied = 0; {cell}.version += 1",
-        ]
+        replace = f"{cell}.replace({value}, {is_private})"
+        after += [f"if {new} is {old}: {cell}.version += 1", f"else: {replace}"]
     return donated, before, after
 
 
@@ -206,6 +214,8 @@ def _where(a: Graph, b: Graph) -> str:
 
 
 def _alike(a: Any, b: Any) -> bool:
+    if isinstance(a, Checked):
+        return True
     if isinstance(a, dict | Node):
         return repr(a) == repr(b)
     return has_contents(a, host_copy(b)) if is_array(a) and is_array(b) else same(a, b)

@@ -14,14 +14,14 @@ import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from xpgrad.compiler import tunables
-from xpgrad.compiler.naming import REFLECTIVE, is_library, names_in, package_of
+from xpgrad.compiler.naming import REFLECTIVE, is_library, is_library_class, names_in, package_of
 from xpgrad.compiler.places import (
     ABSENT,
     Attributes,
@@ -149,7 +149,7 @@ class Walk:
             self._items(x, name, label, is_argument)
         elif isinstance(x, Tensor):
             self._tensor(x, name, label)
-        elif isinstance(x, np.ndarray) or (is_library(kind.__module__) and is_array(x)):
+        elif isinstance(x, np.ndarray) or (is_library_class(kind) and is_array(x)):
             self._array(x, name, label, is_argument)
         else:
             self.enter(x, name)
@@ -181,17 +181,21 @@ class Walk:
             return self.visit(vars(x)["_data"], f"{name}._data", "os.environ")
         if isinstance(x, FOREIGN_GENERATORS):
             return self._watch_state(x, f"it draws from {label}: use xg.random")
-        if isinstance(x, dict):
+        if isinstance(x, int | float | complex | str | bytes):  # of a subclass
+            self._identical(x, name, label)
+        elif isinstance(x, dict | types.MappingProxyType):
             self.visit_dict(x, name, label, is_argument=is_argument)
         elif isinstance(x, list | deque | tuple | set | frozenset):
             self._items(x, name, label, is_argument)
             if not isinstance(x, tuple | frozenset):
                 self.listed.append(Listed(x, name, label, list(x)))
-        elif isinstance(x, Iterator) and is_library(kind.__module__):
+        elif isinstance(x, MappingView):
+            self._items(x, name, label)
+        elif isinstance(x, Iterator) and (is_library_class(kind) or _is_opaque(x)):
             raise Unguardable(f"it may take items from the iterator {label}: pass them in")
         elif _is_opaque(x) and (state := self._watch_state(x, f"it changes {label}")):
             return script.require(f"fingerprint({name}) == {script.constant(state)}", label)
-        elif not hasattr(x, "__dict__") and is_library(kind.__module__):
+        elif _is_opaque(x):
             self._identical(x, name, label)
         if "id()" in self.names:
             script.require(f"id({name}) == {id(x)}", label)
@@ -260,7 +264,7 @@ class Walk:
             return self._some(place, [key for key in entries if key not in skipped], f"{label}.")
         for key, item in self.open_dict(entries, self.script.let(f"{name}.__dict__"), label)[1]:
             is_part = key in MODULE_STATE or isinstance(entries[key], Module | Tensor | None)
-            is_content = key in ("data", "maps", "_mapping") and is_library(type(x).__module__)
+            is_content = key in ("data", "maps") and isinstance(x, Mapping | Sequence)
             if is_whole or self.is_named(key) or is_content or (is_part and isinstance(x, Module)):
                 self.visit(entries[key], item, f"{label}.{key}")
 
@@ -300,11 +304,9 @@ class Walk:
 
     def visit_class(self, kind: type, is_called: bool) -> None:
         """Its methods and class attributes. The constructor counts if the step may call it."""
-        overridable = {
-            key for base in kind.__mro__ if is_library(base.__module__) for key in vars(base)
-        }
+        overridable = {key for base in kind.__mro__ if is_library_class(base) for key in vars(base)}
         for base in kind.__mro__:
-            is_users = not is_library(base.__module__)
+            is_users = not is_library_class(base)
             is_layer = package_of(base.__module__) == "xpgrad" and base is not Tensor
             if (base, is_called) in self._classes or not (is_users or is_layer):
                 continue
@@ -416,7 +418,6 @@ class Walk:
             script.require(f"{name}._cell is {slot.cell_name}", f"what {label} shares memory with")
         else:
             cell_name = script.let(f"{name}._cell")
-            script.require(f"type({cell_name}) is {script.constant(type(cell))}", label)
             slot = self.cells[id(cell)] = _slot(cell.value, label, f"{cell_name}.value")
             slot.cell, slot.cell_name, slot.version = cell, cell_name, cell.version
         if view is not None:  # the rest of its cell matters only if the step writes to that
@@ -443,7 +444,7 @@ class Walk:
             script.require(
                 f"{name}._grad is None and not {name}.requires_grad or id({name}) == {id(x)}", label
             )
-        if not is_library(type(x).__module__):
+        if not is_library_class(type(x)):
             self.visit_class(type(x), is_called=False)
         if self.is_reflective or "hasattr" in self.names:
             keys = script.constant(set(extra))
@@ -483,8 +484,8 @@ def _is_machinery(value: Any) -> bool:
 def _is_opaque(x: Any) -> bool:
     """Whether the object's state is in C, or is read by code that the walk does not look at."""
     kind = type(x)
-    if not is_library(kind.__module__) or package_of(kind.__module__) == "xpgrad":
-        return False
+    if not is_library_class(kind) or package_of(kind.__module__) == "xpgrad":
+        return not hasattr(x, "__dict__") and not hasattr(kind, "__slots__")
     if package_of(kind.__module__) in ("numpy", "scipy", "types", "argparse", "collections"):
         return not hasattr(x, "__dict__")
     return True

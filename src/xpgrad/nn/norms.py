@@ -3,6 +3,7 @@
 from typing import Any
 
 from xpgrad.core import dtypes
+from xpgrad.core.boxes import capturing
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_shape
 from xpgrad.nn import functional as F
@@ -185,11 +186,16 @@ class _BatchNorm(_ChannelNorm):
             running = self.running_mean, self.running_var
         momentum = self.momentum
         if momentum is None:
-            momentum = 1 / (int(self.num_batches_tracked) + 1) if tracks else 0.0
+            momentum = self._newest_share() if tracks else 0.0
         out = F.batch_norm(x, *running, self.weight, self.bias, from_batch, momentum, self.eps)
         if tracks:
             self.num_batches_tracked += 1
         return out
+
+    def _newest_share(self) -> Any:
+        """Of this batch in the plain mean. A compiled step cannot read the count."""
+        count = self.num_batches_tracked + 1
+        return 1 / int(count) if capturing.get() is None else 1 / count.astype(dtypes.float64)
 
 
 class _InstanceNorm(_ChannelNorm):

@@ -151,14 +151,15 @@ def batch_norm(
             )
         moments = norms.channel_moments(stop_gradient(x))
         if centre is not None:
-            _track(running_mean, running_var, moments, count, float(momentum))
+            share = momentum if isinstance(momentum, Tensor) else float(momentum)
+            _track(running_mean, running_var, moments, count, share)
     else:
         moments, _ = widened(stack([centre, variance], 0))
     out = norms.batch_norm(x, moments, w, b, eps=float(eps), from_batch=bool(training))
     return wrap(out)
 
 
-def _track(centre: Any, variance: Any, moments: Value, count: int, momentum: float) -> None:
+def _track(centre: Any, variance: Any, moments: Value, count: int, momentum: Any) -> None:
     if not isinstance(centre, Tensor) or not isinstance(variance, Tensor):
         raise TypeError("running_mean and running_var are updated in place, so must be tensors.")
     if isinstance(moments, BatchBox) and not isinstance(centre._peek(), BatchBox):

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from xpgrad.core import dtypes
+from xpgrad.core.boxes import innermost
 from xpgrad.core.errors import ShapeError
 from xpgrad.nn.functional._operands import widened
+from xpgrad.ops.doubts import anywhere
 from xpgrad.ops.norms import vector_norm
 from xpgrad.tensors import elementwise as fn
 from xpgrad.tensors.creation import zeros
@@ -52,8 +54,9 @@ def get_total_norm(
         if not norms:
             return zeros((), dtypes.float32)
         total = _norm(stack([norm.to(norms[0].device) for norm in norms]), order)
-    if error_if_nonfinite and not fn.isfinite(total):
-        raise RuntimeError(f"The total norm is {total.item()}, so nothing can be clipped to it.")
+    if error_if_nonfinite and anywhere((~fn.isfinite(total))._read(), only_to_refuse=True):
+        found = innermost(total._read())
+        raise RuntimeError(f"The total norm is {found}, so nothing can be clipped to it.")
     return total
 
 
