@@ -189,6 +189,19 @@ def test_random_events_between_steps(seed, replays):
     assert seed == "generated" or len(replays) > 12
 
 
+def test_generated_code_spares_gradients_that_are_kept():
+    def scenario(wrap):
+        model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3))
+        step = wrap(training(model, optim.SGD(model.parameters(), 0.1)))
+        keeps = [lambda g: g, lambda g: g[1:], xg.Tensor.detach, xg.Tensor.numpy, lambda g: None]
+        for i in range(20):
+            step(*batch(i))
+            yield keeps[i // 4](model[0].weight.grad), keeps[i % 5](model[2].weight.grad)
+        yield model[2].bias.grad, model[0].weight.grad
+
+    agree(scenario)
+
+
 def test_autocast_and_a_loss_scale(replays):
     def scenario(wrap):
         model = nn.Sequential(nn.Linear(4, 5), nn.ReLU(), nn.Linear(5, 3))
@@ -321,6 +334,16 @@ def test_state_that_is_rebound_and_arguments_that_are_written(replays):
 
     agree(scenario)
     assert len(replays) == 5
+
+
+def test_batch_norm_with_a_plain_mean(replays):
+    def scenario(wrap):
+        norm = wrap(nn.BatchNorm1d(4, momentum=None, affine=False))
+        for i in range(5):
+            yield norm(batch(i)[0]), norm.state_dict()
+
+    agree(scenario)
+    assert len(replays) == 3
 
 
 def test_aliased_arguments_and_slices(replays):

@@ -43,7 +43,9 @@ class Outcome:
         self.outputs: dict[Var, str] = {}
         self.uses: Counter[Var] = Counter()
         self.updated: list[tuple[Slot, Var]] = []  # cells that get a value of the same form
-        self.changed: list[str] = []  # the labels of what changed in Python
+        self.gradients: list[tuple[Found, Var, str]] = []  # old, new, and the new one's variable
+        self.found = {id(found.tensor): found for found in walk.tensors}
+        self.named: set[str] = set()  # the variables that are returned or stored
         self.made: dict[int, tuple[Any, str]] = {}
         self.tensors: list[Tensor] = []
         self.outside: dict[Node, Any] = {x.node: x for x in self.slots.values() if x.node}
@@ -110,6 +112,7 @@ class Outcome:
         """An expression for an object that the walk has found, or for one like a new object."""
         for known in (self.walk.seen, self.made, self.bare):
             if id(x) in known:
+                self.named.add(known[id(x)][1])
                 return known[id(x)][1]
         if is_atom(x) or isinstance(x, type | types.ModuleType):
             return self.script.constant(x)
@@ -256,10 +259,30 @@ class Outcome:
             else:
                 self.script.add(f"{name}._cell, {name}._view = Cell({self.value(x._peek())}), None")
         if x._grad is not found.grad:
+            self._note_successor(found.grad, x._grad)
             self.script.add(f"{name}._grad = {self.describe(x._grad, f'{label}.grad')}")
         extra = {key: item for key, item in vars(x).items() if key not in TENSOR_STATE}
         if extra or found.attributes:
             self._keyed(Keyed(extra, name, label, are_attributes=True, before=found.attributes))
+
+    def _note_successor(self, old: Tensor | None, new: Tensor | None) -> None:
+        """If a plain new gradient replaces one of its form, it may get that one's memory."""
+        if old is None or new is None or id(new) in self.walk.seen or id(new) in self.made:
+            return
+        found = self.found[id(old)]
+        for x in (old, new):
+            if type(x) is not Tensor or vars(x).keys() - {"_cell"} != {"_is_storage"}:
+                return
+        var = self.capture.operand(beneath_tape(new._peek()))
+        is_new = var not in self.slots and id(new._cell) not in self.walk.cells
+        is_new &= not any(other._cell is new._cell for other in self.tensors)
+        is_left = old._cell is found.slot.cell and old._cell.version == found.slot.version
+        is_plain = found.slot.node is None and not new.requires_grad and type(new._cell) is Cell
+        if is_new and is_left and is_plain and repr(var) == repr(found.slot.var):
+            self.array(new._peek())
+            self.made[id(new)] = new, f"n{len(self.gradients)}"
+            self.gradients.append((found, var, self.made[id(new)][1]))
+            self.tensors.append(new)
 
     def _keyed(self, place: Keyed) -> None:
         script = self.script
@@ -267,7 +290,6 @@ class Outcome:
             self.refuse(f"it reorders {place.label}")
         for key, item in place.changes().items():
             label = f"{place.label}[{key!r:.40}]" if is_atom(key) else place.label
-            self.changed.append(label)
             name = self.describe(key, label)
             if item is ABSENT:
                 script.add(
@@ -301,7 +323,6 @@ class Outcome:
     def _listed(self, place: Listed) -> None:
         if not place.has_changed():
             return
-        self.changed.append(place.label)
         if isinstance(place.items, list) and len(place.items) == len(place.before):
             for i, old in enumerate(place.before):
                 if place.items[i] is not old:

@@ -1,6 +1,7 @@
 """A variant: the guards of one recording, and the flat function that replays it where they hold."""
 
 import copy
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +9,8 @@ import numpy as np
 
 from xpgrad.autodiff.modes import paused_below
 from xpgrad.autodiff.reverse import TAPE, Node, ReverseBox
-from xpgrad.compiler.graph import Graph, Var
+from xpgrad.compiler.donation import plan_donations
+from xpgrad.compiler.graph import Graph
 from xpgrad.compiler.outcome import Outcome
 from xpgrad.compiler.places import ABSENT, Attributes, fingerprint, has_contents, host_copy
 from xpgrad.compiler.program import Program
@@ -34,7 +36,7 @@ from xpgrad.ops.scatter import duplicate
 from xpgrad.tensors.generator import current_generator
 from xpgrad.tensors.guises import NumpyCall, numpy_call
 from xpgrad.tensors.inputs import is_array
-from xpgrad.tensors.tensor import wrap
+from xpgrad.tensors.tensor import stored, wrap
 
 MISSED: Any = object()  # the guards do not hold, or the values call for other steps
 
@@ -58,7 +60,8 @@ HELPERS = {
     helper.__name__: helper
     for helper in (
         Attributes, Cell, ReverseBox, Unexpected, default_device, fingerprint, has_contents,
-        overlap, put_back, same, same_items, steps_of, tape_node, with_node, wrap,
+        overlap, put_back, same, same_items, steps_of, stored, sys.getrefcount, tape_node,
+        with_node, wrap,
     )
 }  # fmt: skip
 
@@ -98,13 +101,17 @@ class Variant:
             if var in slots:
                 slots[var].guard(walk.script)
                 sources[var] = slots[var].array_name
-        self.donated, before, after = _updates(walk, outcome, graph, sources)
-
+        donations = plan_donations(walk, outcome, graph)
+        sources |= donations.sources
+        places = {
+            var: i for variables in (graph.inputs, outputs) for i, var in enumerate(variables)
+        }
+        self.donated = {places[slot.var]: places[var] for slot, var in donations.slots.items()}
         # A program on the host checks the forms of the arrays that it updates, and is quicker.
-        updated = [slots[graph.inputs[i]] for i in self.donated if not capture.communicates]
+        updated = () if capture.communicates else donations.slots
         self.skipped = {i for x in updated if type(x.array) is np.ndarray for i in x.form_guards}
         early, late = host.lines[: capture.reads_until], host.lines[capture.reads_until :]
-        undo = []
+        before, undo = [], []
         if any(line < capture.reads_until for line in capture.changes_at):
             before.append(f"saved = {tuple_of(f'({x}, {x}.copy())' for x in walk.live.changing)}")
             undo = [" put_back(saved)"]
@@ -117,14 +124,14 @@ class Variant:
             *(f" {line}" for line in (*early, call)),
             *("except Unexpected:", *undo, " return MISSED"),
             *("except Exception as error:", *undo, failed),
-            *after,
+            *donations.lines,
             *outcome.first.lines,
             *outcome.script.lines,
             *late,
             f"return {outcome.result}",
         ]
         self.constants = host.constants | outcome.first.constants | outcome.script.constants
-        self.guards, self.tape, self.changed = walk.script, outcome.tape, outcome.changed
+        self.guards, self.tape = walk.script, outcome.tape
         self.is_pure = outcome.is_pure and not host.lines and not capture.communicates
         self.has_tensors, self.has_arrays = bool(walk.tensors), bool(walk.bare)
         self._check: Callable[..., Any] | None = None
@@ -171,27 +178,6 @@ def _call(walk: Walk, capture: StepCapture, function: Any, args: Any, kwargs: An
             numpy_call.reset(token)
             stand_ins.take_out()
         return result, Outcome(walk, capture, stand_ins, result)
-
-
-def _updates(
-    walk: Walk, outcome: Outcome, graph: Graph, sources: dict[Var, str]
-) -> tuple[dict[int, int], list[str], list[str]]:
-    """Give the program the arrays that nobody else has seen, to update them in place."""
-    donated, before, after = {}, [], []
-    inputs = {var: i for i, var in enumerate(graph.inputs)}
-    outputs = {var: i for i, var in enumerate(outcome.outputs)}
-    viewed = {id(slot.cell) for slot in walk.views.values()}
-    for slot, var in outcome.updated:
-        cell, old, new = slot.cell_name, slot.array_name, outcome.outputs[var]
-        is_private = outcome.uses[var] == 1 and var.ndim > 0
-        is_free = slot.var in inputs and not outcome.uses[slot.var] and id(slot.cell) not in viewed
-        if is_private and is_free:
-            donated[inputs[slot.var]] = outputs[var]
-            sources[slot.var] = f"{old} if {cell}.private else duplicate({old})"
-        value = new if slot.node is None else f"ReverseBox({new}, TAPE, {slot.node_name})"
-        replace = f"{cell}.replace({value}, {is_private})"
-        after += [f"if {new} is {old}: {cell}.version += 1", f"else: {replace}"]
-    return donated, before, after
 
 
 def same_graph(a: Graph, b: Graph) -> bool:
