@@ -156,6 +156,11 @@ def test_other_namespaces_replay_on_array_calls(other_device):
     assert program.describe().runs_on == "array calls"
 
 
+def test_a_graph_that_c_can_do_little_of_replays_on_array_calls():
+    program = check_all([("complex", lambda x: xg.exp(x * 1j) * x, normal((3,)))])
+    assert program.describe().runs_on == "array calls"
+
+
 @needs_c
 def test_an_op_with_no_generated_form_runs_inside_the_program():
     program = check_all(

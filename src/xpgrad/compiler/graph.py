@@ -78,7 +78,10 @@ class Step:
         op = self.op
         function = self.reads[0].device.adapter.kernels[op] if isinstance(op, str) else op
         args = [values[arg] if isinstance(arg, Var) else arg for arg in self.args]
-        tree_map(values.__setitem__, self.out, function(*args, **self.params))
+        if isinstance(self.out, Var):
+            values[self.out] = function(*args, **self.params)
+        else:
+            tree_map(values.__setitem__, self.out, function(*args, **self.params))
 
 
 @dataclass(eq=False)
@@ -95,23 +98,33 @@ class Graph:
 
     def check(self, inputs: Sequence[Value]) -> None:
         """Raise unless these values have the inputs' forms."""
-        given = ["number" if type(x) in (int, float) else repr(Var.like(x)) for x in inputs]
-        wanted = ["number" if isinstance(x, Number) else repr(x) for x in self.inputs]
-        if given != wanted:
+        if len(inputs) != len(self.inputs) or not all(map(_has_form, inputs, self.inputs)):
+            given = ("number" if type(x) in (int, float) else repr(Var.like(x)) for x in inputs)
+            wanted = ("number" if isinstance(x, Number) else repr(x) for x in self.inputs)
             raise ValueError(f"The graph takes [{', '.join(wanted)}], not [{', '.join(given)}].")
 
     def run(self, *inputs: Value) -> Any:
         """Replay the steps on values of the inputs' forms, and free each after its last use."""
-        self.check(inputs)
-        values = self.constants | dict(zip(self.inputs, inputs, strict=True))
-        last_use = {x: step for step in self.steps for x in (*step.results, *step.reads)}
+        return self.runner()(*inputs)
+
+    def runner(self) -> Callable[..., Any]:
+        """`run`, for many calls of a graph that no longer changes."""
+        dying: dict[Step, list[Var]] = {step: [] for step in self.steps}
         kept = set(tree_leaves(self.outputs))
-        for step in self.steps:
-            step.run(values)
-            for x in {*step.reads, *step.results} - kept:
-                if last_use[x] is step:
+        for x, last in {x: s for s in self.steps for x in (*s.results, *s.reads)}.items():
+            if x not in kept:
+                dying[last].append(x)
+
+        def run(*inputs: Value) -> Any:
+            self.check(inputs)
+            values = self.constants | dict(zip(self.inputs, inputs, strict=True))
+            for step, variables in dying.items():
+                step.run(values)
+                for x in variables:
                     del values[x]
-        return tree_map(values.__getitem__, self.outputs)
+            return tree_map(values.__getitem__, self.outputs)
+
+        return run
 
     def __str__(self) -> str:
         names = {x: f"x{i}" for i, x in enumerate(self.inputs)}
@@ -131,3 +144,9 @@ class Graph:
             args = listed(step.args) + [f"{key}={value}" for key, value in step.params.items()]
             lines.append(f"{results} = {step.name}({', '.join(args)})")
         return "\n".join([*lines, f"return {', '.join(listed(tree_leaves(self.outputs)))}"])
+
+
+def _has_form(value: Value, var: Var) -> bool:
+    if isinstance(var, Number) or type(value) in (int, float):
+        return isinstance(var, Number) and type(value) in (int, float)
+    return tuple(value.shape) == var.shape and dtype_of(value) == var.dtype

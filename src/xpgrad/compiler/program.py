@@ -1,7 +1,8 @@
 """The back end's door: `build` turns a captured graph into a program that can be called."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from xpgrad.adapters.numpy.native import library
@@ -89,20 +90,22 @@ class Program:
 
     def __init__(self, graph: Graph, donated: dict[int, int]) -> None:
         self.graph, self.donated = graph, donated
-        self._in_place: Graph | None = None
 
     def __call__(self, *inputs: Value) -> Any:
         with quietly():
-            return self._for_arrays().run(*inputs)
+            return self._on_arrays(*inputs)
 
     def describe(self) -> Description:
-        return Description(self._for_arrays())
+        return Description(self._in_place)
 
-    def _for_arrays(self) -> Graph:
-        if self._in_place is None:
-            donated = {self.graph.inputs[i] for i in self.donated}
-            self._in_place = claim_memory(_with_own_outputs(self.graph), donated)
-        return self._in_place
+    @cached_property
+    def _in_place(self) -> Graph:
+        donated = {self.graph.inputs[i] for i in self.donated}
+        return claim_memory(_with_own_outputs(self.graph), donated)
+
+    @cached_property
+    def _on_arrays(self) -> Callable[..., Any]:
+        return self._in_place.runner()
 
 
 def _with_own_outputs(graph: Graph) -> Graph:

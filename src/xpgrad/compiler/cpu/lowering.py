@@ -8,19 +8,16 @@ import numpy as np
 
 from xpgrad.compiler.cpu.calls import Call
 from xpgrad.compiler.cpu.expressions import C_TYPES, inner_loop
+from xpgrad.compiler.cpu.launching import Launcher
 from xpgrad.compiler.cpu.loops import copying, fused_calls, number
-from xpgrad.compiler.cpu.recording import record
-from xpgrad.compiler.cpu.views import Buffer, View, allocated, constant
-from xpgrad.compiler.effects import UPDATES, can_fail, overwritten
+from xpgrad.compiler.cpu.views import View, allocated, constant
+from xpgrad.compiler.effects import can_fail, overwritten
 from xpgrad.compiler.graph import Graph, Var
 from xpgrad.core.boxes import Shape
-from xpgrad.core.devices import host
 from xpgrad.core.dtypes import float32, float64, int64
-from xpgrad.ops.bits import random_bits
-from xpgrad.ops.composite import Composite
 from xpgrad.ops.creation import full
 from xpgrad.ops.cuts import Path
-from xpgrad.ops.linear import matrix_product
+from xpgrad.ops.indexing import write
 
 OWN_FORMS = (
     "fused", "read", "write", "full", "broadcast", "duplicate", "concat", "check_range", "expect",
@@ -36,15 +33,13 @@ class Lowering:
         self.views = dict(zip(graph.inputs, inputs, strict=True))
         self.views |= {var: constant(value) for var, value in graph.constants.items()}
         self.located: dict[tuple[Any, ...], View] = {}
-        self.packed: dict[tuple[Any, ...], Buffer] = {}
+        self.launcher = Launcher()
         own: dict[str, Callable[..., Any]] = {name: getattr(self, name) for name in OWN_FORMS}
         for step in graph.steps:
             self.step, first = step, len(self.calls)
             for place in overwritten(step):
-                if (
-                    not (x := self.views[step.args[place]]).is_whole
-                    or x.buffer.contents is not None
-                ):
+                x = self.views[step.args[place]]
+                if not x.is_whole or x.buffer.contents is not None:
                     self.views[step.args[place]] = self.copy(x, x.order)
             args = [self.views[x] if isinstance(x, Var) else x for x in step.args]
             results = own.get(step.name, self.kernel)(*args, **step.params) or self.in_python(args)
@@ -68,68 +63,15 @@ class Lowering:
     def in_python(self, args: list[Any]) -> list[View]:
         models = {x.shape: x.order for x in reversed(args) if isinstance(x, View)}
         results = [allocated(x.shape, x.dtype, models.get(x.shape)) for x in self.step.results]
+        if self.step.op is write:  # which works in place
+            results = args[:1]
         self.calls.append(Call(args=list(results), can_fail=can_fail(self.step)))
         return results
 
     def kernel(self, /, *args: Any, **params: Any) -> list[View] | None:
-        """Through the adapter's launcher, which may need dense operands to stay out of NumPy."""
-        step, launcher = self.step, host().adapter.kernels.get(self.step.op)
-        has_c = isinstance(step.op, Composite | str) or step.op in (*UPDATES, matrix_product)
-        if step.op is not random_bits and not (has_c and step.reads[0].dtype == float32):
-            return None
-        if launcher is None or not step.results[0].size:
-            return None
-        found, copies = record(step, launcher, args), []
-        if found is None:
-            loose = {
-                x: allocated(x.shape, x.dtype)
-                for x in args
-                if isinstance(x, View) and not x.is_dense
-            }
-            copies = [call for x, out in loose.items() for call in copying(out, x)]
-            found = record(step, launcher, [loose.get(x, x) for x in args]) if loose else None
-        if found is None:
-            return None
-        calls, results = found
-        if (
-            step.op in UPDATES
-            and len(calls) == 1
-            and args[0].is_whole
-            and args[1].buffer is not args[0].buffer
-        ):
-            calls[0].reuses = [(results[0].buffer, args[0].buffer)]
-        given = {x.buffer for x in args if isinstance(x, View) and step.op not in UPDATES}
-        for call in calls:
-            call.only_reads = frozenset(given)
-        if "convolution" in step.name:
-            calls = self.packed_once(calls, step.args[2 if step.name.endswith("backward") else 1])
-        self.calls += copies + calls
+        calls, results = self.launcher.calls_for(self.step, args) or ([], None)
+        self.calls += calls
         return results
-
-    def packed_once(self, calls: list[Call], weight: Var) -> list[Call]:
-        """Filters that an earlier convolution has rearranged in the same way are used again."""
-        kept: list[Call] = []
-        earlier: dict[Buffer, Buffer] = {}
-        for call in calls:
-            out, *sources = call.args = [
-                x._replace(buffer=earlier[x.buffer])
-                if isinstance(x, View) and x.buffer in earlier
-                else x
-                for x in call.args
-            ]
-            if (
-                call.function == "map_copy"
-                and sources[0].buffer is self.views[weight].buffer
-                and out.is_whole
-            ):
-                first = self.packed.setdefault((weight, sources[0], out.strides), out.buffer)
-                earlier[out.buffer] = first
-                if first is not out.buffer:
-                    continue
-            else:
-                call.only_reads |= set(earlier.values())
-            kept.append(call)
-        return kept
 
     def fused(self, *args: View, loop: Any) -> list[View]:
         calls, results = fused_calls(loop, args)
@@ -199,18 +141,14 @@ class Lowering:
         part: Any = x
         for cut in path:
             part = part and part.cut(cut)
-        if (
-            not isinstance(update, View)
-            and x.dtype in C_TYPES
-            and np.can_cast(np.result_type(x.dtype, update), x.dtype)
-        ):
+        is_number = not isinstance(update, View)
+        if is_number and x.dtype in C_TYPES and np.result_type(x.dtype, update) == x.dtype:
             update = number(update, x.dtype)
         if part is None or not isinstance(update, View):
             return None
         is_cast = {x.dtype, update.dtype} == {float32, float64} and not (add or indices)
-        if (update.dtype != x.dtype and not is_cast) or (
-            add and x.dtype not in (float32, float64, int64)
-        ):
+        can_add = x.dtype in (float32, float64, int64)
+        if (update.dtype != x.dtype and not is_cast) or (add and not can_add):
             return None
         if not indices:
             self.calls += copying(part, update, add)
@@ -223,15 +161,13 @@ class Lowering:
         if add and x.dtype == float32:
             self.calls.append(Call("scatter_add", [table, update, rows]))
         else:
-            self.calls.append(
-                Call("put_rows", [table, update, rows, x.dtype.itemsize, ord(x.dtype.kind) * add])
-            )
+            adds = ord(x.dtype.kind) if add else 0
+            self.calls.append(Call("put_rows", [table, update, rows, x.dtype.itemsize, adds]))
         return [x]
 
     def can_index(self, x: View, indices: Sequence[View]) -> bool:
-        return bool(x.size and self.step.out.size) and all(
-            i.dtype == int64 and i.size for i in indices
-        )
+        are_plain = all(index.dtype == int64 and index.size for index in indices)
+        return are_plain and x.size > 0 and self.step.out.size > 0
 
     def rows(self, shape: Shape, indices: Sequence[View]) -> View:
         """The checked positions that indices name among the leading axes. Backward reuses them."""

@@ -20,7 +20,7 @@ from xpgrad.compiler.cpu.lowering import Lowering
 from xpgrad.compiler.cpu.placing import Placement
 from xpgrad.compiler.cpu.table import PYTHON_FLOAT, PYTHON_INT, READ, WRITTEN, Table
 from xpgrad.compiler.cpu.views import View, allocated, like
-from xpgrad.compiler.effects import claim_memory, must_run
+from xpgrad.compiler.effects import claim_memory, is_view, must_run
 from xpgrad.compiler.expansion import expand
 from xpgrad.compiler.fusion import MOST_STEPS, fuse, fused
 from xpgrad.compiler.graph import Graph, Number, Step, Var
@@ -46,7 +46,7 @@ class CpuProgram(Program):
 
     def __init__(self, graph: Graph, donated: dict[int, int]) -> None:
         super().__init__(graph, donated)
-        self._native: Any = None  # False once it has failed to compile
+        self._native: Any = None  # False once it is left to array calls
         self._busy = threading.Lock()
 
     def __call__(self, *inputs: Value) -> Any:
@@ -66,23 +66,29 @@ class CpuProgram(Program):
         return Description(native.graph, "generated C", source, native.placement.arena_size, steps)
 
     def _generate(self, inputs: Sequence[Value] | None) -> Any:
-        if self._native is None:
-            views = [allocated(x.shape, x.dtype) for x in self.graph.inputs]
-            if inputs is not None:
-                self.graph.check(inputs)
-                for i, x in enumerate(inputs):
-                    views[i] = (
-                        like(x)._replace(dtype=views[i].dtype)
-                        if type(x) is np.ndarray
-                        else views[i]
-                    )
-            try:
-                with quietly():
-                    self._native = _Native(_fused(self.graph, self.donated), views, self.donated)
-            except BuildError as error:
-                self._native = False
-                message = f"A compiled function runs on NumPy calls, which is slower: {error}"
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
+        if self._native is not None:
+            return self._native
+        views = [allocated(x.shape, x.dtype) for x in self.graph.inputs]
+        if inputs is not None:
+            self.graph.check(inputs)
+            for i, x in enumerate(inputs):
+                if type(x) is np.ndarray:
+                    views[i] = allocated(x.shape, views[i].dtype, like(x).order)
+        with quietly():
+            graph = _fused(self.graph, self.donated)
+            lowered = Lowering(graph, views)
+        in_python = sum(call.is_python for call in lowered.calls)
+        if 2 * in_python > sum(not is_view(step) for step in self.graph.steps):
+            self._native = False  # copying all those results into the arena would be a net loss
+            return False
+        outputs = [lowered.views[x] for x in tree_leaves(graph.outputs)]
+        placement = Placement(with_epilogues(lowered.calls), views, outputs, self.donated)
+        try:
+            self._native = _Native(graph, placement, self.donated)
+        except BuildError as error:
+            self._native = False
+            message = f"A compiled function runs on NumPy calls, which is slower: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
         return self._native
 
 
@@ -119,14 +125,9 @@ def _is_better_expanded(step: Step) -> bool:
 
 
 class _Native:
-    def __init__(self, graph: Graph, inputs: list[View], donated: dict[int, int]) -> None:
-        lowered = Lowering(graph, inputs)
-        outputs = [lowered.views[x] for x in tree_leaves(graph.outputs)]
-        self.graph, self.placement = (
-            graph,
-            Placement(with_epilogues(lowered.calls), inputs, outputs, donated),
-        )
-        self.makers = [_maker(x) for x in self.placement.slots[len(inputs) :]]
+    def __init__(self, graph: Graph, placement: Placement, donated: dict[int, int]) -> None:
+        self.graph, self.placement = graph, placement
+        self.makers = [_maker(x) for x in placement.slots[len(graph.inputs) :]]
         self.kinds = [_kind(x, i in donated) for i, x in enumerate(graph.inputs)]
         self.arena = buffers.pool.lasting(self.placement.arena_size)
         self.table = Table(self.placement, self.kinds + [WRITTEN] * len(self.makers), self.arena)
