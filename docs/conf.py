@@ -29,6 +29,7 @@ html_theme = "furo"
 html_title = f"xpgrad {release}"
 html_math_renderer = "mathml"
 html_show_copyright = False
+html_show_search_summary = False  # excerpts would need a server
 html_static_path = ["site.css"]
 html_css_files = ["site.css"]
 
