@@ -224,3 +224,58 @@ def test_bad_settings():
         nn.MultiheadAttention(6, 4)
     with pytest.raises(ValueError, match="'swish'"):
         nn.TransformerDecoderLayer(4, 2, activation="swish")
+
+
+def functional_arguments(rng):
+    def normal(*shape):
+        return rng.standard_normal(shape)
+
+    given = flags(rng, "add_zero_attn", "need_weights", "average_attn_weights", "training")
+    given |= {"query": normal(QUERIES, BATCH, WIDTH), "embed_dim_to_check": WIDTH}
+    given |= {"key": normal(KEYS, BATCH, WIDTH), "value": normal(KEYS, BATCH, WIDTH)}
+    given |= {"in_proj_weight": normal(3 * WIDTH, WIDTH), "in_proj_bias": normal(3 * WIDTH)}
+    given |= {"out_proj_weight": normal(4, WIDTH), "out_proj_bias": normal(4), "num_heads": HEADS}
+    given |= {"dropout_p": 0.0 if given["training"] else 0.5, "bias_k": None, "bias_v": None}
+    return given | {"key_padding_mask": random_mask(rng, BATCH, KEYS)}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_attention_as_a_function(seed):
+    rng = np.random.default_rng(seed)
+    given = functional_arguments(rng)
+    if seed % 2:
+        given |= {f"{x}_proj_weight": rng.standard_normal((WIDTH, WIDTH)) for x in "qkv"}
+        given["use_separate_proj_weight"] = True
+    if seed % 3 == 1:
+        given |= {f"bias_{x}": rng.standard_normal((1, 1, WIDTH)) for x in "kv"}
+    if seed % 3 == 2:
+        shape = BATCH * HEADS, KEYS, WIDTH // HEADS
+        given |= {f"static_{x}": rng.standard_normal(shape) for x in "kv"}
+    pairs = {name: both(x, "float64", rng, "mask" not in name) for name, x in given.items()}
+    ours, theirs = (
+        library.functional.multi_head_attention_forward(**{k: x[side] for k, x in pairs.items()})
+        for side, library in enumerate([nn, torch.nn])
+    )
+    assert (ours[1] is None) == (theirs[1] is None)
+    if given["need_weights"]:
+        assert_close(ours[1], theirs[1], "float64")
+    leaves = [pairs[name] for name in ("query", "in_proj_bias", "out_proj_weight")]
+    compare_results(ours[0], theirs[0], leaves, "float64")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"embed_dim_to_check": 8}, "embed_dim_to_check"),
+        ({"num_heads": 2.0}, "num_heads"),
+        ({"in_proj_weight": np.ones((4 * WIDTH, WIDTH))}, "rows"),
+        ({"in_proj_bias": np.ones(4 * WIDTH)}, "biases"),
+        ({"use_separate_proj_weight": True}, "q_proj_weight"),
+        ({"bias_k": np.ones((1, 1, WIDTH))}, "go together"),
+        ({"static_k": np.ones((BATCH, KEYS, WIDTH))}, "static_k"),
+    ],
+)
+def test_attention_as_a_function_names_what_does_not_fit(change, cause):
+    given = functional_arguments(np.random.default_rng(0)) | change
+    with pytest.raises((ValueError, TypeError), match=cause):
+        nn.functional.multi_head_attention_forward(**given)

@@ -1,6 +1,7 @@
 """Layers and losses as functions, with PyTorch's arguments."""
 
 from xpgrad.nn.functional._activations import *
+from xpgrad.nn.functional._attention import *
 from xpgrad.nn.functional._class_losses import *
 from xpgrad.nn.functional._convolution import *
 from xpgrad.nn.functional._dense import *
