@@ -145,3 +145,30 @@ def test_a_functional_call_records_on_the_tape_and_shows_its_parameters():
     leaf = xg.tensor([[3.0]], requires_grad=True)
     nn.functional_call(Penalty(1, 1), {"weight": 2 * leaf}).backward()
     assert leaf.grad.item() == 24
+
+
+def tied_pair():
+    model = nn.Sequential(nn.Linear(1, 2, bias=False), nn.Linear(1, 2, bias=False))
+    model[1].weight = model[0].weight
+    return model
+
+
+def test_tied_weights_warn_of_a_state_in_which_they_differ():
+    model = tied_pair()
+    model.load_state_dict({"0.weight": [[1.0], [float("nan")]], "1.weight": [[1], [float("nan")]]})
+    with pytest.warns(UserWarning, match="0.weight and 1.weight are tied") as caught:
+        model.load_state_dict({"0.weight": [[1.0], [2.0]], "1.weight": [[1.0], [3.0]]})
+    assert (model[0].weight.tolist(), caught[0].filename) == ([[1], [3]], __file__)
+
+
+def test_a_tied_weight_that_was_saved_once_is_explained():
+    with pytest.raises(RuntimeError, match=r"also fills \['1.weight'\]"):
+        tied_pair().load_state_dict({"0.weight": [[1.0], [2.0]]})
+
+
+def test_a_deleted_buffer_frees_its_name():
+    model = nn.Module()
+    model.register_buffer("cache", xg.ones(1))
+    del model.cache
+    model.cache = xg.ones(2)
+    assert model.state_dict() == {}

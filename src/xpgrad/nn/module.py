@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import textwrap
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
 from xpgrad.core import dtypes
-from xpgrad.nn import state
+from xpgrad.nn import slips, state
 from xpgrad.nn.hooks import Hooked
 from xpgrad.nn.parameter import Buffer, Parameter
 from xpgrad.nn.state import IncompatibleKeys
@@ -33,7 +32,7 @@ class Module(Hooked):
     """
 
     training = True
-    _buffers: Mapping[str, bool] = {}  # for each buffer's name, whether it is saved
+    _buffers: Mapping[str, bool] = MappingProxyType({})  # for each buffer, whether it is saved
     _optional_state: tuple[str, ...] = ()  # what a state may lack and still fit
     _shown: tuple[str, ...] = ()  # the settings that `repr` shows
 
@@ -52,7 +51,14 @@ class Module(Hooked):
                 self._buffers = {**self._buffers, name: value.persistent}
             elif name in self._buffers:
                 value = as_tensor(value)
+            elif name == "requires_grad" or isinstance(value, Tensor):
+                slips.warn_of_idle_assignment(self, name, value)
         super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        if name in self._buffers:
+            self._buffers = {key: saved for key, saved in self._buffers.items() if key != name}
 
     # Parts
 
@@ -158,7 +164,7 @@ class Module(Hooked):
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
         if recurse:
-            self._warn_of_hidden_parts()
+            slips.warn_of_hidden_parts(self, stacklevel=4)
         return _once(self._named(Module._own_parameters, prefix, recurse), remove_duplicate)
 
     def named_buffers(
@@ -179,19 +185,6 @@ class Module(Hooked):
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
-    def _warn_of_hidden_parts(self) -> None:
-        modules = list(self.modules())
-        known = {id(x) for module in modules for x in (module, *vars(module).values())}
-        for module in modules:
-            for name, value in vars(module).items():
-                if any(id(part) not in known for part in _parts_in(value)):
-                    warnings.warn(
-                        f"{type(module).__name__}.{name} is a plain {type(value).__name__}, so the "
-                        "layers or parameters in it are not trained, moved or saved. "
-                        "Use an nn.ModuleList, ModuleDict, ParameterList or ParameterDict.",
-                        stacklevel=4,
-                    )
-
     # State
 
     def state_dict(
@@ -202,6 +195,7 @@ class Module(Hooked):
         With `keep_vars`, the tensors themselves. A module that defines `get_extra_state` and
         `set_extra_state` adds a value of its own.
         """
+        slips.warn_of_hidden_parts(self, stacklevel=3)
         return state.gather(self, {} if destination is None else destination, prefix, keep_vars)
 
     def load_state_dict(
@@ -317,12 +311,3 @@ def _once(named: Iterator[tuple[str, Any]], remove_duplicate: bool) -> Iterator[
         if not remove_duplicate or id(part) not in seen:
             seen.add(id(part))
             yield name, part
-
-
-def _parts_in(container: Any, depth: int = 3) -> Iterator[Module | Parameter]:
-    if depth and isinstance(container, list | tuple | set | dict):
-        for item in container.values() if isinstance(container, dict) else container:
-            if isinstance(item, Module | Parameter):
-                yield item
-            else:
-                yield from _parts_in(item, depth - 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -66,21 +67,36 @@ def load(root: Module, given: Mapping[str, Any], strict: bool, assign: bool) -> 
             f"Missing keys: {keys.missing_keys}. Unexpected keys: {keys.unexpected_keys}. "
             "Pass strict=False to load the rest."
         )
+        present = {id(x) for key, x in targets.items() if key in state}
+        if tied := [key for key in keys.missing_keys if id(targets.get(key)) in present]:
+            errors.append(f"That also fills {tied}, as weights that are tied to others.")
     if errors:
         raise RuntimeError(f"The state does not fit {owner}. {' '.join(errors)}")
-    loaded = [
-        (target, off_tape(fitted(state[key], target, key, owner, assign)._read(), "Loading"))
-        for key, target in targets.items()
-        if key in state
-    ]
-    for target, array in loaded:
-        _store(target, array, assign)
+    loaded: dict[int, tuple[str, Any]] = {}
+    for key, target in targets.items():
+        if key in state:
+            array = off_tape(fitted(state[key], target, key, owner, assign)._read(), "Loading")
+            if id(target) in loaded:
+                _warn_if_unlike(*loaded[id(target)], key, array)
+            loaded[id(target)] = key, array
+    for key, array in loaded.values():
+        _store(targets[key], array, assign)
     for key, module in extras.items():
         if key in state:
             module.set_extra_state(state[key])
     for _, module in reversed(modules):
         module._run_hooks("after loading", keys)
     return keys
+
+
+def _warn_if_unlike(earlier_key: str, earlier: Any, key: str, array: Any) -> None:
+    a = wrap(earlier)
+    b = wrap(array).to(a.device)
+    if ((a != b) & ((a == a) | (b == b))).any():  # NaN counts as equal to NaN
+        warnings.warn(
+            f"{earlier_key} and {key} are tied, but differ in the state. Both become {key}.",
+            stacklevel=4,
+        )
 
 
 def _store(target: Tensor, array: Any, assign: bool) -> None:
