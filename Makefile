@@ -76,6 +76,7 @@ picture: $(VENV)/.viz
 # which pytest-xdist spreads over the cores.
 gpu-check: WORKERS = $(shell $(PYTHON) -c 'import xdist' 2>/dev/null && echo --numprocesses auto --maxprocesses 8)
 gpu-check: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check: export XPGRAD_EXHAUSTIVE := 1
 gpu-check:
 	@$(PYTHON) tests/find_gpu.py
 	$(PYTHON) -m pytest -q $(WORKERS) --device cuda --ignore tests/cuda/test_compilation.py \

@@ -1,4 +1,4 @@
-"""On a GPU, beside PyTorch eager: whole training steps, and each memory-bound kernel.
+"""On a GPU, beside PyTorch: whole training steps, eager and compiled, and each memory-bound kernel.
 
 TF32 is off on both sides. With `--device cpu --scale 1 --rows 512`, it only tries out its own code.
 """
@@ -20,17 +20,19 @@ from turns import race
 import xpgrad as xg
 
 WIDTH, CALLS, REPEATS = 1024, 10, 5
+TARGETS = {False: 1.0, True: 1.2}  # eager and compiled
 
 
 class Step:
     """A training step that knows how much device memory its library has taken from the driver."""
 
     def __init__(
-        self, lib: ModuleType, name: str, scale: int, device: str, half: str | None
+        self, lib: ModuleType, name: str, scale: int, device: str, half: str | None, compiled: bool
     ) -> None:
         if lib is not xg:
             lib.backends.cudnn.allow_tf32 = False
-        self.lib, self.device, self.step = lib, device, make_step(lib, name, scale, device, half)
+        self.lib, self.device = lib, device
+        self.step = make_step(lib, name, scale, device, half, lib.compile if compiled else None)
 
     def __call__(self) -> float:
         return self.step()  # it reads the loss, and so waits for the device
@@ -45,7 +47,9 @@ class Step:
         return cupy.get_default_memory_pool().total_bytes() / 2**20  # the pool never shrinks
 
 
-def race_steps(models: list[str], scale: int, device: str) -> None:
+def race_steps(models: list[str], scale: int, device: str, compiled: bool) -> None:
+    title = "xg.compile beside torch.compile" if compiled else "Eager steps"
+    print(f"\n{title}, for which the target is a speed-up of {TARGETS[compiled]}:\n")
     print(
         "| Model | Batch | Precision | xpgrad, ms | PyTorch, ms | Speed-up "
         "| xpgrad, MiB | PyTorch, MiB | Memory ratio |"
@@ -53,7 +57,7 @@ def race_steps(models: list[str], scale: int, device: str) -> None:
     print("|---|--:|---|--:|--:|--:|--:|--:|--:|")
     for name in models:
         for half, tolerance in [(None, 1e-3), ("bfloat16", 3e-2)]:
-            ours, theirs = race(Step, name, scale, device, half)
+            ours, theirs = race(Step, name, scale, device, half, compiled)
             np.testing.assert_allclose(ours.first_results, theirs.first_results, rtol=tolerance)
             print(
                 f"| {name} | {TASKS[name].batch * scale} | {half or 'float32'} "
@@ -174,7 +178,8 @@ def main(arguments: list[str] | None = None) -> None:
     except xg.DeviceError as error:
         parser.exit(1, f"No GPU is available, so nothing was measured. {error}\n")
     if torch := find_pytorch(args.device):
-        race_steps(args.models, args.scale, args.device)
+        for compiled in TARGETS:
+            race_steps(args.models, args.scale, args.device, compiled)
     else:
         print("PyTorch with CUDA is not installed, so the training steps are not compared.")
     race_kernels([xg, torch] if torch else [xg], args.rows, args.device)

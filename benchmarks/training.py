@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable
 from contextlib import nullcontext
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 from models import TASKS
@@ -12,7 +13,12 @@ from turns import race
 
 
 def make_step(
-    lib: ModuleType, name: str, scale: int, device: str = "cpu", half: str | None = None
+    lib: ModuleType,
+    name: str,
+    scale: int,
+    device: str = "cpu",
+    half: str | None = None,
+    compiler: Callable[[Any], Any] | None = None,
 ) -> Callable[[], float]:
     task, rng = TASKS[name], np.random.default_rng(0)
     model = task.build(lib)
@@ -28,16 +34,16 @@ def make_step(
     batches = itertools.cycle([[lib.asarray(x, device=device) for x in draw] for draw in draws])
     precision = nullcontext() if half is None else lib.amp.autocast(device, getattr(lib, half))
 
-    def step() -> float:
-        x, y = next(batches)
+    def train(x: Any, y: Any) -> Any:
         optimizer.zero_grad()
         with precision:
             loss = lib.nn.functional.cross_entropy(model(x), y)
         loss.backward()
         optimizer.step()
-        return loss.item()
+        return loss
 
-    return step
+    step = compiler(train) if compiler else train
+    return lambda: step(*next(batches)).item()
 
 
 def main() -> None:

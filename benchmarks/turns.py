@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 LIBRARIES = ("xpgrad", "torch")
-TURNS, TURN_SECONDS, PAUSE_SECONDS, WARM_UP_CALLS = 7, 0.3, 0.15, 4
+TURNS, TURN_SECONDS, PAUSE_SECONDS, WARM_UP_CALLS = 7, 0.3, 0.15, 6
 
 _call: Callable[[], Any]
 

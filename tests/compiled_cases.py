@@ -4,6 +4,8 @@ import os
 
 import numpy as np
 import pytest
+from op_cases import CASES
+from programs import pick
 
 import xpgrad as xg
 from xpgrad.adapters.numpy.native import library
@@ -12,6 +14,7 @@ from xpgrad.compiler.graph import Graph
 from xpgrad.compiler.program import build
 from xpgrad.core.dtypes import quietly
 from xpgrad.core.trees import tree_leaves
+from xpgrad.nn import functional as F
 
 EXHAUSTIVE = os.environ.get("XPGRAD_EXHAUSTIVE") == "1"  # as in `make compile-check`
 needs_c = pytest.mark.skipif(not library(), reason="without C, nothing is generated")
@@ -61,7 +64,7 @@ def with_gradients(function):
         out = function(*leaves)
         if out.requires_grad and out.dtype.kind == "f":
             weights = np.cos(np.arange(out.size)).astype(out.dtype).reshape(out.shape)
-            (out * weights).sum().backward()
+            (out * xg.asarray(weights, device=out.device)).sum().backward()
         return [out.detach(), *(x.grad for x in leaves)]
 
     return both
@@ -73,3 +76,50 @@ def normal(*shapes, dtype="float32"):
         return [np.asarray(rng.standard_normal(shape), dtype) for shape in shapes]
 
     return draw
+
+
+# What vmap can do does not depend on the data, but for the shape of lstsq's residuals.
+FIXED = [c for c in CASES if (not c.no_vmap or c.name.endswith("-edges")) and c.name != "lstsq"]
+
+
+def recordable(case):
+    """With its gradients, unless those choose their steps by the values, as some of linalg's do."""
+    if case.no_derivative:
+        return case.function
+    try:
+        capture(with_gradients(case.function), *case.arrays(0))
+    except xg.CaptureError:
+        return case.function
+    return with_gradients(case.function)
+
+
+def random_formula(seed):
+    """Elementwise steps, reductions, views and products over arrays that broadcast."""
+
+    def formula(*arrays):
+        rng, values = np.random.default_rng(seed), list(arrays)
+        for _ in range(14):
+            a, b = pick(rng, values[-4:]), pick(rng, values)
+            axis = int(rng.integers(-a.ndim, 0))
+            square = xg.broadcast_to(a, (*a.shape[:-2], side, side)) if a.ndim > 1 else None
+            options = [
+                lambda a=a, b=b: a + b,
+                lambda a=a, b=b: xg.tanh(a * b),
+                lambda a=a, b=b: a - b * 0.5,
+                lambda a=a, b=b: a / (2 + b * b),
+                lambda a=a: xg.sin(a),
+                lambda a=a: -a * 1,
+                lambda a=a, b=b: xg.where(arrays[0] > 0, a, b),
+                lambda a=a: F.sigmoid(a) ** 2,
+                lambda a=a, axis=axis: a.mean(axis, keepdims=True),
+                lambda a=a: a[..., ::-1],
+                lambda a=a, axis=axis: a.swapaxes(axis, -1) if axis > -3 else a,
+                lambda a=a, m=square: a if m is None else xg.tanh(m @ m / side),
+            ]
+            values.append(pick(rng, options)())
+        return values[-1] + values[-2] * values[7]
+
+    side = (3, 17, 70)[seed % 3]
+    shapes = (2, side, side), (side,), (side, 1), (side, side)
+    dtype = ("float32", "float64")[seed % 2]
+    return f"formula {seed}", with_gradients(formula), normal(*shapes, dtype=dtype)

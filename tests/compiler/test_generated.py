@@ -5,10 +5,18 @@ from functools import partial
 
 import numpy as np
 import pytest
-from compiled_cases import EXHAUSTIVE, check_all, needs_c, normal, with_gradients
-from op_cases import CASES
+from compiled_cases import (
+    EXHAUSTIVE,
+    FIXED,
+    check_all,
+    needs_c,
+    normal,
+    random_formula,
+    recordable,
+    with_gradients,
+)
 from op_cases.table import EDGES
-from programs import pick, random_program
+from programs import random_program
 
 import xpgrad as xg
 from xpgrad.compiler.capture import capture
@@ -20,20 +28,6 @@ from xpgrad.nn import functional as F
 from xpgrad.tensors.tensor import apply
 
 pytestmark = needs_c
-
-# What vmap can do does not depend on the data, but for the shape of lstsq's residuals.
-FIXED = [c for c in CASES if (not c.no_vmap or c.name.endswith("-edges")) and c.name != "lstsq"]
-
-
-def recordable(case):
-    """With its gradients, unless those choose their steps by the values, as some of linalg's do."""
-    if case.no_derivative:
-        return case.function
-    try:
-        capture(with_gradients(case.function), *case.arrays(0))
-    except xg.CaptureError:
-        return case.function
-    return with_gradients(case.function)
 
 
 def parts(count):
@@ -166,38 +160,6 @@ def test_moments_survive_a_large_mean():
     found = build(capture(lambda x: apply(OPS["channel_moments"], x), x))(x)
     exact = x.astype(float)
     np.testing.assert_allclose(found, [exact.mean((0, 2)), exact.var((0, 2))], rtol=1e-6)
-
-
-def random_formula(seed):
-    """Elementwise steps, reductions, views and products over arrays that broadcast."""
-
-    def formula(*arrays):
-        rng, values = np.random.default_rng(seed), list(arrays)
-        for _ in range(14):
-            a, b = pick(rng, values[-4:]), pick(rng, values)
-            axis = int(rng.integers(-a.ndim, 0))
-            square = xg.broadcast_to(a, (*a.shape[:-2], side, side)) if a.ndim > 1 else None
-            options = [
-                lambda a=a, b=b: a + b,
-                lambda a=a, b=b: xg.tanh(a * b),
-                lambda a=a, b=b: a - b * 0.5,
-                lambda a=a, b=b: a / (2 + b * b),
-                lambda a=a: xg.sin(a),
-                lambda a=a: -a * 1,
-                lambda a=a, b=b: xg.where(arrays[0] > 0, a, b),
-                lambda a=a: F.sigmoid(a) ** 2,
-                lambda a=a, axis=axis: a.mean(axis, keepdims=True),
-                lambda a=a: a[..., ::-1],
-                lambda a=a, axis=axis: a.swapaxes(axis, -1) if axis > -3 else a,
-                lambda a=a, m=square: a if m is None else xg.tanh(m @ m / side),
-            ]
-            values.append(pick(rng, options)())
-        return values[-1] + values[-2] * values[7]
-
-    side = (3, 17, 70)[seed % 3]
-    shapes = (2, side, side), (side,), (side, 1), (side, side)
-    dtype = ("float32", "float64")[seed % 2]
-    return f"formula {seed}", with_gradients(formula), normal(*shapes, dtype=dtype)
 
 
 @pytest.mark.parametrize("part", parts(12))

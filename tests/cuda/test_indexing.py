@@ -6,6 +6,7 @@ from cuda_kernels import FLOATS, assert_close, exact, kernel_for, normal, shifte
 
 import xpgrad as xg
 from xpgrad import nn, optim
+from xpgrad.adapters.cupy import error_slot
 from xpgrad.nn import functional as F
 from xpgrad.ops import indexing, scatter
 
@@ -132,3 +133,13 @@ def test_optimizers_stand_still_until_the_error_is_read(kind, tokens, labels, me
     assert arrays() == before
     step([1, 2], [2, 0])
     assert arrays()[0] != before[0]
+
+
+@pytest.mark.parametrize(("shape", "count"), [((3, 0), 2), ((3, 2), 0)])
+def test_indexing_nothing_does_not_wait(shape, count, emulated):
+    x, index = xg.ones(shape, device="cuda"), xg.zeros(count, dtype="int64", device="cuda")
+    error_slot.slot(x.array)  # which is made with a wait
+    with emulated.waits() as waits:
+        slope = xg.grad(lambda x: x[index].sum())(x)
+    assert waits == []
+    np.testing.assert_array_equal(slope.numpy(), np.zeros(shape), strict=True)

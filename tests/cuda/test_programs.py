@@ -3,12 +3,23 @@
 import cupy
 import numpy as np
 import pytest
+from compiled_cases import (
+    EXHAUSTIVE,
+    FIXED,
+    assert_close,
+    normal,
+    random_formula,
+    recordable,
+    with_gradients,
+)
 from cuda_fusion import CASES, draws, graph_of
 from emulator import cublas
+from programs import random_program
 
 import xpgrad as xg
 from xpgrad.adapters.cupy import epilogues
 from xpgrad.compiler.capture import capture
+from xpgrad.compiler.cuda.printer import cuda_source
 from xpgrad.compiler.graph import Graph, Number, Step, Var
 from xpgrad.compiler.program import build
 from xpgrad.core.devices import as_device
@@ -59,6 +70,40 @@ def test_operands_are_read_as_they_lie(view):
     program = program_for(function, y, y)
     for first in (y, y, view(x), view(x), y):
         assert_like_eager(program(first, y), function, first, y)
+
+
+def check_replays(function, draw):
+    program = program_for(function, *map(cupy.asarray, draw(0)))
+    for seed in (1, 2, 3):
+        found = program(*map(cupy.asarray, draw(seed)))
+        with np.errstate(all="ignore"):
+            wanted = function(*(xg.asarray(x, device="cuda") for x in draw(seed)))
+        for a, b in zip(tree_leaves(found), tree_leaves(wanted), strict=True):
+            assert_close(cupy.asnumpy(a), xg.asarray(b).numpy())
+    assert "capture failed" not in program.describe().runs_on
+
+
+@pytest.mark.parametrize("case", FIXED[:: 1 if EXHAUSTIVE else 12], ids=lambda case: case.name)
+def test_op_table(case):
+    with np.errstate(all="ignore"):
+        function = recordable(case)
+    check_replays(function, case.arrays)
+
+
+@pytest.mark.parametrize("seed", range(12 if EXHAUSTIVE else 3))
+def test_random_formulas(seed):
+    check_replays(*random_formula(3 * seed + seed % 2)[1:])  # the largest are too slow to emulate
+
+
+@pytest.mark.parametrize("seed", range(40 if EXHAUSTIVE else 6))
+def test_random_views_and_writes(seed):
+    program, shapes = random_program(seed)
+
+    def function(*arrays):
+        with xg.use("cuda"):
+            return program(xg, *arrays)
+
+    check_replays(with_gradients(function), normal(*shapes, dtype="float64"))
 
 
 def test_channels_last_stays_so():
@@ -205,8 +250,6 @@ def test_an_epilogue_keeps_nan(route, relu, monkeypatch):
 
 
 def test_the_source_needs_no_card():
-    from xpgrad.compiler.cuda.printer import cuda_source
-
     function, arrays = CASES["rows"][0], list(map(cupy.asarray, CASES["rows"][1]))
     program = program_for(function, *arrays)
     program(*arrays)

@@ -31,19 +31,20 @@ def gpu(emulated, monkeypatch):
     return module
 
 
-def test_the_benchmark_prints_both_tables(gpu, monkeypatch, capsys):
+def test_the_benchmark_prints_its_tables(gpu, monkeypatch, capsys):
     """xpgrad runs on the emulator, PyTorch on the CPU, and both in this process."""
     import torch
     from turns import Result
 
-    def race(make, name, scale, device, half):
-        steps = make(xg, name, scale, device, half), make(torch, name, scale, "cpu", half)
+    def race(make, name, scale, device, *options):
+        steps = make(xg, name, scale, device, *options), make(torch, name, scale, "cpu", *options)
         steps[1].device = device
-        return [Result(1.0, step.peak_mib() + 1, [step(), step()]) for step in steps]
+        return [Result(1.0, step.peak_mib() + 1, [step() for _ in range(5)]) for step in steps]
 
     def rates_of(lib, numbers, dtype, device, real=gpu.rates_of):
         return real(lib, numbers, dtype, device if lib is xg else "cpu")
 
+    monkeypatch.setattr(torch, "compile", lambda step: step)  # which would take half a minute
     monkeypatch.setattr(gpu, "race", race)
     monkeypatch.setattr(gpu, "rates_of", rates_of)
     monkeypatch.setattr(gpu, "find_pytorch", lambda device: torch)
@@ -52,7 +53,7 @@ def test_the_benchmark_prints_both_tables(gpu, monkeypatch, capsys):
         gpu.main(["tiny", "--scale", "1", "--rows", "64"])
     printed = capsys.readouterr().out
     assert not torch.backends.cudnn.allow_tf32
-    assert re.findall(r"^\| tiny \| 32 \| (\w+)", printed, re.M) == ["float32", "bfloat16"]
+    assert re.findall(r"^\| tiny \| 32 \| (\w+)", printed, re.M) == ["float32", "bfloat16"] * 2
     assert len(re.findall(r"^\| [\w, ]+ \|( \d+% \|){4}$", printed, re.M)) == 2 * len(gpu.KERNELS)
 
 

@@ -46,14 +46,16 @@ def check_range(x: Any, *, size: int, what: str, ignored: int | None = None) -> 
 
 
 def _rows(indices: tuple[Any, ...], sizes: Shape) -> Any:
-    """The numbers of the rows that the indices name, or None if there is nothing to launch for."""
+    """The numbers of the rows that the indices name, or None if no kernel takes them."""
     import cupy
 
     if len(indices) > 1:
         indices = cupy.broadcast_arrays(*indices)
-    if not indices[0].size or 0 in sizes or any(index.dtype != int64 for index in indices):
+    if (indices[0].size and 0 in sizes) or any(index.dtype != int64 for index in indices):
         return None
     rows, before = empty(indices[0]), None
+    if not rows.size:
+        return rows
     message = error_slot.message_number("index {index} is out of bounds for size {size}.")
     for index, size in zip(indices, sizes, strict=True):
         args = (rows, before, dense(index), rows.size, size, error_slot.slot(rows), message)
@@ -81,18 +83,21 @@ def _claims(rows: Any, sizes: Shape) -> Any:
 
 
 def gather(x: Any, *indices: Any) -> Any:
-    if not x.size or (rows := _rows(indices, x.shape[: len(indices)])) is None:
+    if (rows := _rows(indices, x.shape[: len(indices)])) is None:
         return NotImplemented
     out = empty(x, (*rows.shape, *x.shape[len(indices) :]))
-    _copy_rows(GATHER, rows, out.nbytes // rows.size, out, dense(x))
+    if out.size:
+        _copy_rows(GATHER, rows, out.nbytes // rows.size, out, dense(x))
     return out
 
 
 def scatter_rows(x: Any, update: Any, *indices: Any, add: bool) -> Any:
     sizes = x.shape[: len(indices)]
     is_narrow = x.itemsize < 4 and x.dtype not in FLOATS  # CUDA has no atomic sum for these
-    if not x.size or (add and is_narrow) or (rows := _rows(indices, sizes)) is None:
+    if (add and is_narrow) or (rows := _rows(indices, sizes)) is None:
         return NotImplemented
+    if not (x.size and rows.size):
+        return x
     shape = (*rows.shape, *x.shape[len(indices) :])
     if is_number(update) or update.shape != shape or update.dtype != x.dtype:
         given, update = update, empty(x, shape)
@@ -137,7 +142,7 @@ def _place(x: Any) -> tuple[Any, ...]:
 def last_writes(*indices: Any, sizes: Shape) -> Any:
     import cupy
 
-    if (rows := _rows(indices, sizes)) is None:
+    if (rows := _rows(indices, sizes)) is None or not rows.size:
         return NotImplemented
     numbers = cupy.arange(1, rows.size + 1, dtype=uint64).reshape(rows.shape)
     return _claims(rows, sizes)[rows] == numbers

@@ -15,6 +15,7 @@ from xpgrad.compiler.fusion import Loop, fused, reduces
 from xpgrad.compiler.graph import Graph, Number, Step, Var
 from xpgrad.core.adapters import Device
 from xpgrad.core.boxes import Value
+from xpgrad.core.dtypes import float64, uint64
 from xpgrad.core.trees import tree_leaves, tree_map
 from xpgrad.ops.bits import random_bits
 from xpgrad.ops.scatter import duplicate
@@ -53,8 +54,9 @@ class Launches:
         self.graph, self.partners, self.card = graph, partners, card
         self.outputs: list[Var] = tree_leaves(graph.outputs)
         self.number_places = [i for i, x in enumerate(graph.inputs) if isinstance(x, Number)]
-        self.numbers = Numbers([graph.inputs[i].dtype for i in self.number_places])
         variables = [graph.inputs[i] for i in self.number_places]
+        whole = {x for step in graph.steps if step.op is random_bits for x in step.reads}
+        self.numbers = Numbers([uint64 if x in whole else float64 for x in variables])
         self.on_card = dict(zip(variables, self.numbers.arrays, strict=True))
         self.printed: dict[tuple[Any, ...], tuple[Launch, list[Any]]] = {}
         last_use = {x: step for step in graph.steps for x in (*step.results, *step.reads)}
