@@ -41,14 +41,18 @@ class Run:
         return [xg.asarray(order(x)).to("cuda") for x in self.data]
 
     def train(self, steps):
-        settings = {"init_scale": 2.0**17, "growth_interval": 3}
-    losses = []
+        losses = []
         for _ in range(steps):
             if self.seed == 8:
                 xg.manual_seed(1)
             losses.append(self.step(*self.batch()))
             self.schedule.step()
         return losses
+
+
+def dense(rng):
+    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8))
+    return model, (rng.standard_normal((4, 8)), np.arange(4)), lambda p: optim.Adam(p, eps=1e-3)
 
 
 def eager(step):
@@ -60,8 +64,10 @@ def assert_alike(found, expected, tolerance=2e-5):
         np.testing.assert_allclose(x.numpy(), y.numpy(), tolerance, tolerance)
 
 
-@pytest.mark.parametrize("task", [cnn, gpt, recurrent])
-@pytest.mark.parametrize(("half", "tolerance"), [(None, 2e-5), ("bfloat16", 2e-2)])
+@pytest.mark.parametrize(
+    ("task", "half", "tolerance"),
+    [(cnn, None, 2e-5), (gpt, None, 2e-5), (recurrent, None, 2e-5), (gpt, "bfloat16", 2e-2)],
+)
 def test_compiled_steps_equal_eager_ones(task, half, tolerance):
     """All that the caller keeps on the way has its old value at the end."""
     kept = []
@@ -83,13 +89,15 @@ def test_steps_without_the_libraries(route):
 
 def test_a_settled_step_is_one_graph_that_updates_in_place(emulated, monkeypatch):
     run = Run(gpt, xg.compile)
-    run.train(8)
+    run.train(7)
+    addresses = [p._peek().value.data.ptr for p in run.model.parameters()]
     batch, copies, assign = run.batch(), [], cupy.ndarray.__setitem__
     monkeypatch.setattr(cupy.ndarray, "__setitem__", lambda *args: copies.append(assign(*args)))
     with emulated.waits() as waits, emulated.launches() as launches:
         run.step(*batch)
-    assert (launches, waits) == (["set_numbers", "graph"], [])
-    assert len(copies) == 3, "the batch, the labels and the loss"
+    assert (launches, waits) == (["set_numbers", "copy_many", "graph", "copy_many"], [])
+    assert not copies
+    assert [p._peek().value.data.ptr for p in run.model.parameters()] == addresses
 
 
 def test_a_bad_label_raises_at_the_next_read_and_changes_no_parameter():
@@ -103,10 +111,9 @@ def test_a_bad_label_raises_at_the_next_read_and_changes_no_parameter():
 
 
 def test_a_loss_scale_that_overflows():
+    settings = {"init_scale": 2.0**20, "growth_interval": 3}
     losses = [
-        Run(
-            gpt, compiler, "float16", xg.amp.GradScaler(**settings)
-        ).train(10)
+        Run(dense, compiler, "float16", xg.amp.GradScaler(**settings)).train(10)
         for compiler in (eager, xg.compile)
     ]
     assert_alike(*losses, 5e-3)

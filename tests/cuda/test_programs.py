@@ -17,7 +17,7 @@ from emulator import cublas
 from programs import random_program
 
 import xpgrad as xg
-from xpgrad.adapters.cupy import epilogues
+from xpgrad.adapters.cupy import copies, epilogues
 from xpgrad.compiler.capture import capture
 from xpgrad.compiler.cuda.printer import cuda_source
 from xpgrad.compiler.graph import Graph, Number, Step, Var
@@ -126,13 +126,35 @@ def test_results_are_never_overwritten_and_inputs_may_move():
     assert len(set(addresses)) == len(addresses)
 
 
-def test_a_replay_is_one_launch_and_no_wait(emulated):
+def test_a_replay_is_a_graph_and_a_copy_of_its_results(emulated):
     x, w = map(cupy.asarray, draws((4, 8), (8, 8)))
     program = program_for(xg.grad(lambda w, x: xg.tanh(x @ w).sum()), w, x)
     program(w, x), program(w, x)
     with emulated.waits() as waits, emulated.launches() as launches:
         program(w, x)
-    assert (launches, waits) == (["graph"], [])
+    assert (launches, waits) == (["graph", "copy_many"], [])
+
+
+def test_many_copies_of_any_size_and_layout(order):
+    rng = np.random.default_rng(0)
+    shapes = [(0, 3), (1, 1), (130, 257), *[(3, n) for n in range(copies.MOST_COPIES)]]
+    sources = [cupy.asarray(rng.integers(99, size=shape, dtype=np.int8)) for shape in shapes]
+    sources += [sources[2].T, sources[2][1:]]
+    targets = [cupy.zeros(x.shape, x.dtype) for x in sources]
+    copies.copy_all(zip(targets, sources, strict=True))
+    for to, source in zip(targets, sources, strict=True):
+        np.testing.assert_array_equal(to.get(), source.get())
+
+
+def test_an_input_that_has_settled_loses_its_buffer(emulated, monkeypatch):
+    monkeypatch.setattr("xpgrad.compiler.cuda.program.SETTLED", 2)
+    states = [cupy.zeros(3) for _ in range(3)]
+    program = program_for(lambda x: x + 1, states[0], donated={0: 0})
+    for x in (*states, *[states[2]] * 4):
+        with emulated.launches() as launches:
+            assert program(x) is x
+    assert launches == ["graph"]
+    assert [x.get()[0] for x in states] == [1, 1, 5]
 
 
 def test_donated_inputs_may_swap():

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from xpgrad.adapters.cupy import error_slot, random
+from xpgrad.adapters.cupy.copies import copy_all
 from xpgrad.adapters.cupy.launch import PACK_BYTES, Stored, empty, source
 from xpgrad.adapters.cupy.layouts import empty_in, is_in, order_of
 from xpgrad.adapters.cupy.numbers import Numbers
@@ -32,7 +33,7 @@ def may_raise(step: Step) -> bool:
     return can_fail(step) and not (checks_indices(step) or is_update(step) or step.name in OURS)
 
 
-def copy_of(x: Any) -> Any:
+def _copy_of(x: Any) -> Any:
     """A copy that keeps the order of the axes in memory."""
     out = empty_in(order_of(x), x)
     out[...] = x
@@ -41,6 +42,7 @@ def copy_of(x: Any) -> Any:
 
 @lru_cache(1024)
 def _compiled(code: str) -> Any:
+    """Without its heading, a kernel's code often serves several shapes."""
     import cupy
 
     module = cupy.RawModule(code=source("fused.cuh") + code, name_expressions=("fused",))
@@ -101,7 +103,10 @@ class Launches:
         key = loop, *[(x.strides, x.data.ptr % PACK_BYTES) for x in arrays]
         if key not in self.printed:  # it holds the kernels too, for as long as a CUDA graph may
             launch = print_loop(loop, [_operand(x, len(loop.shape)) for x in arrays])
-            self.printed[key] = launch, [_compiled(k.source) for k in (launch, launch.finish) if k]
+            self.printed[key] = (
+                launch,
+                [_compiled(k.source.partition("\n")[2]) for k in (launch, launch.finish) if k],
+            )
         (launch, kernels), like = self.printed[key], self.numbers.memory
         outs = [empty_in(launch.order or None, like, x.shape, x.dtype) for x in loop.body.outputs]
         if launch.finish is None:
@@ -145,13 +150,11 @@ class Launches:
             elif k in homes and _place(x) == _place(homes[k]):
                 outputs[k] = homes.pop(k)
             elif _memory(x) in taken or not (k in homes or is_in(order_of(x), x)):
-                outputs[k] = copy_of(x)
+                outputs[k] = _copy_of(x)
             elif k not in homes:
                 taken.add(_memory(x))
-        for k, home in homes.items():  # only now, as an output may have been a view of it
-            home[...] = outputs[k]
-            outputs[k] = home
-        return outputs
+        copy_all((home, outputs[k]) for k, home in homes.items())  # once no output is a view of one
+        return [homes.get(k, x) for k, x in enumerate(outputs)]
 
 
 def _operand(x: Any, ndim: int) -> Operand:

@@ -9,8 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from xpgrad.adapters.cupy import libraries
+from xpgrad.adapters.cupy.copies import copy_all
 from xpgrad.adapters.cupy.graphs import Recording, is_capturing
-from xpgrad.compiler.cuda.launches import Launches, can_hold, copy_of, is_update, may_raise
+from xpgrad.adapters.cupy.layouts import empty_in, order_of
+from xpgrad.compiler.cuda.launches import Launches, can_hold, is_update, may_raise
 from xpgrad.compiler.cuda.passes import for_card
 from xpgrad.compiler.cuda.printer import launches_in_c_order, source_of
 from xpgrad.compiler.effects import communicates, is_view
@@ -142,23 +144,26 @@ class _Replay:
         if is_new or self.obstacle or is_capturing():
             self.recording, self.buffers, self.results = None, {}, []
             return self.launches.run(inputs)
-        for i, buffer in self.buffers.items():
-            if self.launches.graph.inputs[i] in self.read:
-                buffer[...] = inputs[i]
         if self.recording is None and not self._record(inputs):
             return self.launches.run(inputs)
         assert self.recording is not None
+        variables = self.launches.graph.inputs
+        copy_all((x, inputs[i]) for i, x in self.buffers.items() if variables[i] in self.read)
         self.recording.launch()
-        return [self._output(k, x, inputs) for k, x in enumerate(self.results)]
+        outputs = [self._home(k, x, inputs) for k, x in enumerate(self.results)]
+        copy_all(
+            pair for pair in zip(outputs, self.results, strict=True) if type(pair[1]) is not int
+        )
+        return outputs
 
-    def _output(self, place: int, result: Any, inputs: list[Value]) -> Value:
+    def _home(self, place: int, result: Any, inputs: list[Value]) -> Value:
+        """The array that the caller gets for a result, which the next launch will overwrite."""
         if type(result) is int:  # the graph has written it to this input
             return inputs[result]
         partner = self.launches.partners.get(place)
-        if partner is None or not can_hold(inputs[partner], result):
-            return copy_of(result)
-        inputs[partner][...] = result  # so that it stays in one place, and can lose its buffer
-        return inputs[partner]
+        if partner is not None and can_hold(inputs[partner], result):
+            return inputs[partner]  # so that it stays in one place, and can lose its buffer
+        return empty_in(order_of(result), result)
 
     def _follow_stream(self) -> None:
         """Calls share buffers, so one on another stream has to wait its turn."""
@@ -195,7 +200,7 @@ class _Replay:
 
     def _record(self, inputs: list[Value]) -> bool:
         self.results, self.buffers = [], {}
-        buffers = {i: copy_of(inputs[i]) for i in self.restless}
+        buffers = {i: empty_in(order_of(inputs[i]), inputs[i]) for i in self.restless}
         static = [buffers.get(i, x) for i, x in enumerate(inputs)]
         try:
             self.recording = Recording(lambda: self.launches.run(static))

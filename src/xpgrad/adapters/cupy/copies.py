@@ -1,0 +1,30 @@
+"""Many copies in one launch, for what goes into a CUDA graph and what comes out."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from xpgrad.adapters.cupy.launch import PACK_BYTES, THREADS, Kernel, blocks_for
+from xpgrad.adapters.cupy.layouts import is_in, order_of
+
+MOST_COPIES = 160  # as in copies.cu
+MOST_BLOCKS = 1024  # for each copy: a short one leaves them idle
+COPIES = np.dtype([("at", np.int64, (MOST_COPIES, 3))])
+COPY_MANY = Kernel("copies.cu", "copy_many")
+
+
+def copy_all(pairs: Iterable[tuple[Any, Any]]) -> None:
+    """`to[...] = source` for pairs of one shape and dtype. No target may overlap another array."""
+    rows = []
+    for to, source in pairs:
+        order = order_of(to)
+        if not (is_in(order, to) and is_in(order, source)):
+            to[...] = source
+        elif to.size:
+            rows.append((to.data.ptr, source.data.ptr, to.nbytes))
+    for start in range(0, len(rows), MOST_COPIES):
+        table, some = np.zeros(1, COPIES), rows[start : start + MOST_COPIES]
+        table["at"][0, : len(some)] = some
+        blocks = blocks_for(max(size for *_, size in some), 4 * THREADS * PACK_BYTES)
+        COPY_MANY[()]((min(blocks, MOST_BLOCKS), len(some)), (THREADS,), (table,))
