@@ -1,6 +1,7 @@
 """Matrix products and linear layers. On the emulator, a reference cuBLAS checks each argument."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import cupy
@@ -221,3 +222,16 @@ def test_the_reference_refuses_bad_arguments(position, value, fault, emulated, m
     monkeypatch.setattr(bindings, "gemm_ex", spoiled)
     with pytest.raises(KernelFault, match=fault):
         linear.matrix_product(ones(2, 3), ones(3, 4))
+
+
+def test_per_thread_streams_share_no_workspace(emulated):
+    """They all have one handle."""
+    x, stream = ones(1), cupy.cuda.Stream()
+    stream.ptr = blas.PER_THREAD_STREAM
+
+    def workspace():
+        with stream:
+            return blas.session(0).stream_and_workspace(x)[1]
+
+    with ThreadPoolExecutor(1) as other:
+        assert workspace() is workspace() is not other.submit(workspace).result()

@@ -51,7 +51,9 @@ class CudaProgram(Program):
         self._replay: _Replay | None = None
 
     def __call__(self, *inputs: Value) -> Any:
-        with self._lock, self.card.adapter.cupy.cuda.Device(int(self.card.handle)), quietly():
+        import cupy
+
+        with self._lock, cupy.cuda.Device(int(self.card.handle)), quietly():
             if self._replay is None:
                 self.graph.check(inputs)
                 self._replay = _Replay(Launches(self._rest, self._partners, self.card))
@@ -167,7 +169,9 @@ class _Replay:
 
     def _follow_stream(self) -> None:
         """Calls share buffers, so one on another stream has to wait its turn."""
-        stream = self.launches.card.adapter.cupy.cuda.get_current_stream()
+        import cupy
+
+        stream = cupy.cuda.get_current_stream()
         if self.stream is not None and self.stream.ptr != stream.ptr and not is_capturing():
             stream.wait_event(self.stream.record())
         self.stream = stream
