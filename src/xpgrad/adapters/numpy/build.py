@@ -104,7 +104,8 @@ def _compile(command: list[str], folder: Path, key: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as workshop:  # others see the whole file or none
         built = Path(workshop, "kernels.so")
-        objects = {path: f"{workshop}/{path.stem}.o" for path in sorted(SOURCES.glob("*.c"))}
+        longest_first = sorted(SOURCES.glob("*.c"), key=lambda path: (-path.stat().st_size, path))
+        objects = {path: f"{workshop}/{path.stem}.o" for path in longest_first}
         steps = ([*command, "-c", str(source), "-o", made] for source, made in objects.items())
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             list(threads.map(_run, steps))

@@ -49,8 +49,8 @@ INLINE vec exchanged(vec v, int r) {
 #endif
 }
 
-#define EACH_OF_TILE _Pragma("GCC unroll 9") for (int i = 0; i < TILE; i++)
-#define EACH_OF_PAIR _Pragma("GCC unroll 2") for (int s = 0; s <= is_paired; s++)
+#define EACH_OF_TILE UNROLL for (int i = 0; i < TILE; i++)
+#define EACH_OF_PAIR UNROLL for (int s = 0; s <= is_paired; s++)
 
 /* sums[s][i] = the sum over k of stage[rows[i] + depth[k]] * factor, for one or two factors. */
 #define SUM_TILE(rows, count, depth, length, factor)       \

@@ -103,15 +103,13 @@ static int map_bands(const void *job, idx start, idx stop) {
             if (!i || !is_crosswise(m, i)) continue;
             EACH_VECTOR(length) {
                 vec square[LANES];
-#pragma GCC unroll 16
-                for (int j = 0; j < LANES; j++) {
+    UNROLL for (int j = 0; j < LANES; j++) {
                     const float *column = places[i] + (at + min(j, left - 1)) * steps[i];
                     square[j] = load_some(column, rows, 0);
                     __builtin_prefetch(column + 2 * LANES, 0, 2); /* for a later band */
                 }
                 transpose(square);
-#pragma GCC unroll 16
-                for (int j = 0; j < LANES; j++) store(&turned[i][j][at], square[j]);
+                UNROLL for (int j = 0; j < LANES; j++) store(&turned[i][j][at], square[j]);
             }
             places[i] = turned[i][0], steps[i] = 1, pitches[i] = BAND_COLUMNS;
         }

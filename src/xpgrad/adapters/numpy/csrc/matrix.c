@@ -8,39 +8,34 @@
 INLINE void multiply_tile(const Tile *tile, const int height, const int vectors) {
     const float *left[TALLEST], *panel = tile->panel;
     vec sums[TALLEST][WIDEST];
-#pragma GCC unroll 8
-    for (int i = 0; i < height; i++) {
+    UNROLL for (int i = 0; i < height; i++) {
         idx row = min(i, tile->rows - 1); /* a short tile repeats its last row */
         left[i] = tile->left + tile->left_rows[row];
-#pragma GCC unroll 4
-        for (int j = 0; j < vectors; j++) {
+        UNROLL for (int j = 0; j < vectors; j++) {
             sums[i][j] = splat(0);
             __builtin_prefetch(tile->out + tile->out_rows[row] + j * LANES, 1);
         }
     }
+#ifndef __SANITIZE_ADDRESS__
 #pragma GCC unroll 4
+#endif
     for (const idx *k = tile->left_depth, *end = k + tile->depth; k < end; k++) {
         vec right[WIDEST];
-#pragma GCC unroll 4
-        for (int j = 0; j < vectors; j++) right[j] = load(panel + j * LANES);
+        UNROLL for (int j = 0; j < vectors; j++) right[j] = load(panel + j * LANES);
         panel += vectors * LANES;
-#pragma GCC unroll 8
-        for (int i = 0; i < height; i++) {
+        UNROLL for (int i = 0; i < height; i++) {
             vec factor = splat(left[i][*k]);
-#pragma GCC unroll 4
-            for (int j = 0; j < vectors; j++) sums[i][j] += factor * right[j];
+            UNROLL for (int j = 0; j < vectors; j++) sums[i][j] += factor * right[j];
         }
     }
     const idx rows = tile->rows, last = tile->columns - (vectors - 1) * LANES;
     const float *bias = tile->bias;
     const int accumulate = tile->accumulate;
-#pragma GCC unroll 8
-    for (int i = 0; i < height; i++) {
+    UNROLL for (int i = 0; i < height; i++) {
         if (i >= rows) break;
         float *out = tile->out + tile->out_rows[i];
         const float *base = accumulate ? out : bias;
-#pragma GCC unroll 4
-        for (int j = 0; j < vectors; j++) {
+        UNROLL for (int j = 0; j < vectors; j++) {
             idx count = j < vectors - 1 ? LANES : last;
             vec sum = base ? sums[i][j] + load_some(base + j * LANES, count, 0) : sums[i][j];
             store_some(out + j * LANES, count, sum);
@@ -92,13 +87,11 @@ static void pack_right(float *packed, const Matrix *b, idx first_row, idx depth,
             const idx width = j < whole ? PANEL : last_width;
             EACH_VECTOR(depth) {
                 vec square[LANES];
-#pragma GCC unroll 16
-                for (int i = 0; i < LANES; i++)
+                UNROLL for (int i = 0; i < LANES; i++)
                     square[i] =
                         j + i < columns ? AT(b->data + across[j + i] + first_row) : splat(0);
                 transpose(square);
-#pragma GCC unroll 16
-                for (int i = 0; i < LANES; i++)
+                UNROLL for (int i = 0; i < LANES; i++)
                     if (i < left) store(to + (at + i) * width, square[i]);
             }
         }

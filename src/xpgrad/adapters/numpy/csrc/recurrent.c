@@ -55,12 +55,10 @@ static int pack_panels(const void *job, idx start, idx stop) {
             const float *rows = r->weight + (gate * r->units + unit) * r->units;
             EACH_VECTOR(r->depth) {
                 vec square[LANES];
-#pragma GCC unroll 16
-                for (int i = 0; i < LANES; i++)
+    UNROLL for (int i = 0; i < LANES; i++)
                     square[i] = unit + i < r->units ? AT(rows + i * r->units) : splat(0);
                 transpose(square);
-#pragma GCC unroll 16
-                for (int i = 0; i < LANES; i++)
+                UNROLL for (int i = 0; i < LANES; i++)
                     if (i < left) store(panel + (at + i) * line + v * LANES, square[i]);
             }
         }
@@ -77,29 +75,22 @@ typedef struct {
 
 INLINE void multiply_tile(const Tile *tile, const int height, const int vectors) {
     vec sums[TALL][WIDE];
-#pragma GCC unroll 6
-    for (int i = 0; i < height; i++)
-#pragma GCC unroll 4
-        for (int j = 0; j < vectors; j++) sums[i][j] = tile->is_first ? splat(0) : tile->sums[i][j];
+    UNROLL for (int i = 0; i < height; i++)
+        UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = tile->is_first ? splat(0) : tile->sums[i][j];
     const float *left = tile->left, *panel = tile->panel, *ahead = tile->ahead;
     const idx stride = tile->stride, pace = tile->pace;
     for (const float *end = left + tile->depth; left < end; left++) {
         vec right[WIDE];
-#pragma GCC unroll 4
-        for (int j = 0; j < vectors; j++) right[j] = load(panel + j * LANES);
+        UNROLL for (int j = 0; j < vectors; j++) right[j] = load(panel + j * LANES);
         __builtin_prefetch(ahead, 0, 2);
         panel += vectors * LANES, ahead += pace;
-#pragma GCC unroll 6
-        for (int i = 0; i < height; i++) {
+        UNROLL for (int i = 0; i < height; i++) {
             const vec factor = splat(left[i * stride]);
-#pragma GCC unroll 4
-            for (int j = 0; j < vectors; j++) sums[i][j] += factor * right[j];
+            UNROLL for (int j = 0; j < vectors; j++) sums[i][j] += factor * right[j];
         }
     }
-#pragma GCC unroll 6
-    for (int i = 0; i < height; i++)
-#pragma GCC unroll 4
-        for (int j = 0; j < vectors; j++) tile->sums[i][j] = sums[i][j];
+    UNROLL for (int i = 0; i < height; i++)
+        UNROLL for (int j = 0; j < vectors; j++) tile->sums[i][j] = sums[i][j];
 }
 
 static __attribute__((noinline)) void multiply_rows(const Tile *tile, idx height, idx vectors) {

@@ -10,6 +10,16 @@
 #define LANES 4
 #endif
 
+/* Unroll a loop of at most 16 rounds, so that its arrays become registers. Given a count, Clang
+ * would unroll before it knows the length, and leave them in memory. */
+#if defined(__SANITIZE_ADDRESS__)
+#define UNROLL /* which would only make the build slow */
+#elif defined(__clang__)
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
+#define UNROLL _Pragma("GCC unroll 16")
+#endif
+
 #define INF __builtin_inff()
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
@@ -77,29 +87,24 @@ INLINE void fetch(const float *from, idx count) {
 
 /* log2(LANES) perfect shuffles transpose a square. */
 INLINE void transpose(vec rows[LANES]) {
-#pragma GCC unroll 4
-    for (int round = 0; round < __builtin_ctz(LANES); round++) {
+    UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
         vec next[LANES];
-#pragma GCC unroll 8
-        for (int i = 0; i < LANES / 2; i++) {
+        UNROLL for (int i = 0; i < LANES / 2; i++) {
             next[2 * i] = SHUFFLE(rows[i], rows[i + LANES / 2], FIRST_HALVES);
             next[2 * i + 1] = SHUFFLE(rows[i], rows[i + LANES / 2], SECOND_HALVES);
         }
-#pragma GCC unroll 16
-        for (int i = 0; i < LANES; i++) rows[i] = next[i];
+        UNROLL for (int i = 0; i < LANES; i++) rows[i] = next[i];
     }
 }
 
 INLINE float sum_of_lanes(vec v) {
-#pragma GCC unroll 4
-    for (int round = 0; round < __builtin_ctz(LANES); round++)
+    UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++)
         v = SHUFFLE(v, v, FIRST_HALVES) + SHUFFLE(v, v, SECOND_HALVES);
     return v[0];
 }
 
 INLINE float max_of_lanes(vec v) {
-#pragma GCC unroll 4
-    for (int round = 0; round < __builtin_ctz(LANES); round++) {
+    UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
         vec a = SHUFFLE(v, v, FIRST_HALVES), b = SHUFFLE(v, v, SECOND_HALVES);
         v = pick(a > b, a, b);
     }

@@ -20,7 +20,6 @@
 #define MOST_TILES 96
 #define CHANNELS 64 /* of the inputs, and of the outputs, in a task of the gradient */
 #define NOT_FINITE 2
-#define UNROLLED _Pragma("GCC unroll 6")
 
 /* The matrix A, or G, by the number of coefficients: a polynomial's values at the points. */
 INLINE void evaluate(vec *values, const vec *c, const int count) {
@@ -61,21 +60,21 @@ INLINE float lagrange_scale(int row, int column) {
 
 /* Apply a matrix down the columns of a square, and then along its rows. `read` and `write` are
  * expressions in the row i and the column j, and `write` gets the `result`. */
-#define BOTH_WAYS(matrix, from, to, count, read, write)                 \
-    do {                                                                \
-        vec half[to][from], given[from], made[to];                      \
-        UNROLLED for (int j = 0; j < from; j++) {                       \
-            UNROLLED for (int i = 0; i < from; i++) given[i] = read;    \
-            matrix(made, given, count);                                 \
-            UNROLLED for (int i = 0; i < to; i++) half[i][j] = made[i]; \
-        }                                                               \
-        UNROLLED for (int i = 0; i < to; i++) {                         \
-            matrix(made, half[i], count);                               \
-            UNROLLED for (int j = 0; j < to; j++) {                     \
-                const vec result = made[j];                             \
-                write;                                                  \
-            }                                                           \
-        }                                                               \
+#define BOTH_WAYS(matrix, from, to, count, read, write)               \
+    do {                                                              \
+        vec half[to][from], given[from], made[to];                    \
+        UNROLL for (int j = 0; j < from; j++) {                       \
+            UNROLL for (int i = 0; i < from; i++) given[i] = read;    \
+            matrix(made, given, count);                               \
+            UNROLL for (int i = 0; i < to; i++) half[i][j] = made[i]; \
+        }                                                             \
+        UNROLL for (int i = 0; i < to; i++) {                         \
+            matrix(made, half[i], count);                             \
+            UNROLL for (int j = 0; j < to; j++) {                     \
+                const vec result = made[j];                           \
+                write;                                                \
+            }                                                         \
+        }                                                             \
     } while (0)
 
 /* The channels of one group. `step` leads to the next pixel. `top` and `left` are the padding. */
@@ -102,8 +101,7 @@ INLINE void find_pixels(float **pixels, const int side, const Job *job, const Im
                         idx channel, float *outside) {
     const idx left = tile % job->across * 4 - m->left, rest = tile / job->across;
     const idx top = rest % job->down * 4 - m->top, image = rest / job->down;
-    for (idx i = 0, y = top; i < side; i++, y++)
-        UNROLLED for (idx j = 0, x = left; j < side; j++, x++) {
+    for (idx i = 0, y = top; i < side; i++, y++) UNROLL for (idx j = 0, x = left; j < side; j++, x++) {
             const int inside = y >= 0 && y < m->height && x >= 0 && x < m->width;
             const idx place = ((image * m->height + y) * m->width + x) * m->step + channel;
             pixels[i * side + j] = inside ? m->data + place : outside;
