@@ -43,8 +43,9 @@ compile-check: $(VENV)/.test
 wheel-check: $(VENV)/.lint
 	bash .ci/wheel-check $(BIN)/python
 
-bench: $(VENV)/.test
+bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/compiled.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python benchmarks/pretrained.py
@@ -101,6 +102,6 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("xpgrad needs Python 3.11 or newer: run make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.examples $(VENV)/.test $(VENV)/.lint $(VENV)/.cuda-check $(VENV)/.mpi-check $(VENV)/.notebooks $(VENV)/.browser-check $(VENV)/.viz: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.bench $(VENV)/.examples $(VENV)/.test $(VENV)/.lint $(VENV)/.cuda-check $(VENV)/.mpi-check $(VENV)/.notebooks $(VENV)/.browser-check $(VENV)/.viz: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	@touch $@

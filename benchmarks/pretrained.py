@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from turns import race
+from turns import print_heading, print_row, race
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 
@@ -66,18 +66,12 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=list(BATCHES), help=", ".join(BATCHES))
     parser.add_argument("--batch", type=int, nargs="+", help="batch sizes, in place of the usual")
     args = parser.parse_args()
-    print("| Model | Batch | xpgrad, ms | PyTorch, ms | Speed-up | xpgrad, MiB | PyTorch, MiB |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    print_heading()
     for name in args.models:
         for batch in args.batch or BATCHES[name]:
             ours, theirs = race({"resnet18": resnet18, "distilgpt2": distilgpt2}[name], batch)
             np.testing.assert_allclose(ours.first_results, theirs.first_results, 1e-3, 1e-3)
-            print(
-                f"| {name} | {batch} | {ours.seconds * 1e3:.1f} | {theirs.seconds * 1e3:.1f} "
-                f"| {theirs.seconds / ours.seconds:.2f} "
-                f"| {ours.peak_mib:.0f} | {theirs.peak_mib:.0f} |",
-                flush=True,
-            )
+            print_row(name, batch, ours, theirs)
 
 
 if __name__ == "__main__":

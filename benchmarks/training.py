@@ -9,7 +9,20 @@ from typing import Any
 
 import numpy as np
 from models import TASKS
-from turns import race
+from turns import print_heading, print_row, race
+
+
+def set_up(lib: ModuleType, name: str, scale: int) -> tuple[Any, list[Any]]:
+    """The model with its seeded weights, and four batches."""
+    task, rng = TASKS[name], np.random.default_rng(0)
+    model = task.build(lib)
+    state = model.state_dict()
+    for key, parameter in model.named_parameters():
+        spread = np.prod(parameter.shape[1:]) ** -0.5 / 2 if parameter.ndim > 1 else 0.05
+        centre = float(parameter.ndim == 1 and key.endswith("weight"))
+        state[key] = lib.asarray(rng.normal(centre, spread, parameter.shape).astype(np.float32))
+    model.load_state_dict(state)
+    return model, [task.draw_batch(rng, scale) for _ in range(4)]
 
 
 def make_step(
@@ -20,17 +33,9 @@ def make_step(
     half: str | None = None,
     compiler: Callable[[Any], Any] | None = None,
 ) -> Callable[[], float]:
-    task, rng = TASKS[name], np.random.default_rng(0)
-    model = task.build(lib)
-    state = model.state_dict()
-    for key, parameter in model.named_parameters():
-        spread = np.prod(parameter.shape[1:]) ** -0.5 / 2 if parameter.ndim > 1 else 0.05
-        centre = float(parameter.ndim == 1 and key.endswith("weight"))
-        state[key] = lib.asarray(rng.normal(centre, spread, parameter.shape).astype(np.float32))
-    model.load_state_dict(state)
+    task, (model, draws) = TASKS[name], set_up(lib, name, scale)
     model.to(device)
     optimizer = getattr(lib.optim, task.optimizer)(model.parameters(), **task.options)
-    draws = (task.draw_batch(rng, scale) for _ in range(4))
     batches = itertools.cycle([[lib.asarray(x, device=device) for x in draw] for draw in draws])
     precision = nullcontext() if half is None else lib.amp.autocast(device, getattr(lib, half))
 
@@ -51,17 +56,11 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=list(TASKS), help=", ".join(TASKS))
     parser.add_argument("--scale", type=int, default=1, help="multiplies the batch size")
     args = parser.parse_args()
-    print("| Model | Batch | xpgrad, ms | PyTorch, ms | Speed-up | xpgrad, MiB | PyTorch, MiB |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    print_heading()
     for name in args.models:
         ours, theirs = race(make_step, name, args.scale)
         np.testing.assert_allclose(ours.first_results, theirs.first_results, rtol=1e-3)
-        print(
-            f"| {name} | {TASKS[name].batch * args.scale} | {ours.seconds * 1e3:.2f} "
-            f"| {theirs.seconds * 1e3:.2f} | {theirs.seconds / ours.seconds:.2f} "
-            f"| {ours.peak_mib:.0f} | {theirs.peak_mib:.0f} |",
-            flush=True,
-        )
+        print_row(name, TASKS[name].batch * args.scale, ours, theirs)
 
 
 if __name__ == "__main__":

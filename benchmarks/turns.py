@@ -1,4 +1,4 @@
-"""Time xpgrad and PyTorch in turns, each in a process of its own.
+"""Time xpgrad and its peers in turns, each in a process of its own.
 
 Separate processes keep their thread pools apart, and turns spread a drift in speed over both.
 """
@@ -10,10 +10,13 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 LIBRARIES = ("xpgrad", "torch")
 TURNS, TURN_SECONDS, PAUSE_SECONDS, WARM_UP_CALLS = 7, 0.3, 0.15, 6
+
+Make = Callable[..., Callable[[], Any]]
 
 _call: Callable[[], Any]
 
@@ -22,12 +25,14 @@ class Result(NamedTuple):
     seconds: float
     peak_mib: float
     first_results: list[Any]
+    first_seconds: float
 
 
-def _prepare(library: str, make: Callable[..., Callable[[], Any]], args: tuple[Any, ...]) -> Any:
+def _prepare(library: str, make: Make, args: tuple[Any, ...]) -> Any:
     global _call
     _call = make(importlib.import_module(library), *args)
-    return [_call() for _ in range(WARM_UP_CALLS)]
+    start = time.perf_counter()
+    return [_call() for _ in range(WARM_UP_CALLS)], time.perf_counter() - start
 
 
 def _take_turn() -> float:
@@ -46,13 +51,30 @@ def _peak_mib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def race(make: Callable[..., Callable[[], Any]], *args: Any) -> list[Result]:
+def race(make: Make, *args: Any) -> list[Result]:
     """The median time of the call that `make(library, *args)` returns, for each library."""
+    return race_entrants([(library, make, args) for library in LIBRARIES])
+
+
+def race_entrants(entrants: list[tuple[str, Make, tuple[Any, ...]]]) -> list[Result]:
     spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn) as ours, ProcessPoolExecutor(1, spawn) as theirs:
-        sides = dict(zip(LIBRARIES, (ours, theirs), strict=True))
-        first = [side.submit(_prepare, name, make, args).result() for name, side in sides.items()]
-        turns = [[s.submit(_take_turn).result() for s in sides.values()] for _ in range(TURNS)]
-        peaks = [side.submit(_peak_mib).result() for side in sides.values()]
+    with ExitStack() as stack:
+        sides = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in entrants]
+        first = [s.submit(_prepare, *e).result() for s, e in zip(sides, entrants, strict=True)]
+        turns = [[side.submit(_take_turn).result() for side in sides] for _ in range(TURNS)]
+        peaks = [side.submit(_peak_mib).result() for side in sides]
     medians = map(statistics.median, zip(*turns, strict=True))
-    return list(map(Result, medians, peaks, first))
+    return [Result(m, peak, *f) for m, peak, f in zip(medians, peaks, first, strict=True)]
+
+
+def print_heading() -> None:
+    print("| Model | Batch | xpgrad, ms | PyTorch, ms | Speed-up | xpgrad, MiB | PyTorch, MiB |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+
+
+def print_row(name: str, batch: int, ours: Result, theirs: Result) -> None:
+    print(
+        f"| {name} | {batch} | {ours.seconds * 1e3:.2f} | {theirs.seconds * 1e3:.2f} "
+        f"| {theirs.seconds / ours.seconds:.2f} | {ours.peak_mib:.0f} | {theirs.peak_mib:.0f} |",
+        flush=True,
+    )
