@@ -7,6 +7,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from compiled_cases import EXHAUSTIVE, with_gradients
+from op_cases import CASES
 
 import xpgrad as xg
 from xpgrad import amp, nn, optim
@@ -510,6 +512,21 @@ def test_two_optimizers_and_gradients_of_inputs(replays):
 
     agree(scenario)
     assert len(replays) == 4
+
+
+def test_the_op_table(replays):
+    """No rule may read a value while it is recorded, and go by it on replay."""
+    cases = [c for c in CASES if not (c.no_vmap or c.name.endswith("-edges"))]
+    chosen = cases if EXHAUSTIVE else [*cases[::40], *(c for c in cases if "dropped" in c.name)]
+    for case in chosen:
+
+        def scenario(wrap, case=case):
+            f = wrap(case.function if case.no_derivative else with_gradients(case.function))
+            with np.errstate(all="ignore"):
+                return [f(*map(xg.tensor, case.arrays(seed))) for seed in range(3)]
+
+        agree(scenario)
+    assert len(replays) >= len(chosen) - 3
 
 
 def test_seeds_inside_and_generators(replays):

@@ -160,6 +160,9 @@ class Capture(Trace):
             raise refusal(CaptureError(message))
         return bool(flag.value)
 
+    def draw(self, generator: Any, blocks: int) -> tuple[Value, ...]:
+        return _unrecorded(generator._advance, blocks)
+
     def repeat(self, method: Callable[..., Any], owner: Any, args: Any, kwargs: Any) -> Any:
         return method(owner, *args, **kwargs)
 

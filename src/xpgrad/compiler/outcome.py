@@ -187,7 +187,7 @@ class Outcome:
                 script.add(f"{name}[{self.describe(key, label)}] = {self.describe(item, label)}")
         elif isinstance(x, list | deque | set):
             self._fill(name, x, label)
-        state = object.__getstate__(x) if is_plain else getattr(x, "__dict__", None)
+        state: Any = object.__getstate__(x) if is_plain else getattr(x, "__dict__", None)
         for attributes in state if isinstance(state, tuple) else [state]:
             for key, item in (attributes or {}).items():
                 item = self.describe(item, label)

@@ -25,11 +25,9 @@ from xpgrad.core.devices import host
 from xpgrad.core.errors import CaptureError
 from xpgrad.core.op import Op
 from xpgrad.core.refusals import unswallowed
-from xpgrad.ops.bits import random_bits
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.indexing import Cell, write
 from xpgrad.ops.scatter import duplicate
-from xpgrad.tensors.generator import current_generator
 from xpgrad.tensors.tensor import Tensor, stored, wrap
 from xpgrad.tensors.views import View
 
@@ -102,8 +100,6 @@ class StepCapture(Capture):
             return op(*map(self._unboxed, args), **params)
         if op.is_users:
             return op.portable(None, *args, **params)
-        if op is random_bits:
-            args = self._draw(params["blocks"], *args)
         self.communicates |= op.communicates
         return super().process(op, args, params)
 
@@ -134,11 +130,12 @@ class StepCapture(Capture):
         self.reads_until = len(self.script.lines)
         return tuple(boxes)
 
-    def _draw(self, blocks: int, seed: int, offset: int) -> tuple[Any, ...]:
-        if (name := self.walk.live.objects.get(id(current_generator.get()))) is None:
-            return seed, offset  # of a generator that the step has made
+    def draw(self, generator: Any, blocks: int) -> tuple[Value, ...]:
+        place = super().draw(generator, blocks)
+        if (name := self.walk.live.objects.get(id(generator))) is None:
+            return place  # of a generator that the step has made
         self._will_change(name)
-        return self._read(f"{name}._advance({blocks})", (seed, offset))
+        return self._read(f"{name}._advance({blocks})", place)
 
     def _will_change(self, name: str) -> None:
         self.changes_at.append(len(self.script.lines))

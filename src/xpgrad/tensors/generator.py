@@ -61,6 +61,7 @@ class Generator:
 
     def _advance(self, blocks: int) -> tuple[int, int]:
         """Use up some blocks. Returns the seed, and the number of the first."""
+        stay_eager("it shuffles data")  # other draws go through the capture
         with _lock:
             start, self._offset = self._offset, self._offset + blocks
             return self._seed, start

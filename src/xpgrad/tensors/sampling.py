@@ -51,7 +51,9 @@ def words(shape: Shape, device: Device) -> Tensor:
     shape = (*(trace.size for trace in batches), *shape)
     count = math.prod(shape)
     blocks = (count + 1) // 2
-    bits = random_bits(*current_generator.get()._advance(blocks), blocks=blocks, device=device)
+    generator, capture = current_generator.get(), capturing.get()
+    place = generator._advance(blocks) if capture is None else capture.draw(generator, blocks)
+    bits = random_bits(*place, blocks=blocks, device=device)
     value = reshape(narrow(bits, 0, slice(count)), shape)
     for trace in batches:
         value = BatchBox(value, trace)
