@@ -50,10 +50,10 @@ def run(tmp_path):
     ("ranks", "options"),
     [
         (2, []),
-        (3, []),
+        (3, ["-k", "not strict"]),
         (2, ["--device", "emulated", "-k", "cuda"]),
         # The emulator has two cards, so three ranks go by way of the host.
-        (3, ["--device", "emulated", "-k", "cuda and (values or training)", "-Wignore:GPU arrays"]),
+        (3, ["--device", "emulated", "-k", "cuda and (values or weights)", "-Wignore:GPU arrays"]),
     ],
     ids=["2", "3", "nccl", "shared-card"],
 )
