@@ -312,3 +312,64 @@ def test_a_subclass_keeps_state_of_any_form():
 def test_bad_arguments(make, error, cause):
     with pytest.raises(error, match=cause):
         make(with_gradient(1.0))
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_float16_weights_survive_small_gradients(name, compiled):
+    def start():
+        weight = nn.Parameter(np.float16([0.0, 0.0, 0.0]))
+        return weight, getattr(optim, name)([weight], lr=0.01)
+
+    def step(weight, optimizer):
+        optimizer.zero_grad()
+        (weight * slopes).sum().backward()
+        optimizer.step()
+
+    slopes, exact = xg.tensor(np.float16([0, 1e-4, -500])), torch.zeros(3, dtype=torch.float64)
+    reference, (weight, optimizer) = getattr(torch.optim, name)([exact], lr=0.01), start()
+    exact.grad, step = (
+        torch.tensor(slopes.tolist()).double(),
+        xg.compile(step) if compiled else step,
+    )
+    for turn in range(6):
+        if turn == 2:
+            saved, values, (weight, optimizer) = optimizer.state_dict(), weight.data, start()
+            weight.data = values
+            optimizer.load_state_dict(saved)
+        step(weight, optimizer)
+        reference.step()
+    assert weight.dtype == xg.float16
+    np.testing.assert_allclose(weight.tolist(), exact.tolist(), rtol=3e-3, atol=2e-7)
+
+
+@pytest.mark.parametrize("key", ["weight_decy", "learning_rate", "LR", "beta"])
+def test_a_misspelt_setting_of_a_group_warns(key):
+    with pytest.warns(UserWarning, match=f"does not read '{key}'"):
+        optim.Adam([{"params": nn.Parameter(1.0), key: 0.1}])
+
+
+def test_a_group_may_carry_notes():
+    notes = {
+        "name": "head",
+        "lr_scale": 0.5,
+        "initial_lr": 1,
+        "weight_decay_mult": 0,
+        "fused": True,
+    }
+    assert optim.Adam([{"params": nn.Parameter(1.0), **notes}]).param_groups[0]["name"] == "head"
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda m: nn.Sequential(m), "not a Sequential"),
+        (lambda m: dict(m.named_parameters()), "not a dict"),
+        (lambda m: [{"params": m.weight}, m.bias], "group is a dict"),
+        (lambda m: [{"parameters": m.weight}], "group is a dict"),
+        (lambda m: [{"params": m.weight, "differentiable": True}], "differentiable"),
+    ],
+)
+def test_what_is_no_list_of_parameters_or_groups(make, cause):
+    with pytest.raises((TypeError, NotImplementedError), match=cause):
+        optim.Adam(make(nn.Linear(1, 1)))

@@ -155,7 +155,7 @@ def test_a_subclass_needs_only_get_lr():
 
 
 def grown(L, o):
-    schedule = L.StepLR(o, 1)
+    schedule = L.LambdaLR(o, abs)
     o.add_param_group({"params": xg.nn.Parameter(1.0)})
     schedule.step()
 
@@ -181,3 +181,25 @@ def grown(L, o):
 def test_bad_arguments(action, cause):
     with pytest.raises((TypeError, ValueError, KeyError), match=cause):
         action(lr_scheduler, optimizer_of(xg))
+
+
+@pytest.mark.parametrize("name", ["step", "multistep", "exponential", "linear", "cosine"])
+def test_a_group_that_is_thawed_later_follows_the_schedule(name):
+    rates = []
+    for library in (xg, torch):
+        weights = [library.nn.Parameter(library.ones(1)) for _ in range(2)]
+        optimizer = library.optim.SGD(weights[:1], lr=1.0)
+        schedule = SCHEDULES[name](library.optim.lr_scheduler, optimizer)
+        for epoch in range(6):
+            if epoch == 2:
+                optimizer.add_param_group({"params": weights[1:], "lr": 0.3})
+            optimizer.step()
+            schedule.step()
+        rates.append(schedule.get_last_lr())
+    np.testing.assert_allclose(*rates)
+
+
+@pytest.mark.parametrize("loss", [0.73, xg.tensor(0.73)])
+def test_a_metric_in_place_of_the_epoch_warns(loss):
+    with pytest.warns(UserWarning, match="takes a metric"):
+        lr_scheduler.StepLR(optimizer_of(xg), 1).step(loss)

@@ -233,7 +233,9 @@ class ShardedOptimizer(Optimizer):
         for parameter, span, _ in (piece for shard in shards for piece in shard.pieces):
             number, state = saved[parameter]
             cut[parameter] = {
-                name: tensor(asarray(state[name]).reshape(-1)[span]).to(parameter)
+                name: tensor(asarray(state[name]).reshape(-1)[span]).to(
+                    inner._state_like(parameter)
+                )
                 for name in self._split_names(state)
             }
             rest[number] = {name: x for name, x in state.items() if name not in cut[parameter]}

@@ -1,5 +1,7 @@
 """What all optimizers share: parameter groups, state, and the loop over parameters."""
 
+import difflib
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -7,11 +9,12 @@ from typing import Any
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import OWNERS, device_of
 from xpgrad.core.boxes import Value, capturing, innermost
+from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.hosting import stay_eager
 from xpgrad.core.trees import tree_map
-from xpgrad.nn.module import clear_gradients, fitted
-from xpgrad.ops.pointwise import negative
+from xpgrad.nn.module import Module, clear_gradients, fitted
+from xpgrad.ops.pointwise import cast, negative
 from xpgrad.tensors.creation import asarray, full_like, tensor
 from xpgrad.tensors.tape import enable_grad, off_tape
 from xpgrad.tensors.tensor import Tensor, wrap
@@ -20,6 +23,7 @@ from xpgrad.tensors.writes import claim, frozen, overwrite
 Group = dict[str, Any]
 State = dict[str, Any]
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+OTHER_NAMES = {"learning_rate": "lr", "epsilon": "eps", "wd": "weight_decay"}
 
 
 class Optimizer:
@@ -31,7 +35,7 @@ class Optimizer:
     _later_settings: tuple[str, ...] = ("maximize",)  # which older PyTorch releases did not save
 
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
-        if isinstance(params, Tensor) or not isinstance(params, Iterable):
+        if isinstance(params, Tensor | Mapping | Module) or not isinstance(params, Iterable):
             raise TypeError(
                 f"An optimizer takes model.parameters() or a list, not a {type(params).__name__}."
             )
@@ -46,9 +50,12 @@ class Optimizer:
 
     def add_param_group(self, param_group: Group) -> None:
         """Add parameters with settings of their own."""
+        if not isinstance(param_group, Mapping) or "params" not in param_group:
+            raise TypeError(f'A parameter group is a dict with "params", not {param_group!r:.80}.')
+        self._check_names(param_group)
         given = param_group["params"]
         entries = [given] if isinstance(given, Tensor) else _in_order(given)
-        group = self.defaults | param_group
+        group = self.defaults | dict(param_group)
         if entries and all(isinstance(entry, tuple) for entry in entries):
             group["param_names"], entries = map(list, zip(*entries, strict=True))
         seen = set(map(id, self._parameters()))
@@ -65,6 +72,19 @@ class Optimizer:
             seen.add(id(parameter))
         self._check(group)
         self.param_groups.append(group | {"params": entries})
+
+    def _check_names(self, group: Group) -> None:
+        """A group may carry notes of its own, such as "name", but a misspelt setting is lost."""
+        refuse_options(
+            **{name: group.get(name, False) for name in ("capturable", "differentiable")}
+        )
+        for key in group.keys() - self.defaults.keys():
+            near = difflib.get_close_matches(str(key).lower(), self.defaults, 1, cutoff=0.88)
+            if (meant := near[0] if near else OTHER_NAMES.get(key)) in self.defaults.keys() - group:
+                warnings.warn(
+                    f"{type(self).__name__} does not read {key!r}. Did you mean {meant!r}?",
+                    stacklevel=3,
+                )
 
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
@@ -128,7 +148,8 @@ class Optimizer:
                 del waiting[parameter]
 
     def _store(self, parameter: Tensor, state: State, result: tuple[Value, ...]) -> None:
-        overwrite(parameter, result[0])
+        is_wide = result[0].dtype is not parameter._peek().dtype
+        overwrite(parameter, cast(result[0], parameter.dtype) if is_wide else result[0])
         for name, moment in zip(self._moments, result[1:], strict=True):
             if moment is not None:
                 overwrite(state[name], moment, private=True)
@@ -137,11 +158,13 @@ class Optimizer:
         """The parameter's array and its gradient's, once all is known to fit together."""
         value = off_tape(parameter._peek(), "An optimizer")
         gradient = off_tape(grad._peek(), "An optimizer")
-        if dtypes.dtype_of(value).kind == "c":
+        if (dtype := dtypes.dtype_of(value)).kind == "c":
             raise TypeError("Optimizers take real parameters, not complex ones.")
         if gradient.shape != value.shape or gradient.dtype is not value.dtype:
             parameter.grad = grad  # checks and converts what `grad.data = ...` let through
             gradient = off_tape(parameter.grad._peek(), "An optimizer")
+        if self._widens(dtype):
+            value, gradient = cast(value, dtypes.float32), cast(gradient, dtypes.float32)
         if state := self.state.get(parameter):
             for name in self._moments:
                 kept = state.get(name)
@@ -151,6 +174,15 @@ class Optimizer:
                         f"{kept.shape}. Make a new optimizer after resizing a parameter."
                     )
         return value, gradient
+
+    def _widens(self, dtype: DType) -> bool:
+        """Whether to work in float32. In float16, eps and most squared gradients round to zero."""
+        return dtype == dtypes.float16 and self._op is not None and "eps" in self.defaults
+
+    def _state_like(self, parameter: Tensor) -> Tensor:
+        """A tensor with the shape, the dtype and the device of this parameter's moments."""
+        widens = self._widens(parameter.dtype)
+        return parameter.detach().astype(dtypes.float32) if widens else parameter
 
     def _check(self, group: Group) -> None:
         """Raise if a setting is out of range."""
@@ -213,7 +245,7 @@ class Optimizer:
         if name == "step":
             return int(item)
         if name in self._moments and item is not None:
-            return fitted(item, parameter, name, "the optimizer").detach()
+            return fitted(item, self._state_like(parameter), name, "the optimizer").detach()
         if not hasattr(item, "shape"):
             return tree_map(_unshared, item)
         item = tensor(item)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -17,6 +18,8 @@ class LRScheduler:
 
     _is_initial = False  # true during the first step
     _replaced_rates = False  # whether that step changed them
+    _takes_fractions = False  # of an epoch, in `step`
+    _takes_new_groups = False  # which needs no setting for each group
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         self.optimizer = checked(optimizer)
@@ -52,6 +55,15 @@ class LRScheduler:
     @repeated_on_replay
     def step(self, epoch: Any = None) -> None:
         """Go on to the next epoch, or jump to this one."""
+        if epoch is not None and not self._takes_fractions and epoch % 1:
+            warnings.warn(
+                f"{type(self).__name__}.step({epoch}) jumps to that epoch. "
+                "Only ReduceLROnPlateau takes a metric: call step() alone.",
+                stacklevel=3,
+            )
+        if self._takes_new_groups:
+            new = self.optimizer.param_groups[len(self.base_lrs) :]
+            self.base_lrs += [group.setdefault("initial_lr", float(group["lr"])) for group in new]
         if len(self.optimizer.param_groups) != len(self.base_lrs):
             raise ValueError(
                 f"The scheduler was made for {len(self.base_lrs)} parameter groups, but there now "

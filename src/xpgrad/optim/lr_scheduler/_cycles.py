@@ -24,6 +24,8 @@ class CosineAnnealingWarmRestarts(LRScheduler):
     `step(epoch + batch / batches)` moves along the curve within an epoch.
     """
 
+    _takes_fractions = _takes_new_groups = True
+
     def __init__(
         self,
         optimizer: Optimizer,

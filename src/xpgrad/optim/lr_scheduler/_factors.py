@@ -17,6 +17,7 @@ class _Scaling(LRScheduler):
     """
 
     eta_min = 0.0
+    _takes_new_groups = True
 
     def _factor(self, epoch: float) -> float:
         raise NotImplementedError
@@ -165,6 +166,8 @@ class PolynomialLR(_Scaling):
 
 class CosineAnnealingLR(_Scaling):
     """Fall to `eta_min` along half a cosine of `T_max` epochs, and then rise along the other."""
+
+    _takes_fractions = True
 
     def __init__(
         self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1
