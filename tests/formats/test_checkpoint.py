@@ -250,3 +250,21 @@ def test_files_that_cannot_be_read_say_why(path):
     torch.save({"w": torch.ones(2)}, path)
     with pytest.raises(xg.FormatError, match=r"epoch_12.*not safetensors"):
         xg.load(path)
+
+
+@pytest.mark.parametrize(
+    ("write", "advice"),
+    [
+        (lambda file: torch.save({}, file), "save_file"),
+        (lambda file: torch.save({}, file, _use_new_zipfile_serialization=False), "save_file"),
+        (lambda file: np.save(file, np.ones(2)), "np.load"),
+        (lambda file: file.write(b"version https://git-lfs.github.com/spec/v1\n"), "lfs pull"),
+        (lambda file: file.write(b"<!doctype html>\n<html>"), "web page"),
+        (lambda file: file.write(b'{\n  "metadata": {}, "weight_map": {}}'), "each shard"),
+    ],
+)
+def test_a_file_of_another_kind_is_named(path, write, advice):
+    with path.open("wb") as file:
+        write(file)
+    with pytest.raises(xg.FormatError, match=f"epoch_12.*not safetensors.*{advice}"):
+        xg.load(path)

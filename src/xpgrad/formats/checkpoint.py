@@ -20,6 +20,18 @@ VERSION_KEY, OUTLINE_KEY, CHECKSUM_KEY = KEYS = ("xpgrad.version", "xpgrad.tree"
 READABLE = {
     "BOOL", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64", "F16", "BF16", "F32", "F64", "C64"
 }  # fmt: skip
+OTHER_FILES = {  # by their first bytes
+    (b"PK\3\4", b"\x80\2\x8a", b"\x80\4\x95", b"\x80\5\x95"): (
+        "a zip archive or a pickle, as torch.save and np.savez write. Open it with that library, "
+        "and write it again with safetensors.torch.save_file or xg.save"
+    ),
+    (b"\x93NUMPY",): "a NumPy array: use np.load",
+    (b"version https://git-lfs",): "a pointer of Git LFS: fetch the weights with git lfs pull",
+    (b"<!DOCTYPE", b"<!doctype", b"<html"): "a web page: download the file that it links to",
+    (b'{\n  "', b'{\r\n  "', b'{"metadata"'): (
+        "JSON. If it is the index of a model in shards, load each shard and join the dicts"
+    ),
+}
 
 
 def save(tree: Any, path: str | os.PathLike[str]) -> None:
@@ -71,7 +83,8 @@ def _as_path(path: Any, call: str) -> str:
 
 
 def _read(path: str) -> tuple[dict[str, str], Arrays]:
-    open(path, "rb").close()  # Python's own error says best why a file cannot be opened
+    with open(path, "rb") as raw:  # Python's own error says best why a file cannot be opened
+        start = raw.read(64)
     try:
         # A memory map would double the memory in use, and crash if the file shrank meanwhile.
         with safe_open(path, "numpy", backend="pread") as file:
@@ -80,6 +93,9 @@ def _read(path: str) -> tuple[dict[str, str], Arrays]:
             names = file.keys()
             return metadata, {name: _read_array(file, name) for name in names}
     except SafetensorError as error:
+        for signs, kind in OTHER_FILES.items():
+            if start.startswith(signs):
+                raise FormatError(f"it is not safetensors, but {kind}") from None
         raise FormatError(f"it is damaged, cut short, or not safetensors ({error})") from None
 
 
