@@ -211,3 +211,29 @@ def batch_of(*samples):
 def test_bad_input_is_named(action, cause):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=cause):
         action()
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_pandas_is_read_by_position_whatever_its_index(batch_size):
+    def read(dataset):
+        return [plain(batch) for batch in data.DataLoader(dataset, batch_size)]
+
+    values, table = np.array([10, 20, 30]), np.arange(9).reshape(3, 3)
+    series, frame = pd.Series(values, index=[2, 0, 1]), pd.DataFrame(table, index=[2, 0, 1])
+    for wrap in (
+        lambda x: x,
+        lambda x: data.Subset(x, [2, 0]),
+        lambda x: data.StackDataset(values, x),
+        lambda x: data.StackDataset(labels=x),
+        lambda x: data.ConcatDataset([values, x]),
+    ):
+        assert read(wrap(series)) == read(wrap(values))
+    assert read(data.Subset(frame, [2, 0])) == read(data.Subset(table, [2, 0]))
+
+
+@pytest.mark.parametrize("role", ["dataset", "sampler"])
+def test_an_iterator_that_is_used_up_warns(role):
+    loader = data.DataLoader(**{"dataset": range(3), role: iter([0, 1])})
+    assert [batch.item() for batch in loader] == [0, 1]
+    with pytest.warns(UserWarning, match="only once"):
+        assert not list(loader)

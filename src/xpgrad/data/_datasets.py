@@ -46,6 +46,11 @@ def is_stream(dataset: Any) -> bool:
     return is_marked or (isinstance(dataset, Iterable) and not hasattr(dataset, "__getitem__"))
 
 
+def by_position(dataset: Any) -> Any:
+    """What gives a dataset's n-th sample for [n]. pandas would look n up among its labels."""
+    return dataset.iloc if hasattr(type(dataset), "iloc") else dataset
+
+
 def _common_length(owner: object, parts: Iterable[Any]) -> int:
     lengths = [len(part) for part in parts]
     if len(set(lengths)) != 1:
@@ -81,8 +86,8 @@ class StackDataset(Dataset[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(self.datasets, dict):
-            return {name: dataset[index] for name, dataset in self.datasets.items()}
-        return tuple([dataset[index] for dataset in self.datasets])
+            return {name: by_position(dataset)[index] for name, dataset in self.datasets.items()}
+        return tuple([by_position(dataset)[index] for dataset in self.datasets])
 
     def __len__(self) -> int:
         return self._length
@@ -104,7 +109,8 @@ class ConcatDataset(Dataset[Sample]):
             raise IndexError(f"The index {index} is out of range for {len(self)} samples.")
         index = operator.index(index) % len(self)
         which = bisect.bisect_right(self.cumulative_sizes, index)
-        return self.datasets[which][index - (self.cumulative_sizes[which - 1] if which else 0)]
+        start = self.cumulative_sizes[which - 1] if which else 0
+        return by_position(self.datasets[which])[index - start]
 
     def __len__(self) -> int:
         return self.cumulative_sizes[-1]
@@ -140,8 +146,8 @@ class Subset(Dataset[Sample]):
 
     def __getitem__(self, index: Any) -> Sample:
         if isinstance(index, list):
-            return self.dataset[[self.indices[i] for i in index]]
-        return self.dataset[self.indices[index]]
+            return by_position(self.dataset)[[self.indices[i] for i in index]]
+        return by_position(self.dataset)[self.indices[index]]
 
     def __len__(self) -> int:
         return len(self.indices)

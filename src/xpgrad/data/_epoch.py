@@ -108,6 +108,9 @@ class Epoch:
             self.backlog.appendleft(task)
             self.progress.taken -= 1
             raise
+        except Exhausted:
+            self.progress.taken -= 1
+            raise
         finally:
             self.progress.taken += 1
 
@@ -122,7 +125,16 @@ class Epoch:
             with contextlib.suppress(Exhausted):
                 return self.loader._finished(self._next_batch())
             self.progress.is_over = True
+            self._warn_if_used_up()
         raise StopIteration
+
+    def _warn_if_used_up(self) -> None:
+        if self.loader._had_batches and not self.progress.taken:
+            warnings.warn(
+                "This epoch has no batches, though an earlier one had. A generator or an iterator "
+                "can be read only once: use a list, or a class with __iter__.",
+                stacklevel=3,
+            )
 
 
 class ParallelEpoch(Epoch):

@@ -28,6 +28,7 @@ class DataLoader(Generic[Sample]):
     _idle_pool: Pool | None = None  # the persistent workers, between epochs
     _progress: Progress | None = None  # of the newest epoch
     _resumes = False
+    _had_batches = False
     _is_built = False
 
     def __init__(
@@ -132,6 +133,7 @@ class DataLoader(Generic[Sample]):
 
     def __iter__(self) -> Iterator[Any]:
         self._pinning = pinning_device(self.pin_memory_device) if self.pin_memory else None
+        self._had_batches |= self._progress is not None and self._progress.taken > 0
         saved = self._progress if self._resumes else None
         epoch = (ParallelEpoch if self.num_workers else Epoch)(self, saved)
         self._progress, self._resumes = epoch.progress, False

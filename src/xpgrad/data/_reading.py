@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.data._collate import collated_as_read, default_collate
-from xpgrad.data._datasets import Subset, TensorDataset
+from xpgrad.data._datasets import Subset, TensorDataset, by_position
 from xpgrad.data._samplers import BatchSampler
 from xpgrad.tensors.tensor import Tensor, stored
 
@@ -33,7 +33,7 @@ class Reader:
                 return self.collate(self._next_samples())
             if self.is_batched:
                 return self._batch_at(indices)
-            return self.collate(self.dataset[indices])
+            return self.collate(by_position(self.dataset)[indices])
         except StopIteration as error:  # which would end the epoch without a word
             raise RuntimeError("The dataset or the collate_fn raised StopIteration.") from error
 
@@ -51,6 +51,7 @@ class Reader:
         dataset = self.dataset
         while _reads_as(dataset, Subset):
             dataset, indices = dataset.dataset, [dataset.indices[i] for i in indices]
+        dataset = by_position(dataset)
         if hasattr(dataset, "__getitems__"):
             return self.collate(dataset.__getitems__(indices))
         if self.collate is not default_collate:
