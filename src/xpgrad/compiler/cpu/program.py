@@ -203,4 +203,4 @@ def _maker(view: View) -> Callable[[], np.ndarray]:
         return lambda: view.on(buffers.empty((view.size,), view.dtype))
     if view.is_dense:
         return partial(np.empty, view.shape, view.dtype)
-    return partial(np.ndarray, view.shape, view.dtype, strides=view.strides)
+    return lambda: np.ndarray(view.shape, view.dtype, strides=view.strides)
