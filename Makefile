@@ -38,7 +38,7 @@ endif
 
 # Compiled programs against eager code, on the whole op table and on more random programs.
 compile-check: $(VENV)/.test
-	XPGRAD_EXHAUSTIVE=1 $(BIN)/python -m pytest -q tests/compiler/test_generated.py
+	XPGRAD_EXHAUSTIVE=1 $(BIN)/python -m pytest -q tests/compiler/test_generated.py tests/compiler/test_compile.py
 
 wheel-check: $(VENV)/.lint
 	bash .ci/wheel-check $(BIN)/python

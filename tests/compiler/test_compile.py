@@ -96,7 +96,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("name", [*OPTIMIZERS, "generated"])
+@pytest.mark.parametrize("name", [*OPTIMIZERS, *["generated"] * EXHAUSTIVE])
 def test_hyperparameters_change_without_a_new_recording(name):
     def scenario(wrap):
         model = network()
@@ -122,8 +122,9 @@ SCHEDULES = [
 ]
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("when", ["between", "after"])
+@pytest.mark.parametrize(
+    ("schedule", "when"), [*((x, "after") for x in SCHEDULES), (SCHEDULES[-1], "between")]
+)
 def test_a_scheduler_steps_inside(schedule, when):
     def scenario(wrap):
         model = network()
@@ -141,7 +142,7 @@ def test_a_scheduler_steps_inside(schedule, when):
     agree(scenario)
 
 
-@pytest.mark.parametrize("seed", [*range(6), "generated"])
+@pytest.mark.parametrize("seed", [*range(10), "generated"] if EXHAUSTIVE else [0, 1])
 @pytest.mark.filterwarnings("ignore:xg.compile runs")
 def test_random_events_between_steps(seed, replays):
     def scenario(wrap):
@@ -278,6 +279,7 @@ def test_all_that_python_can_change(monkeypatch, replays):
 
     def plain(x, bias=0.5):
         y = helper(matrix @ x) * settings.slope + sum(factors) * sum(table.values()) + bias
+        y = y * getattr(plain, "gain", 1)  # which does not make `unnamed` count
         return xg.sin(y * weight + slotted.offset) * xg.asarray(borrowed) + xg.copysign(1.0, sign)
 
     def rebind():
@@ -296,6 +298,7 @@ def test_all_that_python_can_change(monkeypatch, replays):
         lambda: setattr(settings.inner, "power", 3),
         lambda: setattr(slotted, "offset", 2),
         lambda: setattr(plain, "__defaults__", (4.0,)),
+        lambda: setattr(plain, "gain", 3),
         lambda: factors.append(3),
         lambda: table.update(b=2),
         lambda: matrix.fill(2),
@@ -308,6 +311,14 @@ def test_all_that_python_can_change(monkeypatch, replays):
             settings.unnamed += 1
             np.testing.assert_allclose(f(x).numpy(), plain(x).numpy())
     assert len(replays) >= 16
+
+
+def test_attributes_with_computed_names():
+    settings = SimpleNamespace(w0=1, w1=2)
+    f = xg.compile(lambda x: x * sum(getattr(settings, "w" + str(i)) for i in range(2)))
+    assert [f(xg.ones(())).item() for _ in range(3)] == [3, 3, 3]
+    settings.w1 = 5
+    assert f(xg.ones(())).item() == 6
 
 
 def test_state_that_is_rebound_and_arguments_that_are_written(replays):

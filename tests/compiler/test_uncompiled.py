@@ -118,6 +118,26 @@ def test_backward_into_a_graph_from_outside_stays_eager():
     assert w.grad.tolist() == [60, 60, 60]
 
 
+def test_a_caught_error_is_not_taken_for_granted():
+    @xg.compile
+    def inverse(a):
+        try:
+            return xg.linalg.inv(a)
+        except np.linalg.LinAlgError:
+            return a * 0
+
+    with pytest.warns(RuntimeWarning, match="catches a LinAlgError"):
+        assert [inverse(xg.tensor([[x]])).item() for x in (0.0, 0.0, 0.0, 2.0)] == [0, 0, 0, 0.5]
+
+
+def test_a_plateau_is_counted_on_each_call():
+    scheduler = optim.lr_scheduler.ReduceLROnPlateau(optim.SGD([nn.Parameter(1.0)], 1), patience=4)
+    step = xg.compile(lambda x: scheduler.step(0.5) or x)
+    for _ in range(6):
+        step(xg.ones(1))
+    assert scheduler.get_last_lr() == [0.1]
+
+
 def test_an_error_half_way_leaves_plain_tensors():
     layer = nn.Linear(2, 1)
 

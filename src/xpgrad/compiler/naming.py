@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import re
 import sys
 from types import CodeType
 from typing import Any, NamedTuple
@@ -43,6 +44,13 @@ _HEAP_TYPE = 1 << 9
 _STANDARD_FOLDER = functools.__file__.removesuffix("functools.py")
 
 
+_PADDING = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL")
+
+# What follows `getattr` in `getattr(a.b, "name")`, with or without a simple default.
+_LOAD = r"LOAD_(?:FAST|FAST_BORROW|DEREF|GLOBAL|CONST|SMALL_INT) (?:LOAD_ATTR )*"
+_NAMED_OUTRIGHT = re.compile(rf"{_LOAD}LOAD_CONST (?:{_LOAD})?CALL\b")
+
+
 class Names(NamedTuple):
     globals: tuple[str, ...]
     attributes: frozenset[str]
@@ -51,10 +59,14 @@ class Names(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
-    """Strings count as attributes, since `hasattr` and its kin take them. They come in quotes too."""
+    """Strings count as attributes, as `hasattr` takes them. They are listed in quotes too."""
     variables, attributes, imports = set(), set(), set()
-    for instruction in dis.get_instructions(code):
+    instructions = [x for x in dis.get_instructions(code) if x.opname not in _PADDING]
+    for place, instruction in enumerate(instructions):
         kind, name = instruction.opname, instruction.argval
+        if kind == "LOAD_GLOBAL" and name == "getattr":
+            following = " ".join(x.opname for x in instructions[place + 1 : place + 12])
+            name = "hasattr" if _NAMED_OUTRIGHT.match(following) else name
         if kind.endswith(("_GLOBAL", "_GLOBALS")) or kind == "LOAD_NAME":
             variables.add(name)
         elif kind == "IMPORT_NAME":

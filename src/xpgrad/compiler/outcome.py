@@ -286,6 +286,8 @@ class Outcome:
 
     def _keyed(self, place: Keyed) -> None:
         script = self.script
+        if place.has_live_changes() and not self.capture.repeats:
+            self.refuse(f"it changes the settings in {place.label}")
         if place.is_reordered():
             self.refuse(f"it reorders {place.label}")
         for key, item in place.changes().items():

@@ -1,6 +1,7 @@
 """Places that a step may write to, and objects that can only be compared with what they were."""
 
 import copy
+import gc
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.compiler.script import is_atom
 from xpgrad.core.devices import host
 from xpgrad.ops.creation import to_device
+from xpgrad.tensors.tensor import Tensor
 
 ABSENT: Any = object()
 
@@ -30,6 +33,9 @@ class Keyed:
         keys = [*self.before, *(self.entries if self.is_whole else ())]
         now = {key: self.entries.get(key, ABSENT) for key in keys if key not in self.live}
         return {key: x for key, x in now.items() if x is not self.before.get(key, ABSENT)}
+
+    def has_live_changes(self) -> bool:
+        return any(self.entries.get(key) is not self.before[key] for key in self.live - {"step"})
 
     def is_reordered(self) -> bool:
         kept = [id(key) for key in self.before if self.is_whole and key in self.entries]
@@ -81,6 +87,14 @@ def has_contents(array: Any, contents: np.ndarray) -> bool:
         return array.tobytes() == contents.tobytes()
     bits = f"u{array.itemsize}"
     return bool((array.view(bits) == contents.view(bits)).all())
+
+
+def cached_results(function: Any) -> list[Any]:
+    """What `functools.cache` has kept that may change. A bounded cache lists it by last use."""
+    kept = [part for part in gc.get_referents(function) if part is not vars(function)]
+    kept += [item for part in kept if type(part) is dict for item in part.values()]
+    changeable = (x for x in kept if isinstance(x, Tensor | np.ndarray | tuple | list))
+    return sorted((x for x in changeable if not is_atom(x)), key=id)
 
 
 def fingerprint(thing: Any) -> bytes | None:

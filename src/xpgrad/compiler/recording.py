@@ -28,6 +28,7 @@ from xpgrad.core.refusals import unswallowed
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.indexing import Cell, write
 from xpgrad.ops.scatter import duplicate
+from xpgrad.tensors.generator import Generator
 from xpgrad.tensors.tensor import Tensor, stored, wrap
 from xpgrad.tensors.views import View
 
@@ -71,7 +72,7 @@ class StepCapture(Capture):
         self.boxes: list[weakref.ref[CaptureBox]] = []
         self.borrowed: list[Value] = []
         self.obstacle = ""  # why this call cannot be replayed
-        self.was_disturbed = self.communicates = False
+        self.was_disturbed = self.communicates = self.repeats = False
         self._numbers: dict[Any, tuple[CaptureBox, ...]] = {}
         self._is_repeating = False
 
@@ -102,6 +103,14 @@ class StepCapture(Capture):
             return op.portable(None, *args, **params)
         self.communicates |= op.communicates
         return super().process(op, args, params)
+
+    def _record(self, op: Op | str, function: Any, /, *args: Value, **params: Any) -> Any:
+        try:
+            return super()._record(op, function, *args, **params)
+        except (ValueError, IndexError, ArithmeticError) as error:  # other values may not raise
+            if any(map(self.owns, args)):
+                self.stay_eager(f"it catches a {type(error).__name__} and goes on")
+            raise
 
     def operand(self, value: Value) -> Any:
         is_new = value is not None and not is_number(value) and not isinstance(value, Box)
@@ -150,6 +159,7 @@ class StepCapture(Capture):
         if not all(map(is_atom, (*given, *kwargs.values()))):
             self.stay_eager(f"it gives {method.__qualname__} something other than plain numbers")
         self._will_change(name)
+        self.repeats |= not isinstance(owner, Generator)
         constant = self.script.constant
         listed = [name, *map(constant, args), *(f"{k}={constant(x)}" for k, x in kwargs.items())]
         self.script.add(f"{constant(method)}({', '.join(listed)})")

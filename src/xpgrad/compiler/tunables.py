@@ -120,9 +120,8 @@ def _optimizer(walk: Walk, optimizer: Optimizer, name: str, label: str) -> None:
         for key, item in walk.open_dict(optimizer.state, state, where)[1]:
             if _open(walk, optimizer.state[key], item, f"{where}[...]", True):
                 _state(walk, optimizer.state[key], item, f"{where}[...]", counts)
-    skipped = getattr(optimizer, "_unguarded", ())
     for key, item in items.items():
-        if key not in skipped and (key != "defaults" or walk.is_named(key)):
+        if key != "defaults" or walk.is_named(key):
             walk.visit(entries[key], item, f"{label}.{key}")
 
 

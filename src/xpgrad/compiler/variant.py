@@ -12,7 +12,14 @@ from xpgrad.autodiff.reverse import TAPE, Node, ReverseBox
 from xpgrad.compiler.donation import plan_donations
 from xpgrad.compiler.graph import Graph
 from xpgrad.compiler.outcome import Outcome
-from xpgrad.compiler.places import ABSENT, Attributes, fingerprint, has_contents, host_copy
+from xpgrad.compiler.places import (
+    ABSENT,
+    Attributes,
+    cached_results,
+    fingerprint,
+    has_contents,
+    host_copy,
+)
 from xpgrad.compiler.program import Program
 from xpgrad.compiler.recording import (
     Checked,
@@ -59,9 +66,9 @@ HELPERS = {
 } | {
     helper.__name__: helper
     for helper in (
-        Attributes, Cell, ReverseBox, Unexpected, default_device, fingerprint, has_contents,
-        overlap, put_back, same, same_items, steps_of, stored, sys.getrefcount, tape_node,
-        with_node, wrap,
+        Attributes, Cell, ReverseBox, Unexpected, cached_results, default_device, fingerprint,
+        has_contents, overlap, put_back, same, same_items, steps_of, stored, sys.getrefcount,
+        tape_node, with_node, wrap,
     )
 }  # fmt: skip
 

@@ -5,7 +5,6 @@ So they hold for other objects of the same build, such as a tensor's successor o
 """
 
 import functools
-import gc
 import io
 import logging
 import os
@@ -27,6 +26,7 @@ from xpgrad.compiler.places import (
     Attributes,
     Keyed,
     Listed,
+    cached_results,
     fingerprint,
     has_contents,
     host_copy,
@@ -251,17 +251,12 @@ class Walk:
         """All attributes of what a library's code reads, and else those that the step names."""
         owners = [kind for kind in type(x).__mro__ if kind not in (Module, Hooked)]
         is_whole = any(package_of(c.__module__) in ("xpgrad", "numpy", "scipy") for c in owners)
-        skipped = getattr(type(x), "_unguarded", ())
         for kind in owners:
             for key, member in vars(kind).items() if "__slots__" in vars(kind) else ():
                 if type(member) is types.MemberDescriptorType and (is_whole or self.is_named(key)):
                     self._attribute(x, name, key, f"{label}.{key}")
         if type(entries := getattr(x, "__dict__", None)) is not dict:
             return
-        if skipped:  # their number may change too
-            place = Keyed(entries, self.script.let(f"{name}.__dict__"), label, is_whole=False)
-            self.keyed.append(place)
-            return self._some(place, [key for key in entries if key not in skipped], f"{label}.")
         for key, item in self.open_dict(entries, self.script.let(f"{name}.__dict__"), label)[1]:
             is_part = key in MODULE_STATE or isinstance(entries[key], Module | Tensor | None)
             is_content = key in ("data", "maps") and isinstance(x, Mapping | Sequence)
@@ -346,8 +341,7 @@ class Walk:
         self.named |= names.attributes
         self.visit(x.__defaults__, f"{name}.__defaults__", f"the defaults of {label}")
         self.visit(x.__kwdefaults__, f"{name}.__kwdefaults__", f"the defaults of {label}")
-        if vars(x):
-            self.visit_attributes(x, name, label)
+        self.visit_attributes(x, name, label)
         place = self._namespace(x.__globals__)
         self.script.require(f"{name}.__globals__ is {place.name}", label)
         self._some(place, [key for key in names.globals if key != "__builtins__"], "")
@@ -372,12 +366,7 @@ class Walk:
         if is_library(getattr(x, "__module__", None)):
             return
         self.visit(x.__wrapped__, f"{name}.__wrapped__", label)
-        kept = [part for part in gc.get_referents(x) if part is not vars(x)]
-        kept += [item for part in kept if type(part) is dict for item in part.values()]
-        self.script.require(f"{name}.cache_info().misses == {x.cache_info().misses}", label)
-        for result in kept:
-            if isinstance(result, Tensor | np.ndarray | tuple | list):
-                self.visit(result, self.script.constant(result), f"a result of {label}")
+        self._items(cached_results(x), f"cached_results({name})", f"the cache of {label}")
 
     # Arrays and tensors
 

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from xpgrad.core.hosting import repeated_on_replay
 from xpgrad.optim.lr_scheduler._base import LRScheduler, checked, per_group, require
 from xpgrad.optim.optimizer import Optimizer
 
@@ -45,6 +46,7 @@ class ReduceLROnPlateau(LRScheduler):
         is_relative = self.threshold_mode == "rel" and math.isfinite(self.best)
         return gain > self.threshold * (abs(self.best) if is_relative else 1)
 
+    @repeated_on_replay
     def step(self, metrics: Any, epoch: int | None = None) -> None:  # type: ignore[override]
         metric = float(metrics.item() if hasattr(metrics, "item") else metrics)
         floors, rates = per_group("min_lr", self.min_lr, self.optimizer), self._rates()
