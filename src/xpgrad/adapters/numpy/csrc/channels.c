@@ -24,7 +24,8 @@ INLINE Block moved(Block b, idx offset) {
 }
 
 /* Add each channel's sums of g and of g * (x - centre). Without g, x - centre takes its place. */
-static void add_sums(Block b, const float *centre, double *first, double *second) {
+static __attribute__((noinline)) void add_sums(Block b, const float *centre, double *first,
+                                               double *second) {
     for (idx c = 0; b.has_planes && c < b.channels; c++) {
         const Block plane = moved(b, c * b.pixels);
         Sum plain = {0}, weighted = {0};
@@ -51,7 +52,7 @@ static void add_sums(Block b, const float *centre, double *first, double *second
     }
 }
 
-static void combine(Block b, Factors f) {
+static __attribute__((noinline)) void combine(Block b, Factors f) {
     for (idx c = 0; b.has_planes && c < b.channels; c++) {
         const Block plane = moved(b, c * b.pixels);
         const float centre = f.centre[c], scale = f.x_scale[c], shift = f.shift[c];
@@ -125,8 +126,8 @@ KERNEL combine_planes(const Array *out, const Array *x, const Array *centre, con
 }
 
 /* Give each channel the mean, over its whole group, of the terms that made these sums. */
-static void group_means(const Job *j, float *means, const double *sums, const float *weight,
-                        idx channels) {
+static __attribute__((noinline)) void group_means(const Job *j, float *means, const double *sums,
+                                                  const float *weight, idx channels) {
     for (idx start = 0; start < channels; start += j->width) {
         double total = 0;
         for (idx c = start; c < start + j->width; c++) total += sums[c] * (weight ? weight[c] : 1);

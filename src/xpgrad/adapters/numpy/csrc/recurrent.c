@@ -213,8 +213,9 @@ INLINE void pass_gates(const Recurrence *r, int kind, int is_whole, Sums sums[][
 }
 
 /* One step in time, for some rows and some blocks of units. */
-static void advance(const Recurrence *job, idx step, idx start, idx stop, idx block, idx blocks) {
+static void advance(const Recurrence *job, idx step, idx start, idx stop, idx block) {
     const Recurrence copy = *job, *r = &copy; /* which no store can change */
+    const idx blocks = r->is_cached ? min(BAND, r->blocks - block) : 1;
     const idx first = block * r->block_units, end = min(first + blocks * r->block_units, r->units);
     Sums sums[BAND][GROUP + 1];
     for (; start < stop; start += GROUP) {
@@ -241,8 +242,7 @@ static int all_steps(const void *job, idx start, idx stop) {
     const Recurrence *r = job;
     for (idx turn = 0; turn < r->steps; turn++)
         for (idx block = 0; block < r->blocks; block += BAND)
-            advance(r, step_at(r, turn), first_row(r, start), first_row(r, stop), block,
-                    min(BAND, r->blocks - block));
+            advance(r, step_at(r, turn), first_row(r, start), first_row(r, stop), block);
     return 0;
 }
 
@@ -250,7 +250,7 @@ static int one_step(const void *job, idx start, idx stop) {
     const Recurrence *r = job;
     for (idx task = start; task < stop; task++) {
         const idx part = task % r->row_parts;
-        advance(r, r->step, first_row(r, part), first_row(r, part + 1), task / r->row_parts, 1);
+        advance(r, r->step, first_row(r, part), first_row(r, part + 1), task / r->row_parts);
     }
     return 0;
 }
