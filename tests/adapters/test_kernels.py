@@ -591,7 +591,9 @@ def test_these_tests_reach_every_c_kernel(monkeypatch):
     test_adaptive_updates((5,), 0.0)
     test_scatter_add((5,), (40,))
     test_random_bits(1, 0, 0)
-    source = "".join(path.read_text() for path in build.SOURCES.glob("*.c"))
+    for_programs = ("replay.c", "indexing.c")  # which the compiler's tests run
+    files = (path for path in build.SOURCES.glob("*.c") if path.name not in for_programs)
+    source = "".join(path.read_text() for path in files)
     defined = set(re.findall(r"^KERNEL (\w+)", source, re.MULTILINE))
     defined |= {f"map_{name}" for name in re.findall(r"^MAP\((\w+)", source, re.MULTILINE)}
     assert defined - called == {"set_threads", "check_layout"}
