@@ -93,7 +93,7 @@ notebooks: $(VENV)/.notebooks
 docs: | $(BIN)/python
 	$(BIN)/python -m venv $(VENV)/docs
 	$(VENV)/docs/bin/python -m pip install --quiet ".[docs]"
-	rm -rf site docs/notebooks docs/reference
+	rm -rf site jupyter_execute docs/notebooks docs/reference
 	$(VENV)/docs/bin/python -m pytest -q tests/notebooks/execution.py
 	$(VENV)/docs/bin/python -m sphinx --quiet --fail-on-warning docs site
 	@echo "The manual is at site/index.html"
