@@ -16,8 +16,9 @@ from xpgrad.autodiff.modes import running
 from xpgrad.compiler.explaining import Explanation, explain
 from xpgrad.compiler.program import build
 from xpgrad.compiler.results import kinds_of, with_kinds
+from xpgrad.compiler.script import Unguardable
 from xpgrad.compiler.variant import MISSED, Failure, Variant, same_graph
-from xpgrad.compiler.walk import Unguardable, walk_from
+from xpgrad.compiler.walk import walk_from
 from xpgrad.nn.module import Module
 from xpgrad.tensors.tensor import Tensor
 

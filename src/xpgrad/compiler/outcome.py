@@ -23,7 +23,8 @@ from xpgrad.compiler.slots import (
     tape_node,
 )
 from xpgrad.compiler.taping import OpenTape
-from xpgrad.compiler.walk import TENSOR_STATE, Walk
+from xpgrad.compiler.walk import Walk
+from xpgrad.compiler.walk_arrays import TENSOR_STATE
 from xpgrad.core.boxes import Value, innermost
 from xpgrad.ops.indexing import Cell
 from xpgrad.ops.scatter import duplicate

@@ -18,7 +18,8 @@ from xpgrad.compiler.graph import Graph, Number, Step, Var
 from xpgrad.compiler.naming import is_library
 from xpgrad.compiler.script import Script, is_atom, tuple_of
 from xpgrad.compiler.slots import make_plain
-from xpgrad.compiler.walk import Walk, is_own_leaf
+from xpgrad.compiler.walk import Walk
+from xpgrad.compiler.walk_arrays import is_own_leaf
 from xpgrad.core import dtypes
 from xpgrad.core.boxes import Box, Value, capturing, is_number
 from xpgrad.core.devices import host

@@ -37,6 +37,10 @@ def same_items(items: Any, atoms: Sequence[Any]) -> bool:
     )
 
 
+class Unguardable(Exception):
+    """No script can tell whether a later call would do the same."""
+
+
 class Script:
     """Lines, each with a label that says what it is about, and the constants that they name."""
 

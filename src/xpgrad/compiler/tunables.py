@@ -13,6 +13,7 @@ from xpgrad.amp.scaler import GradScaler
 from xpgrad.autodiff.modes import paused_below
 from xpgrad.compiler.naming import is_library, package_of
 from xpgrad.compiler.places import Keyed
+from xpgrad.compiler.walk_code import visit_class
 from xpgrad.core.autocast import caster
 from xpgrad.core.devices import default_device
 from xpgrad.optim.lr_scheduler import LRScheduler
@@ -58,7 +59,7 @@ def visit(walk: Walk, x: Any, name: str, label: str) -> bool:
         if _stepping(x) is not x:  # a wrapper is guarded as any object is
             walk.script.require(f"id({name}) == {id(x)}", label)
             return False
-        walk.visit_class(type(x), is_called=False)
+        visit_class(walk, type(x), is_called=False)
         _optimizer(walk, x, name, label)
     elif isinstance(x, LRScheduler) and _can_repeat(walk, x):
         _scheduler(walk, x, name, label)
