@@ -272,3 +272,46 @@ def test_no_worker_outlives_its_loader(how):
     deadline = time.monotonic() + 30
     while any(map(is_running, workers)):
         assert time.monotonic() < deadline
+
+
+MODULE_RNG = np.random.default_rng(3)
+
+
+class OwnNoise:
+    shared = np.random.RandomState(1)
+
+    def __init__(self, seed=0):
+        hidden = random.Random(2)
+        self.rng, self.twin = np.random.default_rng(seed), np.random.default_rng(seed)
+        self.transforms = [lambda: hidden.random()]
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        draws = [self.rng.random(), self.shared.rand(), self.transforms[0](), MODULE_RNG.random()]
+        assert self.twin.random() == draws[0]
+        return np.array(draws)
+
+
+def test_generators_that_a_dataset_keeps_do_not_repeat_in_workers():
+    def draws(workers, seed=0):
+        xg.manual_seed(0)
+        loader = data.DataLoader(data.Subset(OwnNoise(seed), range(4)), 2, num_workers=workers)
+        return np.concatenate([batch.numpy() for _ in range(2) for batch in loader])
+
+    first = draws(2)
+    assert np.unique(first).size == first.size == 32
+    np.testing.assert_array_equal(draws(1), first)
+    assert (draws(1, seed=1)[:, 0] != first[:, 0]).all()
+
+
+def test_a_kept_generator_that_worker_init_fn_seeds_is_left_to_it():
+    def start(number):
+        dataset = data.get_worker_info().dataset
+        for rng in (dataset.rng, dataset.twin):
+            rng.bit_generator.state = np.random.default_rng(7).bit_generator.state
+
+    loader = data.DataLoader(OwnNoise(), 2, num_workers=1, worker_init_fn=start)
+    drawn = np.concatenate([batch.numpy()[:, 0] for batch in loader])
+    np.testing.assert_array_equal(drawn, np.random.default_rng(7).random(4))

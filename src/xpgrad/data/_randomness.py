@@ -35,7 +35,7 @@ class Stream(NamedTuple):
 
     seed: Callable[[int], Any]
     get_state: Callable[[], Any]
-    set_state: Callable[[Any], Any]
+    set_state: Any  # a function, for those that a loader saves
 
 
 def global_streams() -> dict[str, Stream]:

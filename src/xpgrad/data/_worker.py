@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from xpgrad.adapters.numpy.native import set_num_threads
 from xpgrad.core.devices import use
+from xpgrad.data._own_generators import own_streams
 from xpgrad.data._pickling import pack_batch, unpack_job
 from xpgrad.data._randomness import Stream, derived, global_streams
 from xpgrad.data._reading import Exhausted, Reader
@@ -126,6 +127,9 @@ class _Worker:
         self.streams = global_streams()
         _seed(self.streams, self.info.seed)
         self.streams["xpgrad"].seed(self.info.seed)
+        if not self.reader.is_stream:  # whose workers may need one order, to take shares of it
+            # The global ones are seeded last, as the dataset may hold one of them.
+            self.streams = own_streams(self.reader.dataset, self.reader.collate) | self.streams
         if job.init is not None:  # a generator that it seeds is left to it
             before = {name: pickle.dumps(s.get_state()) for name, s in self.streams.items()}
             job.init(number)
