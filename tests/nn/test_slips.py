@@ -53,3 +53,19 @@ def test_views_constants_and_kept_results_are_no_slips(make):
 def test_freezing_a_module_by_assignment():
     with pytest.warns(UserWarning, match=r"requires_grad_\(False\)"):
         nn.Linear(1, 1).requires_grad = False
+
+
+def test_clipping_what_are_no_parameters():
+    with pytest.warns(UserWarning, match="gradients themselves"):
+        nn.utils.clip_grad_norm_([xg.ones(2)], 1.0)
+    with pytest.raises(TypeError, match="not a tuple"):
+        nn.utils.clip_grad_norm_(nn.Linear(1, 1).named_parameters(), 1.0)
+    assert nn.utils.clip_grad_norm_(nn.Linear(1, 1).requires_grad_(False).parameters(), 1.0) == 0
+
+
+def test_losses_name_arguments_that_they_would_not_use():
+    x = xg.ones((2, 2))
+    with pytest.warns(UserWarning, match="ignore_index=0"):
+        nn.functional.cross_entropy(x, x / 2, ignore_index=0)
+    with pytest.raises(TypeError, match="then call it"):
+        nn.MSELoss(x, x)

@@ -373,3 +373,9 @@ def test_a_group_may_carry_notes():
 def test_what_is_no_list_of_parameters_or_groups(make, cause):
     with pytest.raises((TypeError, NotImplementedError), match=cause):
         optim.Adam(make(nn.Linear(1, 1)))
+
+
+def test_state_does_not_go_to_parameters_of_other_names():
+    named = [("first", nn.Parameter(1.0)), ("second", nn.Parameter(1.0))]
+    with pytest.raises(ValueError, match="another order"):
+        optim.Adam(named[::-1]).load_state_dict(optim.Adam(named).state_dict())

@@ -218,6 +218,12 @@ class Optimizer:
         ours, theirs = ([len(g["params"]) for g in x] for x in (self.param_groups, saved_groups))
         if ours != theirs:
             raise ValueError(f"The saved groups have {theirs} parameters, but these have {ours}.")
+        names, saved_names = (
+            [name for group in groups for name in group.get("param_names", ())]
+            for groups in (self.param_groups, saved_groups)
+        )
+        if names != saved_names and sorted(names) == sorted(saved_names):
+            raise ValueError(f"The saved parameters come in another order: {saved_names}.")
         numbers = [number for saved in saved_groups for number in saved["params"]]
         known = set(numbers)
         if strays := [key for key in state_dict["state"] if key not in known]:

@@ -1,6 +1,7 @@
 """Losses for predicting classes."""
 
 import math
+import warnings
 from typing import Any, NamedTuple
 
 from xpgrad.core import dtypes
@@ -96,6 +97,8 @@ def cross_entropy(
     logits, target = scores.as_rows(scores.given), beside(target, scores.given)
     weights, ignored, even = scores.weights, int(ignore_index), smoothing / logits.shape[1]
     if target.shape == scores.given.shape and dtypes.is_floating(dtype_of(target)):
+        if ignored >= 0:
+            warnings.warn(f"ignore_index={ignored} has no effect on chances.", stacklevel=2)
         chances = (1 - smoothing) * wrap(scores.as_rows(like(wrap(target), logits))) + even
         return scores.reduced(_expected_surprise(logits, chances, weights), reduction)
     labels = scores.labels(target, ignored, " or floating-point chances of the input's shape")

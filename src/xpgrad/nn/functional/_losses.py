@@ -23,6 +23,8 @@ __all__ = [
 
 
 def check_reduction(reduction: str, size_average: Any, reduce: Any) -> None:
+    if getattr(size_average, "ndim", 0):
+        raise TypeError("Make the loss first, and then call it: nn.MSELoss()(input, target).")
     if size_average is not None or reduce is not None:
         raise ValueError("size_average and reduce are not supported: pass reduction= instead.")
     if reduction not in ("mean", "sum", "none"):

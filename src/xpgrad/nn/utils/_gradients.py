@@ -9,6 +9,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.boxes import innermost
 from xpgrad.core.errors import ShapeError
 from xpgrad.nn.functional._operands import widened
+from xpgrad.nn.parameter import Parameter
 from xpgrad.ops.doubts import anywhere
 from xpgrad.ops.norms import vector_norm
 from xpgrad.tensors import elementwise as fn
@@ -31,6 +32,16 @@ def _gradients(parameters: Tensors) -> list[Tensor]:
         warnings.warn(
             "Nothing was clipped, as this iterator is empty. Has it been used before? "
             "Call model.parameters() anew each time.",
+            stacklevel=3,
+        )
+    if strays := [p for p in listed if not isinstance(p, Tensor)]:
+        raise TypeError(f"Clipping takes model.parameters(), not a {type(strays[0]).__name__}.")
+    if listed and not any(
+        isinstance(p, Parameter) or p.requires_grad or p.grad is not None for p in listed
+    ):
+        warnings.warn(
+            "Nothing was clipped, as these tensors have no .grad. If they are gradients "
+            "themselves, scale them by min(1, max_norm / get_total_norm(gradients)).",
             stacklevel=3,
         )
     return [p.grad for p in {id(p): p for p in listed}.values() if p.grad is not None]
