@@ -26,8 +26,7 @@ class Library:
 
     def filled(self, model):
         model.double()
-        names = dict(model.named_parameters(remove_duplicate=False))
-        state = {name: 0.4 * self.normal(*p.shape) for name, p in names.items()}
+        state = {name: 0.4 * self.normal(*p.shape) for name, p in model.named_parameters()}
         model.load_state_dict(state, strict=False)
         return model
 

@@ -87,7 +87,7 @@ def _seed(generators: list[Any], seed: int) -> None:
         if isinstance(generator, np.random.Generator):
             generator.bit_generator.state = type(generator.bit_generator)(seed).state
         elif isinstance(generator, np.random.RandomState):
-            generator.set_state(type(generator._bit_generator)(seed).state)
+            generator.set_state(dict(type(generator._bit_generator)(seed).state))
         elif isinstance(generator, random.Random):
             generator.seed(seed)
         else:
