@@ -496,6 +496,19 @@ def test_blocks_around_the_call():
     agree(scenario)
 
 
+def test_autocast_outside_does_not_cast_a_program_again(replays):
+    @xg.compile
+    def exact(x):
+        with amp.autocast(enabled=False):
+            return x @ x
+
+    x = xg.tensor([[1.0001]], "float32")
+    with amp.autocast(dtype="bfloat16"):
+        found = [exact(x).item() for _ in range(3)]
+    assert found == [(x @ x).item()] * 3
+    assert len(replays) == 1
+
+
 def test_two_optimizers_and_gradients_of_inputs(replays):
     def scenario(wrap):
         maker, critic = nn.Linear(4, 4), nn.Linear(4, 3)

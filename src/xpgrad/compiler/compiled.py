@@ -17,7 +17,7 @@ from xpgrad.compiler.explaining import Explanation, explain
 from xpgrad.compiler.program import build
 from xpgrad.compiler.results import kinds_of, with_kinds
 from xpgrad.compiler.script import Unguardable
-from xpgrad.compiler.variant import MISSED, Failure, Variant, same_graph
+from xpgrad.compiler.variant import MISSED, Failure, Variant, same_graph, uncast
 from xpgrad.compiler.walk import walk_from
 from xpgrad.nn.module import Module
 from xpgrad.tensors.tensor import Tensor
@@ -162,7 +162,7 @@ class Compiled:
         if twin := next((x for x in twins if same_graph(x.graph, variant.graph)), None):
             variant.link(twin.program)
         else:
-            variant.link(build(variant.graph, variant.donated))
+            variant.link(uncast(build, variant.graph, variant.donated))
         self._variants = [variant, *self._variants][:MOST_VARIANTS]
         self._programs += 1
         if (excess := self._programs - 2 * MOST_VARIANTS) > 0:  # they keep pushing each other out
@@ -180,7 +180,7 @@ class Compiled:
     def explain(self) -> Explanation:
         """The graph before and after the passes, the generated code, and why it last recorded."""
         state = self._variants, self._recordings, self._cause, self._eager_because
-        return explain(self._name, *state)
+        return uncast(explain, self._name, *state)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         is_method = instance is not None and hasattr(self.__wrapped__, "__get__")

@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +53,15 @@ class Failure(NamedTuple):
     """A step has raised, and nothing has changed."""
 
     error: Exception
+
+
+def uncast(function: Callable[..., Any], *args: Any) -> Any:
+    """Call outside any autocast block: a graph has its casts as steps, and needs no others."""
+    token = caster.set(None)
+    try:
+        return function(*args)
+    finally:
+        caster.reset(token)
 
 
 def put_back(saved: Any) -> None:
@@ -169,7 +179,8 @@ class Variant:
         self.program, self.borrowed = program, []
         tests = self.guards.compact("return MISSED", self.skipped)
         guards = ["try:", *(f" {line}" for line in tests), "except Exception: return MISSED"]
-        linked = {"program": program, "open_tape": self.tape}
+        call = program if caster.get() is None else partial(uncast, program)
+        linked = {"program": call, "open_tape": self.tape}
         constants = HELPERS | self.guards.constants | self.constants | linked
         self.replay = define([*guards, *self.lines], constants)
 
