@@ -60,7 +60,7 @@ pretrained-check: $(VENV)/.test
 
 # Needs g++ 12 or newer on Linux, and no GPU.
 cuda-check: $(VENV)/.cuda-check
-	$(PYTEST_IN_PARALLEL) --device emulated tests/cuda tests/ops/test_table.py tests/test_training.py
+	$(PYTEST_IN_PARALLEL) --dist worksteal --device emulated tests/cuda tests/ops/test_table.py tests/test_training.py
 
 # Starts 2 and 3 ranks on loopback, with PyPI's MPICH.
 mpi-check: $(VENV)/.mpi-check

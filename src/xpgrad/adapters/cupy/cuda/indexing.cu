@@ -35,7 +35,7 @@ INLINE void move_rows(i64 count, i64 width, Source source, Put put) {
         for (i64 first = blockIdx.y * span + threadIdx.x; from && first < width;
              first += gridDim.y * span) {
             decltype(fetch<1>(from)) cells[CELLS];
-    UNROLL for (int k = 0; k < CELLS; k++) {
+            UNROLL for (int k = 0; k < CELLS; k++) {
                 if (first + k * blockDim.x < width) cells[k] = fetch<1>(from + first + k * blockDim.x);
             }
             UNROLL for (int k = 0; k < CELLS; k++) {

@@ -55,7 +55,7 @@ ROW_KERNEL row_norm_backward(T *out, double *parts, const T *gradient, const T *
                 d_bias[at.slot] = d_bias[at.slot] + g[at];
                 d_weight[at.slot] = d_weight[at.slot] + g[at] * n;
             } else { // only where the block is one team
-    UNROLL for (int i = 0; i < N; i++) {
+                UNROLL for (int i = 0; i < N; i++) {
                     sums[at.column + i] = sums[at.column + i] + Pair{g[at][i], g[at][i] * n[i]};
                 }
             }

@@ -4,7 +4,7 @@
 // keeps its first packs in registers. Only what is left of a longer row is read again.
 #include "common.cuh"
 
-enum {  LARGEST_TEAM = 512 };
+enum { LARGEST_TEAM = 512 };
 #define ROW_KERNEL __global__ void __launch_bounds__(LARGEST_TEAM, 1)
 
 // The place of a pack in a row, and its slot among the held ones, or -1.
@@ -40,12 +40,12 @@ template <int N> struct Share {
         for (int column = lead + SLOTS * step + threadIdx.x * N; column < end; column += step) {
             f(At<N>{column, -1});
         }
-        }
+    }
 
-template <class F> INLINE void each(F f) const {
-each_pack(f);
-if constexpr (N > 1) {
- for (int i = threadIdx.x; i < lead + width - end; i += blockDim.x) {
+    template <class F> INLINE void each(F f) const {
+        each_pack(f);
+        if constexpr (N > 1) {
+            for (int i = threadIdx.x; i < lead + width - end; i += blockDim.x) {
                 f(At<1>{i < lead ? i : end + i - lead, -1});
             }
         }
