@@ -213,3 +213,25 @@ def test_what_cannot_be_averaged_is_refused():
     wrapped.module[4] = nn.Linear(65, 3)
     with pytest.raises(RuntimeError, match=r"4\.weight is newer"):
         backward(wrapped, *batch(0))
+
+
+def test_a_collective_in_the_model_with_parameters_that_some_ranks_use():
+    alone, wrapped = Experts(), DistributedDataParallel(Experts(), bucket_cap_mb=0)
+    xs = [xg.full((1, 5), rank + 1.0) for rank in range(RANKS)]
+    routes = [[4] * (rank % 2) for rank in range(RANKS)]
+    gathered = distributed.all_gather(wrapped.module.layers[2](xs[RANK]))
+    wrapped(gathered, routes[RANK]).backward()
+    whole = alone.layers[2](xg.concat(xs))
+    (sum(alone(whole, route) for route in routes) / RANKS).backward()
+    for ours, theirs in zip(wrapped.parameters(), alone.parameters(), strict=True):
+        assert (ours.grad is None) == (theirs.grad is None)
+        if ours.grad is not None:
+            assert_close([ours.grad], [theirs.grad])
+
+
+@several_ranks
+def test_saving_on_one_rank_alone_gets_advice():
+    wrapped = DistributedDataParallel(network())
+    optimizer = distributed.ShardedOptimizer(optim.AdamW, wrapped.parameters())
+    with pytest.raises(RuntimeError, match=r"state_dict\(\) on all ranks"):
+        distributed.barrier() if RANK else optimizer.state_dict()

@@ -1,5 +1,6 @@
 """`summary`, `profile` and `detect_anomaly`."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -147,3 +148,30 @@ def test_nan_that_a_layer_masks_itself_is_no_anomaly():
     with xg.detect_anomaly():
         F.scaled_dot_product_attention(q, q, q, attn_mask=blind).sum().backward()
     assert not xg.any(q.grad)
+
+
+def test_summary_counts_every_example_under_vmap():
+    class Mapped(nn.Module):
+        def forward(self, a, b):
+            return xg.vmap(xg.matmul)(a, b)
+
+    assert xg.viz.summary(Mapped(), ones(10, 2, 3), ones(10, 3, 4)).rows[0].flops == 2 * 10 * 24
+
+
+def test_summary_tells_a_shape_from_an_example():
+    with pytest.raises(TypeError, match=r"not its shape: pass xg.zeros\(\(2, 3\)\)"):
+        xg.viz.summary(nn.Linear(3, 4), (2, 3))
+
+
+def test_an_output_in_a_dataclass_is_measured():
+    Output = dataclasses.make_dataclass("Output", ["logits", "loss"])
+
+    class Model(nn.Module):
+        def forward(self, x):
+            return Output(2 * x, None)
+
+    (row,) = xg.viz.summary(Model(), ones(2, 3)).rows
+    assert (row.shapes, row.output_bytes) == ([(2, 3)], 24)
+    with xg.viz.record():
+        loss = Model()(xg.ones(3, requires_grad=True)).logits.sum()
+    assert xg.viz.layers(loss).rows == [("Model", 2.0, 1.0)]

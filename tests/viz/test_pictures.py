@@ -297,3 +297,13 @@ def test_the_readme_s_picture_is_current(tmp_path, monkeypatch):
         list(ET.parse(x / "graph.svg").getroot().itertext()) for x in (tmp_path, ROOT / "docs")
     )
     assert new == old, "run `make picture`"
+
+
+def test_one_number_shows_its_dtype_its_device_and_all_its_digits():
+    html = xg.tensor(1.2345678)._repr_html_()
+    assert all(fact in html for fact in ("shape ()", "float64", "cpu", "1.2345678"))
+
+
+def test_the_text_of_many_short_axes_is_short():
+    text = repr(xg.zeros((2,) * 17))
+    assert len(text) < 200 and str((2,) * 17) in text

@@ -1,5 +1,6 @@
 """A backward pass that sends each bucket of gradients off as soon as it is complete."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +23,11 @@ TAKEN = np.zeros(())  # backward keeps this, so that a gradient is freed once it
 
 
 def last_users(roots: list[Node]) -> dict[Node, float]:
-    """For each leaf beneath these nodes, the `order` of the last node that adds to its gradient."""
+    """For each leaf beneath these nodes, the `order` of the last node that adds to its gradient.
+
+    None is before that of a collective in the graph. Ranks that use different parameters would
+    otherwise disagree on whether a bucket or the collective's own gradient comes first.
+    """
     leaves: dict[Node, float] = {node: node.order for node in roots if node.op is None}
     stack, seen = list(roots), set(roots)
     while stack:
@@ -35,7 +40,9 @@ def last_users(roots: list[Node]) -> dict[Node, float]:
             elif parent not in seen:
                 seen.add(parent)
                 stack.append(parent)
-    return leaves
+    shared = [node.order for node in seen if node.op is not None and node.op.communicates]
+    last_shared = max(shared, default=-math.inf)
+    return {leaf: max(order, last_shared) for leaf, order in leaves.items()}
 
 
 class Averaging:

@@ -106,7 +106,12 @@ class Channel:
             + ", while ".join(f"{named(group)} came to {what}" for what, group in ranks.items())
             + "."
         )
-        if any("backward()" in what for what in ranks):
+        if any(what.endswith(("state_dict()", "save()")) for what in ranks):
+            error += (
+                " Call distributed.save() and a ShardedOptimizer's state_dict() on all ranks, "
+                "outside `if rank() == 0:`."
+            )
+        elif any("backward()" in what for what in ranks):
             error += (
                 " Give all ranks the same number of batches, as DistributedSampler does, and put "
                 "a backward() that only some of them run under no_sync()."

@@ -1,5 +1,6 @@
 """Values on their way out: to Python, to NumPy, to text and to pickles."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -91,8 +92,11 @@ def describe(tensor: Tensor) -> str:
     if tuple(array.shape) != tensor.shape:
         return f"{name}(one example under vmap, shape={tensor.shape}, dtype={tensor.dtype})"
     numbers = np.asarray(to_device(array, host()))
-    parts = [np.array2string(numbers, separator=", ", prefix=f"{name}(")]
-    if not numbers.size:
+    # NumPy shortens only long axes, so it would print all of a tensor that has many short ones.
+    most = max(np.get_printoptions()["threshold"], 10_000)
+    is_endless = math.prod(min(n, 6) for n in numbers.shape) > most
+    parts = ["..." if is_endless else np.array2string(numbers, separator=", ", prefix=f"{name}(")]
+    if is_endless or not numbers.size:
         parts.append(f"shape={tensor.shape}")
     if tensor.dtype.name not in ("float64", "int64", "bool", "complex128"):
         parts.append(f"dtype={tensor.dtype}")

@@ -22,9 +22,9 @@ class _Card(Page):
 
 
 def tensor_html(tensor: Tensor) -> str | None:
-    """None leaves it to `repr`, for one number or for one example under `vmap`."""
+    """None leaves it to `repr`, for one example under `vmap`."""
     value = tensor._peek()
-    if not tensor.ndim or tuple(innermost(value).shape) != tensor.shape:
+    if tuple(innermost(value).shape) != tensor.shape:
         return None
     facts = [f"shape {tensor.shape}", str(tensor.dtype), str(tensor.device)]
     if (node := node_of(tensor)) is not None:
@@ -32,7 +32,8 @@ def tensor_html(tensor: Tensor) -> str | None:
     head = tag(
         "div.xg-head", tag("b", type(tensor).__name__), [tag("span.xg-chip", x) for x in facts]
     )
-    return _Card(head, Seen(value).html())._repr_html_()
+    shown = Seen(value).html() if tensor.ndim else tag("div", repr(tensor))  # with all its digits
+    return _Card(head, shown)._repr_html_()
 
 
 def module_html(module: Module) -> str:

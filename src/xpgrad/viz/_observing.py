@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple, Self
@@ -14,9 +14,11 @@ from xpgrad.compiler.compiled import Compiled
 from xpgrad.core.boxes import Value
 from xpgrad.core.interception import intercept
 from xpgrad.core.op import Op
+from xpgrad.core.trees import tree_leaves
 from xpgrad.nn.hooks import Hooked
 from xpgrad.ops.doubts import Doubt
 from xpgrad.ops.indexing import Cell, Part
+from xpgrad.tensors.tensor import Tensor
 
 Call = Callable[..., Any]
 
@@ -84,6 +86,18 @@ def watching_rules(wrapper: Call, options: dict[str, Any]) -> dict[str, Any]:
 def bare(cotangent: Any) -> Value:
     """The value in what a rule gets or returns."""
     return cotangent.value if isinstance(cotangent, Cell | Part | Doubt) else cotangent
+
+
+def tensors_in(out: Any) -> list[Tensor]:
+    """The tensors that a module returned, also as the fields of a dataclass."""
+    found = []
+    for x in tree_leaves(out):
+        if isinstance(x, Tensor):
+            found.append(x)
+        elif is_dataclass(x) and not isinstance(x, type):
+            parts = tree_leaves([getattr(x, each.name, None) for each in fields(x)])
+            found += [part for part in parts if isinstance(part, Tensor)]
+    return found
 
 
 def name_of(op: Op) -> str:

@@ -15,7 +15,6 @@ from xpgrad.core.boxes import Value, innermost
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.core.errors import GradientError
 from xpgrad.core.op import Op
-from xpgrad.core.trees import tree_leaves
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.elementary import conjugate
 from xpgrad.ops.indexing import Cell, Part, read, write
@@ -23,7 +22,16 @@ from xpgrad.ops.linear import unbroadcast
 from xpgrad.ops.pointwise import cast
 from xpgrad.tensors.tape import node_of
 from xpgrad.tensors.tensor import Tensor
-from xpgrad.viz._observing import Call, Names, Observer, bare, name_of, note_on, watching_rules
+from xpgrad.viz._observing import (
+    Call,
+    Names,
+    Observer,
+    bare,
+    name_of,
+    note_on,
+    tensors_in,
+    watching_rules,
+)
 from xpgrad.viz._values import Seen
 
 
@@ -164,7 +172,7 @@ class record(Observer):
             self._scope.has_modules = True
         with self._within(scope):
             out = call(module, *args, **kwargs)
-            nodes = [node_of(x) for x in tree_leaves(out) if isinstance(x, Tensor)]
+            nodes = list(map(node_of, tensors_in(out)))
         scope.order = next((node.order for node in nodes if node is not None), None)
         return out
 

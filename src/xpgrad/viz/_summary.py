@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.boxes import Shape, Value, innermost
 from xpgrad.core.dtypes import dtype_of, is_inexact
 from xpgrad.core.op import Op
 from xpgrad.core.trees import tree_leaves
@@ -15,7 +15,7 @@ from xpgrad.tensors.tape import no_grad
 from xpgrad.tensors.tensor import Tensor
 from xpgrad.viz._anomaly import MOVERS
 from xpgrad.viz._markup import Table, in_bytes, in_units
-from xpgrad.viz._observing import Call, Names, Observer
+from xpgrad.viz._observing import Call, Names, Observer, tensors_in
 
 
 @dataclass
@@ -52,6 +52,13 @@ def _flops(op: Op, args: Sequence[Value], out: Value) -> int:
     return 0 if name in MOVERS or not computes else max(sizes, default=0)
 
 
+def _examples(out: Value) -> int:
+    """Under `vmap`, an op shows the shapes of one example, and computes this many."""
+    first = next((x for x in tree_leaves(out) if hasattr(x, "shape")), None)
+    size = 0 if first is None else math.prod(first.shape)
+    return math.prod(innermost(first).shape) // size if size else 1
+
+
 def _bytes(tensors: Sequence[Tensor]) -> int:
     return sum(x.size * x.dtype.itemsize for x in tensors)
 
@@ -75,7 +82,7 @@ class _Counter(Observer):
             out = call(module, *args, **kwargs)
         finally:
             self._open.pop()
-        row, tensors = self.rows[id(module)], [x for x in tree_leaves(out) if isinstance(x, Tensor)]
+        row, tensors = self.rows[id(module)], tensors_in(out)
         row.shapes, row.calls = [x.shape for x in tensors], row.calls + 1
         row.output_bytes += _bytes(tensors)
         return out
@@ -87,7 +94,7 @@ class _Counter(Observer):
         finally:
             self._inside = was
         for module in set() if was else set(self._open):
-            self.rows[module].flops += _flops(op, args, out)
+            self.rows[module].flops += _flops(op, args, out) * _examples(out)
         return out
 
 
@@ -134,6 +141,8 @@ def summary(model: Module, /, *example: Any, depth: int | None = None, **keyword
         raise TypeError(f"summary takes an nn.Module, not a {type(model).__name__}.")
     if len(example) == 1 and type(example[0]) is tuple:
         example = example[0]
+        if example and all(type(n) is int for n in example):
+            raise TypeError(f"summary takes an input, not its shape: pass xg.zeros({example}).")
     modes, randomness = [(x, x.training) for x in model.modules()], get_rng_state()
     try:
         model.eval()
