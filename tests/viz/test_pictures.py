@@ -297,6 +297,7 @@ def test_the_readme_s_picture_is_current(tmp_path, monkeypatch):
         list(ET.parse(x / "graph.svg").getroot().itertext()) for x in (tmp_path, ROOT / "docs")
     )
     assert new == old, "run `make picture`"
+    assert not any(str(ROOT) in text for text in new)
 
 
 def test_one_number_shows_its_dtype_its_device_and_all_its_digits():

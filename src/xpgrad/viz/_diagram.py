@@ -7,6 +7,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from xpgrad.autodiff.reverse import TAPE, Node
@@ -187,7 +188,8 @@ class TapeDiagram:
             node, f"{name} = {title}" if name else title, "op", kept.out if kept else None
         )
         item.detail = with_numbers(title, args) if parents else "freed by backward()"
-        item.tip += f"\n{node.note.line}" if kept else ""
+        if kept:  # without its folder, as pictures are shared
+            item.tip += f"\n{Path(node.note.line.file).name}:{node.note.line.number}"
         for parent, arg in zip(parents, args, strict=False):
             if isinstance(arg, Constant):
                 item.sources.append(self._constant(arg))
