@@ -22,7 +22,7 @@ Shape: TypeAlias = tuple[int, ...]
 next_level = itertools.count(1).__next__
 CAPTURE_LEVEL = -1  # beneath the tape, so that a capture sees backward too
 
-# The capture that is recording this thread's ops, also those that have no box among their arguments.
+# The capture that is recording this thread's ops, also those with no box among their arguments.
 capturing: ContextVar[Any] = ContextVar("capturing", default=None)
 
 

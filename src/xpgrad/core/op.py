@@ -33,7 +33,7 @@ class Op:
         return f"<op {self.name}>"
 
     def __call__(self, *args: Value, **params: Any) -> Value:
-        """Hand the op to the newest trace among its arguments, else to a capture, else to a kernel."""
+        """Hand the op to its arguments' newest trace, else to a capture, else to a kernel."""
         trace = adapter = None
         for arg in args:
             try:
