@@ -3,7 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Each process has one core, on which OpenMP's and OpenBLAS's threads would only wait for each other.
 PYTEST_IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses logical --maxprocesses 4
-KERNEL_TESTS := -m pytest -q tests/adapters/test_kernels.py
+KERNEL_TESTS := -m pytest -q tests/adapters/test_kernels.py $(addprefix tests/compiler/test_generated.py::, \
+	test_layers_need_no_python test_reductions_over_every_choice_of_axes_in_several_parts \
+	test_an_epilogue_follows_winograd_through_groups_planes_and_its_fallback)
 
 .PHONY: demo test test-portable lint asan vector-widths compile-check wheel-check bench bench-distributed pretrained-check cuda-check mpi-check gpu-check browser-check picture
 
