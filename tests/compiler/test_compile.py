@@ -3,6 +3,7 @@
 import copy
 import functools
 import random
+from dataclasses import make_dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -451,6 +452,45 @@ def test_functions_of_arrays(function, replays):
 
     agree(scenario)
     assert len(replays) >= 3
+
+
+def test_an_array_among_tensors_is_still_an_array(replays):
+    def scenario(wrap):
+        model = network().eval()
+
+        @wrap
+        def predict(x):
+            return model(xg.tensor(x) / 255 if isinstance(x, np.ndarray) else x)
+
+        for seed in range(4):
+            x = batch(seed)[0]
+            yield predict(x), predict(x.numpy())
+
+    agree(scenario)
+    assert replays
+
+
+@pytest.mark.parametrize("record", [SimpleNamespace, make_dataclass("Fit", ["y"], frozen=True)])
+def test_arrays_come_back_as_arrays_in_records(record, replays):
+    def scenario(wrap):
+        f = wrap(lambda x: record(y=(x * 2, x.sum())))
+        return [f(np.full(2, x)).y for x in np.arange(6.0)]
+
+    agree(scenario)
+    assert replays
+
+
+def test_a_function_that_cannot_run_twice_gives_scalars_from_the_first_call():
+    def scenario(wrap):
+        @wrap
+        def decay(w):
+            w *= 0.5
+            return w.sum(), w + 1
+
+        w = np.ones(3)
+        return [decay(w) for _ in range(5)]
+
+    agree(scenario)
 
 
 def test_arrays_are_updated_in_place(replays):

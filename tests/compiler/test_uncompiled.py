@@ -130,6 +130,26 @@ def test_a_caught_error_is_not_taken_for_granted():
         assert [inverse(xg.tensor([[x]])).item() for x in (0.0, 0.0, 0.0, 2.0)] == [0, 0, 0, 0.5]
 
 
+@pytest.mark.parametrize(
+    "check", [np.linalg.cholesky, np.linalg.inv, lambda a: np.linalg.solve(a, np.ones(1))]
+)
+def test_a_bad_matrix_raises_even_if_nothing_reads_the_result(check):
+    f = xg.compile(lambda a: (check(a), a + 1)[1])
+    assert [f(np.full((1, 1), x)).item() for x in (4.0, 3.0, 2.0, 1.0)] == [5, 4, 3, 2]
+    assert "1 compiled variant" in f.explain()
+    with pytest.raises(np.linalg.LinAlgError):
+        f(np.zeros((1, 1)))
+
+
+def test_indexing_an_array_by_an_argument_says_what_to_write():
+    table = np.arange(5.0)
+    with pytest.raises(xg.CaptureError, match=r"xg.asarray\(table\)\[i\].*xg.lift"):
+        xg.compile(lambda i: table[i])(np.arange(2))
+    for f in (lambda i: xg.asarray(table)[i], xg.lift(lambda i: table[i])):
+        f = xg.compile(f)
+        assert [f(np.array([i])).item() for i in range(5)] == [0, 1, 2, 3, 4]
+
+
 def test_a_plateau_is_counted_on_each_call():
     scheduler = optim.lr_scheduler.ReduceLROnPlateau(optim.SGD([nn.Parameter(1.0)], 1), patience=4)
     step = xg.compile(lambda x: scheduler.step(0.5) or x)

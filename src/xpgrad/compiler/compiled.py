@@ -10,12 +10,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from xpgrad.autodiff.modes import running
 from xpgrad.compiler.explaining import Explanation, explain
 from xpgrad.compiler.program import build
-from xpgrad.compiler.results import kinds_of, with_kinds
+from xpgrad.compiler.results import LIKE_NUMPY, kinds_of, with_kinds
 from xpgrad.compiler.script import Unguardable
 from xpgrad.compiler.variant import MISSED, Failure, Variant, same_graph, uncast
 from xpgrad.compiler.walk import walk_from
@@ -151,7 +149,7 @@ class Compiled:
         if not variant.needs_kinds:
             return result if variant.kinds is None else with_kinds(result, variant.kinds)
         if not variant.is_pure or variant.obstacle:  # it must not run twice, so this is a guess
-            return with_kinds(result, Tensor if variant.has_tensors else np.ndarray)
+            return with_kinds(result, Tensor if variant.has_tensors else LIKE_NUMPY)
         result = function(*args, **kwargs)
         variant.kinds, variant.needs_kinds = kinds_of(result), False
         return result

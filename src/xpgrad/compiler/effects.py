@@ -22,6 +22,7 @@ from xpgrad.ops.searching import RowWise, check_range
 
 UPDATES = {op for op in vars(updates).values() if isinstance(op, Plain)}
 NEVER_FAILING = {*UPDATES, read, write, full, count_up, duplicate, random_bits, matrix_product}
+MATRIX_CHECKS = ("cholesky", "inv", "solve")  # code may call these only to see whether they raise
 
 
 def is_view(step: Step) -> bool:
@@ -43,7 +44,7 @@ def communicates(step: Step) -> bool:
 
 def must_run(step: Step) -> bool:
     """Even if nothing reads its result: eager code would raise, or another process waits."""
-    return checks_indices(step) or communicates(step)
+    return checks_indices(step) or communicates(step) or step.name in MATRIX_CHECKS
 
 
 def can_fail(step: Step) -> bool:

@@ -10,7 +10,7 @@ from xpgrad.autodiff.backward import is_view
 from xpgrad.autodiff.reverse import Node
 from xpgrad.compiler.capture import CaptureBox
 from xpgrad.compiler.graph import Var
-from xpgrad.compiler.naming import is_library, package_of
+from xpgrad.compiler.naming import is_library_class, package_of
 from xpgrad.compiler.places import ABSENT, Keyed, Listed
 from xpgrad.compiler.recording import StandIns, StepCapture
 from xpgrad.compiler.script import Script, is_atom, tuple_of
@@ -169,7 +169,7 @@ class Outcome:
         if isinstance(x, tuple) and (kind is tuple or hasattr(x, "_fields")):
             items = tuple_of([self.describe(item, label) for item in x])
             return script.let(items if kind is tuple else f"tuple.__new__({made}, {items})")
-        is_plain = not is_library(kind.__module__) or package_of(kind.__module__) == "xpgrad"
+        is_plain = not is_library_class(kind) or package_of(kind.__module__) == "xpgrad"
         is_plain &= not callable(x) and kind.__new__ in (object.__new__, dict.__new__, list.__new__)
         if kind in (list, dict, set, OrderedDict, Counter, types.SimpleNamespace):
             name = script.let(f"{made}()")

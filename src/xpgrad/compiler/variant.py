@@ -42,7 +42,7 @@ from xpgrad.core.devices import default_device
 from xpgrad.ops.indexing import Cell
 from xpgrad.ops.scatter import duplicate
 from xpgrad.tensors.generator import current_generator
-from xpgrad.tensors.guises import NumpyCall, numpy_call
+from xpgrad.tensors.guises import NumpyCall, array_arguments, numpy_call
 from xpgrad.tensors.inputs import is_array
 from xpgrad.tensors.tensor import stored, wrap
 
@@ -188,12 +188,14 @@ class Variant:
 def _call(walk: Walk, capture: StepCapture, function: Any, args: Any, kwargs: Any) -> Any:
     with boxed(walk, capture) as stand_ins:
         token = numpy_call.set(NumpyCall() if walk.bare and not walk.tensors else None)
+        arrays_token = array_arguments.set(frozenset(map(id, stand_ins.tensors.values())))
         try:
             args, kwargs = stand_ins.put_in((args, dict(kwargs)))
             with fenced(walk, capture), active(capture):
                 result = function(*args, **kwargs)
         finally:
             numpy_call.reset(token)
+            array_arguments.reset(arrays_token)
             stand_ins.take_out()
         return result, Outcome(walk, capture, stand_ins, result)
 

@@ -34,7 +34,8 @@ def as_library_array(tensor: Tensor, action: str) -> Any:
         message = (
             f"{action} needs the value of a tensor that differs from call to call, so the graph "
             f"that {array.trace.name} records would hold for this one call only. Keep it a "
-            "tensor, and use xg.where in place of `if`."
+            "tensor: use xg.where in place of `if`, xg.asarray(table)[i] to index an array, and "
+            "xg.lift around NumPy code that makes or fills arrays."
         )
         raise refusal(CaptureError(message))
     return _read_only(array)

@@ -37,6 +37,8 @@ class NumpyCall:
 
 
 numpy_call: ContextVar[NumpyCall | None] = ContextVar("numpy_call", default=None)
+# The ids of the tensors that take the places of arrays, in a call that also has real tensors.
+array_arguments: ContextVar[frozenset[int]] = ContextVar("array_arguments", default=frozenset())
 
 
 def type_stood_for(x: Tensor) -> type:
@@ -47,7 +49,7 @@ def type_stood_for(x: Tensor) -> type:
 
 def claimed_class(x: Tensor) -> type:
     """`x.__class__`, which `isinstance` asks for when the real type does not match."""
-    if numpy_call.get() is None:
+    if numpy_call.get() is None and id(x) not in array_arguments.get():
         return type(x)
     asker: Any = sys._getframe(1)
     while (module := str(asker.f_globals.get("__name__"))) in ("abc", "typing"):
