@@ -7,6 +7,9 @@ import pytest
 import xpgrad as xg
 from xpgrad.core.devices import as_device
 
+# These need extras that `make test` lacks, and run from make targets of their own.
+collect_ignore = ["emulator", "notebooks/execution.py", "viz/in_browser.py"]
+
 
 def pytest_addoption(parser):
     parser.addoption(
