@@ -39,7 +39,7 @@ def test_the_benchmark_prints_its_tables(gpu, monkeypatch, capsys):
     def race(make, name, scale, device, *options):
         steps = make(xg, name, scale, device, *options), make(torch, name, scale, "cpu", *options)
         steps[1].device = device
-        return [Result(1.0, step.peak_mib() + 1, [step() for _ in range(5)]) for step in steps]
+        return [Result(1.0, step.peak_mib() + 1, [step() for _ in range(5)], 0) for step in steps]
 
     def rates_of(lib, numbers, dtype, device, real=gpu.rates_of):
         return real(lib, numbers, dtype, device if lib is xg else "cpu")
