@@ -54,6 +54,10 @@ def as_numpy(tensor: Tensor, action: str) -> np.ndarray:
 
 
 def only_element(tensor: Tensor, action: str) -> Any:
+    value = tensor._peek()
+    array = value.value if isinstance(value, Box) and value.trace is TAPE else value
+    if type(array) is np.ndarray and array.size == 1:  # a loss is read at every step
+        return array.item()
     if tensor.size != 1:
         raise ShapeError(f"{action} needs one element, but the tensor has shape {tensor.shape}.")
     return as_numpy(tensor, action).item()

@@ -13,6 +13,7 @@
 #include "common.h"
 
 #define CHUNK_COST 16384 /* less work than this is not worth handing over */
+#define FEWEST_CHUNKS 8 /* in a smaller job, moving the data between cores costs more than it saves */
 #define CHUNKS_PER_THREAD 16
 #define SPIN_NANOSECONDS 500000 /* bridges the Python code between two kernels */
 #define PATIENCE_NANOSECONDS 50000
@@ -124,7 +125,8 @@ int parallel(Task task, const void *job, idx count, idx cost) {
     if (count <= 0) return 0;
     idx chunks = count / ceil_div(CHUNK_COST, max(cost, 1));
     /* While another Python thread has the pool, this one works alone. */
-    if (chunks < 2 || pool.wanted < 2 || pthread_mutex_trylock(&pool.in_use))
+    const int is_small = chunks < 2 || count * max(cost, 1) < FEWEST_CHUNKS * CHUNK_COST;
+    if (is_small || pool.wanted < 2 || pthread_mutex_trylock(&pool.in_use))
         return task(job, 0, count);
     if (pool.workers + 1 < pool.wanted) start_workers();
     pool.task = task, pool.job = job, pool.count = count;
