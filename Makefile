@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Each process has one core, on which OpenMP's and OpenBLAS's threads would only wait for each other.
 PYTEST_IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses logical --maxprocesses 4
-KERNEL_TESTS := -m pytest -q tests/adapters/test_kernels.py $(addprefix tests/compiler/test_generated.py::, \
+KERNEL_TESTS := -m pytest -q tests/adapters/test_kernels.py $(addprefix tests/compiler/cpu/test_generated.py::, \
 	test_layers_need_no_python test_reductions_over_every_choice_of_axes_in_several_parts \
 	test_an_epilogue_follows_winograd_through_groups_planes_and_its_fallback)
 
@@ -40,7 +40,7 @@ endif
 
 # Compiled programs against eager code, on the whole op table and on more random programs.
 compile-check: $(VENV)/.test
-	XPGRAD_EXHAUSTIVE=1 $(BIN)/python -m pytest -q tests/compiler/test_generated.py tests/compiler/test_compile.py
+	XPGRAD_EXHAUSTIVE=1 $(BIN)/python -m pytest -q tests/compiler/cpu/test_generated.py tests/compiler/frontend/test_compile.py
 
 wheel-check: $(VENV)/.lint
 	bash .ci/wheel-check $(BIN)/python

@@ -107,7 +107,7 @@ def measure(setup: str, folder: Path, name: str, turns: int) -> None:
 
 
 def measure_messages(xg: Any, parameters: list[Any]) -> dict[str, float]:
-    from xpgrad.distributed._buckets import in_buckets
+    from xpgrad.distributed.buckets import in_buckets
 
     def seconds(x: Any) -> float:
         call, barrier = lambda: xg.distributed.all_reduce(x), xg.distributed.barrier

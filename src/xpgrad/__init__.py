@@ -5,7 +5,7 @@ import typing as _typing
 from math import e, inf, nan, pi
 
 from xpgrad.adapters.numpy.native import get_num_threads, set_num_threads
-from xpgrad.core import launchers as _launchers
+from xpgrad import mpi_exit as _mpi_exit, pickle_paths as _pickle_paths
 from xpgrad.core.adapters import Device
 from xpgrad.core.devices import use
 from xpgrad.core.dtypes import bool_ as bool
@@ -15,29 +15,29 @@ from xpgrad.core.dtypes import (
 )  # fmt: skip
 from xpgrad.core.errors import CaptureError, DeviceError, FormatError, GradientError, ShapeError
 from xpgrad.tensors import Tensor
-from xpgrad.tensors.creation import *
-from xpgrad.tensors.custom import *
-from xpgrad.tensors.dlpack import *
-from xpgrad.tensors.elementwise import *
-from xpgrad.tensors.inspection import *
-from xpgrad.tensors.jacobians import *
-from xpgrad.tensors.manipulation import *
-from xpgrad.tensors.products import *
-from xpgrad.tensors.selection import *
-from xpgrad.tensors.sets import *
-from xpgrad.tensors.statistics import *
-from xpgrad.tensors.transforms import *
-from xpgrad.tensors.habits import PYTORCH_FUNCTIONS as _PYTORCH_FUNCTIONS
-from xpgrad.tensors.inspection import NamespaceInfo as __array_namespace_info__
+from xpgrad.tensors.functions.creation import *
+from xpgrad.transforms.custom_vjp import *
+from xpgrad.tensors.functions.dlpack import *
+from xpgrad.tensors.functions.elementwise import *
+from xpgrad.tensors.functions.inspection import *
+from xpgrad.transforms.jacobians import *
+from xpgrad.tensors.functions.manipulation import *
+from xpgrad.tensors.functions.products import *
+from xpgrad.tensors.functions.selection import *
+from xpgrad.tensors.functions.sets import *
+from xpgrad.tensors.functions.statistics import *
+from xpgrad.transforms.grad import *
+from xpgrad.tensors.pytorch_hints import PYTORCH_FUNCTIONS as _PYTORCH_FUNCTIONS
+from xpgrad.tensors.functions.inspection import NamespaceInfo as __array_namespace_info__
 from xpgrad.tensors.generator import Generator
-from xpgrad.tensors.sampling import get_rng_state, initial_seed, manual_seed, set_rng_state
+from xpgrad.tensors.functions.random import get_rng_state, initial_seed, manual_seed, set_rng_state
 from xpgrad.tensors.tape import enable_grad, is_grad_enabled, no_grad
 
 if _typing.TYPE_CHECKING:
     from xpgrad import amp, cuda, distributed, nn, optim, random, viz
     from xpgrad.formats.checkpoint import load, save
-    from xpgrad.viz._anomaly import detect_anomaly
-    from xpgrad.viz._profile import profile
+    from xpgrad.viz.anomaly import detect_anomaly
+    from xpgrad.viz.profiler import profile
 
 __version__ = "0.1.0"
 __array_api_version__ = "2025.12"
@@ -49,12 +49,12 @@ _SUBMODULES = (
     "special", "viz",
 )  # fmt: skip
 _FUNCTIONS = {
-    **dict.fromkeys(("bincount", "convolve", "diag", "median"), "xpgrad.dropin.extras"),
-    "compile": "xpgrad.compiler.compiled",
-    "detect_anomaly": "xpgrad.viz._anomaly",
+    **dict.fromkeys(("bincount", "convolve", "diag", "median"), "xpgrad.dropin.numpy.extras"),
+    "compile": "xpgrad.compiler.frontend.compiled",
+    "detect_anomaly": "xpgrad.viz.anomaly",
     "lift": "xpgrad.dropin.lift",
     "load": "xpgrad.formats.checkpoint",
-    "profile": "xpgrad.viz._profile",
+    "profile": "xpgrad.viz.profiler",
     "save": "xpgrad.formats.checkpoint",
 }
 

@@ -2,13 +2,20 @@
 
 from numpy.linalg import LinAlgError
 
-from xpgrad.tensors.manipulation import matrix_transpose
-from xpgrad.tensors.matrices import (
+from xpgrad.tensors.functions.manipulation import matrix_transpose
+from xpgrad.tensors.functions.linalg import (
     cholesky, det, eig, eigh, eigvals, eigvalsh, inv, lstsq, matrix_power, matrix_rank, pinv, qr,
     slogdet, solve, solve_triangular, svd, svdvals,
 )  # fmt: skip
-from xpgrad.tensors.norms import cross, diagonal, matrix_norm, outer, trace, vector_norm
-from xpgrad.tensors.products import matmul, tensordot, vecdot
+from xpgrad.tensors.functions.linalg_norms import (
+    cross,
+    diagonal,
+    matrix_norm,
+    outer,
+    trace,
+    vector_norm,
+)
+from xpgrad.tensors.functions.products import matmul, tensordot, vecdot
 
 __all__ = [
     "LinAlgError", "cholesky", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh",

@@ -1,6 +1,6 @@
 """Random tensors, with the arguments of NumPy's Generator. `xg.manual_seed` sets the seed."""
 
-from xpgrad.tensors.sampling import (
+from xpgrad.tensors.functions.random import (
     categorical,
     choice,
     integers,

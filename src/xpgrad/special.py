@@ -5,11 +5,11 @@
 -0.5772
 """
 
-from xpgrad.tensors.special import BY_NAME as _BY_NAME
-from xpgrad.tensors.special.borrowed import *  # noqa: F403
-from xpgrad.tensors.special.distributions import *  # noqa: F403
-from xpgrad.tensors.special.formulas import *  # noqa: F403
-from xpgrad.tensors.special.functions import *  # noqa: F403
-from xpgrad.tensors.special.polynomials import *  # noqa: F403
+from xpgrad.tensors.functions.special import BY_NAME as _BY_NAME
+from xpgrad.tensors.functions.special.distributions import *  # noqa: F403
+from xpgrad.tensors.functions.special.formulas import *  # noqa: F403
+from xpgrad.tensors.functions.special.polynomials import *  # noqa: F403
+from xpgrad.tensors.functions.special.primitives import *  # noqa: F403
+from xpgrad.tensors.functions.special.scipy_backed import *  # noqa: F403
 
 __all__ = sorted(_BY_NAME)

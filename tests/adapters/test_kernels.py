@@ -10,26 +10,34 @@ import numpy as np
 import pytest
 
 import xpgrad as xg
-from xpgrad.adapters.numpy import buffers, build, elementwise, native, products, streams, winograd
+from xpgrad.adapters.numpy import (
+    buffer_pool,
+    build,
+    conv_winograd,
+    elementwise,
+    flat_kernels,
+    native,
+    products,
+)
 from xpgrad.core.devices import host
 from xpgrad.ops import (
     activations,
-    bits,
+    conv_pool,
     creation,
     dense,
     elementary,
     linear,
     losses,
     norms,
+    optimizer_steps,
     pointwise,
     recurrent,
     scatter,
-    updates,
-    windows,
+    threefry,
 )
-from xpgrad.ops import gates as gate_ops
+from xpgrad.ops import relu_family as gate_ops
+from xpgrad.ops.conv_pool import Window
 from xpgrad.ops.indexing import moveaxis
-from xpgrad.ops.windows import Window
 from xpgrad.tensors.tensor import wrap
 
 pytestmark = [
@@ -43,8 +51,8 @@ def kernels_at_every_size(monkeypatch):
     monkeypatch.setattr(elementwise, "LARGE", 0)
     monkeypatch.setattr(products, "FEW", 0)
     monkeypatch.setattr(products, "SMALL_PRODUCT", 0)
-    monkeypatch.setattr(streams, "MANY_UPDATES", 0)
-    monkeypatch.setattr(buffers, "SMALLEST", 2**62)  # AddressSanitizer watches only malloc
+    monkeypatch.setattr(flat_kernels, "MANY_UPDATES", 0)
+    monkeypatch.setattr(buffer_pool, "SMALLEST", 2**62)  # AddressSanitizer watches only malloc
     before = native.get_num_threads()
     xg.set_num_threads(3)
     yield
@@ -102,7 +110,7 @@ def scrambled(x, rng):
 def run(case, args, cotangent_for):
     """The result, followed by the gradient of each floating argument."""
     tensors = [xg.asarray(a).requires_grad_() if is_float_array(a) else a for a in args]
-    values = [t._read() if isinstance(t, xg.Tensor) else t for t in tensors]
+    values = [t._share() if isinstance(t, xg.Tensor) else t for t in tensors]
     out = wrap(case.op(*values, **case.params))
     if not out.requires_grad:
         return [out.numpy()]
@@ -146,20 +154,20 @@ def convolutions(rng):
         inputs, outputs = rng.choice([1, 2, 5, 17], 2).tolist()
         shapes = [(2, groups * inputs, *image), (groups * outputs, inputs, *chosen.size)]
         bias = (groups * outputs,) if rng.random() < 0.5 else None
-        yield Case(windows.convolution, [*shapes, bias], {"window": chosen, "groups": groups})
+        yield Case(conv_pool.convolution, [*shapes, bias], {"window": chosen, "groups": groups})
     for channels, image in [(3, (5, 6)), (37, (24, 25))]:
         for stride in [(1, 1), (2, 3)]:
             shapes = [(4, channels, *image), (channels, 1, 3, 2), (channels,)]
             chosen = window((3, 2), stride, ((1, 1), (0, 1)))
-            yield Case(windows.convolution, shapes, {"window": chosen, "groups": channels})
+            yield Case(conv_pool.convolution, shapes, {"window": chosen, "groups": channels})
     same = window((3, 3), padding=((1, 1), (1, 1)))
     for x, w in [((9, 5, 19, 18), (70, 5, 3, 3)), ((2, 67, 6, 5), (35, 67, 3, 3))]:
-        yield Case(windows.convolution, [x, w, None], {"window": same, "groups": 1})
+        yield Case(conv_pool.convolution, [x, w, None], {"window": same, "groups": 1})
     for count in (2, 5):  # too few windows to rearrange the filters for, and enough
         shapes = [(count, 34, 16, 15), (40, 17, 3, 3), (40,)]
-        yield Case(windows.convolution, shapes, {"window": same, "groups": 2})
+        yield Case(conv_pool.convolution, shapes, {"window": same, "groups": 2})
     yield Case(
-        windows.convolution, [(0, 2, 4, 4), (3, 2, 3, 3), (3,)], {"window": same, "groups": 1}
+        conv_pool.convolution, [(0, 2, 4, 4), (3, 2, 3, 3), (3,)], {"window": same, "groups": 1}
     )
 
 
@@ -176,12 +184,12 @@ def winograd_convolutions():
         chosen = Window(size, (1,) * len(size), padding, (1,) * len(size))
         x, weight = (images, groups * inputs, *image), (groups * outputs, inputs, *size)
         result = (images, weight[0], *chosen.positions(image))
-        assert winograd.suits((images, *result[2:], weight[0]), x[1], chosen, groups)
+        assert conv_winograd.suits((images, *result[2:], weight[0]), x[1], chosen, groups)
         options = {"window": chosen, "groups": groups}
-        yield Case(windows.convolution, [x, weight, weight[:1]], options)
+        yield Case(conv_pool.convolution, [x, weight, weight[:1]], options)
         if groups > 1:
             options = options | {"size": image}
-            yield Case(windows.transposed_convolution, [result, weight, x[1:2]], options)
+            yield Case(conv_pool.transposed_convolution, [result, weight, x[1:2]], options)
     options = {"window": window((3, 3), padding=((1, 1), (1, 1))), "groups": 1}
     yield Case(convolution_by_a_constant, [(130, 96, 3, 9), (96, 96, 3, 3)], options)
     yield Case(convolution_of_a_constant, [(16, 32, 3, 3), (9, 32, 15, 19)], options)
@@ -190,10 +198,10 @@ def winograd_convolutions():
 def poolings(rng):
     for channels in [1, 3, 16, 37] * 3:
         chosen, image = random_window(rng, False)
-        yield Case(windows.max_pool, [(2, channels, *image)], {"window": chosen})
+        yield Case(conv_pool.max_pool, [(2, channels, *image)], {"window": chosen})
     ties = rng.integers(2, size=(5, 33, 20, 21)).astype(np.float32)
-    yield Case(windows.max_pool, [ties], {"window": window((3, 3), (2, 2), ((1, 1), (1, 1)))})
-    yield Case(windows.max_pool, [(0, 2, 4, 4)], {"window": window((2, 2))})
+    yield Case(conv_pool.max_pool, [ties], {"window": window((3, 3), (2, 2), ((1, 1), (1, 1)))})
+    yield Case(conv_pool.max_pool, [(0, 2, 4, 4)], {"window": window((2, 2))})
 
 
 def other_convolutions(rng):
@@ -215,31 +223,31 @@ def other_convolutions(rng):
             {"window": chosen, "groups": groups},
         )
         if number < len(kinds):
-            yield Case(windows.convolution, [(2, groups * inputs, *image), weight, None], options)
+            yield Case(conv_pool.convolution, [(2, groups * inputs, *image), weight, None], options)
         else:
             shapes = [(2, weight[0], *chosen.positions(image)), weight, (groups * inputs,)]
-            yield Case(windows.transposed_convolution, shapes, options | {"size": image})
+            yield Case(conv_pool.transposed_convolution, shapes, options | {"size": image})
     options = {"window": window((3, 3), (2, 1), ((1, 1), (1, 1))), "groups": 35}
     yield Case(convolution_of_a_constant, [(70, 2, 3, 3), (2, 70, 41, 30)], options)
     yield Case(convolution_by_a_constant, [(2, 70, 5, 4), (70, 2, 3, 3)], options)
 
 
 def convolution_of_a_constant(weight, x, **options):
-    return windows.convolution(pointwise.stop_gradient(x), weight, None, **options)
+    return conv_pool.convolution(pointwise.stop_gradient(x), weight, None, **options)
 
 
 def convolution_by_a_constant(x, weight, **options):
-    return windows.convolution(x, pointwise.stop_gradient(weight), None, **options)
+    return conv_pool.convolution(x, pointwise.stop_gradient(weight), None, **options)
 
 
 def resample_by_fixed_weights(x, places, weights, *, axis):
-    return windows.resample(x, places, pointwise.stop_gradient(weights), axis=axis)
+    return conv_pool.resample(x, places, pointwise.stop_gradient(weights), axis=axis)
 
 
 def resamplings(rng):
     for dims, channels in [(1, 3), (1, 17), (2, 1), (2, 37), (3, 2), (3, 17)]:
         chosen, image = random_window(rng, False, dims)
-        for op in (windows.max_pool, windows.average_pool):
+        for op in (conv_pool.max_pool, conv_pool.average_pool):
             yield Case(op, [(2, channels, *image)], {"window": chosen})
     for shape, axis in [((3, 7), 1), ((2, 7, 19), 1), ((40, 3, 7, 300), 2), ((0, 7), 1)]:
         weights = rng.standard_normal((9, 3), np.float32).round()
@@ -433,7 +441,7 @@ def test_the_number_of_threads_changes_no_bit(case):
 @pytest.mark.parametrize("padding", [((1, 1), (1, 1)), ((3, 0), (0, 4))])
 def test_winograd_spreads_nan_and_overflow_no_further_than_the_window(special, padding):
     options = {"window": window((3, 3), padding=padding), "groups": 1}
-    case = Case(windows.convolution, [(4, 16, 15, 14), (16, 16, 3, 3), None], options)
+    case = Case(conv_pool.convolution, [(4, 16, 15, 14), (16, 16, 3, 3), None], options)
     _, (x, weight, _) = case.draw()
     x[1, 2, -1, 4] = special
 
@@ -444,7 +452,7 @@ def test_winograd_spreads_nan_and_overflow_no_further_than_the_window(special, p
 
     fast = run(case, [x, weight / 9, None], cotangent)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(winograd, "FEWEST_TILES", 2**62)
+        patch.setattr(conv_winograd, "FEWEST_TILES", 2**62)
         direct = run(case, [x, weight / 9, None], cotangent)
     for found, expected in zip(fast, direct, strict=True):
         assert_close(found, expected)
@@ -494,7 +502,7 @@ def test_sgd(shape, momentum, nesterov, decay):
         draw_state(rng, shape) if momentum else None,
     ]
     check_update(
-        updates.sgd_update, arrays, (0.1, momentum, 0.7, decay), {"nesterov": nesterov}, rng
+        optimizer_steps.sgd_update, arrays, (0.1, momentum, 0.7, decay), {"nesterov": nesterov}, rng
     )
 
 
@@ -507,7 +515,9 @@ def test_adam(shape, amsgrad, decay, shrink):
         np.array(abs(draw_state(rng, shape))),
         np.array(abs(draw_state(rng, shape))) if amsgrad else None,
     ]
-    check_update(updates.adam_update, arrays, (0.1, 0.3, 0.9, 0.999, 1e-8, decay, shrink), {}, rng)
+    check_update(
+        optimizer_steps.adam_update, arrays, (0.1, 0.3, 0.9, 0.999, 1e-8, decay, shrink), {}, rng
+    )
 
 
 @pytest.mark.parametrize("shape", UPDATE_SHAPES, ids=str)
@@ -518,9 +528,9 @@ def test_adaptive_updates(shape, decay):
     squares = [np.array(abs(draw_state(rng, shape)) + 30) for _ in range(2)]
     extras = [draw_state(rng, shape) if decay else None for _ in range(2)]
     for op, state, settings in [
-        (updates.rmsprop_update, [squares[0], *extras], (0.1, 0.9, 1e-3, decay, 0.8)),
-        (updates.adagrad_update, squares[:1], (0.1, 1e-3, decay)),
-        (updates.adadelta_update, squares, (0.1, 0.9, 1e-3, decay)),
+        (optimizer_steps.rmsprop_update, [squares[0], *extras], (0.1, 0.9, 1e-3, decay, 0.8)),
+        (optimizer_steps.adagrad_update, squares[:1], (0.1, 1e-3, decay)),
+        (optimizer_steps.adadelta_update, squares, (0.1, 0.9, 1e-3, decay)),
     ]:
         check_update(op, pair + state, settings, {}, rng)
 
@@ -568,10 +578,10 @@ def test_full(fill):
     ("seed", "offset"), [(0, 0), (2**64 - 3, 2**32 - 20), (123456789012, 2**50)]
 )
 def test_random_bits(blocks, seed, offset):
-    fast = bits.random_bits(seed, offset, blocks=blocks, device=host())
+    fast = threefry.random_bits(seed, offset, blocks=blocks, device=host())
     with portable():
         np.testing.assert_array_equal(
-            fast, bits.random_bits(seed, offset, blocks=blocks, device=host())
+            fast, threefry.random_bits(seed, offset, blocks=blocks, device=host())
         )
 
 

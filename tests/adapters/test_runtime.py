@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import xpgrad as xg
-from xpgrad.adapters.numpy import buffers, native
+from xpgrad.adapters.numpy import buffer_pool, native
 from xpgrad.nn import functional as F
 
 needs_kernels = pytest.mark.skipif(not native.library(), reason="the C kernels are switched off")
@@ -136,7 +136,7 @@ def test_python_threads_share_the_pool_while_it_is_resized():
 
 
 def test_a_buffer_is_reused_only_after_its_last_view_is_gone():
-    pool, dtype = buffers.Pool(), np.dtype("f")
+    pool, dtype = buffer_pool.BufferPool(), np.dtype("f")
     first = pool.take(50_000, dtype)
     address, view = first.ctypes.data, first.reshape(100, 500).T[3:]
     del first
@@ -147,19 +147,19 @@ def test_a_buffer_is_reused_only_after_its_last_view_is_gone():
 
 
 def test_the_pool_holds_little_more_than_was_ever_in_use():
-    pool = buffers.Pool()
+    pool = buffer_pool.BufferPool()
     for count in range(20_000, 1_000_000, 9_000):
         pool.take(count, np.dtype("f"))
     assert pool.held <= 1.5 * 2**22  # the size class of the largest request
 
 
 def test_the_pool_lets_go_of_idle_blocks(monkeypatch):
-    pool, now = buffers.Pool(), [1000.0]
-    monkeypatch.setattr(buffers.time, "monotonic", lambda: now[0])
+    pool, now = buffer_pool.BufferPool(), [1000.0]
+    monkeypatch.setattr(buffer_pool.time, "monotonic", lambda: now[0])
     pool.take(10_000_000, np.dtype("f"))
     for _ in range(3):
         pool.take(20_000, np.dtype("f"))
-        now[0] += buffers.IDLE_SECONDS + 1
+        now[0] += buffer_pool.IDLE_SECONDS + 1
     assert pool.held < 200_000
 
 
@@ -167,9 +167,11 @@ def test_the_pool_lets_go_of_idle_blocks(monkeypatch):
 def test_training_steps_map_no_fresh_memory(monkeypatch):
     model = xg.nn.Sequential(xg.nn.Linear(200, 300), xg.nn.GELU(), xg.nn.Linear(300, 200))
     optimizer, x = xg.optim.Adam(model.parameters()), xg.ones((256, 200), xg.float32)
-    fresh, original = [], buffers.Pool._fresh
-    monkeypatch.setattr(buffers, "pool", buffers.Pool())
-    monkeypatch.setattr(buffers.Pool, "_fresh", lambda *a: fresh.append(step) or original(*a))
+    fresh, original = [], buffer_pool.BufferPool._fresh
+    monkeypatch.setattr(buffer_pool, "pool", buffer_pool.BufferPool())
+    monkeypatch.setattr(
+        buffer_pool.BufferPool, "_fresh", lambda *a: fresh.append(step) or original(*a)
+    )
     for step in range(8):  # noqa: B007
         optimizer.zero_grad()
         F.mse_loss(model(x), x).backward()
@@ -189,13 +191,13 @@ print(wide.dtype, wide.tolist(), moved.tolist())
 
 
 def test_the_pool_serves_a_signal_handler_that_interrupts_it():
-    pool = buffers.Pool()
+    pool = buffer_pool.BufferPool()
     with pool.lock:
         assert pool.take(50_000, np.dtype("f")).shape == (50_000,)
 
 
 def test_the_pool_survives_a_loan_that_was_never_listed():
-    pool = buffers.Pool()
+    pool = buffer_pool.BufferPool()
     pool.returned.append(object())
     assert pool.take(50_000, np.dtype("f")).shape == (50_000,)
 

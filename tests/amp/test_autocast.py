@@ -185,7 +185,7 @@ def test_a_weight_is_cast_once_and_its_gradients_add_in_float32(monkeypatch):
     w, x = nn.Parameter([[1.0]]), xg.ones((1, 1), dtype="bfloat16")
     casts = []
     kernels = w.device.adapter.kernels
-    counting = lambda x, dtype: casts.append(x is w._peek().value) or x.astype(dtype)  # noqa: E731
+    counting = lambda x, dtype: casts.append(x is w._borrow().value) or x.astype(dtype)  # noqa: E731
     monkeypatch.setitem(kernels, xg.ops.pointwise.convert, counting)
     with autocast():
         first, rest = (x @ w).sum(), sum((x @ w).sum() for _ in range(300))

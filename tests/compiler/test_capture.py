@@ -6,15 +6,15 @@ import weakref
 
 import numpy as np
 import pytest
-from derivatives import on
 from op_cases import CASES
+from support.derivatives import on
 
 import xpgrad as xg
 from xpgrad import nn
-from xpgrad.compiler.anybatch import for_any_batch, with_batch
 from xpgrad.compiler.capture import capture
-from xpgrad.compiler.lengths import Length, Mismatch, fit
-from xpgrad.compiler.passes import fold_constants, prune
+from xpgrad.compiler.passes.basic import fold_constants, prune
+from xpgrad.formats.onnx.dims import Length, Mismatch, fit
+from xpgrad.formats.onnx.dynamic_batch import for_any_batch, with_batch
 from xpgrad.nn import functional as F
 
 

@@ -7,20 +7,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from compiled_cases import assert_close, check_all, needs_c, normal, with_gradients
-from derivatives import on
+from support.compiled_cases import assert_close, check_all, needs_c, normal, with_gradients
+from support.derivatives import on
 
 import xpgrad as xg
 from xpgrad.adapters.numpy.build import load_generated
 from xpgrad.compiler.capture import capture
-from xpgrad.compiler.graph import Graph, Number, Step, Var
-from xpgrad.compiler.memory import Life, place
+from xpgrad.compiler.passes.memory import Life, place
 from xpgrad.compiler.program import Program, build, optimize
 from xpgrad.core.devices import host
 from xpgrad.core.dtypes import float64, uint64
+from xpgrad.core.graph import Graph, Instruction, ScalarInput, Var
 from xpgrad.nn import functional as F
-from xpgrad.ops.bits import random_bits
-from xpgrad.ops.updates import sgd_update
+from xpgrad.ops.optimizer_steps import sgd_update
+from xpgrad.ops.threefry import random_bits
 from xpgrad.tensors.tensor import wrap
 
 
@@ -59,7 +59,7 @@ def training(dtype="float32"):
     def step(w, velocity, x, first, second):
         for labels in (first, second):
             g = xg.grad(lambda w, y=labels: F.cross_entropy(F.linear(x, w), y))(w)
-            raw = (t._peek() for t in (w, g, velocity))
+            raw = (t._borrow() for t in (w, g, velocity))
             w, velocity = map(wrap, sgd_update(*raw, 0.1, 0.9, 1.0, 0.0, nesterov=False))
         return [w, velocity, g]
 
@@ -127,12 +127,14 @@ def test_inputs_of_any_layout_and_no_other_form(make):
 
 
 def test_numbers_are_inputs(make):
-    rate, seed = Number((), float64, host()), Number((), uint64, host())
+    rate, seed = ScalarInput((), float64, host()), ScalarInput((), uint64, host())
     w = np.ones(3, "float32")
     x, new, words = Var.like(w), Var.like(w), Var.like(np.ones(4, "uint32"))
     steps = [
-        Step(sgd_update, (x, x, None, rate, 0.0, 1.0, 0.0), {"nesterov": False}, (new, None)),
-        Step(random_bits, (seed, 5), {"blocks": 2, "device": host()}, words),
+        Instruction(
+            sgd_update, (x, x, None, rate, 0.0, 1.0, 0.0), {"nesterov": False}, (new, None)
+        ),
+        Instruction(random_bits, (seed, 5), {"blocks": 2, "device": host()}, words),
     ]
     program = make(Graph([x, rate, seed], {}, steps, [new, words]))
     for lr, key in [(0.25, 3), (2, 2**64 - 1)]:

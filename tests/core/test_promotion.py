@@ -5,7 +5,7 @@ import operator
 
 import numpy as np
 import pytest
-from derivatives import assert_same
+from support.derivatives import assert_same
 
 import xpgrad as xg
 

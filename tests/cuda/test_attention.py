@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from cuda_kernels import FLOATS, every_float, normal, shifted
-from cuda_products import compare, routes
+from support.cuda_kernels import FLOATS, every_float, normal, shifted
+from support.cuda_products import compare, routes
 
 import xpgrad as xg
-from xpgrad.adapters.cupy import blas, tiles
+from xpgrad.adapters.cupy import attention_tiled, blas
 from xpgrad.nn import functional as F
-from xpgrad.ops.dense import Dropout, attention, dropped_attention
+from xpgrad.ops.dense import DropoutOp, attention, dropped_attention
 
 
 def as_heads(x):
@@ -41,9 +41,9 @@ def operands(shapes, dtype, layout):
 @pytest.mark.parametrize("shapes", SHAPES, ids=str)
 def test_attention_in_tiles(shapes, causal, route, order, monkeypatch):
     rng = np.random.default_rng([*shapes[2:], causal])
-    monkeypatch.setattr(tiles, "TILE_BYTES", 0)
+    monkeypatch.setattr(attention_tiled, "TILE_BYTES", 0)
     for dtype, kind in zip(FLOATS, rng.permutation(["none", "none", "keep", "add"]), strict=True):
-        monkeypatch.setattr(tiles, "FEWEST_QUERIES", int(rng.choice([2, 4, 128])))
+        monkeypatch.setattr(attention_tiled, "FEWEST_QUERIES", int(rng.choice([2, 4, 128])))
         monkeypatch.setattr(blas, "COPIED_IN_A_CALL", int(rng.choice([0, 1 << 20])))
         first, second = rng.choice(LAYOUTS, 2)
         shape = [rng.choice([1, n]) for n in (*shapes[0], shapes[2])] + [shapes[3]]
@@ -57,9 +57,9 @@ def test_attention_in_tiles(shapes, causal, route, order, monkeypatch):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("shapes", SHAPES[1:5], ids=str)
 def test_dropout_draws_the_mask_of_the_cpu(shapes, causal, dtype, monkeypatch):
-    monkeypatch.setattr(tiles, "TILE_BYTES", 0)
-    monkeypatch.setattr(tiles, "FEWEST_QUERIES", 4)
-    options = {"scale": 0.4, "causal": causal, "dropout": Dropout(0.3, 2**64 - 5, 2**32 - 9)}
+    monkeypatch.setattr(attention_tiled, "TILE_BYTES", 0)
+    monkeypatch.setattr(attention_tiled, "FEWEST_QUERIES", 4)
+    options = {"scale": 0.4, "causal": causal, "dropout": DropoutOp(0.3, 2**64 - 5, 2**32 - 9)}
     compare(dropped_attention, *operands(shapes, dtype, as_heads), None, roundings=3, **options)
 
 
@@ -116,7 +116,7 @@ def test_memory_grows_with_the_length(dropout, emulated, monkeypatch):
         step(length, xg.float32, dropout_p=dropout)
         return Memory.peak[0] - Memory.used[0]
 
-    monkeypatch.setattr(tiles, "TILE_BYTES", 0)
-    monkeypatch.setattr(tiles, "FEWEST_QUERIES", 16)
+    monkeypatch.setattr(attention_tiled, "TILE_BYTES", 0)
+    monkeypatch.setattr(attention_tiled, "FEWEST_QUERIES", 16)
     peak(16)
     assert peak(256) <= 4.1 * peak(64)

@@ -9,7 +9,7 @@ from importlib.resources import files
 import pytest
 from cuda.bindings import nvrtc
 from cuda.pathfinder import find_nvidia_header_directory
-from cuda_fusion import CASES, graph_of
+from support.cuda_fusion import CASES, graph_of
 
 from xpgrad.adapters import cupy as package
 from xpgrad.adapters.cupy.launch import C_TYPES, WHOLE_PACKS, Kernel, source

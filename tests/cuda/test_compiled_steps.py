@@ -3,7 +3,7 @@
 import cupy
 import numpy as np
 import pytest
-from cuda_models import cnn, gpt, recurrent
+from support.cuda_models import cnn, gpt, recurrent
 
 import xpgrad as xg
 from xpgrad import nn, optim
@@ -90,14 +90,14 @@ def test_steps_without_the_libraries(route):
 def test_a_settled_step_is_one_graph_that_updates_in_place(emulated, monkeypatch):
     run = Run(gpt, xg.compile)
     run.train(7)
-    addresses = [p._peek().value.data.ptr for p in run.model.parameters()]
+    addresses = [p._borrow().value.data.ptr for p in run.model.parameters()]
     batch, copies, assign = run.batch(), [], cupy.ndarray.__setitem__
     monkeypatch.setattr(cupy.ndarray, "__setitem__", lambda *args: copies.append(assign(*args)))
     with emulated.waits() as waits, emulated.launches() as launches:
         run.step(*batch)
     assert (launches, waits) == (["set_numbers", "copy_many", "graph", "copy_many"], [])
     assert not copies
-    assert [p._peek().value.data.ptr for p in run.model.parameters()] == addresses
+    assert [p._borrow().value.data.ptr for p in run.model.parameters()] == addresses
 
 
 def test_a_bad_label_raises_at_the_next_read_and_changes_no_parameter():

@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from cuda_kernels import FLOATS, channels_last, every_float, normal, shifted
-from cuda_products import compare, routes
+from support.cuda_kernels import FLOATS, channels_last, every_float, normal, shifted
+from support.cuda_products import compare, routes
 
 import xpgrad as xg
-from xpgrad.adapters.cupy import dnn, patches
+from xpgrad.adapters.cupy import conv_im2col, dnn
 from xpgrad.nn import functional as F
-from xpgrad.ops.windows import Window, convolution, transposed_convolution
+from xpgrad.ops.conv_pool import Window, convolution, transposed_convolution
 
 LAYOUTS = [np.asarray, channels_last, shifted, np.flip]
 # The channels of a group on both sides, and the groups.
@@ -43,7 +43,7 @@ def compare_both(rng, window, image, channels, dtype, route, batch=3):
 def test_convolutions(channels, axes, route, order, monkeypatch):
     rng = np.random.default_rng([*channels, axes])
     for dtype, budget in zip(FLOATS, rng.permutation([1, 2000, 1 << 26, 1 << 26]), strict=True):
-        monkeypatch.setattr(patches, "PATCH_BYTES", int(budget))
+        monkeypatch.setattr(conv_im2col, "PATCH_BYTES", int(budget))
         compare_both(rng, *draw_window(rng, axes), channels, dtype, route)
 
 

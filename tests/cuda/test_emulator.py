@@ -3,10 +3,10 @@
 import cupy
 import numpy as np
 import pytest
-from cuda_kernels import check, normal
 from emulator import KernelFault
+from support.cuda_kernels import check, normal
 
-from xpgrad.adapters.cupy import launch, rows
+from xpgrad.adapters.cupy import launch, softmax
 from xpgrad.ops import activations
 
 pytestmark = pytest.mark.usefixtures("emulated")
@@ -29,7 +29,7 @@ def test_softmax_fails_without_either_barrier(barrier, order, monkeypatch):
     monkeypatch.setattr(launch, "source", lambda file: broken)
     monkeypatch.setattr(launch.Kernel, "declared", [])
     copy = launch.Kernel("softmax.cu", "softmax_backward", [(x.dtype, 4, False)])
-    monkeypatch.setattr(rows, "SOFTMAX_BACKWARD", copy)
+    monkeypatch.setattr(softmax, "SOFTMAX_BACKWARD", copy)
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         check(activations.softmax, x)
 

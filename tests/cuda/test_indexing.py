@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cuda_kernels import FLOATS, assert_close, exact, kernel_for, normal, shifted, upload
+from support.cuda_kernels import FLOATS, assert_close, exact, kernel_for, normal, shifted, upload
 
 import xpgrad as xg
 from xpgrad import nn, optim

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cuda_kernels import (
+from support.cuda_kernels import (
     assert_close,
     channels_last,
     check,
@@ -13,7 +13,7 @@ from cuda_kernels import (
     shifted,
 )
 
-from xpgrad.adapters.cupy import channels
+from xpgrad.adapters.cupy import batch_norm
 from xpgrad.adapters.cupy.launch import wide
 from xpgrad.ops import linear, norms
 
@@ -109,5 +109,5 @@ def test_batch_norm_keeps_the_layout():
     ],
 )
 def test_sums(shape, axes, layout, dtype, monkeypatch):
-    monkeypatch.setattr(channels, "LARGE_SUM", 0)
+    monkeypatch.setattr(batch_norm, "LARGE_SUM", 0)
     check(linear.total, layout(normal(shape, dtype)), axes=axes)

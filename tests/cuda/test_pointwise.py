@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cuda_kernels import (
+from support.cuda_kernels import (
     channels_last,
     check,
     every_float,
@@ -15,7 +15,7 @@ from cuda_kernels import (
 
 from xpgrad.adapters.cupy.pointwise import CASTS, HALVES
 from xpgrad.core.devices import as_device, host
-from xpgrad.ops import activations, bits, elementary, gates, pointwise
+from xpgrad.ops import activations, elementary, pointwise, relu_family, threefry
 
 pytestmark = pytest.mark.usefixtures("order")
 
@@ -25,14 +25,14 @@ ACTIVATIONS = [
     (elementary.sigmoid, {}),
     (activations.gelu, {"approximate": False}),
     (activations.gelu, {"approximate": True}),
-    (gates.leaky_relu, {"slope": 0.2}),
-    (gates.hardtanh, {"low": -1, "high": 3.0}),
-    (gates.hardsigmoid, {}),
-    (gates.hardswish, {}),
-    (gates.elu, {"alpha": 1.5}),
-    (gates.softplus, {"threshold": 20.0}),
-    (gates.silu, {}),
-    (gates.mish, {}),
+    (relu_family.leaky_relu, {"slope": 0.2}),
+    (relu_family.hardtanh, {"low": -1, "high": 3.0}),
+    (relu_family.hardsigmoid, {}),
+    (relu_family.hardswish, {}),
+    (relu_family.elu, {"alpha": 1.5}),
+    (relu_family.softplus, {"threshold": 20.0}),
+    (relu_family.silu, {}),
+    (relu_family.mish, {}),
 ]
 BINARY = [
     activations.relu_backward,
@@ -75,8 +75,8 @@ def test_half_precision_adds_to_float32(half):
 @pytest.mark.parametrize("layout", [shifted, np.flip, np.asfortranarray, channels_last])
 def test_operands_in_different_layouts(layout):
     x = normal((2, 3, 4, 5), np.float32)
-    check(gates.silu, layout(x))
-    check(gates.silu, x, layout=layout)
+    check(relu_family.silu, layout(x))
+    check(relu_family.silu, x, layout=layout)
     check(activations.relu_backward, np.broadcast_to(np.float32([2]), x.shape), layout(x))
 
 
@@ -106,7 +106,7 @@ def test_casts(to, source):
 @pytest.mark.parametrize("blocks", [0, 1, 1500])
 @pytest.mark.parametrize(("seed", "offset"), [(0, 0), (2**64 - 1, 2**32 - 3), (7, 2**64 - 2000)])
 def test_random_bits_are_those_of_the_cpu(seed, offset, blocks):
-    found = kernel_for(bits.random_bits)(seed, offset, blocks=blocks, device=as_device("cuda"))
+    found = kernel_for(threefry.random_bits)(seed, offset, blocks=blocks, device=as_device("cuda"))
     with portable():
-        expected = bits.random_bits(seed, offset, blocks=blocks, device=host())
+        expected = threefry.random_bits(seed, offset, blocks=blocks, device=host())
     np.testing.assert_array_equal(found.get(), expected, strict=True)

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from cuda_kernels import channels_last, check, every_float, kernel_for, normal, shifted
+from support.cuda_kernels import channels_last, check, every_float, kernel_for, normal, shifted
 
-from xpgrad.ops import windows
-from xpgrad.ops.windows import Window
+from xpgrad.ops import conv_pool
+from xpgrad.ops.conv_pool import Window
 
 pytestmark = pytest.mark.usefixtures("order")
 
@@ -16,7 +16,7 @@ CASES = [
     ((3, 8, 13), Window((4,), (3,), ((2, 2),), (1,))),
     ((2, 2, 4, 5, 3), Window((2, 3, 3), (1, 2, 1), ((1, 1), (0, 0), (0, 0)), (1, 1, 1))),
 ]
-both = pytest.mark.parametrize("op", [windows.max_pool, windows.average_pool], ids=repr)
+both = pytest.mark.parametrize("op", [conv_pool.max_pool, conv_pool.average_pool], ids=repr)
 
 
 @both
@@ -39,7 +39,7 @@ def test_max_pool_of_nan_and_infinities():
     shape, window = CASES[1]
     x = normal(shape, np.float32)
     x[0, 0], x[0, 1, 2, 2:4], x[0, 2, 3] = -np.inf, np.nan, np.inf
-    check(windows.max_pool, x, window=window)
+    check(conv_pool.max_pool, x, window=window)
 
 
 @both

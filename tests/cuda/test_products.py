@@ -7,8 +7,8 @@ from functools import partial
 import cupy
 import numpy as np
 import pytest
-from cuda_kernels import FLOATS, every_float, exact, normal, shifted, upload
-from cuda_products import assert_near, compare, routes
+from support.cuda_kernels import FLOATS, every_float, exact, normal, shifted, upload
+from support.cuda_products import assert_near, compare, routes
 
 import xpgrad as xg
 from xpgrad.adapters.cupy import blas, epilogues, products

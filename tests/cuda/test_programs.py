@@ -3,7 +3,8 @@
 import cupy
 import numpy as np
 import pytest
-from compiled_cases import (
+from emulator import cublas
+from support.compiled_cases import (
     EXHAUSTIVE,
     FIXED,
     assert_close,
@@ -12,23 +13,22 @@ from compiled_cases import (
     recordable,
     with_gradients,
 )
-from cuda_fusion import CASES, draws, graph_of
-from emulator import cublas
-from programs import random_program
+from support.cuda_fusion import CASES, draws, graph_of
+from support.programs import random_program
 
 import xpgrad as xg
 from xpgrad.adapters.cupy import copies, epilogues
 from xpgrad.compiler.capture import capture
 from xpgrad.compiler.cuda.printer import cuda_source
-from xpgrad.compiler.graph import Graph, Number, Step, Var
 from xpgrad.compiler.program import build
 from xpgrad.core.devices import as_device
 from xpgrad.core.dtypes import float64, uint64
+from xpgrad.core.graph import Graph, Instruction, ScalarInput, Var
 from xpgrad.core.trees import tree_leaves
 from xpgrad.nn import functional as F
-from xpgrad.ops.bits import random_bits
+from xpgrad.ops.optimizer_steps import sgd_update
 from xpgrad.ops.pointwise import multiply
-from xpgrad.ops.updates import sgd_update
+from xpgrad.ops.threefry import random_bits
 
 
 def assert_like_eager(found, function, *arrays):
@@ -137,7 +137,7 @@ def test_a_replay_is_a_graph_and_a_copy_of_its_results(emulated):
 
 def test_many_copies_of_any_size_and_layout(order):
     rng = np.random.default_rng(0)
-    shapes = [(0, 3), (1, 1), (130, 257), *[(3, n) for n in range(copies.MOST_COPIES)]]
+    shapes = [(0, 3), (1, 1), (130, 257), *[(3, n) for n in range(copies.MAX_COPIES)]]
     sources = [cupy.asarray(rng.integers(99, size=shape, dtype=np.int8)) for shape in shapes]
     sources += [sources[2].T, sources[2][1:]]
     targets = [cupy.zeros(x.shape, x.dtype) for x in sources]
@@ -169,13 +169,18 @@ def test_donated_inputs_may_swap():
 
 def test_numbers_are_read_at_each_launch():
     card, w = as_device("cuda"), cupy.ones(5, np.float32)
-    rate, seed, offset = Number((), float64, card), *(Number((), uint64, card) for _ in "ab")
+    rate, seed, offset = (
+        ScalarInput((), float64, card),
+        *(ScalarInput((), uint64, card) for _ in "ab"),
+    )
     old, slope, new = (Var.like(w) for _ in range(3))
     words = Var((4,), np.dtype("uint32"), card)
     steps = [
-        Step(multiply, (old, rate), {}, slope),
-        Step(random_bits, (seed, offset), {"blocks": 2, "device": card}, words),
-        Step(sgd_update, (old, slope, None, rate, 0.0, 1.0, 0.0), {"nesterov": False}, (new, None)),
+        Instruction(multiply, (old, rate), {}, slope),
+        Instruction(random_bits, (seed, offset), {"blocks": 2, "device": card}, words),
+        Instruction(
+            sgd_update, (old, slope, None, rate, 0.0, 1.0, 0.0), {"nesterov": False}, (new, None)
+        ),
     ]
     program, expected = build(Graph([old, rate, seed, offset], {}, steps, [new, words]), {0: 0}), 1
     for numbers in [(0.5, 1, 0), (0.25, 1, 2), (0.75, 2**64 - 1, 2**40), (0.0, 3, 3)]:
@@ -191,7 +196,7 @@ def test_a_gradient_that_is_another_parameter_is_read_before_its_update():
     a, b = cupy.ones(5), cupy.full(5, 3.0)
     old, new = ([Var.like(a), Var.like(b)] for _ in range(2))
     steps = [
-        Step(
+        Instruction(
             sgd_update,
             (old[i], old[1 - i], None, 1.0, 0, 1, 0),
             {"nesterov": False},

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 import pytest
-from cuda_kernels import FLOATS, channels_last, check, normal, shifted
 from emulator import machine
+from support.cuda_kernels import FLOATS, channels_last, check, normal, shifted
 
 from xpgrad.adapters.cupy.launch import wide
-from xpgrad.ops import activations, linear, norms, windows
-from xpgrad.ops.windows import Window
+from xpgrad.ops import activations, conv_pool, linear, norms
+from xpgrad.ops.conv_pool import Window
 
 LENGTHS = [1, 2, 3, 4, 5, 8, 12, 16, 31, 32, 33, 40, 64, 72, 129, 256, 260, 513, 1024]
 LAYOUTS = [
@@ -76,5 +76,5 @@ def test_pooling(rng):
     window = Window(size, stride, padding, dilation)
     shape = (pick(rng, [1, 3]), pick(rng, [1, 3, 8]), *rng.integers(5, 9, ndim).tolist())
     x = pick(rng, LAYOUTS)(normal(shape, pick(rng, FLOATS)))
-    op = pick(rng, [windows.max_pool, windows.average_pool])
+    op = pick(rng, [conv_pool.max_pool, conv_pool.average_pool])
     check(op, x, window=window, layout=pick(rng, LAYOUTS))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cuda_kernels import check, every_float, normal
+from support.cuda_kernels import check, every_float, normal
 
 from xpgrad.ops import recurrent
 

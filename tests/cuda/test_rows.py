@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cuda_kernels import check, every_float, kernel_for, normal, shifted
+from support.cuda_kernels import check, every_float, kernel_for, normal, shifted
 
 from xpgrad.ops import activations, losses
 

@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 import pytest
-from cuda_models import cnn, gpt, recurrent
+from support.cuda_models import cnn, gpt, recurrent
 
 import xpgrad as xg
 from xpgrad import nn

@@ -2,26 +2,26 @@
 
 import numpy as np
 import pytest
-from cuda_kernels import assert_close, every_float, exact, normal, portable, shifted, upload
+from support.cuda_kernels import assert_close, every_float, exact, normal, portable, shifted, upload
 
-from xpgrad.adapters.cupy.updates import MOST_TENSORS
+from xpgrad.adapters.cupy.optimizer_steps import MAX_TENSORS
 from xpgrad.core.devices import as_device
-from xpgrad.ops import updates
+from xpgrad.ops import optimizer_steps
 
 pytestmark = pytest.mark.usefixtures("order")
 
 SHAPES = [(), (3, 5), (0, 2), (8192,), (2, 8195), (64,)]
 ADAM = (0.01, 0.3, 0.9, 0.999, 1e-8)
 RULES = [  # the op, which state it keeps, its numbers, and its flags
-    (updates.sgd_update, [False], (0.1, 0.0, 1.0, 0.0), {"nesterov": False}),
-    (updates.sgd_update, [True], (0.1, 0.9, 0.8, 0.01), {"nesterov": False}),
-    (updates.sgd_update, [True], (0.1, 0.9, 1.0, 0.0), {"nesterov": True}),
-    (updates.adam_update, [True, True, False], (*ADAM, 0.0, 0.99), {}),
-    (updates.adam_update, [True, True, True], (*ADAM, 0.1, 1.0), {}),
-    (updates.rmsprop_update, [True, False, False], (0.01, 0.99, 1e-8, 0.0, 0.0), {}),
-    (updates.rmsprop_update, [True, True, True], (0.01, 0.99, 1e-8, 0.1, 0.9), {}),
-    (updates.adagrad_update, [True], (0.1, 1e-10, 0.1), {}),
-    (updates.adadelta_update, [True, True], (1.0, 0.9, 1e-6, 0.1), {}),
+    (optimizer_steps.sgd_update, [False], (0.1, 0.0, 1.0, 0.0), {"nesterov": False}),
+    (optimizer_steps.sgd_update, [True], (0.1, 0.9, 0.8, 0.01), {"nesterov": False}),
+    (optimizer_steps.sgd_update, [True], (0.1, 0.9, 1.0, 0.0), {"nesterov": True}),
+    (optimizer_steps.adam_update, [True, True, False], (*ADAM, 0.0, 0.99), {}),
+    (optimizer_steps.adam_update, [True, True, True], (*ADAM, 0.1, 1.0), {}),
+    (optimizer_steps.rmsprop_update, [True, False, False], (0.01, 0.99, 1e-8, 0.0, 0.0), {}),
+    (optimizer_steps.rmsprop_update, [True, True, True], (0.01, 0.99, 1e-8, 0.1, 0.9), {}),
+    (optimizer_steps.adagrad_update, [True], (0.1, 1e-10, 0.1), {}),
+    (optimizer_steps.adadelta_update, [True, True], (1.0, 0.9, 1e-6, 0.1), {}),
 ]
 
 
@@ -60,12 +60,12 @@ def test_views_dtypes_and_settings_mix_in_one_call():
     ]
     for call in calls:
         call[:3] = shifted(call[0]), np.asfortranarray(call[1]), np.flip(call[2])
-    check_many(updates.adagrad_update, calls)
+    check_many(optimizer_steps.adagrad_update, calls)
 
 
-@pytest.mark.parametrize(("count", "launches"), [(MOST_TENSORS, 1), (MOST_TENSORS + 1, 2)])
+@pytest.mark.parametrize(("count", "launches"), [(MAX_TENSORS, 1), (MAX_TENSORS + 1, 2)])
 def test_parameters_share_a_launch(count, launches, emulated):
     calls = [arguments((1 + i % 7,), np.float32, [True], (0.1, 1e-10, 0.0)) for i in range(count)]
     with emulated.launches() as launched:
-        check_many(updates.adagrad_update, calls)
+        check_many(optimizer_steps.adagrad_update, calls)
     assert len(launched) == launches

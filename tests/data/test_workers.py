@@ -16,7 +16,7 @@ import pytest
 
 import xpgrad as xg
 from xpgrad import data
-from xpgrad.data import _pool, _segments
+from xpgrad.data import shared_memory, worker_pool
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="these tests look into /proc"),
@@ -82,7 +82,7 @@ def test_hoarded_batches_keep_their_values_and_few_descriptors():
     before = len(os.listdir("/proc/self/fd"))
     growing = loader(Computed(120, lambda i: np.full(9000 + 200 * i, i)), collate_fn=list)
     kept = [batch[0] for _ in range(2) for batch in growing]
-    assert len(os.listdir("/proc/self/fd")) <= before + _segments.MOST_LENT
+    assert len(os.listdir("/proc/self/fd")) <= before + shared_memory.MAX_LENT
     assert all((array == n % 120).all() and array.flags.writeable for n, array in enumerate(kept))
 
 
@@ -101,7 +101,7 @@ def test_a_batch_outlasts_its_loader_in_a_forked_child():
 
 
 def test_tasks_and_answers_larger_than_the_pipe(monkeypatch):
-    monkeypatch.setattr(_segments, "CAN_SHARE", False)
+    monkeypatch.setattr(shared_memory, "CAN_SHARE", False)
     batches = loader(data.TensorDataset(np.arange(400_000)), 80_000, num_workers=1)
     np.testing.assert_array_equal(xg.concat([x for (x,) in batches]), np.arange(400_000))
 
@@ -208,7 +208,7 @@ def test_an_error_arrives_with_its_traceback_and_the_epoch_can_go_on(error, kind
     ],
 )
 def test_a_failing_worker_raises(function, options, cause, monkeypatch):
-    monkeypatch.setattr(_pool, "GRACE_SECONDS", 0.3)
+    monkeypatch.setattr(worker_pool, "GRACE_SECONDS", 0.3)
     with pytest.raises((RuntimeError, TypeError, IndexError), match=cause):
         list(loader(Computed(4, function), None, **options))
 

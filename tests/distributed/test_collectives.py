@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from replicas import RANK, RANKS, several_ranks
+from support.replicas import RANK, RANKS, several_ranks
 
 import xpgrad as xg
 from xpgrad import distributed

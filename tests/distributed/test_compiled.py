@@ -3,7 +3,7 @@
 import warnings
 
 import pytest
-from replicas import (
+from support.replicas import (
     RANK,
     RANKS,
     assert_close,

@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 import pytest
-from replicas import (
+from support.replicas import (
     RANK,
     RANKS,
     assert_close,
@@ -19,7 +19,7 @@ from replicas import (
 
 import xpgrad as xg
 from xpgrad import distributed, nn, optim
-from xpgrad.distributed import DistributedDataParallel, _averaging
+from xpgrad.distributed import DistributedDataParallel, gradient_averaging
 from xpgrad.nn import functional as F
 
 
@@ -85,9 +85,9 @@ def test_ranks_use_other_parameters_in_other_orders(cap, device):
 @several_ranks
 def test_buckets_start_while_backward_is_running(monkeypatch):
     wrapped, events = DistributedDataParallel(network(), bucket_cap_mb=0), []
-    start = _averaging.start_mean
+    start = gradient_averaging.start_mean
     monkeypatch.setattr(
-        _averaging, "start_mean", lambda *a, **k: events.append("sent") or start(*a, **k)
+        gradient_averaging, "start_mean", lambda *a, **k: events.append("sent") or start(*a, **k)
     )
     hidden = wrapped.module[0](batch(0)[0])
     hidden.register_hook(lambda g: events.append("first layer"))

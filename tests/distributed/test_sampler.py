@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
-from replicas import RANK, RANKS, shared_folder
+from support.replicas import RANK, RANKS, shared_folder
 
 import xpgrad as xg
 from xpgrad import distributed

@@ -1,7 +1,15 @@
 """A sharded optimizer takes the steps of the plain one, with a share of its state."""
 
 import pytest
-from replicas import RANKS, assert_close, assert_replicated, batch, make_step, network, share
+from support.replicas import (
+    RANKS,
+    assert_close,
+    assert_replicated,
+    batch,
+    make_step,
+    network,
+    share,
+)
 
 import xpgrad as xg
 from xpgrad import distributed, nn, optim

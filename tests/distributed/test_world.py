@@ -4,19 +4,23 @@ import os
 import sys
 
 import pytest
-from replicas import RANK, RANKS, several_ranks, shared_folder
+from support.replicas import RANK, RANKS, several_ranks, shared_folder
 
 import xpgrad as xg
 from xpgrad import distributed
-from xpgrad.distributed import _world
+from xpgrad.distributed import process_group
 from xpgrad.formats import checkpoint
 
 
 @pytest.fixture
 def unjoined(monkeypatch):
-    for name in (*_world.SIZE_VARIABLES, *_world.RANK_VARIABLES, _world.PARENT_VARIABLE):
+    for name in (
+        *process_group.SIZE_VARIABLES,
+        *process_group.RANK_VARIABLES,
+        process_group.PARENT_VARIABLE,
+    ):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(_world, "_world", None)
+    monkeypatch.setattr(process_group, "_world", None)
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     return monkeypatch
 

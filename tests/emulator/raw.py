@@ -23,7 +23,7 @@ KERNEL_FLAGS = (
     *("-fvisibility-inlines-hidden", "-fsanitize=alignment,bounds,signed-integer-overflow"),
 )
 PYTHON_SCALARS = {bool: np.bool_, int: np.int64, float: np.float64}
-MOST_ARGUMENT_BYTES, DEFAULT_SHARED = 32764, 48 << 10
+MAX_ARGUMENT_BYTES, DEFAULT_SHARED = 32764, 48 << 10
 _running = threading.Lock()
 
 
@@ -110,8 +110,8 @@ class RawKernel:
         values = [
             self._passed(i, *pair) for i, pair in enumerate(zip(args, parameters, strict=True))
         ]
-        if sum(value.nbytes for value in values) > MOST_ARGUMENT_BYTES:
-            raise KernelFault(f"The arguments of {self.name} exceed {MOST_ARGUMENT_BYTES} bytes")
+        if sum(value.nbytes for value in values) > MAX_ARGUMENT_BYTES:
+            raise KernelFault(f"The arguments of {self.name} exceed {MAX_ARGUMENT_BYTES} bytes")
         machine.launched(self.name)
         arrays = {i: arg for i, arg in enumerate(args) if isinstance(arg, ndarray)}
         memories = {i: weakref.ref(x.data.mem._root()) for i, x in arrays.items()}

@@ -8,9 +8,9 @@ import onnx
 import onnxruntime
 import pandas as pd
 import pytest
-from derivatives import in_single_precision
 from op_cases import CASES
-from programs import random_program
+from support.derivatives import in_single_precision
+from support.programs import random_program
 
 import xpgrad as xg
 from xpgrad import nn

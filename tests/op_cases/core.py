@@ -1,7 +1,7 @@
 """Rows for the arithmetic, indexing, reductions and the first layers."""
 
 import numpy as np
-import references
+from support import references
 
 import xpgrad as xg
 from op_cases.table import (
@@ -20,7 +20,7 @@ from op_cases.table import (
     with_zeros,
 )
 from xpgrad.nn import functional as F
-from xpgrad.ops import activations, bits, dense, pointwise, updates
+from xpgrad.ops import activations, dense, optimizer_steps, pointwise, threefry
 from xpgrad.tensors.tensor import apply, wrap
 
 # Pointwise ops
@@ -320,8 +320,8 @@ def _dropped_attention(q, k, v):
 
 
 def _seeded_attention(q, k, v):
-    values = (x._read() for x in (q, k, v))
-    options = {"scale": 2**-0.5, "causal": False, "dropout": dense.Dropout(0.4, 7, 3)}
+    values = (x._share() for x in (q, k, v))
+    options = {"scale": 2**-0.5, "causal": False, "dropout": dense.DropoutOp(0.4, 7, 3)}
     return wrap(dense.dropped_attention(*values, None, **options))
 
 
@@ -356,13 +356,13 @@ def _amsgrad(parameter, gradient, mean, square, peak):
     return np.stack([0.98 * parameter - step, mean, square, peak])
 
 
-sgd_step = _raw(updates.sgd_update, 0.1, 0.9, 1.0, 0.01, nesterov=True)
-adam_step = _raw(updates.adam_update, 0.1, 0.5, 0.9, 0.75, 1e-3, 0.01, 0.98)
+sgd_step = _raw(optimizer_steps.sgd_update, 0.1, 0.9, 1.0, 0.01, nesterov=True)
+adam_step = _raw(optimizer_steps.adam_update, 0.1, 0.5, 0.9, 0.75, 1e-3, 0.01, 0.98)
 row("sgd_update", sgd_step, _nesterov, *[real(5)] * 3, **RAW)
 row("adam_update", adam_step, _amsgrad, *[real(5)] * 3, *[positive(5)] * 2, **RAW)
 row(
     "random_bits",
-    lambda x: xg.asarray(bits.random_bits(0, 0, blocks=1, device=x.device)),
+    lambda x: xg.asarray(threefry.random_bits(0, 0, blocks=1, device=x.device)),
     lambda x: np.array([0x6B200159, 0x99BA4EFE], np.uint32),  # Random123's answer for zeros
     real(),
     **RAW,

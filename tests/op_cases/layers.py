@@ -1,8 +1,8 @@
 """Rows for the layers' ops. The references are their textbook formulas."""
 
 import numpy as np
-import references
 from scipy.special import expit, huber, log_softmax
+from support import references
 
 from op_cases.table import integers, real, row
 from xpgrad.nn import functional as F

@@ -4,7 +4,7 @@ import numpy as np
 
 from op_cases.core import RAW, _raw
 from op_cases.table import positive, real, row
-from xpgrad.ops import updates
+from xpgrad.ops import optimizer_steps
 
 
 def rmsprop(parameter, gradient, square, mean, velocity):
@@ -26,12 +26,12 @@ def adadelta(parameter, gradient, square, moved):
 
 for op, reference, settings, state in [
     (
-        updates.rmsprop_update,
+        optimizer_steps.rmsprop_update,
         rmsprop,
         (0.5, 0.01, 0.0, 0.9),
         [real(5, low=5, high=6), *[real(5)] * 2],
     ),
-    (updates.adagrad_update, adagrad, (0.01, 0.0), [positive(5)]),
-    (updates.adadelta_update, adadelta, (0.5, 0.01, 0.0), [positive(5)] * 2),
+    (optimizer_steps.adagrad_update, adagrad, (0.01, 0.0), [positive(5)]),
+    (optimizer_steps.adadelta_update, adadelta, (0.5, 0.01, 0.0), [positive(5)] * 2),
 ]:
     row(op.name, _raw(op, 0.1, *settings), reference, real(5), real(5), *state, **RAW)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from derivatives import assert_same
+from support.derivatives import assert_same
 
 import xpgrad as xg
 from xpgrad.nn import functional as F

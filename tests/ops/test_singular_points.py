@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from derivatives import inner
-from matrix_checks import check, check_slopes, complex_normal, definite, normal
+from support.derivatives import inner
+from support.matrix_checks import check, check_slopes, complex_normal, definite, normal
 
 import xpgrad as xg
 from xpgrad import linalg as la

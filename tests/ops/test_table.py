@@ -1,10 +1,10 @@
 """Every row of the table of op cases, under every check."""
 
-import derivatives
 import numpy as np
 import pytest
-from derivatives import Problem, assert_same, in_single_precision, on
 from op_cases import CASES
+from support import derivatives
+from support.derivatives import Problem, assert_same, in_single_precision, on
 
 import xpgrad as xg
 from xpgrad.core.boxes import Box

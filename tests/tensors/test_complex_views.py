@@ -1,8 +1,8 @@
 """Writes through `.real`, `.imag` and `.view(dtype)` reach the tensor that they came from."""
 
-import derivatives
 import numpy as np
 import pytest
+from support import derivatives
 
 import xpgrad as xg
 

@@ -2,11 +2,18 @@
 
 from functools import partial
 
-import derivatives
 import numpy as np
 import pytest
-from derivatives import assert_same
-from programs import pick, random_key, random_program, random_reshape, random_shape, random_view
+from support import derivatives
+from support.derivatives import assert_same
+from support.programs import (
+    pick,
+    random_key,
+    random_program,
+    random_reshape,
+    random_shape,
+    random_view,
+)
 
 import xpgrad as xg
 

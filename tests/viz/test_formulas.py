@@ -9,12 +9,12 @@ import scipy.special
 import xpgrad as xg
 from xpgrad.core.op import OPS
 from xpgrad.nn import functional as F
-from xpgrad.ops import activations, dense, gates, losses, norms
+from xpgrad.ops import activations, dense, losses, norms, relu_family
 from xpgrad.ops.pointwise import Pointwise
 from xpgrad.tensors.tensor import apply, wrap
-from xpgrad.viz import _rules
-from xpgrad.viz._steps import _is_summed
-from xpgrad.viz._values import Seen
+from xpgrad.viz import rule_formulas
+from xpgrad.viz.stepper import _is_summed
+from xpgrad.viz.values import Seen
 
 NUMPY = vars(np) | {
     **{
@@ -99,7 +99,7 @@ def test_binary(name):
 
 
 def call(op, *args, **params):
-    return op.name, lambda: wrap(op(*(x if x is None else x._read() for x in args), **params))
+    return op.name, lambda: wrap(op(*(x if x is None else x._share() for x in args), **params))
 
 
 X, MASK = leaf(3, 4), xg.tensor(np.arange(12).reshape(3, 4) % 3 > 0)
@@ -133,11 +133,19 @@ WRITTEN = [
     call(losses.squared_distance, X, leaf(3, 4, high=1)),
     call(losses.logistic_loss, X, leaf(3, 4, low=0, high=1)),
     call(losses.huber, X, delta=1.5),
-    call(gates.leaky_relu, X, slope=0.1),
-    call(gates.hardtanh, X, low=-1.0, high=2.0),
-    call(gates.elu, X, alpha=0.5),
-    call(gates.softplus, X, threshold=2.0),
-    *(call(op, X) for op in (gates.hardsigmoid, gates.hardswish, gates.silu, gates.mish)),
+    call(relu_family.leaky_relu, X, slope=0.1),
+    call(relu_family.hardtanh, X, low=-1.0, high=2.0),
+    call(relu_family.elu, X, alpha=0.5),
+    call(relu_family.softplus, X, threshold=2.0),
+    *(
+        call(op, X)
+        for op in (
+            relu_family.hardsigmoid,
+            relu_family.hardswish,
+            relu_family.silu,
+            relu_family.mish,
+        )
+    ),
     call(dense.affine, X, leaf(2, 4), leaf(2)),
     call(dense.affine, leaf(4), leaf(2, 4), leaf(2)),
     call(dense.affine, leaf(2, 3, 4), leaf(2, 4), None),
@@ -159,7 +167,9 @@ def test_written(op, function):
 
 
 def test_every_written_rule_is_checked():
-    rules = {name.removeprefix("approximate ") for name in (*_rules.RULES, *_rules.BUILT)}
+    rules = {
+        name.removeprefix("approximate ") for name in (*rule_formulas.RULES, *rule_formulas.BUILT)
+    }
     assert rules - {op for op, _ in WRITTEN} == IN_WORDS | {"write"}
 
 

@@ -16,7 +16,7 @@ import pytest
 import xpgrad as xg
 from xpgrad import nn
 from xpgrad.nn import functional as F
-from xpgrad.viz._observing import POINTS
+from xpgrad.viz.observers import POINTS
 
 ROOT = Path(__file__).parents[2]
 HOSTILE = "<script>alert(1)</script>\"'&\x00"
@@ -209,7 +209,7 @@ def test_the_record_dies_with_the_loss():
     try:
         with xg.viz.record():
             hidden = xg.exp(model(xg.ones((1, 3), dtype=xg.float32)))
-            loss, alive = (hidden * 2).sum(), weakref.ref(hidden._peek().value)
+            loss, alive = (hidden * 2).sum(), weakref.ref(hidden._borrow().value)
             loss.backward()
         del hidden
         assert alive() is not None
@@ -250,7 +250,7 @@ def test_a_curve_takes_any_losses(losses, log):
 def test_a_curve_redraws_one_output_and_ends_on_its_last_point(monkeypatch):
     ipython = Mock()
     monkeypatch.setitem(sys.modules, "IPython", ipython)
-    monkeypatch.setattr("xpgrad.viz._curve.PAUSE", 1e9)
+    monkeypatch.setattr("xpgrad.viz.loss_curve.PAUSE", 1e9)
     curve = xg.viz.LossCurve()
     for loss in (3, 2, 1):
         curve.add(loss)

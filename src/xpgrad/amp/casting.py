@@ -15,7 +15,7 @@ from xpgrad.core.autocast import caster, count_block
 from xpgrad.core.boxes import Value, innermost, is_number
 from xpgrad.core.dtypes import DType, dtype_of, is_floating, is_half
 from xpgrad.core.op import Op
-from xpgrad.ops.composite import Layer
+from xpgrad.ops.composite import FusedOp
 from xpgrad.ops.pointwise import cast, convert
 
 LIBRARIES = {"cpu": "numpy", "cuda": "cupy"}
@@ -56,7 +56,7 @@ class _Caster:
 
     def __call__(self, op: Op, args: Sequence[Value]) -> Sequence[Value]:
         lowers, widens = op.name in policies.HALF, op.name in policies.FLOAT32
-        if not (lowers or widens or (isinstance(op, Layer) and op.name not in policies.MIXED)):
+        if not (lowers or widens or (isinstance(op, FusedOp) and op.name not in policies.MIXED)):
             return args
         found = [None if x is None or is_number(x) else dtype_of(x) for x in args]
         floats = {i: dtype for i, dtype in enumerate(found) if dtype and is_floating(dtype)}

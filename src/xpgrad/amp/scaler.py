@@ -11,11 +11,11 @@ import numpy as np
 from xpgrad.amp.casting import libraries_of
 from xpgrad.core import dtypes
 from xpgrad.core.boxes import capturing
-from xpgrad.core.hosting import repeated_on_replay, stay_eager
-from xpgrad.ops.doubts import anywhere
+from xpgrad.core.capture_api import fall_back, repeated_on_replay
+from xpgrad.ops.checks import anywhere
 from xpgrad.optim.optimizer import Optimizer
-from xpgrad.tensors.elementwise import isfinite
-from xpgrad.tensors.manipulation import stack
+from xpgrad.tensors.functions.elementwise import isfinite
+from xpgrad.tensors.functions.manipulation import stack
 from xpgrad.tensors.tape import no_grad
 from xpgrad.tensors.tensor import Tensor
 
@@ -24,7 +24,7 @@ STATE = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth
 
 def _single(number: float) -> float:
     """Rounded to float32, as the gradients see it."""
-    with dtypes.quietly():
+    with dtypes.ignore_fp_errors():
         return float(np.float32(number))
 
 
@@ -36,7 +36,7 @@ def _checked(name: str, number: Any, low: float, high: float = math.inf) -> floa
 
 
 def _holds(flag: Tensor | bool) -> bool:
-    return flag if isinstance(flag, bool) else anywhere(flag._read())
+    return flag if isinstance(flag, bool) else anywhere(flag._share())
 
 
 class GradScaler:
@@ -92,7 +92,7 @@ class GradScaler:
         """The scale or its inverse. For a compiled step it is an input, as it keeps changing."""
         if (capture := capturing.get()) is None or not dtypes.is_floating(like.dtype):
             return self._scale if power > 0 else 1 / self._scale
-        return capture.number_from(self, "_scale", power, like)
+        return capture.scalar_input(self, "_scale", power, like)
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divide the optimizer's gradients by the scale now, as clipping them calls for."""
@@ -113,7 +113,7 @@ class GradScaler:
                 "let autocast lower it."
             )
         flags = defaultdict(list)
-        with no_grad(), dtypes.quietly():
+        with no_grad(), dtypes.ignore_fp_errors():
             for parameter in learning:
                 parameter.grad *= self._factor(parameter.grad, -1)
                 flags[parameter.device].append(isfinite(parameter.grad).all())
@@ -169,7 +169,7 @@ class GradScaler:
         return self._enabled
 
     def get_scale(self) -> float:
-        stay_eager("it reads the scale of a GradScaler")
+        fall_back("it reads the scale of a GradScaler")
         return self._scale if self._enabled else 1.0
 
     def get_growth_factor(self) -> float:
@@ -193,7 +193,7 @@ class GradScaler:
 
     def state_dict(self) -> dict[str, Any]:
         """The scale and the settings, under PyTorch's keys. A disabled scaler has none."""
-        stay_eager("it reads the scale of a GradScaler")
+        fall_back("it reads the scale of a GradScaler")
         factors = self._growth_factor, self._backoff_factor
         values = self._scale, *factors, self._growth_interval, self._good_steps
         return dict(zip(STATE, values, strict=True)) if self._enabled else {}
@@ -202,7 +202,7 @@ class GradScaler:
         """Take over a saved scale and settings. On an error, nothing changes."""
         if not self._enabled:
             return
-        stay_eager("it loads the state of a GradScaler")
+        fall_back("it loads the state of a GradScaler")
         if missing := [key for key in STATE if key not in state_dict]:
             hint = "" if state_dict else " Was it saved by a disabled scaler?"
             raise ValueError(f"This is no state of a GradScaler: it lacks {missing}.{hint}")

@@ -9,12 +9,12 @@ from xpgrad.autodiff.reverse import TAPE, Node, ReverseBox, ReverseTrace
 from xpgrad.core.adapters import device_of
 from xpgrad.core.autocast import caster
 from xpgrad.core.boxes import Value
-from xpgrad.core.dtypes import dtype_of, quietly
+from xpgrad.core.dtypes import dtype_of, ignore_fp_errors
 from xpgrad.core.errors import GradientError
+from xpgrad.ops.checks import UncertainCotangent
 from xpgrad.ops.creation import full
-from xpgrad.ops.doubts import Doubt
 from xpgrad.ops.elementary import conjugate
-from xpgrad.ops.indexing import Cell, Part, read
+from xpgrad.ops.indexing import Cell, SparseCotangent, read
 from xpgrad.ops.linear import unbroadcast
 from xpgrad.ops.pointwise import add, cast
 
@@ -30,7 +30,7 @@ def backward(
     """
     token = caster.set(None)  # each rule runs in the precision that its op ran in
     try:
-        with quietly():  # a slope may be infinite where nothing flows
+        with ignore_fp_errors():  # a slope may be infinite where nothing flows
             seeds = [(node, conjugate(g)) for node, g in seeds]
             return pull_back(seeds, retain, create_graph, True)
     finally:
@@ -88,7 +88,7 @@ def pull_back(
             node.saved = node.parents = None
         for position, cotangent in enumerate(cotangents):
             if cotangent is not None and parents[position] is not None:
-                if type(cotangent) is Doubt:
+                if type(cotangent) is UncertainCotangent:
                     cotangent = (
                         cotangent.value if probing else _settle(parents[position], cotangent)
                     )
@@ -97,7 +97,7 @@ def pull_back(
     return gradients
 
 
-def _settle(node: Node, doubt: Doubt) -> Value:
+def _settle(node: Node, doubt: UncertainCotangent) -> Value:
     """The cotangent, once it is clear that its unknown term would reach no leaf."""
     sample, control = (
         pull_back([(node, probe)], True, False, False, probing=True)
@@ -112,7 +112,7 @@ def _accumulate(
     pending: dict[Node, Any], queue: list[tuple[int, Node]], node: Node, cotangent: Any
 ) -> None:
     kind = type(cotangent)
-    if kind is Part:
+    if kind is SparseCotangent:
         _accumulate_part(pending, queue, node, cotangent)
         return
     if kind is not Cell and (cotangent.shape != node.shape or cotangent.dtype is not node.dtype):
@@ -127,7 +127,7 @@ def _accumulate(
 
 
 def _accumulate_part(
-    pending: dict[Node, Any], queue: list[tuple[int, Node]], node: Node, part: Part
+    pending: dict[Node, Any], queue: list[tuple[int, Node]], node: Node, part: SparseCotangent
 ) -> None:
     """Add into the base of a chain of views, so that none of them needs a full cotangent."""
     path = part.path
@@ -135,7 +135,7 @@ def _accumulate_part(
         path, node = node.params["path"] + path, node.parents[0]  # type: ignore[index]
     if node not in pending:
         zeros = full(shape=node.shape, fill=0, dtype=dtype_of(node), device=device_of(part.value))
-        _accumulate(pending, queue, node, Cell(zeros, private=True))
+        _accumulate(pending, queue, node, Cell(zeros, exclusive=True))
     elif type(pending[node]) is not Cell:
         pending[node] = Cell(pending[node])
     pending[node].write(part.value, path, part.indices, add=True)

@@ -4,7 +4,7 @@ from typing import Any
 
 from xpgrad.autodiff.modes import paused_below
 from xpgrad.core.boxes import Box, Trace, Value
-from xpgrad.core.dtypes import dtype_of, quietly
+from xpgrad.core.dtypes import dtype_of, ignore_fp_errors
 from xpgrad.core.op import Op
 from xpgrad.ops.linear import broadcast_to
 from xpgrad.ops.pointwise import cast
@@ -28,7 +28,7 @@ class ForwardTrace(Trace):
             return op.formula(*args, **params)
         tangents = [arg.tangent if self.owns(arg) else None for arg in args]
         out = op(*values, **params)
-        with quietly():
+        with ignore_fp_errors():
             tangent = op.jvp(tangents, [*values, out], **params)
         if tangent is None:
             return out

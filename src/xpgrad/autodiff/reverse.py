@@ -28,17 +28,17 @@ class Node:
         self.saved: list[Value] | None = None  # None again once backward has freed the node
         self.shape, self.dtype = value.shape, value.dtype
         self.order = _countdown()  # later nodes sort first
-        self.watch: Watch | None = None
+        self.watch: NodeHooks | None = None
 
     def __repr__(self) -> str:
         return f"<{'leaf' if self.op is None else self.op.name} {tuple(self.shape)}>"
 
-    def watched(self) -> Watch:
-        self.watch = self.watch or Watch()
+    def watched(self) -> NodeHooks:
+        self.watch = self.watch or NodeHooks()
         return self.watch
 
 
-class Watch:
+class NodeHooks:
     """Who wants to see a node's gradient: hooks, which may replace it, and then a receiver."""
 
     def __init__(self) -> None:

@@ -11,21 +11,21 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from xpgrad.compiler.graph import Graph, Step, Var
 from xpgrad.core.boxes import CAPTURE_LEVEL, Box, Trace, Value, capturing, is_number
 from xpgrad.core.errors import CaptureError
+from xpgrad.core.graph import Graph, Instruction, Var
 from xpgrad.core.op import Op
-from xpgrad.core.refusals import refusal
+from xpgrad.core.sticky_errors import sticky
 from xpgrad.core.trees import tree_map
-from xpgrad.ops.bits import random_bits
 from xpgrad.ops.creation import transfer
 from xpgrad.ops.indexing import write
 from xpgrad.ops.pointwise import convert
 from xpgrad.ops.scatter import duplicate
 from xpgrad.ops.searching import DataShaped
-from xpgrad.tensors.calls import Call
+from xpgrad.ops.threefry import random_bits
 from xpgrad.tensors.tape import off_tape
-from xpgrad.tensors.tensor import stored
+from xpgrad.tensors.tensor import wrap_mutable
+from xpgrad.transforms.common import TransformCall
 
 COPYING = (duplicate, convert, transfer)  # the ops by which users' arrays become tensors
 
@@ -56,7 +56,7 @@ def capture(
     graph = trace.graph
     graph.inputs = list(map(Var.like, inputs))
     arguments = [
-        stored(CaptureBox(x, trace, var)) for x, var in zip(inputs, graph.inputs, strict=True)
+        wrap_mutable(CaptureBox(x, trace, var)) for x, var in zip(inputs, graph.inputs, strict=True)
     ]
     token = capturing.set(trace)
 
@@ -67,7 +67,7 @@ def capture(
         return trace.operand(off_tape(call._output(leaf), name))
 
     try:
-        call = Call(inputs)
+        call = TransformCall(inputs)
         call.run(trace, with_variables_out, (), {}, has_aux=False)
     finally:
         capturing.reset(token)
@@ -105,7 +105,7 @@ class Capture(Trace):
                 f"The shape of the result of {op.name} depends on the data, as in x[mask], so "
                 f"{self.name} cannot record it. Use xg.where(mask, x, 0) instead."
             )
-            raise refusal(CaptureError(message))
+            raise sticky(CaptureError(message))
         if op is write:
             params = params | {"reuse": False}  # which memory is free is for a pass to decide
         if op in COPYING and not isinstance(args[0], Box) and id(args[0]) not in self.known:
@@ -126,7 +126,7 @@ class Capture(Trace):
             return out
         variables = tree_map(Var.like, out)
         operands = tuple(map(self.operand, args))
-        self.graph.steps.append(Step(op, operands, params, variables, _users_line()))
+        self.graph.steps.append(Instruction(op, operands, params, variables, _users_line()))
         if op is random_bits or any(map(self.owns, args)):
             return tree_map(self.box, out, variables)
         tree_map(lambda x, var: self.known.update({id(x): (var, x)}), out, variables)
@@ -151,13 +151,13 @@ class Capture(Trace):
 
     # What code with state or decisions in Python asks of a capture. `recording.py` does more.
 
-    def decide(self, flag: CaptureBox, only_to_refuse: bool) -> bool:
+    def guard_bool(self, flag: CaptureBox, only_to_refuse: bool) -> bool:
         if not only_to_refuse:
             message = (
                 "This linear algebra or SciPy routine chooses its steps by the values, so "
                 f"{self.name} cannot record it as one graph."
             )
-            raise refusal(CaptureError(message))
+            raise sticky(CaptureError(message))
         return bool(flag.value)
 
     def draw(self, generator: Any, blocks: int) -> tuple[Value, ...]:
@@ -166,13 +166,13 @@ class Capture(Trace):
     def repeat(self, method: Callable[..., Any], owner: Any, args: Any, kwargs: Any) -> Any:
         return method(owner, *args, **kwargs)
 
-    def tuned(self, optimizer: Any, group: Any, state: Any, args: Any) -> Any:
+    def hyperparameter_inputs(self, optimizer: Any, group: Any, state: Any, args: Any) -> Any:
         return args
 
-    def number_from(self, owner: Any, attribute: str, power: int, like: Any) -> Any:
+    def scalar_input(self, owner: Any, attribute: str, power: int, like: Any) -> Any:
         return getattr(owner, attribute) if power > 0 else 1 / getattr(owner, attribute)
 
-    def stay_eager(self, reason: str) -> None:
+    def fall_back(self, reason: str) -> None:
         pass
 
     def lets_read(self) -> bool:

@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from xpgrad.adapters.numpy.native import library
-from xpgrad.compiler.algebra import simplify
-from xpgrad.compiler.effects import (
+from xpgrad.compiler.passes.basic import fold_constants, prune
+from xpgrad.compiler.passes.cse import share_repeats
+from xpgrad.compiler.passes.effects import (
     claim_memory,
     communicates,
     has_own_memory,
@@ -15,13 +16,12 @@ from xpgrad.compiler.effects import (
     overwritten,
     updates_last,
 )
-from xpgrad.compiler.fusion import Loop
-from xpgrad.compiler.graph import Graph, Step, Var
-from xpgrad.compiler.passes import fold_constants, prune
-from xpgrad.compiler.sharing import share_repeats
+from xpgrad.compiler.passes.fusion import Loop
+from xpgrad.compiler.passes.simplify import simplify
 from xpgrad.core.boxes import Value
 from xpgrad.core.devices import host
-from xpgrad.core.dtypes import quietly
+from xpgrad.core.dtypes import ignore_fp_errors
+from xpgrad.core.graph import Graph, Instruction, Var
 from xpgrad.core.trees import tree_fill, tree_leaves
 from xpgrad.ops.indexing import write
 from xpgrad.ops.scatter import duplicate
@@ -54,7 +54,7 @@ def optimize(graph: Graph) -> Graph:
     return updates_last(prune(share_repeats(graph), must_run))
 
 
-def _is_worth_folding(step: Step) -> bool:
+def _is_worth_folding(step: Instruction) -> bool:
     """Not if the result would take more memory than what it is made from."""
     if overwritten(step) or communicates(step):
         return step.op is write and step.out.size <= 64
@@ -69,7 +69,7 @@ class Description:
     runs_on: str = "array calls"
     source: str = ""
     arena_bytes: int = 0
-    adapter_steps: list[Step] = field(default_factory=list)  # of a program that is generated
+    adapter_steps: list[Instruction] = field(default_factory=list)  # of a program that is generated
 
     @property
     def groups(self) -> list[Loop]:
@@ -92,7 +92,7 @@ class Program:
         self.graph, self.donated = graph, donated
 
     def __call__(self, *inputs: Value) -> Any:
-        with quietly():
+        with ignore_fp_errors():
             return self._on_arrays(*inputs)
 
     def describe(self) -> Description:
@@ -115,6 +115,6 @@ def _with_own_outputs(graph: Graph) -> Graph:
     for place, x in enumerate(leaves):
         if x not in fresh:
             leaves[place] = Var(x.shape, x.dtype, x.device)
-            steps.append(Step(duplicate, (x,), {}, leaves[place]))
+            steps.append(Instruction(duplicate, (x,), {}, leaves[place]))
         fresh.discard(x)
     return replace(graph, steps=steps, outputs=tree_fill(graph.outputs, leaves))

@@ -100,6 +100,6 @@ def loop_dtypes(function: str, values: Sequence[Any]) -> tuple[DType, ...]:
     return tuple(getattr(np, function).resolve_dtypes((*operands, None)))
 
 
-def quietly() -> Any:
+def ignore_fp_errors() -> Any:
     """A context in which infinities and NaN arise without NumPy's warnings."""
     return np.errstate(all="ignore")

@@ -1,7 +1,7 @@
 """Datasets, samplers and the loader, with the arguments of `torch.utils.data`."""
 
-from xpgrad.data._collate import default_collate, default_convert
-from xpgrad.data._datasets import (
+from xpgrad.data.collate import default_collate, default_convert
+from xpgrad.data.datasets import (
     ChainDataset,
     ConcatDataset,
     Dataset,
@@ -11,8 +11,8 @@ from xpgrad.data._datasets import (
     TensorDataset,
     random_split,
 )
-from xpgrad.data._loader import DataLoader
-from xpgrad.data._samplers import (
+from xpgrad.data.loader import DataLoader
+from xpgrad.data.samplers import (
     BatchSampler,
     RandomSampler,
     Sampler,
@@ -20,7 +20,7 @@ from xpgrad.data._samplers import (
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
-from xpgrad.data._worker import get_worker_info
+from xpgrad.data.worker import get_worker_info
 
 __all__ = [
     "BatchSampler", "ChainDataset", "ConcatDataset", "DataLoader", "Dataset", "IterableDataset",

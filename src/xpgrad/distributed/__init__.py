@@ -1,17 +1,17 @@
 """Training on many processes: MPI for arrays on the host, NCCL for CuPy's."""
 
-from xpgrad.distributed._collectives import (
+from xpgrad.distributed.checkpoint import save
+from xpgrad.distributed.collectives import (
     all_gather,
     all_reduce,
     barrier,
     broadcast,
     reduce_scatter,
 )
-from xpgrad.distributed._parallel import DistributedDataParallel
-from xpgrad.distributed._sampler import DistributedSampler
-from xpgrad.distributed._saving import save
-from xpgrad.distributed._sharded import ShardedOptimizer
-from xpgrad.distributed._world import init, local_rank, rank, world_size
+from xpgrad.distributed.data_parallel import DistributedDataParallel
+from xpgrad.distributed.process_group import init, local_rank, rank, world_size
+from xpgrad.distributed.sampler import DistributedSampler
+from xpgrad.distributed.sharded_optimizer import ShardedOptimizer
 
 __all__ = [
     "DistributedDataParallel", "DistributedSampler", "ShardedOptimizer", "all_gather", "all_reduce",

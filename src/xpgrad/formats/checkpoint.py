@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from xpgrad.core.dtypes import as_dtype
 from xpgrad.core.errors import FormatError
 from xpgrad.formats.atomic import replacing
-from xpgrad.formats.outline import Arrays, on_default_device, put_together, take_apart
+from xpgrad.formats.tree_spec import Arrays, on_default_device, put_together, take_apart
 
 VERSION = "1"
 # Three keys, so that damage to one cannot pass the file off as another program's.

@@ -7,12 +7,12 @@ from xpgrad.nn.containers import *
 from xpgrad.nn.convolution import *
 from xpgrad.nn.dense import *
 from xpgrad.nn.dropout import *
+from xpgrad.nn.functional_calls import *
 from xpgrad.nn.losses import *
 from xpgrad.nn.module import *
 from xpgrad.nn.norms import *
 from xpgrad.nn.parameter import *
 from xpgrad.nn.pooling import *
-from xpgrad.nn.pure import *
 from xpgrad.nn.recurrent import *
 from xpgrad.nn.shapes import *
 from xpgrad.nn.transformer import *

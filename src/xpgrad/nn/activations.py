@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from xpgrad.nn import default_init
 from xpgrad.nn import functional as F
 from xpgrad.nn import init as initialize
-from xpgrad.nn import initial
+from xpgrad.nn.function_module import Function, with_settings
 from xpgrad.nn.module import Module
-from xpgrad.nn.settings import Function, with_settings
 from xpgrad.tensors.tensor import Tensor
 
 __all__ = [
@@ -197,7 +197,7 @@ class PReLU(Module):
         self, num_parameters: int = 1, init: float = 0.25, device: Any = None, dtype: Any = None
     ) -> None:
         self.num_parameters, self.init = num_parameters, init
-        self.weight = initial.blank((num_parameters,), device, dtype)
+        self.weight = default_init.blank((num_parameters,), device, dtype)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

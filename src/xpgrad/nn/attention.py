@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from xpgrad.nn import init, initial
+from xpgrad.nn import default_init, init
 from xpgrad.nn.dense import Linear
-from xpgrad.nn.functional._attention import Heads, check_heads
-from xpgrad.nn.functional._dropout import check_probability
+from xpgrad.nn.functional.attention import Heads, check_heads
+from xpgrad.nn.functional.regularization import check_probability
 from xpgrad.nn.module import Module
 from xpgrad.tensors.tensor import Tensor
 
@@ -45,7 +45,7 @@ class MultiheadAttention(Module):
         self.dropout, self.add_zero_attn, self.batch_first = dropout, add_zero_attn, batch_first
 
         def parameter(wanted: bool, *shape: int) -> Any:
-            return initial.blank(shape, device, dtype) if wanted else None
+            return default_init.blank(shape, device, dtype) if wanted else None
 
         packed = self.kdim == self.vdim == embed_dim
         self.in_proj_weight = parameter(packed, 3 * embed_dim, embed_dim)

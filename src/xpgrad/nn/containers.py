@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from xpgrad.nn.module import Module
 from xpgrad.nn.parameter import Parameter
-from xpgrad.tensors.inputs import is_array
+from xpgrad.tensors.from_python import is_array
 from xpgrad.tensors.tensor import Tensor
 
 __all__ = ["ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"]

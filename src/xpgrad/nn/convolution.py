@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from xpgrad.nn import initial
-from xpgrad.nn.functional._convolution import conv, conv_transpose
-from xpgrad.nn.functional._windows import as_batch, make_window, per_axis
+from xpgrad.nn import default_init
+from xpgrad.nn.functional.convolution import conv, conv_transpose
+from xpgrad.nn.functional.window_arguments import as_batch, make_window, per_axis
 from xpgrad.nn.module import Module
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
@@ -42,12 +42,12 @@ class _Filters(Module):
         self.padding = padding if isinstance(padding, str) else tuple(n for n, _ in window.padding)
         self.padding_mode, self.output_padding = padding_mode, (0,) * self._dims
         first, second = (out_channels, in_channels)[:: -1 if self.transposed else 1]
-        self.weight = initial.blank((first, second // groups, *window.size), device, dtype)
-        self.bias = initial.blank((out_channels,), device, dtype) if bias else None
+        self.weight = default_init.blank((first, second // groups, *window.size), device, dtype)
+        self.bias = default_init.blank((out_channels,), device, dtype) if bias else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        initial.reset_affine(self.weight, self.bias)
+        default_init.reset_affine(self.weight, self.bias)
 
     def extra_repr(self) -> str:
         usual = {"dilation": (1,) * self._dims, "output_padding": (0,) * self._dims}
@@ -110,7 +110,7 @@ class _ConvTranspose(_Filters):
     def _padding_for(self, x: Tensor, output_size: Any) -> tuple[int, ...]:
         dims = self._dims
         window = make_window(dims, self.kernel_size, self.stride, self.padding, self.dilation)
-        least = window.least_image(as_batch(x._peek(), dims, type(self).__name__).shape[2:])
+        least = window.least_image(as_batch(x._borrow(), dims, type(self).__name__).shape[2:])
         wanted = per_axis(tuple(output_size)[-dims:], dims, "output_size")
         extra = tuple(n - low for n, low in zip(wanted, least, strict=True))
         if not all(0 <= n < step for n, step in zip(extra, self.stride, strict=True)):

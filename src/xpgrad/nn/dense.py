@@ -3,9 +3,9 @@
 from typing import Any, Self
 
 from xpgrad.core.errors import ShapeError
+from xpgrad.nn import default_init, init
 from xpgrad.nn import functional as F
-from xpgrad.nn import init, initial
-from xpgrad.nn.functional._dense import padding_row
+from xpgrad.nn.functional.dense import padding_row
 from xpgrad.nn.module import Module
 from xpgrad.nn.parameter import Parameter
 from xpgrad.tensors.tensor import Tensor, as_tensor
@@ -25,12 +25,12 @@ class Linear(Module):
         dtype: Any = None,
     ) -> None:
         self.in_features, self.out_features = in_features, out_features
-        self.weight = initial.blank((out_features, in_features), device, dtype)
-        self.bias = initial.blank((out_features,), device, dtype) if bias else None
+        self.weight = default_init.blank((out_features, in_features), device, dtype)
+        self.bias = default_init.blank((out_features,), device, dtype) if bias else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        initial.reset_affine(self.weight, self.bias)
+        default_init.reset_affine(self.weight, self.bias)
 
     def forward(self, input: Any) -> Tensor:
         return F.linear(input, self.weight, self.bias)
@@ -55,12 +55,12 @@ class Bilinear(Module):
     ) -> None:
         self.in1_features, self.in2_features = in1_features, in2_features
         self.out_features = out_features
-        self.weight = initial.blank((out_features, in1_features, in2_features), device, dtype)
-        self.bias = initial.blank((out_features,), device, dtype) if bias else None
+        self.weight = default_init.blank((out_features, in1_features, in2_features), device, dtype)
+        self.bias = default_init.blank((out_features,), device, dtype) if bias else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        initial.reset_affine(self.weight, self.bias, self.in1_features)
+        default_init.reset_affine(self.weight, self.bias, self.in1_features)
 
     def forward(self, input1: Any, input2: Any) -> Tensor:
         return F.bilinear(input1, input2, self.weight, self.bias)
@@ -88,7 +88,9 @@ class _Table(Module):
         self.max_norm, self.norm_type = max_norm, norm_type
         self.scale_grad_by_freq = scale_grad_by_freq
         shape = (num_embeddings, embedding_dim)
-        self.weight = initial.blank(shape, device, dtype) if _weight is None else Parameter(_weight)
+        self.weight = (
+            default_init.blank(shape, device, dtype) if _weight is None else Parameter(_weight)
+        )
         if self.weight.shape != shape:
             raise ShapeError(f"_weight needs shape {shape}, but has {self.weight.shape}.")
         if _weight is None:

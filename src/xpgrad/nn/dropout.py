@@ -3,8 +3,8 @@
 from typing import Any
 
 from xpgrad.nn import functional as F
-from xpgrad.nn.functional._dropout import check_probability
-from xpgrad.nn.settings import Function, with_settings
+from xpgrad.nn.function_module import Function, with_settings
+from xpgrad.nn.functional.regularization import check_probability
 from xpgrad.tensors.tensor import Tensor
 
 __all__ = [

@@ -9,9 +9,9 @@ from typing import Any
 from xpgrad.autodiff.modes import running
 from xpgrad.autodiff.reverse import ReverseTrace
 from xpgrad.core.errors import GradientError
-from xpgrad.core.refusals import refusal
-from xpgrad.tensors.creation import zeros
-from xpgrad.tensors.manipulation import concat, split
+from xpgrad.core.sticky_errors import sticky
+from xpgrad.tensors.functions.creation import zeros
+from xpgrad.tensors.functions.manipulation import concat, split
 from xpgrad.tensors.tape import HookHandle, is_grad_enabled
 from xpgrad.tensors.tensor import Tensor
 
@@ -128,7 +128,7 @@ class _BackwardHooks:
         self.is_needed = bool(self.before or self.after) and is_grad_enabled()
         if self.is_needed and any(isinstance(trace, ReverseTrace) for trace in running.get()):
             message = f"The backward hooks of {type(module).__name__} run only in .backward()."
-            raise refusal(GradientError(f"{message} Remove them before xg.grad."))
+            raise sticky(GradientError(f"{message} Remove them before xg.grad."))
         self.grad_output: tuple[Any, ...] | None = None
         self.constant_inputs: int | None = None  # their number, if no gradient will reach any
 

@@ -8,11 +8,11 @@ from typing import Any
 from xpgrad.core import dtypes
 from xpgrad.core.boxes import Shape
 from xpgrad.core.errors import ShapeError
-from xpgrad.tensors import elementwise as fn
-from xpgrad.tensors import sampling
-from xpgrad.tensors.creation import arange, eye, zeros
+from xpgrad.tensors.functions import elementwise as fn
+from xpgrad.tensors.functions import random
+from xpgrad.tensors.functions.creation import arange, eye, zeros
+from xpgrad.tensors.functions.manipulation import concat
 from xpgrad.tensors.generator import Generator, drawing_from
-from xpgrad.tensors.manipulation import concat
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
 __all__ = [
@@ -79,7 +79,7 @@ def uniform_(
     tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Generator | None = None
 ) -> Tensor:
     """Fill the tensor with uniform draws between `a` and `b`, in place."""
-    return _drawn(tensor, generator, partial(_in_pieces, sampling.uniform, a, b))
+    return _drawn(tensor, generator, partial(_in_pieces, random.uniform, a, b))
 
 
 def normal_(
@@ -88,7 +88,7 @@ def normal_(
     """Fill the tensor with normal draws, in place."""
     _shape(tensor)
     std = std * math.sqrt(0.5) if tensor.dtype.kind == "c" else std
-    return _drawn(tensor, generator, partial(_in_pieces, sampling.normal, mean, std))
+    return _drawn(tensor, generator, partial(_in_pieces, random.normal, mean, std))
 
 
 def trunc_normal_(
@@ -115,12 +115,12 @@ def trunc_normal_(
 def _normal_within(low: float, high: float, tries: int, form: dict[str, Any]) -> Tensor:
     """The standard normal numbers that one round of rejection sampling accepts."""
     if math.erf(high / math.sqrt(2)) - math.erf(low / math.sqrt(2)) > 0.5:
-        z = sampling.normal(size=tries, **form)
+        z = random.normal(size=tries, **form)
         return z[(low <= z) & (z <= high)]
     mode = min(max(0.0, low), high)
     reach = 80 / (math.sqrt(mode**2 + 80) + abs(mode))  # further out, the density is below e^-40
-    step = sampling.uniform(max(low - mode, -reach), min(high - mode, reach), tries, **form)
-    return mode + step[sampling.random(tries, **form) < fn.exp(-step * (mode + step / 2))]
+    step = random.uniform(max(low - mode, -reach), min(high - mode, reach), tries, **form)
+    return mode + step[random.random(tries, **form) < fn.exp(-step * (mode + step / 2))]
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
@@ -193,7 +193,7 @@ def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = N
         raise TypeError(f"orthogonal_ fills real tensors, not {tensor.dtype}.")
 
     def draw(size: Shape, **form: Any) -> Tensor:
-        tall = sampling.normal(size=(max(rows, columns), min(rows, columns)), **form)
+        tall = random.normal(size=(max(rows, columns), min(rows, columns)), **form)
         q, r = map(as_tensor, tall.device.adapter.xp.linalg.qr(tall.array))
         diagonal = arange(len(r), device=r.device)
         q = q * fn.sign(r[diagonal, diagonal])  # without this, some rotations would be likelier
@@ -209,8 +209,8 @@ def sparse_(
     rows, _ = _shape(tensor, 2, 2)
 
     def draw(**form: Any) -> Tensor:
-        is_zero = sampling.random(**form).argsort(0) < math.ceil(sparsity * rows)
-        return fn.where(is_zero, 0, sampling.normal(0.0, std, **form))
+        is_zero = random.random(**form).argsort(0) < math.ceil(sparsity * rows)
+        return fn.where(is_zero, 0, random.normal(0.0, std, **form))
 
     return _drawn(tensor, generator, draw)
 

@@ -5,8 +5,8 @@ from dataclasses import KW_ONLY
 from typing import Any
 
 from xpgrad.nn import functional as F
-from xpgrad.nn.functional._losses import check_reduction
-from xpgrad.nn.settings import Function, with_settings
+from xpgrad.nn.function_module import Function, with_settings
+from xpgrad.nn.functional.losses import check_reduction
 
 __all__ = [
     "BCELoss", "BCEWithLogitsLoss", "CTCLoss", "CosineEmbeddingLoss", "CosineSimilarity",

@@ -8,12 +8,13 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
 from xpgrad.core import dtypes
-from xpgrad.nn import slips, state
+from xpgrad.nn import mistake_warnings
+from xpgrad.nn import state_dict as state
 from xpgrad.nn.hooks import Hooked
 from xpgrad.nn.parameter import Buffer, Parameter
-from xpgrad.nn.state import IncompatibleKeys
-from xpgrad.nn.state import fitted as fitted
-from xpgrad.tensors.creation import asarray, parse_targets, zeros_like
+from xpgrad.nn.state_dict import IncompatibleKeys
+from xpgrad.nn.state_dict import fitted as fitted
+from xpgrad.tensors.functions.creation import asarray, parse_targets, zeros_like
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
 __all__ = ["Module"]
@@ -52,7 +53,7 @@ class Module(Hooked):
             elif name in self._buffers:
                 value = as_tensor(value)
             elif name == "requires_grad" or isinstance(value, Tensor):
-                slips.warn_of_idle_assignment(self, name, value)
+                mistake_warnings.warn_of_idle_assignment(self, name, value)
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -164,7 +165,7 @@ class Module(Hooked):
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
         if recurse:
-            slips.warn_of_hidden_parts(self, stacklevel=4)
+            mistake_warnings.warn_of_hidden_parts(self, stacklevel=4)
         return _once(self._named(Module._own_parameters, prefix, recurse), remove_duplicate)
 
     def named_buffers(
@@ -195,7 +196,7 @@ class Module(Hooked):
         With `keep_vars`, the tensors themselves. A module that defines `get_extra_state` and
         `set_extra_state` adds a value of its own.
         """
-        slips.warn_of_hidden_parts(self, stacklevel=3)
+        mistake_warnings.warn_of_hidden_parts(self, stacklevel=3)
         return state.gather(self, {} if destination is None else destination, prefix, keep_vars)
 
     def load_state_dict(
@@ -281,7 +282,7 @@ class Module(Hooked):
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._shown)
 
     def _repr_html_(self) -> str:
-        from xpgrad.viz._display import module_html
+        from xpgrad.viz.display import module_html
 
         return module_html(self)
 

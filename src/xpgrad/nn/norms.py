@@ -6,11 +6,11 @@ from xpgrad.core import dtypes
 from xpgrad.core.boxes import capturing
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_shape
+from xpgrad.nn import default_init
 from xpgrad.nn import functional as F
-from xpgrad.nn import initial
-from xpgrad.nn.functional._windows import SIDES
+from xpgrad.nn.function_module import Function, with_settings
+from xpgrad.nn.functional.window_arguments import SIDES
 from xpgrad.nn.module import Module
-from xpgrad.nn.settings import Function, with_settings
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
 __all__ = [
@@ -33,12 +33,14 @@ class LayerNorm(Module):
     ) -> None:
         self.normalized_shape = shape = as_shape(normalized_shape)
         self.eps, self.elementwise_affine = eps, elementwise_affine
-        self.weight = initial.blank(shape, device, dtype) if elementwise_affine else None
-        self.bias = initial.blank(shape, device, dtype) if elementwise_affine and bias else None
+        self.weight = default_init.blank(shape, device, dtype) if elementwise_affine else None
+        self.bias = (
+            default_init.blank(shape, device, dtype) if elementwise_affine and bias else None
+        )
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        initial.reset_identity(self.weight, self.bias)
+        default_init.reset_identity(self.weight, self.bias)
 
     def forward(self, input: Any) -> Tensor:
         return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
@@ -60,11 +62,11 @@ class RMSNorm(Module):
     ) -> None:
         self.normalized_shape = shape = as_shape(normalized_shape)
         self.eps, self.elementwise_affine = eps, elementwise_affine
-        self.weight = initial.blank(shape, device, dtype) if elementwise_affine else None
+        self.weight = default_init.blank(shape, device, dtype) if elementwise_affine else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        initial.reset_identity(self.weight, None)
+        default_init.reset_identity(self.weight, None)
 
     def forward(self, input: Any) -> Tensor:
         return F.rms_norm(input, self.normalized_shape, self.weight, self.eps)
@@ -91,12 +93,12 @@ class GroupNorm(Module):
             raise ValueError(f"num_groups={num_groups} must divide num_channels={num_channels}.")
         self.num_groups, self.num_channels = num_groups, num_channels
         self.eps, self.affine = eps, affine
-        self.weight = initial.blank((num_channels,), device, dtype) if affine else None
-        self.bias = initial.blank((num_channels,), device, dtype) if affine and bias else None
+        self.weight = default_init.blank((num_channels,), device, dtype) if affine else None
+        self.bias = default_init.blank((num_channels,), device, dtype) if affine and bias else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        initial.reset_identity(self.weight, self.bias)
+        default_init.reset_identity(self.weight, self.bias)
 
     def forward(self, input: Any) -> Tensor:
         return F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
@@ -134,25 +136,25 @@ class _ChannelNorm(Module):
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
         self.affine, self.track_running_stats = affine, track_running_stats
         shape = (num_features,)
-        self.weight = initial.blank(shape, device, dtype) if affine else None
-        self.bias = initial.blank(shape, device, dtype) if affine and bias else None
+        self.weight = default_init.blank(shape, device, dtype) if affine else None
+        self.bias = default_init.blank(shape, device, dtype) if affine and bias else None
         buffers = {
-            "running_mean": initial.constant(shape, 0, device, dtype),
-            "running_var": initial.constant(shape, 1, device, dtype),
-            "num_batches_tracked": initial.constant((), 0, device, dtypes.int64),
+            "running_mean": default_init.constant(shape, 0, device, dtype),
+            "running_var": default_init.constant(shape, 1, device, dtype),
+            "num_batches_tracked": default_init.constant((), 0, device, dtypes.int64),
         }
         for name, buffer in buffers.items():
             self.register_buffer(name, buffer if track_running_stats else None)
         self.reset_parameters()
 
     def reset_running_stats(self) -> None:
-        initial.reset_identity(self.running_var, self.running_mean)
+        default_init.reset_identity(self.running_var, self.running_mean)
         if self.num_batches_tracked is not None:
             self.num_batches_tracked[...] = 0
 
     def reset_parameters(self) -> None:
         self.reset_running_stats()
-        initial.reset_identity(self.weight, self.bias)
+        default_init.reset_identity(self.weight, self.bias)
 
     def extra_repr(self) -> str:
         return f"{self.num_features}, eps={self.eps}, momentum={self.momentum}"

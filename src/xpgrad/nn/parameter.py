@@ -4,7 +4,7 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.ops.indexing import Cell
-from xpgrad.tensors.creation import tensor
+from xpgrad.tensors.functions.creation import tensor
 from xpgrad.tensors.tape import off_tape
 from xpgrad.tensors.tensor import Tensor
 
@@ -12,7 +12,7 @@ __all__ = ["Buffer", "Parameter"]
 
 
 def _cell_for(data: Any, action: str) -> Cell:
-    return Cell(off_tape(tensor(data)._read(), action))
+    return Cell(off_tape(tensor(data)._share(), action))
 
 
 class Parameter(Tensor):
@@ -22,7 +22,7 @@ class Parameter(Tensor):
         if isinstance(data, list | tuple) or type(data) in dtypes.PYTHON_NUMBERS:
             data = tensor(data)
             data = data.astype(dtypes.complex64 if data.dtype.kind == "c" else dtypes.float32)
-        self._cell, self._is_storage = _cell_for(data, "nn.Parameter"), True
+        self._cell, self._is_mutable = _cell_for(data, "nn.Parameter"), True
         self.requires_grad_(requires_grad)
 
 
@@ -30,5 +30,5 @@ class Buffer(Tensor):
     """A copy of the data that a module registers as a buffer when it is assigned to it."""
 
     def __init__(self, data: Any = (), *, persistent: bool = True) -> None:
-        self._cell, self._is_storage = _cell_for(data, "nn.Buffer"), True
+        self._cell, self._is_mutable = _cell_for(data, "nn.Buffer"), True
         self.persistent = persistent

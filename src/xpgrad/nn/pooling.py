@@ -3,7 +3,7 @@
 from typing import Any
 
 from xpgrad.nn import functional as F
-from xpgrad.nn.settings import Function, with_settings
+from xpgrad.nn.function_module import Function, with_settings
 from xpgrad.tensors.tensor import Tensor
 
 __all__ = [

@@ -9,9 +9,9 @@ from typing import Any
 
 from xpgrad.core.boxes import Shape, Value
 from xpgrad.core.errors import ShapeError
-from xpgrad.nn import init, initial
-from xpgrad.nn.functional._dropout import drop
-from xpgrad.nn.functional._operands import beside, like, shaped
+from xpgrad.nn import default_init, init
+from xpgrad.nn.functional.operands import beside, like, shaped
+from xpgrad.nn.functional.regularization import drop
 from xpgrad.nn.module import Module
 from xpgrad.nn.utils.rnn import PackedSequence, checked_sizes
 from xpgrad.ops import recurrent
@@ -110,7 +110,7 @@ class _Recurrent(Module):
         ]
 
     def _input(self, input: Any, weight: Any, ndims: tuple[int, ...], layout: str) -> Value:
-        x = like(input, weight._peek())
+        x = like(input, weight._borrow())
         if x.ndim not in ndims or x.shape[-1] != self.input_size:
             raise ShapeError(
                 f"{type(self).__name__}({self.input_size}, {self.hidden_size}) needs input of "
@@ -184,7 +184,7 @@ class RNNBase(_Recurrent):
         for layer in range(num_layers):
             for suffix in self._suffixes(layer):
                 for name, shape in self._shapes(inputs).items():
-                    setattr(self, name + suffix, initial.blank(shape, device, dtype))
+                    setattr(self, name + suffix, default_init.blank(shape, device, dtype))
             inputs = (proj_size or hidden_size) * len(self._suffixes(layer))
         self.reset_parameters()
 
@@ -308,7 +308,7 @@ class RNNCellBase(_Recurrent):
     ) -> None:
         super().__init__(mode, input_size, hidden_size, bias)
         for name, shape in self._shapes(input_size).items():
-            setattr(self, name, initial.blank(shape, device, dtype))
+            setattr(self, name, default_init.blank(shape, device, dtype))
         if not bias:
             self.bias_ih = self.bias_hh = None
         self.reset_parameters()

@@ -6,8 +6,8 @@ from typing import Any
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_axis, as_shape, fill_in
 from xpgrad.nn import functional as F
+from xpgrad.nn.function_module import Function, with_settings
 from xpgrad.nn.module import Module
-from xpgrad.nn.settings import Function, with_settings
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
 __all__ = [

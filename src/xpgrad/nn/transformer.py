@@ -7,17 +7,17 @@ from functools import partial
 from typing import Any
 
 from xpgrad.core.errors import ShapeError
+from xpgrad.nn import default_init, init
 from xpgrad.nn import functional as F
-from xpgrad.nn import init, initial
 from xpgrad.nn.attention import MultiheadAttention
 from xpgrad.nn.containers import ModuleList
 from xpgrad.nn.dense import Linear
 from xpgrad.nn.dropout import Dropout
-from xpgrad.nn.functional._operands import like
+from xpgrad.nn.functional.operands import like
 from xpgrad.nn.module import Module
 from xpgrad.nn.norms import LayerNorm
-from xpgrad.tensors.creation import arange
-from xpgrad.tensors.elementwise import where
+from xpgrad.tensors.functions.creation import arange
+from xpgrad.tensors.functions.elementwise import where
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 
 __all__ = [
@@ -67,7 +67,7 @@ class _Layer(Module):
 
     def _input(self, x: Any) -> Tensor:
         """In the layer's dtype, or float64 data would make every residual sum float64."""
-        return wrap(like(x, self.linear1.weight._peek()))
+        return wrap(like(x, self.linear1.weight._borrow()))
 
     def _residual(self, x: Tensor, norm: Module, branch: Function) -> Tensor:
         return x + branch(norm(x)) if self.norm_first else norm(x + branch(x))
@@ -285,4 +285,6 @@ class Transformer(Module):
         if sz < 0:
             raise ShapeError(f"A mask cannot have the size {sz}.")
         places = arange(sz, device=device)
-        return where(places[:, None] < places, -math.inf, initial.constant((), 0, device, dtype))
+        return where(
+            places[:, None] < places, -math.inf, default_init.constant((), 0, device, dtype)
+        )

@@ -7,7 +7,7 @@ from xpgrad.core.adapters import device_of
 from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.core.op import Op
-from xpgrad.ops.composite import Composite, Layer
+from xpgrad.ops.composite import Composite, FusedOp
 from xpgrad.ops.creation import count_up
 from xpgrad.ops.elementary import exp, log, sigmoid, square
 from xpgrad.ops.indexing import read
@@ -75,7 +75,7 @@ relu: Op = Pointwise(
 )
 
 
-@Layer
+@FusedOp
 def gelu(x: Value, *, approximate: bool) -> Value:
     """x times the chance that a standard normal number is below x."""
     if approximate:  # (1 + tanh(u)) / 2 = sigmoid(2u)
@@ -84,7 +84,7 @@ def gelu(x: Value, *, approximate: bool) -> Value:
     return multiply(x, multiply(erfc(multiply(x, -math.sqrt(0.5))), 0.5))
 
 
-@Layer
+@FusedOp
 def masked_scale(x: Value, keep: Value, *, scale: float) -> Value:
     """Dropout, given its mask."""
     return where(keep, multiply(x, scale), 0)
@@ -95,7 +95,7 @@ def _peak(x: Value) -> Value:
     return largest(stop_gradient(x), axes=(x.ndim - 1,)) if x.shape[-1] else 0
 
 
-@Layer
+@FusedOp
 def softmax(x: Value) -> Value:
     """exp(x) / sum(exp(x)) along the last axis."""
     last = (x.ndim - 1,)
@@ -103,7 +103,7 @@ def softmax(x: Value) -> Value:
     return divide(weights, total(weights, axes=last))
 
 
-@Layer
+@FusedOp
 def log_softmax(x: Value) -> Value:
     """x - log(sum(exp(x))) along the last axis."""
     last = (x.ndim - 1,)
@@ -111,7 +111,7 @@ def log_softmax(x: Value) -> Value:
     return subtract(shifted, log(total(exp(shifted), axes=last)))
 
 
-@Layer
+@FusedOp
 def class_loss(logits: Value, labels: Value, *, ignored: int) -> Value:
     """-log softmax(logits)[label] for each row, and 0 where the label is `ignored`."""
     skipped = equal(labels, ignored)

@@ -28,7 +28,7 @@ class Composite(Op):
         return self.formula(*args, **params)
 
 
-class Layer(Composite):
+class FusedOp(Composite):
     """A composite op with a key, `backward`, under which adapters list its fused derivative.
 
     That kernel takes the cotangent, the op's arguments and parameters, and `needs`, which has a
@@ -64,7 +64,7 @@ def _is_half(x: Value) -> bool:
     return x is not None and not is_number(x) and is_half(dtype_of(x))
 
 
-class KeepingLayer(Layer):
+class FusedOpWithResiduals(FusedOp):
     """A layer whose backward kernel needs what would cost too much to compute again.
 
     The kernel under the key `forward` returns the result, followed by arrays to keep. The backward

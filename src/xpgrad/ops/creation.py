@@ -9,7 +9,7 @@ from xpgrad.core.dtypes import DType, dtype_of, int64, native_dtype
 from xpgrad.core.op import Op
 
 
-class Plain(Op):
+class NonDifferentiable(Op):
     """An op that is only a kernel: it has no derivative, and never meets a batch."""
 
     differentiable = False
@@ -22,14 +22,14 @@ class Plain(Op):
         return self.kernel(xp, *args, **params)
 
 
-@Plain
+@NonDifferentiable
 def full(xp: Any, *, shape: Shape, fill: complex, dtype: DType, device: Device) -> Any:
     where = {"dtype": native_dtype(xp, dtype), "device": device.handle}
     # Libraries get fresh zeros from the system without touching them. -0.0 is not such a zero.
     return xp.zeros(shape, **where) if repr(fill) in ("0", "0.0") else xp.full(shape, fill, **where)
 
 
-@Plain
+@NonDifferentiable
 def count_up(xp: Any, *, length: int, device: Device) -> Any:
     """0, 1, ..., length - 1."""
     return xp.arange(length, dtype=native_dtype(xp, int64), device=device.handle)

@@ -8,29 +8,29 @@ from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import bool_, dtype_of
 from xpgrad.core.shapes import broadcast_shapes
 from xpgrad.ops.activations import masked_scale, softmax
-from xpgrad.ops.bits import random_bits
-from xpgrad.ops.composite import KeepingLayer, Layer
+from xpgrad.ops.composite import FusedOp, FusedOpWithResiduals
 from xpgrad.ops.creation import count_up
 from xpgrad.ops.indexing import matrix_transpose, narrow, reshape
 from xpgrad.ops.linear import broadcast_to, matmul
 from xpgrad.ops.pointwise import add, equal, greater_equal, less_equal, multiply, where
 from xpgrad.ops.reductions import all_of
+from xpgrad.ops.threefry import random_bits
 
 
-@Layer
+@FusedOp
 def affine(x: Value, weight: Value, bias: Value) -> Value:
     """x W^T + b over the last axis of x."""
     out = matmul(x, matrix_transpose(weight))
     return out if bias is None else add(out, bias)
 
 
-@KeepingLayer
+@FusedOpWithResiduals
 def attention(q: Value, k: Value, v: Value, mask: Value, *, scale: float, causal: bool) -> Value:
     """softmax(scale * Q K^T + mask) V."""
     return matmul(attention_weights(q, k, mask, scale, causal), v)
 
 
-class Dropout(NamedTuple):
+class DropoutOp(NamedTuple):
     """The chance that a weight is dropped, and where the random stream has a word for each."""
 
     p: float
@@ -46,9 +46,9 @@ class Dropout(NamedTuple):
         return 1 / (1 - self.p)
 
 
-@KeepingLayer
+@FusedOpWithResiduals
 def dropped_attention(
-    q: Value, k: Value, v: Value, mask: Value, *, scale: float, causal: bool, dropout: Dropout
+    q: Value, k: Value, v: Value, mask: Value, *, scale: float, causal: bool, dropout: DropoutOp
 ) -> Value:
     """Attention with dropout on its weights. A kernel can draw the mask again, and not keep it."""
     weights = attention_weights(q, k, mask, scale, causal)

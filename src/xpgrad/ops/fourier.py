@@ -6,14 +6,14 @@ from xpgrad.core.adapters import device_of
 from xpgrad.core.boxes import Value
 from xpgrad.ops.creation import count_up
 from xpgrad.ops.elementary import conj
-from xpgrad.ops.linear import Linear
+from xpgrad.ops.linear import LinearOp
 from xpgrad.ops.pointwise import divide, equal, multiply, remainder, where
 
 # The norm under which the transform in the other direction is scaled by the same factor.
 OPPOSITE = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
-class Fourier(Linear):
+class Fourier(LinearOp):
     """The standard's transform of this name, of length `n`, on an axis that already fits it."""
 
     def portable(self, xp: Any, /, x: Any, *, n: int, norm: str) -> Any:

@@ -11,11 +11,11 @@ from xpgrad.core.adapters import device_of
 from xpgrad.core.boxes import Shape, Value, is_number
 from xpgrad.core.op import Op
 from xpgrad.ops.creation import count_up, full_like
-from xpgrad.ops.cuts import Path, Permute, Reshape, Slice, moving, within_bounds
 from xpgrad.ops.scatter import assign, duplicate, flat_positions, gather, scatter
+from xpgrad.ops.view_steps import Path, Permute, Reshape, Slice, moving, within_bounds
 
 
-class Part(NamedTuple):
+class SparseCotangent(NamedTuple):
     """A cotangent that is zero outside one part, so that adding it costs only that part."""
 
     value: Value
@@ -26,36 +26,36 @@ class Part(NamedTuple):
 class Cell:
     """A value that can be written to. Tensors live in cells, and cotangents accumulate in them.
 
-    While `private` is set nobody else has seen the value, so a write may reuse its memory.
+    While `exclusive` is set nobody else has seen the value, so a write may reuse its memory.
     """
 
-    __slots__ = ("copied", "private", "value", "version")
+    __slots__ = ("copied", "exclusive", "value", "version")
 
-    def __init__(self, value: Value, private: bool = False) -> None:
+    def __init__(self, value: Value, exclusive: bool = False) -> None:
         self.value = value
-        self.private = private
+        self.exclusive = exclusive
         self.version = self.copied = 0
 
-    def release(self, part: Value) -> Value:
+    def share(self, part: Value) -> Value:
         """A view of the value, made safe to keep.
 
-        A part of a private value is copied. Once such copies add up to the whole, they have paid
+        A part of an exclusive value is copied. Once such copies add up to the whole, they have paid
         for one copy at the next write, and the value is shared instead.
         """
-        if self.private:
+        if self.exclusive:
             self.copied += math.prod(part.shape)
-            self.private = self.copied < math.prod(self.value.shape)
-        return read(part, path=(), copy=True) if self.private else part
+            self.exclusive = self.copied < math.prod(self.value.shape)
+        return read(part, path=(), copy=True) if self.exclusive else part
 
-    def replace(self, value: Value, private: bool = False) -> None:
-        self.value, self.private, self.copied = value, private, 0
+    def replace(self, value: Value, exclusive: bool = False) -> None:
+        self.value, self.exclusive, self.copied = value, exclusive, 0
         self.version += 1
 
     def write(
         self, update: Value, path: Path, indices: Sequence[Value] = (), add: bool = False
     ) -> None:
-        written = write(self.value, update, *indices, path=path, add=add, reuse=self.private)
-        self.replace(written, private=True)
+        written = write(self.value, update, *indices, path=path, add=add, reuse=self.exclusive)
+        self.replace(written, exclusive=True)
 
 
 class Read(Op):
@@ -76,7 +76,7 @@ class Read(Op):
     ) -> list[Value]:
         undo = [cut.inverse() for cut in reversed(path) if not isinstance(cut, Slice)]
         if len(saved) > 1 or len(undo) < len(path):
-            return [Part(g, path, saved[1:])]
+            return [SparseCotangent(g, path, saved[1:])]
         return [self(g, path=tuple(undo))]
 
     def jvp(self, tangents: list[Value], values: list[Value], /, **params: Any) -> Value:
@@ -121,7 +121,7 @@ class Write(Op):
         """Take the part's cotangent for the update, and leave zeros there. `g` may be a `Cell`."""
         cell, indices, part = g if isinstance(g, Cell) else Cell(g), saved[2:], None
         if parents[1] is not None:
-            part = read(cell.value, *indices, path=path, copy=cell.private)
+            part = read(cell.value, *indices, path=path, copy=cell.exclusive)
             if indices and not add:
                 part = _last_writes_only(part, read(cell.value, path=path).shape, indices)
         if parents[0] is not None and not add:
@@ -143,7 +143,7 @@ class Write(Op):
         x, update, *indices = values
         size = values[batched.index(True)].shape[0]
         if not batched[0]:
-            copies = Cell(full_like(x, 0, (size, *x.shape)), private=True)
+            copies = Cell(full_like(x, 0, (size, *x.shape)), exclusive=True)
             copies.write(x, ())
             x, reuse = copies.value, True
         path = tuple(cut.batched(size) for cut in path)

@@ -16,7 +16,7 @@ from xpgrad.ops.indexing import matrix_transpose, narrow, pad_batch, reshape
 from xpgrad.ops.pointwise import add, as_arrays, cast
 
 
-class Linear(Op):
+class LinearOp(Op):
     """A linear op is its own tangent, and its cotangent is its transpose, which saves nothing."""
 
     def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
@@ -27,7 +27,7 @@ class Linear(Op):
         return self(*(full_like(x, 0) if t is None else t for t, x in pairs), **params)
 
 
-class Broadcast(Linear):
+class BroadcastOp(LinearOp):
     def portable(self, xp: Any, /, x: Any, *, shape: Shape) -> Any:
         return xp.broadcast_to(x, shape)
 
@@ -38,7 +38,7 @@ class Broadcast(Linear):
         return self(pad_batch(values[0], len(shape) + 1), shape=(values[0].shape[0], *shape))
 
 
-class Sum(Linear):
+class Sum(LinearOp):
     """Sum over some axes, which stay with length 1."""
 
     def portable(self, xp: Any, /, x: Any, *, axes: tuple[int, ...]) -> Any:
@@ -51,7 +51,7 @@ class Sum(Linear):
         return self(values[0], axes=tuple(axis + 1 for axis in axes))
 
 
-class CumulativeSum(Linear):
+class CumulativeSum(LinearOp):
     """Running totals along the last axis."""
 
     def portable(self, xp: Any, /, x: Any) -> Any:
@@ -64,7 +64,7 @@ class CumulativeSum(Linear):
         return self(values[0])
 
 
-class Concat(Linear):
+class Concat(LinearOp):
     def portable(self, xp: Any, /, *arrays: Any, axis: int, lengths: Shape) -> Any:
         return xp.concat(arrays, axis=axis)
 
@@ -120,7 +120,7 @@ class MatrixProduct(Op):
         return matmul(*(pad_batch(value, ndim) if flag else value for value, flag in pairs))
 
 
-broadcast, total, cumulative_sum = Broadcast("broadcast"), Sum("sum"), CumulativeSum("cumsum")
+broadcast, total, cumulative_sum = BroadcastOp("broadcast"), Sum("sum"), CumulativeSum("cumsum")
 concatenation, matrix_product = Concat("concat"), MatrixProduct("matmul")
 
 

@@ -3,12 +3,11 @@
 from typing import Any
 
 from xpgrad.core.boxes import Value
-from xpgrad.core.dtypes import quietly
+from xpgrad.core.dtypes import ignore_fp_errors
 from xpgrad.core.op import Op
 from xpgrad.ops.activations import class_loss, log_softmax
-from xpgrad.ops.composite import Layer
+from xpgrad.ops.composite import FusedOp
 from xpgrad.ops.elementary import logaddexp, maximum, square
-from xpgrad.ops.gates import hardtanh
 from xpgrad.ops.indexing import reshape
 from xpgrad.ops.linear import total
 from xpgrad.ops.pointwise import (
@@ -23,29 +22,30 @@ from xpgrad.ops.pointwise import (
     where,
 )
 from xpgrad.ops.reductions import mean
+from xpgrad.ops.relu_family import hardtanh
 
 
-@Layer
+@FusedOp
 def squared_distance(x: Value, y: Value) -> Value:
     """sum((x - y)^2), for operands of one shape."""
     return reshape(total(square(subtract(x, y)), axes=tuple(range(x.ndim))), ())
 
 
-@Layer
+@FusedOp
 def huber(x: Value, *, delta: float) -> Value:
     """x^2 / 2 up to |x| = delta, and from there on a line of the same slope."""
     inner = hardtanh(x, low=-delta, high=delta)
     return multiply(inner, subtract(x, multiply(inner, 0.5)))
 
 
-@Layer
+@FusedOp
 def logistic_loss(x: Value, y: Value) -> Value:
     """-y log sigmoid(x) - (1 - y) log sigmoid(-x), for operands of one shape."""
-    with quietly():  # an infinite logit that is right costs nothing
+    with ignore_fp_errors():  # an infinite logit that is right costs nothing
         return add(chain(y, logaddexp(negative(x), 0)), chain(subtract(1, y), logaddexp(x, 0)))
 
 
-@Layer
+@FusedOp
 def smoothed_class_loss(logits: Value, labels: Value, *, ignored: int, smoothing: float) -> Value:
     """`class_loss`, with the share `smoothing` of each label spread over all classes."""
     spread = reshape(mean(log_softmax(logits), (1,)), labels.shape)

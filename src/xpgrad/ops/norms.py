@@ -4,7 +4,7 @@ import math
 
 from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import dtype_of, float32, is_half
-from xpgrad.ops.composite import Composite, Layer
+from xpgrad.ops.composite import Composite, FusedOp
 from xpgrad.ops.elementary import absolute, power, sqrt, square
 from xpgrad.ops.indexing import narrow, reshape
 from xpgrad.ops.linear import stack, total
@@ -33,19 +33,19 @@ def _all_but_channels(x: Value) -> Axes:
     return (0, *range(2, x.ndim))
 
 
-@Layer
+@FusedOp
 def layer_norm(x: Value, weight: Value, bias: Value, *, eps: float) -> Value:
     """Give each row mean 0 and variance 1, then scale and shift it."""
     return _normalize(x, *_moments(x, (x.ndim - 1,)), weight, bias, eps)
 
 
-@Layer
+@FusedOp
 def rms_norm(x: Value, weight: Value, *, eps: float) -> Value:
     """Give each row a mean square of 1, then scale it."""
     return _affine(divide(x, sqrt(add(mean(square(x), (x.ndim - 1,)), eps))), weight, None)
 
 
-@Layer
+@FusedOp
 def group_norm(x: Value, weight: Value, bias: Value, *, groups: int, eps: float) -> Value:
     """Normalize each group of channels in each example, then scale and shift each channel."""
     rows = reshape(x, (x.shape[0], groups, math.prod(x.shape[1:]) // groups))
@@ -62,7 +62,7 @@ def channel_moments(x: Value) -> Value:
     return stack([reshape(m, (x.shape[1],)) for m in _moments(x, _all_but_channels(x))], 0)
 
 
-@Layer
+@FusedOp
 def batch_norm(
     x: Value, moments: Value, weight: Value, bias: Value, *, eps: float, from_batch: bool
 ) -> Value:

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 
 from xpgrad.core.boxes import Value
 from xpgrad.ops.activations import relu
-from xpgrad.ops.composite import KeepingLayer, Layer
-from xpgrad.ops.cuts import Slice
+from xpgrad.ops.composite import FusedOp, FusedOpWithResiduals
 from xpgrad.ops.dense import affine
 from xpgrad.ops.elementary import sigmoid, tanh
 from xpgrad.ops.indexing import narrow, read
 from xpgrad.ops.linear import stack
 from xpgrad.ops.pointwise import add, multiply, subtract
+from xpgrad.ops.view_steps import Slice
 
 
 def entry(x: Value, index: int) -> Value:
@@ -31,7 +31,7 @@ def _gates(x: Value, count: int) -> list[Value]:
     return [narrow(x, -1, slice(i * units, (i + 1) * units)) for i in range(count)]
 
 
-@Layer
+@FusedOp
 def lstm_cell(from_input: Value, from_hidden: Value, c: Value) -> Value:
     """c' = sigmoid(f) c + sigmoid(i) tanh(g) and h' = sigmoid(o) tanh(c'), stacked as [h', c']."""
     i, f, g, o = _gates(add(from_input, from_hidden), 4)
@@ -39,7 +39,7 @@ def lstm_cell(from_input: Value, from_hidden: Value, c: Value) -> Value:
     return stack([multiply(sigmoid(o), tanh(c)), c], 0)
 
 
-@Layer
+@FusedOp
 def gru_cell(from_input: Value, from_hidden: Value, h: Value) -> Value:
     """h' = (1 - z) n + z h, where the reset gate r scales the hidden state's share of n."""
     (x_r, x_z, x_n), (h_r, h_z, h_n) = _gates(from_input, 3), _gates(from_hidden, 3)
@@ -48,7 +48,7 @@ def gru_cell(from_input: Value, from_hidden: Value, h: Value) -> Value:
     return add(n, multiply(z, subtract(h, n)))
 
 
-@KeepingLayer
+@FusedOpWithResiduals
 def rnn(
     x: Value, h: Value, w_ih: Value, w_hh: Value, b_ih: Value, b_hh: Value, *, rectify: bool
 ) -> Value:
@@ -60,7 +60,7 @@ def rnn(
     return stack(outputs, 0)
 
 
-@KeepingLayer
+@FusedOpWithResiduals
 def gru(x: Value, h: Value, w_ih: Value, w_hh: Value, b_ih: Value, b_hh: Value) -> Value:
     """The hidden state after each step."""
     outputs = []
@@ -70,7 +70,7 @@ def gru(x: Value, h: Value, w_ih: Value, w_hh: Value, b_ih: Value, b_hh: Value) 
     return stack(outputs, 0)
 
 
-@KeepingLayer
+@FusedOpWithResiduals
 def lstm(x: Value, h: Value, c: Value, w_ih: Value, w_hh: Value, b_ih: Value, b_hh: Value) -> Value:
     """The hidden state after each step, and then the last cell state: (steps + 1, batch, units)."""
     outputs, c = lstm_steps(x, h, c, w_ih, w_hh, b_ih, b_hh, None)

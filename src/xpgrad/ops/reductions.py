@@ -8,7 +8,6 @@ from xpgrad.core import dtypes
 from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.core.op import Op
-from xpgrad.ops.cuts import moving
 from xpgrad.ops.elementary import absolute, exp, log
 from xpgrad.ops.indexing import narrow, read, reshape
 from xpgrad.ops.linear import as_number, pad, reverse, total
@@ -24,6 +23,7 @@ from xpgrad.ops.pointwise import (
     subtract,
     where,
 )
+from xpgrad.ops.view_steps import moving
 
 Axes = tuple[int, ...]
 
@@ -128,5 +128,5 @@ def _finite_peak(x: Value, axes: Axes) -> Value:
 
 def logsumexp(x: Value, axes: Axes) -> Value:
     peak = _finite_peak(x, axes)
-    with dtypes.quietly():  # the sum is 0 for a row of -inf, and rightly gives -inf
+    with dtypes.ignore_fp_errors():  # the sum is 0 for a row of -inf, and rightly gives -inf
         return add(log(total(exp(subtract(x, peak)), axes=axes)), peak)

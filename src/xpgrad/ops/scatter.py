@@ -10,16 +10,16 @@ from array_api_compat import is_writeable_array
 
 from xpgrad.core.boxes import Shape, is_number
 from xpgrad.core.dtypes import dtype_of, is_half
-from xpgrad.ops.creation import Plain
+from xpgrad.ops.creation import NonDifferentiable
 
 
-@Plain
+@NonDifferentiable
 def duplicate(xp: Any, x: Any) -> Any:
     """A copy that shares no memory with `x`."""
     return xp.asarray(x, copy=True)
 
 
-@Plain
+@NonDifferentiable
 def assign(xp: Any, x: Any, update: Any, *, key: tuple[Any, ...], add: bool) -> Any:
     """`x[key] = update` or `x[key] += update`, in place where the library allows it."""
     if add:
@@ -31,7 +31,7 @@ def assign(xp: Any, x: Any, update: Any, *, key: tuple[Any, ...], add: bool) -> 
     return xp.reshape(scatter(xp.reshape(x, (-1,)), update, positions, add=False), x.shape)
 
 
-@Plain
+@NonDifferentiable
 def gather(xp: Any, x: Any, *indices: Any) -> Any:
     """`x[indices]`, for integer arrays that index the leading axes."""
     rows, positions = _as_rows(xp, x, indices)
@@ -39,7 +39,7 @@ def gather(xp: Any, x: Any, *indices: Any) -> Any:
     return xp.reshape(taken, (*positions.shape, *x.shape[len(indices) :]))
 
 
-@Plain
+@NonDifferentiable
 def scatter(xp: Any, x: Any, update: Any, *indices: Any, add: bool) -> Any:
     """`x[indices] = update`, where the last of repeated writes wins, or add every update.
 

@@ -6,21 +6,21 @@ from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import dtype_of, int64, uint64
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.op import Op
-from xpgrad.ops.creation import Plain
+from xpgrad.ops.creation import NonDifferentiable
 from xpgrad.ops.elementary import minimum
 from xpgrad.ops.indexing import moveaxis, narrow, reshape
 from xpgrad.ops.linear import as_number, batch_all, stack
 from xpgrad.ops.pointwise import cast
 
 
-class RowWise(Plain):
+class RowWise(NonDifferentiable):
     """An op that treats all leading axes alike, so a batch is just one more."""
 
     def batch(self, values: list[Value], batched: Any, /, **params: Any) -> Value:
         return self(*values, **params)
 
 
-class SortedSearch(Plain):
+class SortedSearch(NonDifferentiable):
     def batch(self, values: list[Value], batched: list[bool], /, **params: Any) -> Value:
         if not batched[0]:
             return self(*values, **params)
@@ -31,7 +31,7 @@ class SortedSearch(Plain):
         return stack(found, 0)
 
 
-class DataShaped(Plain):
+class DataShaped(NonDifferentiable):
     def batch(self, values: list[Value], batched: Any, /, **params: Any) -> Value:
         raise ShapeError(
             "vmap cannot select by a mask that differs between examples, because the results "

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from xpgrad.core.boxes import Value
-from xpgrad.ops.updates import adam_update
+from xpgrad.ops.optimizer_steps import adam_update
 from xpgrad.optim.optimizer import (
     Call,
     Group,

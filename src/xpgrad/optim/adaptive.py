@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from xpgrad.core.boxes import Value
-from xpgrad.ops.updates import adadelta_update, adagrad_update, rmsprop_update
+from xpgrad.ops.optimizer_steps import adadelta_update, adagrad_update, rmsprop_update
 from xpgrad.optim.optimizer import (
     Call,
     Group,

@@ -8,8 +8,8 @@ from xpgrad.core.trees import tree_map
 from xpgrad.nn.module import fitted
 from xpgrad.optim.line_search import Point, strong_wolfe
 from xpgrad.optim.optimizer import Group, Optimizer, State, check_not_negative
-from xpgrad.tensors.creation import zeros_like
-from xpgrad.tensors.manipulation import concat
+from xpgrad.tensors.functions.creation import zeros_like
+from xpgrad.tensors.functions.manipulation import concat
 from xpgrad.tensors.tape import enable_grad
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 from xpgrad.tensors.writes import overwrite
@@ -129,7 +129,7 @@ class LBFGS(Optimizer):
         start = 0
         for parameter in self._parameters():
             piece = vector[start : start + parameter.size].reshape(parameter.shape)
-            overwrite(parameter, piece.astype(parameter.dtype, copy=False)._read())
+            overwrite(parameter, piece.astype(parameter.dtype, copy=False)._share())
             start += parameter.size
 
     def _restored(self, name: str, item: Any, parameter: Tensor) -> Any:

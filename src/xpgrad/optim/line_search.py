@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 DECREASE, CURVATURE = 1e-4, 0.9
 MARGIN = 0.1  # the share of a bracket, at each end, where a trial tells little
-MOST_TRIALS = 25  # of a search that has to find a lower point, whatever its budget
+MAX_TRIALS = 25  # of a search that has to find a lower point, whatever its budget
 
 
 class Point(NamedTuple):
@@ -68,7 +68,7 @@ def strong_wolfe(
     # Narrow that bracket, whose lower end is the best point so far.
     is_best = point.loss < before.loss and math.isfinite(point.slope)
     (low, high), crowded = (point, before) if is_best else (before, point), False
-    while trials < (max(budget, MOST_TRIALS) if must_move and low is start else budget):
+    while trials < (max(budget, MAX_TRIALS) if must_move and low is start else budget):
         left, right = sorted((low.length, high.length))
         if right - left < resolution or not left < (left + right) / 2 < right:
             break

@@ -9,13 +9,13 @@ from typing import Any
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import OWNERS, device_of
 from xpgrad.core.boxes import Value, capturing, innermost
+from xpgrad.core.capture_api import fall_back
 from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import ShapeError
-from xpgrad.core.hosting import stay_eager
 from xpgrad.core.trees import tree_map
 from xpgrad.nn.module import Module, clear_gradients, fitted
 from xpgrad.ops.pointwise import cast, negative
-from xpgrad.tensors.creation import asarray, full_like, tensor
+from xpgrad.tensors.functions.creation import asarray, full_like, tensor
 from xpgrad.tensors.tape import enable_grad, off_tape
 from xpgrad.tensors.tensor import Tensor, wrap
 from xpgrad.tensors.writes import claim, frozen, overwrite
@@ -29,7 +29,7 @@ OTHER_NAMES = {"learning_rate": "lr", "epsilon": "eps", "wd": "weight_decay"}
 class Optimizer:
     """The base of optimizers. `params` holds tensors, or dicts of "params" and own settings."""
 
-    _op: Any = None  # the update of one parameter, from `ops.updates`
+    _op: Any = None  # the update of one parameter, from `ops.optimizer_steps`
     _moments: tuple[str, ...] = ()  # the names of that op's state, which has the parameter's shape
     _tunable: tuple[str, ...] = ()  # the settings that reach that op only through `_numbers`
     _later_settings: tuple[str, ...] = ("maximize",)  # which older PyTorch releases did not save
@@ -133,7 +133,7 @@ class Optimizer:
                 waiting[parameter] = dict(state)
             rest, params = self._call(state, value, group)
             if capture is not None:
-                rest = capture.tuned(self, group, state, rest)
+                rest = capture.hyperparameter_inputs(self, group, state, rest)
             if state:
                 self.state[parameter] = state
             if joins:
@@ -148,27 +148,27 @@ class Optimizer:
                 del waiting[parameter]
 
     def _store(self, parameter: Tensor, state: State, result: tuple[Value, ...]) -> None:
-        is_wide = result[0].dtype is not parameter._peek().dtype
+        is_wide = result[0].dtype is not parameter._borrow().dtype
         overwrite(parameter, cast(result[0], parameter.dtype) if is_wide else result[0])
         for name, moment in zip(self._moments, result[1:], strict=True):
             if moment is not None:
-                overwrite(state[name], moment, private=True)
+                overwrite(state[name], moment, exclusive=True)
 
     def _operands(self, parameter: Tensor, grad: Tensor) -> tuple[Value, Value]:
         """The parameter's array and its gradient's, once all is known to fit together."""
-        value = off_tape(parameter._peek(), "An optimizer")
-        gradient = off_tape(grad._peek(), "An optimizer")
+        value = off_tape(parameter._borrow(), "An optimizer")
+        gradient = off_tape(grad._borrow(), "An optimizer")
         if (dtype := dtypes.dtype_of(value)).kind == "c":
             raise TypeError("Optimizers take real parameters, not complex ones.")
         if gradient.shape != value.shape or gradient.dtype is not value.dtype:
             parameter.grad = grad  # checks and converts what `grad.data = ...` let through
-            gradient = off_tape(parameter.grad._peek(), "An optimizer")
+            gradient = off_tape(parameter.grad._borrow(), "An optimizer")
         if self._widens(dtype):
             value, gradient = cast(value, dtypes.float32), cast(gradient, dtypes.float32)
         if state := self.state.get(parameter):
             for name in self._moments:
                 kept = state.get(name)
-                if kept is not None and kept._peek().shape != value.shape:
+                if kept is not None and kept._borrow().shape != value.shape:
                     raise ShapeError(
                         f"A parameter has shape {parameter.shape}, but its {name} has "
                         f"{kept.shape}. Make a new optimizer after resizing a parameter."
@@ -197,7 +197,7 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of the settings and the state. Parameters appear as their numbers."""
-        stay_eager("it reads an optimizer's state_dict()")
+        fall_back("it reads an optimizer's state_dict()")
         numbers = {id(parameter): n for n, parameter in enumerate(self._parameters())}
         state = {numbers[id(p)]: self.state[p] for p in self._parameters() if self.state.get(p)}
         groups = [
@@ -209,7 +209,7 @@ class Optimizer:
 
     def _saved_states(self, state_dict: Mapping[str, Any]) -> dict[Tensor, tuple[int, State]]:
         """The number and the saved state of each parameter that has one, if the groups fit."""
-        stay_eager("it loads an optimizer's state")
+        fall_back("it loads an optimizer's state")
         if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= set(state_dict):
             raise ValueError(
                 'An optimizer loads a dict of "state" and "param_groups", from its state_dict().'
@@ -280,7 +280,7 @@ def claim_state(state: State, name: str, value: Value, fill: float = 0) -> Value
     kept = state.get(name)
     if kept is None:
         kept = state[name] = full_like(wrap(value), fill)
-        kept._cell.private = True  # nobody has seen it, so claiming it needs no copy
+        kept._cell.exclusive = True  # nobody has seen it, so claiming it needs no copy
     array = claim(kept)
     a, b = (array, value) if capturing.get() is None else (innermost(array), innermost(value))
     if type(a) is type(b) and a.dtype is b.dtype and a.device == b.device:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from xpgrad.core.boxes import Value
-from xpgrad.ops.updates import sgd_update
+from xpgrad.ops.optimizer_steps import sgd_update
 from xpgrad.optim.optimizer import (
     Call,
     Group,

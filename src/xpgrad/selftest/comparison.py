@@ -12,7 +12,7 @@ from xpgrad.core.adapters import Device
 from xpgrad.core.devices import host, use
 from xpgrad.core.dtypes import DType, as_dtype, float64, is_floating
 from xpgrad.selftest.cases import Case, cases_for
-from xpgrad.tensors.creation import tensor
+from xpgrad.tensors.functions.creation import tensor
 from xpgrad.tensors.generator import Generator, drawing_from
 
 # The error allowed, as a share of the largest element. TF32 would exceed that of float32.

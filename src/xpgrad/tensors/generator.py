@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Self
 
+from xpgrad.core.capture_api import fall_back, repeated_on_replay
 from xpgrad.core.devices import as_device
-from xpgrad.core.hosting import repeated_on_replay, stay_eager
 
 _lock = threading.Lock()  # one for all generators, so that they can be copied and pickled
 
@@ -41,7 +41,7 @@ class Generator:
         return self.get_state()["seed"]
 
     def get_state(self) -> dict[str, int]:
-        stay_eager("it reads the state of a random stream")
+        fall_back("it reads the state of a random stream")
         with _lock:
             return {"seed": self._seed, "offset": self._offset}
 
@@ -61,7 +61,7 @@ class Generator:
 
     def _advance(self, blocks: int) -> tuple[int, int]:
         """Use up some blocks. Returns the seed, and the number of the first."""
-        stay_eager("it shuffles data")  # other draws go through the capture
+        fall_back("it shuffles data")  # other draws go through the capture
         with _lock:
             start, self._offset = self._offset, self._offset + blocks
             return self._seed, start

@@ -12,13 +12,13 @@ from xpgrad.core.dtypes import bool_, dtype_of
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import broadcast_shapes, broadcasts_to
 from xpgrad.ops.creation import to_device
-from xpgrad.ops.cuts import Cut, Reshape, Slice, moving, within_bounds
 from xpgrad.ops.indexing import read, reshape
 from xpgrad.ops.linear import broadcast_to
 from xpgrad.ops.pointwise import cast, where
 from xpgrad.ops.scatter import flat_positions
 from xpgrad.ops.searching import as_positions, nonzero
-from xpgrad.tensors.inputs import NotAnArrayError, is_array, snapshot
+from xpgrad.ops.view_steps import Reshape, Slice, ViewStep, moving, within_bounds
+from xpgrad.tensors.from_python import NotAnArrayError, is_array, snapshot
 from xpgrad.tensors.tensor import Tensor, convert, wrap
 from xpgrad.tensors.writes import store
 
@@ -26,7 +26,7 @@ from xpgrad.tensors.writes import store
 class Selection(NamedTuple):
     """What a key selects: cuts, then integer arrays for the leading axes of what they leave."""
 
-    path: tuple[Cut, ...]
+    path: tuple[ViewStep, ...]
     indices: list[Value]
     shape: Shape  # of the result
     moved: tuple[int, ...]  # where the result has the axes of the indices, if not in front
@@ -37,12 +37,12 @@ def get_item(tensor: Tensor, key: Any) -> Tensor:
     shape = tensor.shape
     chosen = _leading(key, shape) or _select(_items(key, tensor), shape, tensor)
     if not chosen.indices and not chosen.is_element:
-        if not shape and not tensor._is_storage:  # as with NumPy's scalars, which have no views
+        if not shape and not tensor._is_mutable:  # as with NumPy's scalars, which have no views
             tensor = tensor.copy()
         for cut in chosen.path or (None,):
             tensor = tensor._cut(cut)
         return tensor
-    value = read(tensor._peek(), *chosen.indices, path=chosen.path, copy=True)
+    value = read(tensor._borrow(), *chosen.indices, path=chosen.path, copy=True)
     if chosen.moved:
         value = read(value, path=(_to_front(chosen).inverse(),))
     return wrap(value)
@@ -60,7 +60,7 @@ def set_item(tensor: Tensor, key: Any, data: Any, add: bool = False) -> None:
     is_masked = len(items) == 1 and _is_mask(items[0]) and items[0].shape == tensor.shape
     if is_masked and not value.ndim and not add:
         mask = _beside(items[0], tensor.device)
-        store(tensor, where(mask, value, tensor._read()))  # needs no count, so vmap can do it
+        store(tensor, where(mask, value, tensor._share()))  # needs no count, so vmap can do it
         return
     chosen = _leading(key, tensor.shape) or _select(items, tensor.shape, tensor)
     given = shape = tuple(value.shape)
@@ -103,9 +103,9 @@ def _items(key: Any, tensor: Tensor) -> list[Any]:
 
 def _is_scalar(index: Tensor) -> bool:
     """Whether NumPy would have an integer scalar here, as from argmax, and so return a view."""
-    if index._is_storage or index.ndim or index.dtype.kind not in "iu":
+    if index._is_mutable or index.ndim or index.dtype.kind not in "iu":
         return False
-    return not isinstance(index._peek(), Box)  # under vmap, each example has its own
+    return not isinstance(index._borrow(), Box)  # under vmap, each example has its own
 
 
 def _index_array(item: Any, tensor: Tensor) -> Value:
@@ -121,7 +121,7 @@ def _index_array(item: Any, tensor: Tensor) -> Value:
     if not isinstance(item, Tensor) and not isinstance(value, Box):
         value = snapshot(value)
     elif device_of(value) is not tensor.device and device_of(value) is host():
-        raise mixed_devices("Indexing", (tensor._peek(), value))
+        raise mixed_devices("Indexing", (tensor._borrow(), value))
     return value if dtype == bool_ else as_positions(value)
 
 
@@ -184,7 +184,7 @@ def _select(items: list[Any], shape: Shape, tensor: Tensor) -> Selection:
     sliced += shape[len(key) :]
     expanded += shape[len(key) :]
 
-    path: list[Cut] = []
+    path: list[ViewStep] = []
     if any(item != slice(None) for item in key):
         path.append(Slice((*key, ...)))
     if len(expanded) > len(sliced):

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core.shapes import as_shape, fill_in
-from xpgrad.ops.cuts import Reshape
-from xpgrad.tensors.manipulation import reshape
-from xpgrad.tensors.tensor import Tensor, stored
-from xpgrad.tensors.views import OneWay, View, c_layout
+from xpgrad.ops.view_steps import Reshape
+from xpgrad.tensors.functions.manipulation import reshape
+from xpgrad.tensors.tensor import Tensor, wrap_mutable
+from xpgrad.tensors.views import ReadOnlyStep, View, c_layout
 
-LOCK = OneWay("setflags(write=False)", lambda value: value)
+LOCK = ReadOnlyStep("setflags(write=False)", lambda value: value)
 
 
 def strides(x: Tensor) -> tuple[int, ...]:
@@ -26,7 +26,7 @@ def is_contiguous(x: Tensor, order: str) -> bool:
 def base(x: Tensor) -> Tensor | None:
     if x._view is None:
         return None
-    whole = stored(None)
+    whole = wrap_mutable(None)
     whole._cell = x._cell
     return whole
 
@@ -36,16 +36,16 @@ def places_in_cell(x: Tensor) -> np.ndarray:
     shape = x._cell.value.shape
     places = np.arange(np.prod(shape, dtype=int)).reshape(shape)
     for view in () if x._view is None else x._view.lineage():
-        if isinstance(view.step, OneWay):
+        if isinstance(view.step, ReadOnlyStep):
             break
         places = places if view.step is None else view.step.take(np, places)
     return places
 
 
-def _become_view(x: Tensor, step: Reshape | OneWay) -> None:
+def _become_view(x: Tensor, step: Reshape | ReadOnlyStep) -> None:
     if x.requires_grad and x.is_leaf:
         raise ValueError("A leaf that requires grad keeps its shape and its flags.")
-    x._view, x._is_storage = View(x._view, step), True
+    x._view, x._is_mutable = View(x._view, step), True
 
 
 def set_shape(x: Tensor, shape: Any) -> None:

@@ -11,16 +11,16 @@ from typing import Any
 from xpgrad.autodiff.backward import backward
 from xpgrad.autodiff.batching import BatchBox, escaped_batch
 from xpgrad.autodiff.modes import NOTHING_PAUSED, TAPE_PAUSED, paused_below, pausing, run_paused
-from xpgrad.autodiff.reverse import TAPE, Node, ReverseBox, Watch
+from xpgrad.autodiff.reverse import TAPE, Node, NodeHooks, ReverseBox
 from xpgrad.core.adapters import mixed_devices
 from xpgrad.core.boxes import CAPTURE_LEVEL, Box, Value, next_level
 from xpgrad.core.dtypes import dtype_of, is_inexact
 from xpgrad.core.errors import GradientError, ShapeError
-from xpgrad.core.refusals import advice, refusal
+from xpgrad.core.sticky_errors import advice, sticky
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.indexing import Cell
 from xpgrad.ops.pointwise import add
-from xpgrad.tensors.tensor import Tensor, as_tensor, stored, wrap
+from xpgrad.tensors.tensor import Tensor, as_tensor, wrap, wrap_mutable
 
 # The modes to go back to, as nested pairs. They are the thread's, as threads may share one object.
 _outer_modes: ContextVar[Any] = ContextVar("outer_modes", default=None)
@@ -96,7 +96,7 @@ def is_grad_enabled() -> bool:
     return paused_below.get() == NOTHING_PAUSED
 
 
-def settled(value: Value) -> Value:
+def strip_finished_traces(value: Value) -> Value:
     """The value without the boxes of transforms that have returned."""
     while isinstance(value, Box) and value.trace.finished:
         if isinstance(value, BatchBox):
@@ -119,14 +119,14 @@ def off_tape(value: Value, action: str) -> Value:
                 "Keep it a tensor and return it from the function, or wrap plain NumPy code in "
                 "xg.lift. To use it as a constant, .detach() it."
             )
-            raise refusal(GradientError(f"{message} {remedy}"), value.trace)
-        value = settled(value)
+            raise sticky(GradientError(f"{message} {remedy}"), value.trace)
+        value = strip_finished_traces(value)
     return value
 
 
 def node_of(tensor: Tensor) -> Node | None:
     """The tensor's place on the tape."""
-    value = tensor._peek()
+    value = tensor._borrow()
     while isinstance(value, Box):
         if value.trace is TAPE:
             return value.node  # type: ignore[attr-defined]
@@ -140,21 +140,21 @@ def set_requires_grad(tensor: Tensor, flag: bool) -> None:
         return
     if node is not None and node.op is not None:
         raise GradientError("Only a leaf can stop requiring grad: use .detach() on a result.")
-    array = off_tape(tensor._read(), "requires_grad")
+    array = off_tape(tensor._share(), "requires_grad")
     form = tensor.shape, tensor.dtype, tensor.device
     if not flag:
-        tensor._dormant = node, form
-    elif tensor._dormant is None:
+        tensor._frozen_leaf = node, form
+    elif tensor._frozen_leaf is None:
         array = _new_leaf(tensor, array, None)
     else:  # its hooks, and the graphs that were recorded before it was frozen, hold the old node
-        (node, old_form), tensor._dormant = tensor._dormant, None
+        (node, old_form), tensor._frozen_leaf = tensor._frozen_leaf, None
         same = form == old_form
         array = ReverseBox(array, TAPE, node) if same else _new_leaf(tensor, array, node.watch)
     rebind(tensor, array)
-    tensor._is_storage = True
+    tensor._is_mutable = True
 
 
-def _new_leaf(tensor: Tensor, array: Value, watch: Watch | None) -> ReverseBox:
+def _new_leaf(tensor: Tensor, array: Value, watch: NodeHooks | None) -> ReverseBox:
     if not is_inexact(dtype_of(array)):
         raise TypeError(
             f"Only floating-point tensors can require grad, and this one is {dtype_of(array)}. "
@@ -179,7 +179,7 @@ def set_data(tensor: Tensor, data: Any) -> None:
     view = data._view
     if data._cell is tensor._cell and view and view.step is None and view.parent is tensor._view:
         return  # the second half of `p.data -= step`
-    array, node = off_tape(data._read(), ".data"), node_of(tensor)
+    array, node = off_tape(data._share(), ".data"), node_of(tensor)
     same_form = (data.shape, data.dtype, data.device) == (tensor.shape, tensor.dtype, tensor.device)
     if node is not None and same_form:
         array = ReverseBox(array, TAPE, node)
@@ -201,14 +201,14 @@ def _gradient_for(tensor: Tensor, gradient: Any, name: str) -> Tensor:
     if gradient.shape != tensor.shape:
         raise ShapeError(f"{name} needs the tensor's shape {tensor.shape}, not {gradient.shape}.")
     if gradient.device != tensor.device:
-        raise mixed_devices(name, (tensor._peek(), gradient._peek()))
+        raise mixed_devices(name, (tensor._borrow(), gradient._borrow()))
     if gradient.dtype.kind == "c" and tensor.dtype.kind != "c":
         raise TypeError(f"{name} is {gradient.dtype}, but the tensor is {tensor.dtype}.")
     return gradient.astype(tensor.dtype, copy=False)
 
 
 def _required_node(tensor: Tensor, action: str) -> Node:
-    off_tape(tensor._peek(), action)
+    off_tape(tensor._borrow(), action)
     node = node_of(tensor)
     if node is None:
         raise GradientError(
@@ -240,11 +240,11 @@ class HookHandle:
 
 def register_hook(tensor: Tensor, hook: Callable[[Tensor], Any]) -> HookHandle:
     def on_gradient(value: Value) -> Value:
-        gradient = stored(value)
+        gradient = wrap_mutable(value)
         replacement = hook(gradient)
         if replacement is not None:
             gradient = _gradient_for(gradient, replacement, "A hook's result")
-        return gradient._read()
+        return gradient._share()
 
     handle = HookHandle(_required_node(tensor, "register_hook()").watched().hooks)
     handle._hooks[handle._key] = on_gradient
@@ -254,7 +254,7 @@ def register_hook(tensor: Tensor, hook: Callable[[Tensor], Any]) -> HookHandle:
 def run_backward(
     result: Tensor, gradient: Any, retain_graph: bool | None, create_graph: bool
 ) -> None:
-    value = settled(result._peek())
+    value = strip_finished_traces(result._borrow())
     if isinstance(value, Box) and value.trace is not TAPE:
         raise GradientError(
             f"backward() cannot fill in .grad from a value that {value.trace.name} is following. "
@@ -262,7 +262,7 @@ def run_backward(
         )
     node = _required_node(result, "backward()")
     if gradient is not None:
-        seed = settled(_gradient_for(result, gradient, "gradient=")._read())
+        seed = strip_finished_traces(_gradient_for(result, gradient, "gradient=")._share())
         off_tape(seed, "gradient=")
     elif result.size == 1 and result.dtype.kind != "c":
         seed = full_like(value, 1)
@@ -298,12 +298,12 @@ def _deliver(gradients: dict[Node, Value]) -> None:
         if node.op is None and node_of(tensor) is not node:  # changed since the forward pass
             if not tensor.requires_grad or tensor.shape != tuple(node.shape):
                 continue
-            gradient = stored(gradient).to(tensor)._read()
+            gradient = wrap_mutable(gradient).to(tensor)._share()
         if tensor._grad is None:
-            tensor._grad = stored(gradient)
+            tensor._grad = wrap_mutable(gradient)
         elif is_grad_enabled():  # the old gradient may be part of the new one's graph
-            tensor._grad = stored(add(tensor._grad._read(), gradient))
+            tensor._grad = wrap_mutable(add(tensor._grad._share(), gradient))
         elif _is_part_of_a_buffer(tensor._grad):
             tensor._grad += wrap(gradient)
         else:
-            rebind(tensor._grad, add(tensor._grad._read(), gradient))
+            rebind(tensor._grad, add(tensor._grad._share(), gradient))

@@ -19,12 +19,12 @@ from xpgrad.core.dtypes import PYTHON_NUMBERS, DType, as_dtype, dtype_of
 from xpgrad.core.errors import DeviceError
 from xpgrad.ops import elementary, linear, pointwise
 from xpgrad.ops.creation import to_device
-from xpgrad.ops.cuts import Cut
 from xpgrad.ops.indexing import Cell, identity
-from xpgrad.tensors import guises, habits
-from xpgrad.tensors.habits import Size, explain_pytorch_methods, numpy_keywords, numpy_method
-from xpgrad.tensors.inputs import NotAnArrayError, as_array, is_array, refuse_matrix, snapshot
-from xpgrad.tensors.views import OneWay, View
+from xpgrad.ops.view_steps import ViewStep
+from xpgrad.tensors import numpy_bridge, pytorch_hints
+from xpgrad.tensors.from_python import NotAnArrayError, as_array, is_array, refuse_matrix, snapshot
+from xpgrad.tensors.pytorch_hints import Size, explain_pytorch_methods, numpy_keywords, numpy_method
+from xpgrad.tensors.views import ReadOnlyStep, View
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
@@ -35,7 +35,7 @@ def wrap(value: Value) -> Tensor:
     """A tensor with a cell of its own. Every op ends here, so it calls no `__init__`."""
     tensor = _new(Tensor)
     cell = tensor._cell = _new(Cell)
-    cell.value, cell.private, cell.version = value, False, 0
+    cell.value, cell.exclusive, cell.version = value, False, 0
     return tensor
 
 
@@ -53,7 +53,7 @@ def values_of(*operands: Any) -> list[Value]:
     values, loose, anchor = [], False, None
     for operand in operands:
         if isinstance(operand, Tensor):
-            operand = anchor = operand._read()
+            operand = anchor = operand._share()
         elif type(operand) not in PYTHON_NUMBERS:
             loose = True
         values.append(operand)
@@ -69,7 +69,7 @@ def values_of(*operands: Any) -> list[Value]:
         if not isinstance(operand, Tensor | list | tuple) and type(operand) not in PYTHON_NUMBERS:
             refuse_matrix(operand)
             if type(operand) is not np.ndarray:
-                guises.meet(operand)
+                numpy_bridge.check_pandas_operand(operand)
             value = convert(operand, device)
             values[position] = snapshot(value) if traced else value
     if all(type(value) in PYTHON_NUMBERS for value in values):
@@ -80,12 +80,12 @@ def values_of(*operands: Any) -> list[Value]:
 def convert(data: Any, device: Device | None = None, dtype: DType | None = None) -> Value:
     """The value of anything. What has no device of its own goes to `device`. Nothing is copied."""
     if isinstance(data, Tensor):
-        return data._read()
+        return data._share()
     if is_array(data):
         return as_array(data)
     device = device or default_device()
     if isinstance(data, list | tuple) and (anchor := _first_array(data)) is not None:
-        device = device_of(anchor._peek() if isinstance(anchor, Tensor) else as_array(anchor))
+        device = device_of(anchor._borrow() if isinstance(anchor, Tensor) else as_array(anchor))
         return linear.stack([convert(item, device, dtype) for item in data], 0)
     array = as_array(data, dtype)
     if dtype is not None and (array.dtype.kind != "c" or dtype.kind == "c"):
@@ -112,13 +112,13 @@ def as_tensor(data: Any, device: Device | None = None) -> Tensor:
     if isinstance(data, Tensor):
         return data
     value = convert(data, device)
-    return stored(value if isinstance(data, list | tuple) else snapshot(value))
+    return wrap_mutable(value if isinstance(data, list | tuple) else snapshot(value))
 
 
-def stored(value: Value) -> Tensor:
+def wrap_mutable(value: Value) -> Tensor:
     """A tensor that counts as storage, not as a computed result: `+=` never rebinds it."""
     tensor = wrap(value)
-    tensor._is_storage = True
+    tensor._is_mutable = True
     return tensor
 
 
@@ -127,9 +127,9 @@ def _operator(op: Callable[..., Value]) -> tuple[Any, Any, Any]:
 
     def forward(self: Tensor, other: Any) -> Tensor:
         if type(other) is Tensor:
-            return wrap(op(self._read(), other._read()))
+            return wrap(op(self._share(), other._share()))
         if type(other) in PYTHON_NUMBERS:
-            return wrap(op(self._read(), other))
+            return wrap(op(self._share(), other))
         try:
             return wrap(op(*values_of(self, other)))
         except NotAnArrayError:
@@ -137,7 +137,7 @@ def _operator(op: Callable[..., Value]) -> tuple[Any, Any, Any]:
 
     def reflected(self: Tensor, other: Any) -> Tensor:
         if type(other) in PYTHON_NUMBERS:
-            return wrap(op(other, self._read()))
+            return wrap(op(other, self._share()))
         try:
             return wrap(op(*values_of(other, self)))
         except NotAnArrayError:
@@ -168,38 +168,38 @@ class Tensor:
     _cell: Cell
     _view: View | None = None
     _grad: Tensor | None = None
-    _dormant: tuple[Any, Any] | None = None  # the node and the form of a leaf that is frozen
-    _is_storage = False
-    _is_number = False  # whether, under xg.lift, it stands for a Python number
+    _frozen_leaf: tuple[Any, Any] | None = None  # the node and the form of a leaf that is frozen
+    _is_mutable = False
+    _is_weak_scalar = False  # whether, under xg.lift, it stands for a Python number
 
-    __class__ = property(guises.claimed_class)
+    __class__ = property(numpy_bridge.spoofed_class)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("Make a tensor with xg.tensor(data), or borrow an array with xg.asarray.")
 
-    def _peek(self) -> Value:
+    def _borrow(self) -> Value:
         """The value, for a look that keeps nothing: a later write may reuse its memory."""
         return self._cell.value if self._view is None else self._view.peek(self._cell)
 
-    def _read(self) -> Value:
+    def _share(self) -> Value:
         """The value, to keep: no later write will change it."""
         cell = self._cell
         if self._view is None:
-            cell.private = False
+            cell.exclusive = False
             return cell.value
-        return cell.release(self._view.peek(cell))
+        return cell.share(self._view.peek(cell))
 
-    def _cut(self, step: Cut | OneWay | None, paused: int = NOTHING_PAUSED) -> Tensor:
+    def _cut(self, step: ViewStep | ReadOnlyStep | None, paused: int = NOTHING_PAUSED) -> Tensor:
         """A view of this tensor."""
         if isinstance(self._cell.value, Box):
             paused = max(paused, paused_below.get())
         view = _new(Tensor)
-        view._cell, view._view, view._is_storage = self._cell, View(self._view, step, paused), True
+        view._cell, view._view, view._is_mutable = self._cell, View(self._view, step, paused), True
         return view
 
     @property
     def shape(self) -> Shape:
-        return tuple(self._peek().shape)
+        return tuple(self._borrow().shape)
 
     @shape.setter
     def shape(self, shape: Any) -> None:
@@ -207,7 +207,7 @@ class Tensor:
 
     @property
     def ndim(self) -> int:
-        return len(self._peek().shape)
+        return len(self._borrow().shape)
 
     @property
     def size(self) -> int:
@@ -216,7 +216,7 @@ class Tensor:
 
     @property
     def dtype(self) -> DType:
-        return dtype_of(self._peek())
+        return dtype_of(self._borrow())
 
     @property
     def device(self) -> Device:
@@ -238,10 +238,10 @@ class Tensor:
 
     def __hash__(self) -> int:
         """By identity. A computed constant scalar hashes as its number, as NumPy's scalars do."""
-        if self._is_storage or self.ndim:
+        if self._is_mutable or self.ndim:
             return id(self)
-        if isinstance(value := self._peek(), Box):
-            return id(self) if value.trace is TAPE else guises.traced_hash(value)
+        if isinstance(value := self._borrow(), Box):
+            return id(self) if value.trace is TAPE else numpy_bridge.traced_hash(value)
         number = self.item()
         return hash(number) if number == number else id(self)
 
@@ -276,7 +276,7 @@ class Tensor:
         return apply(pointwise.negative, self)
 
     def __pos__(self) -> Tensor:
-        return wrap(identity(self._read()))
+        return wrap(identity(self._share()))
 
     def __abs__(self) -> Tensor:
         return apply(elementary.absolute, self)
@@ -345,16 +345,16 @@ class Tensor:
 
     def detach(self) -> Tensor:
         """A snapshot of the value that no derivative passes through."""
-        return self._alike(pointwise.stop_gradient(self._read()))
+        return self._alike(pointwise.stop_gradient(self._share()))
 
     def copy(self, order: str = "C") -> Tensor:
         """A differentiable copy that later writes to either tensor leave alone."""
         if order != "C":
-            return habits.dropin().apply_method("copy", (self, order), {})
-        return self._alike(identity(self._read()))
+            return pytorch_hints.dropin().apply_method("copy", (self, order), {})
+        return self._alike(identity(self._share()))
 
     def _alike(self, value: Value) -> Tensor:
-        return stored(value) if self._is_storage else wrap(value)
+        return wrap_mutable(value) if self._is_mutable else wrap(value)
 
     def fill(self, value: Any) -> None:
         self[...] = value
@@ -381,7 +381,7 @@ class Tensor:
         try:
             dtype = as_dtype(dtype)
         except TypeError:  # such as str, which NumPy can make of a constant
-            return habits.dropin().apply_method("astype", (self, dtype), {})
+            return pytorch_hints.dropin().apply_method("astype", (self, dtype), {})
         return creation.astype(self, dtype, copy=copy)
 
     # Reading values out
@@ -389,11 +389,11 @@ class Tensor:
     @property
     def array(self) -> Any:
         """The library's own array, off the tape. Leave it unchanged."""
-        return exports.as_library_array(self, ".array")
+        return to_python.as_library_array(self, ".array")
 
     def numpy(self) -> np.ndarray:
         """A read-only snapshot on the host, off the tape."""
-        return exports.as_numpy(self, ".numpy()")
+        return to_python.as_numpy(self, ".numpy()")
 
     to_numpy = numpy
 
@@ -402,26 +402,26 @@ class Tensor:
         if index:
             key = index[0] if len(index) == 1 else index
             return (self[key] if isinstance(key, tuple) else self.flat[key]).item()
-        return exports.only_element(self, ".item()")
+        return to_python.only_element(self, ".item()")
 
     def tolist(self) -> Any:
-        return exports.as_numpy(self, ".tolist()").tolist()
+        return to_python.as_numpy(self, ".tolist()").tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         action = "Converting to a NumPy array"
-        constant = exports.constant(self, action)
+        constant = to_python.constant(self, action)
         if self.device != host():
             raise DeviceError(f"This tensor is on {self.device}: call .numpy() to copy it over.")
-        return np.array(exports.as_numpy(constant, action), dtype=dtype, copy=copy)
+        return np.array(to_python.as_numpy(constant, action), dtype=dtype, copy=copy)
 
     def __float__(self) -> float:
-        return float(exports.only_element(exports.constant(self, "float()"), "float()"))
+        return float(to_python.only_element(to_python.constant(self, "float()"), "float()"))
 
     def __complex__(self) -> complex:
-        return complex(exports.only_element(exports.constant(self, "complex()"), "complex()"))
+        return complex(to_python.only_element(to_python.constant(self, "complex()"), "complex()"))
 
     def __int__(self) -> int:
-        return int(exports.only_element(self.detach(), "int()"))
+        return int(to_python.only_element(self.detach(), "int()"))
 
     def __round__(self, ndigits: int | None = None) -> Any:
         return int(elementwise.round(self)) if ndigits is None else elementwise.round(self, ndigits)
@@ -435,7 +435,7 @@ class Tensor:
     __trunc__ = __int__
 
     def __bool__(self) -> bool:
-        return bool(exports.only_element(self.detach(), "A truth test"))
+        return bool(to_python.only_element(self.detach(), "A truth test"))
 
     def __index__(self) -> int:
         if self.ndim or self.dtype.kind not in "iu":
@@ -443,24 +443,24 @@ class Tensor:
         return int(self)
 
     def __repr__(self) -> str:
-        return exports.describe(self)
+        return to_python.describe(self)
 
     def _repr_html_(self) -> str | None:
-        from xpgrad.viz._display import tensor_html
+        from xpgrad.viz.display import tensor_html
 
         return tensor_html(self)
 
     def __format__(self, spec: str) -> str:
         if not spec and self.ndim:
             return repr(self)
-        return format(exports.only_element(self.detach(), "Formatting"), spec)
+        return format(to_python.only_element(self.detach(), "Formatting"), spec)
 
     def __copy__(self) -> Tensor:
         return self.copy()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         """Under a transform, a differentiable copy. Otherwise a new leaf, as from a pickle."""
-        value = tape.settled(self._peek())
+        value = tape.strip_finished_traces(self._borrow())
         is_followed = isinstance(value, Box) and value.trace is not TAPE
         source = self
         if is_followed:  # a stand-in brings the class and the attributes over
@@ -474,15 +474,15 @@ class Tensor:
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return exports.reduce(self)
+        return to_python.reduce(self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        return exports.apply_ufunc(ufunc, method, inputs, options)
+        return to_python.apply_ufunc(ufunc, method, inputs, options)
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if not all(issubclass(kind, Tensor) or hasattr(kind, "__dlpack__") for kind in types):
             return NotImplemented  # a wrapper, such as a quantity with units, gets its turn
-        return habits.dropin().apply_function(func, args, kwargs, like=self)
+        return pytorch_hints.dropin().apply_function(func, args, kwargs, like=self)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         if api_version is not None and api_version not in API_VERSIONS:
@@ -540,7 +540,7 @@ class Tensor:
     def transpose(self, *axes: Any) -> Tensor:
         """Put the axes in this order, as in NumPy; by default, reverse them."""
         if len(axes) == self.ndim == 2 and axes[0] in (0, -2) and axes[1] in (1, -1):
-            habits.warn_of_idle_transpose(axes)
+            pytorch_hints.warn_of_idle_transpose(axes)
         return manipulation.permute_dims(self, axes[0] if len(axes) == 1 else axes or None)
 
     def swapaxes(self, axis1: int, axis2: int) -> Tensor:
@@ -560,8 +560,8 @@ class Tensor:
                 "flatten() merges all axes: use x.reshape(len(x), -1) to keep the first."
             )
         if order != "C":
-            return habits.dropin().apply_method("flatten", (self, order), {})
-        return wrap(self.reshape(-1)._read())
+            return pytorch_hints.dropin().apply_method("flatten", (self, order), {})
+        return wrap(self.reshape(-1)._share())
 
     @numpy_keywords
     def repeat(self, repeats: Any, axis: int | None = None) -> Tensor:
@@ -686,17 +686,12 @@ class Tensor:
 explain_pytorch_methods(Tensor)
 
 # These modules build on the class above, and its methods call them.
-from xpgrad.tensors import (  # noqa: E402
+from xpgrad.tensors import flat, indexing, layout, tape, to_python, writes  # noqa: E402
+from xpgrad.tensors.functions import (  # noqa: E402
     creation,
     dlpack,
     elementwise,
-    exports,
-    flat,
-    indexing,
-    layout,
     manipulation,
     selection,
     statistics,
-    tape,
-    writes,
 )

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from xpgrad.autodiff.modes import NOTHING_PAUSED, paused_below, run_paused
 from xpgrad.autodiff.reverse import TAPE, ReverseBox
 from xpgrad.core.boxes import Shape, Value
-from xpgrad.ops.cuts import Cut, Path, Permute, Reshape, Slice
 from xpgrad.ops.indexing import Cell, read
+from xpgrad.ops.view_steps import Path, Permute, Reshape, Slice, ViewStep
 
 
 def keep_retaining(old: Value, new: Value) -> None:
@@ -29,7 +29,7 @@ def _succeeding(old: Value, new: Value) -> Value:
 
 
 @dataclass
-class OneWay:
+class ReadOnlyStep:
     """A step to a view that is computed, such as a broadcast. No write can pass through it.
 
     But with `put`, which takes the old whole and the new view, the whole can be made anew.
@@ -50,7 +50,10 @@ class View:
     __slots__ = ("alias", "parent", "paused", "step", "version")
 
     def __init__(
-        self, parent: View | None, step: Cut | OneWay | None, paused: int = NOTHING_PAUSED
+        self,
+        parent: View | None,
+        step: ViewStep | ReadOnlyStep | None,
+        paused: int = NOTHING_PAUSED,
     ) -> None:
         self.parent, self.step = parent, step
         self.paused: int = paused if parent is None else max(paused, parent.paused)
@@ -58,7 +61,7 @@ class View:
         self.version = -1
 
     def peek(self, cell: Cell) -> Value:
-        """The current value. It shares the cell's memory, which a write may reuse if private."""
+        """The current value. It shares the cell's memory, which a write may reuse if exclusive."""
         if self.version != cell.version:
             stale = self.lineage(cell.version)
             parent = stale[0].parent
@@ -73,7 +76,7 @@ class View:
     def _take(self, value: Value) -> Value:
         if paused_below.get() != self.paused:
             return run_paused(self.paused, self._take, value)
-        if isinstance(self.step, OneWay):
+        if isinstance(self.step, ReadOnlyStep):
             return self.step.function(value)
         return read(value, path=() if self.step is None else (self.step,))
 
@@ -88,9 +91,9 @@ class View:
 
     def path(self) -> Path:
         """The cuts that lead here from the last computed view, or else from the cell."""
-        cuts: list[Cut] = []
+        cuts: list[ViewStep] = []
         view: View | None = self
-        while view is not None and not isinstance(view.step, OneWay):
+        while view is not None and not isinstance(view.step, ReadOnlyStep):
             cuts += [] if view.step is None else [view.step]
             view = view.parent
         return tuple(reversed(cuts))
@@ -98,12 +101,12 @@ class View:
     def last_computed(self) -> View | None:
         """The last of this view's steps that is not a cut."""
         view: View | None = self
-        while view is not None and not isinstance(view.step, OneWay):
+        while view is not None and not isinstance(view.step, ReadOnlyStep):
             view = view.parent
         return view
 
     def is_writeable(self) -> bool:
-        return not any(isinstance(v.step, OneWay) and not v.step.put for v in self.lineage())
+        return not any(isinstance(v.step, ReadOnlyStep) and not v.step.put for v in self.lineage())
 
     def can_reshape(self, base: Shape, wanted: Shape) -> bool:
         """Whether NumPy would reshape this view of a C-ordered array without copying."""
@@ -130,7 +133,7 @@ def c_layout(shape: Shape) -> Layout:
     return [(length, math.prod(shape[axis + 1 :])) for axis, length in enumerate(shape)]
 
 
-def _layout_after(step: Cut | OneWay, layout: Layout) -> Layout | None:
+def _layout_after(step: ViewStep | ReadOnlyStep, layout: Layout) -> Layout | None:
     if isinstance(step, Permute):
         return [layout[axis] for axis in step.axes]
     if isinstance(step, Reshape):

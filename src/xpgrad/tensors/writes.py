@@ -10,13 +10,13 @@ from xpgrad.autodiff.reverse import TAPE, ReverseBox
 from xpgrad.core.adapters import device_of, mixed_devices
 from xpgrad.core.boxes import CAPTURE_LEVEL, Box, Value
 from xpgrad.core.errors import GradientError, ShapeError
-from xpgrad.ops.cuts import Path
 from xpgrad.ops.indexing import Cell, identity
 from xpgrad.ops.pointwise import cast
 from xpgrad.ops.scatter import duplicate
-from xpgrad.tensors.tape import node_of, off_tape, settled
-from xpgrad.tensors.tensor import Tensor, stored
-from xpgrad.tensors.views import OneWay, View, keep_retaining
+from xpgrad.ops.view_steps import Path
+from xpgrad.tensors.tape import node_of, off_tape, strip_finished_traces
+from xpgrad.tensors.tensor import Tensor, wrap_mutable
+from xpgrad.tensors.views import ReadOnlyStep, View, keep_retaining
 
 
 class FrozenCell(Cell):
@@ -27,14 +27,14 @@ class FrozenCell(Cell):
 
 def frozen(tensor: Tensor) -> Tensor:
     """A read-only snapshot, off the tape."""
-    snapshot = stored(None)
-    snapshot._cell = FrozenCell(tensor.detach()._read())
+    snapshot = wrap_mutable(None)
+    snapshot._cell = FrozenCell(tensor.detach()._share())
     return snapshot
 
 
 def update(tensor: Tensor, result: Tensor) -> Tensor:
     """Finish `tensor += other`, given `tensor + other`."""
-    if not tensor._is_storage and tensor.ndim == 0:
+    if not tensor._is_mutable and tensor.ndim == 0:
         return result  # as with NumPy's scalars
     if result.shape != tensor.shape:
         raise ShapeError(
@@ -45,7 +45,7 @@ def update(tensor: Tensor, result: Tensor) -> Tensor:
             f"A {result.dtype} result cannot be stored in place in a tensor of {tensor.dtype}. "
             "Write x = x + y instead of x += y."
         )
-    store(tensor, cast(result._read(), tensor.dtype))
+    store(tensor, cast(result._share(), tensor.dtype))
     return tensor
 
 
@@ -61,7 +61,7 @@ def store(
         )
     if device_of(value) != device_of(cell.value):
         raise mixed_devices("Assignment", (cell.value, value))
-    old = settled(cell.value)
+    old = strip_finished_traces(cell.value)
     paused = max(paused_below.get(), 0 if view is None else view.paused)
     if view is not None:
         while view is not None and (computed := view.last_computed()) is not None:
@@ -81,13 +81,13 @@ def _whole_anew(
     cell: Cell, view: View, value: Value, path: Path, indices: Sequence[Value], add: bool
 ) -> Value:
     """What the parent of a computed view, such as `.real`, holds after a write to that view."""
-    assert isinstance(view.step, OneWay)
+    assert isinstance(view.step, ReadOnlyStep)
     if view.step.put is None:
         raise ValueError(
             f"The result of {view.step.name} is a read-only view. Write to a .copy() of it, or to "
             "the tensor that it came from."
         )
-    whole = cell.release(cell.value if view.parent is None else view.parent.peek(cell))
+    whole = cell.share(cell.value if view.parent is None else view.parent.peek(cell))
     part = Cell(view.step.function(whole))
     _store(part, value, path, indices, add)
     return view.step.put(whole, part.value)
@@ -116,7 +116,7 @@ def _refuse_if_unrecorded(batch: BatchBox) -> None:
     """A pause that began inside vmap would cut the whole tensor off from the traces outside."""
     inside = batch
     while isinstance(inside, BatchBox):
-        inside = settled(inside.value)
+        inside = strip_finished_traces(inside.value)
     if isinstance(inside, Box) and batch.trace.level < paused_below.get():
         raise GradientError(
             "Inside xg.vmap, a write under no_grad, or through .data, cannot take a tensor that "
@@ -136,14 +136,14 @@ def _store_unrecorded(
 ) -> None:
     """Change the numbers, and keep the tensor's place on the tape."""
     action = "A write under no_grad, or through .data,"
-    inner = Cell(off_tape(old, action), cell.private)
+    inner = Cell(off_tape(old, action), cell.exclusive)
     _store(
         inner, off_tape(identity(value), action), path, [off_tape(i, action) for i in indices], add
     )
-    cell.replace(ReverseBox(inner.value, TAPE, old.node), inner.private)  # type: ignore[attr-defined]
+    cell.replace(ReverseBox(inner.value, TAPE, old.node), inner.exclusive)  # type: ignore[attr-defined]
 
 
-def overwrite(tensor: Tensor, array: Value, private: bool = False) -> None:
+def overwrite(tensor: Tensor, array: Value, exclusive: bool = False) -> None:
     """Swap in a raw array of the same form, unrecorded: what an optimizer does to a parameter."""
     cell = tensor._cell
     if tensor._view is not None or type(cell) is FrozenCell:
@@ -151,12 +151,12 @@ def overwrite(tensor: Tensor, array: Value, private: bool = False) -> None:
         return
     if isinstance(cell.value, Box) and (node := node_of(tensor)) is not None:
         array = ReverseBox(array, TAPE, node)
-    cell.replace(array, private)
+    cell.replace(array, exclusive)
 
 
 def claim(tensor: Tensor) -> Value:
     """A raw array with the tensor's value that a kernel may change. `overwrite` hands it back."""
     cell = tensor._cell
-    if cell.private and tensor._view is None and not isinstance(cell.value, Box):
+    if cell.exclusive and tensor._view is None and not isinstance(cell.value, Box):
         return cell.value
-    return duplicate(off_tape(tensor._peek(), "An optimizer"))
+    return duplicate(off_tape(tensor._borrow(), "An optimizer"))

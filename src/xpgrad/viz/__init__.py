@@ -1,10 +1,10 @@
 """Pictures of tensors, models and their computation, for notebooks and for saved pages."""
 
-from xpgrad.viz._curve import LossCurve
-from xpgrad.viz._graph import graph
-from xpgrad.viz._layers import layers
-from xpgrad.viz._recording import record
-from xpgrad.viz._steps import steps
-from xpgrad.viz._summary import summary
+from xpgrad.viz.graph_picture import graph
+from xpgrad.viz.layer_statistics import layers
+from xpgrad.viz.loss_curve import LossCurve
+from xpgrad.viz.model_summary import summary
+from xpgrad.viz.recording import record
+from xpgrad.viz.stepper import steps
 
 __all__ = ["LossCurve", "graph", "layers", "record", "steps", "summary"]

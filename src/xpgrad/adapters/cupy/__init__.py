@@ -156,10 +156,10 @@ def load() -> Adapter:
     cards = _count_cards(cupy)
     import array_api_compat.cupy as xp
 
-    from xpgrad.adapters.cupy import attention, convolution, kernels, namespace, products
+    from xpgrad.adapters.cupy import attention, conv, kernels, namespace, products
 
     adapter = CupyAdapter(cupy, namespace.without_waits(xp), cards)
-    for module in (kernels, products, convolution, attention):
+    for module in (kernels, products, conv, attention):
         adapter.add_kernels(module.KERNELS)
     adapter.kernels["special"] = kernel_from("cupyx.scipy.special")
     return adapter

@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.adapters.cupy import dnn, tiles
+from xpgrad.adapters.cupy import attention_tiled, dnn
 from xpgrad.adapters.cupy.launch import accepts, empty
 from xpgrad.adapters.cupy.products import on_stack
 from xpgrad.core.boxes import Shape
 from xpgrad.core.dtypes import bool_, float32
 from xpgrad.core.op import Op
 from xpgrad.ops import dense
-from xpgrad.ops.dense import Dropout
+from xpgrad.ops.dense import DropoutOp
 
 # cuDNN compiles a plan for each length, which generating text token by token would never reuse.
 FEWEST_QUERIES = 16
-NO_DROPOUT = Dropout(0.0, 0, 0)
+NO_DROPOUT = DropoutOp(0.0, 0, 0)
 
 
 def _accepts(q: Any, k: Any, v: Any, mask: Any) -> bool:
@@ -66,7 +66,14 @@ def _suits_cudnn(q: Any, v: Any, mask: Any) -> bool:
 
 
 def attention_forward(
-    q: Any, k: Any, v: Any, mask: Any, *, scale: float, causal: bool, dropout: Dropout = NO_DROPOUT
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any,
+    *,
+    scale: float,
+    causal: bool,
+    dropout: DropoutOp = NO_DROPOUT,
 ) -> Any:
     """The result, and what cuDNN's backward needs: the result again, and each softmax's sum."""
     if not _accepts(q, k, v, mask):
@@ -75,10 +82,10 @@ def attention_forward(
     shape = (*stack, q.shape[2], v.shape[3])
     if not dropout.p and _suits_cudnn(q, v, mask):
         q, k, v = map(_aligned, (q, k, v))
-        kept = tiles.heads_like(q, v.shape[3]), empty(q, (*q.shape[:3], 1), float32)
+        kept = attention_tiled.heads_like(q, v.shape[3]), empty(q, (*q.shape[:3], 1), float32)
         if dnn.run(dnn.attend, (q, k, v), kept, (scale, causal), _strides):
             return kept[0].reshape(shape), *kept
-    return tiles.attend(q, k, v, mask, scale, causal, dropout).reshape(shape), None, None
+    return attention_tiled.attend(q, k, v, mask, scale, causal, dropout).reshape(shape), None, None
 
 
 def attention(q: Any, k: Any, v: Any, mask: Any, **settings: Any) -> Any:
@@ -98,7 +105,7 @@ def attention_backward(
     scale: float,
     causal: bool,
     needs: Any,
-    dropout: Dropout = NO_DROPOUT,
+    dropout: DropoutOp = NO_DROPOUT,
 ) -> Any:
     if needs[3] or not accepts(g, q):
         return NotImplemented
@@ -106,7 +113,7 @@ def attention_backward(
     g, found = _as_heads(g, stack), None
     if out is not None:
         found = _backward_through_cudnn(g, q, k, v, out, sums, (scale, causal))
-    found = found or tiles.attend_backward(g, q, k, v, mask, scale, causal, dropout)
+    found = found or attention_tiled.attend_backward(g, q, k, v, mask, scale, causal, dropout)
     return [*(x.reshape(*stack, *x.shape[2:]) for x in found), None]
 
 
@@ -115,9 +122,9 @@ def _backward_through_cudnn(
 ) -> list[Any] | None:
     q, k, v = map(_aligned, (q, k, v))
     if _strides(g) != _strides(out) or g.data.ptr % dnn.ALIGNMENT:  # some releases assume it
-        given, g = g, tiles.heads_like(q, g.shape[3])
+        given, g = g, attention_tiled.heads_like(q, g.shape[3])
         g[...] = given
-    found = [tiles.heads_like(x, x.shape[3]) for x in (q, k, v)]
+    found = [attention_tiled.heads_like(x, x.shape[3]) for x in (q, k, v)]
     done = dnn.run(dnn.attend_backward, (q, k, v, out, g, sums), found, settings, _strides)
     return found if done else None
 

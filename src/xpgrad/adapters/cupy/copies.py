@@ -8,9 +8,9 @@ import numpy as np
 from xpgrad.adapters.cupy.launch import PACK_BYTES, THREADS, Kernel, blocks_for
 from xpgrad.adapters.cupy.layouts import is_in, order_of
 
-MOST_COPIES = 160  # as in copies.cu
-MOST_BLOCKS = 1024  # for each copy: a short one leaves them idle
-COPIES = np.dtype([("at", np.int64, (MOST_COPIES, 3))])
+MAX_COPIES = 160  # as in copies.cu
+MAX_BLOCKS = 1024  # for each copy: a short one leaves them idle
+COPIES = np.dtype([("at", np.int64, (MAX_COPIES, 3))])
 COPY_MANY = Kernel("copies.cu", "copy_many")
 
 
@@ -23,8 +23,8 @@ def copy_all(pairs: Iterable[tuple[Any, Any]]) -> None:
             to[...] = source
         elif to.size:
             rows.append((to.data.ptr, source.data.ptr, to.nbytes))
-    for start in range(0, len(rows), MOST_COPIES):
-        table, some = np.zeros(1, COPIES), rows[start : start + MOST_COPIES]
+    for start in range(0, len(rows), MAX_COPIES):
+        table, some = np.zeros(1, COPIES), rows[start : start + MAX_COPIES]
         table["at"][0, : len(some)] = some
         blocks = blocks_for(max(size for *_, size in some), 4 * THREADS * PACK_BYTES)
-        COPY_MANY[()]((min(blocks, MOST_BLOCKS), len(some)), (THREADS,), (table,))
+        COPY_MANY[()]((min(blocks, MAX_BLOCKS), len(some)), (THREADS,), (table,))

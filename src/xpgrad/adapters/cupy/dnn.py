@@ -10,7 +10,7 @@ from xpgrad.adapters.cupy.graphs import is_capturing
 from xpgrad.adapters.cupy.launch import bfloat16, empty
 from xpgrad.core.boxes import Shape
 from xpgrad.core.dtypes import DType, float16, float32, uint8
-from xpgrad.ops.windows import Window
+from xpgrad.ops.conv_pool import Window
 
 ALIGNMENT = 16  # of every address, as the frontend promises cuDNN
 TYPE_NAMES = {float32: "FLOAT", float16: "HALF", bfloat16: "BFLOAT16"}

@@ -1,16 +1,26 @@
 """The table of RawKernels. Each expects its operands on the current card."""
 
 from xpgrad.adapters.cupy import (
-    channels,
+    batch_norm,
+    indexing,
+    layer_norm,
+    optimizer_steps,
+    pointwise,
+    pooling,
+    random,
+    recurrent,
+    softmax,
+)
+
+MODULES = (
+    batch_norm,
     indexing,
     pointwise,
     pooling,
     random,
     recurrent,
-    row_norms,
-    rows,
-    updates,
+    layer_norm,
+    softmax,
+    optimizer_steps,
 )
-
-MODULES = (channels, indexing, pointwise, pooling, random, recurrent, row_norms, rows, updates)
 KERNELS = {key: kernel for module in MODULES for key, kernel in module.KERNELS.items()}

@@ -37,7 +37,7 @@ PACK_BYTES = 16  # the widest load that a thread can make
 PACKED = tuple((dtype, n) for dtype in FLOATS for n in (1, PACK_BYTES // dtype.itemsize))
 WHOLE_PACKS = tuple((dtype, n) for dtype, n in PACKED if n > 1)
 THREADS = 256
-MOST_BLOCKS = 1 << 20
+MAX_BLOCKS = 1 << 20
 
 
 @cache
@@ -172,7 +172,7 @@ def pack_size(length: int, x: Any, *others: Any) -> int:
 
 def blocks_for(items: int, per_block: int = THREADS) -> int:
     """A grid for a kernel that strides over its items, and so needs no block for each."""
-    return min(-(-items // per_block), MOST_BLOCKS)
+    return min(-(-items // per_block), MAX_BLOCKS)
 
 
 def power_of_two(at_least: float, at_most: int) -> int:

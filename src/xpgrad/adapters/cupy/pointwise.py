@@ -17,7 +17,7 @@ from xpgrad.adapters.cupy.launch import (
 from xpgrad.adapters.cupy.layouts import arranged, empty_in, is_in, order_of
 from xpgrad.core.dtypes import DType, bool_, float16, float32
 from xpgrad.core.op import Op
-from xpgrad.ops import activations, elementary, gates, pointwise
+from xpgrad.ops import activations, elementary, pointwise, relu_family
 
 WITH_BACKWARD = (
     "Relu", "Tanh", "Gelu", "GeluTanh", "LeakyRelu", "Hardtanh", "Hardsigmoid", "Hardswish", "Elu",
@@ -109,14 +109,14 @@ def convert(x: Any, *, dtype: DType) -> Any:
 
 ACTIVATIONS: dict[Op, Callable[..., tuple[Any, ...]]] = {
     activations.gelu: _gelu,
-    gates.leaky_relu: lambda slope: ("LeakyRelu", slope),
-    gates.hardtanh: lambda low, high: ("Hardtanh", low, high),
-    gates.hardsigmoid: lambda: ("Hardsigmoid",),
-    gates.hardswish: lambda: ("Hardswish",),
-    gates.elu: lambda alpha: ("Elu", alpha),
-    gates.softplus: lambda threshold: ("Softplus", threshold),
-    gates.silu: lambda: ("Silu",),
-    gates.mish: lambda: ("Mish",),
+    relu_family.leaky_relu: lambda slope: ("LeakyRelu", slope),
+    relu_family.hardtanh: lambda low, high: ("Hardtanh", low, high),
+    relu_family.hardsigmoid: lambda: ("Hardsigmoid",),
+    relu_family.hardswish: lambda: ("Hardswish",),
+    relu_family.elu: lambda alpha: ("Elu", alpha),
+    relu_family.softplus: lambda threshold: ("Softplus", threshold),
+    relu_family.silu: lambda: ("Silu",),
+    relu_family.mish: lambda: ("Mish",),
 }
 KERNELS: dict[Op | str, Callable[..., Any]] = {
     pointwise.add: partial(combine, "Add"),

@@ -12,10 +12,10 @@ from xpgrad.adapters.cupy.layouts import arranged, empty_in, image_order
 from xpgrad.core.boxes import Shape
 from xpgrad.core.dtypes import uint16
 from xpgrad.core.op import Op
-from xpgrad.ops import windows
-from xpgrad.ops.windows import Window
+from xpgrad.ops import conv_pool
+from xpgrad.ops.conv_pool import Window
 
-MOST_TAPS, LARGEST_IMAGE = 0xFFFF, 1 << 30  # one image is indexed in 32 bits, and the batch in 64
+MAX_TAPS, LARGEST_IMAGE = 0xFFFF, 1 << 30  # one image is indexed in 32 bits, and the batch in 64
 
 MAX_POOL = Kernel("pooling.cu", "max_pool", PACKED)
 AVERAGE_POOL = Kernel("pooling.cu", "average_pool", PACKED)
@@ -30,7 +30,7 @@ def _geometry(shape: Shape, window: Window) -> Any:
     if (
         len(positions) > 3
         or min(positions) < 1
-        or math.prod(window.size) > MOST_TAPS
+        or math.prod(window.size) > MAX_TAPS
         or max(shape[1] * math.prod(padded), *window.stride, *window.dilation) > LARGEST_IMAGE
     ):
         return None
@@ -94,8 +94,8 @@ def average_pool_backward(g: Any, x: Any, *, window: Window, needs: Any) -> Any:
 
 
 KERNELS: dict[Op | str, Callable[..., Any]] = {
-    windows.max_pool: max_pool,
-    windows.max_pool.backward: max_pool_backward,
-    windows.average_pool: average_pool,
-    windows.average_pool.backward: average_pool_backward,
+    conv_pool.max_pool: max_pool,
+    conv_pool.max_pool.backward: max_pool_backward,
+    conv_pool.average_pool: average_pool,
+    conv_pool.average_pool.backward: average_pool_backward,
 }

@@ -8,7 +8,7 @@ import numpy as np
 from xpgrad.adapters.cupy.launch import THREADS, Kernel, blocks_for, value_and_address
 from xpgrad.core.adapters import Device
 from xpgrad.core.op import Op
-from xpgrad.ops import bits
+from xpgrad.ops import threefry
 
 STREAM = np.dtype([(name, "u8") for name in ("seed", "offset", "seed_at", "offset_at")])
 RANDOM_BITS = Kernel("random.cu", "random_bits")
@@ -27,4 +27,4 @@ def random_bits(seed: Any, offset: Any, *, blocks: int, device: Device) -> Any:
     return words
 
 
-KERNELS: dict[Op | str, Callable[..., Any]] = {bits.random_bits: random_bits}
+KERNELS: dict[Op | str, Callable[..., Any]] = {threefry.random_bits: random_bits}

@@ -38,22 +38,22 @@ class NumpyAdapter(Adapter):
 
 def load() -> Adapter:
     from xpgrad.adapters.numpy import (
-        channels,
+        batch_norm,
+        conv,
         elementwise,
-        gates,
-        images,
+        flat_kernels,
+        numpy_kernels,
         pooling,
         products,
         recurrent,
-        routines,
-        rows,
-        streams,
+        relu_family,
+        softmax,
     )
 
     adapter = NumpyAdapter()
-    for module in (routines, elementwise, images, products, recurrent, rows, streams):
+    for module in (numpy_kernels, elementwise, conv, products, recurrent, softmax, flat_kernels):
         adapter.kernels |= module.KERNELS
-    for module in (channels, gates, pooling):
+    for module in (batch_norm, relu_family, pooling):
         adapter.kernels |= module.KERNELS
     adapter.kernels["special"] = kernel_from("scipy.special")
     return adapter

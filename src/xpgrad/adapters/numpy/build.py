@@ -17,7 +17,7 @@ from pathlib import Path
 import platformdirs
 
 SOURCES = Path(__file__).with_name("csrc")
-MOST_PROGRAMS = 1000  # in the cache, at some 20 KB each
+MAX_PROGRAMS = 1000  # in the cache, at some 20 KB each
 ARGUMENT_TYPES = {
     "const Array *": ctypes.py_object,
     "double ": ctypes.c_double,
@@ -116,7 +116,7 @@ def _compile(command: list[str], folder: Path, key: str) -> Path:
 def _compile_generated(source: str, command: list[str], folder: Path, key: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(OSError):  # another process may be clearing up too
-        for old in sorted(folder.glob("*.so"), key=os.path.getmtime)[:-MOST_PROGRAMS]:
+        for old in sorted(folder.glob("*.so"), key=os.path.getmtime)[:-MAX_PROGRAMS]:
             old.unlink()
     with tempfile.TemporaryDirectory(dir=folder) as workshop:
         text, built = Path(workshop, "program.c"), Path(workshop, "program.so")

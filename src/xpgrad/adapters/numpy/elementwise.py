@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from xpgrad.adapters.numpy import routines
-from xpgrad.adapters.numpy.buffers import empty, empty_in_order
+from xpgrad.adapters.numpy import numpy_kernels
+from xpgrad.adapters.numpy.buffer_pool import empty, empty_in_order
 from xpgrad.adapters.numpy.native import FLOAT32, accepts, call
 from xpgrad.core.op import Op
 from xpgrad.ops import activations, creation, elementary, pointwise, scatter
@@ -130,7 +130,7 @@ def assign(x: Any, update: Any, *, key: tuple[Any, ...], add: bool) -> Any:
     ):
         map_into(part, *(("add", update, part) if add else ("copy", update)))
         return x
-    return routines.assign(x, update, key=key, add=add)
+    return numpy_kernels.assign(x, update, key=key, add=add)
 
 
 KERNELS: dict[Op | str, Callable[..., Any]] = {
@@ -138,7 +138,7 @@ KERNELS: dict[Op | str, Callable[..., Any]] = {
     pointwise.subtract: _binary("subtract", np.subtract),
     pointwise.multiply: _binary("multiply", np.multiply),
     pointwise.divide: _binary("divide", np.divide),
-    pointwise.chain: _binary("chain", routines.chain),
+    pointwise.chain: _binary("chain", numpy_kernels.chain),
     pointwise.negative: _unary("negative", np.negative),
     pointwise.where: where,
     elementary.power: power,

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-MOST_THREADS = 1024
-MOST_DIMS = 12
+MAX_THREADS = 1024
+MAX_DIMS = 12
 FLOAT32 = np.dtype(np.float32)
 ABSENT = np.empty(0, FLOAT32)  # stands for an optional array
 
@@ -63,7 +63,7 @@ def accepts(*arrays: Any) -> bool:
             type(array) is np.ndarray
             and (array.dtype is FLOAT32 or array.dtype == FLOAT32)
             and array.size
-            and array.ndim <= MOST_DIMS
+            and array.ndim <= MAX_DIMS
         ):
             return False
     return bool(_library or library())
@@ -84,8 +84,8 @@ def get_num_threads() -> int:
 def set_num_threads(count: int) -> None:
     """Set the number of threads that the CPU kernels use. NumPy's BLAS keeps its own."""
     global _threads
-    if not 1 <= operator.index(count) <= MOST_THREADS:
-        raise ValueError(f"The number of threads must be from 1 to {MOST_THREADS}, not {count}.")
+    if not 1 <= operator.index(count) <= MAX_THREADS:
+        raise ValueError(f"The number of threads must be from 1 to {MAX_THREADS}, not {count}.")
     _threads = operator.index(count)
     if _library:
         _library.set_threads(_threads)
@@ -98,7 +98,7 @@ def _usable_cores() -> int:
         cores = min(cores, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):
         pass
-    return min(cores, MOST_THREADS)
+    return min(cores, MAX_THREADS)
 
 
 def _after_fork() -> None:

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from xpgrad.adapters.numpy.buffers import empty
+from xpgrad.adapters.numpy.buffer_pool import empty
 from xpgrad.adapters.numpy.elementwise import dense
 from xpgrad.adapters.numpy.layouts import channels_first, channels_last, memory_order
 from xpgrad.adapters.numpy.native import FLOAT32, accepts, call
 from xpgrad.core.op import Op
-from xpgrad.ops import windows
-from xpgrad.ops.windows import Window
+from xpgrad.ops import conv_pool
+from xpgrad.ops.conv_pool import Window
 
-MOST_TAPS = 1 << 24  # C counts the taps of a maximum in floats
-MOST_TERMS = 1 << 12  # of a plain sum in float32
+MAX_TAPS = 1 << 24  # C counts the taps of a maximum in floats
+MAX_TERMS = 1 << 12  # of a plain sum in float32
 
 Table = tuple[ndarray, ndarray]
 
@@ -58,7 +58,7 @@ def _stages(window: Window) -> list[slice]:
 
 
 def max_pool(x: Any, *, window: Window) -> Any:
-    if not accepts(x) or math.prod(window.size) > MOST_TAPS:
+    if not accepts(x) or math.prod(window.size) > MAX_TAPS:
         return NotImplemented
     out = dense(channels_last(x))
     for axes in _stages(window):
@@ -100,7 +100,7 @@ def _transposed(places: ndarray, weights: ndarray, length: int) -> Table:
 
 
 def resample(x: Any, places: Any, weights: Any, *, axis: int) -> Any:
-    if not accepts(x, weights) or places.shape[1] > MOST_TERMS:
+    if not accepts(x, weights) or places.shape[1] > MAX_TERMS:
         return NotImplemented
     if not 0 <= places.min() <= places.max() < x.shape[axis]:
         return NotImplemented
@@ -111,7 +111,7 @@ def resample_backward(g: Any, x: Any, places: Any, weights: Any, *, axis: int, n
     if needs[2] or not accepts(g):
         return NotImplemented
     table = _transposed(places, weights, x.shape[axis])
-    if table[0].shape[1] > MOST_TERMS:
+    if table[0].shape[1] > MAX_TERMS:
         return NotImplemented
     return [_resampled(g, axis, table), None, None]
 
@@ -132,7 +132,7 @@ def _mean_tables(window: Window, image: tuple[int, ...]) -> list[tuple[Table, Ta
 
 
 def average_pool(x: Any, *, window: Window) -> Any:
-    if not accepts(x) or max(window.size) > MOST_TERMS:
+    if not accepts(x) or max(window.size) > MAX_TERMS:
         return NotImplemented
     for axis, (table, _) in enumerate(_mean_tables(window, x.shape[2:]), 2):
         x = _resampled(x, axis, table)
@@ -148,10 +148,10 @@ def average_pool_backward(g: Any, x: Any, *, window: Window, needs: Any) -> Any:
 
 
 KERNELS: dict[Op | str, Callable[..., Any]] = {
-    windows.max_pool: max_pool,
-    windows.max_pool.backward: max_pool_backward,
-    windows.average_pool: average_pool,
-    windows.average_pool.backward: average_pool_backward,
-    windows.resample: resample,
-    windows.resample.backward: resample_backward,
+    conv_pool.max_pool: max_pool,
+    conv_pool.max_pool.backward: max_pool_backward,
+    conv_pool.average_pool: average_pool,
+    conv_pool.average_pool.backward: average_pool_backward,
+    conv_pool.resample: resample,
+    conv_pool.resample.backward: resample_backward,
 }

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from xpgrad.adapters.numpy.buffers import empty, empty_in_order
+from xpgrad.adapters.numpy.buffer_pool import empty, empty_in_order
 from xpgrad.adapters.numpy.elementwise import dense
 from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call, recorder
-from xpgrad.adapters.numpy.rows import column_sums
+from xpgrad.adapters.numpy.softmax import column_sums
 from xpgrad.core.op import Op
 from xpgrad.ops import dense as layers
 from xpgrad.ops import linear

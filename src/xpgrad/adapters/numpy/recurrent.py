@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from xpgrad.adapters.numpy.buffers import empty
+from xpgrad.adapters.numpy.buffer_pool import empty
 from xpgrad.adapters.numpy.elementwise import as_rows, copy_into, dense, mapped
 from xpgrad.adapters.numpy.native import ABSENT, accepts, call
 from xpgrad.adapters.numpy.products import affine, matrix_product
-from xpgrad.adapters.numpy.rows import column_sums
+from xpgrad.adapters.numpy.softmax import column_sums
 from xpgrad.core.op import Op
 from xpgrad.ops import recurrent
 

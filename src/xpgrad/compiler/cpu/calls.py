@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from xpgrad.compiler.cpu.views import Buffer, View
-from xpgrad.compiler.graph import Step
+from xpgrad.compiler.cpu.views import MemoryBlock, StridedView
+from xpgrad.core.graph import Instruction
 
 
 @dataclass(slots=True)
@@ -14,7 +14,7 @@ class Nest:
     """A generated loop, with what it runs over. `Loop` in `replay.c` has the same in words."""
 
     body: str
-    arrays: list[View]
+    arrays: list[StridedView]
     addresses: list[int]  # of the functions that it calls
     lengths: list[int]
     strides: list[list[int]]  # by axis, and then by array
@@ -26,7 +26,7 @@ class Nest:
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class CCall:
     """A function of the kernel library, which gets each view as an `Array`; or a `nest` of loops.
 
     With neither, `step` runs in Python, from its `operands` into the views in `args`.
@@ -35,14 +35,14 @@ class Call:
     function: str = ""
     args: list[Any] = field(default_factory=list)
     nest: Nest | None = None
-    epilogue: Call | None = None
-    only_reads: frozenset[Buffer] = frozenset()
-    reuses: list[tuple[Buffer, Buffer]] = field(
+    epilogue: CCall | None = None
+    only_reads: frozenset[MemoryBlock] = frozenset()
+    reuses: list[tuple[MemoryBlock, MemoryBlock]] = field(
         default_factory=list
     )  # (result, operand) may be one
     is_copy: bool = False
     can_fail: bool = False
-    step: Step | None = None
+    step: Instruction | None = None
     operands: list[Any] = field(default_factory=list)  # of a step that Python may have to run
 
     @property
@@ -50,11 +50,11 @@ class Call:
         return not (self.function or self.nest)
 
     @property
-    def buffers(self) -> list[Buffer]:
+    def buffers(self) -> list[MemoryBlock]:
         views = self.nest.arrays if self.nest else (*self.args, *self.operands)
-        own = [x.buffer for x in views if type(x) is View]
+        own = [x.buffer for x in views if type(x) is StridedView]
         return own + self.epilogue.buffers if self.epilogue else own
 
     @property
-    def writes(self) -> set[Buffer]:
+    def writes(self) -> set[MemoryBlock]:
         return {x for x in self.buffers if x.contents is None} - self.only_reads

@@ -4,16 +4,16 @@ while that part is still in the cache."""
 import math
 from dataclasses import replace
 
-from xpgrad.compiler.cpu.calls import Call, Nest
-from xpgrad.compiler.cpu.views import View
+from xpgrad.compiler.cpu.calls import CCall, Nest
+from xpgrad.compiler.cpu.views import StridedView
 
 PRODUCTS = ("contract", "winograd")  # the kernels that call `finish_part`
 REACH = 12  # a product moves past at most this many calls to meet its loop
 SMALL = 1 << 14  # elements, which stay in the cache anyway
 
 
-def with_epilogues(calls: list[Call]) -> list[Call]:
-    found: list[Call] = []
+def with_epilogues(calls: list[CCall]) -> list[CCall]:
+    found: list[CCall] = []
     for call in calls:
         if call.nest and math.prod(call.nest.lengths) >= SMALL:
             for place in reversed(range(max(len(found) - REACH, 0), len(found))):
@@ -25,7 +25,7 @@ def with_epilogues(calls: list[Call]) -> list[Call]:
     return found
 
 
-def _joined(product: Call, between: list[Call], loop: Call) -> Call | None:
+def _joined(product: CCall, between: list[CCall], loop: CCall) -> CCall | None:
     if product.function not in PRODUCTS or product.epilogue:
         return None
     result = product.args[0]
@@ -44,11 +44,11 @@ def _joined(product: Call, between: list[Call], loop: Call) -> Call | None:
     return replace(product, epilogue=replace(loop, nest=nest), reuses=reuses, only_reads=reads)
 
 
-def _commute(first: Call, second: Call) -> bool:
+def _commute(first: CCall, second: CCall) -> bool:
     return first.writes.isdisjoint(second.buffers) and second.writes.isdisjoint(first.buffers)
 
 
-def _over_matrix(nest: Nest, result: View) -> Nest | None:
+def _over_matrix(nest: Nest, result: StridedView) -> Nest | None:
     """The loop over the rows and the columns of `result`, if it reads just that of its buffer."""
     columns = result.shape[-1]
     if (

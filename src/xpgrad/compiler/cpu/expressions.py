@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpgrad.compiler.expressions import FOR_ALL, FOR_INTEGERS, REDUCTIONS
-from xpgrad.compiler.fusion import reduces
-from xpgrad.compiler.graph import Number, Step, Var
+from xpgrad.compiler.passes.fusion import reduces
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType, bool_, float32, float64, int32, int64
+from xpgrad.core.graph import Instruction, ScalarInput, Var
 from xpgrad.ops.pointwise import Logical, Pointwise
 
 C_TYPES = {bool_: "uint8_t", float32: "float", float64: "double"} | {
@@ -42,7 +42,7 @@ class Form(NamedTuple):
     ufunc: tuple[int, int] | None = None
 
 
-def fits(step: Step) -> bool:
+def fits(step: Instruction) -> bool:
     """Whether a generated loop can do this step."""
     if len(step.results) != 1 or any(x.dtype not in C_TYPES or not x.size for x in step.reads):
         return False
@@ -55,16 +55,16 @@ def fits(step: Step) -> bool:
 
 
 def _can_take(x: Any, dtype: DType) -> bool:
-    if isinstance(x, Number):
+    if isinstance(x, ScalarInput):
         return x.dtype == float64 and dtype.kind == "f"
     return isinstance(x, Var) or dtype.kind not in "iu" or dtypes.holds(dtype, x)
 
 
-def form_of(step: Step) -> Form | None:
+def form_of(step: Instruction) -> Form | None:
     if not isinstance(step.op, Pointwise) and step.name not in ADAPTER_BLOCKS:
         return None
     kinds = [
-        float if isinstance(x, Number) else x.dtype if isinstance(x, Var) else type(x)
+        float if isinstance(x, ScalarInput) else x.dtype if isinstance(x, Var) else type(x)
         for x in step.args
     ]
     return _form(

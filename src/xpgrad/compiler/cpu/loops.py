@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from xpgrad.adapters.numpy.native import library
-from xpgrad.compiler.cpu.calls import Call, Nest
+from xpgrad.compiler.cpu.calls import CCall, Nest
 from xpgrad.compiler.cpu.expressions import REDUCTIONS, form_of
 from xpgrad.compiler.cpu.printer import Line, Operand, Store, print_loop
-from xpgrad.compiler.cpu.views import View, allocated, constant, merged
-from xpgrad.compiler.fusion import Loop, reduces
-from xpgrad.compiler.graph import Var
+from xpgrad.compiler.cpu.views import StridedView, allocated, constant, merged
+from xpgrad.compiler.passes.fusion import Loop, reduces
 from xpgrad.core.boxes import Shape
 from xpgrad.core.dtypes import DType, float32, float64, int64
+from xpgrad.core.graph import Var
 
 PART_WORK = 1 << 14  # elements times steps
-MOST_PARTS = 32
+MAX_PARTS = 32
 FEW = 32  # elements
 NARROW = 8  # columns
 TRANSPOSING_PAYS = 1 << 12  # elements
@@ -27,12 +27,12 @@ TRANSPOSING_PAYS = 1 << 12  # elements
 _printed = lru_cache(maxsize=4096)(print_loop)
 
 
-def number(value: Any, dtype: DType) -> View:
+def number(value: Any, dtype: DType) -> StridedView:
     return _number(repr(value), value, dtype)
 
 
 @lru_cache(maxsize=1024)
-def _number(spelled: str, value: Any, dtype: DType) -> View:
+def _number(spelled: str, value: Any, dtype: DType) -> StridedView:
     return constant(
         np.asarray(value).astype(dtype) if dtype.kind == "b" else np.asarray(value, dtype)
     )
@@ -42,7 +42,7 @@ def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def order_for(shape: Shape, operands: Sequence[View]) -> list[int]:
+def order_for(shape: Shape, operands: Sequence[StridedView]) -> list[int]:
     """Follow the memory of the largest operands. So channels-last images stay that way."""
     if len(shape) < 2:
         return list(range(len(shape)))
@@ -53,7 +53,9 @@ def order_for(shape: Shape, operands: Sequence[View]) -> list[int]:
     return list(max(votes, key=votes.__getitem__))
 
 
-def fused_calls(loop: Loop, operands: Sequence[View]) -> tuple[list[Call], list[View]]:
+def fused_calls(
+    loop: Loop, operands: Sequence[StridedView]
+) -> tuple[list[CCall], list[StridedView]]:
     """The calls, and the views of the results."""
     inputs, calls = [x.broadcast(loop.shape) for x in operands], []
     order = order_for(loop.shape, inputs)
@@ -90,7 +92,7 @@ def fused_calls(loop: Loop, operands: Sequence[View]) -> tuple[list[Call], list[
     return calls + _calls(loop.shape, order, inputs, lines, targets, addresses), results
 
 
-def copying(target: View, source: View, add: bool = False) -> list[Call]:
+def copying(target: StridedView, source: StridedView, add: bool = False) -> list[CCall]:
     """target[...] = source, or += source for one dtype."""
     if not target.size:
         return []
@@ -101,20 +103,20 @@ def copying(target: View, source: View, add: bool = False) -> list[Call]:
     if source.dtype != target.dtype:
         return _calls(target.shape, target.order, [source], [], [(0, target, "")], [])
     if _is_crosswise(source, target.order):  # the adapter turns squares round in registers
-        return [Call("map_copy", [target, source, source, source])]
+        return [CCall("map_copy", [target, source, source, source])]
     target, source = _as_bits(target), _as_bits(source)
     calls = _calls(target.shape, target.order, [source], [], [(0, target, "")], [])
     calls[0].is_copy = True
     return calls
 
 
-def _as_bits(x: View) -> View:
+def _as_bits(x: StridedView) -> StridedView:
     width = min(x.dtype.itemsize, 8)
     shape, strides = (*x.shape, x.dtype.itemsize // width), (*x.strides, width)
-    return View(x.buffer, x.offset, shape, strides, np.dtype(f"u{width}"))
+    return StridedView(x.buffer, x.offset, shape, strides, np.dtype(f"u{width}"))
 
 
-def _is_crosswise(x: View, order: Sequence[int]) -> bool:
+def _is_crosswise(x: StridedView, order: Sequence[int]) -> bool:
     if x.dtype != float32 or x.size < TRANSPOSING_PAYS or len(x.shape) > 12:
         return False
     runs = x.permuted(order).runs
@@ -124,11 +126,11 @@ def _is_crosswise(x: View, order: Sequence[int]) -> bool:
 def _calls(
     shape: Shape,
     order: Sequence[int],
-    inputs: list[View],
+    inputs: list[StridedView],
     lines: list[Line],
-    targets: list[tuple[int, View, str]],
+    targets: list[tuple[int, StridedView, str]],
     addresses: list[int],
-) -> list[Call]:
+) -> list[CCall]:
     """A target is the number of a value, the view that gets it, and how it is reduced, if at all.
 
     Sums and extremes gather in double precision, in a copy for each part where parts would meet.
@@ -148,18 +150,18 @@ def _calls(
     lengths = [length for length, _ in axes]
     split = next((i for i, n in enumerate(lengths) if n >= 16), lengths.index(max(lengths)))
     work = size * (1 + len(lines) // 4 + len(addresses))
-    parts = max(1, min(work // PART_WORK, lengths[split], MOST_PARTS))
+    parts = max(1, min(work // PART_WORK, lengths[split], MAX_PARTS))
     shared = [x for i, x in gathered.items() if not axes[split][1][len(inputs) + i]]
     parts = min([parts, *(max(1, size // (16 * x.size)) for x in shared)])
     part_steps, before, after = [0] * len(arrays), [], []
     for i, x in gathered.items():
         copies, pitch = parts if x in shared else 1, -(-x.buffer.size // 64) * 64
         x.buffer.size, part_steps[len(inputs) + i] = copies * pitch, pitch * (x in shared)
-        table = View(x.buffer, 0, (copies, x.size), (pitch, 8), x.dtype)
+        table = StridedView(x.buffer, 0, (copies, x.size), (pitch, 8), x.dtype)
         how, out = ("sum", "max", "min").index(targets[i][2]), targets[i][1]
-        before.append(Call("start_folds", [table, how]))
+        before.append(CCall("start_folds", [table, how]))
         after.append(
-            Call("finish_folds", [out, table, how, ord(out.dtype.kind), out.dtype.itemsize])
+            CCall("finish_folds", [out, table, how, ord(out.dtype.kind), out.dtype.itemsize])
         )
 
     walks = [
@@ -185,7 +187,7 @@ def _calls(
         work // parts,
         bool(gathered),
     )
-    call = Call(
+    call = CCall(
         nest=nest, only_reads=frozenset({x.buffer for x in inputs} - {x.buffer for x in written})
     )
     if size > 1:

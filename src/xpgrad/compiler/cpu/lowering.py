@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.compiler.cpu.calls import Call
+from xpgrad.compiler.cpu.calls import CCall
 from xpgrad.compiler.cpu.expressions import C_TYPES, inner_loop
-from xpgrad.compiler.cpu.launching import Launcher
+from xpgrad.compiler.cpu.kernel_calls import Launcher
 from xpgrad.compiler.cpu.loops import copying, fused_calls, number
-from xpgrad.compiler.cpu.views import View, allocated, constant
-from xpgrad.compiler.effects import can_fail, overwritten
-from xpgrad.compiler.graph import Graph, Var
+from xpgrad.compiler.cpu.views import StridedView, allocated, constant
+from xpgrad.compiler.passes.effects import can_fail, overwritten
 from xpgrad.core.boxes import Shape
 from xpgrad.core.dtypes import float32, float64, int64
+from xpgrad.core.graph import Graph, Var
 from xpgrad.ops.creation import full
-from xpgrad.ops.cuts import Path
 from xpgrad.ops.indexing import write
+from xpgrad.ops.view_steps import Path
 
 OWN_FORMS = (
     "fused", "read", "write", "full", "broadcast", "duplicate", "concat", "check_range", "expect",
@@ -28,11 +28,11 @@ OWN_FORMS = (
 class Lowering:
     """A method for an op returns the views of its results, or None to leave it to the adapter."""
 
-    def __init__(self, graph: Graph, inputs: Sequence[View]) -> None:
-        self.calls: list[Call] = []
+    def __init__(self, graph: Graph, inputs: Sequence[StridedView]) -> None:
+        self.calls: list[CCall] = []
         self.views = dict(zip(graph.inputs, inputs, strict=True))
         self.views |= {var: constant(value) for var, value in graph.constants.items()}
-        self.located: dict[tuple[Any, ...], View] = {}
+        self.located: dict[tuple[Any, ...], StridedView] = {}
         self.launcher = Launcher()
         own: dict[str, Callable[..., Any]] = {name: getattr(self, name) for name in OWN_FORMS}
         for step in graph.steps:
@@ -49,45 +49,45 @@ class Lowering:
                 if call.can_fail or call.is_python:
                     call.operands = args
 
-    def copy(self, x: View, order: Sequence[int] | None = None) -> View:
+    def copy(self, x: StridedView, order: Sequence[int] | None = None) -> StridedView:
         out = allocated(x.shape, x.dtype, order)
         self.calls += copying(out, x)
         return out
 
-    def dense(self, x: View, shape: Shape | None = None) -> View:
+    def dense(self, x: StridedView, shape: Shape | None = None) -> StridedView:
         """In C order, and in this shape."""
         out = (x if x.is_dense else self.copy(x)).reshaped(x.shape if shape is None else shape)
         assert out is not None
         return out
 
-    def in_python(self, args: list[Any]) -> list[View]:
-        models = {x.shape: x.order for x in reversed(args) if isinstance(x, View)}
+    def in_python(self, args: list[Any]) -> list[StridedView]:
+        models = {x.shape: x.order for x in reversed(args) if isinstance(x, StridedView)}
         results = [allocated(x.shape, x.dtype, models.get(x.shape)) for x in self.step.results]
         if self.step.op is write:  # which works in place
             results = args[:1]
-        self.calls.append(Call(args=list(results), can_fail=can_fail(self.step)))
+        self.calls.append(CCall(args=list(results), can_fail=can_fail(self.step)))
         return results
 
-    def kernel(self, /, *args: Any, **params: Any) -> list[View] | None:
+    def kernel(self, /, *args: Any, **params: Any) -> list[StridedView] | None:
         calls, results = self.launcher.calls_for(self.step, args) or ([], None)
         self.calls += calls
         return results
 
-    def fused(self, *args: View, loop: Any) -> list[View]:
+    def fused(self, *args: StridedView, loop: Any) -> list[StridedView]:
         calls, results = fused_calls(loop, args)
         self.calls += calls
         return results
 
-    def full(self, *, shape: Shape, fill: Any, dtype: Any, device: Any) -> list[View]:
+    def full(self, *, shape: Shape, fill: Any, dtype: Any, device: Any) -> list[StridedView]:
         return [constant(full(shape=(), fill=fill, dtype=dtype, device=device)).broadcast(shape)]
 
-    def broadcast(self, x: View, *, shape: Shape) -> list[View]:
+    def broadcast(self, x: StridedView, *, shape: Shape) -> list[StridedView]:
         return [x.broadcast(shape)]
 
-    def duplicate(self, x: View) -> list[View]:
+    def duplicate(self, x: StridedView) -> list[StridedView]:
         return [self.copy(x, x.order)]
 
-    def concat(self, *pieces: View, axis: int, lengths: Shape) -> list[View]:
+    def concat(self, *pieces: StridedView, axis: int, lengths: Shape) -> list[StridedView]:
         whole, start = self.step.out, 0
         out = allocated(whole.shape, whole.dtype, max(pieces, key=lambda x: x.size).order)
         for piece, length in zip(pieces, lengths, strict=True):
@@ -96,7 +96,7 @@ class Lowering:
             start += length
         return [out]
 
-    def matmul(self, a: View, b: View) -> list[View] | None:
+    def matmul(self, a: StridedView, b: StridedView) -> list[StridedView] | None:
         """Where the adapter would call `np.matmul`, C calls the loop behind it."""
         if a.dtype != b.dtype or a.dtype not in (float32, float64) or not a.size * b.size:
             return None
@@ -109,21 +109,25 @@ class Lowering:
             x = x.broadcast(out.shape[:-2] + x.shape[-2:])
             shape = (math.prod(out.shape[:-2]), *x.shape[-2:])
             stacks.append(x.reshaped(shape) or self.dense(x, shape))
-        self.calls.append(Call("numpy_product", [*stacks, *loop]))
+        self.calls.append(CCall("numpy_product", [*stacks, *loop]))
         return [out]
 
-    def check_range(self, x: View, *, size: int, what: str, ignored: int | None = None) -> Any:
+    def check_range(
+        self, x: StridedView, *, size: int, what: str, ignored: int | None = None
+    ) -> Any:
         if x.dtype != int64 or not -(2**63) <= (ignored or 0) < 2**63:
             return None
         arguments = [self.dense(x), size, ignored or 0, ignored is not None]
-        self.calls.append(Call("check_range", arguments, can_fail=True))
+        self.calls.append(CCall("check_range", arguments, can_fail=True))
         return [x]
 
-    def expect(self, flag: View, *, value: bool) -> list[View]:
-        self.calls.append(Call("expect", [flag, value], can_fail=True))
+    def expect(self, flag: StridedView, *, value: bool) -> list[StridedView]:
+        self.calls.append(CCall("expect", [flag, value], can_fail=True))
         return [flag]
 
-    def read(self, x: View, *indices: View, path: Path, copy: bool = False) -> list[View] | None:
+    def read(
+        self, x: StridedView, *indices: StridedView, path: Path, copy: bool = False
+    ) -> list[StridedView] | None:
         if indices and not self.can_index(x, indices):
             return None
         for cut in path:
@@ -132,19 +136,19 @@ class Lowering:
             return self.duplicate(x) if copy else [x]
         rows, out = self.rows(x.shape, indices), allocated(self.step.out.shape, x.dtype)
         width = out.size // rows.size * x.dtype.itemsize
-        self.calls.append(Call("take_rows", [out, self.dense(x), rows, width]))
+        self.calls.append(CCall("take_rows", [out, self.dense(x), rows, width]))
         return [out]
 
     def write(
-        self, x: View, update: Any, *indices: View, path: Path, add: bool, reuse: bool
+        self, x: StridedView, update: Any, *indices: StridedView, path: Path, add: bool, reuse: bool
     ) -> Any:
         part: Any = x
         for cut in path:
             part = part and part.cut(cut)
-        is_number = not isinstance(update, View)
+        is_number = not isinstance(update, StridedView)
         if is_number and x.dtype in C_TYPES and np.result_type(x.dtype, update) == x.dtype:
             update = number(update, x.dtype)
-        if part is None or not isinstance(update, View):
+        if part is None or not isinstance(update, StridedView):
             return None
         is_cast = {x.dtype, update.dtype} == {float32, float64} and not (add or indices)
         can_add = x.dtype in (float32, float64, int64)
@@ -159,23 +163,23 @@ class Lowering:
         table = self.dense(part, (part.size // math.prod(row), math.prod(row)))
         update = self.dense(update.broadcast(rows.shape + row))
         if add and x.dtype == float32:
-            self.calls.append(Call("scatter_add", [table, update, rows]))
+            self.calls.append(CCall("scatter_add", [table, update, rows]))
         else:
             adds = ord(x.dtype.kind) if add else 0
-            self.calls.append(Call("put_rows", [table, update, rows, x.dtype.itemsize, adds]))
+            self.calls.append(CCall("put_rows", [table, update, rows, x.dtype.itemsize, adds]))
         return [x]
 
-    def can_index(self, x: View, indices: Sequence[View]) -> bool:
+    def can_index(self, x: StridedView, indices: Sequence[StridedView]) -> bool:
         are_plain = all(index.dtype == int64 and index.size for index in indices)
         return are_plain and x.size > 0 and self.step.out.size > 0
 
-    def rows(self, shape: Shape, indices: Sequence[View]) -> View:
+    def rows(self, shape: Shape, indices: Sequence[StridedView]) -> StridedView:
         """The checked positions that indices name among the leading axes. Backward reuses them."""
         key = (*self.step.args[-len(indices) :], *shape[: len(indices)])
         if key not in self.located:
             out = allocated(np.broadcast_shapes(*(index.shape for index in indices)), int64)
             for axis, index in enumerate(indices):
                 arguments = [out, self.dense(index.broadcast(out.shape)), shape[axis], axis == 0]
-                self.calls.append(Call("locate", arguments, can_fail=True))
+                self.calls.append(CCall("locate", arguments, can_fail=True))
             self.located[key] = out
         return self.located[key]

@@ -9,28 +9,28 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.adapters.numpy import buffers
+from xpgrad.adapters.numpy import buffer_pool
 from xpgrad.adapters.numpy.build import BuildError
 from xpgrad.adapters.numpy.native import library
-from xpgrad.compiler.algebra import simplify
-from xpgrad.compiler.cpu.calls import Call
+from xpgrad.compiler.cpu.buffer_assignment import Placement
+from xpgrad.compiler.cpu.call_table import PYTHON_FLOAT, PYTHON_INT, READ, WRITTEN, CallTable
+from xpgrad.compiler.cpu.calls import CCall
 from xpgrad.compiler.cpu.epilogues import with_epilogues
 from xpgrad.compiler.cpu.expressions import fits
 from xpgrad.compiler.cpu.lowering import Lowering
-from xpgrad.compiler.cpu.placing import Placement
-from xpgrad.compiler.cpu.table import PYTHON_FLOAT, PYTHON_INT, READ, WRITTEN, Table
-from xpgrad.compiler.cpu.views import View, allocated, like
-from xpgrad.compiler.effects import claim_memory, is_view, must_run
-from xpgrad.compiler.expansion import expand
-from xpgrad.compiler.fusion import MOST_STEPS, fuse, fused
-from xpgrad.compiler.graph import Graph, Number, Step, Var
-from xpgrad.compiler.passes import prune
+from xpgrad.compiler.cpu.views import StridedView, allocated, like
+from xpgrad.compiler.passes.basic import prune
+from xpgrad.compiler.passes.decompose import expand
+from xpgrad.compiler.passes.effects import claim_memory, is_view, must_run
+from xpgrad.compiler.passes.fusion import MAX_STEPS, fuse, fused
+from xpgrad.compiler.passes.simplify import simplify
 from xpgrad.compiler.program import Description, Program
 from xpgrad.core.boxes import Value
-from xpgrad.core.dtypes import float32, float64, quietly
+from xpgrad.core.dtypes import float32, float64, ignore_fp_errors
+from xpgrad.core.graph import Graph, Instruction, ScalarInput, Var
 from xpgrad.core.trees import tree_fill, tree_leaves
 
-MOST_LINES = 1500  # of distinct loops: a second or two for the C compiler
+MAX_LINES = 1500  # of distinct loops: a second or two for the C compiler
 ALWAYS_EXPANDED = (
     "relu_backward",
     "tanh_backward",
@@ -74,7 +74,7 @@ class CpuProgram(Program):
             for i, x in enumerate(inputs):
                 if type(x) is np.ndarray:
                     views[i] = allocated(x.shape, views[i].dtype, like(x).order)
-        with quietly():
+        with ignore_fp_errors():
             graph = _fused(self.graph, self.donated)
             lowered = Lowering(graph, views)
         in_python = sum(call.is_python for call in lowered.calls)
@@ -95,10 +95,10 @@ class CpuProgram(Program):
 def _fused(graph: Graph, donated: dict[int, int]) -> Graph:
     """Long, irregular graphs get shorter loops, of which more are alike."""
     graph = prune(simplify(expand(graph, _is_better_expanded)), must_run)
-    for most_steps in (MOST_STEPS, 6, 2, 1):
+    for most_steps in (MAX_STEPS, 6, 2, 1):
         found = fuse(graph, fits, most_steps)
         bodies = {_outline(step.params["loop"].body) for step in found.steps if step.op is fused}
-        if sum(len(body) + 8 for body in bodies) <= MOST_LINES:
+        if sum(len(body) + 8 for body in bodies) <= MAX_LINES:
             break
     return claim_memory(found, {graph.inputs[i] for i in donated})
 
@@ -110,7 +110,7 @@ def _outline(body: Graph) -> tuple[Any, ...]:
     )
 
 
-def _is_better_expanded(step: Step) -> bool:
+def _is_better_expanded(step: Instruction) -> bool:
     """Else the adapter has a C kernel, which does in one pass what a formula would in several."""
     x = step.args[0]
     if not isinstance(x, Var):
@@ -129,8 +129,10 @@ class _Native:
         self.graph, self.placement = graph, placement
         self.makers = [_maker(x) for x in placement.slots[len(graph.inputs) :]]
         self.kinds = [_kind(x, i in donated) for i, x in enumerate(graph.inputs)]
-        self.arena = buffers.pool.lasting(self.placement.arena_size)
-        self.table = Table(self.placement, self.kinds + [WRITTEN] * len(self.makers), self.arena)
+        self.arena = buffer_pool.pool.lasting(self.placement.arena_size)
+        self.table = CallTable(
+            self.placement, self.kinds + [WRITTEN] * len(self.makers), self.arena
+        )
         self.in_python = [(i, x) for i, x in enumerate(self.placement.calls) if x.is_python]
         self.is_flat = graph.outputs == tree_leaves(graph.outputs)
         self.replay, self.bind = library().replay, library().bind_values
@@ -142,7 +144,7 @@ class _Native:
         while misfit := self.bind(values, table):
             values[misfit - 1] = self.fitted(misfit - 1, values[misfit - 1], inputs)
         if self.in_python:
-            with quietly():
+            with ignore_fp_errors():
                 for stop, call in self.in_python:
                     if start < stop and (failed := self.replay(table, start, stop)):
                         self.fail(failed - 1, values)
@@ -167,7 +169,7 @@ class _Native:
         copy[...] = value
         return copy
 
-    def array(self, view: View, values: list[Value]) -> Value:
+    def array(self, view: StridedView, values: list[Value]) -> Value:
         if view.buffer.contents is not None:
             return view.on(view.buffer.contents)
         if view.buffer in self.placement.offsets:
@@ -176,7 +178,7 @@ class _Native:
         whole, value = self.placement.slots[slot], values[slot]
         return value if view[1:] == whole[1:] else view.on(value.transpose(whole.order))
 
-    def by_adapter(self, call: Call, values: list[Value]) -> list[Value]:
+    def by_adapter(self, call: CCall, values: list[Value]) -> list[Value]:
         assert call.step is not None
         pairs = zip(call.step.args, call.operands, strict=True)
         known = {x: self.array(view, values) for x, view in pairs if isinstance(x, Var)}
@@ -192,15 +194,15 @@ class _Native:
 
 
 def _kind(x: Var, is_donated: bool) -> int:
-    if isinstance(x, Number):
+    if isinstance(x, ScalarInput):
         return PYTHON_FLOAT if x.dtype == float64 else PYTHON_INT
     return WRITTEN if is_donated else READ
 
 
-def _maker(view: View) -> Callable[[], np.ndarray]:
+def _maker(view: StridedView) -> Callable[[], np.ndarray]:
     """A function that gives a new array, laid out as this view is."""
-    if view.buffer.size >= buffers.SMALLEST:
-        return lambda: view.on(buffers.empty((view.size,), view.dtype))
+    if view.buffer.size >= buffer_pool.SMALLEST:
+        return lambda: view.on(buffer_pool.empty((view.size,), view.dtype))
     if view.is_dense:
         return partial(np.empty, view.shape, view.dtype)
     return lambda: np.ndarray(view.shape, view.dtype, strides=view.strides)

@@ -11,21 +11,21 @@ import numpy as np
 
 from xpgrad.core.boxes import Shape
 from xpgrad.core.dtypes import DType
-from xpgrad.ops.cuts import Cut, Permute, Reshape, Slice
+from xpgrad.ops.view_steps import Permute, Reshape, Slice, ViewStep
 
 
 @dataclass(eq=False, slots=True)
-class Buffer:
+class MemoryBlock:
     """A stretch of bytes. A constant has its `contents`; the memory plan places the others."""
 
     size: int
     contents: np.ndarray | None = None
 
 
-class View(NamedTuple):
+class StridedView(NamedTuple):
     """Offset and strides are in bytes."""
 
-    buffer: Buffer
+    buffer: MemoryBlock
     offset: int
     shape: Shape
     strides: tuple[int, ...]
@@ -57,7 +57,7 @@ class View(NamedTuple):
         fills = self.size * self.dtype.itemsize == self.buffer.size
         return fills and self.permuted(self.order).is_dense
 
-    def lies_like(self, other: View) -> bool:
+    def lies_like(self, other: StridedView) -> bool:
         return (self.shape, self.dtype, self.runs) == (other.shape, other.dtype, other.runs)
 
     def on(self, memory: np.ndarray, start: int = 0) -> np.ndarray:
@@ -66,7 +66,7 @@ class View(NamedTuple):
             return np.empty(self.shape, self.dtype)
         return np.ndarray(self.shape, self.dtype, memory, start + self.offset, self.strides)
 
-    def cut(self, cut: Cut) -> View | None:
+    def cut(self, cut: ViewStep) -> StridedView | None:
         """None for a reshape that needs a copy."""
         if isinstance(cut, Slice):
             return self.sliced(cut.key)
@@ -75,11 +75,11 @@ class View(NamedTuple):
         assert isinstance(cut, Reshape)
         return self.reshaped(cut.after)
 
-    def permuted(self, axes: Sequence[int]) -> View:
+    def permuted(self, axes: Sequence[int]) -> StridedView:
         shape, strides = (tuple([x[axis] for axis in axes]) for x in (self.shape, self.strides))
-        return View(self.buffer, self.offset, shape, strides, self.dtype)
+        return StridedView(self.buffer, self.offset, shape, strides, self.dtype)
 
-    def sliced(self, key: tuple[Any, ...]) -> View:
+    def sliced(self, key: tuple[Any, ...]) -> StridedView:
         offset, shape, strides = self.offset, [], []
         for axis, (length, stride) in enumerate(zip(self.shape, self.strides, strict=True)):
             chosen = range(length)[key[axis]] if axis < len(key) - 1 else range(length)
@@ -88,9 +88,9 @@ class View(NamedTuple):
                 strides.append(stride * (chosen.step if len(chosen) > 1 else 1))
                 chosen = chosen.start if chosen else 0
             offset += chosen * stride
-        return View(self.buffer, offset, tuple(shape), tuple(strides), self.dtype)
+        return StridedView(self.buffer, offset, tuple(shape), tuple(strides), self.dtype)
 
-    def reshaped(self, shape: Shape) -> View | None:
+    def reshaped(self, shape: Shape) -> StridedView | None:
         """Each new axis must lie within one run of the old ones."""
         runs, strides, left, stride = self.runs, [], 1, self.dtype.itemsize
         for length in reversed(shape):
@@ -101,14 +101,14 @@ class View(NamedTuple):
                 left //= length
             strides.append(stride)
             stride *= length
-        return View(self.buffer, self.offset, tuple(shape), tuple(strides[::-1]), self.dtype)
+        return StridedView(self.buffer, self.offset, tuple(shape), tuple(strides[::-1]), self.dtype)
 
-    def broadcast(self, shape: Shape) -> View:
+    def broadcast(self, shape: Shape) -> StridedView:
         if shape == self.shape:
             return self
         own = [0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True)]
         strides = ([0] * len(shape) + own)[len(own) :]
-        return View(self.buffer, self.offset, tuple(shape), tuple(strides), self.dtype)
+        return StridedView(self.buffer, self.offset, tuple(shape), tuple(strides), self.dtype)
 
 
 def merged(shape: Shape, strides: Sequence[Sequence[int]]) -> list[tuple[int, list[int]]]:
@@ -123,21 +123,21 @@ def merged(shape: Shape, strides: Sequence[Sequence[int]]) -> list[tuple[int, li
     return axes
 
 
-def allocated(shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> View:
+def allocated(shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> StridedView:
     """All of a new buffer, with the axes in this order from the slowest to the fastest."""
     strides, size = [0] * len(shape), dtype.itemsize
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis], size = size, size * shape[axis]
-    return View(Buffer(size), 0, tuple(shape), tuple(strides), dtype)
+    return StridedView(MemoryBlock(size), 0, tuple(shape), tuple(strides), dtype)
 
 
-def like(array: np.ndarray) -> View:
+def like(array: np.ndarray) -> StridedView:
     """A new buffer, laid out as nearly like the array as a whole one can be."""
-    order = View(Buffer(0), 0, array.shape, array.strides, array.dtype).order
+    order = StridedView(MemoryBlock(0), 0, array.shape, array.strides, array.dtype).order
     return allocated(array.shape, array.dtype, order)
 
 
-def constant(value: Any) -> View:
+def constant(value: Any) -> StridedView:
     array = np.asarray(value)
     distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
     view = like(distinct)

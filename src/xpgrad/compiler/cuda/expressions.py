@@ -8,10 +8,10 @@ import numpy as np
 from xpgrad.adapters.cupy import launch
 from xpgrad.adapters.cupy.pointwise import ACTIVATIONS
 from xpgrad.compiler.expressions import FOR_ALL, FOR_INTEGERS, REDUCTIONS
-from xpgrad.compiler.fusion import reduces
-from xpgrad.compiler.graph import Number, Step, Var
+from xpgrad.compiler.passes.fusion import reduces
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType, bool_, float32, float64, int64, is_floating, is_half
+from xpgrad.core.graph import Instruction, ScalarInput, Var
 from xpgrad.ops.pointwise import Logical, Pointwise
 
 C_TYPES = launch.C_TYPES | {
@@ -71,7 +71,7 @@ def literal(number: Any, dtype: DType) -> str:
     if not is_floating(dtype):
         digits = str(int(number)) if abs(number) < 1 << 31 else f"{int(number) % 2**64}ull"
         return f"(({C_TYPES[dtype]}){digits})"
-    with dtypes.quietly():
+    with dtypes.ignore_fp_errors():
         value = np.asarray(float(number)).astype(dtype).astype(computed(dtype))[()]
     if math.isfinite(value):
         text = str(value) + ("" if dtype == float64 else "f")
@@ -81,7 +81,7 @@ def literal(number: Any, dtype: DType) -> str:
     return f"({text})" if text.startswith("-") else text
 
 
-def fits(step: Step) -> bool:
+def fits(step: Instruction) -> bool:
     """Whether a generated kernel can do this step."""
     variables = (*step.reads, *step.results)
     if len(step.results) != 1 or any(x.dtype not in C_TYPES or not x.size for x in variables):
@@ -100,12 +100,12 @@ def fits(step: Step) -> bool:
 
 
 def _can_take(x: Any, dtype: DType) -> bool:
-    if isinstance(x, Number):
+    if isinstance(x, ScalarInput):
         return x.dtype == float64 and is_floating(dtype)
     return isinstance(x, Var) or dtype.kind not in "iu" or dtypes.holds(dtype, x)
 
 
-def form_of(step: Step) -> Form | None:
+def form_of(step: Instruction) -> Form | None:
     if any(x is None or isinstance(x, complex) for x in step.args):
         return None
     if not isinstance(step.op, Pointwise):
@@ -119,7 +119,7 @@ def form_of(step: Step) -> Form | None:
     return Form(takes, expression) if expression else None
 
 
-def _takes(step: Step) -> tuple[DType, ...] | None:
+def _takes(step: Instruction) -> tuple[DType, ...] | None:
     op: Any = step.op
     out = step.results[0].dtype
     if op.name == "where":
@@ -131,14 +131,14 @@ def _takes(step: Step) -> tuple[DType, ...] | None:
     if op.kernel is not None and op.name not in FOR_ALL | FOR_FLOATS:
         return None
     samples = [
-        0.0 if isinstance(x, Number) else np.empty(0, x.dtype) if isinstance(x, Var) else x
+        0.0 if isinstance(x, ScalarInput) else np.empty(0, x.dtype) if isinstance(x, Var) else x
         for x in step.args
     ]
     *takes, result = dtypes.loop_dtypes(op.promotes_like, samples)
     return tuple(takes) if result == out and len(set(takes)) == 1 else None
 
 
-def _activation(step: Step) -> Form | None:
+def _activation(step: Instruction) -> Form | None:
     """By the very functions that the adapter's own kernels call."""
     dtype, (name, _, stage) = step.results[0].dtype, step.name.partition(".")
     if not is_floating(dtype) or not all(type(x) is Var for x in step.args):

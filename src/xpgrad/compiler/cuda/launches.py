@@ -7,28 +7,28 @@ from typing import Any
 
 from xpgrad.adapters.cupy import error_slot, random
 from xpgrad.adapters.cupy.copies import copy_all
+from xpgrad.adapters.cupy.graph_scalars import Numbers
 from xpgrad.adapters.cupy.launch import PACK_BYTES, Stored, empty, source
 from xpgrad.adapters.cupy.layouts import empty_in, is_in, order_of
-from xpgrad.adapters.cupy.numbers import Numbers
 from xpgrad.compiler.cuda.printer import Launch, Operand, gathered, print_loop
-from xpgrad.compiler.effects import can_fail, checks_indices
-from xpgrad.compiler.fusion import Loop, fused, reduces
-from xpgrad.compiler.graph import Graph, Number, Step, Var
+from xpgrad.compiler.passes.effects import can_fail, checks_indices
+from xpgrad.compiler.passes.fusion import Loop, fused, reduces
 from xpgrad.core.adapters import Device
 from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import float64, uint64
+from xpgrad.core.graph import Graph, Instruction, ScalarInput, Var
 from xpgrad.core.trees import tree_leaves, tree_map
-from xpgrad.ops.bits import random_bits
 from xpgrad.ops.scatter import duplicate
+from xpgrad.ops.threefry import random_bits
 
 OURS = ("activated_affine", "last_writes")
 
 
-def is_update(step: Step) -> bool:
+def is_update(step: Instruction) -> bool:
     return step.name.endswith(".many")
 
 
-def may_raise(step: Step) -> bool:
+def may_raise(step: Instruction) -> bool:
     """On a card, a bad index goes to the error slot."""
     return can_fail(step) and not (checks_indices(step) or is_update(step) or step.name in OURS)
 
@@ -55,14 +55,14 @@ class Launches:
     def __init__(self, graph: Graph, partners: dict[int, int], card: Device) -> None:
         self.graph, self.partners, self.card = graph, partners, card
         self.outputs: list[Var] = tree_leaves(graph.outputs)
-        self.number_places = [i for i, x in enumerate(graph.inputs) if isinstance(x, Number)]
+        self.number_places = [i for i, x in enumerate(graph.inputs) if isinstance(x, ScalarInput)]
         variables = [graph.inputs[i] for i in self.number_places]
         whole = {x for step in graph.steps if step.op is random_bits for x in step.reads}
         self.numbers = Numbers([uint64 if x in whole else float64 for x in variables])
         self.on_card = dict(zip(variables, self.numbers.arrays, strict=True))
         self.printed: dict[tuple[Any, ...], tuple[Launch, list[Any]]] = {}
         last_use = {x: step for step in graph.steps for x in (*step.results, *step.reads)}
-        self.dying: dict[Step, set[Var]] = {step: set() for step in graph.steps}
+        self.dying: dict[Instruction, set[Var]] = {step: set() for step in graph.steps}
         for x in last_use.keys() - set(self.outputs):
             self.dying[last_use[x]].add(x)
         failures = [i for i, step in enumerate(graph.steps) if may_raise(step)]
@@ -95,7 +95,7 @@ class Launches:
         return self._handed_over([values[x] for x in self.outputs], inputs)
 
     def _argument(self, x: Any, values: dict[Var, Value]) -> Any:
-        if isinstance(x, Number):
+        if isinstance(x, ScalarInput):
             return Stored(self.on_card[x].data.ptr)
         return values[x] if isinstance(x, Var) else x
 
@@ -126,7 +126,7 @@ class Launches:
         )
         return outs
 
-    def _update(self, step: Step, values: dict[Var, Value]) -> None:
+    def _update(self, step: Instruction, values: dict[Var, Value]) -> None:
         """A donated parameter is updated in place, unless something else still looks at it."""
         width = len(step.args) // len(step.out)
         args = [self._argument(x, values) for x in step.args]

@@ -7,17 +7,17 @@ from typing import Any
 
 from xpgrad.adapters.cupy import products
 from xpgrad.compiler.cuda.expressions import fits
-from xpgrad.compiler.effects import UPDATES, claim_memory, must_run, overwritten
-from xpgrad.compiler.fusion import fuse
-from xpgrad.compiler.graph import Graph, Step, Var
-from xpgrad.compiler.passes import prune, rewrite
+from xpgrad.compiler.passes.basic import prune, rewrite
+from xpgrad.compiler.passes.effects import UPDATES, claim_memory, must_run, overwritten
+from xpgrad.compiler.passes.fusion import fuse
 from xpgrad.core.dtypes import is_floating
+from xpgrad.core.graph import Graph, Instruction, Var
 from xpgrad.core.op import Op
 from xpgrad.core.trees import tree_leaves
 from xpgrad.ops.activations import gelu, masked_scale, relu
 from xpgrad.ops.dense import affine
 
-MOST_STEPS = 32  # in a group. More would hold more operands than a thread has registers.
+MAX_STEPS = 32  # in a group. More would hold more operands than a thread has registers.
 
 
 class ActivatedAffine(Op):
@@ -36,20 +36,20 @@ activated_affine = ActivatedAffine()
 def for_card(graph: Graph, donated: Collection[Var] = (), card: Any = None) -> Graph:
     """An optimized graph, as it runs. With a `card`, steps on other devices stay as they are."""
 
-    def is_ours(step: Step) -> bool:
+    def is_ours(step: Instruction) -> bool:
         return card is None or all(x.device is card for x in step.results)
 
     graph = prune(_into_epilogues(rewrite(graph, _dropout_is_its_own_backward), is_ours), must_run)
-    graph = fuse(graph, lambda step: is_ours(step) and fits(step), MOST_STEPS)
+    graph = fuse(graph, lambda step: is_ours(step) and fits(step), MAX_STEPS)
     graph = claim_memory(graph, donated)
     return replace(graph, steps=_updates_together(graph.steps, is_ours))
 
 
-def _dropout_is_its_own_backward(step: Step) -> list[Step]:
+def _dropout_is_its_own_backward(step: Instruction) -> list[Instruction]:
     if step.op != masked_scale.backward:
         return [step]
     (g, _, keep), params = step.args, {"scale": step.params["scale"]}
-    return [Step(masked_scale, (g, keep), params, step.results[0], step.origin)]
+    return [Instruction(masked_scale, (g, keep), params, step.results[0], step.origin)]
 
 
 def _into_epilogues(graph: Graph, is_ours: Any) -> Graph:
@@ -57,22 +57,22 @@ def _into_epilogues(graph: Graph, is_ours: Any) -> Graph:
     uses = Counter([*(x for step in graph.steps for x in step.reads), *tree_leaves(graph.outputs)])
     layers = {step.out: step for step in graph.steps if step.op is affine and is_ours(step)}
 
-    def rule(step: Step) -> list[Step]:
+    def rule(step: Instruction) -> list[Instruction]:
         if not (step.op is relu or (step.op is gelu and step.params["approximate"])):
             return [step]
         x = step.args[0]
         if x not in layers or uses[x] > 1 or not is_floating(x.dtype):
             return [step]
         params = {"activation": step.name}
-        return [Step(activated_affine, layers[x].args, params, step.out, step.origin)]
+        return [Instruction(activated_affine, layers[x].args, params, step.out, step.origin)]
 
     return rewrite(graph, rule)
 
 
-def _updates_together(steps: list[Step], is_ours: Any) -> list[Step]:
+def _updates_together(steps: list[Instruction], is_ours: Any) -> list[Instruction]:
     """Updates wait for each other, and become one step with all their arguments and results."""
-    ordered: list[Step] = []
-    waiting: list[Step] = []
+    ordered: list[Instruction] = []
+    waiting: list[Instruction] = []
     reads: set[Var] = set()
     results: set[Var] = set()
 
@@ -80,7 +80,9 @@ def _updates_together(steps: list[Step], is_ours: Any) -> list[Step]:
         if waiting:
             first, args = waiting[0], tuple(x for step in waiting for x in step.args)
             outs = [step.out for step in waiting]
-            ordered.append(Step(f"{first.name}.many", args, first.params, outs, first.origin))
+            ordered.append(
+                Instruction(f"{first.name}.many", args, first.params, outs, first.origin)
+            )
         for collection in (waiting, reads, results):
             collection.clear()
 

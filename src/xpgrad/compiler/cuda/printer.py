@@ -12,13 +12,13 @@ from xpgrad.adapters.cupy.launch import PACK_BYTES, THREADS, power_of_two
 from xpgrad.compiler.cuda.expressions import C_TYPES, computed, converted, form_of, literal
 from xpgrad.compiler.cuda.passes import for_card
 from xpgrad.compiler.expressions import REDUCTIONS
-from xpgrad.compiler.fusion import Loop, reduces
-from xpgrad.compiler.graph import Graph, Var
+from xpgrad.compiler.passes.fusion import Loop, reduces
 from xpgrad.compiler.program import optimize
 from xpgrad.core.boxes import Shape
 from xpgrad.core.dtypes import DType, int32, is_floating, uint64
+from xpgrad.core.graph import Graph, Var
 
-ENOUGH_BLOCKS, PACKS_PER_THREAD, MOST_PACKED_BYTES = 1024, 8, 256
+ENOUGH_BLOCKS, PACKS_PER_THREAD, MAX_PACKED_BYTES = 1024, 8, 256
 FOLDS = {"sum": ("Add", 0), "max": ("Maximum", -math.inf), "min": ("Minimum", math.inf)}
 
 
@@ -154,7 +154,7 @@ def _pack_size(arrays: list[Operand], inner: _Axis) -> int:
     """16 bytes of the narrowest numbers, unless all packs together would crowd the registers."""
     moving = [x.dtype for x, stride in zip(arrays, inner.strides, strict=True) if stride]
     n = PACK_BYTES // min((dtype.itemsize for dtype in moving if is_floating(dtype)), default=4)
-    while n > 1 and n * sum(dtype.itemsize for dtype in moving) > MOST_PACKED_BYTES:
+    while n > 1 and n * sum(dtype.itemsize for dtype in moving) > MAX_PACKED_BYTES:
         n //= 2
     return math.gcd(n, inner.length)
 

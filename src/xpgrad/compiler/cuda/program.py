@@ -15,15 +15,15 @@ from xpgrad.adapters.cupy.layouts import empty_in, order_of
 from xpgrad.compiler.cuda.launches import Launches, can_hold, is_update, may_raise
 from xpgrad.compiler.cuda.passes import for_card
 from xpgrad.compiler.cuda.printer import launches_in_c_order, source_of
-from xpgrad.compiler.effects import communicates, is_view
-from xpgrad.compiler.fusion import fused
-from xpgrad.compiler.graph import Graph, Number, Step
+from xpgrad.compiler.passes.effects import communicates, is_view
+from xpgrad.compiler.passes.fusion import fused
 from xpgrad.compiler.program import Description, Program
 from xpgrad.core.adapters import Device
 from xpgrad.core.boxes import Value
-from xpgrad.core.dtypes import quietly
+from xpgrad.core.dtypes import ignore_fp_errors
+from xpgrad.core.graph import Graph, Instruction, ScalarInput
 from xpgrad.core.trees import tree_fill, tree_leaves
-from xpgrad.ops.bits import random_bits
+from xpgrad.ops.threefry import random_bits
 
 RESTLESS = 16  # an input that moves twice within this many calls gets a buffer
 SETTLED = 64  # and loses it after this many calls in one place
@@ -53,7 +53,7 @@ class CudaProgram(Program):
     def __call__(self, *inputs: Value) -> Any:
         import cupy
 
-        with self._lock, cupy.cuda.Device(int(self.card.handle)), quietly():
+        with self._lock, cupy.cuda.Device(int(self.card.handle)), ignore_fp_errors():
             if self._replay is None:
                 self.graph.check(inputs)
                 self._replay = _Replay(Launches(self._rest, self._partners, self.card))
@@ -65,11 +65,13 @@ class CudaProgram(Program):
 
     def describe(self) -> Description:
         replay, graph = self._replay, self._rest
-        obstacle = replay.obstacle if replay else _obstacle(graph, self.card)
+        fallback_reason = replay.fallback_reason if replay else _obstacle(graph, self.card)
         printed = [launch for launch, _ in replay.launches.printed.values()] if replay else []
         return Description(
             graph,
-            f"plain CUDA launches, since {obstacle}" if obstacle else "one CUDA graph",
+            f"plain CUDA launches, since {fallback_reason}"
+            if fallback_reason
+            else "one CUDA graph",
             source_of(printed or launches_in_c_order(graph)),
             replay.recording.size if replay and replay.recording else 0,
             [step for step in graph.steps if step.op is not fused and not is_view(step)],
@@ -98,8 +100,8 @@ def _split(graph: Graph, card: Device) -> tuple[Graph, Graph]:
     )
 
 
-def _leaves(step: Step, card: Device) -> bool:
-    arrays = [x for x in (*step.reads, *step.results) if not isinstance(x, Number)]
+def _leaves(step: Instruction, card: Device) -> bool:
+    arrays = [x for x in (*step.reads, *step.results) if not isinstance(x, ScalarInput)]
     return any(x.device is not card for x in arrays)
 
 
@@ -111,7 +113,7 @@ def _obstacle(graph: Graph, card: Device) -> str:
             return f"{step.name} waits for other processes"
         if _leaves(step, card):
             return f"{step.name} uses another device"
-        if any(isinstance(x, Number) for x in step.reads) and not reads_from_card:
+        if any(isinstance(x, ScalarInput) for x in step.reads) and not reads_from_card:
             return f"{step.name} takes a number that changes"
         if may_raise(step) or any(word in step.name for word in UNCAPTURABLE):
             return f"{step.name} may wait for the card"
@@ -123,12 +125,12 @@ def _obstacle(graph: Graph, card: Device) -> str:
 class _Replay:
     def __init__(self, launches: Launches) -> None:
         self.launches, graph = launches, launches.graph
-        self.obstacle = _obstacle(graph, launches.card)
+        self.fallback_reason = _obstacle(graph, launches.card)
         self.read = {x for step in graph.steps for x in step.reads} | set(launches.outputs)
         self.watched = [
             i
             for i, x in enumerate(graph.inputs)
-            if x.device is launches.card and not isinstance(x, Number)
+            if x.device is launches.card and not isinstance(x, ScalarInput)
             if x in self.read or x in launches.donated
         ]
         self.calls, self.tf32, self.stream = 0, libraries.allow_tf32, None
@@ -143,7 +145,7 @@ class _Replay:
         self._follow_stream()
         is_new = self._has_changed(inputs)
         self.launches.set_numbers(inputs)
-        if is_new or self.obstacle or is_capturing():
+        if is_new or self.fallback_reason or is_capturing():
             self.recording, self.buffers, self.results = None, {}, []
             return self.launches.run(inputs)
         if self.recording is None and not self._record(inputs):
@@ -209,7 +211,7 @@ class _Replay:
         try:
             self.recording = Recording(lambda: self.launches.run(static))
         except (RuntimeError, MemoryError) as error:  # nothing has run, so nothing has changed
-            self.obstacle = f"the capture failed ({error})"
+            self.fallback_reason = f"the capture failed ({error})"
             return False
         bound = {id(inputs[i]): i for i in self.watched if i not in buffers}
         self.buffers = buffers

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xpgrad.dropin.lift import builtin_calls, iterators, library_calls, math_calls  # noqa: F401
-from xpgrad.dropin.lift.boundary import lifted
+from xpgrad.dropin.lift.entry import lifted
 
 NEWEST_PYTHON = (3, 15)
 

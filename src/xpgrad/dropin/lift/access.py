@@ -8,20 +8,20 @@ import numpy as np
 
 from xpgrad.core.devices import host
 from xpgrad.core.errors import GradientError
-from xpgrad.core.refusals import advice, refusal
-from xpgrad.dropin.lift.following import (
+from xpgrad.core.sticky_errors import advice, sticky
+from xpgrad.dropin.lift.inlining import (
     HOOKS,
     class_attribute,
-    follow,
     followed_method,
     hook,
-    is_entered,
+    rewrite,
+    should_rewrite,
 )
-from xpgrad.dropin.lift.shadows import SHADOWS, gathered, seen, writable
-from xpgrad.dropin.lift.standins import ATOMS, as_number, is_traced, numbers_of, sample_of
-from xpgrad.dropin.operands import map_tensors
-from xpgrad.tensors.creation import asarray
-from xpgrad.tensors.guises import type_stood_for
+from xpgrad.dropin.lift.shadows import SHADOWS, find_tensors, shadow_or_self, writable
+from xpgrad.dropin.lift.unwrapping import ATOMS, as_number, concrete_value, is_traced, sample_of
+from xpgrad.dropin.numpy.operands import map_tensors
+from xpgrad.tensors.functions.creation import asarray
+from xpgrad.tensors.numpy_bridge import type_stood_for
 from xpgrad.tensors.tensor import Tensor
 
 _CONTAINERS = frozenset({list, tuple, dict, set, str, range, ModuleType})
@@ -37,13 +37,13 @@ def get_item(pair: tuple[Any, Any]) -> Any:
     if type(whole) is np.flatiter:
         whole = get_attribute((whole.base, "flat"))
     if isinstance(whole, np.ndarray):
-        whole = seen(whole) if SHADOWS else whole
+        whole = shadow_or_self(whole) if SHADOWS else whole
         if type(key) is not int and type(whole) is np.ndarray:
-            _, indices = gathered(key)
+            _, indices = find_tensors(key)
             if any(is_traced(index) or index.device != host() for index in indices):
                 whole = asarray(whole, device=indices[0].device, copy=True)
     elif isinstance(whole, Tensor):
-        if whole._is_number:
+        if whole._is_weak_scalar:
             return sample_of(whole)[key]  # for its error, which code may be waiting for
     elif method := followed_method(whole, "__getitem__"):
         return method(key)
@@ -73,16 +73,18 @@ def set_item(triple: tuple[Any, Any, Any]) -> None:
 def destination(target: Any, value: Any) -> tuple[Any, Any]:
     """What to write to, and what to write, so that a derivative is kept."""
     if type(value) in ATOMS:
-        return seen(target), value
+        return shadow_or_self(target), value
     if target.dtype.kind not in "biufc":
         return target, value
-    value, tensors = gathered(value)
+    value, tensors = find_tensors(value)
     traced = next(filter(is_traced, tensors), None)
     if isinstance(target, np.ndarray):
         is_kept = traced is not None and target.dtype.kind in "fc"
-        target = writable(target, traced) if traced is not None and is_kept else seen(target)
+        target = (
+            writable(target, traced) if traced is not None and is_kept else shadow_or_self(target)
+        )
     if isinstance(target, np.ndarray):
-        return target, map_tensors(numbers_of, value) if tensors else value
+        return target, map_tensors(concrete_value, value) if tensors else value
     return target, asarray(value, device=target.device) if type(value) is np.ndarray else value
 
 
@@ -93,7 +95,7 @@ def get_attribute(pair: tuple[Any, str]) -> Any:
     if kind in _CONTAINERS or kind in ATOMS:
         return getattr(owner, name)
     if isinstance(owner, np.ndarray) and (name in _VIEWS or name in _MEMORY):
-        owner = seen(owner)
+        owner = shadow_or_self(owner)
     if isinstance(owner, Tensor):
         return _tensor_attribute(owner, name)
     if (fallback := followed_method(owner, "__getattr__")) is None:
@@ -107,8 +109,8 @@ def get_attribute(pair: tuple[Any, str]) -> Any:
 def _own_attribute(owner: Any, name: str, look_up: Callable[[Any, str], Any]) -> Any:
     """Properties and other descriptors are Python code, which needs hooks too."""
     found = class_attribute(type(owner), name)
-    if type(found) is property and is_entered(found.fget):
-        return follow(found.fget)(owner)
+    if type(found) is property and should_rewrite(found.fget):
+        return rewrite(found.fget)(owner)
     getter = None if type(found) in _PLAIN_MEMBERS else followed_method(found, "__get__")
     if getter and (hasattr(found, "__set__") or name not in getattr(owner, "__dict__", ())):
         return getter(owner, type(owner))
@@ -121,21 +123,21 @@ def _tensor_attribute(x: Tensor, name: str) -> Any:
     if name == "device" and x.device == host():
         return "cpu"
     if name in _MEMORY - {"data"} and is_traced(x):
-        raise refusal(GradientError(f".{name} hands a traced array's memory out. {advice()}"))
-    if x._is_number and name in ("real", "imag"):
+        raise sticky(GradientError(f".{name} hands a traced array's memory out. {advice()}"))
+    if x._is_weak_scalar and name in ("real", "imag"):
         return as_number(getattr(x, name))
-    if x._is_number and hasattr(np.ndarray, name) and not hasattr(sample_of(x), name):
+    if x._is_weak_scalar and hasattr(np.ndarray, name) and not hasattr(sample_of(x), name):
         return getattr(sample_of(x), name)  # for its error, which code may be waiting for
     try:
         return getattr(x, name)
     except AttributeError as error:
         if name in ("is_integer", "__bool__"):
-            return getattr(numbers_of(x), name)
+            return getattr(concrete_value(x), name)
         if not hasattr(sample_of(x), name):
             raise
         if not is_traced(x):
-            return getattr(numbers_of(x), name)
-        raise refusal(AttributeError(f"{error} {advice()}")) from None
+            return getattr(concrete_value(x), name)
+        raise sticky(AttributeError(f"{error} {advice()}")) from None
 
 
 @hook
@@ -145,8 +147,10 @@ def set_attribute(triple: tuple[Any, Any, str]) -> None:
         owner, value = destination(owner, value)
     elif method := followed_method(owner, "__setattr__"):
         return method(name, value)
-    elif type(found := class_attribute(type(owner), name)) is property and is_entered(found.fset):
-        return follow(found.fset)(owner, value)
+    elif type(found := class_attribute(type(owner), name)) is property and should_rewrite(
+        found.fset
+    ):
+        return rewrite(found.fset)(owner, value)
     elif setter := followed_method(found, "__set__"):
         return setter(owner, value)
     return setattr(owner, name, value)

@@ -15,11 +15,11 @@ import numpy as np
 
 from xpgrad.dropin.lift.access import get_attribute, get_item, iterable, set_attribute, set_item
 from xpgrad.dropin.lift.callees import callee, substitutes
-from xpgrad.dropin.lift.following import followed_method, hook, rewritten
+from xpgrad.dropin.lift.inlining import followed_method, hook, rewritten
+from xpgrad.dropin.lift.opaque_calls import call_showing
 from xpgrad.dropin.lift.operators import OPERATORS
-from xpgrad.dropin.lift.shadows import seen
-from xpgrad.dropin.lift.standins import ATOMS, as_number, numbers_of, sample_of
-from xpgrad.dropin.lift.unfollowed import call_showing
+from xpgrad.dropin.lift.shadows import shadow_or_self
+from xpgrad.dropin.lift.unwrapping import ATOMS, as_number, concrete_value, sample_of
 from xpgrad.tensors.tensor import Tensor
 
 _add, _multiply = OPERATORS[operator.add], OPERATORS[operator.mul]
@@ -37,7 +37,7 @@ substitutes(print)(functools.partial(call_showing, print))
 
 @substitutes(float)
 def _float(x: Any = 0.0, /) -> Any:
-    x = seen(x)
+    x = shadow_or_self(x)
     if type(x) not in ATOMS and (method := followed_method(x, "__float__")):
         x = method()
     return as_number(x.real, float) if isinstance(x, Tensor) else float(x)
@@ -46,7 +46,7 @@ def _float(x: Any = 0.0, /) -> Any:
 @substitutes(complex)
 def _complex(*args: Any, **kwargs: Any) -> Any:
     parts = {**dict(zip(("real", "imag"), args, strict=False)), **kwargs}
-    real, imag = seen(parts.get("real", 0)), seen(parts.get("imag", 0))
+    real, imag = shadow_or_self(parts.get("real", 0)), shadow_or_self(parts.get("imag", 0))
     if not isinstance(real, Tensor) and not isinstance(imag, Tensor):
         return complex(*args, **kwargs)
     return as_number(real + 1j * imag, complex)
@@ -54,7 +54,7 @@ def _complex(*args: Any, **kwargs: Any) -> Any:
 
 @substitutes(round)
 def _round(number: Any, ndigits: int | None = None) -> Any:
-    return round(numbers_of(seen(number)), ndigits)
+    return round(concrete_value(shadow_or_self(number)), ndigits)
 
 
 @substitutes(pow)
@@ -64,7 +64,7 @@ def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
 
 @substitutes(divmod)
 def _divmod(a: Any, b: Any, /) -> Any:
-    if not isinstance(seen(a), Tensor) and not isinstance(seen(b), Tensor):
+    if not isinstance(shadow_or_self(a), Tensor) and not isinstance(shadow_or_self(b), Tensor):
         return divmod(a, b)
     return OPERATORS[operator.floordiv](a, b), OPERATORS[operator.mod](a, b)
 
@@ -165,10 +165,10 @@ for _original in (
 for _original in (
     bool, format, int, max, min, repr, set, str, list.sort, list.extend, collections.deque.extend,
 ):  # fmt: skip
-    _handing(_original, seen)
+    _handing(_original, shadow_or_self)
 for _original in (filter, map, itertools.starmap):
     _handing(_original, iterable, function_at=0)
-_handing(functools.reduce, seen, function_at=0)
+_handing(functools.reduce, shadow_or_self, function_at=0)
 _handing(itertools.accumulate, iterable, function_at=1)
 
 

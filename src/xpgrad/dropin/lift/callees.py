@@ -10,17 +10,14 @@ import numpy as np
 
 from xpgrad.dropin.lift import numpy_calls
 from xpgrad.dropin.lift.access import get_item
-from xpgrad.dropin.lift.following import (
+from xpgrad.dropin.lift.inlining import (
     class_attribute,
-    follow,
     hook,
-    is_entered,
     package_of,
+    rewrite,
+    should_rewrite,
 )
-from xpgrad.dropin.lift.root_calls import find_root, is_root_finder
-from xpgrad.dropin.lift.shadows import gathered, seen
-from xpgrad.dropin.lift.standins import ATOMS
-from xpgrad.dropin.lift.unfollowed import (
+from xpgrad.dropin.lift.opaque_calls import (
     INDIFFERENT,
     Function,
     call_compiled,
@@ -29,7 +26,10 @@ from xpgrad.dropin.lift.unfollowed import (
     substituted,
     unfollowed,
 )
-from xpgrad.dropin.protocols import is_known
+from xpgrad.dropin.lift.root_calls import find_root, is_root_finder
+from xpgrad.dropin.lift.shadows import find_tensors, shadow_or_self
+from xpgrad.dropin.lift.unwrapping import ATOMS
+from xpgrad.dropin.numpy.protocols import is_known
 from xpgrad.tensors.tensor import Tensor
 
 SUBSTITUTES: dict[int, Function] = {}  # by id, as a callee need not be hashable
@@ -70,7 +70,7 @@ def callee(function: Any) -> Any:
         return functools.partial(_get, function)
     if kind is _CACHE:
         return functools.partial(_call_cached, function)
-    if is_entered(method := class_attribute(kind, "__call__")):
+    if should_rewrite(method := class_attribute(kind, "__call__")):
         return MethodType(callee(method), function)
     return _method_or_compiled(function)
 
@@ -87,14 +87,14 @@ def _python_function(function: Any) -> Function:
         return functools.partial(find_root, function)
     if package in ("numpy", "scipy"):
         return functools.partial(_call_library, function)
-    return follow(function) if is_entered(function) else unfollowed(function, package)
+    return rewrite(function) if should_rewrite(function) else unfollowed(function, package)
 
 
 def _method_or_compiled(function: Any) -> Function:
     kind: Any = type(function)
     is_bound = kind in (MethodType, BuiltinFunctionType, MethodWrapperType)
     owner = function.__self__ if is_bound else None
-    if isinstance(owner, _ARRAYS) and not is_entered(getattr(function, "__func__", None)):
+    if isinstance(owner, _ARRAYS) and not should_rewrite(getattr(function, "__func__", None)):
         return functools.partial(numpy_calls.call_method, owner, function)
     if isinstance(owner, np.ufunc) or (kind is BuiltinFunctionType and is_known(function)):
         return functools.partial(numpy_calls.call, function)
@@ -126,7 +126,7 @@ def _class(kind: type) -> Function:
         return functools.partial(numpy_calls.call, kind)
     if (call := class_attribute(type(kind), "__call__")) is not type.__dict__["__call__"]:
         return MethodType(callee(call), kind)
-    if any(map(is_entered, constructors(kind))):
+    if any(map(should_rewrite, constructors(kind))):
         return functools.partial(_construct, kind)
     base = _compiled_base(kind)
     is_inherited = FunctionType not in map(type, constructors(kind))
@@ -164,7 +164,7 @@ def _call_cached(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if _is_inert((*args, *kwargs.values())):
         return function(*args, **kwargs)
     attributes = getattr(args and args[0], "__dict__", {})
-    _, tensors = gathered((*args, *kwargs.values(), *attributes.values()))
+    _, tensors = find_tensors((*args, *kwargs.values(), *attributes.values()))
     return (callee(function.__wrapped__) if tensors else function)(*args, **kwargs)
 
 
@@ -173,7 +173,7 @@ def _is_inert(item: Any) -> bool:
     if type(item) in (tuple, list):
         return ATOMS.issuperset(map(type, item)) or all(map(_is_inert, item))
     if type(item) is np.ndarray:
-        return item.dtype.kind != "O" and seen(item) is item
+        return item.dtype.kind != "O" and shadow_or_self(item) is item
     return type(item) in ATOMS or isinstance(item, np.dtype)
 
 
@@ -182,4 +182,4 @@ def _call_library(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if _is_inert((*args, *kwargs.values())):
         return function(*args, **kwargs)
     result = substituted(function, args, kwargs)
-    return follow(function)(*args, **kwargs) if result is NotImplemented else result
+    return rewrite(function)(*args, **kwargs) if result is NotImplemented else result

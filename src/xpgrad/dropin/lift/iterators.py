@@ -7,7 +7,7 @@ import numpy as np
 from xpgrad.dropin.lift import numpy_calls
 from xpgrad.dropin.lift.access import get_item, set_item
 from xpgrad.dropin.lift.callees import substitutes
-from xpgrad.dropin.lift.unfollowed import call_compiled
+from xpgrad.dropin.lift.opaque_calls import call_compiled
 
 _FLAGS = {"c_index", "f_index", "multi_index", "refs_ok", "zerosize_ok"}
 

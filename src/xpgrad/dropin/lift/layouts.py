@@ -7,10 +7,10 @@ import numpy as np
 from xpgrad.core.adapters import device_of
 from xpgrad.core.boxes import Value
 from xpgrad.ops.creation import to_device
-from xpgrad.ops.cuts import Permute, Reshape, Slice
 from xpgrad.ops.indexing import read
+from xpgrad.ops.view_steps import Permute, Reshape, Slice
 from xpgrad.tensors.tensor import Tensor
-from xpgrad.tensors.views import OneWay
+from xpgrad.tensors.views import ReadOnlyStep
 
 Axis = tuple[int, int]  # a length, and a stride in elements
 
@@ -42,7 +42,7 @@ def strided(flat: Tensor, offset: int, shape: tuple[int, ...], strides: list[int
     def gather(value: Value) -> Value:
         return read(value, to_device(places, device_of(value)), path=())
 
-    return flat._cut(OneWay("as_strided or a broadcast", gather))
+    return flat._cut(ReadOnlyStep("as_strided or a broadcast", gather))
 
 
 def _grid(size: int, offset: int, axes: list[Axis]) -> tuple[tuple[int, ...], list[object]] | None:

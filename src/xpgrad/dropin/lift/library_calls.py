@@ -10,9 +10,9 @@ import numpy as np
 from xpgrad.dropin.lift import numpy_calls
 from xpgrad.dropin.lift.access import get_item, iterable
 from xpgrad.dropin.lift.callees import callee, substitutes
-from xpgrad.dropin.lift.following import follow
-from xpgrad.dropin.lift.shadows import gathered
-from xpgrad.dropin.lift.standins import as_number
+from xpgrad.dropin.lift.inlining import rewrite
+from xpgrad.dropin.lift.shadows import find_tensors
+from xpgrad.dropin.lift.unwrapping import as_number
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
 
@@ -20,7 +20,7 @@ from xpgrad.tensors.tensor import Tensor, as_tensor
 def _vectorized(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     """NumPy loops over the elements' positions, and the results are put together here."""
     if self.signature is not None or not callable(self.pyfunc):
-        return follow(np.vectorize.__call__)(self, *args, **kwargs)
+        return rewrite(np.vectorize.__call__)(self, *args, **kwargs)
     named: dict[Any, Any] = dict([*enumerate(args), *kwargs.items()])
     arrays = {
         k: numpy_calls.call(np.asarray, x) for k, x in named.items() if k not in self.excluded
@@ -34,7 +34,7 @@ def _vectorized(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = named | {k: callee(flat[k].item)(i) for k, i in zip(flat, place, strict=True)}
         positional = [given.pop(position) for position in range(len(args))]
         results.append(function(*positional, **given))
-    results, tensors = gathered(results)
+    results, tensors = find_tensors(results)
     if not tensors:
         replay = np.vectorize(lambda i: results[i], self.otypes)
         return replay(np.arange(len(results)).reshape(places[0].shape))
@@ -54,16 +54,16 @@ def _enumerated(array: Any) -> Any:
 
 
 for _original in (dataclasses.replace, getattr(dataclasses, "_replace", dataclasses.replace)):
-    substitutes(_original)(lambda *args, _run=_original, **kwargs: follow(_run)(*args, **kwargs))
+    substitutes(_original)(lambda *args, _run=_original, **kwargs: rewrite(_run)(*args, **kwargs))
 substitutes(np.finfo)(lambda dtype: np.finfo(dtype.dtype if isinstance(dtype, Tensor) else dtype))
 
 
 def _statistic(original: Any, formula: Callable[[Tensor], Tensor]) -> None:
     @substitutes(original)
     def call(data: Any, /, *args: Any, **kwargs: Any) -> Any:
-        data, tensors = gathered(list(iterable(data)))
+        data, tensors = find_tensors(list(iterable(data)))
         if not tensors or args or kwargs or len(data) < 2:
-            return follow(original)(data, *args, **kwargs)
+            return rewrite(original)(data, *args, **kwargs)
         return as_number(formula(as_tensor(data)))
 
 

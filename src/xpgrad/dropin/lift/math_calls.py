@@ -13,9 +13,9 @@ import numpy as np
 from xpgrad.dropin.lift.access import iterable
 from xpgrad.dropin.lift.callees import substitutes
 from xpgrad.dropin.lift.operators import OPERATORS
-from xpgrad.dropin.lift.shadows import gathered
-from xpgrad.dropin.lift.standins import ATOMS, as_number, has_numbers, numbers_of
-from xpgrad.dropin.operands import map_tensors
+from xpgrad.dropin.lift.shadows import find_tensors
+from xpgrad.dropin.lift.unwrapping import ATOMS, as_number, concrete_value, has_numbers
+from xpgrad.dropin.numpy.operands import map_tensors
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
 _AS_IN_NUMPY = (
@@ -27,9 +27,9 @@ _STEPS = ("ceil", "floor", "isclose", "isfinite", "isinf", "isnan", "trunc", "ul
 
 
 def _special(name: str, x: Tensor) -> Tensor:
-    from xpgrad.tensors.special import functions
+    from xpgrad.tensors.functions.special import primitives
 
-    return getattr(functions, name)(x)
+    return getattr(primitives, name)(x)
 
 
 _FORMULAS: dict[str, Callable[..., Any]] = {
@@ -45,7 +45,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "ldexp": lambda x, i: x * 2.0**i,
     "remainder": lambda x, y: x - np.rint(x / y) * y,
     "modf": lambda x: (x - np.trunc(x), np.trunc(x)),
-    "frexp": lambda x: (x * 2.0 ** -(e := math.frexp(numbers_of(x))[1]), e),
+    "frexp": lambda x: (x * 2.0 ** -(e := math.frexp(concrete_value(x))[1]), e),
     "phase": np.angle,
     "polar": lambda z: (abs(z), np.angle(z)),
     "rect": lambda r, phi: r * np.exp(1j * phi),
@@ -66,11 +66,13 @@ def _substitute(module: ModuleType, name: str) -> None:
             return original(*args)
         if name in _OF_SEQUENCES:
             args = tuple(x if isinstance(x, Tensor) else list(iterable(x)) for x in args)
-        args, tensors = gathered(args)
+        args, tensors = find_tensors(args)
         if not tensors and not kwargs:
             return original(*args, **kwargs)
         if name in _STEPS or all(map(has_numbers, tensors)):  # also for Python's errors
-            exact = original(*map_tensors(numbers_of, args), **map_tensors(numbers_of, kwargs))
+            exact = original(
+                *map_tensors(concrete_value, args), **map_tensors(concrete_value, kwargs)
+            )
             if name in _STEPS:
                 return exact
         result = _FORMULAS[name](*map(widened, args), **kwargs)

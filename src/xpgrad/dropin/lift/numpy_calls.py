@@ -11,15 +11,21 @@ import numpy as np
 
 from xpgrad.core.devices import host
 from xpgrad.dropin.lift.access import iterable
-from xpgrad.dropin.lift.boundary import lifted
-from xpgrad.dropin.lift.following import followed_method
-from xpgrad.dropin.lift.shadows import gathered, seen, writable
-from xpgrad.dropin.lift.standins import ATOMS, as_number, is_traced, numbers_of, plain
-from xpgrad.dropin.operands import array_of, map_tensors
-from xpgrad.dropin.protocols import apply_function, apply_ufunc
-from xpgrad.dropin.registry import IMPLEMENTATIONS
-from xpgrad.tensors.creation import asarray
-from xpgrad.tensors.guises import check_reduction
+from xpgrad.dropin.lift.entry import lifted
+from xpgrad.dropin.lift.inlining import followed_method
+from xpgrad.dropin.lift.shadows import find_tensors, shadow_or_self, writable
+from xpgrad.dropin.lift.unwrapping import (
+    ATOMS,
+    as_number,
+    concrete_value,
+    is_traced,
+    untraced_to_numpy,
+)
+from xpgrad.dropin.numpy.operands import array_of, map_tensors
+from xpgrad.dropin.numpy.protocols import apply_function, apply_ufunc
+from xpgrad.dropin.numpy.registry import IMPLEMENTATIONS
+from xpgrad.tensors.functions.creation import asarray
+from xpgrad.tensors.numpy_bridge import check_reduction
 from xpgrad.tensors.tensor import Tensor
 
 _WRITING = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
@@ -39,7 +45,7 @@ Arguments = tuple[list[Any], dict[str, Any], list[Tensor]]
 
 def arguments(args: Any, kwargs: dict[str, Any]) -> Arguments:
     """The arguments with shadows in place of their arrays, and the tensors among them."""
-    items, tensors = gathered([*args, *kwargs.values()])
+    items, tensors = find_tensors([*args, *kwargs.values()])
     return items[: len(args)], dict(zip(kwargs, items[len(args) :], strict=True)), tensors
 
 
@@ -74,7 +80,7 @@ def _finished(result: Any, given: Any, handed: Any, tensors: list[Tensor]) -> An
     for original, stand_in in zip(given, handed, strict=True):
         if result is stand_in and isinstance(original, np.ndarray) and original.dtype.kind != "O":
             return original
-    return plain(result, tensors)
+    return untraced_to_numpy(result, tensors)
 
 
 def call(function: Any, /, *given: Any, **named: Any) -> Any:
@@ -87,7 +93,9 @@ def call(function: Any, /, *given: Any, **named: Any) -> Any:
         )
     args, kwargs, tensors = arguments([*map(_as_array, given)], named)
     if function in _CALLING_BACK:  # the callback may bring tensors in
-        return plain(apply_function(function, tuple(map(_callback, args)), kwargs), tensors)
+        return untraced_to_numpy(
+            apply_function(function, tuple(map(_callback, args)), kwargs), tensors
+        )
     if not tensors:
         return function(*given, **named)
     if function in (np.array, np.asarray) and _wants_objects(*args, **kwargs):
@@ -110,7 +118,7 @@ def _wants_objects(data: Any = None, dtype: Any = None, *rest: Any, **options: A
 
 def _objects(data: Any) -> np.ndarray:
     """`np.array(data, dtype=object)`. NumPy finds the shape, also of rows that differ in length."""
-    objects = np.array(map_tensors(numbers_of, data), dtype=object)
+    objects = np.array(map_tensors(concrete_value, data), dtype=object)
     for place in np.ndindex(objects.shape):
         objects[place] = functools.reduce(operator.getitem, place, data)
     return objects
@@ -125,18 +133,20 @@ def _as_array(x: Any) -> Any:
     overrides = hasattr(x, "__array_ufunc__") or hasattr(x, "__array_function__")
     if overrides or (method := followed_method(x, "__array__")) is None:
         return x
-    array = seen(method())
+    array = shadow_or_self(method())
     return array if isinstance(array, Tensor) else x
 
 
 def _weakened(args: list[Any]) -> list[Any]:
     """The stand-in for a Python number widens no dtype, as the number would not."""
-    if not any(isinstance(x, Tensor) and x._is_number for x in args):
+    if not any(isinstance(x, Tensor) and x._is_weak_scalar for x in args):
         return args
-    dtypes = [x.dtype for x in args if hasattr(x, "dtype") and not getattr(x, "_is_number", False)]
+    dtypes = [
+        x.dtype for x in args if hasattr(x, "dtype") and not getattr(x, "_is_weak_scalar", False)
+    ]
     return [
         x.astype(np.result_type(*dtypes, x.dtype.type().item()))
-        if dtypes and getattr(x, "_is_number", False)
+        if dtypes and getattr(x, "_is_weak_scalar", False)
         else x
         for x in args
     ]
@@ -147,7 +157,7 @@ def _callback(item: Any) -> Any:
         return type(item)(map(_callback, item))
     if not callable(item):
         return item
-    return lambda *args, **kwargs: lifted(item)(*map(plain, args), **kwargs)
+    return lambda *args, **kwargs: lifted(item)(*map(untraced_to_numpy, args), **kwargs)
 
 
 def call_method(owner: Any, method: Any, /, *given: Any, **named: Any) -> Any:
@@ -162,7 +172,7 @@ def call_method(owner: Any, method: Any, /, *given: Any, **named: Any) -> Any:
     _prepared(args, kwargs, tensors, [0] if is_written else _out_position(getattr(np, name, None)))
     x, *rest = args
     if is_written and isinstance(x, np.ndarray):
-        return method(*map_tensors(numbers_of, rest), **map_tensors(numbers_of, kwargs))
+        return method(*map_tensors(concrete_value, rest), **map_tensors(concrete_value, kwargs))
     x = x if isinstance(x, Tensor) else array_of(x)
     check_reduction(x, name, given, named)
     if name == "tolist":

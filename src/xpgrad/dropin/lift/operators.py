@@ -10,10 +10,16 @@ import numpy as np
 from xpgrad.autodiff.modes import paused_below
 from xpgrad.core.devices import host
 from xpgrad.core.dtypes import PYTHON_NUMBERS
-from xpgrad.dropin.lift.following import HOOKS, class_attribute, followed_method
-from xpgrad.dropin.lift.shadows import SHADOWS, gathered, seen, writable
-from xpgrad.dropin.lift.standins import ATOMS, has_numbers, is_traced, numbers_of, plain
-from xpgrad.tensors.creation import asarray
+from xpgrad.dropin.lift.inlining import HOOKS, class_attribute, followed_method
+from xpgrad.dropin.lift.shadows import SHADOWS, find_tensors, shadow_or_self, writable
+from xpgrad.dropin.lift.unwrapping import (
+    ATOMS,
+    concrete_value,
+    has_numbers,
+    is_traced,
+    untraced_to_numpy,
+)
+from xpgrad.tensors.functions.creation import asarray
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
 _ARITHMETIC = {
@@ -25,7 +31,7 @@ _MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "
 _MAY_RAISE = ("truediv", "floordiv", "mod", "pow")  # for Python's numbers, where NumPy's warn
 
 _NUMERIC = (Tensor, np.ndarray, np.generic, int, float, complex)
-_SPARSE_MODULES = ("scipy.sparse", "xpgrad.dropin.scipy_routines")
+_SPARSE_MODULES = ("scipy.sparse", "xpgrad.dropin.scipy")
 
 OPERATORS: dict[Any, Callable[..., Any]] = {}  # what stands in for `operator.add` and the like
 
@@ -47,12 +53,14 @@ class _Binary:
         if isinstance(a, _NUMERIC) and isinstance(b, _NUMERIC):
             return self.on_arrays(a, b)
         if type(a) in (str, bytes) and self.name == "mod":
-            return a % (tuple(map(shown, b)) if type(b) is tuple else shown(b))
+            return a % (tuple(map(for_display, b)) if type(b) is tuple else for_display(b))
         if type(a) is Fraction or type(b) is Fraction:  # beside a float, it counts as one
             if isinstance(a, Tensor) or isinstance(b, Tensor):
                 return self.apply(*(float(x) if type(x) is Fraction else x for x in (a, b)))
-        elif self.name == "matmul" and hasattr(a, "iloc") and isinstance(seen(b), Tensor):
-            return seen(b).__rmatmul__(a)  # pandas leaves every other operator to the tensor
+        elif self.name == "matmul" and hasattr(a, "iloc") and isinstance(shadow_or_self(b), Tensor):
+            return shadow_or_self(b).__rmatmul__(
+                a
+            )  # pandas leaves every other operator to the tensor
         if (product := self.with_sparse(a, b)) is not NotImplemented:
             return product
         for owner, method, other in self.attempts(a, b):
@@ -86,18 +94,20 @@ class _Binary:
         modules = type(a).__module__, type(b).__module__
         if not any(str(name).startswith(_SPARSE_MODULES) for name in modules):
             return NotImplemented
-        from xpgrad.dropin.scipy_routines import sparse_operator
+        from xpgrad.dropin.scipy import sparse_operator
 
-        return plain(sparse_operator(self.name, self.in_place, seen(a), seen(b)))
+        return untraced_to_numpy(
+            sparse_operator(self.name, self.in_place, shadow_or_self(a), shadow_or_self(b))
+        )
 
     def on_arrays(self, a: Any, b: Any) -> Any:
-        (left, right), tensors = gathered((a, b))
+        (left, right), tensors = find_tensors((a, b))
         if not tensors:
             return self.native(a, b)
         if self.in_place and left is a and isinstance(a, np.ndarray) and a.dtype.kind != "O":
             traced = next(filter(is_traced, tensors), None)
             if traced is None or a.dtype.kind not in "fc":
-                return self.native(a, numbers_of(as_tensor(right)))
+                return self.native(a, concrete_value(as_tensor(right)))
             left = writable(a, traced)
         if not isinstance(left, Tensor) and not isinstance(right, Tensor):  # tensors in a list
             left, right = (left, as_tensor(right)) if right is not b else (as_tensor(left), right)
@@ -105,7 +115,7 @@ class _Binary:
         if result is left:
             return a
         was_traced = left is not a or right is not b or any(map(is_traced, tensors))
-        return plain(result) if was_traced and not paused_below.get() else result
+        return untraced_to_numpy(result) if was_traced and not paused_below.get() else result
 
     def on_tensors(self, a: Any, b: Any) -> Any:
         a_is_number, b_is_number = _is_number(a), _is_number(b)
@@ -116,15 +126,15 @@ class _Binary:
     def on_numbers(self, a: Any, b: Any) -> Any:
         """Python's numbers raise for 1 / 0, and give (-1) ** 0.5 as a complex number."""
         may_raise = self.name in _MAY_RAISE and has_numbers(a) and has_numbers(b)
-        if may_raise and type(self.native(numbers_of(a), numbers_of(b))) is complex:
+        if may_raise and type(self.native(concrete_value(a), concrete_value(b))) is complex:
             a = a + 0j
         result = self.native(a, b)
-        result._is_number = True
+        result._is_weak_scalar = True
         return result
 
 
 def _is_number(x: Any) -> bool:
-    return x._is_number if isinstance(x, Tensor) else type(x) in PYTHON_NUMBERS
+    return x._is_weak_scalar if isinstance(x, Tensor) else type(x) in PYTHON_NUMBERS
 
 
 def _beside(x: Any, other: Any, is_number: bool) -> Any:
@@ -148,24 +158,24 @@ def _defers(a: Any, b: Any) -> bool:
     return getattr(b, "__array_priority__", 0) > 0 or not (is_array_like or a.shape)
 
 
-def shown(x: Any) -> Any:
+def for_display(x: Any) -> Any:
     """What to print or plot for a value."""
-    x = seen(x)
+    x = shadow_or_self(x)
     if type(x) in (list, tuple) and not ATOMS.issuperset(map(type, x)):
-        return type(x)(map(shown, x))
-    return numbers_of(x) if has_numbers(x) else x
+        return type(x)(map(for_display, x))
+    return concrete_value(x) if has_numbers(x) else x
 
 
 def _unary(name: str, native: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def apply(x: Any) -> Any:
         if type(x) in ATOMS:
             return native(x)
-        x = seen(x) if SHADOWS else x
+        x = shadow_or_self(x) if SHADOWS else x
         if not isinstance(x, Tensor):
             method = followed_method(x, name)
             return native(x) if method is None else method()
         result = native(x)
-        result._is_number = x._is_number
+        result._is_weak_scalar = x._is_weak_scalar
         return result
 
     OPERATORS[native] = apply

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.dropin.lift.standins import as_number, numbers_of, plain
-from xpgrad.dropin.operands import first_tensor, map_tensors
+from xpgrad.dropin.lift.unwrapping import as_number, concrete_value, untraced_to_numpy
+from xpgrad.dropin.numpy.operands import first_tensor, map_tensors
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
 # The parameters with their defaults, and the draw as a function of one with those defaults.
@@ -35,7 +35,7 @@ def draw(method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if given.get("size") is None:
         given["size"] = shape or None
     result = formula(method(**given), *parameters)
-    return as_number(result) if given["size"] is None else plain(result)
+    return as_number(result) if given["size"] is None else untraced_to_numpy(result)
 
 
 def _correlated(draw: Any, /, mean: Any, cov: Any, size: Any = None, **options: Any) -> Any:
@@ -50,7 +50,7 @@ def _correlated(draw: Any, /, mean: Any, cov: Any, size: Any = None, **options: 
         u, variances, vh = np.linalg.svd(cov)
         factor = (u if isinstance(draw.__self__, np.random.Generator) else vh.T) * variances**0.5
     standard = draw(np.zeros(len(mean)), np.eye(len(mean)), size, **options)
-    return plain(mean + standard @ factor.T)
+    return untraced_to_numpy(mean + standard @ factor.T)
 
 
 def _pick(method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -59,10 +59,10 @@ def _pick(method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         return NotImplemented
     if method.__name__ == "shuffle" and not isinstance(args[0], Tensor):
         return NotImplemented  # a list shuffles whatever it holds
-    items, rest, options = args[0], *(map_tensors(numbers_of, x) for x in (args[1:], kwargs))
+    items, rest, options = args[0], *(map_tensors(concrete_value, x) for x in (args[1:], kwargs))
     if first_tensor([items]) is None:
         return method(items, *rest, **options)
     if method.__name__ == "shuffle":
         items[...] = items[method.__self__.permutation(len(items))]
         return None
-    return plain(as_tensor(items)[method(len(items), *rest, **options)])
+    return untraced_to_numpy(as_tensor(items)[method(len(items), *rest, **options)])

@@ -108,11 +108,11 @@ class Rewriter:
             case "MATCH_CLASS":
                 return [*self._run("class_pattern", 3), ("UNPACK_SEQUENCE", 3), old]
             case "FORMAT_VALUE":
-                return [*self._run_at("seen", 2 if arg & 4 else 1), old]
+                return [*self._run_at("shadow_or_self", 2 if arg & 4 else 1), old]
             case _ if name in _ITERATING:
                 return [*self._run("iterable"), old]
             case _ if name in _LOOKING or _is_truth_test(old, previous):
-                return [*self._run("seen"), old]
+                return [*self._run("shadow_or_self"), old]
         return [old]
 
 

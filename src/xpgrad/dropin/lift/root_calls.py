@@ -11,14 +11,14 @@ import numpy as np
 from xpgrad.autodiff.reverse import TAPE
 from xpgrad.core.boxes import Box
 from xpgrad.core.errors import GradientError
-from xpgrad.core.refusals import refusal
-from xpgrad.dropin.lift.boundary import lifted
-from xpgrad.dropin.lift.following import users_line
-from xpgrad.dropin.lift.shadows import gathered
-from xpgrad.dropin.lift.standins import as_number, is_traced, numbers_of
-from xpgrad.dropin.operands import map_tensors
-from xpgrad.tensors.jacobians import jacobian
+from xpgrad.core.sticky_errors import sticky
+from xpgrad.dropin.lift.entry import lifted
+from xpgrad.dropin.lift.inlining import users_line
+from xpgrad.dropin.lift.shadows import find_tensors
+from xpgrad.dropin.lift.unwrapping import as_number, concrete_value, is_traced
+from xpgrad.dropin.numpy.operands import map_tensors
 from xpgrad.tensors.tensor import Tensor, as_tensor
+from xpgrad.transforms.jacobians import jacobian
 
 SCALAR_FINDERS = ("bisect", "brenth", "brentq", "ridder")
 FINDERS = (*SCALAR_FINDERS, "fsolve", "root")
@@ -41,16 +41,18 @@ def find_root(finder: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     def on_numbers(callback: Callable[..., Any]) -> Callable[..., Any]:
         def run(x: Any) -> Any:
-            result, tensors = gathered(callback(x, *extra))
+            result, tensors = find_tensors(callback(x, *extra))
             traced[:] = [*filter(is_traced, tensors)] or traced
-            return map_tensors(numbers_of, result)
+            return map_tensors(concrete_value, result)
 
         return run
 
     for key, item in given.items():  # neither the bracket nor the first guess moves the root
         is_called = key in (name, "fprime", "jac") and callable(item)
         given[key] = (
-            on_numbers(lifted(item)) if is_called else map_tensors(numbers_of, gathered(item)[0])
+            on_numbers(lifted(item))
+            if is_called
+            else map_tensors(concrete_value, find_tensors(item)[0])
         )
     found = finder(*call.args, **call.kwargs)
     if not traced:
@@ -78,13 +80,13 @@ def find_root(finder: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _moving(residuals: Callable[[Tensor], Tensor], root: Tensor) -> Tensor:
     """The same root, with derivatives. A Newton step doubles the orders that are right."""
     first = residuals(root)
-    miss, orders, value = first.detach(), 0, first._read()
+    miss, orders, value = first.detach(), 0, first._share()
     while isinstance(value, Box):
         orders, value = orders + (ORDERS_ON_THE_TAPE if value.trace is TAPE else 1), value.value
     for step in range(orders.bit_length()):
         slopes = as_tensor(jacobian(residuals)(root))
         if not step:
-            _check_root(*map(numbers_of, (root, miss, slopes)))
+            _check_root(*map(concrete_value, (root, miss, slopes)))
         # The miss is taken off, so that the step is zero and only its derivatives are not.
         root = root - np.linalg.solve(slopes, (residuals(root) if step else first) - miss)
     return root
@@ -99,4 +101,4 @@ def _check_root(root: np.ndarray, miss: np.ndarray, slopes: np.ndarray) -> None:
         f"At {users_line()}: the solver's answer has no derivative, as it is not a simple root. "
         "The search may have failed, or stopped early, or found a jump or a flat point."
     )
-    raise refusal(GradientError(message))
+    raise sticky(GradientError(message))

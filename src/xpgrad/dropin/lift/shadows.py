@@ -19,21 +19,21 @@ from xpgrad.autodiff.reverse import TAPE
 from xpgrad.core.boxes import Box, Trace, innermost
 from xpgrad.core.devices import host
 from xpgrad.core.errors import GradientError
-from xpgrad.core.refusals import refusal
-from xpgrad.dropin.lift.following import hook, users_line
+from xpgrad.core.sticky_errors import sticky
+from xpgrad.dropin.lift.inlining import hook, users_line
 from xpgrad.dropin.lift.layouts import strided
-from xpgrad.dropin.lift.standins import ATOMS
+from xpgrad.dropin.lift.unwrapping import ATOMS
 from xpgrad.ops.creation import to_device
-from xpgrad.ops.cuts import Slice
 from xpgrad.ops.indexing import read
-from xpgrad.tensors.tape import settled
-from xpgrad.tensors.tensor import Tensor, stored
+from xpgrad.ops.view_steps import Slice
+from xpgrad.tensors.tape import strip_finished_traces
+from xpgrad.tensors.tensor import Tensor, wrap_mutable
 
 # The mark is in the bits that float32 has too, and arithmetic hands it on.
 _MARK_BITS = 0x7FEB_1F7D
 _MARK = np.uint32(_MARK_BITS).view(np.float32)
 
-MOST_VIEWS_KEPT = 32
+MAX_VIEWS_KEPT = 32
 
 SHADOWS: dict[int, "Shadow"] = {}  # by the id of the array that has the memory
 # What a trace is to its shadows, the outermost lifted call is to those that the tape follows.
@@ -45,8 +45,8 @@ class Shadow:
         memory = root.transpose(np.argsort([-stride for stride in root.strides], stable=True))
         if not memory.flags.c_contiguous or root.dtype.char not in "fdFD":
             raise _cannot_hold(f"a part of an array of {root.dtype}, with strides {root.strides}")
-        self.pass_to(settled(value._cell.value))
-        self.tensor = stored(to_device(memory.copy(), value.device))
+        self.pass_to(strip_finished_traces(value._cell.value))
+        self.tensor = wrap_mutable(to_device(memory.copy(), value.device))
         self.is_whole = memory.strides == root.strides and memory.shape == root.shape
         self.views: dict[Any, Tensor] = {}
         self.address, self.shape, self.dtype = _address(root), root.shape, root.dtype
@@ -75,7 +75,7 @@ class Shadow:
         is_traced = isinstance(self.tensor._cell.value, Box)  # then a view remembers a pause
         layout = _address(array), array.shape, array.strides, is_traced, paused_below.get()
         if layout not in self.views:
-            if len(self.views) >= MOST_VIEWS_KEPT:
+            if len(self.views) >= MAX_VIEWS_KEPT:
                 self.views.clear()
             offset = (layout[0] - self.address) // array.itemsize
             strides = [stride // array.itemsize for stride in array.strides]
@@ -94,7 +94,7 @@ class Shadow:
 
 
 def _cannot_hold(place: str) -> Exception:
-    return refusal(
+    return sticky(
         GradientError(
             f"At {users_line()}: a value that is being differentiated cannot be kept in {place}. "
             "Use an ordinary array of floats."
@@ -122,7 +122,7 @@ def is_marked(array: np.ndarray) -> np.ndarray:
 
 
 @hook
-def seen(x: Any) -> Any:
+def shadow_or_self(x: Any) -> Any:
     """The tensor that holds an array's contents, if one does. Anything else is left as it is."""
     if SHADOWS and isinstance(x, np.ndarray):
         shadow = SHADOWS.get(id(x if x.base is None else _root(x)))
@@ -133,11 +133,11 @@ def seen(x: Any) -> Any:
 
 def writable(array: np.ndarray, value: Tensor) -> Any:
     """What the traced `value` can be written to in place of `array`."""
-    target = seen(array)
+    target = shadow_or_self(array)
     if target is not array:
         return target
     if not array.size:
-        return stored(to_device(np.array(array), value.device))
+        return wrap_mutable(to_device(np.array(array), value.device))
     if not array.flags.writeable:
         raise ValueError("assignment destination is read-only")
     if type(array) not in (np.ndarray, np.memmap):
@@ -145,8 +145,8 @@ def writable(array: np.ndarray, value: Tensor) -> Any:
     return Shadow(_root(array), value).view(array)
 
 
-def gathered(item: Any) -> tuple[Any, list[Tensor]]:
-    """`seen`, all through nested sequences, and the tensors that are then in it."""
+def find_tensors(item: Any) -> tuple[Any, list[Tensor]]:
+    """`shadow_or_self`, all through nested sequences, and the tensors that are then in it."""
     tensors: list[Tensor] = []
     return _gather(item, tensors), tensors
 
@@ -160,7 +160,7 @@ def _gather(item: Any, tensors: list[Tensor]) -> Any:
     if isinstance(item, np.ndarray):
         if item.dtype.kind == "O" and any(isinstance(x, Tensor) for x in item.flat):
             return _gather(item.tolist(), tensors)
-        return item if (shadow := seen(item)) is item else _gather(shadow, tensors)
+        return item if (shadow := shadow_or_self(item)) is item else _gather(shadow, tensors)
     if isinstance(item, list | tuple | deque) and not ATOMS.issuperset(map(type, item)):
         count = len(tensors)
         parts = [_gather(part, tensors) for part in item]
@@ -172,7 +172,7 @@ def _gather(item: Any, tensors: list[Tensor]) -> Any:
 def release(owner: Trace | object, failed: bool) -> None:
     """End the shadows of a trace, or of a lifted call, or pass them to a trace further out."""
     mine = [shadow for shadow in list(SHADOWS.values()) if shadow.owner is owner]
-    ending = [(shadow, _outliving(shadow.tensor._read())) for shadow in mine]
+    ending = [(shadow, _outliving(shadow.tensor._share())) for shadow in mine]
     if any(TAPE.owns(value) and not _is_passed_on(value, owner) for _, value in ending):
         gc.collect()  # arrays that only garbage refers to lose nothing
     faults = []
@@ -190,7 +190,7 @@ def release(owner: Trace | object, failed: bool) -> None:
                 "the gradient with xg.grad in place of backward()"
             )
     if faults and not failed:
-        raise refusal(GradientError(f"A plain array that was given traced values {faults[0]}."))
+        raise sticky(GradientError(f"A plain array that was given traced values {faults[0]}."))
 
 
 def _is_passed_on(value: Any, owner: object) -> bool:

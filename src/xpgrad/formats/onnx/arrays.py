@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.compiler.graph import Var
 from xpgrad.core.dtypes import DType, bool_, float32, int32, int64
+from xpgrad.core.graph import Var
 from xpgrad.formats.onnx.builder import Builder, translates
-from xpgrad.ops.cuts import Path, Permute, Reshape, Slice
+from xpgrad.ops.view_steps import Path, Permute, Reshape, Slice
 
 END = 2**63 - 1  # as the end of a slice, with either sign: as far as the axis goes
 REDUCTIONS = {"sum": "ReduceSum", "prod": "ReduceProd", "max": "ReduceMax", "min": "ReduceMin"}

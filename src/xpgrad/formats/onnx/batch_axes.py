@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from xpgrad.compiler.anybatch import UNFIT, Axes, NoGeneralGraph, for_any_batch, resized
-from xpgrad.compiler.graph import Graph
 from xpgrad.core.boxes import Shape, Value
 from xpgrad.core.errors import CaptureError, ShapeError
+from xpgrad.core.graph import Graph
 from xpgrad.core.shapes import as_axis
+from xpgrad.formats.onnx.dynamic_batch import UNFIT, Axes, NoGeneralGraph, for_any_batch, resized
 from xpgrad.formats.onnx.example import Example
 from xpgrad.nn import MultiheadAttention, RNNBase
 
-MOST_GUESSES = 32
+MAX_GUESSES = 32
 
 
 def with_dynamic_batch(example: Example, batch_axes: Any) -> Graph:
@@ -72,7 +72,7 @@ def _choices(inputs: list[Value], first: int, lead: int) -> Iterator[Axes]:
         fitting = [axis for axis, n in enumerate(x.shape) if n == inputs[first].shape[lead]]
         options.append([*sorted(fitting, key=lambda axis: axis != lead), None])
     options[first] = [lead]
-    return itertools.islice(itertools.product(*options), MOST_GUESSES)
+    return itertools.islice(itertools.product(*options), MAX_GUESSES)
 
 
 def _batch_of_time_first_layers(example: Example, inputs: Sequence[Value]) -> Shape:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from onnx import helper, numpy_helper
 
-from xpgrad.compiler.graph import Graph, Step, Var
-from xpgrad.compiler.lengths import BATCH, Length, varies
 from xpgrad.core.boxes import is_number
 from xpgrad.core.devices import host
-from xpgrad.core.dtypes import DType, int64, quietly
+from xpgrad.core.dtypes import DType, ignore_fp_errors, int64
+from xpgrad.core.graph import Graph, Instruction, Var
+from xpgrad.formats.onnx.dims import BATCH, Length, varies
 from xpgrad.ops.creation import to_device
 
 # By the op's name: a function of the builder and the step's arguments and parameters, which adds
@@ -49,7 +49,7 @@ class Builder:
         self.nodes: list[Any] = []
         self.initializers: list[Any] = []
         self.stored: dict[Any, str] = {}  # what has a name already, and is not to be made twice
-        self.step: Step
+        self.step: Instruction
 
     def __getattr__(self, operator: str) -> Callable[..., str]:
         return partial(self.node, operator)
@@ -101,7 +101,7 @@ class Builder:
         if isinstance(x, Length):
             return self.converted(self.Squeeze(self._length(x)), int64, dtype)
         if is_number(x):
-            with quietly():  # as in an op, 1e10 is infinite in float16
+            with ignore_fp_errors():  # as in an op, 1e10 is infinite in float16
                 return self.constant(np.asarray(x, dtype))
         return self.converted(self.input(x), x.dtype, dtype)
 

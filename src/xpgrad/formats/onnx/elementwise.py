@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.compiler.lengths import at_size
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType, bool_, int32, is_floating
 from xpgrad.formats.onnx.builder import TRANSLATIONS, Builder, translates
+from xpgrad.formats.onnx.dims import at_size
 from xpgrad.ops.activations import ERFC_SERIES, FLOAT32_TERMS
 
 OPERATORS = {

@@ -8,17 +8,17 @@ from functools import partial
 from typing import Any
 
 from xpgrad.compiler.capture import capture
-from xpgrad.compiler.graph import Graph
-from xpgrad.compiler.passes import prune
+from xpgrad.compiler.passes.basic import prune
 from xpgrad.core.boxes import Value
 from xpgrad.core.errors import CaptureError
+from xpgrad.core.graph import Graph
 from xpgrad.core.trees import tree_leaves, tree_map
 from xpgrad.formats.onnx.model import needs_formula, translatable
 from xpgrad.nn.containers import ModuleList
 from xpgrad.nn.module import Module
-from xpgrad.tensors.calls import is_numbers
 from xpgrad.tensors.tape import no_grad, off_tape
 from xpgrad.tensors.tensor import Tensor, as_tensor
+from xpgrad.transforms.common import is_numbers
 
 NAME = "xg.onnx.export"
 
@@ -43,11 +43,11 @@ class Example:
         leaves = zip(names, tree_leaves(self.arguments), strict=True)
         tensors = [(name, x) for name, x in leaves if isinstance(x, Tensor)]
         self.names = [name for name, _ in tensors]
-        self.inputs = [off_tape(x._read(), NAME) for _, x in tensors]
+        self.inputs = [off_tape(x._share(), NAME) for _, x in tensors]
 
     def weight_names(self) -> dict[int, str]:
         """The name of each parameter and buffer, by the id of its array."""
-        return {id(off_tape(x._peek(), NAME)): name for name, x in self.state.items()}
+        return {id(off_tape(x._borrow(), NAME)): name for name, x in self.state.items()}
 
     def record(self, *inputs: Value) -> Graph:
         def call(*tensors: Tensor) -> Any:
@@ -68,7 +68,7 @@ class Example:
         attributes = [dict(vars(module)) for module in self.modules]
         values = [(x._cell, x._cell.value) for x in self.state.values()]
         for cell, _ in values:
-            cell.private = False  # so that a write leaves the old value whole
+            cell.exclusive = False  # so that a write leaves the old value whole
         buffers = {name: x._cell.value for name, x in self.root.named_buffers()}
         try:
             self.root.eval()

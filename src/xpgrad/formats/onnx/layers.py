@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.compiler.graph import Var
-from xpgrad.compiler.lengths import at_size
 from xpgrad.core.boxes import Box, Value
+from xpgrad.core.graph import Var
 from xpgrad.formats.onnx.builder import Builder, translates
-from xpgrad.ops.windows import Window
+from xpgrad.formats.onnx.dims import at_size
+from xpgrad.ops.conv_pool import Window
 
 # ONNX's order of the gates, as positions in PyTorch's.
 GATES = {"lstm": [0, 3, 1, 2], "gru": [1, 0, 2], "rnn": [0]}

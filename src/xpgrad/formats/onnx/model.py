@@ -6,15 +6,15 @@ from typing import Any
 
 from onnx import helper
 
-from xpgrad.compiler.graph import Graph, Step, Var
-from xpgrad.compiler.lengths import varies
-from xpgrad.compiler.passes import fold_constants
+from xpgrad.compiler.passes.basic import fold_constants
 from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import dtype_of, float32
+from xpgrad.core.graph import Graph, Instruction, Var
 from xpgrad.core.op import Op
 from xpgrad.core.trees import tree_leaves
 from xpgrad.formats.onnx import arrays, elementwise, layers  # noqa: F401  (they fill the table)
 from xpgrad.formats.onnx.builder import CONDITIONS, TRANSLATIONS, Builder, element_type
+from xpgrad.formats.onnx.dims import varies
 
 OPSET, IR_VERSION = 20, 9
 LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the nodes
@@ -50,7 +50,7 @@ def to_model(graph: Graph, inputs: list[str], outputs: list[str], weights: dict[
     )
 
 
-def _is_worth_storing(step: Step) -> bool:
+def _is_worth_storing(step: Instruction) -> bool:
     if varies(step.args, step.params):
         return False
     is_filled = step.name in ("full", "broadcast", "count_up")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import Device
 from xpgrad.core.errors import ShapeError
-from xpgrad.tensors.creation import arange, asarray, full
+from xpgrad.tensors.functions.creation import arange, asarray, full
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
 __all__ = [
@@ -146,7 +146,7 @@ def pad_sequence(
         shapes = [item.shape for item in items]
         raise ShapeError(f"Expected sequences that differ only in length, not {shapes!r:.200}.")
     longest, filled = max(map(len, items)), [item for item in items if len(item)] or items
-    dtype = dtypes.promote(*(item._peek() for item in filled))  # `[]` would count as float64
+    dtype = dtypes.promote(*(item._borrow() for item in filled))  # `[]` would count as float64
     shape = (len(items), longest)[:: 1 if batch_first else -1] + items[0].shape[1:]
     padded = full(shape, padding_value, dtype, device=filled[0].device)
     for number, item in enumerate(items):

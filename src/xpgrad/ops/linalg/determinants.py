@@ -8,11 +8,10 @@ from xpgrad.core import dtypes
 from xpgrad.core.boxes import Shape, Value
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.ops import reductions
-from xpgrad.ops.doubts import anywhere, refuse_where
+from xpgrad.ops.checks import anywhere, refuse_where
 from xpgrad.ops.elementary import absolute, conjugate
 from xpgrad.ops.indexing import matrix_transpose, reshape
-from xpgrad.ops.linalg.freedom import missing_where
-from xpgrad.ops.linalg.matrices import (
+from xpgrad.ops.linalg.base import (
     Factorization,
     MatrixOp,
     adjoint,
@@ -25,8 +24,9 @@ from xpgrad.ops.linalg.matrices import (
     product,
     real,
 )
+from xpgrad.ops.linalg.degenerate import missing_where
+from xpgrad.ops.linalg.eigh_svd import svd
 from xpgrad.ops.linalg.solving import inv
-from xpgrad.ops.linalg.spectra import svd
 from xpgrad.ops.linear import matmul, total
 from xpgrad.ops.pointwise import (
     add,

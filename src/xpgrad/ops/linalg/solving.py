@@ -9,7 +9,7 @@ from xpgrad.core.op import Op
 from xpgrad.ops.composite import Composite
 from xpgrad.ops.elementary import conjugate, square
 from xpgrad.ops.indexing import matrix_transpose, moveaxis, pad_batch, reshape
-from xpgrad.ops.linalg.matrices import (
+from xpgrad.ops.linalg.base import (
     MatrixOp,
     adjoint,
     as_column,
@@ -21,7 +21,7 @@ from xpgrad.ops.linalg.matrices import (
     real,
     triangle,
 )
-from xpgrad.ops.linalg.spectra import svd
+from xpgrad.ops.linalg.eigh_svd import svd
 from xpgrad.ops.linear import batch_all, matmul
 from xpgrad.ops.pointwise import (
     add,

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from xpgrad.core.boxes import Shape, Value
+from xpgrad.ops.checks import refuse_where
 from xpgrad.ops.creation import full_like
-from xpgrad.ops.doubts import refuse_where
 from xpgrad.ops.elementary import absolute
 from xpgrad.ops.indexing import narrow
-from xpgrad.ops.linalg.freedom import CLOSE, fold_complement, missing_where, with_complement
-from xpgrad.ops.linalg.matrices import (
+from xpgrad.ops.linalg.base import (
     Factorization,
     MatrixOp,
     adjoint,
@@ -22,6 +21,7 @@ from xpgrad.ops.linalg.matrices import (
     peak,
     triangle,
 )
+from xpgrad.ops.linalg.degenerate import CLOSE, fold_complement, missing_where, with_complement
 from xpgrad.ops.linalg.solving import solve, solve_right
 from xpgrad.ops.linear import matmul, pad
 from xpgrad.ops.pointwise import (

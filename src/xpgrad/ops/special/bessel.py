@@ -27,7 +27,7 @@ from xpgrad.ops.pointwise import (
     subtract,
     where,
 )
-from xpgrad.ops.special.family import (
+from xpgrad.ops.special.base import (
     Special,
     by_cases,
     extreme,

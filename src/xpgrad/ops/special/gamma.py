@@ -18,7 +18,7 @@ from xpgrad.ops.pointwise import (
     subtract,
     where,
 )
-from xpgrad.ops.special.family import Special, by_cases, no_derivative, polynomial, wide
+from xpgrad.ops.special.base import Special, by_cases, no_derivative, polynomial, wide
 
 SHIFT = 10  # from here on, the asymptotic series below are good to the last digit
 BERNOULLI = (  # B_2, B_4, ...

@@ -19,7 +19,7 @@ from xpgrad.ops.pointwise import (
     subtract,
     where,
 )
-from xpgrad.ops.special.family import Special, by_cases, wide
+from xpgrad.ops.special.base import Special, by_cases, wide
 from xpgrad.ops.special.gamma import betaln, gammaln, rgamma
 from xpgrad.ops.special.logs import expit, logit, xlog1py, xlogy
 from xpgrad.ops.special.normal import ndtr, ndtri

@@ -18,7 +18,7 @@ from xpgrad.ops.pointwise import (
     subtract,
     where,
 )
-from xpgrad.ops.special.family import (
+from xpgrad.ops.special.base import (
     Special,
     by_cases,
     extreme,
@@ -91,7 +91,7 @@ def _ellipe_slope(a: Value) -> Value:
 def _lambertw(xp: Any, *args: Any) -> Any:
     """The w with w e^w = z on branch k, by Halley's method. The result is always complex."""
     z, k = xp.broadcast_arrays(*as_arrays(xp, args, [dtypes.complex128, dtypes.float64]))
-    with dtypes.quietly():
+    with dtypes.ignore_fp_errors():
         far = xp.log(z) + 2j * math.pi * k
         w = _guess_lambertw(xp, z, k, far)
         for _ in range(12):

@@ -7,7 +7,7 @@ from xpgrad.core.boxes import Value
 from xpgrad.core.op import Op
 from xpgrad.ops.elementary import log, log1p, sigmoid
 from xpgrad.ops.pointwise import add, chain, divide, multiply, negative, subtract, where
-from xpgrad.ops.special.family import Special, by_cases
+from xpgrad.ops.special.base import Special, by_cases
 
 
 def _unless_zero(xp: Any, x: Any, y: Any, logarithm: Any) -> Any:

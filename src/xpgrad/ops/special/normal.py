@@ -19,7 +19,7 @@ from xpgrad.ops.pointwise import (
     subtract,
     where,
 )
-from xpgrad.ops.special.family import Special, polynomial
+from xpgrad.ops.special.base import Special, polynomial
 
 ROOT_PI, ROOT_2 = math.sqrt(math.pi), math.sqrt(2)
 ERF_SERIES = [2 / ROOT_PI * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(14)]

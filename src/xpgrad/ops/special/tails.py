@@ -23,7 +23,7 @@ from xpgrad.ops.pointwise import (
     subtract,
     where,
 )
-from xpgrad.ops.special.family import by_cases, node_groups, wide
+from xpgrad.ops.special.base import by_cases, node_groups, wide
 from xpgrad.ops.special.gamma import betaln, digamma, digamma_rise, gammaln
 from xpgrad.ops.special.logs import expit, log_expit
 

@@ -1,9 +1,9 @@
 """Schedules for the learning rate, with PyTorch's arguments. Step one after its optimizer."""
 
-from xpgrad.optim.lr_scheduler._base import LRScheduler
-from xpgrad.optim.lr_scheduler._combined import ChainedScheduler, SequentialLR
-from xpgrad.optim.lr_scheduler._cycles import CosineAnnealingWarmRestarts, CyclicLR, OneCycleLR
-from xpgrad.optim.lr_scheduler._factors import (
+from xpgrad.optim.lr_scheduler.base import LRScheduler
+from xpgrad.optim.lr_scheduler.combined import ChainedScheduler, SequentialLR
+from xpgrad.optim.lr_scheduler.cyclic import CosineAnnealingWarmRestarts, CyclicLR, OneCycleLR
+from xpgrad.optim.lr_scheduler.factors import (
     ConstantLR,
     CosineAnnealingLR,
     ExponentialLR,
@@ -14,7 +14,7 @@ from xpgrad.optim.lr_scheduler._factors import (
     PolynomialLR,
     StepLR,
 )
-from xpgrad.optim.lr_scheduler._plateau import ReduceLROnPlateau
+from xpgrad.optim.lr_scheduler.plateau import ReduceLROnPlateau
 
 __all__ = [
     "ChainedScheduler", "ConstantLR", "CosineAnnealingLR", "CosineAnnealingWarmRestarts",

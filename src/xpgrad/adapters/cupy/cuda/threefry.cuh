@@ -1,4 +1,4 @@
-// Threefry-2x32 with 20 rounds, as `ops.bits` defines it, so the bits are those of the CPU.
+// Threefry-2x32 with 20 rounds, as `ops.threefry` defines it, so the bits are those of the CPU.
 #include "common.cuh"
 
 INLINE Pack<u32, 2> threefry(u64 seed, u64 counter) {

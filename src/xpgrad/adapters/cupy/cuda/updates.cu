@@ -1,4 +1,4 @@
-// Optimizer steps, as `ops.updates` defines them, for many parameters in one launch.
+// Optimizer steps, as `ops.optimizer_steps` defines them, for many parameters in one launch.
 // The list of arrays is itself an argument, so nothing is uploaded. That takes CUDA 12.1.
 #include "error_slot.cuh"
 

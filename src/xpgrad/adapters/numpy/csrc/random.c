@@ -1,4 +1,4 @@
-/* Random bits, as `ops.bits` defines them, and dropout's use of its mask. */
+/* Random bits, as `ops.threefry` defines them, and dropout's use of its mask. */
 #include "common.h"
 
 typedef struct {

@@ -1,4 +1,4 @@
-/* Running a compiled program: a table of calls, which `compiler/cpu/table.py` lays out. */
+/* Running a compiled program: a table of calls, which `compiler/cpu/call_table.py` lays out. */
 #include "matrix.h"
 
 typedef struct {

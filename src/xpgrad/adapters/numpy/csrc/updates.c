@@ -1,4 +1,4 @@
-/* Optimizer steps over dense arrays, as `ops.updates` defines them. State is updated in place. */
+/* Optimizer steps over dense arrays, as `ops.optimizer_steps` defines them. State is updated in place. */
 #include "vectors.h"
 
 typedef struct {

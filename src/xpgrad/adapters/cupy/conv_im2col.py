@@ -1,0 +1,144 @@
+"""Convolution on cuBLAS and our own kernels, for dense arrays with their channels last.
+
+Images have the shape (batch, *space, channels), and filters (outputs, *taps, inputs of a group).
+The matrix of patches repeats each pixel for every tap, so it is made for a few images at a time.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from xpgrad.adapters.cupy.launch import (
+    FLAGS,
+    PACKED,
+    THREADS,
+    Kernel,
+    blocks_for,
+    dense,
+    empty,
+    pack_size,
+    power_of_two,
+    processors,
+    wide,
+)
+from xpgrad.adapters.cupy.products import affine_into, multiply_into
+from xpgrad.core.boxes import Shape
+from xpgrad.ops.conv_pool import Window
+from xpgrad.ops.linear import total
+
+PATCH_BYTES = 64 << 20
+MAX_TAPS = 65535  # of a depthwise filter, as a grid has no more blocks along y
+POINTS = ("image", "positions", "size", "stride", "padding", "dilation")
+GEOMETRY = np.dtype([*((name, "i4", 3) for name in POINTS), ("channels", "i4"), ("groups", "i4")])
+
+UNFOLD = Kernel("convolution.cu", "unfold", PACKED)
+FOLD = Kernel("convolution.cu", "fold", PACKED)
+DEPTHWISE = Kernel("convolution.cu", "depthwise", PACKED, FLAGS)
+FILTER_GRADIENT = Kernel("convolution.cu", "depthwise_filter_gradient", PACKED)
+
+
+@lru_cache(1024)
+def _geometry(shape: Shape, window: Window, groups: int) -> Any:
+    """The kernels' `Geometry` for images of this shape, with axes added to make three."""
+    space, missing = shape[1:-1], 5 - len(shape)
+    sizes = [space, window.positions(space), window.size, window.stride]
+    padding = (0,) * missing + tuple(before for before, _ in window.padding)
+    *points, dilation = [(1,) * missing + tuple(size) for size in (*sizes, window.dilation)]
+    return np.array([(*points, padding, dilation, shape[-1], groups)], GEOMETRY)
+
+
+def _block(columns: int, n: int) -> tuple[int, int]:
+    across = power_of_two(columns / n, 32)
+    return across, THREADS // across
+
+
+def _launch(kernel: Any, n: int, geometry: Any, out: Any, *operands: Any) -> None:
+    """Run a kernel that has a row of threads for each point of `out`."""
+    rows, block = out.size // out.shape[-1], _block(out.shape[-1], n)
+    kernel((blocks_for(rows, block[1]),), block, (out, *operands, rows, geometry))
+
+
+def _pieces(positions: Any, filters: Any, groups: int) -> Iterator[slice]:
+    """Runs of images whose patches fit the budget, or else single images."""
+    per_image = math.prod(positions.shape[1:-1]) * groups * filters.size // len(filters)
+    step = max(1, PATCH_BYTES // (per_image * wide(filters.dtype).itemsize))
+    return (slice(start, start + step) for start in range(0, len(positions), step))
+
+
+def _by_group(x: Any, groups: int) -> Any:
+    """(..., channels) as a matrix for each group."""
+    if groups == 1:
+        return x.reshape(-1, x.shape[-1])
+    return x.reshape(-1, groups, x.shape[-1] // groups).transpose(1, 0, 2)
+
+
+def _matrices(filters: Any, groups: int) -> Any:
+    """(outputs, taps and inputs) for each group."""
+    return filters.reshape(*[groups] * (groups > 1), len(filters) // groups, -1)
+
+
+def _is_depthwise(images: Any, filters: Any, groups: int) -> bool:
+    return 1 < groups == images.shape[-1] == len(filters) and filters.size <= groups * MAX_TAPS
+
+
+def _depthwise(transposed: bool, geometry: Any, out: Any, x: Any, filters: Any, bias: Any) -> None:
+    by_tap = dense(filters.reshape(len(filters), -1).T)
+    n = pack_size(len(filters), out, x, by_tap, bias)
+    _launch(DEPTHWISE[x.dtype, n, transposed], n, geometry, out, x, by_tap, bias)
+
+
+def _unfolded(x: Any, window: Window, groups: int) -> Any:
+    taps = math.prod(window.size)
+    if taps == max(window.stride) == 1 and not any(map(any, window.padding)):
+        return _by_group(x, groups)
+    patches = empty(x, (len(x), *window.positions(x.shape[1:-1]), taps * x.shape[-1]))
+    n = pack_size(x.shape[-1] // groups, x)
+    _launch(UNFOLD[x.dtype, n], n, _geometry(x.shape, window, groups), patches, x)
+    return _by_group(patches, groups)
+
+
+def convolve(out: Any, x: Any, filters: Any, bias: Any, window: Window, groups: int) -> None:
+    if _is_depthwise(x, filters, groups):
+        _depthwise(False, _geometry(x.shape, window, groups), out, x, filters, bias)
+        return
+    if bias is not None and groups > 1:
+        bias = _by_group(bias, groups)
+    matrices = _matrices(filters, groups).mT
+    for run in _pieces(out, filters, groups):
+        affine_into(_by_group(out[run], groups), _unfolded(x[run], window, groups), matrices, bias)
+
+
+def input_gradient(out: Any, g: Any, filters: Any, bias: Any, window: Window, groups: int) -> None:
+    """With a bias, this is a transposed convolution."""
+    geometry = _geometry(out.shape, window, groups)
+    if _is_depthwise(out, filters, groups):
+        _depthwise(True, geometry, out, g, filters, bias)
+        return
+    matrices, columns = _matrices(filters, groups), math.prod(window.size) * out.shape[-1]
+    for run in _pieces(g, filters, groups):
+        patches = empty(g, (*g[run].shape[:-1], columns), wide(g.dtype))
+        multiply_into(_by_group(patches, groups), _by_group(g[run], groups), matrices)
+        n = pack_size(filters.shape[-1], out[run], bias)
+        _launch(FOLD[g.dtype, n], n, geometry, out[run], patches, bias)
+        del patches  # before the next run allocates its own
+
+
+def weight_gradient(out: Any, x: Any, g: Any, window: Window, groups: int) -> None:
+    if _is_depthwise(x, out, groups):
+        n, rows, taps = pack_size(groups, x, g), g.size // groups, math.prod(window.size)
+        block = _block(groups, n)
+        parts = min(blocks_for(rows, block[1]), -(-8 * processors(x) // taps))
+        sums = empty(x, (parts, taps, groups), wide(x.dtype))
+        geometry = _geometry(x.shape, window, groups)
+        FILTER_GRADIENT[x.dtype, n]((parts, taps), block, (sums, g, x, rows, geometry))
+        out.reshape(groups, taps)[...] = total(sums, axes=(0,))[0].T
+        return
+    sums = out if out.dtype == wide(out.dtype) else empty(out, dtype=wide(out.dtype))
+    for run in _pieces(g, out, groups):
+        left, matrices = _by_group(g[run], groups).mT, _matrices(sums, groups)
+        multiply_into(matrices, left, _unfolded(x[run], window, groups), add=run.start > 0)
+    if sums is not out:
+        out[...] = sums

@@ -1,0 +1,60 @@
+"""Layer norm and RMS norm."""
+
+from collections.abc import Callable
+from typing import Any
+
+from xpgrad.adapters.cupy.batch_norm import column_totals
+from xpgrad.adapters.cupy.launch import (
+    PACKED,
+    Kernel,
+    accepts,
+    accepts_with_weights,
+    aligned,
+    empty,
+    pack_size,
+    processors,
+    widened,
+)
+from xpgrad.adapters.cupy.softmax import WIDEST, held, teams
+from xpgrad.core.dtypes import float64
+from xpgrad.core.op import Op
+from xpgrad.ops import norms
+
+THREADS_PER_PROCESSOR = 512  # the backward kernel's sums take the registers of any more
+
+ROW_NORM = Kernel("row_norms.cu", "row_norm", PACKED)
+ROW_NORM_BACKWARD = Kernel("row_norms.cu", "row_norm_backward", PACKED)
+
+
+def _forward(x: Any, weight: Any, bias: Any, eps: float, centred: bool) -> Any:
+    if not accepts_with_weights(x, weight, bias) or x.shape[-1] > WIDEST:
+        return NotImplemented
+    out, x, width = empty(x), aligned(x), x.shape[-1]
+    rows, n = x.size // width, pack_size(width, x)
+    args = (out, x, *widened(x, weight, bias), float(eps), centred, rows, width)
+    ROW_NORM[x.dtype, n](*teams(rows, width, n), args)
+    return out
+
+
+def _backward(g: Any, x: Any, weight: Any, eps: float, centred: bool) -> Any:
+    if not accepts(x, g):
+        return NotImplemented
+    out, g, x, width = empty(x), aligned(g), aligned(x), x.shape[-1]
+    rows, n = x.size // width, pack_size(width, x)
+    (blocks,), (team, per_block) = teams(rows, width, n)
+    blocks = min(blocks, processors(x) * THREADS_PER_PROCESSOR // (team * per_block))
+    parts = empty(x, (blocks, width, 2), float64)
+    if width > team * held(n):
+        parts.fill(0)
+    args = (out, parts, g, x, *widened(x, weight), float(eps), centred, rows, width)
+    ROW_NORM_BACKWARD[x.dtype, n]((blocks,), (team, per_block), args)
+    totals = column_totals(parts, width, (x if weight is None else weight).dtype)
+    return [out, totals[1], totals[0]][: 2 + centred]
+
+
+KERNELS: dict[Op | str, Callable[..., Any]] = {
+    norms.layer_norm: lambda x, weight, bias, eps: _forward(x, weight, bias, eps, True),
+    norms.layer_norm.backward: lambda g, x, w, bias, eps, needs: _backward(g, x, w, eps, True),
+    norms.rms_norm: lambda x, weight, eps: _forward(x, weight, None, eps, False),
+    norms.rms_norm.backward: lambda g, x, weight, eps, needs: _backward(g, x, weight, eps, False),
+}

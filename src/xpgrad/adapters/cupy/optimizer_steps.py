@@ -1,0 +1,76 @@
+"""Optimizer steps: one launch for all parameters that share a dtype and their settings."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from xpgrad.adapters.cupy import error_slot
+from xpgrad.adapters.cupy.launch import (
+    THREADS,
+    WHOLE_PACKS,
+    Kernel,
+    aligned,
+    empty,
+    packs,
+    value_and_address,
+)
+from xpgrad.core.op import Op
+from xpgrad.ops import optimizer_steps
+
+MAX_TENSORS, STATES, CHUNK = 500, 3, 8192  # as in updates.cu
+TENSORS = np.dtype([("at", np.int64, (MAX_TENSORS, STATES + 5))])
+SETTINGS = np.dtype([("at", np.float64, 8), ("stored", np.uint64, 8)])
+RULES = {  # each op's struct, and how many arrays of state it has
+    optimizer_steps.sgd_update: ("Sgd", 1),
+    optimizer_steps.adam_update: ("Adam", 3),
+    optimizer_steps.rmsprop_update: ("Rmsprop", 3),
+    optimizer_steps.adagrad_update: ("Adagrad", 1),
+    optimizer_steps.adadelta_update: ("Adadelta", 2),
+}
+UPDATE = Kernel("updates.cu", "update", [rule for rule, _ in RULES.values()], WHOLE_PACKS)
+
+
+def update_many(
+    rule: str, states: int, calls: Sequence[Any], in_place: Sequence[bool] = (), **flags: bool
+) -> list[Any]:
+    """The op's result for each of its calls. Their arrays share one card.
+
+    `in_place` says for each call whether it may overwrite its parameter.
+    """
+    import cupy
+
+    results, alike = [], defaultdict(list)
+    with cupy.cuda.Device(calls[0][0].data.device_id):
+        for call, overwrites in itertools.zip_longest(calls, in_place):
+            arrays = list(map(aligned, call[: 2 + states]))
+            arrays.insert(0, arrays[0] if overwrites else empty(call[0]))
+            results.append((arrays[0], *arrays[3:]))
+            if call[0].size:
+                alike[call[0].dtype, *call[2 + states :], *flags.values()].append(arrays)
+        for (_, *settings), tensors in alike.items():
+            for start in range(0, len(tensors), MAX_TENSORS):
+                _launch(rule, tensors[start : start + MAX_TENSORS], settings)
+    return results
+
+
+def _launch(rule: str, tensors: list[list[Any]], numbers: list[Any]) -> None:
+    rows, blocks, absent = [], 0, [0] * (3 + STATES - len(tensors[0]))
+    for arrays in tensors:
+        size = arrays[0].size
+        rows.append([0 if x is None else x.data.ptr for x in arrays] + absent + [size, blocks])
+        blocks += -(-size // CHUNK)
+    table, settings, model = np.zeros(1, TENSORS), np.zeros(1, SETTINGS), tensors[0][0]
+    table["at"][0, : len(rows)] = rows
+    for k, number in enumerate(numbers):
+        settings["at"][0, k], settings["stored"][0, k] = value_and_address(number)
+    args = (table, len(rows), settings, error_slot.slot(model))
+    UPDATE[rule, *packs(model)]((blocks,), (THREADS,), args)
+
+
+KERNELS: dict[Op | str, Callable[..., Any]] = {
+    f"{op.name}.many": partial(update_many, *rule) for op, rule in RULES.items()
+}

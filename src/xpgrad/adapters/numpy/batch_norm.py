@@ -1,0 +1,144 @@
+"""Batch norm and group norm in C, on images whose channels come first or last in memory."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from xpgrad.adapters.numpy.buffer_pool import empty
+from xpgrad.adapters.numpy.elementwise import dense
+from xpgrad.adapters.numpy.layouts import channels_first, channels_last
+from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call
+from xpgrad.adapters.numpy.softmax import column_sums, optional
+from xpgrad.core.dtypes import ignore_fp_errors
+from xpgrad.core.op import Op
+from xpgrad.ops import norms
+
+SMALLEST_PLANE = 16  # smaller ones would leave lanes idle
+
+
+class ChannelLayout(NamedTuple):
+    """How C gets to see images: as (batch, channels, pixels), or as (batch, pixels, channels)."""
+
+    has_planes: bool
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, x: ndarray) -> "ChannelLayout":
+        is_large = math.prod(x.shape[2:]) >= SMALLEST_PLANE
+        return cls(is_large and (x.shape[1] == 1 or x.strides[1] != x.itemsize), x.shape)
+
+    def pack(self, x: ndarray) -> ndarray:
+        if self.has_planes:
+            return dense(x).reshape(*self.shape[:2], -1)
+        return dense(channels_last(x)).reshape(self.shape[0], -1, self.shape[1])
+
+    def unpack(self, x: ndarray) -> ndarray:
+        if self.has_planes:
+            return x.reshape(self.shape)
+        return channels_first(x.reshape(self.shape[0], *self.shape[2:], self.shape[1]))
+
+    def sums(self, g: ndarray, x: ndarray, centre: ndarray) -> ndarray:
+        """For each channel, the sums of g and of g * (x - centre). g defaults to x - centre."""
+        totals = empty((2, len(centre)))
+        if not self.has_planes:
+            g, x = (a.reshape(-1, len(centre)) if a.size else a for a in (g, x))
+        call("plane_sums" if self.has_planes else "column_sums", totals, g, x, centre)
+        return totals
+
+    def combined(self, x: ndarray, *factors: ndarray) -> ndarray:
+        """(x - centre) * x_scale + shift + g * g_scale, given those five."""
+        out = empty(x.shape)
+        if self.has_planes:
+            call("combine_planes", out, x, *factors)
+        else:
+            call("combine_columns", out, x.reshape(-1, self.shape[1]), *factors)
+        return self.unpack(out)
+
+
+def channel_moments(x: Any) -> Any:
+    if not accepts(x):
+        return NotImplemented
+    layout, count = ChannelLayout.of(x), x.size // x.shape[1]
+    packed = layout.pack(x)
+    centre = layout.sums(ABSENT, packed, np.zeros(x.shape[1], FLOAT32))[0] / count
+    moments = layout.sums(ABSENT, packed, centre) / count
+    moments[0] = centre
+    return moments
+
+
+def batch_norm(
+    x: Any, moments: Any, weight: Any, bias: Any, *, eps: float, from_batch: bool
+) -> Any:
+    if not accepts(x, moments, weight, bias):
+        return NotImplemented
+    with ignore_fp_errors():
+        scale = (1 if weight is None else weight) / np.sqrt(moments[1] + eps)
+    shift, layout = (
+        np.zeros(len(scale), FLOAT32) if bias is None else dense(bias),
+        ChannelLayout.of(x),
+    )
+    return layout.combined(layout.pack(x), dense(moments[0]), scale, shift, ABSENT, ABSENT)
+
+
+def batch_norm_backward(
+    g: Any,
+    x: Any,
+    moments: Any,
+    weight: Any,
+    bias: Any,
+    *,
+    eps: float,
+    from_batch: bool,
+    needs: Any,
+) -> Any:
+    """With n the normalized input, dx = scale * (g - mean(g) - n * mean(g n))."""
+    if needs[1] or not accepts(g):
+        return NotImplemented
+    layout, centre = ChannelLayout.of(x), dense(moments[0])
+    x, g = layout.pack(x), layout.pack(g)
+    d_bias, covariance = layout.sums(g, x, centre)
+    inverse = 1 / np.sqrt(moments[1] + eps)
+    scale, d_weight = inverse if weight is None else inverse * weight, covariance * inverse
+    if not needs[0]:
+        dx = None
+    elif from_batch:
+        share = scale / -(x.size // len(centre))
+        dx = layout.combined(x, centre, share * inverse * d_weight, share * d_bias, g, scale)
+    else:
+        zeros = np.zeros_like(scale)
+        dx = layout.combined(g, zeros, scale, zeros, ABSENT, ABSENT)
+    return [dx, None, d_weight, d_bias]
+
+
+def group_norm(x: Any, weight: Any, bias: Any, *, groups: int, eps: float) -> Any:
+    if not accepts(x, weight, bias):
+        return NotImplemented
+    layout = ChannelLayout.of(x)
+    x = layout.pack(x)
+    out, options = empty(x.shape), (layout.has_planes, groups, eps)
+    call("group_norm", out, ABSENT, ABSENT, x, optional(weight), optional(bias), *options)
+    return layout.unpack(out)
+
+
+def group_norm_backward(
+    g: Any, x: Any, weight: Any, bias: Any, *, groups: int, eps: float, needs: Any
+) -> Any:
+    if not accepts(g):
+        return NotImplemented
+    layout, totals = ChannelLayout.of(x), empty((len(x), 2, x.shape[1]))
+    x, g = layout.pack(x), layout.pack(g)
+    out, options = empty(x.shape), (layout.has_planes, groups, eps)
+    call("group_norm", out, totals, g, x, optional(weight), ABSENT, *options)
+    return [layout.unpack(out), *column_sums(totals.reshape(len(x), -1)).reshape(2, -1)]
+
+
+KERNELS: dict[Op | str, Callable[..., Any]] = {
+    norms.channel_moments: channel_moments,
+    norms.batch_norm: batch_norm,
+    norms.batch_norm.backward: batch_norm_backward,
+    norms.group_norm: group_norm,
+    norms.group_norm.backward: group_norm_backward,
+}

@@ -1,0 +1,142 @@
+"""Convolution with narrow groups, such as a depthwise one. `grouped.c` has the method.
+
+A convolution and its transpose are each other's derivative. Given `other`, an array of the
+result's shape, each also returns the gradient of sum(result * other) by the weight.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from xpgrad.adapters.numpy.buffer_pool import empty
+from xpgrad.adapters.numpy.conv_geometry import AxisGeometry, pixel_classes
+from xpgrad.adapters.numpy.elementwise import copy_into, dense, map_into
+from xpgrad.adapters.numpy.layouts import channels_first, channels_last
+from xpgrad.adapters.numpy.native import ABSENT, call, library
+from xpgrad.adapters.numpy.softmax import column_sums, optional
+from xpgrad.core.boxes import Shape
+from xpgrad.ops.conv_pool import Window
+
+PIXELS_PER_PART = 1024
+STILL = AxisGeometry(0, 1, 1, 1, 1)
+
+
+def suits(shape: Shape, groups: int) -> bool:
+    """Whether it is depthwise, or has as many outputs as inputs in groups that tile a vector."""
+    width = shape[1]
+    tiles = shape[0] == groups * width and library().lane_count() % width == 0
+    return groups > 1 and (width == 1 or tiles)
+
+
+@lru_cache(maxsize=64)
+def _places(shape: Shape, transposed: bool) -> ndarray:
+    """Where in the weight each element of the filters (*taps, r, channel) lies."""
+    channels, width = np.arange(shape[0]), shape[1]
+    partners = channels ^ np.arange(width)[:, None]
+    outputs, inputs = (channels, partners) if transposed else (partners, channels)
+    places = np.arange(math.prod(shape)).reshape(shape)
+    return np.ascontiguousarray(np.moveaxis(places, (0, 1), (-2, -1))[..., outputs, inputs % width])
+
+
+def _taken(weight: ndarray, places: ndarray) -> ndarray:
+    out = empty(places.shape)
+    call("take_rows", out, dense(weight), np.ascontiguousarray(places, np.int64), 4)
+    return out
+
+
+def _put(gradient: ndarray, places: ndarray, slopes: ndarray) -> None:
+    call("put_rows", gradient.reshape(-1, 1), slopes, np.ascontiguousarray(places, np.int64), 4, 0)
+
+
+def _with_three_sides(x: Any) -> ndarray:
+    return ABSENT if x is None else x[(slice(None), slice(None), *[None] * (5 - x.ndim))]
+
+
+def _run(
+    out: Any,
+    images: ndarray,
+    walks: Sequence[AxisGeometry],
+    filters: ndarray,
+    bias: Any,
+    other: Any,
+) -> Any:
+    """Fill in `out`, unless it is None. With `other`, return the gradient of the filters."""
+    parts = ABSENT
+    if other is not None:
+        count = math.prod(other.shape[:-1]) // PIXELS_PER_PART
+        parts = empty((max(1, min(32, count)), *filters.shape))
+    geometry = np.array([walks[0], *[STILL] * (3 - len(walks)), *walks[1:]], np.int64)
+    out, images, wide = map(_with_three_sides, (out, images, other))
+    call("convolve_lanes", out, parts, images, geometry, filters, optional(bias), wide)
+    return None if other is None else column_sums(parts.reshape(len(parts), -1))
+
+
+def _images(x: ndarray, channels: int) -> ndarray:
+    """Dense and channels-last. A channel that has several filters is repeated for each."""
+    images = channels_last(x)
+    if x.shape[1] == channels:
+        return dense(images)
+    out = empty((*images.shape[:-1], channels))
+    map_into(out.reshape(*images.shape, -1), "copy", images[..., None])
+    return out
+
+
+def _added_up(images: ndarray, channels: int, bias: Any) -> ndarray:
+    """The transpose of that repeating, plus a bias."""
+    copies = images.shape[-1] // channels
+    first, second, *more = (images[..., i::copies] for i in range(copies))
+    out = map_into(empty(first.shape), "add", first, second)
+    for term in more if bias is None else [*more, bias]:
+        map_into(out, "add", out, term)
+    return out
+
+
+def convolution(
+    x: ndarray, weight: ndarray, bias: Any, window: Window, other: Any = None, wanted: bool = True
+) -> tuple[Any, Any]:
+    places, positions = _places(weight.shape, False), window.positions(x.shape[2:])
+    starts = (-before for before, _ in window.padding)
+    walks = list(map(AxisGeometry, starts, positions, window.stride, window.size, window.dilation))
+    out = empty((len(x), *positions, len(weight))) if wanted else None
+    other = None if other is None else _images(other, len(weight))
+    slopes = _run(out, _images(x, len(weight)), walks, _taken(weight, places), bias, other)
+    gradient = None
+    if slopes is not None:
+        gradient = empty(weight.shape)
+        _put(gradient, places, slopes)
+    return None if out is None else channels_first(out), gradient
+
+
+def transposed_convolution(
+    x: ndarray,
+    weight: ndarray,
+    bias: Any,
+    window: Window,
+    shape: Shape,
+    other: Any = None,
+    wanted: bool = True,
+) -> tuple[Any, Any]:
+    """`shape` is that of the result."""
+    places, images = _places(weight.shape, True), _images(x, len(weight))
+    out: Any = empty((len(x), *shape[2:], len(weight))) if wanted else None
+    other = None if other is None else _images(other, len(weight))
+    gradient: Any = None if other is None else copy_into(empty(weight.shape), 0)
+    shift = bias if shape[1] == len(weight) else None
+    axes = [pixel_classes(length, window, axis) for axis, length in enumerate(shape[2:])]
+    for combination in itertools.product(*axes):
+        pixels, taps, walks = zip(*combination, strict=True)
+        part, other_part = (a if a is None else a[(slice(None), *pixels)] for a in (out, other))
+        if all(walk.taps for walk in walks):
+            slopes = _run(part, images, walks, _taken(weight, places[taps]), shift, other_part)
+            if slopes is not None:  # each tap belongs to one class
+                _put(gradient, places[taps], slopes)
+        elif part is not None:
+            copy_into(part, 0 if shift is None else shift)
+    if wanted and shape[1] != len(weight):
+        out = _added_up(out, shape[1], bias)
+    return channels_first(out) if wanted else None, gradient

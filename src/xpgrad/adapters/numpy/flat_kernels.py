@@ -1,0 +1,75 @@
+"""Kernels in C that make one pass over dense arrays: optimizer steps, scatter-add, random bits."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from xpgrad.adapters.numpy import numpy_kernels
+from xpgrad.adapters.numpy.buffer_pool import empty
+from xpgrad.adapters.numpy.elementwise import dense
+from xpgrad.adapters.numpy.native import ABSENT, accepts, call
+from xpgrad.core.op import Op
+from xpgrad.ops import optimizer_steps, scatter, threefry
+
+MANY_UPDATES = 1024
+
+
+def _update(name: str, arrays: tuple[Any, ...], settings: tuple[Any, ...]) -> Any:
+    """`arrays` has the parameter, its gradient, and then the state, of which some may be None."""
+    if not accepts(*arrays):
+        return NotImplemented
+    shape, operands, state = arrays[0].shape, [], []
+    for x in arrays:
+        if x is not None and x.shape != shape:
+            return NotImplemented
+        state.append(x if x is None or x.flags.c_contiguous else dense(x))
+        operands.append(ABSENT if x is None else state[-1])
+    out = empty(shape)
+    call(name, out, *operands, *settings)
+    return out, *state[2:]
+
+
+def sgd_update(*args: Any, nesterov: bool) -> Any:
+    return _update("sgd_update", args[:3], (*args[3:], nesterov))
+
+
+def _plain_update(name: str, arrays: int) -> Callable[..., Any]:
+    return lambda *args: _update(name, args[:arrays], args[arrays:])
+
+
+def scatter_rows(x: Any, update: Any, *indices: Any, add: bool) -> Any:
+    index = indices[0]
+    if (
+        add
+        and len(indices) == 1
+        and np.size(update) >= MANY_UPDATES
+        and accepts(x, update)
+        and update.shape == index.shape + x.shape[1:]
+        and x.flags.c_contiguous
+        and -len(x) <= index.min() <= index.max() < len(x)
+    ):
+        table = x.reshape(len(x), math.prod(x.shape[1:]))
+        call("scatter_add", table, dense(update), np.ascontiguousarray(index, np.int64))
+        return x
+    return numpy_kernels.scatter_in_place(x, update, *indices, add=add)
+
+
+def random_bits(seed: int, offset: int, *, blocks: int, device: Any) -> Any:
+    if not accepts():
+        return NotImplemented
+    words = empty((2 * blocks,), np.dtype(np.uint32))
+    call("random_bits", words, seed, offset)
+    return words
+
+
+KERNELS: dict[Op | str, Callable[..., Any]] = {
+    optimizer_steps.sgd_update: sgd_update,
+    optimizer_steps.adam_update: _plain_update("adam_update", 5),
+    optimizer_steps.rmsprop_update: _plain_update("rmsprop_update", 5),
+    optimizer_steps.adagrad_update: _plain_update("adagrad_update", 3),
+    optimizer_steps.adadelta_update: _plain_update("adadelta_update", 4),
+    scatter.scatter: scatter_rows,
+    threefry.random_bits: random_bits,
+}

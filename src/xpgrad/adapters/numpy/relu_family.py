@@ -1,0 +1,66 @@
+"""The relatives of ReLU, and the losses that work element by element, in C."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from xpgrad.adapters.numpy.buffer_pool import empty
+from xpgrad.adapters.numpy.elementwise import dense, mapped
+from xpgrad.adapters.numpy.layouts import memory_order
+from xpgrad.adapters.numpy.native import ABSENT, accepts, call
+from xpgrad.core.op import Op
+from xpgrad.ops import losses, relu_family
+
+GATES = (  # in the order of gates.c
+    relu_family.leaky_relu, relu_family.hardtanh, relu_family.hardsigmoid, relu_family.hardswish,
+    relu_family.elu, relu_family.softplus, relu_family.silu, relu_family.mish, losses.huber,
+)  # fmt: skip
+PART = 1 << 14
+
+
+def gate(number: int, x: Any, g: Any = None, **settings: float) -> Any:
+    if not accepts(x, g):
+        return NotImplemented
+    order, back = memory_order(x)
+    x, g = dense(x.transpose(order)), ABSENT if g is None else dense(g.transpose(order))
+    out, (first, second) = empty(x.shape), [*settings.values(), 0, 0][:2]
+    call("gate", out, x, g, number, settings.get("low", first), settings.get("high", second))
+    return out.transpose(back)
+
+
+def gate_backward(number: int, g: Any, x: Any, *, needs: Any, **settings: float) -> Any:
+    slope = gate(number, x, g, **settings)
+    return slope if slope is NotImplemented else [slope]
+
+
+def squared_distance(x: Any, y: Any) -> Any:
+    if not accepts(x, y):
+        return NotImplemented
+    order, parts = memory_order(x)[0], empty((-(-x.size // PART),))
+    call("squared_distance", parts, dense(x.transpose(order)), dense(y.transpose(order)))
+    return np.asarray(parts.sum())
+
+
+def squared_distance_backward(g: Any, x: Any, y: Any, *, needs: Any) -> Any:
+    pairs = zip(((x, y), (y, x)), needs, strict=True)
+    return [
+        mapped("scaled_difference", *pair, 2 * float(g)) if need else None for pair, need in pairs
+    ]
+
+
+def logistic_loss_backward(g: Any, x: Any, y: Any, *, needs: Any) -> Any:
+    if needs[1] or (slope := mapped("logistic_loss_backward", x, y, g)) is NotImplemented:
+        return NotImplemented
+    return [slope, None]
+
+
+KERNELS: dict[Op | str, Callable[..., Any]] = {
+    **{op: partial(gate, number) for number, op in enumerate(GATES)},
+    **{op.backward: partial(gate_backward, number) for number, op in enumerate(GATES)},
+    losses.squared_distance: squared_distance,
+    losses.squared_distance.backward: squared_distance_backward,
+    losses.logistic_loss: partial(mapped, "logistic_loss"),
+    losses.logistic_loss.backward: logistic_loss_backward,
+}

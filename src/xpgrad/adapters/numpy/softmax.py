@@ -1,0 +1,119 @@
+"""Softmax, the class loss and the norms of rows in C. Each sees its input as a dense matrix."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from xpgrad.adapters.numpy import elementwise, numpy_kernels
+from xpgrad.adapters.numpy.buffer_pool import empty
+from xpgrad.adapters.numpy.elementwise import as_rows, dense
+from xpgrad.adapters.numpy.native import ABSENT, accepts, call
+from xpgrad.core.op import Op
+from xpgrad.ops import activations, linear, losses, norms
+
+WIDEST_SUM = 4096  # the running sums of wider rows would not fit in the nearest cache
+
+
+def softmax(logarithm: bool, x: Any) -> Any:
+    if not accepts(x):
+        return NotImplemented
+    out = empty(x.shape)
+    call("softmax", out, as_rows(x), logarithm)
+    return out
+
+
+def softmax_backward(logarithm: bool, g: Any, x: Any, *, needs: Any) -> Any:
+    if not accepts(g):
+        return NotImplemented
+    out = empty(x.shape)
+    call("softmax_backward", out, as_rows(g), as_rows(x), logarithm)
+    return [out]
+
+
+def class_loss(logits: Any, labels: Any, *, ignored: int, smoothing: float = 0) -> Any:
+    if not accepts(logits):
+        return NotImplemented
+    out = empty(labels.shape)
+    call(
+        "class_loss", out, dense(logits), np.ascontiguousarray(labels, np.int64), ignored, smoothing
+    )
+    return out
+
+
+def class_loss_backward(
+    g: Any, logits: Any, labels: Any, *, ignored: int, needs: Any, smoothing: float = 0
+) -> Any:
+    if not accepts(g):
+        return NotImplemented
+    out, labels = empty(logits.shape), np.ascontiguousarray(labels, np.int64)
+    call(
+        "class_loss_backward",
+        out,
+        np.ascontiguousarray(g),
+        dense(logits),
+        labels,
+        ignored,
+        smoothing,
+    )
+    return [out, None]
+
+
+def optional(vector: Any) -> ndarray:
+    return ABSENT if vector is None else dense(vector)
+
+
+def row_norm(centres: bool, x: Any, weight: Any, bias: Any = None, *, eps: float) -> Any:
+    if not accepts(x, weight, bias):
+        return NotImplemented
+    out = empty(x.shape)
+    call("layer_norm", out, as_rows(x), optional(weight), optional(bias), eps, centres)
+    return out
+
+
+def row_norm_backward(
+    centres: bool, g: Any, x: Any, weight: Any, bias: Any = None, *, eps: float, needs: Any
+) -> Any:
+    if not accepts(g):
+        return NotImplemented
+    out, totals = empty(x.shape), empty((2, x.shape[-1]))
+    call("layer_norm_backward", out, totals, as_rows(g), as_rows(x), optional(weight), eps, centres)
+    return [out, *totals][: len(needs)]
+
+
+def column_sums(matrix: ndarray) -> ndarray:
+    totals = empty((2, matrix.shape[1]))
+    call("column_sums", totals, matrix, ABSENT, ABSENT)
+    return totals[0]
+
+
+def total(x: Any, *, axes: tuple[int, ...]) -> Any:
+    """Sums over the axes that come first in memory are column sums, as in a bias's gradient."""
+    if x.size >= elementwise.LARGE and 0 < len(axes) < x.ndim and accepts(x):
+        kept = [axis for axis in range(x.ndim) if axis not in axes]
+        matrix = x.transpose(*sorted(axes), *kept)
+        width = math.prod(matrix.shape[len(axes) :])
+        if matrix.flags.c_contiguous and 1 < width <= WIDEST_SUM:
+            shape = [1 if axis in axes else length for axis, length in enumerate(x.shape)]
+            return column_sums(matrix.reshape(-1, width)).reshape(shape)
+    return numpy_kernels.total(x, axes=axes)
+
+
+KERNELS: dict[Op | str, Callable[..., Any]] = {
+    linear.total: total,
+    activations.softmax: partial(softmax, False),
+    activations.softmax.backward: partial(softmax_backward, False),
+    activations.log_softmax: partial(softmax, True),
+    activations.log_softmax.backward: partial(softmax_backward, True),
+    activations.class_loss: class_loss,
+    activations.class_loss.backward: class_loss_backward,
+    losses.smoothed_class_loss: class_loss,
+    losses.smoothed_class_loss.backward: class_loss_backward,
+    norms.layer_norm: partial(row_norm, True),
+    norms.layer_norm.backward: partial(row_norm_backward, True),
+    norms.rms_norm: partial(row_norm, False),
+    norms.rms_norm.backward: partial(row_norm_backward, False),
+}

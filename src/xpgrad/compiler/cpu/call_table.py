@@ -1,0 +1,140 @@
+"""The calls as a table of machine words, which `replay.c` walks. Nothing here runs in a step."""
+
+import ctypes
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from xpgrad.adapters.numpy.build import load_generated
+from xpgrad.adapters.numpy.native import library
+from xpgrad.compiler.cpu.buffer_assignment import Placement
+from xpgrad.compiler.cpu.calls import CCall, Nest
+from xpgrad.compiler.cpu.loops import address_of, number
+from xpgrad.compiler.cpu.printer import print_program
+from xpgrad.compiler.cpu.views import StridedView
+from xpgrad.core.dtypes import float64, uint64
+
+KINDS = {
+    ctypes.py_object: "a",
+    ctypes.c_int: "i",
+    ctypes.c_int64: "n",
+    ctypes.c_double: "d",
+    ctypes.c_uint64: "u",
+}
+READ, WRITTEN, PYTHON_FLOAT, PYTHON_INT = range(4)  # the kinds of slot
+
+
+class CallTable:
+    def __init__(self, placement: Placement, kinds: Collection[int], arena: np.ndarray) -> None:
+        self.placement, self.arena_address = placement, arena.ctypes.data
+        self.words: list[int] = []
+        self.inner: list[int] = []  # the words that hold the place of another word
+        self.patches: list[int] = []  # a word, a slot and an offset, for each address that changes
+        self.constants: dict[Any, int] = {}  # holding them keeps their addresses good
+        calls = placement.calls
+        bodies = [nest.body for call in calls if (nest := (call.epilogue or call).nest)]
+        self.loops = {body: i for i, body in enumerate(dict.fromkeys(bodies))}
+        kernels = {call.function for call in calls if call.function}
+        self.signatures = {
+            name: "".join(KINDS[kind] for kind in getattr(library(), name).argtypes)
+            for name in kernels
+        }
+        self.source = print_program(list(self.loops), set(self.signatures.values()))
+        self.code = load_generated(self.source)
+        self.functions: dict[str, int] = {}
+
+        entries = self.put([word for call in calls for word in self.entry(call)])
+        forms = zip(placement.slots, kinds, strict=True)
+        slots = self.put([word for x, kind in forms for word in self.slot(x, kind)])
+        counts = [len(placement.slots), len(self.patches) // 3, id(np.ndarray), id(float), id(int)]
+        as_integer = address_of(ctypes.pythonapi.PyLong_AsUnsignedLongLongMask)
+        start = self.put([_Place(0), entries, slots, self.put(self.patches), *counts, as_integer])
+        self.memory = np.array(self.words, np.int64)
+        self.memory[self.inner] = self.memory[self.inner] * 8 + self.memory.ctypes.data
+        self.address = self.memory.ctypes.data + 8 * start
+        self.words = self.inner = self.patches = []
+
+    def put(self, items: list[Any]) -> "_Place":
+        """Add words. A view stands for its address."""
+        start = _Place(len(self.words))
+        for item in items:
+            if type(item) is _Place:
+                self.inner.append(len(self.words))
+            elif type(item) is StridedView:
+                item = self.address_now(item)
+            self.words.append(item)
+        return start
+
+    def address_now(self, view: StridedView) -> int:
+        buffer = view.buffer
+        if buffer.contents is not None:
+            if buffer not in self.constants:
+                self.constants[buffer] = buffer.contents.ctypes.data
+            return self.constants[buffer] + view.offset
+        if buffer in self.placement.offsets:
+            return self.arena_address + self.placement.offsets[buffer] + view.offset
+        self.patches += len(self.words), self.placement.slot_of[buffer], view.offset
+        return 0
+
+    def function(self, code: Any, name: str) -> int:
+        if name not in self.functions:
+            self.functions[name] = address_of(getattr(code, name))
+        return self.functions[name]
+
+    def entry(self, call: CCall) -> tuple[int, int]:
+        """A function, and the words that it is given."""
+        if call.is_python:
+            return 0, 0
+        if call.nest:
+            return self.function(library(), "run_loop"), self.nest(call.nest)
+        signature, args = self.signatures[call.function], []
+        arrays = {
+            x: self.array(x) for x, kind in zip(call.args, signature, strict=True) if kind == "a"
+        }
+        for x, kind in zip(call.args, signature, strict=True):
+            if kind in "du":  # by address, as it may be an input
+                x = (
+                    x
+                    if isinstance(x, StridedView)
+                    else number(x, float64 if kind == "d" else uint64)
+                )
+            args.append(arrays[x] if kind == "a" else x if kind in "du" else int(x))
+        words = self.put([self.function(library(), call.function), *args])
+        entry = self.function(self.code, f"call_{signature}"), words
+        if call.epilogue and call.epilogue.nest:
+            both = self.put([*entry, self.nest(call.epilogue.nest)])
+            return self.function(library(), "run_with_epilogue"), both
+        return entry
+
+    def nest(self, x: Nest) -> "_Place":
+        function = self.function(self.code, f"loop_{self.loops[x.body]}")
+        counts = len(x.lengths), len(x.arrays), len(x.addresses), x.split, x.parts, x.cost
+        strides = [stride for strides in x.strides for stride in strides]
+        return self.put(
+            [function, *counts, *x.lengths, *strides, *x.part_steps, *x.arrays, *x.addresses]
+        )
+
+    def array(self, x: StridedView) -> "_Place":
+        """An `Array`, as far as the kernels read one."""
+        fields = [x, len(x.shape), self.put([*x.shape]), self.put([*x.strides])]
+        return self.put([0] * (object.__basicsize__ // 8) + fields)
+
+    def slot(self, x: StridedView, kind: int) -> list[int]:
+        return [kind, id(x.dtype), len(x.shape), self.put([*x.shape]), self.put([*x.strides]), 0, 0]
+
+    def listing(self) -> str:
+        """The calls in order, as a comment to the source."""
+
+        def spelled(call: CCall) -> str:
+            name = f"loop_{self.loops[call.nest.body]}" if call.nest else call.function
+            purpose = call.step.params.get("loop", call.step.name) if call.step else "an output"
+            then = f", with the epilogue {spelled(call.epilogue)}" if call.epilogue else ""
+            return f"{name or 'the adapter'} for {purpose}{then}"
+
+        lines = [f"//   {spelled(call)}\n" for call in self.placement.calls]
+        return "// One call of `replay` runs:\n" + "".join(lines)
+
+
+class _Place(int):
+    """The number of a word, which becomes its address."""

@@ -1,0 +1,73 @@
+"""Steps that the adapter has C kernels for: layers, products, updates and random bits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from xpgrad.compiler.cpu.calls import CCall
+from xpgrad.compiler.cpu.kernel_tracing import record
+from xpgrad.compiler.cpu.loops import copying
+from xpgrad.compiler.cpu.views import MemoryBlock, StridedView, allocated
+from xpgrad.compiler.passes.effects import UPDATES
+from xpgrad.core.devices import host
+from xpgrad.core.dtypes import float32
+from xpgrad.core.graph import Instruction, Var
+from xpgrad.ops.composite import Composite
+from xpgrad.ops.linear import matrix_product
+from xpgrad.ops.threefry import random_bits
+
+
+class Launcher:
+    def __init__(self) -> None:
+        self.packed: dict[tuple[Any, ...], MemoryBlock] = {}
+
+    def calls_for(
+        self, step: Instruction, args: Sequence[Any]
+    ) -> tuple[list[CCall], list[StridedView]] | None:
+        """The calls and the views of the results, or None if the step needs Python."""
+        launch = host().adapter.kernels.get(step.op)
+        if launch is None or not _may_be_in_c(step):
+            return None
+        views, copies = [x for x in args if isinstance(x, StridedView)], []
+        found = record(step, launch, args)
+        if found is None:  # perhaps NumPy only made an operand dense
+            dense = {x: allocated(x.shape, x.dtype) for x in views if not x.is_dense}
+            copies = [call for x, out in dense.items() for call in copying(out, x)]
+            found = record(step, launch, [dense.get(x, x) for x in args]) if dense else None
+        if found is None:
+            return None
+        calls, results = found
+        if step.op not in UPDATES:
+            for call in calls:
+                call.only_reads = frozenset(x.buffer for x in views)
+        elif len(calls) == 1 and args[0].is_whole and args[1].buffer is not args[0].buffer:
+            calls[0].reuses = [(results[0].buffer, args[0].buffer)]
+        if "convolution" in step.name:
+            place = 2 if step.name.endswith("backward") else 1
+            calls = self._packed_once(calls, step.args[place], args[place])
+        return copies + calls, results
+
+    def _packed_once(self, calls: list[CCall], weight: Var, view: StridedView) -> list[CCall]:
+        """Filters that an earlier convolution has rearranged in the same way are used again."""
+        kept: list[CCall] = []
+        earlier: dict[MemoryBlock, MemoryBlock] = {}
+        for call in calls:
+            for i, x in enumerate(call.args):
+                if isinstance(x, StridedView) and x.buffer in earlier:
+                    call.args[i] = x._replace(buffer=earlier[x.buffer])
+            out, source = call.args[:2]
+            if call.function == "map_copy" and source.buffer is view.buffer and out.is_whole:
+                first = self.packed.setdefault((weight, source, out.strides), out.buffer)
+                earlier[out.buffer] = first
+                if first is not out.buffer:
+                    continue
+            else:
+                call.only_reads |= set(earlier.values())
+            kept.append(call)
+        return kept
+
+
+def _may_be_in_c(step: Instruction) -> bool:
+    if not step.results[0].size:
+        return False
+    has_kernel = isinstance(step.op, Composite | str) or step.op in (*UPDATES, matrix_product)
+    return step.op is random_bits or (has_kernel and step.reads[0].dtype == float32)

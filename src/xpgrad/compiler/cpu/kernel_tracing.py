@@ -1,0 +1,121 @@
+"""The C calls that the adapter makes for a step, found by running its launcher on stand-ins.
+
+The calls are noted, and not made. They can be replayed only if NumPy did none of the work between
+them. So the stand-ins are read-only, and the launcher runs twice, on different contents: whatever
+NumPy derived from those would show as a difference.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from xpgrad.adapters.numpy.native import recorder
+from xpgrad.compiler.cpu.calls import CCall
+from xpgrad.compiler.cpu.expressions import inner_loop
+from xpgrad.compiler.cpu.views import MemoryBlock, StridedView, allocated, constant
+from xpgrad.core.boxes import Shape
+from xpgrad.core.dtypes import DType
+from xpgrad.core.graph import Instruction, ScalarInput
+from xpgrad.core.trees import tree_leaves, tree_map
+
+MARKED = 1 << 12  # elements at each end. The pages between stay untouched, and take no memory.
+
+
+class _NotReplayable(Exception):
+    pass
+
+
+def record(
+    step: Instruction, launcher: Callable[..., Any], operands: Sequence[Any]
+) -> tuple[list[CCall], list[StridedView]] | None:
+    """The calls and the views of the results, or None if the step needs Python."""
+    first, second = _Recorder(is_blank=True), _Recorder(is_blank=False)
+    try:
+        results = first.run(step, launcher, operands)
+        second.run(step, launcher, operands)
+    except (_NotReplayable, ArithmeticError, AttributeError, IndexError, TypeError, ValueError):
+        return None  # it wrote to a stand-in, read its nonsense, or did sums with a `ScalarInput`
+    return (first.calls, results) if first.log == second.log else None
+
+
+class _Recorder:
+    def __init__(self, is_blank: bool) -> None:
+        self.is_blank = is_blank
+        self.calls: list[CCall] = []
+        self.log: list[Any] = []
+        self.memory: list[tuple[np.ndarray, MemoryBlock, int]] = []  # and the address of its byte 0
+
+    def run(
+        self, step: Instruction, launcher: Callable[..., Any], operands: Sequence[Any]
+    ) -> list[StridedView]:
+        args = [
+            self.stand_in(x)
+            if isinstance(x, StridedView) and not isinstance(arg, ScalarInput)
+            else x
+            for x, arg in zip(operands, step.args, strict=True)
+        ]
+        token = recorder.set(self)
+        try:
+            out = launcher(*args, **step.params)
+        finally:
+            recorder.reset(token)
+        if out is NotImplemented:
+            raise _NotReplayable
+        arrays = tree_leaves(tree_map(lambda _, x: x, step.out, out))
+        return [self.view_of(x, may_be_table=False) for x in arrays]
+
+    def stand_in(self, view: StridedView) -> np.ndarray:
+        if not view.size:
+            return np.empty(view.shape, view.dtype)
+        memory, start = view.buffer.contents, 0
+        if memory is None:  # only the bytes that the view spans
+            reach = [(n - 1) * s for n, s in zip(view.shape, view.strides, strict=True)]
+            start = view.offset + sum(min(x, 0) for x in reach)
+            memory = np.zeros(sum(map(abs, reach)) // view.dtype.itemsize + 1, view.dtype)
+            for end in () if self.is_blank else (memory[:MARKED], memory[-MARKED:]):
+                is_float = view.dtype.kind == "f"
+                end[...] = 1.5 if is_float else np.frombuffer(b"\x7f" * 16, view.dtype)[0]
+                end[::3] = np.nan if is_float else end[0]
+        memory = memory.view()
+        memory.flags.writeable = False
+        self.memory.append((memory, view.buffer, memory.ctypes.data - start))
+        return view.on(memory, -start)
+
+    def empty(self, shape: Shape, dtype: DType) -> np.ndarray:
+        return self.stand_in(allocated(shape, dtype))
+
+    def call(self, name: str, args: Sequence[Any]) -> None:
+        self.log += [name, *(repr(x) for x in args if not isinstance(x, np.ndarray | StridedView))]
+        self.calls.append(
+            CCall(name, [self.view_of(x) if isinstance(x, np.ndarray) else x for x in args])
+        )
+
+    def matmul(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        loop = inner_loop(np.matmul, a.dtype, b.dtype, a.dtype)
+        if loop is None or (a.ndim, b.ndim) != (2, 2):
+            raise _NotReplayable
+        out = self.empty((len(a), b.shape[1]), a.dtype)
+        self.call("numpy_product", [a[None], b[None], out[None], *loop])
+        return out
+
+    def view_of(self, array: Any, may_be_table: bool = True) -> StridedView:
+        if not isinstance(array, np.ndarray):
+            raise _NotReplayable
+        for number, (memory, buffer, zero) in enumerate(self.memory):
+            low, high = byte_bounds(memory)
+            if array.size and low <= array.ctypes.data < high:
+                view = StridedView(
+                    buffer, array.ctypes.data - zero, array.shape, array.strides, array.dtype
+                )
+                self.log.append((number, *view[1:]))
+                return view
+        # NumPy made it. That will do for a table or a number, but not for what C might write to.
+        is_work = array.dtype.kind == "f" and array.flags.writeable and array.ndim
+        if array.size and (is_work or not may_be_table):
+            raise _NotReplayable
+        view = constant(array)
+        assert view.buffer.contents is not None
+        self.log.append((view.buffer.contents.tobytes(), *view[1:]))
+        return view

@@ -1,0 +1,186 @@
+"""The part of the tape that a compiled function leaves open, for a `backward()` outside it.
+
+A replay puts one node in its place, whose rule is a second program. That is recorded at its first
+use. For `create_graph=True`, and wherever one node would act differently, the nodes are rebuilt.
+"""
+
+import weakref
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import numpy as np
+
+from xpgrad.autodiff.backward import pull_back
+from xpgrad.autodiff.modes import NOTHING_PAUSED, paused_below
+from xpgrad.autodiff.reverse import Node
+from xpgrad.compiler.frontend.recording import (
+    GuardFailed,
+    StepCapture,
+    capturing_into,
+    finish_graph,
+)
+from xpgrad.compiler.program import build
+from xpgrad.core.boxes import Box, Value, capturing, innermost, is_number
+from xpgrad.core.graph import Var
+from xpgrad.core.op import Op
+from xpgrad.ops.indexing import read
+
+
+def _node(op: Any, form: Any, parents: Any, saved: Any, params: Any) -> Node:
+    node = Node(form)
+    node.op, node.parents, node.saved, node.params = op, parents, saved, params
+    return node
+
+
+class Saved(int):
+    """The number of a saved array."""
+
+
+class OpenTape:
+    """The nodes between some roots and the nodes from outside, with numbers for their arrays."""
+
+    def __init__(
+        self, roots: list[Node], outside: Container[Node], refuse: Callable[[str], None]
+    ) -> None:
+        reached = [_reached(root, outside) for root in roots]
+        inner = sorted(set().union(*reached), key=lambda node: -node.order)
+        parents = (p for node in inner for p in node.parents or () if p in outside)
+        self._parents: list[Node] = list(dict.fromkeys(parents))
+        self._saved: dict[int, tuple[Saved, Value]] = {}
+        numbers = {node: i for i, node in enumerate((*self._parents, *inner))}
+        self.nodes: list[Node] = []
+        for node in inner:
+            watch = node.watch
+            if watch and (watch.hooks or (watch.receiver and watch.receiver() is not None)):
+                refuse("a gradient that a later backward() gives is hooked or kept inside it")
+            if node.op is not None and node.op.is_users:
+                refuse("a custom_vjp in it waits for a later backward(): call that inside")
+            places = node.parents and [numbers.get(parent) for parent in node.parents]
+            saved = node.saved and list(map(self._numbered, node.saved))
+            self.nodes.append(_node(node.op, node, places, saved, node.params))
+            node.saved = node.saved and list(map(innermost, node.saved))
+        self.roots = [numbers[root] for root in roots]
+        is_whole = all(node.op is None or node.saved is not None for node in inner)
+        is_shared = any(node.op not in (None, read) for node in set.intersection(*reached))
+        self.is_one_node = is_whole and is_shared  # so that one backward() frees it all
+        self.programs: dict[tuple[int, ...], Any] = {}
+
+    def _numbered(self, value: Value) -> Any:
+        if value is None or is_number(value):
+            return value
+        return self._saved.setdefault(id(value), (Saved(len(self._saved)), value))[0]
+
+    def take_parents(self) -> list[Node]:
+        parents, self._parents = self._parents, []
+        return parents
+
+    def take_saved(self) -> list[Value]:
+        saved, self._saved = self._saved, {}
+        return [value for _, value in saved.values()]
+
+    def __str__(self) -> str:
+        return repr([(x, x.parents, x.saved, x.params) for x in self.nodes] + [self.roots])
+
+    def rebuilt(self, parents: Sequence[Node], saved: Sequence[Value]) -> list[Node]:
+        nodes = list(parents)
+        for x in self.nodes:
+            links = x.parents and [i if i is None else nodes[i] for i in x.parents]
+            values = x.saved and [saved[i] if type(i) is Saved else i for i in x.saved]
+            nodes.append(_node(x.op, x, links, values, x.params))
+        return [nodes[i] for i in self.roots]
+
+    def __call__(self, parents: Sequence[Node], saved: Sequence[Value]) -> list[Node]:
+        """The roots for one replay."""
+        if not self.is_one_node or not parents:
+            return self.rebuilt(parents, saved)
+        forms = [self.nodes[i - len(parents)] for i in self.roots]
+        arrays = _Arrays(saved)  # the node owns them, past the places that the engine looks at
+        kept = [None] * (len(parents) + 1) + [arrays]
+        params = {"tape": self, "arrays": weakref.ref(arrays)}
+        if len(forms) == 1:
+            return [_node(_WHOLE, forms[0], list(parents), kept, params)]
+        given: dict[int, Value] = {}
+        hub = _node(_WHOLE, _SIGNAL, list(parents), kept, params | {"given": given})
+        return [
+            _node(_PART, x, [hub], [], {"given": given, "place": i}) for i, x in enumerate(forms)
+        ]
+
+    def pull_back(self, given: dict[int, Value], saved: list[Value], parents: Any) -> list[Value]:
+        """The cotangents of the parents, given those of some roots."""
+        places = tuple(sorted(given))
+        values = [*(given[i] for i in places), *saved]
+        is_traced = capturing.get() or any(isinstance(x, Box) for x in values)
+        if is_traced or paused_below.get() == NOTHING_PAUSED:
+            return self._by_nodes(places, values, parents)
+        if places not in self.programs:
+            return self._record(places, values, parents)
+        if self.programs[places] is not None:
+            program, inputs, reached = self.programs[places]
+            try:
+                outputs = iter(program(*[values[i] for i in inputs]))
+                return [next(outputs) if flag else None for flag in reached]
+            except GuardFailed:
+                pass
+        return self._by_nodes(places, values, parents)
+
+    def _by_nodes(self, places: tuple[int, ...], values: list[Value], parents: Any) -> list[Value]:
+        creates_graph = paused_below.get() == NOTHING_PAUSED
+        ends = [Node(parent) for parent in parents]
+        roots = self.rebuilt(ends, values[len(places) :])
+        seeds = [(roots[i], g) for i, g in zip(places, values, strict=False)]
+        found = pull_back(seeds, creates_graph, creates_graph, False)
+        for end, parent in zip(ends, parents, strict=True):  # the new graph goes on from them
+            end.op, end.parents, end.saved, end.params = read, [parent], [None], {"path": ()}
+        return [found.get(end) for end in ends]
+
+    def _record(self, places: tuple[int, ...], values: list[Value], parents: Any) -> list[Value]:
+        capture, variables = StepCapture(None), list(map(Var.like, values))
+        try:
+            with capturing_into(capture):
+                found = self._by_nodes(places, list(map(capture.box, values, variables)), parents)
+            outputs = [capture.operand(g) for g in found if g is not None]
+            graph = finish_graph(capture, variables, outputs + capture.checks)
+            inputs = list(map(variables.index, graph.inputs))
+            entry = build(graph), inputs, [g is not None for g in found]
+            self.programs[places] = None if capture.fallback_reason else entry
+        finally:
+            capture.close()
+        return list(map(innermost, found))
+
+
+def _reached(root: Node, outside: Container[Node]) -> set[Node]:
+    found, pending = {root}, [root]
+    while pending:
+        for parent in pending.pop().parents or ():
+            if parent is not None and parent not in found and parent not in outside:
+                found.add(parent)
+                pending.append(parent)
+    return found
+
+
+class _Arrays(list[Value]):
+    """A list that a weak reference can point to."""
+
+
+class _Whole(Op):
+    """All of an open tape. With several roots, their cotangents wait in `given`."""
+
+    def __init__(self) -> None:
+        self.name = "a compiled function"
+
+    def vjp(self, g: Value, saved: Any, parents: Any, /, **params: Any) -> Any:
+        given = params.get("given", {0: g})
+        taken = {place: given.pop(place) for place in list(given)}
+        return params["tape"].pull_back(taken, params["arrays"](), parents)
+
+
+class _Part(_Whole):
+    """One of several roots. It hands its cotangent over, and has the whole visited."""
+
+    def vjp(self, g: Value, saved: Any, parents: Any, /, **params: Any) -> Any:
+        params["given"][params["place"]] = g
+        return [_SIGNAL]
+
+
+_SIGNAL = np.zeros(())
+_WHOLE, _PART = _Whole(), _Part()

@@ -1,0 +1,1 @@
+"""Guards: checks that a compiled program still fits the call. Start at `builder.py`."""

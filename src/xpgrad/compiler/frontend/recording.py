@@ -1,0 +1,351 @@
+"""Recording: one eager call of a step, with a box on every array that the walk has found."""
+
+import copy
+import gc
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xpgrad.autodiff.modes import tracing
+from xpgrad.autodiff.reverse import ReverseBox
+from xpgrad.compiler.capture import Capture, CaptureBox, _unrecorded
+from xpgrad.compiler.frontend.guards.arrays import is_own_leaf
+from xpgrad.compiler.frontend.guards.builder import GuardBuilder
+from xpgrad.compiler.frontend.guards.bytecode_names import is_library
+from xpgrad.compiler.frontend.inputs import make_plain
+from xpgrad.compiler.frontend.python_source import Script, is_atom, tuple_of
+from xpgrad.core import dtypes
+from xpgrad.core.boxes import Box, Value, capturing, is_number
+from xpgrad.core.devices import host
+from xpgrad.core.errors import CaptureError
+from xpgrad.core.graph import Graph, Instruction, ScalarInput, Var
+from xpgrad.core.op import Op
+from xpgrad.core.sticky_errors import reraise_sticky
+from xpgrad.ops.creation import full_like
+from xpgrad.ops.indexing import Cell, write
+from xpgrad.ops.scatter import duplicate
+from xpgrad.tensors.generator import Generator
+from xpgrad.tensors.tensor import Tensor, wrap, wrap_mutable
+from xpgrad.tensors.views import View
+
+
+class GuardFailed(Exception):
+    """The values call for other steps than those that were recorded."""
+
+
+class Checked(tuple[Any, ...]):
+    """Hyperparameters that are known to be in range. They may differ between two recordings."""
+
+
+class ValueGuard(Op):
+    """The check that stands in a graph for a branch in our own code. It is not registered."""
+
+    differentiable = False
+
+    def __init__(self) -> None:
+        self.name = "expect"
+
+    def portable(self, xp: Any, /, flag: Any, *, value: bool) -> Any:
+        if bool(flag) != value:
+            raise GuardFailed
+        return flag
+
+
+expect = ValueGuard()
+
+
+class StepCapture(Capture):
+    """A capture that also writes down the Python that each replay runs to get its numbers."""
+
+    def __init__(self, walk: GuardBuilder | None) -> None:
+        super().__init__("xg.compile", None)
+        self.walk: Any = walk
+        self.script = Script("h")
+        self.sources: dict[Var, str] = {}  # for each input that is a number, its variable
+        self.reads_until = 0  # the lines after so many can wait until the program has run
+        self.changes_at: list[int] = []  # the lines that change something
+        self.checks: list[Var] = []
+        self.boxes: list[weakref.ref[CaptureBox]] = []
+        self.borrowed: list[Value] = []
+        self.fallback_reason = ""  # why this call cannot be replayed
+        self.was_disturbed = self.communicates = self.repeats = False
+        self._numbers: dict[Any, tuple[CaptureBox, ...]] = {}
+        self._is_repeating = False
+
+    def close(self) -> None:
+        super().close()
+        self.walk, self._numbers, self.boxes, self.borrowed = None, {}, [], []
+
+    def fall_back(self, reason: str) -> None:
+        if not self._is_repeating:
+            self.fallback_reason = self.fallback_reason or reason
+
+    def lets_read(self) -> bool:
+        """Other threads go on with their work, but they may have been working for the step."""
+        is_other = capturing.get() is not self
+        self.was_disturbed |= is_other
+        return is_other
+
+    def box(self, value: Value, var: Var) -> CaptureBox:
+        box = CaptureBox(value, self, var)
+        self.boxes.append(weakref.ref(box))
+        return box
+
+    def process(self, op: Op, args: tuple[Value, ...], params: dict[str, Any]) -> Value:
+        if self.finished or self.lets_read():
+            params = params | {"reuse": False} if op is write else params
+            return op(*map(self._unboxed, args), **params)
+        if op.is_users:
+            return op.portable(None, *args, **params)
+        self.communicates |= op.communicates
+        return super().process(op, args, params)
+
+    def _record(self, op: Op | str, function: Any, /, *args: Value, **params: Any) -> Any:
+        try:
+            return super()._record(op, function, *args, **params)
+        except (ValueError, IndexError, ArithmeticError) as error:  # other values may not raise
+            if any(map(self.owns, args)):
+                self.fall_back(f"it catches a {type(error).__name__} and goes on")
+            raise
+
+    def operand(self, value: Value) -> Any:
+        is_new = value is not None and not is_number(value) and not isinstance(value, Box)
+        is_new = is_new and id(value) not in self.known
+        var = super().operand(value)
+        if is_new:  # its owner may go on to change it
+            self.borrowed.append(value)
+            self.graph.constants[var] = _unrecorded(duplicate, value)
+        return var
+
+    def guard_bool(self, flag: CaptureBox, only_to_refuse: bool) -> bool:
+        value = bool(flag.value)
+        if not self.lets_read():
+            if self.communicates:
+                self.fall_back("it chooses its steps by the values, after it has communicated")
+            self.checks.append(expect(flag, value=value).var)
+        return value
+
+    def _read(self, expression: str, values: tuple[Any, ...]) -> tuple[CaptureBox, ...]:
+        """Numbers that each replay gets from the expression."""
+        boxes = []
+        for name, value in zip(self.script.unpack(expression, len(values)), values, strict=True):
+            var = ScalarInput((), dtypes.uint64 if type(value) is int else dtypes.float64, host())
+            self.sources[var] = name
+            boxes.append(CaptureBox(value, self, var))
+        self.reads_until = len(self.script.lines)
+        return tuple(boxes)
+
+    def draw(self, generator: Any, blocks: int) -> tuple[Value, ...]:
+        place = super().draw(generator, blocks)
+        if (name := self.walk.live.objects.get(id(generator))) is None:
+            return place  # of a generator that the step has made
+        self._will_change(name)
+        return self._read(f"{name}._advance({blocks})", place)
+
+    def _will_change(self, name: str) -> None:
+        self.changes_at.append(len(self.script.lines))
+        if f"{name}.__dict__" not in self.walk.live.changing:
+            self.walk.live.changing.append(f"{name}.__dict__")
+
+    def repeat(self, method: Callable[..., Any], owner: Any, args: Any, kwargs: Any) -> Any:
+        name = self.walk.live.objects.get(id(owner))
+        if name is None or self._is_repeating:
+            return method(owner, *args, **kwargs)
+        given = [x for arg in args for x in (arg.values() if type(arg) is dict else [arg])]
+        if not all(map(is_atom, (*given, *kwargs.values()))):
+            self.fall_back(f"it gives {method.__qualname__} something other than plain numbers")
+        self._will_change(name)
+        self.repeats |= not isinstance(owner, Generator)
+        constant = self.script.constant
+        listed = [name, *map(constant, args), *(f"{k}={constant(x)}" for k, x in kwargs.items())]
+        self.script.add(f"{constant(method)}({', '.join(listed)})")
+        self._numbers, self._is_repeating = {}, True
+        try:
+            return method(owner, *args, **kwargs)
+        finally:
+            self._is_repeating = False
+
+    def hyperparameter_inputs(self, optimizer: Any, group: Any, state: Any, args: Any) -> Any:
+        """The arguments of an update, with inputs in place of its hyperparameters."""
+        live = self.walk.live
+        source, counted = live.groups.get(id(group)), live.counts.get(id(state))
+        if source is None and counted is None:
+            return args
+        if (owner := live.objects.get(id(optimizer))) is None:
+            self.fall_back("it steps an optimizer that shares its state with another")
+            return args
+        step = state.get("step", 0)
+        count = str(step) if counted is None else f"{counted[1]} + {step - counted[2]}"
+        numbers = optimizer._numbers(group, step)
+        if repr(args[-len(numbers) :]) != repr(numbers):
+            self.fall_back("it takes an optimizer's first step")
+            return args
+        key = id(group), count, repr(numbers)
+        if source is None or key not in self._numbers:
+            if source is not None:
+                now = tuple_of(f"{source}[{name!r}]" for name in optimizer._tunable)
+                settings: Any = [group[name] for name in optimizer._tunable]
+                sound = self.script.constant(Checked(x if is_atom(x) else None for x in settings))
+                self.script.add(f"if {now} != {sound}: {owner}._check({source})")
+            else:  # the step may have set them, and the guards hold them fixed
+                settings = {k: x for k, x in group.items() if is_atom(x) or k in optimizer._tunable}
+                source = self.script.constant(copy.deepcopy(settings))
+            if key not in self._numbers:
+                self._numbers[key] = self._read(f"{owner}._numbers({source}, {count})", numbers)
+        return (*args[: -len(numbers)], *self._numbers[key])
+
+    def scalar_input(self, owner: Any, attribute: str, power: int, like: Tensor) -> Any:
+        number = super().scalar_input(owner, attribute, power, like)
+        if (name := self.walk.live.objects.get(id(owner))) is None:
+            return number
+        if (key := (name, attribute, power)) not in self._numbers:
+            expression = f"{'1 / ' * (power < 0)}{name}.{attribute}"
+            self._numbers[key] = self._read(tuple_of([expression]), (number,))
+        blank = full_like(like._borrow(), 0, ())
+        return wrap(write(blank, *self._numbers[key], path=(), add=False, reuse=False))
+
+    def has_leaked(self) -> bool:
+        """Whether something still holds a box, although all that is known has let go."""
+        if any(box() is not None for box in self.boxes):
+            gc.collect()
+        return any(box() is not None for box in self.boxes)
+
+
+@contextmanager
+def capturing_into(capture: StepCapture) -> Iterator[None]:
+    token = capturing.set(capture)
+    try:
+        with tracing(capture), reraise_sticky():
+            yield
+    except CaptureError as error:
+        frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+        lines = [(f, n) for f, n in frames if not is_library(f.f_globals.get("__name__"))]
+        if lines:
+            frame, number = lines[0]
+            error.args = (f"At {frame.f_code.co_filename}:{number}: {error}",)
+        raise
+    finally:
+        capturing.reset(token)
+
+
+@dataclass
+class StandIns:
+    """Tensors that take the places of the arrays among the arguments, for the time of the call."""
+
+    tensors: dict[int, Tensor]  # by the id of the array
+
+    def __post_init__(self) -> None:
+        self._swaps: list[tuple[Any, Any, Any, Any]] = []
+        self._entered: set[int] = set()
+
+    def put_in(self, x: Any) -> Any:
+        if not self.tensors or id(x) in self.tensors:
+            return self.tensors.get(id(x), x)
+        if isinstance(x, tuple):
+            items = list(map(self.put_in, x))
+            if any(new is not old for new, old in zip(items, x, strict=True)):
+                return tuple.__new__(type(x), items)
+        elif isinstance(x, dict | list) and id(x) not in self._entered:
+            self._entered.add(id(x))
+            for key, old in list(x.items() if isinstance(x, dict) else enumerate(x)):
+                if (new := self.put_in(old)) is not old:
+                    x[key] = new
+                    self._swaps.append((x, key, old, new))
+        return x
+
+    def take_out(self) -> None:
+        originals = {id(new): old for _, _, old, new in self._swaps}
+        for x in {id(swap[0]): swap[0] for swap in self._swaps}.values():
+            for key, item in list(x.items() if isinstance(x, dict) else enumerate(x)):
+                if id(item) in originals:
+                    x[key] = originals[id(item)]
+
+
+@contextmanager
+def box_inputs(walk: GuardBuilder, capture: StepCapture) -> Iterator[StandIns]:
+    """A block in which all slots hold boxes. Afterwards they are plain again, come what may."""
+    stand_ins = {}
+    try:
+        for slot in (*walk.cells.values(), *walk.views.values()):
+            slot.install(capture.box)
+        for key, slot in walk.bare.items():
+            tensor = stand_ins[key] = wrap_mutable(duplicate(slot.array))
+            slot.cell = tensor._cell
+            slot.cell.value = capture.box(slot.cell.value, slot.var)
+        yield StandIns(stand_ins)
+    finally:
+        for slot in (*walk.cells.values(), *walk.views.values(), *walk.bare.values()):
+            if slot.cell is not None:
+                make_plain(slot.cell, slot.view)
+        for found in walk.tensors:
+            for x in (found.tensor, found.tensor._grad):
+                if x is not None:
+                    make_plain(x._cell, x._view)
+
+
+@contextmanager
+def watch_outer_graph(walk: GuardBuilder, capture: StepCapture) -> Iterator[None]:
+    """A block that notes if `backward()` goes on into a graph which was made outside the step."""
+
+    def note(gradient: Value) -> Value:
+        capture.fall_back("its backward() reaches a graph from outside: .detach() what it gets")
+        return gradient
+
+    own = {found.slot.node for found in walk.tensors if is_own_leaf(found.tensor, found.slot)}
+    nodes = {slot.node for slot in (*walk.cells.values(), *walk.views.values()) if slot.node}
+    watches = {node: node.watch for node in nodes}
+    for node in nodes - own:
+        node.watched().hooks[note] = note
+    before = {node: (len(node.watched().hooks), node.watched().receiver) for node in nodes}
+    try:
+        yield
+    finally:
+        for node in nodes:
+            watch = node.watched()
+            if (len(watch.hooks), watch.receiver) != before[node]:
+                capture.fall_back("it leaves a hook on a tensor from outside")
+            watch.hooks.pop(note, None)
+            if watches[node] is None and not watch.hooks and watch.receiver is None:
+                node.watch = None
+
+
+def write_back_arguments(walk: GuardBuilder) -> None:
+    """What the step wrote to a stand-in, plain code would have written to the array."""
+    arrays = [slot.array for slot in walk.bare.values()] + [x for x, _ in walk.arrays]
+    for slot in walk.bare.values():
+        if slot.cell is not None and slot.cell.version:
+            if sum(overlap(slot.array, other) for other in arrays) > 1:
+                raise CaptureError(
+                    f"The function writes to {slot.label}, which shares memory with another of "
+                    "its arrays. xg.compile cannot follow that: pass a copy."
+                )
+            slot.array[...] = wrap_mutable(slot.cell.value).array
+
+
+def overlap(a: Any, b: Any) -> bool:
+    are_hosts = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
+    return np.shares_memory(a, b) if are_hosts else a is b
+
+
+def missed_tensor(earlier: list[Value], later: list[Value], walk: GuardBuilder) -> bool:
+    """Whether an array that two recordings took for a constant is the value of a tensor."""
+    known = {id(x) for x in earlier} - {id(x) for x, _ in walk.arrays}
+    if not (kept := [x for x in later if id(x) in known]):
+        return False
+    return any(isinstance(x, Cell | ReverseBox | View) for x in gc.get_referrers(*kept))
+
+
+def used_inputs(steps: list[Instruction], outputs: list[Var]) -> set[Var]:
+    return {*outputs, *(x for step in steps for x in step.reads)}
+
+
+def finish_graph(capture: Capture, candidates: list[Var], outputs: list[Var]) -> Graph:
+    """The graph that was recorded, with those of the candidates as inputs that it uses."""
+    graph = capture.graph
+    used = used_inputs(graph.steps, outputs)
+    return Graph([x for x in candidates if x in used], graph.constants, graph.steps, outputs)

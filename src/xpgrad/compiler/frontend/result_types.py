@@ -1,0 +1,56 @@
+"""A function that is given arrays is recorded on tensors, but must return what it would have."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core.boxes import innermost, is_number
+from xpgrad.core.devices import host
+from xpgrad.ops.scatter import duplicate
+from xpgrad.tensors.numpy_bridge import type_stood_for
+from xpgrad.tensors.tensor import Tensor
+
+LIKE_NUMPY: Any = object()  # in place of kinds that are not known: arrays, and scalars from sums
+
+
+def kinds_of(result: Any) -> Any:
+    """The result's types, as lists for its containers."""
+    if _is_record(result):
+        result = vars(result)
+    if isinstance(result, tuple | list | dict):
+        return list(map(kinds_of, result.values() if isinstance(result, dict) else result))
+    return type(result)
+
+
+def with_kinds(result: Any, kinds: Any) -> Any:
+    """The result with arrays and numbers in place of tensors. One type stands for all parts."""
+    if isinstance(result, Tensor):
+        if kinds is LIKE_NUMPY:
+            kinds = type_stood_for(result) if result.device == host() else np.ndarray
+        if isinstance(kinds, list) or issubclass(kinds, Tensor):
+            return result
+        array = innermost(result._borrow())
+        if kinds in (bool, int, float, complex) or issubclass(kinds, np.generic):
+            return kinds(result.item())
+        return np.array(array) if isinstance(array, np.generic) else duplicate(array)
+    if not isinstance(result, tuple | list | dict):
+        if _is_record(result):
+            with_kinds(vars(result), kinds)
+        return result
+    items = dict(result.items() if isinstance(result, dict) else enumerate(result))
+    is_listed = isinstance(kinds, list) and len(kinds) == len(items)
+    for place, (key, item) in enumerate(items.items()):
+        if not is_number(item):
+            items[key] = with_kinds(item, kinds[place] if is_listed else kinds)
+    if isinstance(result, tuple):
+        return tuple.__new__(type(result), items.values())
+    for key, item in items.items():
+        if result[key] is not item:
+            result[key] = item
+    return result
+
+
+def _is_record(x: Any) -> bool:
+    is_dataclass = hasattr(type(x), "__dataclass_fields__") and not isinstance(x, dict)
+    return type(x) is SimpleNamespace or (is_dataclass and hasattr(x, "__dict__"))

@@ -1,0 +1,185 @@
+"""Heavy steps written out as elementwise steps and sums, to fuse with their neighbours."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from xpgrad.compiler.passes.basic import rewrite
+from xpgrad.core.boxes import Box, Trace, Value
+from xpgrad.core.dtypes import float64, ignore_fp_errors
+from xpgrad.core.graph import Graph, Instruction, Var
+from xpgrad.core.op import Op
+from xpgrad.core.trees import tree_leaves, tree_map
+from xpgrad.ops import activations, elementary, losses, norms, relu_family
+from xpgrad.ops.dense import affine
+from xpgrad.ops.elementary import absolute, exp, maximum, sqrt, square
+from xpgrad.ops.indexing import narrow, read, reshape
+from xpgrad.ops.linear import concatenation, matrix_product, stack, total
+from xpgrad.ops.pointwise import (
+    add,
+    cast,
+    divide,
+    isfinite,
+    less,
+    multiply,
+    negative,
+    subtract,
+    where,
+)
+
+
+def expand(graph: Graph, wanted: Callable[[Instruction], bool]) -> Graph:
+    """Write out the `wanted` steps, as far as `FORMULAS` knows them."""
+
+    def rule(step: Instruction) -> Any:
+        if step.op not in FORMULAS or not all(x.size for x in step.reads) or not wanted(step):
+            return [step]
+        sketch = _Sketch(step, wanted)
+        args = [sketch.box(x) if isinstance(x, Var) else x for x in step.args]
+        found = tree_map(lambda _, x: x.var, step.out, FORMULAS[step.op](*args, **step.params))
+        ends = zip(tree_leaves(found), step.results, strict=True)
+        return sketch.steps + [
+            Instruction(read, (x,), {"path": ()}, out, step.origin) for x, out in ends
+        ]
+
+    return rewrite(graph, rule)
+
+
+class _Form(Box):
+    """Its value has the right shape and dtype, but only one element in memory."""
+
+    __slots__ = ("var",)
+    var: Var
+
+
+class _Sketch(Trace):
+    """A trace that notes ops, and works out the forms of their results without running them."""
+
+    def __init__(self, whole: Instruction, wanted: Callable[[Instruction], bool]) -> None:
+        super().__init__()
+        self.whole, self.wanted = whole, wanted
+        self.steps: list[Instruction] = []
+
+    def box(self, var: Var) -> _Form:
+        form = _Form()
+        form.value, form.trace, form.var = (
+            np.broadcast_to(np.ones((), var.dtype), var.shape),
+            self,
+            var,
+        )
+        return form
+
+    def process(self, op: Op, args: tuple[Value, ...], params: dict[str, Any]) -> Value:
+        values = [x.value if self.owns(x) else x for x in args]
+        corners = [np.ones((1,) * x.ndim, x.dtype) if self.owns(x) else x for x in args]
+        with ignore_fp_errors():
+            dtype = (values[0] if op is read else op(*corners, **params)).dtype
+        out = Var(_result_shape(op, values, params), dtype, self.whole.reads[0].device)
+        operands = tuple(x.var if self.owns(x) else x for x in args)
+        step = Instruction(op, operands, params, out, self.whole.origin)
+        if op in FORMULAS and self.wanted(step):
+            return FORMULAS[op](*args, **params)
+        self.steps.append(step)
+        return self.box(out)
+
+
+def _result_shape(op: Op, values: list[Any], params: dict[str, Any]) -> tuple[int, ...]:
+    shapes = list(map(np.shape, values))
+    if op is read:
+        return read(*values, **params).shape
+    if op is matrix_product:
+        return (*np.broadcast_shapes(shapes[0][:-2], shapes[1][:-2]), shapes[0][-2], shapes[1][-1])
+    if op is concatenation:
+        return tuple(
+            sum(n) if i == params["axis"] else n[0] for i, n in enumerate(zip(*shapes, strict=True))
+        )
+    if "axes" in params:
+        return tuple(1 if axis in params["axes"] else n for axis, n in enumerate(shapes[0]))
+    return np.broadcast_shapes(*shapes)
+
+
+def _sigmoid(x: Value) -> Value:
+    small = exp(negative(absolute(x)))
+    return divide(where(less(x, 0), small, 1), add(small, 1))
+
+
+def _masked_scale_backward(g: Value, x: Value, keep: Value, *, scale: float, needs: Any) -> Any:
+    return [activations.masked_scale.formula(g, keep, scale=scale), None]
+
+
+def _squared_distance_backward(g: Value, x: Value, y: Value, *, needs: Any) -> Any:
+    return [multiply(subtract(*pair), multiply(g, 2)) for pair in ((x, y), (y, x))]
+
+
+def _by_channel(x: Value, vector: Value) -> Value:
+    return reshape(vector, (x.shape[1], *[1] * (x.ndim - 2)))
+
+
+def _channel_moments(x: Value) -> Value:
+    """One pass: in double precision and about one of the values, the difference loses nothing."""
+    axes, first = (0, *range(2, x.ndim)), x
+    for axis in axes:
+        first = narrow(first, axis, slice(1))
+    origin = cast(where(isfinite(first), first, 0), float64)
+    moved = subtract(x, origin)
+    sums = total(moved, axes=axes), total(square(moved), axes=axes)
+    shift, spread = (divide(s, math.prod(x.shape) // x.shape[1]) for s in sums)
+    moments = add(shift, origin), maximum(subtract(spread, square(shift)), 0)
+    return stack([reshape(cast(m, x.dtype), (x.shape[1],)) for m in moments], 0)
+
+
+def _factors(x: Value, moments: Value, weight: Value, eps: float) -> tuple[Value, Value, Value]:
+    """For each channel: the mean, 1 / deviation, and that times the weight."""
+    centre, variance = (_by_channel(x, narrow(moments, 0, slice(i, i + 1))) for i in (0, 1))
+    inverse = divide(1, sqrt(add(variance, eps)))
+    return centre, inverse, inverse if weight is None else multiply(inverse, _by_channel(x, weight))
+
+
+def _batch_norm(
+    x: Value, moments: Value, weight: Value, bias: Value, *, eps: float, from_batch: bool
+) -> Value:
+    centre, _, scale = _factors(x, moments, weight, eps)
+    out = multiply(subtract(x, centre), scale)
+    return out if bias is None else add(out, _by_channel(x, bias))
+
+
+def _batch_norm_backward(
+    g: Value,
+    x: Value,
+    moments: Value,
+    weight: Value,
+    bias: Value,
+    *,
+    eps: float,
+    from_batch: bool,
+    needs: Any,
+) -> Any:
+    """With n the normalized input, dx = scale * (g - mean(g) - n * mean(g n))."""
+    axes, count = (0, *range(2, x.ndim)), math.prod(x.shape) // x.shape[1]
+    centre, inverse, scale = _factors(x, moments, weight, eps)
+    d_bias, covariance = total(g, axes=axes), total(multiply(g, subtract(x, centre)), axes=axes)
+    d_weight = multiply(covariance, inverse)
+    if from_batch:
+        level, tilt = (divide(s, count) for s in (d_bias, multiply(d_weight, inverse)))
+        g = subtract(subtract(g, level), multiply(subtract(x, centre), tilt))
+    return [multiply(g, scale), None, *(reshape(s, (x.shape[1],)) for s in (d_weight, d_bias))]
+
+
+AS_DEFINED = (
+    activations.relu_backward, elementary.tanh_backward, activations.masked_scale,
+    activations.softmax, activations.log_softmax, norms.layer_norm, norms.rms_norm, affine,
+    relu_family.leaky_relu, relu_family.hardtanh, relu_family.hardsigmoid, relu_family.hardswish,
+    relu_family.elu, relu_family.softplus, relu_family.silu, relu_family.mish, losses.huber,
+    losses.squared_distance,
+)  # fmt: skip
+FORMULAS: dict[Op | str, Callable[..., Any]] = {
+    **{op: op.formula for op in AS_DEFINED},
+    elementary.sigmoid: _sigmoid,
+    activations.masked_scale.backward: _masked_scale_backward,
+    losses.squared_distance.backward: _squared_distance_backward,
+    norms.channel_moments: _channel_moments,
+    norms.batch_norm: _batch_norm,
+    norms.batch_norm.backward: _batch_norm_backward,
+}

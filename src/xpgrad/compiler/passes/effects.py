@@ -1,0 +1,119 @@
+"""What a step does besides computing: share memory, overwrite it, or raise.
+
+A captured graph is pure. `claim_memory` is the last pass, after which some steps work in place.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from xpgrad.core.graph import Graph, Instruction, ScalarInput, Var
+from xpgrad.core.trees import tree_leaves
+from xpgrad.ops import optimizer_steps
+from xpgrad.ops.composite import Composite
+from xpgrad.ops.creation import NonDifferentiable, count_up, full
+from xpgrad.ops.elementary import power
+from xpgrad.ops.indexing import read, write
+from xpgrad.ops.linear import LinearOp, broadcast, matrix_product
+from xpgrad.ops.pointwise import Pointwise, Unpromoted
+from xpgrad.ops.reductions import Reduction
+from xpgrad.ops.scatter import assign, duplicate, scatter
+from xpgrad.ops.searching import RowWise, check_range
+from xpgrad.ops.threefry import random_bits
+
+UPDATES = {op for op in vars(optimizer_steps).values() if isinstance(op, NonDifferentiable)}
+NEVER_FAILING = {*UPDATES, read, write, full, count_up, duplicate, random_bits, matrix_product}
+MATRIX_CHECKS = ("cholesky", "inv", "solve")  # code may call these only to see whether they raise
+
+
+def is_view(step: Instruction) -> bool:
+    if step.op is read:
+        return len(step.args) == 1 and not step.params.get("copy")
+    return step.op is broadcast
+
+
+def checks_indices(step: Instruction) -> bool:
+    if step.op in (read, write):
+        return len(step.args) > (1 if step.op is read else 2)
+    return step.op is check_range
+
+
+def communicates(step: Instruction) -> bool:
+    """Such a step runs once in each call, and in the recorded order among its kind."""
+    return getattr(step.op, "communicates", False)
+
+
+def must_run(step: Instruction) -> bool:
+    """Even if nothing reads its result: eager code would raise, or another process waits."""
+    return checks_indices(step) or communicates(step) or step.name in MATRIX_CHECKS
+
+
+def can_fail(step: Instruction) -> bool:
+    """Whether some values make it raise, as a bad label or a singular matrix does."""
+    if must_run(step) or (step.op is power and step.out.dtype.kind == "i"):
+        return True
+    families = Pointwise, Composite, LinearOp, Reduction, RowWise
+    if isinstance(step.op, str):
+        return not step.op.endswith((".forward", ".backward"))
+    return not (isinstance(step.op, families) or step.op in NEVER_FAILING or step.name == "fused")
+
+
+def overwritten(step: Instruction) -> list[int]:
+    """The places of the arguments whose memory the step may reuse."""
+    if step.op in UPDATES:
+        state = enumerate(step.args[2:], 2)
+        return [i for i, x in state if isinstance(x, Var) and not isinstance(x, ScalarInput)]
+    return [0] if step.op in (write, assign, scatter) else []
+
+
+def updates_last(graph: Graph) -> Graph:
+    """Do all that can be done before the optimizer's step, so that little can fail after it."""
+    late: set[Var] = set()
+    before: list[Instruction] = []
+    after: list[Instruction] = []
+    talks_late = False
+    for step in graph.steps:
+        is_late = step.op in UPDATES or not late.isdisjoint(step.reads)
+        if communicates(step):
+            is_late = talks_late = is_late or talks_late
+        if is_late:
+            late.update(step.results)
+        (after if is_late else before).append(step)
+    return replace(graph, steps=before + after)
+
+
+def claim_memory(graph: Graph, donated: Collection[Var]) -> Graph:
+    """Let steps overwrite their operands, and copy first wherever somebody would notice.
+
+    A donated input is overwritten only once nothing can fail any more.
+    """
+    last_failure = max((i for i, step in enumerate(graph.steps) if can_fail(step)), default=-1)
+    last_use = {x: i for i, step in enumerate(graph.steps) for x in step.reads}
+    last_use |= dict.fromkeys(tree_leaves(graph.outputs), len(graph.steps))
+    last_shared: dict[Var, int] = {}  # the last use of anything that may be a view of it
+    for step in reversed(graph.steps):
+        if not has_own_memory(step):
+            end = max(max(last_use.get(x, 0), last_shared.get(x, 0)) for x in step.results)
+            last_shared |= {x: max(end, last_shared.get(x, 0)) for x in step.reads}
+    owned: set[Var] = set()
+    steps = []
+    for i, step in enumerate(graph.steps):
+        args = list(step.args)
+        for place in overwritten(step):
+            x = args[place]
+            is_ours = x in owned or (x in donated and i > last_failure)
+            is_dead = last_use[x] == i > last_shared.get(x, -1) and step.reads.count(x) == 1
+            if not (is_ours and is_dead):
+                args[place] = replace(x)
+                steps.append(Instruction(duplicate, (x,), {}, args[place], step.origin))
+        if step.op in (write, full) or step.op in UPDATES:
+            owned.update(x for x in step.results if x.shape)  # NumPy may give a scalar for ()
+        params = step.params | {"reuse": True} if step.op is write else step.params
+        steps.append(Instruction(step.op, tuple(args), params, step.out, step.origin))
+    return replace(graph, steps=steps)
+
+
+def has_own_memory(step: Instruction) -> bool:
+    """Whether the results are sure to share no memory with a variable that lives on."""
+    if isinstance(step.op, Pointwise):
+        return not isinstance(step.op, Unpromoted)
+    return (step.op in NEVER_FAILING or step.name == "fused") and not is_view(step)

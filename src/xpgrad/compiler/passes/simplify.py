@@ -1,0 +1,72 @@
+"""Algebraic clean-up. Each rule is exact for every value: NaN, the infinities and -0.0 too.
+
+So x * 0, x - x and x + 0 stay as they are.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from xpgrad.compiler.passes.basic import rewrite
+from xpgrad.compiler.passes.effects import is_view
+from xpgrad.core.graph import Graph, Instruction, Var
+from xpgrad.ops.elementary import power, square
+from xpgrad.ops.indexing import read
+from xpgrad.ops.linear import broadcast, total
+from xpgrad.ops.pointwise import (
+    chain,
+    convert,
+    divide,
+    multiply,
+    negative,
+    scale_gradient,
+    stop_gradient,
+    subtract,
+)
+from xpgrad.ops.scatter import duplicate
+
+
+def simplify(graph: Graph) -> Graph:
+    negated: dict[Var, Var] = {}
+    parts = {step.out for step in graph.steps if is_view(step) and step.params.get("path")}
+
+    def rule(step: Instruction) -> Any:
+        out = step.out
+        if not isinstance(out, Var) or out.dtype.kind == "c":  # there, inf * 1 has a NaN in it
+            return [step]
+        if step.op is chain and any(map(_is_ordinary_factor, step.args)):
+            step = replace(step, op=multiply)
+        if step.op is power and _is(step.args[1], 2) and step.args[0].dtype == out.dtype:
+            return [replace(step, op=square, args=step.args[:1])]
+        same = _unchanged(step)
+        if step.op is duplicate and step.args[0] not in parts:  # a part's copy frees the whole
+            same = step.args[0]
+        if step.op is negative:
+            same, negated[out] = negated.get(step.args[0]), step.args[0]
+        is_alike = type(same) is Var and (same.shape, same.dtype) == (out.shape, out.dtype)
+        return same if is_alike else [step]
+
+    return rewrite(graph, rule)
+
+
+def _unchanged(step: Instruction) -> Any:
+    """The operand that the step hands on as it is, if it has the result's shape and dtype."""
+    op, args = step.op, step.args
+    if op in (stop_gradient, scale_gradient, convert, broadcast, total):
+        return args[0]
+    if op is read and len(args) == 1 and not step.params["path"] and not step.params.get("copy"):
+        return args[0]
+    if op in (multiply, divide, power) and _is(args[1], 1):
+        return args[0]
+    if op is subtract and _is(args[1], 0):
+        return args[0]
+    return args[1] if op is multiply and _is(args[0], 1) else None
+
+
+def _is(x: Any, number: int) -> bool:
+    return type(x) in (int, float) and x == number and math.copysign(1, x) > 0
+
+
+def _is_ordinary_factor(x: Any) -> bool:
+    """Neither zero nor infinite, even in half precision."""
+    return type(x) in (int, float) and 1e-4 < abs(x) < 1e4

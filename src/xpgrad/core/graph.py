@@ -1,0 +1,152 @@
+"""The graph: a list of steps, in the order in which they ran. Each variable is assigned once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from xpgrad.core.adapters import Device, device_of
+from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.dtypes import DType, dtype_of
+from xpgrad.core.op import Op
+from xpgrad.core.trees import tree_leaves, tree_map
+
+
+@dataclass(eq=False, slots=True)
+class Var:
+    """An array, of which only the form is known."""
+
+    shape: Shape
+    dtype: DType
+    device: Device
+
+    @classmethod
+    def like(cls, array: Value) -> Var:
+        return cls(tuple(array.shape), dtype_of(array), device_of(array))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+class ScalarInput(Var):
+    """An input that is a Python number, such as a learning rate. Ops get it as that number.
+
+    Its dtype is float64, or uint64 for the seed and the offset of the random stream.
+    """
+
+    __slots__ = ()
+
+
+@dataclass(eq=False, slots=True)
+class Instruction:
+    """`out = op(*args, **params)`.
+
+    An argument is a variable, a Python number or None. `out` is one variable, or a tree of them.
+    In place of an op may stand the key of an adapter's kernel, such as "affine.backward".
+    """
+
+    op: Op | str
+    args: tuple[Any, ...]
+    params: dict[str, Any]
+    out: Any
+    origin: str = ""  # the file and line of the user's code
+
+    @property
+    def name(self) -> str:
+        return self.op if isinstance(self.op, str) else self.op.name
+
+    @property
+    def reads(self) -> list[Var]:
+        return [arg for arg in self.args if isinstance(arg, Var)]
+
+    @property
+    def results(self) -> list[Var]:
+        return [self.out] if isinstance(self.out, Var) else tree_leaves(self.out)
+
+    def run(self, values: dict[Var, Value]) -> None:
+        """Compute the results from `values`, and add them to it."""
+        op = self.op
+        function = self.reads[0].device.adapter.kernels[op] if isinstance(op, str) else op
+        args = [values[arg] if isinstance(arg, Var) else arg for arg in self.args]
+        if isinstance(self.out, Var):
+            values[self.out] = function(*args, **self.params)
+        else:
+            tree_map(values.__setitem__, self.out, function(*args, **self.params))
+
+
+@dataclass(eq=False)
+class Graph:
+    """A pure function of its inputs. `outputs` is a tree of variables."""
+
+    inputs: list[Var] = field(default_factory=list)
+    constants: dict[Var, Value] = field(default_factory=dict)
+    steps: list[Instruction] = field(default_factory=list)
+    outputs: Any = None
+
+    def variables(self) -> list[Var]:
+        return [*self.inputs, *self.constants, *(x for step in self.steps for x in step.results)]
+
+    def check(self, inputs: Sequence[Value]) -> None:
+        """Raise unless these values have the inputs' forms."""
+        if len(inputs) != len(self.inputs) or not all(map(_has_form, inputs, self.inputs)):
+            given = ("number" if type(x) in (int, float) else repr(Var.like(x)) for x in inputs)
+            wanted = ("number" if isinstance(x, ScalarInput) else repr(x) for x in self.inputs)
+            raise ValueError(f"The graph takes [{', '.join(wanted)}], not [{', '.join(given)}].")
+
+    def run(self, *inputs: Value) -> Any:
+        """Replay the steps on values of the inputs' forms, and free each after its last use."""
+        return self.runner()(*inputs)
+
+    def runner(self) -> Callable[..., Any]:
+        """`run`, for many calls of a graph that no longer changes."""
+        dying: dict[Instruction, list[Var]] = {step: [] for step in self.steps}
+        kept = set(tree_leaves(self.outputs))
+        for x, last in {x: s for s in self.steps for x in (*s.results, *s.reads)}.items():
+            if x not in kept:
+                dying[last].append(x)
+
+        def run(*inputs: Value) -> Any:
+            self.check(inputs)
+            values = self.constants | dict(zip(self.inputs, inputs, strict=True))
+            for step, variables in dying.items():
+                step.run(values)
+                for x in variables:
+                    del values[x]
+            return tree_map(values.__getitem__, self.outputs)
+
+        return run
+
+    def __str__(self) -> str:
+        names = {x: f"x{i}" for i, x in enumerate(self.inputs)}
+        names |= {x: f"c{i}" for i, x in enumerate(self.constants)}
+        lines = [
+            f"{names[x]}: {x} = {'constant' if x in self.constants else 'input'}" for x in names
+        ]
+
+        def listed(items: Any, spell: Callable[[Var], str] = names.__getitem__) -> list[str]:
+            return [spell(x) if isinstance(x, Var) else repr(x) for x in items]
+
+        first = len(names)
+        for step in self.steps:
+            for x in step.results:
+                names[x] = f"v{len(names) - first}"
+            results = ", ".join(listed(step.results, lambda x: f"{names[x]}: {x}"))
+            args = listed(step.args) + [f"{key}={value}" for key, value in step.params.items()]
+            lines.append(f"{results} = {step.name}({', '.join(args)})")
+        return "\n".join([*lines, f"return {', '.join(listed(tree_leaves(self.outputs)))}"])
+
+
+def _has_form(value: Value, var: Var) -> bool:
+    if isinstance(var, ScalarInput) or type(value) in (int, float):
+        return isinstance(var, ScalarInput) and type(value) in (int, float)
+    return tuple(value.shape) == var.shape and dtype_of(value) == var.dtype

@@ -1,0 +1,124 @@
+"""Handing batches from a worker to the loader in shared memory.
+
+A segment is a file without a name, whose descriptor goes through the worker's pipe. So the system
+frees it with its last user, however that process ends. The worker copies a batch's arrays in, and
+the loader's tensors are views of them. Once those are gone, the worker uses the segment again.
+"""
+
+import itertools
+import mmap
+import os
+import tempfile
+import weakref
+from collections import deque
+from multiprocessing import reduction
+from typing import Any
+
+import numpy as np
+
+SMALLEST = 1 << 15  # a batch of fewer bytes goes through the pipe itself
+ALIGNMENT = 64
+MAX_LENT = 32  # each holds a file descriptor, so the batches that a user hoards are copied out
+CAN_SHARE = os.name == "posix"
+
+_lent: set[object] = set()
+_forks = 0
+
+
+def _new_file(size: int) -> int:
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("xpgrad-batch")
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
+def _starts(sizes: list[int]) -> list[int]:
+    return list(itertools.accumulate((size + -size % ALIGNMENT for size in sizes), initial=0))
+
+
+class Sender:
+    """The worker's end. A message is a label and a list of buffers."""
+
+    def __init__(self, pipe: Any) -> None:
+        self.pipe = pipe
+        self.segments: dict[int, mmap.mmap] = {}
+        self.free: list[int] = []
+        self.numbers = itertools.count()
+
+    def take_back(self, returned: list[tuple[int, bool]]) -> None:
+        for number, is_reusable in returned:
+            if is_reusable:
+                self.free.append(number)
+            else:
+                del self.segments[number]
+
+    def send(self, label: Any, parts: list[memoryview]) -> None:
+        sizes = [part.nbytes for part in parts]
+        *starts, size = _starts(sizes)
+        if size < SMALLEST or not CAN_SHARE:
+            self.pipe.send((label, [bytearray(part) for part in parts], None, None))
+            return
+        number, descriptor = self.free.pop() if self.free else next(self.numbers), None
+        if len(self.segments.get(number, b"")) < size:
+            descriptor = _new_file(size + size // 4)  # pages cost nothing until they are used
+            self.segments[number] = mmap.mmap(descriptor, 0)
+        for start, part in zip(starts, parts, strict=True):
+            self.segments[number][start : start + part.nbytes] = part
+        self.pipe.send((label, sizes, number, descriptor is not None))
+        if descriptor is not None:
+            reduction.send_handle(self.pipe, descriptor, os.getppid())
+            os.close(descriptor)
+
+
+class Receiver:
+    """The loader's end."""
+
+    def __init__(self, pipe: Any) -> None:
+        self.pipe = pipe
+        self.segments: dict[int, mmap.mmap] = {}
+        self.returned: deque[tuple[int, bool]] = deque()  # filled at any moment, by any thread
+
+    def receive(self) -> tuple[Any, list[Any]]:
+        label, sizes, number, is_new = self.pipe.recv()
+        if number is None:
+            return label, sizes
+        if is_new:
+            descriptor = reduction.recv_handle(self.pipe)
+            try:
+                self.segments[number] = mmap.mmap(descriptor, 0)
+            finally:
+                os.close(descriptor)
+        *starts, size = _starts(sizes)
+        whole, loan = np.frombuffer(self.segments[number], np.uint8, size), object()
+        weakref.finalize(whole, _give_back, self.returned, number, loan, _forks).atexit = False
+        _lent.add(loan)
+        if len(_lent) > MAX_LENT:
+            whole = whole.copy()
+        return label, [whole[start : start + n] for start, n in zip(starts, sizes, strict=True)]
+
+    def released(self) -> list[tuple[int, bool]]:
+        """The segments whose batches have gone since the last call, for `Sender.take_back`."""
+        returned = [self.returned.popleft() for _ in range(len(self.returned))]
+        for number, is_reusable in returned:
+            if not is_reusable:
+                del self.segments[number]
+        return returned
+
+
+def _give_back(returned: deque[tuple[int, bool]], number: int, loan: object, forks: int) -> None:
+    _lent.discard(loan)
+    returned.append(
+        (number, forks == _forks)
+    )  # a child that was forked meanwhile may still read it
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_count_fork)

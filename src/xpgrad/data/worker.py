@@ -1,0 +1,154 @@
+"""A worker process: it reads the batches that it is asked for, until its pipe closes."""
+
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from xpgrad.adapters.numpy.native import set_num_threads
+from xpgrad.core.devices import use
+from xpgrad.data.dataset_generators import own_streams
+from xpgrad.data.fetch import Exhausted, Reader
+from xpgrad.data.pickling import pack_batch, unpack_job
+from xpgrad.data.seeding import Stream, derived, global_streams
+from xpgrad.data.shared_memory import Sender
+
+GRACE_SECONDS = 2.0  # for finishing a batch, once the loader has gone
+
+
+@dataclass
+class WorkerInfo:
+    id: int
+    num_workers: int
+    seed: int
+    dataset: Any
+
+
+class Job(NamedTuple):
+    reader: Reader
+    init: Callable[[int], Any] | None
+
+
+class Task(NamedTuple):
+    epoch: int  # which differs from one epoch to the next, even if the seed does not
+    seed: int
+    number: int
+    indices: Any
+
+
+class Failure(NamedTuple):
+    """An exception as text, and as a pickle if it has one."""
+
+    kind: str
+    trace: str
+    parts: list[bytes]
+
+
+_info: WorkerInfo | None = None
+_was_asked = False
+
+
+def get_worker_info() -> WorkerInfo | None:
+    """In a worker, its `id`, `num_workers`, `seed` and copy of the `dataset`. Elsewhere, None."""
+    global _was_asked
+    _was_asked = True
+    return _info
+
+
+def serve(pipe: Any, job: Job | None, number: int, count: int, seed: int) -> None:
+    """Unless this process was forked, its job is the first thing in the pipe."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the loader's business
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # and so is saving a checkpoint on this one
+    packed = pipe.recv_bytes() if job is None else b""
+    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    closed, sender = threading.Event(), Sender(pipe)
+    threading.Thread(target=_listen, args=(pipe, inbox, closed), daemon=True).start()
+    worker = None
+    label: Any
+    with contextlib.suppress(ConnectionError):
+        while (message := inbox.get()) is not None and not closed.is_set():
+            returned, task = message
+            sender.take_back(returned)
+            try:
+                worker = worker or _Worker(job or unpack_job(packed), number, count, seed)
+                packed = b""
+                label, parts = worker.answer(pickle.loads(task))
+            except Exhausted:
+                label, parts = Exhausted, []
+            except Exception as error:
+                label, parts = _failure(error), []
+            sender.send(label, parts)
+            del parts
+
+
+def _listen(pipe: Any, inbox: queue.SimpleQueue[Any], closed: threading.Event) -> None:
+    """Keep the pipe empty, so that the loader never waits to send, and notice when it has gone."""
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            inbox.put(pipe.recv())
+    closed.set()
+    inbox.put(None)
+    time.sleep(GRACE_SECONDS)
+    os._exit(0)
+
+
+def _failure(error: Exception) -> Failure:
+    parts = []
+    with contextlib.suppress(Exception):
+        parts = [bytes(part) for part in pack_batch(error)]
+    return Failure(type(error).__name__, "".join(traceback.format_exception(error)), parts)
+
+
+def _seed(streams: dict[str, Stream], *keys: int) -> None:
+    for name, stream in streams.items():
+        stream.seed(derived(name, *keys))
+
+
+class _Worker:
+    def __init__(self, job: Job, number: int, count: int, seed: int) -> None:
+        global _info, _was_asked
+        self.reader = job.reader
+        self.epoch: int | None = None
+        self.info = _info = WorkerInfo(number, count, seed + number, job.reader.dataset)
+        _was_asked = job.init is not None
+        use("cpu")
+        set_num_threads(1)
+        if (torch := sys.modules.get("torch")) is not None:
+            torch.set_num_threads(1)  # its thread pool does not survive a fork
+        self.streams = global_streams()
+        _seed(self.streams, self.info.seed)
+        self.streams["xpgrad"].seed(self.info.seed)
+        if not self.reader.is_stream:  # whose workers may need one order, to take shares of it
+            # The global ones are seeded last, as the dataset may hold one of them.
+            self.streams = own_streams(self.reader.dataset, self.reader.collate) | self.streams
+        if job.init is not None:  # a generator that it seeds is left to it
+            before = {name: pickle.dumps(s.get_state()) for name, s in self.streams.items()}
+            job.init(number)
+            for name, state in before.items():
+                if pickle.dumps(self.streams[name].get_state()) != state:
+                    del self.streams[name]
+
+    def answer(self, task: Task) -> tuple[int | None, list[memoryview]]:
+        """The batch. The first of a stream that takes no share is labelled with its checksum."""
+        is_first = task.epoch != self.epoch
+        if is_first and self.epoch is not None:
+            self.info.seed = derived(task.seed, 0) + self.info.id
+        if not self.reader.is_stream:  # a batch is then the same in any worker, and on resuming
+            _seed(self.streams, task.seed, task.number)
+        elif is_first:
+            _seed(self.streams, task.seed, self.info.id)
+            self.reader.samples = None
+        self.epoch = task.epoch
+        parts = pack_batch(self.reader.read(task.indices))
+        if self.reader.is_stream and is_first and not _was_asked:
+            return hash(tuple(map(zlib.crc32, parts))), parts
+        return None, parts

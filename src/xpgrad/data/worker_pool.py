@@ -1,0 +1,134 @@
+"""The loader's side of its workers: starting them, sending and receiving, and stopping them."""
+
+import contextlib
+import os
+import pickle
+import signal
+import time
+import weakref
+from multiprocessing import connection
+from typing import Any
+
+from xpgrad.data.pickling import pack_job, unpack_batch
+from xpgrad.data.shared_memory import Receiver
+from xpgrad.data.worker import GRACE_SECONDS, Failure, Job, Task, serve
+
+CHECK_SECONDS = 0.25  # a dead worker's pipe stays open if a child of its own holds it
+
+_pipes: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class WorkerPool:
+    """Workers, each of which answers its tasks in order. They stop when the pool is dropped."""
+
+    def __init__(self, context: Any, job: Job, count: int, seed: int) -> None:
+        self.processes: list[Any] = []
+        self.receivers: list[Receiver] = []
+        self.owed = [0] * count  # the answers that each worker has yet to give
+        self.unwanted = [0] * count  # how many of those belong to an epoch that was left early
+        self.owner = os.getpid()
+        self.close = weakref.finalize(self, _stop, self.owner, self.processes, self.receivers)
+        try:
+            self._start(context, job, count, seed)
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, context: Any, job: Job, count: int, seed: int) -> None:
+        packed = None if context.get_start_method() == "fork" else pack_job(job)
+        for number in range(count):
+            ours, theirs = context.Pipe()
+            _pipes.add(ours)
+            self.receivers.append(Receiver(ours))
+            with theirs:
+                args = theirs, None if packed else job, number, count, seed
+                process = context.Process(target=serve, args=args, daemon=True)
+                process.start()
+            self.processes.append(process)
+        for receiver in self.receivers if packed else ():
+            with contextlib.suppress(ConnectionError):  # `receive` reports the death
+                receiver.pipe.send_bytes(packed)
+
+    def send(self, worker: int, task: Task) -> None:
+        receiver, packed = self.receivers[worker], pickle.dumps(task)
+        self.owed[worker] += 1
+        with contextlib.suppress(ConnectionError):
+            receiver.pipe.send((receiver.released(), packed))
+
+    def abandon(self) -> None:
+        self.unwanted = self.owed.copy()
+
+    def receive(self, workers: list[int], timeout: float) -> tuple[int, Any, list[Any]]:
+        """The next answer from any of these workers, the first if several are ready."""
+        pipes = {self.receivers[worker].pipe: worker for worker in workers}
+        deadline = time.monotonic() + timeout
+        while True:
+            if ready := connection.wait(pipes, min(CHECK_SECONDS, timeout or CHECK_SECONDS)):
+                worker = next(worker for pipe, worker in pipes.items() if pipe in ready)
+                try:
+                    label, parts = self.receivers[worker].receive()
+                except (EOFError, OSError):
+                    self.processes[worker].join(GRACE_SECONDS)
+                    self._check_alive()
+                    raise
+                self.owed[worker] -= 1
+                if not self.unwanted[worker]:
+                    return worker, label, parts
+                self.unwanted[worker] -= 1
+                deadline = time.monotonic() + timeout
+            self._check_alive()
+            if timeout and time.monotonic() > deadline:
+                raise RuntimeError(f"The DataLoader timed out after {timeout} seconds.")
+
+    def _check_alive(self) -> None:
+        for number, process in enumerate(self.processes):
+            if (code := process.exitcode) is None:
+                continue
+            if code < 0:
+                end = f"was killed by signal {-code} ({signal.strsignal(-code)})"
+                advice = "If memory ran out, lower num_workers, prefetch_factor or batch_size."
+            else:
+                end = f"exited unexpectedly with code {code}"
+                advice = 'If workers are spawned, a script needs `if __name__ == "__main__":`.'
+            raise RuntimeError(f"DataLoader worker {number} (pid {process.pid}) {end}. {advice}")
+
+
+def _stop(owner: int, processes: list[Any], receivers: list[Receiver]) -> None:
+    if os.getpid() != owner:
+        return
+    try:
+        for receiver in receivers:
+            receiver.pipe.close()
+            receiver.segments.clear()
+        deadline = time.monotonic() + GRACE_SECONDS
+        for process in processes:
+            process.join(max(0, deadline - time.monotonic()))
+    finally:
+        for process in processes:
+            process.kill()
+        while processes:
+            processes.pop().join()
+
+
+def revived(failure: Failure, worker: int) -> Exception:
+    """The worker's exception, which now shows its traceback."""
+    story = f"Raised in DataLoader worker {worker}:\n{failure.trace.rstrip()}"
+    try:
+        error = unpack_batch(failure.parts)
+    except Exception:
+        return RuntimeError(f"{failure.kind}, which does not survive pickling. {story}")
+    if error.args == (str(error),):
+        error.args = (f"{error}\n\n{story}",)
+    if story not in str(error):
+        error.add_note(story)
+    return error
+
+
+def _close_inherited_pipes() -> None:
+    """A worker notices its loader's death only if no other process holds the loader's end."""
+    for pipe in _pipes:
+        pipe.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited_pipes)

@@ -1,0 +1,177 @@
+"""The two ways to move a flat buffer between ranks: MPI on the host, and NCCL on a GPU.
+
+Each collective works in place, and returns a function that waits for it.
+"""
+
+import contextlib
+import socket
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from xpgrad.adapters.numpy import buffer_pool
+from xpgrad.core import dtypes
+from xpgrad.core.adapters import Device
+from xpgrad.core.dtypes import DType
+from xpgrad.distributed.collective_queue import Channel
+from xpgrad.distributed.process_group import world
+
+Wait = Callable[[], None]
+
+
+class MpiLink:
+    """It serves any device, by way of the host."""
+
+    def __init__(self, channel: Channel, device: Device) -> None:
+        self.channel, self.device = channel, device
+        self.comm, self.in_place = channel.comm, channel.mpi.IN_PLACE
+
+    def selected(self) -> Any:
+        """A block in which the buffers can be written to."""
+        return contextlib.nullcontext()
+
+    def summable(self, dtype: DType) -> DType:
+        return dtypes.float32 if dtypes.is_half(dtype) else dtype
+
+    def empty(self, length: int, dtype: DType) -> Any:
+        return buffer_pool.empty((length,), dtype)
+
+    def put(self, target: Any, array: Any, divisor: int = 1) -> None:
+        array = self.device.adapter.to_host(array)
+        target = target.reshape(array.shape)
+        if divisor == 1:
+            target[...] = array
+        else:
+            np.multiply(array, 1 / divisor, out=target, dtype=target.dtype)
+
+    def result(self, flat: Any, dtype: DType) -> Any:
+        return self.device.adapter.from_host(flat.astype(dtype, copy=False), self.device.handle)
+
+    def all_reduce(self, what: str, flat: Any) -> Wait:
+        return self._start(what, lambda: self.comm.Iallreduce(self.in_place, flat))
+
+    def reduce_scatter(self, what: str, flat: Any, out: Any) -> Wait:
+        return self._start(what, lambda: self.comm.Ireduce_scatter_block(flat, out))
+
+    def broadcast(self, what: str, flat: Any, root: int) -> Wait:
+        return self._start(what, lambda: self.comm.Ibcast(_bits(flat), root))
+
+    def all_gather(self, what: str, flat: Any) -> Wait:
+        return self._start(what, lambda: self.comm.Iallgather(self.in_place, _bits(flat)))
+
+    def _start(self, what: str, launch: Callable[[], Any]) -> Wait:
+        call = self.channel.start(f"{what} on {self.device.adapter.name}", launch)
+        return lambda: self.channel.wait(call)
+
+
+def _bits(flat: Any) -> Any:
+    """MPI does not know every dtype, and need not for a copy."""
+    return flat.view(f"u{min(flat.itemsize, 8)}")
+
+
+class NcclLink:
+    """Collectives run on a stream of their own, beside backward. The host never waits for it."""
+
+    def __init__(self, channel: Channel, device: Device, cupy: Any, nccl: Any) -> None:
+        self.channel, self.card, self.cupy, self.nccl = channel, device.handle, cupy, nccl
+        self.rank, self.size = channel.comm.rank, channel.comm.size
+        name = channel.comm.bcast(nccl.get_unique_id() if self.rank == 0 else None)
+        with self.card:
+            self.comm = nccl.NcclCommunicator(self.size, name, self.rank)
+            self.stream = cupy.cuda.Stream(non_blocking=True)
+
+    def selected(self) -> Any:
+        return self.card
+
+    def summable(self, dtype: DType) -> DType:
+        return dtype
+
+    def empty(self, length: int, dtype: DType) -> Any:
+        with self.card:
+            return self.cupy.empty(length, dtype)
+
+    def put(self, target: Any, array: Any, divisor: int = 1) -> None:
+        with self.card:
+            target = target.reshape(array.shape)
+            if divisor == 1:
+                target[...] = array
+            else:
+                self.cupy.multiply(array, 1 / divisor, out=target)
+
+    def result(self, flat: Any, dtype: DType) -> Any:
+        with self.card:
+            return flat.astype(dtype, copy=False)
+
+    def all_reduce(self, what: str, flat: Any) -> Wait:
+        start = flat.data.ptr
+        return self._start(what, flat, self.comm.allReduce, start, start, *self._sum(flat))
+
+    def reduce_scatter(self, what: str, flat: Any, out: Any) -> Wait:
+        places = flat.data.ptr, out.data.ptr
+        return self._start(what, (flat, out), self.comm.reduceScatter, *places, *self._sum(out))
+
+    def broadcast(self, what: str, flat: Any, root: int) -> Wait:
+        start, kind = flat.data.ptr, self.nccl.NCCL_UINT8
+        return self._start(what, flat, self.comm.broadcast, start, start, flat.nbytes, kind, root)
+
+    def all_gather(self, what: str, flat: Any) -> Wait:
+        start, share, kind = flat.data.ptr, flat.nbytes // self.size, self.nccl.NCCL_UINT8
+        own = start + self.rank * share
+        return self._start(what, flat, self.comm.allGather, own, start, share, kind)
+
+    def _sum(self, flat: Any) -> tuple[int, int, int]:
+        """The count, the type and the operation. A complex number is two real ones."""
+        count, name = flat.size, flat.dtype.name
+        if flat.dtype.kind == "c":
+            count, name = 2 * count, f"float{4 * flat.dtype.itemsize}"
+        return count, getattr(self.nccl, f"NCCL_{name.upper()}"), self.nccl.NCCL_SUM
+
+    def _start(self, what: str, memory: Any, collective: Callable[..., None], *args: int) -> Wait:
+        with self.card:
+            filled = self.cupy.cuda.get_current_stream().record()
+        finished = []
+
+        def launch() -> None:
+            with self.card:
+                self.stream.wait_event(filled)
+                collective(*args, self.stream.ptr)
+                finished.append(self.stream.record())
+
+        def wait(memory: Any = memory) -> None:  # until then, the pool must not hand it out again
+            self.channel.wait(call)
+            with self.card:
+                self.cupy.cuda.get_current_stream().wait_event(finished[0])
+
+        call = self.channel.start(f"{what} on cupy", launch)
+        return wait
+
+
+Link = MpiLink | NcclLink
+
+
+@cache
+def link_for(device: Device) -> Link:
+    channel = world().channel
+    if device.adapter.name != "cupy":
+        return MpiLink(channel, device)
+    import cupy
+
+    with warnings.catch_warnings(action="ignore"):  # of a missing library, which is reported below
+        from cupy.cuda import nccl
+
+    card = socket.gethostname(), device.handle.pci_bus_id
+    cards, found = zip(
+        *channel.gather("its first call on a GPU", (card, nccl.available)), strict=True
+    )
+    if all(found) and len(set(cards)) == len(cards):
+        return NcclLink(channel, device, cupy, nccl)
+    cause = "NCCL needs a GPU for each rank, and some share one"
+    if not all(found):
+        cause = "NCCL is missing: pip install nvidia-nccl-cu13, or -cu12 for CUDA 12"
+    if channel.comm.rank == 0:
+        message = f"GPU arrays go between ranks by way of the host, which is slow, as {cause}."
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return MpiLink(channel, device)

@@ -1,0 +1,136 @@
+"""The collectives on tensors. Each returns its result, and leaves its argument as it was."""
+
+import dis
+import operator
+import sys
+import warnings
+from functools import lru_cache
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core import dtypes
+from xpgrad.core.boxes import Value, innermost
+from xpgrad.core.devices import host
+from xpgrad.core.errors import ShapeError
+from xpgrad.distributed import ops
+from xpgrad.distributed.process_group import world
+from xpgrad.ops.indexing import identity, moveaxis, narrow, reshape
+from xpgrad.ops.linear import concat, pad
+from xpgrad.ops.pointwise import cast, divide
+from xpgrad.tensors.functions import statistics
+from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
+
+SUMS = ("sum", "mean")
+OTHER_REDUCTIONS = {"max": statistics.max, "min": statistics.min, "prod": statistics.prod}
+
+
+def barrier() -> None:
+    """Wait until all ranks have come here."""
+    if world().size > 1:
+        ops.meeting(what="barrier()", device=host())
+
+
+def all_reduce(x: Any, op: str = "sum") -> Tensor:
+    """The elementwise "sum", "mean", "max", "min" or "prod" over the ranks.
+
+    >>> all_reduce([1.0, 2.0], "mean")
+    Tensor([1., 2.])
+    """
+    value = _operand(x, "all_reduce")
+    _check_reduction(op, (*SUMS, *OTHER_REDUCTIONS))
+    if op in SUMS:
+        return _summed(ops.total if world().size > 1 else identity, value, op)
+    return OTHER_REDUCTIONS[op](wrap(_stacked(value, f'all_reduce "{op}"')), axis=0)
+
+
+def broadcast(x: Any, src: int = 0) -> Tensor:
+    """Rank `src`'s tensor. The others pass one of the same shape and dtype."""
+    value = _operand(x, "broadcast")
+    if not 0 <= operator.index(src) < world().size:
+        raise ValueError(f"src must be a rank from 0 to {world().size - 1}, not {src}.")
+    return wrap(ops.spread(value, root=int(src)) if world().size > 1 else identity(value))
+
+
+def all_gather(x: Any, axis: int = 0) -> Tensor:
+    """All ranks' tensors, joined along `axis`, in which their lengths may differ.
+
+    Single numbers are joined into a vector.
+    """
+    value = _operand(x, "all_gather")
+    value = _axis_first(value if value.ndim else reshape(value, (1,)), axis, "all_gather")
+    lengths = _lengths(value.shape[0])
+    if (longest := max(lengths)) == min(lengths):
+        whole = reshape(_stacked(value, "all_gather"), (sum(lengths), *value.shape[1:]))
+    else:
+        value = pad(value, [(0, longest - value.shape[0])] + [(0, 0)] * (value.ndim - 1), 0)
+        parts = _stacked(value, f"all_gather with lengths {lengths}")
+        rows = reshape(parts, (len(lengths) * longest, *value.shape[1:]))
+        spans = [slice(i * longest, i * longest + length) for i, length in enumerate(lengths)]
+        whole = concat([narrow(rows, 0, span) for span in spans], 0)
+    return wrap(moveaxis(whole, 0, axis))
+
+
+def reduce_scatter(x: Any, op: str = "sum", axis: int = 0) -> Tensor:
+    """The "sum" or "mean" over the ranks, cut into equal parts along `axis`: this rank's part."""
+    value, size = _axis_first(_operand(x, "reduce_scatter"), axis, "reduce_scatter"), world().size
+    _check_reduction(op, SUMS)
+    length, *rest = value.shape
+    if length % size:
+        raise ShapeError(f"reduce_scatter cannot cut a length of {length} into {size} equal parts.")
+    if size > 1:
+        value = reshape(value, (size, length // size, *rest))
+    part = _summed(ops.own_total if size > 1 else identity, value, op)
+    return wrap(moveaxis(part._share(), 0, axis))
+
+
+def _summed(add_up: Any, value: Value, op: str) -> Tensor:
+    """With the dtypes of `xg.sum` and `xg.mean`. Half precision is rounded once, at the end."""
+    dtype = wide = dtypes.dtype_of(value)
+    if dtypes.is_half(dtype):
+        wide = dtypes.float32
+    elif dtype.kind in "biu":
+        whole = dtypes.uint64 if dtype.kind == "u" else dtypes.int64
+        dtype = wide = dtypes.float64 if op == "mean" else whole
+    summed = add_up(cast(value, wide))
+    return wrap(cast(divide(summed, world().size) if op == "mean" else summed, dtype))
+
+
+def _stacked(value: Value, purpose: str) -> Value:
+    if world().size == 1:
+        return reshape(value, (1, *value.shape))
+    return ops.stacked(value, purpose=purpose)
+
+
+def _lengths(length: int) -> list[int]:
+    """A compiled step keeps them. If they change, the next call no longer matches, and raises."""
+    if world().size == 1:
+        return [length]
+    return innermost(ops.stacked(np.array(length), purpose="all_gather, for lengths")).tolist()
+
+
+def _axis_first(value: Value, axis: int, call: str) -> Value:
+    if not -value.ndim <= operator.index(axis) < value.ndim:
+        raise ShapeError(f"{call} got axis {axis} for a tensor of shape {tuple(value.shape)}.")
+    return moveaxis(value, axis, 0)
+
+
+def _check_reduction(op: Any, known: tuple[str, ...]) -> None:
+    if not isinstance(op, str) or op not in known:
+        raise ValueError(f"op must be one of {', '.join(map(repr, known))}, not {op!r}.")
+
+
+def _operand(x: Any, call: str) -> Value:
+    caller = sys._getframe(2)
+    if _is_dropped(caller.f_code, caller.f_lasti):  # PyTorch's habit would do nothing, silently
+        message = f"{call} does not work in place, and its result is unused: write x = {call}(x)."
+        warnings.warn(message, stacklevel=3)
+    return as_tensor(x)._share()
+
+
+@lru_cache(256)
+def _is_dropped(code: CodeType, offset: int) -> bool:
+    """Whether the call at this offset is a statement of its own."""
+    following = next((step for step in dis.get_instructions(code) if step.offset > offset), None)
+    return following is not None and following.opname == "POP_TOP"

@@ -1,0 +1,1 @@
+"""NumPy's functions on tensors. Start at `protocols.py`, where NumPy hands them over."""

@@ -1,0 +1,167 @@
+"""Arguments on their way into NumPy's functions, and results on their way out."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core.adapters import Device
+from xpgrad.core.boxes import Box
+from xpgrad.core.dtypes import PYTHON_NUMBERS, is_inexact, is_numeric
+from xpgrad.core.errors import GradientError, ShapeError
+from xpgrad.core.sticky_errors import sticky
+from xpgrad.tensors import to_python
+from xpgrad.tensors.flat import Flat
+from xpgrad.tensors.from_python import refuse_matrix
+from xpgrad.tensors.functions.creation import asarray
+from xpgrad.tensors.tensor import Tensor, as_tensor, wrap, wrap_mutable
+from xpgrad.tensors.views import ReadOnlyStep
+
+
+def array_of(data: Any) -> Tensor:
+    """A tensor for whatever NumPy takes as an array. A scalar is copied, as it has no views."""
+    if isinstance(data, Tensor):
+        return data if data._is_mutable or data.ndim else wrap_mutable(data._share())
+    if isinstance(data, deque):
+        data = list(data)
+    elif isinstance(data, Flat):
+        return data.copy()
+    elif isinstance(data, np.ndarray):
+        refuse_matrix(data)
+        if data.dtype == object:
+            return array_of(data.tolist())
+    return as_tensor(data)
+
+
+def operand(data: Any) -> Any:
+    """`array_of`, except that a Python number stays one, and so widens no dtype."""
+    return data if isinstance(data, Tensor) or type(data) in PYTHON_NUMBERS else array_of(data)
+
+
+def inexact(data: Any) -> Tensor:
+    """`array_of`, with integers as float64."""
+    x = array_of(data)
+    return x if is_inexact(x.dtype) else x.astype(np.float64)
+
+
+def mask_of(data: Any) -> Tensor:
+    return array_of(data).astype(bool, copy=False)
+
+
+def is_known_true(flag: Tensor) -> bool:
+    """For checks of arguments. Under vmap there is no one answer, and the check is left out."""
+    return not isinstance(flag._share(), Box) and bool(flag)
+
+
+def check_dropped_zeros(dropped: Tensor, name: str) -> None:
+    """A zero that is being differentiated may be about to grow, and cannot be left out."""
+    if dropped.size and to_python.is_followed(dropped):
+        message = (
+            f"{name} would drop zeros that are being differentiated, and their gradient with them. "
+            "Slice them off if they are always zero, or else start from values that are not zero."
+        )
+        raise sticky(GradientError(message))
+
+
+def read_only_view(x: Tensor, name: str, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """`function(x)`, which follows later writes to `x`."""
+    return x._cut(ReadOnlyStep(name, lambda value: function(wrap_mutable(value))._share()))
+
+
+def table(numbers: Any, like: Tensor) -> Tensor:
+    """Numbers that were worked out on the host, on the device of `like`."""
+    return asarray(np.asarray(numbers), device=like.device)
+
+
+def first_tensor(items: Any) -> Tensor | None:
+    """The first tensor in nested lists and tuples."""
+    for item in items:
+        if isinstance(item, Tensor):
+            return item
+        if isinstance(item, list | tuple) and (inner := first_tensor(item)) is not None:
+            return inner
+    return None
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if type(tree) is dict:
+        return {key: map_tensors(function, item) for key, item in tree.items()}
+    if isinstance(tree, list | tuple) and first_tensor(tree) is not None:
+        return (list if isinstance(tree, list) else tuple)(map_tensors(function, x) for x in tree)
+    return tree
+
+
+def _on_host(x: Tensor, action: str) -> Any:
+    array = to_python.as_numpy(x, action)
+    return array if x.ndim or x._is_mutable else array[()]
+
+
+def concrete(tree: Any, action: str) -> Any:
+    """NumPy's arrays in place of tensors, for a result that is constant between its jumps."""
+    return map_tensors(lambda x: _on_host(x.detach(), action), tree)
+
+
+def constant(tree: Any, action: str) -> Any:
+    """NumPy's arrays in place of tensors, or a refusal if a derivative would be lost."""
+    return map_tensors(lambda x: _on_host(to_python.constant(x, action), action), tree)
+
+
+def from_host(result: Any, device: Device | None = None) -> Any:
+    """NumPy's result with its arrays as tensors. Scalars stay NumPy's."""
+    if type(result) in (tuple, list):
+        return type(result)(from_host(item, device) for item in result)
+    if type(result) is np.ndarray and is_numeric(result.dtype):
+        return asarray(result, device=device)
+    return result
+
+
+def check_cast(source: Any, target: Any, casting: Any) -> None:
+    if not np.can_cast(source, target, casting):
+        raise TypeError(f"Cannot cast {source} to {target} under the rule casting={casting!r}.")
+
+
+def assign(target: Any, key: Any, value: Any) -> None:
+    """`target[key] = value`. A plain array takes only what no derivative follows."""
+    if isinstance(target, Tensor):
+        target[key] = value
+    else:
+        key, value = for_plain_array(target, (key, value))
+        target[key] = value
+
+
+def for_plain_array(target: Any, tree: Any) -> Any:
+    """NumPy's arrays in place of the tensors that are about to be written into `target`."""
+    if not isinstance(target, np.ndarray):
+        raise TypeError(f"Only an array can be written to, not a {type(target).__name__}.")
+
+    def checked(x: Tensor) -> Any:
+        if not is_inexact(target.dtype) and target.dtype != object:
+            x = x.detach()  # rounding leaves no slope to lose
+        if to_python.is_followed(x):
+            message = (
+                "A plain array cannot hold a value that is being differentiated, as in `array += "
+                "tensor` or out=array. Wrap the function in xg.lift, which makes this work, or "
+                "write `array = array + tensor`. For a constant, call .detach() first."
+            )
+            raise sticky(GradientError(message))
+        return _on_host(x.detach(), "Writing to a plain array")
+
+    return map_tensors(checked, tree)
+
+
+def deliver(result: Tensor, out: Any = None, casting: str = "same_kind") -> Any:
+    """The result in `out`, or else as a tensor that shares its cell with no other."""
+    if out is None or out is ...:
+        return +result if result._is_mutable else wrap(result._share())
+    if isinstance(out, tuple):
+        (out,) = out
+    if not isinstance(out, Tensor | np.ndarray):
+        raise TypeError(f"out= must be an array, not a {type(out).__name__}.")
+    if out.shape != result.shape:
+        raise ShapeError(f"out= has shape {out.shape}, but the result has {result.shape}.")
+    check_cast(result.dtype, out.dtype, casting)
+    assign(out, ..., result.astype(out.dtype, copy=False))
+    return out

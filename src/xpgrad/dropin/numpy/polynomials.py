@@ -1,0 +1,228 @@
+"""Polynomials as vectors of coefficients. np.poly* put the highest power first."""
+
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core.errors import ShapeError
+from xpgrad.dropin.numpy.convolution import convolve
+from xpgrad.dropin.numpy.joining import trim_zeros
+from xpgrad.dropin.numpy.operands import array_of, check_dropped_zeros, concrete, inexact, operand
+from xpgrad.dropin.numpy.padding import pad
+from xpgrad.dropin.numpy.registry import implements
+from xpgrad.dropin.numpy.shapes import atleast_1d
+from xpgrad.tensors.functions.creation import (
+    arange,
+    eye,
+    full,
+    ones,
+    result_type,
+    zeros,
+    zeros_like,
+)
+from xpgrad.tensors.functions.elementwise import sqrt
+from xpgrad.tensors.functions.manipulation import concat
+from xpgrad.tensors.tensor import Tensor
+from xpgrad.tensors.to_python import is_followed
+
+linalg: Any = np.linalg  # whose functions take tensors too
+
+
+def _coefficients(p: Any) -> Tensor:
+    return atleast_1d(list(p.coeffs) if isinstance(p, np.poly1d) else p)
+
+
+def _like_inputs(result: Tensor, *inputs: Any) -> Any:
+    is_object = any(isinstance(p, np.poly1d) for p in inputs)
+    return np.poly1d(result) if is_object else result
+
+
+@implements(np.polyval)
+def polyval(p: Any, x: Any) -> Tensor:
+    x = array_of(x)
+    result = +zeros_like(x)
+    for coefficient in _coefficients(p):
+        result = result * x + coefficient
+    return result
+
+
+def _aligned(*polynomials: Any) -> list[Tensor]:
+    vectors = [_coefficients(p) for p in polynomials]
+    return [pad(p, (max(map(len, vectors)) - len(p), 0)) for p in vectors]
+
+
+@implements(np.polyadd)
+def polyadd(a1: Any, a2: Any) -> Any:
+    p, q = _aligned(a1, a2)
+    return _like_inputs(p + q, a1, a2)
+
+
+@implements(np.polysub)
+def polysub(a1: Any, a2: Any) -> Any:
+    p, q = _aligned(a1, a2)
+    return _like_inputs(p - q, a1, a2)
+
+
+def _trimmed(p: Any, name: str) -> Tensor:
+    """Without leading zeros, down to one term."""
+    p = _coefficients(p)
+    count = len(p[:-1]) - len(trim_zeros(p[:-1].detach(), "f"))
+    check_dropped_zeros(p[:count], name)
+    return p[count:]
+
+
+@implements(np.polymul)
+def polymul(a1: Any, a2: Any) -> Any:
+    return _like_inputs(convolve(*(_trimmed(p, "np.polymul") for p in (a1, a2))), a1, a2)
+
+
+@implements(np.polydiv)
+def polydiv(u: Any, v: Any) -> tuple[Any, Any]:
+    rest, divisor = _coefficients(u) + 0.0, _coefficients(v) + 0.0
+    rest = rest.astype(result_type(rest, divisor))
+    steps = len(rest) - len(divisor) + 1
+    quotient = zeros(max(steps, 1), rest.dtype)
+    for k in range(steps):
+        quotient[k] = factor = rest[k] / divisor[0]
+        rest[k : k + len(divisor)] -= factor * divisor
+    while len(rest) > 1 and abs(rest[0]) <= 1e-8:
+        if len(rest) < len(divisor):  # the terms above were cancelled, and stay zero
+            check_dropped_zeros(rest[:1], "np.polydiv")
+        rest = rest[1:]
+    return _like_inputs(quotient, u, v), _like_inputs(+rest, u, v)
+
+
+def _order(m: Any) -> range:
+    if int(m) < 0:
+        raise ValueError(f"The order cannot be negative, but is {m}.")
+    return range(int(m))
+
+
+@implements(np.polyder)
+def polyder(p: Any, m: int = 1) -> Any:
+    result = _coefficients(p)
+    for _ in _order(m):
+        result = result[:-1] * arange(len(result) - 1, 0, -1)
+    return _like_inputs(result, p)
+
+
+@implements(np.polyint)
+def polyint(p: Any, m: int = 1, k: Any = None) -> Any:
+    result, constants = _coefficients(p), atleast_1d(0.0 if k is None else k)
+    if 1 < len(constants) < int(m):
+        raise ValueError(f"np.polyint needs one constant or {m}, not {len(constants)}.")
+    for i in _order(m):
+        constant = constants[min(i, len(constants) - 1), None]
+        result = concat([result / arange(len(result), 0, -1), constant])
+    return _like_inputs(result, p)
+
+
+@implements(np.vander)
+def vander(x: Any, N: int | None = None, increasing: bool = False) -> Tensor:
+    x = array_of(x)
+    if x.ndim != 1:
+        raise ShapeError(f"np.vander needs a vector, not shape {x.shape}.")
+    count, dtype = len(x) if N is None else int(N), result_type(x, np.int64)
+    factors = full((len(x), count), x[:, None], dtype)
+    factors[:, :1] = 1
+    return factors.cumprod(1) if increasing else +factors.cumprod(1)[:, ::-1]
+
+
+@implements(np.polyfit)
+def polyfit(
+    x: Any,
+    y: Any,
+    deg: int,
+    rcond: float | None = None,
+    full: bool = False,
+    w: Any = None,
+    cov: Any = False,
+) -> Any:
+    x, y, terms = inexact(x), inexact(y), len(_order(deg)) + 1
+    if x.ndim != 1 or not x.size or y.ndim not in (1, 2) or len(y) != len(x):
+        raise ShapeError(f"np.polyfit cannot fit y of shape {y.shape} to x of shape {x.shape}.")
+    rcond = len(x) * float(np.finfo(x.dtype).eps) if rcond is None else rcond
+    design = vander(x, terms)
+    if w is not None:
+        w = inexact(w)
+        if w.shape != x.shape:
+            raise ShapeError(f"np.polyfit needs {len(x)} weights, not shape {w.shape}.")
+        design, y = design * w[:, None], (y.T * w).T
+    scale = sqrt((design * design).sum(0))  # columns of one length are better conditioned
+    design = design / scale
+    solution, residuals, rank, singular_values = linalg.lstsq(design, y, rcond)
+    solution = +(solution.T / scale).T
+    if full:
+        return solution, residuals, rank, singular_values, rcond
+    if not cov:
+        return solution
+    covariance = linalg.inv(design.T @ design) / (scale[:, None] * scale)
+    if cov != "unscaled" and len(x) <= terms:
+        raise ValueError(f"Scaling the covariance takes more than {terms} points.")
+    noise = 1 if cov == "unscaled" else residuals / (len(x) - terms)
+    return solution, (covariance if y.ndim == 1 else covariance[:, :, None]) * noise
+
+
+@implements(np.roots)
+def roots(p: Any) -> Tensor:
+    """The eigenvalues of the companion matrix."""
+    p = inexact(_coefficients(p))
+    if p.ndim != 1:
+        raise ShapeError(f"np.roots needs a vector, not shape {p.shape}.")
+    p = _trimmed(p, "np.roots")
+    used = p if is_followed(p) else trim_zeros(p, "b")  # as a root at 0 moves with those zeros
+    at_zero = zeros(len(p) - max(len(used), 1), p.dtype)
+    if len(used) < 2:
+        return at_zero
+    companion = eye(len(used) - 1, k=-1, dtype=p.dtype)
+    companion[0] = -used[1:] / used[0]
+    return concat([linalg.eigvals(companion), at_zero])
+
+
+@implements(np.poly)
+def poly(seq_of_zeros: Any) -> Any:
+    found = inexact(atleast_1d(seq_of_zeros))
+    found = linalg.eigvals(found) if found.ndim == 2 else found
+    if found.ndim != 1:
+        raise ShapeError(f"np.poly needs a vector or a square matrix, not shape {found.shape}.")
+    result = ones(1, found.dtype)
+    for root in found:
+        result = pad(result, (0, 1)) - root * pad(result, (1, 0))
+    if result.dtype.kind == "c":
+        values = concrete(found, "np.poly")
+        if (np.sort(values) == np.sort(values.conj())).all():
+            return +result.real
+    return result if len(found) else 1.0
+
+
+@implements(np.polynomial.polyutils.trimseq)
+def trimseq(seq: Any) -> Tensor:
+    """np.polynomial drops zero terms of high degree. Those that have a gradient stay."""
+    c = array_of(seq)
+    return c if is_followed(c) else c[: max(len(trim_zeros(c, "b")), 1)]
+
+
+def _horner(x: Tensor, c: Tensor) -> Tensor:
+    """np.polynomial's order: the first axis of `c` starts with the constant term."""
+    result = c[-1] + x * 0
+    for coefficient in reversed(c[:-1]):
+        result = coefficient + result * x
+    return result
+
+
+def _at_every_point(x: Any, c: Any) -> Tensor:
+    x, c = operand(x), inexact(atleast_1d(c))
+    return _horner(x, c.reshape(c.shape + (1,) * np.ndim(x)))
+
+
+@implements(np.polynomial.polynomial.polyval2d)
+def polyval2d(x: Any, y: Any, c: Any) -> Tensor:
+    x, y = array_of(x), array_of(y)
+    if x.shape != y.shape:
+        raise ShapeError(f"polyval2d needs x and y of one shape, not {x.shape} and {y.shape}.")
+    return _horner(y, _at_every_point(x, c))
+
+
+@implements(np.polynomial.polynomial.polygrid2d)
+def polygrid2d(x: Any, y: Any, c: Any) -> Tensor:
+    return _at_every_point(y, _at_every_point(x, c))

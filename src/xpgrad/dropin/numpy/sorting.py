@@ -1,0 +1,129 @@
+"""Sorting, searching and sets. Positions come from the values, and the gradient follows them."""
+
+from typing import Any
+
+import numpy as np
+
+from xpgrad.dropin.numpy.joining import concatenate, with_axis
+from xpgrad.dropin.numpy.operands import array_of, concrete, table
+from xpgrad.dropin.numpy.registry import implements
+from xpgrad.tensors.functions import selection, sets
+from xpgrad.tensors.functions.creation import result_type
+from xpgrad.tensors.functions.manipulation import along
+from xpgrad.tensors.functions.selection import take_along_axis
+from xpgrad.tensors.tensor import Tensor
+
+
+@implements(np.argsort)
+def argsort(
+    a: Any, axis: int | None = -1, kind: Any = None, order: Any = None, *, stable: Any = None
+) -> Tensor:
+    """Always stable, which every `kind` allows."""
+    np.argsort(np.empty(0), kind=kind, order=order, stable=stable)  # for NumPy's errors
+    x = array_of(a)
+    return selection.argsort(x, axis if x.ndim else None)
+
+
+@implements(np.sort)
+def sort(
+    a: Any, axis: int | None = -1, kind: Any = None, order: Any = None, *, stable: Any = None
+) -> Tensor:
+    x, axis = with_axis(a, axis)
+    return take_along_axis(x, argsort(x, axis, kind, order, stable=stable), axis)
+
+
+@implements(np.sort_complex)
+def sort_complex(a: Any) -> Tensor:
+    x = sort(a)
+    return x.astype(np.sort_complex(np.empty(0, x.dtype)).dtype)
+
+
+@implements(np.partition)
+def partition(
+    a: Any, kth: Any, axis: int | None = -1, kind: Any = "introselect", order: Any = None
+) -> Tensor:
+    """NumPy's own arrangement on the host. Elsewhere a full sort, which is a partition too."""
+    (x, axis), kth = with_axis(a, axis), concrete(kth, "np.partition")
+    values = x.detach()._share()
+    if not isinstance(values, np.ndarray):
+        np.partition(np.empty(x.shape[axis], bool), kth, kind=kind, order=order)  # for its errors
+        return sort(x, axis)
+    arranged = np.partition(values, kth, axis, kind, order)
+    return take_along_axis(sort(x, axis), argsort(argsort(arranged, axis), axis), axis)
+
+
+@implements(np.searchsorted)
+def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Tensor:
+    return selection.searchsorted(array_of(a), array_of(v), side, sorter)
+
+
+@implements(np.unique)
+def unique(
+    ar: Any,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: int | None = None,
+    *,
+    equal_nan: bool = True,
+    sorted: bool = True,
+) -> Any:
+    """The gradient of a value goes to its first occurrence."""
+    values = concrete(array_of(ar), "np.unique")
+    _, first, *rest = np.unique(
+        values, True, return_inverse, return_counts, axis, equal_nan=equal_nan
+    )  # type: ignore[call-overload]
+    x, axis = with_axis(ar, axis)
+    extras = [table(extra, x) for extra in [first] * bool(return_index) + rest]
+    return (along(x, axis, first), *extras) if extras else along(x, axis, first)
+
+
+for _name in ("unique_all", "unique_counts", "unique_inverse", "unique_values"):
+    implements(getattr(np, _name))(getattr(sets, _name))
+
+
+@implements(np.isin)
+def isin(
+    element: Any,
+    test_elements: Any,
+    assume_unique: bool = False,
+    invert: bool = False,
+    *,
+    kind: str | None = None,
+) -> Tensor:
+    return sets.isin(array_of(element), array_of(test_elements), invert=invert)
+
+
+if hasattr(np, "in1d"):  # before NumPy 2.4
+    implements(np.in1d)(lambda ar1, *args, **options: isin(ar1, *args, **options).flatten())
+
+
+def _distinct(ar: Any, assume_unique: bool) -> Tensor:
+    return array_of(ar).flatten() if assume_unique else unique(ar)
+
+
+@implements(np.union1d)
+def union1d(ar1: Any, ar2: Any) -> Tensor:
+    return unique(concatenate((ar1, ar2), None))
+
+
+@implements(np.intersect1d)
+def intersect1d(
+    ar1: Any, ar2: Any, assume_unique: bool = False, return_indices: bool = False
+) -> Any:
+    a, b = array_of(ar1), array_of(ar2)
+    first, second = concrete((a, b), "np.intersect1d")
+    _, in_a, in_b = np.intersect1d(first, second, assume_unique, True)
+    common = a.reshape(-1)[in_a].astype(result_type(a, b))
+    return (common, table(in_a, a), table(in_b, a)) if return_indices else common
+
+
+@implements(np.setdiff1d)
+def setdiff1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Tensor:
+    x = _distinct(ar1, assume_unique)
+    return x[isin(x, ar2, invert=True)]
+
+
+@implements(np.setxor1d)
+def setxor1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Tensor:
+    return sort(concatenate([setdiff1d(*pair, assume_unique) for pair in ((ar1, ar2), (ar2, ar1))]))

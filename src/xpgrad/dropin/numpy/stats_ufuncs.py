@@ -1,0 +1,56 @@
+"""Formulas for the private ufuncs on which the distributions of `scipy.stats` rest."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from xpgrad.tensors.functions import elementwise as xp
+from xpgrad.tensors.functions.special import distributions, scipy_backed
+from xpgrad.tensors.functions.special import primitives as special
+from xpgrad.tensors.functions.special.operands import formula
+from xpgrad.tensors.tensor import Tensor
+
+
+def _over_beta(x: Tensor, i: Tensor, j: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """x^i (1 - x)^j / beta(a, b). At the ends, logarithms would lose the slope in x."""
+    by_logs = xp.exp(special.xlogy(i, x) + special.xlog1py(j, -x) - special.betaln(a, b))
+    direct = x**i * (1 - x) ** j / special.beta(a, b)
+    return xp.where(((x == 0) | (x == 1)) & xp.isfinite(direct), direct, by_logs)
+
+
+def _ncx2_pdf(x: Tensor, df: Tensor, nc: Tensor) -> Tensor:
+    order = df / 2 - 1
+    exponent = order / 2 * xp.log(x / nc) - (xp.sqrt(x) - xp.sqrt(nc)) ** 2 / 2
+    return xp.exp(exponent) * special.ive(order, xp.sqrt(nc * x)) / 2
+
+
+def _skewnorm_cdf(x: Tensor, centre: Tensor, scale: Tensor, shape: Tensor) -> Tensor:
+    z = (x - centre) / scale
+    return special.ndtr(z) - 2 * scipy_backed.owens_t(z, shape)
+
+
+def _cauchy_ppf(p: Tensor, centre: Tensor, scale: Tensor) -> Tensor:
+    tail = xp.where(p < 0.5, -1 / xp.tan(math.pi * p), 1 / xp.tan(math.pi * (1 - p)))
+    return centre + scale * xp.where(abs(p - 0.5) < 0.25, xp.tan(math.pi * (p - 0.5)), tail)
+
+
+_FORMULAS: dict[str, Callable[..., Any]] = {
+    "_beta_pdf": lambda x, a, b: _over_beta(x, a - 1, b - 1, a, b),
+    "_beta_ppf": lambda q, a, b: special.betaincinv(a, b, q),
+    "_binom_pmf": lambda k, n, p: _over_beta(p, k, n - k, k + 1, n - k + 1) / (n + 1),
+    "_binom_cdf": distributions.bdtr,
+    "_binom_sf": distributions.bdtrc,
+    "_nbinom_pmf": lambda k, n, p: _over_beta(p, n, k, n, k + 1) / (n + k),
+    "_nbinom_cdf": lambda k, n, p: special.betainc(n, k + 1, p),
+    "_nbinom_sf": lambda k, n, p: special.betaincc(n, k + 1, p),
+    "_nbinom_mean": lambda n, p: n * (1 - p) / p,
+    "_nbinom_variance": lambda n, p: n * (1 - p) / p**2,
+    "_nbinom_skewness": lambda n, p: (2 - p) / xp.sqrt(n * (1 - p)),
+    "_nbinom_kurtosis_excess": lambda n, p: 6 / n + p**2 / (n * (1 - p)),
+    "_cauchy_ppf": _cauchy_ppf,
+    "_cauchy_isf": lambda q, centre, scale: _cauchy_ppf(q, centre, -scale),
+    "_ncx2_pdf": _ncx2_pdf,
+    "_skewnorm_cdf": _skewnorm_cdf,
+    "_log1mexp": lambda x: xp.where(x < -1, xp.log1p(-xp.exp(x)), xp.log(-xp.expm1(x))),
+}
+FORMULAS = {name: formula(body) for name, body in _FORMULAS.items()}

@@ -1,0 +1,35 @@
+"""What cannot be differentiated, and why. NumPy still runs these on tensors that are constants."""
+
+from typing import Any
+
+import numpy as np
+
+from xpgrad.dropin.numpy.registry import REFUSALS, refuses
+
+TEXT = "it works on text"
+RECORDS = "tensors have no structured dtypes"
+
+refuses(
+    "it works on dates",
+    *(np.busday_count, np.busday_offset, np.datetime_as_string, np.is_busday, np.isnat),
+)
+refuses(
+    "it reads bytes or text, which have no derivative",
+    *(np.frombuffer, np.fromfile, np.fromstring, np.genfromtxt, np.loadtxt),
+)
+refuses(
+    "an np.matrix makes `*` a matrix product. Use np.block or np.asarray, and `@`",
+    *(np.matrix, np.asmatrix, np.bmat),
+)
+refuses("a file cannot hold a derivative", np.save, np.savetxt, np.savez, np.savez_compressed)
+_UFUNCS = vars(np._core.umath).values()  # type: ignore[attr-defined]
+refuses(TEXT, *(ufunc for ufunc in _UFUNCS if isinstance(ufunc, np.ufunc) and not ufunc.types))
+
+# By module, which spares importing them.
+MODULES = {"numpy.char": TEXT, "numpy.strings": TEXT, "numpy.lib.recfunctions": RECORDS}
+
+
+def reason_against(original: Any) -> str | None:
+    if isinstance(owner := getattr(original, "__self__", None), np.ufunc):
+        original = owner
+    return REFUSALS.get(original) or MODULES.get(getattr(original, "__module__", ""))

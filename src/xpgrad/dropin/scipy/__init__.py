@@ -1,0 +1,21 @@
+"""Differentiable equivalents of SciPy's compiled routines, which `lift` calls in their place."""
+
+from xpgrad.dropin.scipy import (  # noqa: F401 (they fill the table)
+    distances,
+    fft,
+    interpolate,
+    linalg_factorizations,
+    linalg_functions,
+    linalg_solvers,
+    ndimage,
+    rotations,
+    signal,
+    sparse_functions,
+    stats,
+)
+from xpgrad.dropin.scipy.registry import substitute_for
+from xpgrad.dropin.scipy.sparse import sparse_product
+from xpgrad.dropin.scipy.sparse_functions import sparse_operator
+from xpgrad.dropin.scipy.traced_sparse import holds_traced_sparse
+
+__all__ = ["holds_traced_sparse", "sparse_operator", "sparse_product", "substitute_for"]

@@ -1,0 +1,265 @@
+"""`scipy.linalg`: factorizations. Where there is a choice, of pivots or of signs, it is SciPy's."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from xpgrad.dropin.numpy.linalg import adjoint, has_real_spectrum, hermitian
+from xpgrad.dropin.scipy.linalg_solvers import at_least, row_order, scipy_linalg, solve_triangular
+from xpgrad.dropin.scipy.registry import Unsupported, for_each_example, operands, original
+from xpgrad.ops.linalg import eigh_svd
+from xpgrad.tensors.functions import linalg
+from xpgrad.tensors.functions.creation import eye
+from xpgrad.tensors.functions.elementwise import where
+from xpgrad.tensors.functions.manipulation import concat
+from xpgrad.tensors.functions.selection import take_along_axis, tril, triu
+from xpgrad.tensors.tensor import Tensor, wrap
+
+
+@scipy_linalg
+def cholesky(
+    a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+) -> Tensor:
+    return linalg.cholesky(at_least(2, operands("cholesky", check_finite, a)[0]), upper=not lower)
+
+
+@scipy_linalg
+def cho_factor(
+    a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+) -> tuple[Tensor, bool]:
+    a = at_least(2, operands("cho_factor", check_finite, a)[0])
+    untouched = triu(a, 1) if lower else tril(a, -1)
+    return linalg.cholesky(a, upper=not lower) + untouched, lower
+
+
+def _unpivoted_lu(a: Tensor) -> Tensor:
+    """Both factors in one matrix. Halving keeps the work in a few large products."""
+    k = min(a.shape[-2:])
+    if k <= 1:
+        pivot = a[..., :1, :1]
+        if a.shape[-2] <= 1 or not k:
+            return a
+        return concat([pivot, a[..., 1:, :] / where(pivot == 0, 1, pivot)], -2)
+    half = k // 2
+    left = _unpivoted_lu(a[..., :half])
+    corner, below = left[..., :half, :], left[..., half:, :]
+    beside = solve_triangular(corner, a[..., :half, half:], 0, True, True, check_finite=False)
+    rest = _unpivoted_lu(a[..., half:, half:] - below @ beside)
+    return concat([left, concat([beside, rest], -2)], -1)
+
+
+def _pivoted_lu(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The factors in one matrix, LAPACK's pivots, and the order of the rows."""
+    pivots = for_each_example(lambda a: original("linalg", "lu_factor")(a, False, False)[1], a)
+    order = for_each_example(lambda pivots: row_order(pivots, a.shape[-2]), pivots)
+    return +_unpivoted_lu(take_along_axis(a, order[..., None], -2)), pivots, order
+
+
+@scipy_linalg
+def lu_factor(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> tuple[Tensor, ...]:
+    return _pivoted_lu(operands("lu_factor", check_finite, a)[0])[:2]
+
+
+@scipy_linalg
+def lu(
+    a: Any, permute_l: bool = False, overwrite_a: bool = False, check_finite: bool = True,
+    p_indices: bool = False,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    both, _, order = _pivoted_lu(linalg.check_matrix(operands("lu", check_finite, a)[0], "lu"))
+    m, k, rows = both.shape[-2], min(both.shape[-2:]), order.argsort()
+    low, upper = tril(both[..., :k], -1) + eye(m, k, dtype=both.dtype), triu(both[..., :k, :])
+    if permute_l:
+        return take_along_axis(low, rows[..., None], -2), upper
+    return rows.astype(np.int32) if p_indices else eye(m, dtype=both.real.dtype)[rows], low, upper
+
+
+@scipy_linalg
+def qr(
+    a: Any, overwrite_a: bool = False, lwork: Any = None, mode: str = "full",
+    pivoting: bool = False, check_finite: bool = True,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    if mode == "raw":
+        raise Unsupported('mode="raw"')
+    if mode not in ("full", "qr", "r", "economic"):
+        raise ValueError(f'The mode of qr must be "full", "r", "economic" or "raw", not {mode!r}.')
+    (a,), order = operands("qr", check_finite, a), []
+    if pivoting:
+        order = [
+            for_each_example(lambda a: original("linalg", "qr")(a, mode="r", pivoting=True)[1], a)
+        ]
+        a = take_along_axis(a, order[0][..., None, :])
+    q, r = linalg.qr(a, mode="reduced" if mode == "economic" else "complete")
+    return (r, *order) if mode == "r" else (q, r, *order)
+
+
+@scipy_linalg
+def svd(
+    a: Any, full_matrices: bool = True, compute_uv: bool = True, overwrite_a: bool = False,
+    check_finite: bool = True, lapack_driver: str = "gesdd",
+) -> Any:  # fmt: skip
+    if not compute_uv:
+        return svdvals(a, check_finite=check_finite)
+    (a,) = operands("svd", check_finite, a)
+    u, s, vh = linalg.svd(a, full_matrices=full_matrices)
+
+    def scipys(part: int) -> Tensor:
+        routine = original("linalg", "svd")
+        return for_each_example(
+            lambda a: routine(a, full_matrices, lapack_driver=lapack_driver)[part], a
+        )
+
+    if lapack_driver != "gesdd":  # which NumPy uses too
+        u, vh = _turned_to(scipys(0), u), +adjoint(_turned_to(adjoint(scipys(2)), adjoint(vh)))
+    return u, s, vh
+
+
+@scipy_linalg
+def svdvals(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Tensor:
+    return linalg.svdvals(operands("svdvals", check_finite, a)[0])
+
+
+@scipy_linalg
+def polar(a: Any, side: str = "right") -> tuple[Tensor, Tensor]:
+    if side not in ("right", "left"):
+        raise ValueError(f'side must be "right" or "left", not {side!r}.')
+    (a,) = operands("polar", True, a)
+    u, _, vh = linalg.svd(a, full_matrices=False)
+    unitary = u @ vh  # without the singular values, equal ones do no harm
+    return unitary, adjoint(unitary) @ a if side == "right" else a @ adjoint(unitary)
+
+
+def _turned_to(wanted: Tensor, vectors: Tensor, metric: Tensor | None = None) -> Tensor:
+    """Our orthonormal vectors, with the signs and the basis that another routine has chosen."""
+    weighted = wanted if metric is None else metric.detach() @ wanted
+    overlaps = adjoint(vectors.detach()) @ weighted
+    overlaps = where(abs(overlaps) < math.sqrt(np.finfo(vectors.dtype).eps), 0, overlaps)
+    if not overlaps.size:
+        return vectors @ overlaps
+    # Where only the sign differs, pick the vector: a product would bring in the others' tangents.
+    nearest = abs(overlaps).argmax(-2, keepdims=True)
+    signed = take_along_axis(vectors, nearest) * take_along_axis(overlaps, nearest, -2)
+    return where((overlaps != 0).sum(-2, keepdims=True) == 1, signed, vectors @ overlaps)
+
+
+def _chosen(values: Tensor, by_index: Any, by_value: Any) -> Any:
+    """The index of the wanted eigenvalues."""
+    if by_index is not None and by_value is not None:
+        raise ValueError("Choose the eigenvalues by index or by value, not both.")
+    if by_index is not None:
+        first, last = map(int, by_index)
+        if not 0 <= first <= last < values.shape[-1]:
+            raise ValueError(
+                f"Indices {first} to {last} do not fit {values.shape[-1]} eigenvalues."
+            )
+        return ..., slice(first, last + 1)
+    if by_value is not None and values.ndim > 1:
+        raise Unsupported("a choice by value from a stack")
+    return ... if by_value is None else (values > by_value[0]) & (values <= by_value[1])
+
+
+def _eigenpairs(a: Tensor, finish: Any, *choices: Any) -> Any:
+    """The chosen eigenvalues and, unless `finish` is None, what it makes of the vectors."""
+    values, vectors = eigh_svd.eigh.factors(
+        a._share(), finish and (lambda found: finish(wrap(found))._share()), lower=True
+    )
+    wanted = +(values := wrap(values).real)[_chosen(values, *choices)]
+    return wanted if finish is None else (wanted, wrap(vectors))
+
+
+@scipy_linalg
+def eigh(
+    a: Any, b: Any = None, *, lower: bool = True, eigvals_only: bool = False,
+    overwrite_a: bool = False, overwrite_b: bool = False, type: int = 1, check_finite: bool = True,
+    subset_by_index: Any = None, subset_by_value: Any = None, driver: str | None = None,
+) -> Any:  # fmt: skip
+    if b is not None and type != 1:
+        raise Unsupported(f"type={type}")
+    given = operands("eigh", check_finite, *([a] if b is None else [a, b]))
+    a, *metric = (hermitian(x, lower, "eigh") for x in given)
+    if metric:  # with b = L L^H, L^H v is an eigenvector of inv(L) a inv(L)^H
+        low = linalg.cholesky(metric[0])
+        a = linalg.solve_triangular(low, a, upper=False)
+        a = linalg.solve_triangular(low, adjoint(a), upper=False)
+
+    def as_scipys(vectors: Tensor) -> Tensor:
+        if metric:
+            vectors = linalg.solve_triangular(adjoint(low), vectors, upper=True)
+        options = {"subset_by_index": subset_by_index, "subset_by_value": subset_by_value}
+        routine = partial(original("linalg", "eigh"), lower=lower, driver=driver, **options)
+        return _turned_to(for_each_example(lambda *x: routine(*x)[1], *given), vectors, *metric)
+
+    return _eigenpairs(a, None if eigvals_only else as_scipys, subset_by_index, subset_by_value)
+
+
+@scipy_linalg
+def eigvalsh(a: Any, b: Any = None, **options: Any) -> Tensor:
+    return eigh(a, b, eigvals_only=True, **options)
+
+
+@scipy_linalg
+def eigh_tridiagonal(
+    d: Any, e: Any, eigvals_only: bool = False, select: Any = "a", select_range: Any = None,
+    check_finite: bool = True, tol: float = 0.0, lapack_driver: str = "auto",
+) -> Any:  # fmt: skip
+    d, e = operands("eigh_tridiagonal", check_finite, d, e)
+    if d.ndim > 1:
+        raise Unsupported("a stack of matrices")
+    if e.shape != (d.size - 1,):
+        raise ValueError(f"d must have one element more than e, not {d.shape} and {e.shape}.")
+    kind = {0: "a", 1: "v", 2: "i"}.get(select) or select.lower()[0]
+    a = eye(d.size, dtype=d.dtype) * d + eye(d.size, k=-1, dtype=d.dtype) * concat([e, d[:1]])
+
+    def as_scipys(vectors: Tensor) -> Tensor:
+        options = (False, select, select_range, False, tol, lapack_driver)
+        routine = original("linalg", "eigh_tridiagonal")
+        return _turned_to(for_each_example(lambda *x: routine(*x, *options)[1], d, e), vectors)
+
+    choices = (select_range if kind == by else None for by in "iv")
+    return _eigenpairs(hermitian(a, True, "eigh"), None if eigvals_only else as_scipys, *choices)
+
+
+@scipy_linalg
+def eigvalsh_tridiagonal(d: Any, e: Any, *args: Any, **options: Any) -> Tensor:
+    return eigh_tridiagonal(d, e, True, *args, **options)
+
+
+@scipy_linalg
+def eig(
+    a: Any, b: Any = None, left: bool = False, right: bool = True, overwrite_a: bool = False,
+    overwrite_b: bool = False, check_finite: bool = True, homogeneous_eigvals: bool = False,
+) -> Any:  # fmt: skip
+    if left or homogeneous_eigvals:
+        raise Unsupported("left=True or homogeneous_eigvals=True")
+    given = operands("eig", check_finite, *([a] if b is None else [a, b]))
+    a = given[0] if b is None else linalg.solve(given[1], given[0])
+    values, vectors = linalg.eig(a)
+    routine = original("linalg", "eig")
+    scipys = for_each_example(lambda *x: routine(*x, right=right), *given)
+    order = for_each_example(_matching, scipys[0] if right else scipys, values)
+    values, vectors = take_along_axis(values, order), take_along_axis(vectors, order[..., None, :])
+    if not right:
+        return values
+    if b is not None and not has_real_spectrum(a, values):
+        raise Unsupported("complex eigenvectors of a generalized problem")
+    vectors = vectors @ linalg.solve(vectors.detach(), scipys[1])
+    return values, +vectors.real if has_real_spectrum(a, values) else vectors
+
+
+def _matching(wanted: Any, found: Any) -> np.ndarray:
+    """For each wanted value, the place of the nearest one that is still free."""
+    order = np.empty(wanted.shape, np.int64)
+    for place in np.ndindex(wanted.shape):
+        distances = abs(found[place[:-1]] - wanted[place])
+        distances[order[place[:-1]][: place[-1]]] = np.inf
+        order[place] = distances.argmin()
+    return order
+
+
+@scipy_linalg
+def eigvals(
+    a: Any, b: Any = None, overwrite_a: bool = False, check_finite: bool = True,
+    homogeneous_eigvals: bool = False,
+) -> Tensor:  # fmt: skip
+    return eig(a, b, False, False, False, False, check_finite, homogeneous_eigvals)

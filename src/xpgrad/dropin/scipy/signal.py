@@ -1,0 +1,211 @@
+"""`scipy.signal`: convolution and linear filters."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core.shapes import as_axes
+from xpgrad.dropin.numpy.linalg import somewhere
+from xpgrad.dropin.numpy.operands import array_of, inexact
+from xpgrad.dropin.scipy.linalg_solvers import at_least
+from xpgrad.dropin.scipy.registry import Unsupported, original, replaces, with_rule
+from xpgrad.tensors.functions import fft
+from xpgrad.tensors.functions.creation import result_type, zeros
+from xpgrad.tensors.functions.elementwise import where
+from xpgrad.tensors.functions.manipulation import along, broadcast_to, concat, flip, moveaxis, stack
+from xpgrad.tensors.tensor import Tensor
+
+scipy_signal = replaces("signal")
+
+MAX_DIRECT_TERMS = 256  # beyond this, method="auto" goes through Fourier transforms
+
+
+def extended(x: Tensor, widths: Any, mode: str = "constant", fill: Any = 0) -> Tensor:
+    """`np.pad`, for a mode that only repeats elements or a constant."""
+    for axis, (before, after) in enumerate(widths):
+        if before or after:
+            places = np.pad(np.arange(1, x.shape[axis] + 1), (before, after), mode)  # type: ignore[call-overload]
+            x = along(x, axis, places - 1)
+            if mode == "constant":
+                x = where(places.reshape(-1, *[1] * (x.ndim - axis - 1)) > 0, x, fill)
+    return x
+
+
+def sliding_sum(x: Tensor, weights: Tensor) -> Tensor:
+    """out[i] = sum(weights[k] * x[i + k]), wherever all the weights lie inside `x`."""
+    shape = tuple(n - k + 1 for n, k in zip(x.shape, weights.shape, strict=True))
+
+    def window(start: Any, size: Any) -> Tensor:
+        return x[tuple(slice(i, i + n) for i, n in zip(start, size, strict=True))]
+
+    if 0 < math.prod(shape) < weights.size:
+        sums = [(window(i, weights.shape) * weights).sum() for i in np.ndindex(shape)]
+        return +stack(sums).reshape(shape)
+    terms = (window(k, shape) * weights[k] for k in np.ndindex(weights.shape))
+    return sum(terms, next(terms))
+
+
+def _pair(in1: Any, in2: Any, mode: str) -> tuple[Tensor, Tensor]:
+    a, b = array_of(in1), array_of(in2)
+    if a.ndim != b.ndim:
+        raise ValueError(
+            f"in1 and in2 need as many dimensions, not shapes {a.shape} and {b.shape}."
+        )
+    if mode not in ("full", "same", "valid"):
+        raise ValueError(f'mode must be "full", "same" or "valid", not {mode!r}.')
+    if not a.size or not b.size:
+        raise Unsupported("an empty array")
+    return a, b
+
+
+def _part(full: Tensor, a: Tensor, b: Tensor, mode: str, axes: Any) -> Tensor:
+    """The part of a full convolution that `mode` asks for."""
+    pairs = [
+        (a.shape[axis], b.shape[axis]) for axis in axes if 1 not in (a.shape[axis], b.shape[axis])
+    ]
+    if mode == "valid" and any(n < k for n, k in pairs) and any(n > k for n, k in pairs):
+        raise ValueError(f'For mode="valid", neither of {a.shape} and {b.shape} fits in the other.')
+    for axis in range(a.ndim) if mode == "same" else axes if mode == "valid" else ():
+        n, k = a.shape[axis], b.shape[axis]
+        length = n if mode == "same" else abs(n - k) + 1
+        start = (full.shape[axis] - length) // 2
+        full = along(full, axis, slice(start, start + length))
+    return +full
+
+
+@replaces("signal", "fftconvolve", "oaconvolve")
+def fftconvolve(in1: Any, in2: Any, mode: str = "full", axes: Any = None) -> Tensor:
+    a, b = map(inexact, _pair(in1, in2, mode))
+    if not a.ndim:
+        return a * b
+    axes = as_axes(axes, a.ndim)
+    lengths = [a.shape[axis] + b.shape[axis] - 1 for axis in axes]
+    is_real = result_type(a, b).kind != "c"
+    there, back = (fft.rfftn, fft.irfftn) if is_real else (fft.fftn, fft.ifftn)
+    quick = [original("fft", "next_fast_len")(n, is_real) for n in lengths]
+    full = back(there(a, s=quick, axes=axes) * there(b, s=quick, axes=axes), s=quick, axes=axes)
+    for axis, length in zip(axes, lengths, strict=True):
+        full = along(full, axis, slice(length))
+    return _part(full, a, b, mode, axes)
+
+
+@scipy_signal
+def convolve(in1: Any, in2: Any, mode: str = "full", method: str = "auto") -> Tensor:
+    a, b = _pair(in1, in2, mode)
+    if method not in ("auto", "direct", "fft"):
+        raise ValueError(f'method must be "auto", "direct" or "fft", not {method!r}.')
+    if result_type(a, b).kind in "biu":
+        raise Unsupported("integers")
+    large, small = (a, b) if a.size >= b.size else (b, a)
+    if method == "fft" or (method == "auto" and small.size > MAX_DIRECT_TERMS):
+        return fftconvolve(a, b, mode).astype(result_type(a, b))
+    full = sliding_sum(extended(large, [(k - 1, k - 1) for k in small.shape]), flip(small))
+    return _part(full, a, b, mode, range(a.ndim))
+
+
+@scipy_signal
+def correlate(in1: Any, in2: Any, mode: str = "full", method: str = "auto") -> Tensor:
+    return convolve(in1, flip(array_of(in2)).conj(), mode, method)
+
+
+def _sliding_2d(
+    a: Tensor, weights: Tensor, mode: str, boundary: str, fill: Any, late: int
+) -> Tensor:
+    """`late` is 1 if the centre of an even window is the later of its two middle elements."""
+    paddings = {"fill": "constant", "wrap": "wrap", "circular": "wrap", "symm": "symmetric"}
+    paddings |= {"pad": "constant", "symmetric": "symmetric"}
+    if a.ndim != 2 or boundary not in paddings:
+        raise ValueError(
+            f'Expected 2-D arrays, and "fill", "wrap" or "symm", not {a.shape}, {boundary!r}.'
+        )
+    if mode == "valid":
+        return convolve(a, flip(weights), mode, "direct")
+    before = [k - 1 if mode == "full" else (k - 1 + late) // 2 for k in weights.shape]
+    after = [
+        k - 1 if mode == "full" else k - 1 - n for k, n in zip(weights.shape, before, strict=True)
+    ]
+    a = a.astype(result_type(a, weights))
+    return sliding_sum(
+        extended(a, zip(before, after, strict=True), paddings[boundary], fill), weights
+    )
+
+
+@scipy_signal
+def convolve2d(
+    in1: Any, in2: Any, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0
+) -> Tensor:
+    a, b = _pair(in1, in2, mode)
+    return _sliding_2d(a, flip(b), mode, boundary, fillvalue, late=1)
+
+
+@scipy_signal
+def correlate2d(
+    in1: Any, in2: Any, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0
+) -> Tensor:
+    a, b = _pair(in1, in2, mode)
+    return _sliding_2d(a, b.conj(), mode, boundary, fillvalue, late=0)
+
+
+def _last_axis_padded(x: Tensor, before: int, after: int) -> Tensor:
+    return concat(
+        [zeros((*x.shape[:-1], before), x.dtype), x, zeros((*x.shape[:-1], after), x.dtype)], -1
+    )
+
+
+def _feed_forward(b: Tensor, x: Tensor, length: int) -> Tensor:
+    """The first terms of the convolution along the last axis."""
+    padded = _last_axis_padded(x, len(b) - 1, length - x.shape[-1])
+    return sliding_sum(padded, at_least(x.ndim, flip(b)))
+
+
+def _feed_back(a: Tensor, x: Tensor) -> Tensor:
+    """The y whose convolution with `a` begins with x. The adjoint runs backwards in time."""
+
+    def rule(g: Tensor, y: Tensor, a: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        gx = flip(_feed_back(a.conj(), flip(g, -1)), -1)
+        return -sliding_sum(_last_axis_padded(gx, 0, len(a) - 1), y.conj()).reshape(-1), gx
+
+    def on_host(a: Any, x: Any) -> Any:
+        return original("signal", "lfilter")(np.ones(1, a.dtype), a, x)
+
+    return x if len(a) == 1 else with_rule(on_host, rule, a, x)
+
+
+@scipy_signal
+def lfilter(b: Any, a: Any, x: Any, axis: int = -1, zi: Any = None) -> Any:
+    given = [at_least(1, array_of(y)) for y in (b, a, x, zi) if y is not None]
+    b, a, x, *state = (y.astype(result_type(*given, 1.0)) for y in given)
+    if a.ndim != 1 or b.ndim != 1 or not a.size or not b.size or somewhere(a[0] == 0):
+        raise ValueError(
+            f"b and a must be vectors with a[0] != 0, not shapes {b.shape}, {a.shape}."
+        )
+    b, a, x = b / a[0], a / a[0], moveaxis(x, axis, -1)
+    if not state:
+        return +moveaxis(_feed_back(a, _feed_forward(b, x, x.shape[-1])), -1, axis)
+    # The state is what the past adds to the next terms, on either side of the equation.
+    n, order = x.shape[-1], max(len(a), len(b)) - 1
+    if state[0].ndim != x.ndim or state[0].shape[axis] != order:
+        raise ValueError(f"zi needs {x.ndim} dimensions and length {order}, not {state[0].shape}.")
+    past = broadcast_to(moveaxis(state[0], axis, -1), (*x.shape[:-1], order))
+    driven = _feed_forward(b, x, n + order) + _last_axis_padded(past, 0, n)
+    y = _feed_back(a, driven[..., :n])
+    final = (driven - _feed_forward(a, y, n + order))[..., n:]
+    return +moveaxis(y, -1, axis), +moveaxis(final, -1, axis)
+
+
+@scipy_signal
+def sosfilt(sos: Any, x: Any, axis: int = -1, zi: Any = None) -> Any:
+    sections, finals = at_least(2, array_of(sos)), []
+    if sections.ndim != 2 or sections.shape[1] != 6 or somewhere(sections[:, 3] != 1):
+        raise ValueError(
+            f"sos needs 6 columns, with ones in column 3. Its shape is {sections.shape}."
+        )
+    if zi is not None and len(zi) != len(sections):
+        raise ValueError(f"zi needs a state for each of {len(sections)} sections, not {len(zi)}.")
+    for i, section in enumerate(sections):
+        x = lfilter(section[:3], section[3:], x, axis, None if zi is None else zi[i])
+        if zi is not None:
+            x, final = x
+            finals.append(final)
+    return x if zi is None else (x, stack(finals))

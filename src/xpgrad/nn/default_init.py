@@ -1,0 +1,34 @@
+"""Making the parameters of a layer, with the values that PyTorch starts them at."""
+
+import math
+from typing import Any
+
+from xpgrad.core import dtypes
+from xpgrad.core.boxes import Shape
+from xpgrad.nn import init
+from xpgrad.nn.parameter import Parameter
+from xpgrad.tensors.functions.creation import full
+from xpgrad.tensors.tensor import Tensor
+
+
+def constant(shape: Shape, fill: float, device: Any, dtype: Any) -> Tensor:
+    return full(shape, fill, dtypes.float32 if dtype is None else dtype, device=device)
+
+
+def blank(shape: Shape, device: Any, dtype: Any) -> Parameter:
+    return Parameter(constant(shape, 0, device, dtype))
+
+
+def reset_affine(weight: Tensor, bias: Tensor | None, fan_in: int | None = None) -> None:
+    """Uniform within 1 / sqrt(the number of inputs that reach one output)."""
+    fan_in = math.prod(weight.shape[1:]) if fan_in is None else fan_in
+    bound = fan_in**-0.5 if fan_in else 0.0
+    for parameter in (weight, bias):
+        if parameter is not None:
+            init.uniform_(parameter, -bound, bound)
+
+
+def reset_identity(weight: Tensor | None, bias: Tensor | None) -> None:
+    for parameter, fill in ((weight, 1), (bias, 0)):
+        if parameter is not None:
+            init.constant_(parameter, fill)

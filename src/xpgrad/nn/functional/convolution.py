@@ -1,0 +1,141 @@
+"""Convolution, its transpose, and the patches that it works on."""
+
+import math
+from typing import Any
+
+from xpgrad.core.boxes import Value
+from xpgrad.core.errors import ShapeError
+from xpgrad.nn.functional.operands import floating, like, shaped
+from xpgrad.nn.functional.shapes import extended
+from xpgrad.nn.functional.window_arguments import (
+    SIDES,
+    as_batch,
+    batched_like,
+    check_fit,
+    for_each_dimension,
+    make_window,
+    per_axis,
+)
+from xpgrad.ops import conv_pool
+from xpgrad.ops.indexing import reshape
+from xpgrad.ops.linear import pad
+from xpgrad.tensors.tensor import Tensor, wrap
+
+__all__ = [
+    "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
+    "fold", "unfold",
+]  # fmt: skip
+
+
+def _images(x: Value, w: Value, dims: int, groups: int, name: str, is_transposed: bool) -> Value:
+    """The input as a batch, once it is known to fit the weight."""
+    images = as_batch(x, dims, name)
+    if w.ndim != dims + 2 or groups < 1 or w.shape[0] % groups:
+        raise ShapeError(f"{name} cannot use a weight of shape {w.shape} with groups={groups}.")
+    channels = w.shape[0] if is_transposed else w.shape[1] * groups
+    if images.shape[1] != channels:
+        hint = f" Move the channels with xg.moveaxis(x, -1, {-1 - dims})."
+        raise ShapeError(
+            f"{name} with a weight of shape {tuple(w.shape)} needs {channels} channels before "
+            f"{SIDES[dims]}, but got shape {tuple(x.shape)}.{hint * (x.shape[-1] == channels)}"
+        )
+    return images
+
+
+def conv(
+    dims: int,
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+) -> Tensor:
+    """Slide filters of shape (outputs, inputs / groups, *kernel_size) over the input."""
+    name, w = f"conv{dims}d", floating(weight, allow_complex=True)
+    x = like(input, w)
+    images = _images(x, w, dims, groups, name, False)
+    window = make_window(dims, w.shape[2:], stride, padding, dilation)
+    check_fit(images.shape[2:], window, name)
+    if padding_mode != "zeros":
+        images = extended(images, window.padding, padding_mode)
+        window = window._replace(padding=((0, 0),) * dims)
+    b = shaped(bias, w, (w.shape[0],), f"The bias of {name}")
+    return batched_like(conv_pool.convolution(images, w, b, window=window, groups=int(groups)), x)
+
+
+def conv_transpose(
+    dims: int,
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Tensor:
+    """The transpose of a convolution. The weight is (inputs, outputs / groups, *kernel_size).
+
+    A stride takes several sizes to the same one, and `output_padding` chooses among them.
+    """
+    name, w = f"conv_transpose{dims}d", floating(weight, allow_complex=True)
+    x = like(input, w)
+    images = _images(x, w, dims, groups, name, True)
+    window = make_window(dims, w.shape[2:], stride, per_axis(padding, dims, "padding", 0), dilation)
+    extra = per_axis(output_padding, dims, "output_padding", 0)
+    if any(
+        n >= max(*steps) for n, *steps in zip(extra, window.stride, window.dilation, strict=True)
+    ):
+        raise ValueError(f"output_padding={output_padding} must be below the stride or dilation.")
+    size = tuple(map(sum, zip(window.least_image(images.shape[2:]), extra, strict=True)))
+    if min(*size, *images.shape[2:]) < 1:
+        raise ShapeError(f"With padding={padding}, {name} leaves nothing of shape {x.shape}.")
+    images = pad(images, [(0, n // step) for n, step in zip(extra, window.stride, strict=True)], 0)
+    b = shaped(bias, w, (w.shape[1] * groups,), f"The bias of {name}")
+    out = conv_pool.transposed_convolution(
+        images, w, b, window=window, groups=int(groups), size=size
+    )
+    return batched_like(out, x)
+
+
+conv1d, conv2d, conv3d = for_each_dimension(conv)
+conv_transpose1d, conv_transpose2d, conv_transpose3d = for_each_dimension(conv_transpose)
+
+
+def unfold(
+    input: Any, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1
+) -> Tensor:
+    """The patches of images as columns: (batch, channels * taps, positions)."""
+    x, window = floating(input, True), make_window(2, kernel_size, stride, padding, dilation)
+    images = as_batch(x, 2, "unfold")
+    check_fit(images.shape[2:], window, "unfold")
+    seen = conv_pool.unfold(images, window, 0)
+    shape = (*x.shape[:-3], math.prod(seen.shape[1:3]), math.prod(seen.shape[3:]))
+    return wrap(reshape(seen, shape))
+
+
+def fold(
+    input: Any,
+    output_size: Any,
+    kernel_size: Any,
+    dilation: Any = 1,
+    padding: Any = 0,
+    stride: Any = 1,
+) -> Tensor:
+    """Put the columns of `unfold` back into images, adding where they overlap."""
+    x, window = floating(input, True), make_window(2, kernel_size, stride, padding, dilation)
+    size, taps = per_axis(output_size, 2, "output_size"), math.prod(window.size)
+    check_fit(size, window, "fold")
+    positions = window.positions(size)
+    if x.ndim not in (2, 3) or x.shape[-2] % taps or x.shape[-1] != math.prod(positions):
+        raise ShapeError(
+            f"For images of {size}, fold needs (batch, channels * {taps}, "
+            f"{math.prod(positions)}), but got shape {tuple(x.shape)}."
+        )
+    channels = x.shape[-2] // taps
+    seen = reshape(x, (math.prod(x.shape[:-2]), channels, taps, *positions))
+    return wrap(reshape(conv_pool.fold(seen, window, size), (*x.shape[:-2], channels, *size)))

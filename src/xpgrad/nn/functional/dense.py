@@ -1,0 +1,171 @@
+"""Linear layers, embeddings and attention."""
+
+import math
+import operator
+from typing import Any
+
+from xpgrad.core import dtypes
+from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.errors import ShapeError
+from xpgrad.core.shapes import broadcast_shapes, broadcasts_to
+from xpgrad.nn.functional.operands import beside, floating, like, positions, shaped, widened
+from xpgrad.nn.functional.regularization import check_probability, drop
+from xpgrad.ops import dense
+from xpgrad.ops.creation import full_like
+from xpgrad.ops.indexing import Cell, read, reshape
+from xpgrad.ops.linear import matmul
+from xpgrad.ops.pointwise import cast, divide, not_equal, scale_gradient, stop_gradient, where
+from xpgrad.ops.searching import check_range
+from xpgrad.tensors.functions import elementwise as fn
+from xpgrad.tensors.functions.random import reserved_words
+from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
+
+__all__ = ["bilinear", "embedding", "linear", "scaled_dot_product_attention"]
+
+
+def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
+    """x W^T + b, for a weight of shape (outputs, inputs)."""
+    w = floating(weight, allow_complex=True)
+    x = like(input, w)
+    if w.ndim != 2:
+        raise ShapeError(f"linear needs a weight of shape (outputs, inputs), not {w.shape}.")
+    if x.shape[-1:] != w.shape[1:]:
+        raise _wrong_features(tuple(x.shape), *w.shape)
+    return wrap(dense.affine(x, w, shaped(bias, w, (w.shape[0],), "The bias of linear")))
+
+
+def _wrong_features(shape: Shape, outputs: int, inputs: int) -> ShapeError:
+    message = (
+        f"Linear({inputs}, {outputs}) needs {inputs} features in the last dimension, "
+        f"but got shape {shape}."
+    )
+    if math.prod(shape[1:]) == inputs and len(shape) > 2:
+        message += f" Those after the first multiply to {inputs}: is nn.Flatten() missing?"
+    return ShapeError(message)
+
+
+def bilinear(input1: Any, input2: Any, weight: Any, bias: Any = None) -> Tensor:
+    """out[k] = x1^T W[k] x2 + b[k], for a weight of shape (outputs, inputs of x1, inputs of x2)."""
+    w = floating(weight, allow_complex=True)
+    a, b = like(input1, w), like(input2, w)
+    if a.shape[:-1] != b.shape[:-1] or w.ndim != 3 or a.shape[-1:] + b.shape[-1:] != w.shape[1:]:
+        raise ShapeError(f"bilinear's weight {w.shape} does not fit {a.shape} and {b.shape}.")
+    outputs, first, second = w.shape
+    halfway = dense.affine(b, reshape(w, (outputs * first, second)), None)
+    halfway = reshape(halfway, (*a.shape[:-1], outputs, first))
+    out = (wrap(halfway) * wrap(a)[..., None, :]).sum(-1)
+    return out if bias is None else out + wrap(shaped(bias, w, (outputs,), "The bias of bilinear"))
+
+
+def padding_row(padding_idx: int, rows: int) -> int:
+    if not -rows <= padding_idx < rows:
+        raise IndexError(f"padding_idx={padding_idx} is out of range for {rows} embeddings.")
+    return operator.index(padding_idx) % rows
+
+
+def embedding(
+    input: Any,
+    weight: Any,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """The rows of `weight` at these indices. The row `padding_idx` gets no gradient."""
+    if sparse:
+        raise NotImplementedError("sparse=True is not supported: gradients are dense.")
+    weight = as_tensor(weight)
+    if weight.ndim != 2:
+        raise ShapeError(f"embedding needs a weight of two dimensions, not {weight.shape}.")
+    indices = positions(input, weight._borrow(), "Embedding indices")
+    indices = check_range(indices, size=weight.shape[0], what="The embedding index")
+    if padding_idx is not None:
+        padding_idx = padding_row(padding_idx, weight.shape[0])
+    if max_norm is not None:
+        _limit_norms(weight.data, wrap(indices), float(max_norm), float(norm_type))
+    rows = read(weight._borrow(), indices, path=())
+    column = (*indices.shape, 1)
+    if padding_idx is not None:
+        learns = not_equal(indices, padding_idx)
+        rows = where(reshape(learns, column), rows, stop_gradient(rows))
+    if scale_grad_by_freq:
+        counts = Cell(full_like(indices, 0, weight.shape[:1]), exclusive=True)
+        counts.write(1, (), [indices], add=True)
+        shares = divide(1, cast(read(counts.value, indices, path=()), weight.dtype))
+        rows = scale_gradient(rows, reshape(shares, column))
+    return wrap(rows)
+
+
+def _limit_norms(table: Tensor, indices: Tensor, limit: float, order: float) -> None:
+    rows = table[indices]
+    if order == math.inf:
+        norms = abs(rows).max(-1, keepdims=True)
+    else:
+        norms = (abs(rows) ** order).sum(-1, keepdims=True) ** (1 / order)
+    table[indices] = rows * fn.where(norms > limit, limit / (norms + 1e-7), 1)
+
+
+def scaled_dot_product_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """softmax(scale * Q K^T + mask) V, for operands of shape (..., length, features).
+
+    A boolean mask is true where a query may look. A query that may look nowhere gives zeros.
+    """
+    check_probability(dropout_p)
+    q = floating(query)
+    k, v = like(key, q), like(value, q)
+    if enable_gqa:
+        k, v = _share_heads(k, q), _share_heads(v, q)
+    scores = _scores_shape(tuple(q.shape), tuple(k.shape), tuple(v.shape))
+    mask = None if attn_mask is None else _mask(beside(attn_mask, q), q, scores)
+    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
+    causal = bool(is_causal)
+    if not dropout_p:
+        return wrap(dense.attention(q, k, v, mask, scale=scale, causal=causal))
+    if dropout_p < 1 and (place := reserved_words(math.prod(scores))):
+        dropout = dense.DropoutOp(float(dropout_p), *place)
+        return wrap(
+            dense.dropped_attention(q, k, v, mask, scale=scale, causal=causal, dropout=dropout)
+        )
+    (q, half), (k, _), (v, _) = map(widened, (q, k, v))
+    out = matmul(drop(dense.attention_weights(q, k, mask, scale, causal), dropout_p), v)
+    return wrap(out if half is None else cast(out, half))
+
+
+def _share_heads(x: Value, q: Value) -> Value:
+    if min(x.ndim, q.ndim) < 3 or q.shape[-3] % x.shape[-3]:
+        raise ShapeError(f"The heads of shape {x.shape} do not divide the query's, in {q.shape}.")
+    return wrap(x).repeat(q.shape[-3] // x.shape[-3], -3)._share()
+
+
+def _scores_shape(q: Shape, k: Shape, v: Shape) -> Shape:
+    problem = f"Attention got query {q}, key {k} and value {v}."
+    if min(map(len, (q, k, v))) < 2 or q[-1] != k[-1] or k[-2] != v[-2]:
+        raise ShapeError(f"{problem} It needs (..., L, E), (..., S, E) and (..., S, F).")
+    try:
+        return (*broadcast_shapes(q[:-2], k[:-2], v[:-2]), q[-2], k[-2])
+    except ShapeError as error:
+        raise ShapeError(f"{problem} {error}") from None
+
+
+def _mask(mask: Value, q: Value, scores: Shape) -> Value:
+    if not broadcasts_to(mask.shape, scores):
+        raise ShapeError(
+            f"attn_mask has shape {mask.shape}, which does not fit scores of {scores}."
+        )
+    dtype = dtypes.dtype_of(mask)
+    if dtype == dtypes.bool_:
+        return mask
+    if not dtypes.is_floating(dtype):
+        raise TypeError(f"attn_mask must be boolean (to keep) or floating (to add), not {dtype}.")
+    with dtypes.ignore_fp_errors():  # in float16, the usual -1e9 is -inf
+        return cast(mask, dtypes.dtype_of(q))

@@ -1,0 +1,172 @@
+"""Normalization."""
+
+import math
+from typing import Any
+
+from xpgrad.autodiff.batching import BatchBox
+from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.dtypes import dtype_of
+from xpgrad.core.errors import ShapeError
+from xpgrad.core.op import Op
+from xpgrad.core.shapes import as_shape
+from xpgrad.nn.functional.operands import floating, like, narrowed, shaped, widened
+from xpgrad.nn.functional.shapes import pad
+from xpgrad.ops import norms
+from xpgrad.ops.indexing import narrow, reshape
+from xpgrad.ops.linear import stack
+from xpgrad.ops.pointwise import stop_gradient
+from xpgrad.tensors.tensor import Tensor, wrap
+
+__all__ = [
+    "batch_norm", "group_norm", "instance_norm", "layer_norm", "local_response_norm", "rms_norm",
+]  # fmt: skip
+
+
+def _input(input: Any, eps: float, *parameters: Any) -> tuple[Value, Value]:
+    """The input, and an array with the parameters' dtype, which under autocast may be wider."""
+    if not eps >= 0:
+        raise ValueError(f"eps must not be negative, but is {eps}.")
+    for parameter in parameters:
+        if parameter is not None:
+            return like(input, anchor := floating(parameter)), anchor
+    return (x := floating(input)), x
+
+
+def layer_norm(
+    input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Tensor:
+    """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axes."""
+    x, anchor = _input(input, eps, weight, bias)
+    return _by_rows(norms.layer_norm, x, anchor, normalized_shape, eps, weight, bias)
+
+
+def rms_norm(
+    input: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None
+) -> Tensor:
+    """x / sqrt(mean(x^2) + eps) * weight, over the last axes. eps defaults to the precision."""
+    x, anchor = _input(input, eps or 0, weight)
+    if eps is None:
+        eps = 2.0**-52 if dtype_of(x).itemsize > 4 else 2.0**-23
+    return _by_rows(norms.rms_norm, x, anchor, normalized_shape, eps, weight)
+
+
+def _by_rows(
+    op: Op, x: Value, anchor: Value, normalized_shape: Any, eps: float, *parameters: Any
+) -> Tensor:
+    tail = as_shape(normalized_shape)
+    if not tail or tuple(x.shape[-len(tail) :]) != tail:
+        raise ShapeError(f"{op.name} needs a shape that ends in {tail}, not {tuple(x.shape)}.")
+    factors = [shaped(p, anchor, tail, f"A parameter of {op.name}") for p in parameters]
+    if len(tail) == 1:
+        return wrap(op(x, *factors, eps=float(eps)))
+    factors = [None if p is None else reshape(p, (math.prod(tail),)) for p in factors]
+    rows = reshape(x, (*x.shape[: -len(tail)], math.prod(tail)))
+    return wrap(reshape(op(rows, *factors, eps=float(eps)), x.shape))
+
+
+def _per_channel(x: Value, anchor: Value, name: str, *parameters: Any) -> list[Value]:
+    if x.ndim < 2:
+        raise ShapeError(f"{name} needs (batch, channels, ...), not shape {tuple(x.shape)}.")
+    what = f"For input of shape {tuple(x.shape)}, each parameter of {name}"
+    return [shaped(p, anchor, (x.shape[1],), what) for p in parameters]
+
+
+def group_norm(
+    input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Tensor:
+    """The formula of `layer_norm` over each group of channels, with parameters for each channel."""
+    x, anchor = _input(input, eps, weight, bias)
+    w, b = _per_channel(x, anchor, "group_norm", weight, bias)
+    if num_groups < 1 or x.shape[1] % num_groups:
+        raise ShapeError(f"{num_groups} groups do not divide the channels of {tuple(x.shape)}.")
+    return wrap(norms.group_norm(x, w, b, groups=int(num_groups), eps=float(eps)))
+
+
+def instance_norm(
+    input: Any,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalize each channel of each example by its own moments, or else by the running ones."""
+    if not use_input_stats:
+        return batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
+    x, anchor = _input(input, eps, weight, bias, running_mean)
+    operands = weight, bias, running_mean, running_var
+    w, b, *running = _per_channel(x, anchor, "instance_norm", *operands)
+    shape: Shape = tuple(x.shape)
+    if (count := math.prod(shape[2:])) < 2:
+        raise ShapeError(f"instance_norm needs several values in each channel, unlike {shape}.")
+    if shape[0] and any(moment is not None for moment in running):
+        each = norms.channel_moments(reshape(stop_gradient(x), (1, shape[0] * shape[1], count)))
+        moments = wrap(reshape(each, (2, *shape[:2]))).mean(1)._share()
+        _track(running_mean, running_var, moments, count, float(momentum))
+    return wrap(norms.group_norm(x, w, b, groups=shape[1], eps=float(eps)))
+
+
+def local_response_norm(
+    input: Any, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Tensor:
+    """x / (k + alpha * mean(x^2))^beta, with the mean over `size` neighbouring channels."""
+    value, half = widened(floating(input))
+    x = wrap(value)
+    if x.ndim < 3 or size < 1:
+        raise ShapeError(f"local_response_norm over {size} channels cannot take shape {x.shape}.")
+    squares = pad(x * x, (*[0, 0] * (x.ndim - 2), size // 2, (size - 1) // 2))._share()
+    nearby = sum(wrap(narrow(squares, 1, slice(i, i + x.shape[1]))) for i in range(size))
+    return narrowed(x / (float(k) + float(alpha) / size * nearby) ** float(beta), half)
+
+
+def batch_norm(
+    input: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalize each channel (axis 1), by the batch's moments in training, else by running ones.
+
+    Training moves the running moments, in place, by `momentum` towards the batch's.
+    """
+    x, anchor = _input(input, eps, weight, bias, running_mean)
+    w, b = _per_channel(x, anchor, "batch_norm", weight, bias)
+    centre, variance = _per_channel(x, anchor, "batch_norm", running_mean, running_var)
+    if (centre is None) != (variance is None) or (centre is None and not training):
+        raise ValueError(
+            "batch_norm needs both running_mean and running_var, or in training neither."
+        )
+    if training:
+        count = x.shape[0] * math.prod(x.shape[2:])
+        if count < 2:
+            raise ShapeError(
+                f"In training, batch_norm needs several values for each channel, but got shape "
+                f"{tuple(x.shape)}. Use a larger batch, or call model.eval()."
+            )
+        moments = norms.channel_moments(stop_gradient(x))
+        if centre is not None:
+            share = momentum if isinstance(momentum, Tensor) else float(momentum)
+            _track(running_mean, running_var, moments, count, share)
+    else:
+        moments, _ = widened(stack([centre, variance], 0))
+    out = norms.batch_norm(x, moments, w, b, eps=float(eps), from_batch=bool(training))
+    return wrap(out)
+
+
+def _track(centre: Any, variance: Any, moments: Value, count: int, momentum: Any) -> None:
+    if not isinstance(centre, Tensor) or not isinstance(variance, Tensor):
+        raise TypeError("running_mean and running_var are updated in place, so must be tensors.")
+    if isinstance(moments, BatchBox) and not isinstance(centre._borrow(), BatchBox):
+        raise ShapeError(
+            "Under vmap, each example would give batch norm other running statistics. "
+            "Call model.eval(), or build it with track_running_stats=False."
+        )
+    new = wrap(moments)
+    centre[...] = (1 - momentum) * centre + momentum * new[0]
+    variance[...] = (1 - momentum) * variance + (momentum * count / (count - 1)) * new[1]

@@ -1,0 +1,86 @@
+"""How layers take their inputs, and hand back their results."""
+
+from typing import Any
+
+from xpgrad.core import dtypes
+from xpgrad.core.adapters import device_of
+from xpgrad.core.autocast import is_autocast
+from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.dtypes import DType, dtype_of
+from xpgrad.core.errors import ShapeError
+from xpgrad.ops.pointwise import cast
+from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
+
+
+def floating(data: Any, allow_complex: bool = False) -> Value:
+    """The value of an input, with integers and booleans as float32."""
+    value = as_tensor(data)._share()
+    dtype = dtype_of(value)
+    if dtype.kind in "biu":
+        return cast(value, dtypes.float32)
+    if dtype.kind == "c" and not allow_complex:
+        raise TypeError(f"This layer or loss is defined for real numbers, but got {dtype}.")
+    return value
+
+
+def widened(x: Value, always_returns: bool = False) -> tuple[Value, DType | None]:
+    """Half precision as float32, where squares and long sums fit, and the dtype to return to.
+
+    Under autocast there is none, unless `always_returns` is set: results stay float32.
+    """
+    dtype = dtype_of(x)
+    if dtype.itemsize > 2:
+        return x, None
+    return cast(x, dtypes.float32), dtype if always_returns or not is_autocast(x) else None
+
+
+def narrowed(out: Tensor, half: DType | None) -> Tensor:
+    """Undo `widened`."""
+    return out if half is None else wrap(cast(out._share(), half))
+
+
+def written(input: Any, result: Tensor, inplace: bool) -> Tensor:
+    """The result, which `inplace` also stores in the input, if that is a tensor."""
+    if not inplace or not isinstance(input, Tensor):
+        return result
+    if input.dtype != result.dtype:
+        raise TypeError(f"inplace=True cannot store a {result.dtype} result in {input.dtype}.")
+    input[...] = result
+    return input
+
+
+def beside(data: Any, anchor: Value) -> Value:
+    """The value of an input. A list, which has no device, goes to the anchor's."""
+    return (data if isinstance(data, Tensor) else as_tensor(data, device_of(anchor)))._share()
+
+
+def like(data: Any, parameter: Value) -> Value:
+    """The value of an input in a parameter's dtype, so that float64 data feeds a float32 layer."""
+    value = beside(data, parameter)
+    if value.dtype is parameter.dtype:
+        return value
+    if is_autocast(value) and dtypes.is_half(dtype_of(value)) and parameter.dtype == dtypes.float32:
+        return value  # the op's policy decides
+    if dtype_of(value).kind == "c" and dtype_of(parameter).kind != "c":
+        raise TypeError(f"A {dtype_of(parameter)} layer cannot take {dtype_of(value)} input.")
+    return cast(value, dtype_of(parameter))
+
+
+def shaped(data: Any, parameter: Value, shape: Shape, name: str) -> Value:
+    """`like`, for an optional operand that must have this shape."""
+    if data is None:
+        return None
+    value = like(data, parameter)
+    if tuple(value.shape) != shape:
+        raise ShapeError(f"{name} needs shape {shape}, but has {tuple(value.shape)}.")
+    return value
+
+
+def positions(data: Any, anchor: Value, name: str) -> Value:
+    """Labels or indices, as int64."""
+    value = beside(data, anchor)
+    if dtype_of(value).kind not in "iu" and 0 not in value.shape:
+        raise TypeError(
+            f"{name} must be integers, not {dtype_of(value)}. Convert with .astype(xg.int64)."
+        )
+    return cast(value, dtypes.int64)

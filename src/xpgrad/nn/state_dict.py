@@ -1,0 +1,125 @@
+"""Reading a module's state into a dict, and loading it back."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from xpgrad.core.errors import ShapeError
+from xpgrad.tensors.functions.creation import asarray, tensor
+from xpgrad.tensors.tape import off_tape
+from xpgrad.tensors.tensor import Tensor, wrap
+from xpgrad.tensors.writes import frozen, overwrite
+
+if TYPE_CHECKING:
+    from xpgrad.nn.module import Module
+
+EXTRA = "_extra_state"
+
+
+class IncompatibleKeys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+    def __repr__(self) -> str:
+        if not any(self):
+            return "<All keys matched successfully>"
+        return f"IncompatibleKeys(missing_keys={self[0]}, unexpected_keys={self[1]})"
+
+
+def _prefixed(root: Module, prefix: str) -> list[tuple[str, Module]]:
+    return [(f"{prefix}{path}." if path else prefix, module) for path, module in root._walk("")]
+
+
+def gather(root: Module, state: dict[str, Any], prefix: str, keep_vars: bool) -> dict[str, Any]:
+    modules = _prefixed(root, prefix)
+    for start, module in modules:
+        module._run_hooks("before saving", start, keep_vars)
+        state.update(
+            {start + name: x if keep_vars else frozen(x) for name, x in module._own_state()}
+        )
+        if hasattr(type(module), "get_extra_state"):
+            state[start + EXTRA] = module.get_extra_state()
+    for start, module in reversed(modules):  # children before their parents
+        module._run_hooks("after saving", state, start, {})
+    return state
+
+
+def load(root: Module, given: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:
+    if not isinstance(given, Mapping):
+        raise TypeError(
+            f"load_state_dict takes a dict, not a {type(given).__name__}. "
+            "Pass model.state_dict(), or xg.load(path)."
+        )
+    state, modules, owner = dict(given), _prefixed(root, ""), type(root).__name__
+    keys, errors = IncompatibleKeys([], []), list[str]()
+    for start, module in modules:
+        module._run_hooks("before loading", state, start, {}, strict, *keys, errors)
+    targets = {start + name: x for start, module in modules for name, x in module._own_state()}
+    extras = {start + EXTRA: m for start, m in modules if hasattr(type(m), "set_extra_state")}
+    optional = {start + name for start, module in modules for name in module._optional_state}
+    wanted = targets | extras
+    keys.missing_keys.extend(key for key in wanted if key not in state and key not in optional)
+    keys.unexpected_keys.extend(key for key in state if key not in wanted)
+    if strict and any(keys):
+        errors.append(
+            f"Missing keys: {keys.missing_keys}. Unexpected keys: {keys.unexpected_keys}. "
+            "Pass strict=False to load the rest."
+        )
+        present = {id(x) for key, x in targets.items() if key in state}
+        if tied := [key for key in keys.missing_keys if id(targets.get(key)) in present]:
+            errors.append(f"That also fills {tied}, as weights that are tied to others.")
+    if errors:
+        raise RuntimeError(f"The state does not fit {owner}. {' '.join(errors)}")
+    loaded: dict[int, tuple[str, Any]] = {}
+    for key, target in targets.items():
+        if key in state:
+            array = off_tape(fitted(state[key], target, key, owner, assign)._share(), "Loading")
+            if id(target) in loaded:
+                _warn_if_unlike(*loaded[id(target)], key, array)
+            loaded[id(target)] = key, array
+    for key, array in loaded.values():
+        _store(targets[key], array, assign)
+    for key, module in extras.items():
+        if key in state:
+            module.set_extra_state(state[key])
+    for _, module in reversed(modules):
+        module._run_hooks("after loading", keys)
+    return keys
+
+
+def _warn_if_unlike(earlier_key: str, earlier: Any, key: str, array: Any) -> None:
+    a = wrap(earlier)
+    b = wrap(array).to(a.device)
+    if ((a != b) & ((a == a) | (b == b))).any():  # NaN counts as equal to NaN
+        warnings.warn(
+            f"{earlier_key} and {key} are tied, but differ in the state. Both become {key}.",
+            stacklevel=4,
+        )
+
+
+def _store(target: Tensor, array: Any, assign: bool) -> None:
+    if assign:
+        target.data = wrap(array)
+        return
+    try:
+        overwrite(target, array)
+    except ValueError:  # a read-only view, such as a buffer made by broadcast_to
+        target.data = wrap(array)
+
+
+def fitted(saved: Any, target: Tensor, key: str, owner: str, as_it_is: bool = False) -> Tensor:
+    """A copy of a saved value, in the dtype and on the device of the tensor that it is for."""
+    try:
+        source = tensor(saved)
+    except TypeError as error:
+        raise TypeError(f"{key} in the state is not an array. {error}") from None
+    if source.shape != target.shape:
+        raise ShapeError(
+            f"{key} has shape {source.shape} in the state, but {target.shape} in {owner}."
+        )
+    loses_part = source.dtype.kind == "c" and target.dtype.kind != "c"
+    if loses_part or (as_it_is and target.requires_grad and source.dtype.kind in "biu"):
+        raise TypeError(f"{key} is {source.dtype} in the state, but {target.dtype} in {owner}.")
+    return source if as_it_is else asarray(source, target.dtype, device=target.device)

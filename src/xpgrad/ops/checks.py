@@ -1,0 +1,47 @@
+"""For rules that meet a point where the derivative is missing, or is known only in part."""
+
+from typing import NamedTuple
+
+from xpgrad.core.boxes import CAPTURE_LEVEL, Box, Value
+from xpgrad.core.errors import GradientError
+from xpgrad.core.sticky_errors import sticky
+from xpgrad.ops.elementary import absolute
+from xpgrad.ops.indexing import reshape
+from xpgrad.ops.pointwise import greater, multiply
+from xpgrad.ops.reductions import any_of, largest
+
+
+class UncertainCotangent(NamedTuple):
+    """A cotangent that is right except for an unknown term, of which `sample` is a random instance.
+
+    That is harmless if no leaf can move the argument in such a direction. To find out, the engine
+    pulls `sample` back beside `control`, which is as large but points anywhere.
+    """
+
+    value: Value
+    sample: Value
+    control: Value
+    tolerance: float
+    reason: str
+
+    def check(self, of_sample: Value, of_control: Value) -> None:
+        """Compare what has reached one leaf."""
+        if 0 not in of_control.shape:
+            scale = largest(absolute(of_control), axes=tuple(range(of_control.ndim)))
+            refuse_where(greater(absolute(of_sample), multiply(scale, self.tolerance)), self.reason)
+
+
+def anywhere(mask: Value, only_to_refuse: bool = False) -> bool:
+    """Whether any element is true, in any example of a batch. It waits for the device.
+
+    A capture has its graph check that the answer is the same on each replay.
+    """
+    while isinstance(mask, Box) and (mask.trace.level != CAPTURE_LEVEL or mask.trace.finished):
+        mask = mask.value
+    flag = reshape(any_of(mask, axes=tuple(range(mask.ndim))), ())
+    return flag.trace.guard_bool(flag, only_to_refuse) if isinstance(flag, Box) else bool(flag)  # type: ignore[attr-defined]
+
+
+def refuse_where(mask: Value, reason: str) -> None:
+    if anywhere(mask, only_to_refuse=True):
+        raise sticky(GradientError(reason))

@@ -1,0 +1,130 @@
+"""Convolution and pooling: a window slides over the axes that follow batch and channels."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from xpgrad.core.adapters import device_of
+from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.dtypes import ignore_fp_errors
+from xpgrad.ops.composite import FusedOp
+from xpgrad.ops.creation import count_up, full_like
+from xpgrad.ops.indexing import Cell, matrix_transpose, moveaxis, read, reshape
+from xpgrad.ops.linear import matmul, pad, stack, total
+from xpgrad.ops.pointwise import add, chain, equal, where
+from xpgrad.ops.reductions import all_of, mean
+from xpgrad.ops.searching import along_axis, argmax
+from xpgrad.ops.view_steps import Path, Slice, within_bounds
+
+
+class Window(NamedTuple):
+    """How a window moves, with an entry for each spatial axis."""
+
+    size: Shape
+    stride: Shape
+    padding: tuple[tuple[int, int], ...]
+    dilation: Shape
+
+    def extent(self) -> Shape:
+        return tuple([(n - 1) * gap + 1 for n, gap in zip(self.size, self.dilation, strict=True)])
+
+    def positions(self, image: Shape) -> Shape:
+        """How many places the window takes along each axis."""
+        axes = zip(image, self.padding, self.extent(), self.stride, strict=True)
+        return tuple([(n + sum(border) - extent) // step + 1 for n, border, extent, step in axes])
+
+    def least_image(self, positions: Shape) -> Shape:
+        """The smallest image on which the window takes this many places."""
+        axes = zip(positions, self.padding, self.extent(), self.stride, strict=True)
+        return tuple([(n - 1) * step + extent - sum(border) for n, border, extent, step in axes])
+
+
+def _taps(window: Window, positions: Shape) -> Iterator[Path]:
+    """For each tap of the window, the part of the padded images that it sees."""
+    for tap in itertools.product(*map(range, window.size)):
+        axes = zip(tap, window.dilation, window.stride, positions, strict=True)
+        spans = (range(i * gap, i * gap + count * step, step) for i, gap, step, count in axes)
+        yield (Slice((slice(None), slice(None), *map(within_bounds, spans), ...)),)
+
+
+def unfold(x: Value, window: Window, fill: float) -> Value:
+    """What each tap of the window sees: (batch, channels, taps, *positions)."""
+    padded, taps = pad(x, window.padding, fill), _taps(window, window.positions(x.shape[2:]))
+    return stack([read(padded, path=tap) for tap in taps], 2)
+
+
+def fold(seen: Value, window: Window, size: Shape) -> Value:
+    """The transpose of `unfold`: add what each tap holds into images of this size."""
+    sides = list(zip(size, window.padding, strict=True))
+    padded = Cell(full_like(seen, 0, (*seen.shape[:2], *(n + sum(p) for n, p in sides))), True)
+    for number, tap in enumerate(_taps(window, seen.shape[3:])):
+        part = read(seen, path=(Slice((slice(None), slice(None), number, ...)),))
+        padded.write(part, tap, add=True)
+    inside = (slice(before, before + n) for n, (before, _) in sides)
+    return read(padded.value, path=(Slice((slice(None), slice(None), *inside, ...)),))
+
+
+def _with_bias(out: Value, bias: Value) -> Value:
+    return out if bias is None else add(out, reshape(bias, (out.shape[1], *[1] * (out.ndim - 2))))
+
+
+@FusedOp
+def convolution(x: Value, weight: Value, bias: Value, *, window: Window, groups: int) -> Value:
+    """Cross-correlation, as a product of each group's filters with its unfolded input."""
+    images, filters = x.shape[0], weight.shape[0]
+    positions, depth = window.positions(x.shape[2:]), math.prod(weight.shape[1:])
+    patches = reshape(unfold(x, window, 0), (images, groups, depth, math.prod(positions)))
+    out = matmul(reshape(weight, (groups, filters // groups, depth)), patches)
+    return _with_bias(reshape(out, (images, filters, *positions)), bias)
+
+
+@FusedOp
+def transposed_convolution(
+    x: Value, weight: Value, bias: Value, *, window: Window, groups: int, size: Shape
+) -> Value:
+    """The transpose of a convolution over images of this size: each pixel stamps its filters."""
+    (images, channels, *positions), depth = x.shape, math.prod(weight.shape[1:])
+    filters = matrix_transpose(reshape(weight, (groups, channels // groups, depth)))
+    stamps = matmul(filters, reshape(x, (images, groups, channels // groups, math.prod(positions))))
+    shape = (images, groups * weight.shape[1], math.prod(window.size), *positions)
+    return _with_bias(fold(reshape(stamps, shape), window, size), bias)
+
+
+@FusedOp
+def average_pool(x: Value, *, window: Window) -> Value:
+    """The mean of each window, in which padding counts as zeros."""
+    out = mean(unfold(x, window, 0), (2,))
+    return reshape(out, (*out.shape[:2], *out.shape[3:]))
+
+
+@FusedOp
+def resample(x: Value, places: Value, weights: Value, *, axis: int) -> Value:
+    """out[i] = sum over k of weights[i, k] * x[places[i, k]], along one axis.
+
+    A weight of zero adds nothing, even to an infinity, so that rows may have fewer terms.
+    """
+    seen = read(moveaxis(x, axis, 0), places, path=())
+    with ignore_fp_errors():
+        out = total(chain(seen, reshape(weights, (*weights.shape, *[1] * (x.ndim - 1)))), axes=(1,))
+    return moveaxis(reshape(out, (out.shape[0], *out.shape[2:])), 0, axis)
+
+
+@FusedOp
+def max_pool(x: Value, *, window: Window) -> Value:
+    """The first maximum of each window, which alone gets the gradient."""
+    return at_first_maximum(x, x, window)
+
+
+def at_first_maximum(picked: Value, x: Value, window: Window) -> Value:
+    """From each window of `picked`, the element at the place where `x` first peaks."""
+    seen = unfold(x, window, -math.inf)
+    taps = count_up(length=seen.shape[2], device=device_of(x))
+    peak = along_axis(argmax, seen, 2)
+    if any(map(any, window.padding)):  # where all is -inf, the border ties with the image
+        is_image = unfold(full_like(x, 1, (1, 1, *x.shape[2:])), window, 0)
+        is_tied = all_of(equal(seen, -math.inf), axes=(2,))
+        peak = where(is_tied, along_axis(argmax, is_image, 2), peak)
+    is_peak = equal(reshape(taps, (seen.shape[2], *[1] * (x.ndim - 2))), peak)
+    chosen = total(where(is_peak, seen if picked is x else unfold(picked, window, 0), 0), axes=(2,))
+    return reshape(chosen, (*seen.shape[:2], *seen.shape[3:]))

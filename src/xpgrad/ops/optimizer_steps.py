@@ -1,0 +1,117 @@
+"""One step of an optimizer, for one parameter. Hyperparameters are arguments, not constants.
+
+Each op returns the new parameter, in fresh memory, and then the new state. A kernel may
+overwrite the state that it is given.
+"""
+
+from typing import Any
+
+from xpgrad.ops.creation import NonDifferentiable
+
+
+@NonDifferentiable
+def sgd_update(
+    xp: Any,
+    parameter: Any,
+    gradient: Any,
+    velocity: Any,
+    lr: float,
+    momentum: float,
+    intake: float,
+    weight_decay: float,
+    *,
+    nesterov: bool,
+) -> tuple[Any, Any]:
+    """`intake` is the share of the gradient that enters the velocity, which may be None."""
+    if weight_decay:
+        gradient = gradient + weight_decay * parameter
+    if velocity is None:
+        return parameter - lr * gradient, None
+    velocity = momentum * velocity + intake * gradient
+    return parameter - lr * (gradient + momentum * velocity if nesterov else velocity), velocity
+
+
+@NonDifferentiable
+def adam_update(
+    xp: Any,
+    parameter: Any,
+    gradient: Any,
+    mean: Any,
+    square: Any,
+    peak: Any,
+    step_size: float,
+    root_correction: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float,
+    shrink: float,
+) -> tuple[Any, Any, Any, Any]:
+    """`peak` is AMSGrad's running maximum of `square`, or None. `shrink` is AdamW's decay."""
+    if weight_decay:
+        gradient = gradient + weight_decay * parameter
+    mean = beta1 * mean + (1 - beta1) * gradient
+    square = beta2 * square + (1 - beta2) * gradient * gradient
+    if peak is not None:
+        peak = xp.maximum(peak, square)
+    spread = xp.sqrt(square if peak is None else peak) / root_correction + eps
+    return shrink * parameter - step_size * mean / spread, mean, square, peak
+
+
+@NonDifferentiable
+def rmsprop_update(
+    xp: Any,
+    parameter: Any,
+    gradient: Any,
+    square: Any,
+    mean: Any,
+    velocity: Any,
+    lr: float,
+    alpha: float,
+    eps: float,
+    weight_decay: float,
+    momentum: float,
+) -> tuple[Any, Any, Any, Any]:
+    """`mean` centres the variance, and `velocity` gathers the steps. Either may be None."""
+    if weight_decay:
+        gradient = gradient + weight_decay * parameter
+    variance = square = alpha * square + (1 - alpha) * gradient * gradient
+    if mean is not None:
+        mean = alpha * mean + (1 - alpha) * gradient
+        variance = square - mean * mean  # which rounding can take below zero
+        variance = xp.where(variance < 0, xp.zeros_like(variance), variance)
+    step = gradient / (xp.sqrt(variance) + eps)
+    if velocity is not None:
+        step = velocity = momentum * velocity + step
+    return parameter - lr * step, square, mean, velocity
+
+
+@NonDifferentiable
+def adagrad_update(
+    xp: Any, parameter: Any, gradient: Any, total: Any, lr: float, eps: float, weight_decay: float
+) -> tuple[Any, Any]:
+    """`total` is the sum of all squared gradients."""
+    if weight_decay:
+        gradient = gradient + weight_decay * parameter
+    total = total + gradient * gradient
+    return parameter - lr * gradient / (xp.sqrt(total) + eps), total
+
+
+@NonDifferentiable
+def adadelta_update(
+    xp: Any,
+    parameter: Any,
+    gradient: Any,
+    square: Any,
+    moved: Any,
+    lr: float,
+    rho: float,
+    eps: float,
+    weight_decay: float,
+) -> tuple[Any, Any, Any]:
+    """`square` and `moved` are running means of the squared gradient and of the squared step."""
+    if weight_decay:
+        gradient = gradient + weight_decay * parameter
+    square = rho * square + (1 - rho) * gradient * gradient
+    step = xp.sqrt(moved + eps) / xp.sqrt(square + eps) * gradient
+    return parameter - lr * step, square, rho * moved + (1 - rho) * step * step

@@ -1,0 +1,78 @@
+"""Cuts: the steps that lead from an array to one of its views. A tuple of cuts is a path."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from xpgrad.core.boxes import Shape
+from xpgrad.ops.scatter import assign
+
+
+@dataclass(slots=True)
+class Slice:
+    """Basic indexing. The key has ints and slices, all within bounds, and ends with `...`."""
+
+    key: tuple[Any, ...]
+
+    def take(self, xp: Any, whole: Any) -> Any:
+        return whole[self.key]
+
+    def put_back(self, xp: Any, whole: Any, part: Any) -> Any:
+        return assign(whole, part, key=self.key, add=False)
+
+    def batched(self, size: int) -> "Slice":
+        return Slice((slice(None), *self.key))
+
+
+@dataclass(slots=True)
+class Reshape:
+    before: Shape
+    after: Shape
+
+    def take(self, xp: Any, whole: Any) -> Any:
+        return xp.reshape(whole, self.after)
+
+    def put_back(self, xp: Any, whole: Any, part: Any) -> Any:
+        return xp.reshape(part, self.before)
+
+    def batched(self, size: int) -> "Reshape":
+        return Reshape((size, *self.before), (size, *self.after))
+
+    def inverse(self) -> "Reshape":
+        return Reshape(self.after, self.before)
+
+
+@dataclass(slots=True)
+class Permute:
+    axes: tuple[int, ...]
+
+    def take(self, xp: Any, whole: Any) -> Any:
+        return xp.permute_dims(whole, self.axes)
+
+    def put_back(self, xp: Any, whole: Any, part: Any) -> Any:
+        return self.inverse().take(xp, part)
+
+    def batched(self, size: int) -> "Permute":
+        return Permute((0, *(axis + 1 for axis in self.axes)))
+
+    def inverse(self) -> "Permute":
+        return Permute(tuple(sorted(range(len(self.axes)), key=self.axes.__getitem__)))
+
+
+ViewStep: TypeAlias = Slice | Reshape | Permute
+Path: TypeAlias = tuple[ViewStep, ...]
+
+
+def within_bounds(positions: range) -> slice:
+    """The slice that selects these positions. The standard leaves other slices unspecified."""
+    if not positions:
+        return slice(0, 0)
+    stop = positions[-1] + (1 if positions.step > 0 else -1)
+    return slice(positions[0], stop if stop >= 0 else None, positions.step)
+
+
+def moving(source: tuple[int, ...], destination: tuple[int, ...], ndim: int) -> Permute:
+    """The cut that moves some axes to new places, and keeps the rest in order."""
+    order = [axis for axis in range(ndim) if axis not in source]
+    for place, axis in sorted(zip(destination, source, strict=True)):
+        order.insert(place, axis)
+    return Permute(tuple(order))

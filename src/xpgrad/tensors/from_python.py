@@ -1,0 +1,95 @@
+"""Turning users' data into raw arrays."""
+
+import weakref
+from typing import Any
+
+import numpy as np
+from array_api_compat import is_array_api_obj
+
+from xpgrad.core.adapters import OWNERS, owner_of
+from xpgrad.core.dtypes import DType, is_numeric
+from xpgrad.core.errors import ShapeError
+from xpgrad.core.sticky_errors import sticky
+from xpgrad.ops.scatter import duplicate
+
+SMALLEST_SHARED_BYTES = 1024  # below this, a copy costs less than looking for an earlier one
+
+_snapshots: weakref.WeakValueDictionary[tuple[Any, ...], np.ndarray] = weakref.WeakValueDictionary()
+
+
+class NotAnArrayError(TypeError):
+    """An operator turns this into NotImplemented, so that the other operand gets its turn."""
+
+
+def is_array(data: Any) -> bool:
+    """Whether this is some library's array, and so has a device of its own."""
+    if isinstance(data, (np.generic, type)):  # np.float64 itself has the protocol too
+        return False
+    return OWNERS.get(type(data)) is not None or is_array_api_obj(data)
+
+
+def as_array(data: Any, dtype: DType | None = None) -> Any:
+    """The array itself, or else a NumPy array. `dtype` guides the reading of Python numbers."""
+    if not isinstance(data, np.ndarray) and is_array(data):
+        owner_of(data)  # which loads its adapter, and with it the names of its dtypes
+        return data
+    if isinstance(data, np.ndarray) and hasattr(data, "mask"):
+        message = "A masked array would lose its mask: pass array.filled(value) instead."
+        raise sticky(TypeError(message))
+    try:
+        array = np.asarray(data)
+        if array.dtype == object:  # such as a DataFrame whose columns differ in type
+            array = np.asarray(array.tolist())
+    except ValueError as error:
+        raise ShapeError(
+            f"The rows of this {type(data).__name__} differ in shape. {error}"
+        ) from None
+    if dtype is not None and array.dtype != dtype and _is_python_numbers(data, array):
+        array = np.asarray(data, dtype=dtype)  # unlike a cast, this refuses what does not fit
+    if not is_numeric(array.dtype):
+        culprit = _first_non_number(data, array)
+        if type(culprit) is int:
+            raise OverflowError(f"{culprit} does not fit in 64 bits: pass dtype=xg.float64.")
+        raise NotAnArrayError(f"Expected numbers, but got {culprit!r}.")
+    if not (array.dtype.isnative and array.flags.aligned):
+        array = array.astype(array.dtype.newbyteorder("="))
+    return array
+
+
+def refuse_matrix(data: Any) -> None:
+    if isinstance(data, np.matrix):
+        message = (
+            "An np.matrix makes `*` a matrix product, in its results too, and tensors do not. "
+            "Convert it with np.asarray(matrix), and write products with `@`."
+        )
+        raise sticky(TypeError(message))
+
+
+def _is_python_numbers(data: Any, array: np.ndarray) -> bool:
+    if array.dtype == object:  # integers beyond 64 bits, or else something like None
+        return all(isinstance(x, int | float) for x in array.flat)
+    return isinstance(data, int | float | complex | list | tuple) and array.dtype.kind in "iufc"
+
+
+def _first_non_number(data: Any, array: np.ndarray) -> Any:
+    items = np.asarray(data, dtype=object).flat  # in `array`, one string turns all into strings
+    return next((x for x in items if np.asarray(x).dtype.kind not in "biufc"), array.dtype)
+
+
+def snapshot(array: Any) -> Any:
+    """A copy that the caller cannot change. One still in use serves again if it is equal."""
+    if not isinstance(array, np.ndarray) or array.nbytes < SMALLEST_SHARED_BYTES:
+        return duplicate(array)
+    key = (array.ctypes.data, array.shape, array.strides, array.dtype)
+    earlier = _snapshots.get(key)
+    if earlier is None or not _same_bits(earlier, array):
+        earlier = _snapshots[key] = np.array(array)
+    return earlier
+
+
+def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
+    """Unlike ==, this tells 0.0 from -0.0, and finds NaN equal to itself."""
+    if a.dtype.kind == "c":
+        return _same_bits(a.real, b.real) and _same_bits(a.imag, b.imag)
+    bits = f"u{a.itemsize}" if a.itemsize <= 8 else f"V{a.itemsize}"
+    return bool((a.view(bits) == b.view(bits)).all())

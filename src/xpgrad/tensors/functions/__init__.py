@@ -1,0 +1,1 @@
+"""The Array API functions on tensors, with `linalg`, `fft`, `random` and `special`."""

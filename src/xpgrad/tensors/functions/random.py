@@ -1,0 +1,269 @@
+"""Random numbers from one counter-based stream, which is the same on every adapter."""
+
+import math
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from xpgrad.autodiff.batching import BatchBox, BatchTrace
+from xpgrad.autodiff.modes import running
+from xpgrad.core import dtypes
+from xpgrad.core.adapters import Device
+from xpgrad.core.boxes import Shape, capturing
+from xpgrad.core.devices import as_device
+from xpgrad.core.errors import ShapeError
+from xpgrad.core.shapes import as_axis, broadcast_shapes, broadcasts_to, new_shape
+from xpgrad.ops.checks import anywhere
+from xpgrad.ops.indexing import narrow, reshape
+from xpgrad.ops.threefry import random_bits
+from xpgrad.tensors.from_python import is_array
+from xpgrad.tensors.functions import elementwise as fn
+from xpgrad.tensors.functions.creation import arange, asarray
+from xpgrad.tensors.functions.manipulation import moveaxis
+from xpgrad.tensors.functions.selection import searchsorted, take
+from xpgrad.tensors.generator import Generator, current_generator, default_generator
+from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
+
+
+def manual_seed(seed: int) -> Generator:
+    """Restart the stream behind `xg.random`, dropout, the initial weights and shuffling."""
+    return default_generator.manual_seed(seed)
+
+
+def initial_seed() -> int:
+    """The seed of the random stream."""
+    return default_generator.initial_seed()
+
+
+def get_rng_state() -> dict[str, int]:
+    """The position of the random stream, on every device, in a form that `xg.save` takes."""
+    return default_generator.get_state()
+
+
+def set_rng_state(new_state: Mapping[str, int]) -> None:
+    """Put the random stream back where `get_rng_state` found it."""
+    default_generator.set_state(new_state)
+
+
+def words(shape: Shape, device: Device) -> Tensor:
+    """Random uint32. Under vmap, each example gets its own."""
+    batches = [trace for trace in running.get() if isinstance(trace, BatchTrace)]
+    shape = (*(trace.size for trace in batches), *shape)
+    count = math.prod(shape)
+    blocks = (count + 1) // 2
+    generator, capture = current_generator.get(), capturing.get()
+    place = generator._advance(blocks) if capture is None else capture.draw(generator, blocks)
+    bits = random_bits(*place, blocks=blocks, device=device)
+    value = reshape(narrow(bits, 0, slice(count)), shape)
+    for trace in batches:
+        value = BatchBox(value, trace)
+    return wrap(value)
+
+
+def reserved_words(count: int) -> tuple[int, int] | None:
+    """The seed and offset that `words` would use, for an op that draws them itself.
+
+    There are none under vmap or a capture, which have to see the draw.
+    """
+    if capturing.get() or any(isinstance(trace, BatchTrace) for trace in running.get()):
+        return None
+    return current_generator.get()._advance((count + 1) // 2)
+
+
+def _long_words(shape: Shape, device: Device) -> Tensor:
+    halves = words((*shape, 2), device).astype(dtypes.uint64)
+    return (halves[..., 0] << 32) | halves[..., 1]
+
+
+def _place(device: Any, *parameters: Any) -> Device:
+    """The device that was asked for, else that of the parameters, else the default one."""
+    arrays = (x for x in parameters if isinstance(x, Tensor) or is_array(x))
+    if device is None and (anchor := next(arrays, None)) is not None:
+        return asarray(anchor).device
+    return as_device(device)
+
+
+def _shape(size: Any, *parameters: Tensor) -> Shape:
+    needed = broadcast_shapes(*(x.shape for x in parameters))
+    if size is not None and not broadcasts_to(needed, new_shape(size)):
+        raise ShapeError(f"Parameters of shape {needed} do not broadcast to size={size}.")
+    return needed if size is None else new_shape(size)
+
+
+def _floating(dtype: Any) -> dtypes.DType:
+    dtype = dtypes.float64 if dtype is None else dtypes.as_dtype(dtype)
+    if dtype not in (dtypes.float32, dtypes.float64):
+        raise TypeError(f"Random numbers come as float32 or float64, not as {dtype}.")
+    return dtype
+
+
+def _real(parameter: Any, dtype: dtypes.DType, device: Device) -> Tensor:
+    parameter = as_tensor(parameter, device)
+    if parameter.dtype.kind == "c":
+        raise TypeError(f"A distribution needs real parameters, not {parameter.dtype}.")
+    return parameter.astype(dtype)
+
+
+def random(size: Any = None, dtype: Any = None, *, device: Any = None) -> Tensor:
+    """Uniform numbers in [0, 1), float64 by default."""
+    shape, dtype, place = _shape(size), _floating(dtype), as_device(device)
+    if dtype == dtypes.float32:
+        return (words(shape, place) >> 8).astype(dtype) * 2.0**-24
+    return (_long_words(shape, place) >> 11).astype(dtype) * 2.0**-53
+
+
+def uniform(
+    low: Any = 0.0, high: Any = 1.0, size: Any = None, *, dtype: Any = None, device: Any = None
+) -> Tensor:
+    """Uniform numbers between `low` and `high`, which can be differentiated."""
+    dtype, place = _floating(dtype), _place(device, low, high)
+    low, high = (_real(x, dtype, place) for x in (low, high))
+    _require(
+        (low <= high) & fn.isfinite(high - low), (low, high), "low to high must be a finite range"
+    )
+    return low + (high - low) * random(_shape(size, low, high), dtype, device=place)
+
+
+def normal(
+    loc: Any = 0.0, scale: Any = 1.0, size: Any = None, *, dtype: Any = None, device: Any = None
+) -> Tensor:
+    """Normal numbers, by the Box-Muller transform. `loc` and `scale` can be differentiated."""
+    dtype, place = _floating(dtype), _place(device, loc, scale)
+    loc, scale = (_real(x, dtype, place) for x in (loc, scale))
+    _require(scale >= 0, scale, "scale must not be negative")
+    pairs = random((*_shape(size, loc, scale), 2), dtype, device=place)
+    radius = fn.sqrt(-2 * fn.log1p(-pairs[..., 0]))
+    return loc + scale * radius * fn.cos(2 * math.pi * pairs[..., 1])
+
+
+def _everywhere(holds: Tensor) -> bool:
+    """Whether this is true throughout, and under vmap for every example."""
+    return not anywhere((~holds)._share(), only_to_refuse=True)
+
+
+def _require(holds: Tensor, values: Any, rule: str) -> None:
+    if not _everywhere(holds):
+        raise ValueError(f"{rule}, but got {values!r}.")
+
+
+def integers(
+    low: Any,
+    high: Any = None,
+    size: Any = None,
+    dtype: Any = None,
+    endpoint: bool = False,
+    *,
+    device: Any = None,
+) -> Tensor:
+    """Integers from `low` up to `high`, which is included only with `endpoint`."""
+    dtype = dtypes.int64 if dtype is None else dtypes.as_dtype(dtype)
+    if dtype.kind not in "biu":
+        raise TypeError(f"integers needs an integer dtype, not {dtype}.")
+    low, high = (0, low) if high is None else (low, high)
+    place = _place(device, low, high)
+    high = high if isinstance(high, int) else as_tensor(high, place)
+    if not endpoint and isinstance(high, Tensor):  # before `high - 1` can wrap around
+        _require(as_tensor(low, place) < high, (low, high), "low must be below high")
+    bounds = [as_tensor(x, place) for x in (low, high if endpoint else high - 1)]
+    if any(bound.dtype.kind not in "biu" for bound in bounds):
+        raise TypeError(f"integers needs integer bounds, not {low} and {high}.")
+    first, last = (bound.astype(dtype) for bound in bounds)
+    _require(
+        (first == bounds[0]) & (last == bounds[1]), (low, high), f"The bounds must fit {dtype}"
+    )
+    _require(first <= last, (low, high), "low must be below high")
+    shape, first = _shape(size, first, last), first.astype(dtypes.uint64)
+    with dtypes.ignore_fp_errors():  # the arithmetic wraps around on purpose
+        widest = last.astype(dtypes.uint64) - first
+        return (first + _up_to(widest, shape, place)).astype(dtype)
+
+
+def _up_to(widest: Tensor, shape: Shape, device: Device) -> Tensor:
+    """Uniform uint64 from 0 to `widest`: a draw that falls in the uneven tail is made again."""
+    count = fn.maximum(widest + 1, 1)
+    result: Any = None
+    for _ in range(64):  # each round settles over half, and nearly always all
+        bits = _long_words(shape, device)
+        draw = fn.where(widest + 1 == 0, bits, bits % count)
+        fair = bits - draw <= ~widest
+        if result is None:
+            result, settled = draw, fair
+        else:
+            result, settled = fn.where(settled, result, draw), settled | fair
+        if _everywhere(settled):
+            break
+    return result
+
+
+def permutation(x: Any, axis: int = 0, *, device: Any = None) -> Tensor:
+    """`x` shuffled along an axis. An integer n stands for `arange(n)`."""
+    x = _population(x, _place(device, x))
+    return take(x, _long_words((x.shape[as_axis(axis, x.ndim)],), x.device).argsort(), axis)
+
+
+def _population(a: Any, device: Device) -> Tensor:
+    a = as_tensor(a, device)
+    return a if a.ndim else arange(operator.index(a), device=device)
+
+
+def choice(
+    a: Any,
+    size: Any = None,
+    replace: bool = True,
+    p: Any = None,
+    axis: int = 0,
+    shuffle: bool = True,
+    *,
+    device: Any = None,
+) -> Tensor:
+    """Draw slices of `a` along an axis, with the chances `p`. An integer n stands for `arange(n)`.
+
+    The draws always come in random order, which `shuffle=False` allows too.
+    """
+    a = _population(a, _place(device, a, p))
+    shape, place, length = _shape(size), a.device, a.shape[as_axis(axis, a.ndim)]
+    count = math.prod(shape)
+    if count > length and (length == 0 or not replace):
+        raise ValueError(f"Cannot draw {count} from {length} with replace={replace}.")
+    if p is not None:
+        p = _chances(as_tensor(p, place).detach(), length, 0 if replace else count)
+    if not replace:  # the largest keys, each with Gumbel noise, are a draw without replacement
+        with dtypes.ignore_fp_errors():
+            keys = _gumbel((length,), place) + (0 if p is None else fn.log(p))
+        chosen = (-keys).argsort()[:count].reshape(shape)
+    elif p is None:
+        chosen = integers(max(length, 1), size=shape, device=place)
+    else:
+        totals = p.cumsum()
+        chosen = searchsorted(totals / totals[-1], random(shape, device=place), "right")
+    return take(a, chosen, axis)
+
+
+def _chances(p: Tensor, length: int, distinct: int) -> Tensor:
+    if p.shape != (length,):
+        raise ShapeError(f"p needs a chance for each of {length} choices, but has shape {p.shape}.")
+    tolerance = 1e-7 if p.dtype.itemsize > 4 else 1e-3
+    p = p.astype(dtypes.float64)
+    _require(p >= 0, p, "Chances must not be negative")
+    _require(abs(p.sum() - 1) <= tolerance, p.sum(), "The chances must sum to 1")
+    _require(
+        (p > 0).sum() >= distinct, p, f"{distinct} distinct draws need as many chances above 0"
+    )
+    return p
+
+
+def _gumbel(shape: Shape, device: Device) -> Tensor:
+    inside = ((_long_words(shape, device) >> 12).astype(dtypes.float64) + 0.5) * 2.0**-52
+    return -fn.log(-fn.log(inside))
+
+
+def categorical(logits: Any, axis: int = -1, size: Any = None) -> Tensor:
+    """Class numbers, drawn with the chances softmax(logits) along an axis.
+
+    The result has the shape of the other axes, or `size`, to which that must broadcast.
+    """
+    logits = moveaxis(logits, axis, -1).detach()
+    peak = logits.max(-1)
+    _require(fn.isfinite(peak), peak, "The largest logit of each row must be finite")
+    noise = _gumbel((*_shape(size, peak), logits.shape[-1]), logits.device)
+    return (logits - peak[..., None] + noise).argmax(-1)

@@ -1,0 +1,117 @@
+"""Meeting the habits that users bring from PyTorch and NumPy."""
+
+import functools
+import importlib
+import math
+import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
+from inspect import CO_VARARGS
+from typing import Any, TypeVar, cast
+
+from xpgrad.tensors.numpy_bridge import check_reduction, numpy_call
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+PYTORCH_METHODS = {
+    "permute": ".transpose(axes)",
+    "unsqueeze": "xg.expand_dims(x, axis) or x[:, None]",
+    "expand": "xg.broadcast_to(x, shape)",
+    "contiguous": "the tensor as it is: any layout works",
+    "clone": ".copy()",
+    "clamp": ".clip(min, max)",
+    "numel": ".size",
+    "dim": ".ndim",
+    "t": ".T",
+    "cpu": '.to("cpu")',
+    "cuda": '.to("cuda")',
+    "float": ".astype(xg.float32)",
+    "double": ".astype(xg.float64)",
+    "long": ".astype(xg.int64)",
+    "gather": "xg.take_along_axis(x, indices, axis)",
+    "masked_fill": "xg.where(mask, value, x)",
+    "mm": "x @ y",
+    "pow": "x ** y",
+    "zero_": "x[...] = 0",
+    "copy_": "x[...] = value",
+    "fill_": "x[...] = value",
+    "add_": "x += value",
+    "sub_": "x -= value",
+    "mul_": "x *= value",
+    **{name: f"xg.{name}(x)" for name in ("abs", "exp", "log", "sqrt", "sin", "cos", "tanh")},
+    **{name: f"nn.functional.{name}" for name in ("relu", "sigmoid", "softmax")},
+}
+PYTORCH_FUNCTIONS = {
+    "cat": "xg.concat(arrays, axis)",
+    "clamp": "xg.clip",
+    "from_numpy": "xg.asarray",
+    "rand": "xg.random.random(size)",
+    "randn": "xg.random.normal(size=size)",
+    "randint": "xg.random.integers",
+    "randperm": "xg.random.permutation",
+}
+PYTORCH_KEYWORDS = {"dim": "axis", "keepdim": "keepdims"}
+
+PYTORCH_VIEW = "Tensors follow NumPy, whose .view takes a dtype: use .reshape(shape)."
+
+# Set while code that was written for NumPy runs, where no spelling is a habit from PyTorch.
+written_for_numpy: ContextVar[bool] = ContextVar("written_for_numpy", default=False)
+
+
+@functools.cache
+def dropin() -> Any:
+    """NumPy's functions over tensors. They build on this package, and load on first use."""
+    return importlib.import_module("xpgrad.dropin.numpy.protocols")
+
+
+def warn_of_idle_transpose(axes: tuple[Any, ...]) -> None:
+    if not written_for_numpy.get():
+        message = (
+            f"transpose{axes} lists the axes in their new order, as in NumPy, and so changes "
+            f"nothing. To exchange them, as PyTorch would, use .swapaxes{axes} or .T."
+        )
+        warnings.warn(message, stacklevel=3)
+
+
+class Size(int):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(".size is the number of elements, as in NumPy: use .shape or .shape[axis].")
+
+
+def explain_pytorch_methods(kind: type) -> None:
+    """Properties, as a `__getattr__` would slow down every attribute of every tensor."""
+
+    def refuse(name: str, tensor: Any) -> Any:
+        advice = PYTORCH_METHODS[name]
+        raise AttributeError(f"Tensors follow NumPy, and have no .{name}: use {advice}.")
+
+    for name in PYTORCH_METHODS:
+        setattr(kind, name, property(functools.partial(refuse, name)))
+
+
+def numpy_method(name: str) -> Callable[..., Any]:
+    """ndarray's method of this name. PyTorch's keywords get an error with our spelling."""
+
+    def method(*args: Any, **keywords: Any) -> Any:
+        for word in keywords.keys() & PYTORCH_KEYWORDS:
+            raise TypeError(f"Tensors follow NumPy: write {PYTORCH_KEYWORDS[word]}= for {word}=.")
+        return dropin().apply_method(name, args, keywords)
+
+    method.__name__, method.__doc__ = name, f"As `numpy.ndarray.{name}`."
+    return method
+
+
+def numpy_keywords(method: Method) -> Method:
+    """Leave to ndarray's method the calls with more arguments than this one names, such as out=."""
+    code, general = method.__code__, numpy_method(method.__name__)
+    names = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    most = math.inf if code.co_flags & CO_VARARGS else code.co_argcount
+
+    @functools.wraps(method)
+    def checked(*args: Any, **keywords: Any) -> Any:
+        if (call := numpy_call.get()) is not None and call.labels:
+            check_reduction(args[0], method.__name__, args[1:], keywords)
+        is_simple = len(args) <= most and names.issuperset(keywords)
+        return (method if is_simple else general)(*args, **keywords)
+
+    return cast(Method, checked)

@@ -1,0 +1,1 @@
+"""Function transforms: `grad`, `jvp`, `vmap`, Jacobians and the like. Start at `grad.py`."""

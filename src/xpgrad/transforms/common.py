@@ -1,0 +1,187 @@
+"""What all transforms share: taking arguments in, running the function, handing results back."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from xpgrad.autodiff.backward import backward
+from xpgrad.autodiff.forward import ForwardBox, ForwardTrace
+from xpgrad.autodiff.modes import running, tracing
+from xpgrad.autodiff.reverse import ReverseTrace
+from xpgrad.core.adapters import Device, device_of, mixed_devices
+from xpgrad.core.boxes import Box, Trace, Value, is_number
+from xpgrad.core.devices import block_device, default_device, host
+from xpgrad.core.dtypes import dtype_of, is_inexact
+from xpgrad.core.errors import ShapeError
+from xpgrad.core.sticky_errors import nan_explanations, reraise_sticky, sticky
+from xpgrad.core.trees import tree_leaves, tree_map
+from xpgrad.ops.checks import anywhere
+from xpgrad.ops.creation import full_like
+from xpgrad.ops.indexing import identity
+from xpgrad.ops.pointwise import cast, isnan
+from xpgrad.ops.scatter import duplicate
+from xpgrad.tensors.from_python import NotAnArrayError, is_array
+from xpgrad.tensors.numpy_bridge import NumpyCall, numpy_call
+from xpgrad.tensors.tape import strip_finished_traces
+from xpgrad.tensors.tensor import Tensor, as_tensor, wrap, wrap_mutable
+
+Function = Callable[..., Any]
+Argnums = int | Sequence[int]
+
+
+def is_numbers(node: Any) -> bool:
+    """A list of numbers, or of equally long such lists, is an array and not a tree."""
+    if not isinstance(node, list) or not node:
+        return False
+    if all(is_number(item) or isinstance(item, np.generic) for item in node):
+        return True
+    return all(map(is_numbers, node)) and len({len(item) for item in node}) == 1
+
+
+class TransformCall:
+    """One call of a transform: it takes arrays in, runs the function, and hands results back."""
+
+    def __init__(self, arguments: Any) -> None:
+        leaves = tree_leaves(arguments)
+        self.wants_tensors = bool(running.get()) or any(isinstance(x, Tensor) for x in leaves)
+        anchor = next((x for x in leaves if isinstance(x, Tensor) or is_array(x)), None)
+        self.device: Device = default_device()
+        if isinstance(anchor, np.ndarray):  # which may hold anything, if it is only passed on
+            self.device = host()
+        elif anchor is not None:
+            self.device = anchor.device if isinstance(anchor, Tensor) else device_of(anchor)
+        is_numpy = not self.wants_tensors and self.device == host()
+        self.numpy_call = NumpyCall() if is_numpy else numpy_call.get()
+
+    def value(self, leaf: Any) -> Value:
+        if self.numpy_call is not None and hasattr(leaf, "iloc"):
+            self.numpy_call.note(leaf)
+        return strip_finished_traces(as_tensor(leaf, self.device)._share())
+
+    def differentiable(self, leaf: Any) -> Value:
+        value = self.value(leaf)
+        if not is_inexact(dtype_of(value)):
+            raise TypeError(
+                f"Only floating-point inputs have derivatives, and this one is {dtype_of(value)}. "
+                "Write 1.0 for 1, or convert with .astype(float)."
+            )
+        return value
+
+    def direction(self, leaf: Any, like: Value, name: str) -> Value:
+        """A tangent or a cotangent for the value `like`."""
+        value = strip_finished_traces(as_tensor(leaf, device_of(like))._share())
+        if value.shape != like.shape:
+            raise ShapeError(f"A {name} has shape {value.shape}, but its value has {like.shape}.")
+        if device_of(value) != device_of(like):
+            raise mixed_devices(f"A {name}", (like, value))
+        if dtype_of(value).kind == "c" and dtype_of(like).kind != "c":
+            raise TypeError(f"A {name} is complex, but its value is {dtype_of(like)}.")
+        return cast(value, dtype_of(like))
+
+    def run(self, trace: Trace, function: Function, args: Any, kwargs: Any, has_aux: bool) -> Any:
+        """The function's result as a tree of values, and its aux with tensors read out."""
+        device_token, call_token = block_device.set(self.device), numpy_call.set(self.numpy_call)
+        try:
+            with tracing(trace), reraise_sticky(trace):
+                out, aux = function(*args, **kwargs), None
+                if has_aux:
+                    if not isinstance(out, tuple | list) or len(out) != 2:
+                        raise TypeError("With has_aux=True, return a pair: (result, aux).")
+                    out, aux = out
+                aux = tree_map(lambda x: +x if isinstance(x, Tensor) else x, aux)
+                return tree_map(self._output, out), aux
+        finally:
+            block_device.reset(device_token)
+            numpy_call.reset(call_token)
+
+    def _output(self, leaf: Any) -> Value:
+        try:
+            return self.value(leaf)
+        except NotAnArrayError:
+            raise TypeError(f"A transformed function must return arrays, not {leaf!r}.") from None
+
+    def result(self, value: Value) -> Any:
+        value = strip_finished_traces(value)
+        if isinstance(value, Box):
+            value = identity(value)
+        return wrap(value) if self.wants_tensors or isinstance(value, Box) else duplicate(value)
+
+    def results(self, values: Any) -> Any:
+        return tree_map(self.result, values)
+
+    def aux(self, aux: Any) -> Any:
+        return tree_map(lambda x: self.result(x._share()) if isinstance(x, Tensor) else x, aux)
+
+
+def as_argument(leaf: Any, box: Box) -> Tensor:
+    """The function's own tensor for an input. Like a number, a scalar is rebound by `+=`."""
+    is_storage = leaf._is_mutable if isinstance(leaf, Tensor) else is_array(leaf)
+    argument = wrap_mutable(box) if is_storage else wrap(box)
+    argument._is_weak_scalar = leaf._is_weak_scalar if isinstance(leaf, Tensor) else is_number(leaf)
+    return argument
+
+
+def own(argument: Any) -> Any:
+    """An argument that is only passed on. A write to a tensor must not reach the caller's."""
+    return argument.copy() if isinstance(argument, Tensor) else argument
+
+
+def record(
+    call: TransformCall, function: Function, primals: Any, has_aux: bool
+) -> tuple[Any, Any, Callable[[Any, bool], Any]]:
+    """Run in reverse mode. Returns the result, the aux, and a map from cotangents to gradients."""
+    trace = ReverseTrace()
+    leaves = tree_map(lambda x: trace.leaf(call.differentiable(x)), primals, is_leaf=is_numbers)
+    arguments = tree_map(as_argument, primals, leaves, is_leaf=is_numbers)
+    out, aux = call.run(trace, function, arguments, {}, has_aux)
+
+    def pull_back(cotangents: Any, retain: bool) -> Any:
+        pairs = zip(tree_leaves(out), tree_leaves(cotangents), strict=True)
+        found = backward([(y.node, g) for y, g in pairs if trace.owns(y)], retain=retain)
+        return tree_map(lambda x: found[x.node] if x.node in found else full_like(x, 0), leaves)
+
+    return out, aux, pull_back
+
+
+def choose(
+    function: Function, argnums: Argnums, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Function, tuple[Any, ...]]:
+    """The call as a function of the arguments in `argnums` alone, and those arguments."""
+    wanted, count = list(argnums) if isinstance(argnums, Sequence) else [argnums], len(args)
+    chosen = [i % count for i in wanted if -count <= i < count]
+    if len(set(chosen)) < len(wanted):
+        raise TypeError(f"argnums={argnums} does not pick from {count} positional arguments.")
+
+    def of_chosen(*traced: Any) -> Any:
+        replaced = dict(zip(chosen, traced, strict=True))
+        positional = (replaced.get(i) if i in replaced else own(x) for i, x in enumerate(args))
+        return function(*positional, **{name: own(x) for name, x in kwargs.items()})
+
+    return of_chosen, tuple(args[i] for i in chosen)
+
+
+def as_chosen(results: tuple[Any, ...], argnums: Argnums) -> Any:
+    """One result for each chosen argument, without the tuple if `argnums` is one number."""
+    return results if isinstance(argnums, Sequence) else results[0]
+
+
+def push_forward(
+    call: TransformCall, function: Function, primals: Any, tangents: Any, has_aux: bool
+) -> tuple[Any, Any, Any]:
+    """Run in forward mode. Returns the result, its tangent and the aux."""
+    trace = ForwardTrace()
+
+    def boxed(primal: Any, tangent: Any) -> Tensor:
+        value = call.differentiable(primal)
+        return as_argument(
+            primal, ForwardBox(value, trace, call.direction(tangent, value, "tangent"))
+        )
+
+    arguments = tree_map(boxed, tuple(primals), tangents, is_leaf=is_numbers)
+    with nan_explanations() as reasons:
+        out, aux = call.run(trace, function, arguments, {}, has_aux)
+    slopes = tree_map(lambda y: y.tangent if trace.owns(y) else full_like(y, 0), out)
+    if reasons and any(anywhere(isnan(slope)) for slope in tree_leaves(slopes)):
+        raise sticky(reasons[0])
+    return out, slopes, aux

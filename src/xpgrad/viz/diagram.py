@@ -1,0 +1,220 @@
+"""A computation as boxes and arrows, before any layout: from the tape, or from a compiled graph."""
+
+from __future__ import annotations
+
+import itertools
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from xpgrad.autodiff.reverse import TAPE, Node
+from xpgrad.core.boxes import innermost, is_number
+from xpgrad.core.dtypes import dtype_of
+from xpgrad.ops.indexing import read
+from xpgrad.ops.linear import total
+from xpgrad.ops.pointwise import convert, divide
+from xpgrad.ops.view_steps import Permute, Reshape
+from xpgrad.tensors.tensor import Tensor
+from xpgrad.viz.observers import name_of
+from xpgrad.viz.recording import Constant, Pass, Scope, parents_of, record_of
+from xpgrad.viz.values import Seen, spell
+
+SIGNS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "pow": "**"}
+
+
+@dataclass(eq=False)
+class Item:
+    """An op, an input, or with `members` a box that opens. `kind` names its style."""
+
+    title: str
+    kind: str
+    shape: str = ""
+    value: str = ""
+    gradient: str = ""
+    detail: str = ""
+    tip: str = ""
+    sources: list[Item] = field(default_factory=list)
+    members: list[Item] = field(default_factory=list)
+    box: Item | None = field(default=None, repr=False)
+    step: int | None = None  # at which the stepper applies its rule
+    known_at: int | None = None  # the step after which its gradient is complete
+
+    def add(self, member: Item) -> None:
+        member.box = self
+        self.members.append(member)
+
+    def lineage(self) -> list[Item]:
+        """The boxes around the item, the outermost first, and then the item."""
+        return [*self.box.lineage(), self] if self.box else [self]
+
+    def contents(self) -> list[Item]:
+        """The ops and inputs at any depth."""
+        return [x for member in self.members for x in member.contents()] or [self]
+
+
+def op_title(op: Any, params: Mapping[str, Any], arguments: int) -> str:
+    """One op does all views, so a `read` goes by what it does."""
+    if op is not read:
+        return op if isinstance(op, str) else name_of(op)
+    if arguments > 1:
+        return "index"
+    words = {Reshape: "reshape", Permute: "transpose"}
+    cuts = {words.get(type(cut), "slice") for cut in params["path"]}
+    return cuts.pop() if len(cuts) == 1 else "copy" if params.get("copy") else "view"
+
+
+def with_numbers(title: str, args: Any) -> str:
+    """Python numbers get no box of their own: they show in their op's."""
+    if not any(map(is_number, args)):
+        return ""
+    named = zip(itertools.cycle("abcdef"), args)
+    spelled = [spell(x) if is_number(x) else name for name, x in named if x is not None]
+    return f" {SIGNS[title]} ".join(spelled) if title in SIGNS else f"({', '.join(spelled)})"
+
+
+def listed(titles: Iterable[str]) -> str:
+    """As many of the distinct titles as fit on a line."""
+    return textwrap.shorten(" ".join(dict.fromkeys(titles)), 30, placeholder=" …")
+
+
+def shape_text(x: Any) -> str:
+    return str(tuple(x.shape)) if x.shape else ""
+
+
+class TapeDiagram:
+    """The items for the nodes of a tape, inside `root`. `names` gives tensors their labels."""
+
+    def __init__(self, nodes: list[Node], names: Mapping[str, Any], watched: Pass | None) -> None:
+        self.root = Item("graph", "module")
+        self.items: dict[Node | Constant, Item] = {}
+        self.names = _labels(names)
+        self._boxes: dict[Scope | None, Item] = {None: self.root}
+        self._gradients = watched.gradients if watched else {}
+        self._leaves: dict[Node, dict[Item, Item]] = {}  # by the box that each copy is in
+        self._read_in = {x: it.scope for n in nodes if (it := record_of(n)) for x in parents_of(n)}
+        self._uses = Counter(parent for node in nodes for parent in parents_of(node))
+        self.merged: set[Node] = set()  # the ops that show as part of the one before
+        for node in nodes:
+            if node.op is not None and not self._merge(node):
+                self._add_op(node)
+        if nodes[-1].op is None:
+            self._leaf(nodes[-1], None, self.root)
+
+    def items_of(self, node: Node) -> list[Item]:
+        return list(self._leaves[node].values()) if node.op is None else [self.items[node]]
+
+    def label(self, source: Node | Constant) -> str:
+        """The user's name for a value, if it has one."""
+        if isinstance(source, Constant):
+            return self.names.get(id(source.array), "")
+        return source.note.name if _is_parameter(source) else self.names.get(id(source), "")
+
+    def _box(self, scope: Scope | None) -> Item:
+        if scope not in self._boxes:
+            assert scope is not None
+            title, detail = (scope.name, scope.kind) if scope.name else (scope.kind, "")
+            if title.isdigit():
+                title, detail = f"{scope.kind} {title}", ""
+            self._boxes[scope] = Item(
+                title, "module" if scope.is_module else "formula", detail=detail
+            )
+            self._box(scope.parent).add(self._boxes[scope])
+        return self._boxes[scope]
+
+    def _item(self, node: Node, title: str, kind: str, seen: Seen | None) -> Item:
+        item = self.items[node] = Item(title, kind, shape_text(node) or ("" if seen else "scalar"))
+        item.value, item.tip = seen.brief if seen else "", str(dtype_of(node))
+        if (gradient := self._gradients.get(node.order)) is not None:
+            item.gradient = gradient.brief
+        return item
+
+    def _leaf(self, node: Node, seen: Seen | None, box: Item) -> Item:
+        """A parameter shows once in each module that reads it, which spares many long arrows."""
+        modules = [x for x in box.lineage() if x.kind == "module"]
+        home, copies = modules[-1 if _is_parameter(node) else 0], self._leaves.setdefault(node, {})
+        if home not in copies:
+            copies[home] = self._item(node, self.label(node) or "leaf", "leaf", seen)
+            home.add(copies[home])
+        return copies[home]
+
+    def _constant(self, constant: Constant) -> Item:
+        if constant not in self.items:
+            seen, title = constant.seen, self.label(constant) or "constant"
+            self.items[constant] = Item(
+                title, "constant", shape_text(seen), seen.brief, tip=seen.form
+            )
+            self._box(constant.scope).add(self.items[constant])
+        return self.items[constant]
+
+    def _merge(self, node: Node) -> bool:
+        """Leave out a view that changes nothing, and the reshape that drops a reduction's axes."""
+        if node.op is not read or len(parents := parents_of(node)) != 1:
+            return False
+        (source,), kept = parents, record_of(node)
+        item, name = self.items.get(source), self.label(node)
+        if item is None or source.op is None or self._uses[source] > 1 or self.label(source):
+            return False
+        if item.box is not self._boxes.get(kept.scope if kept else None):
+            return False
+        is_same = all(type(cut) is Reshape for cut in node.params["path"])
+        lengths = [[n for n in x.shape if n != 1] for x in (source, node)]
+        if not is_same or (source.shape != node.shape and not _reduces(source)):
+            return False
+        if lengths[0] != lengths[1] or (kept is None) != (record_of(source) is None):
+            return False
+        last = self._item(
+            node, f"{name} = {item.title}" if name else item.title, "op", kept.out if kept else None
+        )
+        item.title, item.shape, item.value, item.gradient = (
+            last.title,
+            last.shape,
+            last.value,
+            last.gradient,
+        )
+        self.items[node] = item
+        self.merged.add(node)
+        return True
+
+    def _add_op(self, node: Node) -> None:
+        kept, parents = record_of(node), parents_of(node)
+        is_cast_weight = node.op is convert and any(map(_is_parameter, parents))  # by autocast
+        box = self._box(kept.scope if kept else self._read_in.get(node) if is_cast_weight else None)
+        title = op_title(node.op, node.params, len(parents))
+        name, args = self.label(node), kept.args if kept else [None] * len(parents)
+        item = self._item(
+            node, f"{name} = {title}" if name else title, "op", kept.out if kept else None
+        )
+        item.detail = with_numbers(title, args) if parents else "freed by backward()"
+        if kept:  # without its folder, as pictures are shared
+            item.tip += f"\n{Path(node.note.line.file).name}:{node.note.line.number}"
+        for parent, arg in zip(parents, args, strict=False):
+            if isinstance(arg, Constant):
+                item.sources.append(self._constant(arg))
+            elif parent is not None:
+                item.sources.append(
+                    self.items[parent] if parent.op else self._leaf(parent, arg, box)
+                )
+        box.add(item)
+
+
+def _reduces(node: Node) -> bool:
+    """Whether this is a reduction, or the division that makes a mean of one."""
+    first = next(iter(parents_of(node)), None)
+    return "axes" in node.params or (node.op is divide and getattr(first, "op", None) is total)
+
+
+def _is_parameter(node: Node) -> bool:
+    return hasattr(node, "note") and bool(node.note.name)
+
+
+def _labels(names: Mapping[str, Any]) -> dict[int, str]:
+    """By the id of each tensor's node, or of its array if it is a constant. Nothing is computed."""
+    labels: dict[int, str] = {}
+    for name, x in names.items():
+        if isinstance(x, Tensor):
+            value = x._cell.value if x._view is None else x._view.alias
+            labels.setdefault(id(value.node if TAPE.owns(value) else innermost(value)), str(name))
+    return labels

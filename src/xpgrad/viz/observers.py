@@ -1,0 +1,158 @@
+"""Watching the engine. Its functions are wrapped only while some observer's block is open."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import partial
+from types import FrameType
+from typing import Any, NamedTuple, Self
+
+from xpgrad.autodiff import backward
+from xpgrad.autodiff.reverse import Node, ReverseTrace
+from xpgrad.compiler.frontend.compiled import Compiled
+from xpgrad.core.boxes import Value
+from xpgrad.core.interception import intercept
+from xpgrad.core.op import Op
+from xpgrad.core.trees import tree_leaves
+from xpgrad.nn.hooks import Hooked
+from xpgrad.ops.checks import UncertainCotangent
+from xpgrad.ops.indexing import Cell, SparseCotangent
+from xpgrad.tensors.tensor import Tensor
+
+Call = Callable[..., Any]
+
+POINTS = {
+    "on_op": (Op, "__call__"),
+    "on_node": (ReverseTrace, "process"),
+    "on_module": (Hooked, "__call__"),
+    "on_compiled": (Compiled, "__call__"),
+    "on_backward": (backward, "pull_back"),
+}
+LIBRARIES = ("xpgrad", "numpy", "scipy", "contextlib", "functools")
+
+_observers: ContextVar[tuple["Observer", ...]] = ContextVar("observers", default=())
+
+
+def _notify(point: str, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    for observer in _observers.get():
+        if hasattr(observer, point):
+            call = partial(getattr(observer, point), call)
+    return call(*args, **kwargs)
+
+
+_WRAPPERS = {point: partial(_notify, point) for point in POINTS}
+
+
+class Observer:
+    """A block that sees its own thread's work. A subclass defines some of the methods in `POINTS`.
+
+    Each gets the engine's function and then its arguments, and must call it.
+    """
+
+    def __enter__(self) -> Self:
+        if self in _observers.get():
+            raise RuntimeError(f"This {type(self).__name__}() block is open already.")
+        _observers.set((*_observers.get(), self))
+        self._count(1)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._count(-1)
+        _observers.set(tuple(each for each in _observers.get() if each is not self))
+
+    def on_compiled(self, call: Call, compiled: Compiled, /, *args: Any, **kwargs: Any) -> Any:
+        """Generated code has no ops to see, so the plain function runs in its place."""
+        return compiled.__wrapped__(*args, **kwargs)
+
+    def _count(self, change: int) -> None:
+        for point, (owner, name) in POINTS.items():
+            if hasattr(self, point):
+                intercept(owner, name, _WRAPPERS[point], change)
+
+
+def plain_rule(node: Node, g: Value, saved: list[Value], parents: list[Any]) -> Sequence[Any]:
+    """One step of backward, as it runs when nobody is watching."""
+    if node.op.formula is None:
+        return node.op.vjp(g, saved, parents, **node.params)
+    return backward.layer_vjp(node, g, saved, parents)
+
+
+def watching_rules(wrapper: Call, options: dict[str, Any]) -> dict[str, Any]:
+    """`pull_back`'s options, with `wrapper(rule, node, g, saved, parents)` around each step."""
+    return {**options, "rule": partial(wrapper, options.get("rule", plain_rule))}
+
+
+def bare(cotangent: Any) -> Value:
+    """The value in what a rule gets or returns."""
+    return (
+        cotangent.value
+        if isinstance(cotangent, Cell | SparseCotangent | UncertainCotangent)
+        else cotangent
+    )
+
+
+def tensors_in(out: Any) -> list[Tensor]:
+    """The tensors that a module returned, also as the fields of a dataclass."""
+    found = []
+    for x in tree_leaves(out):
+        if isinstance(x, Tensor):
+            found.append(x)
+        elif is_dataclass(x) and not isinstance(x, type):
+            parts = tree_leaves([getattr(x, each.name, None) for each in fields(x)])
+            found += [part for part in parts if isinstance(part, Tensor)]
+    return found
+
+
+def name_of(op: Op) -> str:
+    """The op's name, or that of the user's function for which it stands."""
+    return getattr(getattr(op, "call", None), "name", op.name)
+
+
+class SourceLine(NamedTuple):
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+
+def users_line() -> SourceLine:
+    frame: FrameType = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in LIBRARIES:
+        frame = frame.f_back
+    return SourceLine(frame.f_code.co_filename, frame.f_lineno)
+
+
+@dataclass(eq=False)
+class Note:
+    """What observers keep on a node of the tape. It lives as long as the node."""
+
+    line: SourceLine = field(default_factory=users_line)
+    record: Any = None
+    parents: list[Any] | None = None  # which backward drops
+    name: str = ""  # of a parameter
+
+
+def note_on(node: Node) -> Note:
+    if not hasattr(node, "note"):
+        node.note = Note()
+    return node.note
+
+
+class ModuleNames:
+    """The dotted names of modules, from the outermost one that was called."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[Any, str]] = {}  # holding each module keeps its id its own
+
+    def learn(self, module: Any) -> bool:
+        """Name the module and its parts, and say whether it was new."""
+        if id(module) in self._known:
+            return False
+        self._known |= {id(part): (part, name) for name, part in module.named_modules()}
+        return True
+
+    def of(self, module: Any) -> str:
+        self.learn(module)
+        return self._known[id(module)][1]

@@ -1,0 +1,274 @@
+"""`record`: keep, on the tape's nodes, the values, gradients and module names that it drops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Any
+
+from xpgrad.autodiff.backward import backward
+from xpgrad.autodiff.modes import TAPE_PAUSED, run_paused
+from xpgrad.autodiff.reverse import TAPE, Node, ReverseBox, ReverseTrace
+from xpgrad.core.boxes import Value, innermost
+from xpgrad.core.dtypes import dtype_of
+from xpgrad.core.errors import GradientError
+from xpgrad.core.op import Op
+from xpgrad.ops.creation import full_like
+from xpgrad.ops.elementary import conjugate
+from xpgrad.ops.indexing import Cell, SparseCotangent, read, write
+from xpgrad.ops.linear import unbroadcast
+from xpgrad.ops.pointwise import cast
+from xpgrad.tensors.tape import node_of
+from xpgrad.tensors.tensor import Tensor
+from xpgrad.viz.observers import (
+    Call,
+    ModuleNames,
+    Observer,
+    bare,
+    name_of,
+    note_on,
+    tensors_in,
+    watching_rules,
+)
+from xpgrad.viz.values import Seen
+
+
+@dataclass(eq=False)
+class Scope:
+    """A box of the picture: one call of a module, or a heavy op that ran as its formula."""
+
+    name: str
+    kind: str
+    parent: Scope | None
+    is_module: bool = False
+    has_modules: bool = False
+    order: int | None = None  # of the node that holds a module's first output
+
+
+@dataclass(eq=False)
+class Constant:
+    """An array that no gradient goes to. `scope` is where it first showed up."""
+
+    array: Value
+    seen: Seen
+    scope: Scope | None
+
+
+@dataclass(eq=False)
+class Record:
+    """One op as it ran. An argument is a `Seen`, a `Constant`, a Python number or None."""
+
+    args: list[Any]
+    out: Seen
+    saved: list[Value]
+    scope: Scope | None
+    seed: Value = None  # a number's result, from which to make a gradient of 1
+    backward: Pass | None = None  # the last that began here
+
+    @property
+    def values(self) -> list[Any]:
+        return [x.seen if isinstance(x, Constant) else x for x in self.args]
+
+
+@dataclass
+class Pass:
+    """One backward pass, by each node's `order`, so that no node holds itself."""
+
+    gradients: dict[int, Seen] = field(default_factory=dict)
+    passed: dict[int, list[Any]] = field(default_factory=dict)
+
+    def on_rule(self, rule: Call, node: Node, g: Value, saved: Any, parents: Any) -> Any:
+        self.gradients[node.order], note_on(node).parents = _gradient(g), parents
+        cotangents = list(rule(node, g, saved, parents))
+        self.passed[node.order] = [_gradient(x) if type(x) is Cell else _raw(x) for x in cotangents]
+        return cotangents
+
+    def passed_by(self, node: Node) -> list[Seen | None]:
+        """What the node's rule gave each argument, in that argument's shape."""
+        pairs = zip_longest(self.passed[node.order], parents_of(node))
+        return [None if x is None or to is None else _in_full(x, to) for x, to in pairs]
+
+
+def _gradient(cotangent: Any) -> Seen:
+    """A cotangent as `.grad` would hold it."""
+    return Seen(conjugate(innermost(bare(cotangent))), now=type(cotangent) is Cell)
+
+
+def _raw(cotangent: Any) -> Any:
+    """Without its boxes, which under `create_graph` would hold the graph."""
+    if type(cotangent) is SparseCotangent:
+        value, path, indices = cotangent
+        return SparseCotangent(innermost(value), path, list(map(innermost, indices)))
+    return innermost(bare(cotangent))
+
+
+def _in_full(cotangent: Any, parent: Node) -> Seen:
+    if isinstance(cotangent, Seen):
+        return cotangent
+    if type(cotangent) is SparseCotangent:
+        cell = Cell(full_like(cotangent.value, 0, tuple(parent.shape)), exclusive=True)
+        cell.write(*cotangent, add=True)
+        return _gradient(cell)
+    return _gradient(cast(unbroadcast(cotangent, tuple(parent.shape)), dtype_of(parent)))
+
+
+class record(Observer):
+    """Keep what `graph`, `steps` and `layers` show. It lives as long as the loss does.
+
+    >>> import xpgrad as xg
+    >>> x = xg.tensor(3.0, requires_grad=True)
+    >>> with xg.viz.record():
+    ...     loss = xg.sin(x) * x
+    >>> len(xg.viz.steps(loss))
+    2
+    """
+
+    def __init__(self) -> None:
+        self._scope: Scope | None = None
+        self._names = ModuleNames()
+        self._constants: dict[int, Constant] = {}
+        self._leaves: dict[Value, Seen] = {}
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        self._names, self._constants, self._leaves = ModuleNames(), {}, {}
+
+    @contextmanager
+    def _within(self, scope: Scope | None) -> Iterator[None]:
+        outer, self._scope = self._scope, scope
+        try:
+            yield
+        finally:
+            self._scope = outer
+
+    def _constant(self, array: Value) -> Constant:
+        if id(array) not in self._constants:
+            self._constants[id(array)] = Constant(array, Seen(array), self._scope)
+        return self._constants[id(array)]
+
+    def _argument(self, x: Value, now: bool) -> Any:
+        if not hasattr(x, "dtype"):
+            return x
+        if not TAPE.owns(x):
+            return Constant(x, Seen(x, now), self._scope) if now else self._constant(innermost(x))
+        if kept := record_of(x.node):
+            return kept.out
+        if x not in self._leaves:
+            self._leaves[x] = Seen(x, now)
+        return self._leaves[x]
+
+    def on_module(self, call: Call, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._names.learn(module):
+            for name, parameter in module._named(type(module)._own_parameters, ""):
+                if (node := node_of(parameter)) is not None and node.op is None:
+                    note_on(node).name = name
+        for x in (*args, *kwargs.values()):
+            if isinstance(x, Tensor) and not x.requires_grad:
+                self._constant(innermost(x._share()))
+        scope = Scope(self._names.of(module), type(module).__name__, self._scope, is_module=True)
+        if self._scope is not None:
+            self._scope.has_modules = True
+        with self._within(scope):
+            out = call(module, *args, **kwargs)
+            nodes = list(map(node_of, tensors_in(out)))
+        scope.order = next((node.order for node in nodes if node is not None), None)
+        return out
+
+    def on_node(
+        self, call: Call, trace: ReverseTrace, op: Op, args: Sequence[Value], params: Any
+    ) -> Value:
+        if trace is not TAPE:
+            return call(trace, op, args, params)
+        scope = self._scope
+        now = op is read or op is write  # only these two meet memory that may be written again
+        seen = [self._argument(x, now and not place) for place, x in enumerate(args)]
+        with self._within(Scope(name_of(op), "", scope) if op.formula else scope):
+            out = call(trace, op, args, params)
+        if type(out) is ReverseBox and out.node.op is op and record_of(out.node) is None:
+            node: Any = out.node
+            seed = innermost(out) if all(n == 1 for n in node.shape) else None
+            kept = Record(seen, Seen(out, now), node.saved, scope, seed)
+            note_on(node).record, node.note.parents = kept, node.parents
+            if op is read:
+                node.watched()  # or backward would add past this view, straight into its base
+        return out
+
+    def on_backward(self, call: Call, seeds: Any, /, *args: Any, **options: Any) -> Any:
+        starts = [kept for node, _ in seeds if (kept := record_of(node)) is not None]
+        if not starts or options.get("probing"):
+            return call(seeds, *args, **options)
+        watched, self._constants, self._leaves = Pass(), {}, {}  # a long loop must not pile up
+        gradients = call(seeds, *args, **watching_rules(watched.on_rule, options))
+        watched.gradients |= {node.order: Seen(g) for node, g in gradients.items()}
+        for kept in starts:
+            kept.backward = watched
+        return gradients
+
+
+def record_of(node: Node) -> Record | None:
+    return node.note.record if hasattr(node, "note") else None
+
+
+def parents_of(node: Node) -> list[Any]:
+    """The nodes of the op's arguments, which backward drops unless they were recorded."""
+    return (hasattr(node, "note") and node.note.parents) or node.parents or []
+
+
+def history(result: Node, limit: int, call: str) -> list[Node]:
+    """The node and all that it depends on, in the order in which they were made."""
+    found, waiting = {result}, [result]
+    while waiting:
+        new = set(parents_of(waiting.pop())) - {None}
+        waiting += [node for node in new if node not in found]
+        found |= new
+        if len(found) > limit:
+            raise ValueError(f"{call} shows at most {limit:,} ops. Record a smaller computation.")
+    return sorted(found, key=lambda node: -node.order)
+
+
+def result_node(loss: Any, call: str, recorded: bool) -> Node:
+    if not isinstance(loss, Tensor):
+        raise TypeError(f"{call} takes the tensor that was computed, not a {type(loss).__name__}.")
+    node = node_of(loss)
+    if node is None:
+        raise ValueError(
+            f"{call} needs a tensor that requires grad. Set requires_grad=True on an input, and "
+            "compute inside `with xg.viz.record():` and outside no_grad()."
+        )
+    if recorded and record_of(node) is None:
+        raise NotRecordedError(
+            f"{call} needs values that the tape drops. "
+            "Compute the loss inside `with xg.viz.record():`."
+        )
+    return node
+
+
+class NotRecordedError(GradientError, ValueError):
+    """The loss, or its backward pass, was computed outside `record`."""
+
+
+def backward_pass(nodes: list[Node], call: str) -> Pass:
+    """The recorded pass from the last node. If there is none, run one that fills in no `.grad`."""
+    kept = record_of(nodes[-1])
+    assert kept is not None
+    if kept.backward is None:
+        is_real_number = kept.seed is not None and kept.out.dtype.kind != "c"
+        if not is_real_number or any(node.op and node.op.communicates for node in nodes):
+            raise NotRecordedError(
+                f"{call} cannot start a backward pass from this {kept.out.form} by itself. "
+                "Call its backward() inside `with xg.viz.record():`."
+            )
+        freed = [(node, it) for node in nodes if (it := record_of(node)) and node.saved is None]
+        for node, it in freed:
+            node.saved, node.parents = it.saved, node.note.parents
+        try:
+            with record():
+                seeds = [(nodes[-1], full_like(kept.seed, 1))]
+                run_paused(TAPE_PAUSED, lambda: backward(seeds, retain=True))
+        finally:
+            for node, _ in freed:
+                node.saved = node.parents = None
+    assert kept.backward is not None
+    return kept.backward

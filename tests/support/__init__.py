@@ -1,0 +1,1 @@
+"""Tables of cases, references and checks that several test files share."""
