@@ -97,7 +97,12 @@ _MODES = {"reverse": _by_rows, "forward": _by_columns}
 
 
 def jacobian(
-    function: Function, argnums: Argnums = 0, has_aux: bool = False, *, mode: str = "reverse"
+    function: Function,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    *,
+    mode: str = "reverse",
+    sparsity: object = None,
 ) -> Function:
     """The derivative of each element of the result by each of the input, which must be real.
 
@@ -105,12 +110,19 @@ def jacobian(
     inputs, and "forward" otherwise. For trees, it gives a tree like the result's of trees like
     the input's.
 
+    With `sparsity`, a matrix that marks the possible nonzeros or "detect", it gives a
+    `scipy.sparse.csr_array` with a row for each element of the result.
+
     >>> jacobian(lambda x: x * x[0])([2.0, 3.0])
     array([[4., 0.],
            [3., 2.]])
     """
     if mode not in _MODES:
         raise ValueError(f'mode must be "reverse" or "forward", not {mode!r}.')
+    if sparsity is not None:
+        from xpgrad.transforms.sparse_jacobians import SparseJacobian  # which imports SciPy
+
+        sparse = SparseJacobian(sparsity, mode)
 
     @functools.wraps(function, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> Any:
@@ -122,22 +134,28 @@ def jacobian(
                 "No single matrix is the derivative by a complex input. Pass its real and "
                 "imaginary parts as two arguments, or use xg.vjp or xg.jvp."
             )
-        out, blocks, aux = _MODES[mode](call, of_chosen, primals, has_aux)
-        rows = (as_chosen(call.results(tree_fill(inputs, row)), argnums) for row in blocks)
-        found = tree_fill(out, rows)
+        if sparsity is not None:
+            found, aux = sparse(call, of_chosen, primals, has_aux)
+        else:
+            out, blocks, aux = _MODES[mode](call, of_chosen, primals, has_aux)
+            rows = (as_chosen(call.results(tree_fill(inputs, row)), argnums) for row in blocks)
+            found = tree_fill(out, rows)
         return (found, call.aux(aux)) if has_aux else found
 
     return differentiated
 
 
-def hessian(function: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """The second derivatives: forward mode over reverse mode.
+def hessian(
+    function: Function, argnums: Argnums = 0, has_aux: bool = False, *, sparsity: object = None
+) -> Function:
+    """The second derivatives: forward mode over reverse mode. `sparsity` is as in `jacobian`.
 
     >>> hessian(lambda x: x[0] ** 2 * x[1])([1.0, 3.0])
     array([[6., 2.],
            [2., 0.]])
     """
-    return jacobian(jacobian(function, argnums, has_aux), argnums, has_aux, mode="forward")
+    gradient = jacobian(function, argnums, has_aux)
+    return jacobian(gradient, argnums, has_aux, mode="forward", sparsity=sparsity)
 
 
 def hvp(function: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
