@@ -5,7 +5,7 @@ import typing as _typing
 from math import e, inf, nan, pi
 
 from xpgrad.adapters.numpy.native import get_num_threads, set_num_threads
-from xpgrad import mpi_exit as _mpi_exit, pickle_paths as _pickle_paths
+from xpgrad import lazy_links as _lazy_links, mpi_exit as _mpi_exit, pickle_paths as _pickle_paths
 from xpgrad.core.adapters import Device
 from xpgrad.core.devices import use
 from xpgrad.core.dtypes import bool_ as bool

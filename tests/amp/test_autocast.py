@@ -11,7 +11,6 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import xpgrad as xg
 from xpgrad import nn
 from xpgrad.amp import autocast
-from xpgrad.core.op import Op
 from xpgrad.nn import functional as F
 
 EPSILON = {"bfloat16": 2**-8, "float16": 2**-11}
@@ -142,13 +141,11 @@ def test_blocks_nest_and_hold_for_their_thread_and_device():
             assert product_dtype() == "float32"
 
 
-def test_dispatch_is_untouched_outside_a_block():
-    plain = Op.__call__
-    with autocast(enabled=False):
-        assert Op.__call__ is plain
-    with autocast(), autocast():
-        assert Op.__call__ is not plain
-    assert Op.__call__ is plain
+def test_a_block_that_fails_leaves_later_ops_alone():
+    x = xg.ones((2, 2), dtype=xg.float32)
+    with pytest.raises(xg.ShapeError), autocast():
+        x @ xg.ones(3, dtype=xg.float32)
+    assert (x @ x).dtype == xg.float32
 
 
 def test_other_libraries_and_integers_are_left_alone(other_device):

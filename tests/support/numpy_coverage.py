@@ -65,7 +65,7 @@ def reached():
     arrays = inputs()
     with (
         mock.patch.object(protocols, "_run", recording),
-        mock.patch.dict("xpgrad.tensors.to_python.UFUNCS", clear=True),
+        mock.patch.dict("xpgrad.tensors.registry.UFUNCS", clear=True),
         warnings.catch_warnings(action="ignore"),
     ):
         for function, names in map(compiled, CASES):

@@ -11,7 +11,7 @@ from xpgrad.autodiff.modes import NOTHING_PAUSED, paused_below
 from xpgrad.autodiff.reverse import TAPE, Node, ReverseBox
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import Device, owner_of
-from xpgrad.core.autocast import caster, count_block
+from xpgrad.core.autocast import caster
 from xpgrad.core.boxes import Value, innermost, is_number
 from xpgrad.core.dtypes import DType, dtype_of, is_floating, is_half
 from xpgrad.core.op import Op
@@ -136,7 +136,6 @@ class autocast:
             if self._enabled:
                 targets[library] = self._dtype or inherited
         cache = (getattr(outer, "cache", None) or _WeightCache()) if self._caches else None
-        count_block(self._enabled)
         _outer.set((*_outer.get(), outer))
         caster.set(_Caster(targets, cache) if targets else None)
         return self
@@ -145,7 +144,6 @@ class autocast:
         *further, outer = _outer.get()
         caster.set(outer)
         _outer.set(tuple(further))
-        count_block(-self._enabled)
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)

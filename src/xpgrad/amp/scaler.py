@@ -10,8 +10,7 @@ import numpy as np
 
 from xpgrad.amp.casting import libraries_of
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import capturing
-from xpgrad.core.capture_api import fall_back, repeated_on_replay
+from xpgrad.core.capture_api import capturing, fall_back, repeated_on_replay
 from xpgrad.ops.checks import anywhere
 from xpgrad.optim.optimizer import Optimizer
 from xpgrad.tensors.functions.elementwise import isfinite

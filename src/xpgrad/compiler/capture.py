@@ -5,18 +5,18 @@ boxes only the values that differ from call to call, and Python may not read tho
 values are noted too, but their results stay raw, so that code may branch on them as it always does.
 """
 
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from types import FrameType
 from typing import Any
 
-from xpgrad.core.boxes import CAPTURE_LEVEL, Box, Trace, Value, capturing, is_number
+from xpgrad.core.boxes import CAPTURE_LEVEL, Box, Trace, Value, is_number
+from xpgrad.core.capture_api import capturing
 from xpgrad.core.errors import CaptureError
 from xpgrad.core.graph import Graph, Instruction, Var
 from xpgrad.core.op import Op
 from xpgrad.core.sticky_errors import sticky
 from xpgrad.core.trees import tree_map
+from xpgrad.core.user_code import user_line
 from xpgrad.ops.creation import transfer
 from xpgrad.ops.indexing import write
 from xpgrad.ops.pointwise import convert
@@ -50,8 +50,8 @@ def capture(
     v0: float64[] = sin(x0)
     ...
     """
-    if capturing.get() is not None:
-        raise CaptureError(f"{name} cannot start while {capturing.get().name} is recording.")
+    if (outer := capturing.get()) is not None:
+        raise CaptureError(f"{name} cannot start while {outer.name} is recording.")
     trace = Capture(name, expands)
     graph = trace.graph
     graph.inputs = list(map(Var.like, inputs))
@@ -126,7 +126,9 @@ class Capture(Trace):
             return out
         variables = tree_map(Var.like, out)
         operands = tuple(map(self.operand, args))
-        self.graph.steps.append(Instruction(op, operands, params, variables, _users_line()))
+        self.graph.steps.append(
+            Instruction(op, operands, params, variables, str(user_line() or ""))
+        )
         if op is random_bits or any(map(self.owns, args)):
             return tree_map(self.box, out, variables)
         tree_map(lambda x, var: self.known.update({id(x): (var, x)}), out, variables)
@@ -149,7 +151,7 @@ class Capture(Trace):
             self.known[id(value)], self.graph.constants[var] = (var, value), value
         return self.known[id(value)][0]
 
-    # What code with state or decisions in Python asks of a capture. `recording.py` does more.
+    # The rest of `core.capture_api.ActiveCapture`. `frontend/recording.py` overrides these.
 
     def guard_bool(self, flag: CaptureBox, only_to_refuse: bool) -> bool:
         if not only_to_refuse:
@@ -174,6 +176,9 @@ class Capture(Trace):
 
     def fall_back(self, reason: str) -> None:
         pass
+
+    def is_unguarded(self, owner: object) -> bool:
+        return False
 
     def lets_read(self) -> bool:
         """Whether this thread may read the value in one of the boxes."""
@@ -201,10 +206,3 @@ def _unrecorded(function: Callable[..., Any], /, *args: Any, **params: Any) -> A
         return function(*args, **params)
     finally:
         capturing.reset(token)
-
-
-def _users_line() -> str:
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("xpgrad", "numpy"):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""

@@ -1,16 +1,16 @@
-"""The hook by which `xg.amp.autocast` casts the operands of ops.
+"""The hook through which `xg.amp.autocast` casts operands. `Op.__call__` checks it."""
 
-Dispatch has no test for it. While a block is open, `Op.__call__` is replaced instead.
-"""
+from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import DType
-from xpgrad.core.interception import intercept
-from xpgrad.core.op import Op
+
+if TYPE_CHECKING:
+    from xpgrad.core.op import Op
 
 
 class Caster(Protocol):
@@ -30,19 +30,10 @@ def is_autocast(value: Value) -> bool:
     return active is not None and active.dtype_for(value) is not None
 
 
-def _cast_and_dispatch(
-    dispatch: Callable[..., Value], op: Op, /, *args: Value, **params: Any
-) -> Value:
-    active = caster.get()
-    if active is None:
-        return dispatch(op, *args, **params)
-    token = caster.set(None)  # the op's formula and rules run as they are written
+def cast_and_call(cast: Caster, op: Op, args: Sequence[Value], params: dict[str, Any]) -> Value:
+    """Run `op` on cast operands. Autocast is off meanwhile, so inner ops are not cast again."""
+    token = caster.set(None)
     try:
-        return dispatch(op, *active(op, args), **params)
+        return op(*cast(op, args), **params)
     finally:
         caster.reset(token)
-
-
-def count_block(change: int) -> None:
-    """Note that a block has opened (1) or closed (-1), in any thread."""
-    intercept(Op, "__call__", _cast_and_dispatch, change)

@@ -7,8 +7,7 @@ a trace. Boxes nest, with the newest trace outermost. Values never change once o
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from xpgrad.core.dtypes import PYTHON_NUMBERS
@@ -16,14 +15,16 @@ from xpgrad.core.dtypes import PYTHON_NUMBERS
 if TYPE_CHECKING:
     from xpgrad.core.op import Op
 
-Value: TypeAlias = Any
+# Array libraries share no base class, so these aliases tell the reader what a checker cannot check.
+Array: TypeAlias = Any  # a raw array of any library
+Namespace: TypeAlias = Any  # a library's Array API functions, always called `xp`
+Value: TypeAlias = Any  # a Python number, an `Array` or a `Box`
+ArrayLike: TypeAlias = Any  # what users pass for a tensor: a tensor, array, number or nested list
+Axes: TypeAlias = int | Sequence[int] | None  # one axis, several, or None for all
 Shape: TypeAlias = tuple[int, ...]
 
 next_level = itertools.count(1).__next__
 CAPTURE_LEVEL = -1  # beneath the tape, so that a capture sees backward too
-
-# The capture that is recording this thread's ops, also those with no box among their arguments.
-capturing: ContextVar[Any] = ContextVar("capturing", default=None)
 
 
 class Trace:

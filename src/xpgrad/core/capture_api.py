@@ -1,16 +1,65 @@
-"""For state that lives in Python, such as a scheduler's: what `xg.compile` must know about it."""
+"""How the lower packages talk to the capture that `xg.compile` is recording.
+
+A graph holds only ops. Code that keeps state in Python, or branches on a value, reports that here.
+"""
+
+from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
-from xpgrad.core.boxes import capturing
+from xpgrad.core.boxes import Value
+
+if TYPE_CHECKING:
+    from xpgrad.core.op import Op
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
+class ActiveCapture(Protocol):
+    """What a capture offers. `compiler.capture.Capture` implements it."""
+
+    name: str
+
+    def process(self, op: Op, args: tuple[Value, ...], params: dict[str, Any]) -> Value:
+        """Run an op, and add it to the graph."""
+
+    def recording(self, find: Callable[[list[Value]], Any], values: list[Value]) -> Any:
+        """The fused kernels that `find(values)` gives, wrapped so that their calls are recorded."""
+
+    def guard_bool(self, flag: Value, only_to_refuse: bool) -> bool:
+        """The truth of a traced flag. Later runs of the graph check that it is the same."""
+
+    def draw(self, generator: Any, blocks: int) -> tuple[Value, ...]:
+        """Advance a random generator, and return its seed and offset as graph inputs."""
+
+    def repeat(self, method: Callable[..., Any], owner: Any, args: Any, kwargs: Any) -> Any:
+        """Call `owner`'s method now, and again on each compiled run."""
+
+    def hyperparameter_inputs(self, optimizer: Any, group: Any, state: Any, args: Any) -> Any:
+        """An optimizer step's arguments, with graph inputs in place of its hyperparameters."""
+
+    def scalar_input(self, owner: Any, attribute: str, power: int, like: Any) -> Any:
+        """`owner.attribute ** power`, for a power of 1 or -1, read afresh on each compiled run."""
+
+    def is_unguarded(self, owner: object) -> bool:
+        """Whether a compiled run would miss a change to `owner`'s attributes."""
+
+    def fall_back(self, reason: str) -> None:
+        """Finish this call, but do not compile it."""
+
+    def lets_read(self) -> bool:
+        """Whether this thread may read a traced value as plain numbers."""
+
+
+# The capture that records this thread's ops, including ops with no box among their arguments.
+capturing: ContextVar[ActiveCapture | None] = ContextVar("capturing", default=None)
+
+
 def repeated_on_replay(method: Method) -> Method:
-    """A method that only changes numbers of its object. A compiled step calls it every time."""
+    """Mark a method that only changes numbers in `self`: a compiled step calls it on each run."""
 
     @functools.wraps(method)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -22,6 +71,6 @@ def repeated_on_replay(method: Method) -> Method:
 
 
 def fall_back(reason: str) -> None:
-    """Let the call that is being recorded finish, but never replay it. Say "it ..." as `reason`."""
+    """Keep the function that is being recorded eager. `reason` reads like "it shuffles data"."""
     if (capture := capturing.get()) is not None:
         capture.fall_back(reason)

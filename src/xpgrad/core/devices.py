@@ -4,10 +4,12 @@ import re
 from contextvars import ContextVar
 from functools import cache
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 from xpgrad.core.adapters import Device, adapter_for_namespace, adapter_named
 from xpgrad.core.errors import DeviceError
+
+DeviceLike: TypeAlias = Any  # whatever `as_device` accepts
 
 # The plain calls of `use`, newest last. A call is listed until it turns out to open a block.
 _process_choices: list["use"] = []

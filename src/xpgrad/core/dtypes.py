@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 DType: TypeAlias = np.dtype[Any]
+DTypeLike: TypeAlias = Any  # whatever `as_dtype` accepts
 
 bool_ = np.dtype("bool")
 int8, int16, int32, int64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from xpgrad.core.adapters import BOXED, OWNERS, mixed_devices, owner_of
-from xpgrad.core.boxes import Value, capturing
+from xpgrad.core.autocast import cast_and_call, caster
+from xpgrad.core.boxes import Value
+from xpgrad.core.capture_api import capturing
 from xpgrad.core.devices import host
 
 OPS: dict[str, "Op"] = {}
@@ -34,6 +36,8 @@ class Op:
 
     def __call__(self, *args: Value, **params: Any) -> Value:
         """Hand the op to its arguments' newest trace, else to a capture, else to a kernel."""
+        if (cast := caster.get()) is not None:
+            return cast_and_call(cast, self, args, params)
         trace = adapter = None
         for arg in args:
             try:
@@ -49,10 +53,9 @@ class Op:
                 raise mixed_devices(self.name, args)
         if trace is not None or (trace := capturing.get()) is not None:
             return trace.process(self, args, params)
-        if adapter is None:
-            if "device" not in params:  # Python numbers in, a Python number out
-                return host().adapter.run_portable(self, args, params).item()
-            adapter = params["device"].adapter
+        if adapter is None and "device" not in params:  # Python numbers in, a Python number out
+            return host().adapter.run_portable(self, args, params).item()
+        adapter = adapter or params["device"].adapter
         try:
             kernel = adapter.kernels.get(self)
             if kernel is not None and (out := kernel(*args, **params)) is not NotImplemented:

@@ -1,7 +1,9 @@
 """Trees: nested tuples, lists and dicts. None is an empty tree; all else is a leaf."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias
+
+Tree: TypeAlias = Any
 
 
 def _never(node: Any) -> bool:

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from xpgrad.autodiff.backward import backward
 from xpgrad.autodiff.reverse import Node
-from xpgrad.core.boxes import Value, capturing
-from xpgrad.core.capture_api import fall_back
+from xpgrad.core.boxes import Value
+from xpgrad.core.capture_api import capturing, fall_back
 from xpgrad.core.errors import GradientError
 from xpgrad.distributed.buckets import BucketLayout, abandon, from_first_rank, in_buckets
 from xpgrad.distributed.collective_queue import named
@@ -71,7 +70,7 @@ class DistributedDataParallel(Module):
     def _enlist(self) -> None:
         if world().size > 1:
             _wrappers.insert(0, weakref.ref(self, _wrappers.remove))
-            tape.shared_backward = _backward
+            tape.register_backward_wrapper("data_parallel", _backward)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
@@ -98,18 +97,23 @@ class DistributedDataParallel(Module):
 
 
 def _backward(
-    seeds: list[tuple[Node, Value]], *, retain: bool, create_graph: bool
+    backward: tape.BackwardPass,
+    seeds: list[tuple[Node, Value]],
+    *,
+    retain: bool,
+    create_graph: bool,
 ) -> dict[Node, Value]:
     """The tape's pass. It fills in the gradients of wrapped models, and returns the rest."""
     leaves = last_users([node for node, _ in seeds]) if _wrappers else {}
     buckets: list[Bucket] = []
     buffers: Named = []
     claimed: set[int] = set()
+    capture = capturing.get()
     for wrapper in [x for reference in list(_wrappers) if (x := reference()) is not None]:
         own = {id(p): p for p in wrapper._replicated if id(p) not in claimed}
         claimed.update(own)
         is_reached = any(tape.node_of(p) in leaves for p in own.values())
-        if is_reached and _is_unguarded(wrapper):
+        if is_reached and capture and capture.is_unguarded(wrapper):  # it would miss no_sync()
             fall_back("it trains a wrapped model without going through DistributedDataParallel")
         if is_reached and wrapper.require_backward_grad_sync:
             learning = [item for item in wrapper._learning() if id(item[1]) in own]
@@ -125,16 +129,10 @@ def _backward(
         )
     abandon()
     with averaging.watching():
-        gradients = backward(seeds, retain=retain)
+        gradients = backward(seeds, retain=retain, create_graph=False)
     averaging.finish()
     _copy_first_rank(buffers, "backward(), for the buffers")
     return {node: gradient for node, gradient in gradients.items() if node not in averaging.nodes}
-
-
-def _is_unguarded(wrapper: DistributedDataParallel) -> bool:
-    """Whether a step is being compiled whose guards would not notice `no_sync()`."""
-    walk = getattr(capturing.get(), "walk", None)
-    return walk is not None and id(wrapper) not in walk.seen
 
 
 def _laid_out(tensors: Named, what: str, cap_mb: float | None) -> Iterator[Bucket]:

@@ -14,6 +14,7 @@ from xpgrad.nn.hooks import Hooked
 from xpgrad.nn.parameter import Buffer, Parameter
 from xpgrad.nn.state_dict import IncompatibleKeys
 from xpgrad.nn.state_dict import fitted as fitted
+from xpgrad.tensors import registry
 from xpgrad.tensors.functions.creation import asarray, parse_targets, zeros_like
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
@@ -281,10 +282,8 @@ class Module(Hooked):
         """The settings that `repr` shows."""
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._shown)
 
-    def _repr_html_(self) -> str:
-        from xpgrad.viz.display import module_html
-
-        return module_html(self)
+    def _repr_html_(self) -> str | None:
+        return registry.render_html(self)
 
     def __repr__(self) -> str:
         lines = [f"({name}): {child!r}" for name, child in self._own(Module)]

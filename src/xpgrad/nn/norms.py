@@ -3,7 +3,7 @@
 from typing import Any
 
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import capturing
+from xpgrad.core.capture_api import capturing
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_shape
 from xpgrad.nn import default_init

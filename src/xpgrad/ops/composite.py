@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from xpgrad.core.adapters import BOXED, OWNERS, owner_of
-from xpgrad.core.boxes import Value, capturing, is_number
+from xpgrad.core.boxes import Value, is_number
+from xpgrad.core.capture_api import capturing
 from xpgrad.core.dtypes import dtype_of, float32, is_half
 from xpgrad.core.op import Op
 from xpgrad.ops.pointwise import cast

@@ -8,8 +8,8 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import OWNERS, device_of
-from xpgrad.core.boxes import Value, capturing, innermost
-from xpgrad.core.capture_api import fall_back
+from xpgrad.core.boxes import Value, innermost
+from xpgrad.core.capture_api import capturing, fall_back
 from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.trees import tree_map

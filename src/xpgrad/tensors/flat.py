@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core.boxes import Shape
-from xpgrad.tensors.functions.creation import arange
 from xpgrad.tensors.layout import is_contiguous
+from xpgrad.tensors.registry import functions
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
 
 def cycled(x: Tensor, shape: Shape) -> Tensor:
     """The elements of `x`, over and over until they fill this shape."""
-    return +x.reshape(-1)[arange(math.prod(shape), device=x.device) % x.size].reshape(shape)
+    positions = functions.arange(math.prod(shape), device=x.device) % x.size
+    return +x.reshape(-1)[positions].reshape(shape)
 
 
 class Flat:

@@ -6,7 +6,7 @@ import numpy as np
 
 from xpgrad.core.shapes import as_shape, fill_in
 from xpgrad.ops.view_steps import Reshape
-from xpgrad.tensors.functions.manipulation import reshape
+from xpgrad.tensors.registry import functions
 from xpgrad.tensors.tensor import Tensor, wrap_mutable
 from xpgrad.tensors.views import ReadOnlyStep, View, c_layout
 
@@ -50,7 +50,7 @@ def _become_view(x: Tensor, step: Reshape | ReadOnlyStep) -> None:
 
 def set_shape(x: Tensor, shape: Any) -> None:
     shape = fill_in(as_shape(shape), x.shape)
-    reshape(x, shape, copy=False)  # which raises if no view has that shape
+    functions.reshape(x, shape, copy=False)  # which raises if no view has that shape
     _become_view(x, Reshape(x.shape, shape))
 
 

@@ -1,7 +1,6 @@
 """Meeting the habits that users bring from PyTorch and NumPy."""
 
 import functools
-import importlib
 import math
 import warnings
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from contextvars import ContextVar
 from inspect import CO_VARARGS
 from typing import Any, TypeVar, cast
 
+from xpgrad.tensors import registry
 from xpgrad.tensors.numpy_bridge import check_reduction, numpy_call
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -58,12 +58,6 @@ PYTORCH_VIEW = "Tensors follow NumPy, whose .view takes a dtype: use .reshape(sh
 written_for_numpy: ContextVar[bool] = ContextVar("written_for_numpy", default=False)
 
 
-@functools.cache
-def dropin() -> Any:
-    """NumPy's functions over tensors. They build on this package, and load on first use."""
-    return importlib.import_module("xpgrad.dropin.numpy.protocols")
-
-
 def warn_of_idle_transpose(axes: tuple[Any, ...]) -> None:
     if not written_for_numpy.get():
         message = (
@@ -95,7 +89,7 @@ def numpy_method(name: str) -> Callable[..., Any]:
     def method(*args: Any, **keywords: Any) -> Any:
         for word in keywords.keys() & PYTORCH_KEYWORDS:
             raise TypeError(f"Tensors follow NumPy: write {PYTORCH_KEYWORDS[word]}= for {word}=.")
-        return dropin().apply_method(name, args, keywords)
+        return registry.dropin().apply_method(name, args, keywords)
 
     method.__name__, method.__doc__ = name, f"As `numpy.ndarray.{name}`."
     return method

@@ -25,8 +25,17 @@ from xpgrad.tensors.tensor import Tensor, as_tensor, wrap, wrap_mutable
 # The modes to go back to, as nested pairs. They are the thread's, as threads may share one object.
 _outer_modes: ContextVar[Any] = ContextVar("outer_modes", default=None)
 
-# DistributedDataParallel puts a pass here that averages over the ranks.
-shared_backward: Callable[..., dict[Node, Value]] = backward
+# Called as `(seeds, retain=, create_graph=)`. Returns the gradients to add to `.grad`, by node.
+BackwardPass = Callable[..., dict[Node, Value]]
+_backward_wrappers: dict[str, BackwardPass] = {}
+
+
+def register_backward_wrapper(name: str, wrapper: BackwardPass) -> None:
+    """Have every `backward()` call `wrapper(inner_pass, seeds, retain=, create_graph=)`.
+
+    DistributedDataParallel averages gradients this way. A name has one wrapper at a time.
+    """
+    _backward_wrappers[name] = wrapper
 
 
 class _GradMode:
@@ -276,7 +285,10 @@ def run_backward(
         seed = seed.value
 
     def differentiate() -> None:
-        gradients = shared_backward([(node, seed)], retain=retain, create_graph=create_graph)
+        run: BackwardPass = backward
+        for wrapper in tuple(_backward_wrappers.values()):
+            run = functools.partial(wrapper, run)
+        gradients = run([(node, seed)], retain=retain, create_graph=create_graph)
         _deliver(gradients)  # only now, so that a failed pass changes no gradient
 
     run_paused(NOTHING_PAUSED if create_graph else TAPE_PAUSED, differentiate)

@@ -13,7 +13,8 @@ import numpy as np
 from xpgrad.autodiff.modes import ALL_PAUSED, NOTHING_PAUSED, paused_below
 from xpgrad.autodiff.reverse import TAPE
 from xpgrad.core.adapters import Device, device_of
-from xpgrad.core.boxes import Box, Shape, Value, capturing
+from xpgrad.core.boxes import Box, Shape, Value
+from xpgrad.core.capture_api import capturing
 from xpgrad.core.devices import default_device, host
 from xpgrad.core.dtypes import PYTHON_NUMBERS, DType, as_dtype, dtype_of
 from xpgrad.core.errors import DeviceError
@@ -21,9 +22,10 @@ from xpgrad.ops import elementary, linear, pointwise
 from xpgrad.ops.creation import to_device
 from xpgrad.ops.indexing import Cell, identity
 from xpgrad.ops.view_steps import ViewStep
-from xpgrad.tensors import numpy_bridge, pytorch_hints
+from xpgrad.tensors import numpy_bridge, pytorch_hints, registry
 from xpgrad.tensors.from_python import NotAnArrayError, as_array, is_array, refuse_matrix, snapshot
 from xpgrad.tensors.pytorch_hints import Size, explain_pytorch_methods, numpy_keywords, numpy_method
+from xpgrad.tensors.registry import functions
 from xpgrad.tensors.views import ReadOnlyStep, View
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
@@ -350,7 +352,7 @@ class Tensor:
     def copy(self, order: str = "C") -> Tensor:
         """A differentiable copy that later writes to either tensor leave alone."""
         if order != "C":
-            return pytorch_hints.dropin().apply_method("copy", (self, order), {})
+            return registry.dropin().apply_method("copy", (self, order), {})
         return self._alike(identity(self._share()))
 
     def _alike(self, value: Value) -> Tensor:
@@ -368,8 +370,8 @@ class Tensor:
 
         `non_blocking` changes nothing: a copy is waited for only where its result could suffer.
         """
-        place, dtype = creation.parse_targets(targets, device, dtype)
-        return creation.asarray(self, dtype=dtype, device=place)
+        place, dtype = functions.parse_targets(targets, device, dtype)
+        return functions.asarray(self, dtype=dtype, device=place)
 
     def to_device(self, device: Any, /, *, stream: None = None) -> Tensor:
         if stream is not None:
@@ -381,8 +383,8 @@ class Tensor:
         try:
             dtype = as_dtype(dtype)
         except TypeError:  # such as str, which NumPy can make of a constant
-            return pytorch_hints.dropin().apply_method("astype", (self, dtype), {})
-        return creation.astype(self, dtype, copy=copy)
+            return registry.dropin().apply_method("astype", (self, dtype), {})
+        return functions.astype(self, dtype, copy=copy)
 
     # Reading values out
 
@@ -424,13 +426,13 @@ class Tensor:
         return int(to_python.only_element(self.detach(), "int()"))
 
     def __round__(self, ndigits: int | None = None) -> Any:
-        return int(elementwise.round(self)) if ndigits is None else elementwise.round(self, ndigits)
+        return int(functions.round(self)) if ndigits is None else functions.round(self, ndigits)
 
     def __floor__(self) -> int:
-        return int(elementwise.floor(self))
+        return int(functions.floor(self))
 
     def __ceil__(self) -> int:
-        return int(elementwise.ceil(self))
+        return int(functions.ceil(self))
 
     __trunc__ = __int__
 
@@ -446,9 +448,7 @@ class Tensor:
         return to_python.describe(self)
 
     def _repr_html_(self) -> str | None:
-        from xpgrad.viz.display import tensor_html
-
-        return tensor_html(self)
+        return registry.render_html(self)
 
     def __format__(self, spec: str) -> str:
         if not spec and self.ndim:
@@ -482,7 +482,7 @@ class Tensor:
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if not all(issubclass(kind, Tensor) or hasattr(kind, "__dlpack__") for kind in types):
             return NotImplemented  # a wrapper, such as a quantity with units, gets its turn
-        return pytorch_hints.dropin().apply_function(func, args, kwargs, like=self)
+        return registry.dropin().apply_function(func, args, kwargs, like=self)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         if api_version is not None and api_version not in API_VERSIONS:
@@ -498,61 +498,61 @@ class Tensor:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        return dlpack.export(self, stream, max_version, dl_device, copy)
+        return functions.export(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.device_code(self)
+        return functions.device_code(self)
 
     # Shapes
 
     @property
     def T(self) -> Tensor:
-        return manipulation.permute_dims(self)
+        return functions.permute_dims(self)
 
     @property
     def mT(self) -> Tensor:
-        return manipulation.matrix_transpose(self)
+        return functions.matrix_transpose(self)
 
     @property
     def real(self) -> Tensor:
-        return elementwise.real(self)
+        return functions.real(self)
 
     @real.setter
     def real(self, value: Any) -> None:
         if self.dtype.kind == "c":
-            value = elementwise.from_parts(as_tensor(value, self.device), self.imag)
+            value = functions.from_parts(as_tensor(value, self.device), self.imag)
         self[...] = value
 
     @property
     def imag(self) -> Tensor:
-        return elementwise.imag(self)
+        return functions.imag(self)
 
     @imag.setter
     def imag(self, value: Any) -> None:
         if self.dtype.kind != "c":
             raise TypeError(f"A tensor of {self.dtype} has no imaginary part to set.")
-        self[...] = elementwise.from_parts(self.real, as_tensor(value, self.device))
+        self[...] = functions.from_parts(self.real, as_tensor(value, self.device))
 
     @numpy_keywords
     def reshape(self, *shape: Any) -> Tensor:
-        return manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)
+        return functions.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> Tensor:
         """Put the axes in this order, as in NumPy; by default, reverse them."""
         if len(axes) == self.ndim == 2 and axes[0] in (0, -2) and axes[1] in (1, -1):
             pytorch_hints.warn_of_idle_transpose(axes)
-        return manipulation.permute_dims(self, axes[0] if len(axes) == 1 else axes or None)
+        return functions.permute_dims(self, axes[0] if len(axes) == 1 else axes or None)
 
     def swapaxes(self, axis1: int, axis2: int) -> Tensor:
-        return manipulation.swapaxes(self, axis1, axis2)
+        return functions.swapaxes(self, axis1, axis2)
 
     @numpy_keywords
     def squeeze(self, axis: Any = None) -> Tensor:
-        return manipulation.squeeze(self, axis)
+        return functions.squeeze(self, axis)
 
     @numpy_keywords
     def ravel(self) -> Tensor:
-        return manipulation.ravel(self)
+        return functions.ravel(self)
 
     def flatten(self, order: str = "C") -> Tensor:
         if isinstance(order, int):
@@ -560,82 +560,82 @@ class Tensor:
                 "flatten() merges all axes: use x.reshape(len(x), -1) to keep the first."
             )
         if order != "C":
-            return pytorch_hints.dropin().apply_method("flatten", (self, order), {})
+            return registry.dropin().apply_method("flatten", (self, order), {})
         return wrap(self.reshape(-1)._share())
 
     @numpy_keywords
     def repeat(self, repeats: Any, axis: int | None = None) -> Tensor:
         """Repeat each element, as in NumPy. `xg.tile` repeats the whole."""
-        return selection.repeat(self, repeats, axis)
+        return functions.repeat(self, repeats, axis)
 
     @numpy_keywords
     def take(self, indices: Any, axis: int | None = None) -> Tensor:
-        return selection.take(self, indices, axis)
+        return functions.take(self, indices, axis)
 
     # Arithmetic
 
     @numpy_keywords
     def sum(self, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
-        return statistics.sum(self, axis, dtype=dtype, keepdims=keepdims)
+        return functions.sum(self, axis, dtype=dtype, keepdims=keepdims)
 
     @numpy_keywords
     def prod(self, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
-        return statistics.prod(self, axis, dtype=dtype, keepdims=keepdims)
+        return functions.prod(self, axis, dtype=dtype, keepdims=keepdims)
 
     @numpy_keywords
     def mean(self, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
-        return statistics.mean(self, axis, dtype=dtype, keepdims=keepdims)
+        return functions.mean(self, axis, dtype=dtype, keepdims=keepdims)
 
     @numpy_keywords
     def var(self, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
-        return statistics.var(self, axis, correction=ddof, keepdims=keepdims)
+        return functions.var(self, axis, correction=ddof, keepdims=keepdims)
 
     @numpy_keywords
     def std(self, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
-        return statistics.std(self, axis, correction=ddof, keepdims=keepdims)
+        return functions.std(self, axis, correction=ddof, keepdims=keepdims)
 
     @numpy_keywords
     def max(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-        return statistics.max(self, axis, keepdims=keepdims)
+        return functions.max(self, axis, keepdims=keepdims)
 
     @numpy_keywords
     def min(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-        return statistics.min(self, axis, keepdims=keepdims)
+        return functions.min(self, axis, keepdims=keepdims)
 
     @numpy_keywords
     def any(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-        return statistics.any(self, axis, keepdims=keepdims)
+        return functions.any(self, axis, keepdims=keepdims)
 
     @numpy_keywords
     def all(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-        return statistics.all(self, axis, keepdims=keepdims)
+        return functions.all(self, axis, keepdims=keepdims)
 
     @numpy_keywords
     def cumsum(self, axis: int | None = None, *, dtype: Any = None) -> Tensor:
-        return statistics.cumsum(self, axis, dtype=dtype)
+        return functions.cumsum(self, axis, dtype=dtype)
 
     @numpy_keywords
     def cumprod(self, axis: int | None = None, *, dtype: Any = None) -> Tensor:
-        return statistics.cumprod(self, axis, dtype=dtype)
+        return functions.cumprod(self, axis, dtype=dtype)
 
     @numpy_keywords
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-        return selection.argmax(self, axis, keepdims=keepdims)
+        return functions.argmax(self, axis, keepdims=keepdims)
 
     @numpy_keywords
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-        return selection.argmin(self, axis, keepdims=keepdims)
+        return functions.argmin(self, axis, keepdims=keepdims)
 
     @numpy_keywords
     def argsort(self, axis: int | None = -1) -> Tensor:
-        return selection.argsort(self, axis)
+        return functions.argsort(self, axis)
 
     @numpy_keywords
     def clip(self, min: Any = None, max: Any = None) -> Tensor:
-        return elementwise.clip(self, min, max)
+        return functions.clip(self, min, max)
 
     def conj(self) -> Tensor:
-        return elementwise.conj(self) if self.dtype.kind == "c" else self
+        return functions.conj(self) if self.dtype.kind == "c" else self
 
     conjugate = conj
 
@@ -687,11 +687,3 @@ explain_pytorch_methods(Tensor)
 
 # These modules build on the class above, and its methods call them.
 from xpgrad.tensors import flat, indexing, layout, tape, to_python, writes  # noqa: E402
-from xpgrad.tensors.functions import (  # noqa: E402
-    creation,
-    dlpack,
-    elementwise,
-    manipulation,
-    selection,
-    statistics,
-)

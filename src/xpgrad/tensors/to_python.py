@@ -10,13 +10,13 @@ from xpgrad.autodiff.batching import BatchBox
 from xpgrad.autodiff.modes import paused_below
 from xpgrad.autodiff.reverse import TAPE
 from xpgrad.core.adapters import Device, device_of
-from xpgrad.core.boxes import Box, capturing, innermost
+from xpgrad.core.boxes import Box, innermost
+from xpgrad.core.capture_api import capturing
 from xpgrad.core.devices import host
 from xpgrad.core.errors import CaptureError, GradientError, ShapeError
 from xpgrad.core.sticky_errors import advice, sticky
 from xpgrad.ops.creation import to_device
-from xpgrad.tensors.functions import elementwise, products
-from xpgrad.tensors.pytorch_hints import dropin
+from xpgrad.tensors import registry
 from xpgrad.tensors.tape import node_of, off_tape, strip_finished_traces
 from xpgrad.tensors.tensor import Tensor, wrap_mutable
 
@@ -133,17 +133,12 @@ def apply_ufunc(
     ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
     """NumPy sends `array + tensor` here, as well as calls such as `np.sin(tensor)`."""
-    function = UFUNCS.get(ufunc)
+    function = registry.UFUNCS.get(ufunc)
     if function is None or method != "__call__" or options:
-        return dropin().apply_ufunc(ufunc, method, inputs, options)
+        return registry.dropin().apply_ufunc(ufunc, method, inputs, options)
     if ufunc in _COMPARISONS:  # `np.float64(1) < tensor` arrives with its scalar as a 0-d array
         inputs = tuple([x[()] if type(x) is np.ndarray and not x.ndim else x for x in inputs])
     return function(*inputs)
 
 
 _COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
-UFUNCS = {np.matmul: products.matmul} | {
-    getattr(np, name): getattr(elementwise, name)
-    for name in elementwise.__all__
-    if isinstance(getattr(np, name), np.ufunc)
-}

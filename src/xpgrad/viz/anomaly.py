@@ -12,16 +12,8 @@ from xpgrad.core.dtypes import dtype_of, ignore_fp_errors, is_inexact
 from xpgrad.core.op import Op
 from xpgrad.core.sticky_errors import sticky
 from xpgrad.core.trees import tree_leaves
-from xpgrad.viz.observers import (
-    Call,
-    Observer,
-    SourceLine,
-    bare,
-    name_of,
-    note_on,
-    users_line,
-    watching_rules,
-)
+from xpgrad.core.user_code import UNKNOWN_LINE, SourceLine, user_line
+from xpgrad.viz.observers import Call, Observer, bare, name_of, note_on, watching_rules
 
 # These only move numbers about, as code must that masks the gaps in its data.
 MOVERS = {
@@ -95,7 +87,7 @@ class detect_anomaly(Observer):
     ) -> None:
         if not _count("not finite", results):
             return
-        line = line or users_line()
+        line = line or user_line() or UNKNOWN_LINE
         if not (count := _count("isnan", results)):
             self._first_infinity = self._first_infinity or f"{what} at {line}"
             return

@@ -1,24 +1,23 @@
 """Watching the engine. Its functions are wrapped only while some observer's block is open."""
 
-import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import partial
-from types import FrameType
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from xpgrad.autodiff import backward
 from xpgrad.autodiff.reverse import Node, ReverseTrace
 from xpgrad.compiler.frontend.compiled import Compiled
 from xpgrad.core.boxes import Value
-from xpgrad.core.interception import intercept
 from xpgrad.core.op import Op
 from xpgrad.core.trees import tree_leaves
+from xpgrad.core.user_code import UNKNOWN_LINE, SourceLine, user_line
 from xpgrad.nn.hooks import Hooked
 from xpgrad.ops.checks import UncertainCotangent
 from xpgrad.ops.indexing import Cell, SparseCotangent
 from xpgrad.tensors.tensor import Tensor
+from xpgrad.viz.patching import intercept
 
 Call = Callable[..., Any]
 
@@ -29,7 +28,7 @@ POINTS = {
     "on_compiled": (Compiled, "__call__"),
     "on_backward": (backward, "pull_back"),
 }
-LIBRARIES = ("xpgrad", "numpy", "scipy", "contextlib", "functools")
+
 
 _observers: ContextVar[tuple["Observer", ...]] = ContextVar("observers", default=())
 
@@ -109,26 +108,11 @@ def name_of(op: Op) -> str:
     return getattr(getattr(op, "call", None), "name", op.name)
 
 
-class SourceLine(NamedTuple):
-    file: str
-    number: int
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.number}"
-
-
-def users_line() -> SourceLine:
-    frame: FrameType = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in LIBRARIES:
-        frame = frame.f_back
-    return SourceLine(frame.f_code.co_filename, frame.f_lineno)
-
-
 @dataclass(eq=False)
 class Note:
     """What observers keep on a node of the tape. It lives as long as the node."""
 
-    line: SourceLine = field(default_factory=users_line)
+    line: SourceLine = field(default_factory=lambda: user_line() or UNKNOWN_LINE)
     record: Any = None
     parents: list[Any] | None = None  # which backward drops
     name: str = ""  # of a parameter

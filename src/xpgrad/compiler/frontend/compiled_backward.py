@@ -20,7 +20,8 @@ from xpgrad.compiler.frontend.recording import (
     finish_graph,
 )
 from xpgrad.compiler.program import build
-from xpgrad.core.boxes import Box, Value, capturing, innermost, is_number
+from xpgrad.core.boxes import Box, Value, innermost, is_number
+from xpgrad.core.capture_api import capturing
 from xpgrad.core.graph import Var
 from xpgrad.core.op import Op
 from xpgrad.ops.indexing import read

@@ -16,16 +16,17 @@ from xpgrad.autodiff.reverse import ReverseBox
 from xpgrad.compiler.capture import Capture, CaptureBox, _unrecorded
 from xpgrad.compiler.frontend.guards.arrays import is_own_leaf
 from xpgrad.compiler.frontend.guards.builder import GuardBuilder
-from xpgrad.compiler.frontend.guards.bytecode_names import is_library
 from xpgrad.compiler.frontend.inputs import make_plain
 from xpgrad.compiler.frontend.python_source import Script, is_atom, tuple_of
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import Box, Value, capturing, is_number
+from xpgrad.core.boxes import Box, Value, is_number
+from xpgrad.core.capture_api import capturing
 from xpgrad.core.devices import host
 from xpgrad.core.errors import CaptureError
 from xpgrad.core.graph import Graph, Instruction, ScalarInput, Var
 from xpgrad.core.op import Op
 from xpgrad.core.sticky_errors import reraise_sticky
+from xpgrad.core.user_code import user_line
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.indexing import Cell, write
 from xpgrad.ops.scatter import duplicate
@@ -84,6 +85,9 @@ class StepCapture(Capture):
     def fall_back(self, reason: str) -> None:
         if not self._is_repeating:
             self.fallback_reason = self.fallback_reason or reason
+
+    def is_unguarded(self, owner: object) -> bool:
+        return self.walk is not None and id(owner) not in self.walk.seen
 
     def lets_read(self) -> bool:
         """Other threads go on with their work, but they may have been working for the step."""
@@ -223,11 +227,8 @@ def capturing_into(capture: StepCapture) -> Iterator[None]:
         with tracing(capture), reraise_sticky():
             yield
     except CaptureError as error:
-        frames = reversed(list(traceback.walk_tb(error.__traceback__)))
-        lines = [(f, n) for f, n in frames if not is_library(f.f_globals.get("__name__"))]
-        if lines:
-            frame, number = lines[0]
-            error.args = (f"At {frame.f_code.co_filename}:{number}: {error}",)
+        if line := user_line(reversed(list(traceback.walk_tb(error.__traceback__)))):
+            error.args = (f"At {line}: {error}",)
         raise
     finally:
         capturing.reset(token)

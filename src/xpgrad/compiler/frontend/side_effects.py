@@ -12,7 +12,6 @@ from xpgrad.compiler.capture import CaptureBox
 from xpgrad.compiler.frontend.compiled_backward import OpenTape
 from xpgrad.compiler.frontend.guards.arrays import TENSOR_STATE
 from xpgrad.compiler.frontend.guards.builder import GuardBuilder
-from xpgrad.compiler.frontend.guards.bytecode_names import is_library_class, package_of
 from xpgrad.compiler.frontend.guards.snapshots import ABSENT, DictSnapshot, ListSnapshot
 from xpgrad.compiler.frontend.inputs import (
     Slot,
@@ -26,6 +25,7 @@ from xpgrad.compiler.frontend.python_source import Script, is_atom, tuple_of
 from xpgrad.compiler.frontend.recording import StandIns, StepCapture
 from xpgrad.core.boxes import Value, innermost
 from xpgrad.core.graph import Var
+from xpgrad.core.user_code import is_library_class, package_of
 from xpgrad.ops.indexing import Cell
 from xpgrad.ops.scatter import duplicate
 from xpgrad.tensors.from_python import is_array

@@ -8,15 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.user_code import package_of
 from xpgrad.dropin.lift import numpy_calls
 from xpgrad.dropin.lift.access import get_item
-from xpgrad.dropin.lift.inlining import (
-    class_attribute,
-    hook,
-    package_of,
-    rewrite,
-    should_rewrite,
-)
+from xpgrad.dropin.lift.inlining import class_attribute, hook, rewrite, should_rewrite
 from xpgrad.dropin.lift.opaque_calls import (
     INDIFFERENT,
     Function,

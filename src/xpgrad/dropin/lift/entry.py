@@ -10,7 +10,7 @@ import numpy as np
 from xpgrad.core.boxes import innermost
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import adviser, reraise_sticky, sticky
-from xpgrad.dropin.lift.inlining import HOOKS, users_line
+from xpgrad.dropin.lift.inlining import HOOKS, lifted_line
 from xpgrad.dropin.lift.shadows import SHADOWS, is_marked, lifted_call, release, shadow_or_self
 from xpgrad.tensors.pytorch_hints import written_for_numpy
 from xpgrad.tensors.tensor import Tensor
@@ -18,7 +18,7 @@ from xpgrad.tensors.tensor import Tensor
 
 def _advice() -> str:
     return (
-        f"At {users_line() or 'the lifted call'}, the value goes into compiled code, or into "
+        f"At {lifted_line() or 'the lifted call'}, the value goes into compiled code, or into "
         "other code that xg.lift cannot follow. Give that call its derivative with xg.custom_vjp, "
         "or pass it xg.stop_gradient(value) if a constant is what you want."
     )

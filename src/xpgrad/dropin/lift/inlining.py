@@ -1,20 +1,17 @@
 """Which Python functions lift enters, and their rewritten twins."""
 
 import functools
-import os
 import sys
-import sysconfig
+import traceback
 import weakref
 from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
+from xpgrad.core.user_code import is_installed, is_standard, package_of, user_line
 from xpgrad.dropin.lift.rewriting import Rewriter, has_hooks
 
 HOOKS: dict[str, Callable[[Any], Any]] = {}  # by the names under which the rewriter asks for them
-
-_STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen")
-_OURS = os.path.dirname(sys.modules["xpgrad"].__file__ or "") + os.sep
 
 # These pass the caller's numbers and functions on. The rest of the standard library does not.
 _ENTERED_STANDARD = {"contextlib", "copy", "functools", "heapq", "random", "statistics"}
@@ -31,21 +28,6 @@ _twins: dict[int, CodeType | None] = {}  # by id, as equal code may come from di
 def hook(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     HOOKS[function.__name__] = function
     return function
-
-
-def package_of(thing: Any) -> str:
-    module = thing.__globals__.get("__name__") if type(thing) is FunctionType else None
-    package = str(module or getattr(thing, "__module__", None)).partition(".")[0]
-    is_doctest = module and thing.__code__.co_filename.startswith("<doctest")
-    return "__main__" if is_doctest else package
-
-
-def is_standard(filename: str) -> bool:
-    return filename.startswith(_STANDARD_LIBRARY) and not is_installed(filename)
-
-
-def is_installed(filename: str) -> bool:
-    return "site-packages" in filename or "dist-packages" in filename
 
 
 def should_rewrite(function: Any) -> bool:
@@ -99,14 +81,12 @@ def followed_method(owner: Any, name: str) -> Callable[..., Any] | None:
     return rewrite(method).__get__(owner) if should_rewrite(method) else None
 
 
-def users_line() -> str:
-    """The line that the user's own code has reached, and the library's line if it is in one."""
-    places, frame = [], sys._getframe().f_back
-    while frame is not None:
-        filename = frame.f_code.co_filename
-        if has_hooks(frame.f_code) and not filename.startswith(_OURS):
-            places.append(f"{filename}, line {frame.f_lineno}")
-            if not is_installed(filename) and not is_standard(filename):
-                break
-        frame = frame.f_back
-    return f"{places[-1]} (by way of {places[0]})" if len(places) > 1 else "".join(places)
+def lifted_line() -> str:
+    """The user's line for an error message, and the library's line if the call has entered one."""
+    stack = traceback.walk_stack(sys._getframe())
+    lifted = [(f, n) for f, n in stack if has_hooks(f.f_code) and package_of(f) != "xpgrad"]
+    if not lifted:
+        return ""
+    inner = lifted[0][0].f_code.co_filename, lifted[0][1]
+    own = user_line((f, n) for f, n in lifted if not is_installed(f.f_code.co_filename)) or inner
+    return "{}, line {}".format(*own) + " (by way of {}, line {})".format(*inner) * (own != inner)

@@ -9,12 +9,10 @@ from typing import Any
 
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import advice, sticky
+from xpgrad.core.user_code import package_of
 from xpgrad.dropin.lift import numpy_calls
 from xpgrad.dropin.lift.entry import lifted
-from xpgrad.dropin.lift.inlining import (
-    class_attribute,
-    package_of,
-)
+from xpgrad.dropin.lift.inlining import class_attribute
 from xpgrad.dropin.lift.operators import for_display
 from xpgrad.dropin.lift.random_calls import draw
 from xpgrad.dropin.lift.shadows import SHADOWS, find_tensors, shadow_or_self

@@ -13,7 +13,7 @@ from xpgrad.core.boxes import Box
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import sticky
 from xpgrad.dropin.lift.entry import lifted
-from xpgrad.dropin.lift.inlining import users_line
+from xpgrad.dropin.lift.inlining import lifted_line
 from xpgrad.dropin.lift.shadows import find_tensors
 from xpgrad.dropin.lift.unwrapping import as_number, concrete_value, is_traced
 from xpgrad.dropin.numpy.operands import map_tensors
@@ -98,7 +98,7 @@ def _check_root(root: np.ndarray, miss: np.ndarray, slopes: np.ndarray) -> None:
     if is_simple and (abs(np.linalg.solve(slopes, miss)) <= LARGEST_MISS * (1 + abs(root))).all():
         return
     message = (
-        f"At {users_line()}: the solver's answer has no derivative, as it is not a simple root. "
+        f"At {lifted_line()}: the solver's answer has no derivative, as it is not a simple root. "
         "The search may have failed, or stopped early, or found a jump or a flat point."
     )
     raise sticky(GradientError(message))

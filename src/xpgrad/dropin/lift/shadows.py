@@ -20,7 +20,7 @@ from xpgrad.core.boxes import Box, Trace, innermost
 from xpgrad.core.devices import host
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import sticky
-from xpgrad.dropin.lift.inlining import hook, users_line
+from xpgrad.dropin.lift.inlining import hook, lifted_line
 from xpgrad.dropin.lift.layouts import strided
 from xpgrad.dropin.lift.unwrapping import ATOMS
 from xpgrad.ops.creation import to_device
@@ -96,7 +96,7 @@ class Shadow:
 def _cannot_hold(place: str) -> Exception:
     return sticky(
         GradientError(
-            f"At {users_line()}: a value that is being differentiated cannot be kept in {place}. "
+            f"At {lifted_line()}: a value that is being differentiated cannot be kept in {place}. "
             "Use an ordinary array of floats."
         )
     )

@@ -13,18 +13,18 @@ from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_shape, broadcasts_to
 from xpgrad.dropin.numpy.operands import concrete, deliver, mask_of, operand, table
 from xpgrad.dropin.numpy.registry import IMPLEMENTATIONS, implements
-from xpgrad.tensors import to_python
 from xpgrad.tensors.functions import elementwise, products
 from xpgrad.tensors.functions.creation import asarray
 from xpgrad.tensors.functions.elementwise import isinf, isnan, signbit, where
 from xpgrad.tensors.functions.manipulation import broadcast_to, expand_dims, moveaxis
 from xpgrad.tensors.functions.special import formulas as special
 from xpgrad.tensors.numpy_bridge import check_pandas_operand
+from xpgrad.tensors.registry import UFUNCS
 from xpgrad.tensors.tensor import Tensor
 
 Function = Callable[..., Any]
 
-IMPLEMENTATIONS.update(to_python.UFUNCS)
+IMPLEMENTATIONS.update(UFUNCS)
 
 
 def call(ufunc: np.ufunc, function: Function, /, *inputs: Any, **options: Any) -> Any:

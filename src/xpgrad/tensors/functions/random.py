@@ -9,7 +9,8 @@ from xpgrad.autodiff.batching import BatchBox, BatchTrace
 from xpgrad.autodiff.modes import running
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import Device
-from xpgrad.core.boxes import Shape, capturing
+from xpgrad.core.boxes import Shape
+from xpgrad.core.capture_api import capturing
 from xpgrad.core.devices import as_device
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_axis, broadcast_shapes, broadcasts_to, new_shape

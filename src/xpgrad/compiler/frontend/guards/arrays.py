@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from xpgrad.compiler.frontend.guards.bytecode_names import is_library_class
 from xpgrad.compiler.frontend.guards.code import visit_class
 from xpgrad.compiler.frontend.guards.snapshots import (
     has_contents,
@@ -16,6 +15,7 @@ from xpgrad.compiler.frontend.inputs import Slot, TensorInput, make_plain, tape_
 from xpgrad.compiler.frontend.python_source import Unguardable
 from xpgrad.core.boxes import innermost
 from xpgrad.core.dtypes import is_numeric
+from xpgrad.core.user_code import is_library_class
 from xpgrad.tensors.tensor import Tensor
 
 if TYPE_CHECKING:

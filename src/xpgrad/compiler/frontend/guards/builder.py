@@ -20,7 +20,7 @@ import numpy as np
 
 from xpgrad.compiler.frontend.guards import hyperparameters
 from xpgrad.compiler.frontend.guards.arrays import visit_array, visit_tensor
-from xpgrad.compiler.frontend.guards.bytecode_names import REFLECTIVE, is_library_class, package_of
+from xpgrad.compiler.frontend.guards.bytecode_names import REFLECTIVE
 from xpgrad.compiler.frontend.guards.code import (
     MODULE_STATE,
     is_fixed,
@@ -41,6 +41,7 @@ from xpgrad.compiler.frontend.inputs import Slot, TensorInput
 from xpgrad.compiler.frontend.python_source import SINGLETONS, Script, Unguardable, is_atom
 from xpgrad.core.adapters import Adapter
 from xpgrad.core.op import Op
+from xpgrad.core.user_code import is_library_class, package_of
 from xpgrad.nn.hooks import Hooked
 from xpgrad.nn.module import Module
 from xpgrad.tensors.from_python import is_array

@@ -1,47 +1,16 @@
-"""Whose code a function is, and which globals and attributes that code names."""
+"""The globals and attributes that a function's bytecode mentions."""
 
 import dis
 import functools
 import re
-import sys
 from types import CodeType
-from typing import Any, NamedTuple
-
-LIBRARIES = frozenset({
-    "xpgrad", "numpy", "scipy", "cupy", "cupyx", "pandas", "torch", "jax", "mpi4py", "matplotlib",
-    "array_api_compat", "array_api_extra", "array_api_strict", "opt_einsum", "ml_dtypes",
-    "pytest", "_pytest", "tqdm", "IPython",
-})  # fmt: skip
+from typing import NamedTuple
 
 # Code that has one of these names may read attributes that it does not name.
 REFLECTIVE = frozenset({
     "getattr", "vars", "__dict__", "__getattribute__", "attrgetter", "methodcaller",
     "asdict", "astuple", "deepcopy", "eval", "exec",
 })  # fmt: skip
-
-
-def package_of(module: Any) -> str:
-    return module.partition(".")[0] if isinstance(module, str) else ""
-
-
-def is_library(module: Any) -> bool:
-    """Whether this module is known to keep no settings that its results depend on."""
-    package = package_of(module)
-    if package in sys.stdlib_module_names:  # unless a user's file has taken the name
-        file = getattr(sys.modules.get(package), "__file__", None)
-        return file is None or file.startswith(_STANDARD_FOLDER)
-    return package in LIBRARIES
-
-
-def is_library_class(kind: type) -> bool:
-    """A class from `exec` or `make_dataclass` names one of Python's modules as its own."""
-    if kind.__module__ in ("builtins", "types") and kind.__flags__ & _HEAP_TYPE:
-        return False
-    return is_library(kind.__module__)
-
-
-_HEAP_TYPE = 1 << 9
-_STANDARD_FOLDER = functools.__file__.removesuffix("functools.py")
 
 
 _PADDING = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL")

@@ -7,17 +7,13 @@ import types
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from xpgrad.compiler.frontend.guards.bytecode_names import (
-    is_library,
-    is_library_class,
-    names_in,
-    package_of,
-)
+from xpgrad.compiler.frontend.guards.bytecode_names import names_in
 from xpgrad.compiler.frontend.guards.snapshots import (
     ABSENT,
     DictSnapshot,
     cached_results,
 )
+from xpgrad.core.user_code import is_library, is_library_class, package_of
 from xpgrad.nn.hooks import Hooked
 from xpgrad.tensors.tensor import Tensor
 

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from xpgrad.amp.scaler import GradScaler
 from xpgrad.autodiff.modes import paused_below
-from xpgrad.compiler.frontend.guards.bytecode_names import is_library, package_of
 from xpgrad.compiler.frontend.guards.code import visit_class
 from xpgrad.compiler.frontend.guards.snapshots import DictSnapshot
 from xpgrad.core.autocast import caster
 from xpgrad.core.devices import default_device
+from xpgrad.core.user_code import is_library, package_of
 from xpgrad.optim.lr_scheduler import LRScheduler
 from xpgrad.optim.optimizer import Optimizer
 from xpgrad.tensors.generator import Generator, current_generator, default_generator

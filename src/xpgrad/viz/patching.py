@@ -1,4 +1,4 @@
-"""Wrapping one of the engine's functions for a while, so that it needs no test for who listens."""
+"""Temporarily monkeypatch an engine function, so that observers cost nothing while none is open."""
 
 import threading
 from collections import Counter
