@@ -5,6 +5,7 @@
 
 import functools
 import importlib
+import inspect
 import re
 import warnings
 from collections import defaultdict
@@ -72,7 +73,7 @@ def reached():
             try:
                 function({name: xg.tensor(arrays[name]) for name in names})
             except AttributeError as error:
-                if error.obj is not np:  # which may be too old to have the function
+                if not inspect.ismodule(error.obj):  # NumPy may be too old to have the function
                     raise
     return dict(found)
 

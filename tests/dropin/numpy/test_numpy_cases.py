@@ -1,6 +1,7 @@
 """Every case of `numpy_cases` against NumPy: values, dtypes, views, derivatives and batching."""
 
 import functools
+import inspect
 import warnings
 
 import numpy as np
@@ -18,7 +19,7 @@ def run_numpy(case, arrays):
         try:
             return leaves(compiled(case)[0](arrays))
         except AttributeError as error:
-            if error.obj is not np:
+            if not inspect.ismodule(error.obj):
                 raise
             pytest.skip(f"this NumPy has no {error.name}")
 

@@ -7,6 +7,7 @@ import numpy as np
 from xpgrad.core.errors import ShapeError
 from xpgrad.dropin.numpy.convolution import convolve
 from xpgrad.dropin.numpy.joining import trim_zeros
+from xpgrad.dropin.numpy.linalg import eigvals, has_real_spectrum
 from xpgrad.dropin.numpy.operands import array_of, check_dropped_zeros, concrete, inexact, operand
 from xpgrad.dropin.numpy.padding import pad
 from xpgrad.dropin.numpy.registry import implements
@@ -176,7 +177,8 @@ def roots(p: Any) -> Tensor:
         return at_zero
     companion = eye(len(used) - 1, k=-1, dtype=p.dtype)
     companion[0] = -used[1:] / used[0]
-    return concat([linalg.eigvals(companion), at_zero])
+    found = eigvals(companion)
+    return concat([found.real if has_real_spectrum(p, found) else found, at_zero])
 
 
 @implements(np.poly)
@@ -215,12 +217,23 @@ def _at_every_point(x: Any, c: Any) -> Tensor:
     return _horner(x, c.reshape(c.shape + (1,) * np.ndim(x)))
 
 
+def polyvalnd(pts: Any, c: Any) -> Tensor:
+    first, *others = points = [array_of(x) for x in pts]
+    if any(x.shape != first.shape for x in others):
+        raise ShapeError(f"The coordinates need one shape, not {[x.shape for x in points]}.")
+    result = _at_every_point(first, c)
+    for x in others:
+        result = _horner(x, result)
+    return result
+
+
+if hasattr(np.polynomial.polynomial, "polyvalnd"):  # not in older NumPy
+    implements(np.polynomial.polynomial.polyvalnd)(polyvalnd)
+
+
 @implements(np.polynomial.polynomial.polyval2d)
 def polyval2d(x: Any, y: Any, c: Any) -> Tensor:
-    x, y = array_of(x), array_of(y)
-    if x.shape != y.shape:
-        raise ShapeError(f"polyval2d needs x and y of one shape, not {x.shape} and {y.shape}.")
-    return _horner(y, _at_every_point(x, c))
+    return polyvalnd((x, y), c)
 
 
 @implements(np.polynomial.polynomial.polygrid2d)

@@ -110,6 +110,19 @@ nanmax = implements(np.nanmax)(_extreme(statistics.max, elementwise.maximum, -ma
 nanmin = implements(np.nanmin)(_extreme(statistics.min, elementwise.minimum, math.inf, True))
 
 
+def minmax(
+    a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None,
+    where: Any = True,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    low, high = initial if isinstance(initial, tuple) else (initial, initial)
+    out = (None, None) if out is None else out
+    return min(a, axis, out[0], keepdims, low, where), max(a, axis, out[1], keepdims, high, where)
+
+
+if hasattr(np, "minmax"):  # from NumPy 2.6
+    implements(np.minmax)(minmax)
+
+
 @implements(np.ptp)
 def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
     x = array_of(a)

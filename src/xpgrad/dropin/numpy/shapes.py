@@ -204,9 +204,10 @@ def sliding_window_view(
 
 @implements(np.lib.stride_tricks.as_strided)
 def as_strided(
-    x: Any, shape: Any = None, strides: Any = None, subok: bool = False, writeable: bool = True
-) -> Tensor:
-    """A read-only view. Its strides count from those that `x.strides` reports."""
+    x: Any, shape: Any = None, strides: Any = None, subok: bool = False, writeable: bool = True,
+    *, check_bounds: bool | None = None,
+) -> Tensor:  # fmt: skip
+    """A read-only view, whose bounds are always checked. Strides count as in `x.strides`."""
     whole = array_of(x)
     shape = whole.shape if shape is None else checked_shape(shape)
     strides = whole.strides if strides is None else as_shape(strides)

@@ -16,20 +16,43 @@ from xpgrad.tensors.tensor import Tensor
 
 @implements(np.argsort)
 def argsort(
-    a: Any, axis: int | None = -1, kind: Any = None, order: Any = None, *, stable: Any = None
-) -> Tensor:
-    """Always stable, which every `kind` allows."""
+    a: Any, axis: int | None = -1, kind: Any = None, order: Any = None, *, stable: Any = None,
+    descending: bool | None = None,
+) -> Tensor:  # fmt: skip
+    """Always stable, which every `kind` allows. NaN comes last in either direction."""
     np.argsort(np.empty(0), kind=kind, order=order, stable=stable)  # for NumPy's errors
-    x = array_of(a)
+    x = array_of(a).detach()
+    if descending:
+        x = -x if x.dtype.kind in "fc" else ~x  # unlike -x, ~x cannot overflow
     return selection.argsort(x, axis if x.ndim else None)
 
 
 @implements(np.sort)
 def sort(
-    a: Any, axis: int | None = -1, kind: Any = None, order: Any = None, *, stable: Any = None
-) -> Tensor:
+    a: Any, axis: int | None = -1, kind: Any = None, order: Any = None, *, stable: Any = None,
+    descending: bool | None = None,
+) -> Tensor:  # fmt: skip
     x, axis = with_axis(a, axis)
-    return take_along_axis(x, argsort(x, axis, kind, order, stable=stable), axis)
+    places = argsort(x, axis, kind, order, stable=stable, descending=descending)
+    return take_along_axis(x, places, axis)
+
+
+def top_k(
+    a: Any, k: int, /, *, axis: int | None = -1, mode: str = "largest", sorted: bool = True
+) -> tuple[Tensor, Tensor]:
+    """Always sorted. Of equal values, the first is taken."""
+    x, axis = with_axis(a, axis)
+    if mode not in ("largest", "smallest") or not 0 <= k <= x.shape[axis]:
+        raise ValueError(
+            f'np.top_k takes k from 0 to {x.shape[axis]} and the mode "largest" or "smallest", '
+            f"not {k} and {mode!r}."
+        )
+    places = +along(argsort(x, axis, descending=mode == "largest"), axis, slice(k))
+    return take_along_axis(x, places, axis), places
+
+
+if hasattr(np, "top_k"):  # from NumPy 2.6
+    implements(np.top_k)(top_k)
 
 
 @implements(np.sort_complex)
@@ -40,15 +63,18 @@ def sort_complex(a: Any) -> Tensor:
 
 @implements(np.partition)
 def partition(
-    a: Any, kth: Any, axis: int | None = -1, kind: Any = "introselect", order: Any = None
-) -> Tensor:
+    a: Any, kth: Any, axis: int | None = -1, kind: Any = None, order: Any = None,
+    descending: bool | None = None,
+) -> Tensor:  # fmt: skip
     """NumPy's own arrangement on the host. Elsewhere a full sort, which is a partition too."""
     (x, axis), kth = with_axis(a, axis), concrete(kth, "np.partition")
     values = x.detach()._share()
+    options = {"kind": kind, "order": order, "descending": descending}
+    options = {name: option for name, option in options.items() if option is not None}
     if not isinstance(values, np.ndarray):
-        np.partition(np.empty(x.shape[axis], bool), kth, kind=kind, order=order)  # for its errors
-        return sort(x, axis)
-    arranged = np.partition(values, kth, axis, kind, order)
+        np.partition(np.empty(x.shape[axis], bool), kth, **options)  # for NumPy's errors
+        return sort(x, axis, descending=descending)
+    arranged = np.partition(values, kth, axis, **options)
     return take_along_axis(sort(x, axis), argsort(argsort(arranged, axis), axis), axis)
 
 

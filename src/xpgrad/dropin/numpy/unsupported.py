@@ -24,6 +24,11 @@ refuses(
 refuses("a file cannot hold a derivative", np.save, np.savetxt, np.savez, np.savez_compressed)
 _UFUNCS = vars(np._core.umath).values()  # type: ignore[attr-defined]
 refuses(TEXT, *(ufunc for ufunc in _UFUNCS if isinstance(ufunc, np.ufunc) and not ufunc.types))
+_PRIVATE = ("imag", "minimummaximum", "real")  # ufuncs that only newer releases have
+refuses(
+    "it is private to NumPy. Use np.real, np.imag or np.minmax",
+    *(ufunc for ufunc in _UFUNCS if isinstance(ufunc, np.ufunc) and ufunc.__name__ in _PRIVATE),
+)
 
 # By module, which spares importing them.
 MODULES = {"numpy.char": TEXT, "numpy.strings": TEXT, "numpy.lib.recfunctions": RECORDS}
