@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
-from scipy import fft, interpolate, linalg, ndimage, signal, sparse, stats
+from scipy import fft, interpolate, linalg, ndimage, signal, sparse, spatial, stats
 from scipy.sparse.linalg import factorized, splu, spsolve
 from scipy.spatial.distance import cdist, pdist, squareform
-from scipy.spatial.transform import RigidTransform, Rotation
+from scipy.spatial.transform import Rotation, Slerp
 from support.matrix_checks import check, complex_normal, normal
 
 import xpgrad as xg
+from xpgrad.dropin.scipy.registry import scipy_version
 
 N = 6
 LAPLACIAN = sparse.diags([1.0, -2.0, 1.0], [-1, 0, 1], shape=(N, N), format="csr")
@@ -153,6 +154,23 @@ def fitpack(p):
 
 
 @program
+def fitpack_curves_and_surfaces(p):
+    curve, _ = interpolate.splprep(POINTS.T, s=0)
+    surface = interpolate.RectBivariateSpline(KNOTS, KNOTS, normal(N, N))
+    tck, at = (*surface.tck, *surface.degrees), np.array([0.3, 0.5, 1.1]) * p[0]
+    spline = interpolate.UnivariateSpline(KNOTS, p * DATA, s=0, ext="const")
+    return (
+        *interpolate.splev(p[:2] / 2, curve),
+        interpolate.splev(p[0], interpolate.splrep(KNOTS, p, full_output=1)[0]),
+        interpolate.splev(at, interpolate.make_interp_spline(KNOTS, DATA)),
+        spline(AT) + spline.derivative()(at) + spline.get_coeffs()[:3],
+        surface(at, at, dx=1, dy=2) + surface.ev(at, p[1], dy=1),
+        interpolate.bisplev(at, at, tck, 1) + interpolate.bisplev(p[0], at, tck),
+        interpolate.bisplev(p[0], p[1], tck),
+    )
+
+
+@program
 def grids(p):
     plane = interpolate.RegularGridInterpolator((KNOTS, KNOTS * p[0]), np.outer(p, DATA))
     fields = interpolate.interpn((KNOTS,), POINTS, AT * p[1], bounds_error=False, fill_value=3)
@@ -175,9 +193,54 @@ def likelihood_at_the_identity(p):
 @program
 def rotations(p):
     turn = Rotation.from_rotvec(p[:3]) * Rotation.from_euler("zyx", p.reshape(2, 3)).inv()
-    pose = RigidTransform.from_components(p[3:], turn[0])
     single = Rotation.from_matrix(Rotation.from_quat(p[:4]).as_matrix())
-    return turn.apply(AT), turn.as_rotvec(), pose.inv().apply(AT), single.as_euler("xyz")
+    return turn.apply(AT), turn.as_rotvec(), turn[0].as_mrp(), single.as_euler("xyz")
+
+
+@program
+def rotations_beside_constant_ones(p):
+    fixed = Rotation.from_rotvec(normal(4, 3))
+    turn = fixed * Rotation.from_mrp(p[:3] / 3) * Rotation.from_euler("X", 50 * p[3], degrees=True)
+    assert isinstance(turn, Rotation) and len(turn) == 4
+    return (
+        *(turn.as_euler(axes, degrees=True) for axes in ("zxz", "YXZ", "XYX", "yzx")),
+        fixed.apply(p[3:], inverse=True),
+        turn.as_quat(canonical=True, scalar_first=True) * turn.magnitude()[:, None],
+        Rotation.from_matrix(fixed.as_matrix() + np.outer(p[:3], p[3:]) / 9).as_quat(),
+        (turn**0.25).as_matrix(),
+    )
+
+
+@program
+def no_rotation(p):
+    turn = Rotation.from_rotvec((p - START)[:3])
+    return turn.apply(AT), turn.as_rotvec(), turn.as_euler("xyz")
+
+
+def rigid_transforms(p):
+    pose = spatial.transform.RigidTransform.from_components(p[3:], Rotation.from_rotvec(p[:3]))
+    return pose.inv().apply(AT)
+
+
+def mean_rotation(p):
+    return Rotation.from_rotvec(p.reshape(2, 3)).mean().as_rotvec()
+
+
+def slerp(p):
+    return Slerp(range(4), Rotation.from_rotvec(normal(4, 3)))(p).as_rotvec()
+
+
+def joined_rotations(p):
+    return Rotation.concatenate([Rotation.identity(), Rotation.from_rotvec(p[:3])]).as_quat()
+
+
+@pytest.mark.parametrize("function", [rigid_transforms, mean_rotation, slerp, joined_rotations])
+def test_what_needs_the_rotations_of_scipy_1_17_is_refused_before(function):
+    if scipy_version() >= (1, 17):
+        check(xg.lift(function), function, START)
+    elif function is not rigid_transforms or scipy_version() == (1, 16):
+        with pytest.raises((xg.GradientError, TypeError), match=r"SciPy 1\.17|custom_vjp"):
+            xg.grad(xg.lift(lambda p: function(p).sum()))(START)
 
 
 @pytest.mark.parametrize("function", PROGRAMS)
@@ -204,6 +267,9 @@ def scaled_in_place(p):
         lambda p: sparse.diags(p).todense(),
         lambda p: sparse.diags(p).data,
         lambda p: sparse.linalg.eigsh(sparse.diags(p), 1)[0],
+        lambda p: interpolate.splrep(KNOTS, p, s=0.1)[1],
+        lambda p: interpolate.UnivariateSpline(KNOTS, p)(AT),
+        lambda p: interpolate.InterpolatedUnivariateSpline(KNOTS + p / 9, DATA)(AT),
         scaled_in_place,
     ],
 )

@@ -3,6 +3,7 @@
 from xpgrad.dropin.scipy import (  # noqa: F401 (they fill the table)
     distances,
     fft,
+    fitpack,
     interpolate,
     linalg_factorizations,
     linalg_functions,
@@ -12,6 +13,7 @@ from xpgrad.dropin.scipy import (  # noqa: F401 (they fill the table)
     signal,
     sparse_functions,
     stats,
+    traced_rotation,
 )
 from xpgrad.dropin.scipy.registry import substitute_for
 from xpgrad.dropin.scipy.sparse import sparse_product

@@ -8,19 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.dropin.numpy.linalg import somewhere
 from xpgrad.dropin.numpy.operands import array_of, concrete, inexact
 from xpgrad.dropin.scipy.linalg_solvers import solve_banded
 from xpgrad.dropin.scipy.registry import Unsupported, original, replaces, store
-from xpgrad.dropin.scipy.sparse_functions import spsolve
-from xpgrad.tensors.functions.creation import arange, ones_like, zeros, zeros_like
+from xpgrad.tensors.functions.creation import arange, ones_like, zeros_like
 from xpgrad.tensors.functions.elementwise import where
 from xpgrad.tensors.functions.manipulation import broadcast_arrays, concat, stack
 from xpgrad.tensors.functions.selection import searchsorted
 from xpgrad.tensors.tensor import Tensor
 
 piecewise, bsplines = replaces("interpolate._ppoly"), replaces("interpolate._dierckx")
-FITPACK = "interpolate._dfitpack"
 
 
 def _interval(edges: Tensor, x: Tensor, margin: int = 0) -> Tensor:
@@ -85,24 +82,29 @@ def _basis(t: Tensor, k: int, x: Tensor, piece: Any, order: int = 0) -> Tensor:
     return stack(splines, -1)
 
 
-def _design(t: Any, k: int, x: Any, order: int = 0) -> tuple[Tensor, Tensor]:
+def design(t: Any, k: int, x: Any, order: int = 0) -> tuple[Tensor, Tensor]:
     """For each x, a row of the B-splines that reach it, and a row of their numbers."""
     t, x = inexact(t), inexact(x)
     piece = _interval(t, x, k)
     return _basis(t, k, x, piece, order), piece[:, None] + arange(-k, 1)
 
 
-def _is_outside(t: Any, k: int, x: Any) -> Tensor:
+def is_outside(t: Any, k: int, x: Any) -> Tensor:
     return (array_of(x) < t[k]) | (array_of(x) > t[-k - 1])
 
 
 @bsplines
-def evaluate_spline(t: Any, c: Any, k: int, xp: Any, nu: int, extrapolate: bool) -> Tensor:
+def evaluate_spline(
+    t: Any, c: Any, k: int, xp: Any, nu: int, extrapolate: bool, out: Any = None
+) -> Tensor:
     if nu < 0:
         raise ValueError(f"Cannot do derivative order {nu}.")
-    splines, numbers = _design(t, k, xp, nu)
+    splines, numbers = design(t, k, xp, nu)
     values = (splines[..., None] * array_of(c)[numbers]).sum(1)
-    return values if extrapolate else where(_is_outside(t, k, xp)[:, None], math.nan, values)
+    values = values if extrapolate else where(is_outside(t, k, xp)[:, None], math.nan, values)
+    if out is not None:  # before SciPy 1.16
+        store(out, ..., values)
+    return values
 
 
 @bsplines
@@ -121,7 +123,7 @@ def find_interval(t: Any, k: int, xval: Any, prev_l: int, extrapolate: bool) -> 
 @bsplines
 def _coloc(x: Any, t: Any, k: int, abT: Any, offset: int = 0) -> None:
     """The matrix of the B-splines at x, transposed, in the banded layout of gbsv."""
-    splines, numbers = _design(t, k, x)
+    splines, numbers = design(t, k, x)
     store(abT, (numbers, 2 * k + offset + arange(len(x))[:, None] - numbers), splines)
 
 
@@ -129,64 +131,6 @@ def _coloc(x: Any, t: Any, k: int, abT: Any, offset: int = 0) -> None:
 def gbsv(kl: int, ku: int, ab: Any, b: Any, **options: Any) -> tuple[Any, ...]:
     """The solution, but not the factors."""
     return None, None, solve_banded((kl, ku), ab[kl:], b, check_finite=False), 0
-
-
-@replaces(FITPACK)
-def splder(t: Any, c: Any, k: int, x: Any, nu: int = 1, e: int = 0) -> tuple[Tensor, int]:
-    """Outside the knots, `e` asks for extrapolation, zero, an error or the edge's value."""
-    x, outside = inexact(x), _is_outside(t, k, x)
-    x = x.clip(t[k], t[-k - 1]) if e == 3 and nu == 0 else x
-    values = evaluate_spline(t, array_of(c)[:, None], k, x, nu, True)[:, 0]
-    return where(outside, 0, values) if e == 1 else +values, int(e == 2 and somewhere(outside))
-
-
-@replaces(FITPACK)
-def splev(t: Any, c: Any, k: int, x: Any, e: int = 0) -> tuple[Tensor, int]:
-    return splder(t, c, k, x, 0, e)
-
-
-def _check_interpolates(s: Any, *constants: Any) -> None:
-    if s is None or s != 0 or any(isinstance(x, Tensor) for x in constants):
-        raise Unsupported("smoothing or traced x (make_interp_spline takes such x)")
-
-
-def _through_points(x: Any, y: Any, t: np.ndarray, k: int, length: int) -> Tensor:
-    """The coefficients of the spline that interpolates, padded as FITPACK's are."""
-    design = original("interpolate", "BSpline").design_matrix(x, t, k)
-    return concat([spsolve(design, inexact(y).astype(np.float64)), zeros(length - len(x))])
-
-
-@replaces(FITPACK)
-def curfit(iopt: int, x: Any, y: Any, w: Any, t: Any, *rest: Any) -> tuple[Any, ...]:
-    *_, k, s = rest
-    _check_interpolates(None if iopt else s, x, w, *rest)
-    n, c, *report = original(FITPACK, "curfit")(iopt, x, np.zeros(len(y)), w, t, *rest)
-    return n, c if report[-1] > 0 else _through_points(x, y, t[:n], k, len(c)), *report
-
-
-@replaces(FITPACK)
-def fpcurf0(x: Any, y: Any, k: int, **options: Any) -> tuple[Any, ...]:
-    _check_interpolates(options.get("s"), x, *options.values())
-    x, _, *settings, n, t, c, fp, fpint, nrdata, ier = original(FITPACK, "fpcurf0")(
-        x, np.zeros(len(y)), k, **options
-    )
-    return x, y, *settings, n, t, _through_points(x, y, t[:n], k, len(c)), fp, fpint, nrdata, ier
-
-
-@replaces(FITPACK)
-def bispeu(tx: Any, ty: Any, c: Any, kx: int, ky: int, x: Any, y: Any) -> tuple[Tensor, int]:
-    (across, rows), (along, columns) = (
-        _design(t, k, inexact(z).reshape(-1).clip(t[k], t[-k - 1]))
-        for t, k, z in ((tx, kx, x), (ty, ky, y))
-    )
-    patches = array_of(c).reshape(len(tx) - kx - 1, -1)[rows[:, :, None], columns[:, None]]
-    return (patches * across[:, :, None] * along[:, None]).sum((1, 2)), 0
-
-
-@replaces(FITPACK)
-def bispev(tx: Any, ty: Any, c: Any, kx: int, ky: int, x: Any, y: Any) -> tuple[Tensor, int]:
-    grid = broadcast_arrays(inexact(x).reshape(-1, 1), inexact(y).reshape(-1))
-    return +bispeu(tx, ty, c, kx, ky, *grid)[0].reshape(grid[0].shape), 0
 
 
 @replaces("interpolate._interpnd")

@@ -1,5 +1,6 @@
 """`scipy.linalg`: factorizations. Where there is a choice, of pivots or of signs, it is SciPy's."""
 
+import inspect
 import math
 from functools import partial
 from typing import Any
@@ -8,7 +9,13 @@ import numpy as np
 
 from xpgrad.dropin.numpy.linalg import adjoint, has_real_spectrum, hermitian
 from xpgrad.dropin.scipy.linalg_solvers import at_least, row_order, scipy_linalg, solve_triangular
-from xpgrad.dropin.scipy.registry import Unsupported, for_each_example, operands, original
+from xpgrad.dropin.scipy.registry import (
+    Unsupported,
+    for_each_example,
+    operands,
+    original,
+    scipy_version,
+)
 from xpgrad.ops.linalg import eigh_svd
 from xpgrad.tensors.functions import linalg
 from xpgrad.tensors.functions.creation import eye
@@ -30,8 +37,10 @@ def cho_factor(
     a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> tuple[Tensor, bool]:
     a = at_least(2, operands("cho_factor", check_finite, a)[0])
-    untouched = triu(a, 1) if lower else tril(a, -1)
-    return linalg.cholesky(a, upper=not lower) + untouched, lower
+    factor = linalg.cholesky(a, upper=not lower)
+    if scipy_version() < (1, 18):  # which leaves the other triangle as it was
+        factor = factor + (triu(a, 1) if lower else tril(a, -1))
+    return factor, lower
 
 
 def _unpivoted_lu(a: Tensor) -> Tensor:
@@ -50,16 +59,15 @@ def _unpivoted_lu(a: Tensor) -> Tensor:
     return concat([left, concat([beside, rest], -2)], -1)
 
 
-def _pivoted_lu(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The factors in one matrix, LAPACK's pivots, and the order of the rows."""
-    pivots = for_each_example(lambda a: original("linalg", "lu_factor")(a, False, False)[1], a)
-    order = for_each_example(lambda pivots: row_order(pivots, a.shape[-2]), pivots)
-    return +_unpivoted_lu(take_along_axis(a, order[..., None], -2)), pivots, order
+def _lu_in_order(a: Tensor, order: Tensor) -> Tensor:
+    return +_unpivoted_lu(take_along_axis(a, order[..., None], -2))
 
 
 @scipy_linalg
 def lu_factor(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> tuple[Tensor, ...]:
-    return _pivoted_lu(operands("lu_factor", check_finite, a)[0])[:2]
+    (a,) = operands("lu_factor", check_finite, a)
+    pivots = for_each_example(lambda a: original("linalg", "lu_factor")(a, False, False)[1], a)
+    return _lu_in_order(a, for_each_example(partial(row_order, size=a.shape[-2]), pivots)), pivots
 
 
 @scipy_linalg
@@ -67,8 +75,10 @@ def lu(
     a: Any, permute_l: bool = False, overwrite_a: bool = False, check_finite: bool = True,
     p_indices: bool = False,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    both, _, order = _pivoted_lu(linalg.check_matrix(operands("lu", check_finite, a)[0], "lu"))
-    m, k, rows = both.shape[-2], min(both.shape[-2:]), order.argsort()
+    a = linalg.check_matrix(operands("lu", check_finite, a)[0], "lu")
+    routine = partial(original("linalg", "lu"), check_finite=False, p_indices=True)
+    rows = for_each_example(lambda a: routine(a)[0], a)
+    both, m, k = _lu_in_order(a, rows.argsort()), a.shape[-2], min(a.shape[-2:])
     low, upper = tril(both[..., :k], -1) + eye(m, k, dtype=both.dtype), triu(both[..., :k, :])
     if permute_l:
         return take_along_axis(low, rows[..., None], -2), upper
@@ -258,8 +268,7 @@ def _matching(wanted: Any, found: Any) -> np.ndarray:
 
 
 @scipy_linalg
-def eigvals(
-    a: Any, b: Any = None, overwrite_a: bool = False, check_finite: bool = True,
-    homogeneous_eigvals: bool = False,
-) -> Tensor:  # fmt: skip
-    return eig(a, b, False, False, False, False, check_finite, homogeneous_eigvals)
+def eigvals(a: Any, b: Any = None, *args: Any, **options: Any) -> Tensor:
+    """The options are bound by SciPy's signature, since their order changed in 1.18."""
+    given = inspect.signature(original("linalg", "eigvals")).bind(a, b, *args, **options)
+    return eig(right=False, **given.arguments)

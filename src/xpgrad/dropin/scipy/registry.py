@@ -1,6 +1,7 @@
 """The table of substitutes, and what they share. SciPy is imported only by the user's code."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -30,7 +31,11 @@ class Unsupported(Exception):
 
 
 def replaces(module: str, *names: str) -> Callable[[Substitute], Substitute]:
-    """Register a function with the signature of its namesake, or of these names, in `module`."""
+    """Register a function in place of its namesake, or of these names, in a module of SciPy.
+
+    For a Python method, `module` ends in the class: "interpolate.BivariateSpline". For a compiled
+    method it is the class alone: "SuperLU". A name that this SciPy lacks is never looked up.
+    """
 
     def register(function: Substitute) -> Substitute:
         for name in names or (function.__name__,):
@@ -40,8 +45,32 @@ def replaces(module: str, *names: str) -> Callable[[Substitute], Substitute]:
     return register
 
 
+def scipy_version() -> tuple[int, ...]:
+    return tuple(map(int, sys.modules["scipy"].__version__.split(".")[:2]))
+
+
+def _no_rule(reason: str) -> Exception:
+    version = sys.modules["scipy"].__version__
+    message = (
+        f"xpgrad has no rule for this call in SciPy {version}: {reason}. Upgrade SciPy and xpgrad, "
+        "or give the call its derivative with xg.custom_vjp."
+    )
+    return sticky(GradientError(message))
+
+
 def original(module: str, name: str) -> Any:
-    return getattr(sys.modules[f"scipy.{module}"], name)
+    """SciPy's own function or class. Any release may remove one that is private."""
+    if (found := getattr(sys.modules.get(f"scipy.{module}"), name, None)) is None:
+        raise _no_rule(f"scipy.{module}.{name} is missing")
+    return found
+
+
+def _member(home: str, name: str) -> Any:
+    """`name` in the module or class that is called `home`, if the user has imported that."""
+    if home in sys.modules:
+        return vars(sys.modules[home]).get(name)
+    module, _, kind = home.rpartition(".")
+    return getattr(vars(sys.modules.get(module, sys)).get(kind), name, None)
 
 
 def substitute_for(function: Any) -> Function | None:
@@ -51,26 +80,45 @@ def substitute_for(function: Any) -> Function | None:
     name = name.removeprefix("__pyx_fuse_").lstrip("0123456789")
     for home, substitute in SUBSTITUTES.get(name, {}).items():
         owner = getattr(function, "__self__", None)
-        if home == f"scipy.{type(owner).__name__}":
+        if home == f"scipy.{(owner if isinstance(owner, type) else type(owner)).__name__}":
             return functools.partial(substitute, owner)
-        is_there = vars(sys.modules.get(home, sys)).get(name, ...) is function
         is_inner = is_specialized or "." in getattr(function, "__qualname__", "")
-        if is_there or (is_inner and owner is None and function.__module__ == home):
+        is_inner = is_inner and owner is None and function.__module__ == home
+        if is_inner or _member(home, name) is function:
             return functools.partial(_call, function, substitute, f"{home}.{name}")
     return None
+
+
+def _accepts(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    except ValueError:  # compiled code need not have a signature
+        pass
+    return True
 
 
 def _call(function: Function, substitute: Function, name: str, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return substitute(*args, **kwargs)
     except Unsupported as option:
-        if any(isinstance(x, Tensor) and is_followed(x) for x in tree_leaves((args, kwargs))):
-            message = (
-                f"{name} cannot be differentiated with {option}. Do without that, or give the "
-                "call its derivative with xg.custom_vjp."
-            )
+        message = (
+            f"{name} cannot be differentiated with {option}. Do without that, or give the call "
+            "its derivative with xg.custom_vjp."
+        )
+        if _has_derivative((args, kwargs)):
             raise sticky(GradientError(message)) from None
+    except TypeError:
+        if _accepts(substitute, args, kwargs) or not _accepts(function, args, kwargs):
+            raise
+        if _has_derivative((args, kwargs)):
+            raise _no_rule(f"{name} was given arguments that xpgrad does not know") from None
     return from_host(function(*constant(args, name), **constant(kwargs, name)))
+
+
+def _has_derivative(arguments: Any) -> bool:
+    return any(isinstance(x, Tensor) and is_followed(x) for x in tree_leaves(arguments))
 
 
 def store(target: Any, key: Any, value: Tensor) -> None:
