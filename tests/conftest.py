@@ -19,6 +19,11 @@ def pytest_addoption(parser):
         help="where the tests that take a device run: NumPy and array_api_strict, or CuPy "
         "on a GPU or on the emulator",
     )
+    parser.addoption(
+        "--other-lapack",
+        action="store_true",
+        help="make LAPACK's free choices at random: signs, phases, bases and order",
+    )
 
 
 def _on_cuda(config):
@@ -26,6 +31,10 @@ def _on_cuda(config):
 
 
 def pytest_configure(config):
+    if config.getoption("--other-lapack"):
+        from support import lapack_choices
+
+        lapack_choices.install()
     if config.getoption("--device") == "emulated":
         import emulator
 

@@ -32,7 +32,8 @@ def eigh(xp, a):
 
 def eig(xp, a):
     w, v = xp.linalg.eig(a)
-    return joined(xp, w, v * xp.sign(v.real[:1])) + 0j
+    order = xp.argsort(w.real)
+    return joined(xp, w[order], (v * xp.sign(v.real[:1]))[:, order]) + 0j
 
 
 def full_svd(xp, a):

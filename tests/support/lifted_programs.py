@@ -566,8 +566,12 @@ def where_gives_an_array(x):
 def correlated_draws(x):
     cov = [[2.0, x[1]], [x[1], x[2]]]
     new, old = np.random.default_rng(0), np.random.RandomState(0)
-    draws = [new.multivariate_normal(x[:2], cov, 2, method=m) for m in ("svd", "eigh", "cholesky")]
-    return np.sum(np.sin(draws)) + old.multivariate_normal(x[:2], cov).prod()
+    draws = [new.multivariate_normal([0, 0], cov, 2, method=m) for m in ("svd", "eigh")]
+    draws.append(old.multivariate_normal([0, 0], cov, 2))
+    lengths = np.sum(np.square(draws), -1)  # which LAPACK's choice of signs does not change
+    shifted = [new.multivariate_normal(x[:2], [[2, 1], [1, 3]], method=m) for m in ("svd", "eigh")]
+    skewed = new.multivariate_normal(x[:2], cov, method="cholesky")
+    return np.sin(lengths).sum() + np.prod(shifted) + skewed.prod()
 
 
 @program

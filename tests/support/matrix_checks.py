@@ -47,6 +47,38 @@ def check_slopes(function, reference, *arrays, tolerance=1e-6):
     np.testing.assert_allclose([reverse, forward], [expected] * 2, tolerance, tolerance)
 
 
-def check(function, reference, *arrays):
+def _outer_products(u, v):
+    return u[..., :, None, :] * v[..., None, :, :]
+
+
+def _of_eigh(result):
+    w, v = result
+    return w, _outer_products(v, v)
+
+
+def _of_svd(result):
+    if not isinstance(result, tuple):
+        return result
+    u, s, vh = result
+    return s, _outer_products(u, u), _outer_products(u, vh.mT)
+
+
+def _of_eig(result):
+    w, *vectors = parts(result)
+    order = np.argsort(w.real + w.imag / 7)
+    vectors = [np.take_along_axis(v, order[..., None, :], -1) for v in vectors]
+    return np.take_along_axis(w, order, -1), *(_outer_products(v, v) for v in vectors)
+
+
+# A routine's results without LAPACK's choice of signs and order, which a tiny step can change.
+INVARIANTS = {
+    "eigh": _of_eigh, "eigh_tridiagonal": _of_eigh, "svd": _of_svd, "eig": _of_eig,
+    "eigvals": _of_eig,
+}  # fmt: skip
+
+
+def check(function, reference, *arrays, routine=None):
+    """The values must be the reference's, signs included. `routine` names one of `INVARIANTS`."""
     assert_same_results(function(*map(xg.asarray, arrays)), reference(*arrays))
-    check_slopes(function, reference, *arrays)
+    invariant = INVARIANTS.get(routine, lambda result: result)
+    check_slopes(lambda *x: invariant(function(*x)), lambda *x: invariant(reference(*x)), *arrays)

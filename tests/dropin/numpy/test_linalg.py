@@ -15,7 +15,8 @@ CASES = []
 
 
 def case(function, *arrays, **options):
-    CASES.append(pytest.param(lambda *x: function(*x, **options), arrays, id=function.__name__))
+    name = function.__name__
+    CASES.append(pytest.param(name, lambda *x: function(*x, **options), arrays, id=name))
 
 
 for function in (la.inv, la.det, la.slogdet, la.qr, la.svd, la.svdvals, la.pinv, la.eigh, la.eig):
@@ -71,9 +72,9 @@ for function in (fft.fftn, fft.ifftn, fft.rfftn, fft.irfftn):
     case(function, STACK, s=(4, -1, 3), axes=(2, 1, 0))
 
 
-@pytest.mark.parametrize(("function", "arrays"), CASES)
-def test_values_and_slopes(function, arrays):
-    check(function, function, *arrays)
+@pytest.mark.parametrize(("name", "function", "arrays"), CASES)
+def test_values_and_slopes(name, function, arrays):
+    check(function, function, *arrays, routine=name)
 
 
 def test_every_function_that_takes_an_array_is_there():

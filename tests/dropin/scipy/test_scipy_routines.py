@@ -1,9 +1,10 @@
 """Each substitute for a SciPy routine, against that routine."""
 
+import importlib
 import inspect
+import pkgutil
 import subprocess
 import sys
-from importlib import import_module
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from support.matrix_checks import assert_same_results, check, complex_normal, de
 
 import xpgrad as xg
 from xpgrad.dropin.scipy import sparse_product, substitute_for
-from xpgrad.dropin.scipy.registry import SUBSTITUTES
+from xpgrad.dropin.scipy.registry import SUBSTITUTES, scipy_version
 
 CASES = []
 
@@ -23,8 +24,8 @@ def case(function, *arrays, call=lambda f, *x, **options: f(*x, **options), **op
     def through(f):
         return lambda *x: call(f, *x, **options)
 
-    ours = substitute_for(function)
-    CASES.append(pytest.param(through(ours), through(function), arrays, id=function.__name__))
+    ours, name = substitute_for(function), function.__name__
+    CASES.append(pytest.param(name, through(ours), through(function), arrays, id=name))
 
 
 A, Z, P, H = normal(3, 3), complex_normal(3, 3), definite(3), definite(3, complex_normal)
@@ -35,7 +36,8 @@ for structure in (None, "pos", "her", "sym", "tridiagonal", "diagonal", "upper t
     case(linalg.solve, H, V, assume_a=structure)
 case(linalg.solve, P, B, assume_a="pos", lower=True)
 case(linalg.solve, A, B, transposed=True)
-case(linalg.solve, normal(2, 3, 3), V)
+if scipy_version() >= (1, 16):
+    case(linalg.solve, normal(2, 3, 3), V)
 case(linalg.solve_triangular, H, B, lower=True, trans="C")
 case(linalg.solve_triangular, A, V, unit_diagonal=True, trans=1)
 case(linalg.cholesky, H)
@@ -54,7 +56,9 @@ case(linalg.lu_factor, Z)
 case(linalg.lu, TALL)
 case(linalg.lu, normal(2, 2, 4), permute_l=True)
 case(linalg.lu, A, p_indices=True)
-case(linalg.inv, P, assume_a="pos")
+case(linalg.inv, A)
+if scipy_version() >= (1, 17):
+    case(linalg.inv, P, assume_a="pos")
 case(linalg.det, Z)
 case(linalg.norm, A, ord=2)
 case(linalg.lstsq, TALL, normal(5), call=lambda f, a, b: f(a, b)[:2])
@@ -75,6 +79,7 @@ case(linalg.eigvalsh_tridiagonal, normal(4), V)
 case(linalg.eig, A)
 case(linalg.eig, P, P.T + A / 9, call=lambda f, a, b: f(a + np.diag([0, 3, 9]), b)[0])
 case(linalg.eigvals, Z, H)
+case(linalg.eigvals, Z, call=lambda f, a: f(a, None, False, False))
 case(linalg.solve_banded, complex_normal(4, 6), normal(6, 2), call=lambda f, *x: f((1, 2), *x))
 case(linalg.solve_toeplitz, normal(3), B, call=lambda f, c, b: f((c, 2 * c), b))
 case(linalg.block_diag, B, V, A)
@@ -155,22 +160,44 @@ case(spsolve, complex_normal(3, 2), call=lambda f, b: f(MATRIX, b))
 case(spsolve, normal(3, 1), call=lambda f, b: f(MATRIX * 1j, b))
 
 
-@pytest.mark.parametrize(("ours", "scipys", "arrays"), CASES)
-def test_values_and_slopes(ours, scipys, arrays):
-    check(ours, scipys, *arrays)
+@pytest.mark.parametrize(("name", "ours", "scipys", "arrays"), CASES)
+def test_values_and_slopes(name, ours, scipys, arrays):
+    check(ours, scipys, *arrays, routine=name)
 
 
 def test_signatures_are_scipys():
     for name, by_module in SUBSTITUTES.items():
         for module, ours in by_module.items():
-            if module == "scipy.SuperLU" or "._" in module:  # these have no signature to read
+            if module.count(".") == 1 and module[6].isupper():  # a compiled class
                 continue
-            theirs = getattr(import_module(module), name)
+            if "._" in module:  # private routines often have no signature to read
+                continue
+            theirs = getattr(pkgutil.resolve_name(module), name)
             assert substitute_for(theirs) is not None, name
             parameters = inspect.signature(ours).parameters.values()
             named = [x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
             first = sum(x.kind is x.POSITIONAL_ONLY for x in parameters)
             assert named == list(inspect.signature(theirs).parameters)[first:][: len(named)], name
+
+
+def test_a_private_name_that_is_gone_leaves_a_routine_without_a_rule(monkeypatch):
+    importlib.import_module("scipy.stats")
+    monkeypatch.delitem(sys.modules, "scipy.stats._multivariate")
+    likelihood = xg.lift(lambda a: SUBSTITUTES["_PSD"]["scipy.stats._multivariate"](a).log_pdet)
+    with pytest.raises(xg.GradientError, match=r"no rule .* SciPy 1\..*_PSD is missing"):
+        xg.grad(likelihood)(P)
+
+
+def test_an_argument_that_scipy_has_gained_has_no_rule(monkeypatch):
+    def det(a, *, novel=False):
+        return np.linalg.det(a)
+
+    monkeypatch.setattr(linalg, "det", det)
+    with pytest.raises(xg.GradientError, match=r"linalg\.det was given arguments"):
+        xg.grad(lambda a: substitute_for(det)(a, novel=True))(A)
+    assert substitute_for(det)(xg.asarray(A), novel=True) == det(A)
+    with pytest.raises(TypeError, match="misspelt"):
+        substitute_for(det)(xg.asarray(A), misspelt=True)
 
 
 def test_namesakes_are_left_alone():
@@ -190,7 +217,7 @@ def test_scipy_is_not_imported():
         lambda a: substitute_for(linalg.sqrtm)(a),
         lambda a: substitute_for(linalg.solve_banded)((1, 1), a[::-1], a[0]),
         lambda a: substitute_for(linalg.lu_solve)(substitute_for(linalg.lu_factor)(a), V),
-        lambda a: substitute_for(linalg.eigh)(a)[1],
+        lambda a: substitute_for(linalg.eigh)(a)[1] ** 2,  # LAPACK chooses the signs
         lambda a: substitute_for(signal.lfilter)(a[1], a[0], a[2]),
         lambda a: substitute_for(spsolve)(MATRIX, sparse_product(a, MATRIX)),
     ],

@@ -49,7 +49,8 @@ def _correlated(draw: Any, /, mean: Any, cov: Any, size: Any = None, **options: 
     else:
         u, variances, vh = np.linalg.svd(cov)
         factor = (u if isinstance(draw.__self__, np.random.Generator) else vh.T) * variances**0.5
-    standard = draw(np.zeros(len(mean)), np.eye(len(mean)), size, **options)
+    draw(np.zeros(len(mean)), np.eye(len(mean)), 0, **options)  # checks the options, draws nothing
+    standard = draw.__self__.standard_normal((*np.ravel(() if size is None else size), len(mean)))
     return untraced_to_numpy(mean + standard @ factor.T)
 
 
