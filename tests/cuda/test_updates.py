@@ -5,6 +5,7 @@ import pytest
 from support.cuda_kernels import assert_close, every_float, exact, normal, portable, shifted, upload
 
 from xpgrad.adapters.cupy.optimizer_steps import MAX_TENSORS
+from xpgrad.core.adapters import ExtraKernel
 from xpgrad.core.devices import as_device
 from xpgrad.ops import optimizer_steps
 
@@ -34,7 +35,7 @@ def arguments(shape, dtype, kept, numbers):
 
 
 def check_many(op, calls, **flags):
-    kernel = as_device("cuda").adapter.kernels[f"{op.name}.many"]
+    kernel = as_device("cuda").adapter.kernels[ExtraKernel(op, "many")]
     on_card = [[upload(x) for x in call] for call in calls]
     for call, given, results in zip(calls, on_card, kernel(on_card, **flags), strict=True):
         with portable():

@@ -7,6 +7,7 @@ import torch
 
 import xpgrad as xg
 from xpgrad import nn, optim
+from xpgrad.core.adapters import ExtraKernel
 from xpgrad.core.trees import tree_map
 from xpgrad.nn import functional as F
 
@@ -183,7 +184,7 @@ def test_an_adapter_can_update_all_parameters_in_one_call(name, options, monkeyp
         return [op(*arguments, **params) for arguments in calls]
 
     expected = Run(xg, name, options).train(range(3))
-    monkeypatch.setitem(run.parameters[0].device.adapter.kernels, f"{op.name}.many", many)
+    monkeypatch.setitem(run.parameters[0].device.adapter.kernels, ExtraKernel(op, "many"), many)
     np.testing.assert_array_equal(run.train(range(3)), expected)
     assert sizes == [3, 4, 4]
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from xpgrad.core.adapters import ExtraKernel
 from xpgrad.core.boxes import CAPTURE_LEVEL, Box, Trace, Value, is_number
 from xpgrad.core.capture_api import capturing
 from xpgrad.core.errors import CaptureError
@@ -117,7 +118,7 @@ class Capture(Trace):
         return _RecordingKernels(self, _unrecorded(find, [self._unboxed(x) for x in values]))
 
     def _record(
-        self, op: Op | str, function: Callable[..., Any], /, *args: Value, **params: Any
+        self, op: Op | ExtraKernel, function: Callable[..., Any], /, *args: Value, **params: Any
     ) -> Any:
         if any(isinstance(x, Box) and x.trace is not self for x in args):  # of an earlier capture
             args = tuple([x.value if isinstance(x, Box) and x.trace.finished else x for x in args])
@@ -185,14 +186,14 @@ class Capture(Trace):
         return False
 
 
-class _RecordingKernels(Mapping[Op | str, Callable[..., Any]]):
-    def __init__(self, trace: Capture, kernels: dict[Op | str, Callable[..., Any]]) -> None:
+class _RecordingKernels(Mapping[Op | ExtraKernel, Callable[..., Any]]):
+    def __init__(self, trace: Capture, kernels: dict[Op | ExtraKernel, Callable[..., Any]]) -> None:
         self.trace, self.kernels = trace, {} if trace.expands else kernels
 
-    def __getitem__(self, key: Op | str) -> Callable[..., Any]:
+    def __getitem__(self, key: Op | ExtraKernel) -> Callable[..., Any]:
         return partial(self.trace._record, key, self.kernels[key])
 
-    def __iter__(self) -> Iterator[Op | str]:
+    def __iter__(self) -> Iterator[Op | ExtraKernel]:
         return iter(self.kernels)
 
     def __len__(self) -> int:

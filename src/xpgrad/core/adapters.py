@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from xpgrad.core import dtypes
 from xpgrad.core.boxes import Box, Value, innermost
@@ -19,6 +19,24 @@ BUILT_IN = {"numpy": "xpgrad.adapters.numpy", "cupy": "xpgrad.adapters.cupy"}
 ENTRY_POINTS = "xpgrad.adapters"
 
 
+class ExtraKernel(NamedTuple):
+    """The key of a kernel that serves an op in another role than computing its result.
+
+    "forward" also returns what "backward", the fused derivative, needs. "many" runs several calls.
+    """
+
+    op: Op
+    role: Literal["forward", "backward", "many"]
+
+    @property
+    def name(self) -> str:
+        return f"{self.op.name}.{self.role}"
+
+
+KernelKey: TypeAlias = "Op | ExtraKernel | str"  # a string names a library routine, as "special"
+Kernels: TypeAlias = dict[KernelKey, Callable[..., Any]]
+
+
 class Adapter:
     """An array library: its namespace, its devices, and kernels that beat the portable ones.
 
@@ -28,7 +46,7 @@ class Adapter:
 
     def __init__(self, name: str, xp: Any) -> None:
         self.name, self.xp = name, xp
-        self.kernels: dict[Op | str, Callable[..., Any]] = {}
+        self.kernels: Kernels = {}
         dtypes.learn(xp)
 
     def device(self, handle: Any = None) -> Device:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from xpgrad.core.adapters import Device, device_of
+from xpgrad.core.adapters import Device, ExtraKernel, device_of
 from xpgrad.core.boxes import Shape, Value
 from xpgrad.core.dtypes import DType, dtype_of
 from xpgrad.core.op import Op
@@ -52,10 +52,10 @@ class Instruction:
     """`out = op(*args, **params)`.
 
     An argument is a variable, a Python number or None. `out` is one variable, or a tree of them.
-    In place of an op may stand the key of an adapter's kernel, such as "affine.backward".
+    In place of an op may stand the key of an adapter's kernel, such as `affine.backward`.
     """
 
-    op: Op | str
+    op: Op | ExtraKernel
     args: tuple[Any, ...]
     params: dict[str, Any]
     out: Any
@@ -63,7 +63,7 @@ class Instruction:
 
     @property
     def name(self) -> str:
-        return self.op if isinstance(self.op, str) else self.op.name
+        return self.op.name
 
     @property
     def reads(self) -> list[Var]:
@@ -76,7 +76,7 @@ class Instruction:
     def run(self, values: dict[Var, Value]) -> None:
         """Compute the results from `values`, and add them to it."""
         op = self.op
-        function = self.reads[0].device.adapter.kernels[op] if isinstance(op, str) else op
+        function = self.reads[0].device.adapter.kernels[op] if isinstance(op, ExtraKernel) else op
         args = [values[arg] if isinstance(arg, Var) else arg for arg in self.args]
         if isinstance(self.out, Var):
             values[self.out] = function(*args, **self.params)

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from xpgrad.core.adapters import BOXED, OWNERS, owner_of
+from xpgrad.core.adapters import BOXED, OWNERS, ExtraKernel, owner_of
 from xpgrad.core.boxes import Value, is_number
 from xpgrad.core.capture_api import capturing
 from xpgrad.core.dtypes import dtype_of, float32, is_half
@@ -47,7 +47,7 @@ class FusedOp(Composite):
             return cast(self(*wide, **params), dtype_of(args[0]))
 
         super().__init__(widening)
-        self.backward = f"{self.name}.backward"
+        self.backward = ExtraKernel(self, "backward")
 
     def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
         return values[:-1]
@@ -74,7 +74,7 @@ class FusedOpWithResiduals(FusedOp):
 
     def __init__(self, formula: Callable[..., Value]) -> None:
         super().__init__(formula)
-        self.forward = f"{self.name}.forward"
+        self.forward = ExtraKernel(self, "forward")
 
     def fused_forward(self, values: list[Value], params: dict[str, Any]) -> Any:
         kernels = _kernels_for(values)

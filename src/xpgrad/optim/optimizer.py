@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from xpgrad.core import dtypes
-from xpgrad.core.adapters import OWNERS, device_of
+from xpgrad.core.adapters import OWNERS, ExtraKernel, device_of
 from xpgrad.core.boxes import Value, innermost
 from xpgrad.core.capture_api import capturing, fall_back
 from xpgrad.core.dtypes import DType
@@ -123,7 +123,7 @@ class Optimizer:
         """
         if self._op is None:
             raise NotImplementedError(f"{type(self).__name__} does not define step().")
-        many, capture = f"{self._op.name}.many", capturing.get()
+        many, capture = ExtraKernel(self._op, "many"), capturing.get()
         together: dict[tuple[Any, ...], list[Any]] = defaultdict(list)
         while updates:  # popping frees each old value as soon as it is replaced
             parameter, value, gradient, group = updates.pop()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from xpgrad.autodiff.reverse import TAPE, Node
+from xpgrad.core.adapters import ExtraKernel
 from xpgrad.core.boxes import innermost, is_number
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.ops.indexing import read
@@ -58,7 +59,7 @@ class Item:
 def op_title(op: Any, params: Mapping[str, Any], arguments: int) -> str:
     """One op does all views, so a `read` goes by what it does."""
     if op is not read:
-        return op if isinstance(op, str) else name_of(op)
+        return op.name if isinstance(op, ExtraKernel) else name_of(op)
     if arguments > 1:
         return "index"
     words = {Reshape: "reshape", Permute: "transpose"}

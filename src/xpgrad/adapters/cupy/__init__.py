@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.adapters.special import kernel_from
-from xpgrad.core.adapters import Adapter, Device, mixed_devices
+from xpgrad.core.adapters import Adapter, Device, ExtraKernel, KernelKey, Kernels, mixed_devices
 from xpgrad.core.dtypes import float32, float64
 from xpgrad.core.errors import DeviceError
 from xpgrad.core.op import Op
@@ -66,13 +66,14 @@ class CupyAdapter(Adapter):
         copy.flags.writeable = False
         return copy
 
-    def add_kernels(self, kernels: dict[Op | str, Callable[..., Any]]) -> None:
+    def add_kernels(self, kernels: Kernels) -> None:
         """Enter kernels that expect their operands on the current card."""
         for op, kernel in kernels.items():
-            is_direct = len(self.cards) == 1 or str(op).endswith(".many")  # these switch cards
+            switches = isinstance(op, ExtraKernel) and op.role == "many"  # by its first call
+            is_direct = len(self.cards) == 1 or switches
             self.kernels[op] = kernel if is_direct else self._switching(op, kernel)
 
-    def _switching(self, op: Op | str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def _switching(self, op: KernelKey, kernel: Callable[..., Any]) -> Callable[..., Any]:
         name = op if isinstance(op, str) else op.name
         return lambda *args, **params: self._on_card(name, args, params, kernel, *args, **params)
 

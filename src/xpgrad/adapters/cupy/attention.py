@@ -1,7 +1,6 @@
 """Attention: cuDNN's fused kernels for half precision without mask or dropout, else `tiles`."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,9 +8,9 @@ import numpy as np
 from xpgrad.adapters.cupy import attention_tiled, dnn
 from xpgrad.adapters.cupy.launch import accepts, empty
 from xpgrad.adapters.cupy.products import on_stack
+from xpgrad.core.adapters import Kernels
 from xpgrad.core.boxes import Shape
 from xpgrad.core.dtypes import bool_, float32
-from xpgrad.core.op import Op
 from xpgrad.ops import dense
 from xpgrad.ops.dense import DropoutOp
 
@@ -129,7 +128,7 @@ def _backward_through_cudnn(
     return found if done else None
 
 
-KERNELS: dict[Op | str, Callable[..., Any]] = {
+KERNELS: Kernels = {
     dense.attention: attention,
     dense.attention.forward: attention_forward,
     dense.attention.backward: attention_backward,

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -22,8 +21,8 @@ from xpgrad.adapters.cupy.launch import (
     widened,
 )
 from xpgrad.adapters.cupy.layouts import Order, arranged, empty_in, image_order, is_in, order_of
+from xpgrad.core.adapters import Kernels
 from xpgrad.core.dtypes import DType, float64
-from xpgrad.core.op import Op
 from xpgrad.ops import linear, norms
 
 MAX_COLUMNS = 1 << 30  # which are counted in 32 bits
@@ -202,7 +201,7 @@ def total(x: Any, *, axes: tuple[int, ...]) -> Any:
     return sums.transpose([order.index(axis) for axis in range(x.ndim)])
 
 
-KERNELS: dict[Op | str, Callable[..., Any]] = {
+KERNELS: Kernels = {
     linear.total: total,
     norms.channel_moments: channel_moments,
     norms.batch_norm: batch_norm,

@@ -7,8 +7,8 @@ from typing import Any
 
 from xpgrad.adapters.cupy import conv_im2col, dnn, libraries
 from xpgrad.adapters.cupy.launch import accepts, dense, empty
+from xpgrad.core.adapters import Kernels
 from xpgrad.core.boxes import Shape
-from xpgrad.core.op import Op
 from xpgrad.ops import conv_pool
 from xpgrad.ops.conv_pool import Window
 from xpgrad.ops.linear import total
@@ -144,7 +144,7 @@ def transposed_convolution_backward(
     ]
 
 
-KERNELS: dict[Op | str, Callable[..., Any]] = {
+KERNELS: Kernels = {
     conv_pool.convolution: convolution,
     conv_pool.convolution.backward: convolution_backward,
     conv_pool.transposed_convolution: transposed_convolution,

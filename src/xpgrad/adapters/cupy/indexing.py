@@ -1,7 +1,6 @@
 """Embeddings, gather and scatter. None waits for the card: bad indices go to the error slot."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,9 @@ from xpgrad.adapters.cupy.launch import (
     empty,
     power_of_two,
 )
+from xpgrad.core.adapters import Kernels
 from xpgrad.core.boxes import Shape, is_number
 from xpgrad.core.dtypes import float32, int64, is_half, uint8, uint16, uint32, uint64
-from xpgrad.core.op import Op
 from xpgrad.ops import indexing, scatter, searching
 
 CELLS = 4  # that a thread moves at once
@@ -148,7 +147,7 @@ def last_writes(*indices: Any, sizes: Shape) -> Any:
     return _claims(rows, sizes)[rows] == numbers
 
 
-KERNELS: dict[Op | str, Callable[..., Any]] = {
+KERNELS: Kernels = {
     searching.check_range: check_range,
     scatter.assign: assign,
     scatter.gather: gather,

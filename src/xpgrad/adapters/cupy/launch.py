@@ -18,7 +18,7 @@ import numpy as np
 from xpgrad.core.dtypes import DType, as_dtype, float16, float32, float64
 
 bfloat16 = as_dtype("bfloat16")
-C_TYPES = {
+C_TYPES: dict[DType, str] = {
     float32: "float",
     float64: "double",
     float16: "__half",

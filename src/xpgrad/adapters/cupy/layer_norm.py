@@ -1,6 +1,5 @@
 """Layer norm and RMS norm."""
 
-from collections.abc import Callable
 from typing import Any
 
 from xpgrad.adapters.cupy.batch_norm import column_totals
@@ -16,8 +15,8 @@ from xpgrad.adapters.cupy.launch import (
     widened,
 )
 from xpgrad.adapters.cupy.softmax import WIDEST, held, teams
+from xpgrad.core.adapters import Kernels
 from xpgrad.core.dtypes import float64
-from xpgrad.core.op import Op
 from xpgrad.ops import norms
 
 THREADS_PER_PROCESSOR = 512  # the backward kernel's sums take the registers of any more
@@ -52,7 +51,7 @@ def _backward(g: Any, x: Any, weight: Any, eps: float, centred: bool) -> Any:
     return [out, totals[1], totals[0]][: 2 + centred]
 
 
-KERNELS: dict[Op | str, Callable[..., Any]] = {
+KERNELS: Kernels = {
     norms.layer_norm: lambda x, weight, bias, eps: _forward(x, weight, bias, eps, True),
     norms.layer_norm.backward: lambda g, x, w, bias, eps, needs: _backward(g, x, w, eps, True),
     norms.rms_norm: lambda x, weight, eps: _forward(x, weight, None, eps, False),

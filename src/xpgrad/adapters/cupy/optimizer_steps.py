@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from xpgrad.adapters.cupy.launch import (
     packs,
     value_and_address,
 )
-from xpgrad.core.op import Op
+from xpgrad.core.adapters import ExtraKernel, Kernels
 from xpgrad.ops import optimizer_steps
 
 MAX_TENSORS, STATES, CHUNK = 500, 3, 8192  # as in updates.cu
@@ -71,6 +71,6 @@ def _launch(rule: str, tensors: list[list[Any]], numbers: list[Any]) -> None:
     UPDATE[rule, *packs(model)]((blocks,), (THREADS,), args)
 
 
-KERNELS: dict[Op | str, Callable[..., Any]] = {
-    f"{op.name}.many": partial(update_many, *rule) for op, rule in RULES.items()
+KERNELS: Kernels = {
+    ExtraKernel(op, "many"): partial(update_many, *rule) for op, rule in RULES.items()
 }

@@ -15,6 +15,7 @@ from xpgrad.adapters.cupy.launch import (
     packs,
 )
 from xpgrad.adapters.cupy.layouts import arranged, empty_in, is_in, order_of
+from xpgrad.core.adapters import Kernels
 from xpgrad.core.dtypes import DType, bool_, float16, float32
 from xpgrad.core.op import Op
 from xpgrad.ops import activations, elementary, pointwise, relu_family
@@ -55,7 +56,7 @@ def activate_backward(name: str, g: Any, x: Any, p: float = 0.0, q: float = 0.0)
     return _streamed(ACTIVATE_BACKWARD[name, *packs(x)], x, (g, x), float(p), float(q))
 
 
-def _activation(op: Any, chosen: Callable[..., tuple[Any, ...]]) -> dict[Op | str, Any]:
+def _activation(op: Any, chosen: Callable[..., tuple[Any, ...]]) -> Kernels:
     """A layer's two kernels. `chosen` turns its parameters into a name, `p` and `q`."""
 
     def forward(x: Any, **params: Any) -> Any:
@@ -118,7 +119,7 @@ ACTIVATIONS: dict[Op, Callable[..., tuple[Any, ...]]] = {
     relu_family.silu: lambda: ("Silu",),
     relu_family.mish: lambda: ("Mish",),
 }
-KERNELS: dict[Op | str, Callable[..., Any]] = {
+KERNELS: Kernels = {
     pointwise.add: partial(combine, "Add"),
     pointwise.multiply: partial(combine, "Multiply"),
     pointwise.chain: partial(combine, "Chain"),

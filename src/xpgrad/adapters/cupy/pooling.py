@@ -1,7 +1,6 @@
 """Pooling in one to three dimensions. Results keep the channels first or last, as they came."""
 
 import math
-from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -9,9 +8,9 @@ import numpy as np
 
 from xpgrad.adapters.cupy.launch import PACK_BYTES, PACKED, THREADS, Kernel, accepts, blocks_for
 from xpgrad.adapters.cupy.layouts import arranged, empty_in, image_order
+from xpgrad.core.adapters import Kernels
 from xpgrad.core.boxes import Shape
 from xpgrad.core.dtypes import uint16
-from xpgrad.core.op import Op
 from xpgrad.ops import conv_pool
 from xpgrad.ops.conv_pool import Window
 
@@ -93,7 +92,7 @@ def average_pool_backward(g: Any, x: Any, *, window: Window, needs: Any) -> Any:
     return _spread(g, x, window, None, 1 / math.prod(window.size))
 
 
-KERNELS: dict[Op | str, Callable[..., Any]] = {
+KERNELS: Kernels = {
     conv_pool.max_pool: max_pool,
     conv_pool.max_pool.backward: max_pool_backward,
     conv_pool.average_pool: average_pool,

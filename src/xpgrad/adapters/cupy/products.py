@@ -1,14 +1,13 @@
 """Matrix products and linear layers: on cuBLAS where nvmath is installed, else on CuPy's matmul."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from xpgrad.adapters.cupy import blas, epilogues, libraries
 from xpgrad.adapters.cupy.launch import accepts, empty, wide
+from xpgrad.core.adapters import Kernels
 from xpgrad.core.boxes import Shape
-from xpgrad.core.op import Op
 from xpgrad.ops import activations, dense, linear
 
 
@@ -96,7 +95,7 @@ def affine_backward(g: Any, x: Any, weight: Any, bias: Any, *, needs: tuple[bool
     ]
 
 
-KERNELS: dict[Op | str, Callable[..., Any]] = {
+KERNELS: Kernels = {
     linear.matrix_product: matrix_product,
     dense.affine: affine,
     dense.affine.backward: affine_backward,

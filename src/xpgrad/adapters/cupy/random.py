@@ -1,13 +1,11 @@
 """Random bits."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from xpgrad.adapters.cupy.launch import THREADS, Kernel, blocks_for, value_and_address
-from xpgrad.core.adapters import Device
-from xpgrad.core.op import Op
+from xpgrad.core.adapters import Device, Kernels
 from xpgrad.ops import threefry
 
 STREAM = np.dtype([(name, "u8") for name in ("seed", "offset", "seed_at", "offset_at")])
@@ -27,4 +25,4 @@ def random_bits(seed: Any, offset: Any, *, blocks: int, device: Device) -> Any:
     return words
 
 
-KERNELS: dict[Op | str, Callable[..., Any]] = {threefry.random_bits: random_bits}
+KERNELS: Kernels = {threefry.random_bits: random_bits}

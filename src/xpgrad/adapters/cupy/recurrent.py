@@ -1,11 +1,10 @@
 """LSTM and GRU. A step is one product and one launch; all else is done for all steps at once."""
 
-from collections.abc import Callable
 from typing import Any
 
 from xpgrad.adapters.cupy.launch import FLOATS, THREADS, Kernel, accepts, blocks_for, dense, empty
 from xpgrad.adapters.cupy.products import affine, affine_backward, affine_into, multiply_into
-from xpgrad.core.op import Op
+from xpgrad.core.adapters import Kernels
 from xpgrad.ops import recurrent
 
 LSTM_CELL = Kernel("recurrent.cu", "lstm_cell", FLOATS)
@@ -109,7 +108,7 @@ def sequence_backward(g: Any, x: Any, h: Any, *rest: Any, needs: Any) -> Any:
     return [dx, d_hidden[0], *[carry] * len(c), d_w_ih, d_w_hh, d_b_ih, d_b_hh]
 
 
-KERNELS: dict[Op | str, Callable[..., Any]] = {
+KERNELS: Kernels = {
     recurrent.lstm_cell: lstm_cell,
     recurrent.lstm_cell.backward: lstm_cell_backward,
     recurrent.gru_cell: gru_cell,

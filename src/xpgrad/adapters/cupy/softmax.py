@@ -1,6 +1,5 @@
 """Softmax and the class loss. Each sees its input as a dense matrix, a row for each team."""
 
-from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -16,8 +15,8 @@ from xpgrad.adapters.cupy.launch import (
     packs,
     power_of_two,
 )
+from xpgrad.core.adapters import Kernels
 from xpgrad.core.dtypes import int64
-from xpgrad.core.op import Op
 from xpgrad.ops import activations, losses
 
 LARGEST_TEAM = 512  # as in rows.cuh
@@ -88,7 +87,7 @@ def class_loss_backward(
     return [out, None]
 
 
-KERNELS: dict[Op | str, Callable[..., Any]] = {
+KERNELS: Kernels = {
     activations.softmax: partial(softmax, False),
     activations.softmax.backward: partial(softmax_backward, False),
     activations.log_softmax: partial(softmax, True),

@@ -1,7 +1,6 @@
 """Batch norm and group norm in C, on images whose channels come first or last in memory."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +11,8 @@ from xpgrad.adapters.numpy.elementwise import dense
 from xpgrad.adapters.numpy.layouts import channels_first, channels_last
 from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call
 from xpgrad.adapters.numpy.softmax import column_sums, optional
+from xpgrad.core.adapters import Kernels
 from xpgrad.core.dtypes import ignore_fp_errors
-from xpgrad.core.op import Op
 from xpgrad.ops import norms
 
 SMALLEST_PLANE = 16  # smaller ones would leave lanes idle
@@ -135,7 +134,7 @@ def group_norm_backward(
     return [layout.unpack(out), *column_sums(totals.reshape(len(x), -1)).reshape(2, -1)]
 
 
-KERNELS: dict[Op | str, Callable[..., Any]] = {
+KERNELS: Kernels = {
     norms.channel_moments: channel_moments,
     norms.batch_norm: batch_norm,
     norms.batch_norm.backward: batch_norm_backward,

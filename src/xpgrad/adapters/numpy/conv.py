@@ -6,7 +6,7 @@ a row for each position of the window, and a column for each tap and channel.
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -19,8 +19,8 @@ from xpgrad.adapters.numpy.elementwise import as_rows, copy_into, dense, map_int
 from xpgrad.adapters.numpy.layouts import channels_first, channels_last
 from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call
 from xpgrad.adapters.numpy.softmax import column_sums, optional
+from xpgrad.core.adapters import Kernels
 from xpgrad.core.boxes import Shape
-from xpgrad.core.op import Op
 from xpgrad.ops import conv_pool
 from xpgrad.ops.conv_pool import Window
 
@@ -189,7 +189,7 @@ def convolution_backward(
     return [dx, dw, column_sums(as_rows(channels_last(g))) if needs[2] else None]
 
 
-KERNELS: dict[Op | str, Callable[..., Any]] = {
+KERNELS: Kernels = {
     conv_pool.convolution: convolution,
     conv_pool.convolution.backward: convolution_backward,
     conv_pool.transposed_convolution: transposed_convolution,

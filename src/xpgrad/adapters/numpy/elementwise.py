@@ -11,7 +11,7 @@ from numpy import ndarray
 from xpgrad.adapters.numpy import numpy_kernels
 from xpgrad.adapters.numpy.buffer_pool import empty, empty_in_order
 from xpgrad.adapters.numpy.native import FLOAT32, accepts, call
-from xpgrad.core.op import Op
+from xpgrad.core.adapters import Kernels
 from xpgrad.ops import activations, creation, elementary, pointwise, scatter
 
 LARGE = 1 << 15  # below this many elements, NumPy's single pass is as quick as threads
@@ -133,7 +133,7 @@ def assign(x: Any, update: Any, *, key: tuple[Any, ...], add: bool) -> Any:
     return numpy_kernels.assign(x, update, key=key, add=add)
 
 
-KERNELS: dict[Op | str, Callable[..., Any]] = {
+KERNELS: Kernels = {
     pointwise.add: _binary("add", np.add),
     pointwise.subtract: _binary("subtract", np.subtract),
     pointwise.multiply: _binary("multiply", np.multiply),

@@ -10,7 +10,7 @@ from xpgrad.adapters.numpy import numpy_kernels
 from xpgrad.adapters.numpy.buffer_pool import empty
 from xpgrad.adapters.numpy.elementwise import dense
 from xpgrad.adapters.numpy.native import ABSENT, accepts, call
-from xpgrad.core.op import Op
+from xpgrad.core.adapters import Kernels
 from xpgrad.ops import optimizer_steps, scatter, threefry
 
 MANY_UPDATES = 1024
@@ -64,7 +64,7 @@ def random_bits(seed: int, offset: int, *, blocks: int, device: Any) -> Any:
     return words
 
 
-KERNELS: dict[Op | str, Callable[..., Any]] = {
+KERNELS: Kernels = {
     optimizer_steps.sgd_update: sgd_update,
     optimizer_steps.adam_update: _plain_update("adam_update", 5),
     optimizer_steps.rmsprop_update: _plain_update("rmsprop_update", 5),

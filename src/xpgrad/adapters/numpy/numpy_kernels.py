@@ -1,12 +1,12 @@
 """Kernels that are calls of NumPy itself, beyond what the standard offers."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from xpgrad.core.op import OPS, Op
+from xpgrad.core.adapters import Kernels
+from xpgrad.core.op import OPS
 from xpgrad.ops import linear, pointwise, scatter, searching
 
 SHORT = 2048
@@ -81,7 +81,7 @@ def check_range(x: Any, *, size: int, what: str, ignored: int | None = None) -> 
     return x if x.size and x.view(np.uint64).max() < size else NotImplemented
 
 
-KERNELS: dict[Op | str, Callable[..., Any]] = {
+KERNELS: Kernels = {
     op: getattr(np, op.name)
     for op in OPS.values()
     if isinstance(op, pointwise.Pointwise) and op.kernel is None

@@ -1,7 +1,6 @@
 """Pooling and resizing in C. What has more axes than a kernel takes is done axis by axis."""
 
 import math
-from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -12,7 +11,7 @@ from xpgrad.adapters.numpy.buffer_pool import empty
 from xpgrad.adapters.numpy.elementwise import dense
 from xpgrad.adapters.numpy.layouts import channels_first, channels_last, memory_order
 from xpgrad.adapters.numpy.native import FLOAT32, accepts, call
-from xpgrad.core.op import Op
+from xpgrad.core.adapters import Kernels
 from xpgrad.ops import conv_pool
 from xpgrad.ops.conv_pool import Window
 
@@ -147,7 +146,7 @@ def average_pool_backward(g: Any, x: Any, *, window: Window, needs: Any) -> Any:
     return [g]
 
 
-KERNELS: dict[Op | str, Callable[..., Any]] = {
+KERNELS: Kernels = {
     conv_pool.max_pool: max_pool,
     conv_pool.max_pool.backward: max_pool_backward,
     conv_pool.average_pool: average_pool,

@@ -1,6 +1,5 @@
 """Matrix products, linear layers and attention in C."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from xpgrad.adapters.numpy.buffer_pool import empty, empty_in_order
 from xpgrad.adapters.numpy.elementwise import dense
 from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call, recorder
 from xpgrad.adapters.numpy.softmax import column_sums
-from xpgrad.core.op import Op
+from xpgrad.core.adapters import Kernels
 from xpgrad.ops import dense as layers
 from xpgrad.ops import linear
 
@@ -104,7 +103,7 @@ def attention_backward(
     return [*gradients, None]
 
 
-KERNELS: dict[Op | str, Callable[..., Any]] = {
+KERNELS: Kernels = {
     linear.matrix_product: matrix_product,
     layers.affine: affine,
     layers.affine.backward: affine_backward,

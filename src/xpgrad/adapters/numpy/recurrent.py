@@ -1,6 +1,5 @@
 """Recurrent layers: whole products for the input and the weights, and the steps in C."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,7 @@ from xpgrad.adapters.numpy.elementwise import as_rows, copy_into, dense, mapped
 from xpgrad.adapters.numpy.native import ABSENT, accepts, call
 from xpgrad.adapters.numpy.products import affine, matrix_product
 from xpgrad.adapters.numpy.softmax import column_sums
-from xpgrad.core.op import Op
+from xpgrad.core.adapters import Kernels
 from xpgrad.ops import recurrent
 
 TANH, RELU, GRU, LSTM = range(4)
@@ -64,7 +63,7 @@ def backward(kind: int, g: Any, x: Any, *rest: Any, needs: Any, rectify: bool = 
     ]
 
 
-KERNELS: dict[Op | str, Callable[..., Any]] = {}
+KERNELS: Kernels = {}
 for op, kind in ((recurrent.rnn, TANH), (recurrent.gru, GRU), (recurrent.lstm, LSTM)):
     KERNELS[op] = partial(inference, kind)
     KERNELS[op.forward] = partial(forward, kind)

@@ -1,6 +1,5 @@
 """The relatives of ReLU, and the losses that work element by element, in C."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,7 @@ from xpgrad.adapters.numpy.buffer_pool import empty
 from xpgrad.adapters.numpy.elementwise import dense, mapped
 from xpgrad.adapters.numpy.layouts import memory_order
 from xpgrad.adapters.numpy.native import ABSENT, accepts, call
-from xpgrad.core.op import Op
+from xpgrad.core.adapters import Kernels
 from xpgrad.ops import losses, relu_family
 
 GATES = (  # in the order of gates.c
@@ -56,7 +55,7 @@ def logistic_loss_backward(g: Any, x: Any, y: Any, *, needs: Any) -> Any:
     return [slope, None]
 
 
-KERNELS: dict[Op | str, Callable[..., Any]] = {
+KERNELS: Kernels = {
     **{op: partial(gate, number) for number, op in enumerate(GATES)},
     **{op.backward: partial(gate_backward, number) for number, op in enumerate(GATES)},
     losses.squared_distance: squared_distance,

@@ -1,7 +1,6 @@
 """Softmax, the class loss and the norms of rows in C. Each sees its input as a dense matrix."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ from xpgrad.adapters.numpy import elementwise, numpy_kernels
 from xpgrad.adapters.numpy.buffer_pool import empty
 from xpgrad.adapters.numpy.elementwise import as_rows, dense
 from xpgrad.adapters.numpy.native import ABSENT, accepts, call
-from xpgrad.core.op import Op
+from xpgrad.core.adapters import Kernels
 from xpgrad.ops import activations, linear, losses, norms
 
 WIDEST_SUM = 4096  # the running sums of wider rows would not fit in the nearest cache
@@ -102,7 +101,7 @@ def total(x: Any, *, axes: tuple[int, ...]) -> Any:
     return numpy_kernels.total(x, axes=axes)
 
 
-KERNELS: dict[Op | str, Callable[..., Any]] = {
+KERNELS: Kernels = {
     linear.total: total,
     activations.softmax: partial(softmax, False),
     activations.softmax.backward: partial(softmax_backward, False),

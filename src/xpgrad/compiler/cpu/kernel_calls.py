@@ -8,6 +8,7 @@ from xpgrad.compiler.cpu.kernel_tracing import record
 from xpgrad.compiler.cpu.loops import copying
 from xpgrad.compiler.cpu.views import MemoryBlock, StridedView, allocated
 from xpgrad.compiler.passes.effects import UPDATES
+from xpgrad.core.adapters import ExtraKernel
 from xpgrad.core.devices import host
 from xpgrad.core.dtypes import float32
 from xpgrad.core.graph import Instruction, Var
@@ -69,5 +70,6 @@ class Launcher:
 def _may_be_in_c(step: Instruction) -> bool:
     if not step.results[0].size:
         return False
-    has_kernel = isinstance(step.op, Composite | str) or step.op in (*UPDATES, matrix_product)
+    is_fused = isinstance(step.op, Composite | ExtraKernel)
+    has_kernel = is_fused or step.op in (*UPDATES, matrix_product)
     return step.op is random_bits or (has_kernel and step.reads[0].dtype == float32)

@@ -10,9 +10,10 @@ import numpy as np
 
 from xpgrad.adapters.numpy.native import library
 from xpgrad.compiler.cpu.calls import CCall, Nest
-from xpgrad.compiler.cpu.expressions import REDUCTIONS, form_of
+from xpgrad.compiler.cpu.expressions import scalar_expr
 from xpgrad.compiler.cpu.printer import Line, Operand, Store, print_loop
 from xpgrad.compiler.cpu.views import StridedView, allocated, constant, merged
+from xpgrad.compiler.expressions import REDUCTIONS
 from xpgrad.compiler.passes.fusion import Loop, reduces
 from xpgrad.core.boxes import Shape
 from xpgrad.core.dtypes import DType, float32, float64, int64
@@ -63,7 +64,7 @@ def fused_calls(
         if x.shape == loop.shape and _is_crosswise(x, order):
             inputs[i] = allocated(x.shape, x.dtype, order)
             calls += copying(inputs[i], x)
-    steps = [(step, form_of(step)) for step in loop.body.steps if not reduces(step)]
+    steps = [(step, scalar_expr(step)) for step in loop.body.steps if not reduces(step)]
     places: dict[Any, int] = {x: i for i, x in enumerate(loop.body.inputs)}
     for step, form in steps:
         assert form is not None

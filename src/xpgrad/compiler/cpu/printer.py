@@ -7,7 +7,8 @@ iteration that has the same steps. `replay.c` walks the outer axes and shares th
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from xpgrad.compiler.cpu.expressions import C_TYPES, Form
+from xpgrad.compiler.cpu.expressions import C_TYPES
+from xpgrad.compiler.expressions import ScalarExpr
 from xpgrad.core.dtypes import DType, bool_
 
 PRELUDE = """\
@@ -51,7 +52,7 @@ class Line(NamedTuple):
     expression: str  # or "Block" or "Ufunc", whose addresses follow the arrays in `at`
 
     @classmethod
-    def of(cls, form: Form, args: Iterable[int], dtype: DType) -> "Line":
+    def of(cls, form: ScalarExpr, args: Iterable[int], dtype: DType) -> "Line":
         how = form.expression or ("Block" if form.block else "Ufunc")
         return cls(form.takes, tuple(args), dtype, how)
 

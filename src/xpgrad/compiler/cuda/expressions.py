@@ -1,20 +1,19 @@
 """One element of a step, in CUDA. Half precision is computed in float, and rounded at each step."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from xpgrad.adapters.cupy import launch
 from xpgrad.adapters.cupy.pointwise import ACTIVATIONS
-from xpgrad.compiler.expressions import FOR_ALL, FOR_INTEGERS, REDUCTIONS
-from xpgrad.compiler.passes.fusion import reduces
+from xpgrad.compiler.expressions import FOR_ALL, FOR_INTEGERS, ScalarExpr, can_fuse, operand_dtypes
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType, bool_, float32, float64, int64, is_floating, is_half
-from xpgrad.core.graph import Instruction, ScalarInput, Var
-from xpgrad.ops.pointwise import Logical, Pointwise
+from xpgrad.core.graph import Instruction, Var
+from xpgrad.ops.pointwise import Pointwise
 
-C_TYPES = launch.C_TYPES | {
+C_TYPES: dict[DType, str] = launch.C_TYPES | {
     np.dtype("int8"): "signed char",
     np.dtype("int16"): "short",
     np.dtype("int32"): "int",
@@ -42,13 +41,6 @@ BY_KIND: dict[str, dict[str, str]] = {
 }
 AS_IN_THE_ADAPTER = {"relu_backward": "Relu::backward", "tanh_backward": "Tanh::backward"}
 SETTINGS = {op.name: chosen for op, chosen in ACTIVATIONS.items()}
-
-
-class Form(NamedTuple):
-    """The dtypes in which a step takes its operands, and its result in terms of those."""
-
-    takes: tuple[DType, ...]
-    expression: str
 
 
 def computed(dtype: DType) -> DType:
@@ -83,69 +75,30 @@ def literal(number: Any, dtype: DType) -> str:
 
 def fits(step: Instruction) -> bool:
     """Whether a generated kernel can do this step."""
-    variables = (*step.reads, *step.results)
-    if len(step.results) != 1 or any(x.dtype not in C_TYPES or not x.size for x in variables):
-        return False
-    if reduces(step):
-        given, out = step.args[0].dtype, step.results[0].dtype
-        is_real = is_floating(given)
-        is_exact = {
-            "sum": is_real or out.itemsize == 8,
-            "any": given == bool_,
-            "all": given == bool_,
-        }
-        return step.name in REDUCTIONS and is_exact.get(step.name, is_real)
-    form = form_of(step)
-    return form is not None and all(map(_can_take, step.args, form.takes))
+    return can_fuse(step, C_TYPES, scalar_expr)
 
 
-def _can_take(x: Any, dtype: DType) -> bool:
-    if isinstance(x, ScalarInput):
-        return x.dtype == float64 and is_floating(dtype)
-    return isinstance(x, Var) or dtype.kind not in "iu" or dtypes.holds(dtype, x)
-
-
-def form_of(step: Instruction) -> Form | None:
-    if any(x is None or isinstance(x, complex) for x in step.args):
-        return None
+def scalar_expr(step: Instruction) -> ScalarExpr | None:
     if not isinstance(step.op, Pointwise):
         return _activation(step)
-    takes = _takes(step)
+    if step.op.kernel is not None and step.name not in FOR_ALL | FOR_FLOATS:
+        return None
+    takes = operand_dtypes(step)
     if not takes or takes[-1] not in C_TYPES:
         return None
-    dtype, name = takes[-1], step.name
-    own = FOR_FLOATS if is_floating(dtype) else BY_KIND[dtype.kind]
-    expression = own.get(name) or FOR_ALL.get(name)
-    return Form(takes, expression) if expression else None
+    own = FOR_FLOATS if is_floating(takes[-1]) else BY_KIND[takes[-1].kind]
+    expression = own.get(step.name) or FOR_ALL.get(step.name)
+    return ScalarExpr(takes, expression) if expression else None
 
 
-def _takes(step: Instruction) -> tuple[DType, ...] | None:
-    op: Any = step.op
-    out = step.results[0].dtype
-    if op.name == "where":
-        return bool_, out, out
-    if op.name in ("convert", "round"):
-        return (step.args[0].dtype,)
-    if isinstance(op, Logical):
-        return (bool_,) * len(step.args)
-    if op.kernel is not None and op.name not in FOR_ALL | FOR_FLOATS:
-        return None
-    samples = [
-        0.0 if isinstance(x, ScalarInput) else np.empty(0, x.dtype) if isinstance(x, Var) else x
-        for x in step.args
-    ]
-    *takes, result = dtypes.loop_dtypes(op.promotes_like, samples)
-    return tuple(takes) if result == out and len(set(takes)) == 1 else None
-
-
-def _activation(step: Instruction) -> Form | None:
+def _activation(step: Instruction) -> ScalarExpr | None:
     """By the very functions that the adapter's own kernels call."""
     dtype, (name, _, stage) = step.results[0].dtype, step.name.partition(".")
     if not is_floating(dtype) or not all(type(x) is Var for x in step.args):
         return None
     takes, wide = tuple(x.dtype for x in step.args), computed(dtype)
     if step.name == "masked_scale" and takes == (dtype, bool_):
-        return Form(takes, f"{{1}} ? {{0}} * {literal(step.params['scale'], wide)} : 0")
+        return ScalarExpr(takes, f"{{1}} ? {{0}} * {literal(step.params['scale'], wide)} : 0")
     if set(takes) != {dtype} or name not in SETTINGS | AS_IN_THE_ADAPTER:
         return None
     function, settings = AS_IN_THE_ADAPTER.get(name), []
@@ -155,4 +108,4 @@ def _activation(step: Instruction) -> Form | None:
         function = f"{struct}::{stage or 'value'}"
     operands = [f"{{{i}}}" for i in range(len(takes))]
     operands += [literal(number, wide) for number in (*settings, 0, 0)[:2]]
-    return Form(takes, f"{function}<{C_TYPES[dtype]}>({', '.join(operands)})")
+    return ScalarExpr(takes, f"{function}<{C_TYPES[dtype]}>({', '.join(operands)})")

@@ -13,7 +13,7 @@ from xpgrad.adapters.cupy.layouts import empty_in, is_in, order_of
 from xpgrad.compiler.cuda.printer import Launch, Operand, gathered, print_loop
 from xpgrad.compiler.passes.effects import can_fail, checks_indices
 from xpgrad.compiler.passes.fusion import Loop, fused, reduces
-from xpgrad.core.adapters import Device
+from xpgrad.core.adapters import Device, ExtraKernel
 from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import float64, uint64
 from xpgrad.core.graph import Graph, Instruction, ScalarInput, Var
@@ -25,7 +25,7 @@ OURS = ("activated_affine", "last_writes")
 
 
 def is_update(step: Instruction) -> bool:
-    return step.name.endswith(".many")
+    return isinstance(step.op, ExtraKernel) and step.op.role == "many"
 
 
 def may_raise(step: Instruction) -> bool:

@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from xpgrad.adapters.cupy import products
 from xpgrad.compiler.cuda.expressions import fits
 from xpgrad.compiler.passes.basic import prune, rewrite
 from xpgrad.compiler.passes.effects import UPDATES, claim_memory, must_run, overwritten
 from xpgrad.compiler.passes.fusion import fuse
+from xpgrad.core.adapters import ExtraKernel
 from xpgrad.core.dtypes import is_floating
 from xpgrad.core.graph import Graph, Instruction, Var
 from xpgrad.core.op import Op
@@ -80,9 +81,8 @@ def _updates_together(steps: list[Instruction], is_ours: Any) -> list[Instructio
         if waiting:
             first, args = waiting[0], tuple(x for step in waiting for x in step.args)
             outs = [step.out for step in waiting]
-            ordered.append(
-                Instruction(f"{first.name}.many", args, first.params, outs, first.origin)
-            )
+            many = ExtraKernel(cast(Op, first.op), "many")
+            ordered.append(Instruction(many, args, first.params, outs, first.origin))
         for collection in (waiting, reads, results):
             collection.clear()
 

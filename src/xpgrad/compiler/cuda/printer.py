@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from xpgrad.adapters.cupy.launch import PACK_BYTES, THREADS, power_of_two
-from xpgrad.compiler.cuda.expressions import C_TYPES, computed, converted, form_of, literal
+from xpgrad.compiler.cuda.expressions import C_TYPES, computed, converted, literal, scalar_expr
 from xpgrad.compiler.cuda.passes import for_card
 from xpgrad.compiler.expressions import REDUCTIONS
 from xpgrad.compiler.passes.fusion import Loop, reduces
@@ -108,13 +108,13 @@ def print_loop(loop: Loop, operands: Sequence[Operand]) -> Launch:
             x = step.args[0]
             folds[out] = Result(names[x], x.dtype, out.dtype, REDUCTIONS[step.name])
             continue
-        form = form_of(step)
-        assert form is not None
+        expr = scalar_expr(step)
+        assert expr is not None
         args = [
             converted(names[x], x.dtype, dtype) if isinstance(x, Var) else literal(x, dtype)
-            for x, dtype in zip(step.args, form.takes, strict=True)
+            for x, dtype in zip(step.args, expr.takes, strict=True)
         ]
-        value = converted(form.expression.format(*args), computed(out.dtype), out.dtype)
+        value = converted(expr.expression.format(*args), computed(out.dtype), out.dtype)
         names[out] = f"v{len(lines)}"
         lines.append(f"const {C_TYPES[computed(out.dtype)]} {names[out]} = {value};")
     results = [folds.get(x) or Result(names[x], x.dtype, x.dtype) for x in loop.body.outputs]

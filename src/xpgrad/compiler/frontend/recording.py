@@ -19,6 +19,7 @@ from xpgrad.compiler.frontend.guards.builder import GuardBuilder
 from xpgrad.compiler.frontend.inputs import make_plain
 from xpgrad.compiler.frontend.python_source import Script, is_atom, tuple_of
 from xpgrad.core import dtypes
+from xpgrad.core.adapters import ExtraKernel
 from xpgrad.core.boxes import Box, Value, is_number
 from xpgrad.core.capture_api import capturing
 from xpgrad.core.devices import host
@@ -109,7 +110,7 @@ class StepCapture(Capture):
         self.communicates |= op.communicates
         return super().process(op, args, params)
 
-    def _record(self, op: Op | str, function: Any, /, *args: Value, **params: Any) -> Any:
+    def _record(self, op: Op | ExtraKernel, function: Any, /, *args: Value, **params: Any) -> Any:
         try:
             return super()._record(op, function, *args, **params)
         except (ValueError, IndexError, ArithmeticError) as error:  # other values may not raise

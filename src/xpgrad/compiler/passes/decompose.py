@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.compiler.passes.basic import rewrite
+from xpgrad.core.adapters import Kernels
 from xpgrad.core.boxes import Box, Trace, Value
 from xpgrad.core.dtypes import float64, ignore_fp_errors
 from xpgrad.core.graph import Graph, Instruction, Var
@@ -174,7 +175,7 @@ AS_DEFINED = (
     relu_family.elu, relu_family.softplus, relu_family.silu, relu_family.mish, losses.huber,
     losses.squared_distance,
 )  # fmt: skip
-FORMULAS: dict[Op | str, Callable[..., Any]] = {
+FORMULAS: Kernels = {
     **{op: op.formula for op in AS_DEFINED},
     elementary.sigmoid: _sigmoid,
     activations.masked_scale.backward: _masked_scale_backward,

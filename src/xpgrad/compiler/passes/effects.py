@@ -6,6 +6,7 @@ A captured graph is pure. `claim_memory` is the last pass, after which some step
 from collections.abc import Collection
 from dataclasses import replace
 
+from xpgrad.core.adapters import ExtraKernel
 from xpgrad.core.graph import Graph, Instruction, ScalarInput, Var
 from xpgrad.core.trees import tree_leaves
 from xpgrad.ops import optimizer_steps
@@ -52,8 +53,8 @@ def can_fail(step: Instruction) -> bool:
     if must_run(step) or (step.op is power and step.out.dtype.kind == "i"):
         return True
     families = Pointwise, Composite, LinearOp, Reduction, RowWise
-    if isinstance(step.op, str):
-        return not step.op.endswith((".forward", ".backward"))
+    if isinstance(step.op, ExtraKernel):
+        return step.op.role == "many"
     return not (isinstance(step.op, families) or step.op in NEVER_FAILING or step.name == "fused")
 
 
