@@ -1,4 +1,4 @@
-"""The primitives, by family. Each has a portable kernel, a derivative and a batching rule.
+"""The primitive ops, by family. Each has a portable kernel, a derivative and a batching rule.
 
-These functions take and return values (raw arrays or boxes), not tensors.
+Ops take and return values (raw arrays or boxes), not tensors. Start at `pointwise.py`.
 """

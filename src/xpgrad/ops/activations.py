@@ -1,4 +1,4 @@
-"""Activation functions, softmax, and the loss that is built on it."""
+"""ReLU, GELU, dropout, softmax and the cross-entropy loss."""
 
 import math
 from typing import Any
@@ -40,19 +40,19 @@ FLOAT32_TERMS = 12
 TANH_SCALE, TANH_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
 
-def scaled_erfc(xp: Any, size: Any) -> Any:
-    """exp(x^2) erfc(x), of a raw array that is finite and not negative."""
-    series = ERFC_SERIES if dtype_of(size).itemsize > 4 else ERFC_SERIES[:FLOAT32_TERMS]
-    twice_t = 2 * (size - 3) / (size + 3)
-    ahead = further = xp.zeros_like(size)
+def scaled_erfc(xp: Any, magnitude: Any) -> Any:
+    """exp(x^2) erfc(x), for a raw array of finite x >= 0."""
+    series = ERFC_SERIES if dtype_of(magnitude).itemsize > 4 else ERFC_SERIES[:FLOAT32_TERMS]
+    twice_t = 2 * (magnitude - 3) / (magnitude + 3)
+    b1 = b2 = xp.zeros_like(magnitude)
     for coefficient in series[:0:-1]:  # Clenshaw's recurrence
-        ahead, further = twice_t * ahead - further + coefficient, ahead
-    return (0.5 * twice_t * ahead - further + series[0]) / (1 + 2 * size)
+        b1, b2 = twice_t * b1 - b2 + coefficient, b1
+    return (0.5 * twice_t * b1 - b2 + series[0]) / (1 + 2 * magnitude)
 
 
 def _erfc(xp: Any, x: Any) -> Any:
-    size = xp.clip(xp.abs(x), None, 30.0)  # erfc(30) already underflows
-    tail = scaled_erfc(xp, size) * xp.exp(-size * size)
+    magnitude = xp.clip(xp.abs(x), None, 30.0)  # erfc(30) already underflows
+    tail = scaled_erfc(xp, magnitude) * xp.exp(-magnitude * magnitude)
     return xp.where(x < 0, 2 - tail, tail)
 
 
@@ -77,7 +77,7 @@ relu: Op = Pointwise(
 
 @FusedOp
 def gelu(x: Value, *, approximate: bool) -> Value:
-    """x times the chance that a standard normal number is below x."""
+    """x * P(Z < x), where Z is a standard normal variable."""
     if approximate:  # (1 + tanh(u)) / 2 = sigmoid(2u)
         cubic = multiply(x, add(TANH_SCALE, multiply(square(x), TANH_SCALE * TANH_CUBIC)))
         return multiply(x, sigmoid(cubic))
@@ -86,12 +86,12 @@ def gelu(x: Value, *, approximate: bool) -> Value:
 
 @FusedOp
 def masked_scale(x: Value, keep: Value, *, scale: float) -> Value:
-    """Dropout, given its mask."""
+    """Dropout with a given mask: x * scale where `keep` is true, and 0 elsewhere."""
     return where(keep, multiply(x, scale), 0)
 
 
-def _peak(x: Value) -> Value:
-    """Subtracting each row's maximum changes no softmax, and keeps `exp` from overflowing."""
+def _row_max(x: Value) -> Value:
+    """Each row's maximum. Subtracting it leaves softmax unchanged, and `exp` cannot overflow."""
     return largest(stop_gradient(x), axes=(x.ndim - 1,)) if x.shape[-1] else 0
 
 
@@ -99,7 +99,7 @@ def _peak(x: Value) -> Value:
 def softmax(x: Value) -> Value:
     """exp(x) / sum(exp(x)) along the last axis."""
     last = (x.ndim - 1,)
-    weights = exp(subtract(x, _peak(x)))
+    weights = exp(subtract(x, _row_max(x)))
     return divide(weights, total(weights, axes=last))
 
 
@@ -107,7 +107,7 @@ def softmax(x: Value) -> Value:
 def log_softmax(x: Value) -> Value:
     """x - log(sum(exp(x))) along the last axis."""
     last = (x.ndim - 1,)
-    shifted = subtract(x, _peak(x))
+    shifted = subtract(x, _row_max(x))
     return subtract(shifted, log(total(exp(shifted), axes=last)))
 
 

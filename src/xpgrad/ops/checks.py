@@ -1,4 +1,4 @@
-"""For rules that meet a point where the derivative is missing, or is known only in part."""
+"""Run-time checks for derivative rules, at points where a derivative does not exist."""
 
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ class UncertainCotangent(NamedTuple):
 def anywhere(mask: Value, only_to_refuse: bool = False) -> bool:
     """Whether any element is true, in any example of a batch. It waits for the device.
 
-    A capture has its graph check that the answer is the same on each replay.
+    Under `xg.compile`, the graph gets a guard that later calls have the same answer.
     """
     while isinstance(mask, Box) and (mask.trace.level != CAPTURE_LEVEL or mask.trace.finished):
         mask = mask.value

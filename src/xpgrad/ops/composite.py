@@ -1,7 +1,7 @@
-"""Heavy ops: a formula of other ops, which an adapter may replace with a fused kernel.
+"""Ops that are defined by a formula of other ops, which an adapter may replace by a fused kernel.
 
-The formula is the portable kernel, and traces see through it, so it needs no rules of its own.
-Where an adapter has both a forward and a backward kernel, a plain first derivative uses those.
+Transforms differentiate and batch the formula, so these ops need no rules of their own. Where an
+adapter has both a forward and a backward kernel, a plain first derivative uses the two.
 """
 
 import functools
@@ -66,7 +66,7 @@ def _is_half(x: Value) -> bool:
 
 
 class FusedOpWithResiduals(FusedOp):
-    """A layer whose backward kernel needs what would cost too much to compute again.
+    """A fused op whose backward kernel reuses intermediate results (residuals) of the forward.
 
     The kernel under the key `forward` returns the result, followed by arrays to keep. The backward
     kernel gets those after the op's arguments.
@@ -78,16 +78,16 @@ class FusedOpWithResiduals(FusedOp):
 
     def fused_forward(self, values: list[Value], params: dict[str, Any]) -> Any:
         kernels = _kernels_for(values)
-        if self.forward not in kernels:  # this adapter's backward, if any, needs nothing kept
+        if self.forward not in kernels:  # this adapter's backward needs no residuals
             return kernels[self](*values, **params) if self.backward in kernels else NotImplemented
         if (results := kernels[self.forward](*values, **params)) is NotImplemented:
             return NotImplemented
-        values += results[1:]  # the trace goes on to save this list
+        values += results[1:]  # the reverse trace saves `values` for backward
         return results[0]
 
 
 def _kernels_for(values: list[Value]) -> dict[Any, Callable[..., Any]]:
-    """The kernels of the one adapter that owns all these values. Boxes have none."""
+    """The kernel table of the adapter that owns all the values; empty if any value is a box."""
     if (capture := capturing.get()) is not None:
         return capture.recording(_kernels_for, values)
     adapter = owner_of(values[0])

@@ -19,7 +19,7 @@ from xpgrad.ops.view_steps import Path, Slice, within_bounds
 
 
 class Window(NamedTuple):
-    """How a window moves, with an entry for each spatial axis."""
+    """The geometry of a sliding window, per spatial axis. A "tap" is one element of the window."""
 
     size: Shape
     stride: Shape
@@ -30,18 +30,18 @@ class Window(NamedTuple):
         return tuple([(n - 1) * gap + 1 for n, gap in zip(self.size, self.dilation, strict=True)])
 
     def positions(self, image: Shape) -> Shape:
-        """How many places the window takes along each axis."""
+        """The output shape: the number of window positions along each axis."""
         axes = zip(image, self.padding, self.extent(), self.stride, strict=True)
         return tuple([(n + sum(border) - extent) // step + 1 for n, border, extent, step in axes])
 
     def least_image(self, positions: Shape) -> Shape:
-        """The smallest image on which the window takes this many places."""
+        """The smallest image shape that gives this output shape."""
         axes = zip(positions, self.padding, self.extent(), self.stride, strict=True)
         return tuple([(n - 1) * step + extent - sum(border) for n, border, extent, step in axes])
 
 
 def _taps(window: Window, positions: Shape) -> Iterator[Path]:
-    """For each tap of the window, the part of the padded images that it sees."""
+    """For each tap of the window, the strided slice of the padded images that the tap reads."""
     for tap in itertools.product(*map(range, window.size)):
         axes = zip(tap, window.dilation, window.stride, positions, strict=True)
         spans = (range(i * gap, i * gap + count * step, step) for i, gap, step, count in axes)
@@ -49,17 +49,19 @@ def _taps(window: Window, positions: Shape) -> Iterator[Path]:
 
 
 def unfold(x: Value, window: Window, fill: float) -> Value:
-    """What each tap of the window sees: (batch, channels, taps, *positions)."""
+    """im2col: the pixels that each tap reads, with shape (batch, channels, taps, *positions)."""
     padded, taps = pad(x, window.padding, fill), _taps(window, window.positions(x.shape[2:]))
     return stack([read(padded, path=tap) for tap in taps], 2)
 
 
-def fold(seen: Value, window: Window, size: Shape) -> Value:
-    """The transpose of `unfold`: add what each tap holds into images of this size."""
+def fold(patches: Value, window: Window, size: Shape) -> Value:
+    """col2im, the transpose of `unfold`: add each tap's values back into images of this size."""
     sides = list(zip(size, window.padding, strict=True))
-    padded = Cell(full_like(seen, 0, (*seen.shape[:2], *(n + sum(p) for n, p in sides))), True)
-    for number, tap in enumerate(_taps(window, seen.shape[3:])):
-        part = read(seen, path=(Slice((slice(None), slice(None), number, ...)),))
+    padded = Cell(
+        full_like(patches, 0, (*patches.shape[:2], *(n + sum(p) for n, p in sides))), True
+    )
+    for number, tap in enumerate(_taps(window, patches.shape[3:])):
+        part = read(patches, path=(Slice((slice(None), slice(None), number, ...)),))
         padded.write(part, tap, add=True)
     inside = (slice(before, before + n) for n, (before, _) in sides)
     return read(padded.value, path=(Slice((slice(None), slice(None), *inside, ...)),))
@@ -71,7 +73,7 @@ def _with_bias(out: Value, bias: Value) -> Value:
 
 @FusedOp
 def convolution(x: Value, weight: Value, bias: Value, *, window: Window, groups: int) -> Value:
-    """Cross-correlation, as a product of each group's filters with its unfolded input."""
+    """Cross-correlation, as a matrix product of each group's filters and its unfolded input."""
     images, filters = x.shape[0], weight.shape[0]
     positions, depth = window.positions(x.shape[2:]), math.prod(weight.shape[1:])
     patches = reshape(unfold(x, window, 0), (images, groups, depth, math.prod(positions)))
@@ -83,12 +85,14 @@ def convolution(x: Value, weight: Value, bias: Value, *, window: Window, groups:
 def transposed_convolution(
     x: Value, weight: Value, bias: Value, *, window: Window, groups: int, size: Shape
 ) -> Value:
-    """The transpose of a convolution over images of this size: each pixel stamps its filters."""
+    """The transpose of a convolution over images of `size`: each pixel adds a scaled filter."""
     (images, channels, *positions), depth = x.shape, math.prod(weight.shape[1:])
     filters = matrix_transpose(reshape(weight, (groups, channels // groups, depth)))
-    stamps = matmul(filters, reshape(x, (images, groups, channels // groups, math.prod(positions))))
+    columns = matmul(
+        filters, reshape(x, (images, groups, channels // groups, math.prod(positions)))
+    )
     shape = (images, groups * weight.shape[1], math.prod(window.size), *positions)
-    return _with_bias(fold(reshape(stamps, shape), window, size), bias)
+    return _with_bias(fold(reshape(columns, shape), window, size), bias)
 
 
 @FusedOp
@@ -102,29 +106,33 @@ def average_pool(x: Value, *, window: Window) -> Value:
 def resample(x: Value, places: Value, weights: Value, *, axis: int) -> Value:
     """out[i] = sum over k of weights[i, k] * x[places[i, k]], along one axis.
 
-    A weight of zero adds nothing, even to an infinity, so that rows may have fewer terms.
+    A zero weight adds nothing, even beside an infinite x, so short rows can be padded with zeros.
     """
-    seen = read(moveaxis(x, axis, 0), places, path=())
+    patches = read(moveaxis(x, axis, 0), places, path=())
     with ignore_fp_errors():
-        out = total(chain(seen, reshape(weights, (*weights.shape, *[1] * (x.ndim - 1)))), axes=(1,))
+        out = total(
+            chain(patches, reshape(weights, (*weights.shape, *[1] * (x.ndim - 1)))), axes=(1,)
+        )
     return moveaxis(reshape(out, (out.shape[0], *out.shape[2:])), 0, axis)
 
 
 @FusedOp
 def max_pool(x: Value, *, window: Window) -> Value:
-    """The first maximum of each window, which alone gets the gradient."""
+    """The maximum of each window. In a tie, the first maximum gets the whole gradient."""
     return at_first_maximum(x, x, window)
 
 
 def at_first_maximum(picked: Value, x: Value, window: Window) -> Value:
-    """From each window of `picked`, the element at the place where `x` first peaks."""
-    seen = unfold(x, window, -math.inf)
-    taps = count_up(length=seen.shape[2], device=device_of(x))
-    peak = along_axis(argmax, seen, 2)
-    if any(map(any, window.padding)):  # where all is -inf, the border ties with the image
+    """From each window of `picked`, the element at the position of the first maximum of `x`."""
+    patches = unfold(x, window, -math.inf)
+    taps = count_up(length=patches.shape[2], device=device_of(x))
+    peak = along_axis(argmax, patches, 2)
+    if any(map(any, window.padding)):  # in a window of only -inf, the padding must not win
         is_image = unfold(full_like(x, 1, (1, 1, *x.shape[2:])), window, 0)
-        is_tied = all_of(equal(seen, -math.inf), axes=(2,))
+        is_tied = all_of(equal(patches, -math.inf), axes=(2,))
         peak = where(is_tied, along_axis(argmax, is_image, 2), peak)
-    is_peak = equal(reshape(taps, (seen.shape[2], *[1] * (x.ndim - 2))), peak)
-    chosen = total(where(is_peak, seen if picked is x else unfold(picked, window, 0), 0), axes=(2,))
-    return reshape(chosen, (*seen.shape[:2], *seen.shape[3:]))
+    is_peak = equal(reshape(taps, (patches.shape[2], *[1] * (x.ndim - 2))), peak)
+    chosen = total(
+        where(is_peak, patches if picked is x else unfold(picked, window, 0), 0), axes=(2,)
+    )
+    return reshape(chosen, (*patches.shape[:2], *patches.shape[3:]))

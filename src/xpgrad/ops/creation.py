@@ -1,4 +1,4 @@
-"""Ops that make arrays from nothing, and the op that moves them between devices."""
+"""Ops that create arrays, and the op that moves an array to another device."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from xpgrad.core.op import Op
 
 
 class NonDifferentiable(Op):
-    """An op that is only a kernel: it has no derivative, and never meets a batch."""
+    """An op that is only a kernel, with neither a derivative nor a batching rule."""
 
     differentiable = False
 
@@ -25,7 +25,7 @@ class NonDifferentiable(Op):
 @NonDifferentiable
 def full(xp: Any, *, shape: Shape, fill: complex, dtype: DType, device: Device) -> Any:
     where = {"dtype": native_dtype(xp, dtype), "device": device.handle}
-    # Libraries get fresh zeros from the system without touching them. -0.0 is not such a zero.
+    # `zeros` is faster than `full`, as new pages are zero already. -0.0 has other bits.
     return xp.zeros(shape, **where) if repr(fill) in ("0", "0.0") else xp.full(shape, fill, **where)
 
 

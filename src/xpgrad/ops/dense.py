@@ -1,4 +1,4 @@
-"""The affine layer and attention."""
+"""The ops behind `nn.Linear` (an affine map) and scaled dot-product attention."""
 
 import math
 from typing import NamedTuple
@@ -31,7 +31,7 @@ def attention(q: Value, k: Value, v: Value, mask: Value, *, scale: float, causal
 
 
 class DropoutOp(NamedTuple):
-    """The chance that a weight is dropped, and where the random stream has a word for each."""
+    """Attention dropout: the probability, and the seed and offset of the mask's random bits."""
 
     p: float
     seed: int
@@ -50,7 +50,7 @@ class DropoutOp(NamedTuple):
 def dropped_attention(
     q: Value, k: Value, v: Value, mask: Value, *, scale: float, causal: bool, dropout: DropoutOp
 ) -> Value:
-    """Attention with dropout on its weights. A kernel can draw the mask again, and not keep it."""
+    """Attention with dropout on the weights. Backward can redraw the mask instead of storing it."""
     weights = attention_weights(q, k, mask, scale, causal)
     shape = (*broadcast_shapes(weights.shape[:-2], v.shape[:-2]), *weights.shape[-2:])
     count = math.prod(shape)
@@ -60,12 +60,12 @@ def dropped_attention(
 
 
 def attention_weights(q: Value, k: Value, mask: Value, scale: float, causal: bool) -> Value:
-    """A boolean mask keeps its true places; any other is added. A row with no keys gets zeros."""
+    """Boolean masks keep the true entries; others are added. A fully masked row gets zeros."""
     scores = multiply(matmul(q, matrix_transpose(k)), scale)
     if mask is not None:
         scores = where(mask, scores, -math.inf) if dtype_of(mask) == bool_ else add(scores, mask)
     if causal:
         queries, keys = (count_up(length=n, device=device_of(q)) for n in scores.shape[-2:])
         scores = where(less_equal(keys, reshape(queries, (q.shape[-2], 1))), scores, -math.inf)
-    blind = all_of(equal(scores, -math.inf), axes=(scores.ndim - 1,))
-    return where(blind, 0, softmax(where(blind, 0, scores)))
+    all_masked = all_of(equal(scores, -math.inf), axes=(scores.ndim - 1,))
+    return where(all_masked, 0, softmax(where(all_masked, 0, scores)))

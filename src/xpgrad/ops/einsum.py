@@ -71,7 +71,7 @@ def _plan(
 
 
 def _diagonals(term: Term) -> Term:
-    """Take the diagonal wherever a letter repeats."""
+    """Take the diagonal over axes that share a letter, as in "ii->i"."""
     value, letters = term
     for letter in dict.fromkeys(letters):
         axes = [axis for axis, other in enumerate(letters) if other == letter]
@@ -93,7 +93,7 @@ def _sum_others(term: Term, needed: str) -> Term:
 
 
 def _drop_broadcast(term: Term, other: Term) -> Term:
-    """Remove the axes of length 1 that stretch to meet a longer axis of `other`."""
+    """Remove the axes of length 1 that broadcast against a longer axis of `other`."""
     stretched = {x for x in other.letters if other.lengths(x) != (1,)}
     kept = "".join(x for x in term.letters if x not in stretched or term.lengths(x) != (1,))
     return Term(reshape(term.value, term.lengths(kept)), kept)

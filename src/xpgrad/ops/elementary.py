@@ -30,19 +30,19 @@ def _or_one(x: Value) -> Value:
 
 
 def _one_minus_square(x: Value) -> Value:
-    """Factored, to stay accurate near 1 and -1."""
+    """1 - x^2, factored to stay accurate near 1 and -1."""
     return multiply(subtract(1, x), add(1, x))
 
 
-def _power_slope(a: Value, b: Value) -> Value:
+def _pow_by_base(a: Value, b: Value) -> Value:
     if is_number(b) and b == 2:
         return multiply(a, 2)
     if not is_number(b):
         b = cast(b, promote(a, b))
-    return chain(b, power(a, subtract(b, 1)))  # zero where b is, even at a = 0
+    return chain(b, power(a, subtract(b, 1)))  # 0 where b = 0, even at a = 0
 
 
-def _exponent_slope(out: Value, a: Value) -> Value:
+def _pow_by_exponent(out: Value, a: Value) -> Value:
     if not is_number(a):
         a = cast(a, dtype_of(out))
     elif dtype_of(out).kind == "c":
@@ -50,7 +50,7 @@ def _exponent_slope(out: Value, a: Value) -> Value:
     return chain(out, log(_or_one(a)))
 
 
-def _abs_slope(a: Value) -> Value:
+def _abs_derivative(a: Value) -> Value:
     return divide(conj(a), _or_one(absolute(a))) if dtype_of(a).kind == "c" else sign(a)
 
 
@@ -59,17 +59,17 @@ def _over_square_norm(top: Value, a: Value, b: Value) -> Value:
     return divide(divide(top, norm), norm)
 
 
-def _unless_less(g: Value, a: Value, b: Value) -> Value:
-    """All of `g` where a > b, half of it in a tie, and none where a < b."""
+def _maximum_rule(g: Value, a: Value, b: Value) -> Value:
+    """The gradient of maximum(a, b) for a: `g` where a > b, g / 2 in a tie, and 0 where a < b."""
     return where(less(a, b), 0, where(equal(a, b), multiply(g, 0.5), g))
 
 
-def _share(a: Value, b: Value) -> Value:
+def _softmax_weight(a: Value, b: Value) -> Value:
     """exp(a) / (exp(a) + exp(b)), which is a half when both are the same infinity."""
-    return sigmoid(where(equal(a, b), _finite_difference(a, b), subtract(a, b)))
+    return sigmoid(where(equal(a, b), _zero_difference(a, b), subtract(a, b)))
 
 
-def _finite_difference(a: Value, b: Value) -> Value:
+def _zero_difference(a: Value, b: Value) -> Value:
     return where(less(absolute(a), math.inf), subtract(a, b), 0)
 
 
@@ -83,19 +83,19 @@ def tanh_backward(g: Value, out: Value) -> Value:
     return chain(g, _one_minus_square(out))
 
 
-power: Op = Pointwise("pow", _power_slope, _exponent_slope)
+power: Op = Pointwise("pow", _pow_by_base, _pow_by_exponent)
 square: Op = Pointwise("square", lambda a: multiply(a, 2))
 sqrt: Op = Pointwise("sqrt", lambda out: divide(0.5, out))
 reciprocal: Op = Pointwise("reciprocal", lambda out: negative(square(out)))
-absolute: Op = Pointwise("abs", _abs_slope)
+absolute: Op = Pointwise("abs", _abs_derivative)
 copysign: Op = Pointwise(
     "copysign", lambda a, b: where(signbit(b), negative(sign(a)), sign(a)), None
 )
 hypot: Op = Pointwise(
     "hypot", lambda out, a: divide(a, _or_one(out)), lambda out, b: divide(b, _or_one(out))
 )
-maximum: Op = Pointwise("maximum", _unless_less, lambda g, a, b: _unless_less(g, b, a))
-minimum: Op = Pointwise("minimum", lambda g, a, b: _unless_less(g, b, a), _unless_less)
+maximum: Op = Pointwise("maximum", _maximum_rule, lambda g, a, b: _maximum_rule(g, b, a))
+minimum: Op = Pointwise("minimum", lambda g, a, b: _maximum_rule(g, b, a), _maximum_rule)
 
 exp: Op = Pointwise("exp", lambda out: out)
 expm1: Op = Pointwise("expm1", lambda a: exp(a))
@@ -103,7 +103,7 @@ log: Op = Pointwise("log", lambda a: reciprocal(a))
 log1p: Op = Pointwise("log1p", lambda a: reciprocal(add(a, 1)))
 log2: Op = Pointwise("log2", lambda a: divide(1 / math.log(2), a))
 log10: Op = Pointwise("log10", lambda a: divide(1 / math.log(10), a))
-logaddexp: Op = Pointwise("logaddexp", _share, lambda a, b: _share(b, a))
+logaddexp: Op = Pointwise("logaddexp", _softmax_weight, lambda a, b: _softmax_weight(b, a))
 sigmoid: Op = Pointwise(
     "sigmoid", lambda out: multiply(out, subtract(1, out)), kernel=_sigmoid, promotes_like="exp"
 )

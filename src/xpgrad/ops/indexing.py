@@ -1,6 +1,6 @@
 """Reading and writing parts of arrays. Every view, index and assignment is one of these two ops.
 
-A part is named by a path of cuts, then by integer arrays that index its leading axes.
+A part is selected by a path of view steps, and then by integer arrays for its leading axes.
 """
 
 import math
@@ -16,7 +16,7 @@ from xpgrad.ops.view_steps import Path, Permute, Reshape, Slice, moving, within_
 
 
 class SparseCotangent(NamedTuple):
-    """A cotangent that is zero outside one part, so that adding it costs only that part."""
+    """A cotangent that is zero outside one part. Adding it takes time only for that part."""
 
     value: Value
     path: Path
@@ -24,9 +24,9 @@ class SparseCotangent(NamedTuple):
 
 
 class Cell:
-    """A value that can be written to. Tensors live in cells, and cotangents accumulate in them.
+    """A mutable holder of a value, with copy-on-write. It backs tensors and gradient sums.
 
-    While `exclusive` is set nobody else has seen the value, so a write may reuse its memory.
+    While `exclusive` is set, nobody else holds the array, so a write may happen in place.
     """
 
     __slots__ = ("copied", "exclusive", "value", "version")
@@ -37,10 +37,10 @@ class Cell:
         self.version = self.copied = 0
 
     def share(self, part: Value) -> Value:
-        """A view of the value, made safe to keep.
+        """Return `part`, a view of the value, such that later writes to the cell cannot change it.
 
-        A part of an exclusive value is copied. Once such copies add up to the whole, they have paid
-        for one copy at the next write, and the value is shared instead.
+        While the cell is exclusive, the part is copied. Once those copies add up to the whole
+        array, it is cheaper to give up `exclusive` and copy once at the next write.
         """
         if self.exclusive:
             self.copied += math.prod(part.shape)
@@ -62,8 +62,8 @@ class Read(Op):
     """A part of `x`. Without indices, it shares memory with `x` unless `copy` is set."""
 
     def portable(self, xp: Any, /, x: Any, *indices: Any, path: Path, copy: bool = False) -> Any:
-        for cut in path:
-            x = cut.take(xp, x)
+        for step in path:
+            x = step.take(xp, x)
         if indices:
             return gather(x, *indices)
         return duplicate(x) if copy else x
@@ -74,7 +74,7 @@ class Read(Op):
     def vjp(
         self, g: Value, saved: list[Value], parents: Any, /, *, path: Path, copy: bool = False
     ) -> list[Value]:
-        undo = [cut.inverse() for cut in reversed(path) if not isinstance(cut, Slice)]
+        undo = [step.inverse() for step in reversed(path) if not isinstance(step, Slice)]
         if len(saved) > 1 or len(undo) < len(path):
             return [SparseCotangent(g, path, saved[1:])]
         return [self(g, path=tuple(undo))]
@@ -89,12 +89,12 @@ class Read(Op):
         if indices:
             indices = _batch_indices(indices, batched[1:], x.shape[0] if batched[0] else None)
         if batched[0]:
-            path = tuple(cut.batched(x.shape[0]) for cut in path)
+            path = tuple(step.batched(x.shape[0]) for step in path)
         return self(x, *indices, path=path, copy=copy)
 
 
 class Write(Op):
-    """`x` with `update` stored in, or added to, one part. With `reuse`, `x` is given up."""
+    """`x` with `update` stored in, or added to, one part. `reuse` allows overwriting `x`."""
 
     takes_cell = True
 
@@ -102,14 +102,14 @@ class Write(Op):
         self, xp: Any, /, x: Any, update: Any, *indices: Any, path: Path, add: bool, reuse: bool
     ) -> Any:
         wholes = [x if reuse else duplicate(x)]
-        for cut in path:
-            wholes.append(cut.take(xp, wholes[-1]))
+        for step in path:
+            wholes.append(step.take(xp, wholes[-1]))
         if indices:
             part = scatter(wholes.pop(), update, *indices, add=add)
         else:
             part = assign(wholes.pop(), update, key=(...,), add=add)
-        for cut in reversed(path):  # free of cost where the part is a view of the whole
-            part = cut.put_back(xp, wholes.pop(), part)
+        for step in reversed(path):  # this copies nothing where the part is a view
+            part = step.put_back(xp, wholes.pop(), part)
         return part
 
     def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
@@ -118,7 +118,7 @@ class Write(Op):
     def vjp(
         self, g: Value, saved: list[Value], parents: Any, /, *, path: Path, add: bool, reuse: bool
     ) -> list[Value]:
-        """Take the part's cotangent for the update, and leave zeros there. `g` may be a `Cell`."""
+        """The update gets g[part], and `x` gets g with that part zeroed. `g` may be a `Cell`."""
         cell, indices, part = g if isinstance(g, Cell) else Cell(g), saved[2:], None
         if parents[1] is not None:
             part = read(cell.value, *indices, path=path, copy=cell.exclusive)
@@ -146,7 +146,7 @@ class Write(Op):
             copies = Cell(full_like(x, 0, (size, *x.shape)), exclusive=True)
             copies.write(x, ())
             x, reuse = copies.value, True
-        path = tuple(cut.batched(size) for cut in path)
+        path = tuple(step.batched(size) for step in path)
         ndim = read(x, path=path).ndim
         if indices:
             indices = _batch_indices(indices, batched[2:], size)
@@ -157,7 +157,7 @@ class Write(Op):
 
 
 class LastWrites(Op):
-    """For each place that the indices name, whether no later one names it again."""
+    """For each index, whether it is the last to name its position, so that its write survives."""
 
     differentiable = False
 
@@ -178,7 +178,7 @@ read, write, last_writes = Read("read"), Write("write"), LastWrites("last_writes
 
 
 def _batch_indices(indices: list[Value], batched: list[bool], size: int | None) -> list[Value]:
-    """Line indices up behind a batch axis. Given its size, index the array's batch axis too."""
+    """Align indices behind a batch axis. Given `size`, also index the array's own batch axis."""
     ndim = 1 + max(index.ndim - flag for index, flag in zip(indices, batched, strict=True))
     aligned = [pad_batch(i, ndim) if flag else i for i, flag in zip(indices, batched, strict=True)]
     if size is None:
@@ -187,8 +187,8 @@ def _batch_indices(indices: list[Value], batched: list[bool], size: int | None) 
 
 
 def _last_writes_only(part: Value, shape: Shape, indices: Sequence[Value]) -> Value:
-    """Zero the cotangent of each update that a later one, to the same place, overwrote."""
-    from xpgrad.ops.pointwise import where  # which itself builds on reshape
+    """Zero the cotangent of each update that a later update at the same index overwrote."""
+    from xpgrad.ops.pointwise import where  # `pointwise` imports this module
 
     if all(math.prod(index.shape) == 1 for index in indices):
         return part
@@ -197,7 +197,7 @@ def _last_writes_only(part: Value, shape: Shape, indices: Sequence[Value]) -> Va
 
 
 def identity(x: Value) -> Value:
-    """`x` as the result of an op: a paused trace lets go of it, and a running one adds a node."""
+    """`x`, passed through an op: a running trace adds a node, and a paused trace unboxes it."""
     return read(x, path=())
 
 

@@ -17,7 +17,7 @@ from xpgrad.ops.pointwise import add, as_arrays, cast
 
 
 class LinearOp(Op):
-    """A linear op is its own tangent, and its cotangent is its transpose, which saves nothing."""
+    """A linear op: the jvp is the op itself, and the vjp is its transpose. Nothing is saved."""
 
     def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
         return []
@@ -86,7 +86,7 @@ class Concat(LinearOp):
 class MatrixProduct(Op):
     """The product of two matrices, or stacks of them.
 
-    The kernel promotes them, so that the tape keeps each operand, and not a cast of it.
+    Dtypes are promoted inside the kernel, so the tape saves the operands and not converted copies.
     """
 
     def portable(self, xp: Any, /, a: Any, b: Any) -> Any:
@@ -125,7 +125,7 @@ concatenation, matrix_product = Concat("concat"), MatrixProduct("matmul")
 
 
 def as_number(xp: Any, x: Any) -> Any:
-    """A raw array on which the standard allows arithmetic: booleans become integers."""
+    """Convert a raw boolean array to integers, since the standard has no boolean arithmetic."""
     return xp.astype(x, native_dtype(xp, dtypes.int64)) if dtype_of(x) == dtypes.bool_ else x
 
 
@@ -198,7 +198,7 @@ def matmul(a: Value, b: Value) -> Value:
         )
     if len(right) == 1:
         return reshape(matmul(a, reshape(b, (*right, 1))), left[:-1])
-    if len(right) == 2:  # one large product, whose gradient for `b` needs no sum over the stack
+    if len(right) == 2:  # one 2-D product, so the gradient of `b` needs no sum over the stack
         rows = reshape(a, (math.prod(left[:-1]), left[-1]))
         return reshape(matrix_product(rows, b), (*left[:-1], right[1]))
     if len(left) == 1:

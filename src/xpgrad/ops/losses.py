@@ -1,4 +1,4 @@
-"""The losses that earn an op, by speed or by the care that their derivative needs."""
+"""The losses that are ops of their own, for speed or for a numerically stable derivative."""
 
 from typing import Any
 
@@ -41,13 +41,13 @@ def huber(x: Value, *, delta: float) -> Value:
 @FusedOp
 def logistic_loss(x: Value, y: Value) -> Value:
     """-y log sigmoid(x) - (1 - y) log sigmoid(-x), for operands of one shape."""
-    with ignore_fp_errors():  # an infinite logit that is right costs nothing
+    with ignore_fp_errors():  # a correct infinite logit has loss 0, not 0 * inf
         return add(chain(y, logaddexp(negative(x), 0)), chain(subtract(1, y), logaddexp(x, 0)))
 
 
 @FusedOp
 def smoothed_class_loss(logits: Value, labels: Value, *, ignored: int, smoothing: float) -> Value:
-    """`class_loss`, with the share `smoothing` of each label spread over all classes."""
+    """`class_loss` with label smoothing: that fraction of each label is spread over all classes."""
     spread = reshape(mean(log_softmax(logits), (1,)), labels.shape)
     chosen = multiply(class_loss(logits, labels, ignored=ignored), 1 - smoothing)
     return where(equal(labels, ignored), 0, subtract(chosen, multiply(spread, smoothing)))
@@ -60,8 +60,8 @@ def _binary_surprise(xp: Any, p: Any, y: Any) -> Any:
     return (y - 1) * xp.maximum(no, lowest) - y * xp.maximum(yes, lowest)
 
 
-# -y log(p) - (1 - y) log(1 - p). The logarithms stop at -100, but the slope goes on, so that a
-# prediction which is certain and wrong still learns.
+# Binary cross-entropy, -y log(p) - (1 - y) log(1 - p). As in PyTorch, the logarithms are clamped at
+# -100 but the derivative is not, so a prediction that is certain and wrong still learns.
 binary_surprise: Op = Pointwise(
     "binary_surprise",
     lambda a, b: divide(subtract(a, b), maximum(multiply(a, subtract(1, a)), 1e-12)),

@@ -1,4 +1,4 @@
-"""The normalization layers, and the length of a vector."""
+"""The ops of the normalization layers, and the p-norm of a vector."""
 
 import math
 
@@ -57,7 +57,7 @@ def group_norm(x: Value, weight: Value, bias: Value, *, groups: int, eps: float)
 @Composite
 def channel_moments(x: Value) -> Value:
     """The mean and the biased variance of each channel (axis 1), as two rows."""
-    if is_half(dtype_of(x)):  # where a variance may overflow
+    if is_half(dtype_of(x)):  # a variance may overflow half precision
         return channel_moments(cast(x, float32))
     return stack([reshape(m, (x.shape[1],)) for m in _moments(x, _all_but_channels(x))], 0)
 
@@ -66,7 +66,7 @@ def channel_moments(x: Value) -> Value:
 def batch_norm(
     x: Value, moments: Value, weight: Value, bias: Value, *, eps: float, from_batch: bool
 ) -> Value:
-    """Normalize each channel. With `from_batch`, the moments are x's own and vary with it."""
+    """Normalize each channel. With `from_batch`, the gradient also flows through x's moments."""
     shape = (x.shape[1], *[1] * (x.ndim - 2))
     if from_batch:
         centre, variance = _moments(x, _all_but_channels(x))

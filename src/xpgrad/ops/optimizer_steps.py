@@ -22,7 +22,7 @@ def sgd_update(
     *,
     nesterov: bool,
 ) -> tuple[Any, Any]:
-    """`intake` is the share of the gradient that enters the velocity, which may be None."""
+    """`intake` is 1 - dampening, the gradient's weight in the velocity. `velocity` may be None."""
     if weight_decay:
         gradient = gradient + weight_decay * parameter
     if velocity is None:
@@ -72,13 +72,13 @@ def rmsprop_update(
     weight_decay: float,
     momentum: float,
 ) -> tuple[Any, Any, Any, Any]:
-    """`mean` centres the variance, and `velocity` gathers the steps. Either may be None."""
+    """`mean` is for centered RMSprop and `velocity` for momentum. Either may be None."""
     if weight_decay:
         gradient = gradient + weight_decay * parameter
     variance = square = alpha * square + (1 - alpha) * gradient * gradient
     if mean is not None:
         mean = alpha * mean + (1 - alpha) * gradient
-        variance = square - mean * mean  # which rounding can take below zero
+        variance = square - mean * mean  # rounding can make this negative
         variance = xp.where(variance < 0, xp.zeros_like(variance), variance)
     step = gradient / (xp.sqrt(variance) + eps)
     if velocity is not None:

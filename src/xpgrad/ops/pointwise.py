@@ -20,39 +20,39 @@ from xpgrad.core.op import Op
 from xpgrad.core.shapes import broadcast_shapes
 from xpgrad.ops.indexing import pad_batch
 
-PLACES = {"a": 0, "b": 1, "c": 2, "d": 3, "out": -1}
+POSITIONS = {"a": 0, "b": 1, "c": 2, "d": 3, "out": -1}
 REAL_NUMBERS = (float, int)
 
 
 class Rule:
-    """How the result depends on the argument at `position`. A number is a constant slope."""
+    """The derivative by the argument at `position`: a function, or a number if it is constant."""
 
     def __init__(self, position: int, rule: Callable[..., Value] | complex) -> None:
         self.function: Callable[..., Value] = rule if callable(rule) else lambda: rule
         code = self.function.__code__
         names = code.co_varnames[: code.co_argcount]
         self.position, self.is_identity, self.takes_g = position, rule == 1, "g" in names
-        self.reads = [PLACES[name] for name in names if name != "g"]
+        self.reads = [POSITIONS[name] for name in names if name != "g"]
         self.sole_read = self.reads[0] if len(names) == len(self.reads) == 1 else None
 
     def times(self, g: Value, values: list[Value]) -> Value:
         """One step of the chain rule. The product is zero if either factor is, even beside NaN."""
-        if self.sole_read is not None:  # as in most rules, and much the quickest call
-            slope = self.function(values[self.sole_read])
+        if self.sole_read is not None:  # the usual case, and the fastest way to call
+            partial = self.function(values[self.sole_read])
         elif self.takes_g:
             return self.function(g, *map(values.__getitem__, self.reads))
         else:
-            slope = self.function(*map(values.__getitem__, self.reads))
-        if type(slope) in REAL_NUMBERS and 0 < abs(slope) < math.inf:
-            return multiply(g, slope)
-        return chain(g, slope)
+            partial = self.function(*map(values.__getitem__, self.reads))
+        if type(partial) in REAL_NUMBERS and 0 < abs(partial) < math.inf:
+            return multiply(g, partial)
+        return chain(g, partial)
 
 
 class Pointwise(Op):
     """A function of broadcast operands, in the dtypes that NumPy's `promotes_like` would use.
 
-    With no `kernel`, the op is the standard's function of the same name. With no rules, it is
-    piecewise constant. A rule of None marks such an argument.
+    Without a `kernel`, the op calls the standard's function of the same name. Without rules, it is
+    piecewise constant. A rule of None marks an argument that has no derivative.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class Pointwise(Op):
 
     def portable(self, xp: Any, /, *args: Any) -> Any:
         *wanted, result = dtypes.loop_dtypes(self.promotes_like, args)
-        if not self.name.startswith("bitwise_"):  # the standard's bool is no number
+        if not self.name.startswith("bitwise_"):  # the standard has no boolean arithmetic
             wanted = [dtypes.uint8 if dtype == dtypes.bool_ else dtype for dtype in wanted]
         operands = as_arrays(xp, args, wanted)
         out = self.kernel(xp, *operands) if self.kernel else getattr(xp, self.name)(*operands)
@@ -107,20 +107,20 @@ class Pointwise(Op):
 
     def batch(self, values: list[Value], batched: list[bool], /, **params: Any) -> Value:
         pairs = list(zip(values, batched, strict=True))
-        self.diagnose(*(_Example(value) if flag else value for value, flag in pairs))
+        self.diagnose(*(_ExampleShape(value) if flag else value for value, flag in pairs))
         ndim = 1 + max(len(shape_of(value)) - flag for value, flag in pairs)
         return self(*(pad_batch(value, ndim) if flag else value for value, flag in pairs), **params)
 
 
-class _Example:
-    """Stands for one example of a batch in an error message."""
+class _ExampleShape:
+    """Holds the shape of one example of a batch, for an error message."""
 
     def __init__(self, batch: Value) -> None:
         self.shape = batch.shape[1:]
 
 
 def as_arrays(xp: Any, values: Sequence[Any], wanted: Sequence[DType]) -> list[Any]:
-    """Raw arrays of the wanted dtypes, all on one device. The standard promotes less than NumPy."""
+    """Convert to raw arrays of the wanted dtypes, as the standard promotes less than NumPy does."""
     device = next((value.device for value in values if not is_number(value)), None)
     arrays = []
     for value, dtype in zip(values, wanted, strict=True):
@@ -179,7 +179,7 @@ class Unpromoted(Pointwise):
 
 
 class Convert(Unpromoted):
-    """A change of dtype. The engine gives each derivative the dtype that it needs."""
+    """A change of dtype. The rules do nothing, since the engine casts every derivative."""
 
     def vjp(self, g: Value, saved: Any, parents: Any, /, **params: Any) -> list[Value]:
         return [g]
@@ -206,11 +206,11 @@ def _chain(xp: Any, a: Any, b: Any) -> Any:
     return xp.where((a == 0) | (b == 0), xp.zeros_like(product), product)
 
 
-def _over(g: Value, b: Value) -> Value:
+def _divide_rule(g: Value, b: Value) -> Value:
     """g / b, as a step of the chain rule."""
     if type(b) in REAL_NUMBERS and 0 < abs(b) < math.inf:
         return divide(g, b)
-    if not is_number(b) and b.dtype is not g.dtype:  # a narrow 1 / b would cost `g` its digits
+    if not is_number(b) and b.dtype is not g.dtype:  # take 1 / b in g's precision
         b = cast(b, dtypes.promote(g, b))
     return chain(g, divide(1, b))
 
@@ -229,7 +229,7 @@ add = Pointwise("add", 1, 1)
 subtract = Pointwise("subtract", 1, -1)
 negative = Pointwise("negative", -1)
 multiply = Pointwise("multiply", lambda b: b, lambda a: a)
-divide: Op = Pointwise("divide", _over, lambda out, b: negative(divide(out, b)))
+divide: Op = Pointwise("divide", _divide_rule, lambda out, b: negative(divide(out, b)))
 remainder = Pointwise("remainder", 1, lambda a, b: negative(floor_divide(a, b)))
 floor_divide: Op = Pointwise("floor_divide")
 nextafter = Pointwise("nextafter", 1, None)

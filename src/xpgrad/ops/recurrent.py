@@ -41,7 +41,7 @@ def lstm_cell(from_input: Value, from_hidden: Value, c: Value) -> Value:
 
 @FusedOp
 def gru_cell(from_input: Value, from_hidden: Value, h: Value) -> Value:
-    """h' = (1 - z) n + z h, where the reset gate r scales the hidden state's share of n."""
+    """h' = (1 - z) n + z h, with n = tanh(x_n + r h_n), reset gate r and update gate z."""
     (x_r, x_z, x_n), (h_r, h_z, h_n) = _gates(from_input, 3), _gates(from_hidden, 3)
     r, z = sigmoid(add(x_r, h_r)), sigmoid(add(x_z, h_z))
     n = tanh(add(x_n, multiply(r, h_n)))
@@ -52,7 +52,8 @@ def gru_cell(from_input: Value, from_hidden: Value, h: Value) -> Value:
 def rnn(
     x: Value, h: Value, w_ih: Value, w_hh: Value, b_ih: Value, b_hh: Value, *, rectify: bool
 ) -> Value:
-    """The hidden state after each step of h' = tanh(W_ih x + b_ih + W_hh h + b_hh), or of relu."""
+    """All hidden states of h' = tanh(W_ih x + b_ih + W_hh h + b_hh). `rectify` uses relu
+    instead."""
     outputs = []
     for from_input in unstacked(affine(x, w_ih, b_ih)):
         h = (relu if rectify else tanh)(add(from_input, affine(h, w_hh, b_hh)))
@@ -80,7 +81,7 @@ def lstm(x: Value, h: Value, c: Value, w_ih: Value, w_hh: Value, b_ih: Value, b_
 def lstm_steps(
     x: Value, h: Value, c: Value, w_ih: Value, w_hh: Value, b_ih: Value, b_hh: Value, w_hr: Value
 ) -> tuple[list[Value], Value]:
-    """The hidden states, which `w_hr` projects unless it is None, and the last cell state."""
+    """The hidden states, projected by `w_hr` if it is given, and the last cell state."""
     outputs = []
     for from_input in unstacked(affine(x, w_ih, b_ih)):
         h, c = unstacked(lstm_cell(from_input, affine(h, w_hh, b_hh), c))

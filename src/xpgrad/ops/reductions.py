@@ -31,58 +31,58 @@ Axes = tuple[int, ...]
 class Reduction(Op):
     """The standard's reduction of this name. The reduced axes stay, with length 1.
 
-    `slopes(x, out, axes)` is the derivative of the result by each element that went into it.
+    `partials(x, out, axes)` gives the derivative of the result by each element of x.
     """
 
-    def __init__(self, name: str, slopes: Callable[[Value, Value, Axes], Value] | None) -> None:
+    def __init__(self, name: str, partials: Callable[[Value, Value, Axes], Value] | None) -> None:
         super().__init__(name)
-        self.slopes: Any = slopes
-        self.differentiable = slopes is not None
+        self.partials: Any = partials
+        self.differentiable = partials is not None
 
     def portable(self, xp: Any, /, x: Any, *, axes: Axes) -> Any:
         out = getattr(xp, self.name)(as_number(xp, x), axis=axes, keepdims=True)
         return as_arrays(xp, [out], [dtype_of(x)])[0] if self.name in ("max", "min") else out
 
     def vjp(self, g: Value, saved: list[Value], parents: Any, /, *, axes: Axes) -> list[Value]:
-        return [multiply(g, self.slopes(*saved, axes))]
+        return [multiply(g, self.partials(*saved, axes))]
 
     def jvp(self, tangents: list[Value], values: list[Value], /, *, axes: Axes) -> Value:
-        return total(multiply(tangents[0], self.slopes(*values, axes)), axes=axes)
+        return total(multiply(tangents[0], self.partials(*values, axes)), axes=axes)
 
     def batch(self, values: list[Value], batched: Any, /, *, axes: Axes) -> Value:
         return self(values[0], axes=tuple(axis + 1 for axis in axes))
 
 
 class CumulativeProduct(Op):
-    """Running products along the last axis. The rules never divide, so zeros are no trouble."""
+    """Running products along the last axis. The rules never divide, so x may contain zeros."""
 
     def portable(self, xp: Any, /, x: Any) -> Any:
         return xp.cumulative_prod(as_number(xp, x), axis=-1)
 
     def vjp(self, g: Value, saved: list[Value], parents: Any, /) -> list[Value]:
         x, out = saved
-        later = reverse(_recurrence(_delay(reverse(x), 1, 0), reverse(g)))
-        return [multiply(_delay(out, 1, 1), later)]
+        later = reverse(_recurrence(_shift(reverse(x), 1, 0), reverse(g)))
+        return [multiply(_shift(out, 1, 1), later)]
 
     def jvp(self, tangents: list[Value], values: list[Value], /) -> Value:
         x, out = values
-        return _recurrence(x, multiply(_delay(out, 1, 1), tangents[0]))
+        return _recurrence(x, multiply(_shift(out, 1, 1), tangents[0]))
 
     def batch(self, values: list[Value], batched: Any, /) -> Value:
         return self(values[0])
 
 
-def _delay(x: Value, steps: int, fill: float) -> Value:
-    """Move the elements along the last axis to later places."""
+def _shift(x: Value, steps: int, fill: float) -> Value:
+    """Shift right along the last axis by `steps`, filling the start with `fill`."""
     return narrow(pad(x, [(steps, 0)], fill), -1, slice(x.shape[-1]))
 
 
 def _recurrence(factors: Value, terms: Value) -> Value:
-    """Solve r[i] = factors[i] * r[i - 1] + terms[i], doubling the reach at each pass."""
+    """Solve r[i] = factors[i] * r[i - 1] + terms[i] by a parallel scan, in log2(n) passes."""
     reach = 1
     while reach < terms.shape[-1]:
-        terms = add(terms, multiply(factors, _delay(terms, reach, 0)))
-        factors = multiply(factors, _delay(factors, reach, 0))
+        terms = add(terms, multiply(factors, _shift(terms, reach, 0)))
+        factors = multiply(factors, _shift(factors, reach, 0))
         reach *= 2
     return terms
 
@@ -97,8 +97,8 @@ def _product_of_others(x: Value, out: Value, axes: Axes) -> Value:
     to_back = moving(axes, tuple(range(kept, x.ndim)), x.ndim)
     moved = read(x, path=(to_back,))
     rows = reshape(moved, (*moved.shape[:kept], math.prod(moved.shape[kept:])))
-    before = _delay(cumulative_prod(rows), 1, 1)
-    after = reverse(_delay(cumulative_prod(reverse(rows)), 1, 1))
+    before = _shift(cumulative_prod(rows), 1, 1)
+    after = reverse(_shift(cumulative_prod(reverse(rows)), 1, 1))
     return read(reshape(multiply(before, after), moved.shape), path=(to_back.inverse(),))
 
 
@@ -118,7 +118,7 @@ def mean(x: Value, axes: Axes) -> Value:
     )
 
 
-def _finite_peak(x: Value, axes: Axes) -> Value:
+def _finite_max(x: Value, axes: Axes) -> Value:
     """What to subtract before `exp` so that nothing overflows: the maximum, if it is finite."""
     if any(x.shape[axis] == 0 for axis in axes):
         return 0
@@ -127,6 +127,6 @@ def _finite_peak(x: Value, axes: Axes) -> Value:
 
 
 def logsumexp(x: Value, axes: Axes) -> Value:
-    peak = _finite_peak(x, axes)
+    peak = _finite_max(x, axes)
     with dtypes.ignore_fp_errors():  # the sum is 0 for a row of -inf, and rightly gives -inf
         return add(log(total(exp(subtract(x, peak)), axes=axes)), peak)

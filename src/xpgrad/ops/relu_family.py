@@ -1,4 +1,4 @@
-"""The relatives of ReLU. At a kink, each has the slope that PyTorch gives it."""
+"""Activations that are variants of ReLU. At a kink, each has the derivative that PyTorch gives."""
 
 from xpgrad.core.boxes import Value
 from xpgrad.ops.composite import FusedOp

@@ -1,4 +1,4 @@
-"""The kernels behind indexing. They see raw arrays only; `ops.indexing` has the rules.
+"""Gather, scatter and assignment on raw arrays. `ops.indexing` has their derivative rules.
 
 The standard has no assignment through integer arrays, so scattering is done by sorting.
 """
@@ -67,7 +67,8 @@ def scatter(xp: Any, x: Any, update: Any, *indices: Any, add: bool) -> Any:
 
 
 def flat_positions(xp: Any, indices: tuple[Any, ...], sizes: Shape) -> Any:
-    """The places that integer arrays name in an array of this shape, counted in C order."""
+    """Flat C-order positions of integer indices into an array of shape `sizes`, checked for
+    range."""
     positions: Any = 0
     for index, size in zip(xp.broadcast_arrays(*indices), sizes, strict=True):
         outside = (index < -size) | (index >= size)
@@ -78,14 +79,14 @@ def flat_positions(xp: Any, indices: tuple[Any, ...], sizes: Shape) -> Any:
 
 
 def _as_rows(xp: Any, x: Any, indices: tuple[Any, ...]) -> tuple[Any, Any]:
-    """`x` as a matrix with a row for each indexable position, and the rows that are meant."""
+    """`x` as a matrix with one row per indexable position, and the rows that `indices` select."""
     sizes, row = x.shape[: len(indices)], x.shape[len(indices) :]
     positions = flat_positions(xp, indices, sizes)
     return xp.reshape(x, (math.prod(sizes), math.prod(row))), positions
 
 
 def _running_totals(xp: Any, rows: Any, groups: Any) -> Any:
-    """Cumulative sums that start again with each group, so no rounding or NaN crosses over."""
+    """Segmented cumulative sum: it restarts at each group, so no NaN leaks between groups."""
     step = 1
     while step < rows.shape[0]:
         same_group = (groups[step:] == groups[:-step])[:, None]

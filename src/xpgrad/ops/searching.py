@@ -1,4 +1,4 @@
-"""Ops that find positions, or check them. Their results are integers, with no derivative."""
+"""argmax, argsort, searchsorted, nonzero and range checks: integer results, with no derivative."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from xpgrad.ops.pointwise import cast
 
 
 class RowWise(NonDifferentiable):
-    """An op that treats all leading axes alike, so a batch is just one more."""
+    """An op along the last axis, so the batch axis is just one more leading axis."""
 
     def batch(self, values: list[Value], batched: Any, /, **params: Any) -> Value:
         return self(*values, **params)
@@ -31,7 +31,7 @@ class SortedSearch(NonDifferentiable):
         return stack(found, 0)
 
 
-class DataShaped(NonDifferentiable):
+class DataDependentShape(NonDifferentiable):
     def batch(self, values: list[Value], batched: Any, /, **params: Any) -> Value:
         raise ShapeError(
             "vmap cannot select by a mask that differs between examples, because the results "
@@ -63,7 +63,7 @@ def searchsorted(xp: Any, table: Any, needles: Any, *, side: str) -> Any:
     return xp.searchsorted(as_number(xp, table), as_number(xp, needles), side=side)
 
 
-@DataShaped
+@DataDependentShape
 def true_positions(xp: Any, mask: Any) -> Any:
     """The indices of the true elements, with a row for each axis."""
     return xp.stack(xp.nonzero(mask))
@@ -71,7 +71,7 @@ def true_positions(xp: Any, mask: Any) -> Any:
 
 @RowWise
 def check_range(xp: Any, x: Any, *, size: int, what: str, ignored: int | None = None) -> Any:
-    """`x` itself, once every element is known to be `ignored` or to lie in [0, size)."""
+    """Return `x`, after checking that every element is `ignored` or lies in [0, size)."""
     outside = (x < 0) | (x >= size)
     if ignored is not None:
         outside = outside & (x != ignored)
@@ -82,7 +82,7 @@ def check_range(xp: Any, x: Any, *, size: int, what: str, ignored: int | None = 
 
 
 def as_positions(x: Value) -> Value:
-    """Integers as int64. One that is too large stays out of range, and does not wrap to -1."""
+    """Convert indices to int64. A huge uint64 is clamped, so that it cannot wrap around to -1."""
     return cast(minimum(x, 2**63 - 1) if dtype_of(x) == uint64 else x, int64)
 
 
@@ -92,5 +92,5 @@ def nonzero(mask: Value) -> list[Value]:
 
 
 def along_axis(op: Op, x: Value, axis: int) -> Value:
-    """Run an op that works on the last axis on another one."""
+    """Apply an op that works along the last axis along `axis` instead."""
     return moveaxis(op(moveaxis(x, axis, -1)), -1, axis)

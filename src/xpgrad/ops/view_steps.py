@@ -1,4 +1,4 @@
-"""Cuts: the steps that lead from an array to one of its views. A tuple of cuts is a path."""
+"""Slice, reshape and permute: the steps from an array to a view. A tuple of steps is a path."""
 
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -63,7 +63,8 @@ Path: TypeAlias = tuple[ViewStep, ...]
 
 
 def within_bounds(positions: range) -> slice:
-    """The slice that selects these positions. The standard leaves other slices unspecified."""
+    """An in-bounds slice for these positions. The standard leaves out-of-bounds slices
+    undefined."""
     if not positions:
         return slice(0, 0)
     stop = positions[-1] + (1 if positions.step > 0 else -1)
@@ -71,7 +72,7 @@ def within_bounds(positions: range) -> slice:
 
 
 def moving(source: tuple[int, ...], destination: tuple[int, ...], ndim: int) -> Permute:
-    """The cut that moves some axes to new places, and keeps the rest in order."""
+    """The permutation that moves `source` axes to `destination`, as `np.moveaxis` does."""
     order = [axis for axis in range(ndim) if axis not in source]
     for place, axis in sorted(zip(destination, source, strict=True)):
         order.insert(place, axis)

@@ -1,1 +1,1 @@
-"""Special functions, with SciPy's meanings. Each derivative is made of ops, so any order works."""
+"""SciPy's special functions, with derivatives of any order. Start at `base.py`, then `logs.py`."""

@@ -1,4 +1,4 @@
-"""What the special functions share: dtypes, the way to a library's kernel, and series."""
+"""The base class of the special functions, and helpers for series and quadrature."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +27,7 @@ from xpgrad.ops.pointwise import (
 
 Span = tuple[float, float]
 
-NODE_BUDGET = 1 << 16  # elements of an integrand that are computed at once
+NODE_BUDGET = 1 << 16  # the most integrand values to compute at once
 LOG_STEP = 0.2  # the trapezoid rule then errs by about exp(-pi^2 / LOG_STEP)
 EXPM1_RATIO_SERIES = [1 / math.factorial(k + 1) for k in range(18)]
 LOG1P_RATIO_SERIES = [(-1) ** k / (k + 1) for k in range(18)]
@@ -35,7 +35,7 @@ SIN_RATIO_SERIES = [(1, 0, -1, 0)[k % 4] / math.factorial(k + 1) for k in range(
 
 
 class Special(Pointwise):
-    """SciPy's function of this name. An adapter lists its library's under the key "special".
+    """`scipy.special.<name>`. It runs the adapter's "special" kernel, or else the portable one.
 
     The portable kernel gets float64 arrays of one shape. Only a `holomorphic` function takes
     complex numbers, and only where the library does. `output` picks one of several results.
@@ -58,7 +58,7 @@ class Special(Pointwise):
         dtype = working_dtype(*args)
         if dtype.kind == "c" and not self.holomorphic:
             raise TypeError(f"{self.function} takes real numbers, not {dtype}.")
-        # A real argument stays real beside a complex one: it may be an order.
+        # Real arguments stay real beside complex ones, since a Bessel order must be real.
         flags = [dtype.kind == "c" and dtypes.promote(x).kind == "c" for x in args]
         arrays = as_arrays(xp, args, [dtypes.complex128 if c else dtypes.float64 for c in flags])
         library = owner_of(arrays[0]).kernels.get("special")
@@ -93,7 +93,7 @@ def wide(x: Value) -> Value:
 
 
 def no_derivative(function: str, argument: str) -> Callable[[], Value]:
-    """The rule for an argument in which the function is smooth, but has no formula here."""
+    """A rule that raises, for an argument whose derivative exists but is not implemented."""
 
     def rule() -> Value:
         message = (
@@ -106,7 +106,7 @@ def no_derivative(function: str, argument: str) -> Callable[[], Value]:
 
 
 class NoDerivative(Unpromoted):
-    """The identity, with the rule of `no_derivative`."""
+    """The identity, but differentiating through it raises the error of `no_derivative`."""
 
     def vjp(self, g: Value, saved: Any, parents: Any, /, **params: Any) -> list[Value]:
         return no_derivative(**params)()
@@ -129,7 +129,7 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def near_zero(
     x: Value, radius: float, series: Sequence[float], elsewhere: Callable[[Value], Value]
 ) -> Value:
-    """A formula that is 0 / 0 at zero, patched with its series so that derivatives hold there."""
+    """`elsewhere(x)`, which is 0 / 0 at zero, replaced by its Taylor series within `radius`."""
     near = less(absolute(x), radius)
     return where(near, polynomial(where(near, x, 0), series), elsewhere(where(near, radius, x)))
 
@@ -147,7 +147,7 @@ def by_cases(*cases: tuple[Any, Any], otherwise: Any) -> Any:
 
 
 def node_groups(count: int, like: Value) -> Iterator[Value]:
-    """0, 1, ..., count - 1 on a new first axis of `like`, in groups that keep memory in bounds."""
+    """Quadrature node numbers 0..count - 1, on a new first axis, in chunks that bound memory."""
     size = max(NODE_BUDGET // max(math.prod(innermost(like).shape), 1), 1)
     for first in range(0, count, size):
         nodes = count_up(length=min(size, count - first), device=device_of(like))
@@ -155,7 +155,7 @@ def node_groups(count: int, like: Value) -> Iterator[Value]:
 
 
 def integrate_logs(xp: Any, integrand: Callable[[Any], Any], span: Span, like: Any) -> Any:
-    """The integral over log t of a function of t that has died away outside this span of log t.
+    """Integrate over log t, for an integrand that is negligible where log t is outside `span`.
 
     For an analytic integrand, the trapezoid rule converges geometrically.
     """
@@ -165,6 +165,6 @@ def integrate_logs(xp: Any, integrand: Callable[[Any], Any], span: Span, like: A
 
 
 def extreme(xp: Any, x: Any, pick: Callable[..., Any], default: float) -> float:
-    """`xp.min` or `xp.max` of `default` and the positive finite elements, to size a loop."""
+    """The min or max (`pick`) of x's positive finite elements, with `default` for the others."""
     usable = xp.where((x > 0) & xp.isfinite(x), x, xp.full_like(x, default))
     return float(pick(usable)) if math.prod(x.shape) else default

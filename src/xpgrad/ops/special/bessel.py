@@ -1,8 +1,8 @@
 """Bessel functions of any real order.
 
-The portable kernels start from one integral for K, which at an imaginary argument is J + iY. The
-recurrence in the order is stable upwards for those. I, and J below its first zero, shrink with
-the order, and come from a continued fraction and the Wronskian instead.
+The portable kernels compute K by quadrature. At an imaginary argument, K gives J and Y. These reach
+higher orders by their recurrence, which is stable upwards. I (and J below its first zero) decreases
+with the order, so it comes from a continued fraction and the Wronskian instead.
 """
 
 import math
@@ -39,7 +39,7 @@ from xpgrad.ops.special.base import (
 from xpgrad.ops.special.gamma import rgamma, sin_pi
 
 ORDER_NODES = 128
-HIGHEST_ORDER = 10_000  # the recurrence takes a step for each
+HIGHEST_ORDER = 10_000  # the recurrence takes one step per order
 
 
 def _scaled_k(xp: Any, v: Any, z: Any, scale: Any = 1) -> tuple[Any, Any]:
@@ -67,7 +67,8 @@ def _scaled_k(xp: Any, v: Any, z: Any, scale: Any = 1) -> tuple[Any, Any]:
 def _modified(xp: Any, v: Any, x: Any, scaled: bool) -> tuple[Any, Any]:
     """I_v(x) and K_v(x) for x >= 0; if `scaled`, e^-x I_v(x) and e^x K_v(x)."""
     order = xp.abs(v)
-    undone = xp.zeros_like(x) if scaled else xp.clip(x, None, 600.0)  # early, against overflow
+    # Unscale early, to avoid overflow.
+    undone = xp.zeros_like(x) if scaled else xp.clip(x, None, 600.0)
     k, next_k = _scaled_k(xp, order, x, xp.exp(-undone))
     rest = 0  # Perron's continued fraction for I_(v+1) / I_v
     for n in range(60, 0, -1):
@@ -97,7 +98,7 @@ def _ordinary(xp: Any, v: Any, x: Any) -> tuple[Any, Any]:
 
 
 def _parity(xp: Any, v: Any, x: Any) -> Any:
-    """f(x) / f(|x|) for J and I, which only an integer order makes real on the left."""
+    """f(x) / f(|x|) for J and I. For x < 0 it is NaN unless the order is an integer."""
     return by_cases((x >= 0, 1), (v % 1 == 0, 1 - 2 * (v % 2)), otherwise=math.nan)
 
 
@@ -125,8 +126,8 @@ def _neighbours(op: Op, combine: Op, v: Value, x: Value) -> Value:
     return multiply(combine(op(subtract(v, 1), x), op(add(v, 1), x)), 0.5)
 
 
-def _k_slope_in_order(v: Value, x: Value, scaled: bool) -> Value:
-    """The integral of t sinh(v t) exp(-x cosh t) over t > 0, by the midpoint rule at its peak."""
+def _k_by_order(v: Value, x: Value, scaled: bool) -> Value:
+    """dK_v(x)/dv: the integral of t sinh(v t) exp(-x cosh t) over t > 0, by the midpoint rule."""
     if promote(v, x).kind == "c":
         return no_derivative("kv of a complex number", "order")()
     v, x = wide(v), wide(x)
@@ -147,7 +148,7 @@ def _k_slope_in_order(v: Value, x: Value, scaled: bool) -> Value:
 
 def _any_order(name: str, rule: Callable[..., Value], kernel: Callable[..., Any]) -> Special:
     def k_in_order(a: Value, b: Value) -> Value:
-        return _k_slope_in_order(a, b, scaled=name == "kve")
+        return _k_by_order(a, b, scaled=name == "kve")
 
     in_order = k_in_order if name.startswith("k") else no_derivative(name, "order")
     return Special(name, in_order, rule, kernel=kernel, holomorphic=name != "ive")
@@ -160,16 +161,18 @@ def _fixed_order(name: str, general: Op, rule: Callable[..., Value]) -> Op:
     return Special(name, rule, kernel=lambda xp, x: general.compute(xp, xp.full_like(x, order), x))
 
 
-def _unscaling(slope: Value, out: Value, x: Value) -> Value:
-    """The slope of e^-|x| f(x), given e^-|x| f'(x)."""
-    return subtract(slope, multiply(sign(x), out))
+def _scaled_rule(derivative: Value, out: Value, x: Value) -> Value:
+    """The derivative of out = e^-|x| f(x), given e^-|x| f'(x)."""
+    return subtract(derivative, multiply(sign(x), out))
 
 
 jv: Op = _any_order("jv", lambda a, b: _neighbours(jv, subtract, a, b), _jv)
 yv: Op = _any_order("yv", lambda a, b: _neighbours(yv, subtract, a, b), _yv)
 iv: Op = _any_order("iv", lambda a, b: _neighbours(iv, add, a, b), _iv)
 kv: Op = _any_order("kv", lambda a, b: negative(_neighbours(kv, add, a, b)), _kv)
-ive: Op = _any_order("ive", lambda out, a, b: _unscaling(_neighbours(ive, add, a, b), out, b), _ive)
+ive: Op = _any_order(
+    "ive", lambda out, a, b: _scaled_rule(_neighbours(ive, add, a, b), out, b), _ive
+)
 kve: Op = _any_order("kve", lambda out, a, b: subtract(out, _neighbours(kve, add, a, b)), _kve)
 
 j0: Op = _fixed_order("j0", jv, lambda a: negative(j1(a)))
@@ -180,7 +183,7 @@ i0: Op = _fixed_order("i0", iv, lambda a: i1(a))
 i1: Op = _fixed_order("i1", iv, lambda a: _neighbours(iv, add, 1, a))
 k0: Op = _fixed_order("k0", kv, lambda a: negative(k1(a)))
 k1: Op = _fixed_order("k1", kv, lambda a: negative(_neighbours(kv, add, 1, a)))
-i0e: Op = _fixed_order("i0e", ive, lambda out, a: _unscaling(i1e(a), out, a))
-i1e: Op = _fixed_order("i1e", ive, lambda out, a: _unscaling(_neighbours(ive, add, 1, a), out, a))
+i0e: Op = _fixed_order("i0e", ive, lambda out, a: _scaled_rule(i1e(a), out, a))
+i1e: Op = _fixed_order("i1e", ive, lambda out, a: _scaled_rule(_neighbours(ive, add, 1, a), out, a))
 k0e: Op = _fixed_order("k0e", kve, lambda out, a: subtract(out, k1e(a)))
 k1e: Op = _fixed_order("k1e", kve, lambda out, a: subtract(out, _neighbours(kve, add, 1, a)))

@@ -20,7 +20,7 @@ from xpgrad.ops.pointwise import (
 )
 from xpgrad.ops.special.base import Special, by_cases, no_derivative, polynomial, wide
 
-SHIFT = 10  # from here on, the asymptotic series below are good to the last digit
+SHIFT = 10  # for x >= SHIFT, the asymptotic series below reach float64 precision
 BERNOULLI = (  # B_2, B_4, ...
     1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798,
     -174611 / 330,
@@ -94,7 +94,7 @@ def euler_maclaurin(s: Value, q: Value) -> Value:
 
 
 def _zeta(xp: Any, s: Any, q: Any) -> Any:
-    part = q - xp.floor(q)  # the negative terms are a difference of two sums of positive ones
+    part = q - xp.floor(q)  # for q < 0, the terms with q + k < 0 are a difference of two sums
     mirrored = euler_maclaurin(s, 1 - part) - euler_maclaurin(s, 1 - q)
     left = euler_maclaurin(s, part) + (-1.0) ** s * mirrored
     return by_cases(
@@ -147,8 +147,8 @@ def _binom(xp: Any, n: Any, k: Any) -> Any:
     return by_cases((_is_pole(xp, n + 1), math.nan), otherwise=value)
 
 
-def _rgamma_slope(a: Value) -> Value:
-    """By reflection on the left, where digamma has poles just at the zeros of rgamma."""
+def _d_rgamma(a: Value) -> Value:
+    """(1 / gamma)'. For a < 0.5 it uses the reflection formula, to avoid digamma's poles."""
     if promote(a).kind == "c":
         return negative(multiply(rgamma(a), digamma(a)))
     is_left = less(a, 0.5)
@@ -179,23 +179,23 @@ def digamma_rise(z: Value, m: Value) -> Value:
     return where(is_far, far, subtract(digamma(end), digamma(z)))
 
 
-def _ratio_slope(out: Value, z: Value, m: Value, factor: Value) -> Value:
-    """The slope in z of out = factor gamma(z + m) / gamma(z), also where that is zero."""
-    at_zero = multiply(multiply(factor, gamma(add(z, m))), _rgamma_slope(z))
+def _d_ratio(out: Value, z: Value, m: Value, factor: Value) -> Value:
+    """d/dz of out = factor * gamma(z + m) / gamma(z), which also holds where out is zero."""
+    at_zero = multiply(multiply(factor, gamma(add(z, m))), _d_rgamma(z))
     return where(equal(out, 0), at_zero, multiply(out, digamma_rise(z, m)))
 
 
-def _betaln_slope(a: Value, b: Value) -> Value:
+def _d_betaln(a: Value, b: Value) -> Value:
     return negative(digamma_rise(a, b))
 
 
-def _binom_slope_in_n(out: Value, a: Value, b: Value) -> Value:
-    return _ratio_slope(out, add(subtract(a, b), 1), b, rgamma(add(b, 1)))
+def _binom_by_n(out: Value, a: Value, b: Value) -> Value:
+    return _d_ratio(out, add(subtract(a, b), 1), b, rgamma(add(b, 1)))
 
 
-def _binom_slope_in_k(out: Value, a: Value, b: Value) -> Value:
-    """The slope in n at a fixed n - k, less the one at a fixed k."""
-    return subtract(_binom_slope_in_n(out, a, subtract(a, b)), _binom_slope_in_n(out, a, b))
+def _binom_by_k(out: Value, a: Value, b: Value) -> Value:
+    """d/dk binom(n, k): d/dn at a fixed n - k, minus d/dn at a fixed k."""
+    return subtract(_binom_by_n(out, a, subtract(a, b)), _binom_by_n(out, a, b))
 
 
 gamma: Op = Special(
@@ -211,7 +211,7 @@ loggamma: Op = Special(
 gammasgn: Op = Special("gammasgn", kernel=_gammasgn)
 rgamma: Op = Special(
     "rgamma",
-    _rgamma_slope,
+    _d_rgamma,
     kernel=lambda xp, x: where(_is_pole(xp, x), 0, 1 / gamma(x)),
     holomorphic=True,
 )
@@ -222,17 +222,17 @@ zeta: Op = Special(
     lambda a, b: multiply(negative(a), zeta(add(a, 1), b)),
     kernel=_zeta,
 )
-betaln: Op = Special("betaln", _betaln_slope, lambda a, b: _betaln_slope(b, a), kernel=_betaln)
+betaln: Op = Special("betaln", _d_betaln, lambda a, b: _d_betaln(b, a), kernel=_betaln)
 beta: Op = Special(
     "beta",
-    lambda out, a, b: multiply(out, _betaln_slope(a, b)),
-    lambda out, a, b: multiply(out, _betaln_slope(b, a)),
+    lambda out, a, b: multiply(out, _d_betaln(a, b)),
+    lambda out, a, b: multiply(out, _d_betaln(b, a)),
     kernel=_beta,
 )
 poch: Op = Special(
     "poch",
-    lambda out, a, b: _ratio_slope(out, a, b, 1),
+    lambda out, a, b: _d_ratio(out, a, b, 1),
     lambda out, a, b: multiply(out, digamma(add(a, b))),
     kernel=_poch,
 )
-binom: Op = Special("binom", _binom_slope_in_n, _binom_slope_in_k, kernel=_binom)
+binom: Op = Special("binom", _binom_by_n, _binom_by_k, kernel=_binom)

@@ -23,7 +23,7 @@ from xpgrad.ops.special.base import Special, by_cases, wide
 from xpgrad.ops.special.gamma import betaln, gammaln, rgamma
 from xpgrad.ops.special.logs import expit, logit, xlog1py, xlogy
 from xpgrad.ops.special.normal import ndtr, ndtri
-from xpgrad.ops.special.tails import Beta, Gamma, log_tails, quantile, slope_in_a
+from xpgrad.ops.special.tails import Beta, Gamma, log_tails, quantile, cdf_by_a
 
 
 def _gamma_tail(side: int) -> Callable[..., Any]:
@@ -71,25 +71,25 @@ def _beta_density(a: Value, b: Value, x: Value) -> Value:
     powers = multiply(power(x, subtract(a, 1)), power(subtract(1, x), subtract(b, 1)))
     logs = add(xlogy(subtract(a, 1), x), xlog1py(subtract(b, 1), negative(x)))
     log_total = betaln(a, b)
-    at_end = equal(multiply(x, subtract(1, x)), 0)  # where logarithms would lose the next slope
+    at_end = equal(multiply(x, subtract(1, x)), 0)  # there, logs would spoil the next derivative
     return where(at_end, chain(powers, exp(negative(log_total))), exp(subtract(logs, log_total)))
 
 
 def _gammainc_in_a(a: Value, x: Value) -> Value:
-    return slope_in_a(Gamma(a), log(wide(x)))
+    return cdf_by_a(Gamma(a), log(wide(x)))
 
 
 def _betainc_in_a(a: Value, b: Value, x: Value) -> Value:
-    return slope_in_a(Beta(a, b), logit(wide(x)))
+    return cdf_by_a(Beta(a, b), logit(wide(x)))
 
 
 def _betainc_in_b(a: Value, b: Value, x: Value) -> Value:
-    return negative(slope_in_a(Beta(b, a), negative(logit(wide(x)))))
+    return negative(cdf_by_a(Beta(b, a), negative(logit(wide(x)))))
 
 
-def _shift(slope: Value, density: Value) -> Value:
-    """How a quantile moves to make up for this change in the mass to its left."""
-    return chain(slope, divide(-1, density))
+def _shift(cdf_change: Value, density: Value) -> Value:
+    """A quantile's derivative in a parameter: -(the CDF's derivative) / density."""
+    return chain(cdf_change, divide(-1, density))
 
 
 def _gamma_quantile_in_a(out: Value, a: Value) -> Value:
@@ -157,9 +157,9 @@ betainccinv: Op = Special(
     kernel=lambda xp, a, b, q: _beta_quantile(xp, a, b, 1 - q, q),
 )
 
-# Student's t: df / (df + t^2) has a beta distribution, whose s is log(df / t^2).
+# Student's t: x = df / (df + t^2) has a beta distribution, and s = logit x = log(df / t^2).
 
-NORMAL_DF = 1e300  # stands for infinitely many degrees of freedom
+NORMAL_DF = 1e300  # used in place of df = inf
 
 
 def _stdtr(xp: Any, df: Any, t: Any) -> Any:
@@ -187,8 +187,8 @@ def _stdtr_in_df(df: Value, t: Value) -> Value:
     df, t, at_zero = wide(df), wide(t), equal(t, 0)
     density = Beta(divide(df, 2), 0.5)
     s = subtract(log(df), multiply(log(absolute(where(at_zero, 1, t))), 2))
-    tails = add(divide(slope_in_a(density, s), 2), divide(exp(density.log_density(s)), df))
-    # At t = 0 the slope is 0, and grows with t as the density's own slope in df.
+    tails = add(divide(cdf_by_a(density, s), 2), divide(exp(density.log_density(s)), df))
+    # Near t = 0, the derivative is t times the density's derivative in df.
     growth = multiply(subtract(density.score(math.inf), divide(1, df)), _student_density(df, 0.0))
     return divide(where(at_zero, multiply(t, growth), multiply(tails, negative(sign(t)))), 2)
 

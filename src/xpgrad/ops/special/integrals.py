@@ -32,8 +32,8 @@ EULER = 0.5772156649015329
 EXPI_SERIES = [0.0, *(1 / (k * math.factorial(k)) for k in range(1, 130))]
 EXPI_FAR_SERIES = [float(math.factorial(k)) for k in range(40)]
 ELLIPK_SERIES = [math.pi / 2 * (math.comb(2 * k, k) / 4**k) ** 2 for k in range(22)]
-ELLIPK_SLOPE_SERIES = [k * term for k, term in enumerate(ELLIPK_SERIES)][1:]
-ELLIPE_SLOPE_SERIES = [k * term / (1 - 2 * k) for k, term in enumerate(ELLIPK_SERIES)][1:]
+D_ELLIPK_SERIES = [k * term for k, term in enumerate(ELLIPK_SERIES)][1:]
+D_ELLIPE_SERIES = [k * term / (1 - 2 * k) for k, term in enumerate(ELLIPK_SERIES)][1:]
 
 
 def _expn(xp: Any, n: Any, x: Any) -> Any:
@@ -56,7 +56,7 @@ def _expi(xp: Any, x: Any) -> Any:
     )
 
 
-def _expn_slope(out: Value, a: Value, b: Value) -> Value:
+def _d_expn(out: Value, a: Value, b: Value) -> Value:
     lower = expn(maximum(subtract(a, 1), 0), b)
     return negative(where(equal(a, 0), multiply(out, add(1, divide(1, b))), lower))
 
@@ -71,21 +71,21 @@ def _elliptic(xp: Any, p: Any) -> tuple[Any, Any]:
     return where(p == 0, math.inf, k), e
 
 
-def _ellipk_slope(m: Value, p: Value) -> Value:
-    """Both m and p = 1 - m are given, as either may be too small to follow from the other."""
+def _d_ellipk(m: Value, p: Value) -> Value:
+    """dK/dm. It takes both m and p = 1 - m, since either may be too small to get from the other."""
 
-    def formula(m_or_stand_in: Value) -> Value:
+    def formula(safe_m: Value) -> Value:
         difference = subtract(divide(ellipe(m), p), ellipkm1(p))
-        return divide(difference, multiply(m_or_stand_in, 2))
+        return divide(difference, multiply(safe_m, 2))
 
-    return near_zero(m, 0.1, ELLIPK_SLOPE_SERIES, formula)
+    return near_zero(m, 0.1, D_ELLIPK_SERIES, formula)
 
 
-def _ellipe_slope(a: Value) -> Value:
+def _d_ellipe(a: Value) -> Value:
     def formula(m: Value) -> Value:
         return divide(subtract(ellipe(m), ellipk(m)), multiply(m, 2))
 
-    return near_zero(a, 0.1, ELLIPE_SLOPE_SERIES, formula)
+    return near_zero(a, 0.1, D_ELLIPE_SERIES, formula)
 
 
 def _lambertw(xp: Any, *args: Any) -> Any:
@@ -123,18 +123,18 @@ exp1: Op = Special(
     holomorphic=True,
 )
 expi: Op = Special("expi", lambda a: divide(exp(a), a), kernel=_expi, holomorphic=True)
-expn: Op = Special("expn", None, _expn_slope, kernel=_expn)
+expn: Op = Special("expn", None, _d_expn, kernel=_expn)
 ellipk: Op = Special(
     "ellipk",
-    lambda a: _ellipk_slope(a, subtract(1, a)),
+    lambda a: _d_ellipk(a, subtract(1, a)),
     kernel=lambda xp, m: _elliptic(xp, 1 - m)[0],
 )
 ellipkm1: Op = Special(
     "ellipkm1",
-    lambda a: negative(_ellipk_slope(subtract(1, a), a)),
+    lambda a: negative(_d_ellipk(subtract(1, a), a)),
     kernel=lambda xp, p: _elliptic(xp, p)[0],
 )
-ellipe: Op = Special("ellipe", _ellipe_slope, kernel=lambda xp, m: _elliptic(xp, 1 - m)[1])
+ellipe: Op = Special("ellipe", _d_ellipe, kernel=lambda xp, m: _elliptic(xp, 1 - m)[1])
 lambertw: Op = Unpromoted(
     "special.lambertw", lambda out: divide(exp(negative(out)), add(out, 1)), None, kernel=_lambertw
 )

@@ -1,4 +1,4 @@
-"""Logarithms that keep their meaning at the ends: entropies, and the logistic function."""
+"""Entropies, x log y and the logistic function, with the right limits at 0 and infinity."""
 
 import math
 from typing import Any
@@ -35,7 +35,7 @@ def _rel_entr(xp: Any, x: Any, y: Any) -> Any:
 
 
 def _ratio(a: Value, b: Value) -> Value:
-    """a / b, which is zero wherever a is."""
+    """a / b, taken as 0 where a = 0."""
     return chain(a, divide(1, b))
 
 
@@ -64,7 +64,7 @@ rel_entr: Op = Special(
     lambda a, b: negative(_ratio(a, b)),
     kernel=_rel_entr,
 )
-# Unlike out * (1 - out), this slope keeps its digits in the right tail.
+# Unlike out * (1 - out), this derivative stays accurate for large positive x.
 expit: Op = Special(
     "expit", lambda out, a: multiply(out, expit(negative(a))), kernel=lambda xp, x: sigmoid(x)
 )

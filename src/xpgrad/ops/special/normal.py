@@ -24,7 +24,7 @@ from xpgrad.ops.special.base import Special, polynomial
 ROOT_PI, ROOT_2 = math.sqrt(math.pi), math.sqrt(2)
 ERF_SERIES = [2 / ROOT_PI * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(14)]
 # x^2 erfcx'(x), in powers of 1 / x^2
-ERFCX_SLOPE_SERIES = [-math.prod(-j - 0.5 for j in range(1, k + 1)) / ROOT_PI for k in range(9)]
+D_ERFCX_SERIES = [-math.prod(-j - 0.5 for j in range(1, k + 1)) / ROOT_PI for k in range(9)]
 
 
 def _erf(xp: Any, x: Any) -> Any:
@@ -44,12 +44,13 @@ def _log_ndtr(xp: Any, x: Any) -> Any:
 
 
 def _ndtri_exp(xp: Any, y: Any) -> Any:
-    """Newton's method in the lower tail, where log_ndtr is concave and so never misleads it."""
+    """Newton's method in the lower tail, where log_ndtr is concave and so convergence is
+    certain."""
     is_upper = y > -math.log(2)
     target = xp.where(is_upper, xp.log(-xp.expm1(y)), y)
     x = -ROOT_2 * xp.sqrt(-target)
     for _ in range(7):
-        x = x - (log_ndtr(x) - target) / _log_ndtr_slope(x)
+        x = x - (log_ndtr(x) - target) / _d_log_ndtr(x)
     x = where(target == -math.inf, -math.inf, x)
     return xp.where(is_upper, -x, x)
 
@@ -63,7 +64,7 @@ def _erfinv_near_zero(y: Any) -> Any:
     """Newton's method on the series of erf keeps the relative precision."""
     x = y * (ROOT_PI / 2)
     for _ in range(5):
-        x = x - (x * polynomial(x * x, ERF_SERIES) - y) / _erf_slope(x)
+        x = x - (x * polynomial(x * x, ERF_SERIES) - y) / _d_erf(x)
     return x
 
 
@@ -76,47 +77,47 @@ def _ndtri(xp: Any, p: Any) -> Any:
     return xp.sign(p - 0.5) * ROOT_2 * erfcinv(2 * xp.minimum(p, 1 - p))
 
 
-def _erf_slope(a: Value) -> Value:
+def _d_erf(a: Value) -> Value:
     return multiply(exp(negative(square(a))), 2 / ROOT_PI)
 
 
-def _erfinv_slope(out: Value) -> Value:
+def _d_erfinv(out: Value) -> Value:
     return multiply(exp(square(out)), ROOT_PI / 2)
 
 
-def _erfcx_slope(out: Value, a: Value) -> Value:
-    """2 x erfcx(x) - 2 / sqrt(pi). Far to the right that cancels, and a series takes over."""
+def _d_erfcx(out: Value, a: Value) -> Value:
+    """erfcx'(x) = 2 x erfcx(x) - 2 / sqrt(pi). For large x the terms cancel, so use a series."""
     direct = subtract(multiply(add(a, a), out), 2 / ROOT_PI)
     if dtype_of(a).kind == "c":
         far = logical_and(greater(absolute(a), 30), greater_equal(imag(multiply(a, 1j)), 0))
     else:
         far = greater(a, 20)
     small = divide(1, square(where(far, a, 20)))
-    return where(far, multiply(small, polynomial(small, ERFCX_SLOPE_SERIES)), direct)
+    return where(far, multiply(small, polynomial(small, D_ERFCX_SERIES)), direct)
 
 
-def _log_ndtr_slope(a: Value) -> Value:
+def _d_log_ndtr(a: Value) -> Value:
     return divide(ROOT_2 / ROOT_PI, erfcx(divide(a, -ROOT_2)))
 
 
-erf: Op = Special("erf", _erf_slope, kernel=_erf, holomorphic=True)
+erf: Op = Special("erf", _d_erf, kernel=_erf, holomorphic=True)
 erfc: Op = Special(
     "erfc",
-    lambda a: negative(_erf_slope(a)),
+    lambda a: negative(_d_erf(a)),
     kernel=lambda xp, x: activations.erfc(x),
     holomorphic=True,
 )
-erfcx: Op = Special("erfcx", _erfcx_slope, kernel=_erfcx, holomorphic=True)
-erfinv: Op = Special("erfinv", _erfinv_slope, kernel=_erfinv)
-erfcinv: Op = Special("erfcinv", lambda out: negative(_erfinv_slope(out)), kernel=_erfcinv)
+erfcx: Op = Special("erfcx", _d_erfcx, kernel=_erfcx, holomorphic=True)
+erfinv: Op = Special("erfinv", _d_erfinv, kernel=_erfinv)
+erfcinv: Op = Special("erfcinv", lambda out: negative(_d_erfinv(out)), kernel=_erfcinv)
 ndtr: Op = Special(
     "ndtr",
     lambda a: divide(exp(multiply(square(a), -0.5)), ROOT_2 * ROOT_PI),
     kernel=lambda xp, x: activations.erfc(-x / ROOT_2) / 2,
     holomorphic=True,
 )
-log_ndtr: Op = Special("log_ndtr", _log_ndtr_slope, kernel=_log_ndtr, holomorphic=True)
+log_ndtr: Op = Special("log_ndtr", _d_log_ndtr, kernel=_log_ndtr, holomorphic=True)
 ndtri: Op = Special(
     "ndtri", lambda out: multiply(exp(multiply(square(out), 0.5)), ROOT_2 * ROOT_PI), kernel=_ndtri
 )
-ndtri_exp: Op = Special("ndtri_exp", lambda out: divide(1, _log_ndtr_slope(out)), kernel=_ndtri_exp)
+ndtri_exp: Op = Special("ndtri_exp", lambda out: divide(1, _d_log_ndtr(out)), kernel=_ndtri_exp)

@@ -1,4 +1,4 @@
-"""Functions whose values come from SciPy or CuPy alone. The derivatives are ours."""
+"""Special functions with no portable kernel: SciPy or CuPy gives the values, and we the rules."""
 
 import math
 from collections.abc import Callable
@@ -36,8 +36,8 @@ def _owens_t_in_a(a: Value, b: Value) -> Value:
 
 
 def _hypergeometric(name: str, parameters: int, rule: Callable[..., Value]) -> Op:
-    refusals = [no_derivative(name, "parameters")] * parameters
-    return Special(name, *refusals, rule, holomorphic=name != "hyperu")
+    raising_rules = [no_derivative(name, "parameters")] * parameters
+    return Special(name, *raising_rules, rule, holomorphic=name != "hyperu")
 
 
 def _hankel(name: str) -> Op:

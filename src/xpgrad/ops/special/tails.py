@@ -1,7 +1,8 @@
 """The tails of the gamma and beta distributions, by quadrature.
 
-In s = log x or s = logit x, their densities are log-concave on the whole line. So one rule, from s
-outwards, gives the tails and their slopes in the parameters. It is made of ops, to be traced too.
+In s = log x or s = logit x, both densities are log-concave on the whole line. So one quadrature
+rule gives the tails and their derivatives in the parameters. It is written in ops, so it can be
+traced.
 """
 
 import math
@@ -37,22 +38,22 @@ class Gamma:
         self.a = wide(a)
         self.log_total = gammaln(self.a)
         self.middle = log1p(self.a)
-        self.decay: tuple[Value, Value] = self.a, 1  # at least so fast, far left and far right
+        self.decay: tuple[Value, Value] = self.a, 1  # lower bounds on the two tails' decay rates
 
     def log_density(self, s: Value) -> Value:
         return subtract(subtract(multiply(self.a, s), exp(s)), self.log_total)
 
     def steepness(self, s: Value) -> Value:
-        """|slope| + sqrt(|curvature|) of the log density."""
+        """|first derivative| + sqrt(|second derivative|) of the log density."""
         return add(absolute(subtract(self.a, exp(s))), exp(divide(s, 2)))
 
     def score(self, s: Value) -> Value:
-        """The slope of the log density in `a`."""
+        """The derivative of the log density in `a`."""
         return subtract(s, digamma(self.a))
 
 
 class Beta:
-    """The same for s = logit x, and x from a beta distribution."""
+    """The density of s = logit x, for x from a beta distribution."""
 
     def __init__(self, a: Value, b: Value) -> None:
         self.a, self.b = self.decay = wide(a), wide(b)
@@ -65,8 +66,8 @@ class Beta:
 
     def steepness(self, s: Value) -> Value:
         x, rest = expit(s), expit(negative(s))
-        slope = subtract(multiply(self.a, rest), multiply(self.b, x))
-        return add(absolute(slope), sqrt(multiply(add(self.a, self.b), multiply(x, rest))))
+        derivative = subtract(multiply(self.a, rest), multiply(self.b, x))
+        return add(absolute(derivative), sqrt(multiply(add(self.a, self.b), multiply(x, rest))))
 
     def score(self, s: Value) -> Value:
         return add(log_expit(s), digamma_rise(self.a, self.b))
@@ -76,7 +77,8 @@ Density = Gamma | Beta
 
 
 def _outwards(density: Density, s: Value, integrand: Callable[[Value], Value]) -> Value:
-    """Integrate from s to the nearer end, at distances of width * exp(v - exp(-v)) for even v."""
+    """Integrate over the tail beyond s, by the trapezoid rule in v: t = width * exp(v -
+    exp(-v))."""
     is_left = less(s, density.middle)
     width = stop_gradient(divide(1, add(density.steepness(s), 1)))
     reach = multiply(add(divide(1, multiply(where(is_left, *density.decay), width)), 1), 50)
@@ -101,8 +103,8 @@ def log_tails(density: Density, s: Value) -> tuple[Value, Value]:
     return where(is_left, near, far), where(is_left, far, near)
 
 
-def slope_in_a(density: Density, s: Value) -> Value:
-    """The slope in `a` of the mass to the left of s."""
+def cdf_by_a(density: Density, s: Value) -> Value:
+    """The derivative in `a` of the probability to the left of s."""
     at_end = isinf(s)
     s = where(at_end, 0, s)
     part = _outwards(density, s, lambda t: multiply(exp(density.log_density(t)), density.score(t)))
@@ -110,13 +112,13 @@ def slope_in_a(density: Density, s: Value) -> Value:
 
 
 def quantile(xp: Any, density: Density, left: Any, right: Any) -> Any:
-    """The s with these masses on its sides. The log of a tail is concave, which suits Newton."""
+    """The s with probabilities `left` and `right` on its sides, by Newton on the log of a tail."""
     in_left = left < right
     target, s = xp.log(xp.minimum(left, right)), density.middle
     for _ in range(100):
         tail = xp.where(in_left, *log_tails(density, s))
         step = (tail - target) * xp.exp(tail - density.log_density(s)) * where(in_left, -1.0, 1.0)
-        # From inside, a step overshoots, and the way back along a steep tail would be slow.
+        # Limit the step: it can overshoot far into a steep tail, from which Newton returns slowly.
         limit = 1 + xp.abs(s - density.middle)
         s = s + xp.clip(step, -limit, limit)
         if not xp.any((xp.abs(step) > 1e-9) & (xp.abs(s) < 1e3) & xp.isfinite(target)):
