@@ -7,7 +7,7 @@ from typing import Any
 
 
 def kernel_from(module: str) -> Callable[..., Any]:
-    """The kernel that `ops.special` asks for a function by name. It imports on first use."""
+    """A kernel that calls a function of `module` by name. It imports the module on first use."""
 
     def kernel(name: str, *arrays: Any) -> Any:
         function = getattr(_optional(module), name, None)

@@ -1,1 +1,1 @@
-"""File formats."""
+"""File formats: `checkpoint.py` has `xg.save` and `xg.load`, and `onnx/` the ONNX export."""

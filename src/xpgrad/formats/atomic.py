@@ -1,4 +1,4 @@
-"""Replacing a file in one step, so that readers see the old contents or the new, never a part."""
+"""Atomic file replacement: readers see the old contents or the new, never a partial file."""
 
 import errno
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Give a path to write to, which takes the place of `path` if the block succeeds."""
+    """Yield a temporary path to write to, which replaces `path` if the block succeeds."""
     target = Path(os.path.realpath(path))  # write through a symlink, as open() does
     _check_target(target)
     # A whole directory, as the writer may make temporary files of its own beside the draft.
@@ -29,7 +29,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 def _check_target(target: Path) -> None:
-    """A rename would also replace a pipe, a device or a write-protected file."""
+    """Refuse a pipe, a device or a write-protected file, all of which a rename would replace."""
     if not target.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "No such directory to save in", str(target.parent))
     if target.exists() and not target.is_file():
@@ -41,7 +41,7 @@ def _check_target(target: Path) -> None:
 
 
 def _sync_directory(directory: Path) -> None:
-    """Make the rename outlast a power cut, on the systems that can."""
+    """Flush the directory, where the system can, so that the rename survives a power failure."""
     with suppress(OSError):
         descriptor = os.open(directory, os.O_RDONLY)
         try:

@@ -12,10 +12,10 @@ from safetensors.numpy import save_file
 from xpgrad.core.dtypes import as_dtype
 from xpgrad.core.errors import FormatError
 from xpgrad.formats.atomic import replacing
-from xpgrad.formats.tree_spec import Arrays, on_default_device, put_together, take_apart
+from xpgrad.formats.tree_spec import Arrays, join_tree, on_default_device, split_tree
 
 VERSION = "1"
-# Three keys, so that damage to one cannot pass the file off as another program's.
+# With three keys, a file in which one is damaged is still recognized as one of ours.
 VERSION_KEY, OUTLINE_KEY, CHECKSUM_KEY = KEYS = ("xpgrad.version", "xpgrad.tree", "xpgrad.crc32")
 READABLE = {
     "BOOL", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64", "F16", "BF16", "F32", "F64", "C64"
@@ -46,7 +46,7 @@ def save(tree: Any, path: str | os.PathLike[str]) -> None:
     {'epoch': 3, 'weight': Tensor([1., 1.])}
     """
     path = _as_path(path, "save(tree, path)")
-    outline, arrays = take_apart(tree)
+    outline, arrays = split_tree(tree)
     text = json.dumps(outline, separators=(",", ":"))
     metadata = {VERSION_KEY: VERSION, OUTLINE_KEY: text, CHECKSUM_KEY: _checksum(text, arrays)}
     with replacing(path) as draft:
@@ -71,7 +71,7 @@ def load(path: str | os.PathLike[str]) -> Any:
         metadata, arrays = _read(path)
         if not any(key in metadata for key in KEYS):
             return {name: on_default_device(arrays.pop(name)) for name in list(arrays)}
-        return put_together(_verified_outline(metadata, arrays), arrays)
+        return join_tree(_verified_outline(metadata, arrays), arrays)
     except FormatError as error:
         raise FormatError(f"Cannot load {path}: {error}.") from None
 
@@ -83,7 +83,7 @@ def _as_path(path: Any, call: str) -> str:
 
 
 def _read(path: str) -> tuple[dict[str, str], Arrays]:
-    with open(path, "rb") as raw:  # Python's own error says best why a file cannot be opened
+    with open(path, "rb") as raw:  # open() gives the clearest error for a bad path
         start = raw.read(64)
     try:
         # A memory map would double the memory in use, and crash if the file shrank meanwhile.
@@ -112,7 +112,7 @@ def _read_array(file: Any, name: str) -> np.ndarray:
     if dtype not in READABLE:
         raise FormatError(f"{name!r} has the dtype {dtype}, which xpgrad does not support")
     if dtype == "BF16":
-        as_dtype("bfloat16")  # teaches NumPy the name
+        as_dtype("bfloat16")  # imports ml_dtypes, which registers the dtype with NumPy
     try:
         return file.get_tensor(name)
     except (ValueError, OverflowError) as error:

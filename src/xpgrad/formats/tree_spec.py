@@ -1,4 +1,4 @@
-"""A tree as named arrays, and a JSON outline of the rest. docs/checkpoints.md has the rules."""
+"""A tree as named arrays plus a JSON outline of the rest. docs/checkpoints.md has the format."""
 
 import math
 from collections.abc import Mapping
@@ -18,24 +18,25 @@ MAX_DEPTH = 100
 LARGEST_JSON_INTEGER = 2**53  # many JSON readers round beyond it
 STORABLE = {dtype.name for dtype in dtypes.ALL} | {"bfloat16"}
 
+Json = Any
 Arrays = dict[str, np.ndarray]
 Place = tuple[Any, ...]  # the keys and positions that lead to a value
 
 
-def take_apart(tree: Any) -> tuple[Any, Arrays]:
+def split_tree(tree: object) -> tuple[Json, Arrays]:
     """The tree's outline, and its arrays in C order under distinct names."""
     splitter = _Splitter(tree)
     return splitter.outline(tree, ()), splitter.arrays
 
 
 class _Splitter:
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: object) -> None:
         self.arrays: Arrays = {}
         self.ancestors: set[int] = set()
         # Top-level keys keep their own names, whatever comes before them.
         self.reserved = set(tree) if isinstance(tree, Mapping) else set()
 
-    def outline(self, value: Any, place: Place) -> Any:
+    def outline(self, value: Any, place: Place) -> Json:
         kind = type(value)
         if value is None or kind in (bool, str, np.str_):
             return value
@@ -49,6 +50,9 @@ class _Splitter:
             return self._entry("bytes", np.frombuffer(value, np.uint8), place)
         if isinstance(value, Mapping | list | tuple):
             return self._container(value, place)
+        return self._array(value, place)
+
+    def _array(self, value: object, place: Place) -> Json:
         if isinstance(value, Tensor):
             tag = "parameter" if isinstance(value, Parameter) else "tensor"
             return self._entry(tag, value.numpy(), place) | {"requires_grad": value.requires_grad}
@@ -63,9 +67,9 @@ class _Splitter:
         advice = "Use tensors, arrays, numbers, str, bytes and None, in dicts, lists and tuples."
         if hasattr(value, "state_dict"):
             advice = "Save its .state_dict() instead."
-        raise _unsupported(place, f"of type {kind.__name__}", advice)
+        raise _unsupported(place, f"of type {type(value).__name__}", advice)
 
-    def _container(self, node: Any, place: Place) -> Any:
+    def _container(self, node: Any, place: Place) -> Json:
         if id(node) in self.ancestors:
             raise ValueError(f"Cannot save {_spelled(place)}: it contains itself.")
         if len(place) >= MAX_DEPTH:
@@ -73,7 +77,7 @@ class _Splitter:
                 f"Cannot save {_spelled(place[:5])}: the tree is nested more than {MAX_DEPTH} deep."
             )
         self.ancestors.add(id(node))
-        outline: Any
+        outline: Json
         if isinstance(node, Mapping):
             outline = {"dict": [self._pair(key, item, place) for key, item in node.items()]}
         else:
@@ -82,7 +86,7 @@ class _Splitter:
         self.ancestors.remove(id(node))
         return outline
 
-    def _pair(self, key: Any, item: Any, place: Place) -> list[Any]:
+    def _pair(self, key: object, item: object, place: Place) -> list[Any]:
         if not _is_plain_key(key):
             advice = "Use strings, numbers, bytes, None or tuples of these as keys."
             raise _unsupported(place, f"a dict with a key of type {type(key).__name__}", advice)
@@ -114,7 +118,7 @@ class _Splitter:
         return name
 
 
-def _is_plain_key(key: Any, depth: int = MAX_DEPTH) -> bool:
+def _is_plain_key(key: object, depth: int = MAX_DEPTH) -> bool:
     if isinstance(key, tuple):
         return depth > 0 and all(_is_plain_key(item, depth - 1) for item in key)
     plain = (type(None), str, bytes, *dtypes.PYTHON_NUMBERS)
@@ -129,23 +133,28 @@ def _unsupported(place: Place, what: str, advice: str) -> TypeError:
     return TypeError(f"Cannot save {_spelled(place)}, which is {what}. {advice}")
 
 
-def put_together(outline: Any, arrays: Arrays) -> Any:
+def join_tree(outline: Json, arrays: Arrays) -> Any:
     """The tree that an outline describes. It takes the arrays that it uses out of `arrays`."""
     match outline:
         case None | bool() | int() | float() | str():
             return outline
         case list():
-            return [put_together(item, arrays) for item in outline]
+            return [join_tree(item, arrays) for item in outline]
         case {"tuple": list(items)}:
-            return tuple(put_together(items, arrays))
+            return tuple(join_tree(items, arrays))
         case {"dict": list(pairs)}:
-            return dict(put_together(pairs, arrays))
+            return dict(join_tree(pairs, arrays))
         case {"int": str(digits)}:
             return int(digits, 16)
         case {"float": str(text)}:
             return float(text)
         case {"complex": [str(real), str(imaginary)]}:
             return complex(float(real), float(imaginary))
+    return _join_array(outline, arrays)
+
+
+def _join_array(outline: Json, arrays: Arrays) -> object:
+    match outline:
         case {"bytes": str(name)}:
             return _taken(name, outline, arrays).tobytes()
         case {"scalar": str(name)}:

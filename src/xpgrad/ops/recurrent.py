@@ -52,8 +52,7 @@ def gru_cell(from_input: Value, from_hidden: Value, h: Value) -> Value:
 def rnn(
     x: Value, h: Value, w_ih: Value, w_hh: Value, b_ih: Value, b_hh: Value, *, rectify: bool
 ) -> Value:
-    """All hidden states of h' = tanh(W_ih x + b_ih + W_hh h + b_hh). `rectify` uses relu
-    instead."""
+    """All hidden states of h' = tanh(W_ih x + b_ih + W_hh h + b_hh). `rectify` swaps in relu."""
     outputs = []
     for from_input in unstacked(affine(x, w_ih, b_ih)):
         h = (relu if rectify else tanh)(add(from_input, affine(h, w_hh, b_hh)))

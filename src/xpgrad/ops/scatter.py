@@ -67,8 +67,7 @@ def scatter(xp: Any, x: Any, update: Any, *indices: Any, add: bool) -> Any:
 
 
 def flat_positions(xp: Any, indices: tuple[Any, ...], sizes: Shape) -> Any:
-    """Flat C-order positions of integer indices into an array of shape `sizes`, checked for
-    range."""
+    """Flat C-order positions of integer indices into an array of shape `sizes`. Checks bounds."""
     positions: Any = 0
     for index, size in zip(xp.broadcast_arrays(*indices), sizes, strict=True):
         outside = (index < -size) | (index >= size)

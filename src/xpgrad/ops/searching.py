@@ -31,7 +31,7 @@ class SortedSearch(NonDifferentiable):
         return stack(found, 0)
 
 
-class DataDependentShape(NonDifferentiable):
+class DataShaped(NonDifferentiable):
     def batch(self, values: list[Value], batched: Any, /, **params: Any) -> Value:
         raise ShapeError(
             "vmap cannot select by a mask that differs between examples, because the results "
@@ -63,7 +63,7 @@ def searchsorted(xp: Any, table: Any, needles: Any, *, side: str) -> Any:
     return xp.searchsorted(as_number(xp, table), as_number(xp, needles), side=side)
 
 
-@DataDependentShape
+@DataShaped
 def true_positions(xp: Any, mask: Any) -> Any:
     """The indices of the true elements, with a row for each axis."""
     return xp.stack(xp.nonzero(mask))

@@ -63,8 +63,7 @@ Path: TypeAlias = tuple[ViewStep, ...]
 
 
 def within_bounds(positions: range) -> slice:
-    """An in-bounds slice for these positions. The standard leaves out-of-bounds slices
-    undefined."""
+    """An in-bounds slice for these positions, as the standard leaves other slices undefined."""
     if not positions:
         return slice(0, 0)
     stop = positions[-1] + (1 if positions.step > 0 else -1)

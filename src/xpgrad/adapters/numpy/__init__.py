@@ -1,4 +1,4 @@
-"""The NumPy adapter: NumPy's own routines where they beat the standard's, and C kernels above."""
+"""The NumPy adapter: faster kernels, in NumPy or in C (`csrc/`). Start at `elementwise.py`."""
 
 from typing import Any
 

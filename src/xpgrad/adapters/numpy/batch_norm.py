@@ -15,11 +15,11 @@ from xpgrad.core.adapters import Kernels
 from xpgrad.core.dtypes import ignore_fp_errors
 from xpgrad.ops import norms
 
-SMALLEST_PLANE = 16  # smaller ones would leave lanes idle
+SMALLEST_PLANE = 16  # pixels; smaller planes would not fill a SIMD vector
 
 
 class ChannelLayout(NamedTuple):
-    """How C gets to see images: as (batch, channels, pixels), or as (batch, pixels, channels)."""
+    """The shape in which C gets images: (batch, channels, pixels) or (batch, pixels, channels)."""
 
     has_planes: bool
     shape: tuple[int, ...]
@@ -48,7 +48,7 @@ class ChannelLayout(NamedTuple):
         return totals
 
     def combined(self, x: ndarray, *factors: ndarray) -> ndarray:
-        """(x - centre) * x_scale + shift + g * g_scale, given those five."""
+        """(x - centre) * x_scale + shift + g * g_scale, with `factors` in that order."""
         out = empty(x.shape)
         if self.has_planes:
             call("combine_planes", out, x, *factors)

@@ -1,4 +1,4 @@
-"""Memory for the kernels' results, reused so that a training step faults in no fresh pages."""
+"""A caching allocator for the kernels' results, so that a training step causes no page faults."""
 
 import contextlib
 import math
@@ -15,24 +15,24 @@ import numpy as np
 from xpgrad.adapters.numpy.native import FLOAT32, recorder
 
 SMALLEST = 1 << 16  # malloc reuses smaller blocks well enough
-HEADROOM = 1.5  # the pool holds at most this many times the most that was ever in use
+HEADROOM = 1.5  # the pool holds at most this multiple of its peak usage
 IDLE_SECONDS = 10
 
 
 class BufferPool:
-    """Blocks of memory in size classes. A block comes back when the last array on it is gone."""
+    """Memory blocks in size classes. A block is reused once no array views it any more."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.lent: dict[int, tuple[Any, mmap.mmap]] = {}
-        self.returned: deque[Any] = deque()  # filled at any moment, so without the lock
+        self.returned: deque[Any] = deque()  # weakref callbacks append at any time, with no lock
         self.free: defaultdict[int, deque[tuple[float, mmap.mmap]]] = defaultdict(deque)
         self.held = self.in_use = self.peak = 0
         self.next_sweep = 0.0
 
     def take(self, count: int, dtype: np.dtype[Any]) -> np.ndarray:
-        """A vector of `count` elements. Views of it keep it alive, as its base is no array."""
-        if self.lock.locked():  # perhaps by this very thread, which a signal handler interrupted
+        """A vector of `count` elements. It is the `.base` of all its views, so it outlives them."""
+        if self.lock.locked():  # waiting could deadlock inside a signal handler
             return np.empty(count, dtype)
         size = _size_class(count * dtype.itemsize)
         with self.lock:
@@ -50,13 +50,13 @@ class BufferPool:
 
     def _collect(self, now: float) -> None:
         while self.returned:
-            # Ctrl-C may have come between making a loan and listing it.
+            # The entry is missing if Ctrl-C came between creating the weakref and storing it.
             if listed := self.lent.pop(id(self.returned.popleft()), None):
                 self.in_use -= len(listed[1])
                 self.free[len(listed[1])].append((now, listed[1]))
 
     def _reused(self, size: int) -> mmap.mmap | None:
-        """The block that came back last, which is the most likely to be in a cache."""
+        """The most recently freed block that fits, as it is likeliest to be in the CPU cache."""
         if not self.free[size]:
             fitting = (s for s, blocks in self.free.items() if blocks and size < s <= 2 * size)
             size = min(fitting, default=size)
@@ -71,7 +71,7 @@ class BufferPool:
         return block
 
     def lasting(self, size: int) -> np.ndarray:
-        """Bytes for a compiled program's arena, in place of the blocks that eager code used."""
+        """Allocate a compiled program's arena, after releasing the free blocks of eager calls."""
         with self.lock:
             self._collect(time.monotonic())
             while self._release_oldest(math.inf):
@@ -100,7 +100,7 @@ def _mapped(size: int) -> mmap.mmap:
     except (OSError, OverflowError):
         raise MemoryError(f"Cannot allocate {size / 2**30:.1f} GiB for a result.") from None
     if hasattr(mmap, "MADV_HUGEPAGE") and size >= 1 << 21:
-        with contextlib.suppress(OSError):  # only a hint, which some kernels do not know
+        with contextlib.suppress(OSError):  # only a hint, which some Linux versions reject
             block.madvise(mmap.MADV_HUGEPAGE)
     return block
 

@@ -45,11 +45,17 @@ def _padded(images: ndarray, padding: Sequence[tuple[int, int]]) -> ndarray:
     return out
 
 
-def _windows(images: ndarray, walks: Sequence[AxisGeometry], groups: int) -> ndarray:
+def _windows(images: ndarray, geometry: Sequence[AxisGeometry], groups: int) -> ndarray:
     """A view of shape (groups, batch, *positions, *taps, channels). NumPy checks its bounds."""
     channels, pitches = images.shape[-1] // groups, _dense_strides(images.shape)
-    axes = list(zip(walks, pitches[1:-1], strict=True))
-    shape = (groups, len(images), *(w.positions for w in walks), *(w.taps for w in walks), channels)
+    axes = list(zip(geometry, pitches[1:-1], strict=True))
+    shape = (
+        groups,
+        len(images),
+        *(w.positions for w in geometry),
+        *(w.taps for w in geometry),
+        channels,
+    )
     steps, gaps = ([getattr(w, name) * pitch for w, pitch in axes] for name in ("step", "gap"))
     start = sum(w.start * pitch for w, pitch in axes)
     return ndarray(shape, FLOAT32, images, start, (4 * channels, pitches[0], *steps, *gaps, 4))
@@ -66,13 +72,13 @@ def _by_group(images: ndarray, groups: int) -> ndarray:
 
 
 def _input_windows(x: ndarray, window: Window, groups: int, apart: bool = False) -> ndarray:
-    """With `apart`, each group gets images of its own, which crowd the cache less."""
+    """The windows over `x`. With `apart`, each group is copied out, for cache locality."""
     axes = window.positions(x.shape[2:]), window.stride, window.size, window.dilation
-    walks = [AxisGeometry(0, *axis) for axis in zip(*axes, strict=True)]
+    geometry = [AxisGeometry(0, *axis) for axis in zip(*axes, strict=True)]
     if not apart:
-        return _windows(_padded(channels_last(x), window.padding), walks, groups)
+        return _windows(_padded(channels_last(x), window.padding), geometry, groups)
     padded = _padded(_by_group(channels_last(x), groups), window.padding)
-    patches = _windows(padded.reshape(-1, *padded.shape[2:]), walks, 1)
+    patches = _windows(padded.reshape(-1, *padded.shape[2:]), geometry, 1)
     return patches.reshape(groups, len(x), *patches.shape[2:])
 
 
@@ -85,8 +91,8 @@ def _filters(weight: ndarray, groups: int, transposed: bool) -> ndarray:
 def _operands(patches: ndarray, weight: ndarray, groups: int) -> tuple[ndarray, ndarray]:
     """Windows and filters, with their channels and taps in one order.
 
-    Taps first reads the images along memory. But for few windows, that gains less than it costs
-    to rearrange the filters.
+    Ordering by tap and then channel reads the images sequentially, but needs a rearranged copy of
+    the filters. With few windows the copy costs more than it saves.
     """
     dims = weight.ndim - 2
     if math.prod(patches.shape[1 : dims + 2]) > FEW_WINDOWS or not weight.flags.c_contiguous:
@@ -130,12 +136,12 @@ def transposed_convolution(
     padded = _padded(channels_last(x), padding)
     filters, out = _filters(weight, groups, True), empty((len(x), *size, shape[1]))
     for combination in itertools.product(*axes):
-        pixels, taps, walks = zip(*combination, strict=True)
+        pixels, taps, geometry = zip(*combination, strict=True)
         part = out[(slice(None), *pixels)]
-        if all(walk.taps for walk in walks):
+        if all(axis.taps for axis in geometry):
             moved = [
                 AxisGeometry(w.start + pad[0], *w[1:])
-                for w, pad in zip(walks, padding, strict=True)
+                for w, pad in zip(geometry, padding, strict=True)
             ]
             patches, chosen = _windows(padded, moved, groups), filters[(slice(None), *taps)]
             call("contract", _by_group(part, groups), patches, chosen, optional(bias), 1)
@@ -145,7 +151,7 @@ def transposed_convolution(
 
 
 def _weight_gradient(g: ndarray, x: ndarray, shape: Shape, window: Window, groups: int) -> ndarray:
-    """The same windows, summed over their positions instead of their taps."""
+    """The gradient of the weight: the forward windows times g, summed over the positions."""
     g, dims = dense(channels_last(g)), len(window.size)
     if conv_winograd.suits(g.shape, x.shape[1], window, groups):
         return conv_winograd.weight_gradient(g, x, shape, window)
@@ -168,18 +174,18 @@ def convolution_backward(
     needs: Any,
     size: Shape | None = None,
 ) -> Any:
-    """Also for the transpose, which has a `size`. Each of the two is the other's derivative."""
+    """Backward of a convolution or, given `size`, of its transpose. Each is the other's vjp."""
     if groups == 1 and not size and conv_im2col.suits(g):
         return conv_im2col.convolution_backward(g, x, weight, window, needs)
     if not accepts(g):
         return NotImplemented
     g, dx, dw = channels_first(dense(channels_last(g))), None, None
     if any(needs[:2]) and conv_grouped.suits(weight.shape, groups):
-        wishes = x if needs[1] else None, needs[0]
+        wanted = x if needs[1] else None, needs[0]
         if size:
-            dx, dw = conv_grouped.convolution(g, weight, None, window, *wishes)
+            dx, dw = conv_grouped.convolution(g, weight, None, window, *wanted)
         else:
-            dx, dw = conv_grouped.transposed_convolution(g, weight, None, window, x.shape, *wishes)
+            dx, dw = conv_grouped.transposed_convolution(g, weight, None, window, x.shape, *wanted)
     else:
         if needs[0]:
             back = convolution if size else partial(transposed_convolution, size=x.shape[2:])

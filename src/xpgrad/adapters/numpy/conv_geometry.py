@@ -24,11 +24,11 @@ class AxisGeometry(NamedTuple):
 def pixel_classes(
     length: int, window: Window, axis: int
 ) -> list[tuple[slice, slice, AxisGeometry]]:
-    """The transpose as convolutions: for each, its pixels, its taps and its walk over the input.
+    """Split a transposed convolution into plain ones, each as (pixels, taps, input geometry).
 
-    Tap t of the window at p reads pixel i = p * stride + t * dilation - before. So under a stride,
-    a pixel is reached only by some taps, and by the same ones as the pixels a stride away. Each
-    such class of pixels gets its own product, and no zero is multiplied.
+    Tap t of the window at p reads pixel i = p * stride + t * dilation - before. With a stride, only
+    some taps reach a given pixel, and pixels one stride apart share the same taps. Each such class
+    of pixels gets its own matrix product, so no work is spent on inserted zeros.
     """
     size, stride, dilation = window.size[axis], window.stride[axis], window.dilation[axis]
     before, common, classes = window.padding[axis][0], math.gcd(stride, dilation), []
@@ -36,8 +36,8 @@ def pixel_classes(
         taps = [t for t in range(size) if (first + before - t * dilation) % stride == 0]
         last = taps[-1] if taps else 0
         start = (first + before - last * dilation) // stride
-        walk = AxisGeometry(
+        geometry = AxisGeometry(
             start, len(range(first, length, stride)), 1, len(taps), dilation // common
         )
-        classes.append((slice(first, None, stride), slice(last, None, -stride // common), walk))
+        classes.append((slice(first, None, stride), slice(last, None, -stride // common), geometry))
     return classes

@@ -1,4 +1,4 @@
-"""Convolution with narrow groups, such as a depthwise one. `grouped.c` has the method.
+"""Convolution with few channels per group, such as depthwise. `conv_grouped.c` has the method.
 
 A convolution and its transpose are each other's derivative. Given `other`, an array of the
 result's shape, each also returns the gradient of sum(result * other) by the weight.
@@ -23,34 +23,41 @@ from xpgrad.core.boxes import Shape
 from xpgrad.ops.conv_pool import Window
 
 PIXELS_PER_PART = 1024
-STILL = AxisGeometry(0, 1, 1, 1, 1)
+UNIT_AXIS = AxisGeometry(0, 1, 1, 1, 1)
 
 
 def suits(shape: Shape, groups: int) -> bool:
-    """Whether it is depthwise, or has as many outputs as inputs in groups that tile a vector."""
+    """Whether the weight is depthwise, or has square groups whose width divides a SIMD vector."""
     width = shape[1]
     tiles = shape[0] == groups * width and library().lane_count() % width == 0
     return groups > 1 and (width == 1 or tiles)
 
 
 @lru_cache(maxsize=64)
-def _places(shape: Shape, transposed: bool) -> ndarray:
-    """Where in the weight each element of the filters (*taps, r, channel) lies."""
+def _weight_indices(shape: Shape, transposed: bool) -> ndarray:
+    """The flat index in the weight of each element of the C kernel's filters (*taps, r, c)."""
     channels, width = np.arange(shape[0]), shape[1]
     partners = channels ^ np.arange(width)[:, None]
     outputs, inputs = (channels, partners) if transposed else (partners, channels)
-    places = np.arange(math.prod(shape)).reshape(shape)
-    return np.ascontiguousarray(np.moveaxis(places, (0, 1), (-2, -1))[..., outputs, inputs % width])
+    index = np.arange(math.prod(shape)).reshape(shape)
+    return np.ascontiguousarray(np.moveaxis(index, (0, 1), (-2, -1))[..., outputs, inputs % width])
 
 
-def _taken(weight: ndarray, places: ndarray) -> ndarray:
-    out = empty(places.shape)
-    call("take_rows", out, dense(weight), np.ascontiguousarray(places, np.int64), 4)
+def _taken(weight: ndarray, index: ndarray) -> ndarray:
+    out = empty(index.shape)
+    call("take_rows", out, dense(weight), np.ascontiguousarray(index, np.int64), 4)
     return out
 
 
-def _put(gradient: ndarray, places: ndarray, slopes: ndarray) -> None:
-    call("put_rows", gradient.reshape(-1, 1), slopes, np.ascontiguousarray(places, np.int64), 4, 0)
+def _put(gradient: ndarray, index: ndarray, d_filters: ndarray) -> None:
+    call(
+        "put_rows",
+        gradient.reshape(-1, 1),
+        d_filters,
+        np.ascontiguousarray(index, np.int64),
+        4,
+        0,
+    )
 
 
 def _with_three_sides(x: Any) -> ndarray:
@@ -60,7 +67,7 @@ def _with_three_sides(x: Any) -> ndarray:
 def _run(
     out: Any,
     images: ndarray,
-    walks: Sequence[AxisGeometry],
+    sides: Sequence[AxisGeometry],
     filters: ndarray,
     bias: Any,
     other: Any,
@@ -70,9 +77,9 @@ def _run(
     if other is not None:
         count = math.prod(other.shape[:-1]) // PIXELS_PER_PART
         parts = empty((max(1, min(32, count)), *filters.shape))
-    geometry = np.array([walks[0], *[STILL] * (3 - len(walks)), *walks[1:]], np.int64)
+    table = np.array([sides[0], *[UNIT_AXIS] * (3 - len(sides)), *sides[1:]], np.int64)
     out, images, wide = map(_with_three_sides, (out, images, other))
-    call("convolve_lanes", out, parts, images, geometry, filters, optional(bias), wide)
+    call("convolve_lanes", out, parts, images, table, filters, optional(bias), wide)
     return None if other is None else column_sums(parts.reshape(len(parts), -1))
 
 
@@ -87,7 +94,7 @@ def _images(x: ndarray, channels: int) -> ndarray:
 
 
 def _added_up(images: ndarray, channels: int, bias: Any) -> ndarray:
-    """The transpose of that repeating, plus a bias."""
+    """The transpose of `_images`: sum the repeats of each channel, and add the bias."""
     copies = images.shape[-1] // channels
     first, second, *more = (images[..., i::copies] for i in range(copies))
     out = map_into(empty(first.shape), "add", first, second)
@@ -99,16 +106,16 @@ def _added_up(images: ndarray, channels: int, bias: Any) -> ndarray:
 def convolution(
     x: ndarray, weight: ndarray, bias: Any, window: Window, other: Any = None, wanted: bool = True
 ) -> tuple[Any, Any]:
-    places, positions = _places(weight.shape, False), window.positions(x.shape[2:])
+    index, positions = _weight_indices(weight.shape, False), window.positions(x.shape[2:])
     starts = (-before for before, _ in window.padding)
-    walks = list(map(AxisGeometry, starts, positions, window.stride, window.size, window.dilation))
+    sides = list(map(AxisGeometry, starts, positions, window.stride, window.size, window.dilation))
     out = empty((len(x), *positions, len(weight))) if wanted else None
     other = None if other is None else _images(other, len(weight))
-    slopes = _run(out, _images(x, len(weight)), walks, _taken(weight, places), bias, other)
+    d_filters = _run(out, _images(x, len(weight)), sides, _taken(weight, index), bias, other)
     gradient = None
-    if slopes is not None:
+    if d_filters is not None:
         gradient = empty(weight.shape)
-        _put(gradient, places, slopes)
+        _put(gradient, index, d_filters)
     return None if out is None else channels_first(out), gradient
 
 
@@ -122,19 +129,19 @@ def transposed_convolution(
     wanted: bool = True,
 ) -> tuple[Any, Any]:
     """`shape` is that of the result."""
-    places, images = _places(weight.shape, True), _images(x, len(weight))
+    index, images = _weight_indices(weight.shape, True), _images(x, len(weight))
     out: Any = empty((len(x), *shape[2:], len(weight))) if wanted else None
     other = None if other is None else _images(other, len(weight))
     gradient: Any = None if other is None else copy_into(empty(weight.shape), 0)
     shift = bias if shape[1] == len(weight) else None
     axes = [pixel_classes(length, window, axis) for axis, length in enumerate(shape[2:])]
     for combination in itertools.product(*axes):
-        pixels, taps, walks = zip(*combination, strict=True)
+        pixels, taps, sides = zip(*combination, strict=True)
         part, other_part = (a if a is None else a[(slice(None), *pixels)] for a in (out, other))
-        if all(walk.taps for walk in walks):
-            slopes = _run(part, images, walks, _taken(weight, places[taps]), shift, other_part)
-            if slopes is not None:  # each tap belongs to one class
-                _put(gradient, places[taps], slopes)
+        if all(axis.taps for axis in sides):
+            d_filters = _run(part, images, sides, _taken(weight, index[taps]), shift, other_part)
+            if d_filters is not None:  # each tap belongs to one class
+                _put(gradient, index[taps], d_filters)
         elif part is not None:
             copy_into(part, 0 if shift is None else shift)
     if wanted and shape[1] != len(weight):

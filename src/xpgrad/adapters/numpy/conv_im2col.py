@@ -1,4 +1,4 @@
-"""Float64 convolution through BLAS, with the windows of a few images copied out at a time."""
+"""Float64 convolution by im2col and BLAS, a few images at a time."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from xpgrad.adapters.numpy.layouts import channels_first, channels_last
 from xpgrad.ops.conv_pool import Window
 
-CHUNK = 1 << 18  # elements of copied windows, which then stay in the cache
+CHUNK = 1 << 18  # im2col elements per chunk, few enough to stay in the cache
 
 
 def suits(*arrays: Any) -> bool:
@@ -27,7 +27,7 @@ def _chunks(x: ndarray, window: Window) -> Iterator[slice]:
 
 
 def _framed(x: ndarray, window: Window) -> tuple[ndarray, ndarray]:
-    """Views of padded zeros: their inside, and windows (batch, *positions, *taps, channels)."""
+    """Two views of new, padded zeros: the interior, and (batch, *positions, *taps, channels)."""
     sides, dims = list(zip(x.shape[2:], window.padding, strict=True)), len(window.size)
     padded = np.zeros((len(x), *(n + sum(border) for n, border in sides), x.shape[1]))
     inside = padded[(slice(None), *(slice(before, before + n) for n, (before, _) in sides))]
@@ -67,7 +67,7 @@ def convolution_backward(
         if needs[0]:
             inside, windows = _framed(x[chunk], window)
             seen = (rows @ filters).reshape(windows.shape)
-            for tap in itertools.product(*map(range, window.size)):  # as the windows overlap
+            for tap in itertools.product(*map(range, window.size)):  # one at a time: they overlap
                 key: Any = (..., *tap, slice(None))
                 windows[key] += seen[key]
             dx[chunk] = inside

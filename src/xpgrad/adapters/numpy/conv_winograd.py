@@ -1,7 +1,7 @@
 """Large 3 x 3 convolutions by Winograd's method, which needs a quarter of the multiplications.
 
-A window with a third axis joins in too: its planes along that axis are laid side by side, as more
-channels of a flat image.
+A 3-D convolution becomes a 2-D one: the planes along the window's first axis are stacked as extra
+channels.
 """
 
 import math
@@ -17,19 +17,19 @@ from xpgrad.adapters.numpy.softmax import optional
 from xpgrad.core.boxes import Shape
 from xpgrad.ops.conv_pool import Window
 
-FEWEST_TILES = 48  # with fewer, transforming the filters costs more than the method saves
-CHANNEL_UNIT = 16  # whole vectors on every CPU
+MIN_TILES = 48  # with fewer, transforming the filters costs more than the method saves
+CHANNEL_UNIT = 16  # channel counts must be multiples of the widest SIMD vector
 
 
 def suits(result: Shape, inputs: int, window: Window, groups: int) -> bool:
-    """`result` has its channels last. Its tiles of 4 x 4 pixels must be at least half full."""
+    """Whether the method pays. `result` is channels-last, and must half fill its 4 x 4 tiles."""
     steps = {*window.stride, *window.dilation}
     if window.size[-2:] != (3, 3) or len(window.size) > 3 or steps != {1}:
         return False
     *planes, height, width, outputs = result
     tiles, unit = -(-height // 4) * -(-width // 4), groups * CHANNEL_UNIT
     is_whole = inputs % unit == outputs % unit == 0
-    return is_whole and math.prod(planes) * tiles >= FEWEST_TILES and height * width >= 8 * tiles
+    return is_whole and math.prod(planes) * tiles >= MIN_TILES and height * width >= 8 * tiles
 
 
 def _flat(x: ndarray, groups: int, planes: int, taps: int, before: int) -> ndarray:
@@ -53,9 +53,9 @@ def _convolve(result: Shape, x: ndarray, filters: ndarray, bias: Any, padding: S
     if x.ndim == 5:
         filters = dense(filters.transpose(0, 2, 3, 1, 4, 5))
         filters = filters.reshape(len(filters), 3, 3, -1, filters.shape[-1])
-    out, room = empty(result), empty((36, math.prod(filters.shape[-2:]) + CHANNEL_UNIT))
+    out, workspace = empty(result), empty((36, math.prod(filters.shape[-2:]) + CHANNEL_UNIT))
     planes = out.reshape(-1, *result[-3:])
-    call("winograd", planes, room, images, filters, optional(bias), *padding[-2:])
+    call("winograd", planes, workspace, images, filters, optional(bias), *padding[-2:])
     return channels_first(out)
 
 

@@ -44,7 +44,7 @@ def copy_into(out: ndarray, x: Any) -> ndarray:
 
 
 def dense(x: ndarray) -> ndarray:
-    """A float32 array in C order: itself, or a copy."""
+    """The float32 array `x` in C order ("dense"), copied only if needed."""
     return x if x.flags.c_contiguous else map_into(empty(x.shape), "copy", x)
 
 
@@ -72,7 +72,7 @@ def _unary(name: str, otherwise: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def where(condition: Any, a: Any, b: Any) -> Any:
-    """NumPy branches on each element, and mispredicts."""
+    """A branch-free select in C. `np.where` is slow on random masks, as its branches mispredict."""
     branches = [x for x in (a, b) if type(x) not in (int, float)]
     if (
         not branches
@@ -84,7 +84,7 @@ def where(condition: Any, a: Any, b: Any) -> Any:
 
 
 def power(a: Any, b: Any) -> Any:
-    """NumPy's general power is very slow for negative bases."""
+    """Squares and cubes by multiplication, since `np.power` is very slow for negative bases."""
     if type(b) in (int, float) and b in (2, 3) and a.size >= LARGE and accepts(a):
         return mapped("square" if b == 2 else "cube", a)
     return np.power(a, b)
@@ -95,14 +95,14 @@ def gelu(x: Any, *, approximate: bool) -> Any:
 
 
 def gelu_backward(g: Any, x: Any, *, approximate: bool, needs: Any) -> Any:
-    slope = mapped("gelu_tanh_backward" if approximate else "gelu_backward", g, x)
-    return slope if slope is NotImplemented else [slope]
+    dx = mapped("gelu_tanh_backward" if approximate else "gelu_backward", g, x)
+    return dx if dx is NotImplemented else [dx]
 
 
 def masked_scale(x: Any, keep: Any, *, scale: float) -> Any:
     if not accepts(x) or keep.dtype != bool:
         return NotImplemented
-    if keep.shape != x.shape:  # whole channels
+    if keep.shape != x.shape:  # dropout of whole channels
         return mapped("chain", x, np.asarray(keep * scale, FLOAT32))
     out = empty(x.shape)
     call("masked_scale", out, dense(x), np.ascontiguousarray(keep), scale)
@@ -110,8 +110,8 @@ def masked_scale(x: Any, keep: Any, *, scale: float) -> Any:
 
 
 def masked_scale_backward(g: Any, x: Any, keep: Any, *, scale: float, needs: Any) -> Any:
-    slope = masked_scale(g, keep, scale=scale)
-    return slope if slope is NotImplemented else [slope, None]
+    dx = masked_scale(g, keep, scale=scale)
+    return dx if dx is NotImplemented else [dx, None]
 
 
 def full(*, shape: tuple[int, ...], fill: Any, dtype: Any, device: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The orders in which the axes of an array lie in memory."""
+"""Helpers for memory layouts, such as images with their channels last."""
 
 from numpy import ndarray
 

@@ -1,4 +1,4 @@
-"""Kernels that are calls of NumPy itself, beyond what the standard offers."""
+"""Kernels in plain NumPy, where it has something faster than the Array API standard."""
 
 import math
 from typing import Any
@@ -25,22 +25,22 @@ def chain(a: Any, b: Any) -> Any:
 
 
 def total(x: Any, *, axes: tuple[int, ...]) -> Any:
-    """NumPy sums pairwise only along memory. Across it, a long sum needs more than float32."""
+    """A sum. NumPy is only pairwise along contiguous axes, so other long sums use float64."""
     if x.itemsize == 2:
         return NotImplemented
-    if x.size > FEW_TERMS and x.dtype.char in "fF" and _is_long_and_crosswise(x, axes):
+    if x.size > FEW_TERMS and x.dtype.char in "fF" and _is_long_and_strided(x, axes):
         wide = np.promote_types(x.dtype, np.float64)
         return np.add.reduce(x, axes, wide, keepdims=True).astype(x.dtype)
     return np.add.reduce(x, axes, keepdims=True)
 
 
-def _is_long_and_crosswise(x: Any, axes: tuple[int, ...]) -> bool:
+def _is_long_and_strided(x: Any, axes: tuple[int, ...]) -> bool:
     is_along_memory = x.flags.c_contiguous and min(axes, default=0) == x.ndim - len(axes)
     return not is_along_memory and math.prod(x.shape[axis] for axis in axes) > FEW_TERMS
 
 
 def broadcast(x: Any, *, shape: tuple[int, ...]) -> Any:
-    """Every sum's gradient starts as one number, for which `np.broadcast_to` takes long."""
+    """A faster `np.broadcast_to` for one number, which is how the gradient of every sum starts."""
     if x.size != 1 or not x.flags.c_contiguous or x.dtype.char not in "fd":
         return NotImplemented
     return np.ndarray(shape, x.dtype, x, 0, (0,) * len(shape))
@@ -49,7 +49,7 @@ def broadcast(x: Any, *, shape: tuple[int, ...]) -> Any:
 def gather(x: Any, *indices: Any) -> Any:
     try:
         return x[tuple(map(np.asarray, indices))]  # a scalar, unlike a 0-d array, would give a view
-    except IndexError:  # NumPy would name the axis by its place among the indexed ones
+    except IndexError:  # the portable kernel has a clearer message
         return NotImplemented
 
 
@@ -77,7 +77,7 @@ def assign(x: Any, update: Any, *, key: tuple[Any, ...], add: bool) -> Any:
 
 
 def check_range(x: Any, *, size: int, what: str, ignored: int | None = None) -> Any:
-    """One pass serves where all is well: as unsigned numbers, negative ones are huge."""
+    """A one-pass check, since negative indices are huge as unsigned. The portable kernel raises."""
     return x if x.size and x.view(np.uint64).max() < size else NotImplemented
 
 

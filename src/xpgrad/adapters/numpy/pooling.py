@@ -1,4 +1,4 @@
-"""Pooling and resizing in C. What has more axes than a kernel takes is done axis by axis."""
+"""Pooling and resizing in C. The kernels take one or two axes, so more are done in stages."""
 
 import math
 from functools import lru_cache
@@ -15,14 +15,14 @@ from xpgrad.core.adapters import Kernels
 from xpgrad.ops import conv_pool
 from xpgrad.ops.conv_pool import Window
 
-MAX_TAPS = 1 << 24  # C counts the taps of a maximum in floats
-MAX_TERMS = 1 << 12  # of a plain sum in float32
+MAX_TAPS = 1 << 24  # C holds the index of a window's maximum in a float32
+MAX_TERMS = 1 << 12  # the longest sum that is accurate in plain float32
 
 Table = tuple[ndarray, ndarray]
 
 
 def _along(window: Window, axes: slice) -> tuple[Window, ndarray]:
-    """The window of one or two of the axes, and how C sees it: with a second axis in any case."""
+    """The window restricted to one or two axes, and the same as a two-axis table for C."""
     part = Window(*(field[axes] for field in window))  # type: ignore[arg-type]
     rows = part.size, part.stride, [pad[0] for pad in part.padding], part.dilation
     fillers = (1, 1, 0, 1)
@@ -32,7 +32,7 @@ def _along(window: Window, axes: slice) -> tuple[Window, ndarray]:
 
 
 def _pool_planes(images: ndarray, window: Window, axes: slice, g: ndarray | None = None) -> ndarray:
-    """Pool some axes of dense channels-last images; or, given g, give their gradient."""
+    """Max-pool some axes of dense channels-last images. Given g, return the images' gradient."""
     part, geometry = _along(window, axes)
     start, stop = axes.start + 1, axes.stop + 1
     before, sides, after = images.shape[:start], images.shape[start:stop], images.shape[stop:]
@@ -52,7 +52,7 @@ def _pool_planes(images: ndarray, window: Window, axes: slice, g: ndarray | None
 
 
 def _stages(window: Window) -> list[slice]:
-    """The later axes come first, so that the first of equal maxima wins."""
+    """The axes to pool in each stage. Later axes go first, so that the first tied maximum wins."""
     return [slice(1, 3), slice(0, 1)] if len(window.size) == 3 else [slice(0, len(window.size))]
 
 
@@ -75,7 +75,7 @@ def max_pool_backward(g: Any, x: Any, *, window: Window, needs: Any) -> Any:
 
 
 def _resampled(x: ndarray, axis: int, table: Table) -> ndarray:
-    """The result is laid out as `x` is."""
+    """Apply a table of (indices, weights) along one axis. The result has x's memory order."""
     order, back = memory_order(x)
     x, axis = dense(x.transpose(order)), back[axis]
     out = empty((*x.shape[:axis], len(table[0]), *x.shape[axis + 1 :]))
@@ -85,7 +85,7 @@ def _resampled(x: ndarray, axis: int, table: Table) -> ndarray:
 
 
 def _transposed(places: ndarray, weights: ndarray, length: int) -> Table:
-    """For each old place, the new ones that read it. Threads then need not add into one place."""
+    """The table for backward: per input, the outputs that read it. So threads only gather."""
     readers, terms = np.nonzero(weights)
     order = np.argsort(places[readers, terms], kind="stable")
     readers, terms = readers[order], terms[order]

@@ -13,7 +13,7 @@ from xpgrad.core.adapters import Kernels
 from xpgrad.ops import dense as layers
 from xpgrad.ops import linear
 
-FEW = 4  # with no more rows or columns than this, packing costs more than BLAS's whole product
+FEW = 4  # up to this many rows or columns, BLAS beats packing the operands
 SMALL_PRODUCT = 1 << 18
 
 
@@ -31,8 +31,8 @@ def matrix_product(a: Any, b: Any) -> Any:
         return np.matmul(a, b) if a.dtype.char in "dFD" else NotImplemented
     rows, columns = a.shape[-2], b.shape[-1]
     if min(rows, columns) <= FEW or max(a.size * columns, b.size * rows) < SMALL_PRODUCT:
-        noting = recorder.get()
-        return np.matmul(a, b) if noting is None else noting.matmul(a, b)
+        tracer = recorder.get()
+        return np.matmul(a, b) if tracer is None else tracer.matmul(a, b)
     if not accepts(a, b):
         return np.matmul(a, b)
     stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
@@ -65,7 +65,7 @@ def affine_backward(g: Any, x: Any, weight: Any, bias: Any, *, needs: tuple[bool
 
 
 def _attention_operands(q: ndarray, k: ndarray, v: ndarray, mask: Any) -> tuple[Any, ...]:
-    """The arguments that both C kernels take: all on one stack, and the mask as float32."""
+    """The arguments of both C kernels: q, k and v broadcast to one batch shape, and the mask."""
     stack = np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     keeps = mask is not None and mask.dtype == bool
     if mask is None:
@@ -77,7 +77,7 @@ def _attention_operands(q: ndarray, k: ndarray, v: ndarray, mask: Any) -> tuple[
 
 
 def _heads_like(x: ndarray, features: int) -> ndarray:
-    """Laid out as `x` is, so that heads which were split from one matrix join again for free."""
+    """An empty result in x's memory order, so that merging the heads again needs no copy."""
     if 0 in x.strides[:-1]:
         return empty((*x.shape[:-1], features))
     return empty_in_order((*x.shape[:-1], features), (*x.strides[:-1], 0))

@@ -1,4 +1,4 @@
-"""Recurrent layers: whole products for the input and the weights, and the steps in C."""
+"""RNN, GRU and LSTM: one matrix product for all the inputs, then a C loop over the time steps."""
 
 from functools import partial
 from typing import Any
@@ -12,11 +12,11 @@ from xpgrad.core.adapters import Kernels
 from xpgrad.ops import recurrent
 
 TANH, RELU, GRU, LSTM = range(4)
-FEW_ROWS, MANY_WEIGHTS = 3, 1 << 18  # packing so many weights for so few rows does not pay
+FEW_ROWS, MANY_WEIGHTS = 3, 1 << 18  # with so few rows, packing the weights does not pay
 
 
 def forward(kind: int, x: Any, *rest: Any, rectify: bool = False) -> Any:
-    """The op's result, then the gates, the hidden states and the memory that `recur` fills in."""
+    """The op's result, then the residuals for backward: gates, hidden states and cell states."""
     *state, w_ih, w_hh, b_ih, b_hh = rest
     (steps, batch, _), units = x.shape, w_hh.shape[1]
     if not accepts(x, *rest) or (steps * batch <= FEW_ROWS and w_hh.size >= MANY_WEIGHTS):

@@ -1,4 +1,4 @@
-"""The relatives of ReLU, and the losses that work element by element, in C."""
+"""ReLU's variants and the elementwise losses, in C."""
 
 from functools import partial
 from typing import Any
@@ -12,26 +12,26 @@ from xpgrad.adapters.numpy.native import ABSENT, accepts, call
 from xpgrad.core.adapters import Kernels
 from xpgrad.ops import losses, relu_family
 
-GATES = (  # in the order of gates.c
+ACTIVATIONS = (  # in the order of relu_family.c
     relu_family.leaky_relu, relu_family.hardtanh, relu_family.hardsigmoid, relu_family.hardswish,
     relu_family.elu, relu_family.softplus, relu_family.silu, relu_family.mish, losses.huber,
 )  # fmt: skip
 PART = 1 << 14
 
 
-def gate(number: int, x: Any, g: Any = None, **settings: float) -> Any:
+def activation(number: int, x: Any, g: Any = None, **settings: float) -> Any:
     if not accepts(x, g):
         return NotImplemented
     order, back = memory_order(x)
     x, g = dense(x.transpose(order)), ABSENT if g is None else dense(g.transpose(order))
     out, (first, second) = empty(x.shape), [*settings.values(), 0, 0][:2]
-    call("gate", out, x, g, number, settings.get("low", first), settings.get("high", second))
+    call("activation", out, x, g, number, settings.get("low", first), settings.get("high", second))
     return out.transpose(back)
 
 
-def gate_backward(number: int, g: Any, x: Any, *, needs: Any, **settings: float) -> Any:
-    slope = gate(number, x, g, **settings)
-    return slope if slope is NotImplemented else [slope]
+def activation_backward(number: int, g: Any, x: Any, *, needs: Any, **settings: float) -> Any:
+    dx = activation(number, x, g, **settings)
+    return dx if dx is NotImplemented else [dx]
 
 
 def squared_distance(x: Any, y: Any) -> Any:
@@ -50,14 +50,14 @@ def squared_distance_backward(g: Any, x: Any, y: Any, *, needs: Any) -> Any:
 
 
 def logistic_loss_backward(g: Any, x: Any, y: Any, *, needs: Any) -> Any:
-    if needs[1] or (slope := mapped("logistic_loss_backward", x, y, g)) is NotImplemented:
+    if needs[1] or (dx := mapped("logistic_loss_backward", x, y, g)) is NotImplemented:
         return NotImplemented
-    return [slope, None]
+    return [dx, None]
 
 
 KERNELS: Kernels = {
-    **{op: partial(gate, number) for number, op in enumerate(GATES)},
-    **{op.backward: partial(gate_backward, number) for number, op in enumerate(GATES)},
+    **{op: partial(activation, number) for number, op in enumerate(ACTIVATIONS)},
+    **{op.backward: partial(activation_backward, number) for number, op in enumerate(ACTIVATIONS)},
     losses.squared_distance: squared_distance,
     losses.squared_distance.backward: squared_distance_backward,
     losses.logistic_loss: partial(mapped, "logistic_loss"),

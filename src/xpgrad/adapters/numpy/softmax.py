@@ -1,4 +1,4 @@
-"""Softmax, the class loss and the norms of rows in C. Each sees its input as a dense matrix."""
+"""Softmax, cross-entropy, layer norm and RMS norm in C. Each works on the rows of a matrix."""
 
 import math
 from functools import partial
@@ -14,7 +14,7 @@ from xpgrad.adapters.numpy.native import ABSENT, accepts, call
 from xpgrad.core.adapters import Kernels
 from xpgrad.ops import activations, linear, losses, norms
 
-WIDEST_SUM = 4096  # the running sums of wider rows would not fit in the nearest cache
+WIDEST_SUM = 4096  # the running sums of wider rows would not fit in the L1 cache
 
 
 def softmax(logarithm: bool, x: Any) -> Any:
@@ -90,7 +90,7 @@ def column_sums(matrix: ndarray) -> ndarray:
 
 
 def total(x: Any, *, axes: tuple[int, ...]) -> Any:
-    """Sums over the axes that come first in memory are column sums, as in a bias's gradient."""
+    """A sum. Over leading axes, as for a bias's gradient, it runs in C as column sums."""
     if x.size >= elementwise.LARGE and 0 < len(axes) < x.ndim and accepts(x):
         kept = [axis for axis in range(x.ndim) if axis not in axes]
         matrix = x.transpose(*sorted(axes), *kept)

@@ -1,1 +1,1 @@
-"""Programs for the CPU: generated loops and the adapter's C kernels, replayed by one C call."""
+"""The CPU back end: a graph becomes a table of C calls that run as one. Start at `program.py`."""

@@ -1,4 +1,4 @@
-"""Where each buffer lies: in an input, in an output of its own, or in the arena."""
+"""Assign each buffer its memory: an input array, a new output array, or a part of the arena."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +9,7 @@ from xpgrad.compiler.passes.memory import Life, place
 
 
 class Placement:
-    """`slots` has the arrays of one call: the inputs, and then the outputs that are made anew."""
+    """Where each buffer lives. `slots` lists one call's arrays: the inputs, then new outputs."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Placement:
     def _whole(
         self, outputs: Sequence[StridedView], partners: Mapping[int, StridedView]
     ) -> list[StridedView]:
-        """Give each output a buffer to itself, laid out as its partner will be in the next call."""
+        """Give each output its own buffer. One that replaces a donated input gets that layout."""
         taken, whole = set(self.slot_of), []
         for i, x in enumerate(outputs):
             old = partners.get(i)
@@ -61,7 +61,7 @@ class Placement:
         return whole
 
     def _fill_arena(self, first: dict[MemoryBlock, int], last: dict[MemoryBlock, int]) -> None:
-        """A result takes over an operand that dies in the same loop, as that is in the cache."""
+        """Plan the arena. A result reuses the (cached) operand that dies in the same loop."""
         home = {x: x for x in first if x.contents is None and x not in self.slot_of}
         for moment, call in enumerate(self.calls):
             for result, operand in call.reuses:

@@ -1,4 +1,4 @@
-"""The calls as a table of machine words, which `replay.c` walks. Nothing here runs in a step."""
+"""Encode the calls, once, as the table of machine words that `replay.c` runs on every call."""
 
 import ctypes
 from collections.abc import Collection
@@ -29,9 +29,9 @@ class CallTable:
     def __init__(self, placement: Placement, kinds: Collection[int], arena: np.ndarray) -> None:
         self.placement, self.arena_address = placement, arena.ctypes.data
         self.words: list[int] = []
-        self.inner: list[int] = []  # the words that hold the place of another word
+        self.inner: list[int] = []  # the words that hold the index of another word
         self.patches: list[int] = []  # a word, a slot and an offset, for each address that changes
-        self.constants: dict[Any, int] = {}  # holding them keeps their addresses good
+        self.constants: dict[Any, int] = {}  # keeps the constants alive, so their addresses hold
         calls = placement.calls
         bodies = [nest.body for call in calls if (nest := (call.epilogue or call).nest)]
         self.loops = {body: i for i, body in enumerate(dict.fromkeys(bodies))}
@@ -45,21 +45,21 @@ class CallTable:
         self.functions: dict[str, int] = {}
 
         entries = self.put([word for call in calls for word in self.entry(call)])
-        forms = zip(placement.slots, kinds, strict=True)
-        slots = self.put([word for x, kind in forms for word in self.slot(x, kind)])
+        typed = zip(placement.slots, kinds, strict=True)
+        slots = self.put([word for x, kind in typed for word in self.slot(x, kind)])
         counts = [len(placement.slots), len(self.patches) // 3, id(np.ndarray), id(float), id(int)]
         as_integer = address_of(ctypes.pythonapi.PyLong_AsUnsignedLongLongMask)
-        start = self.put([_Place(0), entries, slots, self.put(self.patches), *counts, as_integer])
+        start = self.put([_Index(0), entries, slots, self.put(self.patches), *counts, as_integer])
         self.memory = np.array(self.words, np.int64)
         self.memory[self.inner] = self.memory[self.inner] * 8 + self.memory.ctypes.data
         self.address = self.memory.ctypes.data + 8 * start
         self.words = self.inner = self.patches = []
 
-    def put(self, items: list[Any]) -> "_Place":
-        """Add words. A view stands for its address."""
-        start = _Place(len(self.words))
+    def put(self, items: list[Any]) -> "_Index":
+        """Append words, and return the index of the first. A view is written as its address."""
+        start = _Index(len(self.words))
         for item in items:
-            if type(item) is _Place:
+            if type(item) is _Index:
                 self.inner.append(len(self.words))
             elif type(item) is StridedView:
                 item = self.address_now(item)
@@ -83,7 +83,7 @@ class CallTable:
         return self.functions[name]
 
     def entry(self, call: CCall) -> tuple[int, int]:
-        """A function, and the words that it is given."""
+        """The call's table entry: a function's address, and the index of its argument words."""
         if call.is_python:
             return 0, 0
         if call.nest:
@@ -107,7 +107,7 @@ class CallTable:
             return self.function(library(), "run_with_epilogue"), both
         return entry
 
-    def nest(self, x: Nest) -> "_Place":
+    def nest(self, x: Nest) -> "_Index":
         function = self.function(self.code, f"loop_{self.loops[x.body]}")
         counts = len(x.lengths), len(x.arrays), len(x.addresses), x.split, x.parts, x.cost
         strides = [stride for strides in x.strides for stride in strides]
@@ -115,8 +115,8 @@ class CallTable:
             [function, *counts, *x.lengths, *strides, *x.part_steps, *x.arrays, *x.addresses]
         )
 
-    def array(self, x: StridedView) -> "_Place":
-        """An `Array`, as far as the kernels read one."""
+    def array(self, x: StridedView) -> "_Index":
+        """Write the fields of an ndarray that the kernels read: `Array` in `common.h`."""
         fields = [x, len(x.shape), self.put([*x.shape]), self.put([*x.strides])]
         return self.put([0] * (object.__basicsize__ // 8) + fields)
 
@@ -136,5 +136,5 @@ class CallTable:
         return "// One call of `replay` runs:\n" + "".join(lines)
 
 
-class _Place(int):
-    """The number of a word, which becomes its address."""
+class _Index(int):
+    """The index of a word in the table. It becomes an address once the table is complete."""

@@ -1,4 +1,4 @@
-"""What a graph is lowered to: calls of C functions, and steps that are left to the adapter."""
+"""What a graph is lowered to: calls of C functions, and instructions that run in Python."""
 
 from __future__ import annotations
 
@@ -11,25 +11,25 @@ from xpgrad.core.graph import Instruction
 
 @dataclass(slots=True)
 class Nest:
-    """A generated loop, with what it runs over. `Loop` in `replay.c` has the same in words."""
+    """A generated loop nest and its operands. `Loop` in `replay.c` is the C counterpart."""
 
     body: str
     arrays: list[StridedView]
     addresses: list[int]  # of the functions that it calls
     lengths: list[int]
     strides: list[list[int]]  # by axis, and then by array
-    split: int  # the axis that is cut into parts
+    split: int  # the axis that is split into parts, for the threads
     parts: int
     part_steps: list[int]
     cost: int  # of a part
-    folds: bool
+    reduces: bool
 
 
 @dataclass(eq=False, slots=True)
 class CCall:
-    """A function of the kernel library, which gets each view as an `Array`; or a `nest` of loops.
+    """A call of a C kernel (`function`), which gets each view as an `Array`, or of a loop `nest`.
 
-    With neither, `step` runs in Python, from its `operands` into the views in `args`.
+    With neither, `instr` runs in Python, reading `operands` and writing the views in `args`.
     """
 
     function: str = ""
@@ -37,13 +37,12 @@ class CCall:
     nest: Nest | None = None
     epilogue: CCall | None = None
     only_reads: frozenset[MemoryBlock] = frozenset()
-    reuses: list[tuple[MemoryBlock, MemoryBlock]] = field(
-        default_factory=list
-    )  # (result, operand) may be one
+    # Pairs of (result, operand) that may share memory.
+    reuses: list[tuple[MemoryBlock, MemoryBlock]] = field(default_factory=list)
     is_copy: bool = False
     can_fail: bool = False
     step: Instruction | None = None
-    operands: list[Any] = field(default_factory=list)  # of a step that Python may have to run
+    operands: list[Any] = field(default_factory=list)  # for when Python has to run `instr`
 
     @property
     def is_python(self) -> bool:

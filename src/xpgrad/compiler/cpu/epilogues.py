@@ -1,5 +1,5 @@
-"""Epilogues: a product or a convolution runs the loop that follows it on each part of its result,
-while that part is still in the cache."""
+"""Epilogue fusion: a matrix product or convolution runs the following elementwise loop on each part
+of its result, while that part is still in the cache."""
 
 import math
 from dataclasses import replace
@@ -8,8 +8,8 @@ from xpgrad.compiler.cpu.calls import CCall, Nest
 from xpgrad.compiler.cpu.views import StridedView
 
 PRODUCTS = ("contract", "winograd")  # the kernels that call `finish_part`
-REACH = 12  # a product moves past at most this many calls to meet its loop
-SMALL = 1 << 14  # elements, which stay in the cache anyway
+REACH = 12  # a product may be moved past this many calls to reach its loop
+SMALL = 1 << 14  # smaller results stay in the cache anyway
 
 
 def with_epilogues(calls: list[CCall]) -> list[CCall]:
@@ -38,7 +38,7 @@ def _joined(product: CCall, between: list[CCall], loop: CCall) -> CCall | None:
     ):
         return None
     if sum(x.buffer not in loop.only_reads for x in nest.arrays) > len(loop.writes):
-        return None  # it adds in place, and a kernel may have to do its work again
+        return None  # the loop adds in place, and Winograd's fallback would run it twice
     reuses = [pair for pair in loop.reuses if pair[1] is result.buffer]
     reads = (product.only_reads | loop.only_reads) - product.writes
     return replace(product, epilogue=replace(loop, nest=nest), reuses=reuses, only_reads=reads)
@@ -49,21 +49,20 @@ def _commute(first: CCall, second: CCall) -> bool:
 
 
 def _over_matrix(nest: Nest, result: StridedView) -> Nest | None:
-    """The loop over the rows and the columns of `result`, if it reads just that of its buffer."""
+    """The nest, reshaped to the rows and columns of `result`; None unless it reads that densely."""
     columns = result.shape[-1]
     if (
-        nest.folds
+        nest.reduces
         or not (result.is_dense and result.is_whole)
         or math.prod(nest.lengths) != result.size
     ):
         return None
     lengths, strides = [result.size // columns, columns], nest.strides
     if nest.lengths == [1, result.size]:
-        strides = [[step * columns for step in strides[1]], strides[1]]
+        strides = [[stride * columns for stride in strides[1]], strides[1]]
     elif nest.lengths != lengths:
         return None
     places = [i for i, x in enumerate(nest.arrays) if x.buffer is result.buffer]
-    walks = {(nest.arrays[i].offset, strides[0][i], strides[1][i]) for i in places}
-    return (
-        replace(nest, lengths=lengths, strides=strides) if walks == {(0, 4 * columns, 4)} else None
-    )
+    accesses = {(nest.arrays[i].offset, strides[0][i], strides[1][i]) for i in places}
+    is_dense = accesses == {(0, 4 * columns, 4)}
+    return replace(nest, lengths=lengths, strides=strides) if is_dense else None

@@ -1,10 +1,10 @@
-"""Steps that the adapter has C kernels for: layers, products, updates and random bits."""
+"""Lower the instructions for which the adapter has C kernels: layers, products and optimizers."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from xpgrad.compiler.cpu.calls import CCall
-from xpgrad.compiler.cpu.kernel_tracing import record
+from xpgrad.compiler.cpu.kernel_tracing import trace_kernel
 from xpgrad.compiler.cpu.loops import copying
 from xpgrad.compiler.cpu.views import MemoryBlock, StridedView, allocated
 from xpgrad.compiler.passes.effects import UPDATES
@@ -17,23 +17,23 @@ from xpgrad.ops.linear import matrix_product
 from xpgrad.ops.threefry import random_bits
 
 
-class Launcher:
+class KernelLowering:
     def __init__(self) -> None:
         self.packed: dict[tuple[Any, ...], MemoryBlock] = {}
 
     def calls_for(
         self, step: Instruction, args: Sequence[Any]
     ) -> tuple[list[CCall], list[StridedView]] | None:
-        """The calls and the views of the results, or None if the step needs Python."""
-        launch = host().adapter.kernels.get(step.op)
-        if launch is None or not _may_be_in_c(step):
+        """The C calls and the views of the results, or None if the instruction needs Python."""
+        wrapper = host().adapter.kernels.get(step.op)
+        if wrapper is None or not _may_be_in_c(step):
             return None
         views, copies = [x for x in args if isinstance(x, StridedView)], []
-        found = record(step, launch, args)
-        if found is None:  # perhaps NumPy only made an operand dense
+        found = trace_kernel(step, wrapper, args)
+        if found is None:  # NumPy may only have copied a strided operand: retry with dense ones
             dense = {x: allocated(x.shape, x.dtype) for x in views if not x.is_dense}
             copies = [call for x, out in dense.items() for call in copying(out, x)]
-            found = record(step, launch, [dense.get(x, x) for x in args]) if dense else None
+            found = trace_kernel(step, wrapper, [dense.get(x, x) for x in args]) if dense else None
         if found is None:
             return None
         calls, results = found
@@ -48,7 +48,7 @@ class Launcher:
         return copies + calls, results
 
     def _packed_once(self, calls: list[CCall], weight: Var, view: StridedView) -> list[CCall]:
-        """Filters that an earlier convolution has rearranged in the same way are used again."""
+        """Drop the copies that repack filters which an earlier convolution has packed alike."""
         kept: list[CCall] = []
         earlier: dict[MemoryBlock, MemoryBlock] = {}
         for call in calls:

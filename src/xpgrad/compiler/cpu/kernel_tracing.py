@@ -1,8 +1,8 @@
-"""The C calls that the adapter makes for a step, found by running its launcher on stand-ins.
+"""Find the C calls that a kernel's Python wrapper makes, by running it on dummy arrays.
 
-The calls are noted, and not made. They can be replayed only if NumPy did none of the work between
-them. So the stand-ins are read-only, and the launcher runs twice, on different contents: whatever
-NumPy derived from those would show as a difference.
+The calls are recorded, not made. They can be replayed only if NumPy did no work between them. To
+check that, the dummies are read-only, and the wrapper runs twice on different contents: anything
+that NumPy computed from the contents would differ between the runs.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,23 +20,23 @@ from xpgrad.core.dtypes import DType
 from xpgrad.core.graph import Instruction, ScalarInput
 from xpgrad.core.trees import tree_leaves, tree_map
 
-MARKED = 1 << 12  # elements at each end. The pages between stay untouched, and take no memory.
+MARKED = 1 << 12  # elements filled at each end of a dummy; the untouched pages cost no memory
 
 
 class _NotReplayable(Exception):
     pass
 
 
-def record(
-    step: Instruction, launcher: Callable[..., Any], operands: Sequence[Any]
+def trace_kernel(
+    step: Instruction, wrapper: Callable[..., Any], operands: Sequence[Any]
 ) -> tuple[list[CCall], list[StridedView]] | None:
-    """The calls and the views of the results, or None if the step needs Python."""
+    """The C calls and the views of the results, or None if the instruction needs Python."""
     first, second = _Recorder(is_blank=True), _Recorder(is_blank=False)
     try:
-        results = first.run(step, launcher, operands)
-        second.run(step, launcher, operands)
+        results = first.run(step, wrapper, operands)
+        second.run(step, wrapper, operands)
     except (_NotReplayable, ArithmeticError, AttributeError, IndexError, TypeError, ValueError):
-        return None  # it wrote to a stand-in, read its nonsense, or did sums with a `ScalarInput`
+        return None  # the wrapper wrote to a dummy, used its contents, or computed with a scalar
     return (first.calls, results) if first.log == second.log else None
 
 
@@ -48,17 +48,15 @@ class _Recorder:
         self.memory: list[tuple[np.ndarray, MemoryBlock, int]] = []  # and the address of its byte 0
 
     def run(
-        self, step: Instruction, launcher: Callable[..., Any], operands: Sequence[Any]
+        self, step: Instruction, wrapper: Callable[..., Any], operands: Sequence[Any]
     ) -> list[StridedView]:
         args = [
-            self.stand_in(x)
-            if isinstance(x, StridedView) and not isinstance(arg, ScalarInput)
-            else x
+            self.dummy(x) if isinstance(x, StridedView) and not isinstance(arg, ScalarInput) else x
             for x, arg in zip(operands, step.args, strict=True)
         ]
         token = recorder.set(self)
         try:
-            out = launcher(*args, **step.params)
+            out = wrapper(*args, **step.params)
         finally:
             recorder.reset(token)
         if out is NotImplemented:
@@ -66,7 +64,7 @@ class _Recorder:
         arrays = tree_leaves(tree_map(lambda _, x: x, step.out, out))
         return [self.view_of(x, may_be_table=False) for x in arrays]
 
-    def stand_in(self, view: StridedView) -> np.ndarray:
+    def dummy(self, view: StridedView) -> np.ndarray:
         if not view.size:
             return np.empty(view.shape, view.dtype)
         memory, start = view.buffer.contents, 0
@@ -84,7 +82,7 @@ class _Recorder:
         return view.on(memory, -start)
 
     def empty(self, shape: Shape, dtype: DType) -> np.ndarray:
-        return self.stand_in(allocated(shape, dtype))
+        return self.dummy(allocated(shape, dtype))
 
     def call(self, name: str, args: Sequence[Any]) -> None:
         self.log += [name, *(repr(x) for x in args if not isinstance(x, np.ndarray | StridedView))]
@@ -111,7 +109,7 @@ class _Recorder:
                 )
                 self.log.append((number, *view[1:]))
                 return view
-        # NumPy made it. That will do for a table or a number, but not for what C might write to.
+        # NumPy made this array. A lookup table or a number can be a constant, but a buffer cannot.
         is_work = array.dtype.kind == "f" and array.flags.writeable and array.ndim
         if array.size and (is_work or not may_be_table):
             raise _NotReplayable

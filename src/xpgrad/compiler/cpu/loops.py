@@ -1,4 +1,4 @@
-"""A fused group as calls: the order of its axes, the layout of its results, and its parts."""
+"""Lower a fused group to a loop nest: order its axes, lay out its results, and split it up."""
 
 import ctypes
 import math
@@ -11,7 +11,7 @@ import numpy as np
 from xpgrad.adapters.numpy.native import library
 from xpgrad.compiler.cpu.calls import CCall, Nest
 from xpgrad.compiler.cpu.expressions import scalar_expr
-from xpgrad.compiler.cpu.printer import Line, Operand, Store, print_loop
+from xpgrad.compiler.cpu.printer import LoopLine, LoopOperand, LoopStore, print_loop
 from xpgrad.compiler.cpu.views import StridedView, allocated, constant, merged
 from xpgrad.compiler.expressions import REDUCTIONS
 from xpgrad.compiler.passes.fusion import Loop, reduces
@@ -19,7 +19,7 @@ from xpgrad.core.boxes import Shape
 from xpgrad.core.dtypes import DType, float32, float64, int64
 from xpgrad.core.graph import Var
 
-PART_WORK = 1 << 14  # elements times steps
+PART_WORK = 1 << 14  # the least work, in elements times instructions, for one thread's part
 MAX_PARTS = 32
 FEW = 32  # elements
 NARROW = 8  # columns
@@ -44,7 +44,7 @@ def address_of(function: Any) -> int:
 
 
 def order_for(shape: Shape, operands: Sequence[StridedView]) -> list[int]:
-    """Follow the memory of the largest operands. So channels-last images stay that way."""
+    """The axis order in memory of the largest operands, so that channels-last images stay so."""
     if len(shape) < 2:
         return list(range(len(shape)))
     votes: dict[tuple[int, ...], int] = {tuple(range(len(shape))): 0}
@@ -61,32 +61,32 @@ def fused_calls(
     inputs, calls = [x.broadcast(loop.shape) for x in operands], []
     order = order_for(loop.shape, inputs)
     for i, x in enumerate(operands):
-        if x.shape == loop.shape and _is_crosswise(x, order):
+        if x.shape == loop.shape and _is_transposed(x, order):
             inputs[i] = allocated(x.shape, x.dtype, order)
             calls += copying(inputs[i], x)
     steps = [(step, scalar_expr(step)) for step in loop.body.steps if not reduces(step)]
     places: dict[Any, int] = {x: i for i, x in enumerate(loop.body.inputs)}
-    for step, form in steps:
-        assert form is not None
+    for step, expr in steps:
+        assert expr is not None
         for i, x in enumerate(step.args):
             if not isinstance(x, Var):
                 places[step, i] = len(inputs)
-                inputs.append(number(x, form.takes[i]).broadcast(loop.shape))
-    lines: list[Line] = []
+                inputs.append(number(x, expr.takes[i]).broadcast(loop.shape))
+    lines: list[LoopLine] = []
     addresses: list[int] = []
-    for step, form in steps:
-        assert form is not None
+    for step, expr in steps:
+        assert expr is not None
         args = [places[x if isinstance(x, Var) else (step, i)] for i, x in enumerate(step.args)]
         places[step.results[0]] = len(inputs) + len(lines)
-        lines.append(Line.of(form, args, step.results[0].dtype))
-        if form.block:
-            addresses += [address_of(getattr(library(), f"block_{form.block}")), 0]
-        addresses += form.ufunc or ()
+        lines.append(LoopLine.of(expr, args, step.results[0].dtype))
+        if expr.block:
+            addresses += [address_of(getattr(library(), f"block_{expr.block}")), 0]
+        addresses += expr.ufunc or ()
     results = [allocated(x.shape, x.dtype, order) for x in loop.body.outputs]
-    folds = {step.out: step for step in loop.body.steps if reduces(step)}
+    reductions = {step.out: step for step in loop.body.steps if reduces(step)}
     targets = [
-        (places[folds[x].args[0]], view, REDUCTIONS[folds[x].name])
-        if x in folds
+        (places[reductions[x].args[0]], view, REDUCTIONS[reductions[x].name])
+        if x in reductions
         else (places[x], view, "")
         for x, view in zip(loop.body.outputs, results, strict=True)
     ]
@@ -99,11 +99,11 @@ def copying(target: StridedView, source: StridedView, add: bool = False) -> list
         return []
     source = source.broadcast(target.shape)
     if add:
-        line = Line((target.dtype,) * 2, (0, 1), target.dtype, "{0} + {1}")
+        line = LoopLine((target.dtype,) * 2, (0, 1), target.dtype, "{0} + {1}")
         return _calls(target.shape, target.order, [target, source], [line], [(2, target, "")], [])
     if source.dtype != target.dtype:
         return _calls(target.shape, target.order, [source], [], [(0, target, "")], [])
-    if _is_crosswise(source, target.order):  # the adapter turns squares round in registers
+    if _is_transposed(source, target.order):  # the adapter's copy transposes in registers
         return [CCall("map_copy", [target, source, source, source])]
     target, source = _as_bits(target), _as_bits(source)
     calls = _calls(target.shape, target.order, [source], [], [(0, target, "")], [])
@@ -117,7 +117,7 @@ def _as_bits(x: StridedView) -> StridedView:
     return StridedView(x.buffer, x.offset, shape, strides, np.dtype(f"u{width}"))
 
 
-def _is_crosswise(x: StridedView, order: Sequence[int]) -> bool:
+def _is_transposed(x: StridedView, order: Sequence[int]) -> bool:
     if x.dtype != float32 or x.size < TRANSPOSING_PAYS or len(x.shape) > 12:
         return False
     runs = x.permuted(order).runs
@@ -128,14 +128,14 @@ def _calls(
     shape: Shape,
     order: Sequence[int],
     inputs: list[StridedView],
-    lines: list[Line],
+    lines: list[LoopLine],
     targets: list[tuple[int, StridedView, str]],
     addresses: list[int],
 ) -> list[CCall]:
-    """A target is the number of a value, the view that gets it, and how it is reduced, if at all.
+    """The calls for one loop. A target is (value number, destination, reduction or "").
 
-    Sums and extremes gather in double precision, in a copy for each part where parts would meet.
-    The parts depend on the shape alone, so the number of threads changes no result.
+    Reductions accumulate in float64, with a copy per part where parts would write to one place. The
+    parts depend on the shape alone, so the number of threads changes no result.
     """
     gathered = {
         i: allocated(x.shape, int64 if x.dtype == int64 else float64, order)
@@ -160,34 +160,24 @@ def _calls(
         x.buffer.size, part_steps[len(inputs) + i] = copies * pitch, pitch * (x in shared)
         table = StridedView(x.buffer, 0, (copies, x.size), (pitch, 8), x.dtype)
         how, out = ("sum", "max", "min").index(targets[i][2]), targets[i][1]
-        before.append(CCall("start_folds", [table, how]))
+        before.append(CCall("start_reduction", [table, how]))
         after.append(
-            CCall("finish_folds", [out, table, how, ord(out.dtype.kind), out.dtype.itemsize])
+            CCall("finish_reduction", [out, table, how, ord(out.dtype.kind), out.dtype.itemsize])
         )
 
-    walks = [
-        Operand(x.dtype, {0: "same", x.dtype.itemsize: "dense"}.get(step, "strided"))
-        for x, step in zip(arrays, axes[-1][1], strict=True)
+    accesses = [
+        LoopOperand(x.dtype, {0: "same", x.dtype.itemsize: "dense"}.get(stride, "strided"))
+        for x, stride in zip(arrays, axes[-1][1], strict=True)
     ]
     stores = [
-        Store(value, walk, how)
-        for (value, _, how), walk in zip(targets, walks[len(inputs) :], strict=True)
+        LoopStore(value, access, how)
+        for (value, _, how), access in zip(targets, accesses[len(inputs) :], strict=True)
     ]
     scale = "single" if size == 1 else "small" if size < FEW else "large"
-    body = _printed(tuple(walks[: len(inputs)]), tuple(lines), tuple(stores), scale)
-    strides = [steps for _, steps in axes]
-    nest = Nest(
-        body,
-        arrays,
-        addresses,
-        lengths,
-        strides,
-        split,
-        parts,
-        part_steps,
-        work // parts,
-        bool(gathered),
-    )
+    body = _printed(tuple(accesses[: len(inputs)]), tuple(lines), tuple(stores), scale)
+    strides = [strides for _, strides in axes]
+    threading = split, parts, part_steps, work // parts
+    nest = Nest(body, arrays, addresses, lengths, strides, *threading, bool(gathered))
     call = CCall(
         nest=nest, only_reads=frozenset({x.buffer for x in inputs} - {x.buffer for x in written})
     )

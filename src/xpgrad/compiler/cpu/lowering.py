@@ -1,4 +1,4 @@
-"""From steps to calls. Each variable becomes a view, in the layout that its producer likes."""
+"""Lower instructions to C calls. Each variable becomes a view, laid out as suits its producer."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ import numpy as np
 
 from xpgrad.compiler.cpu.calls import CCall
 from xpgrad.compiler.cpu.expressions import C_TYPES, inner_loop
-from xpgrad.compiler.cpu.kernel_calls import Launcher
+from xpgrad.compiler.cpu.kernel_calls import KernelLowering
 from xpgrad.compiler.cpu.loops import copying, fused_calls, number
 from xpgrad.compiler.cpu.views import StridedView, allocated, constant
 from xpgrad.compiler.passes.effects import can_fail, overwritten
@@ -19,22 +19,22 @@ from xpgrad.ops.creation import full
 from xpgrad.ops.indexing import write
 from xpgrad.ops.view_steps import Path
 
-OWN_FORMS = (
+LOWERED_OPS = (
     "fused", "read", "write", "full", "broadcast", "duplicate", "concat", "check_range", "expect",
     "matmul",
 )  # fmt: skip
 
 
 class Lowering:
-    """A method for an op returns the views of its results, or None to leave it to the adapter."""
+    """An op's method returns the views of its results, or None to run the op in Python."""
 
     def __init__(self, graph: Graph, inputs: Sequence[StridedView]) -> None:
         self.calls: list[CCall] = []
         self.views = dict(zip(graph.inputs, inputs, strict=True))
         self.views |= {var: constant(value) for var, value in graph.constants.items()}
         self.located: dict[tuple[Any, ...], StridedView] = {}
-        self.launcher = Launcher()
-        own: dict[str, Callable[..., Any]] = {name: getattr(self, name) for name in OWN_FORMS}
+        self.kernels = KernelLowering()
+        own: dict[str, Callable[..., Any]] = {name: getattr(self, name) for name in LOWERED_OPS}
         for step in graph.steps:
             self.step, first = step, len(self.calls)
             for place in overwritten(step):
@@ -55,7 +55,7 @@ class Lowering:
         return out
 
     def dense(self, x: StridedView, shape: Shape | None = None) -> StridedView:
-        """In C order, and in this shape."""
+        """`x` in C order, copied if necessary, and reshaped to `shape`."""
         out = (x if x.is_dense else self.copy(x)).reshaped(x.shape if shape is None else shape)
         assert out is not None
         return out
@@ -63,13 +63,13 @@ class Lowering:
     def in_python(self, args: list[Any]) -> list[StridedView]:
         models = {x.shape: x.order for x in reversed(args) if isinstance(x, StridedView)}
         results = [allocated(x.shape, x.dtype, models.get(x.shape)) for x in self.step.results]
-        if self.step.op is write:  # which works in place
+        if self.step.op is write:  # `write` works in place
             results = args[:1]
         self.calls.append(CCall(args=list(results), can_fail=can_fail(self.step)))
         return results
 
     def kernel(self, /, *args: Any, **params: Any) -> list[StridedView] | None:
-        calls, results = self.launcher.calls_for(self.step, args) or ([], None)
+        calls, results = self.kernels.calls_for(self.step, args) or ([], None)
         self.calls += calls
         return results
 
@@ -97,7 +97,7 @@ class Lowering:
         return [out]
 
     def matmul(self, a: StridedView, b: StridedView) -> list[StridedView] | None:
-        """Where the adapter would call `np.matmul`, C calls the loop behind it."""
+        """A matrix product. Where the adapter would use `np.matmul`, C calls NumPy's inner loop."""
         if a.dtype != b.dtype or a.dtype not in (float32, float64) or not a.size * b.size:
             return None
         if found := self.kernel(a, b):
@@ -130,8 +130,8 @@ class Lowering:
     ) -> list[StridedView] | None:
         if indices and not self.can_index(x, indices):
             return None
-        for cut in path:
-            x = x.cut(cut) or self.dense(x, cut.after)  # type: ignore[union-attr]
+        for view_step in path:
+            x = x.viewed(view_step) or self.dense(x, view_step.after)  # type: ignore[union-attr]
         if not indices:
             return self.duplicate(x) if copy else [x]
         rows, out = self.rows(x.shape, indices), allocated(self.step.out.shape, x.dtype)
@@ -143,8 +143,8 @@ class Lowering:
         self, x: StridedView, update: Any, *indices: StridedView, path: Path, add: bool, reuse: bool
     ) -> Any:
         part: Any = x
-        for cut in path:
-            part = part and part.cut(cut)
+        for view_step in path:
+            part = part and part.viewed(view_step)
         is_number = not isinstance(update, StridedView)
         if is_number and x.dtype in C_TYPES and np.result_type(x.dtype, update) == x.dtype:
             update = number(update, x.dtype)
@@ -174,7 +174,7 @@ class Lowering:
         return are_plain and x.size > 0 and self.step.out.size > 0
 
     def rows(self, shape: Shape, indices: Sequence[StridedView]) -> StridedView:
-        """The checked positions that indices name among the leading axes. Backward reuses them."""
+        """Flat, range-checked positions for the indices, cached so that backward reuses them."""
         key = (*self.step.args[-len(indices) :], *shape[: len(indices)])
         if key not in self.located:
             out = allocated(np.broadcast_shapes(*(index.shape for index in indices)), int64)

@@ -1,7 +1,7 @@
-"""The C printer: a fused group as a loop over rows and columns.
+"""Print a fused group as C source: a loop over rows and columns.
 
-Sizes, strides and numbers arrive at run time, so that one loop serves every layer, batch size and
-iteration that has the same steps. `replay.c` walks the outer axes and shares them among threads.
+Sizes, strides and numbers arrive at run time, so one loop serves every layer and batch size that
+has the same instructions. `replay.c` loops over the outer axes and splits them among threads.
 """
 
 from collections.abc import Iterable, Sequence
@@ -25,7 +25,7 @@ typedef void (*Ufunc)(void **arrays, const idx *n, const idx *strides, void *dat
 #define max(a, b) (((a) > (b)) | ((a) != (a)) ? (a) : (b))
 #define min(a, b) (((a) < (b)) | ((a) != (a)) ? (a) : (b))
 /* Halving a block is as accurate as NumPy's pairwise sum, and runs on vectors. */
-#define FOLD(name, how, T) static __attribute__((noinline, unused)) T name(T *x, idx length) { \\
+#define REDUCE(name, how, T) static __attribute__((noinline, unused)) T name(T *x, idx length) { \\
     for (; length > 16; length -= length / 2) { \\
         const idx n = length / 2; \\
         EACH(j) x[j] = how(x[j], x[length - n + j]); \\
@@ -36,15 +36,15 @@ typedef void (*Ufunc)(void **arrays, const idx *n, const idx *strides, void *dat
 """
 
 
-class Operand(NamedTuple):
-    """How an array moves from column to column: "dense", "same" or "strided"."""
+class LoopOperand(NamedTuple):
+    """An array's dtype, and its stride along a row: "dense", "same" (stride 0) or "strided"."""
 
     dtype: DType
-    walk: str
+    access: str
 
 
-class Line(NamedTuple):
-    """A value of the loop. Values are numbered: the inputs first, then the lines."""
+class LoopLine(NamedTuple):
+    """One computed value of the loop. Values are numbered: the inputs first, then the lines."""
 
     takes: tuple[DType, ...]
     args: tuple[int, ...]
@@ -52,33 +52,33 @@ class Line(NamedTuple):
     expression: str  # or "Block" or "Ufunc", whose addresses follow the arrays in `at`
 
     @classmethod
-    def of(cls, form: ScalarExpr, args: Iterable[int], dtype: DType) -> "Line":
-        how = form.expression or ("Block" if form.block else "Ufunc")
-        return cls(form.takes, tuple(args), dtype, how)
+    def of(cls, expr: ScalarExpr, args: Iterable[int], dtype: DType) -> "LoopLine":
+        how = expr.expression or ("Block" if expr.block else "Ufunc")
+        return cls(expr.takes, tuple(args), dtype, how)
 
 
-class Store(NamedTuple):
-    """Where a value goes. With `how`, it is folded into what is there."""
+class LoopStore(NamedTuple):
+    """Where a value is stored. With `how` ("sum", "max", "min"), it is reduced into the target."""
 
     value: int
-    into: Operand
+    into: LoopOperand
     how: str = ""
 
 
 def print_loop(
-    inputs: Sequence[Operand], lines: Sequence[Line], stores: Sequence[Store], size: str
+    inputs: Sequence[LoopOperand], lines: Sequence[LoopLine], stores: Sequence[LoopStore], size: str
 ) -> str:
-    """The body of a C function. `size` is "single", "small" or "large", which gets vectors."""
+    """The body of a C function. `size` is "single", "small" or "large"; only "large" uses SIMD."""
     arrays = [*inputs, *(store.into for store in stores)]
     text = _Stages(inputs, len(arrays))
     for line in lines:
         text.compute(line)
-    # A result may replace an input, so the stores come last, and first among them those of inputs.
+    # A result may share an input's memory, so stores come last, starting with copies of inputs.
     for place, store in sorted(enumerate(stores, len(inputs)), key=lambda pair: pair[1].value):
         text.store(place, store)
     text.end_stage()
     body = [*(_pointer(i, x, i < len(inputs)) for i, x in enumerate(arrays)), *text.lines()]
-    if size == "small":  # which halves the compiler's time
+    if size == "small":  # no SIMD pragma, which halves the C compiler's time
         body = [x.replace("EACH(j)", "for (idx j = 0; j < n; j++)") for x in body]
     if size == "single":
         opening = ["{", "    enum { row = 0, first = 0, n = 1 };"]
@@ -92,28 +92,28 @@ def print_loop(
     return "".join(f"    {x}\n" for x in (*opening, *(f"    {x}" for x in body), "}"))
 
 
-def _pointer(place: int, x: Operand, is_input: bool) -> str:
+def _pointer(place: int, x: LoopOperand, is_input: bool) -> str:
     kind = C_TYPES[x.dtype]
     start = f"({kind} *)(at[{place}] + row * down[{place}])"
-    if x.walk == "same":
+    if x.access == "same":
         return f"const {kind} a{place} = *{start};" if is_input else f"{kind} *a{place} = {start};"
-    if x.walk == "dense":
+    if x.access == "dense":
         return f"{kind} *a{place} = {start} + first;"
     step = f"const idx s{place} = across[{place}] / {x.dtype.itemsize};"
     return f"{step} {kind} *a{place} = {start} + first * s{place};"
 
 
-def _element(place: int, x: Operand) -> str:
-    return f"a{place}" + {"same": "", "dense": "[j]", "strided": f"[j * s{place}]"}[x.walk]
+def _element(place: int, x: LoopOperand) -> str:
+    return f"a{place}" + {"same": "", "dense": "[j]", "strided": f"[j * s{place}]"}[x.access]
 
 
 class _Stages:
-    """Lines share one inner loop, until a function of whole blocks is called.
+    """Splits the body into stages: inner loops, each ending at a call of a block function.
 
-    A value that a later stage needs waits in a block on the stack.
+    A value that a later stage needs is kept in an array on the stack.
     """
 
-    def __init__(self, inputs: Sequence[Operand], next_address: int) -> None:
+    def __init__(self, inputs: Sequence[LoopOperand], next_address: int) -> None:
         self.inputs, self.next_address = inputs, next_address
         self.dtypes = [x.dtype for x in inputs]
         self.blocks: list[str] = []
@@ -147,12 +147,12 @@ class _Stages:
         if self.dtypes[number] == dtype:
             if number in self.waiting:
                 return f"b{number}"
-            if number < len(self.inputs) and self.inputs[number].walk == "dense":
+            if number < len(self.inputs) and self.inputs[number].access == "dense":
                 return f"a{number}"
         self.stage.append(f"{(name := self.block(dtype))}[j] = {self.value(number, dtype)};")
         return name
 
-    def compute(self, line: Line) -> None:
+    def compute(self, line: LoopLine) -> None:
         number = len(self.dtypes)
         self.dtypes.append(line.dtype)
         if line.expression not in ("Block", "Ufunc"):
@@ -167,10 +167,8 @@ class _Stages:
             is_number &= line.expression == "Ufunc" and len(line.args) > 1  # pow has shortcuts
             operands.append(f"(void *)&a{arg}" if is_number else self.as_block(arg, dtype))
             strides.append(str(0 if is_number else dtype.itemsize))
-        out, function = (
-            self.block(line.dtype, f"b{number}"),
-            f"(({line.expression})at[{self.next_address}])",
-        )
+        out = self.block(line.dtype, f"b{number}")
+        function = f"(({line.expression})at[{self.next_address}])"
         if line.expression == "Block":
             arguments = f"{out}, (const float *[]){{{', '.join((operands * 3)[:3])}}}, n"
         else:
@@ -184,9 +182,9 @@ class _Stages:
         self.waiting.add(number)
         self.end_stage()
 
-    def store(self, place: int, store: Store) -> None:
+    def store(self, place: int, store: LoopStore) -> None:
         dtype, own = store.into.dtype, self.dtypes[store.value]
-        if store.into.walk != "same":
+        if store.into.access != "same":
             target, value = _element(place, store.into), self.value(store.value, dtype)
             self.stage.append(
                 f"{target} = {f'{store.how}({target}, {value})' if store.how else value};"
@@ -195,9 +193,9 @@ class _Stages:
             self.stage.append(f"*a{place} = {self.value(store.value, dtype)};")
         else:
             dtype = own if own.kind == "f" else dtype
-            terms, fold = self.block(dtype), f"{store.how}_of_{C_TYPES[dtype]}"
+            terms, reducer = self.block(dtype), f"{store.how}_of_{C_TYPES[dtype]}"
             self.stage.append(f"{terms}[j] = {self.value(store.value, dtype)};")
-            self.after_stage.append(f"const {C_TYPES[dtype]} r{place} = {fold}({terms}, n);")
+            self.after_stage.append(f"const {C_TYPES[dtype]} r{place} = {reducer}({terms}, n);")
             self.after_stage.append(f"*a{place} = {store.how}(*a{place}, r{place});")
 
     def end_stage(self) -> None:
@@ -222,12 +220,12 @@ ARGUMENTS = {  # how a kernel's argument of each kind is declared, and found in 
 
 
 def print_program(loops: Sequence[str], signatures: Iterable[str]) -> str:
-    """The loops, and for each signature a function that calls such a kernel from the table."""
+    """The whole C file: the loops, and one caller function for each kernel signature."""
     parts = [PRELUDE]
     for how in ("sum", "max", "min"):
         for kind in ("float", "double", "int64_t"):
             if any(f"{how}_of_{kind}" in loop for loop in loops):
-                parts.append(f"FOLD({how}_of_{kind}, {how}, {kind})\n")
+                parts.append(f"REDUCE({how}_of_{kind}, {how}, {kind})\n")
     parts += [f"LOOP(loop_{number}) {{\n{body}}}\n" for number, body in enumerate(loops)]
     for signature in sorted(signatures):
         declared = ", ".join(ARGUMENTS[kind][0] for kind in signature)

@@ -1,4 +1,4 @@
-"""A program that runs in C, and comes back to Python only for steps that need their adapter."""
+"""A compiled program that runs in C, and returns to Python only for ops that have no C version."""
 
 import threading
 import warnings
@@ -30,23 +30,19 @@ from xpgrad.core.dtypes import float32, float64, ignore_fp_errors
 from xpgrad.core.graph import Graph, Instruction, ScalarInput, Var
 from xpgrad.core.trees import tree_fill, tree_leaves
 
-MAX_LINES = 1500  # of distinct loops: a second or two for the C compiler
+MAX_LINES = 1500  # lines of distinct loops, which take the C compiler a second or two
 ALWAYS_EXPANDED = (
-    "relu_backward",
-    "tanh_backward",
-    "masked_scale",
-    "batch_norm",
-    "channel_moments",
+    "relu_backward", "tanh_backward", "masked_scale", "batch_norm", "channel_moments",
     "squared_distance",
-)
+)  # fmt: skip
 
 
 class CpuProgram(Program):
-    """It is generated at the first call, for the layouts that the inputs then have."""
+    """A graph's C program. It is generated at the first call, for those inputs' memory layouts."""
 
     def __init__(self, graph: Graph, donated: dict[int, int]) -> None:
         super().__init__(graph, donated)
-        self._native: Any = None  # False once it is left to array calls
+        self._native: Any = None  # False if the graph runs as NumPy calls instead
         self._busy = threading.Lock()
 
     def __call__(self, *inputs: Value) -> Any:
@@ -93,17 +89,17 @@ class CpuProgram(Program):
 
 
 def _fused(graph: Graph, donated: dict[int, int]) -> Graph:
-    """Long, irregular graphs get shorter loops, of which more are alike."""
+    """Decompose and fuse. If that gives too much C, retry with shorter loops, which repeat more."""
     graph = prune(simplify(expand(graph, _is_better_expanded)), must_run)
     for most_steps in (MAX_STEPS, 6, 2, 1):
         found = fuse(graph, fits, most_steps)
-        bodies = {_outline(step.params["loop"].body) for step in found.steps if step.op is fused}
+        bodies = {_structure(step.params["loop"].body) for step in found.steps if step.op is fused}
         if sum(len(body) + 8 for body in bodies) <= MAX_LINES:
             break
     return claim_memory(found, {graph.inputs[i] for i in donated})
 
 
-def _outline(body: Graph) -> tuple[Any, ...]:
+def _structure(body: Graph) -> tuple[Any, ...]:
     numbers = {x: i for i, x in enumerate(body.variables())}
     return tuple(
         (s.op, s.results[0] in body.outputs, *map(numbers.get, s.reads)) for s in body.steps
@@ -111,7 +107,7 @@ def _outline(body: Graph) -> tuple[Any, ...]:
 
 
 def _is_better_expanded(step: Instruction) -> bool:
-    """Else the adapter has a C kernel, which does in one pass what a formula would in several."""
+    """Whether decomposing pays. It does not where a C kernel does the whole op in one pass."""
     x = step.args[0]
     if not isinstance(x, Var):
         return False
@@ -157,12 +153,12 @@ class _Native:
         return outputs if self.is_flat else tree_fill(self.graph.outputs, outputs)
 
     def fitted(self, slot: int, value: Value, inputs: Sequence[Value]) -> Value:
-        """An input in the layout that the program was made for."""
+        """Convert an input to the type and memory layout that the program was generated for."""
         view, is_number = self.placement.slots[slot], self.kinds[slot] >= PYTHON_FLOAT
         if is_number and isinstance(value, int | float):
             return float(value) if self.kinds[slot] == PYTHON_FLOAT else int(value)
-        form = (value.shape, value.dtype) if isinstance(value, np.ndarray | np.generic) else None
-        if is_number or form != (view.shape, view.dtype):
+        given = (value.shape, value.dtype) if isinstance(value, np.ndarray | np.generic) else None
+        if is_number or given != (view.shape, view.dtype):
             self.graph.check(inputs)
             raise ValueError(f"This program takes NumPy's arrays, not {type(value).__name__}.")
         copy = _maker(view)()
@@ -186,7 +182,7 @@ class _Native:
         return [known[x] for x in call.step.results]
 
     def fail(self, number: int, values: list[Value]) -> None:
-        """C only says that an index is bad. The adapter says which, as it does in eager code."""
+        """Raise the error of a failed call. Rerunning it in Python gives eager code's message."""
         call = self.placement.calls[number]
         if call.can_fail:
             self.by_adapter(call, values)

@@ -1,4 +1,4 @@
-"""Where values lie in memory. Slicing, transposing and most reshaping only make another view."""
+"""Strided views of buffers that have no address yet: NumPy's views, at compile time."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from xpgrad.ops.view_steps import Permute, Reshape, Slice, ViewStep
 
 @dataclass(eq=False, slots=True)
 class MemoryBlock:
-    """A stretch of bytes. A constant has its `contents`; the memory plan places the others."""
+    """A buffer of `size` bytes. A constant has `contents`; memory planning places the others."""
 
     size: int
     contents: np.ndarray | None = None
 
 
 class StridedView(NamedTuple):
-    """Offset and strides are in bytes."""
+    """An array inside a buffer. Offset and strides are in bytes."""
 
     buffer: MemoryBlock
     offset: int
@@ -37,7 +37,7 @@ class StridedView(NamedTuple):
 
     @property
     def order(self) -> list[int]:
-        """The axes, from the slowest in memory to the fastest. A repeated one keeps its place."""
+        """The axes from the largest stride to the smallest. Broadcast axes keep their positions."""
         moving = [i for i, n in enumerate(self.shape) if n > 1 and self.strides[i]]
         by_stride = iter(sorted(moving, key=lambda i: -abs(self.strides[i])))
         return [next(by_stride) if i in moving else i for i in range(len(self.shape))]
@@ -53,7 +53,7 @@ class StridedView(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        """Whether it shows each byte of its buffer once."""
+        """Whether the view covers each byte of its buffer exactly once."""
         fills = self.size * self.dtype.itemsize == self.buffer.size
         return fills and self.permuted(self.order).is_dense
 
@@ -61,19 +61,19 @@ class StridedView(NamedTuple):
         return (self.shape, self.dtype, self.runs) == (other.shape, other.dtype, other.runs)
 
     def on(self, memory: np.ndarray, start: int = 0) -> np.ndarray:
-        """The array, given memory in which the buffer begins at `start`."""
+        """This view as a NumPy array, given memory in which the buffer begins at `start`."""
         if not self.size:
             return np.empty(self.shape, self.dtype)
         return np.ndarray(self.shape, self.dtype, memory, start + self.offset, self.strides)
 
-    def cut(self, cut: ViewStep) -> StridedView | None:
-        """None for a reshape that needs a copy."""
-        if isinstance(cut, Slice):
-            return self.sliced(cut.key)
-        if isinstance(cut, Permute):
-            return self.permuted(cut.axes)
-        assert isinstance(cut, Reshape)
-        return self.reshaped(cut.after)
+    def viewed(self, step: ViewStep) -> StridedView | None:
+        """The view after one more step, or None for a reshape that needs a copy."""
+        if isinstance(step, Slice):
+            return self.sliced(step.key)
+        if isinstance(step, Permute):
+            return self.permuted(step.axes)
+        assert isinstance(step, Reshape)
+        return self.reshaped(step.after)
 
     def permuted(self, axes: Sequence[int]) -> StridedView:
         shape, strides = (tuple([x[axis] for axis in axes]) for x in (self.shape, self.strides))
@@ -91,7 +91,7 @@ class StridedView(NamedTuple):
         return StridedView(self.buffer, offset, tuple(shape), tuple(strides), self.dtype)
 
     def reshaped(self, shape: Shape) -> StridedView | None:
-        """Each new axis must lie within one run of the old ones."""
+        """None if a copy is needed, which is when a new axis spans two `runs` of the old axes."""
         runs, strides, left, stride = self.runs, [], 1, self.dtype.itemsize
         for length in reversed(shape):
             if length > 1 and self.size:
@@ -132,7 +132,7 @@ def allocated(shape: Shape, dtype: DType, order: Sequence[int] | None = None) ->
 
 
 def like(array: np.ndarray) -> StridedView:
-    """A new buffer, laid out as nearly like the array as a whole one can be."""
+    """A new, dense buffer with the same order of axes in memory as `array`."""
     order = StridedView(MemoryBlock(0), 0, array.shape, array.strides, array.dtype).order
     return allocated(array.shape, array.dtype, order)
 

@@ -1,4 +1,4 @@
-"""Passes: each takes a graph and returns a faster, equivalent one. Start at `basic.py`."""
+"""Graph passes, shared by CPU and GPU: each returns an equivalent graph. Start at `basic.py`."""
 
 from xpgrad.compiler.passes.basic import fold_constants
 

@@ -1,4 +1,4 @@
-"""Passes that simplify a graph. Each returns a new one with the same inputs and outputs."""
+"""Dead code elimination, constant folding, and `rewrite`, on which other passes are built."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +11,7 @@ from xpgrad.ops.threefry import random_bits
 
 
 def prune(graph: Graph, kept: Callable[[Instruction], bool] = lambda step: False) -> Graph:
-    """Drop the steps and the constants on which no output depends, and no `kept` step."""
+    """Remove instructions and constants that neither an output nor a `kept` instruction needs."""
     needed, steps = set(tree_leaves(graph.outputs)), []
     for step in reversed(graph.steps):
         if not needed.isdisjoint(step.results) or kept(step):
@@ -26,7 +26,7 @@ def fold_constants(
     allowed: Callable[[Instruction], bool] = lambda step: True,
     kept: Callable[[Instruction], bool] = lambda step: False,
 ) -> Graph:
-    """Run the `allowed` steps that read only constants now, and keep their results as constants."""
+    """Run the `allowed` instructions that read only constants. Their results become constants."""
     constants, steps = dict(graph.constants), []
     for step in graph.steps:
         if step.op is not random_bits and all(x in constants for x in step.reads) and allowed(step):
@@ -38,7 +38,8 @@ def fold_constants(
 
 
 def rewrite(graph: Graph, rule: Callable[[Instruction], list[Instruction] | Any]) -> Graph:
-    """Put in each step's place the steps that `rule` gives, or the variables that equal its own."""
+    """Apply `rule` to each instruction. It returns either a list of replacement instructions, or
+    existing variables to use in place of the results."""
     equal: dict[Var, Var] = {}
     steps: list[Instruction] = []
     for step in graph.steps:

@@ -1,4 +1,4 @@
-"""Common subexpressions: a step that repeats an earlier one gives way to it."""
+"""Common subexpression elimination: a repeated instruction reuses the earlier result."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -17,7 +17,7 @@ def share_repeats(graph: Graph) -> Graph:
     earlier: dict[Hashable, Instruction] = {}
 
     def rule(step: Instruction) -> Any:
-        if step.op is full or overwritten(step):  # sharing memory that is written to costs a copy
+        if step.op is full or overwritten(step):  # a shared result would need a copy to be written
             return [step]
         if communicates(step):
             return [step]
@@ -28,7 +28,7 @@ def share_repeats(graph: Graph) -> Graph:
 
 
 def _key(setting: Any) -> Hashable:
-    """Equal only for settings that act alike, which 1, 1.0 and True, or 0.0 and -0.0, do not."""
+    """A key for an argument. Unlike ==, it tells 1 from 1.0 and True, and 0.0 from -0.0."""
     if isinstance(setting, Var | Device | np.dtype):
         return setting
     if isinstance(setting, tuple | list):

@@ -1,4 +1,4 @@
-"""Heavy steps written out as elementwise steps and sums, to fuse with their neighbours."""
+"""Decompose layer ops into elementwise ops and sums, which can fuse with their neighbours."""
 
 import math
 from collections.abc import Callable
@@ -32,51 +32,48 @@ from xpgrad.ops.pointwise import (
 
 
 def expand(graph: Graph, wanted: Callable[[Instruction], bool]) -> Graph:
-    """Write out the `wanted` steps, as far as `FORMULAS` knows them."""
+    """Replace each `wanted` instruction that has an entry in `FORMULAS` by that formula's ops."""
 
     def rule(step: Instruction) -> Any:
         if step.op not in FORMULAS or not all(x.size for x in step.reads) or not wanted(step):
             return [step]
-        sketch = _Sketch(step, wanted)
-        args = [sketch.box(x) if isinstance(x, Var) else x for x in step.args]
+        trace = AbstractTrace(step, wanted)
+        args = [trace.box(x) if isinstance(x, Var) else x for x in step.args]
         found = tree_map(lambda _, x: x.var, step.out, FORMULAS[step.op](*args, **step.params))
         ends = zip(tree_leaves(found), step.results, strict=True)
-        return sketch.steps + [
+        return trace.steps + [
             Instruction(read, (x,), {"path": ()}, out, step.origin) for x, out in ends
         ]
 
     return rewrite(graph, rule)
 
 
-class _Form(Box):
-    """Its value has the right shape and dtype, but only one element in memory."""
+class AbstractValue(Box):
+    """A box for a graph variable. Its value has the shape and dtype, but only one real element."""
 
     __slots__ = ("var",)
     var: Var
 
 
-class _Sketch(Trace):
-    """A trace that notes ops, and works out the forms of their results without running them."""
+class AbstractTrace(Trace):
+    """A trace that records ops, and infers result shapes and dtypes without running them."""
 
     def __init__(self, whole: Instruction, wanted: Callable[[Instruction], bool]) -> None:
         super().__init__()
         self.whole, self.wanted = whole, wanted
         self.steps: list[Instruction] = []
 
-    def box(self, var: Var) -> _Form:
-        form = _Form()
-        form.value, form.trace, form.var = (
-            np.broadcast_to(np.ones((), var.dtype), var.shape),
-            self,
-            var,
-        )
-        return form
+    def box(self, var: Var) -> AbstractValue:
+        box = AbstractValue()
+        box.value = np.broadcast_to(np.ones((), var.dtype), var.shape)
+        box.trace, box.var = self, var
+        return box
 
     def process(self, op: Op, args: tuple[Value, ...], params: dict[str, Any]) -> Value:
         values = [x.value if self.owns(x) else x for x in args]
-        corners = [np.ones((1,) * x.ndim, x.dtype) if self.owns(x) else x for x in args]
+        samples = [np.ones((1,) * x.ndim, x.dtype) if self.owns(x) else x for x in args]
         with ignore_fp_errors():
-            dtype = (values[0] if op is read else op(*corners, **params)).dtype
+            dtype = (values[0] if op is read else op(*samples, **params)).dtype
         out = Var(_result_shape(op, values, params), dtype, self.whole.reads[0].device)
         operands = tuple(x.var if self.owns(x) else x for x in args)
         step = Instruction(op, operands, params, out, self.whole.origin)
@@ -119,7 +116,7 @@ def _by_channel(x: Value, vector: Value) -> Value:
 
 
 def _channel_moments(x: Value) -> Value:
-    """One pass: in double precision and about one of the values, the difference loses nothing."""
+    """Mean and variance in one pass. Shifting by a sample, in float64, avoids cancellation."""
     axes, first = (0, *range(2, x.ndim)), x
     for axis in axes:
         first = narrow(first, axis, slice(1))
@@ -132,7 +129,7 @@ def _channel_moments(x: Value) -> Value:
 
 
 def _factors(x: Value, moments: Value, weight: Value, eps: float) -> tuple[Value, Value, Value]:
-    """For each channel: the mean, 1 / deviation, and that times the weight."""
+    """For each channel: the mean, 1 / std, and weight / std."""
     centre, variance = (_by_channel(x, narrow(moments, 0, slice(i, i + 1))) for i in (0, 1))
     inverse = divide(1, sqrt(add(variance, eps)))
     return centre, inverse, inverse if weight is None else multiply(inverse, _by_channel(x, weight))

@@ -1,6 +1,6 @@
-"""What a step does besides computing: share memory, overwrite it, or raise.
+"""What an instruction does besides computing: share memory, overwrite memory, or raise.
 
-A captured graph is pure. `claim_memory` is the last pass, after which some steps work in place.
+A captured graph is pure. `claim_memory`, the last pass, lets some instructions work in place.
 """
 
 from collections.abc import Collection
@@ -39,17 +39,17 @@ def checks_indices(step: Instruction) -> bool:
 
 
 def communicates(step: Instruction) -> bool:
-    """Such a step runs once in each call, and in the recorded order among its kind."""
+    """Whether it is a collective, which must run exactly once and in the recorded order."""
     return getattr(step.op, "communicates", False)
 
 
 def must_run(step: Instruction) -> bool:
-    """Even if nothing reads its result: eager code would raise, or another process waits."""
+    """Whether it must run even if its result is unused: it may raise, or it is a collective."""
     return checks_indices(step) or communicates(step) or step.name in MATRIX_CHECKS
 
 
 def can_fail(step: Instruction) -> bool:
-    """Whether some values make it raise, as a bad label or a singular matrix does."""
+    """Whether the instruction raises on some data, such as a bad label or a singular matrix."""
     if must_run(step) or (step.op is power and step.out.dtype.kind == "i"):
         return True
     families = Pointwise, Composite, LinearOp, Reduction, RowWise
@@ -59,7 +59,7 @@ def can_fail(step: Instruction) -> bool:
 
 
 def overwritten(step: Instruction) -> list[int]:
-    """The places of the arguments whose memory the step may reuse."""
+    """The positions of the arguments whose memory the instruction may overwrite."""
     if step.op in UPDATES:
         state = enumerate(step.args[2:], 2)
         return [i for i, x in state if isinstance(x, Var) and not isinstance(x, ScalarInput)]
@@ -67,15 +67,15 @@ def overwritten(step: Instruction) -> list[int]:
 
 
 def updates_last(graph: Graph) -> Graph:
-    """Do all that can be done before the optimizer's step, so that little can fail after it."""
+    """Move the optimizer's updates as late as possible, so that little can fail after them."""
     late: set[Var] = set()
     before: list[Instruction] = []
     after: list[Instruction] = []
-    talks_late = False
+    collective_is_late = False
     for step in graph.steps:
         is_late = step.op in UPDATES or not late.isdisjoint(step.reads)
         if communicates(step):
-            is_late = talks_late = is_late or talks_late
+            is_late = collective_is_late = is_late or collective_is_late
         if is_late:
             late.update(step.results)
         (after if is_late else before).append(step)
@@ -83,14 +83,14 @@ def updates_last(graph: Graph) -> Graph:
 
 
 def claim_memory(graph: Graph, donated: Collection[Var]) -> Graph:
-    """Let steps overwrite their operands, and copy first wherever somebody would notice.
+    """Let instructions work in place, inserting a copy where the old value is still needed.
 
-    A donated input is overwritten only once nothing can fail any more.
+    A donated input is overwritten only after the last instruction that can fail.
     """
     last_failure = max((i for i, step in enumerate(graph.steps) if can_fail(step)), default=-1)
     last_use = {x: i for i, step in enumerate(graph.steps) for x in step.reads}
     last_use |= dict.fromkeys(tree_leaves(graph.outputs), len(graph.steps))
-    last_shared: dict[Var, int] = {}  # the last use of anything that may be a view of it
+    last_shared: dict[Var, int] = {}  # the last use of any possible view of a variable
     for step in reversed(graph.steps):
         if not has_own_memory(step):
             end = max(max(last_use.get(x, 0), last_shared.get(x, 0)) for x in step.results)
@@ -114,7 +114,7 @@ def claim_memory(graph: Graph, donated: Collection[Var]) -> Graph:
 
 
 def has_own_memory(step: Instruction) -> bool:
-    """Whether the results are sure to share no memory with a variable that lives on."""
+    """Whether the results are certain not to be views of an operand that is still in use."""
     if isinstance(step.op, Pointwise):
         return not isinstance(step.op, Unpromoted)
     return (step.op in NEVER_FAILING or step.name == "fused") and not is_view(step)

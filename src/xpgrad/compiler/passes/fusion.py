@@ -1,7 +1,7 @@
-"""Fusion: elementwise steps over one shape, and the reductions that end them, become one loop.
+"""Fusion: elementwise instructions of one shape, and reductions of them, become one loop.
 
-A group stays open, and grows, until something outside it needs one of its results. So an open
-group depends only on steps that are already in order, and merging two can never make a cycle.
+A group stays open, and grows, until an outside instruction needs one of its results. So an open
+group depends only on instructions already scheduled, and merging two groups never makes a cycle.
 """
 
 from collections.abc import Callable, Iterable
@@ -19,11 +19,11 @@ MAX_STEPS = 48
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """One pass over `shape`, for any device. It is the parameter of a `fused` step.
+    """One loop over `shape`, for any device. It is the parameter of a `fused` instruction.
 
-    The body's inputs are the step's arguments, and broadcast to `shape`. Its outputs are the step's
-    results. Each of its steps either works element by element and has that shape, or reduces such
-    a value over `axes`, and is then read by no other step of the body.
+    The body's inputs are that instruction's arguments, which broadcast to `shape`, and its outputs
+    are the results. Each instruction of the body is either elementwise with that shape, or a
+    reduction over `axes` whose result the rest of the body does not read.
     """
 
     shape: Shape
@@ -38,7 +38,7 @@ class Fused(Op):
     differentiable = False
 
     def __init__(self) -> None:
-        self.name = "fused"  # not in the registry, as no trace ever meets it
+        self.name = "fused"  # unregistered, as no transform ever sees this op
 
     def portable(self, xp: Any, /, *args: Any, loop: Loop) -> Any:
         return loop.body.run(*args)
@@ -48,70 +48,78 @@ fused = Fused()
 
 
 def reduces(step: Instruction) -> bool:
-    """Of a step in a loop's body."""
+    """Whether an instruction of a loop's body is a reduction."""
     return "axes" in step.params
 
 
 @dataclass(eq=False)
 class _Group:
-    shape: Shape | None  # None for a view, which waits too, so that it closes no group early
+    shape: Shape | None  # None for a view, which is deferred so that its base's group stays open
     axes: tuple[int, ...] | None = None
     steps: list[Instruction] = field(default_factory=list)
 
 
-def fuse(graph: Graph, fits: Callable[[Instruction], bool], most_steps: int = MAX_STEPS) -> Graph:
-    """Put each step that `fits` in a `fused` step. `fits` says what a printer can print."""
-    order: list[Instruction | _Group] = []
-    waiting: dict[Var, _Group] = {}  # the results of the open groups
-    reader: dict[Var, Var] = {}  # for an array in memory, the latest result that was made from it
-    reduced: set[Var] = set()
+class _Scheduler:
+    """Orders a graph's instructions, and gathers the fusable ones into groups."""
 
-    def close(variables: Iterable[Var]) -> None:
+    def __init__(self, max_size: int) -> None:
+        self.max_size = max_size
+        self.order: list[Instruction | _Group] = []
+        self.open: dict[Var, _Group] = {}  # the results of the open groups
+        self.reader: dict[Var, Var] = {}  # for an array in memory, the latest result made from it
+        self.reduced: set[Var] = set()
+
+    def close(self, variables: Iterable[Var]) -> None:
+        """Schedule the open groups, and deferred views, that compute these variables."""
         for x in variables:
             chain = []
-            while x in waiting:
-                chain.append(group := waiting[x])
+            while x in self.open:
+                chain.append(group := self.open[x])
                 for step in group.steps:
-                    del waiting[step.results[0]]
+                    del self.open[step.results[0]]
                 x = group.steps[0].args[0] if group.shape is None else x
-            order.extend(g.steps[0] if g.shape is None else g for g in reversed(chain))
+            self.order.extend(g.steps[0] if g.shape is None else g for g in reversed(chain))
 
-    def join(step: Instruction) -> None:
-        (out,) = step.results
+    def join(self, step: Instruction) -> None:
+        """Merge the instruction with the open groups that make, or also read, its operands."""
+        (out,), reads = step.results, step.reads
         shape = (step.args[0] if reduces(step) else out).shape
         group = _Group(shape, step.params.get("axes"))
-        close(
-            [x for x in step.reads if x in waiting and (x in reduced or waiting[x].shape != shape)]
-        )
-        siblings = [reader.get(x, x) for x in step.reads if x.shape == shape and x.size > 1]
-        for x in (*step.reads, *siblings):
-            other = waiting.get(x)
+        pending = [x for x in reads if x in self.open]
+        self.close([x for x in pending if x in self.reduced or self.open[x].shape != shape])
+        siblings = [self.reader.get(x, x) for x in reads if x.shape == shape and x.size > 1]
+        for x in (*reads, *siblings):
+            other = self.open.get(x)
             if other is None or other is group:
                 continue
             agree = None in (group.axes, other.axes) or group.axes == other.axes
-            if other.shape == shape and agree and len(group.steps + other.steps) < most_steps:
+            if other.shape == shape and agree and len(group.steps + other.steps) < self.max_size:
                 other.steps += group.steps
                 other.axes = group.axes if other.axes is None else other.axes
-                waiting.update({member.results[0]: other for member in group.steps})
+                self.open.update({member.results[0]: other for member in group.steps})
                 group = other
-            elif x in step.reads:
-                close([x])
-        reader.update({x: out for x in step.reads if x not in waiting})
+            elif x in reads:
+                self.close([x])
+        self.reader.update({x: out for x in reads if x not in self.open})
         group.steps.append(step)
-        waiting[out] = group
+        self.open[out] = group
         if reduces(step):
-            reduced.add(out)
+            self.reduced.add(out)
 
+
+def fuse(graph: Graph, fits: Callable[[Instruction], bool], max_size: int = MAX_STEPS) -> Graph:
+    """Put each instruction that the back end can print (`fits`) into a `fused` instruction."""
+    scheduler = _Scheduler(max_size)
     for step in graph.steps:
         if is_view(step):
-            waiting[step.out] = _Group(None, None, [step])
+            scheduler.open[step.out] = _Group(None, None, [step])
         elif fits(step):
-            join(step)
-        else:  # what waits may read the memory that this step would like to overwrite
-            close(list(waiting) if overwritten(step) else step.reads)
-            order.append(step)
-    close(list(waiting))
-    return replace(graph, steps=_as_steps(order, graph))
+            scheduler.join(step)
+        else:  # an open group may read the memory that this instruction overwrites
+            scheduler.close(list(scheduler.open) if overwritten(step) else step.reads)
+            scheduler.order.append(step)
+    scheduler.close(list(scheduler.open))
+    return replace(graph, steps=_as_steps(scheduler.order, graph))
 
 
 def _as_steps(order: list[Instruction | _Group], graph: Graph) -> list[Instruction]:

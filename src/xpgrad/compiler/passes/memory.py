@@ -1,4 +1,4 @@
-"""The memory plan: buffers whose lives do not overlap share a place in one arena."""
+"""Memory planning: buffers whose lifetimes do not overlap share space in one arena."""
 
 import bisect
 from collections import defaultdict
@@ -17,7 +17,7 @@ class Life(NamedTuple):
 
 
 def place(lives: Mapping[Key, Life], alignment: int = 64) -> tuple[dict[Key, int], int]:
-    """Each buffer's offset, and the size of the arena. A buffer takes the tightest gap."""
+    """Each buffer's offset, and the arena's size. A buffer takes the smallest gap that fits."""
     sizes = {key: -(-life.size // alignment) * alignment for key, life in lives.items()}
     born, dead = defaultdict(list), defaultdict(list)
     for key in sorted(lives, key=lambda key: -sizes[key]):
@@ -34,7 +34,7 @@ def place(lives: Mapping[Key, Life], alignment: int = 64) -> tuple[dict[Key, int
 
 
 class _Gaps:
-    """The free stretches of an arena that grows at its end."""
+    """The free list of an arena that grows at its end."""
 
     def __init__(self) -> None:
         self.end = 0

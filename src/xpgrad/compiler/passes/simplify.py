@@ -1,4 +1,4 @@
-"""Algebraic clean-up. Each rule is exact for every value: NaN, the infinities and -0.0 too.
+"""Algebraic simplification. Each rule is exact for all values, even NaN, infinities and -0.0.
 
 So x * 0, x - x and x + 0 stay as they are.
 """
@@ -32,14 +32,14 @@ def simplify(graph: Graph) -> Graph:
 
     def rule(step: Instruction) -> Any:
         out = step.out
-        if not isinstance(out, Var) or out.dtype.kind == "c":  # there, inf * 1 has a NaN in it
+        if not isinstance(out, Var) or out.dtype.kind == "c":  # complex inf * 1 contains a NaN
             return [step]
         if step.op is chain and any(map(_is_ordinary_factor, step.args)):
             step = replace(step, op=multiply)
         if step.op is power and _is(step.args[1], 2) and step.args[0].dtype == out.dtype:
             return [replace(step, op=square, args=step.args[:1])]
         same = _unchanged(step)
-        if step.op is duplicate and step.args[0] not in parts:  # a part's copy frees the whole
+        if step.op is duplicate and step.args[0] not in parts:  # copying a slice frees its base
             same = step.args[0]
         if step.op is negative:
             same, negated[out] = negated.get(step.args[0]), step.args[0]
@@ -50,7 +50,7 @@ def simplify(graph: Graph) -> Graph:
 
 
 def _unchanged(step: Instruction) -> Any:
-    """The operand that the step hands on as it is, if it has the result's shape and dtype."""
+    """The operand that the instruction returns unchanged, provided that shape and dtype match."""
     op, args = step.op, step.args
     if op in (stop_gradient, scale_gradient, convert, broadcast, total):
         return args[0]
@@ -68,5 +68,5 @@ def _is(x: Any, number: int) -> bool:
 
 
 def _is_ordinary_factor(x: Any) -> bool:
-    """Neither zero nor infinite, even in half precision."""
+    """Whether x is a number that is neither zero nor infinite, even in half precision."""
     return type(x) in (int, float) and 1e-4 < abs(x) < 1e4

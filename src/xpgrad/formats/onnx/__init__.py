@@ -1,1 +1,1 @@
-"""Writing a captured graph as an ONNX model."""
+"""ONNX export: capture a graph, and translate each op. Start at `export.py`."""

@@ -10,7 +10,7 @@ from xpgrad.core.graph import Var
 from xpgrad.formats.onnx.builder import Builder, translates
 from xpgrad.ops.view_steps import Path, Permute, Reshape, Slice
 
-END = 2**63 - 1  # as the end of a slice, with either sign: as far as the axis goes
+END = 2**63 - 1  # as a slice's stop, with either sign, it means the end of the axis
 REDUCTIONS = {"sum": "ReduceSum", "prod": "ReduceProd", "max": "ReduceMax", "min": "ReduceMin"}
 
 
@@ -34,20 +34,20 @@ def _concat(b: Builder, *arrays: Var, axis: int, lengths: Any) -> str:
     return b.Concat(*arrays, axis=axis)
 
 
-def _cut(b: Builder, x: str, path: Path) -> str:
-    for cut in path:
-        if isinstance(cut, Reshape):
-            x = b.reshape(x, cut.after)
-        elif isinstance(cut, Permute):
-            x = b.Transpose(x, perm=cut.axes) if len(cut.axes) > 1 else x
+def _view(b: Builder, x: str, path: Path) -> str:
+    for view_step in path:
+        if isinstance(view_step, Reshape):
+            x = b.reshape(x, view_step.after)
+        elif isinstance(view_step, Permute):
+            x = b.Transpose(x, perm=view_step.axes) if len(view_step.axes) > 1 else x
         else:
-            x = _slice(b, x, cut)
+            x = _slice(b, x, view_step)
     return x
 
 
-def _slice(b: Builder, x: str, cut: Slice) -> str:
+def _slice(b: Builder, x: str, view_step: Slice) -> str:
     spans, dropped = [], []
-    for axis, item in enumerate(cut.key[:-1]):
+    for axis, item in enumerate(view_step.key[:-1]):
         if not isinstance(item, slice):
             dropped.append((axis, item))
         elif item != slice(None):
@@ -66,7 +66,7 @@ def _gather(b: Builder, x: str, indices: tuple[Var, ...]) -> str:
     names = [b.cast(index, int64) for index in indices]
     if len(names) < 2:
         return b.Gather(x, names[0], axis=0) if names else x
-    # Adding broadcasts them. With Expand, empty indices made GatherND fail in ONNX Runtime.
+    # Broadcast the indices by adding zeros. After Expand, empty ones crash ONNX Runtime's GatherND.
     zero = b.Mul(reduce(b.Add, names), b.cast(0, int64))
     columns = [b.Unsqueeze(b.Add(name, zero), [-1]) for name in names]
     return b.GatherND(x, b.Concat(*columns, axis=-1))
@@ -74,16 +74,16 @@ def _gather(b: Builder, x: str, indices: tuple[Var, ...]) -> str:
 
 @translates("read")
 def _read(b: Builder, x: Var, *indices: Var, path: Path, copy: bool = False) -> str:
-    return _gather(b, _cut(b, b.input(x), path), indices)
+    return _gather(b, _view(b, b.input(x), path), indices)
 
 
 @translates("write")
 def _write(
     b: Builder, x: Var, update: Any, *indices: Var, path: Path, add: bool, reuse: bool
 ) -> str:
-    """Reading the same part from an array of positions tells where each update goes."""
+    """A write becomes a scatter. Indexing an array of flat positions gives each update's target."""
     everywhere = b.Range(np.array(0, int64), b.Size(x), np.array(1, int64))
-    places = _gather(b, _cut(b, b.reshape(everywhere, x.shape), path), indices)
+    places = _gather(b, _view(b, b.reshape(everywhere, x.shape), path), indices)
     updates = b.Expand(b.cast(update, x.dtype), b.Shape(places))
     lines = (b.Reshape(part, [-1]) for part in (x, places, updates))
     return b.reshape(b.ScatterElements(*lines, reduction="add" if add else "none"), x.shape)
@@ -116,7 +116,7 @@ def _all(b: Builder, x: Var, *, axes: tuple[int, ...]) -> str:
 
 
 def _some(b: Builder, flags: str, axes: tuple[int, ...]) -> str:
-    """By counting, which ONNX Runtime can also do over no elements."""
+    """`any`, as a count of true flags, since ONNX Runtime's sum also works on empty arrays."""
     count = b.ReduceSum(b.converted(flags, bool_, float32), axes, noop_with_empty_axes=1)
     return b.converted(count, float32, bool_)
 

@@ -1,4 +1,4 @@
-"""Which axis of each input is the batch, and the graph for any length of it."""
+"""Find each input's batch axis, from the user's `batch_axes` or by trying the model."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -44,7 +44,7 @@ def _given(example: Example, axes: Any) -> Axes:
 
 
 def _guessed(example: Example) -> Axes:
-    """The first choice on which the model runs, and which changes its sequence layers' batch."""
+    """Guess the batch axes: the first choice that runs, and resizes time-first layers' batch."""
     inputs = example.inputs
     first = next((i for i, x in enumerate(inputs) if x.ndim), None)
     if first is None or 0 in inputs[first].shape:
@@ -66,7 +66,7 @@ def _guessed(example: Example) -> Axes:
 
 
 def _choices(inputs: list[Value], first: int, lead: int) -> Iterator[Axes]:
-    """The first array sets the batch size. In another, any axis of that length may be the batch."""
+    """Candidate batch axes. The first array sets the size; in others, any axis that long fits."""
     options: list[list[int | None]] = []
     for x in inputs:
         fitting = [axis for axis, n in enumerate(x.shape) if n == inputs[first].shape[lead]]

@@ -15,8 +15,8 @@ from xpgrad.core.graph import Graph, Instruction, Var
 from xpgrad.formats.onnx.dims import BATCH, Length, varies
 from xpgrad.ops.creation import to_device
 
-# By the op's name: a function of the builder and the step's arguments and parameters, which adds
-# nodes and returns the name of the result.
+# Maps an op's name to a function of the builder and the instruction's arguments and parameters. The
+# function adds ONNX nodes, and returns the name of the result.
 TRANSLATIONS: dict[str, Callable[..., str]] = {}
 # For an op with a formula: when its translation applies. Otherwise the formula is exported.
 CONDITIONS: dict[str, Callable[..., bool]] = {}
@@ -40,15 +40,15 @@ def element_type(dtype: DType) -> int:
 class Builder:
     """`b.Add(x, 1)` adds a node of ONNX's operator Add, and returns the name of its result.
 
-    An input may be a name, a variable of the graph, an array, None for one that is left out, a
-    list of lengths, or a number, which takes the dtype of the step's result.
+    An input may be a name, a graph variable, an array, None for an omitted input, a list of
+    lengths, or a number, which takes the dtype of the current instruction's result.
     """
 
     def __init__(self, graph: Graph, names: dict[Var, str], taken: Sequence[str]) -> None:
         self.graph, self.names, self.taken = graph, dict(names), {*names.values(), *taken}
         self.nodes: list[Any] = []
         self.initializers: list[Any] = []
-        self.stored: dict[Any, str] = {}  # what has a name already, and is not to be made twice
+        self.stored: dict[Any, str] = {}  # ONNX names of constants and lengths already emitted
         self.step: Instruction
 
     def __getattr__(self, operator: str) -> Callable[..., str]:
@@ -115,7 +115,7 @@ class Builder:
         return parts[0] if len(parts) == 1 else self.Concat(*parts, axis=0)  # type: ignore[return-value]
 
     def _length(self, length: Length) -> str:
-        """A vector of one element, computed from the shape of an input."""
+        """Emit nodes that compute `length` from an input's shape, as a vector of one element."""
         if length not in self.stored:
             if length == BATCH:
                 source = next(x for x in self.graph.inputs if BATCH in x.shape)
@@ -123,10 +123,10 @@ class Builder:
                 name = self.Shape(source, start=axis, end=axis + 1)
             else:
                 batch, factor = self._length(BATCH), [length.linear]
-                slope = (
+                rate = (
                     self.Add(self.Mul(batch, [length.square]), factor) if length.square else factor
                 )
-                name = self.Mul(batch, slope)
+                name = self.Mul(batch, rate)
                 name = self.Add(name, [length.constant]) if length.constant else name
             self.stored[length] = name
         return self.stored[length]

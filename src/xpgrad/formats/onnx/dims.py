@@ -1,4 +1,4 @@
-"""Lengths that depend on the batch size, and walks over the settings in which they occur."""
+"""Lengths that are polynomials in the batch size, and how to find them inside op parameters."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from xpgrad.ops.view_steps import ViewStep
 
 @dataclasses.dataclass(frozen=True)
 class Length:
-    """constant + linear * batch + square * batch ** 2. The last serves pairs of examples."""
+    """constant + linear * batch + square * batch ** 2. The square is for pairwise matrices."""
 
     constant: int
     linear: int
@@ -32,7 +32,7 @@ BATCH = Length(0, 1)
 
 
 class Mismatch(Exception):
-    """Things that were to be alike, or to follow from the batch size, are not."""
+    """Captures at several batch sizes differ in a way that no `Length` explains."""
 
 
 def fit(batches: Sequence[int], *seen: Any) -> Any:
@@ -47,7 +47,7 @@ def fit(batches: Sequence[int], *seen: Any) -> Any:
 
 
 def map_settings(function: Callable[..., Any], first: Any, *others: Any) -> Any:
-    """Like `tree_map`, but also inside slices and cuts, and with None as a leaf."""
+    """Like `tree_map`, but it also enters slices and view steps, and treats None as a leaf."""
     parts = [_parts(x) for x in (first, *others)]
     if parts[0] is None:
         return function(first, *others)

@@ -1,8 +1,8 @@
 """One graph for every batch size, from captures at several.
 
-A shape is a tuple of plain ints, which forget where they came from: one capture cannot tell the
-batch size from an equal length. But among captures that have the same steps, the numbers that
-differ are those that depend on it. Each is fitted as a `Length`, and checked at further sizes.
+Shapes are plain ints, so one capture cannot tell the batch size from another axis of equal length.
+But among captures with the same instructions, the numbers that differ are the ones that depend on
+the batch size. Each is fitted as a `Length`, and checked at further sizes.
 """
 
 import math
@@ -25,13 +25,13 @@ from xpgrad.ops.linear import broadcast
 from xpgrad.ops.pointwise import convert
 from xpgrad.ops.view_steps import Reshape
 
-# At a size that equals another length, a reshape may fall away. So there are sizes to spare.
+# Spare sizes are needed: where the size equals another length, a reshape may vanish from the graph.
 SIZES = (2, 3, 4, 5, 6, 7, 9, 10, 11, 13, 14, 15)
 AGREEING = 4  # three sizes fix a `Length`, and the fourth tests it
 LARGE_SIZES = (1031, 257, 67)  # one of these is checked too, if its arrays fit in this many bytes:
 LARGE_BYTES = 2**28
 
-UNFIT = (ValueError, IndexError, AssertionError, ZeroDivisionError)  # how code refuses a size
+UNFIT = (ValueError, IndexError, AssertionError, ZeroDivisionError)  # how code rejects a size
 
 Axes = Sequence[int | None]
 
@@ -58,7 +58,7 @@ def for_any_batch(record: Callable[..., Graph], inputs: Sequence[Value], axes: A
     graphs = {own: record(*inputs)}
 
     def try_size(batch: int) -> Exception | None:
-        """A function may fail on some sizes, as x[3] does. They then say nothing about it."""
+        """Capture at this size. Return the error if that fails, as x[3] does at size 2."""
         try:
             if batch not in graphs:
                 graphs[batch] = record(*resized(inputs, axes, batch))
@@ -100,18 +100,18 @@ def _first_agreement(graphs: dict[int, Graph], try_size: Callable[[int], Any]) -
 
 
 def _skeleton(graph: Graph) -> str:
-    """The steps and their wiring, without any length."""
+    """The graph's structure as text: the instructions and their wiring, without any lengths."""
     numbers = {var: number for number, var in enumerate(graph.variables())}
     steps = [
         (step.name, [numbers[x] if isinstance(x, Var) else None for x in step.args], *step.params)
         for step in graph.steps
     ]
-    forms = [(var.ndim, var.dtype) for var in numbers]
-    return repr((steps, forms, tree_map(numbers.__getitem__, graph.outputs)))
+    types = [(var.ndim, var.dtype) for var in numbers]
+    return repr((steps, types, tree_map(numbers.__getitem__, graph.outputs)))
 
 
 def _merged(graphs: dict[int, Graph]) -> Graph:
-    """The general graph of captures that have one skeleton."""
+    """Merge captures of equal structure into one graph, with a `Length` for each varying number."""
     first, merged = next(iter(graphs.values())), Graph()
     fitted = partial(map_settings, partial(fit, list(graphs)))
     general: dict[Var, Var] = {}
@@ -141,7 +141,8 @@ def _merged(graphs: dict[int, Graph]) -> Graph:
 
 
 def _add_constant(graph: Graph, var: Var, values: Sequence[Value], batches: list[int]) -> None:
-    """Make `var` from what it was at each size. Of NumPy, n, tile and arange are understood."""
+    """Add a constant. One that depends on the batch size is replaced by ops that compute it. Three
+    patterns are recognized: a broadcast, an integer and an `arange`."""
     if all(_same(x, values[0]) for x in values):
         graph.constants[var] = values[0]
         return
@@ -154,8 +155,8 @@ def _add_constant(graph: Graph, var: Var, values: Sequence[Value], batches: list
         graph.steps.append(Instruction(broadcast, (source,), {"shape": var.shape}, var))
     elif not var.ndim and all(x.imag == 0 and float(x.real).is_integer() for x in arrays):
         fill = fit(batches, *(int(x.real) for x in arrays))
-        form = {"shape": (), "dtype": var.dtype, "device": var.device}
-        graph.steps.append(Instruction(full, (), {"fill": fill, **form}, var))
+        array_type = {"shape": (), "dtype": var.dtype, "device": var.device}
+        graph.steps.append(Instruction(full, (), {"fill": fill, **array_type}, var))
     elif len(lengths) == 1 and all((x.ravel() == np.arange(x.size)).all() for x in arrays):
         line, cast = (Var(tuple(lengths), dtype, var.device) for dtype in (int64, var.dtype))
         graph.steps += [
@@ -171,7 +172,7 @@ def _add_constant(graph: Graph, var: Var, values: Sequence[Value], batches: list
 
 
 def with_batch(graph: Graph, batch: int) -> Graph:
-    """A general graph at one size."""
+    """The graph with each `Length` evaluated at this batch size."""
     sized = {x: Var(at_size(batch, x.shape), x.dtype, x.device) for x in graph.variables()}
     put = partial(map_settings, lambda x: sized[x] if isinstance(x, Var) else at_size(batch, x))
     steps = [
@@ -192,7 +193,7 @@ def _holds_at(batch: int, general: Graph, graph: Graph, inputs: Callable[[], lis
     pairs = zip(sized.constants.values(), graph.constants.values(), strict=True)
     if str(sized) == str(graph) and all(_same(*pair) for pair in pairs):
         return True
-    # Other steps may have the same effect. Noise keeps an example of zeros from hiding a change.
+    # The graphs differ, so compare results. Add noise, since an example of zeros hides differences.
     rng, plain = np.random.default_rng(0), inputs()
     noisy = [_jittered(x, rng) for x in plain]
     with ignore_fp_errors():

@@ -38,7 +38,7 @@ def _promoted(formula: Callable[..., str], b: Builder, *args: Any) -> str:
         return b.node(ON_BOOLEANS[name], *(b.cast(x, bool_) for x in args))
     if dtype != bool_:
         return formula(b, dtype, *(b.cast(x, dtype) for x in args))
-    out = formula(b, int32, *(b.cast(x, int32) for x in args))  # ONNX's bool is no number
+    out = formula(b, int32, *(b.cast(x, int32) for x in args))  # ONNX has no boolean arithmetic
     return b.converted(out, int32, result)
 
 
@@ -67,7 +67,7 @@ def _isnan(b: Builder, dtype: DType, x: str) -> str:
 
 
 def _signbit(b: Builder, dtype: DType, x: str) -> str:
-    """-0.0 is told by its reciprocal."""
+    """x < 0, or 1 / x < 0, which detects -0.0."""
     zero = b.cast(0, dtype)
     return b.Or(b.Less(x, zero), b.Less(b.Reciprocal(x), zero))
 
@@ -201,7 +201,7 @@ def _convert(b: Builder, x: Any, *, dtype: DType) -> str:
     return b.cast(x, dtype)
 
 
-@translates("stop_gradient", "scale_gradient", "under_norm")  # which act on derivatives alone
+@translates("stop_gradient", "scale_gradient", "under_norm")  # these only affect derivatives
 @translates("duplicate", "transfer", "conj", "check_range")
 def _unchanged(b: Builder, x: Any, *others: Any, **settings: Any) -> str:
     return b.input(x)

@@ -1,4 +1,4 @@
-"""The example call of a model: its inputs and their names, and captures that leave no mark."""
+"""The example call that is exported: its named inputs, and capturing it without side effects."""
 
 import inspect
 import itertools
@@ -59,16 +59,16 @@ class Example:
 
         with no_grad(), self._evaluating():
             graph = prune(capture(call, *inputs, name=NAME, expands=needs_formula))
-        translatable(graph)  # to refuse at once, and not after trying other batch sizes
+        translatable(graph)  # raise now, before other batch sizes are tried
         return graph
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        """Evaluation mode, after which the modules' attributes and values are put back."""
+        """Evaluation mode for a block. Afterwards, restore the modules' attributes and values."""
         attributes = [dict(vars(module)) for module in self.modules]
         values = [(x._cell, x._cell.value) for x in self.state.values()]
         for cell, _ in values:
-            cell.exclusive = False  # so that a write leaves the old value whole
+            cell.exclusive = False  # a write must copy, and leave the old value intact
         buffers = {name: x._cell.value for name, x in self.root.named_buffers()}
         try:
             self.root.eval()

@@ -19,7 +19,7 @@ GATES = {"lstm": [0, 3, 1, 2], "gru": [1, 0, 2], "rnn": [0]}
 
 
 def _fixed(*values: Value) -> bool:
-    """Whether these do not depend on the inputs, and so will be constants."""
+    """Whether none of the values depends on the model's inputs, so that all become constants."""
     return not any(isinstance(x, Box) for x in values)
 
 

@@ -1,4 +1,4 @@
-"""A graph as an ONNX model, step by step."""
+"""Translate a graph into an ONNX model, one instruction at a time."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ LARGEST_FILLED = 4096  # beyond this many elements, zeros and the like are made 
 
 
 def needs_formula(op: Op, args: Sequence[Value], params: dict[str, Any]) -> bool:
-    """Whether an op that has a formula must be exported as that."""
+    """Whether a composite op lacks a translation here, and must be exported as its formula."""
     if op.name not in TRANSLATIONS or dtype_of(args[0]) != float32:
         return True
     return op.name in CONDITIONS and not CONDITIONS[op.name](*args, **params)
@@ -58,7 +58,7 @@ def _is_worth_storing(step: Instruction) -> bool:
 
 
 def translatable(graph: Graph) -> Graph:
-    """The graph with its constants folded. It raises if a step that is left has no translation."""
+    """Fold the graph's constants, and raise if a remaining instruction has no translation."""
     graph = fold_constants(graph, _is_worth_storing)
     for step in graph.steps:
         where = f" (from {step.origin})" if step.origin else ""

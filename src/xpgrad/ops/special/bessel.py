@@ -67,8 +67,7 @@ def _scaled_k(xp: Any, v: Any, z: Any, scale: Any = 1) -> tuple[Any, Any]:
 def _modified(xp: Any, v: Any, x: Any, scaled: bool) -> tuple[Any, Any]:
     """I_v(x) and K_v(x) for x >= 0; if `scaled`, e^-x I_v(x) and e^x K_v(x)."""
     order = xp.abs(v)
-    # Unscale early, to avoid overflow.
-    undone = xp.zeros_like(x) if scaled else xp.clip(x, None, 600.0)
+    undone = xp.zeros_like(x) if scaled else xp.clip(x, None, 600.0)  # unscale before overflow
     k, next_k = _scaled_k(xp, order, x, xp.exp(-undone))
     rest = 0  # Perron's continued fraction for I_(v+1) / I_v
     for n in range(60, 0, -1):

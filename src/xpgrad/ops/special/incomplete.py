@@ -23,7 +23,7 @@ from xpgrad.ops.special.base import Special, by_cases, wide
 from xpgrad.ops.special.gamma import betaln, gammaln, rgamma
 from xpgrad.ops.special.logs import expit, logit, xlog1py, xlogy
 from xpgrad.ops.special.normal import ndtr, ndtri
-from xpgrad.ops.special.tails import Beta, Gamma, log_tails, quantile, cdf_by_a
+from xpgrad.ops.special.tails import Beta, Gamma, cdf_by_a, log_tails, quantile
 
 
 def _gamma_tail(side: int) -> Callable[..., Any]:

@@ -44,8 +44,7 @@ def _log_ndtr(xp: Any, x: Any) -> Any:
 
 
 def _ndtri_exp(xp: Any, y: Any) -> Any:
-    """Newton's method in the lower tail, where log_ndtr is concave and so convergence is
-    certain."""
+    """Newton's method in the lower tail, where it converges because log_ndtr is concave."""
     is_upper = y > -math.log(2)
     target = xp.where(is_upper, xp.log(-xp.expm1(y)), y)
     x = -ROOT_2 * xp.sqrt(-target)

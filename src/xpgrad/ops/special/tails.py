@@ -1,8 +1,7 @@
 """The tails of the gamma and beta distributions, by quadrature.
 
 In s = log x or s = logit x, both densities are log-concave on the whole line. So one quadrature
-rule gives the tails and their derivatives in the parameters. It is written in ops, so it can be
-traced.
+gives the tails and their derivatives in the parameters. It is made of ops, so it can be traced.
 """
 
 import math
@@ -77,8 +76,7 @@ Density = Gamma | Beta
 
 
 def _outwards(density: Density, s: Value, integrand: Callable[[Value], Value]) -> Value:
-    """Integrate over the tail beyond s, by the trapezoid rule in v: t = width * exp(v -
-    exp(-v))."""
+    """Integrate the tail beyond s by the trapezoid rule in v, at t = width * exp(v - exp(-v))."""
     is_left = less(s, density.middle)
     width = stop_gradient(divide(1, add(density.steepness(s), 1)))
     reach = multiply(add(divide(1, multiply(where(is_left, *density.decay), width)), 1), 50)

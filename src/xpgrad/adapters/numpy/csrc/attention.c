@@ -1,12 +1,12 @@
-/* Attention, one block of queries at a time, so that memory grows with the length and not with its
- * square. Backward computes each block's weights again. A causal block skips the keys after it.
+/* Attention, one block of queries at a time, so that memory is linear in the sequence length.
+ * Backward recomputes each block's weights. A causal block skips the keys after its last query.
  *
- * Scores have a row for each key. So each lane of a vector serves one query, and the softmax
- * never has to combine lanes. */
-#include "matrix.h"
+ * The scores are stored transposed, with a row for each key. Each SIMD lane then holds one query,
+ * so the softmax needs no reduction across lanes. */
+#include "matmul.h"
 
 #define QUERY_BLOCK 64
-#define FLUSH_KEYS 128 /* a running sum is trusted with this many terms */
+#define FLUSH_KEYS 128 /* terms per partial sum, to limit rounding error */
 
 /* An array of shape (..., rows, columns), with one matrix for each head. */
 typedef struct {
@@ -39,13 +39,13 @@ static int product(Matrix c, Matrix a, Matrix b, int accumulate, idx rows, idx c
                     (Span){0, depth}, 0);
 }
 
-/* A block of queries, the keys that it can see, and room for two matrices of that size. */
+/* A block of queries, how many keys it attends to, and two scratch matrices of that size. */
 typedef struct {
     idx head, first, rows, keys;
     Matrix weights, spare;
 } Block;
 
-/* The mask for up to LANES keys, from this one on, and as many queries. */
+/* Load a LANES x LANES square of the mask, starting at `key`, with one vector per key. */
 static void read_mask(vec square[LANES], Matrix mask, idx key, idx keys, idx queries) {
     const idx down = mask.rows.step[0], across = mask.columns.step[0];
     const float *corner = mask.data + key * across;
@@ -86,7 +86,7 @@ INLINE vec finish_scores(const Job *j, const Block *b, idx at, idx seen) {
     return peak;
 }
 
-/* Add up an expression in `place`, over the first rows of a vector of columns. */
+/* Sum `term`, an expression in the offset `place`, down `rows` rows of one vector's columns. */
 #define SUM_DOWN(total, rows, pitch, term)                                                        \
     for (idx place = 0, end = (rows) * (pitch); place < end;) {                                   \
         vec recent = splat(0);                                                                    \
@@ -97,7 +97,7 @@ INLINE vec finish_scores(const Job *j, const Block *b, idx at, idx seen) {
 
 INLINE vec stored(float *to, vec v) { return store(to, v), v; }
 
-static int weigh(const Job *j, Block *b, idx head, idx number) {
+static int compute_weights(const Job *j, Block *b, idx head, idx number) {
     const idx first = number * j->block, rows = min(j->block, j->queries - first);
     const idx keys = j->causal ? min(j->keys, first + rows) : j->keys;
     const idx pitch = ceil_div(rows, LANES) * LANES,
@@ -115,7 +115,7 @@ static int weigh(const Job *j, Block *b, idx head, idx number) {
         vec peak = finish_scores(j, b, at, seen), sum = splat(0);
         peak = pick(peak == -INF, splat(0), peak);
         SUM_DOWN(sum, seen, pitch, stored(p + place, exp_negative(load(p + place) - peak)));
-        const vec share = pick(sum == 0, splat(0), 1 / sum); /* a query that sees nothing gets 0 */
+        const vec share = pick(sum == 0, splat(0), 1 / sum); /* a fully masked query gets 0 */
         for (idx key = 0; key < seen; key++) store(p + key * pitch, load(p + key * pitch) * share);
         for (idx key = seen; key < keys; key++) store(p + key * pitch, splat(0));
     }
@@ -126,7 +126,7 @@ static int forward_blocks(const void *job, idx start, idx stop) {
     const Job *j = job;
     for (idx task = start; task < stop; task++) {
         Block b;
-        if (weigh(j, &b, task / j->blocks, task % j->blocks)) return 1;
+        if (compute_weights(j, &b, task / j->blocks, task % j->blocks)) return 1;
         const Matrix v = rows_from(&j->v, b.head, 0);
         if (product(rows_from(&j->out, b.head, b.first), transposed(b.weights), v, 0, b.rows,
                     v.columns.length, b.keys))
@@ -135,8 +135,7 @@ static int forward_blocks(const void *job, idx start, idx stop) {
     return 0;
 }
 
-/* With weights P: dV = P^T G, dP = G V^T, dS = scale * P * (dP - sum(P dP)), dQ = dS K, dK = dS^T
- * Q. */
+/* With weights P: dV = P^T G, dP = G V^T, dS = scale P (dP - sum(P dP)), dQ = dS K, dK = dS^T Q. */
 static int backward_block(const Job *j, const Block *b, int accumulate) {
     const Matrix q = rows_from(&j->q, b->head, b->first), g = rows_from(&j->g, b->head, b->first);
     const Matrix k = rows_from(&j->k, b->head, 0), v = rows_from(&j->v, b->head, 0);
@@ -168,11 +167,11 @@ static void clear_rows(const Stack *stack, idx head, idx start, idx stop) {
 static int backward_heads(const void *job, idx start, idx stop) {
     const Job *j = job;
     for (idx head = start; head < stop; head++) {
-        /* The last block sees the most keys, so it stores their gradients, and the others add. */
+        /* The last block attends to the most keys, so it initializes dK and dV. The others add. */
         for (idx number = j->blocks - 1; number >= 0; number--) {
             const int accumulate = number < j->blocks - 1;
             Block b;
-            if (weigh(j, &b, head, number) || backward_block(j, &b, accumulate)) return 1;
+            if (compute_weights(j, &b, head, number) || backward_block(j, &b, accumulate)) return 1;
             if (!accumulate)
                 clear_rows(&j->dk, head, b.keys, j->keys),
                     clear_rows(&j->dv, head, b.keys, j->keys);

@@ -34,7 +34,7 @@ INLINE idx size_of(const Array *array) {
 
 INLINE float *optional(const Array *array) { return size_of(array) ? array->data : NULL; }
 
-/* Several axes of a float array, counted through in C order as if they were one. */
+/* Several axes of a float array, treated as one flattened axis in C order. */
 typedef struct {
     int ndim;
     idx length, size[MAX_DIMS], step[MAX_DIMS]; /* steps are in elements */
@@ -68,7 +68,7 @@ INLINE idx offset_at(const Axis *axis, idx position) {
     return offset + position * axis->step[0];
 }
 
-/* The offsets of `count` positions in a row. */
+/* Fill `offsets` with the element offsets of `count` consecutive positions along `axis`. */
 static inline void list_offsets(idx *offsets, const Axis *axis, idx start, idx count) {
     const idx size = axis->size[axis->ndim - 1], step = axis->step[axis->ndim - 1];
     for (idx done = 0; done < count;) {
@@ -79,14 +79,14 @@ static inline void list_offsets(idx *offsets, const Axis *axis, idx start, idx c
     }
 }
 
-/* A task does the items from `start` up to `stop` of some job. */
+/* A function that processes the items from `start` up to `stop` of a job. */
 typedef int (*Task)(const void *job, idx start, idx stop);
 
-/* Do `count` items on the pool. `cost` is roughly the floats that one item reads. The result has
- * every bit that some task returned. */
+/* Process `count` items on the thread pool. `cost` is roughly the floats that one item reads.
+ * Returns the bitwise OR of the tasks' return values. */
 int parallel(Task task, const void *job, idx count, idx cost);
 int thread_count(void);
 
-/* Memory that this thread keeps between calls, or NULL. Each slot has one user at a time. */
+/* Thread-local scratch memory, kept between calls, or NULL. Each slot has one user at a time. */
 enum Slot { PACKED_OPERANDS, PARTIAL_RESULTS, SCORES, SLOTS };
 void *scratch(enum Slot slot, size_t bytes);

@@ -1,6 +1,6 @@
-/* The elementwise functions. */
-#include "map.h"
-#include "vectors.h"
+/* Elementwise float32 kernels, each defined by one `MAP` line at the end of this file. */
+#include "broadcast_loop.h"
+#include "simd.h"
 
 /* The normal distribution function, from the series of `ops.activations` in powers of t. */
 INLINE vec normal_cdf(vec x, vec *bell) {
@@ -21,7 +21,7 @@ INLINE vec gelu(vec x) {
     return x * normal_cdf(x, &bell);
 }
 
-INLINE vec gelu_slope(vec x) {
+INLINE vec d_gelu(vec x) {
     vec bell, cdf = normal_cdf(x, &bell);
     return cdf + chain(x, 0.39894228f * bell);
 }
@@ -31,7 +31,7 @@ INLINE vec gelu_slope(vec x) {
 
 INLINE vec tanh_gate(vec x) { return sigmoid(x * (TANH_SCALE + TANH_CUBIC * x * x)); }
 
-INLINE vec gelu_tanh_slope(vec x) {
+INLINE vec d_gelu_tanh(vec x) {
     vec gate = tanh_gate(x);
     return gate + chain(gate * (1 - gate), x * (TANH_SCALE + 3 * TANH_CUBIC * x * x));
 }
@@ -40,8 +40,8 @@ INLINE vec logistic_loss(vec x, vec y) {
     return softplus(-magnitude(x)) + chain(pick(x < 0, y, 1 - y), magnitude(x));
 }
 
-/* Define the kernel `map_<name>(out, a, b, c)`. Operands that it does not read repeat `a`.
- * Generated loops call `block_<name>`. */
+/* Define the kernel `map_<name>(out, a, b, c)`. The caller passes `a` again for unused operands.
+ * The loops that `xg.compile` generates call `block_<name>` directly. */
 #define MAP(name, cost, expression)                                                           \
     __attribute__((visibility("default"))) void block_##name(                                 \
         float *out, const float *const operands[OPERANDS], idx length) {                      \
@@ -71,9 +71,9 @@ MAP(sigmoid, 2, sigmoid(a))
 MAP(tanh, 2, hyperbolic_tangent(a))
 MAP(tanh_backward, 1, chain(a, (1 - b) * (1 + b)))
 MAP(gelu, 3, gelu(a))
-MAP(gelu_backward, 3, chain(a, gelu_slope(b)))
+MAP(gelu_backward, 3, chain(a, d_gelu(b)))
 MAP(gelu_tanh, 3, a *tanh_gate(a))
-MAP(gelu_tanh_backward, 3, chain(a, gelu_tanh_slope(b)))
+MAP(gelu_tanh_backward, 3, chain(a, d_gelu_tanh(b)))
 MAP(scaled_difference, 1, (a - b) * c)
 MAP(logistic_loss, 3, logistic_loss(a, b))
 MAP(logistic_loss_backward, 2, chain(c, (1 - b) * sigmoid(a) - b * sigmoid(-a)))

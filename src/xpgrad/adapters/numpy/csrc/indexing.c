@@ -10,7 +10,7 @@ KERNEL check_range(const Array *indices, idx size, idx ignored, int ignores) {
 
 KERNEL expect(const Array *flag, int value) { return (*(const char *)flag->data != 0) != value; }
 
-/* Count through one more axis, of this size, in C order. */
+/* Add one more index array to flat C-order positions: position = position * size + index. */
 KERNEL locate(const Array *positions, const Array *indices, idx size, int is_first) {
     idx *out = positions->data;
     for (const idx *i = indices->data, *end = i + size_of(indices); i < end; i++, out++) {
@@ -45,7 +45,7 @@ KERNEL take_rows(const Array *out, const Array *table, const Array *rows, idx by
     return parallel(take_some, &t, size_of(rows), ceil_div(bytes, 4));
 }
 
-/* In order, so that the last write wins. `adds` is 'f' to add doubles, 'i' for int64, or 0. */
+/* table[rows] = updates, in order. `adds` is 'f' to add doubles instead, 'i' for int64, or 0. */
 KERNEL put_rows(const Array *table, const Array *updates, const Array *rows, int itemsize,
                 int adds) {
     const idx width = table->shape[1], bytes = width * itemsize, count = size_of(rows);

@@ -47,7 +47,7 @@ static int mask_elements(const void *job, idx start, idx stop) {
             float value;
             uint32_t bits;
         } scaled = {m.x[i] * m.scale};
-        scaled.bits &= -(uint32_t)(m.keep[i] != 0); /* no branch, as it would be a coin toss */
+        scaled.bits &= -(uint32_t)(m.keep[i] != 0); /* a branch here would mispredict */
         m.out[i] = scaled.value;
     }
     return 0;

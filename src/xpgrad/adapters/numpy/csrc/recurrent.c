@@ -1,9 +1,9 @@
-/* The part of a recurrent layer that goes step by step, as `ops.recurrent` defines it.
+/* The time loop of the RNN, GRU and LSTM that `ops.recurrent` defines.
  *
- * The products with the input cover all steps at once, so Python makes those. Here the hidden
- * weights are packed once, into a panel for each block of units, and a block's sums go through
- * the gates while they are still in the nearest cache. All arrays are dense. */
-#include "vectors.h"
+ * Python multiplies the inputs of all steps by W_ih beforehand. Here W_hh is packed once, into a
+ * panel for each block of hidden units. A block's products go through the gate functions while they
+ * are still in the L1 cache. All arrays are dense. */
+#include "simd.h"
 
 enum Kind { TANH, RELU, GRU, LSTM };
 
@@ -13,11 +13,11 @@ enum Kind { TANH, RELU, GRU, LSTM };
 #else
 #define TALL 3
 #endif
-#define GROUP 48        /* rows that meet a slice of a panel while it is in the nearest cache */
-#define BAND 8          /* blocks whose gates are passed together, along memory */
+#define GROUP 48        /* batch rows multiplied by one slice of a panel while it is in L1 */
+#define BAND 8          /* blocks whose gates are computed in one sequential pass */
 #define SLICE 128       /* rows of a panel in such a slice */
-#define CACHED 163840   /* this many weights stay in a core's own cache */
-#define VANISHED 1e-33f /* smaller gradients make subnormal products, which are very slow */
+#define CACHED 163840   /* this many weights fit in one core's L2 cache */
+#define NEGLIGIBLE 1e-33f /* smaller gradients make subnormal products, which are very slow */
 
 typedef vec Sums[WIDE];
 
@@ -26,18 +26,17 @@ typedef struct {
     idx steps, batch, units, width; /* the width is gates * units */
     const float *weight, *bias;
     float *panels;
-    float *gates;  /* [steps, batch, width]: first the input's share, and then the gates' values */
+    float *gates;  /* [steps, batch, width]: W_ih x + b_ih on entry, the gates' values on exit */
     float *hidden; /* [steps + 1, batch, units], from the first state on */
     float *memory; /* the same, for the LSTM's cells. The GRU keeps W_hn h + b_hn, a step later. */
     const float *g;
-    float *d_input, *d_hidden; /* like `gates`: the cotangents of the two shares */
-    float *carry;              /* [batch, units]: what goes back in time other than through W */
+    float *d_input, *d_hidden; /* like `gates`: the gradients of W_ih x and W_hh h */
+    float *carry; /* [batch, units]: the state's gradient that bypasses W_hh */
     idx vectors, block_units, blocks, depth; /* of the panels */
     idx step, row_parts;
 } Recurrence;
 
-/* Going backward, a panel holds columns of W. Going forward, it holds rows, and so is transposed.
- */
+/* Pack W_hh into panels: of its columns for backward, and of its rows, transposed, for forward. */
 static int pack_panels(const void *job, idx start, idx stop) {
     const Recurrence *r = job;
     const idx line = r->vectors * LANES, by_gate = r->block_units == LANES;
@@ -76,7 +75,8 @@ typedef struct {
 INLINE void multiply_tile(const Tile *tile, const int height, const int vectors) {
     vec sums[TALL][WIDE];
     UNROLL for (int i = 0; i < height; i++)
-        UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = tile->is_first ? splat(0) : tile->sums[i][j];
+        UNROLL for (int j = 0; j < vectors; j++)
+            sums[i][j] = tile->is_first ? splat(0) : tile->sums[i][j];
     const float *left = tile->left, *panel = tile->panel, *ahead = tile->ahead;
     const idx stride = tile->stride, pace = tile->pace;
     for (const float *end = left + tile->depth; left < end; left++) {
@@ -106,8 +106,8 @@ static __attribute__((noinline)) void multiply_rows(const Tile *tile, idx height
     }
 }
 
-/* Cached weights need no fetching, so a tile fetches its share of what the gates will touch. */
-INLINE void aim_at_gates(Tile *tile, const Recurrence *r, idx place, idx rows, idx block,
+/* When the weights are in cache, have each tile prefetch part of the gate arrays instead. */
+INLINE void prefetch_gates(Tile *tile, const Recurrence *r, idx place, idx rows, idx block,
                          idx number) {
     const idx each = ceil_div(r->depth, SLICE) * ceil_div(rows, TALL), turn = block * each + number;
     const idx turns = ceil_div(r->blocks * each, r->backward ? 2 : 1); /* for one array */
@@ -116,7 +116,7 @@ INLINE void aim_at_gates(Tile *tile, const Recurrence *r, idx place, idx rows, i
                   (turn < turns ? turn : turn - turns) * tile->pace * tile->depth;
 }
 
-/* sums = left[rows, :] panel. Meanwhile each tile fetches a share of the slice that comes next. */
+/* sums = left[rows, :] * panel. Each tile also prefetches part of the panel's next slice. */
 static void multiply_block(const Recurrence *r, Sums *sums, const float *left, idx rows, idx block,
                            idx place) {
     const idx line = r->vectors * LANES, tiles = ceil_div(rows, TALL);
@@ -128,19 +128,19 @@ static void multiply_block(const Recurrence *r, Sums *sums, const float *left, i
             const float *ahead = panel + depth * (line + min(i, r->vectors - 1) * LANES);
             Tile tile = {
                 sums + row, left + row * r->depth + k, panel, ahead, r->depth, depth, LANES, !k};
-            if (r->is_cached) aim_at_gates(&tile, r, place, rows, block, k / SLICE * tiles + i);
+            if (r->is_cached) prefetch_gates(&tile, r, place, rows, block, k / SLICE * tiles + i);
             multiply_rows(&tile, height, r->vectors);
             row += height;
         }
     }
 }
 
-/* In the two functions below, `place` counts rows through all steps, and `at` is the first unit. */
+/* Below, `place` = step * batch + row, and `at` is the first hidden unit of the vector. */
 #define GATE(array, n) ((array) + place * r->width + (n) * r->units)
 #define BEFORE(array) ((array) + place * r->units)
 #define AFTER(array) ((array) + (place + r->batch) * r->units)
 
-INLINE void open_gates(const Recurrence *r, int kind, const vec *sums, idx place, idx at,
+INLINE void forward_gates(const Recurrence *r, int kind, const vec *sums, idx place, idx at,
                        idx left) {
 #define FROM_HIDDEN(n) (sums[n] + AT(r->bias + (n) * r->units))
 #define BOTH(n) (AT(GATE(r->gates, n)) + FROM_HIDDEN(n))
@@ -161,11 +161,11 @@ INLINE void open_gates(const Recurrence *r, int kind, const vec *sums, idx place
     }
 }
 
-INLINE vec flushed(vec x) { return pick(magnitude(x) < VANISHED, splat(0), x); }
-INLINE vec sigmoid_slope(vec y) { return y * (1 - y); }
-INLINE vec tanh_slope(vec y) { return (1 - y) * (1 + y); }
+INLINE vec flushed(vec x) { return pick(magnitude(x) < NEGLIGIBLE, splat(0), x); }
+INLINE vec d_sigmoid(vec y) { return y * (1 - y); }
+INLINE vec d_tanh(vec y) { return (1 - y) * (1 + y); }
 
-INLINE void pull_gates(const Recurrence *r, int kind, vec later, idx place, idx row, idx at,
+INLINE void backward_gates(const Recurrence *r, int kind, vec later, idx place, idx row, idx at,
                        idx left) {
 #define SEND(array, n, v) PUT(GATE(array, n), flushed(v))
     vec dh = later + AT(BEFORE(r->g));
@@ -173,40 +173,40 @@ INLINE void pull_gates(const Recurrence *r, int kind, vec later, idx place, idx 
     if (kind == LSTM) {
         vec i = AT(GATE(r->gates, 0)), f = AT(GATE(r->gates, 1)), g = AT(GATE(r->gates, 2));
         vec o = AT(GATE(r->gates, 3)), squashed = hyperbolic_tangent(AT(AFTER(r->memory)));
-        vec dc = AT(carry) + dh * o * tanh_slope(squashed);
-        SEND(r->d_input, 0, dc * g * sigmoid_slope(i));
-        SEND(r->d_input, 1, dc * AT(BEFORE(r->memory)) * sigmoid_slope(f));
-        SEND(r->d_input, 2, dc * i * tanh_slope(g));
-        SEND(r->d_input, 3, dh * squashed * sigmoid_slope(o));
+        vec dc = AT(carry) + dh * o * d_tanh(squashed);
+        SEND(r->d_input, 0, dc * g * d_sigmoid(i));
+        SEND(r->d_input, 1, dc * AT(BEFORE(r->memory)) * d_sigmoid(f));
+        SEND(r->d_input, 2, dc * i * d_tanh(g));
+        SEND(r->d_input, 3, dh * squashed * d_sigmoid(o));
         PUT(carry, flushed(dc * f));
     } else if (kind == GRU) {
         vec reset = AT(GATE(r->gates, 0)), z = AT(GATE(r->gates, 1)), n = AT(GATE(r->gates, 2));
         dh += AT(carry);
-        vec dn = dh * (1 - z) * tanh_slope(n);
-        vec d_reset = dn * AT(AFTER(r->memory)) * sigmoid_slope(reset);
-        vec dz = dh * (AT(BEFORE(r->hidden)) - n) * sigmoid_slope(z);
+        vec dn = dh * (1 - z) * d_tanh(n);
+        vec d_reset = dn * AT(AFTER(r->memory)) * d_sigmoid(reset);
+        vec dz = dh * (AT(BEFORE(r->hidden)) - n) * d_sigmoid(z);
         SEND(r->d_input, 0, d_reset), SEND(r->d_input, 1, dz), SEND(r->d_input, 2, dn);
         SEND(r->d_hidden, 0, d_reset), SEND(r->d_hidden, 1, dz), SEND(r->d_hidden, 2, dn * reset);
         PUT(carry, flushed(dh * z));
     } else {
         vec h = AT(AFTER(r->hidden));
-        SEND(r->d_input, 0, kind == TANH ? dh * tanh_slope(h) : pick(h <= 0, splat(0), dh));
+        SEND(r->d_input, 0, kind == TANH ? dh * d_tanh(h) : pick(h <= 0, splat(0), dh));
     }
 }
 
-/* One row's units from `first` up to `end`. Their sums are in one `Sums` for each block. */
+/* Apply the gates to one row's units from `first` up to `end`. `sums` has an entry per block. */
 INLINE void pass_gates(const Recurrence *r, int kind, int is_whole, Sums sums[][GROUP + 1], idx i,
                        idx place, idx row, idx first, idx end) {
 #define EACH_UNIT                                                                   \
     for (idx at = first, v = 0, left; left = is_whole ? LANES : end - at, at < end; \
          at += LANES, v++)
     if (r->backward) {
-        EACH_UNIT pull_gates(r, kind, sums[v / WIDE][i][v % WIDE], place, row, at, left);
+        EACH_UNIT backward_gates(r, kind, sums[v / WIDE][i][v % WIDE], place, row, at, left);
         return;
     }
-    EACH_UNIT open_gates(r, kind, kind >= GRU ? sums[v][i] : sums[v / WIDE][i] + v % WIDE, place,
+    EACH_UNIT forward_gates(r, kind, kind >= GRU ? sums[v][i] : sums[v / WIDE][i] + v % WIDE, place,
                          at, left);
-    /* Apart from the gates: as one long chain, each vector would keep the next from starting. */
+    /* A separate loop: one long dependency chain per vector would stall the CPU's pipeline. */
     if (kind == LSTM)
         EACH_UNIT PUT(AFTER(r->hidden),
                       AT(GATE(r->gates, 3)) * hyperbolic_tangent(AT(AFTER(r->memory))));
@@ -214,7 +214,7 @@ INLINE void pass_gates(const Recurrence *r, int kind, int is_whole, Sums sums[][
 
 /* One step in time, for some rows and some blocks of units. */
 static void advance(const Recurrence *job, idx step, idx start, idx stop, idx block) {
-    const Recurrence copy = *job, *r = &copy; /* which no store can change */
+    const Recurrence copy = *job, *r = &copy; /* a local copy can stay in registers */
     const idx blocks = r->is_cached ? min(BAND, r->blocks - block) : 1;
     const idx first = block * r->block_units, end = min(first + blocks * r->block_units, r->units);
     Sums sums[BAND][GROUP + 1];
@@ -255,8 +255,8 @@ static int one_step(const void *job, idx start, idx stop) {
     return 0;
 }
 
-/* Sequences do not meet, so a thread can take its own through all steps, if the weights fit in its
- * cache. If not, the threads share out the weights instead, and meet after each step. */
+/* Sequences are independent, so if the weights fit in a core's cache, each thread runs its own rows
+ * through all steps. Otherwise the threads split the weights, and synchronize after each step. */
 static int run(Recurrence *r) {
     const int by_gate = !r->backward && r->width > r->units;
     r->vectors = by_gate ? r->width / r->units : WIDE;

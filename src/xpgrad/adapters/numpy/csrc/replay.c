@@ -1,5 +1,5 @@
 /* Running a compiled program: a table of calls, which `compiler/cpu/call_table.py` lays out. */
-#include "matrix.h"
+#include "matmul.h"
 
 typedef struct {
     int (*function)(const idx *words);
@@ -8,7 +8,7 @@ typedef struct {
 
 enum { READ, WRITTEN, PYTHON_FLOAT, PYTHON_INT };
 
-/* What one input or output must be like, and where it lies in this call. */
+/* The dtype and layout that an input or output must have, and its address in this call. */
 typedef struct {
     idx kind;
     const void *dtype;
@@ -16,7 +16,7 @@ typedef struct {
     const idx *shape, *strides;
     char *address;
     uint64_t integer;
-} Place;
+} Binding;
 
 typedef struct {
     idx word, slot, offset;
@@ -25,7 +25,7 @@ typedef struct {
 typedef struct {
     char **words;
     const Entry *entries;
-    Place *slots;
+    Binding *slots;
     const Patch *patches;
     idx slot_count, patch_count;
     const void *array_type, *float_type, *int_type;
@@ -46,7 +46,7 @@ typedef struct {
     char **items;
 } List;
 
-static int takes(const Program *p, Place *slot, char *object) {
+static int bind_slot(const Program *p, Binding *slot, char *object) {
     const void *type = ((const void **)(object + OBJECT_HEADER))[-1];
     if (slot->kind == PYTHON_FLOAT)
         return slot->address = object + OBJECT_HEADER, type == p->float_type;
@@ -69,11 +69,11 @@ static int takes(const Program *p, Place *slot, char *object) {
     return (array->flags & flags) == flags;
 }
 
-/* Point the table at a list of values. Returns 0, or 1 + the place of one that does not fit. */
+/* Patch the values' addresses into the table. Returns 0, or 1 + the index of a mismatched value. */
 KERNEL bind_values(const Array *list, idx program) {
     const Program *p = (const Program *)program;
     for (idx i = 0; i < p->slot_count; i++)
-        if (!takes(p, p->slots + i, ((const List *)list)->items[i])) return 1 + i;
+        if (!bind_slot(p, p->slots + i, ((const List *)list)->items[i])) return 1 + i;
     for (const Patch *patch = p->patches; patch < p->patches + p->patch_count; patch++)
         p->words[patch->word] = p->slots[patch->slot].address + patch->offset;
     return 0;
@@ -87,20 +87,20 @@ KERNEL replay(idx program, idx start, idx stop) {
     return 0;
 }
 
-/* A generated loop does the last two axes. One axis is split into parts, for the threads. */
+/* A loop nest. The generated `function` runs the last two axes. Threads share the axis `split`. */
 typedef struct Loop {
     void (*function)(char *const *at, const idx *down, const idx *across, idx rows, idx columns);
     idx ndim, arrays, addresses, split, parts, cost;
     idx rest[]; /* lengths, strides by axis and array, steps from part to part, addresses */
 } Loop;
 
-static void walk(const Loop *loop, const idx *lengths, idx axis, char **at) {
+static void run_axes(const Loop *loop, const idx *lengths, idx axis, char **at) {
     const idx *strides = loop->rest + loop->ndim + axis * loop->arrays;
     if (axis == loop->ndim - 2)
         return loop->function(at, strides, strides + loop->arrays, lengths[axis],
                               lengths[axis + 1]);
     for (idx i = 0; i < lengths[axis]; i++) {
-        walk(loop, lengths, axis + 1, at);
+        run_axes(loop, lengths, axis + 1, at);
         for (idx a = 0; a < loop->arrays; a++) at[a] += strides[a];
     }
     for (idx a = 0; a < loop->arrays; a++) at[a] -= lengths[axis] * strides[a];
@@ -120,7 +120,7 @@ static int run_parts(const void *job, idx start, idx stop) {
         memcpy(at, steps + loop->arrays, sizeof at);
         for (idx a = 0; a < loop->arrays; a++)
             at[a] += first * strides[loop->split * loop->arrays + a] + part * steps[a];
-        walk(loop, lengths, 0, at);
+        run_axes(loop, lengths, 0, at);
     }
     return 0;
 }
@@ -152,17 +152,17 @@ void finish_part(const Loop *loop, Span rows, Span columns) {
     loop->function(at, down, across, rows.stop - rows.start, columns.stop - columns.start);
 }
 
-/* A reduction gathers in a table with a row for each part: of doubles, or of int64 for a count. */
+/* A reduction accumulates in a table with a row per part: of doubles, or of int64 for integers. */
 enum { SUM, LARGEST, SMALLEST };
 
-KERNEL start_folds(const Array *table, int how) {
+KERNEL start_reduction(const Array *table, int how) {
     const double start = how == SUM ? 0 : how == LARGEST ? -__builtin_inf() : __builtin_inf();
     const idx count = table->shape[0] * table->strides[0] / 8;
     for (double *x = table->data, *end = x + count; x < end; x++) *x = start;
     return 0;
 }
 
-KERNEL finish_folds(const Array *out, const Array *table, int how, int kind, int itemsize) {
+KERNEL finish_reduction(const Array *out, const Array *table, int how, int kind, int itemsize) {
     const idx n = table->shape[1];
     double *all = table->data;
     for (idx part = 1; part < table->shape[0]; part++) {

@@ -1,14 +1,14 @@
 /* Weighted sums along the middle axis of a dense array (outer, length, inner), from a table. */
-#include "vectors.h"
+#include "simd.h"
 
 typedef struct {
     float *out;
     const float *in, *weights;
     const idx *places;
-    idx length, count, terms, inner; /* `length` elements become `count`, of `terms` terms each */
+    idx length, count, terms, inner; /* `length` inputs give `count` outputs of `terms` terms */
 } Job;
 
-/* A weight of zero adds nothing, even to an infinity. */
+/* Skip zero weights, so that 0 * inf cannot make a NaN. */
 #define EACH_TERM(j, i)                                       \
     for (idx k = (i) * j.terms; k < ((i) + 1) * j.terms; k++) \
         if (j.weights[k] != 0)

@@ -1,7 +1,7 @@
 /* Softmax, log-softmax and the class loss, over the rows of dense matrices.
  *
  * Backward computes the softmax again, which costs less than having stored it. */
-#include "vectors.h"
+#include "simd.h"
 
 typedef struct {
     float *out;

@@ -1,12 +1,12 @@
-/* Convolution with narrow groups, where a matrix product would leave most lanes idle.
+/* Convolution with few channels per group, where a matrix product would waste most SIMD lanes.
  *
  * Here the lanes are neighbouring channels. In a group whose width is a power of two, channel c
  * feeds the channels c ^ r, for each r below the width. So the convolution is a sum of that many
  * depthwise ones, each followed by an exchange of lanes. Depthwise is width 1.
  *
- * The work is bound by memory, so the images are read once: a band of rows at a time goes, with its
- * padding, to a stage in the cache, and serves both the result and the filters' gradient. */
-#include "vectors.h"
+ * The work is memory-bound, so the images are read once. A band of rows is copied, with padding, to
+ * a cache-sized buffer (the "stage"), which serves both the result and the filter gradient. */
+#include "simd.h"
 
 #if defined(__AVX512F__) || defined(__aarch64__)
 #define TILE 9
@@ -20,20 +20,20 @@
 /* Along one axis, position p and tap t read `start + p * step + t * gap`. */
 typedef struct {
     idx start, positions, step, taps, gap;
-} Walk;
+} Geometry;
 
 typedef struct {
     float *out, *gradient;
     const float *images, *filters, *bias, *other;
-    const Walk *walks;
+    const Geometry *geometry;
     const intptr_t *shape, *out_strides, *other_strides;
     idx channels, width, taps, band, bands, parts, slice;
 } Job;
 
-/* Offsets: of each pixel's window and each tap in the stage, and of the pixels in other arrays. */
+/* Offset tables: of windows and taps in the stage, of taps in the filters, and of result pixels. */
 typedef struct {
     const idx *windows, *taps, *filters, *out, *other;
-} Places;
+} Offsets;
 
 /* Lane i of the result is lane i ^ r. */
 INLINE vec exchanged(vec v, int r) {
@@ -69,7 +69,7 @@ INLINE vec exchanged(vec v, int r) {
         }                                                  \
     }
 
-INLINE void convolve_block(const Job j, const float *stage, Places p, idx count, idx channel,
+INLINE void convolve_block(const Job j, const float *stage, Offsets p, idx count, idx channel,
                            const idx lanes, const int is_paired) {
     const vec bias = j.bias ? load_some(j.bias + channel, lanes, 0) : splat(0);
     for (idx first = 0; first < count; first += TILE) {
@@ -89,7 +89,7 @@ INLINE void convolve_block(const Job j, const float *stage, Places p, idx count,
     }
 }
 
-INLINE void correlate_block(const Job j, const float *stage, Places p, idx count, idx channel,
+INLINE void correlate_block(const Job j, const float *stage, Offsets p, idx count, idx channel,
                             const idx lanes, const int is_paired) {
     vec others[BLOCK];
     for (idx k = 0; k < count; k++) {
@@ -108,27 +108,27 @@ INLINE void correlate_block(const Job j, const float *stage, Places p, idx count
     }
 }
 
-/* Copies of a body for depthwise filters and for whole vectors, which then need no tests. */
-#define SPECIALIZED(name, body)                                                            \
-    static __attribute__((noinline)) void name(const Job *j, const float *stage, Places p, \
-                                               idx count, idx channel) {                   \
-        const idx lanes = j->channels - channel;                                           \
-        if (lanes < LANES && j->width > 1) body(*j, stage, p, count, channel, lanes, 1);   \
-        else if (lanes < LANES) body(*j, stage, p, count, channel, lanes, 0);              \
-        else if (j->width > 1) body(*j, stage, p, count, channel, LANES, 1);               \
-        else body(*j, stage, p, count, channel, LANES, 0);                                 \
+/* Specialize `body` for depthwise filters and for full vectors, to remove those branches. */
+#define SPECIALIZED(name, body)                                                             \
+    static __attribute__((noinline)) void name(const Job *j, const float *stage, Offsets p, \
+                                               idx count, idx channel) {                    \
+        const idx lanes = j->channels - channel;                                            \
+        if (lanes < LANES && j->width > 1) body(*j, stage, p, count, channel, lanes, 1);    \
+        else if (lanes < LANES) body(*j, stage, p, count, channel, lanes, 0);               \
+        else if (j->width > 1) body(*j, stage, p, count, channel, LANES, 1);                \
+        else body(*j, stage, p, count, channel, LANES, 0);                                  \
     }
 SPECIALIZED(convolve, convolve_block)
 SPECIALIZED(correlate, correlate_block)
 
-INLINE idx span(Walk w, idx positions) {
+INLINE idx span(Geometry w, idx positions) {
     return (positions - 1) * w.step + (w.taps - 1) * w.gap + 1;
 }
 
-/* Copy a band of some channels into planes, one for each vector, with zeros outside the image. */
+/* Copy a band of rows to the stage, one plane per vector of channels, with zeros as padding. */
 static void fill_stage(const Job *j, float *stage, idx plane, const float *image, idx first,
                        idx rows, idx channels) {
-    const Walk *w = j->walks;
+    const Geometry *w = j->geometry;
     const intptr_t *sides = j->shape + 1;
     const idx top = w[0].start + first * w[0].step, pitch = j->channels;
     const idx left_end = w[2].start + span(w[2], w[2].positions);
@@ -158,7 +158,7 @@ static idx *listed(idx *offsets, const idx counts[3], idx first, idx second, idx
 /* A task is one slice of the channels, in one part of the bands of all images. */
 static int convolve_parts(const void *job, idx start, idx stop) {
     const Job *whole = job, j = *whole;
-    const Walk *w = j.walks;
+    const Geometry *w = j.geometry;
     const idx line = span(w[2], w[2].positions) * LANES, sheet = span(w[1], w[1].positions) * line;
     const idx plane = span(w[0], j.band) * sheet, slices = ceil_div(j.channels, j.slice);
     const idx per_row = w[1].positions * w[2].positions, pixels = j.band * per_row;
@@ -171,7 +171,7 @@ static int convolve_parts(const void *job, idx start, idx stop) {
     const idx taps[] = {w[0].taps, w[1].taps, w[2].taps};
     idx out[4], other[4];
     for (int d = 0; d < 4; d++) out[d] = j.out_strides[d] / 4, other[d] = j.other_strides[d] / 4;
-    const Places p = {next, next + pixels, next + pixels + j.taps, next + pixels + 2 * j.taps,
+    const Offsets p = {next, next + pixels, next + pixels + j.taps, next + pixels + 2 * j.taps,
                       next + 2 * pixels + 2 * j.taps};
     next = listed(next, positions, w[0].step * sheet, w[1].step * line, w[2].step * LANES);
     next = listed(next, taps, w[0].gap * sheet, w[1].gap * line, w[2].gap * LANES);
@@ -198,7 +198,7 @@ static int convolve_parts(const void *job, idx start, idx stop) {
             if (j.out) band.out = j.out + image * out[0] + first * out[1];
             if (j.other) band.other = j.other + image * other[0] + first * other[1];
             for (idx done = 0; done < rows * per_row; done += BLOCK) {
-                const Places block = {p.windows + done, p.taps, p.filters, p.out + done,
+                const Offsets block = {p.windows + done, p.taps, p.filters, p.out + done,
                                       p.other + done};
                 const idx count = min(BLOCK, rows * per_row - done);
                 EACH_VECTOR(channels) {
@@ -213,14 +213,14 @@ static int convolve_parts(const void *job, idx start, idx stop) {
     return 0;
 }
 
-/* With seen[pixel, tap, c] the windows that three `walks` take over dense `images`:
+/* With seen[pixel, tap, c] the windows over dense `images`, along the three axes of `geometry`:
  *   out[pixel, c ^ r] = bias + the sum of seen[pixel, tap, c] * filters[tap, r, c], and
  *   gradient[part, tap, r, c] = the sum of seen[pixel, tap, c] * other[pixel, c ^ r] over a part.
  * Either may be absent. Images, `out` and `other` have a batch, three sides and the channels. */
 KERNEL convolve_lanes(const Array *out, const Array *gradient, const Array *images,
-                      const Array *walks, const Array *filters, const Array *bias,
+                      const Array *geometry, const Array *filters, const Array *bias,
                       const Array *other) {
-    const Walk *w = walks->data;
+    const Geometry *w = geometry->data;
     Job j = {optional(out),
              optional(gradient),
              images->data,

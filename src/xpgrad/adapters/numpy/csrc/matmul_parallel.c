@@ -1,13 +1,13 @@
-/* Stacks of matrix products, shared out over the thread pool. */
+/* Batched matrix products, split into tasks for the thread pool. matmul.c runs each task. */
 #include <stdatomic.h>
 
-#include "matrix.h"
+#include "matmul.h"
 
 #define TASK_ROWS 768
-#define KEPT_ROWS 96 /* of a task that probably finds its right operand packed */
+#define KEPT_ROWS 96 /* rows per task, where tasks can reuse a packed b */
 #define TASKS_PER_THREAD 4
 
-/* A stack of products, cut into tasks along the stack, the depth, the rows and the columns. */
+/* Products c = a b, split into tasks by batch, depth (the summed axis), row and column. */
 typedef struct {
     Matrix a, b, c;
     Axis a_stack, b_stack, c_stack;
@@ -15,10 +15,10 @@ typedef struct {
     const struct Loop *epilogue;
     float *partials; /* a dense result for each part of the depth, if there are several */
     idx depth_parts, row_parts, column_parts;
-    idx first_label; /* of the blocks of b, or 0 if they are too large to keep */
+    idx first_label; /* names b's first packed block; 0 if the blocks are too large to keep */
 } Product;
 
-/* Part `which` of `parts`, cut at multiples of `unit`. */
+/* Part number `which` of `parts` equal parts, with boundaries at multiples of `unit`. */
 INLINE Span part_of(idx length, idx unit, idx parts, idx which) {
     idx units = ceil_div(length, unit);
     return (Span){which * units / parts * unit, min((which + 1) * units / parts * unit, length)};
@@ -68,14 +68,13 @@ static int add_partials(const void *job, idx start, idx stop) {
     return 0;
 }
 
-static int share_out(Product p) {
+static int split_and_run(Product p) {
     p.depth_parts = 1;
     const idx members = p.c_stack.length, rows = p.c.rows.length, columns = p.c.columns.length;
     const idx depth = p.a.columns.length, size = members * rows * columns;
     if (!size) return 0;
 
-    /* Cutting the depth changes the rounding, so it depends on the shapes and not on the threads.
-     */
+    /* Splitting the depth changes the rounding, so it must not depend on the thread count. */
     while (p.depth_parts * members < 16 && p.depth_parts * size <= 1 << 20 &&
            depth / (2 * p.depth_parts) >= max(512, max(rows, columns)))
         p.depth_parts *= 2;
@@ -87,14 +86,14 @@ static int share_out(Product p) {
     const idx wanted =
         thread_count() > 1 ? min(TASKS_PER_THREAD * thread_count(), work / 16384) : 1;
     p.row_parts = ceil_div(rows, TASK_ROWS), p.column_parts = ceil_div(columns, COLUMN_BLOCK);
-    /* A thread tends to get neighbouring tasks. If they share packed columns, they can be short,
-     * and the threads finish together. */
+    /* A thread tends to get neighbouring tasks. If those can reuse one packed block of b, tasks can
+     * be short at no cost, which balances the load. */
     const idx part_depth = ceil_div(ceil_div(depth, LANES), p.depth_parts) * LANES;
-    const idx kept_width = part_depth * COLUMN_BLOCK <= MOST_KEPT ? COLUMN_BLOCK : COLUMN_BLOCK / 2;
-    const int is_cut_anyway = wanted > 1 && layers * p.row_parts * p.column_parts < 2 * wanted;
+    const idx kept_width = part_depth * COLUMN_BLOCK <= MAX_KEPT ? COLUMN_BLOCK : COLUMN_BLOCK / 2;
+    const int is_split_anyway = wanted > 1 && layers * p.row_parts * p.column_parts < 2 * wanted;
     const idx widest =
-        ceil_div(min(columns, is_cut_anyway ? kept_width : COLUMN_BLOCK), LANES) * LANES;
-    const int keeps = rows > KEPT_ROWS && part_depth * widest <= MOST_KEPT;
+        ceil_div(min(columns, is_split_anyway ? kept_width : COLUMN_BLOCK), LANES) * LANES;
+    const int keeps = rows > KEPT_ROWS && part_depth * widest <= MAX_KEPT;
     if (keeps) p.row_parts = ceil_div(rows, KEPT_ROWS), p.column_parts = ceil_div(columns, widest);
     while (layers * p.row_parts * p.column_parts < wanted) {
         idx height = rows / p.row_parts, width = columns / p.column_parts;
@@ -110,7 +109,7 @@ static int share_out(Product p) {
 }
 
 int multiply_on_pool(Matrix c, Matrix a, Matrix b, const float *bias) {
-    return share_out((Product){a, b, c, line(1, 0), line(1, 0), line(1, 0), bias});
+    return split_and_run((Product){a, b, c, line(1, 0), line(1, 0), line(1, 0), bias});
 }
 
 /* c[stack, rows, :] = sum over depth of a[stack, rows, depth] b[stack, depth, :] + bias[stack, :].
@@ -127,5 +126,5 @@ KERNEL contract(const Array *c, const Array *a, const Array *b, const Array *bia
         optional(bias),
         epilogue(),
     };
-    return share_out(p);
+    return split_and_run(p);
 }

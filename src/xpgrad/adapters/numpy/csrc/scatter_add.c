@@ -1,5 +1,5 @@
 /* Adding rows at indices, which is the gradient of an embedding. */
-#include "vectors.h"
+#include "simd.h"
 
 typedef struct {
     float *table;
@@ -8,8 +8,7 @@ typedef struct {
     idx rows, width, count, parts;
 } Job;
 
-/* Each row belongs to one task, which adds its updates in order: no locks, and always the same sum.
- */
+/* Each table row belongs to one task, so no locks are needed and the sums are deterministic. */
 static int add_rows(const void *job, idx start, idx stop) {
     const Job j = *(const Job *)job;
     for (idx i = 0; i < j.count; i++) {

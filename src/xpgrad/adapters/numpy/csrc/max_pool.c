@@ -1,5 +1,5 @@
 /* Max pooling over dense images of shape (batch, height, width, channels). */
-#include "vectors.h"
+#include "simd.h"
 
 typedef struct {
     idx size[2], stride[2], before[2], dilation[2];
@@ -31,7 +31,7 @@ INLINE Taps taps_inside(const Window *w, int axis, idx position, idx length) {
                          j.channels;                                                          \
              x < across.count; x++, tap++, place += j.window.dilation[1] * j.channels)
 
-/* Pool one row of an image; or, given g, add each window's gradient at its first maximum. */
+/* Pool one output row. For backward, add each window's gradient at its first maximum instead. */
 INLINE void pool_row(const Job j, idx image, idx row, const int backward) {
     const idx origin = image * j.height * j.width * j.channels;
     const Taps down = taps_inside(&j.window, 0, row, j.height);
@@ -42,7 +42,7 @@ INLINE void pool_row(const Job j, idx image, idx row, const int backward) {
             vec peak = splat(-INF), winner = splat(0);
             EACH_TAP(j, down, across) {
                 vec v = AT(j.x + origin + place);
-                ivec wins = ~(v <= peak) & (peak == peak); /* the first NaN wins for good */
+                ivec wins = ~(v <= peak) & (peak == peak); /* the first NaN stays the maximum */
                 peak = pick(wins, v, peak), winner = pick(wins, splat(tap), winner);
             }
             if (!backward) {

@@ -1,5 +1,5 @@
 /* The sum of squared differences. */
-#include "vectors.h"
+#include "simd.h"
 
 typedef struct {
     float *out;

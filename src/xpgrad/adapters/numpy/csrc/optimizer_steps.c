@@ -1,5 +1,5 @@
-/* Optimizer steps over dense arrays, as `ops.optimizer_steps` defines them. State is updated in place. */
-#include "vectors.h"
+/* The steps of `ops.optimizer_steps`, on dense arrays. State is updated in place. */
+#include "simd.h"
 
 typedef struct {
     float *out;
@@ -118,7 +118,7 @@ KERNEL rmsprop_update(const Array *out, const Array *parameter, const Array *gra
     return parallel(rmsprop_elements, &a, size_of(out), 3);
 }
 
-/* Adagrad is RMSprop that forgets nothing. */
+/* Adagrad is RMSprop with no decay: square += g * g. */
 KERNEL adagrad_update(const Array *out, const Array *parameter, const Array *gradient,
                       const Array *total, double lr, double eps, double weight_decay) {
     Adaptive a = {out->data, parameter->data, gradient->data, lr, eps, weight_decay, 1, 1};

@@ -1,11 +1,11 @@
-/* Norms over dense arrays whose channels are planes, (batch, channels, pixels), and group norm,
- * which also takes (batch, pixels, channels). Sums are taken around a centre, so that a large mean
- * costs no accuracy. */
-#include "vectors.h"
+/* Batch norm on (batch, channels, pixels), where each channel is a contiguous "plane", and group
+ * norm, which also takes (batch, pixels, channels). Sums are of deviations from a centre, so that a
+ * large mean costs no accuracy. layer_norm.c has batch norm's channels-last kernels. */
+#include "simd.h"
 
-#define FLUSH_PIXELS 64 /* single precision is trusted with this many terms */
+#define FLUSH_PIXELS 64 /* terms summed in float32 before moving to double */
 
-/* Some channels of one image. `step` leads from a pixel to the next: 1 in planes. */
+/* Some channels of one image. `step` is the stride between pixels, which is 1 in planes. */
 typedef struct {
     float *out;
     const float *x, *g;
@@ -71,11 +71,11 @@ static __attribute__((noinline)) void combine(Block b, Factors f) {
 }
 
 typedef struct {
-    Block image; /* the first */
+    Block image; /* the first image of the batch */
     Factors factors;
     const float *weight, *bias;
     float *totals;
-    idx images, width, slice; /* the channels of a group, and those of a task */
+    idx images, width, slice; /* channels per group, and per task */
     double eps;
 } Job;
 
@@ -125,7 +125,7 @@ KERNEL combine_planes(const Array *out, const Array *x, const Array *centre, con
     return parallel(combine_each_plane, &j, x->shape[0] * x->shape[1], x->shape[2]);
 }
 
-/* Give each channel the mean, over its whole group, of the terms that made these sums. */
+/* Turn per-channel sums into each group's (weighted) mean, stored for each of its channels. */
 static __attribute__((noinline)) void group_means(const Job *j, float *means, const double *sums,
                                                   const float *weight, idx channels) {
     for (idx start = 0; start < channels; start += j->width) {
@@ -180,8 +180,8 @@ static int normalize_slices(const void *job, idx start, idx stop) {
     return 0;
 }
 
-/* Group norm; or, given g, its input's gradient, and in `totals` each image's part of the gradients
- * of the weight and the bias. */
+/* Group norm. Given g, `out` gets the input's gradient instead, and `totals` each image's
+ * contribution to the gradients of the weight and the bias. */
 KERNEL group_norm(const Array *out, const Array *totals, const Array *g, const Array *x,
                   const Array *weight, const Array *bias, int has_planes, idx groups, double eps) {
     const idx channels = x->shape[has_planes ? 1 : 2], pixels = x->shape[has_planes ? 2 : 1];

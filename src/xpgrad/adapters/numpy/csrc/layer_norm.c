@@ -2,9 +2,9 @@
  *
  * Sums over rows are taken in parts that depend on the shape alone, so the number of threads
  * never changes a result. */
-#include "vectors.h"
+#include "simd.h"
 
-#define FLUSH_ROWS 64 /* single precision is trusted with this many terms */
+#define FLUSH_ROWS 64 /* terms summed in float32 before moving to double */
 
 typedef struct {
     float *out;
@@ -12,7 +12,7 @@ typedef struct {
     const float *centre, *g_scale, *x_scale;
     idx rows, width, parts;
     float eps;
-    int centres;  /* layer norm does, and RMS norm does not */
+    int centres;  /* whether to subtract the mean: 1 for layer norm, 0 for RMS norm */
     double *sums; /* (parts, 2, width) */
 } Job;
 

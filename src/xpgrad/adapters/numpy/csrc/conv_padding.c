@@ -1,4 +1,4 @@
-/* The frame of zeros around dense images of shape (batch, height, width, channels). */
+/* Zero the padding of dense images of shape (batch, height, width, channels). */
 #include "common.h"
 
 KERNEL clear_borders(const Array *images, idx top, idx bottom, idx left, idx right) {

@@ -1,27 +1,27 @@
 /* 3 x 3 convolution by Winograd's F(4x4, 3x3), on dense images with their channels last.
  *
- * A product of polynomials is a product of their values at enough points. So a tile of 4 x 4
- * results is A^T [(G w G^T) * (B^T x B)] A, for the 6 x 6 pixels x under it: 36 multiplications
- * instead of 144. Summed over the channels, they are 36 matrix products.
+ * Convolution multiplies polynomials, which can be done by multiplying their values at enough
+ * points. So a tile of 4 x 4 results is A^T [(G w G^T) * (B^T x B)] A, for the 6 x 6 pixels x under
+ * it: 36 multiplications instead of 144. Summed over the channels, these become 36 matrix products.
  *
  * The transforms would smear a NaN or an infinity over its tile, so a result that is not finite is
  * computed again in the direct way. The numbers of channels are multiples of LANES. */
 #include <stdlib.h>
 
-#include "matrix.h"
+#include "matmul.h"
 
-/* The points are 0, +-NEAR, +-FAR and infinity. These two round less than 1 and 2 would. */
+/* The points are 0, +-NEAR, +-FAR and infinity. These give less rounding error than 1 and 2. */
 #define NEAR 0.625f
 #define FAR 1.5f
 #define NEAR2 (NEAR * NEAR)
 #define FAR2 (FAR * FAR)
 
-#define FEW_TILES 24 /* in a block, whose transforms then stay in the cache */
-#define MOST_TILES 96
-#define CHANNELS 64 /* of the inputs, and of the outputs, in a task of the gradient */
+#define FEW_TILES 24 /* tiles per block, so that their transforms stay in the cache */
+#define MAX_TILES 96
+#define CHANNELS 64 /* input channels, and output channels, per task of the gradient */
 #define NOT_FINITE 2
 
-/* The matrix A, or G, by the number of coefficients: a polynomial's values at the points. */
+/* Multiply by A (4 coefficients) or G (3): evaluate a polynomial at the six points. */
 INLINE void evaluate(vec *values, const vec *c, const int count) {
     vec even = c[0] + NEAR2 * c[2], odd = count == 4 ? c[1] + NEAR2 * c[3] : c[1];
     values[1] = even + NEAR * odd, values[2] = even - NEAR * odd;
@@ -77,7 +77,7 @@ INLINE float lagrange_scale(int row, int column) {
         }                                                             \
     } while (0)
 
-/* The channels of one group. `step` leads to the next pixel. `top` and `left` are the padding. */
+/* One group's channels of some images. `step` is the pixel stride; `top` and `left` the padding. */
 typedef struct {
     float *data;
     idx count, height, width, channels, step, top, left;
@@ -90,18 +90,19 @@ typedef struct {
     float *shared; /* the transformed filters, or each part's share of their gradient */
     idx down, across, tiles, block, parts;
     const struct Loop *epilogue;
-    Span columns; /* the group's, for the epilogue */
+    Span columns; /* this group's output channels, for the epilogue */
 } Job;
 
-/* From one of the 36 matrices to the next. The extra line keeps them in different cache sets. */
+/* The stride between the 36 matrices. One extra cache line keeps them in different cache sets. */
 INLINE idx pitch_for(idx size) { return size + 16; }
 
-/* The pixels of a tile, from this channel on. `outside` stands for those beyond the image. */
+/* Point `pixels` at a tile's pixels, from this channel on, or at `outside` beyond the image. */
 INLINE void find_pixels(float **pixels, const int side, const Job *job, const Images *m, idx tile,
                         idx channel, float *outside) {
     const idx left = tile % job->across * 4 - m->left, rest = tile / job->across;
     const idx top = rest % job->down * 4 - m->top, image = rest / job->down;
-    for (idx i = 0, y = top; i < side; i++, y++) UNROLL for (idx j = 0, x = left; j < side; j++, x++) {
+    for (idx i = 0, y = top; i < side; i++, y++)
+        UNROLL for (idx j = 0, x = left; j < side; j++, x++) {
             const int inside = y >= 0 && y < m->height && x >= 0 && x < m->width;
             const idx place = ((image * m->height + y) * m->width + x) * m->step + channel;
             pixels[i * side + j] = inside ? m->data + place : outside;
@@ -120,7 +121,7 @@ static void transform_inputs(float *to, idx pitch, const Job *job, Span tiles, S
     }
 }
 
-/* Where this column of a matrix lies, once the matrix is cut into panels. */
+/* The offset of (row, column) in a matrix that is packed into panels. */
 INLINE idx in_panels(idx row, idx column, idx rows, idx columns) {
     const idx first = column / PANEL * PANEL;
     return first * rows + row * min(PANEL, columns - first) + column - first;
@@ -166,11 +167,11 @@ static int convolve_blocks(const void *pointer, idx start, idx stop) {
         scratch(SCORES, sizeof(float) * (36 * (in_pitch + out_pitch) + 3 * inputs + outputs));
     if (!in) return 1;
     float *sums = in + 36 * in_pitch, *unused = sums + 36 * out_pitch, *zeros = unused + outputs;
-    idx in_rows[MOST_TILES], out_rows[MOST_TILES], *depth = (idx *)(zeros + inputs);
+    idx in_rows[MAX_TILES], out_rows[MAX_TILES], *depth = (idx *)(zeros + inputs);
     count_by(in_rows, block, inputs), count_by(out_rows, block, outputs),
         count_by(depth, inputs, 1);
     memset(zeros, 0, sizeof(float) * inputs);
-    vec alarm = splat(0);
+    vec nan_check = splat(0);
     for (idx first = start * block; first < min(stop * block, job->tiles); first += block) {
         const Span tiles = {first, min(first + block, job->tiles)};
         transform_inputs(in, in_pitch, job, tiles, (Span){0, inputs}, zeros);
@@ -184,7 +185,7 @@ static int convolve_blocks(const void *pointer, idx start, idx stop) {
             for (idx at = 0; at < outputs; at += LANES, from += LANES) {
                 const vec bias = job->bias ? load(job->bias + at) : splat(0);
                 BOTH_WAYS(collect, 6, 4, 4, load(from + (6 * i + j) * out_pitch),
-                          (store(y[4 * i + j] + at, result + bias), alarm += 0 * result));
+                          (store(y[4 * i + j] + at, result + bias), nan_check += 0 * result));
             }
             for (int i = 0; job->epilogue && i < 4 && y[4 * i] != unused; i++) {
                 const idx pixel = (y[4 * i] - job->y.data) / job->y.step;
@@ -193,7 +194,7 @@ static int convolve_blocks(const void *pointer, idx start, idx stop) {
             }
         }
     }
-    return sum_of_lanes(alarm) == 0 ? 0 : NOT_FINITE;
+    return sum_of_lanes(nan_check) == 0 ? 0 : NOT_FINITE;
 }
 
 /* A task sums over one part of the tiles, for a block of inputs and a block of outputs. */
@@ -247,17 +248,17 @@ static int sum_gradients(const void *pointer, idx start, idx stop) {
 static int add_parts(const void *pointer, idx start, idx stop) {
     const Job *job = pointer;
     const idx size = 9 * job->x.channels * job->y.channels;
-    vec alarm = splat(0);
+    vec nan_check = splat(0);
     for (idx at = start * LANES; at < stop * LANES; at += LANES) {
         vec sum = load(job->shared + at);
         for (idx part = 1; part < job->parts; part++) sum += load(job->shared + part * size + at);
-        store(job->filters.data + at, sum), alarm += 0 * sum;
+        store(job->filters.data + at, sum), nan_check += 0 * sum;
     }
-    return sum_of_lanes(alarm) == 0 ? 0 : NOT_FINITE;
+    return sum_of_lanes(nan_check) == 0 ? 0 : NOT_FINITE;
 }
 
-/* One matrix product with the windows of padded images, as for any other convolution. */
-static __attribute__((cold)) int directly(const Job *job, int is_gradient) {
+/* The fallback for non-finite results: an ordinary convolution, as one matrix product. */
+static __attribute__((cold)) int fallback(const Job *job, int is_gradient) {
     const Images x = job->x, y = job->y;
     const idx row = (y.width + 2) * x.channels, image = (y.height + 2) * row;
     const idx first = max(x.left, 0), last = min(x.left + x.width, y.width + 2);
@@ -296,16 +297,16 @@ static Job job_for(const Array *x, const Array *y, const Array *filters, idx gro
     return job;
 }
 
-/* Filters that overflow the cache are read again for each block, so their blocks are longer. */
+/* Tiles per block. Filters too large for the cache are reread per block, so use longer blocks. */
 static idx block_for(idx tiles, idx filters) {
-    const idx longest = filters > 256 * 128  ? MOST_TILES
+    const idx longest = filters > 256 * 128  ? MAX_TILES
                         : filters > 128 * 64 ? 2 * FEW_TILES
                                              : FEW_TILES;
     const idx blocks = ceil_div(tiles, longest * thread_count()) * thread_count();
     return ceil_div(tiles, 6 * blocks) * 6;
 }
 
-/* The filters are dense, or the reflection of that. `room` takes one group's 36 transforms. */
+/* `filters` is dense, or a flipped view of that. `room` is scratch for 36 transformed filters. */
 KERNEL winograd(const Array *out, const Array *room, const Array *x, const Array *filters,
                 const Array *bias, idx top, idx left) {
     for (idx group = 0; group < filters->shape[0]; group++) {
@@ -318,7 +319,7 @@ KERNEL winograd(const Array *out, const Array *room, const Array *x, const Array
         const idx blocks = ceil_div(job.tiles, job.block);
         parallel(transform_filters, &job, inputs, 36 * outputs);
         const int trouble = parallel(convolve_blocks, &job, blocks, job.block * inputs * outputs);
-        if (trouble == NOT_FINITE ? directly(&job, 0) : trouble) return 1;
+        if (trouble == NOT_FINITE ? fallback(&job, 0) : trouble) return 1;
     }
     return 0;
 }
@@ -335,7 +336,7 @@ KERNEL winograd_gradient(const Array *out, const Array *g, const Array *x, idx t
         if (!(job.shared = scratch(PARTIAL_RESULTS, sizeof(float) * job.parts * size))) return 1;
         const idx cost = job.tiles / job.parts * size / blocks / 8;
         if (parallel(sum_gradients, &job, job.parts * blocks, cost)) return 1;
-        if (parallel(add_parts, &job, size / LANES, job.parts * LANES) && directly(&job, 1))
+        if (parallel(add_parts, &job, size / LANES, job.parts * LANES) && fallback(&job, 1))
             return 1;
     }
     return 0;

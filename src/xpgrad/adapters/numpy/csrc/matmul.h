@@ -1,6 +1,6 @@
-/* Matrices whose rows and columns may each span several strided axes. */
+/* The matrix product's interface. A matrix's rows and columns may each span several axes. */
 #pragma once
-#include "vectors.h"
+#include "simd.h"
 
 /* A tile has up to WIDEST vectors in each row, and as many rows as the registers allow. */
 #if defined(__AVX512F__) || defined(__aarch64__)
@@ -16,8 +16,8 @@
 #define DEPTH_BLOCK 384
 #define COLUMN_BLOCK 256
 #define ROW_BLOCK 48
-#define MOST_KEPT (512 * COLUMN_BLOCK) /* packed floats that may serve the next call too */
-#define FAR_APART 256 /* from this step on, the elements of a row compete for few cache sets */
+#define MAX_KEPT (512 * COLUMN_BLOCK) /* the largest packed b that is kept for reuse */
+#define FAR_APART 256 /* from this stride on, a row's elements collide in the cache */
 
 typedef struct {
     float *data;
@@ -33,8 +33,8 @@ INLINE Matrix transposed(Matrix m) { return (Matrix){m.data, m.columns, m.rows};
 /* On this thread, c[rows, columns] = a[rows, depth] b[depth, columns] + bias[columns], or add that
  * to c. The columns of c lie side by side. `bias` may be NULL.
  *
- * A label other than 0 names b[depth, columns], which then is one block of columns of at most
- * MOST_KEPT floats. If the thread's last call had the same label, it is not packed again. */
+ * A nonzero `label` identifies b[depth, columns], which must fit in MAX_KEPT floats. If this
+ * thread's previous call had the same label, the packed copy of b is reused. */
 int multiply(const Matrix *c, const Matrix *a, const Matrix *b, const float *bias, int accumulate,
              Span rows, Span columns, Span depth, idx label);
 
@@ -54,7 +54,7 @@ typedef struct {
 
 void multiply_panel(const Tile *tile);
 
-/* A compiled program may give a kernel a loop, to run on each part of its result that is complete.
- * The calling thread gets it from `epilogue`, which is NULL in eager code. */
+/* An epilogue is a compiled program's fused loop, which a kernel runs on each finished part of its
+ * result. `epilogue` returns the calling thread's, or NULL in eager code. */
 const struct Loop *epilogue(void);
 void finish_part(const struct Loop *epilogue, Span rows, Span columns);

@@ -1,9 +1,9 @@
-/* Walking broadcast operands in the memory order of the result, and handing out dense blocks. */
-#include "map.h"
+/* The loop behind the elementwise kernels: it feeds strided, broadcast operands in dense blocks. */
+#include "broadcast_loop.h"
 
 #include <stdlib.h>
 
-#include "vectors.h"
+#include "simd.h"
 
 #define ARRAYS (1 + OPERANDS) /* the result comes first */
 #define BLOCK 1024
@@ -11,13 +11,13 @@
 
 #define EACH_ARRAY(i, first) for (int i = first; i < ARRAYS; i++)
 
-/* The arrays over one index space: all axes but the last, and the last. */
+/* The operands and the result, with their axes split into the outer ones and the innermost. */
 typedef struct {
     Function function;
     float *data[ARRAYS];
     Axis outer[ARRAYS];
     idx inner, step[ARRAYS], blocks_per_row;
-    int is_repeat[ARRAYS]; /* of the first operand */
+    int is_repeat[ARRAYS]; /* whether this operand is the first one again */
 } Map;
 
 static const float *as_block(float *buffer, const float *from, idx step, idx length) {
@@ -30,7 +30,7 @@ static const float *as_block(float *buffer, const float *from, idx step, idx len
     return buffer;
 }
 
-/* Run the function on `length` elements from each of these places on. */
+/* Run the function on `length` elements, copying strided operands through dense buffers. */
 INLINE void map_block(const Map *m, float *const places[ARRAYS], const idx steps[ARRAYS],
                       idx length) {
     _Alignas(64) float buffers[ARRAYS][BLOCK];
@@ -61,7 +61,7 @@ static int map_rows(const void *job, idx start, idx stop) {
     return 0;
 }
 
-/* For whole dense rows, which may be as short as a pixel's channels: nothing but the calls. */
+/* A low-overhead path for dense rows, which may be as short as one pixel's channels. */
 static int map_dense_rows(const void *job, idx start, idx stop) {
     const Map *m = job;
     const int last = m->outer[0].ndim - 1;
@@ -77,19 +77,19 @@ static int map_dense_rows(const void *job, idx start, idx stop) {
     return 0;
 }
 
-/* Whether an operand's neighbours in memory lie in neighbouring rows, as in a transposed matrix. */
-INLINE int is_crosswise(const Map *m, int i) {
+/* Whether operand i is contiguous across rows rather than along them, like a transposed matrix. */
+INLINE int is_transposed(const Map *m, int i) {
     return !m->is_repeat[i] && m->step[i] != 0 && m->step[i] != 1 &&
            m->outer[i].step[m->outer[i].ndim - 1] == 1;
 }
 
-/* Read row by row, such an operand would use one number of each cache line. So take a band of
- * rows together, and turn its squares round in registers. */
+/* Row by row, a transposed operand would use only one number of each cache line. So process a band
+ * of LANES rows together, and transpose square tiles in registers. */
 static int map_bands(const void *job, idx start, idx stop) {
     const Map *m = job;
     const int last = m->outer[0].ndim - 1;
     const idx height = m->outer[0].size[last], bands = ceil_div(height, LANES);
-    _Alignas(64) float turned[ARRAYS][LANES][BAND_COLUMNS];
+    _Alignas(64) float tiles[ARRAYS][LANES][BAND_COLUMNS];
     for (idx task = start; task < stop; task++) {
         const idx band = task / m->blocks_per_row, first = task % m->blocks_per_row * BAND_COLUMNS;
         const idx top = band % bands * LANES, rows = min(LANES, height - top);
@@ -100,7 +100,7 @@ static int map_bands(const void *job, idx start, idx stop) {
             places[i] = m->data[i] + offset_at(&m->outer[i], band / bands * height + top) +
                         first * m->step[i];
             steps[i] = m->step[i], pitches[i] = m->outer[i].step[last];
-            if (!i || !is_crosswise(m, i)) continue;
+            if (!i || !is_transposed(m, i)) continue;
             EACH_VECTOR(length) {
                 vec square[LANES];
     UNROLL for (int j = 0; j < LANES; j++) {
@@ -109,9 +109,9 @@ static int map_bands(const void *job, idx start, idx stop) {
                     __builtin_prefetch(column + 2 * LANES, 0, 2); /* for a later band */
                 }
                 transpose(square);
-                UNROLL for (int j = 0; j < LANES; j++) store(&turned[i][j][at], square[j]);
+                UNROLL for (int j = 0; j < LANES; j++) store(&tiles[i][j][at], square[j]);
             }
-            places[i] = turned[i][0], steps[i] = 1, pitches[i] = BAND_COLUMNS;
+            places[i] = tiles[i][0], steps[i] = 1, pitches[i] = BAND_COLUMNS;
         }
         for (idx row = 0; row < rows; row++) {
             float *in_row[ARRAYS];
@@ -127,8 +127,8 @@ INLINE void swap(idx *a, idx *b) {
     *a = *b, *b = old;
 }
 
-/* If an operand is dense along an outer axis, and not along the inner one, make that the last. */
-static int arrange_crosswise(Map *m) {
+/* If an operand is contiguous along an outer axis, make that the last outer axis and return 1. */
+static int arrange_transposed(Map *m) {
     const int last = m->outer[0].ndim - 1;
     EACH_ARRAY(i, 1) {
         for (int d = 0; d <= last && m->step[i] != 0 && m->step[i] != 1; d++) {
@@ -186,13 +186,13 @@ int map(Function function, int cost, const Array *out, const Array *a, const Arr
     EACH_ARRAY(i, 0)
         if (!m.outer[i].ndim) m.outer[i] = line(1, 0);
     const int last = m.outer[0].ndim - 1, is_narrow = m.inner < 8 && m.outer[0].size[last] >= 32;
-    if (is_narrow) { /* such as the colours of a pixel: long strided rows beat very short ones */
+    if (is_narrow) { /* as for RGB pixels: swap axes, since very short rows are slow */
         const idx length = m.outer[0].size[last];
         EACH_ARRAY(i, 0) m.outer[i].size[last] = m.inner, swap(&m.outer[i].step[last], &m.step[i]);
         m.inner = length;
     }
     const idx rows = size_of(out) / m.inner;
-    if (!is_narrow && arrange_crosswise(&m)) {
+    if (!is_narrow && arrange_transposed(&m)) {
         const idx height = m.outer[0].size[last];
         m.blocks_per_row = ceil_div(m.inner, BAND_COLUMNS);
         return parallel(map_bands, &m, rows / height * ceil_div(height, LANES) * m.blocks_per_row,

@@ -4,7 +4,7 @@
 
 #define OPERANDS 3
 
-/* It gets dense blocks. */
+/* An elementwise function of `length` contiguous elements of each operand. */
 typedef void (*Function)(float *out, const float *const operands[OPERANDS], idx length);
 
 /* `cost` compares the function's work with an addition's. */

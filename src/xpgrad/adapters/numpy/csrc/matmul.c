@@ -3,7 +3,7 @@
  * Element (i, k) of the left operand lies at row_offset[i] + depth_offset[k]. That describes any
  * strided view, and so also the sliding windows of a convolution, which are never copied out.
  * The right operand is packed into panels. A tile of the result stays in registers meanwhile. */
-#include "matrix.h"
+#include "matmul.h"
 
 INLINE void multiply_tile(const Tile *tile, const int height, const int vectors) {
     const float *left[TALLEST], *panel = tile->panel;
@@ -43,7 +43,7 @@ INLINE void multiply_tile(const Tile *tile, const int height, const int vectors)
     }
 }
 
-/* One panel against a block of rows. */
+/* Multiply a block of rows by one panel (PANEL packed columns of the right operand). */
 INLINE void multiply_tiles(Tile tile, const int vectors) {
     for (const int height = TILE_ROWS(vectors); tile.rows > 0; tile.rows -= height) {
         if (vectors == WIDEST && tile.rows <= 2) return multiply_tile(&tile, 2, vectors);
@@ -63,7 +63,7 @@ __attribute__((noinline)) void multiply_panel(const Tile *tile) {
     }
 }
 
-/* Copy b[depth, columns] into panels, each of `depth` short rows that end in zeros. */
+/* Pack b[depth, columns] into panels of `depth` short rows, zero-padded to whole vectors. */
 static void pack_right(float *packed, const Matrix *b, idx first_row, idx depth, idx first_column,
                        idx columns) {
     idx rows[DEPTH_BLOCK], across[COLUMN_BLOCK];
@@ -123,7 +123,7 @@ static void pack_left(float *packed, const float *a, const idx *depth_offsets, i
 int multiply(const Matrix *c, const Matrix *a, const Matrix *b, const float *bias, int accumulate,
              Span rows, Span columns, Span depth, idx label) {
     static _Thread_local idx last_label;
-    float *left = scratch(PACKED_OPERANDS, sizeof(float) * (DEPTH_BLOCK * ROW_BLOCK + MOST_KEPT));
+    float *left = scratch(PACKED_OPERANDS, sizeof(float) * (DEPTH_BLOCK * ROW_BLOCK + MAX_KEPT));
     if (!left) return 1;
     float *panels = left + DEPTH_BLOCK * ROW_BLOCK;
     const int is_packed = label && label == last_label;

@@ -1,8 +1,8 @@
 /* The thread pool.
  *
- * The caller claims chunks too, and waits only for chunks that a worker has started. So a worker
- * that is asleep, or has lost its core to BLAS or to another process, holds nothing up.
- * If it loses its core in the middle of a chunk, the caller sleeps, which frees a core for it. */
+ * The calling thread claims chunks too, and waits only for chunks that a worker has started. So a
+ * worker that is asleep, or descheduled for BLAS or another process, delays nothing. If a worker is
+ * descheduled in the middle of a chunk, the caller sleeps, which frees a core for that worker. */
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -13,10 +13,10 @@
 #include "common.h"
 
 #define CHUNK_COST 16384 /* less work than this is not worth handing over */
-#define FEWEST_CHUNKS 8 /* in a smaller job, moving the data between cores costs more than it saves */
+#define MIN_CHUNKS 8 /* in smaller jobs, moving data between cores costs too much */
 #define CHUNKS_PER_THREAD 16
-#define SPIN_NANOSECONDS 500000 /* bridges the Python code between two kernels */
-#define PATIENCE_NANOSECONDS 50000
+#define SPIN_NANOSECONDS 500000 /* workers spin this long, to span the Python between kernels */
+#define GRACE_NANOSECONDS 50000
 
 static struct {
     Task task;
@@ -50,7 +50,7 @@ static void notify(pthread_cond_t *condition) {
     pthread_mutex_unlock(&pool.sleep_lock);
 }
 
-/* A successful claim keeps the job alive until `finished` counts it. */
+/* Claim and run one chunk, if any is left. The job stays alive until `finished` counts it. */
 static int run_one_chunk(int from_front) {
     uint64_t span = pool.unclaimed;
     do {
@@ -94,7 +94,7 @@ static void *work(void *argument) {
     return NULL;
 }
 
-/* If the system refuses a thread, the others do its share. Signals stay with Python's threads. */
+/* Workers block all signals, which Python must handle. A thread that fails to start is skipped. */
 static void start_workers(void) {
     sigset_t all, before;
     sigfillset(&all);
@@ -107,9 +107,9 @@ static void start_workers(void) {
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-/* A worker's last chunk should take about as long as the caller's did. */
+/* Spin for about two chunks' time, which usually suffices, and then sleep until all finish. */
 static void wait_for_workers(idx chunk_nanoseconds) {
-    const idx deadline = nanoseconds() + 2 * chunk_nanoseconds + PATIENCE_NANOSECONDS;
+    const idx deadline = nanoseconds() + 2 * chunk_nanoseconds + GRACE_NANOSECONDS;
     for (unsigned spin = 1; spin % 64 || nanoseconds() < deadline; spin++) {
         if (pool.finished == pool.chunks) return;
         relax();
@@ -125,7 +125,7 @@ int parallel(Task task, const void *job, idx count, idx cost) {
     if (count <= 0) return 0;
     idx chunks = count / ceil_div(CHUNK_COST, max(cost, 1));
     /* While another Python thread has the pool, this one works alone. */
-    const int is_small = chunks < 2 || count * max(cost, 1) < FEWEST_CHUNKS * CHUNK_COST;
+    const int is_small = chunks < 2 || count * max(cost, 1) < MIN_CHUNKS * CHUNK_COST;
     if (is_small || pool.wanted < 2 || pthread_mutex_trylock(&pool.in_use))
         return task(job, 0, count);
     if (pool.workers + 1 < pool.wanted) start_workers();

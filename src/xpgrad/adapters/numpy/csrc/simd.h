@@ -13,7 +13,7 @@
 /* Unroll a loop of at most 16 rounds, so that its arrays become registers. Given a count, Clang
  * would unroll before it knows the length, and leave them in memory. */
 #if defined(__SANITIZE_ADDRESS__)
-#define UNROLL /* which would only make the build slow */
+#define UNROLL /* unrolling would only slow the sanitizer's build */
 #elif defined(__clang__)
 #define UNROLL _Pragma("clang loop unroll(full)")
 #else
@@ -57,7 +57,7 @@ INLINE void store_some(float *to, idx count, vec v) {
 #endif
 }
 
-/* Start to bring floats into this core's cache. The address need not be valid. */
+/* Prefetch floats into this core's cache. The address need not be valid. */
 INLINE void fetch(const float *from, idx count) {
     for (idx i = 0; i < count; i += 16) __builtin_prefetch(from + i, 0, 2);
 }
@@ -164,7 +164,7 @@ INLINE float row_max(const float *x, idx length) {
     return max_of_lanes(peak);
 }
 
-/* A sum that moves to double precision now and then, so that long rows stay accurate. */
+/* A float32 sum that is flushed to a double every 128 vectors, so that long rows stay accurate. */
 typedef struct {
     vec recent;
     double earlier;
