@@ -452,7 +452,7 @@ def test_winograd_spreads_nan_and_overflow_no_further_than_the_window(special, p
 
     fast = run(case, [x, weight / 9, None], cotangent)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(conv_winograd, "FEWEST_TILES", 2**62)
+        patch.setattr(conv_winograd, "MIN_TILES", 2**62)
         direct = run(case, [x, weight / 9, None], cotangent)
     for found, expected in zip(fast, direct, strict=True):
         assert_close(found, expected)
