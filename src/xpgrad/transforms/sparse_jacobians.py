@@ -127,7 +127,8 @@ class SparseJacobian:
             raise TypeError("With sparsity=, differentiate by one array.")
         at = Linearization(call, function, primals[0], has_aux)
         order = -1 if self.is_transposed else 1
-        shape, (times, transpose_times) = at.shape[::order], (at.forward, at.reverse)[::order]
+        shape = (at.shape[1], at.shape[0]) if self.is_transposed else at.shape
+        times, transpose_times = (at.forward, at.reverse)[::order]
         dtypes = filter(is_inexact, map(dtype_of, (at.input, at.output)))
         eps = max(float(finfo(dtype).eps) for dtype in dtypes)
         plan = self.plan if self.plan and self.plan.pattern.shape == shape else None

@@ -9,9 +9,12 @@ from xpgrad.dropin.scipy import (  # noqa: F401 (they fill the table)
     linalg_functions,
     linalg_solvers,
     ndimage,
+    ndimage_sampling,
     rotations,
+    scattered,
     signal,
     sparse_functions,
+    special,
     stats,
     traced_rotation,
 )

@@ -1,17 +1,16 @@
-"""`scipy.ndimage`: linear filters and sampling. Weights, `cval` and `sigma` may be traced too."""
+"""`scipy.ndimage`: linear filters. Weights, `cval` and `sigma` may be traced too."""
 
-import math
 from typing import Any
 
 import numpy as np
 
 from xpgrad.core.shapes import as_axes, as_axis
 from xpgrad.dropin.numpy.operands import array_of, inexact
-from xpgrad.dropin.scipy.registry import Unsupported, original, replaces, store
+from xpgrad.dropin.scipy.registry import Unsupported, replaces, store
 from xpgrad.dropin.scipy.signal import extended, sliding_sum
 from xpgrad.tensors.functions.creation import arange, result_type
-from xpgrad.tensors.functions.elementwise import exp, floor, where
-from xpgrad.tensors.functions.manipulation import expand_dims, flip, moveaxis, permute_dims, stack
+from xpgrad.tensors.functions.elementwise import exp
+from xpgrad.tensors.functions.manipulation import expand_dims, flip, permute_dims
 from xpgrad.tensors.tensor import Tensor
 
 scipy_ndimage = replaces("ndimage")
@@ -22,7 +21,7 @@ PADDINGS = {
 }  # fmt: skip
 
 
-def _for_each(setting: Any, axes: Any) -> list[Any]:
+def per_axis(setting: Any, axes: Any) -> list[Any]:
     is_one = (
         isinstance(setting, str) or not np.iterable(setting) or getattr(setting, "ndim", 1) == 0
     )
@@ -32,7 +31,7 @@ def _for_each(setting: Any, axes: Any) -> list[Any]:
     return settings
 
 
-def _into(output: Any, result: Tensor) -> Any:
+def write_output(output: Any, result: Tensor) -> Any:
     """`output` is None, an array to fill or a dtype."""
     if not isinstance(output, Tensor | np.ndarray):
         return result.astype(result.dtype if output is None else output)
@@ -55,7 +54,7 @@ def correlate(
         raise RuntimeError(
             f"Cannot filter axes {axes} with mode {mode!r} and shape {weights.shape}."
         )
-    for axis, size, shift in zip(axes, weights.shape, _for_each(origin, axes), strict=True):
+    for axis, size, shift in zip(axes, weights.shape, per_axis(origin, axes), strict=True):
         widths[axis] = (size // 2 + shift, size - 1 - size // 2 - shift)
         if min(widths[axis]) < 0:
             raise ValueError(f"The origin {shift} lies outside the {size} weights.")
@@ -63,7 +62,7 @@ def correlate(
     weights = expand_dims(weights, [axis for axis in range(x.ndim) if axis not in axes])
     result = sliding_sum(extended(x, widths, PADDINGS[mode], cval), weights)
     dtype = result_type(x, 1j) if weights.dtype.kind == "c" else x.dtype
-    return _into(output, result.astype(dtype, copy=False))
+    return write_output(output, result.astype(dtype, copy=False))
 
 
 @scipy_ndimage
@@ -72,7 +71,7 @@ def convolve(
     origin: Any = 0, *, axes: Any = None,
 ) -> Any:  # fmt: skip
     weights = array_of(weights)
-    shifts = zip(_for_each(origin, weights.shape), weights.shape, strict=True)
+    shifts = zip(per_axis(origin, weights.shape), weights.shape, strict=True)
     mirrored = [-shift - (size + 1) % 2 for shift, size in shifts]
     return correlate(input, flip(weights).conj(), output, mode, cval, mirrored, axes=axes)
 
@@ -117,11 +116,11 @@ def gaussian_filter(
 ) -> Any:  # fmt: skip
     x = array_of(input)
     axes = as_axes(axes, x.ndim)
-    settings = (_for_each(setting, axes) for setting in (sigma, order, mode, radius))
+    settings = (per_axis(setting, axes) for setting in (sigma, order, mode, radius))
     for axis, width, degree, edge, reach in zip(axes, *settings, strict=True):
         if width > 1e-15:
             x = gaussian_filter1d(x, width, axis, degree, None, edge, cval, truncate, radius=reach)
-    return _into(output, x)
+    return write_output(output, x)
 
 
 @scipy_ndimage
@@ -139,11 +138,11 @@ def uniform_filter(
 ) -> Any:  # fmt: skip
     x = array_of(input)
     axes = as_axes(axes, x.ndim)
-    settings = (_for_each(setting, axes) for setting in (size, mode, origin))
+    settings = (per_axis(setting, axes) for setting in (size, mode, origin))
     for axis, length, edge, shift in zip(axes, *settings, strict=True):
         if length > 1:
             x = uniform_filter1d(x, length, axis, None, edge, cval, shift)
-    return _into(output, x)
+    return write_output(output, x)
 
 
 @scipy_ndimage
@@ -152,9 +151,9 @@ def laplace(
 ) -> Any:
     x = array_of(input)
     axes = as_axes(axes, x.ndim)
-    pairs = zip(axes, _for_each(mode, axes), strict=True)
+    pairs = zip(axes, per_axis(mode, axes), strict=True)
     terms = [correlate1d(x, [1.0, -2.0, 1.0], axis, None, edge, cval) for axis, edge in pairs]
-    return _into(output, sum(terms[1:], terms[0]) if terms else x)
+    return write_output(output, sum(terms[1:], terms[0]) if terms else x)
 
 
 @scipy_ndimage
@@ -165,41 +164,10 @@ def gaussian_laplace(
     x = array_of(input)
     if axes is not None or not x.ndim:
         raise Unsupported("axes=")
-    orders, edges = 2 * np.eye(x.ndim, dtype=int), _for_each(mode, x.shape)
+    orders, edges = 2 * np.eye(x.ndim, dtype=int), per_axis(mode, x.shape)
     pairs = zip(orders.tolist(), edges, strict=True)
     terms = [gaussian_filter(x, sigma, order, None, edge, cval, **options) for order, edge in pairs]
-    return _into(output, sum(terms[1:], terms[0]))
-
-
-@scipy_ndimage
-def map_coordinates(
-    input: Any, coordinates: Any, output: Any = None, order: int = 3, mode: str = "constant",
-    cval: Any = 0.0, prefilter: bool = True,
-) -> Any:  # fmt: skip
-    x, at = array_of(input), inexact(coordinates)
-    modes = {1: ("constant", "mirror", "nearest"), 3: ("constant", "mirror")}.get(order, ())
-    if mode not in modes or x.dtype.kind in "biu" or min(x.shape, default=0) < 2:
-        raise Unsupported(f"order={order} and mode={mode!r}, on {x.dtype} of shape {x.shape}")
-    if at.ndim < 2 or len(at) != x.ndim:
-        raise RuntimeError(f"Coordinates of shape {at.shape} do not fit {x.ndim} dimensions.")
-    dtype, key, weights, inside = x.dtype, [], [], at[0] == at[0]
-    for axis, (size, z) in enumerate(zip(x.shape, at, strict=True)):
-        if order == 3 and prefilter:
-            solver = original("ndimage", "spline_filter1d")(np.eye(size), 3, 1, mode="mirror")
-            x = moveaxis(moveaxis(x, axis, -1) @ solver, -1, axis)
-        inside = inside & (z >= 0) & (z <= size - 1)
-        z = z.clip(0, size - 1) if mode == "nearest" else z
-        cell = floor(z) if mode == "mirror" else floor(z).clip(0, size - 2)
-        t, u = z - cell, 1 - (z - cell)
-        cubic = u**3 / 6, 2 / 3 - t**2 + t**3 / 2, 2 / 3 - u**2 + u**3 / 2, t**3 / 6
-        shape = (*[1] * axis, order + 1, *[1] * (x.ndim - axis - 1), *z.shape)
-        weights.append(stack(cubic if order == 3 else (u, t)).reshape(shape))
-        places = stack([cell + n - order // 2 for n in range(order + 1)]) % (2 * size - 2)
-        key.append((size - 1 - abs(places - size + 1)).astype(np.int64).reshape(shape))
-    values = math.prod(weights, start=x[tuple(key)]).sum(range(x.ndim))
-    return _into(
-        output, (where(inside, values, cval) if mode == "constant" else values).astype(dtype)
-    )
+    return write_output(output, sum(terms[1:], terms[0]))
 
 
 def _register_edge_filter(name: str, smoothing: list[float]) -> None:
@@ -208,12 +176,12 @@ def _register_edge_filter(name: str, smoothing: list[float]) -> None:
         input: Any, axis: int = -1, output: Any = None, mode: Any = "reflect", cval: Any = 0.0
     ) -> Any:
         x = array_of(input)
-        axis, edges = as_axis(axis, x.ndim), _for_each(mode, x.shape)
+        axis, edges = as_axis(axis, x.ndim), per_axis(mode, x.shape)
         x = correlate1d(x, [-1.0, 0.0, 1.0], axis, None, edges[axis], cval)
         for other in range(x.ndim):
             if other != axis:
                 x = correlate1d(x, smoothing, other, None, edges[other], cval)
-        return _into(output, x)
+        return write_output(output, x)
 
 
 _register_edge_filter("sobel", [1.0, 2.0, 1.0])

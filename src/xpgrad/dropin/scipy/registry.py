@@ -107,17 +107,17 @@ def _call(function: Function, substitute: Function, name: str, /, *args: Any, **
             f"{name} cannot be differentiated with {option}. Do without that, or give the call "
             "its derivative with xg.custom_vjp."
         )
-        if _has_derivative((args, kwargs)):
+        if has_derivative((args, kwargs)):
             raise sticky(GradientError(message)) from None
     except TypeError:
         if _accepts(substitute, args, kwargs) or not _accepts(function, args, kwargs):
             raise
-        if _has_derivative((args, kwargs)):
+        if has_derivative((args, kwargs)):
             raise _no_rule(f"{name} was given arguments that xpgrad does not know") from None
     return from_host(function(*constant(args, name), **constant(kwargs, name)))
 
 
-def _has_derivative(arguments: Any) -> bool:
+def has_derivative(arguments: Any) -> bool:
     return any(isinstance(x, Tensor) and is_followed(x) for x in tree_leaves(arguments))
 
 

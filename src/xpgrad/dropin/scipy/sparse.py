@@ -21,7 +21,7 @@ from xpgrad.tensors.tensor import Tensor, wrap
 Map = Callable[[np.ndarray], np.ndarray]
 
 
-class _OnRows(LinearOp):
+class RowMap(LinearOp):
     """A linear map of the first axis that SciPy computes, with its transpose. Not registered."""
 
     def __init__(self, name: str, function: Map, transposed: Map) -> None:
@@ -32,7 +32,7 @@ class _OnRows(LinearOp):
         return out.reshape(len(out), *x.shape[1:])
 
     def vjp(self, g: Value, saved: Any, parents: Any, /) -> list[Value]:
-        return [_OnRows(self.name, self.transposed, self.function)(g)]
+        return [RowMap(self.name, self.transposed, self.function)(g)]
 
     def batch(self, values: list[Value], batched: Any, /) -> Value:
         return moveaxis(self(moveaxis(values[0], 0, 1)), 1, 0)
@@ -53,7 +53,7 @@ def _times(matrix: Any, x: Tensor) -> Tensor:
     rows = (matrix if matrix.ndim == 2 else matrix.reshape(1, -1)).tocsr()
     parts = tuple(map(snapshot, (rows.data, rows.indices, rows.indptr)))  # the matrix may change
     kept = original("sparse", "csr_array")(parts, shape=rows.shape)
-    out = _OnRows("A sparse product", kept.dot, lambda g: kept.T @ g).of(x, rows.shape[1])
+    out = RowMap("A sparse product", kept.dot, lambda g: kept.T @ g).of(x, rows.shape[1])
     return out if matrix.ndim == 2 else +out[0]
 
 
@@ -78,4 +78,4 @@ def constant_solve(factors: Any, rhs: Any, trans: str = "N") -> Tensor:
     if trans == "H":
         return constant_solve(factors, array_of(rhs).conj(), "T").conj()
     there, back = (partial(solve_with, factors, trans=t) for t in (trans, "NT"[trans == "N"]))
-    return _OnRows("A sparse solve", there, back).of(array_of(rhs), factors.shape[0])
+    return RowMap("A sparse solve", there, back).of(array_of(rhs), factors.shape[0])
