@@ -13,8 +13,10 @@ from support.derivatives import on
 import xpgrad as xg
 from xpgrad.adapters.numpy.build import load_generated
 from xpgrad.compiler.capture import capture
+from xpgrad.compiler.interpreter import Program
 from xpgrad.compiler.passes.memory import Life, place
-from xpgrad.compiler.program import Program, build, optimize
+from xpgrad.compiler.passes.pipeline import optimize
+from xpgrad.compiler.program import build
 from xpgrad.core.devices import host
 from xpgrad.core.dtypes import float64, uint64
 from xpgrad.core.graph import Graph, Instruction, ScalarInput, Var

@@ -23,8 +23,9 @@ from xpgrad.nn import functional as F
 
 
 def recordings(step):
-    assert step._variants, step.explain()
-    return step._recordings
+    report = step.explain()
+    assert report.variants, report
+    return report.recordings
 
 
 @pytest.mark.parametrize("sharded", [False, True])

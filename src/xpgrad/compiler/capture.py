@@ -1,8 +1,8 @@
-"""Capture: run a function once, and note each op that reaches a kernel.
+"""Capture: run a function once, and record each op that reaches a kernel.
 
 The capture is a trace beneath the tape, so it sees plain ops, whichever transforms made them. It
-boxes only the values that differ from call to call, and Python may not read those. Ops on all other
-values are noted too, but their results stay raw, so that code may branch on them as it always does.
+boxes only the values that differ from call to call. Ops on all other values are recorded too, but
+their results stay raw arrays, so that Python may branch on them.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -64,7 +64,7 @@ def capture(
     def with_variables_out() -> None:
         graph.outputs = tree_map(output, function(*arguments))
 
-    def output(leaf: Any) -> Var:
+    def output(leaf: object) -> Var:
         return trace.operand(off_tape(call._output(leaf), name))
 
     try:
@@ -86,14 +86,16 @@ class CaptureBox(Box):
 
 
 class Capture(Trace):
+    """The trace that appends each op to `graph`."""
+
     def __init__(self, name: str, expands: Expands | None) -> None:
         super().__init__()
         self.name, self.level, self.expands = name, CAPTURE_LEVEL, expands
         self.graph = Graph()
-        self.known: dict[int, tuple[Var, Value]] = {}  # by id, which holding the array keeps unique
+        self.known: dict[int, tuple[Var, Value]] = {}  # raw arrays by id, kept alive here
 
     def close(self) -> None:
-        """A box that the function has stored somewhere must not keep the graph alive."""
+        """Drop the graph, which a box that the function has stored would otherwise keep alive."""
         self.graph, self.known = Graph(), {}
 
     def process(self, op: Op, args: tuple[Value, ...], params: dict[str, Any]) -> Value:
@@ -108,21 +110,21 @@ class Capture(Trace):
             )
             raise sticky(CaptureError(message))
         if op is write:
-            params = params | {"reuse": False}  # which memory is free is for a pass to decide
+            params = params | {"reuse": False}  # a later pass decides what works in place
         if op in COPYING and not isinstance(args[0], Box) and id(args[0]) not in self.known:
-            args = (_unrecorded(duplicate, args[0]),)  # its owner may go on to refill it
+            args = (unrecorded(duplicate, args[0]),)  # the user may refill this array later
         return self._record(op, op, *args, **params)
 
     def recording(self, find: Callable[[list[Value]], Any], values: list[Value]) -> Any:
-        """The fused kernels that `find` gives for the raw values, made to note their calls."""
-        return _RecordingKernels(self, _unrecorded(find, [self._unboxed(x) for x in values]))
+        """The fused kernels that `find` gives for the raw values, wrapped to record their calls."""
+        return _RecordingKernels(self, unrecorded(find, [self._unboxed(x) for x in values]))
 
     def _record(
         self, op: Op | ExtraKernel, function: Callable[..., Any], /, *args: Value, **params: Any
     ) -> Any:
         if any(isinstance(x, Box) and x.trace is not self for x in args):  # of an earlier capture
             args = tuple([x.value if isinstance(x, Box) and x.trace.finished else x for x in args])
-        out = _unrecorded(function, *map(self._unboxed, args), **params)
+        out = unrecorded(function, *map(self._unboxed, args), **params)
         if out is NotImplemented or is_number(out):
             return out
         variables = tree_map(Var.like, out)
@@ -142,7 +144,7 @@ class Capture(Trace):
         return value.value if self.owns(value) else value
 
     def operand(self, value: Value) -> Any:
-        """The variable of an array, which is a new constant if no step has made it."""
+        """The graph's variable for an array. An array that no step has made becomes a constant."""
         if value is None or is_number(value):
             return value
         if self.owns(value):
@@ -164,7 +166,7 @@ class Capture(Trace):
         return bool(flag.value)
 
     def draw(self, generator: Any, blocks: int) -> tuple[Value, ...]:
-        return _unrecorded(generator._advance, blocks)
+        return unrecorded(generator._advance, blocks)
 
     def repeat(self, method: Callable[..., Any], owner: Any, args: Any, kwargs: Any) -> Any:
         return method(owner, *args, **kwargs)
@@ -200,8 +202,8 @@ class _RecordingKernels(Mapping[Op | ExtraKernel, Callable[..., Any]]):
         return len(self.kernels)
 
 
-def _unrecorded(function: Callable[..., Any], /, *args: Any, **params: Any) -> Any:
-    """The ops that a kernel calls in turn are no steps of their own."""
+def unrecorded(function: Callable[..., Any], /, *args: Any, **params: Any) -> Any:
+    """Call with recording off, so that the ops inside a kernel do not become steps too."""
     token = capturing.set(None)
     try:
         return function(*args, **params)

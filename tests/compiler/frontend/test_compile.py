@@ -14,7 +14,8 @@ from support.compiled_cases import EXHAUSTIVE, with_gradients
 import xpgrad as xg
 from xpgrad import amp, nn, optim
 from xpgrad.compiler.frontend import compiled, compiled_backward
-from xpgrad.compiler.program import Program, optimize
+from xpgrad.compiler.interpreter import Program
+from xpgrad.compiler.passes.pipeline import optimize
 from xpgrad.core.trees import tree_leaves
 from xpgrad.nn import functional as F
 from xpgrad.optim import lr_scheduler
@@ -82,7 +83,7 @@ def state_of(model, optimizer):
 
 
 def recordings(step):
-    return getattr(step, "_recordings", 0)
+    return step.explain().recordings if hasattr(step, "explain") else 0
 
 
 OPTIMIZERS = {

@@ -107,7 +107,7 @@ def test_a_step_that_cannot_be_replayed_stays_eager_and_says_why(make, cause):
         found = [f(x).tolist() for _ in range(20)]
     assert found == [plain(x).tolist() for _ in range(20)]
     assert [warning.filename for warning in caught] == [__file__]
-    assert cause in f.explain()
+    assert cause in f.explain().eager_reason
 
 
 def test_backward_into_a_graph_from_outside_stays_eager():
@@ -136,7 +136,7 @@ def test_a_caught_error_is_not_taken_for_granted():
 def test_a_bad_matrix_raises_even_if_nothing_reads_the_result(check):
     f = xg.compile(lambda a: (check(a), a + 1)[1])
     assert [f(np.full((1, 1), x)).item() for x in (4.0, 3.0, 2.0, 1.0)] == [5, 4, 3, 2]
-    assert "1 compiled variant" in f.explain()
+    assert f.explain().variants == 1
     with pytest.raises(np.linalg.LinAlgError):
         f(np.zeros((1, 1)))
 
@@ -167,7 +167,7 @@ def test_an_error_half_way_leaves_plain_tensors():
 
     with pytest.raises(KeyError):
         xg.compile(fail)(xg.ones(2))
-    assert type(layer.weight.grad._borrow()) is np.ndarray
+    assert type(layer.weight.grad.array) is np.ndarray
     assert layer.weight.grad.tolist() == [[1, 1]]
 
 
@@ -176,8 +176,7 @@ def test_the_cache_is_bounded(monkeypatch):
     f = xg.compile(lambda x, n: (x, n))
     for n in (1, 1.0, True, 2, 1):
         assert all(f(xg.ones(1), n)[1] is n for _ in range(3))
-    assert f.explain().startswith("test_the_cache_is_bounded.<locals>.<lambda>: 2 compiled")
-    assert "because argument 1 changed" in f.explain()
+    assert (f.explain().variants, f.explain().cause) == (2, "argument 1 changed")
 
 
 def test_cached_tensors_are_state():
@@ -189,7 +188,7 @@ def test_cached_tensors_are_state():
     assert [f(x).tolist() for _ in range(4)] == [[1, 2]] * 4
     ramp(2).fill(5)
     assert f(x).tolist() == [6, 6]
-    assert "Graph after the passes" in f.explain()
+    assert f.explain().variants == 1
 
 
 @pytest.mark.filterwarnings("ignore:xg.compile runs")
@@ -217,6 +216,6 @@ def test_a_compiled_model_is_the_model():
     assert not model[1].training
     assert fast[0] is model[0]
     assert list(nn.ModuleDict({"m": fast}).state_dict()) == ["m.0.weight", "m.0.bias"]
-    twin = pickle.loads(pickle.dumps(fast))
-    assert twin(xg.ones(2)).tolist() == model(xg.ones(2)).tolist()
-    assert "recording" in twin.explain()
+    copied = pickle.loads(pickle.dumps(fast))
+    assert copied(xg.ones(2)).tolist() == model(xg.ones(2)).tolist()
+    assert copied.explain().recordings == 1

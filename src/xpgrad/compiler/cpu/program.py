@@ -19,12 +19,12 @@ from xpgrad.compiler.cpu.epilogues import with_epilogues
 from xpgrad.compiler.cpu.expressions import fits
 from xpgrad.compiler.cpu.lowering import Lowering
 from xpgrad.compiler.cpu.views import StridedView, allocated, like
+from xpgrad.compiler.interpreter import Description, Program
 from xpgrad.compiler.passes.basic import prune
 from xpgrad.compiler.passes.decompose import expand
 from xpgrad.compiler.passes.effects import claim_memory, is_view, must_run
 from xpgrad.compiler.passes.fusion import MAX_STEPS, fuse, fused
 from xpgrad.compiler.passes.simplify import simplify
-from xpgrad.compiler.program import Description, Program
 from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import float32, float64, ignore_fp_errors
 from xpgrad.core.graph import Graph, Instruction, ScalarInput, Var

@@ -13,7 +13,7 @@ from xpgrad.compiler.cuda.expressions import C_TYPES, computed, converted, liter
 from xpgrad.compiler.cuda.passes import for_card
 from xpgrad.compiler.expressions import REDUCTIONS
 from xpgrad.compiler.passes.fusion import Loop, reduces
-from xpgrad.compiler.program import optimize
+from xpgrad.compiler.passes.pipeline import optimize
 from xpgrad.core.boxes import Shape
 from xpgrad.core.dtypes import DType, int32, is_floating, uint64
 from xpgrad.core.graph import Graph, Var

@@ -15,9 +15,9 @@ from xpgrad.adapters.cupy.layouts import empty_in, order_of
 from xpgrad.compiler.cuda.launches import Launches, can_hold, is_update, may_raise
 from xpgrad.compiler.cuda.passes import for_card
 from xpgrad.compiler.cuda.printer import launches_in_c_order, source_of
+from xpgrad.compiler.interpreter import Description, Program
 from xpgrad.compiler.passes.effects import communicates, is_view
 from xpgrad.compiler.passes.fusion import fused
-from xpgrad.compiler.program import Description, Program
 from xpgrad.core.adapters import Device
 from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import ignore_fp_errors

@@ -1,4 +1,4 @@
-"""`compile`: record a function until it settles, and from then on replay it as one program."""
+"""`compile`: record a function until two recordings agree, then replay it as one program."""
 
 import copy
 import functools
@@ -6,17 +6,20 @@ import os
 import sys
 import threading
 import types
-import warnings
-from collections.abc import Callable
 from typing import Any
 
 from xpgrad.autodiff.modes import running
-from xpgrad.compiler.frontend.explain import Explanation, explain
-from xpgrad.compiler.frontend.guards.builder import walk_from
+from xpgrad.compiler.frontend.explain import Explanation
+from xpgrad.compiler.frontend.guards.base import Guards
+from xpgrad.compiler.frontend.guards.builder import build_guards
+from xpgrad.compiler.frontend.policy import MAX_VARIANTS, Policy, Stage
 from xpgrad.compiler.frontend.python_source import Unguardable
-from xpgrad.compiler.frontend.result_types import LIKE_NUMPY, kinds_of, with_kinds
+from xpgrad.compiler.frontend.result_types import LIKE_NUMPY, with_result_types
 from xpgrad.compiler.frontend.variant import (
     MISSED,
+    Args,
+    Function,
+    Kwargs,
     ReplayFailure,
     Variant,
     same_graph,
@@ -26,15 +29,13 @@ from xpgrad.compiler.program import build
 from xpgrad.nn.module import Module
 from xpgrad.tensors.tensor import Tensor
 
-MAX_VARIANTS = 16  # and as many recordings that wait for a second one
-MAX_FAILED_RECORDINGS = 10  # recordings in a row that may come to nothing
-LOCK_TIMEOUT = 30  # seconds, for another thread's recording, which may be waiting for this thread
+LOCK_TIMEOUT = 30  # seconds to wait for another thread's recording, which may wait for us
 
-_recording = threading.RLock()  # a recording puts boxes in tensors that others may share
+_recording = threading.RLock()  # recording boxes tensors that other threads may share
 
 
-def compile(function: Callable[..., Any]) -> Any:
-    """The same function or model, run as one fused program once its first calls have settled.
+def compile(function: Function) -> Any:
+    """The same function or model, run as one fused program after its first few calls.
 
     It gives what the plain function gives, whatever changes between calls.
 
@@ -54,14 +55,12 @@ class Compiled:
     _guarded = ("__wrapped__",)
     __wrapped__: Any
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Function) -> None:
         functools.update_wrapper(self, function, updated=())
         self._name = getattr(function, "__qualname__", type(function).__name__)
-        self._variants: list[Variant] = []  # the one that ran last is first. Lists are replaced.
-        self._waiting: list[Variant] = []
-        self._recordings = self._programs = self._misses = self._pause = 0
-        self._cause = self._eager_because = ""
-        self._warned: set[str] = set()
+        self._variants: list[Variant] = []  # the most recently used comes first
+        self._waiting: list[Variant] = []  # not compiled. Threads replace these lists whole.
+        self._policy = Policy(self._name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         function = self.__wrapped__
@@ -77,116 +76,105 @@ class Compiled:
                 return self._after_failure(result.error, args, kwargs)
             if variant is not variants[0]:
                 self._variants = [variant, *(x for x in variants if x is not variant)]
-            return result if variant.kinds is None else with_kinds(result, variant.kinds)
+            return (
+                result
+                if variant.result_types is None
+                else with_result_types(result, variant.result_types)
+            )
         return self._miss(function, args, kwargs)
 
-    def _after_failure(self, error: Exception, args: Any, kwargs: Any) -> Any:
-        """Eager code raises the error in its own words, and leaves the state that it does."""
+    def _after_failure(self, error: Exception, args: Args, kwargs: Kwargs) -> Any:
+        """Run eagerly, so that the error's message and the state afterwards are eager code's."""
         result = self.__wrapped__(*args, **kwargs)
-        self._stay_eager(f"its program raised {error!r}", once="failed", depth=4)
+        self._policy.fall_back(f"its program raised {error!r}", "failed")
         return result
 
-    def _miss(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if not _recording.acquire(timeout=LOCK_TIMEOUT):
-            return function(*args, **kwargs)
-        try:
-            result = self._settle(function, args, kwargs)
-        finally:
-            _recording.release()
+    def _miss(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        result = MISSED
+        if _recording.acquire(timeout=LOCK_TIMEOUT):
+            try:
+                result = self._record_or_fall_back(function, args, kwargs)
+            finally:
+                _recording.release()
         return function(*args, **kwargs) if result is MISSED else result
 
-    def _settle(self, function: Any, args: Any, kwargs: Any) -> Any:
-        """Record the call, if that may lead to a program. If not, it is left to run eagerly."""
-        if self._pause:
-            self._pause -= 1
-            reason = f"its calls are of more than {MAX_VARIANTS} kinds: {self._cause}"
-            return self._stay_eager(reason, once="crowded")
-        earlier, broken = None, []
+    def _record_or_fall_back(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        """Record the call if that may lead to a program. Otherwise return MISSED."""
+        policy, earlier, broken = self._policy, None, list[tuple[int, str]]()
+        if policy.is_paused():
+            return MISSED
         for waiting in self._waiting:
             if (guard := waiting.broken_guard(function, args, kwargs)) is None:
-                earlier = waiting
+                earlier, broken = waiting, []
                 break
             broken.append(guard)
-        self._misses += 1
-        if earlier is not None and earlier.fallback_reason:
-            self._misses -= 1
-            return self._stay_eager(earlier.fallback_reason)
-        if self._misses > MAX_FAILED_RECORDINGS and (earlier is None or earlier.has_disagreed):
-            cause = self._cause if earlier or not broken else f"{broken[0][1]} keeps changing"
-            self._stay_eager(f"it does not settle: {cause}", once="unsettled")
-            if self._misses % min(64, 1 << (self._misses.bit_length() - 1)):  # a try now and then
-                return MISSED
+        if earlier and earlier.stage is Stage.UNSUPPORTED:
+            policy.fall_back(earlier.fallback_reason)
+            return MISSED
+        stage = earlier.stage if earlier else None
+        if not policy.allows_recording(stage, broken[0][1] if broken else ""):
+            return MISSED
         if earlier is None:
             compiled = (x.broken_guard(function, args, kwargs) for x in self._variants)
-            broken += [
-                guard or (1 << 60, "a choice that depends on the values") for guard in compiled
-            ]
-            self._cause = f"{max(broken)[1]} changed" if broken else "it had not been called before"
-        elif earlier.needs_kinds:
-            result = function(*args, **kwargs)
-            earlier.kinds, earlier.needs_kinds = kinds_of(result), False
-            return result
-        try:
-            walk = walk_from(function, args, kwargs)
-        except Unguardable as error:
-            self._misses = max(self._misses, MAX_FAILED_RECORDINGS)
-            self._cause = str(error)
-            return self._stay_eager(self._cause, once="unsettled")
+            broken += [x or (sys.maxsize, "a choice that depends on the values") for x in compiled]
+            policy.cause = (
+                f"{max(broken)[1]} changed" if broken else "it had not been called before"
+            )
+        elif earlier.needs_result_types:
+            return earlier.learn_result_types(function(*args, **kwargs))
+        return self._record(earlier, function, args, kwargs)
+
+    def _record(
+        self, earlier: Variant | None, function: Function, args: Args, kwargs: Kwargs
+    ) -> Any:
         variant = Variant()
         try:
-            result = variant.record(walk, function, args, kwargs)
+            guards = build_guards(function, args, kwargs)
+        except Unguardable as error:
+            self._policy.note_unguardable(str(error))
+            return MISSED
+        try:
+            result = variant.record(guards, function, args, kwargs)
         except BaseException:
-            self._misses -= 1  # so that an error is raised again, however often it is met
+            self._policy.note_error()
             raise
-        self._recordings += 1
-        self._waiting = [x for x in self._waiting if x is not earlier]
+        self._keep(variant, earlier, guards)
         if earlier is not None:
-            variant.kinds = earlier.kinds
-            difference = variant.fallback_reason or variant.difference_from(earlier, walk)
-            self._cause, variant.has_disagreed = difference or self._cause, bool(difference)
+            variant.result_types = earlier.result_types
         elif variant.has_arrays or not variant.has_tensors:
-            variant.needs_kinds = True
-        if earlier is not None and not variant.has_disagreed and not variant.fallback_reason:
-            self._adopt(variant)
-        elif variant.was_disturbed:
-            self._cause = variant.fallback_reason
-        else:
+            variant.needs_result_types = True
+            if variant.is_pure and not variant.fallback_reason:
+                return variant.learn_result_types(function(*args, **kwargs))
+            return with_result_types(result, Tensor if variant.has_tensors else LIKE_NUMPY)
+        types = variant.result_types
+        return result if types is None else with_result_types(result, types)
+
+    def _keep(self, variant: Variant, earlier: Variant | None, guards: Guards) -> None:
+        """Compile a recording that agrees with the earlier one. Any other waits for the next."""
+        self._policy.recordings += 1
+        self._waiting = [x for x in self._waiting if x is not earlier]
+        difference = variant.fallback_reason or (
+            earlier and variant.difference_from(earlier, guards)
+        )
+        if earlier and not difference:
+            return self._compile(variant)
+        if difference:
+            variant.stage = Stage.UNSUPPORTED if variant.fallback_reason else Stage.UNSTABLE
+            self._policy.cause = difference
+        if not variant.was_disturbed:
             self._waiting = [variant, *self._waiting][:MAX_VARIANTS]
-        if not variant.needs_kinds:
-            return result if variant.kinds is None else with_kinds(result, variant.kinds)
-        if (
-            not variant.is_pure or variant.fallback_reason
-        ):  # it must not run twice, so this is a guess
-            return with_kinds(result, Tensor if variant.has_tensors else LIKE_NUMPY)
-        result = function(*args, **kwargs)
-        variant.kinds, variant.needs_kinds = kinds_of(result), False
-        return result
 
-    def _adopt(self, variant: Variant) -> None:
+    def _compile(self, variant: Variant) -> None:
         """Variants that differ only in their guards share a program."""
-        twins = (x for x in self._variants if x.donated == variant.donated)
-        if twin := next((x for x in twins if same_graph(x.graph, variant.graph)), None):
-            variant.link(twin.program)
-        else:
-            variant.link(without_autocast(build, variant.graph, variant.donated))
+        alike = (x for x in self._variants if x.donated == variant.donated)
+        shared = next((x.program for x in alike if same_graph(x.graph, variant.graph)), None)
+        variant.link(shared or without_autocast(build, variant.graph, variant.donated))
         self._variants = [variant, *self._variants][:MAX_VARIANTS]
-        self._programs += 1
-        if (excess := self._programs - 2 * MAX_VARIANTS) > 0:  # they keep pushing each other out
-            self._pause = 1 << min(excess, 10)
-        self._misses, self._eager_because = 0, ""
-
-    def _stay_eager(self, reason: str, once: str = "", depth: int = 5) -> Any:
-        self._eager_because = reason
-        if (once or reason) not in self._warned:
-            self._warned.add(once or reason)
-            message = f"xg.compile runs {self._name} eagerly, because {reason}."
-            warnings.warn(message, RuntimeWarning, stacklevel=depth)
-        return MISSED
+        self._policy.note_program()
 
     def explain(self) -> Explanation:
         """The graph before and after the passes, the generated code, and why it last recorded."""
-        state = self._variants, self._recordings, self._cause, self._eager_because
-        return without_autocast(explain, self._name, *state)
+        return without_autocast(Explanation.of, self._policy, self._variants)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         is_method = instance is not None and hasattr(self.__wrapped__, "__get__")
@@ -253,7 +241,7 @@ class CompiledModule(Module):
 
 def _after_fork() -> None:
     global _recording
-    _recording = threading.RLock()  # the thread that may have held it does not exist here
+    _recording = threading.RLock()  # the thread that held the lock is not in the child
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,7 +1,8 @@
-"""The part of the tape that a compiled function leaves open, for a `backward()` outside it.
+"""The backward pass of a compiled function whose `backward()` is called outside it.
 
-A replay puts one node in its place, whose rule is a second program. That is recorded at its first
-use. For `create_graph=True`, and wherever one node would act differently, the nodes are rebuilt.
+A replay puts one node on the tape for the whole function. That node's rule is a second program,
+recorded at first use. Where one node would act differently, as with `create_graph=True`, the
+original nodes are rebuilt instead.
 """
 
 import weakref
@@ -27,21 +28,21 @@ from xpgrad.core.op import Op
 from xpgrad.ops.indexing import read
 
 
-def _node(op: Any, form: Any, parents: Any, saved: Any, params: Any) -> Node:
-    node = Node(form)
+def _node(op: Op, like: Value, parents: Any, saved: Any, params: Any) -> Node:
+    node = Node(like)
     node.op, node.parents, node.saved, node.params = op, parents, saved, params
     return node
 
 
 class Saved(int):
-    """The number of a saved array."""
+    """An index into the arrays that a replay saves for backward."""
 
 
 class OpenTape:
-    """The nodes between some roots and the nodes from outside, with numbers for their arrays."""
+    """A template of the tape from the inputs' nodes to the results' nodes, which are the roots."""
 
     def __init__(
-        self, roots: list[Node], outside: Container[Node], refuse: Callable[[str], None]
+        self, roots: list[Node], outside: Container[Node], fall_back: Callable[[str], None]
     ) -> None:
         reached = [_reached(root, outside) for root in roots]
         inner = sorted(set().union(*reached), key=lambda node: -node.order)
@@ -53,12 +54,12 @@ class OpenTape:
         for node in inner:
             watch = node.watch
             if watch and (watch.hooks or (watch.receiver and watch.receiver() is not None)):
-                refuse("a gradient that a later backward() gives is hooked or kept inside it")
+                fall_back("a gradient that a later backward() gives is hooked or kept inside it")
             if node.op is not None and node.op.is_users:
-                refuse("a custom_vjp in it waits for a later backward(): call that inside")
-            places = node.parents and [numbers.get(parent) for parent in node.parents]
+                fall_back("a custom_vjp in it waits for a later backward(): call that inside")
+            indices = node.parents and [numbers.get(parent) for parent in node.parents]
             saved = node.saved and list(map(self._numbered, node.saved))
-            self.nodes.append(_node(node.op, node, places, saved, node.params))
+            self.nodes.append(_node(node.op, node, indices, saved, node.params))
             node.saved = node.saved and list(map(innermost, node.saved))
         self.roots = [numbers[root] for root in roots]
         is_whole = all(node.op is None or node.saved is not None for node in inner)
@@ -91,59 +92,60 @@ class OpenTape:
         return [nodes[i] for i in self.roots]
 
     def __call__(self, parents: Sequence[Node], saved: Sequence[Value]) -> list[Node]:
-        """The roots for one replay."""
+        """Make the results' nodes for one replay."""
         if not self.is_one_node or not parents:
             return self.rebuilt(parents, saved)
-        forms = [self.nodes[i - len(parents)] for i in self.roots]
-        arrays = _Arrays(saved)  # the node owns them, past the places that the engine looks at
+        templates = [self.nodes[i - len(parents)] for i in self.roots]
+        arrays = _Arrays(saved)  # kept at the end of `node.saved`, so that backward() frees them
         kept = [None] * (len(parents) + 1) + [arrays]
         params = {"tape": self, "arrays": weakref.ref(arrays)}
-        if len(forms) == 1:
-            return [_node(_WHOLE, forms[0], list(parents), kept, params)]
+        if len(templates) == 1:
+            return [_node(_COMPILED_BACKWARD, templates[0], list(parents), kept, params)]
         given: dict[int, Value] = {}
-        hub = _node(_WHOLE, _SIGNAL, list(parents), kept, params | {"given": given})
+        hub = _node(_COMPILED_BACKWARD, _DUMMY, list(parents), kept, params | {"given": given})
         return [
-            _node(_PART, x, [hub], [], {"given": given, "place": i}) for i, x in enumerate(forms)
+            _node(_COLLECT, x, [hub], [], {"given": given, "index": i})
+            for i, x in enumerate(templates)
         ]
 
     def pull_back(self, given: dict[int, Value], saved: list[Value], parents: Any) -> list[Value]:
         """The cotangents of the parents, given those of some roots."""
-        places = tuple(sorted(given))
-        values = [*(given[i] for i in places), *saved]
+        indices = tuple(sorted(given))
+        values = [*(given[i] for i in indices), *saved]
         is_traced = capturing.get() or any(isinstance(x, Box) for x in values)
         if is_traced or paused_below.get() == NOTHING_PAUSED:
-            return self._by_nodes(places, values, parents)
-        if places not in self.programs:
-            return self._record(places, values, parents)
-        if self.programs[places] is not None:
-            program, inputs, reached = self.programs[places]
+            return self._by_nodes(indices, values, parents)
+        if indices not in self.programs:
+            return self._record(indices, values, parents)
+        if self.programs[indices] is not None:
+            program, inputs, reached = self.programs[indices]
             try:
                 outputs = iter(program(*[values[i] for i in inputs]))
                 return [next(outputs) if flag else None for flag in reached]
             except GuardFailed:
                 pass
-        return self._by_nodes(places, values, parents)
+        return self._by_nodes(indices, values, parents)
 
-    def _by_nodes(self, places: tuple[int, ...], values: list[Value], parents: Any) -> list[Value]:
+    def _by_nodes(self, indices: tuple[int, ...], values: list[Value], parents: Any) -> list[Value]:
         creates_graph = paused_below.get() == NOTHING_PAUSED
         ends = [Node(parent) for parent in parents]
-        roots = self.rebuilt(ends, values[len(places) :])
-        seeds = [(roots[i], g) for i, g in zip(places, values, strict=False)]
+        roots = self.rebuilt(ends, values[len(indices) :])
+        seeds = [(roots[i], g) for i, g in zip(indices, values, strict=False)]
         found = pull_back(seeds, creates_graph, creates_graph, False)
-        for end, parent in zip(ends, parents, strict=True):  # the new graph goes on from them
+        for end, parent in zip(ends, parents, strict=True):  # link the new graph to the old
             end.op, end.parents, end.saved, end.params = read, [parent], [None], {"path": ()}
         return [found.get(end) for end in ends]
 
-    def _record(self, places: tuple[int, ...], values: list[Value], parents: Any) -> list[Value]:
+    def _record(self, indices: tuple[int, ...], values: list[Value], parents: Any) -> list[Value]:
         capture, variables = StepCapture(None), list(map(Var.like, values))
         try:
             with capturing_into(capture):
-                found = self._by_nodes(places, list(map(capture.box, values, variables)), parents)
+                found = self._by_nodes(indices, list(map(capture.box, values, variables)), parents)
             outputs = [capture.operand(g) for g in found if g is not None]
             graph = finish_graph(capture, variables, outputs + capture.checks)
             inputs = list(map(variables.index, graph.inputs))
             entry = build(graph), inputs, [g is not None for g in found]
-            self.programs[places] = None if capture.fallback_reason else entry
+            self.programs[indices] = None if capture.fallback_reason else entry
         finally:
             capture.close()
         return list(map(innermost, found))
@@ -163,25 +165,25 @@ class _Arrays(list[Value]):
     """A list that a weak reference can point to."""
 
 
-class _Whole(Op):
-    """All of an open tape. With several roots, their cotangents wait in `given`."""
+class _CompiledBackward(Op):
+    """The op of the one node. With several results, their cotangents are collected in `given`."""
 
     def __init__(self) -> None:
         self.name = "a compiled function"
 
     def vjp(self, g: Value, saved: Any, parents: Any, /, **params: Any) -> Any:
         given = params.get("given", {0: g})
-        taken = {place: given.pop(place) for place in list(given)}
+        taken = {index: given.pop(index) for index in list(given)}
         return params["tape"].pull_back(taken, params["arrays"](), parents)
 
 
-class _Part(_Whole):
-    """One of several roots. It hands its cotangent over, and has the whole visited."""
+class _CollectCotangent(_CompiledBackward):
+    """The op of one of several results. It stores its cotangent, and passes a dummy on."""
 
     def vjp(self, g: Value, saved: Any, parents: Any, /, **params: Any) -> Any:
-        params["given"][params["place"]] = g
-        return [_SIGNAL]
+        params["given"][params["index"]] = g
+        return [_DUMMY]
 
 
-_SIGNAL = np.zeros(())
-_WHOLE, _PART = _Whole(), _Part()
+_DUMMY = np.zeros(())
+_COMPILED_BACKWARD, _COLLECT = _CompiledBackward(), _CollectCotangent()

@@ -1,18 +1,43 @@
-"""The text of `explain()`."""
+"""What `explain()` returns: a report as text, with its numbers as attributes."""
 
 import textwrap
 from collections.abc import Sequence
-from typing import Any
+from typing import Self
 
+from xpgrad.compiler.frontend.policy import Policy
 from xpgrad.compiler.frontend.variant import Variant
+from xpgrad.compiler.interpreter import Description
+from xpgrad.core.graph import Graph
 
 
 class Explanation(str):
-    """Text that a prompt shows as it is. `description` is the program's, if there is one."""
+    """`guards`, `graph` and `description` are about the variant that ran last, if there is one."""
 
     __repr__ = str.__str__
-    description: Any = None
-    graph: Any = None  # as it was captured
+    variants: int
+    recordings: int
+    cause: str  # of the last recording
+    eager_reason: str
+    guards: int = 0
+    graph: Graph | None = None  # as captured, before the passes
+    description: Description | None = None
+
+    @classmethod
+    def of(cls, policy: Policy, variants: Sequence[Variant]) -> Self:
+        counts = f"{len(variants)} compiled variant(s), from {policy.recordings} recording(s)"
+        lines = [f"{policy.name}: {counts}."]
+        lines += [f"It last recorded because {policy.cause}."] * bool(policy.cause)
+        lines += [f"It runs eagerly because {policy.eager_reason}."] * bool(policy.eager_reason)
+        if variants:
+            last = variants[0]
+            details = len(last.guards.conditions), last.graph, last.program.describe()
+            self = cls("\n".join(lines + _program_lines(*details)))
+            self.guards, self.graph, self.description = details
+        else:
+            self = cls("\n".join(lines))
+        self.variants, self.recordings = len(variants), policy.recordings
+        self.cause, self.eager_reason = policy.cause, policy.eager_reason
+        return self
 
     @property
     def cuda_source(self) -> str:
@@ -22,29 +47,13 @@ class Explanation(str):
         return "" if self.graph is None else cuda_source(self.graph)
 
 
-def explain(name: str, variants: Sequence[Variant], *state: Any) -> Explanation:
-    text = Explanation(_text(name, variants, *state))
-    if variants:
-        text.description, text.graph = variants[0].program.describe(), variants[0].graph
-    return text
-
-
-def _text(name: str, variants: Sequence[Variant], recordings: int, cause: str, eager: str) -> str:
-    """The variant that ran last comes first, and is the one that is shown."""
-    lines = [f"{name}: {len(variants)} compiled variant(s), from {recordings} recording(s)."]
-    lines += [f"It last recorded because {cause}."] * bool(cause)
-    lines += [f"It runs eagerly because {eager}."] * bool(eager)
-    if not variants:
-        return "\n".join(lines)
-    variant = variants[0]
-    described = variant.program.describe()
-    guards = sum(line.startswith("if") for line in variant.guards.lines)
-    lines += [
+def _program_lines(guards: int, graph: Graph, described: Description) -> list[str]:
+    lines = [
         f"It checks {guards} guards, and runs on {described.runs_on}.",
         f"The arena has {described.arena_bytes:,} bytes.",
     ]
     sections = {
-        f"Graph as captured ({len(variant.graph.steps)} steps)": variant.graph,
+        f"Graph as captured ({len(graph.steps)} steps)": graph,
         f"Graph after the passes ({len(described.graph.steps)} steps)": described.graph,
         f"Fused groups ({len(described.groups)})": "\n".join(map(str, described.groups)),
         "Steps that run through the adapter": "\n".join(
@@ -54,4 +63,4 @@ def _text(name: str, variants: Sequence[Variant], recordings: int, cause: str, e
     }
     for title, body in sections.items():
         lines += ["", f"{title}:", textwrap.indent(str(body) or "none", "  ")]
-    return "\n".join(lines)
+    return lines

@@ -1,6 +1,4 @@
-"""Slots: the arrays that a step finds in tensors and arguments. They are its graph's inputs."""
-
-from __future__ import annotations
+"""The inputs of a step's graph: the arrays in its tensors and arguments, called slots."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,24 +32,24 @@ def with_node(array: Value, node: Node | None) -> Value:
     return array if node is None else ReverseBox(array, TAPE, node)
 
 
-def plain(value: Value) -> Value:
-    """The value with no box but the tape's."""
+def _unboxed(value: Value) -> Value:
+    """The value with every box removed except the tape's."""
     return with_node(innermost(value), tape_node(value))
 
 
-def make_plain(cell: Cell, view: View | None) -> None:
-    cell.value = plain(cell.value)
+def unbox_cell(cell: Cell, view: View | None) -> None:
+    cell.value = _unboxed(cell.value)
     for step in view.lineage() if view else ():
-        step.alias = step.alias if step.alias is None else plain(step.alias)
+        step.alias = step.alias if step.alias is None else _unboxed(step.alias)
 
 
-def steps_of(view: View) -> list[Any]:
+def view_steps(view: View) -> list[tuple[object, int]]:
     return [(step.step, step.paused) for step in view.lineage()]
 
 
 @dataclass(eq=False)
 class Slot:
-    """An array as it was before the call, and the variables that the guards leave it in."""
+    """One input array as it was before the call. The `*_name` fields are the guards' variables."""
 
     array: Value
     node: Node | None
@@ -59,17 +57,17 @@ class Slot:
     source: str  # an expression for the value, with the tape's box if it has one
     array_name: str = ""
     node_name: str = "None"
-    cell: Cell | None = None  # of which the value may be a view
+    cell: Cell | None = None  # the array is this cell's value, or a view of that
     cell_name: str = ""
     view: View | None = None
     version: int = 0
-    form_guards: tuple[int, ...] = ()  # the lines that check the shape and the dtype
+    shape_and_dtype_guards: tuple[int, ...] = ()  # the lines that check the shape and the dtype
 
     def __post_init__(self) -> None:
         self.var = Var.like(self.array)
 
     def guard(self, script: Script) -> None:
-        """Require the same form and the same kind of place on the tape, unless that is done."""
+        """Guard the type, shape, dtype and `requires_grad`. A second call adds nothing."""
         if self.array_name:
             return
         value = self.array_name = script.let(self.source, self.label)
@@ -88,7 +86,7 @@ class Slot:
             script.require(f"type({name}) is {constant(type(array))}", label)
         else:
             script.require(f"type({name}) in {constant((np.ndarray, array.dtype.type))}", label)
-        self.form_guards = len(script.lines), len(script.lines) + 1
+        self.shape_and_dtype_guards = len(script.lines), len(script.lines) + 1
         script.require(f"{name}.shape == {tuple(array.shape)}", f"the shape of {self.label}")
         dtype = constant(array.dtype)
         script.require(
@@ -96,7 +94,7 @@ class Slot:
         )
 
     def install(self, box: Callable[[Value, Var], Box]) -> None:
-        """Have the step find a box in place of the array."""
+        """Put a capture's box around the array, inside its tensor."""
         assert self.cell is not None
         value = with_node(box(self.array, self.var), self.node)
         self.cell.exclusive = False
@@ -108,7 +106,7 @@ class Slot:
 
 @dataclass(eq=False)
 class TensorInput:
-    """A tensor that the walk has found, as it was before the call."""
+    """A tensor that the guards reach, as it was before the call."""
 
     tensor: Tensor
     name: str

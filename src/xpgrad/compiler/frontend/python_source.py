@@ -1,9 +1,9 @@
-"""Python source that is written line by line. Users' values enter it only as constants."""
+"""Builds Python functions line by line. Users' values enter as named constants, never as text."""
 
 import enum
 import itertools
 import operator
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import PurePath
 from types import EllipsisType, NoneType
 from typing import Any
@@ -17,7 +17,7 @@ PLAIN = frozenset((int, float, complex, str, bytes, range, NoneType, bool))
 
 
 def is_atom(value: Any) -> bool:
-    """Whether the value cannot change, and its `repr` says all about it."""
+    """Whether the value is immutable, and equal to any other with the same `repr`."""
     kind = type(value)
     if kind is slice:
         return is_atom((value.start, value.stop, value.step))
@@ -26,7 +26,7 @@ def is_atom(value: Any) -> bool:
     return kind in PLAIN or issubclass(kind, (*SINGLETONS, np.generic, np.dtype, Device, PurePath))
 
 
-def same(a: Any, b: Any) -> bool:
+def same(a: object, b: object) -> bool:
     """Unlike ==, this tells 1 from 1.0 and 0.0 from -0.0, and finds NaN equal to itself."""
     return a is b or (type(a) is type(b) and is_atom(a) and repr(a) == repr(b))
 
@@ -38,11 +38,11 @@ def same_items(items: Any, atoms: Sequence[Any]) -> bool:
 
 
 class Unguardable(Exception):
-    """No script can tell whether a later call would do the same."""
+    """The function depends on something that no guard can check."""
 
 
 class Script:
-    """Lines, each with a label that says what it is about, and the constants that they name."""
+    """Lines of Python and their constants. A line's label names what it guards, for messages."""
 
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
@@ -83,7 +83,7 @@ class Script:
         self.add(f"if not ({condition}): raise LookupError", label)
 
     def compact(self, otherwise: str, skipped: Container[int]) -> Iterator[str]:
-        """The same lines, with one test for each run of conditions."""
+        """The lines, with consecutive conditions joined into one `if` that runs `otherwise`."""
         kept = (i for i in range(len(self.lines)) if i not in skipped)
         for is_test, run in itertools.groupby(kept, self.conditions.__contains__):
             if is_test:
@@ -92,12 +92,12 @@ class Script:
                 yield from (self.lines[i] for i in run)
 
 
-def tuple_of(expressions: Any) -> str:
+def tuple_of(expressions: Iterable[str]) -> str:
     return f"({''.join(f'{x}, ' for x in expressions)})"
 
 
 def define(lines: Sequence[str], constants: dict[str, Any]) -> Callable[..., Any]:
-    """The function of (function, args, kwargs) that has these lines, from line 2 on."""
+    """Compile the lines as the body of a function of (function, args, kwargs)."""
     source = "\n ".join(["def call(function, args, kwargs):", *lines])
     namespace = dict(constants)
     exec(compile(source, "<xg.compile>", "exec"), namespace)

@@ -1,4 +1,4 @@
-"""Recording: one eager call of a step, with a box on every array that the walk has found."""
+"""Recording: run the step once, with a capture's box around every input array."""
 
 import copy
 import gc
@@ -13,10 +13,10 @@ import numpy as np
 
 from xpgrad.autodiff.modes import tracing
 from xpgrad.autodiff.reverse import ReverseBox
-from xpgrad.compiler.capture import Capture, CaptureBox, _unrecorded
+from xpgrad.compiler.capture import Capture, CaptureBox, unrecorded
 from xpgrad.compiler.frontend.guards.arrays import is_own_leaf
-from xpgrad.compiler.frontend.guards.builder import GuardBuilder
-from xpgrad.compiler.frontend.inputs import make_plain
+from xpgrad.compiler.frontend.guards.base import Guards
+from xpgrad.compiler.frontend.inputs import unbox_cell
 from xpgrad.compiler.frontend.python_source import Script, is_atom, tuple_of
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import ExtraKernel
@@ -24,7 +24,7 @@ from xpgrad.core.boxes import Box, Value, is_number
 from xpgrad.core.capture_api import capturing
 from xpgrad.core.devices import host
 from xpgrad.core.errors import CaptureError
-from xpgrad.core.graph import Graph, Instruction, ScalarInput, Var
+from xpgrad.core.graph import Graph, ScalarInput, Var
 from xpgrad.core.op import Op
 from xpgrad.core.sticky_errors import reraise_sticky
 from xpgrad.core.user_code import user_line
@@ -37,15 +37,15 @@ from xpgrad.tensors.views import View
 
 
 class GuardFailed(Exception):
-    """The values call for other steps than those that were recorded."""
+    """A `ValueGuard` has failed: this call's data takes another branch than the recorded one."""
 
 
-class Checked(tuple[Any, ...]):
-    """Hyperparameters that are known to be in range. They may differ between two recordings."""
+class ValidHyperparameters(tuple[Any, ...]):
+    """Values that passed the optimizer's checks. Two recordings may differ in them."""
 
 
 class ValueGuard(Op):
-    """The check that stands in a graph for a branch in our own code. It is not registered."""
+    """Where xpgrad branches on a value, this op checks that a replay takes the same branch."""
 
     differentiable = False
 
@@ -62,15 +62,15 @@ expect = ValueGuard()
 
 
 class StepCapture(Capture):
-    """A capture that also writes down the Python that each replay runs to get its numbers."""
+    """A capture that also writes the Python by which a replay gets its hyperparameters."""
 
-    def __init__(self, walk: GuardBuilder | None) -> None:
+    def __init__(self, guards: Guards | None) -> None:
         super().__init__("xg.compile", None)
-        self.walk: Any = walk
+        self.guards: Any = guards
         self.script = Script("h")
         self.sources: dict[Var, str] = {}  # for each input that is a number, its variable
-        self.reads_until = 0  # the lines after so many can wait until the program has run
-        self.changes_at: list[int] = []  # the lines that change something
+        self.reads_until = 0  # the lines of `script` before this one run ahead of the program
+        self.changes_at: list[int] = []  # the lines of `script` that change an object
         self.checks: list[Var] = []
         self.boxes: list[weakref.ref[CaptureBox]] = []
         self.borrowed: list[Value] = []
@@ -81,17 +81,17 @@ class StepCapture(Capture):
 
     def close(self) -> None:
         super().close()
-        self.walk, self._numbers, self.boxes, self.borrowed = None, {}, [], []
+        self.guards, self._numbers, self.boxes, self.borrowed = None, {}, [], []
 
     def fall_back(self, reason: str) -> None:
         if not self._is_repeating:
             self.fallback_reason = self.fallback_reason or reason
 
     def is_unguarded(self, owner: object) -> bool:
-        return self.walk is not None and id(owner) not in self.walk.seen
+        return self.guards is not None and id(owner) not in self.guards.seen
 
     def lets_read(self) -> bool:
-        """Other threads go on with their work, but they may have been working for the step."""
+        """Another thread may read. It may be working for the step, so the recording is void."""
         is_other = capturing.get() is not self
         self.was_disturbed |= is_other
         return is_other
@@ -122,12 +122,12 @@ class StepCapture(Capture):
         is_new = value is not None and not is_number(value) and not isinstance(value, Box)
         is_new = is_new and id(value) not in self.known
         var = super().operand(value)
-        if is_new:  # its owner may go on to change it
+        if is_new:  # copy the constant, as the user may change the array later
             self.borrowed.append(value)
-            self.graph.constants[var] = _unrecorded(duplicate, value)
+            self.graph.constants[var] = unrecorded(duplicate, value)
         return var
 
-    def guard_bool(self, flag: CaptureBox, only_to_refuse: bool) -> bool:
+    def guard_bool(self, flag: CaptureBox, only_to_fall_back: bool) -> bool:
         value = bool(flag.value)
         if not self.lets_read():
             if self.communicates:
@@ -136,7 +136,7 @@ class StepCapture(Capture):
         return value
 
     def _read(self, expression: str, values: tuple[Any, ...]) -> tuple[CaptureBox, ...]:
-        """Numbers that each replay gets from the expression."""
+        """Make scalar inputs, which each replay gets by evaluating `expression`."""
         boxes = []
         for name, value in zip(self.script.unpack(expression, len(values)), values, strict=True):
             var = ScalarInput((), dtypes.uint64 if type(value) is int else dtypes.float64, host())
@@ -146,19 +146,19 @@ class StepCapture(Capture):
         return tuple(boxes)
 
     def draw(self, generator: Any, blocks: int) -> tuple[Value, ...]:
-        place = super().draw(generator, blocks)
-        if (name := self.walk.live.objects.get(id(generator))) is None:
-            return place  # of a generator that the step has made
+        position = super().draw(generator, blocks)
+        if (name := self.guards.runtime.objects.get(id(generator))) is None:
+            return position  # the step made this generator, so its seed and offset are constants
         self._will_change(name)
-        return self._read(f"{name}._advance({blocks})", place)
+        return self._read(f"{name}._advance({blocks})", position)
 
     def _will_change(self, name: str) -> None:
         self.changes_at.append(len(self.script.lines))
-        if f"{name}.__dict__" not in self.walk.live.changing:
-            self.walk.live.changing.append(f"{name}.__dict__")
+        if f"{name}.__dict__" not in self.guards.runtime.changing:
+            self.guards.runtime.changing.append(f"{name}.__dict__")
 
     def repeat(self, method: Callable[..., Any], owner: Any, args: Any, kwargs: Any) -> Any:
-        name = self.walk.live.objects.get(id(owner))
+        name = self.guards.runtime.objects.get(id(owner))
         if name is None or self._is_repeating:
             return method(owner, *args, **kwargs)
         given = [x for arg in args for x in (arg.values() if type(arg) is dict else [arg])]
@@ -177,11 +177,11 @@ class StepCapture(Capture):
 
     def hyperparameter_inputs(self, optimizer: Any, group: Any, state: Any, args: Any) -> Any:
         """The arguments of an update, with inputs in place of its hyperparameters."""
-        live = self.walk.live
-        source, counted = live.groups.get(id(group)), live.counts.get(id(state))
+        runtime = self.guards.runtime
+        source, counted = runtime.groups.get(id(group)), runtime.counts.get(id(state))
         if source is None and counted is None:
             return args
-        if (owner := live.objects.get(id(optimizer))) is None:
+        if (owner := runtime.objects.get(id(optimizer))) is None:
             self.fall_back("it steps an optimizer that shares its state with another")
             return args
         step = state.get("step", 0)
@@ -195,9 +195,11 @@ class StepCapture(Capture):
             if source is not None:
                 now = tuple_of(f"{source}[{name!r}]" for name in optimizer._tunable)
                 settings: Any = [group[name] for name in optimizer._tunable]
-                sound = self.script.constant(Checked(x if is_atom(x) else None for x in settings))
-                self.script.add(f"if {now} != {sound}: {owner}._check({source})")
-            else:  # the step may have set them, and the guards hold them fixed
+                valid = self.script.constant(
+                    ValidHyperparameters(x if is_atom(x) else None for x in settings)
+                )
+                self.script.add(f"if {now} != {valid}: {owner}._check({source})")
+            else:  # the step can see these settings, so they are guarded constants
                 settings = {k: x for k, x in group.items() if is_atom(x) or k in optimizer._tunable}
                 source = self.script.constant(copy.deepcopy(settings))
             if key not in self._numbers:
@@ -206,7 +208,7 @@ class StepCapture(Capture):
 
     def scalar_input(self, owner: Any, attribute: str, power: int, like: Tensor) -> Any:
         number = super().scalar_input(owner, attribute, power, like)
-        if (name := self.walk.live.objects.get(id(owner))) is None:
+        if (name := self.guards.runtime.objects.get(id(owner))) is None:
             return number
         if (key := (name, attribute, power)) not in self._numbers:
             expression = f"{'1 / ' * (power < 0)}{name}.{attribute}"
@@ -215,7 +217,7 @@ class StepCapture(Capture):
         return wrap(write(blank, *self._numbers[key], path=(), add=False, reuse=False))
 
     def has_leaked(self) -> bool:
-        """Whether something still holds a box, although all that is known has let go."""
+        """Whether a box is still alive, so that the step stored a tensor out of our reach."""
         if any(box() is not None for box in self.boxes):
             gc.collect()
         return any(box() is not None for box in self.boxes)
@@ -236,8 +238,8 @@ def capturing_into(capture: StepCapture) -> Iterator[None]:
 
 
 @dataclass
-class StandIns:
-    """Tensors that take the places of the arrays among the arguments, for the time of the call."""
+class ArrayArguments:
+    """The tensors that replace the array arguments while a call is recorded."""
 
     tensors: dict[int, Tensor]  # by the id of the array
 
@@ -269,37 +271,37 @@ class StandIns:
 
 
 @contextmanager
-def box_inputs(walk: GuardBuilder, capture: StepCapture) -> Iterator[StandIns]:
-    """A block in which all slots hold boxes. Afterwards they are plain again, come what may."""
-    stand_ins = {}
+def box_inputs(guards: Guards, capture: StepCapture) -> Iterator[ArrayArguments]:
+    """Box every input for the block, and unbox afterwards, also after an error."""
+    replaced = {}
     try:
-        for slot in (*walk.cells.values(), *walk.views.values()):
+        for slot in (*guards.cells.values(), *guards.views.values()):
             slot.install(capture.box)
-        for key, slot in walk.bare.items():
-            tensor = stand_ins[key] = wrap_mutable(duplicate(slot.array))
+        for key, slot in guards.arguments.items():
+            tensor = replaced[key] = wrap_mutable(duplicate(slot.array))
             slot.cell = tensor._cell
             slot.cell.value = capture.box(slot.cell.value, slot.var)
-        yield StandIns(stand_ins)
+        yield ArrayArguments(replaced)
     finally:
-        for slot in (*walk.cells.values(), *walk.views.values(), *walk.bare.values()):
+        for slot in (*guards.cells.values(), *guards.views.values(), *guards.arguments.values()):
             if slot.cell is not None:
-                make_plain(slot.cell, slot.view)
-        for found in walk.tensors:
+                unbox_cell(slot.cell, slot.view)
+        for found in guards.tensors:
             for x in (found.tensor, found.tensor._grad):
                 if x is not None:
-                    make_plain(x._cell, x._view)
+                    unbox_cell(x._cell, x._view)
 
 
 @contextmanager
-def watch_outer_graph(walk: GuardBuilder, capture: StepCapture) -> Iterator[None]:
-    """A block that notes if `backward()` goes on into a graph which was made outside the step."""
+def watch_outer_graph(guards: Guards, capture: StepCapture) -> Iterator[None]:
+    """Fall back if the block runs `backward()` into a graph from outside, or hooks that graph."""
 
     def note(gradient: Value) -> Value:
         capture.fall_back("its backward() reaches a graph from outside: .detach() what it gets")
         return gradient
 
-    own = {found.slot.node for found in walk.tensors if is_own_leaf(found.tensor, found.slot)}
-    nodes = {slot.node for slot in (*walk.cells.values(), *walk.views.values()) if slot.node}
+    own = {found.slot.node for found in guards.tensors if is_own_leaf(found.tensor, found.slot)}
+    nodes = {slot.node for slot in (*guards.cells.values(), *guards.views.values()) if slot.node}
     watches = {node: node.watch for node in nodes}
     for node in nodes - own:
         node.watched().hooks[note] = note
@@ -316,10 +318,10 @@ def watch_outer_graph(walk: GuardBuilder, capture: StepCapture) -> Iterator[None
                 node.watch = None
 
 
-def write_back_arguments(walk: GuardBuilder) -> None:
-    """What the step wrote to a stand-in, plain code would have written to the array."""
-    arrays = [slot.array for slot in walk.bare.values()] + [x for x, _ in walk.arrays]
-    for slot in walk.bare.values():
+def write_back_arguments(guards: Guards) -> None:
+    """Copy the step's writes from the replacing tensors into the caller's arrays."""
+    arrays = [slot.array for slot in guards.arguments.values()] + [x for x, _ in guards.arrays]
+    for slot in guards.arguments.values():
         if slot.cell is not None and slot.cell.version:
             if sum(overlap(slot.array, other) for other in arrays) > 1:
                 raise CaptureError(
@@ -334,20 +336,16 @@ def overlap(a: Any, b: Any) -> bool:
     return np.shares_memory(a, b) if are_hosts else a is b
 
 
-def missed_tensor(earlier: list[Value], later: list[Value], walk: GuardBuilder) -> bool:
+def missed_tensor(earlier: list[Value], later: list[Value], guards: Guards) -> bool:
     """Whether an array that two recordings took for a constant is the value of a tensor."""
-    known = {id(x) for x in earlier} - {id(x) for x, _ in walk.arrays}
+    known = {id(x) for x in earlier} - {id(x) for x, _ in guards.arrays}
     if not (kept := [x for x in later if id(x) in known]):
         return False
     return any(isinstance(x, Cell | ReverseBox | View) for x in gc.get_referrers(*kept))
 
 
-def used_inputs(steps: list[Instruction], outputs: list[Var]) -> set[Var]:
-    return {*outputs, *(x for step in steps for x in step.reads)}
-
-
 def finish_graph(capture: Capture, candidates: list[Var], outputs: list[Var]) -> Graph:
-    """The graph that was recorded, with those of the candidates as inputs that it uses."""
+    """The recorded graph. Its inputs are the candidates that it uses."""
     graph = capture.graph
-    used = used_inputs(graph.steps, outputs)
+    used = {*outputs, *(x for step in graph.steps for x in step.reads)}
     return Graph([x for x in candidates if x in used], graph.constants, graph.steps, outputs)

@@ -1,4 +1,4 @@
-"""A function that is given arrays is recorded on tensors, but must return what it would have."""
+"""Turns recorded tensors back into the arrays and scalars that the plain function returns."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -11,38 +11,40 @@ from xpgrad.ops.scatter import duplicate
 from xpgrad.tensors.numpy_bridge import type_stood_for
 from xpgrad.tensors.tensor import Tensor
 
-LIKE_NUMPY: Any = object()  # in place of kinds that are not known: arrays, and scalars from sums
+LIKE_NUMPY: Any = (
+    object()
+)  # in place of result_types that are not known: arrays, and scalars from sums
 
 
-def kinds_of(result: Any) -> Any:
+def result_types_of(result: Any) -> Any:
     """The result's types, as lists for its containers."""
     if _is_record(result):
         result = vars(result)
     if isinstance(result, tuple | list | dict):
-        return list(map(kinds_of, result.values() if isinstance(result, dict) else result))
+        return list(map(result_types_of, result.values() if isinstance(result, dict) else result))
     return type(result)
 
 
-def with_kinds(result: Any, kinds: Any) -> Any:
+def with_result_types(result: Any, result_types: Any) -> Any:
     """The result with arrays and numbers in place of tensors. One type stands for all parts."""
     if isinstance(result, Tensor):
-        if kinds is LIKE_NUMPY:
-            kinds = type_stood_for(result) if result.device == host() else np.ndarray
-        if isinstance(kinds, list) or issubclass(kinds, Tensor):
+        if result_types is LIKE_NUMPY:
+            result_types = type_stood_for(result) if result.device == host() else np.ndarray
+        if isinstance(result_types, list) or issubclass(result_types, Tensor):
             return result
         array = innermost(result._borrow())
-        if kinds in (bool, int, float, complex) or issubclass(kinds, np.generic):
-            return kinds(result.item())
+        if result_types in (bool, int, float, complex) or issubclass(result_types, np.generic):
+            return result_types(result.item())
         return np.array(array) if isinstance(array, np.generic) else duplicate(array)
     if not isinstance(result, tuple | list | dict):
         if _is_record(result):
-            with_kinds(vars(result), kinds)
+            with_result_types(vars(result), result_types)
         return result
     items = dict(result.items() if isinstance(result, dict) else enumerate(result))
-    is_listed = isinstance(kinds, list) and len(kinds) == len(items)
+    is_listed = isinstance(result_types, list) and len(result_types) == len(items)
     for place, (key, item) in enumerate(items.items()):
         if not is_number(item):
-            items[key] = with_kinds(item, kinds[place] if is_listed else kinds)
+            items[key] = with_result_types(item, result_types[place] if is_listed else result_types)
     if isinstance(result, tuple):
         return tuple.__new__(type(result), items.values())
     for key, item in items.items():

@@ -1,4 +1,4 @@
-"""What a recorded call returned and changed, as the Python that does the same after a replay."""
+"""Finds a recorded call's results and side effects, and writes Python that reproduces them."""
 
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -11,20 +11,21 @@ from xpgrad.autodiff.reverse import Node
 from xpgrad.compiler.capture import CaptureBox
 from xpgrad.compiler.frontend.compiled_backward import OpenTape
 from xpgrad.compiler.frontend.guards.arrays import TENSOR_STATE
-from xpgrad.compiler.frontend.guards.builder import GuardBuilder
+from xpgrad.compiler.frontend.guards.base import Guards
 from xpgrad.compiler.frontend.guards.snapshots import ABSENT, DictSnapshot, ListSnapshot
 from xpgrad.compiler.frontend.inputs import (
     Slot,
     TensorInput,
     beneath_tape,
-    make_plain,
-    steps_of,
     tape_node,
+    unbox_cell,
+    view_steps,
 )
 from xpgrad.compiler.frontend.python_source import Script, is_atom, tuple_of
-from xpgrad.compiler.frontend.recording import StandIns, StepCapture
+from xpgrad.compiler.frontend.recording import ArrayArguments, StepCapture
 from xpgrad.core.boxes import Value, innermost
 from xpgrad.core.graph import Var
+from xpgrad.core.op import Op
 from xpgrad.core.user_code import is_library_class, package_of
 from xpgrad.ops.indexing import Cell
 from xpgrad.ops.scatter import duplicate
@@ -33,53 +34,53 @@ from xpgrad.tensors.tensor import Tensor
 
 
 class SideEffects:
-    """The program's outputs are in the variables `o0`, `o1` and so on."""
+    """The lines that run after the program, whose outputs they find in `o0`, `o1` and so on."""
 
     def __init__(
-        self, walk: GuardBuilder, capture: StepCapture, stand_ins: StandIns, result: Any
+        self, guards: Guards, capture: StepCapture, replaced: ArrayArguments, result: Any
     ) -> None:
-        self.walk, self.capture, self.refuse = walk, capture, capture.fall_back
-        self.first, self.script = Script("f"), Script("w")  # before and after the tape is made
+        self.guards, self.capture, self.fall_back = guards, capture, capture.fall_back
+        self.first, self.script = Script("f"), Script("w")  # before and after `open_tape`
         self.slots = {
-            x.var: x for x in (*walk.cells.values(), *walk.views.values(), *walk.bare.values())
+            x.var: x
+            for x in (*guards.cells.values(), *guards.views.values(), *guards.arguments.values())
         }
         self.outputs: dict[Var, str] = {}
         self.uses: Counter[Var] = Counter()
-        self.updated: list[tuple[Slot, Var]] = []  # cells that get a value of the same form
-        self.gradients: list[
-            tuple[TensorInput, Var, str]
-        ] = []  # old, new, and the new one's variable
-        self.found = {id(found.tensor): found for found in walk.tensors}
+        self.updated: list[tuple[Slot, Var]] = []  # cells that keep their shape and dtype
+        # Each replaced `.grad`: the old tensor, the new value, and the new tensor's variable.
+        self.gradients: list[tuple[TensorInput, Var, str]] = []
+        self.found = {id(found.tensor): found for found in guards.tensors}
         self.named: set[str] = set()  # the variables that are returned or stored
         self.made: dict[int, tuple[Any, str]] = {}
         self.tensors: list[Tensor] = []
         self.outside: dict[Node, Any] = {x.node: x for x in self.slots.values() if x.node}
         self.roots: dict[Node, str] = {}
         self.tape: OpenTape | None = None
-        self.bare = {id(x): walk.seen[key] for key, x in stand_ins.tensors.items()}
+        self.arguments = {id(x): guards.seen[key] for key, x in replaced.tensors.items()}
 
-        for slot in walk.cells.values():
+        for slot in guards.cells.values():
             self._cell(slot)
-        for slot in walk.bare.values():
+        for slot in guards.arguments.values():
             self._argument(slot)
-        for found in walk.tensors:
+        for found in guards.tensors:
             self._tensor_state(found)
-        for keyed in walk.keyed:
-            self._keyed(keyed)
-        for listed in walk.listed:
-            self._listed(listed)
-        for key, (name, count, before) in walk.live.counts.items():
-            if steps := walk.seen[key][0].get("step", before) - before:
+        for entries in guards.dicts:
+            self._dict_changes(entries)
+        for items in guards.lists:
+            self._list_changes(items)
+        for key, (name, count, before) in guards.runtime.counts.items():
+            if steps := guards.seen[key][0].get("step", before) - before:
                 self.script.add(f"{name}['step'] = {count} + {steps}")
-        for is_unchanged, reason in walk.watched:
+        for is_unchanged, reason in guards.watched:
             if not is_unchanged():
-                self.refuse(reason)
+                self.fall_back(reason)
         self.is_pure = not (self.script.lines or self.first.lines or self.updated)
         self.result = self.describe(result, "its result")
         if self.roots:
             self._open_tape()
         for tensor in self.tensors:
-            make_plain(tensor._cell, tensor._view)
+            unbox_cell(tensor._cell, tensor._view)
 
     # Values
 
@@ -89,7 +90,7 @@ class SideEffects:
         self.uses[var] += 1
         if (slot := self.slots.get(var)) is None:
             return self.outputs.setdefault(var, f"o{len(self.outputs)}")
-        slot.guard(self.walk.script)
+        slot.guard(self.guards.script)
         if not slot.cell_name:
             return self.first.let(f"duplicate({slot.array_name})")
         self.first.add(f"{slot.cell_name}.exclusive = False")
@@ -105,7 +106,7 @@ class SideEffects:
                 return self.script.constant(freed_like(node, base.op))
             return self.roots.setdefault(node, f"r{len(self.roots)}")
         if isinstance(known, Slot):
-            known.guard(self.walk.script)
+            known.guard(self.guards.script)
             return known.node_name
         return known
 
@@ -114,8 +115,8 @@ class SideEffects:
         return array if node is None else f"ReverseBox({array}, TAPE, {self.node(node)})"
 
     def describe(self, x: Any, label: str) -> str:
-        """An expression for an object that the walk has found, or for one like a new object."""
-        for known in (self.walk.seen, self.made, self.bare):
+        """An expression for `x`: the guards' variable, or code that rebuilds a new object."""
+        for known in (self.guards.seen, self.made, self.arguments):
             if id(x) in known:
                 self.named.add(known[id(x)][1])
                 return known[id(x)][1]
@@ -126,7 +127,7 @@ class SideEffects:
         elif isinstance(x, np.ndarray) or is_array(x):
             copy = x.copy() if isinstance(x, np.ndarray) else duplicate(x)
             if isinstance(x, np.ndarray) and x.base is not None and self._is_found(x):
-                self.refuse(f"{label} is a view of an array from outside")
+                self.fall_back(f"{label} is a view of an array from outside")
             name = self.script.let(f"deepcopy({self.script.constant(copy)})")
         else:
             name = self._new_object(x, label)
@@ -134,7 +135,7 @@ class SideEffects:
         return name
 
     def _is_found(self, view: np.ndarray) -> bool:
-        arrays = (x for x, _ in self.walk.arrays if isinstance(x, np.ndarray))
+        arrays = (x for x, _ in self.guards.arrays if isinstance(x, np.ndarray))
         return view.flags.writeable and any(np.may_share_memory(view, x) for x in arrays)
 
     def _new_tensor(self, x: Tensor, label: str) -> str:
@@ -142,8 +143,8 @@ class SideEffects:
         self.tensors.append(x)
         if label != "its result":
             is_shared = sum(other._cell is x._cell for other in self.tensors) > 1
-            if id(x._cell) in self.walk.cells or is_shared:
-                self.refuse(f"it keeps a view in {label}: keep a .copy()")
+            if id(x._cell) in self.guards.cells or is_shared:
+                self.fall_back(f"it keeps a view in {label}: keep a .copy()")
         node = tape_node(value)
         is_leaf = node is not None and node.op is None and node not in self.outside
         content = self.array(value) if is_leaf else self.value(value)
@@ -156,7 +157,7 @@ class SideEffects:
             script.add(f"{name}._is_mutable = True")
         if is_leaf:
             if node.watch.hooks:  # type: ignore[union-attr]
-                self.refuse(f"{label} has a hook")
+                self.fall_back(f"{label} has a hook")
             script.add(f"{name}.requires_grad_()")
         self.made[id(x)] = x, name
         if x._grad is not None:
@@ -184,7 +185,7 @@ class SideEffects:
         elif is_plain:
             name = script.let(f"{made}.__new__({made})")
         else:
-            self.refuse(f"{label} is a new {kind.__name__}, which cannot be made again")
+            self.fall_back(f"{label} is a new {kind.__name__}, which cannot be made again")
             return "None"
         self.made[id(x)] = x, name
         if isinstance(x, dict):
@@ -214,15 +215,15 @@ class SideEffects:
         is_same = isinstance(inner, CaptureBox) and inner.var is slot.var
         if is_same and node is slot.node:
             return
-        slot.guard(self.walk.script)
-        self.walk.script.require(
+        slot.guard(self.guards.script)
+        self.guards.script.require(
             f"type({slot.cell_name}) is Cell", f"whether {slot.label} is read-only"
         )
-        for found in self.walk.tensors:
+        for found in self.guards.tensors:
             if found.slot.cell is slot.cell and found.slot.view is not None:
-                steps = self.walk.script.constant(steps_of(found.slot.view))
-                self.walk.script.require(
-                    f"steps_of({found.name}._view) == {steps}", found.slot.label
+                steps = self.guards.script.constant(view_steps(found.slot.view))
+                self.guards.script.require(
+                    f"view_steps({found.name}._view) == {steps}", found.slot.label
                 )
         is_toggled = (node is None) != (slot.node is None) and (node or slot.node).op is None  # type: ignore[union-attr]
         if node is not slot.node and not is_toggled:
@@ -237,19 +238,19 @@ class SideEffects:
                 self.array(value)
                 self.updated.append((slot, var))
         if is_toggled:
-            owner = next(x for x in self.walk.tensors if x.slot.cell is slot.cell)
+            owner = next(x for x in self.guards.tensors if x.slot.cell is slot.cell)
             self.first.add(f"{owner.name}.requires_grad_({node is not None})")
             if owner.slot is not slot:
-                self.refuse(f"it changes {slot.label}.requires_grad")
+                self.fall_back(f"it changes {slot.label}.requires_grad")
             if node is not None:
                 self.outside[node] = self.first.let(f"tape_node({slot.cell_name}.value)")
 
     def _argument(self, slot: Slot) -> None:
         if slot.cell is None or not slot.cell.version:
             return
-        guards = self.walk.script
-        others = [x.array_name for x in self.walk.bare.values() if x is not slot]
-        for other in others + [name for _, name in self.walk.arrays]:
+        guards = self.guards.script
+        others = [x.array_name for x in self.guards.arguments.values() if x is not slot]
+        for other in others + [name for _, name in self.guards.arrays]:
             guards.require(f"not overlap({slot.array_name}, {other})", slot.label)
         self.script.add(f"{slot.array_name}[...] = {self.array(slot.cell.value)}")
 
@@ -268,24 +269,24 @@ class SideEffects:
                     f"{name}._cell, {name}._view = Cell({self.value(x._borrow())}), None"
                 )
         if x._grad is not found.grad:
-            self._note_successor(found.grad, x._grad)
+            self._plan_gradient_reuse(found.grad, x._grad)
             self.script.add(f"{name}._grad = {self.describe(x._grad, f'{label}.grad')}")
         extra = {key: item for key, item in vars(x).items() if key not in TENSOR_STATE}
         if extra or found.attributes:
-            self._keyed(
+            self._dict_changes(
                 DictSnapshot(extra, name, label, are_attributes=True, before=found.attributes)
             )
 
-    def _note_successor(self, old: Tensor | None, new: Tensor | None) -> None:
-        """If a plain new gradient replaces one of its form, it may get that one's memory."""
-        if old is None or new is None or id(new) in self.walk.seen or id(new) in self.made:
+    def _plan_gradient_reuse(self, old: Tensor | None, new: Tensor | None) -> None:
+        """A new `.grad` may reuse the memory of the old one, if both are plain and alike."""
+        if old is None or new is None or id(new) in self.guards.seen or id(new) in self.made:
             return
         found = self.found[id(old)]
         for x in (old, new):
             if type(x) is not Tensor or vars(x).keys() - {"_cell"} != {"_is_mutable"}:
                 return
         var = self.capture.operand(beneath_tape(new._borrow()))
-        is_new = var not in self.slots and id(new._cell) not in self.walk.cells
+        is_new = var not in self.slots and id(new._cell) not in self.guards.cells
         is_new &= not any(other._cell is new._cell for other in self.tensors)
         is_left = old._cell is found.slot.cell and old._cell.version == found.slot.version
         is_plain = found.slot.node is None and not new.requires_grad and type(new._cell) is Cell
@@ -295,67 +296,68 @@ class SideEffects:
             self.gradients.append((found, var, self.made[id(new)][1]))
             self.tensors.append(new)
 
-    def _keyed(self, place: DictSnapshot) -> None:
+    def _dict_changes(self, snapshot: DictSnapshot) -> None:
         script = self.script
-        if place.has_live_changes() and not self.capture.repeats:
-            self.refuse(f"it changes the settings in {place.label}")
-        if place.is_reordered():
-            self.refuse(f"it reorders {place.label}")
-        for key, item in place.changes().items():
-            label = f"{place.label}[{key!r:.40}]" if is_atom(key) else place.label
+        if snapshot.has_runtime_changes() and not self.capture.repeats:
+            self.fall_back(f"it changes the settings in {snapshot.label}")
+        if snapshot.is_reordered():
+            self.fall_back(f"it reorders {snapshot.label}")
+        for key, item in snapshot.changes().items():
+            label = f"{snapshot.label}[{key!r:.40}]" if is_atom(key) else snapshot.label
             name = self.describe(key, label)
             if item is ABSENT:
                 script.add(
-                    f"delattr({place.name}, {name})"
-                    if place.are_attributes
-                    else f"del {place.name}[{name}]"
+                    f"delattr({snapshot.name}, {name})"
+                    if snapshot.are_attributes
+                    else f"del {snapshot.name}[{name}]"
                 )
                 continue
-            value = self._kept(
-                place.entries, key, place.before.get(key), label, place.are_attributes
+            value = self._stored_value(
+                snapshot.entries, key, snapshot.before.get(key), label, snapshot.are_attributes
             )
             script.add(
-                f"setattr({place.name}, {name}, {value})"
-                if place.are_attributes
-                else f"{place.name}[{name}] = {value}"
+                f"setattr({snapshot.name}, {name}, {value})"
+                if snapshot.are_attributes
+                else f"{snapshot.name}[{name}] = {value}"
             )
 
-    def _kept(self, entries: Any, key: Any, old: Any, label: str, is_fixed: bool = False) -> str:
-        """What is now kept under the key. Code that was given arrays would have kept an array."""
+    def _stored_value(
+        self, entries: Any, key: Any, old: Any, label: str, is_attribute: bool = False
+    ) -> str:
+        """An expression for `entries[key]`. Code that was given arrays would store an array."""
         item = entries[key]
         value = self.describe(item, label)
-        if is_fixed or not isinstance(item, Tensor) or not self.walk.bare:
+        if is_attribute or not isinstance(item, Tensor) or not self.guards.arguments:
             return value
-        if id(item) in self.bare:
-            entries[key] = self.bare[id(item)][0]
+        if id(item) in self.arguments:
+            entries[key] = self.arguments[id(item)][0]
         elif not isinstance(old, Tensor) and is_array(old) and not item.requires_grad:
             entries[key] = duplicate(innermost(item._borrow()))
             return f"duplicate({value}._borrow())"
         return value
 
-    def _listed(self, place: ListSnapshot) -> None:
-        if not place.has_changed():
+    def _list_changes(self, snapshot: ListSnapshot) -> None:
+        if not snapshot.has_changed():
             return
-        if isinstance(place.items, list) and len(place.items) == len(place.before):
-            for i, old in enumerate(place.before):
-                if place.items[i] is not old:
-                    self.script.add(
-                        f"{place.name}[{i}] = {self._kept(place.items, i, old, place.label)}"
-                    )
+        if isinstance(snapshot.items, list) and len(snapshot.items) == len(snapshot.before):
+            for i, old in enumerate(snapshot.before):
+                if snapshot.items[i] is not old:
+                    value = self._stored_value(snapshot.items, i, old, snapshot.label)
+                    self.script.add(f"{snapshot.name}[{i}] = {value}")
         else:
-            self.script.add(f"{place.name}.clear()")
-            self._fill(place.name, place.items, place.label)
+            self.script.add(f"{snapshot.name}.clear()")
+            self._fill(snapshot.name, snapshot.items, snapshot.label)
 
     def _open_tape(self) -> None:
-        """Results that can still be differentiated get their part of the tape anew."""
-        tape = self.tape = OpenTape(list(self.roots), self.outside, self.refuse)
+        """Give each replay new tape nodes for the results that can still be differentiated."""
+        tape = self.tape = OpenTape(list(self.roots), self.outside, self.fall_back)
         parents = tuple_of([self.node(node) for node in tape.take_parents()])
         saved = tuple_of([self.array(value) for value in tape.take_saved()])
         self.first.add(f"{tuple_of(self.roots.values())} = open_tape({parents}, {saved})")
 
 
-def freed_like(node: Node, op: Any) -> Node:
-    """Nothing can be done with a node that backward() has freed, so all replays share one."""
-    twin = Node(node)
-    twin.op = op
-    return twin
+def freed_like(node: Node, op: Op) -> Node:
+    """A copy of a node that backward() has freed. It has no state, so all replays share it."""
+    freed = Node(node)
+    freed.op = op
+    return freed

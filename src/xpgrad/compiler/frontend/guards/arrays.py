@@ -1,106 +1,104 @@
-"""The part of the walk that turns tensors and arguments into slots, and guards other arrays."""
+"""Guards for tensors and arrays. Tensors and array arguments become inputs of the graph."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from xpgrad.compiler.frontend.guards.base import Guards
 from xpgrad.compiler.frontend.guards.code import visit_class
 from xpgrad.compiler.frontend.guards.snapshots import (
     has_contents,
     host_copy,
 )
-from xpgrad.compiler.frontend.inputs import Slot, TensorInput, make_plain, tape_node
+from xpgrad.compiler.frontend.inputs import Slot, TensorInput, tape_node, unbox_cell
 from xpgrad.compiler.frontend.python_source import Unguardable
-from xpgrad.core.boxes import innermost
+from xpgrad.core.boxes import Array, Value, innermost
 from xpgrad.core.dtypes import is_numeric
 from xpgrad.core.user_code import is_library_class
 from xpgrad.tensors.tensor import Tensor
-
-if TYPE_CHECKING:
-    from xpgrad.compiler.frontend.guards.builder import GuardBuilder
 
 TENSOR_STATE = frozenset(
     ("_cell", "_view", "_grad", "_frozen_leaf", "_is_mutable", "_is_weak_scalar")
 )
 
 
-def visit_array(walk: GuardBuilder, x: Any, name: str, label: str, is_argument: bool) -> None:
-    script = walk.script
+def visit_array(guards: Guards, x: Array, name: str, label: str, is_argument: bool) -> None:
+    script = guards.script
     is_usual = not isinstance(x, np.ndarray) or (
         type(x) in (np.ndarray, np.memmap) and is_numeric(x.dtype) and x.dtype.isnative
     )
     if is_usual and is_argument:
-        walk.enter(x, name)
+        guards.enter(x, name)
         if type(x) is np.memmap:
             name = script.let(f"{name}.view({script.constant(np.ndarray)})")
         slot = Slot(np.asarray(x) if type(x) is np.memmap else x, None, label, name)
-        walk.bare[id(x)] = slot
+        guards.arguments[id(x)] = slot
         return slot.guard(script)
-    if id(x) not in walk.seen:
-        walk.enter(x, name)
-    walk.arrays.append((x, name))
+    if id(x) not in guards.seen:
+        guards.enter(x, name)
+    guards.arrays.append((x, name))
     if not is_usual:
-        if (state := walk.watch_state(x, f"it writes to {label}")) is None:
+        if (state := guards.watch_state(x, f"it writes to {label}")) is None:
             raise Unguardable(f"the contents of {label} cannot be guarded")
         return script.require(f"fingerprint({name}) == {script.constant(state)}", label)
     contents = host_copy(x)
     script.require(f"has_contents({name}, {script.constant(contents)})", label)
-    walk.watched.append((lambda: has_contents(x, contents), f"it writes to the array {label}"))
+    guards.watched.append((lambda: has_contents(x, contents), f"it writes to the array {label}"))
 
 
-def visit_tensor(walk: GuardBuilder, x: Tensor, name: str, label: str) -> None:
-    script, cell, view = walk.script, x._cell, x._view
-    is_shared = id(cell) in walk.cells
-    walk.seen[id(x)] = x, name
-    if view is not None or is_shared:  # or else its cell tells it from the others
-        walk.mutable.append(name)
+def visit_tensor(guards: Guards, x: Tensor, name: str, label: str) -> None:
+    script, cell, view = guards.script, x._cell, x._view
+    is_shared = id(cell) in guards.cells
+    guards.seen[id(x)] = x, name
+    if view is not None or is_shared:  # otherwise the guard on distinct cells covers it
+        guards.mutable.append(name)
     x._borrow()
-    make_plain(cell, view)
+    unbox_cell(cell, view)
     script.require(f"{name}._view is {'not ' * bool(view)}None", f"whether {label} is a view")
     if is_shared:
-        slot = walk.cells[id(cell)]
+        slot = guards.cells[id(cell)]
         script.require(f"{name}._cell is {slot.cell_name}", f"what {label} shares memory with")
     else:
         cell_name = script.let(f"{name}._cell")
-        slot = walk.cells[id(cell)] = _slot(cell.value, label, f"{cell_name}.value")
+        slot = guards.cells[id(cell)] = _slot(cell.value, label, f"{cell_name}.value")
         slot.cell, slot.cell_name, slot.version = cell, cell_name, cell.version
-    if view is not None:  # the rest of its cell matters only if the step writes to that
-        slot = walk.views[id(x)] = _slot(view.alias, label, f"{name}._borrow()")
-        slot.cell, slot.cell_name, slot.view = cell, walk.cells[id(cell)].cell_name, view
+    if view is not None:  # the whole cell is guarded later, if the step writes to it
+        slot = guards.views[id(x)] = _slot(view.alias, label, f"{name}._borrow()")
+        slot.cell, slot.cell_name, slot.view = cell, guards.cells[id(cell)].cell_name, view
     slot.guard(script)
     if not x.ndim:
         script.require(f"{name}._is_mutable is {x._is_mutable}", label)
     extra = {key: value for key, value in vars(x).items() if key not in TENSOR_STATE}
-    walk.tensors.append(TensorInput(x, name, slot, x._grad, extra))
+    guards.tensors.append(TensorInput(x, name, slot, x._grad, extra))
     if is_own_leaf(x, slot):
         watch = script.let(f"{slot.node_name}.watch")
         script.require(f"{watch}.receiver() is {name}", label)
         if hooks := slot.node.watch.hooks:  # type: ignore[union-attr]
-            walk.visit(hooks, f"{watch}.hooks", f"the hooks of {label}")
+            guards.visit(hooks, f"{watch}.hooks", f"the hooks of {label}")
         else:
             script.require(f"not {watch}.hooks", f"the hooks of {label}")
-    walk.visit(x._grad, f"{name}._grad", f"{label}.grad")
-    _extras(walk, x, name, label, extra)
+    guards.visit(x._grad, f"{name}._grad", f"{label}.grad")
+    _visit_user_attributes(guards, x, name, label, extra)
 
 
-def _extras(walk: GuardBuilder, x: Tensor, name: str, label: str, extra: dict[str, Any]) -> None:
-    script = walk.script
-    if "id()" in walk.names and not label.startswith("argument") and x._is_mutable:
+def _visit_user_attributes(
+    guards: Guards, x: Tensor, name: str, label: str, extra: dict[str, Any]
+) -> None:
+    script = guards.script
+    if "id()" in guards.names and not label.startswith("argument") and x._is_mutable:
         script.require(
             f"{name}._grad is None and not {name}.requires_grad or id({name}) == {id(x)}", label
         )
     if not is_library_class(type(x)):
-        visit_class(walk, type(x), is_called=False)
-    if walk.is_reflective or "hasattr" in walk.names:
+        visit_class(guards, type(x), is_called=False)
+    if guards.is_reflective or "hasattr" in guards.names:
         keys = script.constant(set(extra))
         script.require(f"{name}.__dict__.keys() - {script.constant(TENSOR_STATE)} == {keys}", label)
-    for key in filter(walk.is_named, extra):
-        walk.visit(extra[key], f"{name}.__dict__[{script.constant(key)}]", f"{label}.{key}")
+    for key in filter(guards.is_named, extra):
+        guards.visit(extra[key], f"{name}.__dict__[{script.constant(key)}]", f"{label}.{key}")
 
 
-def _slot(value: Any, label: str, source: str) -> Slot:
+def _slot(value: Value, label: str, source: str) -> Slot:
     return Slot(innermost(value), tape_node(value), label, source)
 
 

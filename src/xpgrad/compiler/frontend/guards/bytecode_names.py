@@ -17,7 +17,7 @@ _PADDING = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL")
 
 # What follows `getattr` in `getattr(a.b, "name")`, with or without a simple default.
 _LOAD = r"LOAD_(?:FAST|FAST_BORROW|DEREF|GLOBAL|CONST|SMALL_INT) (?:LOAD_ATTR )*"
-_NAMED_OUTRIGHT = re.compile(rf"{_LOAD}LOAD_CONST (?:{_LOAD})?CALL\b")
+_CONSTANT_GETATTR = re.compile(rf"{_LOAD}LOAD_CONST (?:{_LOAD})?CALL\b")
 
 
 class MentionedNames(NamedTuple):
@@ -28,14 +28,14 @@ class MentionedNames(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> MentionedNames:
-    """Strings count as attributes, as `hasattr` takes them. They are listed in quotes too."""
+    """A string constant counts as an attribute, for `hasattr`. It is also listed in quotes."""
     variables, attributes, imports = set(), set(), set()
     instructions = [x for x in dis.get_instructions(code) if x.opname not in _PADDING]
     for place, instruction in enumerate(instructions):
         kind, name = instruction.opname, instruction.argval
         if kind == "LOAD_GLOBAL" and name == "getattr":
             following = " ".join(x.opname for x in instructions[place + 1 : place + 12])
-            name = "hasattr" if _NAMED_OUTRIGHT.match(following) else name
+            name = "hasattr" if _CONSTANT_GETATTR.match(following) else name
         if kind.endswith(("_GLOBAL", "_GLOBALS")) or kind == "LOAD_NAME":
             variables.add(name)
         elif kind == "IMPORT_NAME":

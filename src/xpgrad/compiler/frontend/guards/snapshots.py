@@ -1,4 +1,4 @@
-"""Places that a step may write to, and objects that can only be compared with what they were."""
+"""Containers and arrays as they were before a call, to detect what the call changes."""
 
 import copy
 import gc
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.compiler.frontend.python_source import is_atom
+from xpgrad.core.boxes import Array
 from xpgrad.core.devices import host
 from xpgrad.ops.creation import to_device
 from xpgrad.tensors.tensor import Tensor
@@ -27,15 +28,17 @@ class DictSnapshot:
     are_attributes: bool = False
     is_whole: bool = True  # if not, only the keys in `before` are watched
     before: dict[Any, Any] = field(default_factory=dict)
-    live: set[Any] = field(default_factory=set)  # keys that a replay reads and changes by itself
+    runtime_keys: set[Any] = field(default_factory=set)  # unguarded: a replay reads them afresh
 
     def changes(self) -> dict[Any, Any]:
         keys = [*self.before, *(self.entries if self.is_whole else ())]
-        now = {key: self.entries.get(key, ABSENT) for key in keys if key not in self.live}
+        now = {key: self.entries.get(key, ABSENT) for key in keys if key not in self.runtime_keys}
         return {key: x for key, x in now.items() if x is not self.before.get(key, ABSENT)}
 
-    def has_live_changes(self) -> bool:
-        return any(self.entries.get(key) is not self.before[key] for key in self.live - {"step"})
+    def has_runtime_changes(self) -> bool:
+        return any(
+            self.entries.get(key) is not self.before[key] for key in self.runtime_keys - {"step"}
+        )
 
     def is_reordered(self) -> bool:
         kept = [id(key) for key in self.before if self.is_whole and key in self.entries]
@@ -74,12 +77,12 @@ class ListSnapshot:
         return list(map(id, self.items)) != list(map(id, self.before))
 
 
-def host_copy(array: Any) -> np.ndarray:
+def host_copy(array: Array) -> np.ndarray:
     return copy.deepcopy(array) if isinstance(array, np.ndarray) else to_device(array, host())
 
 
-def has_contents(array: Any, contents: np.ndarray) -> bool:
-    """Bit for bit."""
+def has_contents(array: Array, contents: np.ndarray) -> bool:
+    """Whether the array equals `contents` bit for bit."""
     array = array if isinstance(array, np.ndarray) else to_device(array, host())
     if array.shape != contents.shape or array.dtype != contents.dtype:
         return False
@@ -90,15 +93,15 @@ def has_contents(array: Any, contents: np.ndarray) -> bool:
 
 
 def cached_results(function: Any) -> list[Any]:
-    """What `functools.cache` has kept that may change. A bounded cache lists it by last use."""
+    """The mutable results in a `functools.cache`, sorted by id, as an LRU cache reorders them."""
     kept = [part for part in gc.get_referents(function) if part is not vars(function)]
     kept += [item for part in kept if type(part) is dict for item in part.values()]
     changeable = (x for x in kept if isinstance(x, Tensor | np.ndarray | tuple | list))
     return sorted((x for x in changeable if not is_atom(x)), key=id)
 
 
-def fingerprint(thing: Any) -> bytes | None:
-    """The state of an object that cannot be looked into, if it has a way to tell."""
+def fingerprint(thing: object) -> bytes | None:
+    """An opaque object's state as a pickle, or None. It is only compared, and never loaded."""
     try:
         return pickle.dumps(thing)
     except Exception:

@@ -1,0 +1,73 @@
+"""When to record a call that no program fits, when to back off, and what to warn of."""
+
+import enum
+import sys
+import warnings
+
+from xpgrad.core.user_code import package_of
+
+MAX_VARIANTS = 16  # and as many recordings that wait for a second one
+MAX_FAILED_RECORDINGS = 10  # in a row, before backing off
+
+
+class Stage(enum.Enum):
+    """The life of a variant."""
+
+    RECORDED_ONCE = "waits for a second recording that agrees"
+    UNSTABLE = "differs from the last recording under the same guards"
+    UNSUPPORTED = "did something that a replay cannot do"
+    COMPILED = "has a program"
+
+
+class Policy:
+    """The counters of one compiled function."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.recordings = 0
+        self.cause = ""  # of the last recording
+        self.eager_reason = ""
+        self._programs = self._misses = self._pause = 0
+        self._warned: set[str] = set()
+
+    def is_paused(self) -> bool:
+        """Whether to skip this call, because new variants keep evicting old ones."""
+        if not self._pause:
+            return False
+        self._pause -= 1
+        self.fall_back(f"its calls are of more than {MAX_VARIANTS} kinds: {self.cause}", "crowded")
+        return True
+
+    def allows_recording(self, earlier: Stage | None, failed_guard: str = "") -> bool:
+        """Count a miss. `earlier` is the stage of the recording whose guards hold, if any do."""
+        self._misses += 1
+        if self._misses <= MAX_FAILED_RECORDINGS or earlier is Stage.RECORDED_ONCE:
+            return True
+        cause = f"{failed_guard} keeps changing" if failed_guard else self.cause
+        self.fall_back(f"it does not settle: {cause}", "unstable")
+        return not self._misses % min(64, 1 << (self._misses.bit_length() - 1))  # retry rarely
+
+    def note_error(self) -> None:
+        """A call that raises is not counted as a miss."""
+        self._misses -= 1
+
+    def note_unguardable(self, reason: str) -> None:
+        self._misses, self.cause = max(self._misses, MAX_FAILED_RECORDINGS), reason
+        self.fall_back(reason, "unstable")
+
+    def note_program(self) -> None:
+        self._programs += 1
+        if (excess := self._programs - 2 * MAX_VARIANTS) > 0:
+            self._pause = 1 << min(excess, 10)
+        self._misses, self.eager_reason = 0, ""
+
+    def fall_back(self, reason: str, topic: str = "") -> None:
+        """Warn at the caller's line that a call runs eagerly, once for each topic or reason."""
+        self.eager_reason = reason
+        if (topic or reason) not in self._warned:
+            self._warned.add(topic or reason)
+            level, frame = 1, sys._getframe()
+            while package_of(frame) == "xpgrad" and frame.f_back:
+                level, frame = level + 1, frame.f_back
+            message = f"xg.compile runs {self.name} eagerly, because {reason}."
+            warnings.warn(message, RuntimeWarning, stacklevel=level)
