@@ -1,1 +1,1 @@
-"""NumPy's functions over tensors, and `lift`."""
+"""Runs unchanged NumPy and SciPy code on tensors. Start at `numpy/protocols.py`, then `lift`."""

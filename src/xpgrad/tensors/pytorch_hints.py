@@ -9,7 +9,8 @@ from inspect import CO_VARARGS
 from typing import Any, TypeVar, cast
 
 from xpgrad.tensors import registry
-from xpgrad.tensors.numpy_bridge import check_reduction, numpy_call
+from xpgrad.tensors.numpy_bridge import numpy_call
+from xpgrad.tensors.pandas_checks import check_reduction
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

@@ -22,7 +22,7 @@ from xpgrad.ops import elementary, linear, pointwise
 from xpgrad.ops.creation import to_device
 from xpgrad.ops.indexing import Cell, identity
 from xpgrad.ops.view_steps import ViewStep
-from xpgrad.tensors import numpy_bridge, pytorch_hints, registry
+from xpgrad.tensors import numpy_bridge, pandas_checks, pytorch_hints, registry
 from xpgrad.tensors.from_python import NotAnArrayError, as_array, is_array, refuse_matrix, snapshot
 from xpgrad.tensors.pytorch_hints import Size, explain_pytorch_methods, numpy_keywords, numpy_method
 from xpgrad.tensors.registry import functions
@@ -71,7 +71,7 @@ def values_of(*operands: Any) -> list[Value]:
         if not isinstance(operand, Tensor | list | tuple) and type(operand) not in PYTHON_NUMBERS:
             refuse_matrix(operand)
             if type(operand) is not np.ndarray:
-                numpy_bridge.check_pandas_operand(operand)
+                pandas_checks.check_pandas_operand(operand)
             value = convert(operand, device)
             values[position] = snapshot(value) if traced else value
     if all(type(value) in PYTHON_NUMBERS for value in values):

@@ -12,7 +12,7 @@ import pytest
 from support.lifted_programs import PROGRAMS, START, TABLE
 
 import xpgrad as xg
-from xpgrad.dropin.lift.shadows import SHADOWS
+from xpgrad.dropin.shadows import SHADOWS
 
 
 def slopes(function, x, h=1e-6):

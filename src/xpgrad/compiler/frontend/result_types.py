@@ -8,7 +8,7 @@ import numpy as np
 from xpgrad.core.boxes import innermost, is_number
 from xpgrad.core.devices import host
 from xpgrad.ops.scatter import duplicate
-from xpgrad.tensors.numpy_bridge import type_stood_for
+from xpgrad.tensors.numpy_bridge import represented_type
 from xpgrad.tensors.tensor import Tensor
 
 LIKE_NUMPY: Any = (
@@ -29,7 +29,7 @@ def with_result_types(result: Any, result_types: Any) -> Any:
     """The result with arrays and numbers in place of tensors. One type stands for all parts."""
     if isinstance(result, Tensor):
         if result_types is LIKE_NUMPY:
-            result_types = type_stood_for(result) if result.device == host() else np.ndarray
+            result_types = represented_type(result) if result.device == host() else np.ndarray
         if isinstance(result_types, list) or issubclass(result_types, Tensor):
             return result
         array = innermost(result._borrow())

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from xpgrad.dropin.lift import builtin_calls, iterators, library_calls, math_calls  # noqa: F401
+from xpgrad.dropin.lift import builtin_calls, library_calls, math_calls, nditer  # noqa: F401
 from xpgrad.dropin.lift.entry import lifted
 
 NEWEST_PYTHON = (3, 15)

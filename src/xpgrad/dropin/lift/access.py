@@ -12,16 +12,15 @@ from xpgrad.core.sticky_errors import advice, sticky
 from xpgrad.dropin.lift.inlining import (
     HOOKS,
     class_attribute,
-    followed_method,
     hook,
     rewrite,
+    rewritten_method,
     should_rewrite,
 )
-from xpgrad.dropin.lift.shadows import SHADOWS, find_tensors, shadow_or_self, writable
-from xpgrad.dropin.lift.unwrapping import ATOMS, as_number, concrete_value, is_traced, sample_of
-from xpgrad.dropin.numpy.operands import map_tensors
+from xpgrad.dropin.shadows import SHADOWS, destination, find_tensors, shadow_or_self
+from xpgrad.dropin.unwrapping import ATOMS, as_number, concrete_value, empty_example, is_traced
 from xpgrad.tensors.functions.creation import asarray
-from xpgrad.tensors.numpy_bridge import type_stood_for
+from xpgrad.tensors.numpy_bridge import represented_type
 from xpgrad.tensors.tensor import Tensor
 
 _CONTAINERS = frozenset({list, tuple, dict, set, str, range, ModuleType})
@@ -44,13 +43,13 @@ def get_item(pair: tuple[Any, Any]) -> Any:
                 whole = asarray(whole, device=indices[0].device, copy=True)
     elif isinstance(whole, Tensor):
         if whole._is_weak_scalar:
-            return sample_of(whole)[key]  # for its error, which code may be waiting for
-    elif method := followed_method(whole, "__getitem__"):
+            return empty_example(whole)[key]  # for its error, which code may be waiting for
+    elif method := rewritten_method(whole, "__getitem__"):
         return method(key)
     return whole[key]
 
 
-HOOKS["SUBSCR"] = get_item
+HOOKS.update(SUBSCR=get_item, shadow_or_self=shadow_or_self)
 
 
 @hook
@@ -64,28 +63,10 @@ def set_item(triple: tuple[Any, Any, Any]) -> None:
         target[key] = value
     elif type(whole) is list:
         whole[key] = iterable(value) if type(key) is slice else value
-    elif type(whole) is not dict and (method := followed_method(whole, "__setitem__")):
+    elif type(whole) is not dict and (method := rewritten_method(whole, "__setitem__")):
         method(key, value)
     else:
         whole[key] = value
-
-
-def destination(target: Any, value: Any) -> tuple[Any, Any]:
-    """What to write to, and what to write, so that a derivative is kept."""
-    if type(value) in ATOMS:
-        return shadow_or_self(target), value
-    if target.dtype.kind not in "biufc":
-        return target, value
-    value, tensors = find_tensors(value)
-    traced = next(filter(is_traced, tensors), None)
-    if isinstance(target, np.ndarray):
-        is_kept = traced is not None and target.dtype.kind in "fc"
-        target = (
-            writable(target, traced) if traced is not None and is_kept else shadow_or_self(target)
-        )
-    if isinstance(target, np.ndarray):
-        return target, map_tensors(concrete_value, value) if tensors else value
-    return target, asarray(value, device=target.device) if type(value) is np.ndarray else value
 
 
 @hook
@@ -98,7 +79,7 @@ def get_attribute(pair: tuple[Any, str]) -> Any:
         owner = shadow_or_self(owner)
     if isinstance(owner, Tensor):
         return _tensor_attribute(owner, name)
-    if (fallback := followed_method(owner, "__getattr__")) is None:
+    if (fallback := rewritten_method(owner, "__getattr__")) is None:
         return _own_attribute(owner, name, getattr)
     try:
         return _own_attribute(owner, name, class_attribute(kind, "__getattribute__"))
@@ -111,7 +92,7 @@ def _own_attribute(owner: Any, name: str, look_up: Callable[[Any, str], Any]) ->
     found = class_attribute(type(owner), name)
     if type(found) is property and should_rewrite(found.fget):
         return rewrite(found.fget)(owner)
-    getter = None if type(found) in _PLAIN_MEMBERS else followed_method(found, "__get__")
+    getter = None if type(found) in _PLAIN_MEMBERS else rewritten_method(found, "__get__")
     if getter and (hasattr(found, "__set__") or name not in getattr(owner, "__dict__", ())):
         return getter(owner, type(owner))
     return look_up(owner, name)
@@ -119,21 +100,21 @@ def _own_attribute(owner: Any, name: str, look_up: Callable[[Any, str], Any]) ->
 
 def _tensor_attribute(x: Tensor, name: str) -> Any:
     if name == "__class__":
-        return type_stood_for(x)
+        return represented_type(x)
     if name == "device" and x.device == host():
         return "cpu"
     if name in _MEMORY - {"data"} and is_traced(x):
         raise sticky(GradientError(f".{name} hands a traced array's memory out. {advice()}"))
     if x._is_weak_scalar and name in ("real", "imag"):
         return as_number(getattr(x, name))
-    if x._is_weak_scalar and hasattr(np.ndarray, name) and not hasattr(sample_of(x), name):
-        return getattr(sample_of(x), name)  # for its error, which code may be waiting for
+    if x._is_weak_scalar and hasattr(np.ndarray, name) and not hasattr(empty_example(x), name):
+        return getattr(empty_example(x), name)  # for its error, which code may be waiting for
     try:
         return getattr(x, name)
     except AttributeError as error:
         if name in ("is_integer", "__bool__"):
             return getattr(concrete_value(x), name)
-        if not hasattr(sample_of(x), name):
+        if not hasattr(empty_example(x), name):
             raise
         if not is_traced(x):
             return getattr(concrete_value(x), name)
@@ -145,13 +126,13 @@ def set_attribute(triple: tuple[Any, Any, str]) -> None:
     value, owner, name = triple
     if isinstance(owner, np.ndarray) and name in _VIEWS:
         owner, value = destination(owner, value)
-    elif method := followed_method(owner, "__setattr__"):
+    elif method := rewritten_method(owner, "__setattr__"):
         return method(name, value)
     elif type(found := class_attribute(type(owner), name)) is property and should_rewrite(
         found.fset
     ):
         return rewrite(found.fset)(owner, value)
-    elif setter := followed_method(found, "__set__"):
+    elif setter := rewritten_method(found, "__set__"):
         return setter(owner, value)
     return setattr(owner, name, value)
 
@@ -166,10 +147,10 @@ def iterable(items: Any) -> Any:
         return items if is_fixed else (get_item((items, i)) for i in range(len(items)))
     if type(items) is np.flatiter and items.base.dtype.kind in "fc":
         return (get_item((items, i)) for i in range(items.index, len(items)))
-    if (method := followed_method(items, "__iter__")) is None:
+    if (method := rewritten_method(items, "__iter__")) is None:
         return items
     iterator = method()
-    advance = followed_method(iterator, "__next__")
+    advance = rewritten_method(iterator, "__next__")
     return iterator if advance is None else _advancing(advance)
 
 

@@ -15,11 +15,11 @@ import numpy as np
 
 from xpgrad.dropin.lift.access import get_attribute, get_item, iterable, set_attribute, set_item
 from xpgrad.dropin.lift.callees import callee, substitutes
-from xpgrad.dropin.lift.inlining import followed_method, hook, rewritten
+from xpgrad.dropin.lift.inlining import hook, rewritten, rewritten_method
 from xpgrad.dropin.lift.opaque_calls import call_showing
 from xpgrad.dropin.lift.operators import OPERATORS
-from xpgrad.dropin.lift.shadows import shadow_or_self
-from xpgrad.dropin.lift.unwrapping import ATOMS, as_number, concrete_value, sample_of
+from xpgrad.dropin.shadows import shadow_or_self
+from xpgrad.dropin.unwrapping import ATOMS, as_number, concrete_value, empty_example
 from xpgrad.tensors.tensor import Tensor
 
 _add, _multiply = OPERATORS[operator.add], OPERATORS[operator.mul]
@@ -38,7 +38,7 @@ substitutes(print)(functools.partial(call_showing, print))
 @substitutes(float)
 def _float(x: Any = 0.0, /) -> Any:
     x = shadow_or_self(x)
-    if type(x) not in ATOMS and (method := followed_method(x, "__float__")):
+    if type(x) not in ATOMS and (method := rewritten_method(x, "__float__")):
         x = method()
     return as_number(x.real, float) if isinstance(x, Tensor) else float(x)
 
@@ -87,7 +87,7 @@ def _is_instance(x: Tensor, kinds: Any) -> bool:
     if isinstance(kinds, tuple | types.UnionType) or typing.get_origin(kinds) is typing.Union:
         return any(_is_instance(x, kind) for kind in getattr(kinds, "__args__", kinds))
     is_ours = isinstance(kinds, type) and issubclass(kinds, Tensor)
-    return isinstance(x if is_ours else sample_of(x), kinds)
+    return isinstance(x if is_ours else empty_example(x), kinds)
 
 
 @substitutes(isinstance)
@@ -100,7 +100,7 @@ def _type(*args: Any, **kwargs: Any) -> type:
     if len(args) == 3:  # a new class takes its module from the caller
         module = sys._getframe(1).f_globals.get("__name__")
         return type(args[0], args[1], {"__module__": module, **args[2]}, **kwargs)
-    return type(*(sample_of(x) if isinstance(x, Tensor) else x for x in args))
+    return type(*(empty_example(x) if isinstance(x, Tensor) else x for x in args))
 
 
 class _Welcoming(type):
@@ -124,13 +124,13 @@ def _hasattr(x: Any, name: str, /) -> bool:
     return (
         _getattr(x, name, _hasattr) is not _hasattr
         if not isinstance(x, Tensor)
-        else hasattr(sample_of(x), name)
+        else hasattr(empty_example(x), name)
     )
 
 
 @substitutes(getattr)
 def _getattr(x: Any, name: str, /, *default: Any) -> Any:
-    if default and isinstance(x, Tensor) and not hasattr(sample_of(x), name):
+    if default and isinstance(x, Tensor) and not hasattr(empty_example(x), name):
         return default[0]
     try:
         return get_attribute((x, name))
@@ -176,13 +176,13 @@ _handing(itertools.accumulate, iterable, function_at=1)
 def _iter(items: Any, /, *sentinel: Any) -> Any:
     if sentinel:
         return iter(callee(items), *sentinel)
-    method = followed_method(items, "__iter__")
+    method = rewritten_method(items, "__iter__")
     return iter(iterable(items)) if method is None else method()
 
 
 @substitutes(next)
 def _next(iterator: Any, /, *default: Any) -> Any:
-    if (method := followed_method(iterator, "__next__")) is None:
+    if (method := rewritten_method(iterator, "__next__")) is None:
         return next(iterator, *default)
     try:
         return method()

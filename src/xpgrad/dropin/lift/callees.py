@@ -22,9 +22,9 @@ from xpgrad.dropin.lift.opaque_calls import (
     unfollowed,
 )
 from xpgrad.dropin.lift.root_calls import find_root, is_root_finder
-from xpgrad.dropin.lift.shadows import find_tensors, shadow_or_self
-from xpgrad.dropin.lift.unwrapping import ATOMS
 from xpgrad.dropin.numpy.protocols import is_known
+from xpgrad.dropin.shadows import find_tensors, shadow_or_self
+from xpgrad.dropin.unwrapping import ATOMS
 from xpgrad.tensors.tensor import Tensor
 
 SUBSTITUTES: dict[int, Function] = {}  # by id, as a callee need not be hashable

@@ -11,7 +11,7 @@ from xpgrad.core.boxes import innermost
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import adviser, reraise_sticky, sticky
 from xpgrad.dropin.lift.inlining import HOOKS, lifted_line
-from xpgrad.dropin.lift.shadows import SHADOWS, is_marked, lifted_call, release, shadow_or_self
+from xpgrad.dropin.shadows import SHADOWS, is_marked, lifted_call, release, shadow_or_self
 from xpgrad.tensors.pytorch_hints import written_for_numpy
 from xpgrad.tensors.tensor import Tensor
 

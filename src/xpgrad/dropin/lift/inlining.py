@@ -75,7 +75,7 @@ def class_attribute(kind: type, name: str) -> Any:
     return None
 
 
-def followed_method(owner: Any, name: str) -> Callable[..., Any] | None:
+def rewritten_method(owner: Any, name: str) -> Callable[..., Any] | None:
     """The twin of a special method, which Python itself would call past the hooks."""
     method = class_attribute(type(owner), name)
     return rewrite(method).__get__(owner) if should_rewrite(method) else None

@@ -1,4 +1,4 @@
-"""Substitutes for routines whose own code converts its numbers where no hook can reach."""
+"""Substitutes for `np.vectorize`, `statistics` and others that convert numbers in C code."""
 
 import dataclasses
 import statistics
@@ -11,14 +11,14 @@ from xpgrad.dropin.lift import numpy_calls
 from xpgrad.dropin.lift.access import get_item, iterable
 from xpgrad.dropin.lift.callees import callee, substitutes
 from xpgrad.dropin.lift.inlining import rewrite
-from xpgrad.dropin.lift.shadows import find_tensors
-from xpgrad.dropin.lift.unwrapping import as_number
+from xpgrad.dropin.shadows import find_tensors
+from xpgrad.dropin.unwrapping import as_number
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
 
 @substitutes(np.vectorize.__call__)
 def _vectorized(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """NumPy loops over the elements' positions, and the results are put together here."""
+    """Call the vectorized function on each element in Python, and stack the results."""
     if self.signature is not None or not callable(self.pyfunc):
         return rewrite(np.vectorize.__call__)(self, *args, **kwargs)
     named: dict[Any, Any] = dict([*enumerate(args), *kwargs.items()])

@@ -13,17 +13,17 @@ import numpy as np
 from xpgrad.dropin.lift.access import iterable
 from xpgrad.dropin.lift.callees import substitutes
 from xpgrad.dropin.lift.operators import OPERATORS
-from xpgrad.dropin.lift.shadows import find_tensors
-from xpgrad.dropin.lift.unwrapping import ATOMS, as_number, concrete_value, has_numbers
 from xpgrad.dropin.numpy.operands import map_tensors
+from xpgrad.dropin.shadows import find_tensors
+from xpgrad.dropin.unwrapping import ATOMS, as_number, concrete_value, has_numbers
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
 _AS_IN_NUMPY = (
     "acos acosh asin asinh atan atan2 atanh cbrt copysign cos cosh degrees exp exp2 expm1 fabs "
     "fmod log10 log1p log2 nextafter pow radians sin sinh sqrt tan tanh"
 )
-_OF_SEQUENCES = ("dist", "fsum", "sumprod")
-_STEPS = ("ceil", "floor", "isclose", "isfinite", "isinf", "isnan", "trunc", "ulp")  # no slope
+_TAKING_SEQUENCES = ("dist", "fsum", "sumprod")
+_PIECEWISE_CONSTANT = ("ceil", "floor", "isclose", "isfinite", "isinf", "isnan", "trunc", "ulp")
 
 
 def _special(name: str, x: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ def _substitute(module: ModuleType, name: str) -> None:
     original, dtype = getattr(module, name), complex if module is cmath else float
 
     def widened(x: Any) -> Any:
-        if not isinstance(x, Tensor) or name in _OF_SEQUENCES or name == "rect":
+        if not isinstance(x, Tensor) or name in _TAKING_SEQUENCES or name == "rect":
             return x
         return x if x.dtype == dtype and not x.ndim else as_number(x, dtype)
 
@@ -64,16 +64,17 @@ def _substitute(module: ModuleType, name: str) -> None:
     def call(*args: Any, **kwargs: Any) -> Any:
         if not kwargs and ATOMS.issuperset(map(type, args)):
             return original(*args)
-        if name in _OF_SEQUENCES:
+        if name in _TAKING_SEQUENCES:
             args = tuple(x if isinstance(x, Tensor) else list(iterable(x)) for x in args)
         args, tensors = find_tensors(args)
         if not tensors and not kwargs:
             return original(*args, **kwargs)
-        if name in _STEPS or all(map(has_numbers, tensors)):  # also for Python's errors
+        if name in _PIECEWISE_CONSTANT or all(map(has_numbers, tensors)):
+            # math's own function raises the domain errors.
             exact = original(
                 *map_tensors(concrete_value, args), **map_tensors(concrete_value, kwargs)
             )
-            if name in _STEPS:
+            if name in _PIECEWISE_CONSTANT:
                 return exact
         result = _FORMULAS[name](*map(widened, args), **kwargs)
         if isinstance(result, tuple):
@@ -82,7 +83,7 @@ def _substitute(module: ModuleType, name: str) -> None:
 
 
 for _module in (math, cmath):
-    for _name in (*_FORMULAS, *_STEPS):
+    for _name in (*_FORMULAS, *_PIECEWISE_CONSTANT):
         if hasattr(_module, _name):
             _substitute(_module, _name)
 

@@ -12,20 +12,20 @@ import numpy as np
 from xpgrad.core.devices import host
 from xpgrad.dropin.lift.access import iterable
 from xpgrad.dropin.lift.entry import lifted
-from xpgrad.dropin.lift.inlining import followed_method
-from xpgrad.dropin.lift.shadows import find_tensors, shadow_or_self, writable
-from xpgrad.dropin.lift.unwrapping import (
+from xpgrad.dropin.lift.inlining import rewritten_method
+from xpgrad.dropin.numpy.operands import array_of, map_tensors
+from xpgrad.dropin.numpy.protocols import apply_function, apply_ufunc
+from xpgrad.dropin.numpy.registry import IMPLEMENTATIONS
+from xpgrad.dropin.shadows import find_tensors, shadow_or_self, writable
+from xpgrad.dropin.unwrapping import (
     ATOMS,
     as_number,
     concrete_value,
     is_traced,
     untraced_to_numpy,
 )
-from xpgrad.dropin.numpy.operands import array_of, map_tensors
-from xpgrad.dropin.numpy.protocols import apply_function, apply_ufunc
-from xpgrad.dropin.numpy.registry import IMPLEMENTATIONS
 from xpgrad.tensors.functions.creation import asarray
-from xpgrad.tensors.numpy_bridge import check_reduction
+from xpgrad.tensors.pandas_checks import check_reduction
 from xpgrad.tensors.tensor import Tensor
 
 _WRITING = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
@@ -50,7 +50,7 @@ def arguments(args: Any, kwargs: dict[str, Any]) -> Arguments:
 
 
 def _prepared(args: list[Any], kwargs: dict[str, Any], tensors: list[Tensor], written: Any) -> None:
-    """Give shadows to the arrays that are written to, and move the others to the tensors."""
+    """Give shadows to the arrays that are written to, and move the rest to the tensors' device."""
     traced, device = next(filter(is_traced, tensors), None), tensors[0].device
 
     def prepare(x: Any, is_written: bool) -> Any:
@@ -68,7 +68,7 @@ def _prepared(args: list[Any], kwargs: dict[str, Any], tensors: list[Tensor], wr
 
 @functools.cache
 def _out_position(function: Any) -> list[int]:
-    """Where `out` is, if it is given without its name. A method has it where its function does."""
+    """The position of the `out` parameter, for calls that pass it without its name."""
     if function not in IMPLEMENTATIONS or isinstance(function, np.ufunc):
         return []
     parameters = inspect.signature(IMPLEMENTATIONS[function]).parameters.values()
@@ -77,15 +77,15 @@ def _out_position(function: Any) -> list[int]:
 
 def _finished(result: Any, given: Any, handed: Any, tensors: list[Tensor]) -> Any:
     """A function that returns its argument, as with out=, returns the caller's own array."""
-    for original, stand_in in zip(given, handed, strict=True):
-        if result is stand_in and isinstance(original, np.ndarray) and original.dtype.kind != "O":
+    for original, passed in zip(given, handed, strict=True):
+        if result is passed and isinstance(original, np.ndarray) and original.dtype.kind != "O":
             return original
     return untraced_to_numpy(result, tensors)
 
 
 def call(function: Any, /, *given: Any, **named: Any) -> Any:
     """Call a NumPy function, a ufunc or a method of one."""
-    if function is np.fromiter and given and isinstance(given[0], Iterable):  # to look for tensors
+    if function is np.fromiter and given and isinstance(given[0], Iterable):  # it may yield tensors
         count = named.get("count", given[2] if len(given) > 2 else -1)
         given = (
             list(itertools.islice(iterable(given[0]), count if count >= 0 else None)),
@@ -131,14 +131,14 @@ def _as_array(x: Any) -> Any:
     if type(x) in (list, tuple):
         return x if not x or not hasattr(x[0], "__array__") else type(x)(map(_as_array, x))
     overrides = hasattr(x, "__array_ufunc__") or hasattr(x, "__array_function__")
-    if overrides or (method := followed_method(x, "__array__")) is None:
+    if overrides or (method := rewritten_method(x, "__array__")) is None:
         return x
     array = shadow_or_self(method())
     return array if isinstance(array, Tensor) else x
 
 
 def _weakened(args: list[Any]) -> list[Any]:
-    """The stand-in for a Python number widens no dtype, as the number would not."""
+    """Cast tensors that represent Python numbers, so that they do not widen the result's dtype."""
     if not any(isinstance(x, Tensor) and x._is_weak_scalar for x in args):
         return args
     dtypes = [

@@ -15,10 +15,10 @@ from xpgrad.dropin.lift.entry import lifted
 from xpgrad.dropin.lift.inlining import class_attribute
 from xpgrad.dropin.lift.operators import for_display
 from xpgrad.dropin.lift.random_calls import draw
-from xpgrad.dropin.lift.shadows import SHADOWS, find_tensors, shadow_or_self
-from xpgrad.dropin.lift.unwrapping import concrete_value, has_numbers, is_traced, untraced_to_numpy
 from xpgrad.dropin.numpy.operands import map_tensors
 from xpgrad.dropin.numpy.registry import name_of
+from xpgrad.dropin.shadows import SHADOWS, find_tensors, shadow_or_self
+from xpgrad.dropin.unwrapping import concrete_value, has_numbers, is_traced, untraced_to_numpy
 from xpgrad.tensors.to_python import is_followed
 
 Function = Callable[..., Any]

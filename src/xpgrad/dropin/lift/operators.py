@@ -10,9 +10,9 @@ import numpy as np
 from xpgrad.autodiff.modes import paused_below
 from xpgrad.core.devices import host
 from xpgrad.core.dtypes import PYTHON_NUMBERS
-from xpgrad.dropin.lift.inlining import HOOKS, class_attribute, followed_method
-from xpgrad.dropin.lift.shadows import SHADOWS, find_tensors, shadow_or_self, writable
-from xpgrad.dropin.lift.unwrapping import (
+from xpgrad.dropin.lift.inlining import HOOKS, class_attribute, rewritten_method
+from xpgrad.dropin.shadows import SHADOWS, find_tensors, shadow_or_self, writable
+from xpgrad.dropin.unwrapping import (
     ATOMS,
     concrete_value,
     has_numbers,
@@ -64,7 +64,7 @@ class _Binary:
         if (product := self.with_sparse(a, b)) is not NotImplemented:
             return product
         for owner, method, other in self.attempts(a, b):
-            if (followed := followed_method(owner, method)) is not None:
+            if (followed := rewritten_method(owner, method)) is not None:
                 result = followed(other)
                 if result is not NotImplemented:
                     return result
@@ -79,7 +79,7 @@ class _Binary:
         left, right = [(a, method, b) for method in self.methods], [(b, self.mirrored, a)]
         if isinstance(a, _NUMERIC):
             return right if _defers(a, b) else []
-        if class_attribute(type(a), self.methods[-1]) and not followed_method(a, self.methods[-1]):
+        if class_attribute(type(a), self.methods[-1]) and not rewritten_method(a, self.methods[-1]):
             return left[:-1]
         if type(a) is type(b):
             return left
@@ -172,7 +172,7 @@ def _unary(name: str, native: Callable[[Any], Any]) -> Callable[[Any], Any]:
             return native(x)
         x = shadow_or_self(x) if SHADOWS else x
         if not isinstance(x, Tensor):
-            method = followed_method(x, name)
+            method = rewritten_method(x, name)
             return native(x) if method is None else method()
         result = native(x)
         result._is_weak_scalar = x._is_weak_scalar

@@ -1,14 +1,14 @@
-"""NumPy's random draws with traced parameters: the same draws, as formulas of standard ones."""
+"""Random draws with traced parameters, by reparameterization: normal(m, s) is m + s * normal()."""
 
 from typing import Any
 
 import numpy as np
 
-from xpgrad.dropin.lift.unwrapping import as_number, concrete_value, untraced_to_numpy
 from xpgrad.dropin.numpy.operands import first_tensor, map_tensors
+from xpgrad.dropin.unwrapping import as_number, concrete_value, untraced_to_numpy
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
-# The parameters with their defaults, and the draw as a function of one with those defaults.
+# For each distribution: its default parameters, and a formula of z, a draw with those defaults.
 _SHIFTED = {"loc": 0.0, "scale": 1.0}, lambda z, loc, scale: loc + scale * z
 _SCALED = {"scale": 1.0}, lambda z, scale: scale * z
 _FAMILIES: dict[str, tuple[dict[str, float], Any]] = {
@@ -25,7 +25,7 @@ def draw(method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if name in ("choice", "permutation", "shuffle"):
         return _pick(method, args, kwargs)
     if name == "multivariate_normal":
-        return _correlated(method, *args, **kwargs)
+        return _multivariate(method, *args, **kwargs)
     if name not in _FAMILIES:
         return NotImplemented
     defaults, formula = _FAMILIES[name]
@@ -38,8 +38,8 @@ def draw(method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     return as_number(result) if given["size"] is None else untraced_to_numpy(result)
 
 
-def _correlated(draw: Any, /, mean: Any, cov: Any, size: Any = None, **options: Any) -> Any:
-    """NumPy's factor of the covariance, as its draws depend on which one is taken."""
+def _multivariate(draw: Any, /, mean: Any, cov: Any, size: Any = None, **options: Any) -> Any:
+    """`multivariate_normal`. It factors the covariance as NumPy does, to give the same draws."""
     mean, cov, how = as_tensor(mean), as_tensor(cov), options.get("method", "svd")
     if how == "cholesky":
         factor = np.linalg.cholesky(cov)
@@ -55,7 +55,7 @@ def _correlated(draw: Any, /, mean: Any, cov: Any, size: Any = None, **options: 
 
 
 def _pick(method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    """Positions are drawn in place of items. Which ones come up is constant between its jumps."""
+    """`choice`, `permutation` and `shuffle`: draw indices, then index the traced items."""
     if not args or len(args) > 4 or kwargs.get("axis"):
         return NotImplemented
     if method.__name__ == "shuffle" and not isinstance(args[0], Tensor):

@@ -14,9 +14,9 @@ from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import sticky
 from xpgrad.dropin.lift.entry import lifted
 from xpgrad.dropin.lift.inlining import lifted_line
-from xpgrad.dropin.lift.shadows import find_tensors
-from xpgrad.dropin.lift.unwrapping import as_number, concrete_value, is_traced
 from xpgrad.dropin.numpy.operands import map_tensors
+from xpgrad.dropin.shadows import find_tensors
+from xpgrad.dropin.unwrapping import as_number, concrete_value, is_traced
 from xpgrad.tensors.tensor import Tensor, as_tensor
 from xpgrad.transforms.jacobians import jacobian
 

@@ -18,7 +18,7 @@ from xpgrad.tensors.functions.creation import asarray
 from xpgrad.tensors.functions.elementwise import isinf, isnan, signbit, where
 from xpgrad.tensors.functions.manipulation import broadcast_to, expand_dims, moveaxis
 from xpgrad.tensors.functions.special import formulas as special
-from xpgrad.tensors.numpy_bridge import check_pandas_operand
+from xpgrad.tensors.pandas_checks import check_pandas_operand
 from xpgrad.tensors.registry import UFUNCS
 from xpgrad.tensors.tensor import Tensor
 

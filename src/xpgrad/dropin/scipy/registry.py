@@ -11,9 +11,9 @@ import numpy as np
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import sticky
 from xpgrad.core.trees import tree_leaves, tree_map
-from xpgrad.dropin.lift.inlining import HOOKS
 from xpgrad.dropin.numpy.linalg import somewhere
 from xpgrad.dropin.numpy.operands import array_of, constant, from_host
+from xpgrad.dropin.shadows import destination
 from xpgrad.tensors.functions.elementwise import isfinite
 from xpgrad.tensors.functions.linalg import in_common_dtype
 from xpgrad.tensors.tensor import Tensor, as_tensor
@@ -123,7 +123,8 @@ def has_derivative(arguments: Any) -> bool:
 
 def store(target: Any, key: Any, value: Tensor) -> None:
     """`target[key] = value`, where the target may be a plain array of lifted code."""
-    HOOKS["set_item"]((value, target, key))
+    target, value = destination(target, value)
+    target[key] = value
 
 
 def operands(call: str, check_finite: bool, *arrays: Any) -> list[Tensor]:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from xpgrad.dropin.lift.inlining import HOOKS
 from xpgrad.dropin.scipy.registry import original, replaces
+from xpgrad.tensors import registry
 
 ROUTINES = {
     "rotation": (
@@ -21,7 +21,7 @@ ROUTINES = {
 def _register(kind: str, name: str) -> None:
     @replaces(f"spatial.transform._{kind}_cy", name)
     def in_python(*args: Any, **options: Any) -> Any:
-        return HOOKS["callee"](original(f"spatial.transform._{kind}_xp", name))(*args, **options)
+        return registry.lifted(original(f"spatial.transform._{kind}_xp", name))(*args, **options)
 
 
 for _kind, _names in ROUTINES.items():

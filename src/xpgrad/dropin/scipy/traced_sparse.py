@@ -11,10 +11,10 @@ import numpy as np
 from xpgrad.core.errors import GradientError, ShapeError
 from xpgrad.core.sticky_errors import sticky
 from xpgrad.core.trees import tree_leaves
-from xpgrad.dropin.lift.shadows import shadow_or_self
 from xpgrad.dropin.numpy.operands import array_of, concrete, operand
 from xpgrad.dropin.scipy.registry import original
 from xpgrad.dropin.scipy.sparse import is_sparse, sparse_product
+from xpgrad.dropin.shadows import shadow_or_self
 from xpgrad.tensors.functions.creation import asarray, zeros
 from xpgrad.tensors.functions.manipulation import broadcast_to, concat, stack
 from xpgrad.tensors.tensor import Tensor

@@ -1,5 +1,6 @@
-"""A tensor as the stand-in for an ndarray, a NumPy scalar or a Python number."""
+"""From a tensor to the ndarray, NumPy scalar or Python number that it represents."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from xpgrad.core.dtypes import dtype_of
 from xpgrad.ops.creation import to_device
 from xpgrad.ops.indexing import reshape
 from xpgrad.ops.pointwise import cast, stop_gradient
-from xpgrad.tensors.numpy_bridge import type_stood_for
+from xpgrad.tensors.numpy_bridge import represented_type
 from xpgrad.tensors.tape import strip_finished_traces
 from xpgrad.tensors.tensor import Tensor, wrap
 
@@ -23,12 +24,12 @@ ATOMS = frozenset(
 )
 
 
-def is_traced(x: Any) -> bool:
+def is_traced(x: object) -> bool:
     return isinstance(x, Tensor) and isinstance(strip_finished_traces(x._cell.value), Box)
 
 
-def has_numbers(x: Any) -> bool:
-    """Under vmap, and in a captured graph, a tensor has no one value to look at."""
+def has_numbers(x: object) -> bool:
+    """Whether `x` has one definite value. Under vmap, or in a captured graph, it has not."""
     return not isinstance(x, Tensor) or not isinstance(_undifferentiated(x._cell.value), Box)
 
 
@@ -39,7 +40,7 @@ def _undifferentiated(value: Value) -> Value:
 
 
 def concrete_value(x: Any) -> Any:
-    """What a tensor stands for, without its derivative. Anything else is left as it is."""
+    """The NumPy or Python value that a tensor represents. Other objects pass unchanged."""
     if not isinstance(x, Tensor):
         return x
     value = _undifferentiated(x._borrow())
@@ -49,15 +50,15 @@ def concrete_value(x: Any) -> Any:
     return array.item() if x._is_weak_scalar else array[()]
 
 
-def sample_of(x: Tensor) -> Any:
-    """An empty value of the type that the tensor stands for, to put questions to."""
+def empty_example(x: Tensor) -> Any:
+    """An empty value of the type that `x` represents, for `isinstance` and `hasattr` to test."""
     if x.ndim or x._is_mutable:
         return np.empty((0,) * x.ndim, x.dtype)
-    return type_stood_for(x)()
+    return represented_type(x)()
 
 
 def as_number(x: Tensor, dtype: Any = None) -> Any:
-    """The only element, standing for a Python number, or as one if it is not traced."""
+    """`float(x)` or `x.item()`: a Python number, or if `x` is traced, a tensor that acts as one."""
     if x.size != 1:
         raise TypeError(f"Only one element converts to a Python number, not shape {x.shape}.")
     value = reshape(x._share(), ())
@@ -67,8 +68,8 @@ def as_number(x: Tensor, dtype: Any = None) -> Any:
     return number if is_traced(number) else concrete_value(number)
 
 
-def untraced_to_numpy(result: Any, kept: Any = ()) -> Any:
-    """NumPy's values in place of the host's untraced tensors, except for views of `kept`."""
+def untraced_to_numpy(result: Any, kept: Sequence[Tensor] = ()) -> Any:
+    """Turn untraced CPU tensors into NumPy's values, unless they share memory with `kept`."""
     if isinstance(result, Tensor):
         if is_traced(result) or result.device != host():
             return result

@@ -1,4 +1,4 @@
-"""`np.nditer`. NumPy's own walks over the elements' positions, and views are taken here."""
+"""`np.nditer` for tensors. NumPy iterates over flat indices, and each index becomes a view."""
 
 from typing import Any
 
@@ -18,11 +18,11 @@ def _nditer(op: Any, flags: Any = None, op_flags: Any = None, *rest: Any, **opti
     is_simple = not rest and options.keys() <= {"order"} and _FLAGS.issuperset(flags or ())
     if not is_simple or any(x is None for x in operands):
         return call_compiled(np.nditer, op, flags, op_flags, *rest, **options)
-    return _Elements([numpy_calls.call(np.asarray, x) for x in operands], flags, options)
+    return _Iterator([numpy_calls.call(np.asarray, x) for x in operands], flags, options)
 
 
 def _positions(array: Any) -> np.ndarray:
-    """Each element's flat index, laid out in memory as the array is: nditer goes by that."""
+    """Each element's flat index, with the array's memory order, which nditer follows."""
     backwards = tuple(axis for axis, stride in enumerate(array.strides) if stride < 0)
     axes = np.argsort([-abs(stride) for stride in array.strides], stable=True)
     positions = np.empty([array.shape[axis] for axis in axes], int).transpose(np.argsort(axes))
@@ -31,17 +31,17 @@ def _positions(array: Any) -> np.ndarray:
     return positions
 
 
-class _Elements:
+class _Iterator:
     def __init__(self, operands: list[Any], flags: Any, options: dict[str, Any]) -> None:
         self.operands = tuple(operands)
-        self.walk = np.nditer([_positions(x) for x in operands], flags, **options)
+        self.indices = np.nditer([_positions(x) for x in operands], flags, **options)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.walk, name)
+        return getattr(self.indices, name)
 
     def __getitem__(self, which: int) -> Any:
         array = self.operands[which]
-        place = np.unravel_index(self.walk[which], array.shape)
+        place = np.unravel_index(self.indices[which], array.shape)
         return get_item((array, (*map(int, place), ...)))
 
     def __setitem__(self, which: int, value: Any) -> None:
@@ -52,15 +52,15 @@ class _Elements:
         views = tuple(self[which] for which in range(len(self.operands)))
         return views if len(views) > 1 else views[0]
 
-    def __iter__(self) -> "_Elements":
+    def __iter__(self) -> "_Iterator":
         return self
 
     def __next__(self) -> Any:
-        next(self.walk)
+        next(self.indices)
         return self.value
 
-    def __enter__(self) -> "_Elements":
+    def __enter__(self) -> "_Iterator":
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self.walk.close()
+        self.indices.close()

@@ -20,12 +20,14 @@ from xpgrad.core.boxes import Box, Trace, innermost
 from xpgrad.core.devices import host
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import sticky
-from xpgrad.dropin.lift.inlining import hook, lifted_line
-from xpgrad.dropin.lift.layouts import strided
-from xpgrad.dropin.lift.unwrapping import ATOMS
+from xpgrad.core.user_code import user_line
+from xpgrad.dropin.numpy.operands import map_tensors
+from xpgrad.dropin.strided_views import strided
+from xpgrad.dropin.unwrapping import ATOMS, concrete_value, is_traced
 from xpgrad.ops.creation import to_device
 from xpgrad.ops.indexing import read
 from xpgrad.ops.view_steps import Slice
+from xpgrad.tensors.functions.creation import asarray
 from xpgrad.tensors.tape import strip_finished_traces
 from xpgrad.tensors.tensor import Tensor, wrap_mutable
 
@@ -36,7 +38,7 @@ _MARK = np.uint32(_MARK_BITS).view(np.float32)
 MAX_VIEWS_KEPT = 32
 
 SHADOWS: dict[int, "Shadow"] = {}  # by the id of the array that has the memory
-# What a trace is to its shadows, the outermost lifted call is to those that the tape follows.
+# The tape never ends, so its shadows are released when the outermost lifted call returns.
 lifted_call: ContextVar[object | None] = ContextVar("lifted_call", default=None)
 
 
@@ -96,7 +98,7 @@ class Shadow:
 def _cannot_hold(place: str) -> Exception:
     return sticky(
         GradientError(
-            f"At {lifted_line()}: a value that is being differentiated cannot be kept in {place}. "
+            f"At {user_line()}: a value that is being differentiated cannot be kept in {place}. "
             "Use an ordinary array of floats."
         )
     )
@@ -121,7 +123,6 @@ def is_marked(array: np.ndarray) -> np.ndarray:
         return array.real.astype(np.float32).view(np.uint32) & 0x7FFF_FFFF == _MARK_BITS
 
 
-@hook
 def shadow_or_self(x: Any) -> Any:
     """The tensor that holds an array's contents, if one does. Anything else is left as it is."""
     if SHADOWS and isinstance(x, np.ndarray):
@@ -143,6 +144,24 @@ def writable(array: np.ndarray, value: Tensor) -> Any:
     if type(array) not in (np.ndarray, np.memmap):
         raise _cannot_hold(f"a {type(array).__name__}")
     return Shadow(_root(array), value).view(array)
+
+
+def destination(target: Any, value: Any) -> tuple[Any, Any]:
+    """What to write to, and what to write, so that a derivative is kept."""
+    if type(value) in ATOMS:
+        return shadow_or_self(target), value
+    if target.dtype.kind not in "biufc":
+        return target, value
+    value, tensors = find_tensors(value)
+    traced = next(filter(is_traced, tensors), None)
+    if isinstance(target, np.ndarray):
+        is_kept = traced is not None and target.dtype.kind in "fc"
+        target = (
+            writable(target, traced) if traced is not None and is_kept else shadow_or_self(target)
+        )
+    if isinstance(target, np.ndarray):
+        return target, map_tensors(concrete_value, value) if tensors else value
+    return target, asarray(value, device=target.device) if type(value) is np.ndarray else value
 
 
 def find_tensors(item: Any) -> tuple[Any, list[Tensor]]:

@@ -1,4 +1,4 @@
-"""Finding the view of a tensor that matches a view of a plain array."""
+"""Turns an ndarray view's offset and strides into the same view of a tensor."""
 
 import math
 
@@ -46,7 +46,7 @@ def strided(flat: Tensor, offset: int, shape: tuple[int, ...], strides: list[int
 
 
 def _grid(size: int, offset: int, axes: list[Axis]) -> tuple[tuple[int, ...], list[object]] | None:
-    """A shape for `size` elements, and the slices of it with these strides, if there is one."""
+    """A reshape of `size` elements and a slice of it that give `axes`, or None if none does."""
     grid: list[int] = []
     key: list[object] = []
     for length, stride in axes:

@@ -1,0 +1,53 @@
+"""Raises where a tensor would compute something other than pandas does.
+
+A Series or a DataFrame that is combined with a traced value becomes a tensor, which has no labels.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from xpgrad.core.sticky_errors import sticky
+from xpgrad.core.user_code import package_of
+from xpgrad.tensors.numpy_bridge import numpy_call
+
+if TYPE_CHECKING:
+    from xpgrad.tensors.tensor import Tensor
+
+_REDUCTIONS = ("all", "any", "cumprod", "cumsum", "max", "mean", "min", "prod", "std", "sum", "var")
+
+
+def check_pandas_operand(data: Any) -> None:
+    """Before a pandas operand loses its labels, check that they and its NaNs do not matter."""
+    if not hasattr(data, "iloc") or (call := numpy_call.get()) is None:
+        return
+    if np.any(np.asarray(data.isna())):
+        raise _unlike_pandas("pandas would skip the missing values, and tensors do not")
+    for old, new in zip(call.labels.get(data.shape, ()), data.axes, strict=False):
+        if not old.equals(new) and old.isin(new).any():
+            raise _unlike_pandas("pandas would align these by label, and tensors go by position")
+    call.note(data)
+
+
+def check_reduction(x: Tensor, name: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    """Raise for a method with other defaults in pandas, if `x` has a pandas operand's shape."""
+    call = numpy_call.get()
+    if call is None or name not in _REDUCTIONS or x.shape not in call.labels:
+        return
+    if package_of(sys._getframe(2)) in ("numpy", "scipy", "xpgrad"):  # the method's caller
+        return
+    if name in ("std", "var") and "ddof" not in keywords:
+        raise _unlike_pandas(f".{name}() has ddof=1 in pandas and 0 in NumPy. Pass ddof=")
+    if x.ndim == 2 and not args and "axis" not in keywords:
+        raise _unlike_pandas(f".{name}() has axis=0 in pandas and None in NumPy. Pass axis=")
+
+
+def _unlike_pandas(difference: str) -> Exception:
+    message = (
+        f"A Series or a DataFrame that meets a traced value becomes a tensor. But {difference}. "
+        "To compute as NumPy does, call .to_numpy() on it first."
+    )
+    return sticky(TypeError(message))
