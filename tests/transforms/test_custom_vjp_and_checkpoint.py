@@ -205,3 +205,39 @@ def sines(scale):
     for _ in range(40):
         x = xg.sin(x * scale)
     return x
+
+
+def both_ways(x):
+    return xg.sin(x), (x * x).astype(xg.float32)
+
+
+pair = xg.custom_vjp(lambda x: (x * x, np.int64(2**60 + 1), 3 * x))
+pair.defvjp(lambda x: (pair(x), x), lambda x, g: (2 * x * g[0] + 3 * g[2],))
+SEVERAL = {
+    "checkpoint": xg.checkpoint(both_ways),
+    "custom_vjp": lambda x: pair(x)[::2],
+    "eigh": lambda x: [part**2 for part in xg.linalg.eigh(x * MATRIX)],
+}
+
+
+def test_an_integer_result_is_exact_beside_floats():
+    assert pair(xg.tensor(X, requires_grad=True))[1].item() == 2**60 + 1
+
+
+@pytest.mark.parametrize("used", [[0], [1], [0, 1]])
+@pytest.mark.parametrize("name", SEVERAL)
+def test_any_of_several_results_may_go_unused(name, used):
+    def loss(x):
+        results = SEVERAL[name](x)
+        return sum((results[i] ** 2 * X).sum() for i in used)
+
+    x = xg.tensor(X, requires_grad=True)
+    with xg.viz.record(), xg.detect_anomaly(), xg.profile():
+        shown = loss(x)
+    assert xg.viz.steps(shown)._repr_html_() and xg.viz.graph(shown)._repr_html_()
+    loss(x).backward(create_graph=True)
+    first, x.grad = x.grad, None
+    (first * X).sum().backward()
+    assert_allclose(first.numpy(), xg.jacobian(loss, mode="forward")(X), 1e-4)
+    steps = [xg.grad(loss)(X * (1 + h)) for h in (1e-3, -1e-3)]
+    assert_allclose(x.grad.numpy(), (steps[0] - steps[1]) / 2e-3, 1e-2, 1e-6)

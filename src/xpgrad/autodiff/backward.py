@@ -1,11 +1,13 @@
-"""Reverse mode, second half: walk the graph from its results back to its leaves."""
+"""Reverse mode, second half: go through the graph from its results back to its leaves."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from heapq import heappop, heappush
 from typing import Any
 
 from xpgrad.autodiff.modes import tracing
-from xpgrad.autodiff.reverse import TAPE, Node, ReverseBox, ReverseTrace
+from xpgrad.autodiff.results import ResultCotangents
+from xpgrad.autodiff.reverse import TAPE, Node, Parents, ReverseBox, ReverseTrace
+from xpgrad.autodiff.targets import Targets
 from xpgrad.core.adapters import device_of
 from xpgrad.core.autocast import caster
 from xpgrad.core.boxes import Value
@@ -18,146 +20,174 @@ from xpgrad.ops.indexing import Cell, SparseCotangent, read
 from xpgrad.ops.linear import unbroadcast
 from xpgrad.ops.pointwise import add, cast
 
-LONGEST_PATH = 8  # through more views than this, a part is written out in full
+Seeds = list[tuple[Node, Value]]  # where a pass starts: nodes, each with its cotangent
+Rule = Callable[[Node, Value, list[Value], Parents], Sequence[Value]]
+
+MAX_VIEW_PATH = 8  # a sparse cotangent skips at most this many views on the way to their base
+LEAVES, USER_GRADIENTS = Targets(), Targets(for_user=True)
 
 
 def backward(
     seeds: Iterable[tuple[Node, Value]], *, retain: bool, create_graph: bool = False
 ) -> dict[Node, Value]:
-    """The gradients of the leaves and of the watched nodes, given those of some results.
+    """The gradients of the leaves and of the nodes with `retain_grad`, given those of some results.
 
     Rules are plain transposes. Conjugating on the way in and out gives PyTorch's complex gradient.
     """
-    token = caster.set(None)  # each rule runs in the precision that its op ran in
+    token = caster.set(None)  # no autocast: each rule runs in the precision that its op ran in
     try:
-        with ignore_fp_errors():  # a slope may be infinite where nothing flows
+        with ignore_fp_errors():  # an infinite derivative may be masked by a later step
             seeds = [(node, conjugate(g)) for node, g in seeds]
-            return pull_back(seeds, retain, create_graph, True)
+            return pull_back(
+                seeds, retain=retain, create_graph=create_graph, targets=USER_GRADIENTS
+            )
     finally:
         caster.reset(token)
 
 
-def is_view(node: Node) -> bool:
-    """Views save no arrays, so they are never freed."""
-    return node.op is read and len(node.parents or ()) == 1
-
-
 def pull_back(
-    seeds: list[tuple[Node, Value]],
-    retain: bool,
-    create_graph: bool,
-    conjugated: bool,
-    probing: bool = False,
-    rule: Callable[..., Any] | None = None,  # by which `xg.viz` watches each step
+    seeds: Seeds,
+    *,
+    retain: bool = False,  # keep the graph for another pass
+    create_graph: bool = False,  # record this pass on the tape
+    targets: Targets = LEAVES,
+    rule: Rule | None = None,  # replaces `apply_rule`, so that `xg.viz` can watch each step
+    probing: bool = False,  # see `Pending.resolve`
 ) -> dict[Node, Value]:
-    pending: dict[Node, Any] = {}
-    queue: list[tuple[int, Node]] = []
-    gradients = {}
+    """Apply the chain rule at each node, from the newest to the oldest."""
+    pending, gradients = Pending(probing), dict[Node, Value]()
     while seeds:
-        _accumulate(pending, queue, *seeds.pop())
-    while queue:
-        node = heappop(queue)[1]  # every node that used this one is newer, so its sum is complete
-        g, op, parents, saved = pending.pop(node), node.op, node.parents, node.saved
-        if op is None or node.watch:
-            g = g.value if type(g) is Cell else g
-            gradient = conjugate(g) if conjugated else g
-            for hook in list(node.watch.hooks.values()) if node.watch and not probing else ():
-                gradient = hook(gradient)
-                g = conjugate(gradient)
-            if op is None or (node.watch and node.watch.receiver):
-                gradients[node] = gradient
-            if op is None:
+        pending.add(*seeds.pop())
+    while pending.queue:
+        node = heappop(pending.queue)[1]  # all its users are newer, so its sum is complete
+        g, op, parents, saved = pending.sums.pop(node), node.op, node.parents, node.saved
+        if op is None or node.watch:  # a leaf, or a node with hooks
+            if (g := targets.visit(node, g, gradients)) is None:
                 continue
         elif type(g) is Cell and not op.takes_cell:
             g = g.value
         if saved is None or parents is None:
-            raise GradientError(
-                f"backward() reached the result of {op.name}, of shape {tuple(node.shape)}, whose "
-                "graph an earlier backward() has freed. Pass retain_graph=True to that call, or "
-                ".detach() the values that are carried from one step to the next."
-            )
+            raise _already_freed(node)
         if create_graph:
-            saved = _back_on_tape(saved, [*parents, node])
-        if rule is not None:
-            cotangents = rule(node, g, saved, parents)
-        elif op.formula is None:
+            saved = _back_on_tape(node, saved, parents)
+        if rule is None and op.formula is None:
             cotangents = op.vjp(g, saved, parents, **node.params)
         else:
-            cotangents = layer_vjp(node, g, saved, parents)
-        if not retain and not (op is read and len(parents) == 1):
+            cotangents = (rule or apply_rule)(node, g, saved, parents)
+        if not retain and not (op is read and is_view(node)):
             node.saved = node.parents = None
         for position, cotangent in enumerate(cotangents):
             if cotangent is not None and parents[position] is not None:
-                if type(cotangent) is UncertainCotangent:
-                    cotangent = (
-                        cotangent.value if probing else _settle(parents[position], cotangent)
-                    )
-                _accumulate(pending, queue, parents[position], cotangent)
+                pending.add(parents[position], cotangent)
         g = saved = cotangent = cotangents = None  # free these before the next rule allocates
     return gradients
 
 
-def _settle(node: Node, doubt: UncertainCotangent) -> Value:
-    """The cotangent, once it is clear that its unknown term would reach no leaf."""
-    sample, control = (
-        pull_back([(node, probe)], True, False, False, probing=True)
-        for probe in (doubt.sample, doubt.control)
-    )
-    for leaf, reached in sample.items():
-        doubt.check(reached, control.get(leaf, reached))
-    return doubt.value
+class Pending:
+    """The nodes that a pass has yet to visit, each with the sum of its cotangents so far."""
+
+    def __init__(self, probing: bool) -> None:
+        self.sums: dict[Node, Value] = {}
+        self.queue: list[tuple[int, Node]] = []  # a heap, with the newest node first
+        self.probing = probing
+
+    def add(self, node: Node, cotangent: Value) -> None:
+        """Add a cotangent, after undoing the op's broadcasting and dtype promotion."""
+        kind, sums = type(cotangent), self.sums
+        if kind in _SPECIAL_COTANGENTS:
+            _SPECIAL_COTANGENTS[kind](self, node, cotangent)
+            return
+        if kind is not Cell and (
+            cotangent.shape != node.shape or cotangent.dtype is not node.dtype
+        ):
+            cotangent = cast(unbroadcast(cotangent, node.shape), dtype_of(node))
+        if node in sums:
+            so_far = sums[node]
+            so_far = so_far.value if type(so_far) is Cell else so_far
+            cotangent = add(so_far, cotangent.value if kind is Cell else cotangent)
+        else:
+            heappush(self.queue, (node.order, node))
+        sums[node] = cotangent
+
+    def add_sparse(self, node: Node, part: SparseCotangent) -> None:
+        """Add straight into the base of a chain of views, so that no view needs a full array."""
+        path = part.path
+        while is_view(node) and not node.watch and len(path) < MAX_VIEW_PATH:
+            path, node = node.params["path"] + path, node.parents[0]  # type: ignore[index]
+        if node not in self.sums:
+            device = device_of(part.value)
+            zeros = full(shape=node.shape, fill=0, dtype=dtype_of(node), device=device)
+            self.add(node, Cell(zeros, exclusive=True))
+        elif type(self.sums[node]) is not Cell:
+            self.sums[node] = Cell(self.sums[node])
+        self.sums[node].write(part.value, path, part.indices, add=True)
+
+    def add_results(self, node: Node, cotangents: ResultCotangents) -> None:
+        if node not in self.sums:
+            heappush(self.queue, (node.order, node))
+        sums = self.sums.setdefault(node, ResultCotangents([None] * len(cotangents)))
+        for i, g in enumerate(cotangents):
+            if g is not None:
+                sums[i] = g if sums[i] is None else add(sums[i], g)
+
+    def resolve(self, node: Node, uncertain: UncertainCotangent) -> None:
+        """Add the known part, once two trial passes show that the unknown part reaches no leaf."""
+        if not self.probing:
+            sample, control = (
+                pull_back([(node, probe)], retain=True, probing=True)
+                for probe in (uncertain.sample, uncertain.control)
+            )
+            for leaf, reached in sample.items():
+                uncertain.check(reached, control.get(leaf, reached))
+        self.add(node, uncertain.value)
 
 
-def _accumulate(
-    pending: dict[Node, Any], queue: list[tuple[int, Node]], node: Node, cotangent: Any
-) -> None:
-    kind = type(cotangent)
-    if kind is SparseCotangent:
-        _accumulate_part(pending, queue, node, cotangent)
-        return
-    if kind is not Cell and (cotangent.shape != node.shape or cotangent.dtype is not node.dtype):
-        cotangent = cast(unbroadcast(cotangent, node.shape), dtype_of(node))
-    if node in pending:
-        so_far = pending[node]
-        so_far = so_far.value if type(so_far) is Cell else so_far
-        cotangent = add(so_far, cotangent.value if kind is Cell else cotangent)
-    else:
-        heappush(queue, (node.order, node))
-    pending[node] = cotangent
+_SPECIAL_COTANGENTS: dict[type, Callable[[Pending, Node, Any], None]] = {
+    SparseCotangent: Pending.add_sparse,
+    ResultCotangents: Pending.add_results,
+    UncertainCotangent: Pending.resolve,
+}
 
 
-def _accumulate_part(
-    pending: dict[Node, Any], queue: list[tuple[int, Node]], node: Node, part: SparseCotangent
-) -> None:
-    """Add into the base of a chain of views, so that none of them needs a full cotangent."""
-    path = part.path
-    while is_view(node) and not node.watch and len(path) < LONGEST_PATH:
-        path, node = node.params["path"] + path, node.parents[0]  # type: ignore[index]
-    if node not in pending:
-        zeros = full(shape=node.shape, fill=0, dtype=dtype_of(node), device=device_of(part.value))
-        _accumulate(pending, queue, node, Cell(zeros, exclusive=True))
-    elif type(pending[node]) is not Cell:
-        pending[node] = Cell(pending[node])
-    pending[node].write(part.value, path, part.indices, add=True)
+def is_view(node: Node) -> bool:
+    """Whether the node is a slice, reshape or transpose. It saves no array, so is never freed."""
+    return node.op is read and len(node.parents or ()) == 1
 
 
-def _back_on_tape(saved: list[Value], nodes: list[Any]) -> list[Value]:
-    """Box saved values again, so that the rules are recorded. Saving boxes would make cycles."""
-    return [
-        value if value is None or node is None else ReverseBox(value, TAPE, node)
-        for value, node in zip(saved, nodes, strict=False)
-    ]
-
-
-def layer_vjp(node: Node, g: Value, args: list[Value], parents: list[Any]) -> Any:
-    """The fused kernel for a plain derivative. If that is traced in turn, derive the formula."""
+def apply_rule(node: Node, g: Value, saved: list[Value], parents: Parents) -> Sequence[Value]:
+    """One node's backward step: its `vjp` rule, a fused kernel, or its formula's derivative."""
+    if node.op.formula is None:
+        return node.op.vjp(g, saved, parents, **node.params)
     needs = tuple([parent is not None for parent in parents])
-    cotangents = node.op.fused_backward([g, *args], {"needs": needs, **node.params})
+    cotangents = node.op.fused_backward([g, *saved], {"needs": needs, **node.params})
     if cotangents is not NotImplemented:
         return cotangents
     trace = ReverseTrace()
-    inputs = [trace.leaf(arg) if need else arg for arg, need in zip(args, needs, strict=False)]
+    inputs = [trace.leaf(arg) if need else arg for arg, need in zip(saved, needs, strict=False)]
     with tracing(trace):
         out = node.op.formula(*inputs, **node.params)
-    found = pull_back([(out.node, g)], False, False, False) if trace.owns(out) else {}
+    pairs = zip(out, g, strict=True) if type(out) is tuple else [(out, g)]
+    found = pull_back([(y.node, gy) for y, gy in pairs if gy is not None and trace.owns(y)])
     return [found.get(x.node) if trace.owns(x) else None for x in inputs]
+
+
+def _back_on_tape(node: Node, saved: list[Value], parents: Parents) -> list[Value]:
+    """Box the saved values again, so that the tape records the rule.
+
+    Nodes save unboxed values, as a saved box of the result would be a reference cycle.
+    """
+    has_several = node.dtype is None
+    boxed = [
+        value if value is None or source is None else ReverseBox(value, TAPE, source)
+        for value, source in zip(saved, parents if has_several else [*parents, node], strict=False)
+    ]
+    return [*boxed, *TAPE.box_results(node, saved[len(parents) :])] if has_several else boxed
+
+
+def _already_freed(node: Node) -> GradientError:
+    shape = "" if node.dtype is None else f", of shape {tuple(node.shape)}"
+    return GradientError(
+        f"backward() reached the result of {node.op.name}{shape}, whose graph an earlier "
+        "backward() has freed. Pass retain_graph=True to that call, or .detach() the values that "
+        "are carried from one step to the next."
+    )

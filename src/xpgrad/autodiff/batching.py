@@ -34,7 +34,10 @@ class BatchTrace(Trace):
             return op.formula(*args, **params)
         batched = [self.owns(arg) for arg in args]
         values = [arg.value if flag else arg for arg, flag in zip(args, batched, strict=True)]
-        return BatchBox(op.batch(values, batched, **params), self)
+        out = op.batch(values, batched, **params)
+        return (
+            tuple([BatchBox(y, self) for y in out]) if type(out) is tuple else BatchBox(out, self)
+        )
 
 
 def escaped_batch() -> GradientError:

@@ -29,7 +29,12 @@ class ForwardTrace(Trace):
         tangents = [arg.tangent if self.owns(arg) else None for arg in args]
         out = op(*values, **params)
         with ignore_fp_errors():
+            if type(out) is tuple:
+                return tuple(map(self._box, out, op.jvp(tangents, [*values, *out], **params)))
             tangent = op.jvp(tangents, [*values, out], **params)
+        return self._box(out, tangent)
+
+    def _box(self, out: Value, tangent: Value) -> Value:
         if tangent is None:
             return out
         return ForwardBox(out, self, broadcast_to(cast(tangent, dtype_of(out)), out.shape))

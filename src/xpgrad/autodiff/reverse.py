@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xpgrad.autodiff.modes import paused_below
+from xpgrad.autodiff.results import ResultOf
 from xpgrad.core.boxes import Box, Trace, Value
+from xpgrad.core.dtypes import dtype_of, is_inexact
 from xpgrad.core.op import Op
 
 _countdown = itertools.count(0, -1).__next__
-_new = object.__new__
+_new, _get_paused_below = object.__new__, paused_below.get  # bound once, as every op calls them
 
 
 class Node:
-    """One recorded op, or a leaf. It holds what the op's rule reads, and not its result."""
+    """One recorded op, or a leaf. It keeps only the values that the op's `vjp` rule reads.
+
+    `shape` and `dtype` describe the result. For several results they are `(count,)` and None.
+    """
 
     __slots__ = ("dtype", "note", "op", "order", "params", "parents", "saved", "shape", "watch")
-    note: Any  # set only while `xg.viz` is watching
+    note: Any  # what `xg.viz` has recorded about this node, if anything
 
     def __init__(self, value: Value) -> None:
         """Make a leaf. `ReverseTrace.process` makes the other nodes."""
         self.op: Any = None
         self.params: Any = None
         self.parents: list[Any] | None = None
-        self.saved: list[Value] | None = None  # None again once backward has freed the node
+        self.saved: list[Value] | None = None  # backward frees a node by resetting this to None
         self.shape, self.dtype = value.shape, value.dtype
-        self.order = _countdown()  # later nodes sort first
+        self.order = _countdown()  # newer nodes sort first, so backward can use a min-heap
         self.watch: NodeHooks | None = None
 
     def __repr__(self) -> str:
@@ -38,8 +43,11 @@ class Node:
         return self.watch
 
 
+Parents = list[Any]  # for each argument of an op, its `Node`, or None if it needs no cotangent
+
+
 class NodeHooks:
-    """Who wants to see a node's gradient: hooks, which may replace it, and then a receiver."""
+    """The hooks on a node's gradient, and a weak reference to the tensor whose `.grad` gets it."""
 
     def __init__(self) -> None:
         self.hooks: dict[object, Callable[[Value], Value]] = {}
@@ -69,20 +77,47 @@ class ReverseTrace(Trace):
             else:
                 values.append(arg)
                 parents.append(None)
-        if self.finished or not op.differentiable or self.level < paused_below.get():
+        if self.finished or not op.differentiable or self.level < _get_paused_below():
             return op(*values, **params)
         if op.formula is None:
             out = op(*values, **params)
         elif (out := op.fused_forward(values, params)) is NotImplemented:
             return op.formula(*args, **params)
+        if type(out) is tuple:
+            return self._record_several(op, values, parents, params, out)
         values.append(out)
-        # Every op pays for these two objects, and a call of `__init__` would double their cost.
+        # Skip `__init__`: every op makes these two objects, and the calls would double their cost.
         box, node = _new(ReverseBox), _new(Node)
         box.value, box.trace, box.node = out, self, node
         node.op, node.parents, node.params = op, parents, params
         node.saved, node.watch = op.save(values, parents), None
         node.shape, node.dtype, node.order = out.shape, out.dtype, _countdown()
         return box
+
+    def _record_several(
+        self,
+        op: Op,
+        values: list[Value],
+        parents: Parents,
+        params: dict[str, Any],
+        results: tuple[Value, ...],
+    ) -> tuple[Value, ...]:
+        node = _new(Node)
+        node.op, node.parents, node.params = op, parents, params
+        node.saved, node.watch = op.save([*values, *results], parents), None
+        node.shape, node.dtype, node.order = (len(results),), None, _countdown()
+        return self.box_results(node, results)
+
+    def box_results(self, node: Node, results: Sequence[Value]) -> tuple[Value, ...]:
+        """Give each floating-point result of `node` a node of its own."""
+        boxed = list(results)
+        for i, result in enumerate(results):
+            if result is not None and is_inexact(dtype_of(result)):
+                part = Node(result)
+                part.op, part.parents = ResultOf(node.op, i, len(results)), [node]
+                part.saved, part.params = [], {}
+                boxed[i] = ReverseBox(result, self, part)
+        return tuple(boxed)
 
 
 TAPE = ReverseTrace()

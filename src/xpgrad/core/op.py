@@ -11,12 +11,17 @@ from xpgrad.core.devices import host
 
 OPS: dict[str, "Op"] = {}
 
+_get_caster, _get_capture = caster.get, capturing.get  # bound once, as every op calls them
+
 
 class Op:
     """A primitive: a portable kernel, with the rules by which traces see through it.
 
     Positional arguments are values, which traces follow; keyword parameters are constants.
     Rules call ops, so they can be traced in turn. Subclasses are families that share rules.
+
+    An op with several results returns a tuple, as do its `jvp` and `batch`. Its `vjp` gets a list
+    as `g`, with None for each result that the loss does not use.
     """
 
     differentiable = True
@@ -36,7 +41,7 @@ class Op:
 
     def __call__(self, *args: Value, **params: Any) -> Value:
         """Hand the op to its arguments' newest trace, else to a capture, else to a kernel."""
-        if (cast := caster.get()) is not None:
+        if (cast := _get_caster()) is not None:
             return cast_and_call(cast, self, args, params)
         trace = adapter = None
         for arg in args:
@@ -51,7 +56,7 @@ class Op:
                 adapter = owner
             elif owner is not adapter and owner is not None:
                 raise mixed_devices(self.name, args)
-        if trace is not None or (trace := capturing.get()) is not None:
+        if trace is not None or (trace := _get_capture()) is not None:
             return trace.process(self, args, params)
         if adapter is None and "device" not in params:  # Python numbers in, a Python number out
             return host().adapter.run_portable(self, args, params).item()

@@ -8,6 +8,7 @@ import numpy as np
 from xpgrad.autodiff.backward import is_view
 from xpgrad.autodiff.batching import BatchBox
 from xpgrad.autodiff.modes import paused_below
+from xpgrad.autodiff.results import ResultOf
 from xpgrad.autodiff.reverse import TAPE
 from xpgrad.core.adapters import Device, device_of
 from xpgrad.core.boxes import Box, innermost
@@ -73,7 +74,7 @@ def is_followed(tensor: Tensor) -> bool:
     if value.trace is not TAPE:
         return True
     node: Any = node_of(tensor)
-    while is_view(node):
+    while is_view(node) or (type(node.op) is ResultOf and node.parents):
         node = node.parents[0]
     return node.op is None or node.saved is not None
 

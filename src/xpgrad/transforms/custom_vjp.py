@@ -9,7 +9,7 @@ from xpgrad.autodiff.batching import BatchBox
 from xpgrad.autodiff.modes import tracing
 from xpgrad.autodiff.reverse import ReverseTrace
 from xpgrad.core.adapters import Device, device_of
-from xpgrad.core.boxes import Box, Value
+from xpgrad.core.boxes import Box, Namespace, Value
 from xpgrad.core.dtypes import dtype_of, is_inexact
 from xpgrad.core.errors import GradientError, ShapeError
 from xpgrad.core.op import Op
@@ -25,7 +25,6 @@ from xpgrad.tensors.tensor import Tensor, as_tensor, wrap, wrap_mutable
 from xpgrad.transforms.checkpoint import checkpoint
 from xpgrad.transforms.common import Function
 from xpgrad.transforms.gradcheck import gradcheck
-from xpgrad.transforms.packing import Packing
 
 __all__ = ["checkpoint", "custom_vjp", "gradcheck"]
 
@@ -72,9 +71,9 @@ class custom_vjp:
         if kwargs:
             raise TypeError(f"custom_vjp cannot pass {list(kwargs)} to the rules by position.")
         call = _Call(self, args)
-        packed = _Ruled(call)(*call.values)
+        results = tree_leaves(_CustomOp(call)(*call.values))
         call.values = []
-        return tree_fill(call.outline, map(wrap, call.packing.unpack(packed)))
+        return tree_fill(call.outline, map(wrap, results))
 
 
 def _is_traced(leaf: Any) -> bool:
@@ -96,7 +95,6 @@ class _Call:
 
     _VALUE = object()
     outline: Any
-    packing: Packing
 
     def __init__(self, custom: custom_vjp, args: tuple[Any, ...]) -> None:
         assert custom._rules is not None
@@ -121,18 +119,18 @@ class _Call:
         handed = map(_handed, values)
         return tree_map(lambda x: next(handed) if x is self._VALUE else x, self.args)
 
-    def forward(self, values: Sequence[Value]) -> tuple[Value, Any]:
-        """The packed result, and the residuals."""
+    def forward(self, values: Sequence[Value]) -> tuple[list[Value], Any]:
+        """Run the fwd rule. Returns the values of its results, and its residuals."""
         pair = self.fwd(*self.arguments(values))
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError(f"The fwd rule of {self.name} must return a pair: (result, residuals).")
         results = [self.taken(y, values) for y in tree_leaves(pair[0])]
-        self.outline, self.packing = tree_map(lambda _: self._VALUE, pair[0]), Packing(results)
-        return self.packing.pack(results), tree_map(_kept, pair[1])
+        self.outline = tree_map(lambda _: self._VALUE, pair[0])
+        return results, tree_map(_kept, pair[1])
 
-    def backward(self, g: Value, values: Sequence[Value], residuals: Any) -> list[Value]:
-        """A cotangent for each of the values."""
-        cotangent = tree_fill(self.outline, map(_handed, self.packing.unpack(g)))
+    def backward(self, g: Sequence[Value], values: Sequence[Value], residuals: Any) -> list[Value]:
+        """Run the bwd rule. Returns a cotangent for each of the argument values."""
+        cotangent = tree_fill(self.outline, map(_handed, g))
         args = self.arguments(values) if self.constants else self.args
         constants = [args[i] for i in self.constants]
         given = self.bwd(*constants, tree_map(_kept, residuals), cotangent)
@@ -146,7 +144,7 @@ class _Call:
         for position in self.constants:
             given.insert(position, None)
         found = [part for leaf, part in _paired(self.args, given) if leaf is self._VALUE]
-        return [self.fitted(part, x, [g, *values]) for part, x in zip(found, values, strict=True)]
+        return [self.fitted(part, x, [*g, *values]) for part, x in zip(found, values, strict=True)]
 
     def fitted(self, cotangent: Any, value: Value, sources: Sequence[Value]) -> Value:
         if cotangent is None or not is_inexact(dtype_of(value)):
@@ -202,8 +200,8 @@ def _one_by_one(function: Callable[..., list[Value]], batches: list[Value]) -> l
     return [stack(column, 0) for column in zip(*results, strict=True)]
 
 
-class _Ruled(Op):
-    """The op of one call. It is not registered."""
+class _CustomOp(Op):
+    """One call of a `custom_vjp` function, as an unregistered op."""
 
     is_users = True
 
@@ -211,36 +209,51 @@ class _Ruled(Op):
         self.name, self.call = call.name, call
         self.has_run, self.residuals = False, None
 
-    def portable(self, xp: Any, /, *values: Value) -> Value:
-        out, self.residuals = self.call.forward(values)
+    def portable(self, xp: Namespace, /, *values: Value) -> Value:
+        results, self.residuals = self.call.forward(values)
         self.has_run = True
-        return out
+        return _as_result(results)
 
-    def vjp(self, g: Value, saved: list[Value], parents: Any, /) -> list[Value]:
-        return [conjugate(x) for x in self.adjoint(conjugate(g), *saved[:-1])]
+    def vjp(self, g: Value, saved: list[Value], parents: Sequence[object], /) -> list[Value]:
+        values, results = saved[: len(parents)], saved[len(parents) :]
+        pairs = zip(g if isinstance(g, list) else [g], results, strict=True)
+        filled = [full_like(y, 0) if gy is None else conjugate(gy) for gy, y in pairs]
+        return [conjugate(x) for x in self.adjoint(len(values), *values, *filled)]
 
-    def adjoint(self, g: Value, *values: Value) -> list[Value]:
-        g, *values = everything = [strip_finished_traces(x) for x in (g, *values)]  # type: ignore[assignment]
-        level = _newest_level(everything)
-        batched = [isinstance(x, BatchBox) and x.trace.level == level for x in everything]
+    def adjoint(self, count: int, *operands: Value) -> list[Value]:
+        """The bwd rule, given `count` argument values and then the results' cotangents."""
+        given = list(map(strip_finished_traces, operands))
+        level = _newest_level(given)
+        batched = [isinstance(x, BatchBox) and x.trace.level == level for x in given]
         if any(batched):
-            trace = everything[batched.index(True)].trace
-            inside = [x.value if flag else x for x, flag in zip(everything, batched, strict=True)]
-            return [
-                BatchBox(x, trace) for x in _one_by_one(self.adjoint, batch_all(inside, batched))
-            ]
+            trace = given[batched.index(True)].trace
+            inside = [x.value if flag else x for x, flag in zip(given, batched, strict=True)]
+            found = _one_by_one(functools.partial(self.adjoint, count), batch_all(inside, batched))
+            return [BatchBox(x, trace) for x in found]
+        values, g = given[:count], given[count:]
         is_current = self.has_run and _newest_level(values) < 0
         residuals = self.residuals if is_current else self.call.forward(values)[1]
         return self.call.backward(g, values, residuals)
 
     def jvp(self, tangents: list[Value], values: list[Value], /) -> Value:
-        """The bwd rule is linear in the cotangent, and its own derivative is its transpose."""
-        trace = ReverseTrace()
-        g = trace.leaf(full_like(values[-1], 0))
+        """The bwd rule is linear in the cotangents, so differentiating it gives its transpose."""
+        trace, count = ReverseTrace(), len(tangents)
+        zeros = [full_like(y, 0) for y in values[count:]]
+        g = [trace.leaf(x) if is_inexact(dtype_of(x)) else x for x in zeros]
         with tracing(trace):
-            pairs = zip(self.adjoint(g, *values[:-1]), tangents, strict=True)
+            pairs = zip(self.adjoint(count, *values[:count], *g), tangents, strict=True)
         seeds = [(x.node, tangent) for x, tangent in pairs if tangent is not None and trace.owns(x)]
-        return backward(seeds, retain=False).get(g.node)
+        found = backward(seeds, retain=False)
+        results = tuple([found.get(x.node) if trace.owns(x) else None for x in g])
+        return results if type(_as_result(zeros)) is tuple else results[0]
 
     def batch(self, values: list[Value], batched: list[bool], /) -> Value:
-        return _one_by_one(lambda *x: [_Ruled(self.call)(*x)], batch_all(values, batched))[0]
+        def example(*args: Value) -> list[Value]:
+            return tree_leaves(_CustomOp(self.call)(*args))
+
+        return _as_result(_one_by_one(example, batch_all(values, batched)))
+
+
+def _as_result(values: list[Value]) -> Value:
+    """What the op returns: a tuple, unless there is just one result and it has a derivative."""
+    return values[0] if len(values) == 1 and is_inexact(dtype_of(values[0])) else tuple(values)

@@ -55,12 +55,20 @@ class detect_anomaly(Observer):
         out = self._unchecked(call, op, *args, **params)
         phase = "backward pass" if self._in_backward else "forward pass"
         self._check(name_of(op), phase, None, args, tree_leaves(out))
-        self._check(f"The derivative of {op.name}", "jvp", None, _tangents(args), _tangents([out]))
+        self._check(
+            f"The derivative of {op.name}",
+            "jvp",
+            None,
+            _tangents(args),
+            _tangents(tree_leaves(out)),
+        )
         return out
 
     def on_node(self, call: Call, /, *args: Any) -> Value:
-        if type(out := call(*args)) is ReverseBox:
-            note_on(out.node)
+        out = call(*args)
+        for y in out if type(out) is tuple else [out]:
+            if type(y) is ReverseBox:  # one of several results has the op's node as its parent
+                note_on(y.node.parents[0] if type(out) is tuple else y.node)  # type: ignore[index]
         return out
 
     def on_backward(self, call: Call, /, *args: Any, **options: Any) -> Any:

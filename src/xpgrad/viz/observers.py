@@ -1,12 +1,13 @@
 """Watching the engine. Its functions are wrapped only while some observer's block is open."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import partial
 from typing import Any, Self
 
 from xpgrad.autodiff import backward
+from xpgrad.autodiff.results import ResultCotangents
 from xpgrad.autodiff.reverse import Node, ReverseTrace
 from xpgrad.compiler.frontend.compiled import Compiled
 from xpgrad.core.boxes import Value
@@ -70,23 +71,16 @@ class Observer:
                 intercept(owner, name, _WRAPPERS[point], change)
 
 
-def plain_rule(node: Node, g: Value, saved: list[Value], parents: list[Any]) -> Sequence[Any]:
-    """One step of backward, as it runs when nobody is watching."""
-    if node.op.formula is None:
-        return node.op.vjp(g, saved, parents, **node.params)
-    return backward.layer_vjp(node, g, saved, parents)
-
-
 def watching_rules(wrapper: Call, options: dict[str, Any]) -> dict[str, Any]:
     """`pull_back`'s options, with `wrapper(rule, node, g, saved, parents)` around each step."""
-    return {**options, "rule": partial(wrapper, options.get("rule", plain_rule))}
+    return {**options, "rule": partial(wrapper, options.get("rule", backward.apply_rule))}
 
 
 def bare(cotangent: Any) -> Value:
     """The value in what a rule gets or returns."""
     return (
         cotangent.value
-        if isinstance(cotangent, Cell | SparseCotangent | UncertainCotangent)
+        if isinstance(cotangent, Cell | ResultCotangents | SparseCotangent | UncertainCotangent)
         else cotangent
     )
 

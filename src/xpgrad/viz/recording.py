@@ -10,7 +10,8 @@ from typing import Any
 
 from xpgrad.autodiff.backward import backward
 from xpgrad.autodiff.modes import TAPE_PAUSED, run_paused
-from xpgrad.autodiff.reverse import TAPE, Node, ReverseBox, ReverseTrace
+from xpgrad.autodiff.results import ResultCotangents, ResultOf
+from xpgrad.autodiff.reverse import TAPE, Node, ReverseTrace
 from xpgrad.core.boxes import Value, innermost
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.core.errors import GradientError
@@ -82,7 +83,9 @@ class Pass:
     def on_rule(self, rule: Call, node: Node, g: Value, saved: Any, parents: Any) -> Any:
         self.gradients[node.order], note_on(node).parents = _gradient(g), parents
         cotangents = list(rule(node, g, saved, parents))
-        self.passed[node.order] = [_gradient(x) if type(x) is Cell else _raw(x) for x in cotangents]
+        self.passed[node.order] = [
+            _gradient(x) if type(x) in (Cell, ResultCotangents) else _raw(x) for x in cotangents
+        ]
         return cotangents
 
     def passed_by(self, node: Node) -> list[Seen | None]:
@@ -186,13 +189,16 @@ class record(Observer):
         seen = [self._argument(x, now and not place) for place, x in enumerate(args)]
         with self._within(Scope(name_of(op), "", scope) if op.formula else scope):
             out = call(trace, op, args, params)
-        if type(out) is ReverseBox and out.node.op is op and record_of(out.node) is None:
-            node: Any = out.node
-            seed = innermost(out) if all(n == 1 for n in node.shape) else None
-            kept = Record(seen, Seen(out, now), node.saved, scope, seed)
-            note_on(node).record, node.note.parents = kept, node.parents
+        results = [y for y in (out if type(out) is tuple else [out]) if TAPE.owns(y)]
+        if type(out) is tuple and results and type(results[0].node.op) is ResultOf:
+            shared = results[0].node.parents[0]
+            _keep(shared, seen, Seen(results[0]), scope)
+            for y in results:
+                _keep(y.node, [shared.note.record.out], Seen(y), scope, y)
+        elif results and results[0].node.op is op and record_of(out.node) is None:
+            _keep(out.node, seen, Seen(out, now), scope, out)
             if op is read:
-                node.watched()  # or backward would add past this view, straight into its base
+                out.node.watched()  # or backward would add past this view, straight into its base
         return out
 
     def on_backward(self, call: Call, seeds: Any, /, *args: Any, **options: Any) -> Any:
@@ -205,6 +211,14 @@ class record(Observer):
         for kept in starts:
             kept.backward = watched
         return gradients
+
+
+def _keep(node: Any, args: list[Any], out: Seen, scope: Scope | None, box: Value = None) -> None:
+    seed = innermost(box) if all(n == 1 for n in node.shape) else None
+    note_on(node).record, node.note.parents = (
+        Record(args, out, node.saved, scope, seed),
+        node.parents,
+    )
 
 
 def record_of(node: Node) -> Record | None:

@@ -131,7 +131,7 @@ class OpenTape:
         ends = [Node(parent) for parent in parents]
         roots = self.rebuilt(ends, values[len(indices) :])
         seeds = [(roots[i], g) for i, g in zip(indices, values, strict=False)]
-        found = pull_back(seeds, creates_graph, creates_graph, False)
+        found = pull_back(seeds, retain=creates_graph, create_graph=creates_graph)
         for end, parent in zip(ends, parents, strict=True):  # link the new graph to the old
             end.op, end.parents, end.saved, end.params = read, [parent], [None], {"path": ()}
         return [found.get(end) for end in ends]

@@ -1,21 +1,20 @@
 """What the matrix ops share: two base classes, and the notation of their rules."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import device_of
-from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.boxes import Box, Value
 from xpgrad.core.dtypes import DType, dtype_of
 from xpgrad.core.op import Op
-from xpgrad.ops.checks import UncertainCotangent, anywhere
+from xpgrad.ops.checks import UncertainCotangent
 from xpgrad.ops.creation import count_up, full_like
 from xpgrad.ops.elementary import absolute, conjugate
 from xpgrad.ops.indexing import Cell, matrix_transpose, narrow, reshape
-from xpgrad.ops.linear import concat, matmul, total
+from xpgrad.ops.linear import matmul, total
 from xpgrad.ops.pointwise import (
     add,
     cast,
@@ -24,14 +23,11 @@ from xpgrad.ops.pointwise import (
     greater_equal,
     less_equal,
     multiply,
-    not_equal,
     stop_gradient,
     subtract,
     where,
 )
 from xpgrad.ops.reductions import largest
-
-WHOLE = 2.0**20  # more than the marks of other uses add up to
 
 
 class MatrixOp(Op):
@@ -50,101 +46,78 @@ class MatrixOp(Op):
         return self.push(tangents[0], *values, **params)
 
     def vjp(self, g: Value, saved: list[Value], parents: Any, /, **params: Any) -> list[Value]:
-        pulled = self.pull(conjugate(g), *saved, **params)
-        if isinstance(pulled, UncertainCotangent):
-            value, sample = conjugate(pulled.value), conjugate(pulled.sample)
-            return [pulled._replace(value=value, sample=sample)]
-        return [conjugate(pulled)]
+        return [conjugate(self.pull(conjugate(g), *saved, **params))]
 
     def batch(self, values: list[Value], batched: Any, /, **params: Any) -> Value:
         return self(values[0], **params)
 
 
 class Factorization(MatrixOp):
-    """The standard's function of this name, with its results packed along one last axis.
+    """The standard's function of this name, such as `eigh`, whose results are the factors.
 
-    A mark for each result follows them. Its cotangent tells the rule whether that result was
-    used at all, and whether whole, which a cotangent of zero would not. In the rules, factors
-    and their derivatives are lists, and an unused factor's cotangent is None.
+    One more result, `mark`, is all zeros. It gets a cotangent only if the loss uses a matrix factor
+    whole, and not just slices of it. The rules need to know that at repeated eigenvalues.
     """
 
-    def shapes(self, m: int, n: int, /, *args: Any, **params: Any) -> list[Shape]:
-        raise NotImplementedError
+    def compute(self, xp: Any, a: Any, /, *args: Any, **params: Any) -> Sequence[Any]:
+        return getattr(xp.linalg, self.name)(a, **params)
 
     def push_factors(self, da: Value, a: Value, factors: list[Value], /) -> list[Value]:
         raise NotImplementedError
 
     def pull_factors(self, g: list[Value], a: Value, factors: list[Value], whole: bool) -> Value:
+        """The cotangent of `a`. In `g`, a factor that the loss does not use has None."""
         raise NotImplementedError
 
     def factors(
         self, a: Value, finish: Callable[[Value], Value] | None = None, **params: Any
     ) -> list[Value]:
-        """Run the op, and unpack its results, which have one dtype.
+        """Run the op. `finish` transforms the last factor, without counting as a use of it."""
+        *factors, mark = self(a, **params)
+        if finish is not None:
+            factors[-1] = finish(factors[-1])
+        return [use(x, mark) if x.ndim == a.ndim and isinstance(mark, Box) else x for x in factors]
 
-        `finish` is applied to the last, and does not count as a use of it.
-        """
-        *others, (last, mark) = self._unpack(self(a, **params), a, params)
-        parts = [*others, (last if finish is None else finish(last), mark)]
-        return [use(part, mark, whole=WHOLE) for part, mark in parts]
+    def portable(self, xp: Any, a: Any, /, *args: Any, **params: Any) -> tuple[Any, ...]:
+        return *self.compute(xp, a, **params), full_like(a, 0, a.shape[:-2])
 
-    def portable(self, xp: Any, a: Any, /, *args: Any, **params: Any) -> Any:
-        return pack(list(getattr(xp.linalg, self.name)(a, **params)), a.shape[:-2])
+    def jvp(self, tangents: list[Value], values: list[Value], /, **params: Any) -> Value:
+        a, *factors, _ = values
+        return *self.push_factors(tangents[0], a, factors), None
 
-    def push(self, da: Value, a: Value, out: Value, /, **params: Any) -> Value:
-        return pack(self.push_factors(da, a, self._used(out, a, params)), a.shape[:-2])
-
-    def pull(self, g: Value, a: Value, out: Value, /, **params: Any) -> Value:
-        parts = self._unpack(g, a, params)
-        cotangents = [part if anywhere(not_equal(mark, 0)) else None for part, mark in parts]
-        if all(part is None for part in cotangents):
-            return full_like(a, 0)
-        whole = any(
-            part.ndim == a.ndim and anywhere(greater_equal(real(mark), WHOLE))
-            for part, mark in parts
-        )
-        return self.pull_factors(cotangents, a, self._used(out, a, params), whole)
-
-    def _used(self, packed: Value, a: Value, params: dict[str, Any]) -> list[Value]:
-        return [use(part, mark, whole=1) for part, mark in self._unpack(packed, a, params)]
-
-    def _unpack(self, packed: Value, a: Value, params: dict[str, Any]) -> list[tuple[Value, Value]]:
-        shapes = self.shapes(*a.shape[-2:], **params)
-        edges = list(itertools.accumulate(map(math.prod, shapes), initial=0))
-        return [
-            (
-                reshape(narrow(packed, -1, slice(*edges[i : i + 2])), (*a.shape[:-2], *shape)),
-                narrow(packed, -1, slice(edges[-1] + i, edges[-1] + i + 1)),
-            )
-            for i, shape in enumerate(shapes)
-        ]
-
-
-def pack(parts: list[Value], stack: Shape) -> Value:
-    rows = [reshape(x, (*stack, math.prod(x.shape[len(stack) :]))) for x in parts]
-    return concat([*rows, full_like(rows[0], 0, (*stack, len(parts)))], -1)
+    def vjp(self, g: Value, saved: list[Value], parents: Any, /, **params: Any) -> list[Value]:
+        a, *factors, _ = saved
+        cotangents = [None if x is None else conjugate(x) for x in g[:-1]]
+        pulled = self.pull_factors(cotangents, a, factors, whole=g[-1] is not None)
+        if isinstance(pulled, UncertainCotangent):
+            value, sample = conjugate(pulled.value), conjugate(pulled.sample)
+            return [pulled._replace(value=value, sample=sample)]
+        return [conjugate(pulled)]
 
 
 class MarkFactorUse(Op):
-    """A factor itself. The cotangent of its mark is 1 if only parts were read, else `whole`."""
+    """Identity on one factor, such as the eigenvectors.
+
+    Its backward rule gives `mark` a cotangent, unless the loss only indexed the factor. In that
+    case the engine has added up the factor's cotangent in a `Cell`.
+    """
 
     takes_cell = True
 
-    def portable(self, xp: Any, /, factor: Any, mark: Any, *, whole: float) -> Any:
+    def portable(self, xp: Any, /, factor: Any, mark: Any) -> Any:
         return factor
 
     def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
-        return []
+        return [None, values[1]]
 
-    def vjp(self, g: Value, saved: Any, parents: Any, /, *, whole: float) -> list[Value]:
-        g, mark = (g.value, 1) if isinstance(g, Cell) else (g, whole)
-        return [g, full_like(g, mark, parents[1].shape)]
+    def vjp(self, g: Value, saved: Any, parents: Any, /) -> list[Value]:
+        return [g.value, None] if isinstance(g, Cell) else [g, full_like(saved[1], 0)]
 
-    def jvp(self, tangents: list[Value], values: Any, /, *, whole: float) -> Value:
+    def jvp(self, tangents: list[Value], values: Any, /) -> Value:
         return tangents[0]
 
-    def batch(self, values: list[Value], batched: Any, /, *, whole: float) -> Value:
-        return self(*values, whole=whole)
+    def batch(self, values: list[Value], batched: Any, /) -> Value:
+        return self(*values)
 
 
 use = MarkFactorUse("use_factor")

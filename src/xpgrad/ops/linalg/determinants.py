@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.ops import reductions
 from xpgrad.ops.checks import anywhere, refuse_where
@@ -117,7 +117,7 @@ def _away_from_singular(a: Value) -> tuple[Value, int]:
     """A constant that lifts the small singular values, and its largest rank in the stack."""
     a = stop_gradient(where(isfinite(a), a, 0))
     u, s, vh = svd.factors(a, full_matrices=False)
-    s = as_row(real(s))
+    s = as_row(s)
     floor = where(equal(peak(s), 0), 1, multiply(peak(s), epsilon(a) ** 0.25))
     small = less(s, floor)
     counts, rank = total(cast(small, dtypes.int64), axes=(s.ndim - 1,)), 0
@@ -129,9 +129,6 @@ def _away_from_singular(a: Value) -> tuple[Value, int]:
 class LogDeterminant(Factorization):
     """The sign, and the logarithm of the magnitude. d log(det a) = trace(inv(a) @ da)."""
 
-    def shapes(self, m: int, n: int, /) -> list[Shape]:
-        return [(), ()]
-
     def push_factors(self, da: Value, a: Value, factors: list[Value], /) -> list[Value]:
         sign = factors[0]
         change = reshape(inner(matrix_transpose(_inverse_if_any(a, sign)), da), sign.shape)
@@ -140,7 +137,7 @@ class LogDeterminant(Factorization):
 
     def pull_factors(self, g: list[Value], a: Value, factors: list[Value], whole: bool) -> Value:
         (g_sign, g_log), sign = g, factors[0]
-        weight = 0 if g_log is None else real(g_log)
+        weight = 0 if g_log is None else g_log
         if g_sign is not None:
             turn = multiply(conjugate(sign), g_sign)
             weight = add(weight, subtract(turn, real(turn)))

@@ -5,7 +5,7 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import device_of
-from xpgrad.core.boxes import Box, Shape, Value
+from xpgrad.core.boxes import Box, Value
 from xpgrad.ops.checks import anywhere, refuse_where
 from xpgrad.ops.creation import count_up
 from xpgrad.ops.elementary import absolute, conj, imag
@@ -65,11 +65,8 @@ DEFECTIVE = (
 class Eigen(Factorization):
     """a = v diag(w) inv(v). As in LAPACK, each vector has length 1 and a real largest element."""
 
-    def shapes(self, m: int, n: int, /) -> list[Shape]:
-        return [(n,), (n, n)]
-
-    def portable(self, xp: Any, a: Any, /) -> Any:
-        return _as_complex(super().portable(xp, a))
+    def compute(self, xp: Any, a: Any, /) -> Any:
+        return [_as_complex(x) for x in xp.linalg.eig(a)]
 
     def push_factors(self, da: Value, a: Value, factors: list[Value], /) -> list[Value]:
         w, v = factors

@@ -7,7 +7,7 @@ values, and the rest, over the gaps between values, turns the vectors.
 from typing import Any
 
 from xpgrad.core.adapters import owner_of
-from xpgrad.core.boxes import Box, Shape, Value
+from xpgrad.core.boxes import Box, Value
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.ops.checks import anywhere, refuse_where
 from xpgrad.ops.creation import NonDifferentiable, full_like
@@ -19,7 +19,6 @@ from xpgrad.ops.linalg.base import (
     columns,
     diagonal,
     on_diagonal,
-    pack,
     peak,
     product,
     real,
@@ -57,28 +56,25 @@ class HermitianEigen(Factorization):
     one, so an adapter may list a routine for the upper one.
     """
 
-    def shapes(self, m: int, n: int, /, *, lower: bool) -> list[Shape]:
-        return [(n,), (n, n)]
-
-    def portable(self, xp: Any, a: Any, /, *, lower: bool) -> Any:
+    def compute(self, xp: Any, a: Any, /, *, lower: bool) -> Any:
         routine = None if lower else owner_of(a).kernels.get("eigh.upper")
-        return pack(list((routine or xp.linalg.eigh)(a)), a.shape[:-2])
+        return (routine or xp.linalg.eigh)(a)
 
     def push_factors(self, da: Value, a: Value, factors: list[Value], /) -> list[Value]:
         w, v = factors
-        p, gaps = product(adjoint(v), da, v), Gaps(real(w), "eigh", "repeated eigenvalues")
+        p, gaps = product(adjoint(v), da, v), Gaps(w, "eigh", "repeated eigenvalues")
         dv = missing_where(gaps.jumps(p, peak(da)), matmul(v, gaps.into(p)), gaps.repeated)
         return [real(diagonal(p)), dv]
 
     def pull_factors(self, g: list[Value], a: Value, factors: list[Value], whole: bool) -> Value:
         (gw, gv), (w, v) = g, factors
         if gv is None:
-            return matmul(multiply(v, as_row(real(gw))), adjoint(v))
-        turn, gaps = skew(matmul(adjoint(v), gv)), Gaps(real(w), "eigh", "repeated eigenvalues")
+            return matmul(multiply(v, as_row(gw)), adjoint(v))
+        turn, gaps = skew(matmul(adjoint(v), gv)), Gaps(w, "eigh", "repeated eigenvalues")
         gaps.check(turn, peak(gv))
         if gw is None:
             return product(v, gaps.into(turn), adjoint(v))
-        ga = product(v, where(on_diagonal(v), as_row(real(gw)), gaps.into(turn)), adjoint(v))
+        ga = product(v, where(on_diagonal(v), as_row(gw), gaps.into(turn)), adjoint(v))
         if not anywhere(gaps.ties) or not anywhere(unknown := gaps.unknown(gw, gv, whole)):
             return ga
         return doubt(ga, product(v, where(unknown, noise_like(v), 0), adjoint(v)), gaps.repeated)
@@ -91,14 +87,10 @@ class SingularValues(Factorization):
     apart, over s[j] + s[i]. What lies outside the span of the longer vectors tilts them, over s.
     """
 
-    def shapes(self, m: int, n: int, /, *, full_matrices: bool) -> list[Shape]:
-        k = min(m, n)
-        return [(m, m), (k,), (n, n)] if full_matrices else [(m, k), (k,), (k, n)]
-
     def push_factors(self, da: Value, a: Value, factors: list[Value], /) -> list[Value]:
         if a.shape[-2] < a.shape[-1]:
             return _transposed(self.push_factors(adjoint(da), adjoint(a), _transposed(factors)))
-        u, s, v = columns(factors[0], 0, a.shape[-1]), real(factors[1]), adjoint(factors[2])
+        u, s, v = columns(factors[0], 0, a.shape[-1]), factors[1], adjoint(factors[2])
         (gaps, sums, sizes), scale = _divisors(s), peak(da)
         p = product(adjoint(u), da, v)
         together, apart = gaps.into(subtract(p, skew(p))), sums.into(skew(p))
@@ -146,18 +138,18 @@ def _pull_tall(g: list[Value], factors: list[Value], whole: bool) -> tuple[Value
     (gu, gs, gvh), (basis, s, vh) = g, factors
     u = columns(basis, 0, s.shape[-1])
     if gu is None and gvh is None:
-        return matmul(multiply(u, as_row(real(gs))), vh), None, ""
+        return matmul(multiply(u, as_row(gs)), vh), None, ""
     gv = full_like(vh, 0) if gvh is None else adjoint(gvh)
     scale = peak(gv) if gu is None else add(peak(gv), peak(gu))
     gu = full_like(u, 0) if gu is None else fold_complement(gu, basis, s.shape[-1], "svd")
-    gaps, sums, sizes = _divisors(real(s))
+    gaps, sums, sizes = _divisors(s)
     left, right, outside = skew(matmul(adjoint(u), gu)), skew(matmul(vh, gv)), _outside(gu, u)
     gaps.check(add(left, right), scale)
     refuse_where(sums.loses(subtract(left, right), scale, SLIGHT), gaps.arbitrary)
     refuse_where(sizes.loses(outside, scale, SLIGHT), gaps.arbitrary)
     p = add(gaps.into(add(left, right)), sums.into(subtract(left, right)))
     if gs is not None:
-        p = add(p, where(on_diagonal(p), as_row(real(gs)), 0))
+        p = add(p, where(on_diagonal(p), as_row(gs), 0))
     ga = matmul(add(matmul(u, p), sizes.into(outside)), vh)
     if gs is None or not anywhere(logical_or(gaps.ties, sizes.is_zero)):
         return ga, None, ""
@@ -188,7 +180,7 @@ eigh, svd = HermitianEigen("eigh"), SingularValues("svd")
 
 def eigvalsh(a: Value) -> Value:
     return (
-        real(eigh.factors(a, lower=True)[0])
+        eigh.factors(a, lower=True)[0]
         if isinstance(a, Box)
         else values_alone(a, routine="eigvalsh")
     )
@@ -196,5 +188,5 @@ def eigvalsh(a: Value) -> Value:
 
 def svdvals(a: Value) -> Value:
     if isinstance(a, Box):
-        return real(svd.factors(a, full_matrices=False)[1])
+        return svd.factors(a, full_matrices=False)[1]
     return values_alone(a, routine="svdvals")

@@ -176,7 +176,6 @@ def _is_kept(s: Value, rtol: Value) -> Value:
 def _through_truncation(change: Value, a: Value, rtol: Value) -> Value:
     """Add the turning of kept singular vectors towards dropped ones. This is its own adjoint."""
     u, s, vh = svd.factors(a, full_matrices=False)
-    s = real(s)
     kept = _is_kept(s, rtol)
     mixed = not_equal(as_row(kept), as_column(kept))
     large = where(mixed, where(as_row(kept), as_row(s), as_column(s)), 1)

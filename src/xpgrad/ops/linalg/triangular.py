@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.boxes import Value
 from xpgrad.ops.checks import refuse_where
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.elementary import absolute
@@ -61,10 +61,6 @@ class Cholesky(MatrixOp):
 
 class QR(Factorization):
     """q^H dq is skew, and dr is upper triangular with a real diagonal. That fixes both."""
-
-    def shapes(self, m: int, n: int, /, *, mode: str) -> list[Shape]:
-        k = m if mode == "complete" else min(m, n)
-        return [(m, k), (k, n)]
 
     def push_factors(self, da: Value, a: Value, factors: list[Value], /) -> list[Value]:
         k = min(a.shape[-2:])

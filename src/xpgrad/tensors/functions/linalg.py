@@ -13,7 +13,7 @@ from xpgrad.ops.checks import anywhere
 from xpgrad.ops.indexing import reshape
 from xpgrad.ops.linalg import determinants, eigh_svd, solving, triangular
 from xpgrad.ops.linalg import eig as eigen
-from xpgrad.ops.linalg.base import adjoint, as_column, epsilon, hermitian_from, peak, real
+from xpgrad.ops.linalg.base import adjoint, as_column, epsilon, hermitian_from, peak
 from xpgrad.ops.pointwise import stop_gradient
 from xpgrad.tensors.functions.creation import eye, zeros
 from xpgrad.tensors.functions.manipulation import as_tensors, broadcast_to
@@ -123,7 +123,7 @@ def det(x: Any, /) -> Tensor:
 def slogdet(x: Any, /) -> SlogdetResult:
     """The determinant's sign, and the logarithm of its magnitude."""
     sign, size = determinants.slogdet.factors(_matrix(x, "slogdet", square=True))
-    return SlogdetResult(wrap(sign), wrap(real(size)))
+    return SlogdetResult(wrap(sign), wrap(size))
 
 
 def cholesky(x: Any, /, *, upper: bool = False) -> Tensor:
@@ -147,7 +147,7 @@ def eigh(x: Any, /) -> EighResult:
 def eigh_of_triangle(x: Any, lower: bool) -> EighResult:
     a = hermitian_from(_matrix(x, "eigh", square=True), lower)
     values, vectors = eigh_svd.eigh.factors(a, lower=lower)
-    return EighResult(wrap(real(values)), wrap(vectors))
+    return EighResult(wrap(values), wrap(vectors))
 
 
 def eigvalsh(x: Any, /) -> Tensor:
@@ -168,7 +168,7 @@ def eigvals(x: Any, /) -> Tensor:
 def svd(x: Any, /, *, full_matrices: bool = True) -> SVDResult:
     """x = U diag(S) Vh, with falling S. U and Vh are square if `full_matrices` is set."""
     u, s, vh = eigh_svd.svd.factors(_matrix(x, "svd"), full_matrices=bool(full_matrices))
-    return SVDResult(wrap(u), wrap(real(s)), wrap(vh))
+    return SVDResult(wrap(u), wrap(s), wrap(vh))
 
 
 def svdvals(x: Any, /) -> Tensor:
