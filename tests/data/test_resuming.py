@@ -20,6 +20,32 @@ class Augmented(data.Dataset):
         return np.array([xg.random.random().item(), np.random.random(), random.random(), index])
 
 
+class Seeded(data.Dataset):
+    """Samples and an order from generators of its own, which every run seeds alike."""
+
+    def __init__(self):
+        self.rng, self.old = np.random.default_rng(0), np.random.RandomState(1)
+        self.python, self.ours = random.Random(2), own(3)
+
+    def __len__(self):
+        return 14
+
+    def __getitem__(self, index):
+        ours = next(iter(data.RandomSampler(range(1000), generator=self.ours))) / 1000
+        return np.array([self.rng.random() + index, self.old.randn(), self.python.random(), ours])
+
+    def __iter__(self):
+        return iter(self.rng.permutation(14).tolist())
+
+
+class SeededStream(data.IterableDataset):
+    def __init__(self):
+        self.source = Seeded()
+
+    def __iter__(self):
+        return map(self.source.__getitem__, self.source)
+
+
 class Streamed(data.IterableDataset):
     def __iter__(self):
         return map(Augmented().__getitem__, np.random.permutation(14))
@@ -57,6 +83,9 @@ LOADERS = {
     "buckets": lambda seed: data.DataLoader(
         Augmented(), batch_sampler=Buckets(own(seed)), **WORKERS
     ),
+    "seeded": lambda seed: data.DataLoader(Seeded(), 2, sampler=Seeded()),
+    "seeded in workers": lambda seed: data.DataLoader(Seeded(), 2, sampler=Seeded(), **WORKERS),
+    "seeded stream": lambda seed: data.DataLoader(SeededStream(), 2),
     "stream": lambda seed: data.DataLoader(Streamed(), 4, **WORKERS),
 }
 
@@ -95,6 +124,22 @@ def test_within_an_epoch_at_its_last_batch_and_between_epochs(name, tmp_path):
         for part, state in zip(resumed.parts, xg.load(tmp_path / file), strict=True):
             part.load_state_dict(state)
         assert resumed.train(epochs) == losses[done:]
+
+
+def test_a_state_from_before_the_datasets_generators_were_saved_loads():
+    first, second = (data.DataLoader(range(6), shuffle=True) for _ in range(2))
+    next(batches := iter(first))
+    state = first.state_dict()
+    del state["random"]["found"], state["epoch"]["random_start"]["found"]
+    second.load_state_dict(state)
+    assert [x.item() for x in second] == [x.item() for x in batches]
+
+
+def test_a_saved_generator_that_is_missing_is_named():
+    with pytest.warns(UserWarning, match=r"generator at dataset\.rng"):
+        dataset = Seeded()
+        del dataset.rng
+        data.DataLoader(dataset).load_state_dict(data.DataLoader(Seeded()).state_dict())
 
 
 class Logged(list):

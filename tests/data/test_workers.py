@@ -1,5 +1,6 @@
 """The loader's worker processes: their batches, their random numbers, and their ends."""
 
+import collections
 import contextlib
 import itertools
 import multiprocessing
@@ -232,11 +233,42 @@ except Broken: print("fine")
 """
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_classes_and_lambdas_without_a_file(method):
     command = [sys.executable, "-c", NOTEBOOK.format(method)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (done.stdout, done.stderr) == ("fine\n", "")
+
+
+SHARED_COUNTER = """
+import multiprocessing.reduction, socket, sys
+import numpy as np, xpgrad as xg
+if sys.argv[1] != "forkserver":  # whose own start-up would break on either
+    multiprocessing.reduction.ACKNOWLEDGE = True  # as on macOS
+    socket.setdefaulttimeout(5)  # as in a script that downloads its data
+class Counted:
+    def __init__(self, reads):
+        self.reads, self.rng = reads, np.random.default_rng(0)
+    def __getitem__(self, i):
+        with self.reads.get_lock():
+            self.reads.value += 1
+        return np.full(9000 * (1 + i % 3), i), self.rng.random()
+if __name__ == "__main__":
+    context = multiprocessing.get_context(sys.argv[1])
+    dataset = Counted(context.Value("i"))
+    options = dict(sampler=range(40), num_workers=2, multiprocessing_context=context, timeout=60)
+    rows = list(xg.data.DataLoader(dataset, None, **options))
+    assert [x[-1] for x, _ in rows] == list(range(40))
+    print(dataset.reads.value, len({noise for _, noise in rows}))
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_large_batches_and_shared_values_under_every_start_method(method, tmp_path):
+    (script := tmp_path / "script.py").write_text(SHARED_COUNTER)
+    command = [sys.executable, "-W", "error::ResourceWarning", script, method]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.stdout, done.stderr) == ("40 40\n", "")
 
 
 ENDLESS = """
@@ -315,3 +347,40 @@ def test_a_kept_generator_that_worker_init_fn_seeds_is_left_to_it():
     loader = data.DataLoader(OwnNoise(), 2, num_workers=1, worker_init_fn=start)
     drawn = np.concatenate([batch.numpy()[:, 0] for batch in loader])
     np.testing.assert_array_equal(drawn, np.random.default_rng(7).random(4))
+
+
+class Slotted:
+    __slots__ = ("rng", "unset")
+
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __call__(self):
+        return self.rng.random()
+
+
+def through_a_helper():
+    return sum(MODULE_RNG.random() for _ in range(2))
+
+
+class Record(int):
+    def __call__(self):
+        return through_a_helper()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: [*({"k": [i]} for i in range(3000)), Slotted()],
+        lambda: [Record(i) for i in range(100)],
+        lambda: collections.deque([random.Random(0).random]),
+        lambda: np.array([None, np.random.default_rng(0).random]),
+        lambda: [lambda: through_a_helper()],
+        lambda: [lambda rng=np.random.RandomState(0): rng.rand()],  # noqa: B008
+        lambda: [np.random.default_rng(seed).random for seed in range(200)],
+    ],
+)
+def test_a_generator_is_found_wherever_it_lies(make):
+    parts = make()
+    batches = loader(Computed(4, lambda i: parts[-1]()))
+    assert len({x.item() for _ in range(2) for x in batches}) == 8

@@ -73,8 +73,8 @@ class Epoch:
             raise RuntimeError(
                 "The loader cannot resume, as its sampler now gives other indices than in the "
                 "saved epoch. Keep the data and the batch size as they were. A sampler of your own "
-                "must draw its order at the start of an epoch, or from an xg.Generator that it "
-                "keeps as .generator; restore any other state of it before iterating."
+                "must draw its order at the start of an epoch, or from a generator that it keeps; "
+                "restore any other state of it before iterating."
             )
         if rereads and sum(1 for _ in itertools.islice(self, saved.taken)) < saved.taken:
             raise RuntimeError(
@@ -156,10 +156,8 @@ class ParallelEpoch(Epoch):
             raise RuntimeError("The workers of this epoch have stopped. Begin another epoch.")
         pool, loader._idle_pool = loader._idle_pool, None
         if pool is None or pool.owner != os.getpid() or len(pool.owed) != count:
-            job, seed = (
-                Job(self.reader, loader.worker_init_fn),
-                derived(self.seed, self.progress.taken),
-            )
+            job = Job(self.reader, loader.worker_init_fn, loader._search)
+            seed = derived(self.seed, self.progress.taken)
             pool = WorkerPool(loader._context(), job, count, seed)
         self.pool = pool
         with self._guarded():

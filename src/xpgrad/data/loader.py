@@ -2,16 +2,18 @@
 
 import dataclasses
 import multiprocessing
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic
 
 from xpgrad.data.collate import default_collate, default_convert
+from xpgrad.data.dataset_generators import GeneratorSearch
 from xpgrad.data.datasets import Sample, is_stream
 from xpgrad.data.epoch import Epoch, ParallelEpoch, Progress
 from xpgrad.data.fetch import Reader
 from xpgrad.data.pinned_memory import pinned, pinning_device
 from xpgrad.data.samplers import BatchSampler, RandomSampler, SequentialSampler, count_of
-from xpgrad.data.seeding import checked, global_streams
+from xpgrad.data.seeding import GeneratorAccess, checked, global_generators
 from xpgrad.data.worker_pool import WorkerPool
 from xpgrad.tensors.generator import Generator
 
@@ -97,6 +99,7 @@ class DataLoader(Generic[Sample]):
         if isinstance(multiprocessing_context, str):
             multiprocessing_context = multiprocessing.get_context(multiprocessing_context)
         self.multiprocessing_context = multiprocessing_context
+        self._search = GeneratorSearch()
         self._is_built = True
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -150,9 +153,13 @@ class DataLoader(Generic[Sample]):
         found = (getattr(owner, "generator", None) for owner in owners)
         return list(dict.fromkeys(x for x in found if isinstance(x, Generator)))
 
+    def _dataset_generators(self) -> dict[str, GeneratorAccess]:
+        return self._search.find(dataset=self.dataset, collate=self.collate_fn, sampler=self._order)
+
     def _random_state(self) -> dict[str, Any]:
-        state = {name: stream.get_state() for name, stream in global_streams().items()}
-        return state | {"generators": [generator.get_state() for generator in self._generators()]}
+        state = {name: access.get_state() for name, access in global_generators().items()}
+        found = {path: access.get_state() for path, access in self._dataset_generators().items()}
+        return state | {"generators": [x.get_state() for x in self._generators()], "found": found}
 
     def _set_random_state(self, state: Mapping[str, Any]) -> None:
         generators, saved = self._generators(), state["generators"]
@@ -163,13 +170,23 @@ class DataLoader(Generic[Sample]):
             )
         for generator, its_state in zip(generators, saved, strict=True):
             generator.set_state(its_state)
-        for name, stream in global_streams().items():
+        found = self._dataset_generators()
+        for path, its_state in state.get("found", {}).items():  # which older states lack
+            if path in found:
+                found[path].set_state(its_state)
+            else:
+                warnings.warn(
+                    f"The loader's state has a random generator at {path}, but this loader has "
+                    "none there, so its draws may repeat. Make it before you load the state.",
+                    stacklevel=4,
+                )
+        for name, access in global_generators().items():
             if name in state:
-                stream.set_state(state[name])
+                access.set_state(state[name])
 
     def state_dict(self) -> dict[str, Any]:
-        """The place in an unfinished epoch, and the state of xpgrad's, NumPy's and Python's
-        random numbers, on which the order and the samples depend.
+        """The place in an unfinished epoch, and the states of the random generators: the global
+        ones, and those that the dataset, the sampler and `collate_fn` use.
         """
         progress = None if self._progress is None or self._progress.is_over else self._progress
         if progress is not None and self.num_workers and not self.in_order:

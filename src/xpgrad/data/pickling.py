@@ -3,6 +3,8 @@
 import io
 import pickle
 import weakref
+from collections import ChainMap
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import cloudpickle
@@ -15,8 +17,8 @@ _sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDiction
 _received_classes: dict[type, int] = {}  # in a worker: each one's number in the loader's process
 
 
-def pack_job(job: Any) -> bytes:
-    """For a worker that starts afresh. What it cannot import travels by value."""
+def pack_job(job: object, *, while_starting: bool = False) -> bytes:
+    """Pickle a job for a worker that is not forked. Classes that it cannot import go by value."""
     file, classes = io.BytesIO(), {}
 
     class Pickler(cloudpickle.Pickler):
@@ -26,11 +28,28 @@ def pack_job(job: Any) -> bytes:
                 classes[id(item)] = item
             return reduced
 
+    if while_starting:  # add multiprocessing's own reducers, for shared arrays and connections
+        reducers = ForkingPickler(file).dispatch_table
+        Pickler.dispatch_table = ChainMap(cloudpickle.Pickler.dispatch_table, reducers)
     pickler = Pickler(file)
     pickler.dump(job)
     pickler.dump(dict(classes))  # in the same pickle, so that they load as the very same classes
     _sent_classes.update(classes)
     return file.getvalue()
+
+
+class PackedOnStart:
+    """An argument for `Process` that arrives as None, and pickles the job while the process starts.
+
+    Only then can multiprocessing pickle a `Lock`, a `Queue` or a `Value` that a dataset holds.
+    """
+
+    def __init__(self, job: object) -> None:
+        self.job, self.packed = job, b""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        self.packed = pack_job(self.job, while_starting=True)
+        return type(None), ()
 
 
 def unpack_job(packed: bytes) -> Any:

@@ -1,13 +1,15 @@
-"""Seeds for shuffling and for workers, and the global generators that datasets draw from."""
+"""Seeds for shuffling and for workers, and one interface to the generators of several libraries."""
 
 import hashlib
 import random
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from xpgrad.core.trees import Tree
 from xpgrad.tensors.generator import Generator, default_generator
 
 
@@ -30,29 +32,56 @@ def shuffler(generator: Generator | None) -> np.random.Generator:
     return np.random.default_rng(draw_seed(generator))
 
 
-class Stream(NamedTuple):
-    """A library's global generator. Its state is a tree that `xg.save` takes."""
+class GeneratorAccess(NamedTuple):
+    """Seeds, saves and restores one random generator. The state is a tree that `xg.save` takes."""
 
-    seed: Callable[[int], Any]
-    get_state: Callable[[], Any]
-    set_state: Any  # a function, for those that a loader saves
+    seed: Callable[[int], object]
+    get_state: Callable[[], Tree]
+    set_state: Callable[[Tree], object]
 
 
-def global_streams() -> dict[str, Stream]:
+def generator_types() -> tuple[type, ...]:
+    types = np.random.Generator, np.random.RandomState, random.Random, Generator
+    return (*types, sys.modules["torch"].Generator) if "torch" in sys.modules else types
+
+
+def access_to(generator: Any) -> GeneratorAccess | None:
+    """For an instance of `generator_types()`. The system's entropy has no state, and gives None."""
+    if isinstance(generator, random.SystemRandom):
+        return None
+    if isinstance(generator, random.Random):
+        return GeneratorAccess(generator.seed, generator.getstate, generator.setstate)
+    if isinstance(generator, Generator):
+        return GeneratorAccess(generator.manual_seed, generator.get_state, generator.set_state)
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        restore = partial(setattr, bits, "state")
+        return GeneratorAccess(lambda n: restore(type(bits)(n).state), lambda: bits.state, restore)
+    if isinstance(generator, np.random.RandomState):
+        return GeneratorAccess(
+            lambda seed: generator.set_state(dict(type(generator._bit_generator)(seed).state)),
+            partial(generator.get_state, legacy=False),
+            generator.set_state,
+        )
+    torch = sys.modules["torch"]
+    return GeneratorAccess(
+        generator.manual_seed,
+        lambda: generator.get_state().numpy().tobytes(),
+        lambda state: generator.set_state(torch.asarray(bytearray(state), dtype=torch.uint8)),
+    )
+
+
+def global_generators() -> dict[str, GeneratorAccess]:
     ours = default_generator
-    streams = {
-        "xpgrad": Stream(ours.manual_seed, ours.get_state, ours.set_state),
-        "python": Stream(random.seed, random.getstate, random.setstate),
-        "numpy": Stream(
+    generators = {
+        "xpgrad": GeneratorAccess(ours.manual_seed, ours.get_state, ours.set_state),
+        "python": GeneratorAccess(random.seed, random.getstate, random.setstate),
+        "numpy": GeneratorAccess(
             lambda seed: np.random.seed(divmod(seed, 2**32)),
             lambda: np.random.get_state(legacy=False),
             np.random.set_state,
         ),
     }
-    if (torch := sys.modules.get("torch")) is not None:  # which torchvision's transforms draw from
-        streams["torch"] = Stream(
-            torch.default_generator.manual_seed,
-            lambda: torch.get_rng_state().numpy().tobytes(),
-            lambda state: torch.set_rng_state(torch.asarray(bytearray(state), dtype=torch.uint8)),
-        )
-    return streams
+    if "torch" in sys.modules and (access := access_to(sys.modules["torch"].default_generator)):
+        generators["torch"] = access  # torchvision's transforms draw from it
+    return generators

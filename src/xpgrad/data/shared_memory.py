@@ -8,10 +8,11 @@ the loader's tensors are views of them. Once those are gone, the worker uses the
 import itertools
 import mmap
 import os
+import selectors
+import socket
 import tempfile
 import weakref
 from collections import deque
-from multiprocessing import reduction
 from typing import Any
 
 import numpy as np
@@ -28,11 +29,22 @@ _forks = 0
 def _new_file(size: int) -> int:
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("xpgrad-batch")
-    else:
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
+    else:  # macOS, and conda's Python
+        descriptor, path = tempfile.mkstemp(prefix="xpgrad-batch")
+        os.unlink(path)
     os.ftruncate(descriptor, size)
     return descriptor
+
+
+def _as_socket(pipe: Any) -> socket.socket:
+    """On POSIX a pipe is a Unix socket, and so can carry descriptors.
+
+    `multiprocessing.reduction.send_handle` would wait for an acknowledgement (on macOS, and from
+    Python 3.14), which the worker's listening thread would take.
+    """
+    duplicate = socket.fromfd(pipe.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
+    duplicate.setblocking(True)  # after socket.setdefaulttimeout, it would unblock the pipe too
+    return duplicate
 
 
 def _starts(sizes: list[int]) -> list[int]:
@@ -47,6 +59,11 @@ class Sender:
         self.segments: dict[int, mmap.mmap] = {}
         self.free: list[int] = []
         self.numbers = itertools.count()
+        self.socket = _as_socket(pipe) if CAN_SHARE else None
+
+    def close(self) -> None:
+        if self.socket is not None:
+            self.socket.close()
 
     def take_back(self, returned: list[tuple[int, bool]]) -> None:
         for number, is_reusable in returned:
@@ -58,7 +75,7 @@ class Sender:
     def send(self, label: Any, parts: list[memoryview]) -> None:
         sizes = [part.nbytes for part in parts]
         *starts, size = _starts(sizes)
-        if size < SMALLEST or not CAN_SHARE:
+        if size < SMALLEST or self.socket is None:
             self.pipe.send((label, [bytearray(part) for part in parts], None, None))
             return
         number, descriptor = self.free.pop() if self.free else next(self.numbers), None
@@ -69,7 +86,10 @@ class Sender:
             self.segments[number][start : start + part.nbytes] = part
         self.pipe.send((label, sizes, number, descriptor is not None))
         if descriptor is not None:
-            reduction.send_handle(self.pipe, descriptor, os.getppid())
+            with selectors.DefaultSelector() as selector:  # on a full socket, macOS would fail
+                selector.register(self.socket, selectors.EVENT_WRITE)
+                selector.select()
+            socket.send_fds(self.socket, [b"\0"], [descriptor])
             os.close(descriptor)
 
 
@@ -86,7 +106,11 @@ class Receiver:
         if number is None:
             return label, sizes
         if is_new:
-            descriptor = reduction.recv_handle(self.pipe)
+            with _as_socket(self.pipe) as connection:
+                sent, descriptors, *_ = socket.recv_fds(connection, 1, 1)
+            if not descriptors:
+                raise OSError("Too many open files to take a batch.") if sent else EOFError()
+            (descriptor,) = descriptors
             try:
                 self.segments[number] = mmap.mmap(descriptor, 0)
             finally:

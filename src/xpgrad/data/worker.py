@@ -1,6 +1,7 @@
 """A worker process: it reads the batches that it is asked for, until its pipe closes."""
 
 import contextlib
+import hashlib
 import os
 import pickle
 import queue
@@ -16,13 +17,17 @@ from typing import Any, NamedTuple
 
 from xpgrad.adapters.numpy.native import set_num_threads
 from xpgrad.core.devices import use
-from xpgrad.data.dataset_generators import own_streams
+from xpgrad.data.dataset_generators import GeneratorSearch
 from xpgrad.data.fetch import Exhausted, Reader
 from xpgrad.data.pickling import pack_batch, unpack_job
-from xpgrad.data.seeding import Stream, derived, global_streams
+from xpgrad.data.seeding import GeneratorAccess, derived, global_generators
 from xpgrad.data.shared_memory import Sender
 
 GRACE_SECONDS = 2.0  # for finishing a batch, once the loader has gone
+MAX_RESEEDED = 64  # a dataset's generators beyond these are seeded once an epoch, to save time
+
+
+Seeded = list[tuple[str, GeneratorAccess]]  # each with the name from which its seeds are derived
 
 
 @dataclass
@@ -35,7 +40,8 @@ class WorkerInfo:
 
 class Job(NamedTuple):
     reader: Reader
-    init: Callable[[int], Any] | None
+    init: Callable[[int], object] | None
+    search: GeneratorSearch
 
 
 class Task(NamedTuple):
@@ -74,7 +80,7 @@ def serve(pipe: Any, job: Job | None, number: int, count: int, seed: int) -> Non
     threading.Thread(target=_listen, args=(pipe, inbox, closed), daemon=True).start()
     worker = None
     label: Any
-    with contextlib.suppress(ConnectionError):
+    with contextlib.suppress(ConnectionError), contextlib.closing(sender):
         while (message := inbox.get()) is not None and not closed.is_set():
             returned, task = message
             sender.take_back(returned)
@@ -108,9 +114,13 @@ def _failure(error: Exception) -> Failure:
     return Failure(type(error).__name__, "".join(traceback.format_exception(error)), parts)
 
 
-def _seed(streams: dict[str, Stream], *keys: int) -> None:
-    for name, stream in streams.items():
-        stream.seed(derived(name, *keys))
+def _seed(generators: Seeded, *keys: int) -> None:
+    for name, access in generators:
+        access.seed(derived(name, *keys))
+
+
+def _fingerprint(access: GeneratorAccess) -> str:
+    return hashlib.blake2b(repr(access.get_state()).encode()).hexdigest()
 
 
 class _Worker:
@@ -124,28 +134,38 @@ class _Worker:
         set_num_threads(1)
         if (torch := sys.modules.get("torch")) is not None:
             torch.set_num_threads(1)  # its thread pool does not survive a fork
-        self.streams = global_streams()
-        _seed(self.streams, self.info.seed)
-        self.streams["xpgrad"].seed(self.info.seed)
-        if not self.reader.is_stream:  # whose workers may need one order, to take shares of it
-            # The global ones are seeded last, as the dataset may hold one of them.
-            self.streams = own_streams(self.reader.dataset, self.reader.collate) | self.streams
-        if job.init is not None:  # a generator that it seeds is left to it
-            before = {name: pickle.dumps(s.get_state()) for name, s in self.streams.items()}
+        shared = list(global_generators().items())
+        _seed(shared, self.info.seed)
+        dict(shared)["xpgrad"].seed(self.info.seed)
+        own: Seeded = []
+        if not self.reader.is_stream:  # a stream's workers may need one order, to take shares of it
+            # Naming a generator by its state lets the user's seed count, and keeps two equal
+            # generators equal, such as those for an image and its mask.
+            found = job.search.find(dataset=self.reader.dataset, collate=self.reader.collate)
+            own = [(_fingerprint(access), access) for access in found.values()]
+        if job.init is not None:  # a generator that worker_init_fn seeds is not seeded again
+            before = {id(access): _fingerprint(access) for _, access in own + shared}
             job.init(number)
-            for name, state in before.items():
-                if pickle.dumps(self.streams[name].get_state()) != state:
-                    del self.streams[name]
+            own, shared = (
+                [(name, x) for name, x in group if _fingerprint(x) == before[id(x)]]
+                for group in (own, shared)
+            )
+        nearest = set(list(dict(own))[:MAX_RESEEDED])
+        self.each_epoch = [pair for pair in own if pair[0] not in nearest]
+        # The global generators come last, as the dataset may refer to one of them.
+        self.each_batch = [pair for pair in own if pair[0] in nearest] + shared
 
     def answer(self, task: Task) -> tuple[int | None, list[memoryview]]:
         """The batch. The first of a stream that takes no share is labelled with its checksum."""
         is_first = task.epoch != self.epoch
         if is_first and self.epoch is not None:
             self.info.seed = derived(task.seed, 0) + self.info.id
+        if is_first:
+            _seed(self.each_epoch, task.seed, task.number)
         if not self.reader.is_stream:  # a batch is then the same in any worker, and on resuming
-            _seed(self.streams, task.seed, task.number)
+            _seed(self.each_batch, task.seed, task.number)
         elif is_first:
-            _seed(self.streams, task.seed, self.info.id)
+            _seed(self.each_batch, task.seed, self.info.id)
             self.reader.samples = None
         self.epoch = task.epoch
         parts = pack_batch(self.reader.read(task.indices))

@@ -9,7 +9,7 @@ import weakref
 from multiprocessing import connection
 from typing import Any
 
-from xpgrad.data.pickling import pack_job, unpack_batch
+from xpgrad.data.pickling import PackedOnStart, pack_job, unpack_batch
 from xpgrad.data.shared_memory import Receiver
 from xpgrad.data.worker import GRACE_SECONDS, Failure, Job, Task, serve
 
@@ -35,19 +35,24 @@ class WorkerPool:
             raise
 
     def _start(self, context: Any, job: Job, count: int, seed: int) -> None:
-        packed = None if context.get_start_method() == "fork" else pack_job(job)
+        is_forked, packed = context.get_start_method() == "fork", b""
+        if not is_forked:
+            with contextlib.suppress(RuntimeError, pickle.PicklingError):  # see PackedOnStart
+                packed = pack_job(job)
+        arguments: list[Any] = []
         for number in range(count):
             ours, theirs = context.Pipe()
             _pipes.add(ours)
             self.receivers.append(Receiver(ours))
+            arguments.append(job if is_forked else None if packed else PackedOnStart(job))
             with theirs:
-                args = theirs, None if packed else job, number, count, seed
+                args = theirs, arguments[-1], number, count, seed
                 process = context.Process(target=serve, args=args, daemon=True)
                 process.start()
             self.processes.append(process)
-        for receiver in self.receivers if packed else ():
+        for receiver, argument in () if is_forked else zip(self.receivers, arguments, strict=True):
             with contextlib.suppress(ConnectionError):  # `receive` reports the death
-                receiver.pipe.send_bytes(packed)
+                receiver.pipe.send_bytes(packed or argument.packed)
 
     def send(self, worker: int, task: Task) -> None:
         receiver, packed = self.receivers[worker], pickle.dumps(task)

@@ -11,7 +11,7 @@ import numpy as np
 
 from xpgrad.data.loader import DataLoader
 from xpgrad.data.samplers import Sampler, _listed, count_of
-from xpgrad.data.seeding import derived, global_streams
+from xpgrad.data.seeding import derived, global_generators
 from xpgrad.distributed.checkpoint import ByRank
 from xpgrad.distributed.process_group import world
 
@@ -130,10 +130,14 @@ class DistributedSampler(Sampler[int]):
 
 def _reseed(loader: DataLoader[Any], rank: int, saved: list[dict[str, Any]]) -> None:
     """Give a new rank streams of its own, but for those that several ranks had in common."""
-    for name, stream in global_streams().items():
+    for name, stream in global_generators().items():
         states = [repr(state.get(name)) for state in saved]
         if name in saved[0] and (len(states) == 1 or len(set(states)) > 1):
             stream.seed(derived(states[0], rank))
+    for path, access in loader._dataset_generators().items():
+        states = [repr(state.get("found", {}).get(path)) for state in saved]
+        if states[0] != "None" and (len(states) == 1 or len(set(states)) > 1):
+            access.seed(derived(states[0], rank))
     for place, generator in enumerate(loader._generators()):
         states = [repr(state["generators"][place]) for state in saved]
         if len(states) == 1 or len(set(states)) > 1:

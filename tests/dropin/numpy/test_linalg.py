@@ -99,8 +99,9 @@ def test_dtypes(dtype):
 
 def test_empty_matrices():
     a = np.zeros((0, 0))
-    for function in set(ANY_DTYPE) - {fft.fft2}:
+    for function in set(ANY_DTYPE) - {fft.fft2, la.matrix_rank}:  # older NumPy has no rank here
         assert_same_results(function(xg.asarray(a)), function(a))
+    assert la.matrix_rank(xg.asarray(a)) == 0
     for function in (la.det, la.inv, la.pinv, la.cholesky, lambda a: la.svd(a)[0], la.eigvalsh):
         assert xg.grad(lambda a, f=function: f(a).sum())(a).shape == (0, 0)
 
