@@ -6,6 +6,7 @@ from support.replicas import RANK, RANKS, several_ranks
 
 import xpgrad as xg
 from xpgrad import distributed
+from xpgrad.distributed import backends
 
 LAST = RANKS - 1
 # Each with the list of all ranks' results, from the stack of their inputs.
@@ -48,6 +49,33 @@ def test_values(ours, reference, device):
     check(result, reference(inputs())[RANK])
     result[...] = 0
     check(x, inputs()[RANK])
+
+
+class CountingComm:
+    """A communicator that notes the largest buffer of any call."""
+
+    def __init__(self, comm):
+        self.comm, self.largest = comm, 0
+
+    def __getattr__(self, name):
+        def call(*args, **options):
+            self.largest = max(self.largest, *(x.size for x in args if type(x) is np.ndarray))
+            return getattr(self.comm, name)(*args, **options)
+
+        return call if name.startswith("I") else getattr(self.comm, name)
+
+
+@several_ranks
+@pytest.mark.parametrize("dtype", [float, complex])
+@pytest.mark.parametrize("name", ["sum", "broadcast", "gather", "gather-uneven", "scatter"])
+def test_large_buffers_go_in_parts(name, dtype, monkeypatch):
+    ours, reference = CASES[name]
+    xs = inputs() + 1j * inputs(1) if dtype is complex else inputs()
+    link = backends.link_for(xg.zeros(1).device)
+    monkeypatch.setattr(backends, "MAX_COUNT", 3)
+    monkeypatch.setattr(link, "comm", CountingComm(link.comm))
+    check(ours(xg.asarray(xs[RANK])), reference(xs)[RANK])
+    assert link.comm.largest == 3
 
 
 @cases

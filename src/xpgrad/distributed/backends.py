@@ -6,20 +6,24 @@ Each collective works in place, and returns a function that waits for it.
 import contextlib
 import socket
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from xpgrad.adapters.cupy.packages import install_advice
 from xpgrad.adapters.numpy import buffer_pool
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import Device
+from xpgrad.core.boxes import Array
 from xpgrad.core.dtypes import DType
 from xpgrad.distributed.collective_queue import Channel
 from xpgrad.distributed.process_group import world
 
 Wait = Callable[[], None]
+Request: TypeAlias = Any  # an `mpi4py.MPI.Request`
+MAX_COUNT = 1 << 30  # elements in one call, since Open MPI counts them in a 32-bit int
 
 
 class MpiLink:
@@ -51,20 +55,48 @@ class MpiLink:
         return self.device.adapter.from_host(flat.astype(dtype, copy=False), self.device.handle)
 
     def all_reduce(self, what: str, flat: Any) -> Wait:
-        return self._start(what, lambda: self.comm.Iallreduce(self.in_place, flat))
+        return self._start(what, (self.comm.Iallreduce(self.in_place, x) for x in _parts(flat)))
 
     def reduce_scatter(self, what: str, flat: Any, out: Any) -> Wait:
-        return self._start(what, lambda: self.comm.Ireduce_scatter_block(flat, out))
+        def requests() -> Iterator[Request]:
+            if flat.size <= MAX_COUNT:
+                yield self.comm.Ireduce_scatter_block(flat, out)
+                return
+            for root, share in enumerate(np.split(flat, self.comm.size)):
+                for terms, sums in zip(_parts(share), _parts(out), strict=True):
+                    yield self.comm.Ireduce(terms, sums, root=root)  # only the root writes sums
+
+        return self._start(what, requests())
 
     def broadcast(self, what: str, flat: Any, root: int) -> Wait:
-        return self._start(what, lambda: self.comm.Ibcast(_bits(flat), root))
+        return self._start(what, (self.comm.Ibcast(x, root) for x in _parts(_bits(flat))))
 
     def all_gather(self, what: str, flat: Any) -> Wait:
-        return self._start(what, lambda: self.comm.Iallgather(self.in_place, _bits(flat)))
+        def requests(words: Array) -> Iterator[Request]:
+            if words.size <= MAX_COUNT:
+                yield self.comm.Iallgather(self.in_place, words)
+                return
+            for root, share in enumerate(np.split(words, self.comm.size)):
+                yield from (self.comm.Ibcast(x, root) for x in _parts(share))
 
-    def _start(self, what: str, launch: Callable[[], Any]) -> Wait:
-        call = self.channel.start(f"{what} on {self.device.adapter.name}", launch)
+        return self._start(what, requests(_bits(flat)))
+
+    def _start(self, what: str, requests: Iterator[Request]) -> Wait:
+        """`requests` is lazy: it calls MPI only once all ranks have announced this collective."""
+        what = f"{what} on {self.device.adapter.name}"
+        call = self.channel.start(what, lambda: _RequestGroup(requests))
         return lambda: self.channel.wait(call)
+
+
+class _RequestGroup(list[Request]):
+    """The MPI requests for the parts of a buffer, tested as one."""
+
+    def Test(self) -> bool:
+        return all(request.Test() for request in self)
+
+
+def _parts(flat: Array) -> list[Array]:
+    return [flat[start : start + MAX_COUNT] for start in range(0, flat.size, MAX_COUNT)]
 
 
 def _bits(flat: Any) -> Any:
@@ -170,7 +202,7 @@ def link_for(device: Device) -> Link:
         return NcclLink(channel, device, cupy, nccl)
     cause = "NCCL needs a GPU for each rank, and some share one"
     if not all(found):
-        cause = "NCCL is missing: pip install nvidia-nccl-cu13, or -cu12 for CUDA 12"
+        cause = f"NCCL is missing. On Linux, run {install_advice()}"
     if channel.comm.rank == 0:
         message = f"GPU arrays go between ranks by way of the host, which is slow, as {cause}."
         warnings.warn(message, RuntimeWarning, stacklevel=1)
