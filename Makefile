@@ -60,9 +60,10 @@ bench-distributed: $(VENV)/.mpi-check
 pretrained-check: $(VENV)/.test
 	$(BIN)/python -m pytest -q tests/examples/published.py
 
-# Needs g++ 12 or newer on Linux, and no GPU.
+# Needs g++ 12 or newer on Linux, and no GPU. Real CuPy runs on a stub driver.
 cuda-check: $(VENV)/.cuda-check
 	$(PYTEST_IN_PARALLEL) --dist worksteal --device emulated tests/cuda tests/ops/test_table.py tests/test_training.py
+	$(PYTEST_IN_PARALLEL) --device stub tests/real_cupy tests/cuda_extras.py
 
 # Starts 2 and 3 ranks on loopback, with PyPI's MPICH.
 mpi-check: $(VENV)/.mpi-check
@@ -75,16 +76,9 @@ browser-check: $(VENV)/.browser-check
 picture: $(VENV)/.viz
 	$(BIN)/python examples/picture.py docs/graph.svg
 
-# Uses the active Python, and installs nothing. Most of the tests' time goes to compiling kernels,
-# which pytest-xdist spreads over the cores.
-gpu-check: WORKERS = $(shell $(PYTHON) -c 'import xdist' 2>/dev/null && echo --numprocesses auto --maxprocesses 8)
-gpu-check: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
-gpu-check: export XPGRAD_EXHAUSTIVE := 1
+# Uses the active Python, and changes nothing in it. PARTS="self-test training" runs only those.
 gpu-check:
-	@$(PYTHON) tests/find_gpu.py
-	$(PYTHON) -m pytest -q $(WORKERS) --device cuda --ignore tests/cuda/test_compilation.py \
-		tests/cuda tests/ops/test_table.py tests/test_training.py
-	$(PYTHON) benchmarks/gpu.py
+	@$(PYTHON) tests/gpu_check.py $(PARTS)
 
 .PHONY: notebooks docs
 

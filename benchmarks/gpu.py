@@ -20,6 +20,7 @@ from turns import race
 import xpgrad as xg
 
 WIDTH, CALLS, REPEATS = 1024, 10, 5
+TABLES = ("compiled", "eager", "kernels")
 TARGETS = {False: 1.0, True: 1.2}  # eager and compiled
 
 
@@ -172,17 +173,20 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--scale", type=int, default=16, help="multiplies the batch size")
     parser.add_argument("--rows", type=int, default=1 << 16, help="of the kernels' input: 64 n")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    parser.add_argument("--table", choices=TABLES, action="append", help="default: all")
     args = parser.parse_args(arguments)
     try:
         xg.zeros(1, device=args.device)
     except xg.DeviceError as error:
         parser.exit(1, f"No GPU is available, so nothing was measured. {error}\n")
-    if torch := find_pytorch(args.device):
-        for compiled in TARGETS:
-            race_steps(args.models, args.scale, args.device, compiled)
-    else:
-        print("PyTorch with CUDA is not installed, so the training steps are not compared.")
-    race_kernels([xg, torch] if torch else [xg], args.rows, args.device)
+    torch = find_pytorch(args.device)
+    for table in args.table or TABLES:
+        if table == "kernels":
+            race_kernels([xg, torch] if torch else [xg], args.rows, args.device)
+        elif torch:
+            race_steps(args.models, args.scale, args.device, table == "compiled")
+        else:
+            print(f"PyTorch with CUDA is not installed, so the {table} steps are not compared.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The `device` fixture: NumPy and array_api_strict, or CuPy (`--device cuda` or `emulated`)."""
+"""The `device` fixture: NumPy and array_api_strict, or CuPy (`--device cuda`, and others)."""
 
 from pathlib import Path
 
@@ -8,16 +8,16 @@ import xpgrad as xg
 from xpgrad.core.devices import as_device
 
 # These need extras that `make test` lacks, and run from make targets of their own.
-collect_ignore = ["emulator", "notebooks/execution.py", "viz/in_browser.py"]
+collect_ignore = ["emulator", "stub_driver", "notebooks/execution.py", "viz/in_browser.py"]
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--device",
-        choices=("cpu", "cuda", "emulated"),
+        choices=("cpu", "cuda", "emulated", "stub"),
         default="cpu",
         help="where the tests that take a device run: NumPy and array_api_strict, or CuPy "
-        "on a GPU or on the emulator",
+        "on a GPU, on the emulator, or on a stub driver that computes nothing",
     )
     parser.addoption(
         "--other-lapack",
@@ -39,6 +39,10 @@ def pytest_configure(config):
         import emulator
 
         emulator.install()
+    if config.getoption("--device") == "stub":
+        import stub_driver
+
+        stub_driver.install()
     try:
         as_device("cuda" if _on_cuda(config) else "cpu")
     except xg.DeviceError as error:
@@ -48,6 +52,8 @@ def pytest_configure(config):
 def pytest_ignore_collect(collection_path, config):
     if collection_path == Path(__file__).with_name("cuda") and not _on_cuda(config):
         return True
+    if collection_path == Path(__file__).with_name("real_cupy"):
+        return config.getoption("--device") != "stub" or None
 
 
 def pytest_generate_tests(metafunc):

@@ -97,6 +97,22 @@ def test_with_one_card_nothing_is_switched(emulated, monkeypatch):
     assert_as_on_the_cpu(Run("cuda").train())
 
 
+@pytest.mark.parametrize(
+    ("capability", "cuda", "message"),
+    [("61", 12090, "needs sm_70"), ("70", 13000, r"xpgrad\[cuda12]"), ("70", 12090, None)],
+)
+def test_a_gpu_that_is_too_old_is_refused(capability, cuda, message, emulated, monkeypatch):
+    from xpgrad.adapters.cupy import load
+
+    monkeypatch.setattr(cupy.cuda.Device, "compute_capability", capability)
+    monkeypatch.setattr(cupy.cuda.runtime, "runtimeGetVersion", lambda: cuda)
+    if message is None:
+        assert load().device() == "cuda:0"
+    else:
+        with pytest.raises(xg.DeviceError, match=message):
+            load()
+
+
 def test_each_thread_works_on_its_own_stream():
     """The emulated libraries refuse any stream but the current one."""
 

@@ -19,7 +19,7 @@ for module in pkgutil.iter_modules(package.__path__):
     importlib.import_module(f"{package.__name__}.{module.name}")
 
 FILES = sorted(f.name for f in files(package).joinpath("cuda").iterdir() if f.name.endswith(".cu"))
-ARCHITECTURES = ("sm_80", "sm_90")
+ARCHITECTURES = ("sm_75", "sm_80", "sm_90", "sm_120")  # T4, A100, H100 and GeForce RTX 50
 
 
 def instances(file):

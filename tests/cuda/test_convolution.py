@@ -86,3 +86,21 @@ def test_a_broken_cudnn_is_reported_and_worked_around(emulated, monkeypatch):
     monkeypatch.setattr(dnn, "_handle", broken)
     with pytest.warns(RuntimeWarning, match="Multiple libcudart.*XPGRAD_CUDNN=0"):
         assert "unfold" in launches_of_a_step(emulated)
+
+
+@pytest.mark.parametrize("route", ["cudnn"], indirect=True)
+def test_a_cudnn_that_fails_to_execute_gives_way(route, emulated, monkeypatch):
+    def broken(*args, **options):
+        raise RuntimeError("CUDNN_STATUS_EXECUTION_FAILED")
+
+    monkeypatch.setattr("emulator.dnn.pygraph.execute", broken)
+    with pytest.warns(RuntimeWarning, match="EXECUTION_FAILED"):
+        assert "unfold" in launches_of_a_step(emulated)
+
+
+@pytest.mark.parametrize("route", ["cudnn"], indirect=True)
+@pytest.mark.parametrize("capability", ["70", "75"])
+def test_volta_skips_cudnn(capability, route, emulated, monkeypatch):
+    monkeypatch.setattr("cupy.cuda.Device.compute_capability", capability)
+    monkeypatch.setattr(dnn, "supports", dnn.supports.__wrapped__)
+    assert ("unfold" in launches_of_a_step(emulated)) == (capability == "70")

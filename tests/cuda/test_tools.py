@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import gpu_check
 import pytest
 
 import xpgrad as xg
@@ -65,3 +66,25 @@ print(*(package and package.__name__ for package in (nvmath(), cudnn())))"""
     settings = os.environ | {"XPGRAD_CUBLAS": switch, "XPGRAD_CUDNN": switch}
     command = [sys.executable, "-W", "error::RuntimeWarning", "-c", code]
     assert subprocess.check_output(command, env=settings, text=True).strip() == expected
+
+
+def test_gpu_check_goes_on_after_a_part_that_fails_or_hangs(emulated, monkeypatch, capsys):
+    parts = {"hangs": "import time; time.sleep(60)", "fails": "exit(1)", "works": "pass"}
+    monkeypatch.setattr(gpu_check, "PARTS", {name: ["-c", code] for name, code in parts.items()})
+    monkeypatch.setattr(gpu_check, "WHEELS", Path("absent"))
+
+    def run(arguments, environment, real=gpu_check.run):
+        monkeypatch.setattr(gpu_check, "SECONDS", 1 if parts["hangs"] in arguments else 60)
+        return None if arguments == ["tests/find_gpu.py"] else real(arguments, environment)
+
+    monkeypatch.setattr(gpu_check, "run", run)
+    assert gpu_check.main([]) == 1
+    assert capsys.readouterr().out.endswith(
+        "hangs: STOPPED after 1 s\nfails: FAILED\nworks: passed\n"
+    )
+    assert gpu_check.main(["works"]) == 0
+
+
+def test_gpu_check_names_files_that_exist():
+    paths = re.findall(r"(?:tests|benchmarks)/[\w/.]+", str(gpu_check.PARTS))
+    assert paths and all((gpu_check.ROOT / path).exists() for path in paths)

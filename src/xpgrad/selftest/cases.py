@@ -122,6 +122,7 @@ def cases_for(kernels: Iterable[Any]) -> Iterator[Case]:
     for name in OPTIMIZERS:
         yield _case(name, partial(_trained, name), LARGE, LARGE, has_gradient=False)
     yield _case("matmul", xg.matmul, (3, 70, 64), (3, 64, 80))
+    yield _case("stack", lambda *rows: xg.stack(rows, axis=1), *[(5, 7)] * 9)
     yield _case("sum", partial(xg.sum, axis=0), LARGE)
     yield _case("where", lambda x, y: xg.where(x > 0, x * y, xg.full_like(x, 2)), LARGE, LARGE)
     yield _case("writes", _written, LARGE, np.array([3, 1, 3]), (3, LARGE[1]))

@@ -1,12 +1,13 @@
 """Versions, the C compiler and the GPUs, in words."""
 
 import platform
+import sys
 from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
 import xpgrad
-from xpgrad.adapters.cupy import INSTALL, libraries
+from xpgrad.adapters.cupy import dnn, libraries, packages
 from xpgrad.adapters.numpy import build, native
 from xpgrad.core.adapters import adapter_named
 from xpgrad.core.errors import DeviceError
@@ -22,6 +23,8 @@ def facts() -> Iterator[tuple[str, str]]:
         yield "C kernels", f"{build.compiler_version()}; threads: {native.get_num_threads()}"
     else:
         yield "C kernels", "not in use, so NumPy does their work (no compiler, or XPGRAD_NATIVE=0)"
+    for conflict in packages.conflicts():
+        yield "Conflict", conflict
     try:
         adapter: Any = adapter_named("cupy")
     except DeviceError as error:
@@ -42,11 +45,14 @@ def _cuda_facts(cupy: Any, cards: int) -> Iterator[tuple[str, str]]:
         ("cuBLAS", libraries.nvmath(), "nvmath-python", "CuPy's matmul runs"),
         ("cuDNN", libraries.cudnn(), "cuDNN Frontend", "xpgrad's own kernels run"),
     ]:
-        absent = f"not in use, so {otherwise}. To add it: {INSTALL}"
+        absent = f"not in use, so {otherwise}. To add it: {packages.install_advice()}"
+        if topic == "cuDNN" and sys.version_info >= (3, 15):
+            absent = f"not in use, so {otherwise}. The extras bring it up to Python 3.14."
         yield topic, f"through {through} {package.__version__}" if package else absent
     for number in range(cards):
         card = runtime.getDeviceProperties(number)
         memory = f"{card['totalGlobalMem'] / 2**30:.0f} GiB"
+        memory += "" if dnn.supports(number) else " (too old for cuDNN)"
         yield (
             f"GPU {number}",
             f"{card['name'].decode()}, sm_{card['major']}{card['minor']}, {memory}",

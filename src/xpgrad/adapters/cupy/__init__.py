@@ -2,10 +2,12 @@
 
 import importlib
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from xpgrad.adapters.cupy.packages import install_advice
 from xpgrad.adapters.special import kernel_from
 from xpgrad.core.adapters import Adapter, Device, ExtraKernel, KernelKey, Kernels, mixed_devices
 from xpgrad.core.dtypes import float32, float64
@@ -13,7 +15,6 @@ from xpgrad.core.errors import DeviceError
 from xpgrad.core.op import Op
 from xpgrad.ops.pointwise import Comparison, Pointwise
 
-INSTALL = 'pip install "xpgrad[cuda13]", or "xpgrad[cuda12]" if nvidia-smi shows CUDA 12'
 SOLVERS = {"cholesky", "eig", "eigh", "inv", "pinv", "qr", "solve", "svd", "values_alone"}
 NO_DRIVER = 35  # cudaErrorInsufficientDriver
 
@@ -137,7 +138,7 @@ def _count_cards(cupy: Any) -> int:
     if status == NO_DRIVER:
         raise DeviceError(
             f"The NVIDIA driver is missing, or too old for this CuPy ({cause}). Install or update "
-            'it until nvidia-smi works, or use "xpgrad[cuda12]" if nvidia-smi shows CUDA 12. '
+            "it: CUDA 13 needs driver 580, and the kernels need 530 on CUDA 12. "
             "Docker needs --gpus all."
         )
     raise DeviceError(
@@ -146,20 +147,33 @@ def _count_cards(cupy: Any) -> int:
     )
 
 
+def _check_architecture(cupy: ModuleType, count: int) -> None:
+    """Raise if no GPU is new enough. The kernels need sm_70, and NVRTC 13 needs sm_75."""
+    newest = max(int(cupy.cuda.Device(number).compute_capability) for number in range(count))
+    if newest < 70:
+        raise DeviceError(f"The GPU is sm_{newest}, but xpgrad needs sm_70 (Volta) or newer.")
+    if newest < 75 and cupy.cuda.runtime.runtimeGetVersion() >= 13000:
+        raise DeviceError(
+            f"The GPU is sm_{newest} (Volta), for which CUDA 13 cannot compile. "
+            'Run pip install "xpgrad[cuda12]" in a new environment.'
+        )
+
+
 def load() -> Adapter:
     try:
         import cupy
     except ImportError as error:
         cause = " ".join(str(error).replace("=", " ").split())  # CuPy's own spans many lines
         raise DeviceError(
-            f"CUDA needs CuPy, which cannot be imported ({cause}). Run {INSTALL}."
+            f"CUDA needs CuPy, which cannot be imported ({cause}). Run {install_advice()}."
         ) from None
     cards = _count_cards(cupy)
+    _check_architecture(cupy, cards)
     import array_api_compat.cupy as xp
 
     from xpgrad.adapters.cupy import attention, conv, kernels, namespace, products
 
-    adapter = CupyAdapter(cupy, namespace.without_waits(xp), cards)
+    adapter = CupyAdapter(cupy, namespace.repaired(xp), cards)
     for module in (kernels, products, conv, attention):
         adapter.add_kernels(module.KERNELS)
     adapter.kernels["special"] = kernel_from("cupyx.scipy.special")

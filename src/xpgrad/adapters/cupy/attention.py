@@ -61,7 +61,7 @@ def _suits_cudnn(q: Any, v: Any, mask: Any) -> bool:
     """With a mask, a query may see no key, and cuDNN does not promise the zeros that we do."""
     if mask is not None or q.itemsize != 2 or q.shape[-1] % 8 or v.shape[-1] % 8:
         return False
-    return min(q.shape[2], v.shape[2]) >= FEWEST_QUERIES and dnn.is_usable(q.dtype)
+    return min(q.shape[2], v.shape[2]) >= FEWEST_QUERIES and dnn.is_usable(q)
 
 
 def attention_forward(

@@ -31,7 +31,7 @@ def _laid_out(x: Any, channels_last: bool) -> Any:
 
 def _prefers_channels_last(x: Any) -> bool:
     """Our kernels and tensor cores want that layout. For plain float32, cuDNN takes either."""
-    if x.itemsize == 2 or libraries.allow_tf32 or not dnn.is_usable(x.dtype):
+    if x.itemsize == 2 or libraries.allow_tf32 or not dnn.is_usable(x):
         return True
     return not x.flags.c_contiguous and _last(x).flags.c_contiguous
 
@@ -46,7 +46,7 @@ def _dense_strides(channels_last: bool, x: Any) -> Shape:
 
 def _through_cudnn(operation: dnn.Operation, shape: Shape, a: Any, b: Any, window: Window) -> Any:
     """The result, in the layout that suits `a`, or None."""
-    if not dnn.is_usable(a.dtype):
+    if not dnn.is_usable(a):
         return None
     last = _prefers_channels_last(a)
     out = _first(empty(a, (shape[0], *shape[2:], shape[1]))) if last else empty(a, shape)

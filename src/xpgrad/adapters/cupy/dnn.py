@@ -8,7 +8,7 @@ from typing import Any
 from xpgrad.adapters.cupy import libraries
 from xpgrad.adapters.cupy.graphs import is_capturing
 from xpgrad.adapters.cupy.launch import bfloat16, empty
-from xpgrad.core.boxes import Shape
+from xpgrad.core.boxes import Array, Shape
 from xpgrad.core.dtypes import DType, float16, float32, uint8
 from xpgrad.ops.conv_pool import Window
 
@@ -23,8 +23,17 @@ _lock = threading.Lock()  # a handle serves one thread at a time
 _captured: dict[int, Any] = {}  # plans own their kernels, which a CUDA graph may launch at any time
 
 
-def is_usable(dtype: DType) -> bool:
-    return dtype in TYPE_NAMES and libraries.cudnn() is not None
+def is_usable(x: Array) -> bool:
+    """Whether cuDNN is installed, and takes the dtype and the GPU of `x`."""
+    return x.dtype in TYPE_NAMES and supports(x.data.device_id) and libraries.cudnn() is not None
+
+
+@cache
+def supports(gpu: int) -> bool:
+    """cuDNN 9.11 dropped the GPUs before sm_75, and finds that out only when it runs a plan."""
+    import cupy
+
+    return int(cupy.cuda.Device(gpu).compute_capability) >= 75
 
 
 @cache
@@ -148,8 +157,11 @@ def run(
             return False
         if is_capturing():
             _captured[id(plan)] = plan
-        libraries.cudnn().set_stream(
-            handle=_handle(card), stream=cupy.cuda.get_current_stream().ptr
-        )
-        plan[0].execute(addresses, workspace.data.ptr, handle=_handle(card))
+        try:
+            stream = cupy.cuda.get_current_stream().ptr
+            libraries.cudnn().set_stream(handle=_handle(card), stream=stream)
+            plan[0].execute(addresses, workspace.data.ptr, handle=_handle(card))
+        except RuntimeError as error:
+            libraries.warn_of_cudnn(error)
+            return False
     return True

@@ -18,7 +18,7 @@ from xpgrad.adapters.cupy.launch import (
 )
 from xpgrad.core.adapters import Kernels
 from xpgrad.core.boxes import Shape, is_number
-from xpgrad.core.dtypes import float32, int64, is_half, uint8, uint16, uint32, uint64
+from xpgrad.core.dtypes import bool_, float32, int64, is_half, uint8, uint16, uint32, uint64
 from xpgrad.ops import indexing, scatter, searching
 
 CELLS = 4  # that a thread moves at once
@@ -141,8 +141,10 @@ def _place(x: Any) -> tuple[Any, ...]:
 def last_writes(*indices: Any, sizes: Shape) -> Any:
     import cupy
 
-    if (rows := _rows(indices, sizes)) is None or not rows.size:
+    if (rows := _rows(indices, sizes)) is None:
         return NotImplemented
+    if not rows.size:
+        return empty(rows, dtype=bool_)
     numbers = cupy.arange(1, rows.size + 1, dtype=uint64).reshape(rows.shape)
     return _claims(rows, sizes)[rows] == numbers
 

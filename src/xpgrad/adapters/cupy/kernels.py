@@ -2,6 +2,7 @@
 
 from xpgrad.adapters.cupy import (
     batch_norm,
+    concat,
     indexing,
     layer_norm,
     optimizer_steps,
@@ -14,6 +15,7 @@ from xpgrad.adapters.cupy import (
 
 MODULES = (
     batch_norm,
+    concat,
     indexing,
     pointwise,
     pooling,

@@ -31,10 +31,10 @@ def cudnn() -> Any:
     try:
         for name in ("cudart", "nvrtc", "cudnn"):  # it opens them by name, and pip's are on no path
             load_nvidia_dynamic_lib(name)
-    except RuntimeError as error:
+        return importlib.import_module("cudnn")
+    except (ImportError, OSError, RuntimeError) as error:
         warn_of_cudnn(error)
         return None
-    return importlib.import_module("cudnn")
 
 
 def warn_of_cudnn(error: Exception) -> None:

@@ -21,7 +21,10 @@ from xpgrad.core.trees import tree_leaves, tree_map
 from xpgrad.ops.scatter import duplicate
 from xpgrad.ops.threefry import random_bits
 
-OURS = ("activated_affine", "last_writes")
+# Ops that `can_fail` does not know, but that neither raise nor wait on a GPU.
+NEVER_WAITING = (
+    "activated_affine", "last_writes", "cumprod", "searchsorted", "under_norm", "norm_slope",
+)  # fmt: skip
 
 
 def is_update(step: Instruction) -> bool:
@@ -30,7 +33,8 @@ def is_update(step: Instruction) -> bool:
 
 def may_raise(step: Instruction) -> bool:
     """On a card, a bad index goes to the error slot."""
-    return can_fail(step) and not (checks_indices(step) or is_update(step) or step.name in OURS)
+    is_safe = checks_indices(step) or is_update(step) or step.name in NEVER_WAITING
+    return can_fail(step) and not is_safe
 
 
 def _copy_of(x: Any) -> Any:

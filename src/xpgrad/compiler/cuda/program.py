@@ -28,7 +28,7 @@ from xpgrad.ops.threefry import random_bits
 RESTLESS = 16  # an input that moves twice within this many calls gets a buffer
 SETTLED = 64  # and loses it after this many calls in one place
 # Thrust waits for the card, and cuFFT's plans have memory that a graph would not keep.
-UNCAPTURABLE = ("sort", "fft")
+UNCAPTURABLE = ("argsort", "fft")
 
 
 class CudaProgram(Program):
