@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.cuda_kernels import assert_close, every_float, exact, normal, portable, shifted, upload
 
+from xpgrad.adapters.cupy.launch import wide
 from xpgrad.adapters.cupy.optimizer_steps import MAX_TENSORS
 from xpgrad.core.adapters import ExtraKernel
 from xpgrad.core.devices import as_device
@@ -40,10 +41,11 @@ def check_many(op, calls, **flags):
     for call, given, results in zip(calls, on_card, kernel(on_card, **flags), strict=True):
         with portable():
             expected = op(*map(exact, call), **flags)
-        for found, wanted in zip(results, expected, strict=True):
+        dtypes = [call[0].dtype] + [wide(call[0].dtype)] * (len(results) - 1)  # state is 32 bits up
+        for found, wanted, dtype in zip(results, expected, dtypes, strict=True):
             assert (found is None) == (wanted is None)
             if found is not None:
-                assert_close(found, np.asarray(wanted), call[0].dtype)
+                assert_close(found, np.asarray(wanted), dtype)
         np.testing.assert_array_equal(given[0].get(), call[0])  # a tape may still hold it
 
 

@@ -51,8 +51,9 @@ def test_views_constants_and_kept_results_are_no_slips(make):
 
 
 def test_freezing_a_module_by_assignment():
-    with pytest.warns(UserWarning, match=r"requires_grad_\(False\)"):
-        nn.Linear(1, 1).requires_grad = False
+    layer = nn.Linear(1, 1)
+    layer.requires_grad = False
+    assert [p.requires_grad for p in layer.parameters()] == [False, False]
 
 
 def test_clipping_what_are_no_parameters():

@@ -175,3 +175,9 @@ def test_an_output_in_a_dataclass_is_measured():
     with xg.viz.record():
         loss = Model()(xg.ones(3, requires_grad=True)).logits.sum()
     assert xg.viz.layers(loss).rows == [("Model", 2.0, 1.0)]
+
+
+def test_a_lone_nan_in_a_large_tensor_is_counted():
+    x = xg.ones(2**19)
+    x[1] = float("nan")
+    assert "1 NaN" in x._repr_html_()

@@ -54,6 +54,8 @@ class GradScaler:
     0.5
     """
 
+    _unscaled: tuple[Tensor, ...] = ()  # two optimizers that share a gradient must divide it once
+
     def __init__(
         self,
         device: Any = None,
@@ -69,7 +71,7 @@ class GradScaler:
         self.set_growth_factor(growth_factor)
         self.set_backoff_factor(backoff_factor)
         self.set_growth_interval(growth_interval)
-        self._has_scaled = False
+        self._has_scaled, self._unscaled = False, ()
         # Since the last update: for each unscaled optimizer, a flag from each of its devices.
         self._finite: dict[int, list[Any]] = {}
         self._stepped: set[int] = set()
@@ -79,7 +81,7 @@ class GradScaler:
         if not self._enabled:
             return outputs
         if isinstance(outputs, Tensor):
-            self._has_scaled = True
+            self._has_scaled, self._unscaled = True, ()
             wide = outputs.astype(dtypes.float32) if dtypes.is_half(outputs.dtype) else outputs
             return wide * self._factor(wide, 1)
         if isinstance(outputs, str) or not isinstance(outputs, Iterable):
@@ -111,11 +113,13 @@ class GradScaler:
                 "Unscaled float16 gradients would round to zero. Keep the model in float32, and "
                 "let autocast lower it."
             )
-        flags = defaultdict(list)
+        flags, done = defaultdict(list), set(map(id, self._unscaled))
         with no_grad(), dtypes.ignore_fp_errors():
             for parameter in learning:
-                parameter.grad *= self._factor(parameter.grad, -1)
+                if id(parameter.grad) not in done:
+                    parameter.grad *= self._factor(parameter.grad, -1)
                 flags[parameter.device].append(isfinite(parameter.grad).all())
+        self._unscaled += tuple(parameter.grad for parameter in learning)
         self._finite[id(optimizer)] = [stack(found).all() for found in flags.values()]
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -144,7 +148,7 @@ class GradScaler:
             raise RuntimeError("update() has no step to judge: call scaler.step(optimizer) first.")
         else:
             self._judge(all(_holds(x) for flags in self._finite.values() for x in flags))
-        self._finite, self._stepped = {}, set()
+        self._finite, self._stepped, self._unscaled = {}, set(), ()
 
     @repeated_on_replay
     def _set_scale(self, scale: float) -> None:

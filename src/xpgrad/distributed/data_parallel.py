@@ -16,7 +16,7 @@ from xpgrad.distributed.collective_queue import named
 from xpgrad.distributed.gradient_averaging import Averaging, Bucket, last_users
 from xpgrad.distributed.process_group import world
 from xpgrad.nn import state_dict
-from xpgrad.nn.module import Module, _once
+from xpgrad.nn.module import Module
 from xpgrad.tensors import tape
 from xpgrad.tensors.tensor import Tensor
 
@@ -64,7 +64,7 @@ class DistributedDataParallel(Module):
         self._enlist()
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
+        super().__setstate__(attributes)
         self._enlist()
 
     def _enlist(self) -> None:
@@ -86,7 +86,7 @@ class DistributedDataParallel(Module):
 
     def _learning(self) -> Named:
         """The parameters that require grad, in the order in which backward tends to reach them."""
-        parameters = list(_once(self.module._named(Module._own_parameters, ""), True))
+        parameters = list(self.module._named(Module._own_parameters))
         known = set(map(id, self._replicated))
         if added := [name for name, parameter in parameters if id(parameter) not in known]:
             raise RuntimeError(

@@ -2,8 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -163,36 +162,30 @@ class ShardedOptimizer(Optimizer):
             if parameter._grad is not None:
                 gradient = off_tape(parameter._grad._share(), "An optimizer")
                 pieces[parameter]._grad = wrap_mutable(_cut(gradient, span))
-        self._optimizer.state = defaultdict(
-            dict, {pieces[p]: state[p] for p in pieces if p in state}
-        )
+        groups = [
+            [pieces[p] for p in group["params"] if p in pieces] for group in self.param_groups
+        ]
+        piece_states = {pieces[p]: state[p] for p in pieces if p in state}
         try:
-            with self._limited_to(pieces):
-                self._optimizer.step()
+            self._optimizer._step(groups, piece_states)
         finally:
-            state.update({p: x for p in pieces if (x := self._optimizer.state.get(pieces[p]))})
-            self._optimizer.state = state
+            state.update({p: x for p in pieces if (x := piece_states.get(pieces[p]))})
         return pieces
 
     def _step_whole(self, shards: list[Shard]) -> dict[Tensor, Tensor]:
         own = {p: p for shard in shards for p, _, _ in shard.pieces}
         for parameter in (p for shard in shards for p in shard.parameters if p not in own):
             self.state.pop(parameter, None)  # which its constructor may have made
-        with self._limited_to(own):
-            self._optimizer.step()
-        return own
-
-    @contextmanager
-    def _limited_to(self, stand_ins: dict[Tensor, Tensor]) -> Iterator[None]:
-        """The groups stay the same dicts, so that schedulers and compiled steps both reach them."""
+        # A custom step() reads the groups, so they list only this rank's parameters meanwhile.
         everything = [group["params"] for group in self.param_groups]
         try:
             for group in self.param_groups:
-                group["params"] = [stand_ins[p] for p in group["params"] if p in stand_ins]
-            yield
+                group["params"] = [p for p in group["params"] if p in own]
+            self._optimizer.step()
         finally:
             for group, parameters in zip(self.param_groups, everything, strict=True):
                 group["params"] = parameters
+        return own
 
     def state_dict(self) -> dict[str, Any]:
         """The whole state, on the host, as `optimizer_class` would save it. All ranks call it."""

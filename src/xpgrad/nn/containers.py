@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self
 
@@ -14,17 +15,46 @@ __all__ = ["ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequen
 
 
 class _Container(Module):
-    """The items are attributes, as all parts of a module are."""
+    """Stores its items as attributes, like any module, and keeps their names in `_names`."""
 
-    _holds: Any = Module
+    _holds: type = Module
+    _names: Any = ()  # in the order of the attributes: a list, or for lookup by key a dict
 
-    def _entries(self) -> list[tuple[str, Any]]:
-        """A numbered None keeps its place."""
-        items, kind = vars(self).items(), self._holds
-        return [(k, x) for k, x in items if isinstance(x, kind) or (x is None and k.isdigit())]
+    def _is_item(self, name: str, value: object) -> bool:
+        """None holds the place of a numbered item."""
+        return isinstance(value, self._holds) or (value is None and name.isdigit())
+
+    def _reindex(self) -> None:
+        raise NotImplementedError
+
+    def _add_name(self, name: str) -> None:
+        raise NotImplementedError
+
+    def _remove_name(self, name: str) -> None:
+        raise NotImplementedError
+
+    def _item_names(self) -> list[str]:
+        return [name for name, value in vars(self).items() if self._is_item(name, value)]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_new = name not in vars(self)
+        was_item = not is_new and self._is_item(name, vars(self)[name])
+        super().__setattr__(name, value)
+        if self._is_item(name, value) != was_item and name in vars(self):
+            self._add_name(name) if is_new and self._names else self._reindex()
+
+    def __delattr__(self, name: str) -> None:
+        was_item = self._is_item(name, vars(self).get(name, ...))
+        super().__delattr__(name)
+        if was_item:
+            self._remove_name(name)
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        self._reindex()
 
     def __len__(self) -> int:
-        return len(self._entries())
+        return len(self._names)
 
     def _put(self, name: str, item: Any) -> None:
         is_bare = is_array(item) or (isinstance(item, Tensor) and not isinstance(item, Parameter))
@@ -37,16 +67,36 @@ class _Container(Module):
 
 
 class _Ordered(_Container):
+    def _reindex(self) -> None:
+        self._names = self._item_names()
+
+    def _add_name(self, name: str) -> None:
+        self._names.append(name)
+
+    def _remove_name(self, name: str) -> None:
+        del self._names[-1 if self._names[-1] == name else self._names.index(name)]
+
     def __iter__(self) -> Iterator[Any]:
-        return (item for _, item in self._entries())
+        return iter([*map(vars(self).__getitem__, self._names)])
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return self._slice({name: vars(self)[name] for name in self._names[index]})
+        if isinstance(index, str) and self._is_item(index, vars(self).get(index, ...)):
+            return vars(self)[index]
+        return vars(self)[self._names[index]]
+
+    def _slice(self, items: dict[str, Any]) -> _Ordered:
+        return (ParameterList if self._holds is Parameter else ModuleList)(items.values())
 
     def __setitem__(self, index: int, item: Any) -> None:
-        self._put(self._entries()[index][0], item)
+        self._put(self._names[index], item)
 
     def __delitem__(self, index: int | slice) -> None:
-        items = list(self)
-        del items[index]
-        self._renumber(items)
+        positions = range(len(self))
+        removed = positions[index] if isinstance(index, slice) else [positions[index]]
+        start, tail = self._take_from(min(removed, default=len(self)))
+        self.extend(item for i, item in enumerate(tail, start) if i not in removed)
 
     def __iadd__(self, items: Iterable[Any]) -> Self:
         return self.extend(items)
@@ -66,9 +116,10 @@ class _Ordered(_Container):
         return self
 
     def insert(self, index: int, module: Any) -> Self:
-        items = list(self.append(module))
-        items.insert(index if index >= 0 else index - 1, items[-1])
-        self._renumber(items[:-1])
+        position = slice(operator.index(index), None).indices(len(self))[0]
+        start, tail = self.append(module)._take_from(position)  # appending checks the module
+        tail.insert(position - start, tail.pop())
+        self.extend(tail)
         return self
 
     def pop(self, key: int | slice = -1) -> Any:
@@ -76,14 +127,14 @@ class _Ordered(_Container):
         del self[key]
         return item
 
-    def __getitem__(self, index: int | slice) -> Any:
-        item = vars(self).get(str(index))
-        return list(self)[index] if item is None else item
-
-    def _renumber(self, items: list[Any]) -> None:
-        for name, _ in self._entries():
+    def _take_from(self, start: int) -> tuple[int, list[Any]]:
+        """Remove the items from `start` on, to be renumbered: all, unless numbered from 0 now."""
+        if self._names and (self._names[0], self._names[-1]) != ("0", str(len(self) - 1)):
+            start = 0
+        tail = [vars(self)[name] for name in self._names[start:]]
+        for name in reversed(self._names[start:]):
             delattr(self, name)
-        self.extend(items)
+        return start, tail
 
 
 class Sequential(_Ordered):
@@ -96,9 +147,8 @@ class Sequential(_Ordered):
         else:
             self.extend(modules)
 
-    def __getitem__(self, index: int | slice) -> Any:
-        named = self._entries()
-        return Sequential(dict(named[index])) if isinstance(index, slice) else named[index][1]
+    def _slice(self, items: dict[str, Module]) -> Sequential:
+        return Sequential(items)
 
     def forward(self, input: Any) -> Any:
         for module in self:
@@ -112,10 +162,6 @@ class ModuleList(_Ordered):
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
         self.extend(() if modules is None else modules)
 
-    def __getitem__(self, index: int | slice) -> Any:
-        item = super().__getitem__(index)
-        return ModuleList(item) if isinstance(index, slice) else item
-
 
 class ParameterList(_Ordered):
     """A list of parameters. Tensors and arrays that are put in it become parameters."""
@@ -125,20 +171,27 @@ class ParameterList(_Ordered):
     def __init__(self, values: Iterable[Any] | None = None) -> None:
         self.extend(() if values is None else values)
 
-    def __getitem__(self, index: int | slice) -> Any:
-        item = super().__getitem__(index)
-        return ParameterList(item) if isinstance(index, slice) else item
-
 
 class _Named(_Container):
-    def _entries(self) -> list[tuple[str, Any]]:
-        return self._own(self._holds | None)
+    def _is_item(self, name: str, value: object) -> bool:
+        return value is None or isinstance(value, self._holds)
+
+    def _reindex(self) -> None:
+        self._names = dict.fromkeys(self._item_names())
+
+    def _add_name(self, name: str) -> None:
+        self._names[name] = None
+
+    def _remove_name(self, name: str) -> None:
+        del self._names[name]
 
     def _items(self) -> dict[str, Any]:
-        return dict(self._entries())
+        return {name: vars(self)[name] for name in self._names}
 
     def __getitem__(self, key: str) -> Any:
-        return self._items()[key]
+        if key not in self._names:
+            raise KeyError(key)
+        return vars(self)[key]
 
     def __setitem__(self, key: str, item: Any) -> None:
         self._put(key, item)
@@ -147,13 +200,13 @@ class _Named(_Container):
         self.pop(key)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._items())
+        return iter(list(self._names))
 
     def __contains__(self, key: str) -> bool:
-        return key in self._items()
+        return key in self._names
 
     def keys(self) -> KeysView[str]:
-        return self._items().keys()
+        return KeysView(self)  # type: ignore[arg-type]
 
     def values(self) -> ValuesView[Any]:
         return self._items().values()
@@ -191,7 +244,7 @@ class ParameterDict(_Named):
         self.update(parameters or ())
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self._items().get(key, default)
+        return self[key] if key in self._names else default
 
     def update(self, items: Any) -> None:
         """As in PyTorch, the keys of a plain dict come in sorted order."""

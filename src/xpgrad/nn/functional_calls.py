@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from xpgrad.core.errors import ShapeError
+from xpgrad.nn.local_attributes import overriding
 from xpgrad.nn.module import Module
 from xpgrad.nn.parameter import Parameter
+from xpgrad.nn.utils.reparametrization import computed_weights
 from xpgrad.tensors.functions.manipulation import stack
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
@@ -25,7 +27,8 @@ def functional_call(
 ) -> Any:
     """`module(*args, **kwargs)`, with these tensors in place of its own for the one call.
 
-    A value for a tied weight serves under all its names. With `strict`, each needs a value.
+    Other threads keep seeing the module's own tensors. A value for a tied weight is used under
+    all of that weight's names. With `strict`, every parameter and buffer needs a value.
 
     >>> import xpgrad as xg
     >>> layer = xg.nn.Linear(2, 1, bias=False)
@@ -48,25 +51,28 @@ def functional_call(
     state = {id(x) for x in (*module.parameters(), *module.buffers())} if strict else set()
     if missing := [key for key, x in own.items() if id(x) in state and key not in keys]:
         raise KeyError(f"With strict=True, functional_call needs values for {missing}.")
-    stand_ins = {key: _stand_in(value, own[key], key) for key, value in given.items()}
+    substitutes = {key: _substitute(value, own[key], key) for key, value in given.items()}
     args = () if args is None else args if isinstance(args, tuple) else (args,)
-    try:
-        for key, source in keys.items():
-            vars(places[key][0])[places[key][1]] = stand_ins[source]
-        return module(*args, **(kwargs or {}))
-    finally:
-        last = {key: vars(places[key][0]).get(places[key][1]) for key in given}
-        for key in keys:
-            vars(places[key][0])[places[key][1]] = own[key]
-        for one in dicts:  # a buffer that `forward` assigned to reaches the caller
-            for key in [key for key in one if last[key] is not stand_ins[key]]:
-                one[key] = last[key]  # type: ignore[index]
+    overrides: dict[int, tuple[Module, dict[str, object]]] = {}
+    for key, source in keys.items():
+        owner, name = places[key]
+        if id(owner) not in overrides:  # weight_norm's result must stay in this thread too
+            overrides[id(owner)] = owner, computed_weights(owner)
+        overrides[id(owner)][1][name] = substitutes[source]
+    with overriding(overrides.values()):
+        try:
+            return module(*args, **(kwargs or {}))
+        finally:  # a buffer that `forward` has reassigned goes back into the caller's dict
+            last = {key: vars(places[key][0]).get(places[key][1]) for key in given}
+            for one in dicts:
+                for key in [key for key in one if last[key] is not substitutes[key]]:
+                    one[key] = last[key]  # type: ignore[index]
 
 
 def _tensor_places(module: Module) -> dict[str, Place]:
     return {
         f"{path}.{name}" if path else name: (owner, name)
-        for path, owner in module._walk("")
+        for path, owner in module._traverse()
         for name, _ in owner._own(Tensor)
     }
 
@@ -84,7 +90,7 @@ def _with_tied_names(given: Mapping[str, Any], own: dict[str, Tensor]) -> dict[s
     return {key: sources[id(x)] for key, x in own.items() if id(x) in sources}
 
 
-def _stand_in(value: Any, original: Tensor, key: str) -> Tensor:
+def _substitute(value: Any, original: Tensor, key: str) -> Tensor:
     """The value as a tensor, which `parameters()` finds if it takes a parameter's place."""
     tensor = as_tensor(value, original.device)
     if not isinstance(original, Parameter):

@@ -79,16 +79,16 @@ class Hooked:
         if not callable(hook):
             raise TypeError(f"A hook must be a function, not {hook!r}.")
         self._hook_tables = self._hook_tables or {}
-        hooks = self._hook_tables.setdefault(kind, {})
-        handle, earlier = HookHandle(hooks), list(hooks)
+        hooks = self._hook_tables.setdefault(f"first {kind}" if prepend else kind, {})
+        handle = HookHandle(hooks)
         hooks[handle._key] = (hook, *options)
-        for key in earlier if prepend else ():
-            hooks[key] = hooks.pop(key)
         return handle
 
     def _hooks_for(self, kind: str) -> list[tuple[Any, ...]]:
-        """A copy of the list, as a hook may remove itself."""
-        return list(self._hook_tables.get(kind, {}).values()) if self._hook_tables else []
+        """The hooks in the order in which they run. It is a copy, as a hook may remove itself."""
+        if not (tables := self._hook_tables):
+            return []
+        return [*reversed(tables.get(f"first {kind}", {}).values()), *tables.get(kind, {}).values()]
 
     def _run_hooks(self, kind: str, *args: Any) -> None:
         for (hook,) in self._hooks_for(kind):

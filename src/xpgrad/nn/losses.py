@@ -27,7 +27,7 @@ class _Loss(Function):
         )
         for name in ("weight", "pos_weight"):
             if name in self._shown:
-                self._buffers = {**self._buffers, name: True}
+                self._mark_buffer(name, True)
                 setattr(self, name, getattr(self, name))
 
     def extra_repr(self) -> str:

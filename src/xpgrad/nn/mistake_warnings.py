@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import sys
 import warnings
 from collections import deque
@@ -12,11 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 from xpgrad.nn.hooks import Hooked
 from xpgrad.nn.parameter import Parameter
+from xpgrad.tensors.tensor import Tensor
 
 if TYPE_CHECKING:
     from xpgrad.nn.module import Module
 
 PLAIN = int, float, str, bool, type(None)
+MAX_SEARCHED = 1000  # items of one attribute, so that a growing log does not slow parameters()
 
 
 def warn_of_hidden_parts(root: Module, stacklevel: int) -> None:
@@ -24,7 +27,8 @@ def warn_of_hidden_parts(root: Module, stacklevel: int) -> None:
     known = {id(x) for module in modules for x in (module, *vars(module).values())}
     for module in modules:
         for name, value in vars(module).items():
-            if any(id(part) not in known for part in _parts_in(value)):
+            items = itertools.islice(_nested_items(value), MAX_SEARCHED)
+            if any(isinstance(x, Hooked | Parameter) and id(x) not in known for x in items):
                 warnings.warn(
                     f"{type(module).__name__}.{name} is a plain {type(value).__name__}, so the "
                     "layers or parameters in it are not trained, moved or saved. "
@@ -33,12 +37,11 @@ def warn_of_hidden_parts(root: Module, stacklevel: int) -> None:
                 )
 
 
-def _parts_in(container: Any, depth: int = 3) -> Iterator[Hooked | Parameter]:
+def _nested_items(container: object, depth: int = 3) -> Iterator[object]:
     for item in _items(container) if depth else ():
-        if isinstance(item, Hooked | Parameter):
-            yield item
-        elif type(item) not in PLAIN:
-            yield from _parts_in(item, depth - 1)
+        yield item
+        if type(item) not in PLAIN:
+            yield from _nested_items(item, depth - 1)
 
 
 def _items(container: Any) -> Iterable[Any]:
@@ -52,17 +55,10 @@ def _items(container: Any) -> Iterable[Any]:
     return ()
 
 
-def warn_of_idle_assignment(module: Module, name: str, value: Any) -> None:
-    """For `Module.__setattr__`. A module's methods may keep a flag, and `forward` a result."""
+def warn_if_computed(module: Module, name: str, value: Tensor) -> None:
+    """Warn of `self.w = 0.1 * Parameter(...)` in a constructor. `Module.__setattr__` calls this."""
     caller, owner = sys._getframe(2), type(module).__name__
-    if name == "requires_grad":
-        if caller.f_locals.get("self") is not module:
-            warnings.warn(
-                f"Setting {owner}.requires_grad changes no parameter. "
-                f"Call .requires_grad_({value}).",
-                stacklevel=3,
-            )
-    elif (
+    if (
         caller.f_code.co_name == "__init__"
         and caller.f_locals.get("self") is module
         and not value.is_leaf

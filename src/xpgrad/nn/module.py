@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import sys
 import textwrap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
 from xpgrad.core import dtypes
 from xpgrad.nn import mistake_warnings
 from xpgrad.nn import state_dict as state
+from xpgrad.nn.functional.operands import wide_dtype
 from xpgrad.nn.hooks import Hooked
+from xpgrad.nn.local_attributes import local_attributes
 from xpgrad.nn.parameter import Buffer, Parameter
 from xpgrad.nn.state_dict import IncompatibleKeys
 from xpgrad.nn.state_dict import fitted as fitted
-from xpgrad.tensors import registry
+from xpgrad.tensors import registry, tape
 from xpgrad.tensors.functions.creation import asarray, parse_targets, zeros_like
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
@@ -36,6 +39,7 @@ class Module(Hooked):
     training = True
     _buffers: Mapping[str, bool] = MappingProxyType({})  # for each buffer, whether it is saved
     _optional_state: tuple[str, ...] = ()  # what a state may lack and still fit
+    _accumulators: tuple[str, ...] = ()  # buffers that stay float32 in a half-precision model
     _shown: tuple[str, ...] = ()  # the settings that `repr` shows
 
     if TYPE_CHECKING:
@@ -50,25 +54,49 @@ class Module(Hooked):
                     f"in its place would not be trained. Assign an nn.Parameter, or to {name}.data."
                 )
             if isinstance(value, Buffer):
-                self._buffers = {**self._buffers, name: value.persistent}
+                self._mark_buffer(name, value.persistent)
             elif name in self._buffers:
                 value = as_tensor(value)
-            elif name == "requires_grad" or isinstance(value, Tensor):
-                mistake_warnings.warn_of_idle_assignment(self, name, value)
+            elif isinstance(value, Tensor):
+                mistake_warnings.warn_if_computed(self, name, value)
+            elif name == "requires_grad" and sys._getframe(1).f_locals.get("self") is not self:
+                self.requires_grad_(bool(value))  # a module's own methods may keep such a flag
+        if (local := local_attributes.get().get(id(self))) is not None:
+            if not hasattr(getattr(type(self), name, None), "__set__"):  # as a property has
+                local.attributes[name] = value
+            if name in local.overridden:
+                return
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
+        if (local := local_attributes.get().get(id(self))) is not None:
+            local.attributes.pop(name, None)
+            if name in local.overridden:
+                return
         super().__delattr__(name)
         if name in self._buffers:
-            self._buffers = {key: saved for key, saved in self._buffers.items() if key != name}
+            del vars(self)["_buffers"][name]
+
+    def __setstate__(self, state: Any) -> None:
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        vars(self).update(attributes or {})
+        for name, value in slots.items():
+            object.__setattr__(self, name, value)
+        if self._buffers:  # a shallow copy must not share this dict with its original
+            self._buffers = dict(self._buffers)
 
     # Parts
 
     def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
         """Add a tensor that moves with the module and, if persistent, is saved, but not trained."""
         self._check_name(name)
-        self._buffers = {**self._buffers, name: persistent}
+        self._mark_buffer(name, persistent)
         setattr(self, name, tensor)
+
+    def _mark_buffer(self, name: str, persistent: bool) -> None:
+        if "_buffers" not in vars(self):
+            self._buffers = {}
+        vars(self)["_buffers"][name] = persistent
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         self._register(name, param, Parameter)
@@ -98,18 +126,26 @@ class Module(Hooked):
     def _part_at(self, target: str, kind: type) -> Any:
         path, _, name = target.rpartition(".")
         owner = self.get_submodule(path)
+        if (part := owner._own_part(name, kind)) is not None:
+            return part
         parts = dict(owner._own_buffers() if kind is Buffer else owner._own(kind))
-        if name not in parts:
-            raise AttributeError(
-                f"{path or type(self).__name__} has no {kind.__name__.lower()} {name!r}, "
-                f"only {list(parts)}."
-            )
-        return parts[name]
+        raise AttributeError(
+            f"{path or type(self).__name__} has no {kind.__name__.lower()} {name!r}, "
+            f"only {list(parts)}."
+        )
+
+    def _own_part(self, name: str, kind: type) -> Any:
+        """This module's own child, parameter or buffer of that name, or None."""
+        part = vars(self).get(name)
+        if kind is Buffer:
+            is_plain = isinstance(part, Tensor) and not isinstance(part, Parameter)
+            return part if is_plain and name in self._buffers else None
+        return part if isinstance(part, kind) else None
 
     @property
     def _modules(self) -> Mapping[str, Module]:
         """The children by name, which much code written for PyTorch reads."""
-        return MappingProxyType(dict(self._own(Module)))
+        return _Children(self)
 
     def _register(self, name: str, part: Any, kind: type) -> None:
         self._check_name(name)
@@ -137,42 +173,54 @@ class Module(Hooked):
         saved = [(name, buffer) for name, buffer in self._own_buffers() if self._buffers[name]]
         return self._own_parameters() + saved
 
-    def _walk(
-        self, prefix: str, ancestors: tuple[Module, ...] = ()
+    def _traverse(
+        self, prefix: str = "", unique: bool = False, skipped: set[int] | None = None
     ) -> Iterator[tuple[str, Module]]:
-        """Every module under each of its names. A reference back to an ancestor is left out."""
+        """This module and those inside it, depth first. A link back to an ancestor is left out.
+
+        A shared module comes under each of its names, or with `unique` under the first only.
+        """
+        skipped = set() if skipped is None else skipped
+        if id(self) in skipped:
+            return
+        skipped.add(id(self))
         yield prefix, self
-        ancestors += (self,)
         for name, child in self._own(Module):
-            if not any(child is ancestor for ancestor in ancestors):
-                yield from child._walk(_join(prefix, name), ancestors)
+            yield from child._traverse(_join(prefix, name), unique, skipped)
+        if not unique:
+            skipped.remove(id(self))
 
     def _named(
-        self, own: Callable[[Module], list[tuple[str, Tensor]]], prefix: str, recurse: bool = True
+        self,
+        own: Callable[[Module], list[tuple[str, Tensor]]],
+        prefix: str = "",
+        recurse: bool = True,
+        unique: bool = True,
     ) -> Iterator[tuple[str, Any]]:
-        for path, module in self._walk(prefix) if recurse else [(prefix, self)]:
-            for name, part in own(module):
-                yield _join(path, name), part
+        """The tensors that `own` lists for each module, with their full names."""
+        modules = self._traverse(prefix, unique) if recurse else [(prefix, self)]
+        named = ((_join(path, name), x) for path, module in modules for name, x in own(module))
+        return _unique(named) if unique else named
 
     def named_modules(
         self, *, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Module]]:
-        return _once(self._walk(prefix), remove_duplicate)
+        return self._traverse(prefix, remove_duplicate)
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
-        return _once(iter(self._own(Module)), True)
+        return _unique(self._own(Module))
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
         if recurse:
             mistake_warnings.warn_of_hidden_parts(self, stacklevel=4)
-        return _once(self._named(Module._own_parameters, prefix, recurse), remove_duplicate)
+        return self._named(Module._own_parameters, prefix, recurse, remove_duplicate)
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
-        return _once(self._named(Module._own_buffers, prefix, recurse), remove_duplicate)
+        return self._named(Module._own_buffers, prefix, recurse, remove_duplicate)
 
     def modules(self) -> Iterator[Module]:
         return (module for _, module in self.named_modules())
@@ -215,16 +263,21 @@ class Module(Hooked):
         if dtype is not None and not dtypes.is_inexact(dtype):
             raise TypeError(f"A module converts to floating-point dtypes only, not to {dtype}.")
 
-        def moved(x: Tensor) -> Tensor:
-            converts = dtypes.is_floating(x.dtype) or (dtype and x.dtype.kind == dtype.kind)
-            return asarray(x, dtype if converts else None, device=place)
+        def moved(x: Tensor, is_accumulator: bool = False) -> Tensor:
+            if not dtype or not (dtypes.is_floating(x.dtype) or x.dtype.kind == dtype.kind):
+                return asarray(x, device=place)
+            return asarray(x, wide_dtype(dtype) if is_accumulator else dtype, device=place)
 
         # Convert all first, so that running out of memory leaves the model where it was.
         changes = [
             (p, moved(p.detach()), None if p.grad is None else moved(p.grad.detach()))
             for p in self.parameters()
         ]
-        buffers = {id(buffer): moved(buffer) for buffer in self.buffers()}
+        buffers = {
+            id(buffer): moved(buffer, name in module._accumulators)
+            for module in self.modules()
+            for name, buffer in module._own_buffers()
+        }
         for parameter, data, gradient in changes:  # optimizers hold these very objects
             parameter.data, parameter.grad = data, gradient
         for module in self.modules():  # a buffer is replaced, as its caller may still use it
@@ -254,9 +307,15 @@ class Module(Hooked):
         """Switch dropout and batch norm to training, or with False to evaluation."""
         if not isinstance(mode, bool):
             raise ValueError(f"train() takes True or False, not {mode!r}.")
-        self.training = mode
-        for child in self.children():
-            child.train(mode)
+        self.training, waiting, seen = mode, [*self.children()][::-1], {id(self)}
+        while waiting:  # a loop, so that a shared module is visited once
+            if id(module := waiting.pop()) not in seen:
+                seen.add(id(module))
+                if getattr(module.train, "__func__", None) is Module.train:
+                    module.training = mode
+                    waiting += [*module.children()][::-1]
+                else:
+                    module.train(mode)
         return self
 
     def eval(self) -> Self:
@@ -269,7 +328,7 @@ class Module(Hooked):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         # Not through parameters(), whose search of plain lists is too slow for every step.
-        clear_gradients((p for _, p in self._named(Module._own_parameters, "")), set_to_none)
+        clear_gradients((p for _, p in self._named(Module._own_parameters)), set_to_none)
 
     def apply(self, fn: Callable[[Module], Any]) -> Self:
         """Call `fn` on every module, children first."""
@@ -293,11 +352,40 @@ class Module(Hooked):
         return f"{type(self).__name__}(\n{textwrap.indent(body, '  ')}\n)"
 
 
-def clear_gradients(parameters: Any, set_to_none: bool) -> None:
+class _Children(Mapping[str, Module]):
+    """A read-only view of a module's children, in which a lookup takes constant time."""
+
+    def __init__(self, module: Module) -> None:
+        self._module = module
+
+    def __getitem__(self, name: str) -> Module:
+        if (child := self._module._own_part(name, Module)) is None:
+            raise KeyError(name)
+        return child
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name, _ in self._module._own(Module))
+
+    def __len__(self) -> int:
+        return len(self._module._own(Module))
+
+    def items(self) -> Any:  # a dict's own views can also be reversed
+        return dict(self._module._own(Module)).items()
+
+    def keys(self) -> Any:
+        return dict(self.items()).keys()
+
+    def values(self) -> Any:
+        return dict(self.items()).values()
+
+
+def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
     for parameter in parameters:
-        if set_to_none:
+        if set_to_none or (gradient := parameter.grad) is None:
             parameter._grad = None
-        elif parameter.grad is not None:
+        elif tape._is_part_of_a_buffer(gradient):  # the user's buffer must keep getting gradients
+            gradient[...] = 0
+        else:
             parameter.grad = zeros_like(parameter)
 
 
@@ -305,9 +393,9 @@ def _join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
-def _once(named: Iterator[tuple[str, Any]], remove_duplicate: bool) -> Iterator[tuple[str, Any]]:
+def _unique(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
     seen = set()
     for name, part in named:
-        if not remove_duplicate or id(part) not in seen:
+        if id(part) not in seen:
             seen.add(id(part))
             yield name, part

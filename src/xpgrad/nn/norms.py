@@ -9,6 +9,7 @@ from xpgrad.core.shapes import as_shape
 from xpgrad.nn import default_init
 from xpgrad.nn import functional as F
 from xpgrad.nn.function_module import Function, with_settings
+from xpgrad.nn.functional.operands import wide_dtype
 from xpgrad.nn.functional.window_arguments import SIDES
 from xpgrad.nn.module import Module
 from xpgrad.tensors.tensor import Tensor, as_tensor
@@ -120,6 +121,7 @@ class _ChannelNorm(Module):
 
     _dims: int
     _optional_state = ("num_batches_tracked",)  # published weights often lack it
+    _accumulators = ("running_mean", "running_var")
 
     def __init__(
         self,
@@ -138,9 +140,10 @@ class _ChannelNorm(Module):
         shape = (num_features,)
         self.weight = default_init.blank(shape, device, dtype) if affine else None
         self.bias = default_init.blank(shape, device, dtype) if affine and bias else None
+        wide = None if dtype is None else wide_dtype(dtypes.as_dtype(dtype))
         buffers = {
-            "running_mean": default_init.constant(shape, 0, device, dtype),
-            "running_var": default_init.constant(shape, 1, device, dtype),
+            "running_mean": default_init.constant(shape, 0, device, wide),
+            "running_var": default_init.constant(shape, 1, device, wide),
             "num_batches_tracked": default_init.constant((), 0, device, dtypes.int64),
         }
         for name, buffer in buffers.items():
@@ -163,6 +166,16 @@ class _ChannelNorm(Module):
         anchor = self.running_mean if self.weight is None else self.weight
         return as_tensor(input, None if anchor is None else anchor.device)
 
+    def _prepare_update(self) -> Any:
+        """Make sure that the running statistics can take a small step, and return its size."""
+        if dtypes.is_half(self.running_mean.dtype):  # as after loading with assign=True
+            for name in self._accumulators:
+                setattr(self, name, getattr(self, name).astype(dtypes.float32))
+        if self.momentum is not None:
+            return self.momentum
+        count = self.num_batches_tracked + 1  # a compiled step cannot read this as a number
+        return 1 / int(count) if capturing.get() is None else 1 / count.astype(dtypes.float64)
+
     def _misfit(self, x: Tensor) -> ShapeError:
         return ShapeError(
             f"{type(self).__name__}({self.num_features}) needs shape "
@@ -183,21 +196,14 @@ class _BatchNorm(_ChannelNorm):
             raise self._misfit(x)
         from_batch = self.training or self.running_mean is None
         tracks = self.training and self.track_running_stats and self.running_mean is not None
-        running: tuple[Any, Any] = (None, None)
+        momentum = self._prepare_update() if tracks else 0.0
+        running: tuple[Tensor | None, Tensor | None] = (None, None)
         if tracks or not from_batch:
             running = self.running_mean, self.running_var
-        momentum = self.momentum
-        if momentum is None:
-            momentum = self._newest_share() if tracks else 0.0
         out = F.batch_norm(x, *running, self.weight, self.bias, from_batch, momentum, self.eps)
         if tracks:
             self.num_batches_tracked += 1
         return out
-
-    def _newest_share(self) -> Any:
-        """Of this batch in the plain mean. A compiled step cannot read the count."""
-        count = self.num_batches_tracked + 1
-        return 1 / int(count) if capturing.get() is None else 1 / count.astype(dtypes.float64)
 
 
 class _InstanceNorm(_ChannelNorm):
@@ -224,9 +230,14 @@ class _InstanceNorm(_ChannelNorm):
             return _InstanceNorm.forward(self, x[None])[0]
         if x.ndim != self._dims + 2:
             raise self._misfit(x)
-        tensors = self.running_mean, self.running_var, self.weight, self.bias
         from_input = self.training or not self.track_running_stats
-        return F.instance_norm(x, *tensors, from_input, self.momentum or 0.0, self.eps)
+        tracks = from_input and self.running_mean is not None
+        momentum = self._prepare_update() if tracks else 0.0
+        tensors = self.running_mean, self.running_var, self.weight, self.bias
+        out = F.instance_norm(x, *tensors, from_input, momentum, self.eps)
+        if tracks and self.momentum is None:  # as in PyTorch, batches are not counted otherwise
+            self.num_batches_tracked += 1
+        return out
 
 
 class BatchNorm1d(_BatchNorm):

@@ -29,7 +29,7 @@ class IncompatibleKeys(NamedTuple):
 
 
 def _prefixed(root: Module, prefix: str) -> list[tuple[str, Module]]:
-    return [(f"{prefix}{path}." if path else prefix, module) for path, module in root._walk("")]
+    return [(f"{prefix}{path}." if path else prefix, module) for path, module in root._traverse()]
 
 
 def gather(root: Module, state: dict[str, Any], prefix: str, keep_vars: bool) -> dict[str, Any]:

@@ -6,10 +6,26 @@ overwrite the state that it is given.
 
 from typing import Any
 
+from xpgrad.core.boxes import Array, Namespace
+from xpgrad.core.dtypes import dtype_of, is_half
 from xpgrad.ops.creation import NonDifferentiable
 
 
-@NonDifferentiable
+class OptimizerStep(NonDifferentiable):
+    """For a half-precision parameter, the arithmetic and the state are in float32."""
+
+    def portable(self, xp: Namespace, /, parameter: Array, *args: Any, **params: Any) -> Any:
+        if not is_half(dtype_of(parameter)):
+            return self.kernel(xp, parameter, *args, **params)
+        wide = (
+            xp.astype(x, xp.float32) if getattr(x, "dtype", None) == parameter.dtype else x
+            for x in (parameter, *args)
+        )
+        new, *state = self.kernel(xp, *wide, **params)
+        return xp.astype(new, parameter.dtype), *state
+
+
+@OptimizerStep
 def sgd_update(
     xp: Any,
     parameter: Any,
@@ -31,7 +47,7 @@ def sgd_update(
     return parameter - lr * (gradient + momentum * velocity if nesterov else velocity), velocity
 
 
-@NonDifferentiable
+@OptimizerStep
 def adam_update(
     xp: Any,
     parameter: Any,
@@ -58,7 +74,7 @@ def adam_update(
     return shrink * parameter - step_size * mean / spread, mean, square, peak
 
 
-@NonDifferentiable
+@OptimizerStep
 def rmsprop_update(
     xp: Any,
     parameter: Any,
@@ -86,7 +102,7 @@ def rmsprop_update(
     return parameter - lr * step, square, mean, velocity
 
 
-@NonDifferentiable
+@OptimizerStep
 def adagrad_update(
     xp: Any, parameter: Any, gradient: Any, total: Any, lr: float, eps: float, weight_decay: float
 ) -> tuple[Any, Any]:
@@ -97,7 +113,7 @@ def adagrad_update(
     return parameter - lr * gradient / (xp.sqrt(total) + eps), total
 
 
-@NonDifferentiable
+@OptimizerStep
 def adadelta_update(
     xp: Any,
     parameter: Any,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from xpgrad.core.trees import tree_map
+from xpgrad.nn.functional.operands import wide_dtype
 from xpgrad.nn.module import fitted
 from xpgrad.optim.line_search import Point, strong_wolfe
 from xpgrad.optim.optimizer import Group, Optimizer, State, check_not_negative
@@ -15,6 +16,7 @@ from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 from xpgrad.tensors.writes import overwrite
 
 LEAST_CURVATURE = 1e-10  # a pair with less would spoil the estimate of the Hessian
+HALF_SPACING = {"bfloat16": 2.0**-7, "float16": 2.0**-10}  # the relative gap between numbers
 HISTORY = ("old_stps", "old_dirs", "ro")  # steps s, changes y of the gradient, and 1 / (s . y)
 
 
@@ -99,6 +101,7 @@ class LBFGS(Optimizer):
             slope, origin = (gradient @ direction).item(), _joined(self._parameters())
             if slope > -tolerance:
                 break
+            length = max(length, self._least_first_length(origin, direction, state))
             if group["line_search_fn"]:
                 length, loss, _, gradient = strong_wolfe(
                     probe,
@@ -118,6 +121,13 @@ class LBFGS(Optimizer):
             if evaluations >= group["max_eval"]:
                 break
         return first
+
+    def _least_first_length(self, origin: Tensor, direction: Tensor, state: State) -> float:
+        """The first step is only a guess, and must be long enough to change 16-bit weights."""
+        if state["n_iter"] > 1:
+            return 0.0
+        spacing = max(HALF_SPACING.get(p.dtype.name, 0.0) for p in self._parameters())
+        return spacing and spacing * _largest(origin) / _largest(direction)
 
     def _gradient(self) -> Tensor:
         return _joined(
@@ -143,7 +153,7 @@ class LBFGS(Optimizer):
 
 
 def _joined(tensors: Iterable[Tensor]) -> Tensor:
-    return concat([x.detach().reshape(-1) for x in tensors])
+    return concat([x.detach().reshape(-1).astype(wide_dtype(x.dtype), copy=False) for x in tensors])
 
 
 def _largest(vector: Tensor) -> float:

@@ -2,6 +2,7 @@
 
 import difflib
 import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -10,9 +11,9 @@ from xpgrad.core import dtypes
 from xpgrad.core.adapters import OWNERS, ExtraKernel, device_of
 from xpgrad.core.boxes import Value, innermost
 from xpgrad.core.capture_api import capturing, fall_back
-from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.trees import tree_map
+from xpgrad.nn.functional.operands import wide_dtype
 from xpgrad.nn.module import Module, clear_gradients, fitted
 from xpgrad.ops.pointwise import cast, negative
 from xpgrad.tensors.functions.creation import asarray, full_like, tensor
@@ -24,6 +25,10 @@ Group = dict[str, Any]
 State = dict[str, Any]
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 OTHER_NAMES = {"learning_rate": "lr", "epsilon": "eps", "wd": "weight_decay"}
+
+# For each optimizer's id, the ids of all the parameters that it has been given. This is not an
+# attribute, since ids mean nothing in a copy or a pickle.
+_added: dict[int, set[int]] = {}
 
 
 class Optimizer:
@@ -58,7 +63,8 @@ class Optimizer:
         group = self.defaults | dict(param_group)
         if entries and all(isinstance(entry, tuple) for entry in entries):
             group["param_names"], entries = map(list, zip(*entries, strict=True))
-        seen = set(map(id, self._parameters()))
+        seen: set[int] = set()
+        taken = self._already_held(entries)
         for parameter in entries:
             if not isinstance(parameter, Tensor):
                 raise TypeError(f"An optimizer updates tensors, not a {type(parameter).__name__}.")
@@ -67,11 +73,20 @@ class Optimizer:
                     f"The tensor of shape {parameter.shape} was computed from others, so it gets "
                     "no .grad. Make it a leaf with .detach().requires_grad_()."
                 )
-            if id(parameter) in seen:
+            if id(parameter) in seen or id(parameter) in taken:
                 raise ValueError(f"A parameter of shape {parameter.shape} was given twice.")
             seen.add(id(parameter))
         self._check(group)
         self.param_groups.append(group | {"params": entries})
+
+    def _already_held(self, entries: list[Tensor]) -> set[int]:
+        """The ids of these tensors that are in a group. The groups are searched only on a hit."""
+        if (added := _added.get(id(self))) is None:
+            added = _added[id(self)] = set(map(id, self._parameters()))
+            weakref.finalize(self, _added.pop, id(self))
+        suspects = added.intersection(map(id, entries))
+        added.update(map(id, entries))
+        return suspects.intersection(map(id, self._parameters())) if suspects else suspects
 
     def _check_names(self, group: Group) -> None:
         """A group may carry notes of its own, such as "name", but a misspelt setting is lost."""
@@ -99,23 +114,32 @@ class Optimizer:
         if closure is not None:
             with enable_grad():
                 loss = closure()
+        self._step([group["params"] for group in self.param_groups], self.state)
+        return loss
+
+    def _step(self, parameters: list[list[Tensor]], states: dict[Tensor, State]) -> None:
+        """Update these tensors, a list for each group, whose state is in `states`."""
         updates = []
-        for group in self.param_groups:  # check all first, so that an error changes nothing
-            self._check(group)
-            for parameter in group["params"]:
+        for group, members in zip(self.param_groups, parameters, strict=True):
+            self._check(group)  # check everything first, so that an error changes nothing
+            for parameter in members:
                 if parameter._grad is not None:
                     value, gradient = self._operands(parameter, parameter._grad)
+                    if state := states.get(parameter):
+                        self._check_shapes(state, value)
                     updates.append((parameter, value, gradient, group))
         waiting: dict[Tensor, State] = {}
         try:
-            self._update(updates, waiting)
-        except MemoryError:  # so that a step which was not taken does not count
-            self.state.update(waiting)
+            self._update(updates, states, waiting)
+        except MemoryError:  # a step that was not taken must not be counted
+            states.update(waiting)
             raise
-        return loss
 
     def _update(
-        self, updates: list[tuple[Tensor, Value, Value, Group]], waiting: dict[Tensor, State]
+        self,
+        updates: list[tuple[Tensor, Value, Value, Group]],
+        states: dict[Tensor, State],
+        waiting: dict[Tensor, State],
     ) -> None:
         """Run the op on each parameter, or on all at once where the adapter has such a kernel.
 
@@ -128,14 +152,14 @@ class Optimizer:
         while updates:  # popping frees each old value as soon as it is replaced
             parameter, value, gradient, group = updates.pop()
             gradient = negative(gradient) if group.get("maximize") else gradient
-            state = self.state.get(parameter, {})
+            state = states.get(parameter, {})
             if joins := many in getattr(OWNERS.get(type(value)), "kernels", ()):
                 waiting[parameter] = dict(state)
             rest, params = self._call(state, value, group)
             if capture is not None:
                 rest = capture.hyperparameter_inputs(self, group, state, rest)
             if state:
-                self.state[parameter] = state
+                states[parameter] = state
             if joins:
                 key = device_of(value), *params.items()
                 together[key].append((parameter, state, (value, gradient, *rest)))
@@ -163,26 +187,22 @@ class Optimizer:
         if gradient.shape != value.shape or gradient.dtype is not value.dtype:
             parameter.grad = grad  # checks and converts what `grad.data = ...` let through
             gradient = off_tape(parameter.grad._borrow(), "An optimizer")
-        if self._widens(dtype):
+        if dtype.itemsize == 2 and self._op and device_of(value) == "cpu":  # C kernels take float32
             value, gradient = cast(value, dtypes.float32), cast(gradient, dtypes.float32)
-        if state := self.state.get(parameter):
-            for name in self._moments:
-                kept = state.get(name)
-                if kept is not None and kept._borrow().shape != value.shape:
-                    raise ShapeError(
-                        f"A parameter has shape {parameter.shape}, but its {name} has "
-                        f"{kept.shape}. Make a new optimizer after resizing a parameter."
-                    )
         return value, gradient
 
-    def _widens(self, dtype: DType) -> bool:
-        """Whether to work in float32. In float16, eps and most squared gradients round to zero."""
-        return dtype == dtypes.float16 and self._op is not None and "eps" in self.defaults
+    def _check_shapes(self, state: State, value: Value) -> None:
+        for name in self._moments:
+            kept = state.get(name)
+            if kept is not None and kept._borrow().shape != value.shape:
+                raise ShapeError(
+                    f"A parameter has shape {tuple(value.shape)}, but its {name} has "
+                    f"{kept.shape}. Make a new optimizer after resizing a parameter."
+                )
 
     def _state_like(self, parameter: Tensor) -> Tensor:
         """A tensor with the shape, the dtype and the device of this parameter's moments."""
-        widens = self._widens(parameter.dtype)
-        return parameter.detach().astype(dtypes.float32) if widens else parameter
+        return parameter.detach().astype(wide_dtype(parameter.dtype), copy=False)
 
     def _check(self, group: Group) -> None:
         """Raise if a setting is out of range."""
@@ -255,7 +275,9 @@ class Optimizer:
         if not hasattr(item, "shape"):
             return tree_map(_unshared, item)
         item = tensor(item)
-        return item.to(parameter if dtypes.is_floating(item.dtype) else parameter.device)
+        is_wider = item.dtype == dtypes.float32 and dtypes.is_half(parameter.dtype)
+        keeps_dtype = is_wider or not dtypes.is_floating(item.dtype)
+        return item.to(parameter.device if keeps_dtype else parameter)
 
     def __repr__(self) -> str:
         settings = ({k: v for k, v in g.items() if k != "params"} for g in self.param_groups)
@@ -276,16 +298,23 @@ def _unshared(item: Any) -> Any:
 
 
 def claim_state(state: State, name: str, value: Value, fill: float = 0) -> Value:
-    """An array of state, `fill` at first, for a kernel to overwrite. It follows `.to()`."""
+    """The array `state[name]`, for a kernel to overwrite. It starts out filled with `fill`.
+
+    It has the parameter's device and dtype, but at least float32: in bfloat16, 0.999 * v rounds
+    back to v, and in float16 most squared gradients round to zero.
+    """
     kept = state.get(name)
     if kept is None:
-        kept = state[name] = full_like(wrap(value), fill)
+        kept = state[name] = full_like(wrap(value), fill, dtype=wide_dtype(dtypes.dtype_of(value)))
         kept._cell.exclusive = True  # nobody has seen it, so claiming it needs no copy
     array = claim(kept)
     a, b = (array, value) if capturing.get() is None else (innermost(array), innermost(value))
-    if type(a) is type(b) and a.dtype is b.dtype and a.device == b.device:
-        return array
-    state[name] = asarray(kept, dtypes.dtype_of(value), device=device_of(value))
+    if type(a) is type(b) and a.device == b.device:
+        if a.dtype is b.dtype and getattr(a, "itemsize", 4) > 2:
+            return array
+        if dtypes.dtype_of(a) == wide_dtype(dtypes.dtype_of(b)):
+            return array
+    state[name] = asarray(kept, wide_dtype(dtypes.dtype_of(value)), device=device_of(value))
     return claim(state[name])
 
 

@@ -9,8 +9,9 @@ from xpgrad.core.boxes import Shape, Value, innermost
 from xpgrad.core.dtypes import dtype_of, is_inexact
 from xpgrad.core.op import Op
 from xpgrad.core.trees import tree_leaves
+from xpgrad.nn.local_attributes import overriding
 from xpgrad.nn.module import Module
-from xpgrad.tensors.functions.random import get_rng_state, set_rng_state
+from xpgrad.tensors.generator import Generator, drawing_from
 from xpgrad.tensors.tape import no_grad
 from xpgrad.tensors.tensor import Tensor
 from xpgrad.viz.anomaly import MOVERS
@@ -143,15 +144,11 @@ def summary(model: Module, /, *example: Any, depth: int | None = None, **keyword
         example = example[0]
         if example and all(type(n) is int for n in example):
             raise TypeError(f"summary takes an input, not its shape: pass xg.zeros({example}).")
-    modes, randomness = [(x, x.training) for x in model.modules()], get_rng_state()
-    try:
+    modes = [(module, {"training": module.training}) for module in model.modules()]
+    with overriding(modes), drawing_from(Generator().manual_seed(0)):  # other threads see neither
         model.eval()
         with no_grad(), _Counter() as counter:
             model(*example, **keywords)
-    finally:
-        set_rng_state(randomness)
-        for module, mode in modes:
-            module.training = mode
     rows = [row for row in counter.rows.values() if depth is None or row.depth <= max(depth, 0)]
     trainable = sum(p.size for p in model.parameters() if p.requires_grad)
     return Summary(rows, trainable, sum(counter.rows[x].output_bytes for x in counter.leaves))

@@ -27,7 +27,7 @@ class Seen:
         self.shape, self.dtype = tuple(self._array.shape), dtype_of(self._array)
         self.size = math.prod(self.shape)
         if now:
-            _ = self.plane, self.brief, self.statistics, self.rms
+            _ = self.plane, self.brief, self.statistics, self.rms, self.non_finite
             del self._array, self.numbers
 
     def _fetch(self, key: tuple[Any, ...]) -> np.ndarray:
@@ -47,6 +47,13 @@ class Seen:
         return self._fetch(tuple(map(_every, self.shape, counts)))
 
     @cached_property
+    def non_finite(self) -> dict[str, int]:
+        """Counts over the whole array, since a sample could miss a lone NaN."""
+        x, xp = self._array, owner_of(self._array).xp
+        tests = {"NaN": xp.isnan, "infinite": xp.isinf} if is_inexact(self.dtype) else {}
+        return {name: n for name, test in tests.items() if (n := int(xp.count_nonzero(test(x))))}
+
+    @cached_property
     def plane(self) -> np.ndarray:
         """The first matrix of a stack, thinned to fit a heat map."""
         if not self.size:
@@ -62,6 +69,8 @@ class Seen:
     @cached_property
     def rms(self) -> float:
         """The root mean square, which neither overflows nor underflows on the way."""
+        if self.non_finite:
+            return math.nan if "NaN" in self.non_finite else math.inf
         sizes = np.abs(_real(self.numbers))
         peak = float(sizes.max(initial=0))
         return peak * float(np.sqrt(np.mean((sizes / peak) ** 2))) if 0 < peak < math.inf else peak
@@ -91,8 +100,7 @@ class Seen:
                 "std": (finite / scale).std() * scale,
             }
             parts = [f"{name} {spell(float(number))}" for name, number in found.items()]
-        broken = {"NaN": np.isnan(numbers).sum(), "infinite": np.isinf(numbers).sum()}
-        parts += [f"{count:,} {name}" for name, count in broken.items() if count]
+        parts += [f"{count:,} {name}" for name, count in self.non_finite.items()]
         lines = [", ".join(parts[start : start + 2]) for start in range(0, len(parts), 2)]
         lines += ["of the magnitudes"] if self.dtype.kind == "c" else []
         return lines + [f"in a sample of {numbers.size:,}"] * (numbers.size < self.size)

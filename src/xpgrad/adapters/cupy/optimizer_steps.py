@@ -17,6 +17,7 @@ from xpgrad.adapters.cupy.launch import (
     empty,
     packs,
     value_and_address,
+    widened,
 )
 from xpgrad.core.adapters import ExtraKernel, Kernels
 from xpgrad.ops import optimizer_steps
@@ -46,7 +47,7 @@ def update_many(
     results, alike = [], defaultdict(list)
     with cupy.cuda.Device(calls[0][0].data.device_id):
         for call, overwrites in itertools.zip_longest(calls, in_place):
-            arrays = list(map(aligned, call[: 2 + states]))
+            arrays = [*map(aligned, call[:2]), *widened(call[0], *call[2 : 2 + states])]
             arrays.insert(0, arrays[0] if overwrites else empty(call[0]))
             results.append((arrays[0], *arrays[3:]))
             if call[0].size:

@@ -15,6 +15,7 @@ from xpgrad.core.graph import Graph
 from xpgrad.core.trees import tree_leaves, tree_map
 from xpgrad.formats.onnx.model import needs_formula, translatable
 from xpgrad.nn.containers import ModuleList
+from xpgrad.nn.local_attributes import overriding
 from xpgrad.nn.module import Module
 from xpgrad.tensors.tape import no_grad, off_tape
 from xpgrad.tensors.tensor import Tensor, as_tensor
@@ -65,15 +66,17 @@ class Example:
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
         """Evaluation mode for a block. Afterwards, restore the modules' attributes and values."""
-        attributes = [dict(vars(module)) for module in self.modules]
+        attributes = [(x, {"training": x.training, **vars(x)}) for x in self.modules]
         values = [(x._cell, x._cell.value) for x in self.state.values()]
         for cell, _ in values:
             cell.exclusive = False  # a write must copy, and leave the old value intact
         buffers = {name: x._cell.value for name, x in self.root.named_buffers()}
         try:
-            self.root.eval()
-            yield
-            for name, x in self.root.named_buffers():
+            with overriding(attributes):  # other threads may be training the model
+                self.root.eval()
+                yield
+                now = list(self.root.named_buffers())
+            for name, x in now:
                 if name in buffers and x._cell.value is not buffers[name]:
                     raise CaptureError(
                         f"The model changes its buffer {name} in evaluation mode, and an ONNX "
@@ -83,9 +86,9 @@ class Example:
             for cell, value in values:
                 if cell.value is not value:
                     cell.replace(value)
-            for module, old in zip(self.modules, attributes, strict=True):
-                vars(module).clear()
-                vars(module).update(old)
+            for module, old in attributes:
+                for name in vars(module).keys() - old.keys() - set(dir(Module)) - {"_names"}:
+                    delattr(module, name)
 
 
 def _modules_in(model: Any) -> list[Module]:

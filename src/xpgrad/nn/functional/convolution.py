@@ -5,7 +5,7 @@ from typing import Any
 
 from xpgrad.core.boxes import Value
 from xpgrad.core.errors import ShapeError
-from xpgrad.nn.functional.operands import floating, like, shaped
+from xpgrad.nn.functional.operands import floating, like, narrowed, shaped, widened
 from xpgrad.nn.functional.shapes import extended
 from xpgrad.nn.functional.window_arguments import (
     SIDES,
@@ -113,9 +113,10 @@ def unfold(
     x, window = floating(input, True), make_window(2, kernel_size, stride, padding, dilation)
     images = as_batch(x, 2, "unfold")
     check_fit(images.shape[2:], window, "unfold")
-    seen = conv_pool.unfold(images, window, 0)
-    shape = (*x.shape[:-3], math.prod(seen.shape[1:3]), math.prod(seen.shape[3:]))
-    return wrap(reshape(seen, shape))
+    images, half = widened(images, always_returns=True)  # the gradient sums over the patches
+    patches = conv_pool.unfold(images, window, 0)
+    shape = (*x.shape[:-3], math.prod(patches.shape[1:3]), math.prod(patches.shape[3:]))
+    return narrowed(wrap(reshape(patches, shape)), half)
 
 
 def fold(
@@ -137,5 +138,7 @@ def fold(
             f"{math.prod(positions)}), but got shape {tuple(x.shape)}."
         )
     channels = x.shape[-2] // taps
-    seen = reshape(x, (math.prod(x.shape[:-2]), channels, taps, *positions))
-    return wrap(reshape(conv_pool.fold(seen, window, size), (*x.shape[:-2], channels, *size)))
+    x, half = widened(x, always_returns=True)
+    patches = reshape(x, (math.prod(x.shape[:-2]), channels, taps, *positions))
+    images = reshape(conv_pool.fold(patches, window, size), (*x.shape[:-2], channels, *size))
+    return narrowed(wrap(images), half)

@@ -5,11 +5,11 @@ from typing import Any
 
 from xpgrad.autodiff.batching import BatchBox
 from xpgrad.core.boxes import Shape, Value
-from xpgrad.core.dtypes import dtype_of
+from xpgrad.core.dtypes import dtype_of, is_half
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.op import Op
 from xpgrad.core.shapes import as_shape
-from xpgrad.nn.functional.operands import floating, like, narrowed, shaped, widened
+from xpgrad.nn.functional.operands import beside, floating, like, narrowed, shaped, widened
 from xpgrad.nn.functional.shapes import pad
 from xpgrad.ops import norms
 from xpgrad.ops.indexing import narrow, reshape
@@ -71,6 +71,24 @@ def _per_channel(x: Value, anchor: Value, name: str, *parameters: Any) -> list[V
     return [shaped(p, anchor, (x.shape[1],), what) for p in parameters]
 
 
+def _channel_operands(
+    name: str, input: Any, eps: float, weight: Any, bias: Any, mean: Any, variance: Any
+) -> list[Value]:
+    """The input, the weight, the bias and the running statistics, which are at least float32."""
+    if weight is None and bias is None and mean is not None:
+        input = wrap(beside(input, stored := floating(mean)))
+        is_kept = is_half(input.dtype) and dtype_of(stored).itemsize <= 4
+        x, anchor = _input(input, eps, None if is_kept else mean)
+    else:
+        x, anchor = _input(input, eps, weight, bias)
+    wide = anchor if mean is None or not is_half(dtype_of(anchor)) else widened(floating(mean))[0]
+    return [
+        x,
+        *_per_channel(x, anchor, name, weight, bias),
+        *_per_channel(x, wide, name, mean, variance),
+    ]
+
+
 def group_norm(
     input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Tensor:
@@ -95,16 +113,15 @@ def instance_norm(
     """Normalize each channel of each example by its own moments, or else by the running ones."""
     if not use_input_stats:
         return batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
-    x, anchor = _input(input, eps, weight, bias, running_mean)
     operands = weight, bias, running_mean, running_var
-    w, b, *running = _per_channel(x, anchor, "instance_norm", *operands)
+    x, w, b, *running = _channel_operands("instance_norm", input, eps, *operands)
     shape: Shape = tuple(x.shape)
     if (count := math.prod(shape[2:])) < 2:
         raise ShapeError(f"instance_norm needs several values in each channel, unlike {shape}.")
     if shape[0] and any(moment is not None for moment in running):
         each = norms.channel_moments(reshape(stop_gradient(x), (1, shape[0] * shape[1], count)))
         moments = wrap(reshape(each, (2, *shape[:2]))).mean(1)._share()
-        _track(running_mean, running_var, moments, count, float(momentum))
+        _track(running_mean, running_var, moments, count, momentum)
     return wrap(norms.group_norm(x, w, b, groups=shape[1], eps=float(eps)))
 
 
@@ -135,9 +152,8 @@ def batch_norm(
 
     Training moves the running moments, in place, by `momentum` towards the batch's.
     """
-    x, anchor = _input(input, eps, weight, bias, running_mean)
-    w, b = _per_channel(x, anchor, "batch_norm", weight, bias)
-    centre, variance = _per_channel(x, anchor, "batch_norm", running_mean, running_var)
+    operands = weight, bias, running_mean, running_var
+    x, w, b, centre, variance = _channel_operands("batch_norm", input, eps, *operands)
     if (centre is None) != (variance is None) or (centre is None and not training):
         raise ValueError(
             "batch_norm needs both running_mean and running_var, or in training neither."
@@ -151,10 +167,9 @@ def batch_norm(
             )
         moments = norms.channel_moments(stop_gradient(x))
         if centre is not None:
-            share = momentum if isinstance(momentum, Tensor) else float(momentum)
-            _track(running_mean, running_var, moments, count, share)
+            _track(running_mean, running_var, moments, count, momentum)
     else:
-        moments, _ = widened(stack([centre, variance], 0))
+        moments = stack([centre, variance], 0)
     out = norms.batch_norm(x, moments, w, b, eps=float(eps), from_batch=bool(training))
     return wrap(out)
 
@@ -167,6 +182,7 @@ def _track(centre: Any, variance: Any, moments: Value, count: int, momentum: Any
             "Under vmap, each example would give batch norm other running statistics. "
             "Call model.eval(), or build it with track_running_stats=False."
         )
-    new = wrap(moments)
-    centre[...] = (1 - momentum) * centre + momentum * new[0]
-    variance[...] = (1 - momentum) * variance + (momentum * count / (count - 1)) * new[1]
+    new, momentum = wrap(moments), momentum if isinstance(momentum, Tensor) else float(momentum)
+    old_centre, old_variance = (wrap(widened(x._share())[0]) for x in (centre, variance))
+    centre[...] = (1 - momentum) * old_centre + momentum * new[0]
+    variance[...] = (1 - momentum) * old_variance + (momentum * count / (count - 1)) * new[1]

@@ -23,6 +23,11 @@ def floating(data: Any, allow_complex: bool = False) -> Value:
     return value
 
 
+def wide_dtype(dtype: DType) -> DType:
+    """The dtype for a running sum or mean. In 16 bits, a small change would round away."""
+    return dtypes.float32 if dtypes.is_half(dtype) else dtype
+
+
 def widened(x: Value, always_returns: bool = False) -> tuple[Value, DType | None]:
     """Half precision as float32, where squares and long sums fit, and the dtype to return to.
 

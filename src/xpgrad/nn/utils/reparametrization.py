@@ -53,6 +53,12 @@ class _Computed:
         raise ValueError(f"The {name} of {type(module).__name__} has no such norm to remove.")
 
 
+def computed_weights(module: Module) -> dict[str, object]:
+    """The attributes of this module that `weight_norm` and `spectral_norm` compute, by name."""
+    hooks = (hook for hook, _ in module._hooks_for("before forward"))
+    return {hook.name: getattr(module, hook.name) for hook in hooks if isinstance(hook, _Computed)}
+
+
 class _WeightNorm(_Computed):
     def lengths(self, v: Tensor) -> Tensor:
         if self.dim in (None, -1):

@@ -24,5 +24,3 @@ __all__ = [
 
 for _name in __all__:  # pickles then name the public place, which lasts
     globals()[_name].__module__ = __name__
-
-_LRScheduler = LRScheduler  # the older name, which much code still derives from

@@ -30,6 +30,8 @@ class _Combined(LRScheduler):
         if epoch is None:
             self.last_epoch += 1
             self._step_parts()
+        elif epoch == vars(self).get("last_epoch", epoch) + 1 and self._rates() == self._last_lr:
+            self.step()  # step(epoch) in a loop must not replay the schedule each time
         else:
             self._set_rates(group["initial_lr"] for group in self.optimizer.param_groups)
             self._begin(epoch - 1)
@@ -81,7 +83,8 @@ class SequentialLR(_Combined):
         self._active()._begin()
 
     def _step_parts(self) -> None:
-        if self.last_epoch in self._milestones:
+        passed = bisect.bisect_right(self._milestones, self.last_epoch)
+        if passed and self._milestones[passed - 1] == self.last_epoch:
             self._active().step(0)
         else:
             self._active().step()

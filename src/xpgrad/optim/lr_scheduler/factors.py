@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from xpgrad.optim.lr_scheduler.base import LRScheduler, per_group, require
@@ -89,11 +89,22 @@ class MultiStepLR(_Geometric):
         gamma: float = 0.1,
         last_epoch: int = -1,
     ) -> None:
-        self.milestones, self.gamma = Counter(milestones), gamma
+        self.milestones, self.gamma = _whole_epochs(Counter(milestones)), gamma
         super().__init__(optimizer, last_epoch)
 
     def _decays(self, epoch: float) -> float:
         return sum(count for milestone, count in self.milestones.items() if milestone <= epoch)
+
+    def _ratio(self, epoch: int) -> float:
+        return self.gamma ** self.milestones.get(epoch // 1, 0) if epoch else self._factor(0)
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        super()._load({**state, "milestones": _whole_epochs(state["milestones"])})
+
+
+def _whole_epochs(milestones: Mapping[Any, int]) -> Counter[float]:
+    """A milestone such as 0.75 * epochs takes effect at the next whole epoch."""
+    return Counter(math.ceil(x) if x % 1 > 0 else x for x in Counter(milestones).elements())
 
 
 class ExponentialLR(_Geometric):

@@ -7,7 +7,7 @@ enum { MOST_TENSORS = 500, STATES = 3, CHUNK = 8192 }; // a block takes a chunk 
 template <class T> struct Tensor {
     T *out;
     const T *parameter, *gradient;
-    T *state[STATES]; // updated in place, and null where the optimizer keeps none
+    Wide<T> *state[STATES]; // updated in place, and null where the optimizer keeps none
     i64 size, first_block;
 };
 
