@@ -206,7 +206,7 @@ class _Named(_Container):
         return key in self._names
 
     def keys(self) -> KeysView[str]:
-        return KeysView(self)  # type: ignore[arg-type]
+        return KeysView(self)
 
     def values(self) -> ValuesView[Any]:
         return self._items().values()

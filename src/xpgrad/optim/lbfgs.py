@@ -131,7 +131,7 @@ class LBFGS(Optimizer):
 
     def _gradient(self) -> Tensor:
         return _joined(
-            zeros_like(p) if p.grad is None else wrap(self._operands(p, p.grad)[1])
+            zeros_like(p) if p.grad is None else wrap(self._operands(p, p.grad, {})[1])
             for p in self._parameters()
         )
 

@@ -124,9 +124,7 @@ class Optimizer:
             self._check(group)  # check everything first, so that an error changes nothing
             for parameter in members:
                 if parameter._grad is not None:
-                    value, gradient = self._operands(parameter, parameter._grad)
-                    if state := states.get(parameter):
-                        self._check_shapes(state, value)
+                    value, gradient = self._operands(parameter, parameter._grad, states)
                     updates.append((parameter, value, gradient, group))
         waiting: dict[Tensor, State] = {}
         try:
@@ -178,7 +176,9 @@ class Optimizer:
             if moment is not None:
                 overwrite(state[name], moment, exclusive=True)
 
-    def _operands(self, parameter: Tensor, grad: Tensor) -> tuple[Value, Value]:
+    def _operands(
+        self, parameter: Tensor, grad: Tensor, states: Mapping[Tensor, State]
+    ) -> tuple[Value, Value]:
         """The parameter's array and its gradient's, once all is known to fit together."""
         value = off_tape(parameter._borrow(), "An optimizer")
         gradient = off_tape(grad._borrow(), "An optimizer")
@@ -187,18 +187,18 @@ class Optimizer:
         if gradient.shape != value.shape or gradient.dtype is not value.dtype:
             parameter.grad = grad  # checks and converts what `grad.data = ...` let through
             gradient = off_tape(parameter.grad._borrow(), "An optimizer")
-        if dtype.itemsize == 2 and self._op and device_of(value) == "cpu":  # C kernels take float32
+        if dtype.itemsize == 2 and self._op and device_of(value).adapter.name == "numpy":
+            # The C kernels take float32 only. On other devices, the op widens its operands.
             value, gradient = cast(value, dtypes.float32), cast(gradient, dtypes.float32)
+        if state := states.get(parameter):
+            for name in self._moments:
+                kept = state.get(name)
+                if kept is not None and kept._borrow().shape != value.shape:
+                    raise ShapeError(
+                        f"A parameter has shape {parameter.shape}, but its {name} has "
+                        f"{kept.shape}. Make a new optimizer after resizing a parameter."
+                    )
         return value, gradient
-
-    def _check_shapes(self, state: State, value: Value) -> None:
-        for name in self._moments:
-            kept = state.get(name)
-            if kept is not None and kept._borrow().shape != value.shape:
-                raise ShapeError(
-                    f"A parameter has shape {tuple(value.shape)}, but its {name} has "
-                    f"{kept.shape}. Make a new optimizer after resizing a parameter."
-                )
 
     def _state_like(self, parameter: Tensor) -> Tensor:
         """A tensor with the shape, the dtype and the device of this parameter's moments."""

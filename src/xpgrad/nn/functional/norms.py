@@ -81,12 +81,10 @@ def _channel_operands(
         x, anchor = _input(input, eps, None if is_kept else mean)
     else:
         x, anchor = _input(input, eps, weight, bias)
-    wide = anchor if mean is None or not is_half(dtype_of(anchor)) else widened(floating(mean))[0]
-    return [
-        x,
-        *_per_channel(x, anchor, name, weight, bias),
-        *_per_channel(x, wide, name, mean, variance),
-    ]
+    w, b = _per_channel(x, anchor, name, weight, bias)
+    if mean is not None and getattr(anchor.dtype, "itemsize", 4) == 2:
+        anchor, _ = widened(floating(mean))
+    return [x, w, b, *_per_channel(x, anchor, name, mean, variance)]
 
 
 def group_norm(
@@ -183,6 +181,8 @@ def _track(centre: Any, variance: Any, moments: Value, count: int, momentum: Any
             "Call model.eval(), or build it with track_running_stats=False."
         )
     new, momentum = wrap(moments), momentum if isinstance(momentum, Tensor) else float(momentum)
-    old_centre, old_variance = (wrap(widened(x._share())[0]) for x in (centre, variance))
-    centre[...] = (1 - momentum) * old_centre + momentum * new[0]
-    variance[...] = (1 - momentum) * old_variance + (momentum * count / (count - 1)) * new[1]
+    means = centre, variance
+    if is_half(centre.dtype):  # round a 16-bit buffer only once
+        means = centre.astype(new.dtype), variance.astype(new.dtype)
+    centre[...] = (1 - momentum) * means[0] + momentum * new[0]
+    variance[...] = (1 - momentum) * means[1] + (momentum * count / (count - 1)) * new[1]
