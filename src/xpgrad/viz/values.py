@@ -49,9 +49,13 @@ class Seen:
     @cached_property
     def non_finite(self) -> dict[str, int]:
         """Counts over the whole array, since a sample could miss a lone NaN."""
+        if not self.size or not is_inexact(self.dtype):
+            return {}
         x, xp = self._array, owner_of(self._array).xp
-        tests = {"NaN": xp.isnan, "infinite": xp.isinf} if is_inexact(self.dtype) else {}
-        return {name: n for name, test in tests.items() if (n := int(xp.count_nonzero(test(x))))}
+        strides = getattr(x, "strides", ())  # a broadcast axis is read once, however long it is
+        x = x[(*(slice(None if stride else 1) for stride in strides), ...)]
+        counts = {"NaN": xp.count_nonzero(xp.isnan(x)), "infinite": xp.count_nonzero(xp.isinf(x))}
+        return {k: int(n) * (self.size // math.prod(x.shape)) for k, n in counts.items() if n}
 
     @cached_property
     def plane(self) -> np.ndarray:
