@@ -55,7 +55,8 @@ class MpiLink:
         return self.device.adapter.from_host(flat.astype(dtype, copy=False), self.device.handle)
 
     def all_reduce(self, what: str, flat: Any) -> Wait:
-        return self._start(what, (self.comm.Iallreduce(self.in_place, x) for x in _parts(flat)))
+        requests = (self.comm.Iallreduce(self.in_place, x) for x in _parts(flat))
+        return self._start(what, requests, flat)
 
     def reduce_scatter(self, what: str, flat: Any, out: Any) -> Wait:
         def requests() -> Iterator[Request]:
@@ -66,10 +67,10 @@ class MpiLink:
                 for terms, sums in zip(_parts(share), _parts(out), strict=True):
                     yield self.comm.Ireduce(terms, sums, root=root)  # only the root writes sums
 
-        return self._start(what, requests())
+        return self._start(what, requests(), flat, out)
 
     def broadcast(self, what: str, flat: Any, root: int) -> Wait:
-        return self._start(what, (self.comm.Ibcast(x, root) for x in _parts(_bits(flat))))
+        return self._start(what, (self.comm.Ibcast(x, root) for x in _parts(_bits(flat))), flat)
 
     def all_gather(self, what: str, flat: Any) -> Wait:
         def requests(words: Array) -> Iterator[Request]:
@@ -79,17 +80,21 @@ class MpiLink:
             for root, share in enumerate(np.split(words, self.comm.size)):
                 yield from (self.comm.Ibcast(x, root) for x in _parts(share))
 
-        return self._start(what, requests(_bits(flat)))
+        return self._start(what, requests(_bits(flat)), flat)
 
-    def _start(self, what: str, requests: Iterator[Request]) -> Wait:
+    def _start(self, what: str, requests: Iterator[Request], *buffers: Array) -> Wait:
         """`requests` is lazy: it calls MPI only once all ranks have announced this collective."""
         what = f"{what} on {self.device.adapter.name}"
-        call = self.channel.start(what, lambda: _RequestGroup(requests))
+        call = self.channel.start(what, lambda: _RequestGroup(requests, buffers))
         return lambda: self.channel.wait(call)
 
 
 class _RequestGroup(list[Request]):
     """The MPI requests for the parts of a buffer, tested as one."""
+
+    def __init__(self, requests: Iterator[Request], buffers: tuple[Array, ...]) -> None:
+        super().__init__(requests)
+        self.buffers = buffers  # MPI writes to them until it is done, even if the caller has failed
 
     def Test(self) -> bool:
         return all(request.Test() for request in self)
