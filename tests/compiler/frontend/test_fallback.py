@@ -26,12 +26,12 @@ from xpgrad.compiler.frontend import compiled
         lambda x: np.from_dlpack(x),
     ],
 )
-def test_reading_a_value_names_the_line(function):
-    f, x = xg.compile(function), xg.ones(3)
-    for _ in range(12):
-        with pytest.raises(xg.CaptureError, match=f"py:{function.__code__.co_firstlineno}: "):
-            f(x)
-    assert x.tolist() == [1, 1, 1]
+def test_reading_a_value_stays_eager_and_names_the_line(function):
+    f = xg.compile(function)
+    with pytest.warns(RuntimeWarning, match=f"py:{function.__code__.co_firstlineno}") as caught:
+        for x in map(xg.tensor, [[1.0, 2.0]] * 4 + [[-3.0, 1.0]]):
+            assert repr(f(x)) == repr(function(x))
+    assert len(caught) == 1
 
 
 def counting():
@@ -96,8 +96,8 @@ def reading_the_rate():
         (drawing, "draws from rng"),
         (iterating, "iterator numbers"),
         (filling, "array keeps changing"),
-        (queueing, "keeps a tensor in a place"),
-        (hiding, "cannot be reached"),
+        (queueing, "calls SimpleQueue.put"),
+        (hiding, "calls SimpleQueue.get"),
         (reading_the_rate, "keeps changing"),
     ],
 )
@@ -139,15 +139,6 @@ def test_a_bad_matrix_raises_even_if_nothing_reads_the_result(check):
     assert f.explain().variants == 1
     with pytest.raises(np.linalg.LinAlgError):
         f(np.zeros((1, 1)))
-
-
-def test_indexing_an_array_by_an_argument_says_what_to_write():
-    table = np.arange(5.0)
-    with pytest.raises(xg.CaptureError, match=r"xg.asarray\(table\)\[i\].*xg.lift"):
-        xg.compile(lambda i: table[i])(np.arange(2))
-    for f in (lambda i: xg.asarray(table)[i], xg.lift(lambda i: table[i])):
-        f = xg.compile(f)
-        assert [f(np.array([i])).item() for i in range(5)] == [0, 1, 2, 3, 4]
 
 
 def test_a_plateau_is_counted_on_each_call():

@@ -9,6 +9,7 @@ import types
 from typing import Any
 
 from xpgrad.autodiff.modes import running
+from xpgrad.compiler.frontend.call_watcher import can_watch
 from xpgrad.compiler.frontend.explain import Explanation
 from xpgrad.compiler.frontend.guards.base import Guards
 from xpgrad.compiler.frontend.guards.builder import build_guards
@@ -101,7 +102,7 @@ class Compiled:
     def _record_or_fall_back(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         """Record the call if that may lead to a program. Otherwise return MISSED."""
         policy, earlier, broken = self._policy, None, list[tuple[int, str]]()
-        if policy.is_paused():
+        if policy.is_paused() or not can_watch():
             return MISSED
         for waiting in self._waiting:
             if (guard := waiting.broken_guard(function, args, kwargs)) is None:
@@ -133,6 +134,7 @@ class Compiled:
         except Unguardable as error:
             self._policy.note_unguardable(str(error))
             return MISSED
+        self._policy.note_guards(guards.size())
         try:
             result = variant.record(guards, function, args, kwargs)
         except BaseException:

@@ -8,6 +8,7 @@ from xpgrad.core.user_code import package_of
 
 MAX_VARIANTS = 16  # and as many recordings that wait for a second one
 MAX_FAILED_RECORDINGS = 10  # in a row, before backing off
+MAX_WAIT = 64  # calls between two retries, while the guards do not grow
 
 
 class Stage(enum.Enum):
@@ -28,6 +29,8 @@ class Policy:
         self.cause = ""  # of the last recording
         self.eager_reason = ""
         self._programs = self._misses = self._pause = 0
+        self._next_retry = 0  # a number of misses
+        self._first_size = 0  # of the guards, at the first of these misses
         self._warned: set[str] = set()
 
     def is_paused(self) -> bool:
@@ -45,7 +48,13 @@ class Policy:
             return True
         cause = f"{failed_guard} keeps changing" if failed_guard else self.cause
         self.fall_back(f"it does not settle: {cause}", "unstable")
-        return not self._misses % min(64, 1 << (self._misses.bit_length() - 1))  # retry rarely
+        return self._misses >= self._next_retry
+
+    def note_guards(self, size: int) -> None:
+        """Plan the next retry. Guards for a growing list cost ever more, so wait ever longer."""
+        self._first_size = self._first_size or size
+        wait = max(min(self._misses, MAX_WAIT), size - self._first_size)
+        self._next_retry = self._misses + wait
 
     def note_error(self) -> None:
         """A call that raises is not counted as a miss."""
@@ -53,13 +62,14 @@ class Policy:
 
     def note_unguardable(self, reason: str) -> None:
         self._misses, self.cause = max(self._misses, MAX_FAILED_RECORDINGS), reason
+        self._next_retry = 2 * self._misses
         self.fall_back(reason, "unstable")
 
     def note_program(self) -> None:
         self._programs += 1
         if (excess := self._programs - 2 * MAX_VARIANTS) > 0:
             self._pause = 1 << min(excess, 10)
-        self._misses, self.eager_reason = 0, ""
+        self._misses, self._first_size, self.eager_reason = 0, 0, ""
 
     def fall_back(self, reason: str, topic: str = "") -> None:
         """Warn at the caller's line that a call runs eagerly, once for each topic or reason."""

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,10 +26,11 @@ from xpgrad.core.errors import CaptureError
 from xpgrad.core.graph import Graph, ScalarInput, Var
 from xpgrad.core.op import Op
 from xpgrad.core.sticky_errors import reraise_sticky
-from xpgrad.core.user_code import user_line
+from xpgrad.core.user_code import UNKNOWN_LINE, user_line
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.indexing import Cell, write
 from xpgrad.ops.scatter import duplicate
+from xpgrad.ops.searching import DataShaped
 from xpgrad.tensors.generator import Generator
 from xpgrad.tensors.tensor import Tensor, wrap, wrap_mutable
 from xpgrad.tensors.views import View
@@ -87,11 +87,20 @@ class StepCapture(Capture):
         if not self._is_repeating:
             self.fallback_reason = self.fallback_reason or reason
 
+    def _fall_back_here(self, reason: str) -> None:
+        if not self.fallback_reason:
+            self.fall_back(f"{reason} at {user_line() or UNKNOWN_LINE}")
+
     def is_unguarded(self, owner: object) -> bool:
         return self.guards is not None and id(owner) not in self.guards.seen
 
     def lets_read(self) -> bool:
-        """Another thread may read. It may be working for the step, so the recording is void."""
+        if not self._is_other_thread():
+            self._fall_back_here("Python reads a value that differs from call to call")
+        return True
+
+    def _is_other_thread(self) -> bool:
+        """Another thread may be working for the step, so its use of a box voids the recording."""
         is_other = capturing.get() is not self
         self.was_disturbed |= is_other
         return is_other
@@ -102,20 +111,25 @@ class StepCapture(Capture):
         return box
 
     def process(self, op: Op, args: tuple[Value, ...], params: dict[str, Any]) -> Value:
-        if self.finished or self.lets_read():
+        if self.finished or self._is_other_thread():
             params = params | {"reuse": False} if op is write else params
             return op(*map(self._unboxed, args), **params)
         if op.is_users:
             return op.portable(None, *args, **params)
         self.communicates |= op.communicates
+        if isinstance(op, DataShaped) and any(map(self.owns, args)):
+            self._fall_back_here(f"the shape of a result ({op.name}) depends on the data")
+            return self._record(op, op, *args, **params)
         return super().process(op, args, params)
 
     def _record(self, op: Op | ExtraKernel, function: Any, /, *args: Value, **params: Any) -> Any:
+        if not {*np.geterr().values()} <= {"ignore", "warn"}:
+            self._fall_back_here("np.errstate asks NumPy to report floating-point errors")
         try:
             return super()._record(op, function, *args, **params)
         except (ValueError, IndexError, ArithmeticError) as error:  # other values may not raise
             if any(map(self.owns, args)):
-                self.fall_back(f"it catches a {type(error).__name__} and goes on")
+                self._fall_back_here(f"it catches a {type(error).__name__} that arises")
             raise
 
     def operand(self, value: Value) -> Any:
@@ -129,7 +143,7 @@ class StepCapture(Capture):
 
     def guard_bool(self, flag: CaptureBox, only_to_fall_back: bool) -> bool:
         value = bool(flag.value)
-        if not self.lets_read():
+        if not self._is_other_thread():
             if self.communicates:
                 self.fall_back("it chooses its steps by the values, after it has communicated")
             self.checks.append(expect(flag, value=value).var)
@@ -229,10 +243,6 @@ def capturing_into(capture: StepCapture) -> Iterator[None]:
     try:
         with tracing(capture), reraise_sticky():
             yield
-    except CaptureError as error:
-        if line := user_line(reversed(list(traceback.walk_tb(error.__traceback__)))):
-            error.args = (f"At {line}: {error}",)
-        raise
     finally:
         capturing.reset(token)
 

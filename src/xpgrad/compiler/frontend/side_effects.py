@@ -72,9 +72,6 @@ class SideEffects:
         for key, (name, count, before) in guards.runtime.counts.items():
             if steps := guards.seen[key][0].get("step", before) - before:
                 self.script.add(f"{name}['step'] = {count} + {steps}")
-        for is_unchanged, reason in guards.watched:
-            if not is_unchanged():
-                self.fall_back(reason)
         self.is_pure = not (self.script.lines or self.first.lines or self.updated)
         self.result = self.describe(result, "its result")
         if self.roots:

@@ -10,11 +10,13 @@ import numpy as np
 
 from xpgrad.autodiff.modes import paused_below
 from xpgrad.autodiff.reverse import TAPE, Node, ReverseBox
+from xpgrad.compiler.frontend.call_watcher import CallWatcher
 from xpgrad.compiler.frontend.donation import plan_donations
 from xpgrad.compiler.frontend.guards.base import Guards
 from xpgrad.compiler.frontend.guards.snapshots import (
     ABSENT,
     Attributes,
+    cache_entries,
     cached_results,
     fingerprint,
     has_contents,
@@ -84,7 +86,7 @@ HELPERS = {
     for helper in (
         Attributes, Cell, ReverseBox, GuardFailed, cached_results, default_device, fingerprint,
         has_contents, overlap, restore_dicts, same, same_items, view_steps, wrap_mutable,
-        sys.getrefcount, tape_node, with_node, wrap,
+        sys.getrefcount, cache_entries, tape_node, with_node, wrap,
     )
 }  # fmt: skip
 
@@ -211,7 +213,9 @@ def _call(
         try:
             args, kwargs = replaced.put_in((args, dict(kwargs)))
             with watch_outer_graph(guards, capture), capturing_into(capture):
-                result = function(*args, **kwargs)
+                watcher = CallWatcher(guards)
+                result = watcher.run(function, args, kwargs)
+            capture.fall_back(watcher.impurity or guards.violation())
         finally:
             numpy_call.reset(token)
             array_arguments.reset(arrays_token)

@@ -43,7 +43,9 @@ def visit_array(guards: Guards, x: Array, name: str, label: str, is_argument: bo
         return script.require(f"fingerprint({name}) == {script.constant(state)}", label)
     contents = host_copy(x)
     script.require(f"has_contents({name}, {script.constant(contents)})", label)
-    guards.watched.append((lambda: has_contents(x, contents), f"it writes to the array {label}"))
+    guards.watched.append(
+        (lambda: has_contents(x, contents), f"it writes to the array {guards.located(label)}")
+    )
 
 
 def visit_tensor(guards: Guards, x: Tensor, name: str, label: str) -> None:

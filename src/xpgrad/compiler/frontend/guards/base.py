@@ -1,5 +1,6 @@
 """`Guards`: the checks written so far, what they reach, and the checks of containers."""
 
+import re
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -56,6 +57,10 @@ class Guards:
         # Tests that must still pass after the call, each with the reason to give if it fails.
         self.watched: list[tuple[Callable[[], bool], str]] = []
         self.runtime = RuntimeState()
+        self.code: set[tuple[int, str, int]] = set()  # functions read: id of globals, name, line
+        self.passed: set[str] = set()  # see `MentionedNames`
+        self.lines: dict[str, str] = {}  # for each name, a file and line that mention it
+        self.impure_builtins: list[tuple[str, str]] = []  # labels, and the functions' names
         self._namespaces: dict[int, DictSnapshot] = {}
         self.classes: set[tuple[type, bool]] = set()
         self.mutable: list[str] = []  # the variables that must hold distinct objects
@@ -72,6 +77,26 @@ class Guards:
     def require_identical(self, x: Any, expression: str, label: str) -> None:
         self.script.require(f"{expression} is {self.script.constant(x)}", label)
 
+    def size(self) -> int:
+        """Roughly how many values are guarded."""
+        return len(self.script.lines) + sum(len(x.before) for x in (*self.lists, *self.dicts))
+
+    def located(self, label: str) -> str:
+        """The label, with a line of the step that mentions it."""
+        lines = (self.lines.get(name) for name in re.findall(r"\w+", label))
+        line = next(filter(None, lines), None)
+        return f"{label} at {line}" if line else label
+
+    def distrust(self, label: str, what: str) -> None:
+        """Stay eager if the step names this value, as no call event would show its use."""
+        attribute = label.rpartition(".")[2].partition("[")[0]
+        if "." not in label or self.is_named(attribute):
+            self.watched.append((lambda: False, f"it uses {self.located(label)}, {what}"))
+
+    def violation(self) -> str:
+        """After the call, the reason to stay eager if it has changed something that is watched."""
+        return next((reason for holds, reason in self.watched if not holds()), "")
+
     def watch_state(self, x: Any, reason: str) -> bytes | None:
         """Stay eager if the call changes how `x` pickles. Returns the pickle, if any."""
         if (state := fingerprint(x)) is not None:
@@ -84,6 +109,8 @@ class Guards:
         script, items = self.script, list(x)
         if len(items) > MANY and all(map(is_atom, items)):
             return script.require(f"same_items({name}, {script.constant(items)})", label)
+        if len(items) > MANY:  # unpacking a list that has grown would take long to fail
+            script.require(f"len({name}) == {len(items)}", f"the length of {label}")
         for i, item in enumerate(script.unpack(name, len(items), f"the length of {label}")):
             self.visit(items[i], item, f"{label}[{i}]", is_argument)
 

@@ -4,14 +4,18 @@ The guards follow the same path from the function to each value, and keep what t
 variables. So they also hold for other objects of the same structure, such as a copy of a model.
 """
 
+import enum
 import functools
 import io
-import logging
+import operator
 import os
 import random
+import re
+import sys
+import threading
 import types
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, MappingView
 from contextvars import ContextVar
 from typing import Any
@@ -21,6 +25,7 @@ import numpy as np
 from xpgrad.compiler.frontend.guards import hyperparameters
 from xpgrad.compiler.frontend.guards.arrays import visit_array, visit_tensor
 from xpgrad.compiler.frontend.guards.base import Guards
+from xpgrad.compiler.frontend.guards.bytecode_names import REFLECTIVE
 from xpgrad.compiler.frontend.guards.code import (
     is_library_function,
     visit_builtin,
@@ -29,20 +34,22 @@ from xpgrad.compiler.frontend.guards.code import (
     visit_function,
     visit_module,
 )
+from xpgrad.compiler.frontend.guards.purity import has_unknown_c_code, is_pure
 from xpgrad.compiler.frontend.guards.snapshots import (
+    ABSENT,
     ListSnapshot,
 )
 from xpgrad.compiler.frontend.python_source import SINGLETONS, Unguardable, is_atom
 from xpgrad.core.adapters import Adapter
 from xpgrad.core.op import Op
-from xpgrad.core.user_code import is_library_class, package_of
+from xpgrad.core.user_code import is_library, is_library_class, package_of
 from xpgrad.tensors.from_python import is_array
 from xpgrad.tensors.tensor import Tensor
 
 MAX_GUARDS = 200_000
 
 FOREIGN_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-INERT = (Op, Adapter, np.ufunc, io.IOBase, logging.Logger)
+INERT = (Op, Adapter, np.ufunc, io.IOBase)  # guarded by identity
 
 # For each type that wraps a function, the attributes to guard.
 PARTS: dict[Any, tuple[str, ...]] = {
@@ -54,6 +61,7 @@ PARTS: dict[Any, tuple[str, ...]] = {
     classmethod: ("__func__",),
     property: ("fget", "fset"),
 }
+METHOD_TYPES = (types.MethodDescriptorType, types.MethodWrapperType)
 Cached = type(functools.cache(id))
 
 
@@ -83,6 +91,13 @@ class GuardBuilder(Guards):
         for key, name in self.entries(kwargs, "kwargs", "the keyword arguments"):
             self.visit(kwargs[key], name, f"argument {key}", is_argument=True)
         self.visit(function, "function", getattr(function, "__name__", "self"))
+        for label, builtin in self.impure_builtins:
+            # A direct call raises an event. One by `map`, `partial` or a hook's table does not.
+            if (key := label.rpartition(".")[2]) in self.passed or key not in self.lines:
+                reason = f"it passes on {builtin} as {self.located(label)}"
+                self.watched.append((lambda: False, reason))
+        if module := sys.modules.get("numpy.random"):  # SciPy draws from NumPy's global generator
+            self.watch_state(module.random.__self__, "it draws from np.random: use xg.random")
         label = "which of its tensors, arrays and objects are one and the same"
         cells = [slot.cell_name for slot in self.cells.values()]
         for distinct in (cells, [f"id({name})" for name in self.mutable]):
@@ -95,6 +110,7 @@ class GuardBuilder(Guards):
             raise Unguardable(f"it reaches too many values to guard, as in {label}")
         if issubclass(kind, (*SINGLETONS, *INERT)) or kind is object:
             self.require_identical(x, expression, label)
+            self._inert(x, expression, label)
         elif is_atom(x):
             name, constant = script.let(expression, label), script.constant(x)
             script.require(f"{name} is {constant} or same({name}, {constant})", label)
@@ -104,21 +120,45 @@ class GuardBuilder(Guards):
         elif issubclass(kind, type):
             self.require_identical(x, expression, label)
             visit_class(self, x, is_called=True)
+            if has_unknown_c_code(x) or x is np.datetime64:
+                self.distrust(label, "a class whose C code may have side effects")
         elif id(x) in self.seen and not (id(x) in self.arguments and not is_argument):
             self.pinned.update({id(x)} & self.runtime.dicts)
             script.require(f"{expression} is {self.seen[id(x)][1]}", label)
         elif kind is types.FunctionType and is_library_function(x):
             self.require_identical(x, expression, label)
+            self._library_function(x)
         else:
             self._by_type(x, script.let(expression, label), label, is_argument)
+
+    def _inert(self, x: Any, expression: str, label: str) -> None:
+        """Identity is enough, except for the user's code in enums and ops, and for input files."""
+        if isinstance(x, enum.Enum | Op):
+            visit_class(self, type(x), is_called=False)
+            for key, item in vars(x).items():
+                is_users = type(item) is types.FunctionType and not is_library(item)
+                if is_users or (key == "_value_" and isinstance(item, list | dict)):
+                    self.visit(item, f"{expression}.__dict__[{self.script.constant(key)}]", label)
+        elif isinstance(x, io.IOBase) and x not in (sys.stdout, sys.stderr) and _is_readable(x):
+            self.distrust(label, "a file that it may iterate over")
+
+    def _library_function(self, x: Any) -> None:
+        """Note what a library's function reads, where the step's own code does not name that."""
+        self.named.update({x.__name__} & REFLECTIVE)
+        if x is os.getenv:
+            self.visit(os.environ, self.script.constant(os.environ), "os.environ")
 
     def _by_type(self, x: Any, name: str, label: str, is_argument: bool) -> None:
         kind = type(x)
         self.script.require(f"type({name}) is {self.script.constant(kind)}", label)
         if kind in PARTS:
             for part in PARTS[kind]:
-                self.visit(getattr(x, part), f"{name}.{part}", label)
+                inner = f"{label}.func" if part == "func" else label
+                self.visit(getattr(x, part), f"{name}.{part}", inner)
+            if kind is functools.partial:  # whose strings may name attributes, as for `getattr`
+                self.named.update(arg for arg in x.args if type(arg) is str)
         elif kind is types.BuiltinMethodType:
+            self._library_function(x)
             visit_builtin(self, x, name, label)
         elif kind is tuple:
             self.visit_items(x, name, label, is_argument)
@@ -141,7 +181,8 @@ class GuardBuilder(Guards):
         elif kind is weakref.ref:
             self.visit(x(), f"{name}()", label)
         elif kind is ContextVar:
-            self.visit(x.get(None), f"{name}.get(None)", label)
+            self.require_identical(x, name, label)
+            self.visit(x.get(ABSENT), f"{name}.get(ABSENT)", label)
         elif package_of(kind) == "xpgrad" and hasattr(kind, "_guarded"):
             (part,) = kind._guarded
             self.visit(getattr(x, part), f"{name}.{part}", label)
@@ -150,7 +191,7 @@ class GuardBuilder(Guards):
         elif x is os.environ:
             self.visit(vars(x)["_data"], f"{name}._data", "os.environ")
         elif isinstance(x, FOREIGN_GENERATORS):
-            self.watch_state(x, f"it draws from {label}: use xg.random")
+            self.watch_state(x, f"it draws from {self.located(label)}: use xg.random")
         else:
             return False
         return True
@@ -168,17 +209,38 @@ class GuardBuilder(Guards):
         elif isinstance(x, MappingView):
             self.visit_items(x, name, label)
         elif isinstance(x, Iterator) and (is_library_class(type(x)) or _is_opaque(x)):
-            raise Unguardable(f"it may take items from the iterator {label}: pass them in")
+            raise Unguardable(
+                f"it may take items from the iterator {self.located(label)}: pass them in"
+            )
         elif _is_opaque(x) and (state := self.watch_state(x, f"it changes {label}")):
             self.script.require(f"fingerprint({name}) == {self.script.constant(state)}", label)
-            return
         elif _is_opaque(x):
             self.require_identical(x, name, label)
+        self._hidden_uses(x, label)
         if "id()" in self.names:
             self.script.require(f"id({name}) == {id(x)}", label)
         if not hyperparameters.visit(self, x, name, label):
             visit_class(self, type(x), is_called=False)
             self.visit_attributes(x, name, label)
+
+    def _hidden_uses(self, x: Any, label: str) -> None:
+        """C code can be used without a call event: by an operator, or by calling the object."""
+        kind = type(x)
+        if kind in (operator.attrgetter, operator.methodcaller):
+            self.named.update(re.findall(r"\w+", repr(x).partition("(")[2]))
+        elif kind is defaultdict:
+            self.visit(x.default_factory, f"{self.seen[id(x)][1]}.default_factory", f"{label}[]")
+        elif kind in (memoryview, *weakref.ProxyTypes):
+            self.distrust(label, "whose target cannot be guarded")
+        elif hasattr(x, "__code__") or kind in METHOD_TYPES:  # such as a Cython function
+            if not is_pure(x):
+                self.distrust(label, "a C function that may have side effects")
+        elif has_unknown_c_code(kind) and not isinstance(x, threading.local):
+            self.distrust(label, f"a {kind.__name__} whose state is hidden in C")
+
+
+def _is_readable(file: io.IOBase) -> bool:
+    return not file.closed and file.readable()
 
 
 def _is_opaque(x: Any) -> bool:

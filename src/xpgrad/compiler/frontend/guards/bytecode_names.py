@@ -21,43 +21,64 @@ _CONSTANT_GETATTR = re.compile(rf"{_LOAD}LOAD_CONST (?:{_LOAD})?CALL\b")
 
 
 class MentionedNames(NamedTuple):
-    globals: tuple[str, ...]
-    attributes: frozenset[str]
-    imports: tuple[str, ...]
+    globals: set[str]
+    attributes: set[str]  # string constants count too, for `hasattr`. They are also kept in quotes.
+    imports: set[str]
+    passed: set[str]  # names whose value is used in some other way than by a direct call
+    code: set[tuple[str, int]]  # the name and first line of the function and of those inside it
+    lines: dict[str, int]  # where each name first appears
 
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> MentionedNames:
-    """A string constant counts as an attribute, for `hasattr`. It is also listed in quotes."""
-    variables, attributes, imports = set(), set(), set()
-    instructions = [x for x in dis.get_instructions(code) if x.opname not in _PADDING]
-    for place, instruction in enumerate(instructions):
-        kind, name = instruction.opname, instruction.argval
-        if kind == "LOAD_GLOBAL" and name == "getattr":
-            following = " ".join(x.opname for x in instructions[place + 1 : place + 12])
-            name = "hasattr" if _CONSTANT_GETATTR.match(following) else name
-        if kind.endswith(("_GLOBAL", "_GLOBALS")) or kind == "LOAD_NAME":
-            variables.add(name)
-        elif kind == "IMPORT_NAME":
-            imports.add(name)
-        elif instruction.opcode in dis.hasname:
-            attributes.add(name)
+    names = _own_names(code)
     pending = list(code.co_consts)
     while pending:
         constant = pending.pop()
         if isinstance(constant, CodeType):
-            inner = names_in(constant)
-            variables.update(inner.globals)
-            attributes.update(inner.attributes)
-            imports.update(inner.imports)
+            for outer, inner in zip(names, names_in(constant), strict=True):
+                outer.update(inner)  # type: ignore[attr-defined]
         elif isinstance(constant, tuple | frozenset):
             pending += constant
         elif isinstance(constant, str) and constant.isidentifier():
-            attributes.update((constant, f'"{constant}"'))
-    if "globals" in variables:
-        variables |= attributes
-    attributes |= variables & {*REFLECTIVE, "hasattr"}
-    attributes |= {"id()"} if "id" in variables else set()
-    return MentionedNames(
-        tuple(sorted(variables)), frozenset(attributes - {"__init__"}), tuple(sorted(imports))
-    )
+            names.attributes.update((constant, f'"{constant}"'))
+        elif isinstance(constant, str) and "{" in constant:  # as in "{0.scale}".format(settings)
+            names.attributes.update(re.findall(r"\.(\w+)", constant))
+    if "globals" in names.globals:
+        names.globals.update(names.attributes)
+    names.attributes.update(names.globals & {*REFLECTIVE, "hasattr"})
+    names.attributes.update(["id()"] * ("id" in names.globals))
+    names.attributes.discard("__init__")
+    return names
+
+
+def _own_names(code: CodeType) -> MentionedNames:
+    """The names in the instructions, without those of nested functions."""
+    names = MentionedNames(set(), set(), set(), set(), {(code.co_name, code.co_firstlineno)}, {})
+    instructions = [x for x in dis.get_instructions(code) if x.opname not in _PADDING]
+    # In the source, a call begins where its callee does.
+    calls = {_start(x) for x in instructions if x.opname.startswith("CALL")}
+    for index, instruction in enumerate(instructions):
+        kind, name = instruction.opname, instruction.argval
+        if kind == "LOAD_GLOBAL" and name == "getattr":
+            following = " ".join(x.opname for x in instructions[index + 1 : index + 12])
+            name = "hasattr" if _CONSTANT_GETATTR.match(following) else name
+        if kind.endswith(("_GLOBAL", "_GLOBALS")) or kind == "LOAD_NAME":
+            names.globals.add(name)
+        elif kind == "IMPORT_NAME":
+            names.imports.add(name)
+        elif instruction.opcode in dis.hasname:
+            names.attributes.add(name)
+        elif kind == "MATCH_CLASS" and name:  # positional patterns read `__match_args__`
+            names.attributes.add("getattr")
+        if instruction.opcode in dis.hasname or kind == "LOAD_DEREF":
+            names.lines.setdefault(name, _start(instruction)[0] or code.co_firstlineno)
+            is_called = _start(instruction) in calls or kind == "IMPORT_FROM"
+            is_owner = instructions[index + 1].opname in ("LOAD_ATTR", "LOAD_METHOD")
+            names.passed.update([name] * (not is_called and not is_owner and kind != "IMPORT_NAME"))
+    return names
+
+
+def _start(instruction: dis.Instruction) -> tuple[int | None, int | None]:
+    where = instruction.positions or dis.Positions()
+    return where.lineno, where.col_offset

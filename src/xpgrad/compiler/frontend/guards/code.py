@@ -7,9 +7,11 @@ from typing import Any
 
 from xpgrad.compiler.frontend.guards.base import MODULE_STATE, Guards
 from xpgrad.compiler.frontend.guards.bytecode_names import names_in
+from xpgrad.compiler.frontend.guards.purity import is_pure, is_pure_module
 from xpgrad.compiler.frontend.guards.snapshots import (
     ABSENT,
     DictSnapshot,
+    cache_entries,
     cached_results,
 )
 from xpgrad.core.user_code import is_library, is_library_class, package_of
@@ -27,7 +29,12 @@ def visit_module(guards: Guards, module: types.ModuleType) -> None:
         if guards.is_reflective or "hasattr" in guards.names:
             keys.update(filter(str.isidentifier, guards.names))
         return guards.visit_keys(snapshot, sorted(keys), prefix)
-    keys = {key for key in guards.names if key in entries and not _is_internal_table(entries[key])}
+    keys = {key for key in guards.names if key in entries}
+    if is_pure_module(module.__name__):  # its containers are private tables and caches
+        keys = {key for key in keys if not isinstance(entries[key], dict | list | set | Iterator)}
+    elif module is sys and "modules" in keys:
+        keys.remove("modules")
+        guards.distrust("sys.modules", "which is too large to guard")
     guards.visit_keys(snapshot, sorted(keys), prefix)
 
 
@@ -72,13 +79,16 @@ def visit_function(guards: Guards, x: types.FunctionType, name: str, label: str)
         return
     names = names_in(code)
     guards.named |= names.attributes
+    guards.passed |= names.passed
+    guards.code.update((id(x.__globals__), *key) for key in names.code)
+    guards.lines |= {key: f"{code.co_filename}:{line}" for key, line in names.lines.items()}
     guards.visit(x.__defaults__, f"{name}.__defaults__", f"the defaults of {label}")
     guards.visit(x.__kwdefaults__, f"{name}.__kwdefaults__", f"the defaults of {label}")
     guards.visit_attributes(x, name, label)
     snapshot = guards.namespace(x.__globals__)
     guards.script.require(f"{name}.__globals__ is {snapshot.name}", label)
-    guards.visit_keys(snapshot, [key for key in names.globals if key != "__builtins__"], "")
-    for imported in names.imports:
+    guards.visit_keys(snapshot, sorted(names.globals - {"__builtins__"}), "")
+    for imported in sorted(names.imports):
         for key in (
             imported,
             package_of(imported),
@@ -89,6 +99,8 @@ def visit_function(guards: Guards, x: types.FunctionType, name: str, label: str)
 
 
 def visit_builtin(guards: Guards, x: Any, name: str, label: str) -> None:
+    if not is_pure(x):
+        guards.impure_builtins.append((label, x.__qualname__))
     if isinstance(x.__self__, types.ModuleType | type | None):
         return guards.script.require(f"{name} == {guards.script.constant(x)}", label)
     guards.visit(x.__name__, f"{name}.__name__", label)
@@ -101,7 +113,9 @@ def visit_cached(guards: Guards, x: Any, name: str, label: str) -> None:
     if is_library(getattr(x, "__module__", None)):
         return
     guards.visit(x.__wrapped__, f"{name}.__wrapped__", label)
-    guards.visit_items(cached_results(x), f"cached_results({name})", f"the cache of {label}")
+    label, entries = f"the cache of {label}", guards.script.constant(cache_entries(x))
+    guards.script.require(f"same_items(cache_entries({name}), {entries})", label)
+    guards.visit_items(cached_results(x), f"cached_results({name})", label)
 
 
 def is_library_function(function: types.FunctionType) -> bool:
@@ -114,8 +128,3 @@ def is_library_function(function: types.FunctionType) -> bool:
     for part in function.__qualname__.split("."):
         owner = getattr(owner, "__dict__", {}).get(part)
     return owner is function
-
-
-def _is_internal_table(value: Any) -> bool:
-    """Whether a library's global is a container, such as a cache, that we take to be private."""
-    return isinstance(value, dict | list | set | Iterator) and value is not sys.argv

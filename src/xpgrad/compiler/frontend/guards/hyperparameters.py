@@ -4,8 +4,11 @@ Their numbers change from call to call, so a replay reads them afresh instead of
 is right only if the step's own code cannot see the numbers. If it can, they get ordinary guards.
 """
 
+import contextvars
 from collections.abc import Set
 from typing import Any
+
+import numpy as np
 
 from xpgrad.amp.scaler import GradScaler
 from xpgrad.autodiff.modes import paused_below
@@ -23,8 +26,13 @@ PROGRESS = frozenset(
 )
 
 
+_context = contextvars.Context()
+_context.run(np.seterr, all="ignore")
+ERRSTATE = next(iter(_context))  # the context variable in which NumPy keeps its error settings
+
+
 def guard_context(guards: Guards) -> None:
-    """Guard the ambient settings: grad mode, autocast, the default device and the generator."""
+    """Guard the ambient settings: grad mode, autocast, device, errstate and the generator."""
     script, constant = guards.script, guards.script.constant
     script.require(f"{'not ' * (not paused_below.get())}paused_below.get()", "the grad mode")
     if (active := caster.get()) is None:
@@ -33,6 +41,12 @@ def guard_context(guards: Guards) -> None:
         script.require(f"caster.get().targets == {constant(vars(active)['targets'])}", "autocast")
     device, wanted = script.let("default_device()"), constant(default_device())
     script.require(f"{device} is {wanted} or {device} == {wanted}", "the default device")
+    before = default_device()
+    guards.watched.append((lambda: default_device() == before, "it changes the default device"))
+    is_same = f"{constant(ERRSTATE)}.get() is {constant(ERRSTATE.get())}"  # faster than geterr
+    script.require(
+        f"{is_same} or {constant(np.geterr)}() == {constant(np.geterr())}", "np.errstate"
+    )
     name = constant(default_generator)
     guards.seen[id(default_generator)] = default_generator, name
     guards.runtime.objects[id(default_generator)] = name

@@ -13,7 +13,6 @@ from xpgrad.compiler.frontend.python_source import is_atom
 from xpgrad.core.boxes import Array
 from xpgrad.core.devices import host
 from xpgrad.ops.creation import to_device
-from xpgrad.tensors.tensor import Tensor
 
 ABSENT: Any = object()
 
@@ -92,12 +91,24 @@ def has_contents(array: Array, contents: np.ndarray) -> bool:
     return bool((array.view(bits) == contents.view(bits)).all())
 
 
+def _cache_parts(function: Any) -> tuple[dict[Any, Any], list[Any]]:
+    """The table of a `functools.lru_cache`, and the other objects that the cache refers to."""
+    parts = [x for x in gc.get_referents(function) if x is not vars(function)]
+    table = next(x for x in reversed(parts) if type(x) is dict)  # it comes after the results
+    return table, [x for x in parts if x is not table]
+
+
+def cache_entries(function: Any) -> list[Any]:
+    """The cache's keys and values, in an order that a hit does not change."""
+    table = _cache_parts(function)[0]
+    return [*table, *table.values()]
+
+
 def cached_results(function: Any) -> list[Any]:
-    """The mutable results in a `functools.cache`, sorted by id, as an LRU cache reorders them."""
-    kept = [part for part in gc.get_referents(function) if part is not vars(function)]
-    kept += [item for part in kept if type(part) is dict for item in part.values()]
-    changeable = (x for x in kept if isinstance(x, Tensor | np.ndarray | tuple | list))
-    return sorted((x for x in changeable if not is_atom(x)), key=id)
+    """The mutable objects in the cache, sorted by id, as a bounded cache reorders them."""
+    table, others = _cache_parts(function)
+    kept = table.values() if function.cache_parameters()["maxsize"] is None else others
+    return sorted((x for x in kept if not is_atom(x) and not isinstance(x, type)), key=id)
 
 
 def fingerprint(thing: object) -> bytes | None:

@@ -1,0 +1,158 @@
+"""Watches the calls that a step really makes, and reports the first that may be impure.
+
+Python's profile hook reports calls of Python functions and of built-in functions. It does not
+report other C callables, such as classes and Cython functions: the guard builder judges those.
+"""
+
+import contextvars
+import enum
+import functools
+import gc
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from xpgrad.compiler.frontend.guards.base import Guards
+from xpgrad.compiler.frontend.guards.purity import is_pure, is_pure_module, module_of
+from xpgrad.core.user_code import is_library, package_of, user_line
+
+
+class Owner(enum.Enum):
+    """Whose code a frame runs."""
+
+    USER = "its calls are judged, and the guards must have read its bytecode"
+    XPGRAD = "it reports its own side effects, through `core/capture_api.py`"
+    PURE_LIBRARY = "the calls that it makes for the user are judged"
+    OTHER_LIBRARY = "to call it is impure"
+
+
+# Pure libraries use these for their own locks, caches and warnings.
+HOUSEKEEPING = frozenset({"atexit", "gc", "sys", "thread", "threading", "warnings"})
+# Functions whose calls are not judged, by module and name.
+UNWATCHED = frozenset({
+    ("importlib._bootstrap", "_find_and_load"),  # happens only once
+    ("xpgrad.dropin.lift.rewriting", "rewrite"),  # likewise
+    ("warnings", "_showwarnmsg"),  # NumPy's warnings, which a program does not give
+    ("xpgrad.core.capture_api", "call"),  # `repeated_on_replay`
+})  # fmt: skip
+
+
+@functools.cache
+def _owner(module: str) -> Owner:
+    if module.startswith(("xpgrad.dropin.lift.", "namedtuple_")):  # lift calls for the user
+        return Owner.PURE_LIBRARY
+    if not is_library(module):
+        return Owner.USER
+    if not is_pure_module(module):
+        return Owner.OTHER_LIBRARY
+    return Owner.XPGRAD if package_of(module) == "xpgrad" else Owner.PURE_LIBRARY
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def can_watch() -> bool:
+    """False under a profiler in C that we could not switch on again."""
+    profiler = sys.getprofile()
+    return profiler is None or callable(profiler) or hasattr(profiler, "enable")
+
+
+class CallWatcher:
+    def __init__(self, guards: Guards) -> None:
+        self.guards = guards
+        self.impurity = ""  # as a reason to stay eager
+        self._unwatched: FrameType | None = None
+        self._xpgrad_modules = {"xpgrad"}  # these two sets only save time
+        self._pure_builtins = set[tuple[str, str]]()
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call the function. A profiler that is running goes on afterwards."""
+        profiler: Any = sys.getprofile()
+        hook = functools.partial(self._chained, profiler) if callable(profiler) else self._on_event
+        context, collects = contextvars.copy_context(), gc.isenabled()
+        try:
+            gc.disable()  # a collection would run other objects' finalizers inside the step
+            sys.setprofile(hook)
+            result = function(*args, **kwargs)
+            if sys.getprofile() is not hook:
+                self._report("it starts a profiler, or recurses too deeply")
+        finally:
+            sys.setprofile(profiler if callable(profiler) else None)
+            if profiler is not None and not callable(profiler):
+                profiler.enable()  # cProfile, before Python 3.12
+            if collects:
+                gc.enable()
+        for variable, value in contextvars.copy_context().items():
+            before = context.run(_current, variable)
+            if before is not value and not (type(value) is tuple and value == before):
+                self._report(f"it sets the context variable {variable.name}")
+        return result
+
+    def _chained(self, profiler: Callable[..., Any], frame: FrameType, *event: Any) -> None:
+        if frame.f_code is not CallWatcher.run.__code__:  # it must see calls and returns in pairs
+            profiler(frame, *event)
+        self._on_event(frame, *event)
+
+    def _on_event(self, frame: FrameType, event: str, arg: Any) -> None:
+        if self._unwatched is not None:
+            if event == "return" and frame is self._unwatched:
+                self._unwatched = None
+        elif event == "call":
+            if frame.f_globals.get("__name__") not in self._xpgrad_modules and not self.impurity:
+                self._python_call(frame)
+        elif event == "c_call" and frame.f_globals.get("__name__") not in self._xpgrad_modules:
+            self._builtin_call(frame, arg)
+
+    def _builtin_call(self, caller: FrameType, function: Any) -> None:
+        if (
+            key := (function.__module__, function.__qualname__)
+        ) in self._pure_builtins or self.impurity:
+            return
+        if is_pure(function):
+            self._pure_builtins.add(key)
+        elif _acts_for_user(caller):
+            self._library_call(module_of(function), function.__qualname__, caller)
+
+    def _python_call(self, frame: FrameType) -> None:
+        module, code = _module(frame), frame.f_code
+        if (module, code.co_name) in UNWATCHED:
+            self._unwatched = frame
+        elif (owner := _owner(module)) is Owner.XPGRAD:
+            self._xpgrad_modules.update({module} - {module for module, _ in UNWATCHED})
+        elif owner is Owner.USER:
+            if (id(frame.f_globals), code.co_name, code.co_firstlineno) not in self.guards.code:
+                where = f"{code.co_filename}:{code.co_firstlineno}"
+                self._report(f"it runs {code.co_name} at {where}, which no name leads to")
+        elif owner is Owner.OTHER_LIBRARY and frame.f_back and _acts_for_user(frame.f_back):
+            is_environ = code.co_qualname.startswith(("getenv", "_Environ", "_createenviron"))
+            if not (module == "os" and is_environ and id(os.environ) in self.guards.seen):
+                self._library_call(module, f"{module}.{code.co_qualname}", frame.f_back)
+
+    def _library_call(self, module: str, name: str, caller: FrameType) -> None:
+        is_direct = _owner(_module(caller)) is Owner.USER
+        if is_direct or package_of(module).lstrip("_") not in HOUSEKEEPING:
+            line = user_line(traceback.walk_stack(caller))
+            self._report(f"it calls {name} at {line}, which may have side effects or hidden state")
+
+    def _report(self, reason: str) -> None:
+        self.impurity = self.impurity or reason
+
+
+def _acts_for_user(frame: FrameType | None) -> bool:
+    """Whether the frame is the user's, or a library's that the user called and xpgrad did not."""
+    while frame is not None:
+        if (owner := _owner(_module(frame))) in (Owner.USER, Owner.XPGRAD):
+            return owner is Owner.USER
+        frame = frame.f_back
+    return False
+
+
+def _current(variable: contextvars.ContextVar[Any]) -> object:
+    try:
+        return variable.get()
+    except LookupError:
+        return variable
