@@ -9,6 +9,7 @@ from xpgrad.nn.module import Module
 from xpgrad.nn.parameter import Parameter
 from xpgrad.nn.utils.reparametrization import computed_weights
 from xpgrad.tensors.functions.manipulation import stack
+from xpgrad.tensors.memory_order import keep
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
 __all__ = ["functional_call", "stack_module_state"]
@@ -102,7 +103,7 @@ def _substitute(value: Any, original: Tensor, key: str) -> Tensor:
         )
     alias = Parameter.__new__(Parameter)
     alias._cell, alias._view, alias._is_mutable = tensor._cell, tensor._view, True
-    return alias
+    return keep(alias, tensor)
 
 
 def stack_module_state(models: Sequence[Module]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core.boxes import Shape
-from xpgrad.tensors.layout import is_contiguous
+from xpgrad.tensors.memory_order import is_contiguous
 from xpgrad.tensors.registry import functions
 from xpgrad.tensors.tensor import Tensor, as_tensor
 

@@ -19,6 +19,7 @@ from xpgrad.ops.scatter import flat_positions
 from xpgrad.ops.searching import as_positions, nonzero
 from xpgrad.ops.view_steps import Reshape, Slice, ViewStep, moving, within_bounds
 from xpgrad.tensors.from_python import NotAnArrayError, is_array, snapshot
+from xpgrad.tensors.memory_order import axis_order, lay_out
 from xpgrad.tensors.tensor import Tensor, convert, wrap
 from xpgrad.tensors.writes import store
 
@@ -45,7 +46,19 @@ def get_item(tensor: Tensor, key: Any) -> Tensor:
     value = read(tensor._borrow(), *chosen.indices, path=chosen.path, copy=True)
     if chosen.moved:
         value = read(value, path=(_to_front(chosen).inverse(),))
-    return wrap(value)
+    if len(chosen.shape) < 2 or (tensor._strides is None and not chosen.moved):
+        return wrap(value)
+    return lay_out(wrap(value), _gathered_order(tensor, chosen))
+
+
+def _gathered_order(tensor: Tensor, chosen: Selection) -> list[int]:
+    """NumPy puts the index arrays' axes first in memory. The others keep their order."""
+    for step in chosen.path:
+        tensor = tensor._cut(step)
+    count = len(chosen.indices)
+    front = len(chosen.shape) - (tensor.ndim - count)
+    order = [*range(front), *(i - count + front for i in axis_order(tensor) if i >= count)]
+    return [_to_front(chosen).axes[i] for i in order] if chosen.moved else order
 
 
 def set_item(tensor: Tensor, key: Any, data: Any, add: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""What NumPy would say about a tensor's memory, if its cell were an array in C order."""
+"""NumPy's attributes that describe an array's memory: `strides`, `base` and `flags`."""
 
 from typing import Any
 
@@ -6,21 +6,16 @@ import numpy as np
 
 from xpgrad.core.shapes import as_shape, fill_in
 from xpgrad.ops.view_steps import Reshape
+from xpgrad.tensors.memory_order import is_contiguous, layout_of
 from xpgrad.tensors.registry import functions
 from xpgrad.tensors.tensor import Tensor, wrap_mutable
 from xpgrad.tensors.views import ReadOnlyStep, View, c_layout
 
-LOCK = ReadOnlyStep("setflags(write=False)", lambda value: value)
+LOCK = ReadOnlyStep("setflags(write=False)", lambda value: value, layout=lambda layout: layout)
 
 
 def strides(x: Tensor) -> tuple[int, ...]:
-    layout = None if x._view is None else x._view.layout(x._cell.value.shape)
-    return tuple(stride * x.itemsize for _, stride in layout or c_layout(x.shape))
-
-
-def is_contiguous(x: Tensor, order: str) -> bool:
-    x = x.T if order == "F" else x
-    return x._view is None or x._view.is_contiguous(x._cell.value.shape)
+    return tuple(stride * x.itemsize for _, stride in layout_of(x) or c_layout(x.shape))
 
 
 def base(x: Tensor) -> Tensor | None:
@@ -45,7 +40,8 @@ def places_in_cell(x: Tensor) -> np.ndarray:
 def _become_view(x: Tensor, step: Reshape | ReadOnlyStep) -> None:
     if x.requires_grad and x.is_leaf:
         raise ValueError("A leaf that requires grad keeps its shape and its flags.")
-    x._view, x._is_mutable = View(x._view, step), True
+    view = x._cut(step)
+    x._view, x._strides, x._is_mutable = View(x._view, step), view._strides, True
 
 
 def set_shape(x: Tensor, shape: Any) -> None:

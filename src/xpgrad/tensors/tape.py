@@ -196,6 +196,7 @@ def set_data(tensor: Tensor, data: Any) -> None:
         array = _new_leaf(tensor, array, node.watch if node.op is None else None)
     if not same_form:
         tensor._grad = None
+    tensor._strides = None
     tensor._cell, tensor._view = Cell(array), None  # as in PyTorch, `old = p.data` keeps its value
 
 

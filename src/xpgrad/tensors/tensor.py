@@ -21,12 +21,13 @@ from xpgrad.core.errors import DeviceError
 from xpgrad.ops import elementary, linear, pointwise
 from xpgrad.ops.creation import to_device
 from xpgrad.ops.indexing import Cell, identity
-from xpgrad.ops.view_steps import ViewStep
-from xpgrad.tensors import numpy_bridge, pandas_checks, pytorch_hints, registry
+from xpgrad.ops.view_steps import Permute, ViewStep
+from xpgrad.tensors import memory_order, numpy_bridge, pandas_checks, pytorch_hints, registry
 from xpgrad.tensors.from_python import NotAnArrayError, as_array, is_array, refuse_matrix, snapshot
+from xpgrad.tensors.memory_order import Strides, like_copy, like_ufunc
 from xpgrad.tensors.pytorch_hints import Size, explain_pytorch_methods, numpy_keywords, numpy_method
 from xpgrad.tensors.registry import functions
-from xpgrad.tensors.views import ReadOnlyStep, View
+from xpgrad.tensors.views import ReadOnlyStep, View, layout_after
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
@@ -43,7 +44,8 @@ def wrap(value: Value) -> Tensor:
 
 def apply(op: Callable[..., Value], *operands: Any, **params: Any) -> Tensor:
     """Run an op on tensors, numbers and anything else that converts to an array."""
-    return wrap(op(*values_of(*operands), **params))
+    result = wrap(op(*values_of(*operands), **params))
+    return like_ufunc(result, *operands) if isinstance(op, pointwise.Pointwise) else result
 
 
 def values_of(*operands: Any) -> list[Value]:
@@ -114,7 +116,9 @@ def as_tensor(data: Any, device: Device | None = None) -> Tensor:
     if isinstance(data, Tensor):
         return data
     value = convert(data, device)
-    return wrap_mutable(value if isinstance(data, list | tuple) else snapshot(value))
+    if isinstance(data, list | tuple):
+        return wrap_mutable(value)
+    return memory_order.keep(wrap_mutable(snapshot(value)), value)
 
 
 def wrap_mutable(value: Value) -> Tensor:
@@ -127,21 +131,27 @@ def wrap_mutable(value: Value) -> Tensor:
 def _operator(op: Callable[..., Value]) -> tuple[Any, Any, Any]:
     """The methods for `self + other`, `other + self` and `self += other`."""
 
+    laid_out = (lambda result, *_: result) if op is linear.matmul else like_ufunc
+
     def forward(self: Tensor, other: Any) -> Tensor:
         if type(other) is Tensor:
-            return wrap(op(self._share(), other._share()))
+            result = wrap(op(self._share(), other._share()))
+            is_c_order = self._strides is None and other._strides is None
+            return result if is_c_order else laid_out(result, self, other)
         if type(other) in PYTHON_NUMBERS:
-            return wrap(op(self._share(), other))
+            result = wrap(op(self._share(), other))
+            return result if self._strides is None else laid_out(result, self)
         try:
-            return wrap(op(*values_of(self, other)))
+            return laid_out(wrap(op(*values_of(self, other))), self, other)
         except NotAnArrayError:
             return NotImplemented
 
     def reflected(self: Tensor, other: Any) -> Tensor:
         if type(other) in PYTHON_NUMBERS:
-            return wrap(op(other, self._share()))
+            result = wrap(op(other, self._share()))
+            return result if self._strides is None else laid_out(result, self)
         try:
-            return wrap(op(*values_of(other, self)))
+            return laid_out(wrap(op(*values_of(other, self))), other, self)
         except NotAnArrayError:
             return NotImplemented
 
@@ -169,6 +179,7 @@ class Tensor:
 
     _cell: Cell
     _view: View | None = None
+    _strides: Strides | None = None  # see `memory_order.py`
     _grad: Tensor | None = None
     _frozen_leaf: tuple[Any, Any] | None = None  # the node and the form of a leaf that is frozen
     _is_mutable = False
@@ -197,6 +208,10 @@ class Tensor:
             paused = max(paused, paused_below.get())
         view = _new(Tensor)
         view._cell, view._view, view._is_mutable = self._cell, View(self._view, step, paused), True
+        if self._strides is not None or type(step) is Permute:
+            axes = memory_order.layout_of(self)
+            axes = axes if axes is None or step is None else layout_after(step, axes)
+            view._strides = tuple([stride for _, stride in axes]) if axes else None
         return view
 
     @property
@@ -278,7 +293,7 @@ class Tensor:
         return apply(pointwise.negative, self)
 
     def __pos__(self) -> Tensor:
-        return wrap(identity(self._share()))
+        return like_copy(wrap(identity(self._share())), self)
 
     def __abs__(self) -> Tensor:
         return apply(elementary.absolute, self)
@@ -347,13 +362,12 @@ class Tensor:
 
     def detach(self) -> Tensor:
         """A snapshot of the value that no derivative passes through."""
-        return self._alike(pointwise.stop_gradient(self._share()))
+        return memory_order.keep(self._alike(pointwise.stop_gradient(self._share())), self)
 
     def copy(self, order: str = "C") -> Tensor:
         """A differentiable copy that later writes to either tensor leave alone."""
-        if order != "C":
-            return registry.dropin().apply_method("copy", (self, order), {})
-        return self._alike(identity(self._share()))
+        result = self._alike(identity(self._share()))
+        return result if order == "C" else like_copy(result, self, order and order.upper())
 
     def _alike(self, value: Value) -> Tensor:
         return wrap_mutable(value) if self._is_mutable else wrap(value)
@@ -414,7 +428,10 @@ class Tensor:
         constant = to_python.constant(self, action)
         if self.device != host():
             raise DeviceError(f"This tensor is on {self.device}: call .numpy() to copy it over.")
-        return np.array(to_python.as_numpy(constant, action), dtype=dtype, copy=copy)
+        array = to_python.as_numpy(constant, action)
+        if copy is not False and array.ndim > 1 and (self._strides or not array.flags.c_contiguous):
+            array = to_python.read_only(memory_order.arranged(array, self._strides))
+        return np.array(array, dtype=dtype, copy=copy)
 
     def __float__(self) -> float:
         return float(to_python.only_element(to_python.constant(self, "float()"), "float()"))
@@ -456,7 +473,7 @@ class Tensor:
         return format(to_python.only_element(self.detach(), "Formatting"), spec)
 
     def __copy__(self) -> Tensor:
-        return self.copy()
+        return self.copy("K")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         """Under a transform, a differentiable copy. Otherwise a new leaf, as from a pickle."""
@@ -471,7 +488,7 @@ class Tensor:
         vars(twin).update(copy.deepcopy(state, memo))
         if is_followed:
             twin._cell = self.copy()._cell
-        return twin
+        return like_copy(twin, self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return to_python.reduce(self)

@@ -31,7 +31,7 @@ def as_library_array(tensor: Tensor, action: str) -> Any:
         )
     if isinstance(array := off_tape(value, action), Box):
         if array.trace.lets_read():  # type: ignore[attr-defined]
-            return _read_only(array.value)
+            return read_only(array.value)
         message = (
             f"{action} needs the value of a tensor that differs from call to call, so the graph "
             f"that {array.trace.name} records would hold for this one call only. Keep it a "
@@ -39,10 +39,10 @@ def as_library_array(tensor: Tensor, action: str) -> Any:
             "xg.lift around NumPy code that makes or fills arrays."
         )
         raise sticky(CaptureError(message))
-    return _read_only(array)
+    return read_only(array)
 
 
-def _read_only(array: Any) -> Any:
+def read_only(array: Any) -> Any:
     if isinstance(array, np.ndarray | np.generic):
         array = np.asarray(array).view()
         array.flags.writeable = False
@@ -51,7 +51,7 @@ def _read_only(array: Any) -> Any:
 
 def as_numpy(tensor: Tensor, action: str) -> np.ndarray:
     array = as_library_array(tensor, action)
-    return array if type(array) is np.ndarray else _read_only(to_device(array, host()))
+    return array if type(array) is np.ndarray else read_only(to_device(array, host()))
 
 
 def only_element(tensor: Tensor, action: str) -> Any:
@@ -113,7 +113,7 @@ def describe(tensor: Tensor) -> str:
     return f"{name}({', '.join(parts)})"
 
 
-_NOT_COPIED = ("_cell", "_view", "_frozen_leaf")
+_NOT_COPIED = ("_cell", "_view", "_strides", "_frozen_leaf")
 
 
 def reduce(tensor: Tensor) -> tuple[Any, ...]:

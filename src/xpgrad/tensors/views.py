@@ -38,6 +38,7 @@ class ReadOnlyStep:
     name: str
     function: Callable[[Value], Value]
     put: Callable[[Value, Value], Value] | None = None
+    layout: Callable[[Layout], Layout] | None = None  # the strides of NumPy's view, if known
 
 
 class View:
@@ -108,21 +109,11 @@ class View:
     def is_writeable(self) -> bool:
         return not any(isinstance(v.step, ReadOnlyStep) and not v.step.put for v in self.lineage())
 
-    def can_reshape(self, base: Shape, wanted: Shape) -> bool:
-        """Whether NumPy would reshape this view of a C-ordered array without copying."""
-        layout = self.layout(base)
-        return layout is not None and _reshaped(layout, wanted) is not None
-
-    def is_contiguous(self, base: Shape) -> bool:
-        layout = self.layout(base)
-        size = math.prod(length for length, _ in layout or ())
-        return layout is not None and _reshaped(layout, (size,)) == [(size, 1)]
-
     def layout(self, base: Shape) -> Layout | None:
         layout: Layout | None = c_layout(base)
         for view in self.lineage():
             if layout is not None and view.step is not None:
-                layout = _layout_after(view.step, layout)
+                layout = layout_after(view.step, layout)
         return layout
 
 
@@ -133,11 +124,11 @@ def c_layout(shape: Shape) -> Layout:
     return [(length, math.prod(shape[axis + 1 :])) for axis, length in enumerate(shape)]
 
 
-def _layout_after(step: ViewStep | ReadOnlyStep, layout: Layout) -> Layout | None:
+def layout_after(step: ViewStep | ReadOnlyStep, layout: Layout) -> Layout | None:
     if isinstance(step, Permute):
         return [layout[axis] for axis in step.axes]
     if isinstance(step, Reshape):
-        return _reshaped(layout, step.after)
+        return reshaped(layout, step.after)
     if isinstance(step, Slice):
         kept = [
             (len(range(length)[item]), stride * (item.step or 1))
@@ -145,10 +136,10 @@ def _layout_after(step: ViewStep | ReadOnlyStep, layout: Layout) -> Layout | Non
             if isinstance(item, slice)
         ]
         return kept + layout[len(step.key) - 1 :]
-    return None
+    return step.layout(layout) if step.layout else None
 
 
-def _reshaped(layout: Layout, shape: Shape) -> Layout | None:
+def reshaped(layout: Layout, shape: Shape) -> Layout | None:
     """The layout in a new shape, or None if no strides can describe it."""
     if 0 in shape:
         return c_layout(shape)

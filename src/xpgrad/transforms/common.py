@@ -21,6 +21,7 @@ from xpgrad.ops.creation import full_like
 from xpgrad.ops.indexing import identity
 from xpgrad.ops.pointwise import cast, isnan
 from xpgrad.ops.scatter import duplicate
+from xpgrad.tensors import memory_order
 from xpgrad.tensors.from_python import NotAnArrayError, is_array
 from xpgrad.tensors.numpy_bridge import NumpyCall, numpy_call
 from xpgrad.tensors.tape import strip_finished_traces
@@ -119,12 +120,14 @@ def as_argument(leaf: Any, box: Box) -> Tensor:
     is_storage = leaf._is_mutable if isinstance(leaf, Tensor) else is_array(leaf)
     argument = wrap_mutable(box) if is_storage else wrap(box)
     argument._is_weak_scalar = leaf._is_weak_scalar if isinstance(leaf, Tensor) else is_number(leaf)
-    return argument
+    return memory_order.keep(argument, leaf)
 
 
 def own(argument: Any) -> Any:
     """An argument that is only passed on. A write to a tensor must not reach the caller's."""
-    return argument.copy() if isinstance(argument, Tensor) else argument
+    return (
+        memory_order.keep(argument.copy(), argument) if isinstance(argument, Tensor) else argument
+    )
 
 
 def record(

@@ -16,7 +16,9 @@ from xpgrad.ops.creation import full_like
 from xpgrad.ops.indexing import moveaxis
 from xpgrad.ops.linear import broadcast_to
 from xpgrad.tensors.from_python import is_array
+from xpgrad.tensors.memory_order import strides_of
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
+from xpgrad.tensors.views import c_layout
 from xpgrad.transforms.common import (
     Argnums,
     Function,
@@ -137,9 +139,13 @@ def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
                 )
                 return as_tensor(leaf) if is_table else own(leaf)  # so a batch can index it
             value = call.value(leaf)
-            value = moveaxis(value, as_axis(axis, value.ndim), 0)
-            sizes.append(value.shape[0])
-            return wrap(BatchBox(value, trace))
+            axis = as_axis(axis, value.ndim)
+            sizes.append(value.shape[axis])
+            example = wrap(BatchBox(moveaxis(value, axis, 0), trace))
+            if example.ndim and ((strides := strides_of(leaf)) or axis):  # as a slice would have
+                strides = strides or tuple([stride for _, stride in c_layout(value.shape)])
+                example._strides = strides[:axis] + strides[axis + 1 :]
+            return example
 
         def result(axis: int | None, value: Value) -> Any:
             if axis is None:

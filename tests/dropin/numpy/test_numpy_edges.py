@@ -172,7 +172,6 @@ def test_a_plain_array_takes_a_constant_but_no_gradient(write):
         (lambda x: x * np.ma.array([1.0, 2], mask=[0, 1]), "mask"),
         (lambda x: np.ma.array([1.0, 2], mask=[0, 1]) * x, "mask|xg.lift"),
         (lambda x: np.inner(np.ma.array([1.0, 2], mask=[0, 1]), x), "mask"),
-        (lambda x: np.outer(x, x).ravel("K"), "order"),
         (lambda x: np.poly1d(x - 1), "zeros"),
         (lambda x: np.polymul(x - 1, x), "np.polymul"),
         (lambda x: np.roots(x - 1), "np.roots"),

@@ -30,6 +30,7 @@ from xpgrad.core.user_code import is_library_class, package_of
 from xpgrad.ops.indexing import Cell
 from xpgrad.ops.scatter import duplicate
 from xpgrad.tensors.from_python import is_array
+from xpgrad.tensors.memory_order import strides_of
 from xpgrad.tensors.tensor import Tensor
 
 
@@ -152,6 +153,8 @@ class SideEffects:
             script.add(f"{name}._cell = {script.constant(type(x._cell))}({content})")
         if x._is_mutable:
             script.add(f"{name}._is_mutable = True")
+        if strides := strides_of(x):
+            script.add(f"{name}._strides = {strides}")
         if is_leaf:
             if node.watch.hooks:  # type: ignore[union-attr]
                 self.fall_back(f"{label} has a hook")

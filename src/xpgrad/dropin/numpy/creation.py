@@ -1,7 +1,4 @@
-"""Making and converting arrays. Most of these reach a tensor only under `lift`, or with `like=`.
-
-Tensors have no memory order of their own. A result in Fortran order is a transposed view.
-"""
+"""Making and converting arrays. Most of these reach a tensor only under `lift`, or with `like=`."""
 
 import enum
 import itertools
@@ -20,7 +17,7 @@ from xpgrad.dropin.numpy.registry import implements
 from xpgrad.tensors.from_python import NotAnArrayError
 from xpgrad.tensors.functions import creation, elementwise
 from xpgrad.tensors.functions.manipulation import moveaxis
-from xpgrad.tensors.layout import is_contiguous
+from xpgrad.tensors.memory_order import is_contiguous, like_copy
 from xpgrad.tensors.tensor import Tensor
 
 
@@ -33,9 +30,7 @@ def _numeric(dtype: Any) -> Any:
 def _in_order(x: Tensor, order: str | None) -> Tensor:
     if order not in ("C", "F", "A", "K", None):
         raise ValueError(f'order must be "C", "F", "A" or "K", not {order!r}.')
-    if order == "F" and not is_contiguous(x, "F"):
-        return x.T.copy().T
-    return x.copy() if order == "C" and not is_contiguous(x, "C") else x
+    return x.copy(order) if order in ("C", "F") and not is_contiguous(x, order) else x
 
 
 @implements(np.array)
@@ -54,7 +49,8 @@ def array(
     given = array_of(object)
     if 0 < ndmax < given.ndim:
         raise ValueError(f"The array would have {given.ndim} dimensions, but ndmax={ndmax}.")
-    x = _in_order(creation.asarray(given, _numeric(dtype), copy=copy or None), order)
+    x = creation.asarray(given, _numeric(dtype), copy=copy or None)
+    x = _in_order(x, order) if x is given else like_copy(x, given, order)
     if copy is False and x is not object:
         raise ValueError("copy=False, but this conversion needs a copy.")
     return x.reshape((1,) * (ndmin - x.ndim) + x.shape) if x.ndim < ndmin else x
@@ -120,7 +116,8 @@ def astype_method(
     copy: bool = True,
 ) -> Tensor:
     check_cast(x.dtype, dtype, casting)
-    return _in_order(astype(x, dtype, copy=copy), order)
+    result = astype(x, dtype, copy=copy)
+    return _in_order(x, order) if result is x else like_copy(result, x, order)
 
 
 def _convert(kind: type, x: Any = 0, /) -> Tensor:
@@ -173,7 +170,8 @@ def full_like(
 ) -> Tensor:
     x = array_of(a)
     shape, dtype = x.shape if shape is None else shape, x.dtype if dtype is None else dtype
-    return full(shape, fill_value, dtype, order, device=device)
+    made = full(shape, fill_value, dtype, order, device=device)
+    return like_copy(made, x, order)
 
 
 def _register_filled(fill: float, plain: Any, like: Any) -> None:

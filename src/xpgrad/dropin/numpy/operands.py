@@ -15,6 +15,7 @@ from xpgrad.tensors import to_python
 from xpgrad.tensors.flat import Flat
 from xpgrad.tensors.from_python import refuse_matrix
 from xpgrad.tensors.functions.creation import asarray
+from xpgrad.tensors.memory_order import like_copy
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap, wrap_mutable
 from xpgrad.tensors.views import ReadOnlyStep
 
@@ -155,7 +156,7 @@ def for_plain_array(target: Any, tree: Any) -> Any:
 def deliver(result: Tensor, out: Any = None, casting: str = "same_kind") -> Any:
     """The result in `out`, or else as a tensor that shares its cell with no other."""
     if out is None or out is ...:
-        return +result if result._is_mutable else wrap(result._share())
+        return +result if result._is_mutable else like_copy(wrap(result._share()), result)
     if isinstance(out, tuple):
         (out,) = out
     if not isinstance(out, Tensor | np.ndarray):

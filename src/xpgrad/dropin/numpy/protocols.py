@@ -32,6 +32,7 @@ from xpgrad.dropin.numpy import (  # noqa: F401 (each module registers its funct
 )
 from xpgrad.dropin.numpy.operands import constant, first_tensor, from_host, map_tensors
 from xpgrad.dropin.numpy.registry import IMPLEMENTATIONS, name_of
+from xpgrad.dropin.numpy.result_order import in_numpys_order
 from xpgrad.dropin.numpy.ufunc_methods import METHODS
 from xpgrad.dropin.numpy.unsupported import reason_against
 from xpgrad.tensors.from_python import NotAnArrayError
@@ -91,7 +92,7 @@ def _run(
         if implementation is None:
             return _on_constants(func, args, kwargs, reason_against(func) or NO_RULE)
         try:
-            return implementation(*args, **kwargs)
+            return in_numpys_order(func, implementation(*args, **kwargs), args, kwargs)
         except NotAnArrayError as error:  # as in np.where(tensor > 0, "up", "down")
             return _on_constants(func, args, kwargs, f"tensors hold only numbers. {error}")
     finally:

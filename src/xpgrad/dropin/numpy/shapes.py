@@ -15,22 +15,8 @@ from xpgrad.tensors.flat import cycled
 from xpgrad.tensors.functions import manipulation
 from xpgrad.tensors.functions.creation import arange, zeros
 from xpgrad.tensors.functions.manipulation import along
-from xpgrad.tensors.layout import is_contiguous
+from xpgrad.tensors.memory_order import axis_order, is_contiguous
 from xpgrad.tensors.tensor import Tensor
-
-
-def _is_fortran(x: Tensor, order: str | None) -> bool:
-    """Whether `order` has the first index change fastest."""
-    order = order.upper() if isinstance(order, str) else order
-    if order not in ("C", "F", "A", "K", None):
-        raise ValueError(f'order must be "C", "F", "A" or "K", not {order!r}.')
-    if order in ("A", "K") and sum(length > 1 for length in x.shape) > 1:
-        message = (
-            f'order="{order}" depends on how an array lies in memory, which tensors do not track '
-            'as NumPy does. Pass order="C" or order="F".'
-        )
-        raise sticky(ValueError(message))
-    return order == "F"
 
 
 @implements(np.reshape)
@@ -38,7 +24,10 @@ def reshape(
     a: Any, shape: Any = None, order: str = "C", *, newshape: Any = None, copy: bool | None = None
 ) -> Tensor:
     x, shape = array_of(a), as_shape(newshape if shape is None else shape)
-    if _is_fortran(x, order):
+    order = order and order.upper()
+    if order == "K":
+        raise ValueError('reshape takes order="C", "F" or "A", but not "K".')
+    if order == "F" or axis_order(x, order or "C") != list(range(x.ndim)):
         return manipulation.reshape(x.T, shape[::-1], copy=copy).T
     return manipulation.reshape(x, shape, copy=copy)
 
@@ -51,7 +40,7 @@ def reshape_method(x: Tensor, *shape: Any, order: str = "C", copy: bool | None =
 @implements(np.ravel)
 def ravel(a: Any, order: str = "C") -> Tensor:
     x = array_of(a)
-    return manipulation.ravel(x.T if _is_fortran(x, order) else x)
+    return manipulation.ravel(manipulation.permute_dims(x, axis_order(x, (order or "C").upper())))
 
 
 @implements(np.transpose)

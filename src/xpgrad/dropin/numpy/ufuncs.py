@@ -18,6 +18,7 @@ from xpgrad.tensors.functions.creation import asarray
 from xpgrad.tensors.functions.elementwise import isinf, isnan, signbit, where
 from xpgrad.tensors.functions.manipulation import broadcast_to, expand_dims, moveaxis
 from xpgrad.tensors.functions.special import formulas as special
+from xpgrad.tensors.memory_order import like_copy, like_ufunc
 from xpgrad.tensors.pandas_checks import check_pandas_operand
 from xpgrad.tensors.registry import UFUNCS
 from xpgrad.tensors.tensor import Tensor
@@ -34,6 +35,9 @@ def call(ufunc: np.ufunc, function: Function, /, *inputs: Any, **options: Any) -
     for given in inputs:
         check_pandas_operand(given)
     inputs, outs = tuple(map(operand, inputs[: ufunc.nin])), inputs[ufunc.nin :]
+    function = (
+        partial(_laid_out, function, options.get("order")) if not ufunc.signature else function
+    )
     if not outs and not options:
         return function(*inputs)
     outs = outs or options.pop("out", ())
@@ -59,6 +63,15 @@ def call(ufunc: np.ufunc, function: Function, /, *inputs: Any, **options: Any) -
         return _store(results, outs[0] if outs else None, mask, casting)
     outs += (None,) * ufunc.nout
     return tuple(_store(x, out, mask, casting) for x, out in zip(results, outs, strict=False))
+
+
+def _laid_out(function: Function, order: str | None, *inputs: Any) -> Any:
+    """Call an elementwise function, and give its result NumPy's memory order."""
+    result = function(*inputs)
+    if not isinstance(result, Tensor) or result._is_mutable:  # an operand, as it came
+        return result
+    result = like_ufunc(result, *inputs)
+    return result if order in ("K", None) else like_copy(result, result, order)
 
 
 def _harmless(x: Any, mask: Tensor) -> Any:

@@ -15,6 +15,7 @@ from xpgrad.ops import creation
 from xpgrad.ops.pointwise import cast, stop_gradient
 from xpgrad.ops.scatter import duplicate
 from xpgrad.tensors.from_python import is_array
+from xpgrad.tensors.memory_order import keep, like_copy
 from xpgrad.tensors.tensor import Tensor, as_tensor, convert, wrap_mutable
 
 __all__ = [
@@ -31,12 +32,12 @@ def tensor(
     >>> tensor([[1, 2]], dtype="float32", requires_grad=True)
     Tensor([[1., 2.]], dtype=float32, requires_grad=True)
     """
-    value = asarray(data, dtype, device=device, copy=True)._share()
-    if not requires_grad:
-        return wrap_mutable(value)
-    if isinstance(value, Box) and value.trace.level == 0:
+    copy = asarray(data, dtype, device=device, copy=True)
+    value = copy._share()
+    if requires_grad and isinstance(value, Box) and value.trace.level == 0:
         value = stop_gradient(value)
-    return wrap_mutable(value).requires_grad_()
+    result = keep(wrap_mutable(value), copy)
+    return result.requires_grad_() if requires_grad else result
 
 
 def asarray(
@@ -51,7 +52,7 @@ def asarray(
     if isinstance(obj, Tensor):
         unchanged = (dtype is None or dtype == obj.dtype) and place in (None, obj.device)
         if unchanged:
-            return obj.copy() if copy else obj
+            return obj.copy("K") if copy else obj
     given = value = convert(obj, place, dtype)
     if dtype is not None:
         value = cast(value, dtype)
@@ -60,9 +61,12 @@ def asarray(
     if copy is False and (value is not given or not (isinstance(obj, Tensor) or is_array(obj))):
         raise ValueError("copy=False, but this conversion needs a copy.")
     if isinstance(obj, Tensor):
-        return obj._alike(value)
-    is_borrowed = value is given and not isinstance(obj, list | tuple)
-    return wrap_mutable(duplicate(value) if is_borrowed and (copy or not is_array(obj)) else value)
+        return like_copy(obj._alike(value), obj)
+    if isinstance(obj, list | tuple):
+        return wrap_mutable(value)
+    if value is given and is_array(obj) and not copy:
+        return keep(wrap_mutable(value), value)
+    return like_copy(wrap_mutable(duplicate(value) if value is given else value), given)
 
 
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
@@ -160,7 +164,9 @@ def full_like(
     """`full`, with the shape of `x` and by default its dtype and device."""
     x = asarray(x)
     dtype, device = x.dtype if dtype is None else dtype, x.device if device is None else device
-    return full(x.shape, fill_value, dtype, device=device, requires_grad=requires_grad)
+    return like_copy(
+        full(x.shape, fill_value, dtype, device=device, requires_grad=requires_grad), x
+    )
 
 
 def zeros_like(

@@ -12,8 +12,9 @@ from xpgrad.core.op import Op
 from xpgrad.ops import elementary, pointwise
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.indexing import identity
+from xpgrad.tensors.memory_order import like_ufunc
 from xpgrad.tensors.tensor import Tensor, apply, as_tensor, values_of, wrap
-from xpgrad.tensors.views import ReadOnlyStep
+from xpgrad.tensors.views import Layout, ReadOnlyStep
 
 __all__ = [
     "abs", "acos", "acosh", "add", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and",
@@ -29,14 +30,16 @@ __all__ = [
 
 def _unary(op: Op) -> Callable[[Any], Tensor]:
     def function(x: Any, /) -> Tensor:
-        return wrap(op(x._share() if isinstance(x, Tensor) else values_of(x)[0]))
+        if isinstance(x, Tensor) and x._strides is None:
+            return wrap(op(x._share()))
+        return like_ufunc(wrap(op(*values_of(x))), x)
 
     return _named(function, op)
 
 
 def _binary(op: Op) -> Callable[[Any, Any], Tensor]:
     def function(x1: Any, x2: Any, /) -> Tensor:
-        return wrap(op(*values_of(x1, x2)))
+        return like_ufunc(wrap(op(*values_of(x1, x2))), x1, x2)
 
     return _named(function, op)
 
@@ -124,7 +127,7 @@ def expm1(x: Any, /) -> Tensor:
     """exp(x) - 1, which stays accurate near zero."""
     value = x._share() if isinstance(x, Tensor) else values_of(x)[0]
     if dtype_of(value).kind != "c":
-        return wrap(elementary.expm1(value))
+        return like_ufunc(wrap(elementary.expm1(value)), x)
     z = wrap(value)  # NumPy's kernel gives NaN at infinities where exp has a limit
     finite = isfinite(z)
     return where(finite, apply(elementary.expm1, where(finite, z, 0)), exp(where(finite, 0, z)) - 1)
@@ -152,7 +155,13 @@ def conj(x: Any, /) -> Tensor:
 def real(x: Any, /) -> Tensor:
     """The real part: a view if `x` is complex, and otherwise `x`."""
     x = as_tensor(x)
-    return x._cut(ReadOnlyStep("real", _real_part, _put_real)) if x.dtype.kind == "c" else x
+    if x.dtype.kind == "c":
+        return x._cut(ReadOnlyStep("real", _real_part, _put_real, _interleaved))
+    return x
+
+
+def _interleaved(layout: Layout) -> Layout:
+    return [(length, 2 * stride) for length, stride in layout]
 
 
 def _real_part(x: Value) -> Value:
@@ -163,7 +172,7 @@ def imag(x: Any, /) -> Tensor:
     """The imaginary part, as a view. That of a real tensor is read-only."""
     x = as_tensor(x)
     if x.dtype.kind == "c":
-        return x._cut(ReadOnlyStep("imag", elementary.imag, _put_imag))
+        return x._cut(ReadOnlyStep("imag", elementary.imag, _put_imag, _interleaved))
     return x._cut(ReadOnlyStep("imag", lambda value: full_like(value, 0)))
 
 
@@ -214,4 +223,4 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
         if not is_number(bound) or bound != bound:
             replaced = pointwise.logical_or(replaced, pointwise.isnan(bound))
         value = pointwise.where(replaced, bound, value)
-    return wrap(value)
+    return like_ufunc(wrap(value), x, min, max)

@@ -13,8 +13,9 @@ from xpgrad.core.shapes import as_axes, as_axis, as_shape, broadcasts_to, fill_i
 from xpgrad.ops import linear
 from xpgrad.ops.view_steps import Permute, Reshape, moving
 from xpgrad.tensors.from_python import is_array
+from xpgrad.tensors.memory_order import can_reshape, is_contiguous, like_copy, like_ufunc
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
-from xpgrad.tensors.views import ReadOnlyStep
+from xpgrad.tensors.views import Layout, ReadOnlyStep
 
 __all__ = [
     "broadcast_arrays", "broadcast_shapes", "broadcast_to", "concat", "concatenate", "expand_dims",
@@ -30,10 +31,6 @@ def as_tensors(arrays: Sequence[Any]) -> list[Tensor]:
     return [as_tensor(x, device) for x in arrays]
 
 
-def _is_viewable(x: Tensor, shape: Shape) -> bool:
-    return x._view is None or x._view.can_reshape(x._cell.value.shape, shape)
-
-
 def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     """The same elements, in C order, in a new shape. One length may be -1."""
     x = as_tensor(x)
@@ -41,18 +38,17 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     shape = fill_in(as_shape(shape), before)
     if not before and not x._is_mutable:  # as with NumPy's scalars, which have no views
         x = x.copy()
-    if not copy and _is_viewable(x, shape):
+    if not copy and can_reshape(x, shape):
         return x._cut(Reshape(before, shape))
     if copy is False:
         raise ValueError(f"copy=False, but this view of shape {x.shape} has no view of {shape}.")
-    return +x._cut(Reshape(x.shape, shape))
+    return wrap((+x._cut(Reshape(x.shape, shape)))._share())
 
 
 def ravel(x: Any, /) -> Tensor:
     """The elements along one axis: a view if they lie side by side, and otherwise a copy."""
     x = as_tensor(x)
-    is_dense = x._view is None or x._view.is_contiguous(x._cell.value.shape)
-    return reshape(x, -1, copy=not is_dense)
+    return reshape(x, -1, copy=not is_contiguous(x))
 
 
 def _change_ones(x: Tensor, shape: Shape) -> Tensor:
@@ -132,7 +128,13 @@ def broadcast_to(x: Any, /, shape: Any) -> Tensor:
     x, shape = as_tensor(x), as_shape(shape)
     if not broadcasts_to(x.shape, shape) or min(shape, default=0) < 0:
         raise ShapeError(f"Cannot broadcast shape {x.shape} to {shape}.")
-    return x._cut(ReadOnlyStep("broadcast_to", partial(linear.broadcast, shape=shape)))
+
+    def stretched(layout: Layout) -> Layout:
+        padded = [(1, 0)] * (len(shape) - len(layout)) + layout
+        return [(n, stride * (n == old)) for n, (old, stride) in zip(shape, padded, strict=True)]
+
+    function = partial(linear.broadcast, shape=shape)
+    return x._cut(ReadOnlyStep("broadcast_to", function, layout=stretched))
 
 
 def broadcast_arrays(*arrays: Any) -> tuple[Tensor, ...]:
@@ -168,7 +170,8 @@ def concat(arrays: Any, /, axis: int | None = 0) -> Tensor:
     tensors = _to_join(arrays, "concat")
     if axis is None:
         tensors, axis = [reshape(x, -1) for x in tensors], 0
-    return wrap(linear.concat([x._share() for x in tensors], as_axis(axis, tensors[0].ndim)))
+    joined = linear.concat([x._share() for x in tensors], as_axis(axis, tensors[0].ndim))
+    return like_ufunc(wrap(joined), *tensors)
 
 
 concatenate = concat
@@ -177,6 +180,8 @@ concatenate = concat
 def stack(arrays: Any, /, axis: int = 0) -> Tensor:
     """Join arrays of one shape along a new axis."""
     tensors = _to_join(arrays, "stack")
+    if any(x._strides for x in tensors) and len({x.shape for x in tensors}) == 1:
+        return concat([expand_dims(x, axis) for x in tensors], axis)
     return wrap(linear.stack([x._share() for x in tensors], as_axis(axis, tensors[0].ndim + 1)))
 
 
@@ -204,7 +209,7 @@ def split(x: Any, indices_or_sections: Any, /, axis: int = 0) -> list[Tensor]:
 
 def roll(x: Any, /, shift: Any, axis: Any = None) -> Tensor:
     """Shift elements along axes. What leaves at one end comes in at the other."""
-    x = as_tensor(x)
+    x = source = as_tensor(x)
     if axis is None:
         return roll(reshape(x, -1), shift, 0).reshape(x.shape)
     shifts, axes = as_shape(shift), as_shape(axis)
@@ -212,7 +217,7 @@ def roll(x: Any, /, shift: Any, axis: Any = None) -> Tensor:
     for steps, one in zip((shifts * count)[:count], (axes * count)[:count], strict=True):
         edge = -steps % max(x.shape[as_axis(one, x.ndim)], 1)
         x = concat([along(x, one, slice(edge, None)), along(x, one, slice(edge))], one)
-    return x.copy()
+    return like_copy(x.copy(), source)
 
 
 def tile(x: Any, repetitions: Any, /) -> Tensor:

@@ -11,6 +11,7 @@ from xpgrad.ops.pointwise import cast
 from xpgrad.tensors.functions.creation import arange, zeros_like
 from xpgrad.tensors.functions.elementwise import where
 from xpgrad.tensors.functions.manipulation import along, as_tensors, broadcast_to, expand_dims, flip
+from xpgrad.tensors.memory_order import like_copy
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap, wrap_mutable
 
 __all__ = [
@@ -64,7 +65,7 @@ def sort(
 ) -> Tensor:
     """The elements in order along an axis."""
     x, axis = _with_axis(x, axis)
-    return take_along_axis(x, argsort(x, axis, descending=descending), axis)
+    return like_copy(take_along_axis(x, argsort(x, axis, descending=descending), axis), x)
 
 
 def searchsorted(x1: Any, x2: Any, /, side: str = "left", sorter: Any = None) -> Tensor:
@@ -96,7 +97,7 @@ def _integers(indices: Any, x: Tensor) -> Tensor:
 def take(x: Any, indices: Any, /, axis: int | None = None) -> Tensor:
     """The slices at these positions along an axis."""
     x, axis = _with_axis(x, axis)
-    return along(x, axis, _integers(indices, x))
+    return wrap(along(x, axis, _integers(indices, x))._share())  # always in C order
 
 
 def take_along_axis(x: Any, indices: Any, /, axis: int | None = -1) -> Tensor:
@@ -125,7 +126,7 @@ def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Tensor:
     if (counts < 0).any():
         raise ValueError(f"Cannot repeat an element {int(counts.min())} times.")
     slots = arange(int(counts.sum()), device=x.device)
-    return along(x, axis, searchsorted(counts.cumsum(), slots, "right"))
+    return take(x, searchsorted(counts.cumsum(), slots, "right"), axis)
 
 
 def _diagonal_numbers(x: Tensor) -> Tensor:

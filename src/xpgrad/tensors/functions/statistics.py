@@ -15,7 +15,8 @@ from xpgrad.ops.indexing import reshape
 from xpgrad.ops.pointwise import add, cast, divide, subtract
 from xpgrad.ops.searching import along_axis
 from xpgrad.tensors.functions.manipulation import along, broadcast_to, concat
-from xpgrad.tensors.tensor import Tensor, as_tensor, convert, wrap
+from xpgrad.tensors.memory_order import axis_order, lay_out, like_ufunc
+from xpgrad.tensors.tensor import Tensor, apply, as_tensor, convert, wrap
 
 __all__ = [
     "all", "any", "count_nonzero", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum",
@@ -35,7 +36,10 @@ def _reduce(
         out = cast(function(cast(value, dtype), axes=axes), dtype)
     if not keepdims:
         out = reshape(out, tuple([n for i, n in enumerate(value.shape) if i not in axes]))
-    return wrap(out)
+    if getattr(x, "_strides", None) is None or out.ndim < 2:
+        return wrap(out)
+    kept = [i for i in range(value.ndim) if keepdims or i not in axes]
+    return lay_out(wrap(out), [kept.index(i) for i in axis_order(x) if i in kept])
 
 
 def sum(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
@@ -114,7 +118,7 @@ def std(
 ) -> Tensor:
     """The square root of `var`."""
     variance = var(x, axis, correction=correction, keepdims=keepdims, ddof=ddof)
-    return wrap(elementary.sqrt(variance._share()))
+    return apply(elementary.sqrt, variance)
 
 
 def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
@@ -140,7 +144,7 @@ def _accumulate(op: Op, x: Any, axis: int | None, dtype: Any, initial: int | Non
         out = cast(along_axis(op, cast(value, dtype), axis), dtype)
     if initial is not None:
         out = linear.pad(out, [(1, 0)] + [(0, 0)] * (out.ndim - axis - 1), initial)
-    return wrap(out)
+    return like_ufunc(wrap(out), x) if out.ndim > 1 else wrap(out)
 
 
 def _needs_axis(x: Any, axis: int | None) -> Tensor:

@@ -18,7 +18,7 @@ from xpgrad.core.user_code import is_library_class
 from xpgrad.tensors.tensor import Tensor
 
 TENSOR_STATE = frozenset(
-    ("_cell", "_view", "_grad", "_frozen_leaf", "_is_mutable", "_is_weak_scalar")
+    ("_cell", "_view", "_strides", "_grad", "_frozen_leaf", "_is_mutable", "_is_weak_scalar")
 )
 
 
@@ -68,7 +68,9 @@ def visit_tensor(guards: Guards, x: Tensor, name: str, label: str) -> None:
         slot = guards.views[id(x)] = _slot(view.alias, label, f"{name}._borrow()")
         slot.cell, slot.cell_name, slot.view = cell, guards.cells[id(cell)].cell_name, view
     slot.guard(script)
-    if not x.ndim:
+    if x.ndim:
+        script.require(f"{name}._strides == {x._strides}", f"the memory order of {label}")
+    else:
         script.require(f"{name}._is_mutable is {x._is_mutable}", label)
     extra = {key: value for key, value in vars(x).items() if key not in TENSOR_STATE}
     guards.tensors.append(TensorInput(x, name, slot, x._grad, extra))
