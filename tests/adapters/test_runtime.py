@@ -71,7 +71,7 @@ def test_a_cache_that_cannot_be_written_costs_only_time(fresh_cache, tmp_path):
 def test_without_a_compiler_numpy_takes_over_and_says_so(fresh_cache, compiler):
     out, err = finish(start(USE_A_KERNEL, **fresh_cache, CC=compiler))
     assert out == "False"
-    assert err.count("runs on NumPy alone") == 1 and compiler in err
+    assert err.count("runs on NumPy alone") == 1 and compiler in err and "ziglang" in err
 
 
 def test_kernels_can_be_switched_off():

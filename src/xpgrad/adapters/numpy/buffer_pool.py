@@ -4,6 +4,7 @@ import contextlib
 import math
 import mmap
 import os
+import sys
 import threading
 import time
 import weakref
@@ -96,7 +97,10 @@ class BufferPool:
 
 def _mapped(size: int) -> mmap.mmap:
     try:
-        block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        if sys.platform == "win32":
+            block = mmap.mmap(-1, size)
+        else:  # private, so that a forked child does not write to its parent's arrays
+            block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError):
         raise MemoryError(f"Cannot allocate {size / 2**30:.1f} GiB for a result.") from None
     if hasattr(mmap, "MADV_HUGEPAGE") and size >= 1 << 21:

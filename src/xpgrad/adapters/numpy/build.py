@@ -3,21 +3,33 @@
 import contextlib
 import ctypes
 import hashlib
+import importlib.util
 import os
 import platform
 import re
 import shlex
+import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import platformdirs
 
 SOURCES = Path(__file__).with_name("csrc")
 MAX_PROGRAMS = 1000  # in the cache, at some 20 KB each
+# Both GCC and Clang fuse multiplications and additions by default. With -ffp-contract=fast, Clang
+# would fuse each copy of a loop differently, and results would depend on the number of threads.
+FLAGS = (
+    *("-std=gnu11", "-O3", "-fPIC", "-pthread", "-fvisibility=hidden"),
+    "-fno-math-errno",  # not -ffast-math, which ignores NaN and infinity
+    "-fno-tree-slp-vectorize",  # packing pointers into vectors halves the speed of short rows
+    f"-DOBJECT_HEADER={object.__basicsize__}",
+)
+LOOP_FLAGS = "-O2", "-fopenmp-simd", "-ffp-contract=off", "-fno-trapping-math", "-fwrapv"
 ARGUMENT_TYPES = {
     "const Array *": ctypes.py_object,
     "double ": ctypes.c_double,
@@ -42,21 +54,21 @@ def load_library() -> ctypes.CDLL:
 
 def load_generated(source: str) -> ctypes.CDLL:
     """The loops of a compiled program. They round after each operation, as eager code does."""
-    flags = "-O2", "-fopenmp-simd", "-ffp-contract=off", "-fno-trapping-math", "-fwrapv"
-    cache = platformdirs.user_cache_path("xpgrad") / "programs"
-    return _load([*_command(), *flags], source, cache, partial(_compile_generated, source))
+    folder = platformdirs.user_cache_path("xpgrad") / "programs"
+    return _load([*_command(), *LOOP_FLAGS], source, folder, partial(_compile_generated, source))
 
 
 def _load(
-    command: list[str], sources: object, cache: Path, compile_: Callable[..., Path]
+    command: list[str], sources: object, folder: Path, compile_: Callable[..., Path]
 ) -> ctypes.CDLL:
-    target = _run([*command, "-dM", "-E", "-x", "c", os.devnull])  # names compiler and CPU
-    key = _digest(repr((command, sorted(target.splitlines()), sources)).encode())
+    macros = _run([*command, "-dM", "-E", "-x", "c", "-"])  # which identify compiler and CPU
+    key = _digest(repr((command, sorted(macros.splitlines()), sources)).encode())
     try:
-        return ctypes.CDLL(str(_cached(cache, key) or compile_(command, cache, key)))
+        return ctypes.CDLL(str(_cached(folder, key) or compile_(command, folder, key)))
     except OSError:  # a cache that is read-only, or from which nothing may run
-        with tempfile.TemporaryDirectory() as folder:
-            return ctypes.CDLL(str(compile_(command, Path(folder), key)))
+        # Windows cannot delete a library that is loaded.
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
+            return ctypes.CDLL(str(compile_(command, Path(temporary), key)))
 
 
 def compiler_version() -> str:
@@ -64,21 +76,41 @@ def compiler_version() -> str:
 
 
 def _command() -> list[str]:
-    is_arm = platform.machine().lower() in ("arm64", "aarch64")
-    tuning = ["-mcpu=native"] if is_arm else ["-march=native", "-mprefer-vector-width=512"]
-    return [
-        *shlex.split(os.environ.get("CC") or "cc"),
-        *("-std=gnu11", "-O3", "-fPIC", "-pthread", "-fvisibility=hidden"),
-        *("-ffp-contract=fast", "-fno-math-errno", *tuning),  # NaN and infinity keep their meaning
-        "-fno-tree-slp-vectorize",  # packing pointers into vectors halves the speed of short rows
-        f"-DOBJECT_HEADER={object.__basicsize__}",
-        *shlex.split(os.environ.get("XPGRAD_CFLAGS", "")),
-    ]
+    compiler = _split(os.environ.get("CC", "")) or _default_compiler()
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    tuning = ["-march=native", "-mprefer-vector-width=512"] if is_x86 else ["-mcpu=native"]
+    return [*compiler, *FLAGS, *tuning, *_split(os.environ.get("XPGRAD_CFLAGS", ""))]
+
+
+def _split(setting: str) -> list[str]:
+    return shlex.split(setting.replace("\\", "/") if os.name == "nt" else setting)
+
+
+@cache
+def _default_compiler() -> list[str]:
+    """The system's `cc`, or where that is missing or broken, the Clang in the `ziglang` wheel."""
+    if (zig := zig_compiler()) is None:
+        return ["cc"]
+    if os.name == "nt" or not shutil.which("cc"):  # GCC on Windows misaligns vectors on the stack
+        return zig
+    try:
+        if sys.platform == "darwin":  # without Xcode's tools, cc only opens a dialog
+            _run(["xcode-select", "--print-path"])
+        _run(["cc", "-include", "pthread.h", "-E", "-x", "c", "-"])
+    except BuildError:
+        return zig
+    return ["cc"]
+
+
+def zig_compiler() -> list[str] | None:
+    if (package := importlib.util.find_spec("ziglang")) is None or package.origin is None:
+        return None
+    return [str(Path(package.origin).with_name("zig")), "cc", "-g0", "-fno-sanitize=undefined"]
 
 
 def _run(command: list[str]) -> str:
     try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        done = subprocess.run(command, input="", capture_output=True, text=True, errors="replace")
     except OSError as error:
         raise BuildError(f"{command[0]} cannot be run: {error.strerror}") from None
     if done.returncode:
@@ -120,7 +152,7 @@ def _compile_generated(source: str, command: list[str], folder: Path, key: str) 
             old.unlink()
     with tempfile.TemporaryDirectory(dir=folder) as workshop:
         text, built = Path(workshop, "program.c"), Path(workshop, "program.so")
-        text.write_text(source)
+        text.write_text(source, "utf-8")
         _run([*command, "-shared", str(text), "-lm", "-o", str(built)])
         return built.replace(_path_for(built.read_bytes(), folder, key))
 

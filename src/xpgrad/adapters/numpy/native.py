@@ -39,15 +39,16 @@ def _load() -> Any:
     from xpgrad.adapters.numpy.build import BuildError, load_library
 
     try:
-        if sys.implementation.name != "cpython" or os.name != "posix":
-            raise BuildError("they need CPython on Linux or macOS")
+        if sys.implementation.name != "cpython":
+            raise BuildError("they need CPython")
         loaded, probe = load_library(), np.empty((2, 3), FLOAT32)
         if loaded.check_layout(probe, probe.ctypes.data):
             raise BuildError(f"they do not know the arrays of NumPy {np.__version__}")
     except (BuildError, OSError) as error:
         warnings.warn(
             f"xpgrad runs on NumPy alone, which is slower, because its C kernels are not "
-            f"available ({error}). Install a C compiler, or set XPGRAD_NATIVE=0 to hide this.",
+            f"available ({error}). `pip install ziglang`, which is xpgrad's extra `cc`, brings a "
+            "C compiler. Set XPGRAD_NATIVE=0 to hide this warning.",
             RuntimeWarning,
             stacklevel=1,
         )

@@ -12,6 +12,16 @@
 
 #include "common.h"
 
+#ifdef _WIN32 /* which has no posix_memalign, no signal masks and no fork */
+#include <malloc.h>
+#define posix_memalign(memory, alignment, bytes) !(*(memory) = _aligned_malloc(bytes, alignment))
+#define free_aligned _aligned_free
+#define sigset_t int
+#define sigfillset(set) (void)(set)
+#else
+#define free_aligned free
+#endif
+
 #define CHUNK_COST 16384 /* less work than this is not worth handing over */
 #define MIN_CHUNKS 8 /* in smaller jobs, moving data between cores costs too much */
 #define CHUNKS_PER_THREAD 16
@@ -158,7 +168,7 @@ typedef struct {
 
 static void free_scratch(void *pointer) {
     Scratch *own = pointer;
-    for (int slot = 0; slot < SLOTS; slot++) free(own->memory[slot]);
+    for (int slot = 0; slot < SLOTS; slot++) free_aligned(own->memory[slot]);
     free(own);
 }
 
@@ -169,7 +179,7 @@ void *scratch(enum Slot slot, size_t bytes) {
         pthread_setspecific(scratch_key, own);
     }
     if (!own->memory[slot] || own->bytes[slot] < bytes) {
-        free(own->memory[slot]);
+        free_aligned(own->memory[slot]);
         own->bytes[slot] = bytes;
         if (posix_memalign(&own->memory[slot], 64, max(bytes, 1))) own->memory[slot] = NULL;
     }
