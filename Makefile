@@ -8,6 +8,7 @@ KERNEL_TESTS := -m pytest -q tests/adapters/test_kernels.py $(addprefix tests/co
 	test_an_epilogue_follows_winograd_through_groups_planes_and_its_fallback)
 
 .PHONY: demo test test-portable lint asan vector-widths compile-check wheel-check bench bench-distributed pretrained-check cuda-check mpi-check gpu-check browser-check picture
+.PHONY: lapack-check cc-check newest-check oldest-check
 
 demo: $(VENV)/.examples
 	@$(BIN)/python examples/digits.py
@@ -41,6 +42,24 @@ endif
 # Compiled programs against eager code, on the whole op table and on more random programs.
 compile-check: $(VENV)/.test
 	XPGRAD_EXHAUSTIVE=1 $(BIN)/python -m pytest -q tests/compiler/cpu/test_generated.py tests/compiler/frontend/test_compile.py
+
+# The linear algebra, with random signs, bases and orders wherever LAPACK has a choice.
+lapack-check: $(VENV)/.test
+	$(PYTEST_IN_PARALLEL) --other-lapack tests/dropin tests/ops tests/clients tests/test_docs.py
+
+# With nothing on the PATH, the compiler of the `cc` extra builds the kernels. It also links them
+# for macOS, Windows and Linux on ARM.
+cc-check: $(VENV)/.cc-check
+	PATH=/nonexistent CC= XPGRAD_NATIVE=1 $(BIN)/python $(KERNEL_TESTS) tests/adapters/wheel_compiler.py
+
+# The tests that depend most on the versions of Python, NumPy and SciPy, in a fresh environment.
+# They need no PyTorch. Choose the Python as in `make newest-check PYTHON=python3.15`.
+oldest-check: VERSIONS = $$($(VENV)/$@/bin/python .ci/oldest.py)
+newest-check oldest-check:
+	$(PYTHON) -m venv --clear $(VENV)/$@
+	$(VENV)/$@/bin/python -m pip install --quiet --editable ".[versions-check]" $(VERSIONS)
+	OMP_NUM_THREADS=1 $(VENV)/$@/bin/python -m pytest -q --numprocesses logical --maxprocesses 4 \
+		tests/dropin tests/compiler/frontend tests/data/test_workers.py tests/data/test_resuming.py
 
 wheel-check: $(VENV)/.lint
 	bash .ci/wheel-check $(BIN)/python
@@ -98,6 +117,6 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("xpgrad needs Python 3.11 or newer: run make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.bench $(VENV)/.examples $(VENV)/.test $(VENV)/.lint $(VENV)/.cuda-check $(VENV)/.mpi-check $(VENV)/.notebooks $(VENV)/.browser-check $(VENV)/.viz: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.bench $(VENV)/.cc-check $(VENV)/.examples $(VENV)/.test $(VENV)/.lint $(VENV)/.cuda-check $(VENV)/.mpi-check $(VENV)/.notebooks $(VENV)/.browser-check $(VENV)/.viz: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	@touch $@

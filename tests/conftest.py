@@ -8,7 +8,13 @@ import xpgrad as xg
 from xpgrad.core.devices import as_device
 
 # These need extras that `make test` lacks, and run from make targets of their own.
-collect_ignore = ["emulator", "stub_driver", "notebooks/execution.py", "viz/in_browser.py"]
+collect_ignore = [
+    "adapters/wheel_compiler.py",
+    "emulator",
+    "stub_driver",
+    "notebooks/execution.py",
+    "viz/in_browser.py",
+]
 
 
 def pytest_addoption(parser):
