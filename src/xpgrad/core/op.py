@@ -10,6 +10,7 @@ from xpgrad.core.capture_api import capturing
 from xpgrad.core.devices import host
 
 OPS: dict[str, "Op"] = {}
+Parents = Sequence[Any]  # for each argument, its graph node if it needs a cotangent, or else None
 
 _get_caster, _get_capture = caster.get, capturing.get  # bound once, as every op calls them
 
@@ -81,15 +82,12 @@ class Op:
     def diagnose(self, *args: Any) -> None:
         """After a kernel has failed, raise a clearer error if the cause can be found."""
 
-    def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
-        """Of the arguments followed by the result, keep what `vjp` will read, each in its place.
-
-        `parents` has the graph node of each argument that needs a cotangent, and None elsewhere.
-        """
+    def save(self, values: list[Value], parents: Parents) -> list[Value]:
+        """Of the arguments followed by the result, keep what `vjp` will read, each in its place."""
         return values
 
     def vjp(
-        self, g: Value, saved: list[Value], parents: Sequence[Any], /, *args: Any, **params: Any
+        self, g: Value, saved: list[Value], parents: Parents, /, *args: Any, **params: Any
     ) -> Sequence[Value]:
         """Reverse mode: the arguments' cotangents, given the result's.
 

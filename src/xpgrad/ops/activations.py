@@ -1,10 +1,9 @@
 """ReLU, GELU, dropout, softmax and the cross-entropy loss."""
 
 import math
-from typing import Any
 
 from xpgrad.core.adapters import device_of
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import Array, Namespace, Value
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.core.op import Op
 from xpgrad.ops.composite import Composite, FusedOp
@@ -40,7 +39,7 @@ FLOAT32_TERMS = 12
 TANH_SCALE, TANH_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
 
-def scaled_erfc(xp: Any, magnitude: Any) -> Any:
+def scaled_erfc(xp: Namespace, magnitude: Array) -> Array:
     """exp(x^2) erfc(x), for a raw array of finite x >= 0."""
     series = ERFC_SERIES if dtype_of(magnitude).itemsize > 4 else ERFC_SERIES[:FLOAT32_TERMS]
     twice_t = 2 * (magnitude - 3) / (magnitude + 3)
@@ -50,7 +49,7 @@ def scaled_erfc(xp: Any, magnitude: Any) -> Any:
     return (0.5 * twice_t * b1 - b2 + series[0]) / (1 + 2 * magnitude)
 
 
-def _erfc(xp: Any, x: Any) -> Any:
+def _erfc(xp: Namespace, x: Array) -> Array:
     magnitude = xp.clip(xp.abs(x), None, 30.0)  # erfc(30) already underflows
     tail = scaled_erfc(xp, magnitude) * xp.exp(-magnitude * magnitude)
     return xp.where(x < 0, 2 - tail, tail)

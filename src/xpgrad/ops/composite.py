@@ -5,15 +5,17 @@ adapter has both a forward and a backward kernel, a plain first derivative uses 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from xpgrad.core.adapters import BOXED, OWNERS, ExtraKernel, owner_of
-from xpgrad.core.boxes import Value, is_number
+from xpgrad.core.boxes import Array, Namespace, Value, is_number
 from xpgrad.core.capture_api import capturing
 from xpgrad.core.dtypes import dtype_of, float32, is_half
-from xpgrad.core.op import Op
+from xpgrad.core.op import Op, Parents
 from xpgrad.ops.pointwise import cast
+
+Needs = tuple[bool, ...]  # for each argument, whether backward must compute its gradient
 
 
 class Composite(Op):
@@ -25,7 +27,7 @@ class Composite(Op):
         super().__init__(formula.__name__)
         self.formula, self.__doc__ = formula, formula.__doc__
 
-    def portable(self, xp: Any, /, *args: Any, **params: Any) -> Any:
+    def portable(self, xp: Namespace, /, *args: Array, **params: Any) -> Array:
         return self.formula(*args, **params)
 
 
@@ -49,7 +51,7 @@ class FusedOp(Composite):
         super().__init__(widening)
         self.backward = ExtraKernel(self, "backward")
 
-    def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
+    def save(self, values: list[Value], parents: Parents) -> list[Value]:
         return values[:-1]
 
     def fused_forward(self, values: list[Value], params: dict[str, Any]) -> Any:
@@ -86,7 +88,7 @@ class FusedOpWithResiduals(FusedOp):
         return results[0]
 
 
-def _kernels_for(values: list[Value]) -> dict[Any, Callable[..., Any]]:
+def _kernels_for(values: list[Value]) -> dict[Any, Callable[..., Array]]:
     """The kernel table of the adapter that owns all the values; empty if any value is a box."""
     if (capture := capturing.get()) is not None:
         return capture.recording(_kernels_for, values)

@@ -1,9 +1,8 @@
 """The elementary functions and their derivatives. `ops.pointwise` says how to read a rule."""
 
 import math
-from typing import Any
 
-from xpgrad.core.boxes import Value, is_number
+from xpgrad.core.boxes import Array, Namespace, Value, is_number
 from xpgrad.core.dtypes import dtype_of, promote
 from xpgrad.core.op import Op
 from xpgrad.ops.composite import Composite
@@ -73,7 +72,7 @@ def _zero_difference(a: Value, b: Value) -> Value:
     return where(less(absolute(a), math.inf), subtract(a, b), 0)
 
 
-def _sigmoid(xp: Any, x: Any) -> Any:
+def _sigmoid(xp: Namespace, x: Array) -> Array:
     small = xp.exp(-xp.abs(x))
     return xp.where(x < 0, small, xp.ones_like(x)) / (1 + small)
 

@@ -1,9 +1,7 @@
 """Discrete Fourier transforms along the last axis. Each is linear, so its vjp is its transpose."""
 
-from typing import Any
-
 from xpgrad.core.adapters import device_of
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import Array, Namespace, Value
 from xpgrad.ops.creation import count_up
 from xpgrad.ops.elementary import conj
 from xpgrad.ops.linear import LinearOp
@@ -16,23 +14,20 @@ OPPOSITE = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 class Fourier(LinearOp):
     """`xp.fft.<name>` of length `n`. The caller has already cropped or padded the last axis."""
 
-    def portable(self, xp: Any, /, x: Any, *, n: int, norm: str) -> Any:
+    def portable(self, xp: Namespace, /, x: Array, *, n: int, norm: str) -> Array:
         return getattr(xp.fft, self.name)(x, n=n, norm=norm)
 
-    def vjp(self, g: Value, saved: Any, parents: Any, /, *, n: int, norm: str) -> list[Value]:
+    def vjp(self, g: Value, saved: object, parents: object, /, *, n: int, norm: str) -> list[Value]:
         return [self(g, n=n, norm=norm)]  # the DFT matrix is symmetric
-
-    def batch(self, values: list[Value], batched: Any, /, **params: Any) -> Value:
-        return self(values[0], **params)
 
 
 class RealFFT(Fourier):
-    def vjp(self, g: Value, saved: Any, parents: Any, /, *, n: int, norm: str) -> list[Value]:
+    def vjp(self, g: Value, saved: object, parents: object, /, *, n: int, norm: str) -> list[Value]:
         return [irfft(conj(where(_is_unpaired(g, n), g, divide(g, 2))), n=n, norm=OPPOSITE[norm])]
 
 
 class InverseRealFFT(Fourier):
-    def vjp(self, g: Value, saved: Any, parents: Any, /, *, n: int, norm: str) -> list[Value]:
+    def vjp(self, g: Value, saved: object, parents: object, /, *, n: int, norm: str) -> list[Value]:
         half = conj(rfft(g, n=n, norm=OPPOSITE[norm]))
         return [where(_is_unpaired(half, n), half, multiply(half, 2))]
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from xpgrad.core.adapters import device_of
-from xpgrad.core.boxes import Shape, Value, is_number
-from xpgrad.core.op import Op
+from xpgrad.core.boxes import Array, Namespace, Shape, Value, shape_of
+from xpgrad.core.op import Op, Parents
 from xpgrad.ops.creation import count_up, full_like
 from xpgrad.ops.scatter import assign, duplicate, flat_positions, gather, scatter
 from xpgrad.ops.view_steps import Path, Permute, Reshape, Slice, moving, within_bounds
@@ -61,18 +61,20 @@ class Cell:
 class Read(Op):
     """A part of `x`. Without indices, it shares memory with `x` unless `copy` is set."""
 
-    def portable(self, xp: Any, /, x: Any, *indices: Any, path: Path, copy: bool = False) -> Any:
+    def portable(
+        self, xp: Namespace, /, x: Array, *indices: Array, path: Path, copy: bool = False
+    ) -> Array:
         for step in path:
             x = step.take(xp, x)
         if indices:
             return gather(x, *indices)
         return duplicate(x) if copy else x
 
-    def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
+    def save(self, values: list[Value], parents: Parents) -> list[Value]:
         return [None, *values[1:-1]]
 
     def vjp(
-        self, g: Value, saved: list[Value], parents: Any, /, *, path: Path, copy: bool = False
+        self, g: Value, saved: list[Value], parents: object, /, *, path: Path, copy: bool = False
     ) -> list[Value]:
         undo = [step.inverse() for step in reversed(path) if not isinstance(step, Slice)]
         if len(saved) > 1 or len(undo) < len(path):
@@ -99,8 +101,16 @@ class Write(Op):
     takes_cell = True
 
     def portable(
-        self, xp: Any, /, x: Any, update: Any, *indices: Any, path: Path, add: bool, reuse: bool
-    ) -> Any:
+        self,
+        xp: Namespace,
+        /,
+        x: Array,
+        update: Array,
+        *indices: Array,
+        path: Path,
+        add: bool,
+        reuse: bool,
+    ) -> Array:
         wholes = [x if reuse else duplicate(x)]
         for step in path:
             wholes.append(step.take(xp, wholes[-1]))
@@ -112,11 +122,19 @@ class Write(Op):
             part = step.put_back(xp, wholes.pop(), part)
         return part
 
-    def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
+    def save(self, values: list[Value], parents: Parents) -> list[Value]:
         return [None, None, *values[2:-1]]
 
     def vjp(
-        self, g: Value, saved: list[Value], parents: Any, /, *, path: Path, add: bool, reuse: bool
+        self,
+        g: Value,
+        saved: list[Value],
+        parents: Parents,
+        /,
+        *,
+        path: Path,
+        add: bool,
+        reuse: bool,
     ) -> list[Value]:
         """The update gets g[part], and `x` gets g with that part zeroed. `g` may be a `Cell`."""
         cell, indices, part = g if isinstance(g, Cell) else Cell(g), saved[2:], None
@@ -161,7 +179,7 @@ class LastWrites(Op):
 
     differentiable = False
 
-    def portable(self, xp: Any, /, *indices: Any, sizes: Shape) -> Any:
+    def portable(self, xp: Namespace, /, *indices: Array, sizes: Shape) -> Array:
         positions = flat_positions(xp, indices, sizes)
         line = xp.reshape(positions, (-1,))
         order = xp.argsort(line, stable=True)
@@ -179,11 +197,10 @@ read, write, last_writes = Read("read"), Write("write"), LastWrites("last_writes
 
 def _batch_indices(indices: list[Value], batched: list[bool], size: int | None) -> list[Value]:
     """Align indices behind a batch axis. Given `size`, also index the array's own batch axis."""
-    ndim = 1 + max(index.ndim - flag for index, flag in zip(indices, batched, strict=True))
-    aligned = [pad_batch(i, ndim) if flag else i for i, flag in zip(indices, batched, strict=True)]
     if size is None:
-        return aligned
-    return [pad_batch(count_up(length=size, device=device_of(indices[0])), ndim), *aligned]
+        return align_batch(indices, batched)
+    examples = count_up(length=size, device=device_of(indices[0]))
+    return align_batch([examples, *indices], [True, *batched])
 
 
 def _last_writes_only(part: Value, shape: Shape, indices: Sequence[Value]) -> Value:
@@ -230,6 +247,11 @@ def narrow(x: Value, axis: int, span: slice) -> Value:
 
 def pad_batch(x: Value, ndim: int) -> Value:
     """Insert axes of length 1 after the batch axis, so that examples broadcast from the right."""
-    if is_number(x):
-        return x
     return reshape(x, (x.shape[0], *[1] * (ndim - x.ndim), *x.shape[1:]))
+
+
+def align_batch(values: list[Value], batched: list[bool]) -> list[Value]:
+    """Pad the batched values, so that they broadcast against the others example by example."""
+    pairs = list(zip(values, batched, strict=True))
+    ndim = 1 + max(len(shape_of(x)) - flag for x, flag in pairs)
+    return [pad_batch(x, ndim) if flag else x for x, flag in pairs]

@@ -6,70 +6,70 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import Shape, Value, shape_of
+from xpgrad.core.boxes import Array, Namespace, Shape, Value, shape_of
 from xpgrad.core.dtypes import dtype_of, native_dtype
 from xpgrad.core.errors import ShapeError
-from xpgrad.core.op import Op
+from xpgrad.core.op import Op, Parents
 from xpgrad.core.shapes import broadcast_shapes
 from xpgrad.ops.creation import full_like
-from xpgrad.ops.indexing import matrix_transpose, narrow, pad_batch, reshape
+from xpgrad.ops.indexing import align_batch, matrix_transpose, narrow, pad_batch, reshape
 from xpgrad.ops.pointwise import add, as_arrays, cast
 
 
 class LinearOp(Op):
     """A linear op: the jvp is the op itself, and the vjp is its transpose. Nothing is saved."""
 
-    def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
+    def save(self, values: list[Value], parents: Parents) -> list[Value]:
         return []
 
     def jvp(self, tangents: list[Value], values: list[Value], /, **params: Any) -> Value:
         pairs = zip(tangents, values, strict=False)
         return self(*(full_like(x, 0) if t is None else t for t, x in pairs), **params)
 
+    def batch(self, values: list[Value], batched: Any, /, *args: Any, **params: Any) -> Value:
+        return self(*values, **params)  # right for an op along the last axis
+
 
 class BroadcastOp(LinearOp):
-    def portable(self, xp: Any, /, x: Any, *, shape: Shape) -> Any:
+    def portable(self, xp: Namespace, /, x: Array, *, shape: Shape) -> Array:
         return xp.broadcast_to(x, shape)
 
-    def vjp(self, g: Value, saved: Any, parents: Any, /, *, shape: Shape) -> list[Value]:
+    def vjp(self, g: Value, saved: object, parents: object, /, *, shape: Shape) -> list[Value]:
         return [g]
 
-    def batch(self, values: list[Value], batched: Any, /, *, shape: Shape) -> Value:
+    def batch(self, values: list[Value], batched: object, /, *, shape: Shape) -> Value:
         return self(pad_batch(values[0], len(shape) + 1), shape=(values[0].shape[0], *shape))
 
 
 class Sum(LinearOp):
     """Sum over some axes, which stay with length 1."""
 
-    def portable(self, xp: Any, /, x: Any, *, axes: tuple[int, ...]) -> Any:
+    def portable(self, xp: Namespace, /, x: Array, *, axes: tuple[int, ...]) -> Array:
         return _summed(xp, xp.sum, x, axis=axes, keepdims=True)
 
-    def vjp(self, g: Value, saved: Any, parents: Any, /, *, axes: Any) -> list[Value]:
+    def vjp(self, g: Value, saved: object, parents: Parents, /, *, axes: Shape) -> list[Value]:
         return [broadcast_to(g, parents[0].shape)]
 
-    def batch(self, values: list[Value], batched: Any, /, *, axes: tuple[int, ...]) -> Value:
+    def batch(self, values: list[Value], batched: object, /, *, axes: tuple[int, ...]) -> Value:
         return self(values[0], axes=tuple(axis + 1 for axis in axes))
 
 
 class CumulativeSum(LinearOp):
     """Running totals along the last axis."""
 
-    def portable(self, xp: Any, /, x: Any) -> Any:
+    def portable(self, xp: Namespace, /, x: Array) -> Array:
         return _summed(xp, xp.cumulative_sum, x, axis=-1)
 
-    def vjp(self, g: Value, saved: Any, parents: Any, /) -> list[Value]:
+    def vjp(self, g: Value, saved: object, parents: object, /) -> list[Value]:
         return [reverse(self(reverse(g)))]
-
-    def batch(self, values: list[Value], batched: Any, /) -> Value:
-        return self(values[0])
 
 
 class Concat(LinearOp):
-    def portable(self, xp: Any, /, *arrays: Any, axis: int, lengths: Shape) -> Any:
+    def portable(self, xp: Namespace, /, *arrays: Array, axis: int, lengths: Shape) -> Array:
         return xp.concat(arrays, axis=axis)
 
     def vjp(
-        self, g: Value, saved: Any, parents: Any, /, *, axis: int, lengths: Shape
+        self, g: Value, saved: object, parents: Parents, /, *, axis: int, lengths: Shape
     ) -> list[Value]:
         bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
         return [
@@ -89,7 +89,7 @@ class MatrixProduct(Op):
     Dtypes are promoted inside the kernel, so the tape saves the operands and not converted copies.
     """
 
-    def portable(self, xp: Any, /, a: Any, b: Any) -> Any:
+    def portable(self, xp: Namespace, /, a: Array, b: Array) -> Array:
         if dtype_of(a) != dtype_of(b):
             return self(*as_arrays(xp, (a, b), [dtypes.promote(a, b)] * 2))
         if dtype_of(a) == dtypes.bool_:
@@ -98,10 +98,10 @@ class MatrixProduct(Op):
             return xp.astype(self(xp.astype(a, xp.float32), xp.astype(b, xp.float32)), a.dtype)
         return as_arrays(xp, [xp.matmul(a, b)], [dtype_of(a)])[0]
 
-    def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
+    def save(self, values: list[Value], parents: Parents) -> list[Value]:
         return [parents[1] and values[0], parents[0] and values[1]]
 
-    def vjp(self, g: Value, saved: list[Value], parents: Sequence[Any], /) -> list[Value]:
+    def vjp(self, g: Value, saved: list[Value], parents: Parents, /) -> list[Value]:
         a, b = saved
         return [
             parents[0] and matmul(g, matrix_transpose(b)),
@@ -115,21 +115,19 @@ class MatrixProduct(Op):
         return add(self(da, b), self(a, db))
 
     def batch(self, values: list[Value], batched: list[bool], /) -> Value:
-        pairs = list(zip(values, batched, strict=True))
-        ndim = 1 + max(value.ndim - flag for value, flag in pairs)
-        return matmul(*(pad_batch(value, ndim) if flag else value for value, flag in pairs))
+        return matmul(*align_batch(values, batched))
 
 
 broadcast, total, cumulative_sum = BroadcastOp("broadcast"), Sum("sum"), CumulativeSum("cumsum")
 concatenation, matrix_product = Concat("concat"), MatrixProduct("matmul")
 
 
-def as_number(xp: Any, x: Any) -> Any:
+def as_number(xp: Namespace, x: Array) -> Array:
     """Convert a raw boolean array to integers, since the standard has no boolean arithmetic."""
     return xp.astype(x, native_dtype(xp, dtypes.int64)) if dtype_of(x) == dtypes.bool_ else x
 
 
-def _summed(xp: Any, function: Callable[..., Any], x: Any, **options: Any) -> Any:
+def _summed(xp: Namespace, function: Callable[..., Array], x: Array, **options: Any) -> Array:
     """Half precision is summed in float32: in bfloat16, 256 + 1 is 256."""
     if dtypes.is_half(dtype_of(x)):
         return xp.astype(function(xp.astype(x, xp.float32), **options), x.dtype)

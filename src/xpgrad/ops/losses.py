@@ -1,8 +1,6 @@
 """The losses that are ops of their own, for speed or for a numerically stable derivative."""
 
-from typing import Any
-
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import Array, Namespace, Value
 from xpgrad.core.dtypes import ignore_fp_errors
 from xpgrad.core.op import Op
 from xpgrad.ops.activations import class_loss, log_softmax
@@ -53,7 +51,7 @@ def smoothed_class_loss(logits: Value, labels: Value, *, ignored: int, smoothing
     return where(equal(labels, ignored), 0, subtract(chosen, multiply(spread, smoothing)))
 
 
-def _binary_surprise(xp: Any, p: Any, y: Any) -> Any:
+def _binary_surprise(xp: Namespace, p: Array, y: Array) -> Array:
     never, always, lowest = p == 0, p == 1, xp.full_like(p, -100)
     yes = xp.where(never, lowest, xp.log(xp.where(never, xp.ones_like(p), p)))
     no = xp.where(always, lowest, xp.log1p(-xp.where(always, xp.zeros_like(p), p)))

@@ -27,17 +27,9 @@ class OptimizerStep(NonDifferentiable):
 
 @OptimizerStep
 def sgd_update(
-    xp: Any,
-    parameter: Any,
-    gradient: Any,
-    velocity: Any,
-    lr: float,
-    momentum: float,
-    intake: float,
-    weight_decay: float,
-    *,
-    nesterov: bool,
-) -> tuple[Any, Any]:
+    xp: Namespace, parameter: Array, gradient: Array, velocity: Array, lr: float, momentum: float,
+    intake: float, weight_decay: float, *, nesterov: bool,
+) -> tuple[Array, Array]:  # fmt: skip
     """`intake` is 1 - dampening, the gradient's weight in the velocity. `velocity` may be None."""
     if weight_decay:
         gradient = gradient + weight_decay * parameter
@@ -49,20 +41,10 @@ def sgd_update(
 
 @OptimizerStep
 def adam_update(
-    xp: Any,
-    parameter: Any,
-    gradient: Any,
-    mean: Any,
-    square: Any,
-    peak: Any,
-    step_size: float,
-    root_correction: float,
-    beta1: float,
-    beta2: float,
-    eps: float,
-    weight_decay: float,
-    shrink: float,
-) -> tuple[Any, Any, Any, Any]:
+    xp: Namespace, parameter: Array, gradient: Array, mean: Array, square: Array, peak: Array,
+    step_size: float, root_correction: float, beta1: float, beta2: float, eps: float,
+    weight_decay: float, shrink: float,
+) -> tuple[Array, Array, Array, Array]:  # fmt: skip
     """`peak` is AMSGrad's running maximum of `square`, or None. `shrink` is AdamW's decay."""
     if weight_decay:
         gradient = gradient + weight_decay * parameter
@@ -76,18 +58,9 @@ def adam_update(
 
 @OptimizerStep
 def rmsprop_update(
-    xp: Any,
-    parameter: Any,
-    gradient: Any,
-    square: Any,
-    mean: Any,
-    velocity: Any,
-    lr: float,
-    alpha: float,
-    eps: float,
-    weight_decay: float,
-    momentum: float,
-) -> tuple[Any, Any, Any, Any]:
+    xp: Namespace, parameter: Array, gradient: Array, square: Array, mean: Array, velocity: Array,
+    lr: float, alpha: float, eps: float, weight_decay: float, momentum: float,
+) -> tuple[Array, Array, Array, Array]:  # fmt: skip
     """`mean` is for centered RMSprop and `velocity` for momentum. Either may be None."""
     if weight_decay:
         gradient = gradient + weight_decay * parameter
@@ -104,8 +77,9 @@ def rmsprop_update(
 
 @OptimizerStep
 def adagrad_update(
-    xp: Any, parameter: Any, gradient: Any, total: Any, lr: float, eps: float, weight_decay: float
-) -> tuple[Any, Any]:
+    xp: Namespace, parameter: Array, gradient: Array, total: Array, lr: float, eps: float,
+    weight_decay: float,
+) -> tuple[Array, Array]:  # fmt: skip
     """`total` is the sum of all squared gradients."""
     if weight_decay:
         gradient = gradient + weight_decay * parameter
@@ -115,16 +89,9 @@ def adagrad_update(
 
 @OptimizerStep
 def adadelta_update(
-    xp: Any,
-    parameter: Any,
-    gradient: Any,
-    square: Any,
-    moved: Any,
-    lr: float,
-    rho: float,
-    eps: float,
-    weight_decay: float,
-) -> tuple[Any, Any, Any]:
+    xp: Namespace, parameter: Array, gradient: Array, square: Array, moved: Array, lr: float,
+    rho: float, eps: float, weight_decay: float,
+) -> tuple[Array, Array, Array]:  # fmt: skip
     """`square` and `moved` are running means of the squared gradient and of the squared step."""
     if weight_decay:
         gradient = gradient + weight_decay * parameter

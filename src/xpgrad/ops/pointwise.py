@@ -13,12 +13,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import Value, is_number, shape_of
+from xpgrad.core.boxes import Array, Namespace, Value, is_number, shape_of
 from xpgrad.core.dtypes import DType, dtype_of, native_dtype
 from xpgrad.core.errors import ShapeError
-from xpgrad.core.op import Op
+from xpgrad.core.op import Op, Parents
 from xpgrad.core.shapes import broadcast_shapes
-from xpgrad.ops.indexing import pad_batch
+from xpgrad.ops.indexing import align_batch
 
 POSITIONS = {"a": 0, "b": 1, "c": 2, "d": 3, "out": -1}
 REAL_NUMBERS = (float, int)
@@ -59,7 +59,7 @@ class Pointwise(Op):
         self,
         name: str,
         *rules: Callable[..., Value] | complex | None,
-        kernel: Callable[..., Any] | None = None,
+        kernel: Callable[..., Array] | None = None,
         promotes_like: str | None = None,
     ) -> None:
         super().__init__(name)
@@ -67,7 +67,7 @@ class Pointwise(Op):
         self.differentiable = bool(rules)
         self.kernel, self.promotes_like = kernel, promotes_like or name
 
-    def portable(self, xp: Any, /, *args: Any) -> Any:
+    def portable(self, xp: Namespace, /, *args: Array) -> Array:
         *wanted, result = dtypes.loop_dtypes(self.promotes_like, args)
         if not self.name.startswith("bitwise_"):  # the standard has no boolean arithmetic
             wanted = [dtypes.uint8 if dtype == dtypes.bool_ else dtype for dtype in wanted]
@@ -75,13 +75,13 @@ class Pointwise(Op):
         out = self.kernel(xp, *operands) if self.kernel else getattr(xp, self.name)(*operands)
         return as_arrays(xp, [xp.asarray(out)], [result])[0]
 
-    def diagnose(self, *args: Any) -> None:
+    def diagnose(self, *args: Array) -> None:
         try:
             broadcast_shapes(*map(shape_of, args))
         except ShapeError as error:
             raise ShapeError(f"{self.name}: {error}") from None
 
-    def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
+    def save(self, values: list[Value], parents: Parents) -> list[Value]:
         saved: list[Value] = [None] * len(values)
         for rule in self.rules:
             if parents[rule.position] is not None:
@@ -89,7 +89,7 @@ class Pointwise(Op):
                     saved[place] = values[place]
         return saved
 
-    def vjp(self, g: Value, saved: list[Value], parents: Sequence[Any], /) -> list[Value]:
+    def vjp(self, g: Value, saved: list[Value], parents: Parents, /) -> list[Value]:
         cotangents: list[Value] = [None] * len(parents)
         for rule in self.rules:
             if parents[rule.position] is not None:
@@ -106,10 +106,9 @@ class Pointwise(Op):
         return total
 
     def batch(self, values: list[Value], batched: list[bool], /, **params: Any) -> Value:
-        pairs = list(zip(values, batched, strict=True))
+        pairs = zip(values, batched, strict=True)
         self.diagnose(*(_ExampleShape(value) if flag else value for value, flag in pairs))
-        ndim = 1 + max(len(shape_of(value)) - flag for value, flag in pairs)
-        return self(*(pad_batch(value, ndim) if flag else value for value, flag in pairs), **params)
+        return self(*align_batch(values, batched), **params)
 
 
 class _ExampleShape:
@@ -119,7 +118,7 @@ class _ExampleShape:
         self.shape = batch.shape[1:]
 
 
-def as_arrays(xp: Any, values: Sequence[Any], wanted: Sequence[DType]) -> list[Any]:
+def as_arrays(xp: Namespace, values: Sequence[Value], wanted: Sequence[DType]) -> list[Array]:
     """Convert to raw arrays of the wanted dtypes, as the standard promotes less than NumPy does."""
     device = next((value.device for value in values if not is_number(value)), None)
     arrays = []
@@ -135,7 +134,7 @@ def as_arrays(xp: Any, values: Sequence[Any], wanted: Sequence[DType]) -> list[A
 
 
 class Where(Pointwise):
-    def portable(self, xp: Any, /, condition: Any, a: Any, b: Any) -> Any:
+    def portable(self, xp: Namespace, /, condition: Array, a: Array, b: Array) -> Array:
         dtype = dtypes.promote(a, b)
         return xp.where(*as_arrays(xp, (condition, a, b), (dtypes.bool_, dtype, dtype)))
 
@@ -147,7 +146,7 @@ class Comparison(Pointwise):
         super().__init__(name)
         self.of_numbers = of_numbers
 
-    def portable(self, xp: Any, /, *args: Any) -> Any:
+    def portable(self, xp: Namespace, /, *args: Array) -> Array:
         kinds = [None if is_number(x) else dtype_of(x) for x in args]
         for side, dtype in enumerate(kinds):
             if dtype is None or dtype.kind not in "iu":
@@ -166,14 +165,14 @@ class Comparison(Pointwise):
 
 
 class Logical(Pointwise):
-    def portable(self, xp: Any, /, *args: Any) -> Any:
+    def portable(self, xp: Namespace, /, *args: Array) -> Array:
         return getattr(xp, self.name)(*as_arrays(xp, args, [dtypes.bool_] * len(args)))
 
 
 class Unpromoted(Pointwise):
     """A pointwise op whose kernel takes its arguments as they are."""
 
-    def portable(self, xp: Any, /, *args: Any, **params: Any) -> Any:
+    def portable(self, xp: Namespace, /, *args: Array, **params: Any) -> Array:
         assert self.kernel is not None
         return self.kernel(xp, *args, **params)
 
@@ -181,14 +180,14 @@ class Unpromoted(Pointwise):
 class Convert(Unpromoted):
     """A change of dtype. The rules do nothing, since the engine casts every derivative."""
 
-    def vjp(self, g: Value, saved: Any, parents: Any, /, **params: Any) -> list[Value]:
+    def vjp(self, g: Value, saved: object, parents: object, /, **params: Any) -> list[Value]:
         return [g]
 
-    def jvp(self, tangents: list[Value], values: Any, /, **params: Any) -> Value:
+    def jvp(self, tangents: list[Value], values: object, /, **params: Any) -> Value:
         return tangents[0]
 
 
-def _convert(xp: Any, x: Any, *, dtype: DType) -> Any:
+def _convert(xp: Namespace, x: Array, *, dtype: DType) -> Array:
     if dtype_of(x).kind == "c" and dtype.kind not in "cb":
         x = xp.real(x)
     return xp.astype(x, native_dtype(xp, dtype))
@@ -201,7 +200,7 @@ def cast(x: Value, dtype: DType) -> Value:
     return convert(x if dtypes.is_inexact(dtype) else stop_gradient(x), dtype=dtype)
 
 
-def _chain(xp: Any, a: Any, b: Any) -> Any:
+def _chain(xp: Namespace, a: Array, b: Array) -> Array:
     product = a * b
     return xp.where((a == 0) | (b == 0), xp.zeros_like(product), product)
 
@@ -215,7 +214,7 @@ def _divide_rule(g: Value, b: Value) -> Value:
     return chain(g, divide(1, b))
 
 
-def _round(xp: Any, x: Any) -> Any:
+def _round(xp: Namespace, x: Array) -> Array:
     return xp.round(x) if dtypes.is_inexact(dtype_of(x)) else xp.asarray(x, copy=True)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import Array, Namespace, Value
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.core.op import Op
 from xpgrad.ops.elementary import absolute, exp, log
@@ -39,27 +39,27 @@ class Reduction(Op):
         self.partials: Any = partials
         self.differentiable = partials is not None
 
-    def portable(self, xp: Any, /, x: Any, *, axes: Axes) -> Any:
+    def portable(self, xp: Namespace, /, x: Array, *, axes: Axes) -> Array:
         out = getattr(xp, self.name)(as_number(xp, x), axis=axes, keepdims=True)
         return as_arrays(xp, [out], [dtype_of(x)])[0] if self.name in ("max", "min") else out
 
-    def vjp(self, g: Value, saved: list[Value], parents: Any, /, *, axes: Axes) -> list[Value]:
+    def vjp(self, g: Value, saved: list[Value], parents: object, /, *, axes: Axes) -> list[Value]:
         return [multiply(g, self.partials(*saved, axes))]
 
     def jvp(self, tangents: list[Value], values: list[Value], /, *, axes: Axes) -> Value:
         return total(multiply(tangents[0], self.partials(*values, axes)), axes=axes)
 
-    def batch(self, values: list[Value], batched: Any, /, *, axes: Axes) -> Value:
+    def batch(self, values: list[Value], batched: object, /, *, axes: Axes) -> Value:
         return self(values[0], axes=tuple(axis + 1 for axis in axes))
 
 
 class CumulativeProduct(Op):
     """Running products along the last axis. The rules never divide, so x may contain zeros."""
 
-    def portable(self, xp: Any, /, x: Any) -> Any:
+    def portable(self, xp: Namespace, /, x: Array) -> Array:
         return xp.cumulative_prod(as_number(xp, x), axis=-1)
 
-    def vjp(self, g: Value, saved: list[Value], parents: Any, /) -> list[Value]:
+    def vjp(self, g: Value, saved: list[Value], parents: object, /) -> list[Value]:
         x, out = saved
         later = reverse(_recurrence(_shift(reverse(x), 1, 0), reverse(g)))
         return [multiply(_shift(out, 1, 1), later)]
@@ -68,7 +68,7 @@ class CumulativeProduct(Op):
         x, out = values
         return _recurrence(x, multiply(_shift(out, 1, 1), tangents[0]))
 
-    def batch(self, values: list[Value], batched: Any, /) -> Value:
+    def batch(self, values: list[Value], batched: object, /) -> Value:
         return self(values[0])
 
 

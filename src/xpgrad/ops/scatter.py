@@ -8,19 +8,19 @@ from typing import Any
 
 from array_api_compat import is_writeable_array
 
-from xpgrad.core.boxes import Shape, is_number
+from xpgrad.core.boxes import Array, Namespace, Shape, is_number
 from xpgrad.core.dtypes import dtype_of, is_half
 from xpgrad.ops.creation import NonDifferentiable
 
 
 @NonDifferentiable
-def duplicate(xp: Any, x: Any) -> Any:
+def duplicate(xp: Namespace, x: Array) -> Array:
     """A copy that shares no memory with `x`."""
     return xp.asarray(x, copy=True)
 
 
 @NonDifferentiable
-def assign(xp: Any, x: Any, update: Any, *, key: tuple[Any, ...], add: bool) -> Any:
+def assign(xp: Namespace, x: Array, update: Array, *, key: tuple[Any, ...], add: bool) -> Array:
     """`x[key] = update` or `x[key] += update`, in place where the library allows it."""
     if add:
         update = x[key] + update
@@ -32,7 +32,7 @@ def assign(xp: Any, x: Any, update: Any, *, key: tuple[Any, ...], add: bool) -> 
 
 
 @NonDifferentiable
-def gather(xp: Any, x: Any, *indices: Any) -> Any:
+def gather(xp: Namespace, x: Array, *indices: Array) -> Array:
     """`x[indices]`, for integer arrays that index the leading axes."""
     rows, positions = _as_rows(xp, x, indices)
     taken = xp.take(rows, xp.reshape(positions, (-1,)), axis=0)
@@ -40,7 +40,7 @@ def gather(xp: Any, x: Any, *indices: Any) -> Any:
 
 
 @NonDifferentiable
-def scatter(xp: Any, x: Any, update: Any, *indices: Any, add: bool) -> Any:
+def scatter(xp: Namespace, x: Array, update: Array, *indices: Array, add: bool) -> Array:
     """`x[indices] = update`, where the last of repeated writes wins, or add every update.
 
     A kernel may overwrite `x`.
@@ -66,9 +66,9 @@ def scatter(xp: Any, x: Any, update: Any, *indices: Any, add: bool) -> Any:
     return xp.reshape(xp.where(is_hit, rows + update if add else update, rows), x.shape)
 
 
-def flat_positions(xp: Any, indices: tuple[Any, ...], sizes: Shape) -> Any:
+def flat_positions(xp: Namespace, indices: tuple[Array, ...], sizes: Shape) -> Array:
     """Flat C-order positions of integer indices into an array of shape `sizes`. Checks bounds."""
-    positions: Any = 0
+    positions: Array = 0
     for index, size in zip(xp.broadcast_arrays(*indices), sizes, strict=True):
         outside = (index < -size) | (index >= size)
         if xp.any(outside):
@@ -77,14 +77,14 @@ def flat_positions(xp: Any, indices: tuple[Any, ...], sizes: Shape) -> Any:
     return positions
 
 
-def _as_rows(xp: Any, x: Any, indices: tuple[Any, ...]) -> tuple[Any, Any]:
+def _as_rows(xp: Namespace, x: Array, indices: tuple[Array, ...]) -> tuple[Array, Array]:
     """`x` as a matrix with one row per indexable position, and the rows that `indices` select."""
     sizes, row = x.shape[: len(indices)], x.shape[len(indices) :]
     positions = flat_positions(xp, indices, sizes)
     return xp.reshape(x, (math.prod(sizes), math.prod(row))), positions
 
 
-def _running_totals(xp: Any, rows: Any, groups: Any) -> Any:
+def _running_totals(xp: Namespace, rows: Array, groups: Array) -> Array:
     """Segmented cumulative sum: it restarts at each group, so no NaN leaks between groups."""
     step = 1
     while step < rows.shape[0]:

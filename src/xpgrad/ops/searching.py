@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import Array, Namespace, Value
 from xpgrad.core.dtypes import dtype_of, int64, uint64
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.op import Op
@@ -16,7 +16,7 @@ from xpgrad.ops.pointwise import cast
 class RowWise(NonDifferentiable):
     """An op along the last axis, so the batch axis is just one more leading axis."""
 
-    def batch(self, values: list[Value], batched: Any, /, **params: Any) -> Value:
+    def batch(self, values: list[Value], batched: object, /, **params: Any) -> Value:
         return self(*values, **params)
 
 
@@ -32,7 +32,7 @@ class SortedSearch(NonDifferentiable):
 
 
 class DataShaped(NonDifferentiable):
-    def batch(self, values: list[Value], batched: Any, /, **params: Any) -> Value:
+    def batch(self, values: list[Value], batched: object, /, **params: Any) -> Value:
         raise ShapeError(
             "vmap cannot select by a mask that differs between examples, because the results "
             "would differ in shape. Use xg.where(mask, x, 0) instead."
@@ -44,33 +44,35 @@ def _row(x: Value, position: int) -> Value:
 
 
 @RowWise
-def argmax(xp: Any, x: Any) -> Any:
+def argmax(xp: Namespace, x: Array) -> Array:
     return xp.argmax(as_number(xp, x), axis=-1, keepdims=True)
 
 
 @RowWise
-def argmin(xp: Any, x: Any) -> Any:
+def argmin(xp: Namespace, x: Array) -> Array:
     return xp.argmin(as_number(xp, x), axis=-1, keepdims=True)
 
 
 @RowWise
-def argsort(xp: Any, x: Any) -> Any:
+def argsort(xp: Namespace, x: Array) -> Array:
     return xp.argsort(as_number(xp, x), axis=-1, stable=True)
 
 
 @SortedSearch
-def searchsorted(xp: Any, table: Any, needles: Any, *, side: str) -> Any:
+def searchsorted(xp: Namespace, table: Array, needles: Array, *, side: str) -> Array:
     return xp.searchsorted(as_number(xp, table), as_number(xp, needles), side=side)
 
 
 @DataShaped
-def true_positions(xp: Any, mask: Any) -> Any:
+def true_positions(xp: Namespace, mask: Array) -> Array:
     """The indices of the true elements, with a row for each axis."""
     return xp.stack(xp.nonzero(mask))
 
 
 @RowWise
-def check_range(xp: Any, x: Any, *, size: int, what: str, ignored: int | None = None) -> Any:
+def check_range(
+    xp: Namespace, x: Array, *, size: int, what: str, ignored: int | None = None
+) -> Array:
     """Return `x`, after checking that every element is `ignored` or lies in [0, size)."""
     outside = (x < 0) | (x >= size)
     if ignored is not None:

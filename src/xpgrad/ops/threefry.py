@@ -4,9 +4,8 @@ Block i of a stream is the cipher of the 64-bit counter i under the 64-bit seed,
 words. No state is carried from block to block, so every adapter makes the same bits.
 """
 
-from typing import Any
-
 from xpgrad.core.adapters import Device
+from xpgrad.core.boxes import Array, Namespace
 from xpgrad.ops.creation import NonDifferentiable
 
 ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -15,10 +14,10 @@ WORD = 2**32
 
 
 @NonDifferentiable
-def random_bits(xp: Any, seed: int, offset: int, *, blocks: int, device: Device) -> Any:
+def random_bits(xp: Namespace, seed: int, offset: int, *, blocks: int, device: Device) -> Array:
     """`2 * blocks` words of uint32, from block number `offset` on."""
 
-    def word(number: int) -> Any:
+    def word(number: int) -> Array:
         return xp.asarray(number % WORD, dtype=xp.uint32, device=device.handle)
 
     keys = [seed % WORD, seed // WORD, (seed % WORD) ^ (seed // WORD) ^ KEY_PARITY]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from xpgrad.core.boxes import Shape
+from xpgrad.core.boxes import Array, Namespace, Shape
 from xpgrad.ops.scatter import assign
 
 
@@ -13,10 +13,10 @@ class Slice:
 
     key: tuple[Any, ...]
 
-    def take(self, xp: Any, whole: Any) -> Any:
+    def take(self, xp: Namespace, whole: Array) -> Array:
         return whole[self.key]
 
-    def put_back(self, xp: Any, whole: Any, part: Any) -> Any:
+    def put_back(self, xp: Namespace, whole: Array, part: Array) -> Array:
         return assign(whole, part, key=self.key, add=False)
 
     def batched(self, size: int) -> "Slice":
@@ -28,10 +28,10 @@ class Reshape:
     before: Shape
     after: Shape
 
-    def take(self, xp: Any, whole: Any) -> Any:
+    def take(self, xp: Namespace, whole: Array) -> Array:
         return xp.reshape(whole, self.after)
 
-    def put_back(self, xp: Any, whole: Any, part: Any) -> Any:
+    def put_back(self, xp: Namespace, whole: Array, part: Array) -> Array:
         return xp.reshape(part, self.before)
 
     def batched(self, size: int) -> "Reshape":
@@ -45,10 +45,10 @@ class Reshape:
 class Permute:
     axes: tuple[int, ...]
 
-    def take(self, xp: Any, whole: Any) -> Any:
+    def take(self, xp: Namespace, whole: Array) -> Array:
         return xp.permute_dims(whole, self.axes)
 
-    def put_back(self, xp: Any, whole: Any, part: Any) -> Any:
+    def put_back(self, xp: Namespace, whole: Array, part: Array) -> Array:
         return self.inverse().take(xp, part)
 
     def batched(self, size: int) -> "Permute":

@@ -15,21 +15,21 @@ class NumpyAdapter(Adapter):
         super().__init__("numpy", np)
         self.cpu = Device(self, "cpu")
 
-    def device(self, handle: Any = None) -> Device:
+    def device(self, handle: object = None) -> Device:
         if handle not in (None, "cpu"):
             raise DeviceError(f'NumPy has only the device "cpu", not {handle!r}.')
         return self.cpu
 
-    def device_of(self, array: Any) -> Device:
+    def device_of(self, array: np.ndarray) -> Device:
         return self.cpu
 
-    def label(self, handle: Any) -> str:
+    def label(self, handle: object) -> str:
         return "cpu"
 
-    def to_host(self, array: Any) -> Any:
+    def to_host(self, array: np.ndarray) -> np.ndarray:
         return np.asarray(array)
 
-    def from_host(self, array: Any, handle: Any) -> Any:
+    def from_host(self, array: np.ndarray, handle: object) -> np.ndarray:
         return array
 
     def run_portable(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:

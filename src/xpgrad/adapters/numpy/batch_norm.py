@@ -1,19 +1,20 @@
 """Batch norm and group norm in C, on images whose channels come first or last in memory."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
 from xpgrad.adapters.numpy.buffer_pool import empty
 from xpgrad.adapters.numpy.elementwise import dense
-from xpgrad.adapters.numpy.layouts import channels_first, channels_last
+from xpgrad.adapters.numpy.layouts import Grads, OptArray, channels_first, channels_last
 from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call
 from xpgrad.adapters.numpy.softmax import column_sums, optional
 from xpgrad.core.adapters import Kernels
 from xpgrad.core.dtypes import ignore_fp_errors
 from xpgrad.ops import norms
+from xpgrad.ops.composite import Needs
 
 SMALLEST_PLANE = 16  # pixels; smaller planes would not fill a SIMD vector
 
@@ -57,7 +58,7 @@ class ChannelLayout(NamedTuple):
         return self.unpack(out)
 
 
-def channel_moments(x: Any) -> Any:
+def channel_moments(x: ndarray) -> ndarray:
     if not accepts(x):
         return NotImplemented
     layout, count = ChannelLayout.of(x), x.size // x.shape[1]
@@ -69,8 +70,8 @@ def channel_moments(x: Any) -> Any:
 
 
 def batch_norm(
-    x: Any, moments: Any, weight: Any, bias: Any, *, eps: float, from_batch: bool
-) -> Any:
+    x: ndarray, moments: ndarray, weight: OptArray, bias: OptArray, *, eps: float, from_batch: bool
+) -> ndarray:
     if not accepts(x, moments, weight, bias):
         return NotImplemented
     with ignore_fp_errors():
@@ -83,16 +84,9 @@ def batch_norm(
 
 
 def batch_norm_backward(
-    g: Any,
-    x: Any,
-    moments: Any,
-    weight: Any,
-    bias: Any,
-    *,
-    eps: float,
-    from_batch: bool,
-    needs: Any,
-) -> Any:
+    g: ndarray, x: ndarray, moments: ndarray, weight: OptArray, bias: OptArray, *, eps: float,
+    from_batch: bool, needs: Needs,
+) -> Grads:  # fmt: skip
     """With n the normalized input, dx = scale * (g - mean(g) - n * mean(g n))."""
     if needs[1] or not accepts(g):
         return NotImplemented
@@ -112,7 +106,7 @@ def batch_norm_backward(
     return [dx, None, d_weight, d_bias]
 
 
-def group_norm(x: Any, weight: Any, bias: Any, *, groups: int, eps: float) -> Any:
+def group_norm(x: ndarray, weight: OptArray, bias: OptArray, *, groups: int, eps: float) -> ndarray:
     if not accepts(x, weight, bias):
         return NotImplemented
     layout = ChannelLayout.of(x)
@@ -123,8 +117,9 @@ def group_norm(x: Any, weight: Any, bias: Any, *, groups: int, eps: float) -> An
 
 
 def group_norm_backward(
-    g: Any, x: Any, weight: Any, bias: Any, *, groups: int, eps: float, needs: Any
-) -> Any:
+    g: ndarray, x: ndarray, weight: OptArray, bias: OptArray, *, groups: int, eps: float,
+    needs: Needs,
+) -> Grads:  # fmt: skip
     if not accepts(g):
         return NotImplemented
     layout, totals = ChannelLayout.of(x), empty((len(x), 2, x.shape[1]))

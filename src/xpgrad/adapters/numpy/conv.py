@@ -16,12 +16,13 @@ from xpgrad.adapters.numpy import conv_grouped, conv_im2col, conv_winograd
 from xpgrad.adapters.numpy.buffer_pool import empty
 from xpgrad.adapters.numpy.conv_geometry import AxisGeometry, pixel_classes
 from xpgrad.adapters.numpy.elementwise import as_rows, copy_into, dense, map_into
-from xpgrad.adapters.numpy.layouts import channels_first, channels_last
+from xpgrad.adapters.numpy.layouts import Grads, OptArray, channels_first, channels_last
 from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call
 from xpgrad.adapters.numpy.softmax import column_sums, optional
 from xpgrad.core.adapters import Kernels
 from xpgrad.core.boxes import Shape
 from xpgrad.ops import conv_pool
+from xpgrad.ops.composite import Needs
 from xpgrad.ops.conv_pool import Window
 
 FEW_WINDOWS = 1024
@@ -102,7 +103,9 @@ def _operands(patches: ndarray, weight: ndarray, groups: int) -> tuple[ndarray, 
     return by_channel, split.transpose(0, *range(2, split.ndim), 1)
 
 
-def convolution(x: Any, weight: Any, bias: Any, *, window: Window, groups: int) -> Any:
+def convolution(
+    x: ndarray, weight: ndarray, bias: OptArray, *, window: Window, groups: int
+) -> ndarray:
     if groups == 1 and conv_im2col.suits(x, weight, bias):
         return conv_im2col.convolution(x, weight, bias, window)
     if not accepts(x, weight, bias):
@@ -119,8 +122,8 @@ def convolution(x: Any, weight: Any, bias: Any, *, window: Window, groups: int) 
 
 
 def transposed_convolution(
-    x: Any, weight: Any, bias: Any, *, window: Window, groups: int, size: Shape
-) -> Any:
+    x: ndarray, weight: ndarray, bias: OptArray, *, window: Window, groups: int, size: Shape
+) -> ndarray:
     if not accepts(x, weight, bias):
         return NotImplemented
     shape = (len(x), groups * weight.shape[1], *size)
@@ -164,16 +167,9 @@ def _weight_gradient(g: ndarray, x: ndarray, shape: Shape, window: Window, group
 
 
 def convolution_backward(
-    g: Any,
-    x: Any,
-    weight: Any,
-    bias: Any,
-    *,
-    window: Window,
-    groups: int,
-    needs: Any,
-    size: Shape | None = None,
-) -> Any:
+    g: ndarray, x: ndarray, weight: ndarray, bias: OptArray, *, window: Window, groups: int,
+    needs: Needs, size: Shape | None = None,
+) -> Grads:  # fmt: skip
     """Backward of a convolution or, given `size`, of its transpose. Each is the other's vjp."""
     if groups == 1 and not size and conv_im2col.suits(g):
         return conv_im2col.convolution_backward(g, x, weight, window, needs)

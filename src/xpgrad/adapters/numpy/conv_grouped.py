@@ -8,7 +8,6 @@ import itertools
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 from numpy import ndarray
@@ -16,10 +15,10 @@ from numpy import ndarray
 from xpgrad.adapters.numpy.buffer_pool import empty
 from xpgrad.adapters.numpy.conv_geometry import AxisGeometry, pixel_classes
 from xpgrad.adapters.numpy.elementwise import copy_into, dense, map_into
-from xpgrad.adapters.numpy.layouts import channels_first, channels_last
+from xpgrad.adapters.numpy.layouts import OptArray, channels_first, channels_last
 from xpgrad.adapters.numpy.native import ABSENT, call, library
 from xpgrad.adapters.numpy.softmax import column_sums, optional
-from xpgrad.core.boxes import Shape
+from xpgrad.core.boxes import Array, Shape
 from xpgrad.ops.conv_pool import Window
 
 PIXELS_PER_PART = 1024
@@ -51,27 +50,18 @@ def _taken(weight: ndarray, index: ndarray) -> ndarray:
 
 def _put(gradient: ndarray, index: ndarray, d_filters: ndarray) -> None:
     call(
-        "put_rows",
-        gradient.reshape(-1, 1),
-        d_filters,
-        np.ascontiguousarray(index, np.int64),
-        4,
-        0,
+        "put_rows", gradient.reshape(-1, 1), d_filters, np.ascontiguousarray(index, np.int64), 4, 0
     )
 
 
-def _with_three_sides(x: Any) -> ndarray:
+def _with_three_sides(x: OptArray) -> ndarray:
     return ABSENT if x is None else x[(slice(None), slice(None), *[None] * (5 - x.ndim))]
 
 
 def _run(
-    out: Any,
-    images: ndarray,
-    sides: Sequence[AxisGeometry],
-    filters: ndarray,
-    bias: Any,
-    other: Any,
-) -> Any:
+    out: Array, images: ndarray, sides: Sequence[AxisGeometry], filters: ndarray, bias: OptArray,
+    other: OptArray,
+) -> Array:  # fmt: skip
     """Fill in `out`, unless it is None. With `other`, return the gradient of the filters."""
     parts = ABSENT
     if other is not None:
@@ -93,7 +83,7 @@ def _images(x: ndarray, channels: int) -> ndarray:
     return out
 
 
-def _added_up(images: ndarray, channels: int, bias: Any) -> ndarray:
+def _added_up(images: ndarray, channels: int, bias: OptArray) -> ndarray:
     """The transpose of `_images`: sum the repeats of each channel, and add the bias."""
     copies = images.shape[-1] // channels
     first, second, *more = (images[..., i::copies] for i in range(copies))
@@ -104,8 +94,9 @@ def _added_up(images: ndarray, channels: int, bias: Any) -> ndarray:
 
 
 def convolution(
-    x: ndarray, weight: ndarray, bias: Any, window: Window, other: Any = None, wanted: bool = True
-) -> tuple[Any, Any]:
+    x: ndarray, weight: ndarray, bias: OptArray, window: Window, other: OptArray = None,
+    wanted: bool = True,
+) -> tuple[Array, Array]:  # fmt: skip
     index, positions = _weight_indices(weight.shape, False), window.positions(x.shape[2:])
     starts = (-before for before, _ in window.padding)
     sides = list(map(AxisGeometry, starts, positions, window.stride, window.size, window.dilation))
@@ -120,19 +111,14 @@ def convolution(
 
 
 def transposed_convolution(
-    x: ndarray,
-    weight: ndarray,
-    bias: Any,
-    window: Window,
-    shape: Shape,
-    other: Any = None,
-    wanted: bool = True,
-) -> tuple[Any, Any]:
+    x: ndarray, weight: ndarray, bias: OptArray, window: Window, shape: Shape,
+    other: OptArray = None, wanted: bool = True,
+) -> tuple[Array, Array]:  # fmt: skip
     """`shape` is that of the result."""
     index, images = _weight_indices(weight.shape, True), _images(x, len(weight))
-    out: Any = empty((len(x), *shape[2:], len(weight))) if wanted else None
+    out: Array = empty((len(x), *shape[2:], len(weight))) if wanted else None
     other = None if other is None else _images(other, len(weight))
-    gradient: Any = None if other is None else copy_into(empty(weight.shape), 0)
+    gradient: Array = None if other is None else copy_into(empty(weight.shape), 0)
     shift = bias if shape[1] == len(weight) else None
     axes = [pixel_classes(length, window, axis) for axis, length in enumerate(shape[2:])]
     for combination in itertools.product(*axes):

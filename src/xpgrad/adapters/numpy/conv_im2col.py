@@ -9,13 +9,14 @@ import numpy as np
 from numpy import ndarray
 from numpy.lib.stride_tricks import sliding_window_view
 
-from xpgrad.adapters.numpy.layouts import channels_first, channels_last
+from xpgrad.adapters.numpy.layouts import Grads, OptArray, channels_first, channels_last
+from xpgrad.ops.composite import Needs
 from xpgrad.ops.conv_pool import Window
 
 CHUNK = 1 << 18  # im2col elements per chunk, few enough to stay in the cache
 
 
-def suits(*arrays: Any) -> bool:
+def suits(*arrays: OptArray) -> bool:
     given = (x for x in arrays if x is not None)
     return all(type(x) is ndarray and x.dtype == np.float64 and x.size for x in given)
 
@@ -47,7 +48,7 @@ def _matrix(weight: ndarray) -> ndarray:
     return channels_last(weight).reshape(len(weight), -1)
 
 
-def convolution(x: ndarray, weight: ndarray, bias: Any, window: Window) -> ndarray:
+def convolution(x: ndarray, weight: ndarray, bias: OptArray, window: Window) -> ndarray:
     out, filters = np.empty((len(x), *window.positions(x.shape[2:]), len(weight))), _matrix(weight)
     for chunk in _chunks(x, window):
         np.matmul(_columns(x[chunk], window), filters.T, out=out[chunk].reshape(-1, len(weight)))
@@ -56,8 +57,8 @@ def convolution(x: ndarray, weight: ndarray, bias: Any, window: Window) -> ndarr
 
 
 def convolution_backward(
-    g: ndarray, x: ndarray, weight: ndarray, window: Window, needs: Any
-) -> list[Any]:
+    g: ndarray, x: ndarray, weight: ndarray, window: Window, needs: Needs
+) -> Grads:
     filters, dims = _matrix(weight), len(window.size)
     dx, dw = channels_first(np.empty(channels_last(x).shape)), np.zeros(filters.shape)
     for chunk in _chunks(x, window):

@@ -5,13 +5,12 @@ channels.
 """
 
 import math
-from typing import Any
 
 from numpy import ndarray
 
 from xpgrad.adapters.numpy.buffer_pool import empty
 from xpgrad.adapters.numpy.elementwise import copy_into, dense
-from xpgrad.adapters.numpy.layouts import channels_first, channels_last
+from xpgrad.adapters.numpy.layouts import OptArray, channels_first, channels_last
 from xpgrad.adapters.numpy.native import call
 from xpgrad.adapters.numpy.softmax import optional
 from xpgrad.core.boxes import Shape
@@ -48,7 +47,9 @@ def _flat(x: ndarray, groups: int, planes: int, taps: int, before: int) -> ndarr
     return out.reshape(len(x) * planes, *x.shape[3:], -1)
 
 
-def _convolve(result: Shape, x: ndarray, filters: ndarray, bias: Any, padding: Shape) -> ndarray:
+def _convolve(
+    result: Shape, x: ndarray, filters: ndarray, bias: OptArray, padding: Shape
+) -> ndarray:
     images = _flat(x, len(filters), result[1], filters.shape[1], padding[0])
     if x.ndim == 5:
         filters = dense(filters.transpose(0, 2, 3, 1, 4, 5))
@@ -59,12 +60,16 @@ def _convolve(result: Shape, x: ndarray, filters: ndarray, bias: Any, padding: S
     return channels_first(out)
 
 
-def convolve(result: Shape, x: ndarray, filters: ndarray, bias: Any, window: Window) -> ndarray:
+def convolve(
+    result: Shape, x: ndarray, filters: ndarray, bias: OptArray, window: Window
+) -> ndarray:
     """`filters` is dense: (groups, *taps, inputs, outputs)."""
     return _convolve(result, x, filters, bias, tuple(before for before, _ in window.padding))
 
 
-def transposed(result: Shape, x: ndarray, filters: ndarray, bias: Any, window: Window) -> ndarray:
+def transposed(
+    result: Shape, x: ndarray, filters: ndarray, bias: OptArray, window: Window
+) -> ndarray:
     """The transpose is a convolution by the reflected filters."""
     reflected = filters[(slice(None), *[slice(None, None, -1)] * len(window.size))]
     sides = zip(window.size, window.padding, strict=True)

@@ -10,14 +10,17 @@ from numpy import ndarray
 
 from xpgrad.adapters.numpy import numpy_kernels
 from xpgrad.adapters.numpy.buffer_pool import empty, empty_in_order
+from xpgrad.adapters.numpy.layouts import Grads
 from xpgrad.adapters.numpy.native import FLOAT32, accepts, call
 from xpgrad.core.adapters import Kernels
+from xpgrad.core.boxes import Value
 from xpgrad.ops import activations, creation, elementary, pointwise, scatter
+from xpgrad.ops.composite import Needs
 
 LARGE = 1 << 15  # below this many elements, NumPy's single pass is as quick as threads
 
 
-def mapped(name: str, *operands: Any) -> Any:
+def mapped(name: str, *operands: Value) -> ndarray:
     """Run the C function `map_<name>`. The result is laid out like an operand of its shape."""
     if not accepts(*[x for x in operands if type(x) not in (int, float)]):
         return NotImplemented
@@ -38,7 +41,7 @@ def map_into(out: ndarray, name: str, *operands: ndarray) -> ndarray:
     return out
 
 
-def copy_into(out: ndarray, x: Any) -> ndarray:
+def copy_into(out: ndarray, x: ndarray | float) -> ndarray:
     """`out[...] = x`, in C, so that a compiled program can replay it."""
     return map_into(out, "copy", np.asarray(x, FLOAT32))
 
@@ -53,8 +56,8 @@ def as_rows(x: ndarray) -> ndarray:
     return dense(x).reshape(-1, x.shape[-1])
 
 
-def _binary(name: str, otherwise: Callable[..., Any]) -> Callable[..., Any]:
-    def kernel(a: Any, b: Any) -> Any:
+def _binary(name: str, otherwise: Callable[..., ndarray]) -> Callable[..., ndarray]:
+    def kernel(a: Value, b: Value) -> ndarray:
         if (type(a) is ndarray and a.size >= LARGE) or (type(b) is ndarray and b.size >= LARGE):
             out = mapped(name, a, b)
             return otherwise(a, b) if out is NotImplemented else out
@@ -63,15 +66,15 @@ def _binary(name: str, otherwise: Callable[..., Any]) -> Callable[..., Any]:
     return kernel
 
 
-def _unary(name: str, otherwise: Callable[..., Any]) -> Callable[..., Any]:
-    def kernel(x: Any) -> Any:
+def _unary(name: str, otherwise: Callable[..., ndarray]) -> Callable[..., ndarray]:
+    def kernel(x: ndarray) -> ndarray:
         out = mapped(name, x) if x.size >= LARGE else NotImplemented
         return otherwise(x) if out is NotImplemented else out
 
     return kernel
 
 
-def where(condition: Any, a: Any, b: Any) -> Any:
+def where(condition: Value, a: Value, b: Value) -> ndarray:
     """A branch-free select in C. `np.where` is slow on random masks, as its branches mispredict."""
     branches = [x for x in (a, b) if type(x) not in (int, float)]
     if (
@@ -83,23 +86,23 @@ def where(condition: Any, a: Any, b: Any) -> Any:
     return mapped("where", a, b, np.asarray(np.asarray(condition, bool), FLOAT32))
 
 
-def power(a: Any, b: Any) -> Any:
+def power(a: Value, b: Value) -> ndarray:
     """Squares and cubes by multiplication, since `np.power` is very slow for negative bases."""
     if type(b) in (int, float) and b in (2, 3) and a.size >= LARGE and accepts(a):
         return mapped("square" if b == 2 else "cube", a)
     return np.power(a, b)
 
 
-def gelu(x: Any, *, approximate: bool) -> Any:
+def gelu(x: ndarray, *, approximate: bool) -> ndarray:
     return mapped("gelu_tanh" if approximate else "gelu", x)
 
 
-def gelu_backward(g: Any, x: Any, *, approximate: bool, needs: Any) -> Any:
+def gelu_backward(g: ndarray, x: ndarray, *, approximate: bool, needs: Needs) -> Grads:
     dx = mapped("gelu_tanh_backward" if approximate else "gelu_backward", g, x)
     return dx if dx is NotImplemented else [dx]
 
 
-def masked_scale(x: Any, keep: Any, *, scale: float) -> Any:
+def masked_scale(x: ndarray, keep: ndarray, *, scale: float) -> ndarray:
     if not accepts(x) or keep.dtype != bool:
         return NotImplemented
     if keep.shape != x.shape:  # dropout of whole channels
@@ -109,18 +112,20 @@ def masked_scale(x: Any, keep: Any, *, scale: float) -> Any:
     return out
 
 
-def masked_scale_backward(g: Any, x: Any, keep: Any, *, scale: float, needs: Any) -> Any:
+def masked_scale_backward(
+    g: ndarray, x: ndarray, keep: ndarray, *, scale: float, needs: Needs
+) -> Grads:
     dx = masked_scale(g, keep, scale=scale)
     return dx if dx is NotImplemented else [dx, None]
 
 
-def full(*, shape: tuple[int, ...], fill: Any, dtype: Any, device: Any) -> Any:
+def full(*, shape: tuple[int, ...], fill: Value, dtype: object, device: object) -> ndarray:
     if dtype != FLOAT32 or len(shape) > 8 or math.prod(shape) < LARGE or not accepts():
         return NotImplemented
     return map_into(empty(shape), "copy", np.asarray(fill, FLOAT32))
 
 
-def assign(x: Any, update: Any, *, key: tuple[Any, ...], add: bool) -> Any:
+def assign(x: ndarray, update: Value, *, key: tuple[Any, ...], add: bool) -> ndarray:
     if (
         type(update) is ndarray
         and update.size >= LARGE

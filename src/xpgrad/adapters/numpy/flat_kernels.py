@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from xpgrad.adapters.numpy import numpy_kernels
 from xpgrad.adapters.numpy.buffer_pool import empty
 from xpgrad.adapters.numpy.elementwise import dense
 from xpgrad.adapters.numpy.native import ABSENT, accepts, call
 from xpgrad.core.adapters import Kernels
+from xpgrad.core.boxes import Value
 from xpgrad.ops import optimizer_steps, scatter, threefry
 
 MANY_UPDATES = 1024
@@ -39,7 +41,7 @@ def _plain_update(name: str, arrays: int) -> Callable[..., Any]:
     return lambda *args: _update(name, args[:arrays], args[arrays:])
 
 
-def scatter_rows(x: Any, update: Any, *indices: Any, add: bool) -> Any:
+def scatter_rows(x: ndarray, update: Value, *indices: ndarray, add: bool) -> ndarray:
     index = indices[0]
     if (
         add
@@ -56,7 +58,7 @@ def scatter_rows(x: Any, update: Any, *indices: Any, add: bool) -> Any:
     return numpy_kernels.scatter_in_place(x, update, *indices, add=add)
 
 
-def random_bits(seed: int, offset: int, *, blocks: int, device: Any) -> Any:
+def random_bits(seed: int, offset: int, *, blocks: int, device: object) -> ndarray:
     if not accepts():
         return NotImplemented
     words = empty((2 * blocks,), np.dtype(np.uint32))

@@ -2,6 +2,9 @@
 
 from numpy import ndarray
 
+OptArray = ndarray | None  # an optional argument, or a gradient that is not needed
+Grads = list[OptArray]  # what a backward kernel returns: a gradient for each argument
+
 
 def channels_last(x: ndarray) -> ndarray:
     return x.transpose(0, *range(2, x.ndim), 1)

@@ -4,8 +4,10 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from xpgrad.core.adapters import Kernels
+from xpgrad.core.boxes import Value
 from xpgrad.core.op import OPS
 from xpgrad.ops import linear, pointwise, scatter, searching
 
@@ -13,7 +15,7 @@ SHORT = 2048
 FEW_TERMS = 128
 
 
-def chain(a: Any, b: Any) -> Any:
+def chain(a: Value, b: Value) -> ndarray:
     """Multiply, and repair only on finding a NaN: masking first would cost many times more."""
     product = np.multiply(a, b)
     if product.size <= SHORT and product.dtype.char in "fd":
@@ -24,7 +26,7 @@ def chain(a: Any, b: Any) -> Any:
     return np.where((a == 0) | (b == 0), product.dtype.type(0), product) if has_nan else product
 
 
-def total(x: Any, *, axes: tuple[int, ...]) -> Any:
+def total(x: ndarray, *, axes: tuple[int, ...]) -> ndarray:
     """A sum. NumPy is only pairwise along contiguous axes, so other long sums use float64."""
     if x.itemsize == 2:
         return NotImplemented
@@ -34,26 +36,26 @@ def total(x: Any, *, axes: tuple[int, ...]) -> Any:
     return np.add.reduce(x, axes, keepdims=True)
 
 
-def _is_long_and_strided(x: Any, axes: tuple[int, ...]) -> bool:
+def _is_long_and_strided(x: ndarray, axes: tuple[int, ...]) -> bool:
     is_along_memory = x.flags.c_contiguous and min(axes, default=0) == x.ndim - len(axes)
     return not is_along_memory and math.prod(x.shape[axis] for axis in axes) > FEW_TERMS
 
 
-def broadcast(x: Any, *, shape: tuple[int, ...]) -> Any:
+def broadcast(x: ndarray, *, shape: tuple[int, ...]) -> ndarray:
     """A faster `np.broadcast_to` for one number, which is how the gradient of every sum starts."""
     if x.size != 1 or not x.flags.c_contiguous or x.dtype.char not in "fd":
         return NotImplemented
     return np.ndarray(shape, x.dtype, x, 0, (0,) * len(shape))
 
 
-def gather(x: Any, *indices: Any) -> Any:
+def gather(x: ndarray, *indices: ndarray) -> ndarray:
     try:
         return x[tuple(map(np.asarray, indices))]  # a scalar, unlike a 0-d array, would give a view
     except IndexError:  # the portable kernel has a clearer message
         return NotImplemented
 
 
-def scatter_in_place(x: Any, update: Any, *indices: Any, add: bool) -> Any:
+def scatter_in_place(x: ndarray, update: Value, *indices: ndarray, add: bool) -> ndarray:
     if add and x.itemsize == 2:  # the portable kernel sums half precision in float32
         return NotImplemented
     try:
@@ -68,7 +70,7 @@ def scatter_in_place(x: Any, update: Any, *indices: Any, add: bool) -> Any:
     return x
 
 
-def assign(x: Any, update: Any, *, key: tuple[Any, ...], add: bool) -> Any:
+def assign(x: ndarray, update: Value, *, key: tuple[Any, ...], add: bool) -> ndarray:
     if add:
         x[key] += update
     else:
@@ -76,7 +78,7 @@ def assign(x: Any, update: Any, *, key: tuple[Any, ...], add: bool) -> Any:
     return x
 
 
-def check_range(x: Any, *, size: int, what: str, ignored: int | None = None) -> Any:
+def check_range(x: ndarray, *, size: int, what: str, ignored: int | None = None) -> ndarray:
     """A one-pass check, since negative indices are huge as unsigned. The portable kernel raises."""
     return x if x.size and x.view(np.uint64).max() < size else NotImplemented
 

@@ -2,17 +2,22 @@
 
 import math
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
 from xpgrad.adapters.numpy.buffer_pool import empty
 from xpgrad.adapters.numpy.elementwise import dense
-from xpgrad.adapters.numpy.layouts import channels_first, channels_last, memory_order
+from xpgrad.adapters.numpy.layouts import (
+    Grads,
+    channels_first,
+    channels_last,
+    memory_order,
+)
 from xpgrad.adapters.numpy.native import FLOAT32, accepts, call
 from xpgrad.core.adapters import Kernels
 from xpgrad.ops import conv_pool
+from xpgrad.ops.composite import Needs
 from xpgrad.ops.conv_pool import Window
 
 MAX_TAPS = 1 << 24  # C holds the index of a window's maximum in a float32
@@ -56,7 +61,7 @@ def _stages(window: Window) -> list[slice]:
     return [slice(1, 3), slice(0, 1)] if len(window.size) == 3 else [slice(0, len(window.size))]
 
 
-def max_pool(x: Any, *, window: Window) -> Any:
+def max_pool(x: ndarray, *, window: Window) -> ndarray:
     if not accepts(x) or math.prod(window.size) > MAX_TAPS:
         return NotImplemented
     out = dense(channels_last(x))
@@ -65,7 +70,7 @@ def max_pool(x: Any, *, window: Window) -> Any:
     return channels_first(out)
 
 
-def max_pool_backward(g: Any, x: Any, *, window: Window, needs: Any) -> Any:
+def max_pool_backward(g: ndarray, x: ndarray, *, window: Window, needs: Needs) -> Grads:
     if not accepts(g):
         return NotImplemented
     images, g, stages = dense(channels_last(x)), dense(channels_last(g)), _stages(window)
@@ -98,7 +103,7 @@ def _transposed(places: ndarray, weights: ndarray, length: int) -> Table:
     return table
 
 
-def resample(x: Any, places: Any, weights: Any, *, axis: int) -> Any:
+def resample(x: ndarray, places: ndarray, weights: ndarray, *, axis: int) -> ndarray:
     if not accepts(x, weights) or places.shape[1] > MAX_TERMS:
         return NotImplemented
     if not 0 <= places.min() <= places.max() < x.shape[axis]:
@@ -106,7 +111,9 @@ def resample(x: Any, places: Any, weights: Any, *, axis: int) -> Any:
     return _resampled(x, axis, (np.ascontiguousarray(places, np.int64), dense(weights)))
 
 
-def resample_backward(g: Any, x: Any, places: Any, weights: Any, *, axis: int, needs: Any) -> Any:
+def resample_backward(
+    g: ndarray, x: ndarray, places: ndarray, weights: ndarray, *, axis: int, needs: Needs
+) -> Grads:
     if needs[2] or not accepts(g):
         return NotImplemented
     table = _transposed(places, weights, x.shape[axis])
@@ -130,7 +137,7 @@ def _mean_tables(window: Window, image: tuple[int, ...]) -> list[tuple[Table, Ta
     return tables
 
 
-def average_pool(x: Any, *, window: Window) -> Any:
+def average_pool(x: ndarray, *, window: Window) -> ndarray:
     if not accepts(x) or max(window.size) > MAX_TERMS:
         return NotImplemented
     for axis, (table, _) in enumerate(_mean_tables(window, x.shape[2:]), 2):
@@ -138,7 +145,7 @@ def average_pool(x: Any, *, window: Window) -> Any:
     return x
 
 
-def average_pool_backward(g: Any, x: Any, *, window: Window, needs: Any) -> Any:
+def average_pool_backward(g: ndarray, x: ndarray, *, window: Window, needs: Needs) -> Grads:
     if not accepts(g):
         return NotImplemented
     for axis, (_, table) in reversed(list(enumerate(_mean_tables(window, x.shape[2:]), 2))):

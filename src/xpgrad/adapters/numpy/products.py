@@ -7,11 +7,13 @@ from numpy import ndarray
 
 from xpgrad.adapters.numpy.buffer_pool import empty, empty_in_order
 from xpgrad.adapters.numpy.elementwise import dense
+from xpgrad.adapters.numpy.layouts import Grads, OptArray
 from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call, recorder
 from xpgrad.adapters.numpy.softmax import column_sums
 from xpgrad.core.adapters import Kernels
 from xpgrad.ops import dense as layers
 from xpgrad.ops import linear
+from xpgrad.ops.composite import Needs
 
 FEW = 4  # up to this many rows or columns, BLAS beats packing the operands
 SMALL_PRODUCT = 1 << 18
@@ -24,7 +26,7 @@ def _product(a: ndarray, b: ndarray, bias: ndarray = ABSENT) -> ndarray:
     return out
 
 
-def matrix_product(a: Any, b: Any) -> Any:
+def matrix_product(a: ndarray, b: ndarray) -> ndarray:
     if a.dtype != b.dtype:
         return NotImplemented
     if a.dtype != FLOAT32:
@@ -45,7 +47,7 @@ def _stacked(x: ndarray, stack: tuple[int, ...]) -> ndarray:
     return x if x.shape[:-2] == stack else np.broadcast_to(x, stack + x.shape[-2:])
 
 
-def affine(x: Any, weight: Any, bias: Any) -> Any:
+def affine(x: ndarray, weight: ndarray, bias: OptArray) -> ndarray:
     if not accepts(x, weight, bias):
         return NotImplemented
     if x.size == x.shape[-1]:
@@ -53,7 +55,9 @@ def affine(x: Any, weight: Any, bias: Any) -> Any:
     return _product(x, weight.T, ABSENT if bias is None else dense(bias))
 
 
-def affine_backward(g: Any, x: Any, weight: Any, bias: Any, *, needs: tuple[bool, ...]) -> Any:
+def affine_backward(
+    g: ndarray, x: ndarray, weight: ndarray, bias: OptArray, *, needs: Needs
+) -> Grads:
     if not accepts(g):
         return NotImplemented
     rows = g.reshape(-1, g.shape[-1])
@@ -64,7 +68,7 @@ def affine_backward(g: Any, x: Any, weight: Any, bias: Any, *, needs: tuple[bool
     ]
 
 
-def _attention_operands(q: ndarray, k: ndarray, v: ndarray, mask: Any) -> tuple[Any, ...]:
+def _attention_operands(q: ndarray, k: ndarray, v: ndarray, mask: OptArray) -> tuple[Any, ...]:
     """The arguments of both C kernels: q, k and v broadcast to one batch shape, and the mask."""
     stack = np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     keeps = mask is not None and mask.dtype == bool
@@ -83,7 +87,9 @@ def _heads_like(x: ndarray, features: int) -> ndarray:
     return empty_in_order((*x.shape[:-1], features), (*x.strides[:-1], 0))
 
 
-def attention(q: Any, k: Any, v: Any, mask: Any, *, scale: float, causal: bool) -> Any:
+def attention(
+    q: ndarray, k: ndarray, v: ndarray, mask: OptArray, *, scale: float, causal: bool
+) -> ndarray:
     if not accepts(q, k, v):
         return NotImplemented
     operands = _attention_operands(q, k, v, mask)
@@ -93,8 +99,9 @@ def attention(q: Any, k: Any, v: Any, mask: Any, *, scale: float, causal: bool) 
 
 
 def attention_backward(
-    g: Any, q: Any, k: Any, v: Any, mask: Any, *, scale: float, causal: bool, needs: Any
-) -> Any:
+    g: ndarray, q: ndarray, k: ndarray, v: ndarray, mask: OptArray, *, scale: float, causal: bool,
+    needs: Needs,
+) -> Grads:  # fmt: skip
     if needs[3] or not accepts(g):
         return NotImplemented
     operands = _attention_operands(q, k, v, mask)

@@ -3,19 +3,23 @@
 from functools import partial
 from typing import Any
 
+from numpy import ndarray
+
 from xpgrad.adapters.numpy.buffer_pool import empty
 from xpgrad.adapters.numpy.elementwise import as_rows, copy_into, dense, mapped
+from xpgrad.adapters.numpy.layouts import Grads
 from xpgrad.adapters.numpy.native import ABSENT, accepts, call
 from xpgrad.adapters.numpy.products import affine, matrix_product
 from xpgrad.adapters.numpy.softmax import column_sums
 from xpgrad.core.adapters import Kernels
 from xpgrad.ops import recurrent
+from xpgrad.ops.composite import Needs
 
 TANH, RELU, GRU, LSTM = range(4)
 FEW_ROWS, MANY_WEIGHTS = 3, 1 << 18  # with so few rows, packing the weights does not pay
 
 
-def forward(kind: int, x: Any, *rest: Any, rectify: bool = False) -> Any:
+def forward(kind: int, x: ndarray, *rest: Any, rectify: bool = False) -> Any:
     """The op's result, then the residuals for backward: gates, hidden states and cell states."""
     *state, w_ih, w_hh, b_ih, b_hh = rest
     (steps, batch, _), units = x.shape, w_hh.shape[1]
@@ -39,7 +43,9 @@ def inference(kind: int, *args: Any, **params: Any) -> Any:
     return results if results is NotImplemented else results[0]
 
 
-def backward(kind: int, g: Any, x: Any, *rest: Any, needs: Any, rectify: bool = False) -> Any:
+def backward(
+    kind: int, g: ndarray, x: ndarray, *rest: Any, needs: Needs, rectify: bool = False
+) -> Grads:
     if not accepts(g):
         return NotImplemented
     *_, w_ih, w_hh, _, _, gates, hidden, memory = rest

@@ -1,16 +1,17 @@
 """ReLU's variants and the elementwise losses, in C."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from xpgrad.adapters.numpy.buffer_pool import empty
 from xpgrad.adapters.numpy.elementwise import dense, mapped
-from xpgrad.adapters.numpy.layouts import memory_order
+from xpgrad.adapters.numpy.layouts import Grads, OptArray, memory_order
 from xpgrad.adapters.numpy.native import ABSENT, accepts, call
 from xpgrad.core.adapters import Kernels
 from xpgrad.ops import losses, relu_family
+from xpgrad.ops.composite import Needs
 
 ACTIVATIONS = (  # in the order of relu_family.c
     relu_family.leaky_relu, relu_family.hardtanh, relu_family.hardsigmoid, relu_family.hardswish,
@@ -19,7 +20,7 @@ ACTIVATIONS = (  # in the order of relu_family.c
 PART = 1 << 14
 
 
-def activation(number: int, x: Any, g: Any = None, **settings: float) -> Any:
+def activation(number: int, x: ndarray, g: OptArray = None, **settings: float) -> ndarray:
     if not accepts(x, g):
         return NotImplemented
     order, back = memory_order(x)
@@ -29,12 +30,14 @@ def activation(number: int, x: Any, g: Any = None, **settings: float) -> Any:
     return out.transpose(back)
 
 
-def activation_backward(number: int, g: Any, x: Any, *, needs: Any, **settings: float) -> Any:
+def activation_backward(
+    number: int, g: ndarray, x: ndarray, *, needs: Needs, **settings: float
+) -> Grads:
     dx = activation(number, x, g, **settings)
     return dx if dx is NotImplemented else [dx]
 
 
-def squared_distance(x: Any, y: Any) -> Any:
+def squared_distance(x: ndarray, y: ndarray) -> ndarray:
     if not accepts(x, y):
         return NotImplemented
     order, parts = memory_order(x)[0], empty((-(-x.size // PART),))
@@ -42,14 +45,14 @@ def squared_distance(x: Any, y: Any) -> Any:
     return np.asarray(parts.sum())
 
 
-def squared_distance_backward(g: Any, x: Any, y: Any, *, needs: Any) -> Any:
+def squared_distance_backward(g: ndarray, x: ndarray, y: ndarray, *, needs: Needs) -> Grads:
     pairs = zip(((x, y), (y, x)), needs, strict=True)
     return [
         mapped("scaled_difference", *pair, 2 * float(g)) if need else None for pair, need in pairs
     ]
 
 
-def logistic_loss_backward(g: Any, x: Any, y: Any, *, needs: Any) -> Any:
+def logistic_loss_backward(g: ndarray, x: ndarray, y: ndarray, *, needs: Needs) -> Grads:
     if needs[1] or (dx := mapped("logistic_loss_backward", x, y, g)) is NotImplemented:
         return NotImplemented
     return [dx, None]

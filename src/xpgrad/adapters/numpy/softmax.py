@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy import ndarray
@@ -10,14 +9,16 @@ from numpy import ndarray
 from xpgrad.adapters.numpy import elementwise, numpy_kernels
 from xpgrad.adapters.numpy.buffer_pool import empty
 from xpgrad.adapters.numpy.elementwise import as_rows, dense
+from xpgrad.adapters.numpy.layouts import Grads, OptArray
 from xpgrad.adapters.numpy.native import ABSENT, accepts, call
 from xpgrad.core.adapters import Kernels
 from xpgrad.ops import activations, linear, losses, norms
+from xpgrad.ops.composite import Needs
 
 WIDEST_SUM = 4096  # the running sums of wider rows would not fit in the L1 cache
 
 
-def softmax(logarithm: bool, x: Any) -> Any:
+def softmax(logarithm: bool, x: ndarray) -> ndarray:
     if not accepts(x):
         return NotImplemented
     out = empty(x.shape)
@@ -25,7 +26,7 @@ def softmax(logarithm: bool, x: Any) -> Any:
     return out
 
 
-def softmax_backward(logarithm: bool, g: Any, x: Any, *, needs: Any) -> Any:
+def softmax_backward(logarithm: bool, g: ndarray, x: ndarray, *, needs: Needs) -> Grads:
     if not accepts(g):
         return NotImplemented
     out = empty(x.shape)
@@ -33,7 +34,7 @@ def softmax_backward(logarithm: bool, g: Any, x: Any, *, needs: Any) -> Any:
     return [out]
 
 
-def class_loss(logits: Any, labels: Any, *, ignored: int, smoothing: float = 0) -> Any:
+def class_loss(logits: ndarray, labels: ndarray, *, ignored: int, smoothing: float = 0) -> ndarray:
     if not accepts(logits):
         return NotImplemented
     out = empty(labels.shape)
@@ -44,8 +45,9 @@ def class_loss(logits: Any, labels: Any, *, ignored: int, smoothing: float = 0) 
 
 
 def class_loss_backward(
-    g: Any, logits: Any, labels: Any, *, ignored: int, needs: Any, smoothing: float = 0
-) -> Any:
+    g: ndarray, logits: ndarray, labels: ndarray, *, ignored: int, needs: Needs,
+    smoothing: float = 0,
+) -> Grads:  # fmt: skip
     if not accepts(g):
         return NotImplemented
     out, labels = empty(logits.shape), np.ascontiguousarray(labels, np.int64)
@@ -61,11 +63,13 @@ def class_loss_backward(
     return [out, None]
 
 
-def optional(vector: Any) -> ndarray:
+def optional(vector: OptArray) -> ndarray:
     return ABSENT if vector is None else dense(vector)
 
 
-def row_norm(centres: bool, x: Any, weight: Any, bias: Any = None, *, eps: float) -> Any:
+def row_norm(
+    centres: bool, x: ndarray, weight: OptArray, bias: OptArray = None, *, eps: float
+) -> ndarray:
     if not accepts(x, weight, bias):
         return NotImplemented
     out = empty(x.shape)
@@ -74,8 +78,9 @@ def row_norm(centres: bool, x: Any, weight: Any, bias: Any = None, *, eps: float
 
 
 def row_norm_backward(
-    centres: bool, g: Any, x: Any, weight: Any, bias: Any = None, *, eps: float, needs: Any
-) -> Any:
+    centres: bool, g: ndarray, x: ndarray, weight: OptArray, bias: OptArray = None, *, eps: float,
+    needs: Needs,
+) -> Grads:  # fmt: skip
     if not accepts(g):
         return NotImplemented
     out, totals = empty(x.shape), empty((2, x.shape[-1]))
@@ -89,7 +94,7 @@ def column_sums(matrix: ndarray) -> ndarray:
     return totals[0]
 
 
-def total(x: Any, *, axes: tuple[int, ...]) -> Any:
+def total(x: ndarray, *, axes: tuple[int, ...]) -> ndarray:
     """A sum. Over leading axes, as for a bias's gradient, it runs in C as column sums."""
     if x.size >= elementwise.LARGE and 0 < len(axes) < x.ndim and accepts(x):
         kept = [axis for axis in range(x.ndim) if axis not in axes]

@@ -128,7 +128,7 @@ class CallTable:
 
         def spelled(call: CCall) -> str:
             name = f"loop_{self.loops[call.nest.body]}" if call.nest else call.function
-            purpose = call.step.params.get("loop", call.step.name) if call.step else "an output"
+            purpose = call.instr.params.get("loop", call.instr.name) if call.instr else "an output"
             then = f", with the epilogue {spelled(call.epilogue)}" if call.epilogue else ""
             return f"{name or 'the adapter'} for {purpose}{then}"
 

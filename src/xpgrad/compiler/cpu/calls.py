@@ -41,7 +41,7 @@ class CCall:
     reuses: list[tuple[MemoryBlock, MemoryBlock]] = field(default_factory=list)
     is_copy: bool = False
     can_fail: bool = False
-    step: Instruction | None = None
+    instr: Instruction | None = None
     operands: list[Any] = field(default_factory=list)  # for when Python has to run `instr`
 
     @property

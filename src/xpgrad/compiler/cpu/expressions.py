@@ -31,20 +31,20 @@ FOR_FLOATS = {
 ADAPTER_BLOCKS = ("tanh", "sigmoid", "gelu", "gelu.backward")  # in float32
 
 
-def fits(step: Instruction) -> bool:
+def fits(instr: Instruction) -> bool:
     """Whether a generated loop can do this step. Its integer sums are signed."""
-    is_unsigned_sum = step.name == "sum" and step.out.dtype.kind == "u"
-    return not is_unsigned_sum and can_fuse(step, C_TYPES, scalar_expr)
+    is_unsigned_sum = instr.name == "sum" and instr.out.dtype.kind == "u"
+    return not is_unsigned_sum and can_fuse(instr, C_TYPES, scalar_expr)
 
 
-def scalar_expr(step: Instruction) -> ScalarExpr | None:
-    op, name, out = step.op, step.name, step.results[0].dtype
+def scalar_expr(instr: Instruction) -> ScalarExpr | None:
+    op, name, out = instr.op, instr.name, instr.results[0].dtype
     if name in ADAPTER_BLOCKS and out == float32:
-        block = name.replace("gelu", "gelu_tanh") if step.params.get("approximate") else name
-        return ScalarExpr((float32,) * len(step.args), block=block.replace(".", "_"))
+        block = name.replace("gelu", "gelu_tanh") if instr.params.get("approximate") else name
+        return ScalarExpr((float32,) * len(instr.args), block=block.replace(".", "_"))
     if not isinstance(op, Pointwise) or (op.kernel and name not in FOR_ALL and name != "round"):
         return None
-    takes = operand_dtypes(step)
+    takes = operand_dtypes(instr)
     if not takes or takes[-1] not in C_TYPES:
         return None
     kind = takes[-1].kind

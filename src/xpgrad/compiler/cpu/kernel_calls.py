@@ -22,29 +22,29 @@ class KernelLowering:
         self.packed: dict[tuple[Any, ...], MemoryBlock] = {}
 
     def calls_for(
-        self, step: Instruction, args: Sequence[Any]
+        self, instr: Instruction, args: Sequence[Any]
     ) -> tuple[list[CCall], list[StridedView]] | None:
         """The C calls and the views of the results, or None if the instruction needs Python."""
-        wrapper = host().adapter.kernels.get(step.op)
-        if wrapper is None or not _may_be_in_c(step):
+        wrapper = host().adapter.kernels.get(instr.op)
+        if wrapper is None or not _may_be_in_c(instr):
             return None
         views, copies = [x for x in args if isinstance(x, StridedView)], []
-        found = trace_kernel(step, wrapper, args)
+        found = trace_kernel(instr, wrapper, args)
         if found is None:  # NumPy may only have copied a strided operand: retry with dense ones
             dense = {x: allocated(x.shape, x.dtype) for x in views if not x.is_dense}
             copies = [call for x, out in dense.items() for call in copying(out, x)]
-            found = trace_kernel(step, wrapper, [dense.get(x, x) for x in args]) if dense else None
+            found = trace_kernel(instr, wrapper, [dense.get(x, x) for x in args]) if dense else None
         if found is None:
             return None
         calls, results = found
-        if step.op not in UPDATES:
+        if instr.op not in UPDATES:
             for call in calls:
                 call.only_reads = frozenset(x.buffer for x in views)
         elif len(calls) == 1 and args[0].is_whole and args[1].buffer is not args[0].buffer:
             calls[0].reuses = [(results[0].buffer, args[0].buffer)]
-        if "convolution" in step.name:
-            place = 2 if step.name.endswith("backward") else 1
-            calls = self._packed_once(calls, step.args[place], args[place])
+        if "convolution" in instr.name:
+            place = 2 if instr.name.endswith("backward") else 1
+            calls = self._packed_once(calls, instr.args[place], args[place])
         return copies + calls, results
 
     def _packed_once(self, calls: list[CCall], weight: Var, view: StridedView) -> list[CCall]:
@@ -67,9 +67,9 @@ class KernelLowering:
         return kept
 
 
-def _may_be_in_c(step: Instruction) -> bool:
-    if not step.results[0].size:
+def _may_be_in_c(instr: Instruction) -> bool:
+    if not instr.results[0].size:
         return False
-    is_fused = isinstance(step.op, Composite | ExtraKernel)
-    has_kernel = is_fused or step.op in (*UPDATES, matrix_product)
-    return step.op is random_bits or (has_kernel and step.reads[0].dtype == float32)
+    is_fused = isinstance(instr.op, Composite | ExtraKernel)
+    has_kernel = is_fused or instr.op in (*UPDATES, matrix_product)
+    return instr.op is random_bits or (has_kernel and instr.reads[0].dtype == float32)

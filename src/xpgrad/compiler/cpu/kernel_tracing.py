@@ -28,13 +28,13 @@ class _NotReplayable(Exception):
 
 
 def trace_kernel(
-    step: Instruction, wrapper: Callable[..., Any], operands: Sequence[Any]
+    instr: Instruction, wrapper: Callable[..., Any], operands: Sequence[Any]
 ) -> tuple[list[CCall], list[StridedView]] | None:
     """The C calls and the views of the results, or None if the instruction needs Python."""
     first, second = _Recorder(is_blank=True), _Recorder(is_blank=False)
     try:
-        results = first.run(step, wrapper, operands)
-        second.run(step, wrapper, operands)
+        results = first.run(instr, wrapper, operands)
+        second.run(instr, wrapper, operands)
     except (_NotReplayable, ArithmeticError, AttributeError, IndexError, TypeError, ValueError):
         return None  # the wrapper wrote to a dummy, used its contents, or computed with a scalar
     return (first.calls, results) if first.log == second.log else None
@@ -48,20 +48,20 @@ class _Recorder:
         self.memory: list[tuple[np.ndarray, MemoryBlock, int]] = []  # and the address of its byte 0
 
     def run(
-        self, step: Instruction, wrapper: Callable[..., Any], operands: Sequence[Any]
+        self, instr: Instruction, wrapper: Callable[..., Any], operands: Sequence[Any]
     ) -> list[StridedView]:
         args = [
             self.dummy(x) if isinstance(x, StridedView) and not isinstance(arg, ScalarInput) else x
-            for x, arg in zip(operands, step.args, strict=True)
+            for x, arg in zip(operands, instr.args, strict=True)
         ]
         token = recorder.set(self)
         try:
-            out = wrapper(*args, **step.params)
+            out = wrapper(*args, **instr.params)
         finally:
             recorder.reset(token)
         if out is NotImplemented:
             raise _NotReplayable
-        arrays = tree_leaves(tree_map(lambda _, x: x, step.out, out))
+        arrays = tree_leaves(tree_map(lambda _, x: x, instr.out, out))
         return [self.view_of(x, may_be_table=False) for x in arrays]
 
     def dummy(self, view: StridedView) -> np.ndarray:

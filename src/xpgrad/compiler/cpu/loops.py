@@ -64,26 +64,26 @@ def fused_calls(
         if x.shape == loop.shape and _is_transposed(x, order):
             inputs[i] = allocated(x.shape, x.dtype, order)
             calls += copying(inputs[i], x)
-    steps = [(step, scalar_expr(step)) for step in loop.body.steps if not reduces(step)]
+    instrs = [(instr, scalar_expr(instr)) for instr in loop.body.steps if not reduces(instr)]
     places: dict[Any, int] = {x: i for i, x in enumerate(loop.body.inputs)}
-    for step, expr in steps:
+    for instr, expr in instrs:
         assert expr is not None
-        for i, x in enumerate(step.args):
+        for i, x in enumerate(instr.args):
             if not isinstance(x, Var):
-                places[step, i] = len(inputs)
+                places[instr, i] = len(inputs)
                 inputs.append(number(x, expr.takes[i]).broadcast(loop.shape))
     lines: list[LoopLine] = []
     addresses: list[int] = []
-    for step, expr in steps:
+    for instr, expr in instrs:
         assert expr is not None
-        args = [places[x if isinstance(x, Var) else (step, i)] for i, x in enumerate(step.args)]
-        places[step.results[0]] = len(inputs) + len(lines)
-        lines.append(LoopLine.of(expr, args, step.results[0].dtype))
+        args = [places[x if isinstance(x, Var) else (instr, i)] for i, x in enumerate(instr.args)]
+        places[instr.results[0]] = len(inputs) + len(lines)
+        lines.append(LoopLine.of(expr, args, instr.results[0].dtype))
         if expr.block:
             addresses += [address_of(getattr(library(), f"block_{expr.block}")), 0]
         addresses += expr.ufunc or ()
     results = [allocated(x.shape, x.dtype, order) for x in loop.body.outputs]
-    reductions = {step.out: step for step in loop.body.steps if reduces(step)}
+    reductions = {instr.out: instr for instr in loop.body.steps if reduces(instr)}
     targets = [
         (places[reductions[x].args[0]], view, REDUCTIONS[reductions[x].name])
         if x in reductions
@@ -125,13 +125,9 @@ def _is_transposed(x: StridedView, order: Sequence[int]) -> bool:
 
 
 def _calls(
-    shape: Shape,
-    order: Sequence[int],
-    inputs: list[StridedView],
-    lines: list[LoopLine],
-    targets: list[tuple[int, StridedView, str]],
-    addresses: list[int],
-) -> list[CCall]:
+    shape: Shape, order: Sequence[int], inputs: list[StridedView], lines: list[LoopLine],
+    targets: list[tuple[int, StridedView, str]], addresses: list[int],
+) -> list[CCall]:  # fmt: skip
     """The calls for one loop. A target is (value number, destination, reduction or "").
 
     Reductions accumulate in float64, with a copy per part where parts would write to one place. The

@@ -35,17 +35,19 @@ class Lowering:
         self.located: dict[tuple[Any, ...], StridedView] = {}
         self.kernels = KernelLowering()
         own: dict[str, Callable[..., Any]] = {name: getattr(self, name) for name in LOWERED_OPS}
-        for step in graph.steps:
-            self.step, first = step, len(self.calls)
-            for place in overwritten(step):
-                x = self.views[step.args[place]]
+        for instr in graph.steps:
+            self.instr, first = instr, len(self.calls)
+            for place in overwritten(instr):
+                x = self.views[instr.args[place]]
                 if not x.is_whole or x.buffer.contents is not None:
-                    self.views[step.args[place]] = self.copy(x, x.order)
-            args = [self.views[x] if isinstance(x, Var) else x for x in step.args]
-            results = own.get(step.name, self.kernel)(*args, **step.params) or self.in_python(args)
-            self.views.update(zip(step.results, results, strict=True))
+                    self.views[instr.args[place]] = self.copy(x, x.order)
+            args = [self.views[x] if isinstance(x, Var) else x for x in instr.args]
+            results = own.get(instr.name, self.kernel)(*args, **instr.params) or self.in_python(
+                args
+            )
+            self.views.update(zip(instr.results, results, strict=True))
             for call in self.calls[first:]:
-                call.step = step
+                call.instr = instr
                 if call.can_fail or call.is_python:
                     call.operands = args
 
@@ -62,14 +64,14 @@ class Lowering:
 
     def in_python(self, args: list[Any]) -> list[StridedView]:
         models = {x.shape: x.order for x in reversed(args) if isinstance(x, StridedView)}
-        results = [allocated(x.shape, x.dtype, models.get(x.shape)) for x in self.step.results]
-        if self.step.op is write:  # `write` works in place
+        results = [allocated(x.shape, x.dtype, models.get(x.shape)) for x in self.instr.results]
+        if self.instr.op is write:  # `write` works in place
             results = args[:1]
-        self.calls.append(CCall(args=list(results), can_fail=can_fail(self.step)))
+        self.calls.append(CCall(args=list(results), can_fail=can_fail(self.instr)))
         return results
 
     def kernel(self, /, *args: Any, **params: Any) -> list[StridedView] | None:
-        calls, results = self.kernels.calls_for(self.step, args) or ([], None)
+        calls, results = self.kernels.calls_for(self.instr, args) or ([], None)
         self.calls += calls
         return results
 
@@ -88,7 +90,7 @@ class Lowering:
         return [self.copy(x, x.order)]
 
     def concat(self, *pieces: StridedView, axis: int, lengths: Shape) -> list[StridedView]:
-        whole, start = self.step.out, 0
+        whole, start = self.instr.out, 0
         out = allocated(whole.shape, whole.dtype, max(pieces, key=lambda x: x.size).order)
         for piece, length in zip(pieces, lengths, strict=True):
             key = (*[slice(None)] * axis, slice(start, start + length), ...)
@@ -104,7 +106,7 @@ class Lowering:
             return found
         if not (loop := inner_loop(np.matmul, a.dtype, a.dtype, a.dtype)):
             return None
-        out, stacks = allocated(self.step.out.shape, a.dtype), []
+        out, stacks = allocated(self.instr.out.shape, a.dtype), []
         for x in (a, b, out):
             x = x.broadcast(out.shape[:-2] + x.shape[-2:])
             shape = (math.prod(out.shape[:-2]), *x.shape[-2:])
@@ -134,7 +136,7 @@ class Lowering:
             x = x.viewed(view_step) or self.dense(x, view_step.after)  # type: ignore[union-attr]
         if not indices:
             return self.duplicate(x) if copy else [x]
-        rows, out = self.rows(x.shape, indices), allocated(self.step.out.shape, x.dtype)
+        rows, out = self.rows(x.shape, indices), allocated(self.instr.out.shape, x.dtype)
         width = out.size // rows.size * x.dtype.itemsize
         self.calls.append(CCall("take_rows", [out, self.dense(x), rows, width]))
         return [out]
@@ -171,11 +173,11 @@ class Lowering:
 
     def can_index(self, x: StridedView, indices: Sequence[StridedView]) -> bool:
         are_plain = all(index.dtype == int64 and index.size for index in indices)
-        return are_plain and x.size > 0 and self.step.out.size > 0
+        return are_plain and x.size > 0 and self.instr.out.size > 0
 
     def rows(self, shape: Shape, indices: Sequence[StridedView]) -> StridedView:
         """Flat, range-checked positions for the indices, cached so that backward reuses them."""
-        key = (*self.step.args[-len(indices) :], *shape[: len(indices)])
+        key = (*self.instr.args[-len(indices) :], *shape[: len(indices)])
         if key not in self.located:
             out = allocated(np.broadcast_shapes(*(index.shape for index in indices)), int64)
             for axis, index in enumerate(indices):

@@ -99,8 +99,8 @@ def _pointer(place: int, x: LoopOperand, is_input: bool) -> str:
         return f"const {kind} a{place} = *{start};" if is_input else f"{kind} *a{place} = {start};"
     if x.access == "dense":
         return f"{kind} *a{place} = {start} + first;"
-    step = f"const idx s{place} = across[{place}] / {x.dtype.itemsize};"
-    return f"{step} {kind} *a{place} = {start} + first * s{place};"
+    stride = f"const idx s{place} = across[{place}] / {x.dtype.itemsize};"
+    return f"{stride} {kind} *a{place} = {start} + first * s{place};"
 
 
 def _element(place: int, x: LoopOperand) -> str:

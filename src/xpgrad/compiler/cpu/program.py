@@ -58,8 +58,8 @@ class CpuProgram(Program):
         if not (native := self._native or self._generate(None)):
             return super().describe()
         source = f"{native.table.source}\n{native.table.listing()}"
-        steps = [call.step for _, call in native.in_python]
-        return Description(native.graph, "generated C", source, native.placement.arena_size, steps)
+        instrs = [call.instr for _, call in native.in_python]
+        return Description(native.graph, "generated C", source, native.placement.arena_size, instrs)
 
     def _generate(self, inputs: Sequence[Value] | None) -> Any:
         if self._native is not None:
@@ -74,7 +74,7 @@ class CpuProgram(Program):
             graph = _fused(self.graph, self.donated)
             lowered = Lowering(graph, views)
         in_python = sum(call.is_python for call in lowered.calls)
-        if 2 * in_python > sum(not is_view(step) for step in self.graph.steps):
+        if 2 * in_python > sum(not is_view(instr) for instr in self.graph.steps):
             self._native = False  # copying all those results into the arena would be a net loss
             return False
         outputs = [lowered.views[x] for x in tree_leaves(graph.outputs)]
@@ -93,7 +93,9 @@ def _fused(graph: Graph, donated: dict[int, int]) -> Graph:
     graph = prune(simplify(expand(graph, _is_better_expanded)), must_run)
     for most_steps in (MAX_STEPS, 6, 2, 1):
         found = fuse(graph, fits, most_steps)
-        bodies = {_structure(step.params["loop"].body) for step in found.steps if step.op is fused}
+        bodies = {
+            _structure(instr.params["loop"].body) for instr in found.steps if instr.op is fused
+        }
         if sum(len(body) + 8 for body in bodies) <= MAX_LINES:
             break
     return claim_memory(found, {graph.inputs[i] for i in donated})
@@ -106,17 +108,17 @@ def _structure(body: Graph) -> tuple[Any, ...]:
     )
 
 
-def _is_better_expanded(step: Instruction) -> bool:
+def _is_better_expanded(instr: Instruction) -> bool:
     """Whether decomposing pays. It does not where a C kernel does the whole op in one pass."""
-    x = step.args[0]
+    x = instr.args[0]
     if not isinstance(x, Var):
         return False
-    if {var.dtype for var in step.reads if var.dtype.kind != "b"} not in ({float32}, {float64}):
+    if {var.dtype for var in instr.reads if var.dtype.kind != "b"} not in ({float32}, {float64}):
         return False
     if x.dtype == float64:
-        return step.name not in ("batch_norm", "channel_moments")  # no wider dtype to sum in
-    return step.name.startswith(ALWAYS_EXPANDED) or (
-        step.name == "affine" and x.size == x.shape[-1]
+        return instr.name not in ("batch_norm", "channel_moments")  # no wider dtype to sum in
+    return instr.name.startswith(ALWAYS_EXPANDED) or (
+        instr.name == "affine" and x.size == x.shape[-1]
     )
 
 
@@ -175,11 +177,11 @@ class _Native:
         return value if view[1:] == whole[1:] else view.on(value.transpose(whole.order))
 
     def by_adapter(self, call: CCall, values: list[Value]) -> list[Value]:
-        assert call.step is not None
-        pairs = zip(call.step.args, call.operands, strict=True)
+        assert call.instr is not None
+        pairs = zip(call.instr.args, call.operands, strict=True)
         known = {x: self.array(view, values) for x, view in pairs if isinstance(x, Var)}
-        call.step.run(known)
-        return [known[x] for x in call.step.results]
+        call.instr.run(known)
+        return [known[x] for x in call.instr.results]
 
     def fail(self, number: int, values: list[Value]) -> None:
         """Raise the error of a failed call. Rerunning it in Python gives eager code's message."""

@@ -16,18 +16,20 @@ from xpgrad.ops.view_steps import ViewStep
 def share_repeats(graph: Graph) -> Graph:
     earlier: dict[Hashable, Instruction] = {}
 
-    def rule(step: Instruction) -> Any:
-        if step.op is full or overwritten(step):  # a shared result would need a copy to be written
-            return [step]
-        if communicates(step):
-            return [step]
-        first = earlier.setdefault((step.op, _key(step.args), _key(step.params)), step)
-        return [step] if first is step else tuple(first.results)
+    def rule(instr: Instruction) -> Any:
+        if instr.op is full or overwritten(
+            instr
+        ):  # a shared result would need a copy to be written
+            return [instr]
+        if communicates(instr):
+            return [instr]
+        first = earlier.setdefault((instr.op, _key(instr.args), _key(instr.params)), instr)
+        return [instr] if first is instr else tuple(first.results)
 
     return rewrite(graph, rule)
 
 
-def _key(setting: Any) -> Hashable:
+def _key(setting: object) -> Hashable:
     """A key for an argument. Unlike ==, it tells 1 from 1.0 and True, and 0.0 from -0.0."""
     if isinstance(setting, Var | Device | np.dtype):
         return setting

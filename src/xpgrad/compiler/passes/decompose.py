@@ -14,6 +14,7 @@ from xpgrad.core.graph import Graph, Instruction, Var
 from xpgrad.core.op import Op
 from xpgrad.core.trees import tree_leaves, tree_map
 from xpgrad.ops import activations, elementary, losses, norms, relu_family
+from xpgrad.ops.composite import Needs
 from xpgrad.ops.dense import affine
 from xpgrad.ops.elementary import absolute, exp, maximum, sqrt, square
 from xpgrad.ops.indexing import narrow, read, reshape
@@ -34,15 +35,15 @@ from xpgrad.ops.pointwise import (
 def expand(graph: Graph, wanted: Callable[[Instruction], bool]) -> Graph:
     """Replace each `wanted` instruction that has an entry in `FORMULAS` by that formula's ops."""
 
-    def rule(step: Instruction) -> Any:
-        if step.op not in FORMULAS or not all(x.size for x in step.reads) or not wanted(step):
-            return [step]
-        trace = AbstractTrace(step, wanted)
-        args = [trace.box(x) if isinstance(x, Var) else x for x in step.args]
-        found = tree_map(lambda _, x: x.var, step.out, FORMULAS[step.op](*args, **step.params))
-        ends = zip(tree_leaves(found), step.results, strict=True)
+    def rule(instr: Instruction) -> Any:
+        if instr.op not in FORMULAS or not all(x.size for x in instr.reads) or not wanted(instr):
+            return [instr]
+        trace = AbstractTrace(instr, wanted)
+        args = [trace.box(x) if isinstance(x, Var) else x for x in instr.args]
+        found = tree_map(lambda _, x: x.var, instr.out, FORMULAS[instr.op](*args, **instr.params))
+        ends = zip(tree_leaves(found), instr.results, strict=True)
         return trace.steps + [
-            Instruction(read, (x,), {"path": ()}, out, step.origin) for x, out in ends
+            Instruction(read, (x,), {"path": ()}, out, instr.origin) for x, out in ends
         ]
 
     return rewrite(graph, rule)
@@ -76,10 +77,10 @@ class AbstractTrace(Trace):
             dtype = (values[0] if op is read else op(*samples, **params)).dtype
         out = Var(_result_shape(op, values, params), dtype, self.whole.reads[0].device)
         operands = tuple(x.var if self.owns(x) else x for x in args)
-        step = Instruction(op, operands, params, out, self.whole.origin)
-        if op in FORMULAS and self.wanted(step):
+        instr = Instruction(op, operands, params, out, self.whole.origin)
+        if op in FORMULAS and self.wanted(instr):
             return FORMULAS[op](*args, **params)
-        self.steps.append(step)
+        self.steps.append(instr)
         return self.box(out)
 
 
@@ -103,11 +104,13 @@ def _sigmoid(x: Value) -> Value:
     return divide(where(less(x, 0), small, 1), add(small, 1))
 
 
-def _masked_scale_backward(g: Value, x: Value, keep: Value, *, scale: float, needs: Any) -> Any:
+def _masked_scale_backward(
+    g: Value, x: Value, keep: Value, *, scale: float, needs: Needs
+) -> list[Value]:
     return [activations.masked_scale.formula(g, keep, scale=scale), None]
 
 
-def _squared_distance_backward(g: Value, x: Value, y: Value, *, needs: Any) -> Any:
+def _squared_distance_backward(g: Value, x: Value, y: Value, *, needs: Needs) -> list[Value]:
     return [multiply(subtract(*pair), multiply(g, 2)) for pair in ((x, y), (y, x))]
 
 
@@ -144,16 +147,9 @@ def _batch_norm(
 
 
 def _batch_norm_backward(
-    g: Value,
-    x: Value,
-    moments: Value,
-    weight: Value,
-    bias: Value,
-    *,
-    eps: float,
-    from_batch: bool,
-    needs: Any,
-) -> Any:
+    g: Value, x: Value, moments: Value, weight: Value, bias: Value, *, eps: float, from_batch: bool,
+    needs: Needs,
+) -> list[Value]:  # fmt: skip
     """With n the normalized input, dx = scale * (g - mean(g) - n * mean(g n))."""
     axes, count = (0, *range(2, x.ndim)), math.prod(x.shape) // x.shape[1]
     centre, inverse, scale = _factors(x, moments, weight, eps)

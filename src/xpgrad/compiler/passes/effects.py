@@ -26,44 +26,46 @@ NEVER_FAILING = {*UPDATES, read, write, full, count_up, duplicate, random_bits, 
 MATRIX_CHECKS = ("cholesky", "inv", "solve")  # code may call these only to see whether they raise
 
 
-def is_view(step: Instruction) -> bool:
-    if step.op is read:
-        return len(step.args) == 1 and not step.params.get("copy")
-    return step.op is broadcast
+def is_view(instr: Instruction) -> bool:
+    if instr.op is read:
+        return len(instr.args) == 1 and not instr.params.get("copy")
+    return instr.op is broadcast
 
 
-def checks_indices(step: Instruction) -> bool:
-    if step.op in (read, write):
-        return len(step.args) > (1 if step.op is read else 2)
-    return step.op is check_range
+def checks_indices(instr: Instruction) -> bool:
+    if instr.op in (read, write):
+        return len(instr.args) > (1 if instr.op is read else 2)
+    return instr.op is check_range
 
 
-def communicates(step: Instruction) -> bool:
+def communicates(instr: Instruction) -> bool:
     """Whether it is a collective, which must run exactly once and in the recorded order."""
-    return getattr(step.op, "communicates", False)
+    return getattr(instr.op, "communicates", False)
 
 
-def must_run(step: Instruction) -> bool:
+def must_run(instr: Instruction) -> bool:
     """Whether it must run even if its result is unused: it may raise, or it is a collective."""
-    return checks_indices(step) or communicates(step) or step.name in MATRIX_CHECKS
+    return checks_indices(instr) or communicates(instr) or instr.name in MATRIX_CHECKS
 
 
-def can_fail(step: Instruction) -> bool:
+def can_fail(instr: Instruction) -> bool:
     """Whether the instruction raises on some data, such as a bad label or a singular matrix."""
-    if must_run(step) or (step.op is power and step.out.dtype.kind == "i"):
+    if must_run(instr) or (instr.op is power and instr.out.dtype.kind == "i"):
         return True
     families = Pointwise, Composite, LinearOp, Reduction, RowWise
-    if isinstance(step.op, ExtraKernel):
-        return step.op.role == "many"
-    return not (isinstance(step.op, families) or step.op in NEVER_FAILING or step.name == "fused")
+    if isinstance(instr.op, ExtraKernel):
+        return instr.op.role == "many"
+    return not (
+        isinstance(instr.op, families) or instr.op in NEVER_FAILING or instr.name == "fused"
+    )
 
 
-def overwritten(step: Instruction) -> list[int]:
+def overwritten(instr: Instruction) -> list[int]:
     """The positions of the arguments whose memory the instruction may overwrite."""
-    if step.op in UPDATES:
-        state = enumerate(step.args[2:], 2)
+    if instr.op in UPDATES:
+        state = enumerate(instr.args[2:], 2)
         return [i for i, x in state if isinstance(x, Var) and not isinstance(x, ScalarInput)]
-    return [0] if step.op in (write, assign, scatter) else []
+    return [0] if instr.op in (write, assign, scatter) else []
 
 
 def updates_last(graph: Graph) -> Graph:
@@ -72,13 +74,13 @@ def updates_last(graph: Graph) -> Graph:
     before: list[Instruction] = []
     after: list[Instruction] = []
     collective_is_late = False
-    for step in graph.steps:
-        is_late = step.op in UPDATES or not late.isdisjoint(step.reads)
-        if communicates(step):
+    for instr in graph.steps:
+        is_late = instr.op in UPDATES or not late.isdisjoint(instr.reads)
+        if communicates(instr):
             is_late = collective_is_late = is_late or collective_is_late
         if is_late:
-            late.update(step.results)
-        (after if is_late else before).append(step)
+            late.update(instr.results)
+        (after if is_late else before).append(instr)
     return replace(graph, steps=before + after)
 
 
@@ -87,34 +89,34 @@ def claim_memory(graph: Graph, donated: Collection[Var]) -> Graph:
 
     A donated input is overwritten only after the last instruction that can fail.
     """
-    last_failure = max((i for i, step in enumerate(graph.steps) if can_fail(step)), default=-1)
-    last_use = {x: i for i, step in enumerate(graph.steps) for x in step.reads}
+    last_failure = max((i for i, instr in enumerate(graph.steps) if can_fail(instr)), default=-1)
+    last_use = {x: i for i, instr in enumerate(graph.steps) for x in instr.reads}
     last_use |= dict.fromkeys(tree_leaves(graph.outputs), len(graph.steps))
     last_shared: dict[Var, int] = {}  # the last use of any possible view of a variable
-    for step in reversed(graph.steps):
-        if not has_own_memory(step):
-            end = max(max(last_use.get(x, 0), last_shared.get(x, 0)) for x in step.results)
-            last_shared |= {x: max(end, last_shared.get(x, 0)) for x in step.reads}
+    for instr in reversed(graph.steps):
+        if not has_own_memory(instr):
+            end = max(max(last_use.get(x, 0), last_shared.get(x, 0)) for x in instr.results)
+            last_shared |= {x: max(end, last_shared.get(x, 0)) for x in instr.reads}
     owned: set[Var] = set()
-    steps = []
-    for i, step in enumerate(graph.steps):
-        args = list(step.args)
-        for place in overwritten(step):
+    instrs = []
+    for i, instr in enumerate(graph.steps):
+        args = list(instr.args)
+        for place in overwritten(instr):
             x = args[place]
             is_ours = x in owned or (x in donated and i > last_failure)
-            is_dead = last_use[x] == i > last_shared.get(x, -1) and step.reads.count(x) == 1
+            is_dead = last_use[x] == i > last_shared.get(x, -1) and instr.reads.count(x) == 1
             if not (is_ours and is_dead):
                 args[place] = replace(x)
-                steps.append(Instruction(duplicate, (x,), {}, args[place], step.origin))
-        if step.op in (write, full) or step.op in UPDATES:
-            owned.update(x for x in step.results if x.shape)  # NumPy may give a scalar for ()
-        params = step.params | {"reuse": True} if step.op is write else step.params
-        steps.append(Instruction(step.op, tuple(args), params, step.out, step.origin))
-    return replace(graph, steps=steps)
+                instrs.append(Instruction(duplicate, (x,), {}, args[place], instr.origin))
+        if instr.op in (write, full) or instr.op in UPDATES:
+            owned.update(x for x in instr.results if x.shape)  # NumPy may give a scalar for ()
+        params = instr.params | {"reuse": True} if instr.op is write else instr.params
+        instrs.append(Instruction(instr.op, tuple(args), params, instr.out, instr.origin))
+    return replace(graph, steps=instrs)
 
 
-def has_own_memory(step: Instruction) -> bool:
+def has_own_memory(instr: Instruction) -> bool:
     """Whether the results are certain not to be views of an operand that is still in use."""
-    if isinstance(step.op, Pointwise):
-        return not isinstance(step.op, Unpromoted)
-    return (step.op in NEVER_FAILING or step.name == "fused") and not is_view(step)
+    if isinstance(instr.op, Pointwise):
+        return not isinstance(instr.op, Unpromoted)
+    return (instr.op in NEVER_FAILING or instr.name == "fused") and not is_view(instr)

@@ -47,9 +47,9 @@ class Fused(Op):
 fused = Fused()
 
 
-def reduces(step: Instruction) -> bool:
+def reduces(instr: Instruction) -> bool:
     """Whether an instruction of a loop's body is a reduction."""
-    return "axes" in step.params
+    return "axes" in instr.params
 
 
 @dataclass(eq=False)
@@ -75,16 +75,16 @@ class _Scheduler:
             chain = []
             while x in self.open:
                 chain.append(group := self.open[x])
-                for step in group.steps:
-                    del self.open[step.results[0]]
+                for instr in group.steps:
+                    del self.open[instr.results[0]]
                 x = group.steps[0].args[0] if group.shape is None else x
             self.order.extend(g.steps[0] if g.shape is None else g for g in reversed(chain))
 
-    def join(self, step: Instruction) -> None:
+    def join(self, instr: Instruction) -> None:
         """Merge the instruction with the open groups that make, or also read, its operands."""
-        (out,), reads = step.results, step.reads
-        shape = (step.args[0] if reduces(step) else out).shape
-        group = _Group(shape, step.params.get("axes"))
+        (out,), reads = instr.results, instr.reads
+        shape = (instr.args[0] if reduces(instr) else out).shape
+        group = _Group(shape, instr.params.get("axes"))
         pending = [x for x in reads if x in self.open]
         self.close([x for x in pending if x in self.reduced or self.open[x].shape != shape])
         siblings = [self.reader.get(x, x) for x in reads if x.shape == shape and x.size > 1]
@@ -101,37 +101,39 @@ class _Scheduler:
             elif x in reads:
                 self.close([x])
         self.reader.update({x: out for x in reads if x not in self.open})
-        group.steps.append(step)
+        group.steps.append(instr)
         self.open[out] = group
-        if reduces(step):
+        if reduces(instr):
             self.reduced.add(out)
 
 
 def fuse(graph: Graph, fits: Callable[[Instruction], bool], max_size: int = MAX_STEPS) -> Graph:
     """Put each instruction that the back end can print (`fits`) into a `fused` instruction."""
     scheduler = _Scheduler(max_size)
-    for step in graph.steps:
-        if is_view(step):
-            scheduler.open[step.out] = _Group(None, None, [step])
-        elif fits(step):
-            scheduler.join(step)
+    for instr in graph.steps:
+        if is_view(instr):
+            scheduler.open[instr.out] = _Group(None, None, [instr])
+        elif fits(instr):
+            scheduler.join(instr)
         else:  # an open group may read the memory that this instruction overwrites
-            scheduler.close(list(scheduler.open) if overwritten(step) else step.reads)
-            scheduler.order.append(step)
+            scheduler.close(list(scheduler.open) if overwritten(instr) else instr.reads)
+            scheduler.order.append(instr)
     scheduler.close(list(scheduler.open))
     return replace(graph, steps=_as_steps(scheduler.order, graph))
 
 
 def _as_steps(order: list[Instruction | _Group], graph: Graph) -> list[Instruction]:
-    needed, steps = set(tree_leaves(graph.outputs)), []
+    needed, instrs = set(tree_leaves(graph.outputs)), []
     for item in reversed(order):
         if isinstance(item, _Group):
             assert item.shape is not None
-            made = [step.results[0] for step in item.steps]
-            inputs = [*dict.fromkeys(x for step in item.steps for x in step.reads if x not in made)]
+            made = [instr.results[0] for instr in item.steps]
+            inputs = [
+                *dict.fromkeys(x for instr in item.steps for x in instr.reads if x not in made)
+            ]
             outputs = tuple(x for x in made if x in needed)
             loop = Loop(item.shape, item.axes, Graph(inputs, {}, item.steps, outputs))
             item = Instruction(fused, tuple(inputs), {"loop": loop}, outputs, item.steps[-1].origin)
         needed.update(item.reads)
-        steps.append(item)
-    return steps[::-1]
+        instrs.append(item)
+    return instrs[::-1]

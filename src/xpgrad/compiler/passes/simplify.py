@@ -28,33 +28,33 @@ from xpgrad.ops.scatter import duplicate
 
 def simplify(graph: Graph) -> Graph:
     negated: dict[Var, Var] = {}
-    parts = {step.out for step in graph.steps if is_view(step) and step.params.get("path")}
+    parts = {instr.out for instr in graph.steps if is_view(instr) and instr.params.get("path")}
 
-    def rule(step: Instruction) -> Any:
-        out = step.out
+    def rule(instr: Instruction) -> Any:
+        out = instr.out
         if not isinstance(out, Var) or out.dtype.kind == "c":  # complex inf * 1 contains a NaN
-            return [step]
-        if step.op is chain and any(map(_is_ordinary_factor, step.args)):
-            step = replace(step, op=multiply)
-        if step.op is power and _is(step.args[1], 2) and step.args[0].dtype == out.dtype:
-            return [replace(step, op=square, args=step.args[:1])]
-        same = _unchanged(step)
-        if step.op is duplicate and step.args[0] not in parts:  # copying a slice frees its base
-            same = step.args[0]
-        if step.op is negative:
-            same, negated[out] = negated.get(step.args[0]), step.args[0]
+            return [instr]
+        if instr.op is chain and any(map(_is_ordinary_factor, instr.args)):
+            instr = replace(instr, op=multiply)
+        if instr.op is power and _is(instr.args[1], 2) and instr.args[0].dtype == out.dtype:
+            return [replace(instr, op=square, args=instr.args[:1])]
+        same = _unchanged(instr)
+        if instr.op is duplicate and instr.args[0] not in parts:  # copying a slice frees its base
+            same = instr.args[0]
+        if instr.op is negative:
+            same, negated[out] = negated.get(instr.args[0]), instr.args[0]
         is_alike = type(same) is Var and (same.shape, same.dtype) == (out.shape, out.dtype)
-        return same if is_alike else [step]
+        return same if is_alike else [instr]
 
     return rewrite(graph, rule)
 
 
-def _unchanged(step: Instruction) -> Any:
+def _unchanged(instr: Instruction) -> Any:
     """The operand that the instruction returns unchanged, provided that shape and dtype match."""
-    op, args = step.op, step.args
+    op, args = instr.op, instr.args
     if op in (stop_gradient, scale_gradient, convert, broadcast, total):
         return args[0]
-    if op is read and len(args) == 1 and not step.params["path"] and not step.params.get("copy"):
+    if op is read and len(args) == 1 and not instr.params["path"] and not instr.params.get("copy"):
         return args[0]
     if op in (multiply, divide, power) and _is(args[1], 1):
         return args[0]
@@ -63,7 +63,7 @@ def _unchanged(step: Instruction) -> Any:
     return args[1] if op is multiply and _is(args[0], 1) else None
 
 
-def _is(x: Any, number: int) -> bool:
+def _is(x: object, number: int) -> bool:
     return type(x) in (int, float) and x == number and math.copysign(1, x) > 0
 
 

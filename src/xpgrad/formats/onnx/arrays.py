@@ -7,7 +7,8 @@ import numpy as np
 
 from xpgrad.core.dtypes import DType, bool_, float32, int32, int64
 from xpgrad.core.graph import Var
-from xpgrad.formats.onnx.builder import Builder, translates
+from xpgrad.formats.onnx.builder import Builder, VarOrNumber, translates
+from xpgrad.formats.onnx.dims import Dims
 from xpgrad.ops.view_steps import Path, Permute, Reshape, Slice
 
 END = 2**63 - 1  # as a slice's stop, with either sign, it means the end of the axis
@@ -15,22 +16,22 @@ REDUCTIONS = {"sum": "ReduceSum", "prod": "ReduceProd", "max": "ReduceMax", "min
 
 
 @translates("full")
-def _full(b: Builder, *, shape: Any, fill: Any, dtype: DType, device: Any) -> str:
+def _full(b: Builder, *, shape: Dims, fill: VarOrNumber, dtype: DType, device: object) -> str:
     return b.Expand(fill, shape)
 
 
 @translates("count_up")
-def _count_up(b: Builder, *, length: Any, device: Any) -> str:
+def _count_up(b: Builder, *, length: Any, device: object) -> str:
     return b.Range(0, length, 1)
 
 
 @translates("broadcast")
-def _broadcast(b: Builder, x: Var, *, shape: Any) -> str:
+def _broadcast(b: Builder, x: Var, *, shape: Dims) -> str:
     return b.Expand(x, shape)
 
 
 @translates("concat")
-def _concat(b: Builder, *arrays: Var, axis: int, lengths: Any) -> str:
+def _concat(b: Builder, *arrays: Var, axis: int, lengths: Dims) -> str:
     return b.Concat(*arrays, axis=axis)
 
 
@@ -79,7 +80,7 @@ def _read(b: Builder, x: Var, *indices: Var, path: Path, copy: bool = False) -> 
 
 @translates("write")
 def _write(
-    b: Builder, x: Var, update: Any, *indices: Var, path: Path, add: bool, reuse: bool
+    b: Builder, x: Var, update: VarOrNumber, *indices: Var, path: Path, add: bool, reuse: bool
 ) -> str:
     """A write becomes a scatter. Indexing an array of flat positions gives each update's target."""
     everywhere = b.Range(np.array(0, int64), b.Size(x), np.array(1, int64))
@@ -99,7 +100,7 @@ def _reduce(b: Builder, x: Var, *, axes: tuple[int, ...]) -> str:
     result = b.out.dtype
     if not axes:
         return b.cast(x, result)
-    operator = REDUCTIONS[b.step.name]
+    operator = REDUCTIONS[b.instr.name]
     return b.converted(
         b.node(operator, b.cast(x, _numeric(result)), axes), _numeric(result), result
     )
@@ -129,7 +130,7 @@ def _cumsum(b: Builder, x: Var) -> str:
 
 @translates("argmax", "argmin")
 def _arg_extreme(b: Builder, x: Var) -> str:
-    operator = "ArgMax" if b.step.name == "argmax" else "ArgMin"
+    operator = "ArgMax" if b.instr.name == "argmax" else "ArgMin"
     return b.node(operator, b.cast(x, _numeric(x.dtype)), axis=x.ndim - 1)
 
 

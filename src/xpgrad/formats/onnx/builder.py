@@ -20,6 +20,7 @@ from xpgrad.ops.creation import to_device
 TRANSLATIONS: dict[str, Callable[..., str]] = {}
 # For an op with a formula: when its translation applies. Otherwise the formula is exported.
 CONDITIONS: dict[str, Callable[..., bool]] = {}
+VarOrNumber = Any  # an operand of an instruction: a `Var`, a Python number or a `Length`
 
 
 def translates(*names: str, when: Callable[..., bool] | None = None) -> Callable[[Any], Any]:
@@ -49,7 +50,7 @@ class Builder:
         self.nodes: list[Any] = []
         self.initializers: list[Any] = []
         self.stored: dict[Any, str] = {}  # ONNX names of constants and lengths already emitted
-        self.step: Instruction
+        self.instr: Instruction
 
     def __getattr__(self, operator: str) -> Callable[..., str]:
         return partial(self.node, operator)
@@ -71,7 +72,7 @@ class Builder:
 
     @property
     def out(self) -> Var:
-        return self.step.out
+        return self.instr.out
 
     def input(self, x: Any) -> str:
         if x is None or isinstance(x, str):
@@ -137,5 +138,5 @@ class Builder:
         return self.Reshape(x, shape, allowzero=1)
 
 
-def _is_scalar(x: Any) -> bool:
+def _is_scalar(x: object) -> bool:
     return is_number(x) or isinstance(x, Length)

@@ -29,6 +29,7 @@ class Length:
 
 
 BATCH = Length(0, 1)
+Dims = Sequence[Any]  # a shape whose entries are ints or `Length`s
 
 
 class Mismatch(Exception):

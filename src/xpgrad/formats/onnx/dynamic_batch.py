@@ -102,12 +102,16 @@ def _first_agreement(graphs: dict[int, Graph], try_size: Callable[[int], Any]) -
 def _skeleton(graph: Graph) -> str:
     """The graph's structure as text: the instructions and their wiring, without any lengths."""
     numbers = {var: number for number, var in enumerate(graph.variables())}
-    steps = [
-        (step.name, [numbers[x] if isinstance(x, Var) else None for x in step.args], *step.params)
-        for step in graph.steps
+    instrs = [
+        (
+            instr.name,
+            [numbers[x] if isinstance(x, Var) else None for x in instr.args],
+            *instr.params,
+        )
+        for instr in graph.steps
     ]
     types = [(var.ndim, var.dtype) for var in numbers]
-    return repr((steps, types, tree_map(numbers.__getitem__, graph.outputs)))
+    return repr((instrs, types, tree_map(numbers.__getitem__, graph.outputs)))
 
 
 def _merged(graphs: dict[int, Graph]) -> Graph:
@@ -128,14 +132,14 @@ def _merged(graphs: dict[int, Graph]) -> Graph:
     for column in zip(*(graph.constants.items() for graph in graphs.values()), strict=True):
         variables, values = zip(*column, strict=True)
         _add_constant(merged, add(*variables), values, list(graphs))
-    for steps in zip(*(graph.steps for graph in graphs.values()), strict=True):
+    for instrs in zip(*(graph.steps for graph in graphs.values()), strict=True):
         try:
-            args = tuple(map(argument, *(step.args for step in steps)))
-            params = fitted(*(step.params for step in steps))
-            out = tree_map(add, *(step.out for step in steps))
+            args = tuple(map(argument, *(instr.args for instr in instrs)))
+            params = fitted(*(instr.params for instr in instrs))
+            out = tree_map(add, *(instr.out for instr in instrs))
         except Mismatch as mismatch:
-            raise Mismatch(f"{mismatch} in {steps[0].name} ({steps[0].origin})") from None
-        merged.steps.append(Instruction(steps[0].op, args, params, out, steps[0].origin))
+            raise Mismatch(f"{mismatch} in {instrs[0].name} ({instrs[0].origin})") from None
+        merged.steps.append(Instruction(instrs[0].op, args, params, out, instrs[0].origin))
     merged.outputs = tree_map(general.__getitem__, first.outputs)
     return merged
 
@@ -175,11 +179,11 @@ def with_batch(graph: Graph, batch: int) -> Graph:
     """The graph with each `Length` evaluated at this batch size."""
     sized = {x: Var(at_size(batch, x.shape), x.dtype, x.device) for x in graph.variables()}
     put = partial(map_settings, lambda x: sized[x] if isinstance(x, Var) else at_size(batch, x))
-    steps = [
+    instrs = [
         Instruction(x.op, put(x.args), put(x.params), put(x.out), x.origin) for x in graph.steps
     ]
     constants = {sized[var]: value for var, value in graph.constants.items()}
-    return Graph(put(graph.inputs), constants, steps, put(graph.outputs))
+    return Graph(put(graph.inputs), constants, instrs, put(graph.outputs))
 
 
 def _bytes_at(graph: Graph, batch: int) -> int:

@@ -1,4 +1,4 @@
-"""Translations of the pointwise ops. Operands are cast as NumPy's promotion rules say."""
+"""Translations of the pointwise ops. VarOrNumbers are cast as NumPy's promotion rules say."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType, bool_, int32, is_floating
-from xpgrad.formats.onnx.builder import TRANSLATIONS, Builder, translates
+from xpgrad.formats.onnx.builder import TRANSLATIONS, Builder, VarOrNumber, translates
 from xpgrad.formats.onnx.dims import at_size
 from xpgrad.ops.activations import ERFC_SERIES, FLOAT32_TERMS
 
@@ -32,7 +32,7 @@ ON_BOOLEANS = {
 
 def _promoted(formula: Callable[..., str], b: Builder, *args: Any) -> str:
     """Translate as `formula(b, dtype, *operands)`, where the operands have that dtype."""
-    name, op = b.step.name, b.step.op
+    name, op = b.instr.name, b.instr.op
     dtype, *_, result = dtypes.loop_dtypes(op.promotes_like, at_size(1, args))  # type: ignore[union-attr]
     if name in ON_BOOLEANS and result == bool_:
         return b.node(ON_BOOLEANS[name], *(b.cast(x, bool_) for x in args))
@@ -175,8 +175,8 @@ _pointwise("relu", lambda b, dtype, x: b.Relu(x) if is_floating(dtype) else b.Ma
 
 
 @translates("special.erf", "special.erfc", "special.ndtr", "special.expit")
-def _special(b: Builder, x: Any) -> str:
-    name, dtype = b.step.name.removeprefix("special."), b.out.dtype
+def _special(b: Builder, x: VarOrNumber) -> str:
+    name, dtype = b.instr.name.removeprefix("special."), b.out.dtype
     x = b.cast(x, dtype)
     if name == "ndtr":
         return b.Mul(_erfc(b, dtype, b.Mul(x, -math.sqrt(0.5))), 0.5)
@@ -184,12 +184,12 @@ def _special(b: Builder, x: Any) -> str:
 
 
 @translates("round")
-def _round(b: Builder, x: Any) -> str:
+def _round(b: Builder, x: VarOrNumber) -> str:
     return _rounding("Round", b, x.dtype, b.input(x))
 
 
 @translates("where")
-def _where(b: Builder, condition: Any, x: Any, y: Any) -> str:
+def _where(b: Builder, condition: VarOrNumber, x: VarOrNumber, y: VarOrNumber) -> str:
     # ONNX Runtime selects among neither booleans nor short integers.
     dtype = b.out.dtype if is_floating(b.out.dtype) else dtypes.int64
     chosen = b.Where(b.cast(condition, bool_), b.cast(x, dtype), b.cast(y, dtype))
@@ -197,11 +197,11 @@ def _where(b: Builder, condition: Any, x: Any, y: Any) -> str:
 
 
 @translates("convert")
-def _convert(b: Builder, x: Any, *, dtype: DType) -> str:
+def _convert(b: Builder, x: VarOrNumber, *, dtype: DType) -> str:
     return b.cast(x, dtype)
 
 
 @translates("stop_gradient", "scale_gradient", "under_norm")  # these only affect derivatives
 @translates("duplicate", "transfer", "conj", "check_range")
-def _unchanged(b: Builder, x: Any, *others: Any, **settings: Any) -> str:
+def _unchanged(b: Builder, x: VarOrNumber, *others: VarOrNumber, **settings: Any) -> str:
     return b.input(x)

@@ -11,7 +11,7 @@ import numpy as np
 from xpgrad.core.boxes import Box, Value
 from xpgrad.core.graph import Var
 from xpgrad.formats.onnx.builder import Builder, translates
-from xpgrad.formats.onnx.dims import at_size
+from xpgrad.formats.onnx.dims import Dims, at_size
 from xpgrad.ops.conv_pool import Window
 
 # ONNX's order of the gates, as positions in PyTorch's.
@@ -33,7 +33,7 @@ def _affine(b: Builder, x: Var, weight: Var, bias: Var | None) -> str:
 
 @translates("softmax", "log_softmax")
 def _softmax(b: Builder, x: Var) -> str:
-    return b.node("Softmax" if b.step.name == "softmax" else "LogSoftmax", x, axis=-1)
+    return b.node("Softmax" if b.instr.name == "softmax" else "LogSoftmax", x, axis=-1)
 
 
 @translates("gelu")
@@ -58,7 +58,7 @@ def _layer_norm(b: Builder, x: Var, weight: Var | None, bias: Var | None, *, eps
     "batch_norm", when=lambda x, moments, *_, eps, from_batch: _fixed(moments) and not from_batch
 )
 def _batch_norm(
-    b: Builder, x: Var, moments: Var, weight: Any, bias: Any, *, eps: float, from_batch: bool
+    b: Builder, x: Var, moments: Var, weight: Any, bias: Var | None, *, eps: float, from_batch: bool
 ) -> str:
     centre, variance = b.array(moments)
     weight, bias = weight or np.ones_like(centre), bias or np.zeros_like(centre)
@@ -76,11 +76,13 @@ def _sliding(window: Window) -> dict[str, Any]:
 
 
 @translates("convolution")
-def _convolution(b: Builder, x: Var, weight: Var, bias: Any, *, window: Window, groups: int) -> str:
+def _convolution(
+    b: Builder, x: Var, weight: Var, bias: Var | None, *, window: Window, groups: int
+) -> str:
     return b.Conv(x, weight, bias, group=groups, **_sliding(window))
 
 
-def _left_over(image: Any, window: Window, size: Any) -> list[int]:
+def _left_over(image: Dims, window: Window, size: Dims) -> list[int]:
     """How far the result of a transposed convolution goes beyond its last window."""
     axes = zip(size, image, window.stride, window.extent(), window.padding, strict=True)
     return [
@@ -88,14 +90,14 @@ def _left_over(image: Any, window: Window, size: Any) -> list[int]:
     ]
 
 
-def _has_operator(x: Value, *_: Value, window: Window, groups: int, size: Any) -> bool:
+def _has_operator(x: Value, *_: Value, window: Window, groups: int, size: Dims) -> bool:
     pairs = zip(_left_over(x.shape[2:], window, size), window.stride, strict=True)
     return all(0 <= extra < step for extra, step in pairs)
 
 
 @translates("transposed_convolution", when=_has_operator)
 def _transposed_convolution(
-    b: Builder, x: Var, weight: Var, bias: Any, *, window: Window, groups: int, size: Any
+    b: Builder, x: Var, weight: Var, bias: Var | None, *, window: Window, groups: int, size: Any
 ) -> str:
     image, size = at_size(1, (x.shape[2:], size))
     extra = _left_over(image, window, size)
@@ -104,7 +106,7 @@ def _transposed_convolution(
 
 @translates("max_pool", "average_pool")
 def _pool(b: Builder, x: Any, *, window: Window) -> str:
-    is_max, settings = b.step.name == "max_pool", _sliding(window)
+    is_max, settings = b.instr.name == "max_pool", _sliding(window)
     if any(max(border) >= n for border, n in zip(window.padding, window.size, strict=True)):
         # ONNX Runtime refuses a border as wide as the window, which ceil_mode can make.
         x = b.Pad(x, settings.pop("pads"), -math.inf if is_max else 0, list(range(2, x.ndim)))
@@ -113,12 +115,12 @@ def _pool(b: Builder, x: Any, *, window: Window) -> str:
 
 def _recurrence(b: Builder, x: Var, states: list[Var], weights: Any, **settings: Any) -> list[str]:
     """The hidden states, and then the last value of each state, with the time first."""
-    order = GATES[b.step.name]
+    order = GATES[b.instr.name]
     zeros = np.zeros(weights[0].shape[0], x.dtype)
     arrays = (zeros if weight is None else b.array(weight) for weight in weights)
     w, r, *biases = (np.concat([np.split(a, len(order))[i] for i in order])[None] for a in arrays)
     inputs = x, w, r, np.concat(biases, axis=1), None, *(b.Unsqueeze(h, [0]) for h in states)
-    operator, count = b.step.name.upper(), 1 + len(states)
+    operator, count = b.instr.name.upper(), 1 + len(states)
     hidden, *last = b.node(operator, *inputs, hidden_size=r.shape[2], outputs=count, **settings)
     return [b.Squeeze(hidden, [1]), *last]
 

@@ -34,9 +34,9 @@ def to_model(graph: Graph, inputs: list[str], outputs: list[str], weights: dict[
     names = {var: weights[id(x)] for var, x in graph.constants.items() if id(x) in weights}
     names = {var: name for var, name in names.items() if name not in (*inputs, *outputs)}
     b = Builder(graph, names | dict(zip(graph.inputs, inputs, strict=True)), outputs)
-    for step in graph.steps:
-        b.step = step
-        b.names[step.out] = TRANSLATIONS[step.name](b, *step.args, **step.params)
+    for instr in graph.steps:
+        b.instr = instr
+        b.names[instr.out] = TRANSLATIONS[instr.name](b, *instr.args, **instr.params)
     results = tree_leaves(graph.outputs)
     for var, name in zip(results, outputs, strict=True):
         source = b.input(var)
@@ -50,28 +50,28 @@ def to_model(graph: Graph, inputs: list[str], outputs: list[str], weights: dict[
     )
 
 
-def _is_worth_storing(step: Instruction) -> bool:
-    if varies(step.args, step.params):
+def _is_worth_storing(instr: Instruction) -> bool:
+    if varies(instr.args, instr.params):
         return False
-    is_filled = step.name in ("full", "broadcast", "count_up")
-    return not is_filled or math.prod(step.out.shape) <= LARGEST_FILLED
+    is_filled = instr.name in ("full", "broadcast", "count_up")
+    return not is_filled or math.prod(instr.out.shape) <= LARGEST_FILLED
 
 
 def translatable(graph: Graph) -> Graph:
     """Fold the graph's constants, and raise if a remaining instruction has no translation."""
     graph = fold_constants(graph, _is_worth_storing)
-    for step in graph.steps:
-        where = f" (from {step.origin})" if step.origin else ""
-        if step.name == "random_bits":
+    for instr in graph.steps:
+        where = f" (from {instr.origin})" if instr.origin else ""
+        if instr.name == "random_bits":
             raise NotImplementedError(
                 f"The op random_bits{where} has no ONNX translation. Turn dropout off in "
                 "evaluation, with training=self.training, and pass other noise in as an input."
             )
-        if step.name not in TRANSLATIONS:
-            raise NotImplementedError(f"The op {step.name}{where} has no ONNX translation.")
-        if any(x.dtype.kind == "c" for x in (*step.reads, *step.results)):
+        if instr.name not in TRANSLATIONS:
+            raise NotImplementedError(f"The op {instr.name}{where} has no ONNX translation.")
+        if any(x.dtype.kind == "c" for x in (*instr.reads, *instr.results)):
             raise NotImplementedError(
-                f"The op {step.name}{where} has no ONNX translation for complex numbers."
+                f"The op {instr.name}{where} has no ONNX translation for complex numbers."
             )
     size = sum(math.prod(var.shape) * var.dtype.itemsize for var in graph.constants)
     if size > LARGEST_FILE:

@@ -6,7 +6,7 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import device_of, owner_of
-from xpgrad.core.boxes import Value, innermost, is_number
+from xpgrad.core.boxes import Array, Namespace, Value, innermost, is_number
 from xpgrad.core.errors import DeviceError, GradientError
 from xpgrad.core.op import Op
 from xpgrad.core.sticky_errors import sticky
@@ -45,7 +45,7 @@ class Special(Pointwise):
         self,
         name: str,
         *rules: Callable[..., Value] | None,
-        kernel: Callable[..., Any] | None = None,
+        kernel: Callable[..., Array] | None = None,
         output: int | None = None,
         holomorphic: bool = False,
     ) -> None:
@@ -54,7 +54,7 @@ class Special(Pointwise):
         self.function, self.own_kernel = name, kernel
         self.output, self.holomorphic = output, holomorphic
 
-    def portable(self, xp: Any, /, *args: Any) -> Any:
+    def portable(self, xp: Namespace, /, *args: Array) -> Array:
         dtype = working_dtype(*args)
         if dtype.kind == "c" and not self.holomorphic:
             raise TypeError(f"{self.function} takes real numbers, not {dtype}.")
@@ -70,7 +70,7 @@ class Special(Pointwise):
                 out = out[self.output]
             return as_arrays(xp, [xp.asarray(out)], [dtype])[0]
 
-    def compute(self, xp: Any, *arrays: Any) -> Any:
+    def compute(self, xp: Namespace, *arrays: Array) -> Array:
         if self.own_kernel is None or any(dtypes.dtype_of(x).kind == "c" for x in arrays):
             raise DeviceError(
                 f"There is no kernel for {self.function} of {dtypes.promote(*arrays)} on "
@@ -108,10 +108,10 @@ def no_derivative(function: str, argument: str) -> Callable[[], Value]:
 class NoDerivative(Unpromoted):
     """The identity, but differentiating through it raises the error of `no_derivative`."""
 
-    def vjp(self, g: Value, saved: Any, parents: Any, /, **params: Any) -> list[Value]:
+    def vjp(self, g: Value, saved: object, parents: object, /, **params: Any) -> list[Value]:
         return no_derivative(**params)()
 
-    def jvp(self, tangents: list[Value], values: Any, /, **params: Any) -> Value:
+    def jvp(self, tangents: list[Value], values: object, /, **params: Any) -> Value:
         return no_derivative(**params)()
 
 
@@ -139,7 +139,7 @@ def over_argument(function: Op, x: Value, radius: float, series: Sequence[float]
     return near_zero(x, radius, series, lambda x: divide(function(x), x))
 
 
-def by_cases(*cases: tuple[Any, Any], otherwise: Any) -> Any:
+def by_cases(*cases: tuple[Array, Array], otherwise: Array) -> Array:
     """The value of the first case whose condition holds."""
     for condition, value in reversed(cases):
         otherwise = where(condition, value, otherwise)
@@ -154,7 +154,9 @@ def node_groups(count: int, like: Value) -> Iterator[Value]:
         yield reshape(add(nodes, float(first)), (nodes.shape[0], *[1] * like.ndim))
 
 
-def integrate_logs(xp: Any, integrand: Callable[[Any], Any], span: Span, like: Any) -> Any:
+def integrate_logs(
+    xp: Namespace, integrand: Callable[[Array], Array], span: Span, like: Array
+) -> Array:
     """Integrate over log t, for an integrand that is negligible where log t is outside `span`.
 
     For an analytic integrand, the trapezoid rule converges geometrically.
@@ -164,7 +166,7 @@ def integrate_logs(xp: Any, integrand: Callable[[Any], Any], span: Span, like: A
     return LOG_STEP * sum(xp.sum(integrand(t), axis=0) for t in points)
 
 
-def extreme(xp: Any, x: Any, pick: Callable[..., Any], default: float) -> float:
+def extreme(xp: Namespace, x: Array, pick: Callable[..., Array], default: float) -> float:
     """The min or max (`pick`) of x's positive finite elements, with `default` for the others."""
     usable = xp.where((x > 0) & xp.isfinite(x), x, xp.full_like(x, default))
     return float(pick(usable)) if math.prod(x.shape) else default

@@ -8,9 +8,8 @@ with the order, so it comes from a continued fraction and the Wronskian instead.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import Array, Namespace, Value
 from xpgrad.core.dtypes import promote
 from xpgrad.core.op import Op
 from xpgrad.ops.elementary import absolute, asinh, exp, hypot, maximum, sinh, sqrt, square
@@ -42,7 +41,7 @@ ORDER_NODES = 128
 HIGHEST_ORDER = 10_000  # the recurrence takes one step per order
 
 
-def _scaled_k(xp: Any, v: Any, z: Any, scale: Any = 1) -> tuple[Any, Any]:
+def _scaled_k(xp: Namespace, v: Array, z: Array, scale: Array = 1) -> tuple[Array, Array]:
     """scale e^z K(z) of orders v >= 0 and v + 1, for z on the positive or the imaginary axis."""
     steps = math.floor(extreme(xp, v, xp.max, 0))
     if steps > HIGHEST_ORDER:
@@ -50,8 +49,8 @@ def _scaled_k(xp: Any, v: Any, z: Any, scale: Any = 1) -> tuple[Any, Any]:
     part = v - xp.floor(v)
     low = max(min(math.log(extreme(xp, xp.abs(z), xp.min, 1)), 0) - 75, -740)
 
-    def start(order: Any) -> Any:  # a Laplace integral
-        def integrand(t: Any) -> Any:
+    def start(order: Array) -> Array:  # a Laplace integral
+        def integrand(t: Array) -> Array:
             return xp.exp(-t) * t ** (order + 0.5) * (1 + t / (2 * z)) ** (order - 0.5)
 
         integral = integrate_logs(xp, integrand, (low, 4), z)
@@ -64,7 +63,7 @@ def _scaled_k(xp: Any, v: Any, z: Any, scale: Any = 1) -> tuple[Any, Any]:
     return lower, upper
 
 
-def _modified(xp: Any, v: Any, x: Any, scaled: bool) -> tuple[Any, Any]:
+def _modified(xp: Namespace, v: Array, x: Array, scaled: bool) -> tuple[Array, Array]:
     """I_v(x) and K_v(x) for x >= 0; if `scaled`, e^-x I_v(x) and e^x K_v(x)."""
     order = xp.abs(v)
     undone = xp.zeros_like(x) if scaled else xp.clip(x, None, 600.0)  # unscale before overflow
@@ -79,7 +78,7 @@ def _modified(xp: Any, v: Any, x: Any, scaled: bool) -> tuple[Any, Any]:
     return (i, k) if scaled else (i * xp.exp(x - undone), k * xp.exp(undone - x))
 
 
-def _ordinary(xp: Any, v: Any, x: Any) -> tuple[Any, Any]:
+def _ordinary(xp: Namespace, v: Array, x: Array) -> tuple[Array, Array]:
     """J_v(x) and Y_v(x), for x >= 0."""
     order, z = xp.abs(v), xp.astype(x, xp.complex128) * -1j
     k, next_k = _scaled_k(xp, order, z)
@@ -96,24 +95,24 @@ def _ordinary(xp: Any, v: Any, x: Any) -> tuple[Any, Any]:
     return xp.where(v < 0, mirrored[0], j), xp.where(v < 0, mirrored[1], y)
 
 
-def _parity(xp: Any, v: Any, x: Any) -> Any:
+def _parity(xp: Namespace, v: Array, x: Array) -> Array:
     """f(x) / f(|x|) for J and I. For x < 0 it is NaN unless the order is an integer."""
     return by_cases((x >= 0, 1), (v % 1 == 0, 1 - 2 * (v % 2)), otherwise=math.nan)
 
 
-def _jv(xp: Any, v: Any, x: Any) -> Any:
+def _jv(xp: Namespace, v: Array, x: Array) -> Array:
     return _parity(xp, v, x) * _ordinary(xp, v, xp.abs(x))[0]
 
 
-def _yv(xp: Any, v: Any, x: Any) -> Any:
+def _yv(xp: Namespace, v: Array, x: Array) -> Array:
     return where(x < 0, math.nan, _ordinary(xp, v, xp.abs(x))[1])
 
 
-def _iv(xp: Any, v: Any, x: Any, scaled: bool = False) -> Any:
+def _iv(xp: Namespace, v: Array, x: Array, scaled: bool = False) -> Array:
     return _parity(xp, v, x) * _modified(xp, v, xp.abs(x), scaled)[0]
 
 
-def _kv(xp: Any, v: Any, x: Any, scaled: bool = False) -> Any:
+def _kv(xp: Namespace, v: Array, x: Array, scaled: bool = False) -> Array:
     return _modified(xp, v, x, scaled)[1]
 
 
@@ -145,7 +144,7 @@ def _k_by_order(v: Value, x: Value, scaled: bool) -> Value:
     return multiply(result, divide(step, 2))
 
 
-def _any_order(name: str, rule: Callable[..., Value], kernel: Callable[..., Any]) -> Special:
+def _any_order(name: str, rule: Callable[..., Value], kernel: Callable[..., Array]) -> Special:
     def k_in_order(a: Value, b: Value) -> Value:
         return _k_by_order(a, b, scaled=name == "kve")
 

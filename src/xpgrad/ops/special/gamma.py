@@ -1,9 +1,8 @@
 """The gamma function, its derivatives, and its ratios."""
 
 import math
-from typing import Any
 
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import Array, Namespace, Value
 from xpgrad.core.dtypes import promote
 from xpgrad.core.op import Op
 from xpgrad.ops.elementary import cos, imag, log1p, minimum, power, sin, square
@@ -29,35 +28,35 @@ STIRLING_SERIES = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(BERNOULLI, 1)
 DIGAMMA_SERIES = [b / (2 * k) for k, b in enumerate(BERNOULLI, 1)]
 
 
-def _is_pole(xp: Any, x: Any) -> Any:
+def _is_pole(xp: Namespace, x: Array) -> Array:
     return (x <= 0) & (x == xp.floor(x))
 
 
-def sin_pi(xp: Any, x: Any) -> Any:
+def sin_pi(xp: Namespace, x: Array) -> Array:
     """sin(pi x), which is exactly zero at the integers."""
     whole = xp.round(x)
     return xp.sin(math.pi * (x - whole)) * (1 - 2 * (whole % 2))
 
 
-def _stirling_rest(z: Any) -> Any:
+def _stirling_rest(z: Array) -> Array:
     """log gamma(z) - ((z - 1/2) log z - z + log(2 pi) / 2), for a large z."""
     return polynomial(1 / (z * z), STIRLING_SERIES) / z
 
 
-def _shifted(xp: Any, x: Any) -> tuple[Any, Any]:
+def _shifted(xp: Namespace, x: Array) -> tuple[Array, Array]:
     """A large z and a product, such that gamma(x) = gamma(z) / product."""
     small = x < SHIFT
     return xp.where(small, x + SHIFT, x), where(small, math.prod(x + k for k in range(SHIFT)), 1)
 
 
-def _gammaln(xp: Any, x: Any) -> Any:
+def _gammaln(xp: Namespace, x: Array) -> Array:
     z, product = _shifted(xp, xp.abs(x))
     right = (z - 0.5) * xp.log(z) - z + _stirling_rest(z) - xp.log(product / math.sqrt(math.tau))
     left = math.log(math.pi) - xp.log(-x) - xp.log(xp.abs(sin_pi(xp, x))) - right
     return by_cases((xp.isinf(x), x), ((x == 1) | (x == 2), 0), (x < 0, left), otherwise=right)
 
 
-def _gamma(xp: Any, x: Any) -> Any:
+def _gamma(xp: Namespace, x: Array) -> Array:
     z, product = _shifted(xp, xp.clip(xp.abs(x), None, 200.0))
     root = z ** (z / 2 - 0.25)  # its square would overflow before the result does
     right = root * xp.exp(-z) * xp.exp(_stirling_rest(z)) * math.sqrt(math.tau) / product * root
@@ -66,12 +65,12 @@ def _gamma(xp: Any, x: Any) -> Any:
     return by_cases((x == 0, 1 / x), (_is_pole(xp, x), math.nan), (x < 0, left), otherwise=right)
 
 
-def _gammasgn(xp: Any, x: Any) -> Any:
+def _gammasgn(xp: Namespace, x: Array) -> Array:
     at_pole = where(x == 0, xp.sign(1 / x), math.nan)
     return by_cases((x > 0, 1), (_is_pole(xp, x), at_pole), otherwise=xp.sign(sin_pi(xp, x)))
 
 
-def _digamma(xp: Any, x: Any) -> Any:
+def _digamma(xp: Namespace, x: Array) -> Array:
     start = xp.where(x < 0, 1 - x, x)
     z = start + SHIFT
     right = xp.log(z) - 0.5 / z - polynomial(1 / (z * z), DIGAMMA_SERIES) / (z * z)
@@ -93,7 +92,7 @@ def euler_maclaurin(s: Value, q: Value) -> Value:
     return result
 
 
-def _zeta(xp: Any, s: Any, q: Any) -> Any:
+def _zeta(xp: Namespace, s: Array, q: Array) -> Array:
     part = q - xp.floor(q)  # for q < 0, the terms with q + k < 0 are a difference of two sums
     mirrored = euler_maclaurin(s, 1 - part) - euler_maclaurin(s, 1 - q)
     left = euler_maclaurin(s, part) + (-1.0) ** s * mirrored
@@ -106,7 +105,7 @@ def _zeta(xp: Any, s: Any, q: Any) -> Any:
     )
 
 
-def _log_rising(xp: Any, z: Any, m: Any) -> Any:
+def _log_rising(xp: Namespace, z: Array, m: Array) -> Array:
     """log |gamma(z + m) / gamma(z)|, without cancellation where z is large."""
     end = z + m
     large = (z - 0.5) * xp.log1p(m / z) + m * xp.log(end) - m
@@ -114,7 +113,7 @@ def _log_rising(xp: Any, z: Any, m: Any) -> Any:
     return xp.where((z > SHIFT) & (end > SHIFT), large, gammaln(end) - gammaln(z))
 
 
-def _poch(xp: Any, z: Any, m: Any) -> Any:
+def _poch(xp: Namespace, z: Array, m: Array) -> Array:
     mirror = _is_pole(xp, z) & _is_pole(xp, z + m)  # (z)_m = (-1)^m (1 - z - m)_m
     z = xp.where(mirror, 1 - z - m, z)
     sign = where(mirror, 1 - 2 * (m % 2), gammasgn(z) * gammasgn(z + m))
@@ -124,7 +123,7 @@ def _poch(xp: Any, z: Any, m: Any) -> Any:
     return by_cases(*cases, otherwise=value)
 
 
-def _betaln(xp: Any, a: Any, b: Any) -> Any:
+def _betaln(xp: Namespace, a: Array, b: Array) -> Array:
     small, large = xp.minimum(a, b), xp.maximum(a, b)
     mirror = _is_pole(xp, small) & _is_pole(xp, a + b) & (large > 0)
     small = xp.where(mirror, 1 - a - b, small)
@@ -134,14 +133,14 @@ def _betaln(xp: Any, a: Any, b: Any) -> Any:
     )
 
 
-def _beta(xp: Any, a: Any, b: Any) -> Any:
+def _beta(xp: Namespace, a: Array, b: Array) -> Array:
     sign = gammasgn(a) * gammasgn(b) * gammasgn(a + b)
     size = xp.exp(betaln(a, b))
     at_pole = where(xp.isinf(size), 1, 1 - 2 * (xp.floor(xp.maximum(a, b)) % 2))
     return size * where(_is_pole(xp, a) | _is_pole(xp, b) | (size == 0), at_pole, sign)
 
 
-def _binom(xp: Any, n: Any, k: Any) -> Any:
+def _binom(xp: Namespace, n: Array, k: Array) -> Array:
     value = 1 / ((n + 1) * beta(n - k + 1, k + 1))
     value = xp.where((n % 1 == 0) & (k % 1 == 0), xp.round(value), value)
     return by_cases((_is_pole(xp, n + 1), math.nan), otherwise=value)

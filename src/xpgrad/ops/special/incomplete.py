@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import Array, Namespace, Value
 from xpgrad.core.op import Op
 from xpgrad.ops.elementary import absolute, exp, log, log1p, power, sqrt, square
 from xpgrad.ops.pointwise import (
@@ -26,8 +25,8 @@ from xpgrad.ops.special.normal import ndtr, ndtri
 from xpgrad.ops.special.tails import Beta, Gamma, cdf_by_a, log_tails, quantile
 
 
-def _gamma_tail(side: int) -> Callable[..., Any]:
-    def kernel(xp: Any, a: Any, x: Any) -> Any:
+def _gamma_tail(side: int) -> Callable[..., Array]:
+    def kernel(xp: Namespace, a: Array, x: Array) -> Array:
         return by_cases(
             ((a < 0) | (x < 0) | xp.isnan(a + x), math.nan),
             ((a == 0) | (x == math.inf), where(a == x, math.nan, 1 - side)),
@@ -38,8 +37,8 @@ def _gamma_tail(side: int) -> Callable[..., Any]:
     return kernel
 
 
-def _beta_tail(side: int) -> Callable[..., Any]:
-    def kernel(xp: Any, a: Any, b: Any, x: Any) -> Any:
+def _beta_tail(side: int) -> Callable[..., Array]:
+    def kernel(xp: Namespace, a: Array, b: Array, x: Array) -> Array:
         all_left, all_right = (a == 0) | (b == math.inf), (b == 0) | (a == math.inf)
         return by_cases(
             ((a < 0) | (b < 0) | xp.isnan(a + b + logit(x)) | (all_left & all_right), math.nan),
@@ -51,11 +50,11 @@ def _beta_tail(side: int) -> Callable[..., Any]:
     return kernel
 
 
-def _gamma_quantile(xp: Any, a: Any, left: Any, right: Any) -> Any:
+def _gamma_quantile(xp: Namespace, a: Array, left: Array, right: Array) -> Array:
     return where(a > 0, xp.exp(quantile(xp, Gamma(a), left, right)), math.nan)
 
 
-def _beta_quantile(xp: Any, a: Any, b: Any, left: Any, right: Any) -> Any:
+def _beta_quantile(xp: Namespace, a: Array, b: Array, left: Array, right: Array) -> Array:
     return where((a > 0) & (b > 0), expit(quantile(xp, Beta(a, b), left, right)), math.nan)
 
 
@@ -162,7 +161,7 @@ betainccinv: Op = Special(
 NORMAL_DF = 1e300  # used in place of df = inf
 
 
-def _stdtr(xp: Any, df: Any, t: Any) -> Any:
+def _stdtr(xp: Namespace, df: Array, t: Array) -> Array:
     s = xp.log(df) - 2 * xp.log(xp.abs(t))
     tail = xp.exp(log_tails(Beta(df / 2, 0.5), s)[0]) / 2
     return by_cases(
@@ -170,7 +169,7 @@ def _stdtr(xp: Any, df: Any, t: Any) -> Any:
     )
 
 
-def _stdtrit(xp: Any, df: Any, p: Any) -> Any:
+def _stdtrit(xp: Namespace, df: Array, p: Array) -> Array:
     tails = 2 * xp.minimum(p, 1 - p)
     s = quantile(xp, Beta(df / 2, 0.5), tails, xp.abs(1 - 2 * p))
     t = xp.sign(p - 0.5) * xp.sqrt(df) * xp.exp(-s / 2)

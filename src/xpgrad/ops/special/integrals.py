@@ -1,10 +1,9 @@
 """Exponential and complete elliptic integrals, and Lambert's W."""
 
 import math
-from typing import Any
 
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import Array, Namespace, Value
 from xpgrad.core.op import Op
 from xpgrad.ops.elementary import exp, maximum
 from xpgrad.ops.pointwise import (
@@ -36,7 +35,7 @@ D_ELLIPK_SERIES = [k * term for k, term in enumerate(ELLIPK_SERIES)][1:]
 D_ELLIPE_SERIES = [k * term / (1 - 2 * k) for k, term in enumerate(ELLIPK_SERIES)][1:]
 
 
-def _expn(xp: Any, n: Any, x: Any) -> Any:
+def _expn(xp: Namespace, n: Array, x: Array) -> Array:
     """e^-x times the integral of e^(-x t) / (1 + t)^n over t > 0."""
     n = xp.trunc(n)
     low = -38 - math.log(extreme(xp, x + n, xp.max, 1))
@@ -46,7 +45,7 @@ def _expn(xp: Any, n: Any, x: Any) -> Any:
     return by_cases(((x < 0) | (n < 0), math.nan), (x == 0, at_zero), otherwise=xp.exp(-x) * area)
 
 
-def _expi(xp: Any, x: Any) -> Any:
+def _expi(xp: Namespace, x: Array) -> Array:
     root = xp.exp(x / 2)
     return by_cases(
         (x <= 0, -exp1(-x)),
@@ -61,7 +60,7 @@ def _d_expn(out: Value, a: Value, b: Value) -> Value:
     return negative(where(equal(a, 0), multiply(out, add(1, divide(1, b))), lower))
 
 
-def _elliptic(xp: Any, p: Any) -> tuple[Any, Any]:
+def _elliptic(xp: Namespace, p: Array) -> tuple[Array, Array]:
     """K and E at m = 1 - p, by the arithmetic-geometric mean."""
     a, b, deficit = xp.ones_like(p), xp.sqrt(p), (1 - p) / 2
     for step in range(14):
@@ -88,7 +87,7 @@ def _d_ellipe(a: Value) -> Value:
     return near_zero(a, 0.1, D_ELLIPE_SERIES, formula)
 
 
-def _lambertw(xp: Any, *args: Any) -> Any:
+def _lambertw(xp: Namespace, *args: Array) -> Array:
     """The w with w e^w = z on branch k, by Halley's method. The result is always complex."""
     z, k = xp.broadcast_arrays(*as_arrays(xp, args, [dtypes.complex128, dtypes.float64]))
     with dtypes.ignore_fp_errors():
@@ -107,7 +106,7 @@ def _lambertw(xp: Any, *args: Any) -> Any:
     return xp.astype(w, xp.complex64) if is_single else w
 
 
-def _guess_lambertw(xp: Any, z: Any, k: Any, far: Any) -> Any:
+def _guess_lambertw(xp: Namespace, z: Array, k: Array, far: Array) -> Array:
     root = xp.sqrt(math.e * z + 1)  # which vanishes at the branch point
     principal = 2.036 * xp.log((1 + 1.15 * root) / (1 + 0.455 * xp.log(1 + root))) - 1
     series = polynomial(root * where(k == 0, 2**0.5, -(2**0.5)), (-1, 1, -1 / 3, 11 / 72))
@@ -125,9 +124,7 @@ exp1: Op = Special(
 expi: Op = Special("expi", lambda a: divide(exp(a), a), kernel=_expi, holomorphic=True)
 expn: Op = Special("expn", None, _d_expn, kernel=_expn)
 ellipk: Op = Special(
-    "ellipk",
-    lambda a: _d_ellipk(a, subtract(1, a)),
-    kernel=lambda xp, m: _elliptic(xp, 1 - m)[0],
+    "ellipk", lambda a: _d_ellipk(a, subtract(1, a)), kernel=lambda xp, m: _elliptic(xp, 1 - m)[0]
 )
 ellipkm1: Op = Special(
     "ellipkm1",

@@ -1,25 +1,24 @@
 """Entropies, x log y and the logistic function, with the right limits at 0 and infinity."""
 
 import math
-from typing import Any
 
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import Array, Namespace, Value
 from xpgrad.core.op import Op
 from xpgrad.ops.elementary import log, log1p, sigmoid
 from xpgrad.ops.pointwise import add, chain, divide, multiply, negative, subtract, where
 from xpgrad.ops.special.base import Special, by_cases
 
 
-def _unless_zero(xp: Any, x: Any, y: Any, logarithm: Any) -> Any:
+def _unless_zero(xp: Namespace, x: Array, y: Array, logarithm: Array) -> Array:
     return where((x == 0) & ~xp.isnan(y), 0, x * logarithm)
 
 
-def _logit(xp: Any, p: Any) -> Any:
+def _logit(xp: Namespace, p: Array) -> Array:
     middle = 2 * xp.atanh(2 * p - 1)
     return xp.where(xp.abs(p - 0.5) < 0.2, middle, xp.log(p / (1 - p)))
 
 
-def _rel_entr(xp: Any, x: Any, y: Any) -> Any:
+def _rel_entr(xp: Namespace, x: Array, y: Array) -> Array:
     ratio = x / y
     log_ratio = by_cases(
         ((ratio > 0.5) & (ratio < 2), xp.log1p((x - y) / y)),

@@ -1,9 +1,8 @@
 """The error function, the normal distribution, and their inverses."""
 
 import math
-from typing import Any
 
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import Array, Namespace, Value
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.core.op import Op
 from xpgrad.ops import activations
@@ -27,23 +26,23 @@ ERF_SERIES = [2 / ROOT_PI * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k 
 D_ERFCX_SERIES = [-math.prod(-j - 0.5 for j in range(1, k + 1)) / ROOT_PI for k in range(9)]
 
 
-def _erf(xp: Any, x: Any) -> Any:
+def _erf(xp: Namespace, x: Array) -> Array:
     far = xp.sign(x) * (1 - activations.erfc(xp.abs(x)))
     return xp.where(xp.abs(x) < 0.5, x * polynomial(x * x, ERF_SERIES), far)
 
 
-def _erfcx(xp: Any, x: Any) -> Any:
+def _erfcx(xp: Namespace, x: Array) -> Array:
     size = xp.abs(x)
     right = where(size > 1e150, 1 / ROOT_PI / size, activations.scaled_erfc(xp, size))
     return xp.where(x < 0, 2 * xp.exp(x * x) - right, right)
 
 
-def _log_ndtr(xp: Any, x: Any) -> Any:
+def _log_ndtr(xp: Namespace, x: Array) -> Array:
     left = xp.log(erfcx(-x / ROOT_2) / 2) - x * x / 2
     return xp.where(x < 0, left, xp.log1p(-ndtr(-x)))
 
 
-def _ndtri_exp(xp: Any, y: Any) -> Any:
+def _ndtri_exp(xp: Namespace, y: Array) -> Array:
     """Newton's method in the lower tail, where it converges because log_ndtr is concave."""
     is_upper = y > -math.log(2)
     target = xp.where(is_upper, xp.log(-xp.expm1(y)), y)
@@ -54,12 +53,12 @@ def _ndtri_exp(xp: Any, y: Any) -> Any:
     return xp.where(is_upper, -x, x)
 
 
-def _erfcinv(xp: Any, y: Any) -> Any:
+def _erfcinv(xp: Namespace, y: Array) -> Array:
     far = -ndtri_exp(xp.log(y) - math.log(2)) / ROOT_2
     return xp.where(xp.abs(1 - y) < 0.5, _erfinv_near_zero(1 - y), far)
 
 
-def _erfinv_near_zero(y: Any) -> Any:
+def _erfinv_near_zero(y: Array) -> Array:
     """Newton's method on the series of erf keeps the relative precision."""
     x = y * (ROOT_PI / 2)
     for _ in range(5):
@@ -67,12 +66,12 @@ def _erfinv_near_zero(y: Any) -> Any:
     return x
 
 
-def _erfinv(xp: Any, y: Any) -> Any:
+def _erfinv(xp: Namespace, y: Array) -> Array:
     far = -xp.sign(y) * ndtri_exp(xp.log((1 - xp.abs(y)) / 2)) / ROOT_2
     return xp.where(xp.abs(y) < 0.5, _erfinv_near_zero(y), far)
 
 
-def _ndtri(xp: Any, p: Any) -> Any:
+def _ndtri(xp: Namespace, p: Array) -> Array:
     return xp.sign(p - 0.5) * ROOT_2 * erfcinv(2 * xp.minimum(p, 1 - p))
 
 

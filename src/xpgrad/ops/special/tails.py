@@ -6,9 +6,8 @@ gives the tails and their derivatives in the parameters. It is made of ops, so i
 
 import math
 from collections.abc import Callable
-from typing import Any
 
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import Array, Namespace, Value
 from xpgrad.ops.elementary import absolute, exp, log, log1p, sqrt
 from xpgrad.ops.indexing import reshape
 from xpgrad.ops.linear import total
@@ -109,7 +108,7 @@ def cdf_by_a(density: Density, s: Value) -> Value:
     return where(at_end, 0, where(less(s, density.middle), part, negative(part)))
 
 
-def quantile(xp: Any, density: Density, left: Any, right: Any) -> Any:
+def quantile(xp: Namespace, density: Density, left: Array, right: Array) -> Array:
     """The s with probabilities `left` and `right` on its sides, by Newton on the log of a tail."""
     in_left = left < right
     target, s = xp.log(xp.minimum(left, right)), density.middle
