@@ -23,7 +23,7 @@ from xpgrad.ops.threefry import random_bits
 
 # Ops that `can_fail` does not know, but that neither raise nor wait on a GPU.
 NEVER_WAITING = (
-    "activated_affine", "last_writes", "cumprod", "searchsorted", "under_norm", "norm_slope",
+    "activated_affine", "last_writes", "cumprod", "searchsorted", "under_norm", "norm_gradient",
 )  # fmt: skip
 
 

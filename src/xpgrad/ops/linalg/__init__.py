@@ -1,1 +1,1 @@
-"""Linear algebra on stacks of real or complex matrices. The kernels use `xp.linalg` alone."""
+"""Linear algebra on stacks of real or complex matrices. Start at `base.py`, then `solving.py`."""

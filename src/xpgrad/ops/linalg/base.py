@@ -1,4 +1,4 @@
-"""What the matrix ops share: two base classes, and the notation of their rules."""
+"""The base classes of the matrix ops, and the matrix notation in which their rules are written."""
 
 import functools
 import math
@@ -7,9 +7,9 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import device_of
-from xpgrad.core.boxes import Box, Value
+from xpgrad.core.boxes import Array, Box, Namespace, Value
 from xpgrad.core.dtypes import DType, dtype_of
-from xpgrad.core.op import Op
+from xpgrad.core.op import Op, Parents
 from xpgrad.ops.checks import UncertainCotangent
 from xpgrad.ops.creation import count_up, full_like
 from xpgrad.ops.elementary import absolute, conjugate
@@ -33,7 +33,7 @@ from xpgrad.ops.reductions import largest
 class MatrixOp(Op):
     """A function of one matrix, or of each in a stack.
 
-    `push` takes a tangent forward. `pull` is its adjoint, with conjugate transposes, as in print.
+    `push` is the forward rule. `pull` is its adjoint, with conjugate transposes as in textbooks.
     """
 
     def push(self, da: Value, a: Value, out: Value, /, *args: Any, **params: Any) -> Value:
@@ -45,10 +45,10 @@ class MatrixOp(Op):
     def jvp(self, tangents: list[Value], values: list[Value], /, **params: Any) -> Value:
         return self.push(tangents[0], *values, **params)
 
-    def vjp(self, g: Value, saved: list[Value], parents: Any, /, **params: Any) -> list[Value]:
+    def vjp(self, g: Value, saved: list[Value], parents: object, /, **params: Any) -> list[Value]:
         return [conjugate(self.pull(conjugate(g), *saved, **params))]
 
-    def batch(self, values: list[Value], batched: Any, /, **params: Any) -> Value:
+    def batch(self, values: list[Value], batched: object, /, **params: Any) -> Value:
         return self(values[0], **params)
 
 
@@ -59,7 +59,7 @@ class Factorization(MatrixOp):
     whole, and not just slices of it. The rules need to know that at repeated eigenvalues.
     """
 
-    def compute(self, xp: Any, a: Any, /, *args: Any, **params: Any) -> Sequence[Any]:
+    def compute(self, xp: Namespace, a: Array, /, *args: Array, **params: Any) -> Sequence[Array]:
         return getattr(xp.linalg, self.name)(a, **params)
 
     def push_factors(self, da: Value, a: Value, factors: list[Value], /) -> list[Value]:
@@ -78,14 +78,16 @@ class Factorization(MatrixOp):
             factors[-1] = finish(factors[-1])
         return [use(x, mark) if x.ndim == a.ndim and isinstance(mark, Box) else x for x in factors]
 
-    def portable(self, xp: Any, a: Any, /, *args: Any, **params: Any) -> tuple[Any, ...]:
+    def portable(
+        self, xp: Namespace, a: Array, /, *args: Array, **params: Any
+    ) -> tuple[Array, ...]:
         return *self.compute(xp, a, **params), full_like(a, 0, a.shape[:-2])
 
     def jvp(self, tangents: list[Value], values: list[Value], /, **params: Any) -> Value:
         a, *factors, _ = values
         return *self.push_factors(tangents[0], a, factors), None
 
-    def vjp(self, g: Value, saved: list[Value], parents: Any, /, **params: Any) -> list[Value]:
+    def vjp(self, g: Value, saved: list[Value], parents: object, /, **params: Any) -> list[Value]:
         a, *factors, _ = saved
         cotangents = [None if x is None else conjugate(x) for x in g[:-1]]
         pulled = self.pull_factors(cotangents, a, factors, whole=g[-1] is not None)
@@ -104,19 +106,19 @@ class MarkFactorUse(Op):
 
     takes_cell = True
 
-    def portable(self, xp: Any, /, factor: Any, mark: Any) -> Any:
+    def portable(self, xp: Namespace, /, factor: Array, mark: Array) -> Array:
         return factor
 
-    def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
+    def save(self, values: list[Value], parents: Parents) -> list[Value]:
         return [None, values[1]]
 
-    def vjp(self, g: Value, saved: Any, parents: Any, /) -> list[Value]:
+    def vjp(self, g: Value, saved: list[Value], parents: object, /) -> list[Value]:
         return [g.value, None] if isinstance(g, Cell) else [g, full_like(saved[1], 0)]
 
-    def jvp(self, tangents: list[Value], values: Any, /) -> Value:
+    def jvp(self, tangents: list[Value], values: object, /) -> Value:
         return tangents[0]
 
-    def batch(self, values: list[Value], batched: Any, /) -> Value:
+    def batch(self, values: list[Value], batched: object, /) -> Value:
         return self(*values)
 
 
@@ -158,7 +160,7 @@ def columns(x: Value, start: int, stop: int | None = None) -> Value:
 
 
 def height(x: Value) -> Value:
-    """How far each place of a matrix lies above the diagonal."""
+    """column - row for each element: how far it lies above the diagonal."""
     rows, places = (count_up(length=n, device=device_of(x)) for n in x.shape[-2:])
     return subtract(places, as_column(rows))
 
@@ -197,13 +199,13 @@ def skew(x: Value) -> Value:
 
 
 def inner(x: Value, y: Value, axes: tuple[int, ...] = (-2, -1)) -> Value:
-    """sum(x * y) over axes that stay."""
+    """sum(x * y) over `axes`, which are kept with length 1."""
     terms = multiply(x, y)
     return total(terms, axes=tuple(axis % terms.ndim for axis in axes))
 
 
 def peak(x: Value, axes: tuple[int, ...] = (-2, -1)) -> Value:
-    """The largest magnitude along axes that stay, as a constant. It is 0 if there is none."""
+    """max |x| over `axes`, which are kept, with no derivative. It is 0 for an empty array."""
     sizes, axes = absolute(stop_gradient(x)), tuple(axis % x.ndim for axis in axes)
     return (largest if math.prod(x.shape) else total)(sizes, axes=axes)
 

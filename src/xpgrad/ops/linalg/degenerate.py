@@ -1,9 +1,8 @@
-"""Where a factorization is free to choose its vectors, and what a derivative means there.
+"""Derivatives of factorizations whose vectors are not unique, as at repeated eigenvalues.
 
-A complex vector has a free phase; vectors with equal values, and those that only complete a basis,
-may turn among themselves. The rules let none of these move. Reverse mode sees the loss, and
-refuses one that depends on the choice. Forward mode sees the direction, and marks the vectors that
-would jump along it.
+A complex vector's phase is arbitrary. So is the basis for a repeated value, and for the columns
+that only complete a basis. The rules hold these choices fixed. Reverse mode raises if the loss
+depends on one. Forward mode gives a NaN tangent to each vector that would jump along its direction.
 """
 
 import math
@@ -62,7 +61,7 @@ REPEATED = (
 
 
 class Divisor:
-    """Something to divide by, which counts as zero where it is tiny beside `scale`."""
+    """A divisor that counts as zero where it is tiny relative to `scale`."""
 
     def __init__(self, value: Value, scale: Value) -> None:
         self.is_zero = less_equal(absolute(value), multiply(scale, epsilon(value) ** CLOSE))
@@ -73,12 +72,12 @@ class Divisor:
         return where(self.is_zero, 0, divide(x, self.value))
 
     def loses(self, x: Value, scale: Value, power: float = NOISE) -> Value:
-        """Where `into` drops more of `x` than rounding error."""
+        """Where the divisor is zero but `x` is not, so that `into` drops a real term."""
         return logical_and(self.is_zero, exceeds(x, scale, epsilon(x) ** power))
 
 
 class Gaps(Divisor):
-    """values[j] - values[i] at row i and column j. Turning one vector to another divides by it."""
+    """values[j] - values[i] at [i, j]: the divisor for rotating vector j towards vector i."""
 
     def __init__(self, values: Value, name: str, noun: str) -> None:
         super().__init__(subtract(as_row(values), as_column(values)), peak(as_row(values)))
@@ -88,12 +87,12 @@ class Gaps(Divisor):
         self.arbitrary = ARBITRARY.format(name=name, choice=choice)
 
     def jumps(self, change: Value, scale: Value) -> Value:
-        """A row of the vectors that a change, given in their basis, would turn at once."""
+        """A mask of the vectors that would jump, given the matrix's tangent in their basis."""
         mixed = logical_and(self.ties, self.loses(change, scale))
         return in_column(logical_or(mixed, matrix_transpose(mixed)))
 
     def check(self, turn: Value, scale: Value) -> None:
-        """Refuse a loss that changes as vectors turn where they are free to."""
+        """Raise if the loss changes when the vectors rotate in a way that is arbitrary."""
         refuse_where(self.loses(turn, scale, SLIGHT), self.arbitrary)
 
     def unknown(self, g_values: Value, g_vectors: Value, whole: bool) -> Value:
@@ -121,7 +120,7 @@ def stands_out(x: Value) -> Value:
 
 
 def missing_where(mask: Value, tangent: Value, reason: str) -> Value:
-    """A tangent that does not exist is NaN, as it may never be used. If it is, `jvp` says why."""
+    """Make a nonexistent tangent NaN. If that reaches the result, `jvp` raises with `reason`."""
     if not anywhere(mask):
         return tangent
     explain_nan(GradientError(reason))
@@ -129,18 +128,18 @@ def missing_where(mask: Value, tangent: Value, reason: str) -> Value:
 
 
 def noise_like(x: Value) -> Value:
-    """Numbers with no pattern, which leave the random stream alone."""
+    """Pseudo-random numbers of x's shape and dtype, which do not advance the user's generator."""
     places = cast(count_up(length=math.prod(x.shape), device=device_of(x)), float64)
     real, imaginary = (reshape(sin(square(add(places, start))), x.shape) for start in (1.3, 2.9))
     return cast(add(real, multiply(imaginary, 1j)), dtype_of(x))
 
 
-def doubt(ga: Value, sample: Value, reason: str) -> UncertainCotangent:
+def uncertain(ga: Value, sample: Value, reason: str) -> UncertainCotangent:
     return UncertainCotangent(ga, sample, noise_like(ga), epsilon(ga) ** NOISE, reason)
 
 
 def with_complement(tangent: Value, basis: Value) -> Value:
-    """From the tangent of a basis's first columns, that of all: the rest stay at right angles."""
+    """Extend the tangent of a basis's first columns to the rest, which stay orthogonal to them."""
     k = tangent.shape[-1]
     if k == basis.shape[-1]:
         return tangent
@@ -148,12 +147,12 @@ def with_complement(tangent: Value, basis: Value) -> Value:
     return concat([tangent, negative(rest)], -1)
 
 
-def fold_complement(g: Value, basis: Value, k: int, name: str) -> Value:
+def pull_complement(g: Value, basis: Value, k: int, name: str) -> Value:
     """The adjoint of `with_complement`."""
     if k == basis.shape[-1]:
         return g
     rest, g_rest = columns(basis, k), columns(g, k)
-    if anywhere(not_equal(g_rest, 0)):  # or else spare a product of two large squares
+    if anywhere(not_equal(g_rest, 0)):  # otherwise skip a large matrix product
         choice = f"the vectors after the first {k}, which only complete the basis"
         turns = exceeds(skew(matmul(adjoint(rest), g_rest)), peak(g), epsilon(g) ** SLIGHT)
         refuse_where(turns, ARBITRARY.format(name=name, choice=choice))

@@ -1,11 +1,10 @@
-"""Determinants. One is a polynomial, so it has every derivative, also at a singular matrix."""
+"""det and slogdet. A determinant is a polynomial, so it is smooth even at a singular matrix."""
 
 import cmath
 import math
-from typing import Any
 
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import Array, Namespace, Value
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.ops import reductions
 from xpgrad.ops.checks import anywhere, refuse_where
@@ -52,7 +51,7 @@ def _as_matrix(x: Value) -> Value:
 
 
 class Determinant(MatrixOp):
-    def portable(self, xp: Any, /, a: Any) -> Any:
+    def portable(self, xp: Namespace, /, a: Array) -> Array:
         return xp.linalg.det(a)
 
     def push(self, da: Value, a: Value, out: Value, /) -> Value:
@@ -65,7 +64,7 @@ class Determinant(MatrixOp):
 class Cofactors(MatrixOp):
     """The derivative of the determinant: det(a) * inv(a).T, where there is an inverse."""
 
-    def portable(self, xp: Any, /, a: Any) -> Any:
+    def portable(self, xp: Namespace, /, a: Array) -> Array:
         size, identity = _as_matrix(det(a)), identity_like(a)
         singular = less(absolute(size), float(xp.finfo(a.dtype).smallest_normal))
         regular = multiply(size, inv(where(singular, identity, a)))
@@ -78,11 +77,11 @@ class Cofactors(MatrixOp):
         return matrix_transpose(where(singular, multiply(phase, adjugate), regular))
 
     def push(self, da: Value, a: Value, out: Value, /) -> Value:
-        """Rows and columns of very different sizes would pass for a singular matrix."""
+        """Equilibrate first: badly scaled rows and columns would look like a singular matrix."""
         rows = _or_one(peak(a, (-1,)))
-        places = _or_one(peak(divide(a, rows), (-2,)))
-        sizes = multiply(rows, places)
-        volume = reductions.product(multiply(matrix_transpose(rows), places), axes=(a.ndim - 1,))
+        cols = _or_one(peak(divide(a, rows), (-2,)))
+        sizes = multiply(rows, cols)
+        volume = reductions.product(multiply(matrix_transpose(rows), cols), axes=(a.ndim - 1,))
         change = _second_derivative_anywhere(divide(a, sizes), divide(da, sizes))
         return multiply(change, divide(volume, sizes))
 
@@ -95,8 +94,8 @@ def _or_one(x: Value) -> Value:
 
 
 def _second_derivative_anywhere(a: Value, da: Value) -> Value:
-    """Near a singular matrix the formula cancels badly. But it is a polynomial, so it equals its
-    mean over points on a circle of regular matrices around that one."""
+    """The formula cancels badly near a singular matrix. But it is a polynomial, so it equals its
+    mean over a circle of invertible matrices around that one."""
     shift, degree = _away_from_singular(a)
     if degree == 0:
         return _second_derivative(a, da)
@@ -114,7 +113,7 @@ def _second_derivative(a: Value, da: Value) -> Value:
 
 
 def _away_from_singular(a: Value) -> tuple[Value, int]:
-    """A constant that lifts the small singular values, and its largest rank in the stack."""
+    """A constant matrix that enlarges the small singular values, and its largest rank."""
     a = stop_gradient(where(isfinite(a), a, 0))
     u, s, vh = svd.factors(a, full_matrices=False)
     s = as_row(s)

@@ -1,11 +1,10 @@
-"""The eigenvalues and eigenvectors of a general matrix. `spectra` says how to read the rules."""
+"""The eigenvalues and eigenvectors of a general matrix. `eigh_svd.py` explains the notation."""
 
 import math
-from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import device_of
-from xpgrad.core.boxes import Box, Value
+from xpgrad.core.boxes import Array, Box, Namespace, Value
 from xpgrad.ops.checks import anywhere, refuse_where
 from xpgrad.ops.creation import count_up
 from xpgrad.ops.elementary import absolute, conj, imag
@@ -28,10 +27,10 @@ from xpgrad.ops.linalg.degenerate import (
     CLOSE,
     SLIGHT,
     Gaps,
-    doubt,
     in_column,
     missing_where,
     noise_like,
+    uncertain,
 )
 from xpgrad.ops.linalg.determinants import slogdet
 from xpgrad.ops.linalg.eigh_svd import values_alone
@@ -65,7 +64,7 @@ DEFECTIVE = (
 class Eigen(Factorization):
     """a = v diag(w) inv(v). As in LAPACK, each vector has length 1 and a real largest element."""
 
-    def compute(self, xp: Any, a: Any, /) -> Any:
+    def compute(self, xp: Namespace, a: Array, /) -> Array:
         return [_as_complex(x) for x in xp.linalg.eig(a)]
 
     def push_factors(self, da: Value, a: Value, factors: list[Value], /) -> list[Value]:
@@ -96,19 +95,19 @@ class Eigen(Factorization):
         if gw is None or not anywhere(unknown := gaps.unknown(gw, gv, whole)):
             return ga
         sample = product(adjoint(left), where(unknown, noise_like(v), 0), adjoint(v))
-        return doubt(ga, sample, gaps.repeated)
+        return uncertain(ga, sample, gaps.repeated)
 
 
 def _as_complex(x: Value) -> Value:
-    """NumPy returns real results if it can, so that their dtype would depend on the data."""
+    """Always complex: NumPy returns real results if it can, so its dtype depends on the data."""
     return cast(x, dtypes.promote(x, 1j))
 
 
 def _left_vectors(a: Value, w: Value, v: Value) -> tuple[Value, Value]:
-    """inv(v), and a row of the eigenvalues for which that means nothing.
+    """inv(v), and a mask of the defective eigenvalues, for which inv(v) is meaningless.
 
-    Such a one is sensitive, and rounding could move it on to another. Sensitivity alone may only
-    be a matter of units, as in a companion matrix.
+    An eigenvalue counts as defective if it is ill-conditioned and rounding could merge it with
+    another. Ill conditioning alone may only be bad scaling, as in a companion matrix.
     """
     singular = equal(reshape(slogdet.factors(v)[0], (*v.shape[:-2], 1, 1)), 0)
     left = inv(where(singular, identity_like(v), v))
@@ -119,7 +118,8 @@ def _left_vectors(a: Value, w: Value, v: Value) -> tuple[Value, Value]:
     defective = logical_and(unresolved, greater(sensitivity, epsilon(v) ** -SLIGHT))
     severe = logical_and(unresolved, greater(sensitivity, epsilon(v) ** -CLOSE))
     severe = logical_or(severe, logical_not(isfinite(sensitivity)))
-    spoilt = logical_or(singular, in_column(matrix_transpose(severe)))  # the other rows too
+    # Then all of inv(v) is unreliable.
+    spoilt = logical_or(singular, in_column(matrix_transpose(severe)))
     return where(spoilt, 0, left), logical_or(spoilt, defective)
 
 

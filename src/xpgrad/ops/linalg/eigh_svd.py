@@ -1,13 +1,11 @@
 """The eigenvectors of a Hermitian matrix, and the singular value decomposition.
 
-In each rule, p is the change of the matrix in the basis of its vectors. Its diagonal moves the
-values, and the rest, over the gaps between values, turns the vectors.
+In each rule, p is the matrix's tangent in the basis of its vectors. The diagonal of p changes the
+values. The other elements, divided by the gaps between values, rotate the vectors.
 """
 
-from typing import Any
-
 from xpgrad.core.adapters import owner_of
-from xpgrad.core.boxes import Box, Value
+from xpgrad.core.boxes import Array, Box, Namespace, Value
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.ops.checks import anywhere, refuse_where
 from xpgrad.ops.creation import NonDifferentiable, full_like
@@ -28,12 +26,12 @@ from xpgrad.ops.linalg.degenerate import (
     SLIGHT,
     Divisor,
     Gaps,
-    doubt,
-    fold_complement,
     in_column,
     missing_where,
     noise_like,
+    pull_complement,
     stands_out,
+    uncertain,
     with_complement,
 )
 from xpgrad.ops.linear import concat, matmul
@@ -52,11 +50,11 @@ from xpgrad.ops.pointwise import (
 class HermitianEigen(Factorization):
     """a = v diag(w) v^H, for a matrix that is Hermitian, as its tangents are.
 
-    The signs of LAPACK's vectors depend on the triangle that it reads. The standard cannot choose
-    one, so an adapter may list a routine for the upper one.
+    The signs of LAPACK's vectors depend on which triangle it reads. The standard's `eigh` has no
+    such option, so an adapter may list a routine for the upper triangle.
     """
 
-    def compute(self, xp: Any, a: Any, /, *, lower: bool) -> Any:
+    def compute(self, xp: Namespace, a: Array, /, *, lower: bool) -> Array:
         routine = None if lower else owner_of(a).kernels.get("eigh.upper")
         return (routine or xp.linalg.eigh)(a)
 
@@ -77,14 +75,16 @@ class HermitianEigen(Factorization):
         ga = product(v, where(on_diagonal(v), as_row(gw), gaps.into(turn)), adjoint(v))
         if not anywhere(gaps.ties) or not anywhere(unknown := gaps.unknown(gw, gv, whole)):
             return ga
-        return doubt(ga, product(v, where(unknown, noise_like(v), 0), adjoint(v)), gaps.repeated)
+        return uncertain(
+            ga, product(v, where(unknown, noise_like(v), 0), adjoint(v)), gaps.repeated
+        )
 
 
 class SingularValues(Factorization):
     """a = u diag(s) v^H.
 
-    The Hermitian part of p turns u and v together, over s[j] - s[i], and the skew part turns them
-    apart, over s[j] + s[i]. What lies outside the span of the longer vectors tilts them, over s.
+    The Hermitian part of p rotates u and v together, divided by s[j] - s[i], and the skew part
+    rotates them apart, divided by s[j] + s[i]. The part outside u's span tilts u, divided by s.
     """
 
     def push_factors(self, da: Value, a: Value, factors: list[Value], /) -> list[Value]:
@@ -111,7 +111,7 @@ class SingularValues(Factorization):
         else:
             ga, sample, reason = _pull_tall(_transposed(g), _transposed(factors), whole)
             ga, sample = adjoint(ga), None if sample is None else adjoint(sample)
-        return ga if sample is None else doubt(ga, sample, reason)
+        return ga if sample is None else uncertain(ga, sample, reason)
 
 
 def _transposed(factors: list[Value]) -> list[Value]:
@@ -127,7 +127,7 @@ def _divisors(s: Value) -> tuple[Gaps, Divisor, Divisor]:
 
 
 def _outside(x: Value, u: Value) -> Value:
-    """The part of `x` at right angles to the columns of `u`."""
+    """The part of `x` that is orthogonal to the columns of `u`."""
     if u.shape[-2] == u.shape[-1]:
         return full_like(x, 0)
     return subtract(x, matmul(u, matmul(adjoint(u), x)))
@@ -141,7 +141,7 @@ def _pull_tall(g: list[Value], factors: list[Value], whole: bool) -> tuple[Value
         return matmul(multiply(u, as_row(gs)), vh), None, ""
     gv = full_like(vh, 0) if gvh is None else adjoint(gvh)
     scale = peak(gv) if gu is None else add(peak(gv), peak(gu))
-    gu = full_like(u, 0) if gu is None else fold_complement(gu, basis, s.shape[-1], "svd")
+    gu = full_like(u, 0) if gu is None else pull_complement(gu, basis, s.shape[-1], "svd")
     gaps, sums, sizes = _divisors(s)
     left, right, outside = skew(matmul(adjoint(u), gu)), skew(matmul(vh, gv)), _outside(gu, u)
     gaps.check(add(left, right), scale)
@@ -170,8 +170,8 @@ def _pull_tall(g: list[Value], factors: list[Value], whole: bool) -> tuple[Value
 
 
 @NonDifferentiable
-def values_alone(xp: Any, a: Any, *, routine: str) -> Any:
-    """The quicker routine that finds no vectors. A derivative would need them."""
+def values_alone(xp: Namespace, a: Array, *, routine: str) -> Array:
+    """The faster routine that computes no vectors. It has no derivative, which would need them."""
     return getattr(xp.linalg, routine)(a)
 
 

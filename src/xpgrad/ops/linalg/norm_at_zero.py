@@ -1,69 +1,67 @@
-"""A norm is a cone, whose tip is at zero. Slope 0 serves there, but no curvature does.
+"""At x = 0 we take a norm's gradient to be 0. It has no second derivative there.
 
-Even for norm(x) ** 2, the chain rule would give a second derivative of 0. These two identities
-turn that into an error, unless the vector stays zero, as the distance of a point from itself does.
+The chain rule would silently give 0, even for norm(x) ** 2. These two identity ops raise instead,
+unless x stays zero, as a point's distance from itself does.
 """
 
-from collections.abc import Sequence
-from typing import Any
-
-from xpgrad.core.boxes import Value
-from xpgrad.core.op import Op
+from xpgrad.core.boxes import Array, Namespace, Value
+from xpgrad.core.op import Op, Parents
 from xpgrad.ops.checks import anywhere, refuse_where
 from xpgrad.ops.creation import full_like
-from xpgrad.ops.linalg.degenerate import doubt, noise_like
+from xpgrad.ops.linalg.degenerate import noise_like, uncertain
 from xpgrad.ops.linear import batch_all
 from xpgrad.ops.pointwise import equal, logical_and, not_equal, where
 from xpgrad.ops.reductions import Axes, all_of
 
-AT_THE_TIP = (
+AT_ZERO = (
     "A norm has no second derivative where it is zero. For the square of a norm, write "
     "np.sum(x**2) or x @ x, which has."
 )
 
 
 class UnderNorm(Op):
-    """`x`, on its way into a norm over `axes`."""
+    """Identity on the input of a norm over `axes`. Its rules apply `NormGradient`."""
 
-    def portable(self, xp: Any, /, x: Any, *, axes: Axes) -> Any:
+    def portable(self, xp: Namespace, /, x: Array, *, axes: Axes) -> Array:
         return x
 
-    def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
+    def save(self, values: list[Value], parents: Parents) -> list[Value]:
         return values[:1]
 
-    def vjp(self, g: Value, saved: list[Value], parents: Any, /, *, axes: Axes) -> list[Value]:
-        return [norm_slope(g, saved[0], axes=axes)]
+    def vjp(self, g: Value, saved: list[Value], parents: object, /, *, axes: Axes) -> list[Value]:
+        return [norm_gradient(g, saved[0], axes=axes)]
 
     def jvp(self, tangents: list[Value], values: list[Value], /, *, axes: Axes) -> Value:
-        return norm_slope(tangents[0], values[0], axes=axes)
+        return norm_gradient(tangents[0], values[0], axes=axes)
 
     def batch(self, values: list[Value], batched: list[bool], /, *, axes: Axes) -> Value:
         return self(*batch_all(values, batched), axes=tuple(axis + 1 for axis in axes))
 
 
-class NormSlope(Op):
-    """A first derivative itself. It names `x` so that a second one by `x` passes through here."""
+class NormGradient(Op):
+    """Identity on a norm's gradient. It also takes `x`, so that differentiating again calls these
+    rules, which raise at x = 0."""
 
-    def portable(self, xp: Any, /, slope: Any, x: Any, *, axes: Axes) -> Any:
-        return slope
+    def portable(self, xp: Namespace, /, gradient: Array, x: Array, *, axes: Axes) -> Array:
+        return gradient
 
-    def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
+    def save(self, values: list[Value], parents: Parents) -> list[Value]:
         return [None, values[1]]
 
-    def vjp(self, g: Value, saved: list[Value], parents: Any, /, *, axes: Axes) -> list[Value]:
+    def vjp(self, g: Value, saved: list[Value], parents: Parents, /, *, axes: Axes) -> list[Value]:
         x = saved[1]
-        if parents[1] is None or not anywhere(at_tip := all_of(equal(x, 0), axes=axes)):
+        if parents[1] is None or not anywhere(at_zero := all_of(equal(x, 0), axes=axes)):
             return [g, None]
-        return [g, doubt(full_like(x, 0), where(at_tip, noise_like(x), 0), AT_THE_TIP)]
+        return [g, uncertain(full_like(x, 0), where(at_zero, noise_like(x), 0), AT_ZERO)]
 
     def jvp(self, tangents: list[Value], values: list[Value], /, *, axes: Axes) -> Value:
         if tangents[1] is not None:
-            at_tip = all_of(equal(values[1], 0), axes=axes)
-            refuse_where(logical_and(at_tip, not_equal(tangents[1], 0)), AT_THE_TIP)
+            at_zero = all_of(equal(values[1], 0), axes=axes)
+            refuse_where(logical_and(at_zero, not_equal(tangents[1], 0)), AT_ZERO)
         return tangents[0]
 
     def batch(self, values: list[Value], batched: list[bool], /, *, axes: Axes) -> Value:
         return self(*batch_all(values, batched), axes=tuple(axis + 1 for axis in axes))
 
 
-under_norm, norm_slope = UnderNorm("under_norm"), NormSlope("norm_slope")
+under_norm, norm_gradient = UnderNorm("under_norm"), NormGradient("norm_gradient")

@@ -1,14 +1,13 @@
 """Linear systems, inverses and pseudo-inverses."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
-from xpgrad.core.boxes import Value
-from xpgrad.core.op import Op
+from xpgrad.core.boxes import Array, Namespace, Value
+from xpgrad.core.op import Op, Parents
 from xpgrad.ops.composite import Composite
 from xpgrad.ops.elementary import conjugate, square
-from xpgrad.ops.indexing import matrix_transpose, moveaxis, pad_batch, reshape
+from xpgrad.ops.indexing import align_batch, matrix_transpose, moveaxis, reshape
 from xpgrad.ops.linalg.base import (
     MatrixOp,
     adjoint,
@@ -41,7 +40,7 @@ LARGEST_BLOCK = 64  # a larger triangular system is halved, so that it costs n^2
 class Solve(Op):
     """x in a @ x = b. If `lower` is not None, `a` is triangular and its other half is not read."""
 
-    def portable(self, xp: Any, /, a: Any, b: Any, *, lower: bool | None) -> Any:
+    def portable(self, xp: Namespace, /, a: Array, b: Array, *, lower: bool | None) -> Array:
         if a.shape[:-2] != b.shape[:-2]:  # some libraries would take such a `b` for vectors
             stack = xp.broadcast_arrays(a[..., :0, :0], b[..., :0, :0])[0].shape[:-2]
             a, b = (xp.broadcast_to(x, (*stack, *x.shape[-2:])) for x in (a, b))
@@ -52,11 +51,11 @@ class Solve(Op):
             return xp.flip(flipped, axis=-2)
         return _back_substitute(xp, a, b)
 
-    def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
+    def save(self, values: list[Value], parents: Parents) -> list[Value]:
         return [values[0], None, parents[0] and values[2]]
 
     def vjp(
-        self, g: Value, saved: list[Value], parents: Any, /, *, lower: bool | None
+        self, g: Value, saved: list[Value], parents: Parents, /, *, lower: bool | None
     ) -> list[Value]:
         a, _, x = saved
         gb = solve(matrix_transpose(a), g, None if lower is None else not lower)
@@ -69,9 +68,7 @@ class Solve(Op):
         return solve(a, db, lower)
 
     def batch(self, values: list[Value], batched: list[bool], /, *, lower: bool | None) -> Value:
-        pairs = list(zip(values, batched, strict=True))
-        ndim = 1 + max(value.ndim - flag for value, flag in pairs)
-        a, b = (pad_batch(value, ndim) if flag else value for value, flag in pairs)
+        a, b = align_batch(values, batched)
         return solve(a, b, lower)
 
 
@@ -79,8 +76,8 @@ def _read(a: Value, lower: bool | None) -> Value:
     return a if lower is None else triangle(a, lower)
 
 
-def _back_substitute(xp: Any, a: Any, b: Any) -> Any:
-    """The standard has no triangular solver, but its LU finds nothing to pivot in an upper one."""
+def _back_substitute(xp: Namespace, a: Array, b: Array) -> Array:
+    """Solve an upper triangular system. The standard has only LU, which here never pivots."""
     if a.shape[-1] <= LARGEST_BLOCK:
         return xp.linalg.solve(xp.triu(a), b)
     half = a.shape[-1] // 2
@@ -90,7 +87,7 @@ def _back_substitute(xp: Any, a: Any, b: Any) -> Any:
 
 
 def solve(a: Value, b: Value, lower: bool | None = None) -> Value:
-    """For matrices of one dtype, whose stacks broadcast."""
+    """Solve a @ x = b, for matrices of one dtype whose stacks broadcast."""
     if a.ndim > 2 or b.ndim == 2:
         return solution(a, b, lower=lower)
     b = moveaxis(b, -2, 0)  # one factorization serves the whole stack
@@ -104,10 +101,10 @@ def solve_right(b: Value, a: Value, lower: bool) -> Value:
 
 
 class Inverse(MatrixOp):
-    def portable(self, xp: Any, /, a: Any) -> Any:
+    def portable(self, xp: Namespace, /, a: Array) -> Array:
         return xp.linalg.inv(a)
 
-    def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
+    def save(self, values: list[Value], parents: Parents) -> list[Value]:
         return [None, values[1]]
 
     def push(self, da: Value, a: Value, x: Value, /) -> Value:
@@ -118,13 +115,13 @@ class Inverse(MatrixOp):
 
 
 class PseudoInverse(Op):
-    """For a matrix that is not wide, without the singular values up to `rtol` times the largest.
+    """pinv of a tall or square matrix, dropping singular values up to `rtol` times the largest.
 
-    The rules are Golub and Pereyra's, for a constant rank. They take what is dropped for zero,
-    unless `truncates` says that it may be more than rounding error.
+    The rules are Golub and Pereyra's, for a constant rank. They treat the dropped values as zero,
+    unless `truncates` says that those may be more than rounding error.
     """
 
-    def portable(self, xp: Any, /, a: Any, rtol: Any, *, truncates: bool) -> Any:
+    def portable(self, xp: Namespace, /, a: Array, rtol: Array, *, truncates: bool) -> Array:
         u, s, vh = xp.linalg.svd(a, full_matrices=False)
         kept = _is_kept(s, rtol)
         scaled = multiply(u, as_row(where(kept, divide(1, where(kept, s, 1)), 0)))
@@ -138,7 +135,9 @@ class PseudoInverse(Op):
         inside = subtract(matmul(null, adjoint(moved)), moved)
         return add(matmul(inside, x), product(x, adjoint(x), outside))
 
-    def vjp(self, g: Value, saved: list[Value], parents: Any, /, *, truncates: bool) -> list[Value]:
+    def vjp(
+        self, g: Value, saved: list[Value], parents: object, /, *, truncates: bool
+    ) -> list[Value]:
         (a, rtol, x), g = saved, conjugate(g)
         moved, (null, is_onto) = matmul(g, adjoint(x)), _null_space(a, x)
         outside = where(is_onto, 0, subtract(adjoint(g), matmul(a, adjoint(moved))))
@@ -152,7 +151,7 @@ class PseudoInverse(Op):
 
 
 def _null_space(a: Value, x: Value) -> tuple[Value, Value]:
-    """The projector on it, and whether `a` is invertible.
+    """The projector on the null space of `a`, and whether `a` is invertible. `x` is pinv(a).
 
     At full rank the projector is only rounding error, which the rules would magnify.
     """
@@ -164,7 +163,7 @@ def _null_space(a: Value, x: Value) -> tuple[Value, Value]:
 
 @Composite
 def refined(a: Value, inverse: Value, b: Value) -> Value:
-    """inverse @ b, and a correction for the rounding that an explicit inverse magnifies."""
+    """inverse @ b, with one step of iterative refinement against an explicit inverse's rounding."""
     x = matmul(inverse, b)
     return add(x, matmul(inverse, subtract(b, matmul(a, x))))
 
@@ -174,7 +173,7 @@ def _is_kept(s: Value, rtol: Value) -> Value:
 
 
 def _through_truncation(change: Value, a: Value, rtol: Value) -> Value:
-    """Add the turning of kept singular vectors towards dropped ones. This is its own adjoint."""
+    """Add the rotation of kept singular vectors towards dropped ones. The map is self-adjoint."""
     u, s, vh = svd.factors(a, full_matrices=False)
     kept = _is_kept(s, rtol)
     mixed = not_equal(as_row(kept), as_column(kept))

@@ -1,9 +1,7 @@
 """The factorizations with a triangular factor: Cholesky and QR."""
 
-from collections.abc import Sequence
-from typing import Any
-
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import Array, Namespace, Value
+from xpgrad.core.op import Parents
 from xpgrad.ops.checks import refuse_where
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.elementary import absolute
@@ -21,18 +19,10 @@ from xpgrad.ops.linalg.base import (
     peak,
     triangle,
 )
-from xpgrad.ops.linalg.degenerate import CLOSE, fold_complement, missing_where, with_complement
+from xpgrad.ops.linalg.degenerate import CLOSE, missing_where, pull_complement, with_complement
 from xpgrad.ops.linalg.solving import solve, solve_right
 from xpgrad.ops.linear import matmul, pad
-from xpgrad.ops.pointwise import (
-    add,
-    greater,
-    less_equal,
-    logical_and,
-    multiply,
-    subtract,
-    where,
-)
+from xpgrad.ops.pointwise import add, greater, less_equal, logical_and, multiply, subtract, where
 from xpgrad.ops.reductions import any_of
 
 DEPENDENT = (
@@ -42,12 +32,12 @@ DEPENDENT = (
 
 
 class Cholesky(MatrixOp):
-    """The lower factor of a matrix that is Hermitian, as its tangents are."""
+    """The lower factor of a Hermitian matrix. The rules assume Hermitian tangents too."""
 
-    def portable(self, xp: Any, /, a: Any) -> Any:
+    def portable(self, xp: Namespace, /, a: Array) -> Array:
         return xp.linalg.cholesky(a)
 
-    def save(self, values: list[Value], parents: Sequence[Any]) -> list[Value]:
+    def save(self, values: list[Value], parents: Parents) -> list[Value]:
         return [None, values[1]]
 
     def push(self, da: Value, a: Value, low: Value, /) -> Value:
@@ -60,7 +50,7 @@ class Cholesky(MatrixOp):
 
 
 class QR(Factorization):
-    """q^H dq is skew, and dr is upper triangular with a real diagonal. That fixes both."""
+    """a = q r. The rules follow from: q^H dq is skew, and dr is triangular with a real diagonal."""
 
     def push_factors(self, da: Value, a: Value, factors: list[Value], /) -> list[Value]:
         k = min(a.shape[-2:])
@@ -83,7 +73,7 @@ class QR(Factorization):
         q, r = columns(factors[0], 0, k), narrow(factors[1], -2, slice(k))
         leading, dependent = _leading_square(r)
         refuse_where(logical_and(dependent, greater(add(peak(gq), peak(gr)), 0)), DEPENDENT)
-        gq = fold_complement(gq, factors[0], k, "qr")
+        gq = pull_complement(gq, factors[0], k, "qr")
         gr = triangle(narrow(gr, -2, slice(k)), lower=False)
         inside = matmul(adjoint(q), gq)
         turn = subtract(inside, matmul(gr, adjoint(r)))
@@ -93,7 +83,7 @@ class QR(Factorization):
 
 
 def _leading_square(r: Value) -> tuple[Value, Value]:
-    """The square that the rules invert, and whether it is singular and so was replaced."""
+    """The leading square of r, or the identity if that is singular; and whether it is singular."""
     square = columns(r, 0, r.shape[-2])
     floor = multiply(peak(square, (-2,)), epsilon(r) ** CLOSE)
     dependent = any_of(less_equal(absolute(as_row(diagonal(square))), floor), axes=(r.ndim - 1,))
