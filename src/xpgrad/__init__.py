@@ -1,4 +1,7 @@
-"""Autograd, neural-network layers and optimizers for any Array API library."""
+"""Autograd, neural-network layers and optimizers for any Array API library.
+
+To see how derivatives work, read `core/op.py`, `ops/pointwise.py` and `autodiff/reverse.py`.
+"""
 
 import importlib as _importlib
 import typing as _typing

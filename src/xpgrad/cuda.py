@@ -1,10 +1,10 @@
-"""Questions about the GPUs, and their settings. Streams and memory pools are CuPy's."""
+"""Counting and synchronizing GPUs, and the TF32 setting. Streams and memory pools are CuPy's."""
 
 from typing import Any
 
 from xpgrad.adapters.cupy import error_slot, libraries
 from xpgrad.core.adapters import adapter_named
-from xpgrad.core.devices import as_device
+from xpgrad.core.devices import DeviceLike, as_device
 from xpgrad.core.errors import DeviceError
 
 __all__ = ["device_count", "get_tf32", "is_available", "set_tf32", "synchronize"]
@@ -24,7 +24,7 @@ def is_available() -> bool:
     return device_count() > 0
 
 
-def synchronize(device: Any = None) -> None:
+def synchronize(device: DeviceLike = None) -> None:
     """Wait for all work on a GPU, by default the current one, and raise any bad index it met."""
     name = f"cuda:{device}" if isinstance(device, int) else device or "cuda"
     card = as_device(name)

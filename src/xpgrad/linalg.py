@@ -8,13 +8,8 @@ from xpgrad.tensors.functions.linalg import (
     slogdet, solve, solve_triangular, svd, svdvals,
 )  # fmt: skip
 from xpgrad.tensors.functions.linalg_norms import (
-    cross,
-    diagonal,
-    matrix_norm,
-    outer,
-    trace,
-    vector_norm,
-)
+    cross, diagonal, matrix_norm, outer, trace, vector_norm,
+)  # fmt: skip
 from xpgrad.tensors.functions.products import matmul, tensordot, vecdot
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""The one thing that a rank needs before it joins a job, and so before `xg.distributed` loads."""
+"""An `atexit` hook that ends an MPICH job if a rank fails before it calls `distributed.init()`."""
 
 import atexit
 import os
@@ -8,9 +8,7 @@ PARENT_VARIABLE = "XPGRAD_PARENT_RANK"  # set by a rank that has joined, for its
 
 
 def _end_the_job(pid: int) -> None:
-    """MPICH's launcher lets the others wait for a rank that exits before it joins, unless by a
-    signal. Other launchers end the job on any failure.
-    """
+    """Die by a signal. After a plain exit, MPICH's launcher would leave the other ranks waiting."""
     if hasattr(sys, "last_value") and pid == os.getpid() and PARENT_VARIABLE not in os.environ:
         import signal
 

@@ -10,22 +10,14 @@ from fnmatch import fnmatchcase
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+_ARRAY_FUNCTIONS = "creation", "elementwise", "manipulation", "products", "selection", "statistics"
 MOVED = {
     "xpgrad.compiler.compiled": "xpgrad.compiler.frontend.compiled",
+    "xpgrad.distributed._parallel": "xpgrad.distributed.data_parallel",
     "xpgrad.nn.functional._[a-z]*": "xpgrad.nn.functional",
     "xpgrad.nn.utils._reparametrizing": "xpgrad.nn.utils.reparametrization",
     "xpgrad.tensors.exports": "xpgrad.tensors.to_python",
-    **{
-        f"xpgrad.tensors.{name}": "xpgrad"
-        for name in (
-            "creation",
-            "elementwise",
-            "manipulation",
-            "products",
-            "selection",
-            "statistics",
-        )
-    },
+    **{f"xpgrad.tensors.{name}": "xpgrad" for name in _ARRAY_FUNCTIONS},
     **dict.fromkeys(("xpgrad.tensors.matrices", "xpgrad.tensors.norms"), "xpgrad.linalg"),
     "xpgrad.tensors.fourier": "xpgrad.fft",
     "xpgrad.tensors.sampling": "xpgrad.random",

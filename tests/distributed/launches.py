@@ -62,7 +62,7 @@ def test_the_suite(ranks, options):
     assert output(launch(ranks, *command, seconds=240)).count(" passed") == ranks
 
 
-def test_the_stand_in_for_nccl_has_cupys_names_and_signatures():
+def test_the_mock_of_nccl_has_cupys_names_and_signatures():
     from cupy.cuda import nccl as real
     from emulator import nccl
 

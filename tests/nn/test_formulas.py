@@ -185,7 +185,7 @@ def test_an_ignored_row_may_hold_anything():
         lambda x: F.rms_norm(x, 4),
     ],
 )
-def test_a_vector_of_zeros_has_a_finite_slope(function):
+def test_a_vector_of_zeros_has_a_finite_gradient(function):
     assert np.isfinite(xg.grad(lambda x: function(x).sum())(np.zeros((1, 4)))).all()
 
 

@@ -203,7 +203,7 @@ def test_extreme_and_impossible_logits(dtype):
 
 
 @precisions
-def test_relu_has_no_slope_at_zero_and_keeps_nan(dtype):
+def test_relu_has_gradient_zero_at_zero_and_keeps_nan(dtype):
     compare("relu", np.array([0.0, -0.0, np.nan, np.inf, -np.inf]), dtype=dtype)
 
 

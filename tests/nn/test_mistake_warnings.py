@@ -46,7 +46,7 @@ def test_a_parameter_that_is_lost_in_an_expression(make):
 
 
 @pytest.mark.parametrize("make", [lambda p: p, lambda p: p[::-1], lambda p: 2 * p.detach()])
-def test_views_constants_and_kept_results_are_no_slips(make):
+def test_views_constants_and_kept_results_do_not_warn(make):
     assert Scale(make)(1.0).shape == (2,)
 
 

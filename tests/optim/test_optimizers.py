@@ -280,7 +280,7 @@ def test_adamw_stays_decoupled_with_adams_or_an_older_state():
     assert optimizer.param_groups[0].items() >= {"lr": 0.5, "decoupled_weight_decay": True}.items()
 
 
-def test_a_subclass_keeps_state_of_any_form():
+def test_a_subclass_keeps_state_of_any_kind():
     parameter = with_gradient(1.0, 2.0)
     first, second = (optim.Optimizer([parameter], {}) for _ in range(2))
     first.state[parameter] = {"hits": xg.tensor([2**40 + 1]), "history": [xg.ones(3)]}

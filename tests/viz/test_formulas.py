@@ -14,7 +14,7 @@ from xpgrad.ops.pointwise import Pointwise
 from xpgrad.tensors.tensor import apply, wrap
 from xpgrad.viz import rule_formulas
 from xpgrad.viz.stepper import _is_summed
-from xpgrad.viz.values import Seen
+from xpgrad.viz.values import Preview
 
 NUMPY = vars(np) | {
     **{
@@ -51,9 +51,9 @@ def check(function, op):
     step, formulas = found[0], found[0].formulas
 
     def numbers(x):
-        if isinstance(x, Seen) and not hasattr(x, "_array"):  # it was read at once
+        if isinstance(x, Preview) and not hasattr(x, "_array"):  # it was read at once
             return x.plane.reshape(x.shape)
-        return x.numbers if isinstance(x, Seen) else x
+        return x.numbers if isinstance(x, Preview) else x
 
     names = NUMPY | dict(zip(formulas.names, map(numbers, step.kept.values), strict=True))
     names |= {"g": numbers(step.gradient), "out": numbers(step.kept.out)}
@@ -63,14 +63,16 @@ def check(function, op):
     if op != "concat":
         np.testing.assert_allclose(eval(formulas.forward, names), names["out"], 1e-4, 1e-5)
     assert len(step.rules()) == sum(x is not None for x in step.passed) > 0
-    for place, _, text, seen in step.rules():
+    for place, _, text, preview in step.rules():
         value = np.asarray(eval(text, names))
-        assert _is_summed(op, place, seen, step.gradient, step.kept) == (value.size > seen.size)
-        if op == "batch_norm" and value.ndim > len(seen.shape):
+        assert _is_summed(op, place, preview, step.gradient, step.kept) == (
+            value.size > preview.size
+        )
+        if op == "batch_norm" and value.ndim > len(preview.shape):
             value = np.moveaxis(value, 1, -1)
-        value = value.sum(tuple(range(value.ndim - len(seen.shape))))
-        value = value.sum(tuple(i for i, n in enumerate(seen.shape) if n == 1), keepdims=True)
-        np.testing.assert_allclose(value, numbers(seen), 1e-4, 1e-5, err_msg=text)
+        value = value.sum(tuple(range(value.ndim - len(preview.shape))))
+        value = value.sum(tuple(i for i, n in enumerate(preview.shape) if n == 1), keepdims=True)
+        np.testing.assert_allclose(value, numbers(preview), 1e-4, 1e-5, err_msg=text)
 
 
 BINARY = "add subtract multiply divide chain remainder nextafter pow copysign hypot maximum minimum"

@@ -128,7 +128,7 @@ def test_ops_from_outside_the_block_are_stepped_through_too():
     assert "weight" not in str(whole) and "weight" in str(inside)
 
 
-def test_a_transformer_folds_into_few_boxes():
+def test_a_transformer_collapses_into_few_boxes():
     model = nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, 16) for _ in range(4)))
     with xg.viz.record():
         loss = model(xg.ones((3, 2, 8), dtype=xg.float32)).sum()
@@ -139,7 +139,7 @@ def test_a_transformer_folds_into_few_boxes():
     assert len(scenes(xg.viz.graph(loss, depth=0))[0]) == 3
 
 
-def test_a_long_loop_folds_into_runs():
+def test_a_long_loop_collapses_into_runs():
     ws = [xg.tensor(0.1, requires_grad=True) for _ in range(100)]
     with xg.viz.record():
         y = xg.sum(xg.stack(ws))

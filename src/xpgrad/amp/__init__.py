@@ -1,4 +1,4 @@
-"""Mixed precision: products in 16 bits, with weights and sensitive ops in float32."""
+"""Mixed precision: products in 16 bits, and weights in float32. Start with `policies.py`."""
 
 from xpgrad.amp.casting import autocast, get_autocast_dtype, is_autocast_enabled
 from xpgrad.amp.scaler import GradScaler

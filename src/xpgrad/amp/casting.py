@@ -13,14 +13,15 @@ from xpgrad.core import dtypes
 from xpgrad.core.adapters import Device, owner_of
 from xpgrad.core.autocast import caster
 from xpgrad.core.boxes import Value, innermost, is_number
-from xpgrad.core.dtypes import DType, dtype_of, is_floating, is_half
+from xpgrad.core.devices import DeviceLike
+from xpgrad.core.dtypes import DType, DTypeLike, dtype_of, is_floating, is_half
 from xpgrad.core.op import Op
 from xpgrad.ops.composite import FusedOp
 from xpgrad.ops.pointwise import cast, convert
 
 LIBRARIES = {"cpu": "numpy", "cuda": "cupy"}
 
-# For each open block of this thread, the caster to go back to.
+# A stack: for each autocast block that is open in this thread, the caster to restore at its end.
 _outer: ContextVar[tuple[Any, ...]] = ContextVar("outer_casters", default=())
 
 
@@ -34,7 +35,7 @@ class _WeightCache:
         key, owner = (id(leaf.value), dtype), weakref.ref(self)
         if key not in self.copies:
 
-            def forget(_: Any) -> None:  # as when an optimizer has replaced the array
+            def forget(_: Any) -> None:  # runs when the weight's old array is freed
                 if (cache := owner()) is not None:
                     cache.copies.pop(key, None)
 
@@ -79,8 +80,8 @@ def _is_narrow(dtype: DType) -> bool:
     return is_floating(dtype) and dtype.itemsize <= 4
 
 
-def libraries_of(device_type: Any) -> list[str]:
-    """The libraries whose arrays a device type covers."""
+def libraries_of(device_type: DeviceLike) -> list[str]:
+    """The array libraries for a device type: "numpy" for "cpu", "cupy" for "cuda", or both."""
     if device_type is None:
         return list(LIBRARIES.values())
     kind = str(device_type).partition(":")[0]
@@ -116,8 +117,8 @@ class autocast:
 
     def __init__(
         self,
-        device_type: Any = None,
-        dtype: Any = None,
+        device_type: DeviceLike = None,
+        dtype: DTypeLike = None,
         enabled: bool = True,
         cache_enabled: bool | None = None,
     ) -> None:
@@ -154,12 +155,12 @@ class autocast:
         return call
 
 
-def is_autocast_enabled(device_type: Any = None) -> bool:
+def is_autocast_enabled(device_type: DeviceLike = None) -> bool:
     """Whether this thread is in an autocast block for this device type, or for any."""
     return any(library in _targets() for library in libraries_of(device_type))
 
 
-def get_autocast_dtype(device_type: Any) -> DType:
+def get_autocast_dtype(device_type: DeviceLike) -> DType:
     """The dtype to which autocast lowers on this device type, or would by default."""
     libraries = libraries_of(device_type)
     return _targets().get(libraries[0]) or _default_dtype(libraries)

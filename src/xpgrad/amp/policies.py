@@ -1,6 +1,6 @@
 """The precision in which each op runs under autocast. It is PyTorch's for CUDA, on every device.
 
-An op that is not named here runs in the dtype in which its operands meet.
+An op that is not named here runs in the promoted dtype of its operands.
 """
 
 # Products, which tensor cores speed up. They accumulate in float32.
@@ -17,5 +17,5 @@ FLOAT32 = frozenset({
     "class_loss", "smoothed_class_loss", "logistic_loss", "squared_distance",
 })  # fmt: skip
 
-# Ops that take half-precision activations beside float32 parameters as they are.
+# Ops that take half-precision activations with float32 parameters, so nothing is cast.
 MIXED = frozenset({"batch_norm"})

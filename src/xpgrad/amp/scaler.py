@@ -11,6 +11,7 @@ import numpy as np
 from xpgrad.amp.casting import libraries_of
 from xpgrad.core import dtypes
 from xpgrad.core.capture_api import capturing, fall_back, repeated_on_replay
+from xpgrad.core.devices import DeviceLike
 from xpgrad.ops.checks import anywhere
 from xpgrad.optim.optimizer import Optimizer
 from xpgrad.tensors.functions.elementwise import isfinite
@@ -21,20 +22,20 @@ from xpgrad.tensors.tensor import Tensor
 STATE = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker")
 
 
-def _single(number: float) -> float:
-    """Rounded to float32, as the gradients see it."""
+def _as_float32(number: float) -> float:
+    """The number rounded to float32, the precision in which gradients are scaled."""
     with dtypes.ignore_fp_errors():
         return float(np.float32(number))
 
 
 def _checked(name: str, number: Any, low: float, high: float = math.inf) -> float:
-    if not low < _single(number := float(number)) < high:
+    if not low < _as_float32(number := float(number)) < high:
         limits = f"above {low}" if high == math.inf else f"between {low} and {high}"
         raise ValueError(f"{name} must be a finite number {limits}, not {number}.")
     return number
 
 
-def _holds(flag: Tensor | bool) -> bool:
+def _is_true(flag: Tensor | bool) -> bool:
     return flag if isinstance(flag, bool) else anywhere(flag._share())
 
 
@@ -58,21 +59,21 @@ class GradScaler:
 
     def __init__(
         self,
-        device: Any = None,
+        device: DeviceLike = None,
         init_scale: float = 2.0**16,
         growth_factor: float = 2.0,
         backoff_factor: float = 0.5,
         growth_interval: int = 2000,
         enabled: bool = True,
     ) -> None:
-        libraries_of(device)  # only checked: the scale is a number, which serves every device
+        libraries_of(device)  # only validates: one Python number is the scale on all devices
         self._enabled, self._good_steps = bool(enabled), 0
-        self._scale = _single(_checked("The scale", init_scale, 0))
+        self._scale = _as_float32(_checked("The scale", init_scale, 0))
         self.set_growth_factor(growth_factor)
         self.set_backoff_factor(backoff_factor)
         self.set_growth_interval(growth_interval)
         self._has_scaled, self._unscaled = False, ()
-        # Since the last update: for each unscaled optimizer, a flag from each of its devices.
+        # By optimizer id, since the last update: whether its gradients are finite, per device.
         self._finite: dict[int, list[Any]] = {}
         self._stepped: set[int] = set()
 
@@ -90,13 +91,13 @@ class GradScaler:
         return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
 
     def _factor(self, like: Tensor, power: int) -> Any:
-        """The scale or its inverse. For a compiled step it is an input, as it keeps changing."""
+        """The scale or its inverse. It changes often, so a compiled step takes it as an input."""
         if (capture := capturing.get()) is None or not dtypes.is_floating(like.dtype):
             return self._scale if power > 0 else 1 / self._scale
         return capture.scalar_input(self, "_scale", power, like)
 
     def unscale_(self, optimizer: Optimizer) -> None:
-        """Divide the optimizer's gradients by the scale now, as clipping them calls for."""
+        """Divide the optimizer's gradients by the scale now, so that they can be clipped."""
         if not self._enabled:
             return
         if id(optimizer) in self._finite:
@@ -107,23 +108,23 @@ class GradScaler:
         if not self._has_scaled:
             raise RuntimeError("No loss was scaled: call scaler.scale(loss).backward() first.")
         groups = optimizer.param_groups
-        learning = [p for group in groups for p in group["params"] if p.grad is not None]
-        if any(p.grad.dtype == dtypes.float16 for p in learning):
+        trained = [p for group in groups for p in group["params"] if p.grad is not None]
+        if any(p.grad.dtype == dtypes.float16 for p in trained):
             raise ValueError(
                 "Unscaled float16 gradients would round to zero. Keep the model in float32, and "
                 "let autocast lower it."
             )
         flags, done = defaultdict(list), set(map(id, self._unscaled))
         with no_grad(), dtypes.ignore_fp_errors():
-            for parameter in learning:
+            for parameter in trained:
                 if id(parameter.grad) not in done:
                     parameter.grad *= self._factor(parameter.grad, -1)
                 flags[parameter.device].append(isfinite(parameter.grad).all())
-        self._unscaled += tuple(parameter.grad for parameter in learning)
+        self._unscaled += tuple(parameter.grad for parameter in trained)
         self._finite[id(optimizer)] = [stack(found).all() for found in flags.values()]
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        """Unscale the gradients, and step if all are finite. Learning that waits for the device."""
+        """Unscale the gradients, and step if all are finite. The test synchronizes a GPU."""
         if not self._enabled:
             return optimizer.step(*args, **kwargs)
         if kwargs.get("closure") is not None or (args and callable(args[0])):
@@ -132,7 +133,7 @@ class GradScaler:
             raise RuntimeError("step() has already been called since the last update().")
         if id(optimizer) not in self._finite:
             self.unscale_(optimizer)
-        flags = self._finite[id(optimizer)] = list(map(_holds, self._finite[id(optimizer)]))
+        flags = self._finite[id(optimizer)] = list(map(_is_true, self._finite[id(optimizer)]))
         result = optimizer.step(*args, **kwargs) if all(flags) else None
         self._stepped.add(id(optimizer))
         return result
@@ -143,11 +144,11 @@ class GradScaler:
             return
         if new_scale is not None:
             number = new_scale.item() if isinstance(new_scale, Tensor) else new_scale
-            self._set_scale(_single(_checked("The scale", number, 0)))
+            self._set_scale(_as_float32(_checked("The scale", number, 0)))
         elif not self._finite:
             raise RuntimeError("update() has no step to judge: call scaler.step(optimizer) first.")
         else:
-            self._judge(all(_holds(x) for flags in self._finite.values() for x in flags))
+            self._adjust_scale(all(_is_true(x) for flags in self._finite.values() for x in flags))
         self._finite, self._stepped, self._unscaled = {}, set(), ()
 
     @repeated_on_replay
@@ -155,7 +156,7 @@ class GradScaler:
         self._scale = scale
 
     @repeated_on_replay
-    def _judge(self, was_finite: bool) -> None:
+    def _adjust_scale(self, was_finite: bool) -> None:
         if not was_finite:
             self._rescale(self._backoff_factor)
         else:
@@ -164,7 +165,7 @@ class GradScaler:
                 self._rescale(self._growth_factor)
 
     def _rescale(self, factor: float) -> None:
-        scale, self._good_steps = _single(self._scale * factor), 0
+        scale, self._good_steps = _as_float32(self._scale * factor), 0
         if 2.0**-126 <= scale < math.inf:  # its inverse must be a float32 too
             self._scale = scale
 
@@ -202,7 +203,7 @@ class GradScaler:
         return dict(zip(STATE, values, strict=True)) if self._enabled else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take over a saved scale and settings. On an error, nothing changes."""
+        """Load a saved scale and settings. On an error, nothing changes."""
         if not self._enabled:
             return
         fall_back("it loads the state of a GradScaler")

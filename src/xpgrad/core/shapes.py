@@ -2,11 +2,13 @@
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from xpgrad.core.boxes import Shape
 from xpgrad.core.errors import AxisError, ShapeError
+
+Sizes = int | Sequence[int]  # a layer's setting: one number for all axes, or one for each
 
 
 def as_shape(shape: Any) -> Shape:

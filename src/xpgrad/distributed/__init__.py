@@ -1,4 +1,4 @@
-"""Training on many processes: MPI for arrays on the host, NCCL for CuPy's."""
+"""Training on many processes, over MPI or on GPUs over NCCL. Start with `collectives.py`."""
 
 from xpgrad.distributed.checkpoint import save
 from xpgrad.distributed.collectives import (
@@ -18,5 +18,5 @@ __all__ = [
     "barrier", "broadcast", "init", "local_rank", "rank", "reduce_scatter", "save", "world_size",
 ]  # fmt: skip
 
-for _name in __all__:  # pickles then name the public place, which lasts
+for _name in __all__:  # so that pickles survive a move of the file
     globals()[_name].__module__ = __name__

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from xpgrad.core.adapters import Device
-from xpgrad.core.boxes import Shape
+from xpgrad.core.boxes import Array, Namespace, Shape
 from xpgrad.core.dtypes import DType, ignore_fp_errors
 from xpgrad.distributed.backends import Wait, link_for
-from xpgrad.distributed.collective_queue import Dropped
+from xpgrad.distributed.collective_queue import CancelledCall
 from xpgrad.distributed.process_group import world
 from xpgrad.ops.creation import NonDifferentiable
 from xpgrad.tensors.tensor import Tensor
@@ -24,7 +24,7 @@ MIB = 1 << 20
 
 @dataclass(frozen=True, repr=False)
 class BucketLayout:
-    """Where each array lies in a buffer. `what` is the same on all ranks."""
+    """Where each array lies in a buffer. `what` describes the bucket, for all ranks to compare."""
 
     what: str
     shapes: tuple[Shape, ...]
@@ -35,7 +35,7 @@ class BucketLayout:
 
     @classmethod
     def of(cls, what: str, tensors: list[Tensor]) -> "BucketLayout":
-        """One after the other."""
+        """Lay the tensors out one after the other."""
         shapes, starts, end = tuple([x.shape for x in tensors]), [], 0
         for size in map(math.prod, shapes):
             starts.append(aligned(end, size))
@@ -48,7 +48,7 @@ class BucketLayout:
         pairs = zip(self.starts, self.shapes, strict=True)
         return [slice(start, start + math.prod(shape)) for start, shape in pairs]
 
-    def views(self, xp: Any, flat: Any) -> tuple[Any, ...]:
+    def views(self, xp: Namespace, flat: Array) -> tuple[Array, ...]:
         pairs = zip(self.spans(), self.shapes, strict=True)
         return tuple([xp.reshape(flat[span], shape) for span, shape in pairs])
 
@@ -63,7 +63,7 @@ def aligned(start: int, size: int) -> int:
 def in_buckets(
     named: Iterable[tuple[str, Tensor]], cap_mb: float | None
 ) -> list[list[tuple[str, Tensor]]]:
-    """Groups of one dtype and device, in the order in which their last members come."""
+    """Group tensors by dtype and device, closing each bucket once it reaches `cap_mb`."""
     buckets: list[list[tuple[str, Tensor]]] = []
     filling: dict[Any, tuple[list[tuple[str, Tensor]], int]] = {}
     for name, x in named:
@@ -85,14 +85,16 @@ def _collective(kernel: Callable[..., Any]) -> NonDifferentiable:
     return op
 
 
-_under_way: dict[int, tuple[Any, Wait]] = {}  # by a bucket's number in its backward pass
+_in_flight: dict[int, tuple[Any, Wait]] = {}  # by a bucket's number in its backward pass
 
 
 @_collective
-def start_mean(xp: Any, *gradients: Any, layout: BucketLayout, number: int, device: Device) -> Any:
-    """Begin to average gradients, of which None is zero. `finish_mean` takes the result.
+def start_mean(
+    xp: Namespace, *gradients: Array, layout: BucketLayout, number: int, device: Device
+) -> Array:
+    """Start averaging gradients over the ranks, with None as zero. `finish_mean` gets the result.
 
-    Behind them goes a flag for each, so that ranks learn whether any of them had one.
+    The buffer ends in a flag for each gradient, which tells whether any rank computed it.
     """
     link = link_for(device)
     flat = link.empty(layout.length + len(gradients), link.summable(layout.dtype))
@@ -104,32 +106,34 @@ def start_mean(xp: Any, *gradients: Any, layout: BucketLayout, number: int, devi
                 flat[end : span.start] = 0
             if gradient is None:
                 flat[span] = flags[place] = 0
-            else:  # dividing first costs no pass of its own, and cannot overflow
+            else:  # dividing while copying saves a pass, and keeps the sum from overflowing
                 link.put(flat[span], gradient, world().size)
             end = span.stop
-    _under_way[number] = flat, link.all_reduce(layout.what, flat)
+    _in_flight[number] = flat, link.all_reduce(layout.what, flat)
     return xp.zeros((), device=device.handle)
 
 
 @_collective
-def finish_mean(xp: Any, ticket: Any, *, layout: BucketLayout, number: int) -> tuple[Any, ...]:
-    """The mean gradients, and then the flags."""
-    flat, wait = _under_way[number]
+def finish_mean(
+    xp: Namespace, ticket: Array, *, layout: BucketLayout, number: int
+) -> tuple[Array, ...]:
+    """Wait for `start_mean`, and return the mean gradients and then the flags."""
+    flat, wait = _in_flight[number]
     wait()
-    del _under_way[number]
+    del _in_flight[number]
     flat = link_for(layout.device).result(flat, layout.dtype)
     return *layout.views(xp, flat), flat[layout.length :]
 
 
 def abandon() -> None:
     """Wait for the buckets that a failed backward pass has left, and free them."""
-    while _under_way:
-        with contextlib.suppress(Dropped):
-            _under_way.pop(min(_under_way))[1]()
+    while _in_flight:
+        with contextlib.suppress(CancelledCall):
+            _in_flight.pop(min(_in_flight))[1]()
 
 
 @_collective
-def from_first_rank(xp: Any, *arrays: Any, layout: BucketLayout) -> tuple[Any, ...]:
+def from_first_rank(xp: Namespace, *arrays: Array, layout: BucketLayout) -> tuple[Array, ...]:
     link = link_for(layout.device)
     flat = link.empty(layout.length, layout.dtype)
     if world().rank == 0:
@@ -141,9 +145,9 @@ def from_first_rank(xp: Any, *arrays: Any, layout: BucketLayout) -> tuple[Any, .
 
 @_collective
 def join_shares(
-    xp: Any, *pieces: Any, starts: tuple[int, ...], layout: BucketLayout, device: Device
-) -> tuple[Any, ...]:
-    """The whole arrays, of whose buffer each rank has an equal share, in these pieces."""
+    xp: Namespace, *pieces: Array, starts: tuple[int, ...], layout: BucketLayout, device: Device
+) -> tuple[Array, ...]:
+    """Write this rank's pieces to the buffer, gather all other ranks', and return whole arrays."""
     link = link_for(device)
     flat = link.empty(layout.length, layout.dtype)
     for start, piece in zip(starts, pieces, strict=True):

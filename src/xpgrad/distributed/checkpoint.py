@@ -1,4 +1,4 @@
-"""One checkpoint for all ranks."""
+"""`distributed.save`, which writes one checkpoint for all ranks."""
 
 import os
 from collections.abc import Mapping
@@ -21,21 +21,21 @@ def save(tree: Any, path: str | os.PathLike[str]) -> None:
         checkpoint.save(tree, path)
         return
     channel, failure = world().channel, None
-    channel.meet("save()")
+    channel.barrier("save()")
     everyones = channel.comm.gather(_by_rank(tree, ()))
     try:
         if world().rank == 0:
             checkpoint.save(_merged(tree, (), everyones), path)
     except Exception as error:
         failure = error
-    channel.meet("the end of save()")
+    channel.barrier("the end of save()")
     reported = channel.comm.bcast(failure)
     if reported is not None:
         raise failure or reported
 
 
 def _children(node: Any, place: tuple[Any, ...]) -> list[tuple[Any, Any]]:
-    if len(place) >= 8:  # deep enough for a loader's state, and a tree may contain itself
+    if len(place) >= 8:  # the depth limit stops at cycles, and still reaches a loader's state
         return []
     items: Any = node.items() if isinstance(node, Mapping) else ()
     items = enumerate(node) if isinstance(node, list | tuple) else items

@@ -20,8 +20,8 @@ BUSY_SECONDS = 0.01  # a rank that has waited longer for the others starts to sl
 _yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
-class Dropped(RuntimeError):
-    """The call was waiting behind a mismatch, which has been reported already."""
+class CancelledCall(RuntimeError):
+    """A queued collective was cancelled, because the ranks disagreed on an earlier one."""
 
 
 @dataclass(eq=False)
@@ -36,7 +36,7 @@ class CollectiveCall:
 
 class Channel:
     def __init__(self, mpi: Any) -> None:
-        self.mpi, self.comm = mpi, mpi.COMM_WORLD.Dup()  # apart from the user's own messages
+        self.mpi, self.comm = mpi, mpi.COMM_WORLD.Dup()  # a copy keeps the user's messages apart
         self.timeout: float = TIMEOUT
         self.has_timed_out = False
         self.queued: deque[CollectiveCall] = deque()
@@ -49,7 +49,7 @@ class Channel:
         return call
 
     def advance(self) -> None:
-        """Do what can be done without waiting. MPI moves data only while it is being called."""
+        """Start and poll the queued calls without blocking. MPI moves data only during calls."""
         while self.queued:
             call = self.queued[0]
             if call.request is None:
@@ -58,8 +58,8 @@ class Channel:
                 call.request = self.comm.Iallreduce(self.mpi.IN_PLACE, call.hashes, self.mpi.MAX)
             if not call.request.Test():
                 break
-            if call.hashes[0] != -call.hashes[1]:  # the largest is not also the smallest
-                self._refuse(call)
+            if call.hashes[0] != -call.hashes[1]:  # max != min, so the ranks' hashes differ
+                self._raise_mismatch(call)
             self.queued.popleft()
             call.request = call.launch()
             self.running.append(call)
@@ -85,19 +85,19 @@ class Channel:
             else:
                 time.sleep(min(waited / 100, 0.01))
         if call.error:
-            raise Dropped(call.error)
+            raise CancelledCall(call.error)
 
-    def meet(self, what: str) -> None:
+    def barrier(self, what: str) -> None:
         """Wait until all ranks have come to the same call."""
         self.wait(self.start(what, lambda: None))
 
     def gather(self, what: str, item: Any) -> list[Any]:
         """A Python object from each rank."""
-        self.meet(what)
+        self.barrier(what)
         return self.comm.allgather(item)
 
-    def _refuse(self, call: CollectiveCall) -> None:
-        """All ranks find the mismatch at the same place in their queues, and so stay in step."""
+    def _raise_mismatch(self, call: CollectiveCall) -> None:
+        """Cancel the queue and raise. All ranks do so at the same call, so they stay in step."""
         ranks = defaultdict(list)
         for rank, what in enumerate(self.comm.allgather(call.what)):
             ranks[what].append(rank)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import Value, innermost
+from xpgrad.core.boxes import ArrayLike, Value, innermost
 from xpgrad.core.devices import host
 from xpgrad.core.errors import ShapeError
 from xpgrad.distributed import ops
@@ -29,10 +29,10 @@ OTHER_REDUCTIONS = {"max": statistics.max, "min": statistics.min, "prod": statis
 def barrier() -> None:
     """Wait until all ranks have come here."""
     if world().size > 1:
-        ops.meeting(what="barrier()", device=host())
+        ops.barrier(what="barrier()", device=host())
 
 
-def all_reduce(x: Any, op: str = "sum") -> Tensor:
+def all_reduce(x: ArrayLike, op: str = "sum") -> Tensor:
     """The elementwise "sum", "mean", "max", "min" or "prod" over the ranks.
 
     >>> all_reduce([1.0, 2.0], "mean")
@@ -41,19 +41,19 @@ def all_reduce(x: Any, op: str = "sum") -> Tensor:
     value = _operand(x, "all_reduce")
     _check_reduction(op, (*SUMS, *OTHER_REDUCTIONS))
     if op in SUMS:
-        return _summed(ops.total if world().size > 1 else identity, value, op)
+        return _summed(ops.all_reduce if world().size > 1 else identity, value, op)
     return OTHER_REDUCTIONS[op](wrap(_stacked(value, f'all_reduce "{op}"')), axis=0)
 
 
-def broadcast(x: Any, src: int = 0) -> Tensor:
+def broadcast(x: ArrayLike, src: int = 0) -> Tensor:
     """Rank `src`'s tensor. The others pass one of the same shape and dtype."""
     value = _operand(x, "broadcast")
     if not 0 <= operator.index(src) < world().size:
         raise ValueError(f"src must be a rank from 0 to {world().size - 1}, not {src}.")
-    return wrap(ops.spread(value, root=int(src)) if world().size > 1 else identity(value))
+    return wrap(ops.broadcast(value, root=int(src)) if world().size > 1 else identity(value))
 
 
-def all_gather(x: Any, axis: int = 0) -> Tensor:
+def all_gather(x: ArrayLike, axis: int = 0) -> Tensor:
     """All ranks' tensors, joined along `axis`, in which their lengths may differ.
 
     Single numbers are joined into a vector.
@@ -72,7 +72,7 @@ def all_gather(x: Any, axis: int = 0) -> Tensor:
     return wrap(moveaxis(whole, 0, axis))
 
 
-def reduce_scatter(x: Any, op: str = "sum", axis: int = 0) -> Tensor:
+def reduce_scatter(x: ArrayLike, op: str = "sum", axis: int = 0) -> Tensor:
     """The "sum" or "mean" over the ranks, cut into equal parts along `axis`: this rank's part."""
     value, size = _axis_first(_operand(x, "reduce_scatter"), axis, "reduce_scatter"), world().size
     _check_reduction(op, SUMS)
@@ -81,12 +81,12 @@ def reduce_scatter(x: Any, op: str = "sum", axis: int = 0) -> Tensor:
         raise ShapeError(f"reduce_scatter cannot cut a length of {length} into {size} equal parts.")
     if size > 1:
         value = reshape(value, (size, length // size, *rest))
-    part = _summed(ops.own_total if size > 1 else identity, value, op)
+    part = _summed(ops.reduce_scatter if size > 1 else identity, value, op)
     return wrap(moveaxis(part._share(), 0, axis))
 
 
 def _summed(add_up: Any, value: Value, op: str) -> Tensor:
-    """With the dtypes of `xg.sum` and `xg.mean`. Half precision is rounded once, at the end."""
+    """Sum or average, to the dtype of `xg.sum` or `xg.mean`. 16-bit input is summed in float32."""
     dtype = wide = dtypes.dtype_of(value)
     if dtypes.is_half(dtype):
         wide = dtypes.float32
@@ -100,14 +100,14 @@ def _summed(add_up: Any, value: Value, op: str) -> Tensor:
 def _stacked(value: Value, purpose: str) -> Value:
     if world().size == 1:
         return reshape(value, (1, *value.shape))
-    return ops.stacked(value, purpose=purpose)
+    return ops.all_gather(value, purpose=purpose)
 
 
 def _lengths(length: int) -> list[int]:
-    """A compiled step keeps them. If they change, the next call no longer matches, and raises."""
+    """Each rank's length. A compiled step fixes these, and raises if only some ranks change."""
     if world().size == 1:
         return [length]
-    return innermost(ops.stacked(np.array(length), purpose="all_gather, for lengths")).tolist()
+    return innermost(ops.all_gather(np.array(length), purpose="all_gather, for lengths")).tolist()
 
 
 def _axis_first(value: Value, axis: int, call: str) -> Value:
@@ -121,9 +121,9 @@ def _check_reduction(op: Any, known: tuple[str, ...]) -> None:
         raise ValueError(f"op must be one of {', '.join(map(repr, known))}, not {op!r}.")
 
 
-def _operand(x: Any, call: str) -> Value:
+def _operand(x: ArrayLike, call: str) -> Value:
     caller = sys._getframe(2)
-    if _is_dropped(caller.f_code, caller.f_lasti):  # PyTorch's habit would do nothing, silently
+    if _is_dropped(caller.f_code, caller.f_lasti):  # PyTorch's collectives work in place
         message = f"{call} does not work in place, and its result is unused: write x = {call}(x)."
         warnings.warn(message, stacklevel=3)
     return as_tensor(x)._share()
@@ -131,6 +131,6 @@ def _operand(x: Any, call: str) -> Value:
 
 @lru_cache(256)
 def _is_dropped(code: CodeType, offset: int) -> bool:
-    """Whether the call at this offset is a statement of its own."""
+    """Whether the result of the call at this bytecode offset is discarded."""
     following = next((step for step in dis.get_instructions(code) if step.offset > offset), None)
     return following is not None and following.opname == "POP_TOP"

@@ -58,16 +58,16 @@ class DistributedDataParallel(Module):
         self.register_state_dict_post_hook(_without_prefix)
         self.register_load_state_dict_pre_hook(_with_prefix)
         if world().size > 1:
-            _check_alike(self)
+            _check_same_model(self)
             tensors = [*module.named_parameters(), *module.named_buffers()]
             _copy_first_rank(tensors, "DistributedDataParallel(), for the weights")
-        self._enlist()
+        self._register_backward()
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)
-        self._enlist()
+        self._register_backward()
 
-    def _enlist(self) -> None:
+    def _register_backward(self) -> None:
         if world().size > 1:
             _wrappers.insert(0, weakref.ref(self, _wrappers.remove))
             tape.register_backward_wrapper("data_parallel", _backward)
@@ -84,7 +84,7 @@ class DistributedDataParallel(Module):
         finally:
             self.require_backward_grad_sync = before
 
-    def _learning(self) -> Named:
+    def _trainable(self) -> Named:
         """The parameters that require grad, in the order in which backward tends to reach them."""
         parameters = list(self.module._named(Module._own_parameters))
         known = set(map(id, self._replicated))
@@ -103,7 +103,7 @@ def _backward(
     retain: bool,
     create_graph: bool,
 ) -> dict[Node, Value]:
-    """The tape's pass. It fills in the gradients of wrapped models, and returns the rest."""
+    """Run `backward`, and average the wrapped models' `.grad`. Return the other gradients."""
     leaves = last_users([node for node, _ in seeds]) if _wrappers else {}
     buckets: list[Bucket] = []
     buffers: Named = []
@@ -116,8 +116,10 @@ def _backward(
         if is_reached and capture and capture.is_unguarded(wrapper):  # it would miss no_sync()
             fall_back("it trains a wrapped model without going through DistributedDataParallel")
         if is_reached and wrapper.require_backward_grad_sync:
-            learning = [item for item in wrapper._learning() if id(item[1]) in own]
-            buckets += _laid_out(learning, "backward(), for the gradients", wrapper.bucket_cap_mb)
+            trainable = [item for item in wrapper._trainable() if id(item[1]) in own]
+            buckets += _make_buckets(
+                trainable, "backward(), for the gradients", wrapper.bucket_cap_mb
+            )
             buffers += wrapper.module.named_buffers() if wrapper.broadcast_buffers else ()
     if not buckets:
         return backward(seeds, retain=retain, create_graph=create_graph)
@@ -135,21 +137,21 @@ def _backward(
     return {node: gradient for node, gradient in gradients.items() if node not in averaging.nodes}
 
 
-def _laid_out(tensors: Named, what: str, cap_mb: float | None) -> Iterator[Bucket]:
+def _make_buckets(tensors: Named, what: str, cap_mb: float | None) -> Iterator[Bucket]:
     for bucket in in_buckets(tensors, cap_mb):
         members = [x for _, x in bucket]
         yield BucketLayout.of(f"{what} from {bucket[0][0]} to {bucket[-1][0]}", members), members
 
 
 def _copy_first_rank(tensors: Named, what: str) -> None:
-    for layout, members in _laid_out(tensors, what, 25):
+    for layout, members in _make_buckets(tensors, what, 25):
         arrays = [tape.off_tape(x._borrow(), "DistributedDataParallel") for x in members]
         copies = from_first_rank(*arrays, layout=layout)
         for x, copy in zip(members, copies, strict=True) if world().rank else ():
             state_dict._store(x, copy, assign=False)
 
 
-def _check_alike(wrapper: DistributedDataParallel) -> None:
+def _check_same_model(wrapper: DistributedDataParallel) -> None:
     def described(kind: str, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[str]:
         for name, x in tensors:
             frozen = "frozen " * (kind == "parameter" and not x.requires_grad)
@@ -162,7 +164,7 @@ def _check_alike(wrapper: DistributedDataParallel) -> None:
         *described("buffer", wrapper.module.named_buffers()),
     ]
     channel = world().channel
-    channel.meet("DistributedDataParallel()")
+    channel.barrier("DistributedDataParallel()")
     pairs = itertools.zip_longest(channel.comm.bcast(ours), ours, fillvalue="nothing more")
     differences = channel.comm.allgather(next((x for x in pairs if x[0] != x[1]), None))
     if first := next(filter(None, differences), None):
@@ -181,7 +183,7 @@ def _without_prefix(wrapper: Module, saved: dict[str, Any], prefix: str, metadat
 
 
 def _with_prefix(wrapper: Module, saved: dict[str, Any], prefix: str, *unused: Any) -> None:
-    """Keys that have it already, as PyTorch's wrapper saves them, stay as they are."""
+    """Put "module." before the keys, unless they have that prefix already, as PyTorch's do."""
     inner = f"{prefix}module."
     keys = [key for key in saved if isinstance(key, str) and key.startswith(prefix)]
     is_own_name = "module" in vars(wrapper.module)

@@ -19,14 +19,14 @@ from xpgrad.tensors import tape
 from xpgrad.tensors.tensor import Tensor, wrap, wrap_mutable
 
 Bucket = tuple[BucketLayout, list[Tensor]]
-TAKEN = np.zeros(())  # backward keeps this, so that a gradient is freed once it is in its bucket
+TAKEN = np.zeros(())  # replaces a gradient in backward, so that it is freed once it is in a bucket
 
 
 def last_users(roots: list[Node]) -> dict[Node, float]:
     """For each leaf beneath these nodes, the `order` of the last node that adds to its gradient.
 
-    None is before that of a collective in the graph. Ranks that use different parameters would
-    otherwise disagree on whether a bucket or the collective's own gradient comes first.
+    No leaf comes before the last collective in the graph. Otherwise, ranks that use different
+    parameters could disagree on whether a bucket or that collective's gradient is sent first.
     """
     leaves: dict[Node, float] = {node: node.order for node in roots if node.op is None}
     stack, seen = list(roots), set(roots)
@@ -46,7 +46,7 @@ def last_users(roots: list[Node]) -> dict[Node, float]:
 
 
 class Averaging:
-    """Buckets start in one fixed order, as ranks may find their gradients in different ones."""
+    """Sends the buckets in a fixed order, since ranks may compute gradients in different orders."""
 
     def __init__(self, buckets: list[Bucket], leaves: dict[Node, float]) -> None:
         self.buckets, self.leaves = buckets, leaves
@@ -61,7 +61,7 @@ class Averaging:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Backward comes to leaves last, as they are the oldest. Move each behind its last user."""
+        """Have backward visit each leaf right after its last use, and not at the very end."""
         orders: dict[Any, int] = {node: node.order for node in self.nodes}
         try:
             for place, node in enumerate(orders, 1):
@@ -86,7 +86,7 @@ class Averaging:
         gradients = []
         for parameter in parameters:
             gradient = self.found.pop(id(parameter), None)
-            if parameter._grad is not None:  # a part that is a mean already stays what it is
+            if parameter._grad is not None:  # averaging an averaged .grad again changes nothing
                 earlier = tape.off_tape(parameter._grad._share(), "backward()")
                 gradient = earlier if gradient is None else add(earlier, gradient)
             gradients.append(gradient)

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from xpgrad.core.adapters import device_of
-from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.boxes import Array, Namespace, Shape, Value
+from xpgrad.core.devices import DeviceLike
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.distributed.backends import link_for
 from xpgrad.distributed.process_group import world
@@ -25,14 +26,14 @@ class Collective(LinearOp):
         return self(values[0], **params)
 
 
-def _described(name: str, x: Any, shape: Shape) -> str:
+def _described(name: str, x: Array, shape: Shape) -> str:
     return f"{name} of {dtype_of(x)} {tuple(shape)}"
 
 
-class Total(Collective):
-    """The sum over the ranks, on each of them."""
+class AllReduceOp(Collective):
+    """Every rank gets the sum of all ranks' values."""
 
-    def portable(self, xp: Any, /, x: Any) -> Any:
+    def portable(self, xp: Namespace, /, x: Array) -> Array:
         link, dtype = link_for(device_of(x)), dtype_of(x)
         flat = link.empty(math.prod(x.shape), link.summable(dtype))
         link.put(flat, x)
@@ -43,10 +44,10 @@ class Total(Collective):
         return [self(g)]
 
 
-class Spread(Collective):
-    """One rank's value, on each of them."""
+class BroadcastOp(Collective):
+    """Every rank gets the value of rank `root`."""
 
-    def portable(self, xp: Any, /, x: Any, *, root: int) -> Any:
+    def portable(self, xp: Namespace, /, x: Array, *, root: int) -> Array:
         link, dtype = link_for(device_of(x)), dtype_of(x)
         flat = link.empty(math.prod(x.shape), dtype)
         if world().rank == root:
@@ -55,14 +56,14 @@ class Spread(Collective):
         return xp.reshape(link.result(flat, dtype), x.shape)
 
     def vjp(self, g: Value, saved: Any, parents: Any, /, *, root: int) -> list[Value]:
-        summed = total(g)
+        summed = all_reduce(g)
         return [summed if world().rank == root else full_like(summed, 0)]
 
 
-class Stacked(Collective):
+class AllGatherOp(Collective):
     """All ranks' values, along a new first axis. Ranks must also agree on the `purpose`."""
 
-    def portable(self, xp: Any, /, x: Any, *, purpose: str) -> Any:
+    def portable(self, xp: Namespace, /, x: Array, *, purpose: str) -> Array:
         link, dtype, size = link_for(device_of(x)), dtype_of(x), math.prod(x.shape)
         flat, start = link.empty(world().size * size, dtype), world().rank * size
         link.put(flat[start : start + size], x)
@@ -70,16 +71,16 @@ class Stacked(Collective):
         return xp.reshape(link.result(flat, dtype), (world().size, *x.shape))
 
     def vjp(self, g: Value, saved: Any, parents: Any, /, *, purpose: str) -> list[Value]:
-        return [own_total(g)]
+        return [reduce_scatter(g)]
 
     def batch(self, values: list[Value], batched: Any, /, **params: Any) -> Value:
         return moveaxis(self(values[0], **params), 1, 0)
 
 
-class OwnTotal(Collective):
-    """The sum over the ranks of `x[rank]`."""
+class ReduceScatterOp(Collective):
+    """Rank r gets the sum of all ranks' `x[r]`."""
 
-    def portable(self, xp: Any, /, x: Any) -> Any:
+    def portable(self, xp: Namespace, /, x: Array) -> Array:
         link, dtype, size = link_for(device_of(x)), dtype_of(x), math.prod(x.shape[1:])
         flat, out = (link.empty(n, link.summable(dtype)) for n in (world().size * size, size))
         link.put(flat, x)
@@ -87,22 +88,25 @@ class OwnTotal(Collective):
         return xp.reshape(link.result(out, dtype), x.shape[1:])
 
     def vjp(self, g: Value, saved: Any, parents: Sequence[Any], /) -> list[Value]:
-        return [stacked(g, purpose="the gradient of reduce_scatter")]
+        return [all_gather(g, purpose="the gradient of reduce_scatter")]
 
     def batch(self, values: list[Value], batched: Any, /, **params: Any) -> Value:
         return self(moveaxis(values[0], 0, 1))
 
 
-class Meeting(Collective):
-    """Wait for all ranks to come to `what`. The result is a constant of no use."""
+class BarrierOp(Collective):
+    """Wait for all ranks to come to `what`. The result is a dummy, as an op needs one."""
 
     differentiable = False
 
-    def portable(self, xp: Any, /, *, what: str, device: Any) -> Any:
-        world().channel.meet(what)
+    def portable(self, xp: Namespace, /, *, what: str, device: DeviceLike) -> Array:
+        world().channel.barrier(what)
         return xp.zeros(())
 
 
-total, spread = Total("distributed.all_reduce"), Spread("distributed.broadcast")
-stacked, own_total = Stacked("distributed.all_gather"), OwnTotal("distributed.reduce_scatter")
-meeting = Meeting("distributed.barrier")
+all_reduce, broadcast = AllReduceOp("distributed.all_reduce"), BroadcastOp("distributed.broadcast")
+all_gather, reduce_scatter = (
+    AllGatherOp("distributed.all_gather"),
+    ReduceScatterOp("distributed.reduce_scatter"),
+)
+barrier = BarrierOp("distributed.barrier")

@@ -19,7 +19,7 @@ from xpgrad.mpi_exit import PARENT_VARIABLE
 INSTALL = (
     'Run pip install "xpgrad[mpi]". On a machine with no MPI of its own, also pip install mpich.'
 )
-# What Open MPI, MPICH and its kin, and Slurm tell their processes. The innermost launcher is first.
+# Set by Open MPI, MPICH and Slurm. Slurm is last, since mpiexec may run inside a Slurm job.
 SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 RANK_VARIABLES = ("PMI_RANK", "PMI_ID", "PMIX_RANK", "PALS_RANKID")
 
@@ -48,7 +48,7 @@ _world: World | None = None
 def init(timeout: float | timedelta = TIMEOUT) -> None:
     """Join the other ranks, and take this rank's share of the machine's cores and GPUs.
 
-    Without a launcher, this process is a world of one. A rank that has waited `timeout` seconds
+    Without a launcher, this process is the only rank. A rank that has waited `timeout` seconds
     for the others raises TimeoutError.
 
     >>> init()
@@ -93,7 +93,7 @@ def _join(timeout: float) -> World:
         if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
             raise RuntimeError("torchrun cannot start MPI ranks: use mpiexec -n N python ...")
         return World()
-    # The import waits for all ranks, where Python cannot interrupt it.
+    # Importing MPI blocks in C until all ranks join, so only faulthandler can time it out.
     faulthandler.dump_traceback_later(min(timeout, 1e6), file=2, exit=True)
     try:
         import threadpoolctl
@@ -119,16 +119,16 @@ def _join(timeout: float) -> World:
     os.environ[PARENT_VARIABLE] = f"{joined.rank} {joined.size} {joined.local_rank}"
     if machine.size > 1:
         _share_cores(machine, threadpoolctl)
-        if importlib.util.find_spec("cupy") and (cards := cuda.device_count()):
-            sys.modules["cupy"].cuda.Device(machine.rank % cards).use()
+        if importlib.util.find_spec("cupy") and (gpus := cuda.device_count()):
+            sys.modules["cupy"].cuda.Device(machine.rank % gpus).use()
     return joined
 
 
 def _share_cores(machine: Any, threadpoolctl: Any) -> None:
     """Divide the cores among the ranks that the launcher has bound to the same ones."""
     cores = os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
-    rivals = sum(not cores.isdisjoint(theirs) for theirs in machine.allgather(cores))
-    share = max(1, native._usable_cores() // rivals)
+    sharers = sum(not cores.isdisjoint(theirs) for theirs in machine.allgather(cores))
+    share = max(1, native._usable_cores() // sharers)
     if native._threads is None:
         native.set_num_threads(share)
     for pool in threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers:
@@ -149,7 +149,7 @@ def _abort_on_errors(comm: Any) -> None:
 
 
 def _leave(channel: Channel, pid: int) -> None:
-    """Ending is a collective too, so a rank that still waits for this one learns of it."""
+    """At exit, join one last collective, so that a rank waiting for this one raises, not hangs."""
     if os.getpid() != pid or channel.mpi.Is_finalized():
         return
     try:
@@ -157,7 +157,7 @@ def _leave(channel: Channel, pid: int) -> None:
             raise TimeoutError("it has given up waiting for the others")
         _flush()
         channel.timeout = math.inf  # the others may have work of their own left
-        channel.meet("the end of its script")
+        channel.barrier("the end of its script")
     except BaseException as error:
         _abort(channel.comm, str(error).rstrip("."))
 

@@ -52,7 +52,7 @@ class DistributedSampler(Sampler[int]):
             raise ValueError("drop_last=True does not go with pad=True.")
         self.dataset, self.shuffle, self.seed = dataset, shuffle, operator.index(seed)
         self.drop_last, self.pad, self.epoch = drop_last, pad, 0
-        self._next_start = 0  # of the common order: not 0 when resuming
+        self._next_start = 0  # where the next pass starts in the shuffled order; 0 unless resuming
         self._begun = 0, 0  # the epoch and the start of the newest pass
         if len(dataset) and drop_last and not len(self):
             raise ValueError(
@@ -88,10 +88,10 @@ class DistributedSampler(Sampler[int]):
             )
         return _listed(np.resize(order, total)[self.rank :: self.num_replicas])
 
-    # A loader hands its state over to these two.
+    # A DataLoader's state_dict() and load_state_dict() call the next two methods.
 
     def _loader_state(self, loader: DataLoader[Any], own: dict[str, Any]) -> dict[str, Any]:
-        """Ranks go in step, so together they have used up a prefix of the common order."""
+        """Add how much of the epoch is used. All ranks take equally many batches of one order."""
         epoch, start, used = self.epoch, self._next_start, self._next_start
         if own["epoch"]:
             epoch, start = self._begun
@@ -129,7 +129,7 @@ class DistributedSampler(Sampler[int]):
 
 
 def _reseed(loader: DataLoader[Any], rank: int, saved: list[dict[str, Any]]) -> None:
-    """Give a new rank streams of its own, but for those that several ranks had in common."""
+    """Reseed an added rank's generators, except those whose state all saved ranks shared."""
     for name, stream in global_generators().items():
         states = [repr(state.get(name)) for state in saved]
         if name in saved[0] and (len(states) == 1 or len(set(states)) > 1):

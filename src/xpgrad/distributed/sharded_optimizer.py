@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,8 @@ from xpgrad.distributed.buckets import ALIGNMENT, BucketLayout, aligned, join_sh
 from xpgrad.distributed.process_group import world
 from xpgrad.ops.indexing import narrow, reshape
 from xpgrad.optim.lbfgs import LBFGS
-from xpgrad.optim.optimizer import Group, Optimizer
+from xpgrad.optim.optimizer import Optimizer
+from xpgrad.optim.settings import Group, Params
 from xpgrad.tensors.functions.creation import asarray, tensor
 from xpgrad.tensors.functions.manipulation import concat
 from xpgrad.tensors.tape import enable_grad, off_tape
@@ -25,11 +26,11 @@ GATHERING = "ShardedOptimizer.step(), for the parameters"
 
 @dataclass(eq=False)
 class Shard:
-    """Parameters in one buffer, of which this rank has these pieces."""
+    """Parameters laid out in one flat buffer, and the pieces of it that this rank updates."""
 
     layout: BucketLayout
     parameters: list[Tensor]
-    pieces: list[tuple[Tensor, slice, int]]  # a parameter, its elements, and their place
+    pieces: list[tuple[Tensor, slice, int]]  # a parameter, a range of it, an offset in the buffer
 
     @classmethod
     def of(cls, parameters: list[Tensor], splits: bool) -> "Shard":
@@ -38,7 +39,7 @@ class Shard:
             share = -(-layout.length // world().size)
             share = aligned(share, share)
         else:
-            layout, share = _dealt_whole(layout)
+            layout, share = _assign_whole_tensors(layout)
         first, pieces = world().rank * share, []
         for parameter, span in zip(parameters, layout.spans(), strict=True):
             start, stop = max(span.start, first), min(span.stop, first + share)
@@ -47,7 +48,7 @@ class Shard:
         return cls(replace(layout, length=share * world().size), parameters, pieces)
 
     def follow_moves(self) -> None:
-        """As the plain optimizer's state follows `model.to()`."""
+        """Update the layout's dtype and device after `model.to()`."""
         layout, first = self.layout, self.parameters[0]
         dtype, device = first.dtype, first.device
         for x, shape in zip(self.parameters, layout.shapes, strict=True):
@@ -61,7 +62,7 @@ class Shard:
             self.layout = replace(layout, what=what, dtype=dtype, device=device)
 
 
-def _dealt_whole(layout: BucketLayout) -> tuple[BucketLayout, int]:
+def _assign_whole_tensors(layout: BucketLayout) -> tuple[BucketLayout, int]:
     """Give each array, from the largest down, to the rank that has the least so far."""
     sizes, loads, places = list(map(math.prod, layout.shapes)), [0] * world().size, {}
     for i in sorted(range(len(sizes)), key=lambda i: -sizes[i]):
@@ -73,7 +74,7 @@ def _dealt_whole(layout: BucketLayout) -> tuple[BucketLayout, int]:
     return replace(layout, starts=starts), share
 
 
-def _cut(value: Value, span: slice) -> Value:
+def _flat_slice(value: Value, span: slice) -> Value:
     return narrow(reshape(value, (math.prod(value.shape),)), 0, span)
 
 
@@ -92,9 +93,7 @@ class ShardedOptimizer(Optimizer):
     0.5
     """
 
-    def __init__(
-        self, optimizer_class: type[Optimizer], params: Iterable[Any], **defaults: Any
-    ) -> None:
+    def __init__(self, optimizer_class: type[Optimizer], params: Params, **defaults: Any) -> None:
         if not (isinstance(optimizer_class, type) and issubclass(optimizer_class, Optimizer)):
             raise TypeError(
                 "ShardedOptimizer takes an optimizer's class and then its arguments, as in "
@@ -103,7 +102,7 @@ class ShardedOptimizer(Optimizer):
         if issubclass(optimizer_class, LBFGS):
             raise TypeError("LBFGS treats all parameters as one vector, so it cannot be sharded.")
         self._optimizer = optimizer_class(params, **defaults)
-        # The built-in updates go element by element. Any other may need a whole tensor's norm.
+        # Built-in updates are elementwise, so tensors can be split. A custom step may need norms.
         self._splits = optimizer_class.step is Optimizer.step
         self._shards: list[Shard] = []
 
@@ -131,8 +130,8 @@ class ShardedOptimizer(Optimizer):
             with enable_grad():
                 loss = closure()
         placed = {id(p) for shard in self._shards for p in shard.parameters}
-        learning = [p for p in self._parameters() if p._grad is not None]
-        self._shards += self._sharded([p for p in learning if id(p) not in placed])
+        trainable = [p for p in self._parameters() if p._grad is not None]
+        self._shards += self._sharded([p for p in trainable if id(p) not in placed])
         shards = [s for s in self._shards if any(p._grad is not None for p in s.parameters)]
         for shard in shards:
             shard.follow_moves()
@@ -146,22 +145,22 @@ class ShardedOptimizer(Optimizer):
         return loss
 
     def _sharded(self, parameters: list[Tensor]) -> list[Shard]:
-        """Parameters get their places with their first gradient, so frozen ones take up none."""
+        """A shard for each dtype and device. Parameters join one at their first gradient."""
         kinds = defaultdict(list)
         for parameter in parameters:
             kinds[parameter.device, parameter.dtype].append(parameter)
         return [Shard.of(alike, self._splits) for alike in kinds.values()]
 
     def _step_pieces(self, shards: list[Shard]) -> dict[Tensor, Tensor]:
-        """Step tensors that stand in for this rank's pieces, and return them by parameter."""
+        """Update this rank's piece of each parameter, and return the new pieces by parameter."""
         pieces, state = {}, self.state
         for parameter, span, _ in (piece for shard in shards for piece in shard.pieces):
             pieces[parameter] = wrap_mutable(
-                _cut(off_tape(parameter._share(), "An optimizer"), span)
+                _flat_slice(off_tape(parameter._share(), "An optimizer"), span)
             )
             if parameter._grad is not None:
                 gradient = off_tape(parameter._grad._share(), "An optimizer")
-                pieces[parameter]._grad = wrap_mutable(_cut(gradient, span))
+                pieces[parameter]._grad = wrap_mutable(_flat_slice(gradient, span))
         groups = [
             [pieces[p] for p in group["params"] if p in pieces] for group in self.param_groups
         ]
@@ -175,7 +174,7 @@ class ShardedOptimizer(Optimizer):
     def _step_whole(self, shards: list[Shard]) -> dict[Tensor, Tensor]:
         own = {p: p for shard in shards for p, _, _ in shard.pieces}
         for parameter in (p for shard in shards for p in shard.parameters if p not in own):
-            self.state.pop(parameter, None)  # which its constructor may have made
+            self.state.pop(parameter, None)  # state that a custom constructor may have made
         # A custom step() reads the groups, so they list only this rank's parameters meanwhile.
         everything = [group["params"] for group in self.param_groups]
         try:
@@ -192,7 +191,7 @@ class ShardedOptimizer(Optimizer):
         saved = self._optimizer.state_dict()
         if world().size == 1:
             return saved
-        world().channel.meet("ShardedOptimizer.state_dict()")
+        world().channel.barrier("ShardedOptimizer.state_dict()")
         state, placed = {}, {id(p) for shard in self._shards for p in shard.parameters}
         for number, parameter in enumerate(self._parameters()):
             own = saved["state"].get(number)
@@ -217,7 +216,7 @@ class ShardedOptimizer(Optimizer):
             inner.load_state_dict(state_dict)
             return
         saved = inner._saved_states(state_dict)
-        for parameter, (_, state) in saved.items():  # on all ranks, so that they fail alike
+        for parameter, (_, state) in saved.items():  # every rank checks all, so that all raise
             for name in self._split_names(state):
                 if (shape := tuple(asarray(state[name]).shape)) != parameter.shape:
                     raise ShapeError(

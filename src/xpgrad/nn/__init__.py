@@ -1,4 +1,7 @@
-"""Neural-network layers, with PyTorch's arguments, initialisation and `state_dict` keys."""
+"""Neural-network layers, with PyTorch's arguments, initialisation and `state_dict` keys.
+
+Start with `module.py`. Most layers only hold parameters and call a function in `functional/`.
+"""
 
 from xpgrad.nn import functional, init, utils
 from xpgrad.nn.activations import *
@@ -21,5 +24,5 @@ __all__ = ["functional", "init", "utils"]
 for _name, _public in list(globals().items()):
     if callable(_public) and not _name.startswith("_"):
         __all__.append(_name)
-        if isinstance(_public, type):  # pickles then name the public place, which lasts
+        if isinstance(_public, type):  # so that pickles survive a move of the file
             _public.__module__ = __name__

@@ -1,43 +1,20 @@
 """Activation layers. Their formulas are in `nn.functional`."""
 
-from typing import Any
-
+from xpgrad.core.boxes import ArrayLike
+from xpgrad.core.devices import DeviceLike
+from xpgrad.core.dtypes import DTypeLike
 from xpgrad.nn import default_init
 from xpgrad.nn import functional as F
 from xpgrad.nn import init as initialize
-from xpgrad.nn.function_module import Function, with_settings
+from xpgrad.nn.function_module import Functional, with_settings
 from xpgrad.nn.module import Module
 from xpgrad.tensors.tensor import Tensor
 
 __all__ = [
-    "CELU",
-    "ELU",
-    "GELU",
-    "GLU",
-    "SELU",
-    "Hardshrink",
-    "Hardsigmoid",
-    "Hardswish",
-    "Hardtanh",
-    "LeakyReLU",
-    "LogSigmoid",
-    "LogSoftmax",
-    "Mish",
-    "PReLU",
-    "RReLU",
-    "ReLU",
-    "ReLU6",
-    "SiLU",
-    "Sigmoid",
-    "Softmax",
-    "Softmax2d",
-    "Softmin",
-    "Softplus",
-    "Softshrink",
-    "Softsign",
-    "Tanh",
-    "Tanhshrink",
-    "Threshold",
+    "CELU", "ELU", "GELU", "GLU", "SELU", "Hardshrink", "Hardsigmoid", "Hardswish", "Hardtanh",
+    "LeakyReLU", "LogSigmoid", "LogSoftmax", "Mish", "PReLU", "RReLU", "ReLU", "ReLU6", "SiLU",
+    "Sigmoid", "Softmax", "Softmax2d", "Softmin", "Softplus", "Softshrink", "Softsign", "Tanh",
+    "Tanhshrink", "Threshold",
 ]  # fmt: skip
 
 
@@ -47,132 +24,112 @@ class ReLU(Module):
 
     inplace: bool = False
 
-    def forward(self, input: Any) -> Tensor:
+    def forward(self, input: ArrayLike) -> Tensor:
         return F.relu(input, self.inplace)
 
 
 @with_settings
-class ReLU6(Function, of=F.relu6):
+class _InPlace(Functional):
     inplace: bool = False
 
 
-@with_settings
-class LeakyReLU(Function, of=F.leaky_relu):
+class ReLU6(_InPlace, of=F.relu6): ...
+
+
+class LeakyReLU(Functional, of=F.leaky_relu):
     negative_slope: float = 0.01
     inplace: bool = False
 
 
-@with_settings
-class ELU(Function, of=F.elu):
+class ELU(Functional, of=F.elu):
     alpha: float = 1.0
     inplace: bool = False
 
 
-@with_settings
-class CELU(Function, of=F.celu):
+class CELU(Functional, of=F.celu):
     alpha: float = 1.0
     inplace: bool = False
 
 
-@with_settings
-class SELU(Function, of=F.selu):
-    inplace: bool = False
+class SELU(_InPlace, of=F.selu): ...
 
 
-@with_settings
-class GELU(Function, of=F.gelu):
+class GELU(Functional, of=F.gelu):
     approximate: str = "none"
 
 
-@with_settings
-class SiLU(Function, of=F.silu):
-    inplace: bool = False
+class SiLU(_InPlace, of=F.silu): ...
 
 
-@with_settings
-class Mish(Function, of=F.mish):
-    inplace: bool = False
+class Mish(_InPlace, of=F.mish): ...
 
 
-@with_settings
-class Hardswish(Function, of=F.hardswish):
-    inplace: bool = False
+class Hardswish(_InPlace, of=F.hardswish): ...
 
 
-@with_settings
-class Hardsigmoid(Function, of=F.hardsigmoid):
-    inplace: bool = False
+class Hardsigmoid(_InPlace, of=F.hardsigmoid): ...
 
 
-@with_settings
-class Hardtanh(Function, of=F.hardtanh):
+class Hardtanh(Functional, of=F.hardtanh):
     min_val: float = -1.0
     max_val: float = 1.0
     inplace: bool = False
 
 
-@with_settings
-class Softplus(Function, of=F.softplus):
+class Softplus(Functional, of=F.softplus):
     beta: float = 1.0
     threshold: float = 20.0
 
 
-@with_settings
-class Threshold(Function, of=F.threshold):
+class Threshold(Functional, of=F.threshold):
     threshold: float
     value: float
     inplace: bool = False
 
 
-@with_settings
-class Hardshrink(Function, of=F.hardshrink):
+class Hardshrink(Functional, of=F.hardshrink):
     lambd: float = 0.5
 
 
-@with_settings
-class Softshrink(Function, of=F.softshrink):
+class Softshrink(Functional, of=F.softshrink):
     lambd: float = 0.5
 
 
-class Tanh(Function, of=F.tanh): ...
+class Tanh(Functional, of=F.tanh): ...
 
 
-class Sigmoid(Function, of=F.sigmoid): ...
+class Sigmoid(Functional, of=F.sigmoid): ...
 
 
-class LogSigmoid(Function, of=F.logsigmoid): ...
+class LogSigmoid(Functional, of=F.logsigmoid): ...
 
 
-class Softsign(Function, of=F.softsign): ...
+class Softsign(Functional, of=F.softsign): ...
 
 
-class Tanhshrink(Function, of=F.tanhshrink): ...
+class Tanhshrink(Functional, of=F.tanhshrink): ...
 
 
-@with_settings
-class GLU(Function, of=F.glu):
+class GLU(Functional, of=F.glu):
     dim: int = -1
 
 
-@with_settings
-class Softmax(Function, of=F.softmax):
+class Softmax(Functional, of=F.softmax):
     dim: int | None = None
 
 
-@with_settings
-class LogSoftmax(Function, of=F.log_softmax):
+class LogSoftmax(Functional, of=F.log_softmax):
     dim: int | None = None
 
 
-@with_settings
-class Softmin(Function, of=F.softmin):
+class Softmin(Functional, of=F.softmin):
     dim: int | None = None
 
 
 class Softmax2d(Module):
     """The softmax over the channels of each pixel."""
 
-    def forward(self, input: Any) -> Tensor:
+    def forward(self, input: ArrayLike) -> Tensor:
         return F.softmax(input, -3)
 
 
@@ -184,7 +141,7 @@ class RReLU(Module):
     upper: float = 1 / 3
     inplace: bool = False
 
-    def forward(self, input: Any) -> Tensor:
+    def forward(self, input: ArrayLike) -> Tensor:
         return F.rrelu(input, self.lower, self.upper, self.training, self.inplace)
 
 
@@ -194,7 +151,11 @@ class PReLU(Module):
     _shown = ("num_parameters",)
 
     def __init__(
-        self, num_parameters: int = 1, init: float = 0.25, device: Any = None, dtype: Any = None
+        self,
+        num_parameters: int = 1,
+        init: float = 0.25,
+        device: DeviceLike = None,
+        dtype: DTypeLike = None,
     ) -> None:
         self.num_parameters, self.init = num_parameters, init
         self.weight = default_init.blank((num_parameters,), device, dtype)
@@ -203,5 +164,5 @@ class PReLU(Module):
     def reset_parameters(self) -> None:
         initialize.constant_(self.weight, self.init)
 
-    def forward(self, input: Any) -> Tensor:
+    def forward(self, input: ArrayLike) -> Tensor:
         return F.prelu(input, self.weight)

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from xpgrad.core.boxes import ArrayLike
+from xpgrad.core.devices import DeviceLike
+from xpgrad.core.dtypes import DTypeLike
 from xpgrad.nn import default_init, init
 from xpgrad.nn.dense import Linear
 from xpgrad.nn.functional.attention import Heads, check_heads
@@ -35,8 +38,8 @@ class MultiheadAttention(Module):
         kdim: int | None = None,
         vdim: int | None = None,
         batch_first: bool = False,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DTypeLike = None,
     ) -> None:
         check_heads(embed_dim, num_heads)
         check_probability(dropout)
@@ -71,12 +74,12 @@ class MultiheadAttention(Module):
 
     def forward(
         self,
-        query: Any,
-        key: Any,
-        value: Any,
-        key_padding_mask: Any = None,
+        query: ArrayLike,
+        key: ArrayLike,
+        value: ArrayLike,
+        key_padding_mask: ArrayLike = None,
         need_weights: bool = True,
-        attn_mask: Any = None,
+        attn_mask: ArrayLike = None,
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self
 
 from xpgrad.nn.module import Module
@@ -19,19 +19,13 @@ class _Container(Module):
 
     _holds: type = Module
     _names: Any = ()  # in the order of the attributes: a list, or for lookup by key a dict
+    _reindex: Callable[[], None]  # a subclass defines these three methods, to keep `_names` current
+    _add_name: Callable[[str], None]
+    _remove_name: Callable[[str], None]
 
     def _is_item(self, name: str, value: object) -> bool:
         """None holds the place of a numbered item."""
         return isinstance(value, self._holds) or (value is None and name.isdigit())
-
-    def _reindex(self) -> None:
-        raise NotImplementedError
-
-    def _add_name(self, name: str) -> None:
-        raise NotImplementedError
-
-    def _remove_name(self, name: str) -> None:
-        raise NotImplementedError
 
     def _item_names(self) -> list[str]:
         return [name for name, value in vars(self).items() if self._is_item(name, value)]
@@ -57,8 +51,8 @@ class _Container(Module):
         return len(self._names)
 
     def _put(self, name: str, item: Any) -> None:
-        is_bare = is_array(item) or (isinstance(item, Tensor) and not isinstance(item, Parameter))
-        if self._holds is Parameter and is_bare:
+        is_data = is_array(item) or (isinstance(item, Tensor) and not isinstance(item, Parameter))
+        if self._holds is Parameter and is_data:
             item = Parameter(item)
         self._register(name, item, self._holds)
 
@@ -172,7 +166,7 @@ class ParameterList(_Ordered):
         self.extend(() if values is None else values)
 
 
-class _Named(_Container):
+class _Keyed(_Container):
     def _is_item(self, name: str, value: object) -> bool:
         return value is None or isinstance(value, self._holds)
 
@@ -228,14 +222,14 @@ class _Named(_Container):
             self[key] = item
 
 
-class ModuleDict(_Named):
+class ModuleDict(_Keyed):
     """A dict whose modules are trained, moved and saved with their owner."""
 
     def __init__(self, modules: Any = None) -> None:
         self.update(modules or ())
 
 
-class ParameterDict(_Named):
+class ParameterDict(_Keyed):
     """A dict of parameters. Tensors and arrays that are put in it become parameters."""
 
     _holds = Parameter

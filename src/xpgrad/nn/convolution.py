@@ -1,7 +1,9 @@
 """Convolution layers, in 1, 2 or 3 dimensions."""
 
-from typing import Any
-
+from xpgrad.core.boxes import ArrayLike
+from xpgrad.core.devices import DeviceLike
+from xpgrad.core.dtypes import DTypeLike
+from xpgrad.core.shapes import Sizes, as_shape
 from xpgrad.nn import default_init
 from xpgrad.nn.functional.convolution import conv, conv_transpose
 from xpgrad.nn.functional.window_arguments import as_batch, make_window, per_axis
@@ -13,7 +15,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-class _Filters(Module):
+class _ConvBase(Module):
     _dims: int
     _padding_modes: tuple[str, ...] = ("zeros", "reflect", "replicate", "circular")
     transposed = False
@@ -22,15 +24,15 @@ class _Filters(Module):
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: Any,
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
         groups: int = 1,
         bias: bool = True,
         padding_mode: str = "zeros",
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DTypeLike = None,
     ) -> None:
         if groups < 1 or in_channels % groups or out_channels % groups:
             raise ValueError(f"groups={groups} must divide {in_channels} and {out_channels}.")
@@ -60,20 +62,20 @@ class _Filters(Module):
         return ", ".join([channels, *settings, f"bias={self.bias is not None}"])
 
 
-class _Conv(_Filters):
+class _Conv(_ConvBase):
     """Learned filters that slide over input of shape (batch, channels, *sides)."""
 
-    def forward(self, input: Any) -> Tensor:
+    def forward(self, input: ArrayLike) -> Tensor:
         return self._conv_forward(input, self.weight, self.bias)
 
-    def _conv_forward(self, input: Any, weight: Any, bias: Any) -> Tensor:
-        """PyTorch's name, which subclasses call with filters of their own making."""
+    def _conv_forward(self, input: ArrayLike, weight: ArrayLike, bias: ArrayLike) -> Tensor:
+        """As in PyTorch, a subclass can call this with a weight that it has computed."""
         options = self.stride, self.padding, self.dilation, self.groups
         return conv(self._dims, input, weight, bias, *options, padding_mode=self.padding_mode)
 
 
-class _ConvTranspose(_Filters):
-    """The transpose of a convolution: each input stamps its filters, a stride from the last."""
+class _ConvTranspose(_ConvBase):
+    """The transpose of a convolution: each input pixel adds a scaled filter to the output."""
 
     _padding_modes = ("zeros",)
     transposed = True
@@ -82,16 +84,16 @@ class _ConvTranspose(_Filters):
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: Any,
-        stride: Any = 1,
-        padding: Any = 0,
-        output_padding: Any = 0,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
         groups: int = 1,
         bias: bool = True,
-        dilation: Any = 1,
+        dilation: Sizes = 1,
         padding_mode: str = "zeros",
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DTypeLike = None,
     ) -> None:
         window = kernel_size, stride, per_axis(padding, self._dims, "padding", 0), dilation
         super().__init__(
@@ -99,7 +101,7 @@ class _ConvTranspose(_Filters):
         )
         self.output_padding = per_axis(output_padding, self._dims, "output_padding", 0)
 
-    def forward(self, input: Any, output_size: Any = None) -> Tensor:
+    def forward(self, input: ArrayLike, output_size: Sizes | None = None) -> Tensor:
         extra = self.output_padding
         if output_size is not None:
             input = as_tensor(input, self.weight.device)
@@ -107,11 +109,11 @@ class _ConvTranspose(_Filters):
         options = self.stride, self.padding, extra, self.groups, self.dilation
         return conv_transpose(self._dims, input, self.weight, self.bias, *options)
 
-    def _padding_for(self, x: Tensor, output_size: Any) -> tuple[int, ...]:
+    def _padding_for(self, x: Tensor, output_size: Sizes) -> tuple[int, ...]:
         dims = self._dims
         window = make_window(dims, self.kernel_size, self.stride, self.padding, self.dilation)
         least = window.least_image(as_batch(x._borrow(), dims, type(self).__name__).shape[2:])
-        wanted = per_axis(tuple(output_size)[-dims:], dims, "output_size")
+        wanted = per_axis(as_shape(output_size)[-dims:], dims, "output_size")
         extra = tuple(n - low for n, low in zip(wanted, least, strict=True))
         if not all(0 <= n < step for n, step in zip(extra, self.stride, strict=True)):
             raise ValueError(

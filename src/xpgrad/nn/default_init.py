@@ -1,21 +1,22 @@
-"""Making the parameters of a layer, with the values that PyTorch starts them at."""
+"""Creating a layer's parameters, and filling them with PyTorch's default initial values."""
 
 import math
-from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.boxes import Shape
+from xpgrad.core.devices import DeviceLike
+from xpgrad.core.dtypes import DTypeLike
 from xpgrad.nn import init
 from xpgrad.nn.parameter import Parameter
 from xpgrad.tensors.functions.creation import full
 from xpgrad.tensors.tensor import Tensor
 
 
-def constant(shape: Shape, fill: float, device: Any, dtype: Any) -> Tensor:
+def constant(shape: Shape, fill: float, device: DeviceLike, dtype: DTypeLike) -> Tensor:
     return full(shape, fill, dtypes.float32 if dtype is None else dtype, device=device)
 
 
-def blank(shape: Shape, device: Any, dtype: Any) -> Parameter:
+def blank(shape: Shape, device: DeviceLike, dtype: DTypeLike) -> Parameter:
     return Parameter(constant(shape, 0, device, dtype))
 
 

@@ -2,6 +2,9 @@
 
 from typing import Any, Self
 
+from xpgrad.core.boxes import ArrayLike
+from xpgrad.core.devices import DeviceLike
+from xpgrad.core.dtypes import DTypeLike
 from xpgrad.core.errors import ShapeError
 from xpgrad.nn import default_init, init
 from xpgrad.nn import functional as F
@@ -21,8 +24,8 @@ class Linear(Module):
         in_features: int,
         out_features: int,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DTypeLike = None,
     ) -> None:
         self.in_features, self.out_features = in_features, out_features
         self.weight = default_init.blank((out_features, in_features), device, dtype)
@@ -32,7 +35,7 @@ class Linear(Module):
     def reset_parameters(self) -> None:
         default_init.reset_affine(self.weight, self.bias)
 
-    def forward(self, input: Any) -> Tensor:
+    def forward(self, input: ArrayLike) -> Tensor:
         return F.linear(input, self.weight, self.bias)
 
     def extra_repr(self) -> str:
@@ -50,8 +53,8 @@ class Bilinear(Module):
         in2_features: int,
         out_features: int,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DTypeLike = None,
     ) -> None:
         self.in1_features, self.in2_features = in1_features, in2_features
         self.out_features = out_features
@@ -62,11 +65,11 @@ class Bilinear(Module):
     def reset_parameters(self) -> None:
         default_init.reset_affine(self.weight, self.bias, self.in1_features)
 
-    def forward(self, input1: Any, input2: Any) -> Tensor:
+    def forward(self, input1: ArrayLike, input2: ArrayLike) -> Tensor:
         return F.bilinear(input1, input2, self.weight, self.bias)
 
 
-class _Table(Module):
+class _EmbeddingBase(Module):
     def __init__(
         self,
         num_embeddings: int,
@@ -76,10 +79,10 @@ class _Table(Module):
         norm_type: float = 2.0,
         scale_grad_by_freq: bool = False,
         sparse: bool = False,
-        _weight: Any = None,
+        _weight: ArrayLike = None,
         _freeze: bool = False,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DTypeLike = None,
     ) -> None:
         if sparse:
             raise NotImplementedError("sparse=True is not supported: gradients are dense.")
@@ -99,7 +102,7 @@ class _Table(Module):
 
     @classmethod
     def from_pretrained(
-        cls, embeddings: Any, freeze: bool = True, *more: Any, **options: Any
+        cls, embeddings: ArrayLike, freeze: bool = True, *more: Any, **options: Any
     ) -> Self:
         """A table with a copy of these rows. The other arguments are those of the constructor."""
         shape = as_tensor(embeddings).shape
@@ -117,15 +120,15 @@ class _Table(Module):
         return f"{self.num_embeddings}, {self.embedding_dim}"
 
 
-class Embedding(_Table):
+class Embedding(_EmbeddingBase):
     """A table with a learned vector for each index."""
 
-    def forward(self, input: Any) -> Tensor:
+    def forward(self, input: ArrayLike) -> Tensor:
         options = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq
         return F.embedding(input, self.weight, *options)
 
 
-class EmbeddingBag(_Table):
+class EmbeddingBag(_EmbeddingBase):
     """The "sum", "mean" or "max" of the learned vectors of each bag of indices."""
 
     def __init__(
@@ -137,17 +140,19 @@ class EmbeddingBag(_Table):
         scale_grad_by_freq: bool = False,
         mode: str = "mean",
         sparse: bool = False,
-        _weight: Any = None,
+        _weight: ArrayLike = None,
         include_last_offset: bool = False,
         padding_idx: int | None = None,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DTypeLike = None,
     ) -> None:
         options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, _weight
         super().__init__(num_embeddings, embedding_dim, *options, device=device, dtype=dtype)
         self.mode, self.include_last_offset = mode, include_last_offset
 
-    def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Tensor:
+    def forward(
+        self, input: ArrayLike, offsets: ArrayLike = None, per_sample_weights: ArrayLike = None
+    ) -> Tensor:
         options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode, False
         bags = per_sample_weights, self.include_last_offset, self.padding_idx
         return F.embedding_bag(input, self.weight, offsets, *options, *bags)

@@ -1,9 +1,8 @@
 """Dropout layers. They act only in training."""
 
-from typing import Any
-
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.nn import functional as F
-from xpgrad.nn.function_module import Function, with_settings
+from xpgrad.nn.function_module import Functional, with_settings
 from xpgrad.nn.functional.regularization import check_probability
 from xpgrad.tensors.tensor import Tensor
 
@@ -13,14 +12,14 @@ __all__ = [
 
 
 @with_settings
-class _Dropout(Function):
+class _Dropout(Functional):
     p: float = 0.5
     inplace: bool = False
 
     def __post_init__(self) -> None:
         check_probability(self.p)
 
-    def forward(self, input: Any) -> Tensor:
+    def forward(self, input: ArrayLike) -> Tensor:
         return type(self)._function(input, self.p, self.training, self.inplace)
 
 

@@ -1,6 +1,7 @@
-"""Layers that are only a function and its settings."""
+"""Layers without parameters, which store their arguments and pass them to a function."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
@@ -18,8 +19,12 @@ def with_settings(layer: Layer) -> Layer:
     return layer
 
 
-class Function(Module):
-    """`class Name(Function, of=function)` calls the function, with its settings as keywords."""
+@dataclass_transform(eq_default=False)
+class Functional(Module):
+    """`class Name(Functional, of=f)` makes a layer that calls `f` with its settings as keywords.
+
+    The settings are the annotated attributes, as for `with_settings`.
+    """
 
     _function: ClassVar[Callable[..., Any]]
 
@@ -27,6 +32,8 @@ class Function(Module):
         if of is not None:
             cls._function = staticmethod(of)
             cls.__doc__ = f"`functional.{of.__name__}` as a module."
+            if inspect.get_annotations(cls):
+                with_settings(cls)
 
     def _settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._shown}

@@ -92,7 +92,7 @@ def _with_tied_names(given: Mapping[str, Any], own: dict[str, Tensor]) -> dict[s
 
 
 def _substitute(value: Any, original: Tensor, key: str) -> Tensor:
-    """The value as a tensor, which `parameters()` finds if it takes a parameter's place."""
+    """The value as a tensor. In place of a parameter it is a `Parameter` with the same data."""
     tensor = as_tensor(value, original.device)
     if not isinstance(original, Parameter):
         return tensor
@@ -107,7 +107,7 @@ def _substitute(value: Any, original: Tensor, key: str) -> Tensor:
 
 
 def stack_module_state(models: Sequence[Module]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The parameters and the buffers of like models, stacked for `vmap`. They are new leaves."""
+    """The parameters and the buffers of models of one class, stacked for `vmap` as new leaves."""
     if len({(type(model), model.training) for model in models}) != 1:
         raise ValueError("stack_module_state needs models of one class, in one training mode.")
     return (

@@ -19,7 +19,7 @@ Hook = Callable[..., Any]
 
 
 class Hooked:
-    """The part of `Module` that calls `forward`, with the hooks around it."""
+    """The base class of `Module`: it calls `forward`, and runs the hooks before and after."""
 
     _hook_tables: dict[str, dict[Any, tuple[Any, ...]]] | None = None
 
@@ -112,7 +112,7 @@ class Hooked:
             while waiting:
                 output = output if (new := call_next()) is None else new
         except Exception:
-            waiting[:] = [entry for entry in waiting if entry[-1]]  # those with `always_call`
+            waiting[:] = [entry for entry in waiting if entry[-1]]  # only `always_call` hooks run
             while waiting:
                 call_next()
             raise
@@ -130,14 +130,14 @@ class _BackwardHooks:
             message = f"The backward hooks of {type(module).__name__} run only in .backward()."
             raise sticky(GradientError(f"{message} Remove them before xg.grad."))
         self.grad_output: tuple[Any, ...] | None = None
-        self.constant_inputs: int | None = None  # their number, if no gradient will reach any
+        self.constant_inputs: int | None = None  # how many inputs, if none requires grad
 
     def inputs(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         if not self.is_needed:
             return args
-        if not any(map(_is_followed, args)):
+        if not any(map(_requires_grad, args)):
             self.constant_inputs = len(args)
-        return _junction(args, self._at_inputs)
+        return _hook_jointly(args, self._at_inputs)
 
     def outputs(self, output: Any) -> Any:
         if not self.is_needed:
@@ -147,22 +147,24 @@ class _BackwardHooks:
                 f"The backward hooks of {type(self.module).__name__} need a tensor or a tuple "
                 f"as its output, not a {type(output).__name__}."
             )
-        joined = _junction(_as_tuple(output), self._at_outputs)
+        joined = _hook_jointly(_as_tuple(output), self._at_outputs)
         if hasattr(output, "_fields"):
             return type(output)(*joined)
         return joined if isinstance(output, tuple) else joined[0]
 
     def _at_outputs(self, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
-        self.grad_output = self._through(self.before, gradients)
+        self.grad_output = self._apply_hooks(self.before, gradients)
         if self.constant_inputs is not None:
-            self._through(self.after, (None,) * self.constant_inputs, self.grad_output)
+            self._apply_hooks(self.after, (None,) * self.constant_inputs, self.grad_output)
         return self.grad_output
 
     def _at_inputs(self, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
         grad_output, self.grad_output = self.grad_output, None
-        return self._through(self.after, gradients, grad_output) if grad_output else gradients
+        return self._apply_hooks(self.after, gradients, grad_output) if grad_output else gradients
 
-    def _through(self, hooks: list[Any], gradients: tuple[Any, ...], *more: Any) -> tuple[Any, ...]:
+    def _apply_hooks(
+        self, hooks: list[Any], gradients: tuple[Any, ...], *more: Any
+    ) -> tuple[Any, ...]:
         for (hook,) in hooks:
             if (new := hook(self.module, gradients, *more)) is not None:
                 if not isinstance(new, tuple | list) or len(new) != len(gradients):
@@ -177,31 +179,31 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def _is_followed(value: Any) -> bool:
+def _requires_grad(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
-def _junction(values: tuple[Any, ...], hook: Hook) -> tuple[Any, ...]:
-    """The same values, passed through one tensor, so that `hook` gets their gradients together."""
+def _hook_jointly(values: tuple[Any, ...], hook: Hook) -> tuple[Any, ...]:
+    """Concatenate the tensors and split them again, so that one hook sees all their gradients."""
     rest = {i: (x.shape, x.dtype) for i, x in enumerate(values) if isinstance(x, Tensor)}
-    forms = {i: rest.pop(i) for i, x in enumerate(values) if _is_followed(x)}
-    if not forms:
+    specs = {i: rest.pop(i) for i, x in enumerate(values) if _requires_grad(x)}
+    if not specs:
         return values
-    edges, count = list(itertools.accumulate(values[i].size for i in forms))[:-1], len(values)
+    edges, count = list(itertools.accumulate(values[i].size for i in specs))[:-1], len(values)
 
     def parts(line: Tensor) -> dict[int, Tensor]:
-        pieces = zip(forms.items(), split(line, edges), strict=True)
+        pieces = zip(specs.items(), split(line, edges), strict=True)
         return {i: piece.reshape(shape).astype(dtype) for (i, (shape, dtype)), piece in pieces}
 
     def on_gradient(line: Tensor) -> Tensor:
         given = {i: zeros(shape, dtype, device=line.device) for i, (shape, dtype) in rest.items()}
         given |= parts(line)
         new = hook(tuple(map(given.get, range(count))))
-        for i, (shape, _) in forms.items():
+        for i, (shape, _) in specs.items():
             if getattr(new[i], "shape", None) != shape:
                 raise TypeError(f"A backward hook must give a gradient of shape {shape} at {i}.")
-        return concat([new[i] for i in forms], axis=None)
+        return concat([new[i] for i in specs], axis=None)
 
-    joined = concat([values[i] for i in forms], axis=None)
+    joined = concat([values[i] for i in specs], axis=None)
     joined.register_hook(on_gradient)
     return tuple((dict(enumerate(values)) | parts(joined)).values())

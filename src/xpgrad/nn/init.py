@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import Shape
+from xpgrad.core.boxes import ArrayLike, Shape
 from xpgrad.core.errors import ShapeError
 from xpgrad.tensors.functions import elementwise as fn
 from xpgrad.tensors.functions import random
@@ -21,7 +21,7 @@ __all__ = [
     "xavier_uniform_", "zeros_",
 ]  # fmt: skip
 
-_PIECE = 2**18  # even, so that the pieces take the stream's words as one draw would
+_PIECE = 2**18  # elements per draw; even, since the generator makes its numbers in pairs
 _LINEAR = ["linear", "sigmoid", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in "123")]
 _GAINS = dict.fromkeys(_LINEAR, 1.0) | {"tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4}
 
@@ -35,7 +35,7 @@ def _shape(tensor: Tensor, least: int = 0, most: float = math.inf) -> Shape:
     return tensor.shape
 
 
-def constant_(tensor: Tensor, val: Any) -> Tensor:
+def constant_(tensor: Tensor, val: ArrayLike) -> Tensor:
     """Fill the tensor with `val`, in place."""
     _shape(tensor)
     tensor.data[...] = val
@@ -52,7 +52,9 @@ def ones_(tensor: Tensor) -> Tensor:
     return constant_(tensor, 1)
 
 
-def _drawn(tensor: Tensor, generator: Generator | None, draw: Callable[..., Tensor]) -> Tensor:
+def _fill_random(
+    tensor: Tensor, generator: Generator | None, draw: Callable[..., Tensor]
+) -> Tensor:
     """Fill with `draw(size=, dtype=, device=)`. A complex number takes a draw for each part."""
     shape = _shape(tensor)
     if not dtypes.is_inexact(tensor.dtype):
@@ -66,20 +68,20 @@ def _drawn(tensor: Tensor, generator: Generator | None, draw: Callable[..., Tens
     return constant_(tensor, values)
 
 
-def _in_pieces(draw: Callable[..., Tensor], *settings: Any, size: Shape, **form: Any) -> Tensor:
-    """The same numbers as one draw, whose temporaries would take many times the result's memory."""
+def _in_pieces(draw: Callable[..., Tensor], *settings: Any, size: Shape, **spec: Any) -> Tensor:
+    """Draw a large tensor in pieces. The numbers are the same, and the temporaries stay small."""
     count = math.prod(size)
     if count <= _PIECE or any(getattr(setting, "ndim", 0) for setting in settings):
-        return draw(*settings, size=size, **form)
+        return draw(*settings, size=size, **spec)
     lengths = (min(_PIECE, count - start) for start in range(0, count, _PIECE))
-    return concat([draw(*settings, size=length, **form) for length in lengths]).reshape(size)
+    return concat([draw(*settings, size=length, **spec) for length in lengths]).reshape(size)
 
 
 def uniform_(
     tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Generator | None = None
 ) -> Tensor:
     """Fill the tensor with uniform draws between `a` and `b`, in place."""
-    return _drawn(tensor, generator, partial(_in_pieces, random.uniform, a, b))
+    return _fill_random(tensor, generator, partial(_in_pieces, random.uniform, a, b))
 
 
 def normal_(
@@ -88,7 +90,7 @@ def normal_(
     """Fill the tensor with normal draws, in place."""
     _shape(tensor)
     std = std * math.sqrt(0.5) if tensor.dtype.kind == "c" else std
-    return _drawn(tensor, generator, partial(_in_pieces, random.normal, mean, std))
+    return _fill_random(tensor, generator, partial(_in_pieces, random.normal, mean, std))
 
 
 def trunc_normal_(
@@ -99,32 +101,32 @@ def trunc_normal_(
     b: float = 2.0,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Normal numbers from `a` to `b`. Those are bounds on the values, not multiples of `std`."""
+    """Normal draws within [a, b]. The bounds are values, not multiples of `std`."""
     if not (std > 0 and a <= b):
         raise ValueError(f"trunc_normal_ needs std > 0 and a <= b, but got {std}, {a} and {b}.")
 
-    def draw(size: Shape, **form: Any) -> Tensor:
-        kept = [zeros(0, **form)]
+    def draw(size: Shape, **spec: Any) -> Tensor:
+        kept = [zeros(0, **spec)]
         while (count := math.prod(size) - sum(map(len, kept))) > 0:
-            kept.append(_normal_within((a - mean) / std, (b - mean) / std, count, form))
+            kept.append(_normal_within((a - mean) / std, (b - mean) / std, count, spec))
         return fn.clip(mean + std * concat(kept), a, b).reshape(size)
 
-    return _drawn(tensor, generator, draw)
+    return _fill_random(tensor, generator, draw)
 
 
-def _normal_within(low: float, high: float, tries: int, form: dict[str, Any]) -> Tensor:
+def _normal_within(low: float, high: float, tries: int, spec: dict[str, Any]) -> Tensor:
     """The standard normal numbers that one round of rejection sampling accepts."""
     if math.erf(high / math.sqrt(2)) - math.erf(low / math.sqrt(2)) > 0.5:
-        z = random.normal(size=tries, **form)
+        z = random.normal(size=tries, **spec)
         return z[(low <= z) & (z <= high)]
     mode = min(max(0.0, low), high)
     reach = 80 / (math.sqrt(mode**2 + 80) + abs(mode))  # further out, the density is below e^-40
-    step = random.uniform(max(low - mode, -reach), min(high - mode, reach), tries, **form)
-    return mode + step[random.random(tries, **form) < fn.exp(-step * (mode + step / 2))]
+    step = random.uniform(max(low - mode, -reach), min(high - mode, reach), tries, **spec)
+    return mode + step[random.random(tries, **spec) < fn.exp(-step * (mode + step / 2))]
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
-    """The factor on the weights that makes up for what this activation does to the variance."""
+    """The factor for initial weights that keeps the variance constant through this activation."""
     if nonlinearity == "leaky_relu":
         return math.sqrt(2 / (1 + (0.01 if param is None else param) ** 2))
     if nonlinearity not in _GAINS:
@@ -133,7 +135,7 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
 
 
 def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, int]:
-    """How many inputs reach an output, and how many outputs an input reaches. PyTorch's name."""
+    """The inputs per output, and the outputs per input. Ported code calls it by PyTorch's name."""
     outputs, inputs, *taps = _shape(tensor, 2)
     return inputs * math.prod(taps), outputs * math.prod(taps)
 
@@ -192,27 +194,27 @@ def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = N
     if tensor.dtype.kind == "c":
         raise TypeError(f"orthogonal_ fills real tensors, not {tensor.dtype}.")
 
-    def draw(size: Shape, **form: Any) -> Tensor:
-        tall = random.normal(size=(max(rows, columns), min(rows, columns)), **form)
+    def draw(size: Shape, **spec: Any) -> Tensor:
+        tall = random.normal(size=(max(rows, columns), min(rows, columns)), **spec)
         q, r = map(as_tensor, tall.device.adapter.xp.linalg.qr(tall.array))
         diagonal = arange(len(r), device=r.device)
-        q = q * fn.sign(r[diagonal, diagonal])  # without this, some rotations would be likelier
+        q = q * fn.sign(r[diagonal, diagonal])  # makes all orthogonal matrices equally likely
         return gain * (q if rows >= columns else q.T).reshape(size)
 
-    return _drawn(tensor, generator, draw)
+    return _fill_random(tensor, generator, draw)
 
 
 def sparse_(
     tensor: Tensor, sparsity: float, std: float = 0.01, generator: Generator | None = None
 ) -> Tensor:
-    """Normal numbers, of which the share `sparsity` in each column is zero."""
+    """Normal numbers, with the fraction `sparsity` of each column set to zero."""
     rows, _ = _shape(tensor, 2, 2)
 
-    def draw(**form: Any) -> Tensor:
-        is_zero = random.random(**form).argsort(0) < math.ceil(sparsity * rows)
-        return fn.where(is_zero, 0, random.normal(0.0, std, **form))
+    def draw(**spec: Any) -> Tensor:
+        is_zero = random.random(**spec).argsort(0) < math.ceil(sparsity * rows)
+        return fn.where(is_zero, 0, random.normal(0.0, std, **spec))
 
-    return _drawn(tensor, generator, draw)
+    return _fill_random(tensor, generator, draw)
 
 
 def eye_(tensor: Tensor) -> Tensor:
@@ -222,7 +224,7 @@ def eye_(tensor: Tensor) -> Tensor:
 
 
 def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
-    """The filters with which a convolution copies as many channels as it can."""
+    """Identity filters: the convolution copies input channel i to output channel i."""
     outputs, inputs, *taps = _shape(tensor, 3, 5)
     if groups < 1 or outputs % groups:
         raise ValueError(f"groups={groups} must divide the {outputs} output channels.")

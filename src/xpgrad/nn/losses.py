@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.nn import functional as F
-from xpgrad.nn.function_module import Function, with_settings
+from xpgrad.nn.function_module import Functional, with_settings
 from xpgrad.nn.functional.losses import check_reduction
 
 __all__ = [
@@ -17,7 +18,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-class _Loss(Function):
+class _Loss(Functional):
     _more_reductions: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -35,36 +36,37 @@ class _Loss(Function):
 
 
 @with_settings
-class MSELoss(_Loss, of=F.mse_loss):
+class _PlainLoss(_Loss):
     size_average: None = None
     reduce: None = None
     reduction: str = "mean"
 
 
 @with_settings
-class L1Loss(_Loss, of=F.l1_loss):
+class _WeightedLoss(_Loss):
+    weight: ArrayLike = None
     size_average: None = None
     reduce: None = None
     reduction: str = "mean"
 
 
-@with_settings
-class SmoothL1Loss(_Loss, of=F.smooth_l1_loss):
-    size_average: None = None
-    reduce: None = None
-    reduction: str = "mean"
+class MSELoss(_PlainLoss, of=F.mse_loss): ...
+
+
+class L1Loss(_PlainLoss, of=F.l1_loss): ...
+
+
+class SmoothL1Loss(_PlainLoss, of=F.smooth_l1_loss):
     beta: float = 1.0
 
 
-@with_settings
 class HuberLoss(_Loss, of=F.huber_loss):
     reduction: str = "mean"
     delta: float = 1.0
 
 
-@with_settings
 class CrossEntropyLoss(_Loss, of=F.cross_entropy):
-    weight: Any = None
+    weight: ArrayLike = None
     size_average: None = None
     ignore_index: int = -100
     reduce: None = None
@@ -72,50 +74,33 @@ class CrossEntropyLoss(_Loss, of=F.cross_entropy):
     label_smoothing: float = 0.0
 
 
-@with_settings
 class NLLLoss(_Loss, of=F.nll_loss):
-    weight: Any = None
+    weight: ArrayLike = None
     size_average: None = None
     ignore_index: int = -100
     reduce: None = None
     reduction: str = "mean"
 
 
-@with_settings
-class BCELoss(_Loss, of=F.binary_cross_entropy):
-    weight: Any = None
-    size_average: None = None
-    reduce: None = None
-    reduction: str = "mean"
+class BCELoss(_WeightedLoss, of=F.binary_cross_entropy): ...
 
 
-@with_settings
-class BCEWithLogitsLoss(_Loss, of=F.binary_cross_entropy_with_logits):
-    weight: Any = None
-    size_average: None = None
-    reduce: None = None
-    reduction: str = "mean"
-    pos_weight: Any = None
+class BCEWithLogitsLoss(_WeightedLoss, of=F.binary_cross_entropy_with_logits):
+    pos_weight: ArrayLike = None
 
 
-@with_settings
-class KLDivLoss(_Loss, of=F.kl_div):
-    size_average: None = None
-    reduce: None = None
-    reduction: str = "mean"
+class KLDivLoss(_PlainLoss, of=F.kl_div):
     log_target: bool = False
 
     _more_reductions = ("batchmean",)
 
 
-@with_settings
 class CTCLoss(_Loss, of=F.ctc_loss):
     blank: int = 0
     reduction: str = "mean"
     zero_infinity: bool = False
 
 
-@with_settings
 class PoissonNLLLoss(_Loss, of=F.poisson_nll_loss):
     log_input: bool = True
     full: bool = False
@@ -125,7 +110,6 @@ class PoissonNLLLoss(_Loss, of=F.poisson_nll_loss):
     reduction: str = "mean"
 
 
-@with_settings
 class GaussianNLLLoss(_Loss, of=F.gaussian_nll_loss):
     _: KW_ONLY
     full: bool = False
@@ -133,32 +117,21 @@ class GaussianNLLLoss(_Loss, of=F.gaussian_nll_loss):
     reduction: str = "mean"
 
 
-@with_settings
 class MultiMarginLoss(_Loss, of=F.multi_margin_loss):
     p: int = 1
     margin: float = 1.0
-    weight: Any = None
+    weight: ArrayLike = None
     size_average: None = None
     reduce: None = None
     reduction: str = "mean"
 
 
-@with_settings
-class MultiLabelSoftMarginLoss(_Loss, of=F.multilabel_soft_margin_loss):
-    weight: Any = None
-    size_average: None = None
-    reduce: None = None
-    reduction: str = "mean"
+class MultiLabelSoftMarginLoss(_WeightedLoss, of=F.multilabel_soft_margin_loss): ...
 
 
-@with_settings
-class SoftMarginLoss(_Loss, of=F.soft_margin_loss):
-    size_average: None = None
-    reduce: None = None
-    reduction: str = "mean"
+class SoftMarginLoss(_PlainLoss, of=F.soft_margin_loss): ...
 
 
-@with_settings
 class HingeEmbeddingLoss(_Loss, of=F.hinge_embedding_loss):
     margin: float = 1.0
     size_average: None = None
@@ -166,7 +139,6 @@ class HingeEmbeddingLoss(_Loss, of=F.hinge_embedding_loss):
     reduction: str = "mean"
 
 
-@with_settings
 class MarginRankingLoss(_Loss, of=F.margin_ranking_loss):
     margin: float = 0.0
     size_average: None = None
@@ -174,7 +146,6 @@ class MarginRankingLoss(_Loss, of=F.margin_ranking_loss):
     reduction: str = "mean"
 
 
-@with_settings
 class CosineEmbeddingLoss(_Loss, of=F.cosine_embedding_loss):
     margin: float = 0.0
     size_average: None = None
@@ -182,7 +153,6 @@ class CosineEmbeddingLoss(_Loss, of=F.cosine_embedding_loss):
     reduction: str = "mean"
 
 
-@with_settings
 class TripletMarginLoss(_Loss, of=F.triplet_margin_loss):
     margin: float = 1.0
     p: float = 2.0
@@ -193,7 +163,6 @@ class TripletMarginLoss(_Loss, of=F.triplet_margin_loss):
     reduction: str = "mean"
 
 
-@with_settings
 class TripletMarginWithDistanceLoss(_Loss, of=F.triplet_margin_with_distance_loss):
     _: KW_ONLY
     distance_function: Callable[..., Any] | None = None
@@ -202,14 +171,12 @@ class TripletMarginWithDistanceLoss(_Loss, of=F.triplet_margin_with_distance_los
     reduction: str = "mean"
 
 
-@with_settings
-class CosineSimilarity(Function, of=F.cosine_similarity):
+class CosineSimilarity(Functional, of=F.cosine_similarity):
     dim: int = 1
     eps: float = 1e-8
 
 
-@with_settings
-class PairwiseDistance(Function, of=F.pairwise_distance):
+class PairwiseDistance(Functional, of=F.pairwise_distance):
     p: float = 2.0
     eps: float = 1e-6
     keepdim: bool = False

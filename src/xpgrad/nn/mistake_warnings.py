@@ -1,4 +1,4 @@
-"""Warnings of slips that would leave a model's weights untrained, unsaved or unfrozen."""
+"""Warnings of common mistakes that would leave some of a model's weights untrained and unsaved."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Modules. Their parts are plain attributes, and one walk over them serves all needs."""
+"""`Module`, the base of all layers. Parameters, buffers and children are plain attributes."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
 from xpgrad.core import dtypes
+from xpgrad.core.devices import DeviceLike
+from xpgrad.core.dtypes import DTypeLike
 from xpgrad.nn import mistake_warnings
 from xpgrad.nn import state_dict as state
 from xpgrad.nn.functional.operands import wide_dtype
@@ -16,7 +18,7 @@ from xpgrad.nn.hooks import Hooked
 from xpgrad.nn.local_attributes import local_attributes
 from xpgrad.nn.parameter import Buffer, Parameter
 from xpgrad.nn.state_dict import IncompatibleKeys
-from xpgrad.nn.state_dict import fitted as fitted
+from xpgrad.nn.state_dict import copy_for as copy_for
 from xpgrad.tensors import registry, tape
 from xpgrad.tensors.functions.creation import asarray, parse_targets, zeros_like
 from xpgrad.tensors.tensor import Tensor, as_tensor
@@ -25,7 +27,7 @@ __all__ = ["Module"]
 
 
 class Module(Hooked):
-    """A function with parameters. Assign its parts as attributes, and define `forward`.
+    """A function with parameters. Assign parameters and layers as attributes, and define `forward`.
 
     >>> class Scale(Module):
     ...     def __init__(self):
@@ -38,7 +40,7 @@ class Module(Hooked):
 
     training = True
     _buffers: Mapping[str, bool] = MappingProxyType({})  # for each buffer, whether it is saved
-    _optional_state: tuple[str, ...] = ()  # what a state may lack and still fit
+    _optional_state: tuple[str, ...] = ()  # names that a loaded state dict may lack
     _accumulators: tuple[str, ...] = ()  # buffers that stay float32 in a half-precision model
     _shown: tuple[str, ...] = ()  # the settings that `repr` shows
 
@@ -62,7 +64,7 @@ class Module(Hooked):
             elif name == "requires_grad" and sys._getframe(1).f_locals.get("self") is not self:
                 self.requires_grad_(bool(value))  # a module's own methods may keep such a flag
         if (local := local_attributes.get().get(id(self))) is not None:
-            if not hasattr(getattr(type(self), name, None), "__set__"):  # as a property has
+            if not hasattr(getattr(type(self), name, None), "__set__"):  # not a property
                 local.attributes[name] = value
             if name in local.overridden:
                 return
@@ -85,7 +87,7 @@ class Module(Hooked):
         if self._buffers:  # a shallow copy must not share this dict with its original
             self._buffers = dict(self._buffers)
 
-    # Parts
+    # Parameters, buffers and children
 
     def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
         """Add a tensor that moves with the module and, if persistent, is saved, but not trained."""
@@ -242,8 +244,8 @@ class Module(Hooked):
     ) -> dict[str, Any]:
         """Read-only snapshots of the parameters and the persistent buffers, by name.
 
-        With `keep_vars`, the tensors themselves. A module that defines `get_extra_state` and
-        `set_extra_state` adds a value of its own.
+        `keep_vars` gives the live tensors instead. If a module defines `get_extra_state`, its
+        result is saved too, and goes to `set_extra_state` on loading.
         """
         mistake_warnings.warn_of_hidden_parts(self, stacklevel=3)
         return state.gather(self, {} if destination is None else destination, prefix, keep_vars)
@@ -257,7 +259,7 @@ class Module(Hooked):
         """
         return state.load(self, state_dict, strict, assign)
 
-    def to(self, *targets: Any, device: Any = None, dtype: Any = None) -> Self:
+    def to(self, *targets: Any, device: DeviceLike = None, dtype: DTypeLike = None) -> Self:
         """Move to a device or a namespace, or convert the floating-point tensors, in place."""
         place, dtype = parse_targets(targets, device, dtype)
         if dtype is not None and not dtypes.is_inexact(dtype):
@@ -278,9 +280,9 @@ class Module(Hooked):
             for module in self.modules()
             for name, buffer in module._own_buffers()
         }
-        for parameter, data, gradient in changes:  # optimizers hold these very objects
+        for parameter, data, gradient in changes:  # in place, since optimizers hold the parameters
             parameter.data, parameter.grad = data, gradient
-        for module in self.modules():  # a buffer is replaced, as its caller may still use it
+        for module in self.modules():  # buffers get new tensors: the user may hold the old ones
             for name, buffer in module._own_buffers():
                 setattr(module, name, buffers[id(buffer)])
         return self
@@ -288,7 +290,7 @@ class Module(Hooked):
     def cpu(self) -> Self:
         return self.to("cpu")
 
-    def cuda(self, device: Any = None) -> Self:
+    def cuda(self, device: DeviceLike = None) -> Self:
         return self.to(f"cuda:{device}" if isinstance(device, int) else device or "cuda")
 
     def float(self) -> Self:
@@ -327,7 +329,7 @@ class Module(Hooked):
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        # Not through parameters(), whose search of plain lists is too slow for every step.
+        # parameters() also searches plain lists for forgotten layers, which would slow every step.
         clear_gradients((p for _, p in self._named(Module._own_parameters)), set_to_none)
 
     def apply(self, fn: Callable[[Module], Any]) -> Self:

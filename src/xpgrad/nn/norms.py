@@ -3,12 +3,15 @@
 from typing import Any
 
 from xpgrad.core import dtypes
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.capture_api import capturing
+from xpgrad.core.devices import DeviceLike
+from xpgrad.core.dtypes import DTypeLike
 from xpgrad.core.errors import ShapeError
-from xpgrad.core.shapes import as_shape
+from xpgrad.core.shapes import Sizes, as_shape
 from xpgrad.nn import default_init
 from xpgrad.nn import functional as F
-from xpgrad.nn.function_module import Function, with_settings
+from xpgrad.nn.function_module import Functional
 from xpgrad.nn.functional.operands import wide_dtype
 from xpgrad.nn.functional.window_arguments import SIDES
 from xpgrad.nn.module import Module
@@ -25,12 +28,12 @@ class LayerNorm(Module):
 
     def __init__(
         self,
-        normalized_shape: Any,
+        normalized_shape: Sizes,
         eps: float = 1e-5,
         elementwise_affine: bool = True,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DTypeLike = None,
     ) -> None:
         self.normalized_shape = shape = as_shape(normalized_shape)
         self.eps, self.elementwise_affine = eps, elementwise_affine
@@ -43,7 +46,7 @@ class LayerNorm(Module):
     def reset_parameters(self) -> None:
         default_init.reset_identity(self.weight, self.bias)
 
-    def forward(self, input: Any) -> Tensor:
+    def forward(self, input: ArrayLike) -> Tensor:
         return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
     def extra_repr(self) -> str:
@@ -55,11 +58,11 @@ class RMSNorm(Module):
 
     def __init__(
         self,
-        normalized_shape: Any,
+        normalized_shape: Sizes,
         eps: float | None = None,
         elementwise_affine: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DTypeLike = None,
     ) -> None:
         self.normalized_shape = shape = as_shape(normalized_shape)
         self.eps, self.elementwise_affine = eps, elementwise_affine
@@ -69,7 +72,7 @@ class RMSNorm(Module):
     def reset_parameters(self) -> None:
         default_init.reset_identity(self.weight, None)
 
-    def forward(self, input: Any) -> Tensor:
+    def forward(self, input: ArrayLike) -> Tensor:
         return F.rms_norm(input, self.normalized_shape, self.weight, self.eps)
 
     def extra_repr(self) -> str:
@@ -85,8 +88,8 @@ class GroupNorm(Module):
         num_channels: int,
         eps: float = 1e-5,
         affine: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DTypeLike = None,
         *,
         bias: bool = True,
     ) -> None:
@@ -101,15 +104,14 @@ class GroupNorm(Module):
     def reset_parameters(self) -> None:
         default_init.reset_identity(self.weight, self.bias)
 
-    def forward(self, input: Any) -> Tensor:
+    def forward(self, input: ArrayLike) -> Tensor:
         return F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
 
     def extra_repr(self) -> str:
         return f"{self.num_groups}, {self.num_channels}, eps={self.eps}"
 
 
-@with_settings
-class LocalResponseNorm(Function, of=F.local_response_norm):
+class LocalResponseNorm(Functional, of=F.local_response_norm):
     size: int
     alpha: float = 1e-4
     beta: float = 0.75
@@ -117,7 +119,7 @@ class LocalResponseNorm(Function, of=F.local_response_norm):
 
 
 class _ChannelNorm(Module):
-    """A norm with parameters and running moments for each channel."""
+    """The base of batch and instance norm, with parameters and running statistics per channel."""
 
     _dims: int
     _optional_state = ("num_batches_tracked",)  # published weights often lack it
@@ -130,8 +132,8 @@ class _ChannelNorm(Module):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DTypeLike = None,
         *,
         bias: bool = True,
     ) -> None:
@@ -162,7 +164,7 @@ class _ChannelNorm(Module):
     def extra_repr(self) -> str:
         return f"{self.num_features}, eps={self.eps}, momentum={self.momentum}"
 
-    def _input(self, input: Any) -> Tensor:
+    def _input(self, input: ArrayLike) -> Tensor:
         anchor = self.running_mean if self.weight is None else self.weight
         return as_tensor(input, None if anchor is None else anchor.device)
 
@@ -176,7 +178,7 @@ class _ChannelNorm(Module):
         count = self.num_batches_tracked + 1  # a compiled step cannot read this as a number
         return 1 / int(count) if capturing.get() is None else 1 / count.astype(dtypes.float64)
 
-    def _misfit(self, x: Tensor) -> ShapeError:
+    def _shape_error(self, x: Tensor) -> ShapeError:
         return ShapeError(
             f"{type(self).__name__}({self.num_features}) needs shape "
             f"(batch, {self.num_features}, {SIDES[self._dims]}), but got {x.shape}."
@@ -186,14 +188,14 @@ class _ChannelNorm(Module):
 class _BatchNorm(_ChannelNorm):
     """The formula of `LayerNorm`, for each channel over a whole batch.
 
-    Evaluation uses running moments. With `momentum=None`, they are the plain mean of all batches.
+    Evaluation uses the running mean and variance. `momentum=None` weighs all batches equally.
     """
 
-    def forward(self, input: Any) -> Tensor:
+    def forward(self, input: ArrayLike) -> Tensor:
         x = self._input(input)
         has_sides = x.ndim == self._dims + 2 or (self._dims, x.ndim) == (1, 2)
         if not has_sides or x.shape[1] != self.num_features:
-            raise self._misfit(x)
+            raise self._shape_error(x)
         from_batch = self.training or self.running_mean is None
         tracks = self.training and self.track_running_stats and self.running_mean is not None
         momentum = self._prepare_update() if tracks else 0.0
@@ -216,20 +218,20 @@ class _InstanceNorm(_ChannelNorm):
         momentum: float | None = 0.1,
         affine: bool = False,
         track_running_stats: bool = False,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DTypeLike = None,
         *,
         bias: bool = True,
     ) -> None:
         options = eps, momentum, affine, track_running_stats, device, dtype
         super().__init__(num_features, *options, bias=bias)
 
-    def forward(self, input: Any) -> Tensor:
+    def forward(self, input: ArrayLike) -> Tensor:
         x = self._input(input)
         if x.ndim == self._dims + 1:
             return _InstanceNorm.forward(self, x[None])[0]
         if x.ndim != self._dims + 2:
-            raise self._misfit(x)
+            raise self._shape_error(x)
         from_input = self.training or not self.track_running_stats
         tracks = from_input and self.running_mean is not None
         momentum = self._prepare_update() if tracks else 0.0

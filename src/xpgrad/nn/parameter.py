@@ -1,8 +1,7 @@
-"""The tensors that a module owns."""
-
-from typing import Any
+"""`Parameter` and `Buffer`, the two kinds of tensor that a module moves and saves."""
 
 from xpgrad.core import dtypes
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.ops.indexing import Cell
 from xpgrad.tensors.functions.creation import tensor
 from xpgrad.tensors.tape import off_tape
@@ -11,14 +10,14 @@ from xpgrad.tensors.tensor import Tensor
 __all__ = ["Buffer", "Parameter"]
 
 
-def _cell_for(data: Any, action: str) -> Cell:
+def _cell_for(data: ArrayLike, action: str) -> Cell:
     return Cell(off_tape(tensor(data)._share(), action))
 
 
 class Parameter(Tensor):
     """A tensor that a module learns. It holds a copy of the data; Python numbers become float32."""
 
-    def __init__(self, data: Any = (), requires_grad: bool = True) -> None:
+    def __init__(self, data: ArrayLike = (), requires_grad: bool = True) -> None:
         if isinstance(data, list | tuple) or type(data) in dtypes.PYTHON_NUMBERS:
             data = tensor(data)
             data = data.astype(dtypes.complex64 if data.dtype.kind == "c" else dtypes.float32)
@@ -27,8 +26,8 @@ class Parameter(Tensor):
 
 
 class Buffer(Tensor):
-    """A copy of the data that a module registers as a buffer when it is assigned to it."""
+    """A tensor that a module saves but does not train. Assigning one to a module registers it."""
 
-    def __init__(self, data: Any = (), *, persistent: bool = True) -> None:
+    def __init__(self, data: ArrayLike = (), *, persistent: bool = True) -> None:
         self._cell, self._is_mutable = _cell_for(data, "nn.Buffer"), True
         self.persistent = persistent

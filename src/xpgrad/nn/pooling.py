@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from xpgrad.core.boxes import ArrayLike
+from xpgrad.core.shapes import Sizes
 from xpgrad.nn import functional as F
-from xpgrad.nn.function_module import Function, with_settings
+from xpgrad.nn.function_module import Functional, with_settings
 from xpgrad.tensors.tensor import Tensor
 
 __all__ = [
@@ -15,10 +17,10 @@ __all__ = [
 
 
 @with_settings
-class _Pool(Function):
-    kernel_size: Any
-    stride: Any = None
-    padding: Any = 0
+class _Pool(Functional):
+    kernel_size: Sizes
+    stride: Sizes | None = None
+    padding: Sizes = 0
 
     def __post_init__(self) -> None:
         self.stride = self.kernel_size if self.stride is None else self.stride
@@ -26,7 +28,7 @@ class _Pool(Function):
 
 @with_settings
 class _MaxPool(_Pool):
-    dilation: Any = 1
+    dilation: Sizes = 1
     return_indices: bool = False
     ceil_mode: bool = False
 
@@ -39,21 +41,23 @@ class _AvgPool(_Pool):
 
 
 class _MaxUnpool(_Pool):
-    def forward(self, input: Any, indices: Any, output_size: Any = None) -> Tensor:
+    def forward(
+        self, input: ArrayLike, indices: ArrayLike, output_size: Sizes | None = None
+    ) -> Tensor:
         return super().forward(input, indices, output_size=output_size)
 
 
 @with_settings
-class _LPPool(Function):
+class _LPPool(Functional):
     norm_type: float
-    kernel_size: Any
-    stride: Any = None
+    kernel_size: Sizes
+    stride: Sizes | None = None
     ceil_mode: bool = False
 
 
 @with_settings
-class _AdaptivePool(Function):
-    output_size: Any
+class _AdaptivePool(Functional):
+    output_size: Sizes
 
 
 @with_settings
@@ -115,8 +119,7 @@ class AdaptiveMaxPool2d(_AdaptiveMaxPool, of=F.adaptive_max_pool2d): ...
 class AdaptiveMaxPool3d(_AdaptiveMaxPool, of=F.adaptive_max_pool3d): ...
 
 
-@with_settings
-class Upsample(Function, of=F.interpolate):
+class Upsample(Functional, of=F.interpolate):
     size: Any = None
     scale_factor: Any = None
     mode: str = "nearest"

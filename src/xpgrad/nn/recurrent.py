@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.boxes import ArrayLike, Shape, Value
+from xpgrad.core.devices import DeviceLike
+from xpgrad.core.dtypes import DTypeLike
 from xpgrad.core.errors import ShapeError
 from xpgrad.nn import default_init, init
-from xpgrad.nn.functional.operands import beside, like, shaped
+from xpgrad.nn.functional.operands import cast_checked, cast_like, on_device
 from xpgrad.nn.functional.regularization import drop
 from xpgrad.nn.module import Module
 from xpgrad.nn.utils.rnn import PackedSequence, checked_sizes
@@ -57,14 +59,14 @@ def _directed(
 def _over_packed(
     mode: str, weights: list[Value], x: Value, state: State, reverse: bool, sizes: Sequence[int]
 ) -> tuple[Value, State]:
-    """Each stretch of steps in which no sequence ends is a plain batch of the longest ones."""
-    stretches, start = [], 0
+    """Split time at each step where a sequence ends, and run each segment as an ordinary batch."""
+    segments, start = [], 0
     for batch, steps in itertools.groupby(sizes):
         stop = start + batch * len(list(steps))
-        stretches.append((batch, narrow(x, 0, slice(start, stop))))
+        segments.append((batch, narrow(x, 0, slice(start, stop))))
         start = stop
     outputs, order = [], -1 if reverse else 1
-    for batch, rows in stretches[::order]:
+    for batch, rows in segments[::order]:
         block = reshape(rows, (rows.shape[0] // batch, batch, rows.shape[1]))
         active = [narrow(part, 0, slice(batch)) for part in state]
         out, active = _directed(mode, weights, block, active, reverse)
@@ -103,14 +105,16 @@ class _Recurrent(Module):
         """The values of `WEIGHTS`, with None for those that this layer lacks."""
         shapes = self._shapes(inputs)
         return [
-            shaped(getattr(self, name + suffix), anchor, shapes[name], name + suffix)
+            cast_checked(getattr(self, name + suffix), anchor, shapes[name], name + suffix)
             if name in shapes
             else None
             for name in WEIGHTS
         ]
 
-    def _input(self, input: Any, weight: Any, ndims: tuple[int, ...], layout: str) -> Value:
-        x = like(input, weight._borrow())
+    def _input(
+        self, input: ArrayLike, weight: ArrayLike, ndims: tuple[int, ...], layout: str
+    ) -> Value:
+        x = cast_like(input, weight._borrow())
         if x.ndim not in ndims or x.shape[-1] != self.input_size:
             raise ShapeError(
                 f"{type(self).__name__}({self.input_size}, {self.hidden_size}) needs input of "
@@ -118,8 +122,8 @@ class _Recurrent(Module):
             )
         return x
 
-    def _first_state(self, hx: Any, x: Value, given: Shape, wanted: Shape) -> State:
-        """The first state, which the caller gives with some leading axes, with other such axes."""
+    def _initial_state(self, hx: Any, x: Value, given: Shape, wanted: Shape) -> State:
+        """The initial state: zeros, or `hx` with its leading axes reshaped: `given` to `wanted`."""
         name, widths = type(self).__name__, {"hidden": self.proj_size or self.hidden_size}
         if self.mode == "LSTM":
             widths["cell"] = self.hidden_size
@@ -130,12 +134,13 @@ class _Recurrent(Module):
         parts = zip(hx if self.mode == "LSTM" else [hx], widths.items(), strict=True)
         return [
             reshape(
-                shaped(part, x, (*given, width), f"The {what} state of {name}"), (*wanted, width)
+                cast_checked(part, x, (*given, width), f"The {what} state of {name}"),
+                (*wanted, width),
             )
             for part, (what, width) in parts
         ]
 
-    def _returned(self, state: State) -> Any:
+    def _as_result(self, state: State) -> Any:
         return (wrap(state[0]), wrap(state[1])) if self.mode == "LSTM" else wrap(state[0])
 
     def extra_repr(self) -> str:
@@ -163,8 +168,8 @@ class RNNBase(_Recurrent):
         dropout: float = 0.0,
         bidirectional: bool = False,
         proj_size: int = 0,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DTypeLike = None,
     ) -> None:
         super().__init__(mode, input_size, hidden_size, bias)
         if isinstance(dropout, bool) or not 0 <= dropout <= 1:
@@ -174,10 +179,8 @@ class RNNBase(_Recurrent):
         if not 0 <= proj_size < hidden_size:
             raise ValueError(f"proj_size must be from 0 to {hidden_size - 1}, not {proj_size}.")
         if dropout and num_layers == 1:
-            message = (
-                f"dropout={dropout} acts between layers, so with num_layers=1 it does nothing."
-            )
-            warnings.warn(message, stacklevel=3)
+            message = f"dropout={dropout} acts between layers, so"
+            warnings.warn(f"{message} with num_layers=1 it does nothing.", stacklevel=3)
         self.num_layers, self.proj_size = _positive("num_layers", num_layers), proj_size
         self.batch_first, self.bidirectional = batch_first, bidirectional
         self.dropout, inputs = float(dropout), self.input_size
@@ -198,9 +201,9 @@ class RNNBase(_Recurrent):
         return [[getattr(self, name + suffix) for name in self._shapes(0)] for suffix in suffixes]
 
     def flatten_parameters(self) -> None:
-        """PyTorch lays its weights out for cuDNN here. Ours need no such step."""
+        """Does nothing. In PyTorch it packs the weights for cuDNN, so ported code calls it."""
 
-    def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
+    def forward(self, input: ArrayLike, hx: Any = None) -> tuple[Any, Any]:
         count = self.num_layers * len(self._suffixes(0))
         if isinstance(input, PackedSequence):
             return self._forward_packed(input, hx, count)
@@ -215,13 +218,13 @@ class RNNBase(_Recurrent):
         if not steps:
             raise ShapeError(f"{type(self).__name__} needs a sequence of at least one step.")
         given = (count, batch) if batched else (count,)
-        x, state = self._layers(x, self._first_state(hx, x, given, (count, batch)), _directed)
+        x, state = self._layers(x, self._initial_state(hx, x, given, (count, batch)), _directed)
         if not batched:
             x = reshape(x, (steps, x.shape[2]))
             state = [reshape(part, (count, part.shape[2])) for part in state]
         elif self.batch_first:
             x = moveaxis(x, 0, 1)
-        return wrap(x), self._returned(state)
+        return wrap(x), self._as_result(state)
 
     def _forward_packed(self, input: PackedSequence, hx: Any, count: int) -> tuple[Any, Any]:
         x = self._input(input.data, self.weight_ih_l0, (2,), "(rows, {}) once it is packed")
@@ -230,13 +233,13 @@ class RNNBase(_Recurrent):
         def ordered(state: State, order: Any) -> State:
             if order is None:
                 return state
-            rows = (read(moveaxis(part, 1, 0), beside(order, x), path=()) for part in state)
+            rows = (read(moveaxis(part, 1, 0), on_device(order, x), path=()) for part in state)
             return [moveaxis(part, 0, 1) for part in rows]
 
-        state = self._first_state(hx, x, (count, sizes[0]), (count, sizes[0]))
+        state = self._initial_state(hx, x, (count, sizes[0]), (count, sizes[0]))
         run = partial(_over_packed, sizes=sizes)
         x, state = self._layers(x, ordered(state, input.sorted_indices), run)
-        return input._replace(data=wrap(x)), self._returned(ordered(state, input.unsorted_indices))
+        return input._replace(data=wrap(x)), self._as_result(ordered(state, input.unsorted_indices))
 
     def _layers(self, x: Value, first: State, run: Callable[..., Any]) -> tuple[Value, State]:
         finals: list[State] = []
@@ -252,7 +255,7 @@ class RNNBase(_Recurrent):
                 outputs.append(out)
                 finals.append(state)
             x = concat(outputs, -1) if self.bidirectional else outputs[0]
-        # Stacking copies, so a state that is kept does not keep all the outputs with it.
+        # `stack` copies, so that keeping the final state does not keep every output in memory.
         return x, [stack(parts, 0) for parts in zip(*finals, strict=True)]
 
 
@@ -269,13 +272,13 @@ class RNN(RNNBase):
         **options: Any,
     ) -> None:
         super().__init__(
-            _plain(nonlinearity), input_size, hidden_size, num_layers, *args, **options
+            _rnn_mode(nonlinearity), input_size, hidden_size, num_layers, *args, **options
         )
         self.nonlinearity = nonlinearity
 
 
 class GRU(RNNBase):
-    """Gated recurrent units: h' = (1 - z) n + z h. The weights' rows go by gate: r, z, n."""
+    """Gated recurrent units: h' = (1 - z) n + z h. The weights' rows are ordered r, z, n."""
 
     def __init__(self, input_size: int, hidden_size: int, *args: Any, **options: Any) -> None:
         super().__init__("GRU", input_size, hidden_size, *args, **options)
@@ -303,8 +306,8 @@ class RNNCellBase(_Recurrent):
         input_size: int,
         hidden_size: int,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DTypeLike = None,
     ) -> None:
         super().__init__(mode, input_size, hidden_size, bias)
         for name, shape in self._shapes(input_size).items():
@@ -313,15 +316,13 @@ class RNNCellBase(_Recurrent):
             self.bias_ih = self.bias_hh = None
         self.reset_parameters()
 
-    def forward(self, input: Any, hx: Any = None) -> Any:
+    def forward(self, input: ArrayLike, hx: Any = None) -> Any:
         x = self._input(input, self.weight_ih, (1, 2), "(batch, {0}) or ({0},)")
         given, batch = tuple(x.shape[:-1]), x.shape[0] if x.ndim == 2 else 1
-        weights, state = (
-            self._weights("", self.input_size, x),
-            self._first_state(hx, x, given, (batch,)),
-        )
+        weights = self._weights("", self.input_size, x)
+        state = self._initial_state(hx, x, given, (batch,))
         _, state = _over_time(self.mode, weights, reshape(x, (1, batch, self.input_size)), state)
-        return self._returned([reshape(part, (*given, self.hidden_size)) for part in state])
+        return self._as_result([reshape(part, (*given, self.hidden_size)) for part in state])
 
 
 class RNNCell(RNNCellBase):
@@ -333,10 +334,10 @@ class RNNCell(RNNCellBase):
         hidden_size: int,
         bias: bool = True,
         nonlinearity: str = "tanh",
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DTypeLike = None,
     ) -> None:
-        super().__init__(_plain(nonlinearity), input_size, hidden_size, bias, device, dtype)
+        super().__init__(_rnn_mode(nonlinearity), input_size, hidden_size, bias, device, dtype)
         self.nonlinearity = nonlinearity
 
 
@@ -354,7 +355,7 @@ class LSTMCell(RNNCellBase):
         super().__init__("LSTM", input_size, hidden_size, *args, **options)
 
 
-def _plain(nonlinearity: str) -> str:
+def _rnn_mode(nonlinearity: str) -> str:
     if nonlinearity not in ("tanh", "relu"):
         raise ValueError(f'nonlinearity must be "tanh" or "relu", not {nonlinearity!r}.')
     return f"RNN_{nonlinearity.upper()}"

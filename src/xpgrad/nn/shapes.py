@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.errors import ShapeError
-from xpgrad.core.shapes import as_axis, as_shape, fill_in
+from xpgrad.core.shapes import Sizes, as_axis, as_shape, fill_in
 from xpgrad.nn import functional as F
-from xpgrad.nn.function_module import Function, with_settings
+from xpgrad.nn.function_module import Functional, with_settings
 from xpgrad.nn.module import Module
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
@@ -20,12 +21,12 @@ __all__ = [
 
 
 class Identity(Module):
-    """Return the input. It stands in for a layer, and ignores that layer's arguments."""
+    """Return the input. As a placeholder for any layer, it ignores constructor arguments."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: ArrayLike) -> Any:
         return input
 
 
@@ -36,7 +37,7 @@ class Flatten(Module):
     start_dim: int = 1
     end_dim: int = -1
 
-    def forward(self, input: Any) -> Tensor:
+    def forward(self, input: ArrayLike) -> Tensor:
         x = as_tensor(input)
         shape = x.shape or (1,)
         start, end = as_axis(self.start_dim, len(shape)), as_axis(self.end_dim, len(shape)) + 1
@@ -50,45 +51,40 @@ class Unflatten(Module):
     """Split one axis into several, of which one length may be -1."""
 
     dim: int
-    unflattened_size: Any
+    unflattened_size: Sizes
 
-    def forward(self, input: Any) -> Tensor:
+    def forward(self, input: ArrayLike) -> Tensor:
         x = as_tensor(input)
         axis = as_axis(self.dim, x.ndim)
         parts = fill_in(as_shape(self.unflattened_size), (x.shape[axis],))
         return x.reshape((*x.shape[:axis], *parts, *x.shape[axis + 1 :]))
 
 
-@with_settings
-class PixelShuffle(Function, of=F.pixel_shuffle):
+class PixelShuffle(Functional, of=F.pixel_shuffle):
     upscale_factor: int
 
 
-@with_settings
-class PixelUnshuffle(Function, of=F.pixel_unshuffle):
+class PixelUnshuffle(Functional, of=F.pixel_unshuffle):
     downscale_factor: int
 
 
-@with_settings
-class ChannelShuffle(Function, of=F.channel_shuffle):
+class ChannelShuffle(Functional, of=F.channel_shuffle):
     groups: int
 
 
-@with_settings
-class Unfold(Function, of=F.unfold):
-    kernel_size: Any
-    dilation: Any = 1
-    padding: Any = 0
-    stride: Any = 1
+class Unfold(Functional, of=F.unfold):
+    kernel_size: Sizes
+    dilation: Sizes = 1
+    padding: Sizes = 0
+    stride: Sizes = 1
 
 
-@with_settings
-class Fold(Function, of=F.fold):
-    output_size: Any
-    kernel_size: Any
-    dilation: Any = 1
-    padding: Any = 0
-    stride: Any = 1
+class Fold(Functional, of=F.fold):
+    output_size: Sizes
+    kernel_size: Sizes
+    dilation: Sizes = 1
+    padding: Sizes = 0
+    stride: Sizes = 1
 
 
 class _Pad(Module):
@@ -99,20 +95,20 @@ class _Pad(Module):
     _shown: tuple[str, ...] = ("padding",)
     value = 0.0
 
-    def __init__(self, padding: Any) -> None:
+    def __init__(self, padding: Sizes) -> None:
         widths = as_shape(padding)
         self.padding = widths * 2 * self._dims if len(widths) == 1 else widths
         if len(self.padding) % 2 or len(self.padding) > 2 * self._dims:
             raise ValueError(f"padding must be one or {2 * self._dims} integers, not {padding}.")
 
-    def forward(self, input: Any) -> Tensor:
+    def forward(self, input: ArrayLike) -> Tensor:
         return F.pad(input, self.padding, self._mode, self.value)
 
 
 class _ConstantPad(_Pad):
     _shown = ("padding", "value")
 
-    def __init__(self, padding: Any, value: float) -> None:
+    def __init__(self, padding: Sizes, value: float) -> None:
         super().__init__(padding)
         self.value = value
 

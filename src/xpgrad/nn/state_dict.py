@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from xpgrad.core.boxes import Value
 from xpgrad.core.errors import ShapeError
 from xpgrad.tensors.functions.creation import asarray, tensor
 from xpgrad.tensors.tape import off_tape
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from xpgrad.nn.module import Module
 
 EXTRA = "_extra_state"
+StateDict = dict[str, Any]
 
 
 class IncompatibleKeys(NamedTuple):
@@ -32,7 +34,7 @@ def _prefixed(root: Module, prefix: str) -> list[tuple[str, Module]]:
     return [(f"{prefix}{path}." if path else prefix, module) for path, module in root._traverse()]
 
 
-def gather(root: Module, state: dict[str, Any], prefix: str, keep_vars: bool) -> dict[str, Any]:
+def gather(root: Module, state: StateDict, prefix: str, keep_vars: bool) -> StateDict:
     modules = _prefixed(root, prefix)
     for start, module in modules:
         module._run_hooks("before saving", start, keep_vars)
@@ -72,15 +74,7 @@ def load(root: Module, given: Mapping[str, Any], strict: bool, assign: bool) -> 
             errors.append(f"That also fills {tied}, as weights that are tied to others.")
     if errors:
         raise RuntimeError(f"The state does not fit {owner}. {' '.join(errors)}")
-    loaded: dict[int, tuple[str, Any]] = {}
-    for key, target in targets.items():
-        if key in state:
-            array = off_tape(fitted(state[key], target, key, owner, assign)._share(), "Loading")
-            if id(target) in loaded:
-                _warn_if_unlike(*loaded[id(target)], key, array)
-            loaded[id(target)] = key, array
-    for key, array in loaded.values():
-        _store(targets[key], array, assign)
+    _load_tensors({key: x for key, x in targets.items() if key in state}, state, owner, assign)
     for key, module in extras.items():
         if key in state:
             module.set_extra_state(state[key])
@@ -89,17 +83,29 @@ def load(root: Module, given: Mapping[str, Any], strict: bool, assign: bool) -> 
     return keys
 
 
-def _warn_if_unlike(earlier_key: str, earlier: Any, key: str, array: Any) -> None:
+def _load_tensors(targets: dict[str, Tensor], state: StateDict, owner: str, assign: bool) -> None:
+    """Convert all values before storing any, so that an error changes nothing."""
+    loaded: dict[int, tuple[str, Value]] = {}
+    for key, target in targets.items():
+        array = off_tape(copy_for(state[key], target, key, owner, assign)._share(), "Loading")
+        if id(target) in loaded:
+            _warn_if_tied_differ(*loaded[id(target)], key, array)
+        loaded[id(target)] = key, array
+    for key, array in loaded.values():
+        _store(targets[key], array, assign)
+
+
+def _warn_if_tied_differ(earlier_key: str, earlier: Value, key: str, array: Value) -> None:
     a = wrap(earlier)
     b = wrap(array).to(a.device)
     if ((a != b) & ((a == a) | (b == b))).any():  # NaN counts as equal to NaN
         warnings.warn(
             f"{earlier_key} and {key} are tied, but differ in the state. Both become {key}.",
-            stacklevel=4,
+            stacklevel=5,
         )
 
 
-def _store(target: Tensor, array: Any, assign: bool) -> None:
+def _store(target: Tensor, array: Value, assign: bool) -> None:
     if assign:
         target.data = wrap(array)
         return
@@ -109,8 +115,8 @@ def _store(target: Tensor, array: Any, assign: bool) -> None:
         target.data = wrap(array)
 
 
-def fitted(saved: Any, target: Tensor, key: str, owner: str, as_it_is: bool = False) -> Tensor:
-    """A copy of a saved value, in the dtype and on the device of the tensor that it is for."""
+def copy_for(saved: Any, target: Tensor, key: str, owner: str, as_it_is: bool = False) -> Tensor:
+    """A copy of a saved value, converted to the dtype and device of `target` unless `as_it_is`."""
     try:
         source = tensor(saved)
     except TypeError as error:

@@ -1,4 +1,4 @@
-"""Optimizers and schedules, with PyTorch's arguments and saved state."""
+"""Optimizers and schedules, with PyTorch's arguments and saved state. Start with `sgd.py`."""
 
 from xpgrad.optim import lr_scheduler
 from xpgrad.optim.adam import Adam, AdamW
@@ -11,5 +11,5 @@ __all__ = [
     "LBFGS", "SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Optimizer", "RMSprop", "lr_scheduler",
 ]  # fmt: skip
 
-for _name in __all__[:-1]:  # pickles then name the public place, which lasts
+for _name in __all__[:-1]:  # so that pickles survive a move of the file
     globals()[_name].__module__ = __name__

@@ -1,20 +1,13 @@
 """Adam and AdamW."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from xpgrad.core.boxes import Value
 from xpgrad.ops.optimizer_steps import adam_update
-from xpgrad.optim.optimizer import (
-    Call,
-    Group,
-    Optimizer,
-    State,
-    check_not_negative,
-    claim_state,
-    refuse_options,
-)
+from xpgrad.optim.optimizer import OpArguments, Optimizer, State, state_array
+from xpgrad.optim.settings import Group, Params, check_not_negative, reject_options
 
 
 class Adam(Optimizer):
@@ -30,7 +23,7 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -44,7 +37,7 @@ class Adam(Optimizer):
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
     ) -> None:
-        refuse_options(capturable=capturable, differentiable=differentiable)
+        reject_options(capturable=capturable, differentiable=differentiable)
         defaults = {
             "lr": lr,
             "betas": betas,
@@ -61,12 +54,12 @@ class Adam(Optimizer):
         if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
             raise ValueError(f"betas must be two numbers in [0, 1), not {group['betas']}.")
 
-    def _call(self, state: State, value: Value, group: Group) -> Call:
+    def _call(self, state: State, value: Value, group: Group) -> OpArguments:
         step = state["step"] = state.get("step", 0) + 1
         return (
-            claim_state(state, "exp_avg", value),
-            claim_state(state, "exp_avg_sq", value),
-            claim_state(state, "max_exp_avg_sq", value) if group["amsgrad"] else None,
+            state_array(state, "exp_avg", value),
+            state_array(state, "exp_avg_sq", value),
+            state_array(state, "max_exp_avg_sq", value) if group["amsgrad"] else None,
             *self._numbers(group, step),
         ), {}
 
@@ -75,7 +68,7 @@ class Adam(Optimizer):
         beta1, beta2 = map(float, group["betas"])
         decoupled = group["decoupled_weight_decay"]
         return (
-            lr / (1 - beta1**step),  # the means start at zero, and so fall short by these factors
+            lr / (1 - beta1**step),  # bias correction, as both running means start at zero
             math.sqrt(1 - beta2**step),
             beta1,
             beta2,
@@ -90,7 +83,7 @@ class AdamW(Adam):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -104,5 +97,5 @@ class AdamW(Adam):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        for group in self.param_groups:  # it stays AdamW, even with the state of an Adam
+        for group in self.param_groups:  # keep AdamW's decay even if an Adam saved the state
             group["decoupled_weight_decay"] = True

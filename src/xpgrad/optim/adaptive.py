@@ -3,20 +3,10 @@
 `foreach` and `fused` choose among PyTorch's implementations, and change nothing here.
 """
 
-from collections.abc import Iterable
-from typing import Any
-
 from xpgrad.core.boxes import Value
 from xpgrad.ops.optimizer_steps import adadelta_update, adagrad_update, rmsprop_update
-from xpgrad.optim.optimizer import (
-    Call,
-    Group,
-    Optimizer,
-    State,
-    check_not_negative,
-    claim_state,
-    refuse_options,
-)
+from xpgrad.optim.optimizer import OpArguments, Optimizer, State, state_array
+from xpgrad.optim.settings import Group, Params, check_not_negative, reject_options
 
 
 class RMSprop(Optimizer):
@@ -28,7 +18,7 @@ class RMSprop(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float = 1e-2,
         alpha: float = 0.99,
         eps: float = 1e-8,
@@ -40,26 +30,23 @@ class RMSprop(Optimizer):
         maximize: bool = False,
         differentiable: bool = False,
     ) -> None:
-        refuse_options(capturable=capturable, differentiable=differentiable)
+        reject_options(capturable=capturable, differentiable=differentiable)
         defaults = {"lr": lr, "alpha": alpha, "eps": eps, "weight_decay": weight_decay}
         defaults |= {"momentum": momentum, "centered": centered, "maximize": maximize}
         super().__init__(params, defaults)
 
     def _check(self, group: Group) -> None:
         check_not_negative(group, "lr", "eps", "weight_decay", "momentum")
-        _check_share(group, "alpha")
+        _check_fraction(group, "alpha")
 
-    def _call(self, state: State, value: Value, group: Group) -> Call:
+    def _call(self, state: State, value: Value, group: Group) -> OpArguments:
         state["step"] = state.get("step", 0) + 1
         return (
-            claim_state(state, "square_avg", value),
-            claim_state(state, "grad_avg", value) if group["centered"] else None,
-            claim_state(state, "momentum_buffer", value) if group["momentum"] else None,
+            state_array(state, "square_avg", value),
+            state_array(state, "grad_avg", value) if group["centered"] else None,
+            state_array(state, "momentum_buffer", value) if group["momentum"] else None,
             *self._numbers(group, state["step"]),
         ), {}
-
-    def _numbers(self, group: Group, step: int) -> tuple[float, ...]:
-        return tuple([float(group[name]) for name in self._tunable])
 
 
 class Adagrad(Optimizer):
@@ -71,7 +58,7 @@ class Adagrad(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float = 1e-2,
         lr_decay: float = 0,
         weight_decay: float = 0,
@@ -83,7 +70,7 @@ class Adagrad(Optimizer):
         differentiable: bool = False,
         fused: bool | None = None,
     ) -> None:
-        refuse_options(differentiable=differentiable)
+        reject_options(differentiable=differentiable)
         defaults = {"lr": lr, "lr_decay": lr_decay, "eps": eps, "weight_decay": weight_decay}
         defaults |= {"initial_accumulator_value": initial_accumulator_value, "maximize": maximize}
         super().__init__(params, defaults)
@@ -93,10 +80,10 @@ class Adagrad(Optimizer):
             group, "lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps"
         )
 
-    def _call(self, state: State, value: Value, group: Group) -> Call:
+    def _call(self, state: State, value: Value, group: Group) -> OpArguments:
         state["step"] = state.get("step", 0) + 1
         return (
-            claim_state(state, "sum", value, group["initial_accumulator_value"]),
+            state_array(state, "sum", value, group["initial_accumulator_value"]),
             *self._numbers(group, state["step"]),
         ), {}
 
@@ -114,7 +101,7 @@ class Adadelta(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float = 1.0,
         rho: float = 0.9,
         eps: float = 1e-6,
@@ -125,26 +112,23 @@ class Adadelta(Optimizer):
         maximize: bool = False,
         differentiable: bool = False,
     ) -> None:
-        refuse_options(capturable=capturable, differentiable=differentiable)
+        reject_options(capturable=capturable, differentiable=differentiable)
         defaults = {"lr": lr, "rho": rho, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, defaults | {"maximize": maximize})
 
     def _check(self, group: Group) -> None:
         check_not_negative(group, "lr", "eps", "weight_decay")
-        _check_share(group, "rho")
+        _check_fraction(group, "rho")
 
-    def _call(self, state: State, value: Value, group: Group) -> Call:
+    def _call(self, state: State, value: Value, group: Group) -> OpArguments:
         state["step"] = state.get("step", 0) + 1
         return (
-            *[claim_state(state, name, value) for name in self._moments],
+            *[state_array(state, name, value) for name in self._moments],
             *self._numbers(group, state["step"]),
         ), {}
 
-    def _numbers(self, group: Group, step: int) -> tuple[float, ...]:
-        return tuple([float(group[name]) for name in self._tunable])
 
-
-def _check_share(group: Group, name: str) -> None:
+def _check_fraction(group: Group, name: str) -> None:
     check_not_negative(group, name)
     if group[name] > 1:
         raise ValueError(f"{name} must be from 0 to 1, not {group[name]}.")

@@ -6,16 +6,17 @@ from typing import Any
 
 from xpgrad.core.trees import tree_map
 from xpgrad.nn.functional.operands import wide_dtype
-from xpgrad.nn.module import fitted
+from xpgrad.nn.module import copy_for
 from xpgrad.optim.line_search import Point, strong_wolfe
-from xpgrad.optim.optimizer import Group, Optimizer, State, check_not_negative
+from xpgrad.optim.optimizer import Optimizer, State
+from xpgrad.optim.settings import Group, Params, check_not_negative
 from xpgrad.tensors.functions.creation import zeros_like
 from xpgrad.tensors.functions.manipulation import concat
 from xpgrad.tensors.tape import enable_grad
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 from xpgrad.tensors.writes import overwrite
 
-LEAST_CURVATURE = 1e-10  # a pair with less would spoil the estimate of the Hessian
+LEAST_CURVATURE = 1e-10  # a step with s . y below this would spoil the Hessian estimate
 HALF_SPACING = {"bfloat16": 2.0**-7, "float16": 2.0**-10}  # the relative gap between numbers
 HISTORY = ("old_stps", "old_dirs", "ro")  # steps s, changes y of the gradient, and 1 / (s . y)
 
@@ -37,7 +38,7 @@ class LBFGS(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float = 1,
         max_iter: int = 20,
         max_eval: int | None = None,
@@ -98,7 +99,7 @@ class LBFGS(Optimizer):
                 break
             direction, length = _next_step(state, gradient, group)
             state.update(d=direction, t=0.0, prev_flat_grad=gradient, prev_loss=loss)
-            slope, origin = (gradient @ direction).item(), _joined(self._parameters())
+            slope, origin = (gradient @ direction).item(), _flattened(self._parameters())
             if slope > -tolerance:
                 break
             length = max(length, self._least_first_length(origin, direction, state))
@@ -115,8 +116,8 @@ class LBFGS(Optimizer):
             state["t"] = length
             if not group["line_search_fn"] and iteration < group["max_iter"]:
                 _, loss, gradient = evaluate()
-            has_settled = abs(loss - state["prev_loss"]) < tolerance
-            if has_settled or length * _largest(direction) <= tolerance:
+            has_converged = abs(loss - state["prev_loss"]) < tolerance
+            if has_converged or length * _largest(direction) <= tolerance:
                 break
             if evaluations >= group["max_eval"]:
                 break
@@ -130,7 +131,7 @@ class LBFGS(Optimizer):
         return spacing and spacing * _largest(origin) / _largest(direction)
 
     def _gradient(self) -> Tensor:
-        return _joined(
+        return _flattened(
             zeros_like(p) if p.grad is None else wrap(self._operands(p, p.grad, {})[1])
             for p in self._parameters()
         )
@@ -146,13 +147,13 @@ class LBFGS(Optimizer):
         def restored(leaf: Any) -> Any:
             if not hasattr(leaf, "shape"):
                 return leaf
-            return fitted(leaf, vector, name, "the optimizer") if leaf.shape else leaf.item()
+            return copy_for(leaf, vector, name, "the optimizer") if leaf.shape else leaf.item()
 
-        vector = _joined(self._parameters())
+        vector = _flattened(self._parameters())
         return tree_map(restored, item)
 
 
-def _joined(tensors: Iterable[Tensor]) -> Tensor:
+def _flattened(tensors: Iterable[Tensor]) -> Tensor:
     return concat([x.detach().reshape(-1).astype(wide_dtype(x.dtype), copy=False) for x in tensors])
 
 

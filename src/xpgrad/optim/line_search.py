@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 DECREASE, CURVATURE = 1e-4, 0.9
-MARGIN = 0.1  # the share of a bracket, at each end, where a trial tells little
-MAX_TRIALS = 25  # of a search that has to find a lower point, whatever its budget
+MARGIN = 0.1  # the fraction of the bracket, at each end, in which trials are avoided
+MAX_TRIALS = 25  # the limit for a search with `must_move`, which may exceed its budget
 
 
 class Point(NamedTuple):
@@ -54,7 +54,7 @@ def strong_wolfe(
     def is_flat(point: Point) -> bool:
         return abs(point.slope) <= -CURVATURE * start.slope
 
-    # Stride out until a minimum lies between two points.
+    # Bracketing: lengthen the step until a minimum lies between two points.
     before, point, trials = start, probe(length), 0
     while trials < budget and is_lower(point, before if trials > 1 else None):
         if is_flat(point):
@@ -65,7 +65,7 @@ def strong_wolfe(
         before, point = point, probe(_cubic_minimum(before, point, nearest, 10 * point.length))
         trials += 1
 
-    # Narrow that bracket, whose lower end is the best point so far.
+    # Zoom: narrow the bracket. `low` is the end with the lower loss.
     is_best = point.loss < before.loss and math.isfinite(point.slope)
     (low, high), crowded = (point, before) if is_best else (before, point), False
     while trials < (max(budget, MAX_TRIALS) if must_move and low is start else budget):
@@ -74,7 +74,7 @@ def strong_wolfe(
             break
         length, margin = _cubic_minimum(low, high, left, right), MARGIN * (right - left)
         inner = min(max(length, left + margin), right - margin)
-        if inner != length and (crowded or length in (left, right)):  # twice in a row is stalling
+        if inner != length and (crowded or length in (left, right)):  # avoid stalling at an end
             length = inner
         point, crowded, trials = probe(length), inner != length, trials + 1
         if not is_lower(point, low):

@@ -14,16 +14,16 @@ from xpgrad.core.capture_api import capturing, fall_back
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.trees import tree_map
 from xpgrad.nn.functional.operands import wide_dtype
-from xpgrad.nn.module import Module, clear_gradients, fitted
+from xpgrad.nn.module import Module, clear_gradients, copy_for
 from xpgrad.ops.pointwise import cast, negative
+from xpgrad.optim.settings import Group, Params, reject_options
 from xpgrad.tensors.functions.creation import asarray, full_like, tensor
 from xpgrad.tensors.tape import enable_grad, off_tape
 from xpgrad.tensors.tensor import Tensor, wrap
 from xpgrad.tensors.writes import claim, frozen, overwrite
 
-Group = dict[str, Any]
 State = dict[str, Any]
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+OpArguments = tuple[tuple[Any, ...], dict[str, Any]]
 OTHER_NAMES = {"learning_rate": "lr", "epsilon": "eps", "wd": "weight_decay"}
 
 # For each optimizer's id, the ids of all the parameters that it has been given. This is not an
@@ -32,14 +32,14 @@ _added: dict[int, set[int]] = {}
 
 
 class Optimizer:
-    """The base of optimizers. `params` holds tensors, or dicts of "params" and own settings."""
+    """The base of optimizers. `params` holds tensors, or dicts of "params" and settings."""
 
     _op: Any = None  # the update of one parameter, from `ops.optimizer_steps`
-    _moments: tuple[str, ...] = ()  # the names of that op's state, which has the parameter's shape
-    _tunable: tuple[str, ...] = ()  # the settings that reach that op only through `_numbers`
-    _later_settings: tuple[str, ...] = ("maximize",)  # which older PyTorch releases did not save
+    _moments: tuple[str, ...] = ()  # the state arrays that `_op` updates, in its order
+    _tunable: tuple[str, ...] = ()  # settings that may change without recompiling a step
+    _later_settings: tuple[str, ...] = ("maximize",)  # a state from an old PyTorch may lack these
 
-    def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
+    def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
         if isinstance(params, Tensor | Mapping | Module) or not isinstance(params, Iterable):
             raise TypeError(
                 f"An optimizer takes model.parameters() or a list, not a {type(params).__name__}."
@@ -89,8 +89,8 @@ class Optimizer:
         return suspects.intersection(map(id, self._parameters())) if suspects else suspects
 
     def _check_names(self, group: Group) -> None:
-        """A group may carry notes of its own, such as "name", but a misspelt setting is lost."""
-        refuse_options(
+        """Warn of a key that looks like a misspelt setting. Others, such as "name", are allowed."""
+        reject_options(
             **{name: group.get(name, False) for name in ("capturable", "differentiable")}
         )
         for key in group.keys() - self.defaults.keys():
@@ -141,7 +141,7 @@ class Optimizer:
     ) -> None:
         """Run the op on each parameter, or on all at once where the adapter has such a kernel.
 
-        Until that kernel has run, `waiting` has the earlier state of its parameters.
+        `waiting` holds the old state of the parameters that such a kernel has yet to update.
         """
         if self._op is None:
             raise NotImplementedError(f"{type(self).__name__} does not define step().")
@@ -179,13 +179,13 @@ class Optimizer:
     def _operands(
         self, parameter: Tensor, grad: Tensor, states: Mapping[Tensor, State]
     ) -> tuple[Value, Value]:
-        """The parameter's array and its gradient's, once all is known to fit together."""
+        """The arrays of a parameter and its gradient, after checking their shapes and dtypes."""
         value = off_tape(parameter._borrow(), "An optimizer")
         gradient = off_tape(grad._borrow(), "An optimizer")
         if (dtype := dtypes.dtype_of(value)).kind == "c":
             raise TypeError("Optimizers take real parameters, not complex ones.")
         if gradient.shape != value.shape or gradient.dtype is not value.dtype:
-            parameter.grad = grad  # checks and converts what `grad.data = ...` let through
+            parameter.grad = grad  # the setter checks and casts, which `grad.data = ...` skips
             gradient = off_tape(parameter.grad._borrow(), "An optimizer")
         if dtype.itemsize == 2 and self._op and device_of(value).adapter.name == "numpy":
             # The C kernels take float32 only. On other devices, the op widens its operands.
@@ -207,16 +207,16 @@ class Optimizer:
     def _check(self, group: Group) -> None:
         """Raise if a setting is out of range."""
 
-    def _call(self, state: State, value: Value, group: Group) -> Call:
+    def _call(self, state: State, value: Value, group: Group) -> OpArguments:
         """The op's arguments after the parameter and its gradient, and its keyword parameters."""
         raise NotImplementedError
 
     def _numbers(self, group: Group, step: int) -> tuple[float, ...]:
-        """The last of those arguments, at this step. A compiled step asks for them on each call."""
-        raise NotImplementedError
+        """The op's scalar arguments at this step. A compiled step recomputes them on each call."""
+        return tuple([float(group[name]) for name in self._tunable])
 
     def state_dict(self) -> dict[str, Any]:
-        """A snapshot of the settings and the state. Parameters appear as their numbers."""
+        """A snapshot of the settings and the state. Parameters appear as their indices."""
         fall_back("it reads an optimizer's state_dict()")
         numbers = {id(parameter): n for n, parameter in enumerate(self._parameters())}
         state = {numbers[id(p)]: self.state[p] for p in self._parameters() if self.state.get(p)}
@@ -228,7 +228,7 @@ class Optimizer:
         return tree_map(lambda x: frozen(x) if isinstance(x, Tensor) else x, whole)
 
     def _saved_states(self, state_dict: Mapping[str, Any]) -> dict[Tensor, tuple[int, State]]:
-        """The number and the saved state of each parameter that has one, if the groups fit."""
+        """Check that the saved groups match ours, and give each parameter's index and state."""
         fall_back("it loads an optimizer's state")
         if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= set(state_dict):
             raise ValueError(
@@ -252,7 +252,7 @@ class Optimizer:
         return {parameter: (n, states[n]) for parameter, n in pairs if states.get(n)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take over saved settings and state. On an error, nothing changes."""
+        """Load saved settings and state. On an error, nothing changes."""
         states, saved_groups = self._saved_states(state_dict), state_dict["param_groups"]
         groups, state = [], defaultdict(dict)  # type: ignore[var-annotated]
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
@@ -271,7 +271,7 @@ class Optimizer:
         if name == "step":
             return int(item)
         if name in self._moments and item is not None:
-            return fitted(item, self._state_like(parameter), name, "the optimizer").detach()
+            return copy_for(item, self._state_like(parameter), name, "the optimizer").detach()
         if not hasattr(item, "shape"):
             return tree_map(_unshared, item)
         item = tensor(item)
@@ -284,7 +284,7 @@ class Optimizer:
         return f"{type(self).__name__}({', '.join(map(str, settings))})"
 
 
-def _in_order(params: Iterable[Any]) -> list[Any]:
+def _in_order(params: Iterable[object]) -> list[Any]:
     if isinstance(params, set | frozenset):
         raise TypeError(
             "A set's order changes between runs, so saved state would go to the wrong parameters. "
@@ -297,7 +297,7 @@ def _unshared(item: Any) -> Any:
     return item.copy() if isinstance(item, Tensor) else item
 
 
-def claim_state(state: State, name: str, value: Value, fill: float = 0) -> Value:
+def state_array(state: State, name: str, value: Value, fill: float = 0) -> Value:
     """The array `state[name]`, for a kernel to overwrite. It starts out filled with `fill`.
 
     It has the parameter's device and dtype, but at least float32: in bfloat16, 0.999 * v rounds
@@ -306,7 +306,7 @@ def claim_state(state: State, name: str, value: Value, fill: float = 0) -> Value
     kept = state.get(name)
     if kept is None:
         kept = state[name] = full_like(wrap(value), fill, dtype=wide_dtype(dtypes.dtype_of(value)))
-        kept._cell.exclusive = True  # nobody has seen it, so claiming it needs no copy
+        kept._cell.exclusive = True  # it is new, so a kernel may write to it without a copy
     array = claim(kept)
     a, b = (array, value) if capturing.get() is None else (innermost(array), innermost(value))
     if type(a) is type(b) and a.device == b.device:
@@ -316,17 +316,3 @@ def claim_state(state: State, name: str, value: Value, fill: float = 0) -> Value
             return array
     state[name] = asarray(kept, wide_dtype(dtypes.dtype_of(value)), device=device_of(value))
     return claim(state[name])
-
-
-def check_not_negative(group: Group, *names: str) -> None:
-    for name in names:
-        if type(group[name]) is str:  # as YAML reads 1e-3
-            raise TypeError(f"{name} must be a number, not the string {group[name]!r}.")
-        if not group[name] >= 0:
-            raise ValueError(f"{name} must not be negative, but is {group[name]}.")
-
-
-def refuse_options(**options: bool) -> None:
-    for name, wanted in options.items():
-        if wanted:
-            raise NotImplementedError(f"{name}=True is not supported.")

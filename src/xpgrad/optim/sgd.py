@@ -1,19 +1,9 @@
 """Stochastic gradient descent."""
 
-from collections.abc import Iterable
-from typing import Any
-
 from xpgrad.core.boxes import Value
 from xpgrad.ops.optimizer_steps import sgd_update
-from xpgrad.optim.optimizer import (
-    Call,
-    Group,
-    Optimizer,
-    State,
-    check_not_negative,
-    claim_state,
-    refuse_options,
-)
+from xpgrad.optim.optimizer import OpArguments, Optimizer, State, state_array
+from xpgrad.optim.settings import Group, Params, check_not_negative, reject_options
 
 
 class SGD(Optimizer):
@@ -28,7 +18,7 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float = 1e-3,
         momentum: float = 0,
         dampening: float = 0,
@@ -40,7 +30,7 @@ class SGD(Optimizer):
         differentiable: bool = False,
         fused: bool | None = None,
     ) -> None:
-        refuse_options(differentiable=differentiable)
+        reject_options(differentiable=differentiable)
         defaults = {
             "lr": lr,
             "momentum": momentum,
@@ -56,13 +46,13 @@ class SGD(Optimizer):
         if group["nesterov"] and (not group["momentum"] or group["dampening"]):
             raise ValueError("nesterov=True needs a momentum above 0, and no dampening.")
 
-    def _call(self, state: State, value: Value, group: Group) -> Call:
+    def _call(self, state: State, value: Value, group: Group) -> OpArguments:
         is_first = state.get("momentum_buffer") is None
-        velocity = claim_state(state, "momentum_buffer", value) if group["momentum"] else None
+        velocity = state_array(state, "momentum_buffer", value) if group["momentum"] else None
         numbers = self._numbers(group, 1 if is_first else 0)
         return (velocity, *numbers), {"nesterov": bool(group["nesterov"])}
 
     def _numbers(self, group: Group, step: int) -> tuple[float, ...]:
-        """The first gradient enters the velocity whole. Later steps are not counted."""
+        """As in PyTorch, step 1 ignores dampening. SGD keeps no count, so all others are step 0."""
         intake = 1.0 if step == 1 or not group["momentum"] else 1.0 - float(group["dampening"])
         return float(group["lr"]), float(group["momentum"]), intake, float(group["weight_decay"])

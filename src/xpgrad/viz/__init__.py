@@ -1,4 +1,8 @@
-"""Pictures of tensors, models and their computation, for notebooks and for saved pages."""
+"""Pictures of tensors, models and their computation, for notebooks and for saved pages.
+
+Start with `observers.py`, which hooks into the engine. A graph then passes through `recording`,
+`diagram`, `collapsing` and `drawing`.
+"""
 
 from xpgrad.viz.graph_picture import graph
 from xpgrad.viz.layer_statistics import layers

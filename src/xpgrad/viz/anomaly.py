@@ -13,17 +13,17 @@ from xpgrad.core.op import Op
 from xpgrad.core.sticky_errors import sticky
 from xpgrad.core.trees import tree_leaves
 from xpgrad.core.user_code import UNKNOWN_LINE, SourceLine, user_line
-from xpgrad.viz.observers import Call, Observer, bare, name_of, note_on, watching_rules
+from xpgrad.viz.observers import Call, Observer, name_of, note_on, unwrapped, watching_rules
 
-# These only move numbers about, as code must that masks the gaps in its data.
-MOVERS = {
+# Ops that only copy numbers. They may pass a NaN on, so that code can mask missing data.
+COPYING_OPS = {
     "broadcast", "concat", "convert", "duplicate", "full", "read", "stop_gradient", "transfer",
     "where", "write",
 }  # fmt: skip
 
 
 class AnomalyError(FloatingPointError, RuntimeError):
-    """NumPy and JAX raise the first of these for a NaN, and PyTorch the second."""
+    """For a NaN, NumPy and JAX raise FloatingPointError and PyTorch RuntimeError. This is both."""
 
 
 class detect_anomaly(Observer):
@@ -37,7 +37,7 @@ class detect_anomaly(Observer):
     """
 
     def __init__(self) -> None:
-        self._inside = False  # an op's formula may make a NaN, and mask it
+        self._inside = False  # ops within an op are not checked: it may make a NaN and mask it
         self._in_backward = False
         self._first_infinity = ""
 
@@ -50,18 +50,13 @@ class detect_anomaly(Observer):
             self._inside = was
 
     def on_op(self, call: Call, op: Op, /, *args: Value, **params: Any) -> Value:
-        if self._inside or op.name in MOVERS:
+        if self._inside or op.name in COPYING_OPS:
             return self._unchecked(call, op, *args, **params)
         out = self._unchecked(call, op, *args, **params)
         phase = "backward pass" if self._in_backward else "forward pass"
         self._check(name_of(op), phase, None, args, tree_leaves(out))
-        self._check(
-            f"The derivative of {op.name}",
-            "jvp",
-            None,
-            _tangents(args),
-            _tangents(tree_leaves(out)),
-        )
+        tangents = _tangents(args), _tangents(tree_leaves(out))
+        self._check(f"The derivative of {op.name}", "jvp", None, *tangents)
         return out
 
     def on_node(self, call: Call, /, *args: Any) -> Value:
@@ -83,10 +78,10 @@ class detect_anomaly(Observer):
     def _on_rule(self, rule: Call, node: Node, g: Value, saved: Any, parents: Any) -> Any:
         cotangents = self._unchecked(rule, node, g, saved, parents)
         pairs = zip(cotangents, parents, strict=False)
-        passed = [bare(cotangent) for cotangent, parent in pairs if parent is not None]
+        passed = [unwrapped(cotangent) for cotangent, parent in pairs if parent is not None]
         line = node.note.line if hasattr(node, "note") else None
         phase = "backward pass" if line else "backward pass, for an op from before this block"
-        inputs = [bare(g), *(x for x in saved if hasattr(x, "dtype"))]
+        inputs = [unwrapped(g), *(x for x in saved if hasattr(x, "dtype"))]
         self._check(f"The derivative of {name_of(node.op)}", phase, line, inputs, passed)
         return cotangents
 

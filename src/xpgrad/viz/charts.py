@@ -37,7 +37,7 @@ def chart(
     log: bool,
     slanted: bool = False,
 ) -> list[Any]:
-    """The lines over labelled `marks`. A value that the scale lacks is a cross at its edge."""
+    """Plot the series, with `marks` on the x axis. A value off the scale is drawn as a cross."""
 
     def height_of(y: float) -> float | None:
         if not math.isfinite(y) or (log and y <= 0):
@@ -65,17 +65,8 @@ def chart(
         parts.append(tag("text.xg-dim", word, x=LEFT - 6, y=y + 4, text_anchor="end"))
     for x, word in marks:
         place = f"translate({across(x):.1f},{TOP + PLOT_HEIGHT + 18})" + " rotate(-90)" * slanted
-        anchor = "end" if slanted else "middle"
-        parts.append(
-            tag(
-                "text.xg-dim",
-                word,
-                transform=place,
-                text_anchor=anchor,
-                x=8 * slanted,
-                y=4 * slanted,
-            )
-        )
+        anchor, shift = "end" if slanted else "middle", {"x": 8 * slanted, "y": 4 * slanted}
+        parts.append(tag("text.xg-dim", word, transform=place, text_anchor=anchor, **shift))
     for number, line in enumerate(series):
         path, dots, pen = [], [], "M"
         for x, y in zip(line.xs, line.ys, strict=True):

@@ -20,8 +20,8 @@ from xpgrad.ops.pointwise import convert, divide
 from xpgrad.ops.view_steps import Permute, Reshape
 from xpgrad.tensors.tensor import Tensor
 from xpgrad.viz.observers import name_of
-from xpgrad.viz.recording import Constant, Pass, Scope, parents_of, record_of
-from xpgrad.viz.values import Seen, spell
+from xpgrad.viz.recording import BackwardRecord, Constant, Scope, parents_of, record_of
+from xpgrad.viz.values import Preview, spell
 
 SIGNS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "pow": "**"}
 
@@ -40,7 +40,7 @@ class Item:
     sources: list[Item] = field(default_factory=list)
     members: list[Item] = field(default_factory=list)
     box: Item | None = field(default=None, repr=False)
-    step: int | None = None  # at which the stepper applies its rule
+    step: int | None = None  # the step of `viz.steps` that runs this op's backward rule
     known_at: int | None = None  # the step after which its gradient is complete
 
     def add(self, member: Item) -> None:
@@ -57,7 +57,7 @@ class Item:
 
 
 def op_title(op: Any, params: Mapping[str, Any], arguments: int) -> str:
-    """One op does all views, so a `read` goes by what it does."""
+    """The label of an op. `read` implements every view, so it is labelled "slice", and so on."""
     if op is not read:
         return op.name if isinstance(op, ExtraKernel) else name_of(op)
     if arguments > 1:
@@ -68,7 +68,7 @@ def op_title(op: Any, params: Mapping[str, Any], arguments: int) -> str:
 
 
 def with_numbers(title: str, args: Any) -> str:
-    """Python numbers get no box of their own: they show in their op's."""
+    """Text such as "a * 2" for an op with Python numbers as arguments, which get no boxes."""
     if not any(map(is_number, args)):
         return ""
     named = zip(itertools.cycle("abcdef"), args)
@@ -88,16 +88,18 @@ def shape_text(x: Any) -> str:
 class TapeDiagram:
     """The items for the nodes of a tape, inside `root`. `names` gives tensors their labels."""
 
-    def __init__(self, nodes: list[Node], names: Mapping[str, Any], watched: Pass | None) -> None:
+    def __init__(
+        self, nodes: list[Node], names: Mapping[str, Any], watched: BackwardRecord | None
+    ) -> None:
         self.root = Item("graph", "module")
         self.items: dict[Node | Constant, Item] = {}
         self.names = _labels(names)
         self._boxes: dict[Scope | None, Item] = {None: self.root}
         self._gradients = watched.gradients if watched else {}
-        self._leaves: dict[Node, dict[Item, Item]] = {}  # by the box that each copy is in
+        self._leaves: dict[Node, dict[Item, Item]] = {}  # a leaf has an item in each module
         self._read_in = {x: it.scope for n in nodes if (it := record_of(n)) for x in parents_of(n)}
         self._uses = Counter(parent for node in nodes for parent in parents_of(node))
-        self.merged: set[Node] = set()  # the ops that show as part of the one before
+        self.merged: set[Node] = set()  # views that are drawn as part of the op before them
         for node in nodes:
             if node.op is not None and not self._merge(node):
                 self._add_op(node)
@@ -125,27 +127,29 @@ class TapeDiagram:
             self._box(scope.parent).add(self._boxes[scope])
         return self._boxes[scope]
 
-    def _item(self, node: Node, title: str, kind: str, seen: Seen | None) -> Item:
-        item = self.items[node] = Item(title, kind, shape_text(node) or ("" if seen else "scalar"))
-        item.value, item.tip = seen.brief if seen else "", str(dtype_of(node))
+    def _item(self, node: Node, title: str, kind: str, preview: Preview | None) -> Item:
+        item = self.items[node] = Item(
+            title, kind, shape_text(node) or ("" if preview else "scalar")
+        )
+        item.value, item.tip = preview.brief if preview else "", str(dtype_of(node))
         if (gradient := self._gradients.get(node.order)) is not None:
             item.gradient = gradient.brief
         return item
 
-    def _leaf(self, node: Node, seen: Seen | None, box: Item) -> Item:
+    def _leaf(self, node: Node, preview: Preview | None, box: Item) -> Item:
         """A parameter shows once in each module that reads it, which spares many long arrows."""
         modules = [x for x in box.lineage() if x.kind == "module"]
         home, copies = modules[-1 if _is_parameter(node) else 0], self._leaves.setdefault(node, {})
         if home not in copies:
-            copies[home] = self._item(node, self.label(node) or "leaf", "leaf", seen)
+            copies[home] = self._item(node, self.label(node) or "leaf", "leaf", preview)
             home.add(copies[home])
         return copies[home]
 
     def _constant(self, constant: Constant) -> Item:
         if constant not in self.items:
-            seen, title = constant.seen, self.label(constant) or "constant"
+            preview, title = constant.preview, self.label(constant) or "constant"
             self.items[constant] = Item(
-                title, "constant", shape_text(seen), seen.brief, tip=seen.form
+                title, "constant", shape_text(preview), preview.brief, tip=preview.type_text
             )
             self._box(constant.scope).add(self.items[constant])
         return self.items[constant]
@@ -169,12 +173,8 @@ class TapeDiagram:
         last = self._item(
             node, f"{name} = {item.title}" if name else item.title, "op", kept.out if kept else None
         )
-        item.title, item.shape, item.value, item.gradient = (
-            last.title,
-            last.shape,
-            last.value,
-            last.gradient,
-        )
+        item.title, item.shape = last.title, last.shape
+        item.value, item.gradient = last.value, last.gradient
         self.items[node] = item
         self.merged.add(node)
         return True
@@ -212,7 +212,7 @@ def _is_parameter(node: Node) -> bool:
 
 
 def _labels(names: Mapping[str, Any]) -> dict[int, str]:
-    """By the id of each tensor's node, or of its array if it is a constant. Nothing is computed."""
+    """The names of tensors, by the id of each tensor's node, or for a constant of its array."""
     labels: dict[int, str] = {}
     for name, x in names.items():
         if isinstance(x, Tensor):

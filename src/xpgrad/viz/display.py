@@ -8,12 +8,12 @@ from xpgrad.tensors.tape import node_of
 from xpgrad.tensors.tensor import Tensor
 from xpgrad.viz.markup import Markup, Page, shortened, tag
 from xpgrad.viz.observers import name_of
-from xpgrad.viz.values import Seen
+from xpgrad.viz.values import Preview
 
 MAX_OPEN_ROWS = 24
 
 
-class _Card(Page):
+class _Panel(Page):
     def __init__(self, *content: Any) -> None:
         self._content = content
 
@@ -22,7 +22,7 @@ class _Card(Page):
 
 
 def tensor_html(tensor: Tensor) -> str | None:
-    """None leaves it to `repr`, for one example under `vmap`."""
+    """The HTML for a tensor. Under `vmap` it is None, so that the notebook uses `repr`."""
     value = tensor._borrow()
     if tuple(innermost(value).shape) != tensor.shape:
         return None
@@ -32,27 +32,27 @@ def tensor_html(tensor: Tensor) -> str | None:
     head = tag(
         "div.xg-head", tag("b", type(tensor).__name__), [tag("span.xg-chip", x) for x in facts]
     )
-    shown = Seen(value).html() if tensor.ndim else tag("div", repr(tensor))  # with all its digits
-    return _Card(head, shown)._repr_html_()
+    shown = (
+        Preview(value).html() if tensor.ndim else tag("div", repr(tensor))
+    )  # with all its digits
+    return _Panel(head, shown)._repr_html_()
 
 
 def module_html(module: Module) -> str:
     is_small = len(list(module.modules())) <= MAX_OPEN_ROWS
-    return _Card(_tree("", module, (), is_small))._repr_html_()
+    return _Panel(_tree("", module, (), is_small))._repr_html_()
 
 
 def _tree(name: str, module: Module, ancestors: tuple[Module, ...], is_small: bool) -> Markup:
     parameters = dict(module._named(Module._own_parameters, ""))
     count = sum(p.size for p in {id(p): p for p in parameters.values()}.values())
+    size = f"{count:,} parameters" if not ancestors else f"{count:,}" if count else ""
     settings = shortened(module.extra_repr(), 160)
     row = [
         tag("span.xg-dim", name) if name else None,
         tag("b", type(module).__name__),
         tag("span.xg-settings", settings),
-        tag(
-            "span.xg-dim",
-            f"{count:,} parameters" if not ancestors else f"{count:,}" if count else "",
-        ),
+        tag("span.xg-dim", size),
     ]
     lineage = (*ancestors, module)
     children = [

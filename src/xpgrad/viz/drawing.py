@@ -1,4 +1,4 @@
-"""From scenes to SVG. Graphviz places the boxes, and is told their sizes but none of their text."""
+"""Drawing a diagram as SVG. Graphviz places the boxes from their sizes, and never sees any text."""
 
 import math
 import unicodedata
@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from xpgrad.viz.collapsing import Scene, prepare, scenes
 from xpgrad.viz.diagram import Item
-from xpgrad.viz.folding import Scene, prepare, scenes
 from xpgrad.viz.markup import Markup, shortened, svg, tag
 
 LETTER, LINE, PAD = 7.3, 16, 9  # pixels, for a monospace font of 12
@@ -30,7 +30,7 @@ def text_width(text: str) -> float:
 
 
 def _lines(item: Item, outside: bool = False) -> Lines:
-    """Names leave out what the box around them says."""
+    """The text of an item. Its name drops the prefix that the enclosing module's box shows."""
     title = item.title
     if not outside and item.box and item.box.kind == "module":
         title = title.removeprefix(f"{item.box.title}.")
@@ -77,7 +77,7 @@ def _dot(scene: Scene, lines: dict[Item, Lines], names: dict[Item, str]) -> str:
     return f"{style}nodesep=0.22;ranksep=0.32;{items}{arrows}"
 
 
-@lru_cache(maxsize=64)  # the blocks of a model are alike
+@lru_cache(maxsize=64)  # a model's repeated blocks have the same layout
 def _lay_out(dot: str, direction: str) -> Layout:
     try:
         import pygraphviz
@@ -94,10 +94,8 @@ def _lay_out(dot: str, direction: str) -> Layout:
     boxes: dict[str, tuple[float, ...]] = {}
     clusters = graph.subgraphs()
     for node in graph.nodes():
-        (x, y), w, h = (
-            numbers(node.attr["pos"]),
-            *(72 * float(node.attr[k]) for k in ("width", "height")),
-        )
+        x, y = numbers(node.attr["pos"])
+        w, h = (72 * float(node.attr[k]) for k in ("width", "height"))
         boxes[str(node)] = (x - w / 2, height - y - h / 2, w, h)
     for cluster in clusters:
         left, bottom, right, top = numbers(cluster.graph_attr["bb"])
@@ -126,7 +124,7 @@ def _arrow(points: list[tuple[float, float]], captions: list[tuple[float, ...]])
 
 
 def _behind(curve: list[tuple[float, float]], captions: list[tuple[float, ...]]) -> str:
-    """A spline that crosses a caption, as short lines with a gap there."""
+    """If the spline crosses a caption, a path of short lines with a gap there. Otherwise ""."""
     t = np.linspace(0, 1, 40)[:, None]
     weights = np.hstack([(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t**2 * (1 - t), t**3])
     points = np.vstack([weights @ curve[i : i + 4] for i in range(0, len(curve) - 1, 3)])
@@ -181,7 +179,7 @@ class Picture:
         parts += [_arrow(points, captions) for points in layout.arrows]
         for item, rows in lines.items():
             parts.append(self._item(item, rows, layout.boxes[names[item]], item in scene.outside))
-        trail_width, trail = self._trail(scene.box)
+        trail_width, trail = self._breadcrumbs(scene.box)
         top = MARGIN + (TRAIL if trail else 0)
         width, height = max(layout.width, trail_width) + 2 * MARGIN, layout.height + top + MARGIN
         number = self._numbers[scene.box]
@@ -219,8 +217,8 @@ class Picture:
     def _link(self, box: Item) -> dict[str, Any]:
         return {"data_open": self._numbers[box], "role": "button", "tabindex": 0}
 
-    def _trail(self, box: Item) -> tuple[float, list[Markup]]:
-        """The way back from an opened box. The whole picture has the caption in its place."""
+    def _breadcrumbs(self, box: Item) -> tuple[float, list[Markup]]:
+        """The breadcrumb links above an opened box, or the caption above the whole graph."""
         if box.box is None:
             caption = tag("text.xg-dim", self._caption, x=MARGIN, y=20)
             return text_width(self._caption), [caption] if self._caption else []

@@ -1,7 +1,7 @@
 """Each op's rule as a formula, in NumPy's notation. `g` is the gradient of its result, `out`.
 
 A pointwise op's formulas are printed by running its own rule on symbols. The others are written
-down in `_rules.py`, and the tests evaluate them against the rules.
+in `rule_formulas.py`, and the tests evaluate them against the rules.
 """
 
 import inspect
@@ -47,7 +47,7 @@ class Formulas(NamedTuple):
 
 
 class Symbol(Box):
-    """A stand-in for an array, which carries the expression that made it."""
+    """A symbolic array: it carries the text of the expression that computed it."""
 
     __slots__ = ("binding", "text")
 
@@ -118,7 +118,7 @@ def _derived(node: Node, args: list[Any]) -> Formulas:
 
 
 def _generic(node: Node, names: list[str]) -> Formulas:
-    """For a rule that has no short formula, what every rule computes."""
+    """The general vector-Jacobian product, for a rule that has no short formula."""
     title = op_title(node.op, node.params, len(names))
     forward = f"{title}({', '.join(names) if len(names) < 9 else '...'})"
     gradients: list[str | None] = [f"(∂out/∂{name})ᵀ g" for name in names]

@@ -33,7 +33,7 @@ class GraphPicture(Drawing):
 
 
 def callers_names() -> dict[str, Any]:
-    """The variables of whoever called our caller. IPython's own start with an underscore."""
+    """The user's variables, two frames up. Names with a leading _, such as IPython's, are out."""
     frame = sys._getframe(2)
     scopes = (frame.f_globals, frame.f_locals)
     found = {name: x for scope in scopes for name, x in scope.items() if str(name)[:1] != "_"}
@@ -74,7 +74,7 @@ def graph(
     node = result_node(loss, "graph", recorded=False)
     nodes, watched = history(node, MAX_NODES, "graph"), None
     if gradients and record_of(node):
-        with suppress(GradientError):  # with no backward pass to show, the values still are
+        with suppress(GradientError):  # if backward cannot run, show the values alone
             watched = backward_pass(nodes, "graph")
     diagram = TapeDiagram(nodes, callers_names() if names is None else names, watched)
     ops = [each for each in nodes if each.op is not None]

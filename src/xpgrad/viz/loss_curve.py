@@ -47,9 +47,9 @@ class LossCurve(Drawing):
             points = self.history.setdefault(name, [])
             following = points[-1][0] + 1 if points else 0
             points.append((following if step is None else float(step), number))
-        self._keep_up()
+        self._refresh()
 
-    def _keep_up(self) -> None:
+    def _refresh(self) -> None:
         shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
         if not hasattr(shell, "kernel"):
             return

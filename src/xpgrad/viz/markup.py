@@ -1,4 +1,4 @@
-"""What all pictures share: text that stays text, the style sheet, tables and saving."""
+"""Building HTML and SVG: elements with escaped text, the style sheet, tables and saving."""
 
 import os
 import re
@@ -43,7 +43,7 @@ def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:
 
 @cache
 def asset(name: str) -> Markup:
-    """The style sheet or the script, as an element. Neither has a character that XML minds."""
+    """The style sheet or the script, as an element. Neither contains < or &, for XML's sake."""
     source = files("xpgrad.viz").joinpath(name).read_text("utf-8")
     source = re.sub(r"/\*.*?\*/", "", source, flags=re.S)
     return tag("style" if name.endswith(".css") else "script", Markup(" ".join(source.split())))
@@ -109,7 +109,7 @@ class Drawing(Page):
 
 
 class Table(Page):
-    """Rows of text, as HTML in a notebook and aligned in a terminal. `bars` go behind the names."""
+    """Rows of text: HTML in a notebook, aligned in a terminal. `bars` shade the first cells."""
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ from xpgrad.nn.module import Module
 from xpgrad.tensors.generator import Generator, drawing_from
 from xpgrad.tensors.tape import no_grad
 from xpgrad.tensors.tensor import Tensor
-from xpgrad.viz.anomaly import MOVERS
+from xpgrad.viz.anomaly import COPYING_OPS
 from xpgrad.viz.markup import Table, in_bytes, in_units
 from xpgrad.viz.observers import Call, ModuleNames, Observer, tensors_in
 
@@ -36,10 +36,8 @@ class LayerRow:
 
 def _flops(op: Op, args: Sequence[Value], out: Value) -> int:
     """Two for each multiply-add of a product, and one for each element that another op works on."""
-    name, sizes = (
-        op.name,
-        [math.prod(x.shape) for x in (*args, *tree_leaves(out)) if hasattr(x, "shape")],
-    )
+    name = op.name
+    sizes = [math.prod(x.shape) for x in (*args, *tree_leaves(out)) if hasattr(x, "shape")]
     if name in ("matmul", "affine"):
         return 2 * sizes[-1] * args[0].shape[-1]
     if name in ("convolution", "transposed_convolution"):
@@ -50,11 +48,11 @@ def _flops(op: Op, args: Sequence[Value], out: Value) -> int:
     if name in ("rnn", "gru", "lstm"):
         return 2 * math.prod(args[0].shape[:2]) * sum(math.prod(w.shape) for w in args[-4:-2])
     computes = any(hasattr(x, "dtype") and is_inexact(dtype_of(x)) for x in args)
-    return 0 if name in MOVERS or not computes else max(sizes, default=0)
+    return 0 if name in COPYING_OPS or not computes else max(sizes, default=0)
 
 
 def _examples(out: Value) -> int:
-    """Under `vmap`, an op shows the shapes of one example, and computes this many."""
+    """The batch size under `vmap`, where an op's shapes are those of one example. Otherwise 1."""
     first = next((x for x in tree_leaves(out) if hasattr(x, "shape")), None)
     size = 0 if first is None else math.prod(first.shape)
     return math.prod(innermost(first).shape) // size if size else 1
@@ -145,7 +143,7 @@ def summary(model: Module, /, *example: Any, depth: int | None = None, **keyword
         if example and all(type(n) is int for n in example):
             raise TypeError(f"summary takes an input, not its shape: pass xg.zeros({example}).")
     modes = [(module, {"training": module.training}) for module in model.modules()]
-    with overriding(modes), drawing_from(Generator().manual_seed(0)):  # other threads see neither
+    with overriding(modes), drawing_from(Generator().manual_seed(0)):  # in this thread only
         model.eval()
         with no_grad(), _Counter() as counter:
             model(*example, **keywords)

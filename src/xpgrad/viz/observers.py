@@ -1,4 +1,4 @@
-"""Watching the engine. Its functions are wrapped only while some observer's block is open."""
+"""`Observer`: a `with` block that sees each op, module call and backward pass of its thread."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -45,9 +45,9 @@ _WRAPPERS = {point: partial(_notify, point) for point in POINTS}
 
 
 class Observer:
-    """A block that sees its own thread's work. A subclass defines some of the methods in `POINTS`.
+    """A subclass defines some of the methods in `POINTS`, which wrap functions of the engine.
 
-    Each gets the engine's function and then its arguments, and must call it.
+    Each method gets the wrapped function and its arguments, and must call that function.
     """
 
     def __enter__(self) -> Self:
@@ -76,13 +76,10 @@ def watching_rules(wrapper: Call, options: dict[str, Any]) -> dict[str, Any]:
     return {**options, "rule": partial(wrapper, options.get("rule", backward.apply_rule))}
 
 
-def bare(cotangent: Any) -> Value:
-    """The value in what a rule gets or returns."""
-    return (
-        cotangent.value
-        if isinstance(cotangent, Cell | ResultCotangents | SparseCotangent | UncertainCotangent)
-        else cotangent
-    )
+def unwrapped(cotangent: Any) -> Value:
+    """The array inside a cotangent, whichever wrapper the backward pass has put around it."""
+    wrappers = Cell, ResultCotangents, SparseCotangent, UncertainCotangent
+    return cotangent.value if isinstance(cotangent, wrappers) else cotangent
 
 
 def tensors_in(out: Any) -> list[Tensor]:
@@ -98,7 +95,7 @@ def tensors_in(out: Any) -> list[Tensor]:
 
 
 def name_of(op: Op) -> str:
-    """The op's name, or that of the user's function for which it stands."""
+    """The op's name, or for a `custom_vjp` or the like, the name of the user's function."""
     return getattr(getattr(op, "call", None), "name", op.name)
 
 
@@ -108,8 +105,8 @@ class Note:
 
     line: SourceLine = field(default_factory=lambda: user_line() or UNKNOWN_LINE)
     record: Any = None
-    parents: list[Any] | None = None  # which backward drops
-    name: str = ""  # of a parameter
+    parents: list[Any] | None = None  # a copy, since backward clears `node.parents`
+    name: str = ""  # the parameter's name, if the node is a parameter
 
 
 def note_on(node: Node) -> Note:
@@ -122,7 +119,7 @@ class ModuleNames:
     """The dotted names of modules, from the outermost one that was called."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[Any, str]] = {}  # holding each module keeps its id its own
+        self._known: dict[int, tuple[Any, str]] = {}  # holds modules, so no id is reused
 
     def learn(self, module: Any) -> bool:
         """Name the module and its parts, and say whether it was new."""

@@ -18,7 +18,7 @@ from xpgrad.core.trees import tree_leaves
 from xpgrad.tensors.from_python import is_array
 from xpgrad.tensors.tensor import Tensor
 from xpgrad.viz.markup import Table, in_bytes, write
-from xpgrad.viz.observers import Call, ModuleNames, Observer, bare, name_of, watching_rules
+from xpgrad.viz.observers import Call, ModuleNames, Observer, name_of, unwrapped, watching_rules
 
 
 class Event(NamedTuple):
@@ -80,7 +80,7 @@ class profile(Observer):
 
     def _rule(self, rule: Call, node: Node, g: Value, saved: Any, parents: Any) -> Any:
         name = f"{name_of(node.op)}.backward"
-        return self._measure(name, [bare(g)], lambda: list(rule(node, g, saved, parents)))
+        return self._measure(name, [unwrapped(g)], lambda: list(rule(node, g, saved, parents)))
 
     def _span(self, name: str, run: Call) -> Any:
         start = perf_counter_ns()
@@ -97,7 +97,7 @@ class profile(Observer):
             out = run()
         finally:
             self._inside = False
-        made = _arrays(list(map(bare, out)) if isinstance(out, list) else tree_leaves(out))
+        made = _arrays(list(map(unwrapped, out)) if isinstance(out, list) else tree_leaves(out))
         _wait_for(made or given)
         end = perf_counter_ns()
         size = sum(_bytes(x) for x in made if not any(_shares_memory(x, y) for y in given))

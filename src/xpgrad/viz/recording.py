@@ -1,4 +1,4 @@
-"""`record`: keep, on the tape's nodes, the values, gradients and module names that it drops."""
+"""`record`: attach values, gradients and module names to the tape's nodes, for the pictures."""
 
 from __future__ import annotations
 
@@ -27,13 +27,13 @@ from xpgrad.viz.observers import (
     Call,
     ModuleNames,
     Observer,
-    bare,
     name_of,
     note_on,
     tensors_in,
+    unwrapped,
     watching_rules,
 )
-from xpgrad.viz.values import Seen
+from xpgrad.viz.values import Preview
 
 
 @dataclass(eq=False)
@@ -53,31 +53,31 @@ class Constant:
     """An array that no gradient goes to. `scope` is where it first showed up."""
 
     array: Value
-    seen: Seen
+    preview: Preview
     scope: Scope | None
 
 
 @dataclass(eq=False)
 class Record:
-    """One op as it ran. An argument is a `Seen`, a `Constant`, a Python number or None."""
+    """One op as it ran. An argument is a `Preview`, a `Constant`, a Python number or None."""
 
     args: list[Any]
-    out: Seen
+    out: Preview
     saved: list[Value]
     scope: Scope | None
-    seed: Value = None  # a number's result, from which to make a gradient of 1
-    backward: Pass | None = None  # the last that began here
+    seed: Value = None  # the result, if it is a scalar, from which a backward pass can start
+    backward: BackwardRecord | None = None  # the latest backward pass that started at this op
 
     @property
     def values(self) -> list[Any]:
-        return [x.seen if isinstance(x, Constant) else x for x in self.args]
+        return [x.preview if isinstance(x, Constant) else x for x in self.args]
 
 
 @dataclass
-class Pass:
-    """One backward pass, by each node's `order`, so that no node holds itself."""
+class BackwardRecord:
+    """The gradients of one backward pass. Keys are `node.order`, as nodes would form a cycle."""
 
-    gradients: dict[int, Seen] = field(default_factory=dict)
+    gradients: dict[int, Preview] = field(default_factory=dict)
     passed: dict[int, list[Any]] = field(default_factory=dict)
 
     def on_rule(self, rule: Call, node: Node, g: Value, saved: Any, parents: Any) -> Any:
@@ -88,27 +88,27 @@ class Pass:
         ]
         return cotangents
 
-    def passed_by(self, node: Node) -> list[Seen | None]:
+    def passed_by(self, node: Node) -> list[Preview | None]:
         """What the node's rule gave each argument, in that argument's shape."""
         pairs = zip_longest(self.passed[node.order], parents_of(node))
         return [None if x is None or to is None else _in_full(x, to) for x, to in pairs]
 
 
-def _gradient(cotangent: Any) -> Seen:
+def _gradient(cotangent: Any) -> Preview:
     """A cotangent as `.grad` would hold it."""
-    return Seen(conjugate(innermost(bare(cotangent))), now=type(cotangent) is Cell)
+    return Preview(conjugate(innermost(unwrapped(cotangent))), now=type(cotangent) is Cell)
 
 
 def _raw(cotangent: Any) -> Any:
-    """Without its boxes, which under `create_graph` would hold the graph."""
+    """The cotangent as raw arrays. Under `create_graph`, its boxes would keep the graph alive."""
     if type(cotangent) is SparseCotangent:
         value, path, indices = cotangent
         return SparseCotangent(innermost(value), path, list(map(innermost, indices)))
-    return innermost(bare(cotangent))
+    return innermost(unwrapped(cotangent))
 
 
-def _in_full(cotangent: Any, parent: Node) -> Seen:
-    if isinstance(cotangent, Seen):
+def _in_full(cotangent: Any, parent: Node) -> Preview:
+    if isinstance(cotangent, Preview):
         return cotangent
     if type(cotangent) is SparseCotangent:
         cell = Cell(full_like(cotangent.value, 0, tuple(parent.shape)), exclusive=True)
@@ -132,7 +132,7 @@ class record(Observer):
         self._scope: Scope | None = None
         self._names = ModuleNames()
         self._constants: dict[int, Constant] = {}
-        self._leaves: dict[Value, Seen] = {}
+        self._leaves: dict[Value, Preview] = {}
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__(*exception)
@@ -148,18 +148,20 @@ class record(Observer):
 
     def _constant(self, array: Value) -> Constant:
         if id(array) not in self._constants:
-            self._constants[id(array)] = Constant(array, Seen(array), self._scope)
+            self._constants[id(array)] = Constant(array, Preview(array), self._scope)
         return self._constants[id(array)]
 
     def _argument(self, x: Value, now: bool) -> Any:
         if not hasattr(x, "dtype"):
             return x
         if not TAPE.owns(x):
-            return Constant(x, Seen(x, now), self._scope) if now else self._constant(innermost(x))
+            return (
+                Constant(x, Preview(x, now), self._scope) if now else self._constant(innermost(x))
+            )
         if kept := record_of(x.node):
             return kept.out
         if x not in self._leaves:
-            self._leaves[x] = Seen(x, now)
+            self._leaves[x] = Preview(x, now)
         return self._leaves[x]
 
     def on_module(self, call: Call, module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -185,40 +187,42 @@ class record(Observer):
         if trace is not TAPE:
             return call(trace, op, args, params)
         scope = self._scope
-        now = op is read or op is write  # only these two meet memory that may be written again
-        seen = [self._argument(x, now and not place) for place, x in enumerate(args)]
+        now = op is read or op is write  # a later write may reuse these two ops' memory
+        preview = [self._argument(x, now and not place) for place, x in enumerate(args)]
         with self._within(Scope(name_of(op), "", scope) if op.formula else scope):
             out = call(trace, op, args, params)
         results = [y for y in (out if type(out) is tuple else [out]) if TAPE.owns(y)]
         if type(out) is tuple and results and type(results[0].node.op) is ResultOf:
             shared = results[0].node.parents[0]
-            _keep(shared, seen, Seen(results[0]), scope)
+            _keep(shared, preview, Preview(results[0]), scope)
             for y in results:
-                _keep(y.node, [shared.note.record.out], Seen(y), scope, y)
+                _keep(y.node, [shared.note.record.out], Preview(y), scope, y)
         elif results and results[0].node.op is op and record_of(out.node) is None:
-            _keep(out.node, seen, Seen(out, now), scope, out)
+            _keep(out.node, preview, Preview(out, now), scope, out)
             if op is read:
-                out.node.watched()  # or backward would add past this view, straight into its base
+                out.node.watched()  # otherwise backward skips views, and adds to the base
         return out
 
     def on_backward(self, call: Call, seeds: Any, /, *args: Any, **options: Any) -> Any:
         starts = [kept for node, _ in seeds if (kept := record_of(node)) is not None]
         if not starts or options.get("probing"):
             return call(seeds, *args, **options)
-        watched, self._constants, self._leaves = Pass(), {}, {}  # a long loop must not pile up
+        watched, self._constants, self._leaves = (
+            BackwardRecord(),
+            {},
+            {},
+        )  # free the last step's values
         gradients = call(seeds, *args, **watching_rules(watched.on_rule, options))
-        watched.gradients |= {node.order: Seen(g) for node, g in gradients.items()}
+        watched.gradients |= {node.order: Preview(g) for node, g in gradients.items()}
         for kept in starts:
             kept.backward = watched
         return gradients
 
 
-def _keep(node: Any, args: list[Any], out: Seen, scope: Scope | None, box: Value = None) -> None:
+def _keep(node: Any, args: list[Any], out: Preview, scope: Scope | None, box: Value = None) -> None:
     seed = innermost(box) if all(n == 1 for n in node.shape) else None
-    note_on(node).record, node.note.parents = (
-        Record(args, out, node.saved, scope, seed),
-        node.parents,
-    )
+    note_on(node).record = Record(args, out, node.saved, scope, seed)
+    node.note.parents = node.parents
 
 
 def record_of(node: Node) -> Record | None:
@@ -263,7 +267,7 @@ class NotRecordedError(GradientError, ValueError):
     """The loss, or its backward pass, was computed outside `record`."""
 
 
-def backward_pass(nodes: list[Node], call: str) -> Pass:
+def backward_pass(nodes: list[Node], call: str) -> BackwardRecord:
     """The recorded pass from the last node. If there is none, run one that fills in no `.grad`."""
     kept = record_of(nodes[-1])
     assert kept is not None
@@ -271,7 +275,7 @@ def backward_pass(nodes: list[Node], call: str) -> Pass:
         is_real_number = kept.seed is not None and kept.out.dtype.kind != "c"
         if not is_real_number or any(node.op and node.op.communicates for node in nodes):
             raise NotRecordedError(
-                f"{call} cannot start a backward pass from this {kept.out.form} by itself. "
+                f"{call} cannot start a backward pass from this {kept.out.type_text} by itself. "
                 "Call its backward() inside `with xg.viz.record():`."
             )
         freed = [(node, it) for node in nodes if (it := record_of(node)) and node.saved is None]

@@ -1,4 +1,4 @@
-"""The rules that are not pointwise, written down. `.mT` swaps the last two axes.
+"""The text of the backward rules that are not pointwise. `.mT` swaps the last two axes.
 
 `sum`, `mean` and `var` keep the axes that they reduce. A line of `where` is code, or words.
 """
@@ -12,8 +12,8 @@ from xpgrad.core.dtypes import bool_
 from xpgrad.ops.view_steps import Permute, Reshape
 
 
-class Written(NamedTuple):
-    """An empty `names` or `forward` leaves them as the op has them."""
+class RuleText(NamedTuple):
+    """The formulas of one op. If `names` or `forward` is empty, the op's own names are used."""
 
     forward: str
     gradients: Sequence[str | None]
@@ -27,75 +27,73 @@ _LEAKY = "where(x > 0, {0}, {{slope}} * {0})"
 
 # Braces are filled in from the op's parameters.
 RULES = {
-    "matmul": Written("a @ b", ["g @ b.mT", "a.mT @ g"]),
-    "sum": Written("sum(a, {axes})", ["broadcast_to(g, a.shape)"]),
-    "broadcast": Written("broadcast_to(a, {shape})", ["g"]),
-    "convert": Written("a.astype('{dtype}')", ["g"]),
-    "transfer": Written("", ["g"], ["The gradient moves back to the device of a."]),
-    "cumsum": Written("cumsum(a, -1)", ["flip(cumsum(flip(g, -1), -1), -1)"]),
-    "cumprod": Written(
+    "matmul": RuleText("a @ b", ["g @ b.mT", "a.mT @ g"]),
+    "sum": RuleText("sum(a, {axes})", ["broadcast_to(g, a.shape)"]),
+    "broadcast": RuleText("broadcast_to(a, {shape})", ["g"]),
+    "convert": RuleText("a.astype('{dtype}')", ["g"]),
+    "transfer": RuleText("", ["g"], ["The gradient moves back to the device of a."]),
+    "cumsum": RuleText("cumsum(a, -1)", ["flip(cumsum(flip(g, -1), -1), -1)"]),
+    "cumprod": RuleText(
         "cumprod(a, -1)",
         ["flip(cumsum(flip(g * out, -1), -1), -1) / a"],
         ["The rule never divides, so it also holds where a is 0."],
     ),
-    "max": Written("max(a, {axes})", _EXTREME),
-    "min": Written("min(a, {axes})", _EXTREME),
-    "prod": Written(
+    "max": RuleText("max(a, {axes})", _EXTREME),
+    "min": RuleText("min(a, {axes})", _EXTREME),
+    "prod": RuleText(
         "prod(a, {axes})",
         ["g * out / a"],
         ["The rule multiplies the other elements, so it also holds where a is 0."],
     ),
-    "inv": Written("inv(a)", ["-out.mT @ g @ out.mT"]),
-    "softmax": Written("exp(x) / sum(exp(x), -1)", ["out * (g - sum(g * out, -1))"]),
-    "log_softmax": Written("x - log(sum(exp(x), -1))", ["g - exp(out) * sum(g, -1)"]),
-    "class_loss": Written(
+    "inv": RuleText("inv(a)", ["-out.mT @ g @ out.mT"]),
+    "softmax": RuleText("exp(x) / sum(exp(x), -1)", ["out * (g - sum(g * out, -1))"]),
+    "log_softmax": RuleText("x - log(sum(exp(x), -1))", ["g - exp(out) * sum(g, -1)"]),
+    "class_loss": RuleText(
         "-sum(y * log(p), -1)[:, 0]",
         ["g[:, None] * (p * sum(y, -1) - y)"],
         ["p = softmax(logits)", "y = one_hot(labels)", "An ignored label has a row of zeros in y."],
     ),
-    "squared_distance": Written("((x - y) ** 2).sum()", ["2 * g * (x - y)", "2 * g * (y - x)"]),
-    "logistic_loss": Written(
+    "squared_distance": RuleText("((x - y) ** 2).sum()", ["2 * g * (x - y)", "2 * g * (y - x)"]),
+    "logistic_loss": RuleText(
         "-y * log(sigmoid(x)) - (1 - y) * log(sigmoid(-x))", ["g * (sigmoid(x) - y)", "-g * x"]
     ),
-    "huber": Written("c * (x - c / 2)", ["g * c"], ["c = clip(x, -{delta}, {delta})"]),
-    "masked_scale": Written("where(keep, {scale} * x, 0)", ["where(keep, {scale} * g, 0)"]),
-    "leaky_relu": Written(_LEAKY.format("x"), [_LEAKY.format("g")]),
-    "hardtanh": Written("clip(x, {low}, {high})", ["where(({low} < x) & (x < {high}), g, 0)"]),
-    "hardsigmoid": Written("clip(x / 6 + 0.5, 0, 1)", ["where(abs(x) < 3, g / 6, 0)"]),
-    "hardswish": Written(
+    "huber": RuleText("c * (x - c / 2)", ["g * c"], ["c = clip(x, -{delta}, {delta})"]),
+    "masked_scale": RuleText("where(keep, {scale} * x, 0)", ["where(keep, {scale} * g, 0)"]),
+    "leaky_relu": RuleText(_LEAKY.format("x"), [_LEAKY.format("g")]),
+    "hardtanh": RuleText("clip(x, {low}, {high})", ["where(({low} < x) & (x < {high}), g, 0)"]),
+    "hardsigmoid": RuleText("clip(x / 6 + 0.5, 0, 1)", ["where(abs(x) < 3, g / 6, 0)"]),
+    "hardswish": RuleText(
         "x * s", ["g * (s + where(abs(x) < 3, x / 6, 0))"], ["s = clip(x / 6 + 0.5, 0, 1)"]
     ),
-    "elu": Written("where(x > 0, x, {alpha} * expm1(x))", ["g * where(x > 0, 1, out + {alpha})"]),
-    "softplus": Written(
+    "elu": RuleText("where(x > 0, x, {alpha} * expm1(x))", ["g * where(x > 0, 1, out + {alpha})"]),
+    "softplus": RuleText(
         "where(x > {threshold}, x, log(1 + exp(x)))", ["g * where(x > {threshold}, 1, sigmoid(x))"]
     ),
-    "silu": Written("x * s", ["g * s * (1 + x * (1 - s))"], ["s = sigmoid(x)"]),
-    "mish": Written(
+    "silu": RuleText("x * s", ["g * s * (1 + x * (1 - s))"], ["s = sigmoid(x)"]),
+    "mish": RuleText(
         "x * t", ["g * (t + x * (1 - t ** 2) * sigmoid(x))"], ["t = tanh(log(1 + exp(x)))"]
     ),
-    "gelu": Written(
-        "x * p",
-        ["g * (p + x * exp(-x ** 2 / 2) / sqrt(2 * pi))"],
-        ["p = erfc(-x / sqrt(2)) / 2"],
+    "gelu": RuleText(
+        "x * p", ["g * (p + x * exp(-x ** 2 / 2) / sqrt(2 * pi))"], ["p = erfc(-x / sqrt(2)) / 2"]
     ),
-    "approximate gelu": Written(
+    "approximate gelu": RuleText(
         "x * s",
         ["g * s * (1 + x * (1 - s) * c * (1 + 3 * 0.044715 * x ** 2))"],
         ["c = sqrt(8 / pi)", "s = sigmoid(c * (x + 0.044715 * x ** 3))"],
     ),
-    "convolution": Written(
+    "convolution": RuleText(
         "correlate(x, weight) + bias",
         ["g, stamped back through each filter", "x correlated with g", "g"],
     ),
-    "transposed_convolution": Written(
+    "transposed_convolution": RuleText(
         "", ["g correlated with each filter", "g correlated with x", "g"]
     ),
-    "max_pool": Written("", ["g, added at the first maximum of each window"]),
-    "average_pool": Written("", ["g, shared evenly over each window"]),
+    "max_pool": RuleText("", ["g, added at the first maximum of each window"]),
+    "average_pool": RuleText("", ["g, shared evenly over each window"]),
 }
 
 
-def written(node: Node, args: Sequence[Any]) -> Written | None:
+def written(node: Node, args: Sequence[Any]) -> RuleText | None:
     """The rule for this node. An argument that was left out is None."""
     name, params = node.op.name, node.params
     if name in BUILT:
@@ -108,37 +106,37 @@ def written(node: Node, args: Sequence[Any]) -> Written | None:
         words["axes"] = params["axes"][0]
     forward = rule.forward.removesuffix(" + bias") if args[-1] is None else rule.forward
     gradients = [text and text.format(**words) for text in rule.gradients]
-    return Written(forward.format(**words), gradients, [x.format(**words) for x in rule.where])
+    return RuleText(forward.format(**words), gradients, [x.format(**words) for x in rule.where])
 
 
-def _affine(args: Sequence[Any]) -> Written:
+def _affine(args: Sequence[Any]) -> RuleText:
     forward = "x @ weight.mT" + ("" if args[2] is None else " + bias")
     if len(args[0].shape) == 1:
-        return Written(forward, ["g @ weight", "outer(g, x)", "g"])
-    return Written(forward, ["g @ weight", "g.mT @ x", "g"])
+        return RuleText(forward, ["g @ weight", "outer(g, x)", "g"])
+    return RuleText(forward, ["g @ weight", "g.mT @ x", "g"])
 
 
-def _norm(weight: Any, bias: Any, over: Any, steps: list[str], rule: str, of: str = "") -> Written:
+def _norm(weight: Any, bias: Any, over: Any, steps: list[str], rule: str, of: str = "") -> RuleText:
     scaled = "" if weight is None else f" * weight{of}"
     forward = f"n{scaled}" + ("" if bias is None else f" + bias{of}")
     where = [step.format(over=over) for step in steps] + [f"h = g{scaled}"]
-    return Written(forward, [rule.format(over=over), "g * n", "g"], where)
+    return RuleText(forward, [rule.format(over=over), "g * n", "g"], where)
 
 
 def _standardized(eps: float) -> list[str]:
     return [f"s = sqrt(var(x, {{over}}) + {eps:g})", "n = (x - mean(x, {over})) / s"]
 
 
-def _layer_norm(args: Sequence[Any], eps: float) -> Written:
+def _layer_norm(args: Sequence[Any], eps: float) -> RuleText:
     return _norm(args[1], args[2], -1, _standardized(eps), _NORMALIZED)
 
 
-def _rms_norm(args: Sequence[Any], eps: float) -> Written:
+def _rms_norm(args: Sequence[Any], eps: float) -> RuleText:
     steps = [f"s = sqrt(mean(x ** 2, -1) + {eps:g})", "n = x / s"]
     return _norm(args[1], None, -1, steps, "(h - n * mean(h * n, -1)) / s")
 
 
-def _batch_norm(args: Sequence[Any], eps: float, from_batch: bool) -> Written:
+def _batch_norm(args: Sequence[Any], eps: float, from_batch: bool) -> RuleText:
     shape = args[0].shape
     of = f"[:{', None' * (len(shape) - 2)}]" if len(shape) > 2 else ""
     over = (0, *range(2, len(shape))) if of else 0
@@ -148,27 +146,27 @@ def _batch_norm(args: Sequence[Any], eps: float, from_batch: bool) -> Written:
     return found._replace(gradients=[found.gradients[0], None, *found.gradients[1:]])
 
 
-def _attention(args: Sequence[Any], scale: float, causal: bool) -> Written:
+def _attention(args: Sequence[Any], scale: float, causal: bool) -> RuleText:
     scores, mask = f"{scale:.7g} * q @ k.mT", args[3]
     if mask is not None:
         scores = f"where(mask, {scores}, -inf)" if mask.dtype == bool_ else f"{scores} + mask"
     scores = f"causal({scores})" if causal else scores
     gradients = [f"{scale:.7g} * s @ k", f"{scale:.7g} * s.mT @ q", "p.mT @ g", "s"]
     where = [f"p = softmax({scores})", "s = p * (g @ v.mT - sum(g * out, -1))"]
-    return Written("p @ v", gradients, where)
+    return RuleText("p @ v", gradients, where)
 
 
-def _solve(args: Sequence[Any], lower: bool | None) -> Written | None:
-    found = Written("solve(a, b)", ["-h @ out.mT", "h"], ["h = solve(a.mT, g)"])
+def _solve(args: Sequence[Any], lower: bool | None) -> RuleText | None:
+    found = RuleText("solve(a, b)", ["-h @ out.mT", "h"], ["h = solve(a.mT, g)"])
     return found if lower is None else None
 
 
-def _concat(args: Sequence[Any], axis: int, lengths: Sequence[int]) -> Written:
+def _concat(args: Sequence[Any], axis: int, lengths: Sequence[int]) -> RuleText:
     bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-    return Written("", [f"g[{':, ' * axis}{start}:{stop}]" for start, stop in bounds])
+    return RuleText("", [f"g[{':, ' * axis}{start}:{stop}]" for start, stop in bounds])
 
 
-def _cut(cut: Any) -> str:
+def _view_step(cut: Any) -> str:
     if isinstance(cut, Reshape):
         return f".reshape({cut.after})"
     if isinstance(cut, Permute):
@@ -183,23 +181,23 @@ def _span(span: slice) -> str:
 
 
 def _part(path: Sequence[Any], indices: list[str]) -> str:
-    return "".join(map(_cut, path)) + (f"[{', '.join(indices)}]" if indices else "")
+    return "".join(map(_view_step, path)) + (f"[{', '.join(indices)}]" if indices else "")
 
 
 def _index_names(count: int) -> list[str]:
     return list("ijkl"[:count]) if count <= 4 else [f"i{n}" for n in range(count)]
 
 
-def _read(args: Sequence[Any], path: Sequence[Any], copy: bool = False) -> Written:
+def _read(args: Sequence[Any], path: Sequence[Any], copy: bool = False) -> RuleText:
     indices = _index_names(len(args) - 1)
     part, names = _part(path, indices), " ".join(["a", *indices])
     if not indices and all(isinstance(cut, Reshape | Permute) for cut in path):
         back = _part([cut.inverse() for cut in reversed(path)], [])
-        return Written(f"a{part}", [f"g{back}"], names=names)
-    return Written(f"a{part}", [f"zeros, with g added at {part}"], names=names)
+        return RuleText(f"a{part}", [f"g{back}"], names=names)
+    return RuleText(f"a{part}", [f"zeros, with g added at {part}"], names=names)
 
 
-def _write(args: Sequence[Any], path: Sequence[Any], add: bool, reuse: bool) -> Written:
+def _write(args: Sequence[Any], path: Sequence[Any], add: bool, reuse: bool) -> RuleText:
     indices = _index_names(len(args) - 2)
     part = _part(path, indices) or "[...]"
     forward = f"a, after a{part} {'+=' if add else '='} b"
@@ -207,7 +205,7 @@ def _write(args: Sequence[Any], path: Sequence[Any], add: bool, reuse: bool) -> 
         ["Of several writes to one place, only the last gets it."] if indices and not add else []
     )
     gradients = ["g" if add else f"g, with zeros at {part}", f"g{part}"]
-    return Written(forward, gradients, where, " ".join(["a", "b", *indices]))
+    return RuleText(forward, gradients, where, " ".join(["a", "b", *indices]))
 
 
 BUILT: dict[str, Any] = {

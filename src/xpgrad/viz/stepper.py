@@ -15,35 +15,30 @@ from xpgrad.viz.formulas import formulas
 from xpgrad.viz.graph_picture import callers_names
 from xpgrad.viz.markup import Markup, Page, shortened, tag
 from xpgrad.viz.recording import (
+    BackwardRecord,
     Constant,
-    Pass,
     backward_pass,
     history,
     parents_of,
     record_of,
     result_node,
 )
-from xpgrad.viz.values import Seen
+from xpgrad.viz.values import Preview
 
 MAX_NODES = 3000
 MAX_ARGUMENTS = 8  # that one step shows
 FEW_NODES = 12  # with no more than these, every box starts open
 BESIDE_THE_PANEL = 480  # pixels
-SUMMING = (
-    "affine",
-    "batch_norm",
-    "broadcast",
-    "convolution",
-    "layer_norm",
-    "rms_norm",
+SUMMING = (  # ops that broadcast an argument, whose gradient is therefore a sum
+    "affine", "batch_norm", "broadcast", "convolution", "layer_norm", "rms_norm",
     "transposed_convolution",
-)
+)  # fmt: skip
 
 
 class BackwardStep:
     """One rule: the gradient that came in, and for each argument what went out."""
 
-    def __init__(self, node: Node, watched: Pass, diagram: TapeDiagram) -> None:
+    def __init__(self, node: Node, watched: BackwardRecord, diagram: TapeDiagram) -> None:
         self.node, self.kept, self.formulas = node, record_of(node), formulas(node)
         self.parents = parents_of(node)
         self.title = op_title(node.op, node.params, len(self.parents))
@@ -59,14 +54,20 @@ class BackwardStep:
         made_by = f"from {self._diagram.items[source].title}" if parent and parent.op else ""
         return self._diagram.label(source) or made_by
 
-    def rules(self) -> list[tuple[int, str, str, Seen]]:
+    def rules(self) -> list[tuple[int, str, str, Preview]]:
         """The place, name, formula and value of each gradient that went out."""
         rows = zip(self.formulas.names, self.formulas.gradients, self.passed, strict=False)
-        return [(i, name, text, seen) for i, (name, text, seen) in enumerate(rows) if text and seen]
+        return [
+            (i, name, text, preview)
+            for i, (name, text, preview) in enumerate(rows)
+            if text and preview
+        ]
 
-    def _remarks(self, place: int, name: str, seen: Seen, sharers: Mapping[Node, int]) -> list[str]:
+    def _remarks(
+        self, place: int, name: str, preview: Preview, sharers: Mapping[Node, int]
+    ) -> list[str]:
         remarks = []
-        if _is_summed(self.node.op.name, place, seen, self.gradient, self.kept):
+        if _is_summed(self.node.op.name, place, preview, self.gradient, self.kept):
             remarks.append(f"summed to the shape of {name}")
         if (count := sharers[self.parents[place]]) > 1:
             remarks.append(f"one of {count} terms that add up to its gradient")
@@ -75,10 +76,12 @@ class BackwardStep:
     def text(self, sharers: Mapping[Node, int]) -> str:
         lines = [f"{self.title}: out = {self.formulas.forward}", f"  g: {self.gradient.brief}"]
         lines += [f"  {line}" for line in self.formulas.where]
-        for place, name, text, seen in self.rules():
-            remarks = filter(None, [self._label(place), *self._remarks(place, name, seen, sharers)])
+        for place, name, text, preview in self.rules():
+            remarks = filter(
+                None, [self._label(place), *self._remarks(place, name, preview, sharers)]
+            )
             remark = f"  ({joined})" if (joined := "; ".join(remarks)) else ""
-            lines.append(f"  grad {name} = {text}: {seen.brief}{remark}")
+            lines.append(f"  grad {name} = {text}: {preview.brief}{remark}")
         return "\n".join(lines)
 
     def html(self, sharers: Mapping[Node, int]) -> list[Any]:
@@ -88,14 +91,16 @@ class BackwardStep:
         inside = scope and tag("span.xg-chip", f"{scope.name} {scope.kind}".strip())
         head = tag("div.xg-head", tag("b.xg-big", self.title), inside)
         source = self.kept and linecache.getline(*self.node.note.line).strip()
-        seens = self.kept.values if self.kept else []
+        previews = self.kept.values if self.kept else []
         read = [
-            _value(name, self._label(place), seen)
-            for place, (name, seen) in enumerate(zip(self.formulas.names, seens, strict=False))
-            if isinstance(seen, Seen) and place < MAX_ARGUMENTS
+            _value(name, self._label(place), preview)
+            for place, (name, preview) in enumerate(
+                zip(self.formulas.names, previews, strict=False)
+            )
+            if isinstance(preview, Preview) and place < MAX_ARGUMENTS
         ]
         where: list[Any] = []
-        before: list[Any] = []  # what only the rules need
+        before: list[Any] = []  # definitions that only the gradient formulas use
         for line in self.formulas.where:
             place = before if re.search(r"\b(g|rule|last)\b", line) else where
             place.append(_formula(line) if " = " in line else tag("div.xg-dim", line))
@@ -108,10 +113,10 @@ class BackwardStep:
             tag(
                 "div.xg-rule",
                 _formula(f"grad {name} = {text}"),
-                _value("", self._label(place).replace("from ", "to ", 1), seen),
-                [tag("div.xg-dim", x) for x in self._remarks(place, name, seen, sharers)],
+                _value("", self._label(place).replace("from ", "to ", 1), preview),
+                [tag("div.xg-dim", x) for x in self._remarks(place, name, preview, sharers)],
             )
-            for place, name, text, seen in rules[:MAX_ARGUMENTS]
+            for place, name, text, preview in rules[:MAX_ARGUMENTS]
         ]
         more = len(rules) > MAX_ARGUMENTS and tag("div.xg-dim", f"and {len(rules) - len(out)} more")
         result = self.kept and _value("out", self._diagram.label(self.node), self.kept.out)
@@ -129,30 +134,32 @@ class BackwardStep:
         ]
 
 
-def _is_summed(op: str, place: int, seen: Seen, g: Seen, kept: Any) -> bool:
+def _is_summed(op: str, place: int, preview: Preview, g: Preview, kept: Any) -> bool:
     """Whether the formula gives more elements than the argument has, as it was broadcast."""
     if kept is None:
         return False
     if op in ("matmul", "solve", "attention", "affine") and place < (2 if op == "affine" else 3):
-        return seen.shape[:-2] != g.shape[:-2]
+        return preview.shape[:-2] != g.shape[:-2]
     if op == "attention":
-        return seen.shape != (*g.shape[:-1], kept.values[1].shape[-2])
+        return preview.shape != (*g.shape[:-1], kept.values[1].shape[-2])
     if op.endswith("convolution") and place < 2:
         return False
     is_pointwise = isinstance(OPS.get(op), Pointwise)
-    return (is_pointwise or op in SUMMING) and seen.size < g.size
+    return (is_pointwise or op in SUMMING) and preview.size < g.size
 
 
 def _section(title: str, *content: Any) -> Markup:
     return tag("div.xg-section", tag("div.xg-label", title), content)
 
 
-def _value(name: str, label: str, seen: Seen) -> Markup:
-    facts = "  ".join(filter(None, [shortened(label, 48), str(seen.shape) if seen.shape else ""]))
+def _value(name: str, label: str, preview: Preview) -> Markup:
+    facts = "  ".join(
+        filter(None, [shortened(label, 48), str(preview.shape) if preview.shape else ""])
+    )
     return tag(
         "div.xg-array",
         tag("div", tag("b", name), " ", tag("span.xg-dim", facts)),
-        seen.html(thumbnail=True),
+        preview.html(thumbnail=True),
     )
 
 
@@ -169,7 +176,9 @@ class Steps(Page):
     title = "The backward pass"
     _assets = ("viz.css", "viz.js")
 
-    def __init__(self, nodes: list[Node], watched: Pass, names: Mapping[str, Any]) -> None:
+    def __init__(
+        self, nodes: list[Node], watched: BackwardRecord, names: Mapping[str, Any]
+    ) -> None:
         self._diagram = diagram = TapeDiagram(nodes, names, watched)
         ran = [node for node in reversed(nodes) if node.order in watched.passed]
         ran = [node for node in ran if node not in diagram.merged]
@@ -178,8 +187,8 @@ class Steps(Page):
         self._depth = len(nodes) if len(nodes) <= FEW_NODES else None
         for number, step in enumerate(self._steps):
             diagram.items[step.node].step = number
-            for parent, seen in zip(step.parents, step.passed, strict=True):
-                if parent is not None and seen is not None:
+            for parent, preview in zip(step.parents, step.passed, strict=True):
+                if parent is not None and preview is not None:
                     self._sharers[parent] = self._sharers.get(parent, 0) + 1
                     for item in diagram.items_of(parent):
                         item.known_at = number
@@ -198,20 +207,12 @@ class Steps(Page):
         def button(label: str, move: str, off: bool) -> Markup:
             return tag("button", label, type="button", data_move=move, disabled="" if off else None)
 
-        last = len(self) - 1
+        last, slider = len(self) - 1, {"value": 0, "autocomplete": "off"}
         bar = tag(
             "div.xg-bar",
             button("← Previous", "-1", True),
             button("Next →", "1", not last),
-            tag(
-                "input",
-                type="range",
-                min=0,
-                max=last,
-                value=0,
-                aria_label="step",
-                autocomplete="off",
-            ),
+            tag("input", type="range", min=0, max=last, aria_label="step", **slider),
             tag("span.xg-count", f"Step 1 of {len(self)}", aria_live="polite"),
         )
         panels = [
@@ -223,7 +224,7 @@ class Steps(Page):
 
 
 def steps(loss: Any, /, *, names: Mapping[str, Any] | None = None) -> Steps:
-    """Walk backward from a loss that was computed inside `record()`, one op at a time.
+    """Step backward from a loss that was computed inside `record()`, one op at a time.
 
     Each step shows the rule's formula, the gradient that came in, and those that went out.
 

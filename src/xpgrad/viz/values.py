@@ -1,4 +1,4 @@
-"""Looking at an array: a few of its numbers, their spread, and a small heat map."""
+"""A preview of an array: a few of its numbers, their statistics, and a small heat map."""
 
 import base64
 import math
@@ -19,7 +19,7 @@ MAX_CELLS, THUMBNAIL_CELLS = 80, 24  # along each side of a heat map
 WARM, COOL, BROKEN = (232, 89, 12), (28, 126, 214), (214, 51, 214)
 
 
-class Seen:
+class Preview:
     """An array as pictures show it. With `now`, it is read at once, as a write may change it."""
 
     def __init__(self, value: Value, now: bool = False) -> None:
@@ -67,7 +67,7 @@ class Seen:
         return np.atleast_2d(self._fetch(key))
 
     @property
-    def form(self) -> str:
+    def type_text(self) -> str:
         return f"{self.dtype} {self.shape}"
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Layers and losses as functions, with PyTorch's arguments."""
+"""Layers and losses as functions, with PyTorch's arguments. Start with `dense.py`."""
 
 from xpgrad.nn.functional.activations import *
 from xpgrad.nn.functional.attention import *

@@ -2,13 +2,14 @@
 
 import math
 import warnings
-from typing import Any
 
 from xpgrad.core import dtypes
+from xpgrad.core.boxes import ArrayLike
+from xpgrad.core.dtypes import DTypeLike
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.op import Op
 from xpgrad.core.shapes import as_axis
-from xpgrad.nn.functional.operands import floating, like, narrowed, widened, written
+from xpgrad.nn.functional.operands import as_float, cast_like, maybe_inplace, narrowed, widened
 from xpgrad.nn.functional.regularization import check_probability as check_probability
 from xpgrad.nn.functional.regularization import drop as drop
 from xpgrad.ops import activations, elementary, relu_family
@@ -30,63 +31,63 @@ __all__ = [
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
-def _gated(op: Op, input: Any, inplace: bool = False, **settings: float) -> Tensor:
+def _activation(op: Op, input: ArrayLike, inplace: bool = False, **settings: float) -> Tensor:
     numbers = {name: float(setting) for name, setting in settings.items()}
-    return written(input, wrap(op(floating(input), **numbers)), inplace)
+    return maybe_inplace(input, wrap(op(as_float(input), **numbers)), inplace)
 
 
-def relu(input: Any, inplace: bool = False) -> Tensor:
+def relu(input: ArrayLike, inplace: bool = False) -> Tensor:
     """max(x, 0)."""
-    return written(input, apply(activations.relu, input), inplace)
+    return maybe_inplace(input, apply(activations.relu, input), inplace)
 
 
-def tanh(input: Any) -> Tensor:
+def tanh(input: ArrayLike) -> Tensor:
     """The hyperbolic tangent."""
     return apply(elementary.tanh, input)
 
 
-def sigmoid(input: Any) -> Tensor:
+def sigmoid(input: ArrayLike) -> Tensor:
     """1 / (1 + exp(-x))."""
-    return wrap(elementary.sigmoid(floating(input, allow_complex=True)))
+    return wrap(elementary.sigmoid(as_float(input, allow_complex=True)))
 
 
-def gelu(input: Any, approximate: str = "none") -> Tensor:
+def gelu(input: ArrayLike, approximate: str = "none") -> Tensor:
     """x times the normal distribution function at x, or its approximation by "tanh"."""
     if approximate not in ("none", "tanh"):
         raise ValueError(f'approximate must be "none" or "tanh", not {approximate!r}.')
-    return wrap(activations.gelu(floating(input), approximate=approximate == "tanh"))
+    return wrap(activations.gelu(as_float(input), approximate=approximate == "tanh"))
 
 
 def hardtanh(
-    input: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+    input: ArrayLike, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Tensor:
     """x, limited to [min_val, max_val]."""
     if not min_val <= max_val:
         raise ValueError(f"min_val={min_val} must not be above max_val={max_val}.")
-    return _gated(relu_family.hardtanh, input, inplace, low=min_val, high=max_val)
+    return _activation(relu_family.hardtanh, input, inplace, low=min_val, high=max_val)
 
 
-def relu6(input: Any, inplace: bool = False) -> Tensor:
+def relu6(input: ArrayLike, inplace: bool = False) -> Tensor:
     """x, limited to [0, 6]."""
     return hardtanh(input, 0, 6, inplace)
 
 
-def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+def leaky_relu(input: ArrayLike, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """x above zero, and negative_slope * x below."""
-    return _gated(relu_family.leaky_relu, input, inplace, slope=negative_slope)
+    return _activation(relu_family.leaky_relu, input, inplace, slope=negative_slope)
 
 
-def prelu(input: Any, weight: Any) -> Tensor:
+def prelu(input: ArrayLike, weight: ArrayLike) -> Tensor:
     """`leaky_relu` with a learned slope: one for all, or one for each channel (axis 1)."""
-    slopes = wrap(floating(weight))
-    x = wrap(like(input, slopes._borrow()))
+    slopes = wrap(as_float(weight))
+    x = wrap(cast_like(input, slopes._borrow()))
     if slopes.ndim > 1 or slopes.size not in (1, *x.shape[1:2]):
         raise ShapeError(f"prelu's slopes {slopes.shape} do not fit the channels of {x.shape}.")
     return fn.where(x > 0, x, x * slopes.reshape([-1, *[1] * (x.ndim - 2)][: x.ndim]))
 
 
 def rrelu(
-    input: Any,
+    input: ArrayLike,
     lower: float = 1 / 8,
     upper: float = 1 / 3,
     training: bool = False,
@@ -97,103 +98,103 @@ def rrelu(
         raise ValueError(f"lower={lower} must not be above upper={upper}.")
     if not training:
         return leaky_relu(input, (lower + upper) / 2, inplace)
-    x = wrap(floating(input))
+    x = wrap(as_float(input))
     slopes = lower + (upper - lower) * random.random(x.shape, dtypes.float32, device=x.device)
-    return written(input, fn.where(x > 0, x, x * slopes.astype(x.dtype)), inplace)
+    return maybe_inplace(input, fn.where(x > 0, x, x * slopes.astype(x.dtype)), inplace)
 
 
-def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+def elu(input: ArrayLike, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x above zero, and alpha * (exp(x) - 1) below."""
-    return _gated(relu_family.elu, input, inplace, alpha=alpha)
+    return _activation(relu_family.elu, input, inplace, alpha=alpha)
 
 
-def celu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+def celu(input: ArrayLike, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x above zero, and alpha * (exp(x / alpha) - 1) below."""
     if not alpha > 0:
         raise ValueError(f"The alpha of celu must be positive, not {alpha}.")
-    return written(input, float(alpha) * elu(wrap(floating(input)) / float(alpha)), inplace)
+    return maybe_inplace(input, float(alpha) * elu(wrap(as_float(input)) / float(alpha)), inplace)
 
 
-def selu(input: Any, inplace: bool = False) -> Tensor:
+def selu(input: ArrayLike, inplace: bool = False) -> Tensor:
     """The `elu` that keeps a mean of 0 and a variance of 1."""
-    return written(input, SELU_SCALE * elu(input, SELU_ALPHA), inplace)
+    return maybe_inplace(input, SELU_SCALE * elu(input, SELU_ALPHA), inplace)
 
 
-def silu(input: Any, inplace: bool = False) -> Tensor:
+def silu(input: ArrayLike, inplace: bool = False) -> Tensor:
     """x * sigmoid(x)."""
-    return _gated(relu_family.silu, input, inplace)
+    return _activation(relu_family.silu, input, inplace)
 
 
-def mish(input: Any, inplace: bool = False) -> Tensor:
+def mish(input: ArrayLike, inplace: bool = False) -> Tensor:
     """x * tanh(softplus(x))."""
-    return _gated(relu_family.mish, input, inplace)
+    return _activation(relu_family.mish, input, inplace)
 
 
-def hardsigmoid(input: Any, inplace: bool = False) -> Tensor:
+def hardsigmoid(input: ArrayLike, inplace: bool = False) -> Tensor:
     """x / 6 + 1 / 2, limited to [0, 1]."""
-    return _gated(relu_family.hardsigmoid, input, inplace)
+    return _activation(relu_family.hardsigmoid, input, inplace)
 
 
-def hardswish(input: Any, inplace: bool = False) -> Tensor:
+def hardswish(input: ArrayLike, inplace: bool = False) -> Tensor:
     """x * hardsigmoid(x)."""
-    return _gated(relu_family.hardswish, input, inplace)
+    return _activation(relu_family.hardswish, input, inplace)
 
 
-def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+def softplus(input: ArrayLike, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """log(1 + exp(beta * x)) / beta, and x itself where beta * x is above the threshold."""
     if beta == 1:
-        return _gated(relu_family.softplus, input, threshold=threshold)
-    return softplus(wrap(floating(input)) * float(beta), 1, threshold) / float(beta)
+        return _activation(relu_family.softplus, input, threshold=threshold)
+    return softplus(wrap(as_float(input)) * float(beta), 1, threshold) / float(beta)
 
 
-def logsigmoid(input: Any) -> Tensor:
+def logsigmoid(input: ArrayLike) -> Tensor:
     """log(sigmoid(x)), without overflow."""
-    return -softplus(-wrap(floating(input)), 1, math.inf)
+    return -softplus(-wrap(as_float(input)), 1, math.inf)
 
 
-def softsign(input: Any) -> Tensor:
+def softsign(input: ArrayLike) -> Tensor:
     """x / (1 + |x|)."""
-    x = wrap(floating(input))
+    x = wrap(as_float(input))
     return x / (1 + abs(x))
 
 
-def tanhshrink(input: Any) -> Tensor:
+def tanhshrink(input: ArrayLike) -> Tensor:
     """x - tanh(x)."""
-    x = wrap(floating(input))
+    x = wrap(as_float(input))
     return x - tanh(x)
 
 
-def hardshrink(input: Any, lambd: float = 0.5) -> Tensor:
+def hardshrink(input: ArrayLike, lambd: float = 0.5) -> Tensor:
     """0 within `lambd` of zero, and x elsewhere."""
-    x = wrap(floating(input))
+    x = wrap(as_float(input))
     return fn.where(abs(x) <= float(lambd), 0, x)
 
 
-def softshrink(input: Any, lambd: float = 0.5) -> Tensor:
+def softshrink(input: ArrayLike, lambd: float = 0.5) -> Tensor:
     """x, moved towards zero by at most `lambd`."""
     if not lambd >= 0:
         raise ValueError(f"lambd must not be negative, but is {lambd}.")
-    x = wrap(floating(input))
+    x = wrap(as_float(input))
     return x - fn.clip(x, -float(lambd), float(lambd))
 
 
-def threshold(input: Any, threshold: float, value: float, inplace: bool = False) -> Tensor:
+def threshold(input: ArrayLike, threshold: float, value: float, inplace: bool = False) -> Tensor:
     """x above the threshold, and `value` elsewhere."""
-    x = wrap(floating(input))
-    return written(input, fn.where(x <= float(threshold), float(value), x), inplace)
+    x = wrap(as_float(input))
+    return maybe_inplace(input, fn.where(x <= float(threshold), float(value), x), inplace)
 
 
-def glu(input: Any, dim: int = -1) -> Tensor:
+def glu(input: ArrayLike, dim: int = -1) -> Tensor:
     """a * sigmoid(b), where a and b are the halves of the input along `dim`."""
-    x = wrap(floating(input))
+    x = wrap(as_float(input))
     if x.shape[as_axis(dim, x.ndim)] % 2:
         raise ShapeError(f"glu cannot halve axis {dim} of shape {x.shape}.")
     values, gate = split(x, 2, dim)
     return values * sigmoid(gate)
 
 
-def _over(op: Op, input: Any, dim: int | None, dtype: Any) -> Tensor:
-    x = floating(input if dtype is None else as_tensor(input).astype(dtype))
+def _along_dim(op: Op, input: ArrayLike, dim: int | None, dtype: DTypeLike) -> Tensor:
+    x = as_float(input if dtype is None else as_tensor(input).astype(dtype))
     if dim is None:
         dim = 0 if x.ndim in (0, 1, 3) else 1
         warnings.warn(f"{op.name} got no dim and takes dim={dim}, as PyTorch does.", stacklevel=3)
@@ -205,26 +206,28 @@ def _over(op: Op, input: Any, dim: int | None, dtype: Any) -> Tensor:
     return wrap(x)
 
 
-def softmax(input: Any, dim: int | None = None, *, dtype: Any = None) -> Tensor:
+def softmax(input: ArrayLike, dim: int | None = None, *, dtype: DTypeLike = None) -> Tensor:
     """exp(x) / sum(exp(x)) along `dim`."""
-    return _over(activations.softmax, input, dim, dtype)
+    return _along_dim(activations.softmax, input, dim, dtype)
 
 
-def log_softmax(input: Any, dim: int | None = None, *, dtype: Any = None) -> Tensor:
+def log_softmax(input: ArrayLike, dim: int | None = None, *, dtype: DTypeLike = None) -> Tensor:
     """The logarithm of `softmax`, without overflow."""
-    return _over(activations.log_softmax, input, dim, dtype)
+    return _along_dim(activations.log_softmax, input, dim, dtype)
 
 
-def softmin(input: Any, dim: int | None = None, *, dtype: Any = None) -> Tensor:
+def softmin(input: ArrayLike, dim: int | None = None, *, dtype: DTypeLike = None) -> Tensor:
     """softmax(-x)."""
-    return _over(activations.softmax, -wrap(floating(input)), dim, dtype)
+    return _along_dim(activations.softmax, -wrap(as_float(input)), dim, dtype)
 
 
-def gumbel_softmax(logits: Any, tau: float = 1, hard: bool = False, *, dim: int = -1) -> Tensor:
-    """A differentiable draw from softmax(logits). `hard` makes it one-hot, with the same slope."""
+def gumbel_softmax(
+    logits: ArrayLike, tau: float = 1, hard: bool = False, *, dim: int = -1
+) -> Tensor:
+    """A differentiable draw from softmax(logits). `hard` makes the value alone one-hot."""
     if not tau > 0:
         raise ValueError(f"The temperature tau must be positive, not {tau}.")
-    value, half = widened(floating(logits))
+    value, half = widened(as_float(logits))
     x = wrap(value)
     soft = softmax((x + random._gumbel(x.shape, x.device).astype(x.dtype)) / float(tau), dim)
     if not hard:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import Shape
+from xpgrad.core.boxes import ArrayLike, Shape
 from xpgrad.core.errors import ShapeError
+from xpgrad.core.shapes import Sizes
 from xpgrad.nn.functional.dense import linear, scaled_dot_product_attention
-from xpgrad.nn.functional.operands import like, widened
+from xpgrad.nn.functional.operands import cast_like, widened
 from xpgrad.nn.functional.regularization import check_probability, dropout
 from xpgrad.ops.dense import attention_weights
 from xpgrad.ops.linear import pad
@@ -21,29 +22,29 @@ __all__ = ["multi_head_attention_forward"]
 
 
 def multi_head_attention_forward(
-    query: Any,
-    key: Any,
-    value: Any,
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
     embed_dim_to_check: int,
     num_heads: int,
-    in_proj_weight: Any,
-    in_proj_bias: Any,
-    bias_k: Any,
-    bias_v: Any,
+    in_proj_weight: ArrayLike,
+    in_proj_bias: ArrayLike,
+    bias_k: ArrayLike,
+    bias_v: ArrayLike,
     add_zero_attn: bool,
     dropout_p: float,
-    out_proj_weight: Any,
-    out_proj_bias: Any,
+    out_proj_weight: ArrayLike,
+    out_proj_bias: ArrayLike,
     training: bool = True,
-    key_padding_mask: Any = None,
+    key_padding_mask: ArrayLike = None,
     need_weights: bool = True,
-    attn_mask: Any = None,
+    attn_mask: ArrayLike = None,
     use_separate_proj_weight: bool = False,
-    q_proj_weight: Any = None,
-    k_proj_weight: Any = None,
-    v_proj_weight: Any = None,
-    static_k: Any = None,
-    static_v: Any = None,
+    q_proj_weight: ArrayLike = None,
+    k_proj_weight: ArrayLike = None,
+    v_proj_weight: ArrayLike = None,
+    static_k: ArrayLike = None,
+    static_v: ArrayLike = None,
     average_attn_weights: bool = True,
     is_causal: bool = False,
 ) -> tuple[Tensor, Any]:
@@ -73,10 +74,10 @@ def multi_head_attention_forward(
             f"embed_dim_to_check={embed_dim_to_check} does not fit a query of {shape}."
         )
     k, v = _static(static_k, k, "static_k"), _static(static_v, v, "static_v")
-    chance = dropout_p if training else 0.0
+    p_drop = dropout_p if training else 0.0
     masks = attn_mask, key_padding_mask, is_causal
     joined, weights = heads.attend(
-        q, k, v, shape, *masks, chance, need_weights, average_attn_weights
+        q, k, v, shape, *masks, p_drop, need_weights, average_attn_weights
     )
     return linear(joined, out_proj_weight, out_proj_bias), weights
 
@@ -91,16 +92,19 @@ def check_heads(embed_dim: int, num_heads: int) -> None:
 
 
 class Heads(NamedTuple):
-    """Between `project` and `attend`, shapes are (batch, heads, length, features of one head)."""
+    """The two halves of multi-head attention: `project` splits into heads, and `attend` joins them.
+
+    In between, shapes are (batch, heads, length, features of one head).
+    """
 
     number: int
     batch_first: bool
-    bias_k: Any
-    bias_v: Any
+    bias_k: ArrayLike
+    bias_v: ArrayLike
     add_zero_attn: bool
 
     def project(
-        self, given: list[Any], packed: Any, separate: Sequence[Any], bias: Any
+        self, given: list[Any], packed: Any, separate: Sequence[Any], bias: ArrayLike
     ) -> tuple[Tensor, Tensor, Tensor, Shape]:
         """The queries, keys and values of each head, and the shape of the output."""
         matrices = separate if packed is None else [packed] * 3
@@ -133,8 +137,8 @@ class Heads(NamedTuple):
         k: Tensor,
         v: Tensor,
         shape: Shape,
-        attn_mask: Any,
-        padding: Any,
+        attn_mask: ArrayLike,
+        padding: Sizes,
         is_causal: bool,
         dropout_p: float,
         need_weights: bool,
@@ -146,7 +150,7 @@ class Heads(NamedTuple):
         extra = (self.bias_k is not None) + bool(self.add_zero_attn)
         if is_causal and extra:  # the extra keys come last, yet every query sees them
             queries, keys = (arange(x.shape[2], device=x.device) for x in (q, k))
-            masks, is_causal = [*masks, _added(queries[:, None] < keys, q, "")], False
+            masks, is_causal = [*masks, _as_additive(queries[:, None] < keys, q, "")], False
         mask = sum(masks[1:], masks[0]) if masks else None
         if extra:
             k, v = self._with_extra(k, self.bias_k), self._with_extra(v, self.bias_v)
@@ -172,8 +176,8 @@ class Heads(NamedTuple):
             or [q[-1], k[-1], v[-1]] != widths
             or (len(q) == 3 and q[batch_axis] != k[batch_axis])
         ):
-            form = "(batch, {}, {})" if self.batch_first else "({}, batch, {})"
-            query, key, value = map(form.format, "LSS", widths)
+            layout = "(batch, {}, {})" if self.batch_first else "({}, batch, {})"
+            query, key, value = map(layout.format, "LSS", widths)
             raise ShapeError(
                 f"MultiheadAttention with batch_first={self.batch_first} needs query {query}, "
                 f"key {key} and value {value}, or all without batch, but got {q}, {k} and {v}."
@@ -187,7 +191,7 @@ class Heads(NamedTuple):
         return x.reshape(*x.shape[:2], *heads).transpose(order)
 
     def _with_extra(self, x: Tensor, learned: Any) -> Tensor:
-        """Keys or values, followed by the learned one and the one of zeros."""
+        """Keys or values, with the learned row of `add_bias_kv` and a zero row appended."""
         shape, parts = (*x.shape[:2], 1, x.shape[3]), [x]
         if learned is not None:
             learned = as_tensor(learned, x.device).reshape(shape[1:]).astype(x.dtype)
@@ -200,25 +204,29 @@ class Heads(NamedTuple):
 def _static(given: Any, projected: Tensor, name: str) -> Tensor:
     if given is None:
         return projected
-    x, (batch, heads, _, width) = wrap(like(given, projected._borrow())), projected.shape
+    x, (batch, heads, _, width) = wrap(cast_like(given, projected._borrow())), projected.shape
     if x.ndim != 3 or x.shape[::2] != (batch * heads, width):
         raise ShapeError(f"{name} needs shape ({batch * heads}, S, {width}), but has {x.shape}.")
     return x.reshape(batch, heads, *x.shape[1:])
 
 
-def _masks(q: Tensor, keys: int, batched: bool, attn_mask: Any, padding: Any) -> list[Tensor]:
+def _masks(
+    q: Tensor, keys: int, batched: bool, attn_mask: ArrayLike, padding: Sizes
+) -> list[Tensor]:
     """What to add to the scores, which have shape (batch, heads, queries, keys)."""
     (batch, heads, queries, _), masks = q.shape, []
     if attn_mask is not None:
-        mask = _added(attn_mask, q, "attn_mask", (queries, keys), (batch * heads, queries, keys))
+        mask = _as_additive(
+            attn_mask, q, "attn_mask", (queries, keys), (batch * heads, queries, keys)
+        )
         masks.append(mask if mask.ndim == 2 else mask.reshape(batch, heads, queries, keys))
     if padding is not None:
-        mask = _added(padding, q, "key_padding_mask", (batch, keys) if batched else (keys,))
+        mask = _as_additive(padding, q, "key_padding_mask", (batch, keys) if batched else (keys,))
         masks.append(mask.reshape(batch, 1, 1, keys))
     return masks
 
 
-def _added(mask: Any, q: Tensor, name: str, *shapes: Shape) -> Tensor:
+def _as_additive(mask: ArrayLike, q: Tensor, name: str, *shapes: Shape) -> Tensor:
     """A mask as numbers to add to the scores. It must have one of these shapes, if any."""
     mask = as_tensor(mask, q.device)
     if shapes and mask.shape not in shapes:

@@ -5,13 +5,20 @@ import warnings
 from typing import Any, NamedTuple
 
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.boxes import ArrayLike, Shape, Value
 from xpgrad.core.dtypes import DType, dtype_of
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import broadcasts_to
 from xpgrad.nn.functional.activations import relu, softplus
 from xpgrad.nn.functional.losses import check_reduction, paired, reduced
-from xpgrad.nn.functional.operands import beside, floating, like, positions, shaped, widened
+from xpgrad.nn.functional.operands import (
+    as_float,
+    as_indices,
+    cast_checked,
+    cast_like,
+    on_device,
+    widened,
+)
 from xpgrad.ops.activations import class_loss, log_softmax
 from xpgrad.ops.indexing import moveaxis, reshape
 from xpgrad.ops.losses import binary_surprise, logistic_loss, smoothed_class_loss
@@ -38,12 +45,12 @@ class _Scores(NamedTuple):
     half: DType | None
 
     @classmethod
-    def of(cls, name: str, input: Any, weight: Any) -> "_Scores":
-        x, half = widened(floating(input))
+    def of(cls, name: str, input: ArrayLike, weight: ArrayLike) -> "_Scores":
+        x, half = widened(as_float(input))
         axis = min(x.ndim - 1, 1)
         if axis < 0 or x.shape[axis] == 0:
             raise ShapeError(f"{name} finds no classes in input of shape {x.shape}.")
-        weight = shaped(weight, x, (x.shape[axis],), f"The weight of {name}")
+        weight = cast_checked(weight, x, (x.shape[axis],), f"The weight of {name}")
         shape = (*x.shape[:axis], *x.shape[axis + 1 :])
         return cls(name, x, axis, shape, None if weight is None else wrap(weight), half)
 
@@ -58,12 +65,12 @@ class _Scores(NamedTuple):
                 f"{self.axis}, {self.name} needs labels of shape {self.shape}{alternative}, "
                 f"but got {dtype_of(target)} of shape {tuple(target.shape)}."
             )
-        labels = positions(wrap(target), self.given, "Class labels")
+        labels = as_indices(wrap(target), self.given, "Class labels")
         labels = reshape(labels, (math.prod(self.shape),))
         return check_range(labels, size=classes, what="The label", ignored=ignored)
 
     def shares(self, labels: Value, ignored: int) -> Tensor:
-        """How much each row counts."""
+        """The weight of each row in the mean: its class's weight, or 0 if it is ignored."""
         kept = wrap(labels) != ignored
         if self.weights is None:
             return kept
@@ -74,9 +81,9 @@ class _Scores(NamedTuple):
 
 
 def cross_entropy(
-    input: Any,
-    target: Any,
-    weight: Any = None,
+    input: ArrayLike,
+    target: ArrayLike,
+    weight: ArrayLike = None,
     size_average: None = None,
     ignore_index: int = -100,
     reduce: None = None,
@@ -85,7 +92,7 @@ def cross_entropy(
 ) -> Tensor:
     """-log softmax(input)[target], for logits of shape (classes,) or (batch, classes, ...).
 
-    The target holds a class number for each prediction, or a chance for each logit.
+    The target holds a class number for each prediction, or a probability for each logit.
 
     >>> cross_entropy([[0.0, 0.0]], [1])
     Tensor(0.69314718)
@@ -94,13 +101,13 @@ def cross_entropy(
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}.")
     scores, smoothing = _Scores.of("cross_entropy", input, weight), float(label_smoothing)
-    logits, target = scores.as_rows(scores.given), beside(target, scores.given)
+    logits, target = scores.as_rows(scores.given), on_device(target, scores.given)
     weights, ignored, even = scores.weights, int(ignore_index), smoothing / logits.shape[1]
     if target.shape == scores.given.shape and dtypes.is_floating(dtype_of(target)):
         if ignored >= 0:
             warnings.warn(f"ignore_index={ignored} has no effect on chances.", stacklevel=2)
-        chances = (1 - smoothing) * wrap(scores.as_rows(like(wrap(target), logits))) + even
-        return scores.reduced(_expected_surprise(logits, chances, weights), reduction)
+        probs = (1 - smoothing) * wrap(scores.as_rows(cast_like(wrap(target), logits))) + even
+        return scores.reduced(_soft_target_loss(logits, probs, weights), reduction)
     labels = scores.labels(target, ignored, " or floating-point chances of the input's shape")
     shares = scores.shares(labels, ignored)
     if smoothing and weights is None:
@@ -109,31 +116,31 @@ def cross_entropy(
         losses = wrap(class_loss(logits, labels, ignored=ignored))
         losses = losses if weights is None else losses * shares
         if smoothing:
-            spread = fn.where(wrap(labels) != ignored, _expected_surprise(logits, even, weights), 0)
+            spread = fn.where(wrap(labels) != ignored, _soft_target_loss(logits, even, weights), 0)
             losses = (1 - smoothing) * losses + spread
     return scores.reduced(losses, reduction, shares)
 
 
-def _expected_surprise(logits: Value, chances: Any, weights: Tensor | None) -> Tensor:
-    """-sum(weight * chance * log p). A class with no chance counts for nothing, even if p is 0."""
-    chances = chances if weights is None else chances * weights
+def _soft_target_loss(logits: Value, probs: Any, weights: Tensor | None) -> Tensor:
+    """-sum(weight * target * log p). A target of 0 adds 0, even where log p is -inf."""
+    probs = probs if weights is None else probs * weights
     with dtypes.ignore_fp_errors():
-        return -apply(chain, wrap(log_softmax(logits)), chances).sum(-1)
+        return -apply(chain, wrap(log_softmax(logits)), probs).sum(-1)
 
 
 def nll_loss(
-    input: Any,
-    target: Any,
-    weight: Any = None,
+    input: ArrayLike,
+    target: ArrayLike,
+    weight: ArrayLike = None,
     size_average: None = None,
     ignore_index: int = -100,
     reduce: None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """-input[target], where the input holds the logarithms of chances."""
+    """-input[target], where the input holds log-probabilities."""
     check_reduction(reduction, size_average, reduce)
     scores, ignored = _Scores.of("nll_loss", input, weight), int(ignore_index)
-    labels = scores.labels(beside(target, scores.given), ignored)
+    labels = scores.labels(on_device(target, scores.given), ignored)
     rows, shares = wrap(scores.as_rows(scores.given)), scores.shares(labels, ignored)
     kept = wrap(labels) != ignored
     chosen = rows[arange(len(rows), device=rows.device), fn.where(kept, wrap(labels), 0)]
@@ -142,21 +149,21 @@ def nll_loss(
 
 
 def multi_margin_loss(
-    input: Any,
-    target: Any,
+    input: ArrayLike,
+    target: ArrayLike,
     p: int = 1,
     margin: float = 1.0,
-    weight: Any = None,
+    weight: ArrayLike = None,
     size_average: None = None,
     reduce: None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """The sum of max(0, margin - x[target] + x[i])^p over the other classes, over all classes."""
+    """The sum of max(0, margin - x[target] + x[i])^p over wrong classes i, divided by len(x)."""
     check_reduction(reduction, size_average, reduce)
     if p not in (1, 2):
         raise ValueError(f"p must be 1 or 2, not {p}.")
     scores = _Scores.of("multi_margin_loss", input, weight)
-    labels = wrap(scores.labels(beside(target, scores.given), None))
+    labels = wrap(scores.labels(on_device(target, scores.given), None))
     x = wrap(scores.as_rows(scores.given))
     is_target = labels[:, None] == arange(x.shape[1], device=x.device)
     chosen = fn.where(is_target, x, 0).sum(1, keepdims=True)
@@ -165,39 +172,39 @@ def multi_margin_loss(
     return scores.reduced(losses, reduction)
 
 
-def _factor(weight: Any, x: Tensor, name: str) -> Tensor:
-    factor = wrap(like(weight, x._borrow()))
+def _factor(weight: ArrayLike, x: Tensor, name: str) -> Tensor:
+    factor = wrap(cast_like(weight, x._borrow()))
     if not broadcasts_to(factor.shape, x.shape):
         raise ShapeError(f"{name} has shape {factor.shape}, which does not fit input of {x.shape}.")
     return factor
 
 
-def _check_chances(x: Tensor, what: str) -> None:
-    """By way of the check for labels, which a GPU makes without waiting for the host."""
+def _check_probs(x: Tensor, what: str) -> None:
+    """Raise unless 0 <= x <= 1. It reuses the label check, which never makes a GPU synchronize."""
     x = fn.clip(x.detach(), -1e9, 1e9)
     outwards = fn.where(x > 1, fn.ceil(x), fn.where(x < 0, fn.floor(x), 0))
     check_range(outwards.astype(dtypes.int64)._share(), size=2, what=what)
 
 
 def binary_cross_entropy(
-    input: Any,
-    target: Any,
-    weight: Any = None,
+    input: ArrayLike,
+    target: ArrayLike,
+    weight: ArrayLike = None,
     size_average: None = None,
     reduce: None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """-y log(p) - (1 - y) log(1 - p), for chances p. Each logarithm stops at -100."""
+    """-y log(p) - (1 - y) log(1 - p), for probabilities p. Each log is at least -100."""
     check_reduction(reduction, size_average, reduce)
     p, y, half = paired("binary_cross_entropy", input, target)
-    _check_chances(p, "For logits, use binary_cross_entropy_with_logits. The rounded chance")
-    _check_chances(y, "The rounded target of binary_cross_entropy")
+    _check_probs(p, "For logits, use binary_cross_entropy_with_logits. The rounded chance")
+    _check_probs(y, "The rounded target of binary_cross_entropy")
     losses = apply(binary_surprise, p, y)
     losses = losses if weight is None else losses * _factor(weight, p, "weight")
     return reduced(losses, reduction, half)
 
 
-def _logistic(x: Tensor, y: Tensor, weight: Any, pos_weight: Any) -> Tensor:
+def _logistic(x: Tensor, y: Tensor, weight: ArrayLike, pos_weight: ArrayLike) -> Tensor:
     if pos_weight is None:
         losses = apply(logistic_loss, x, y)
     else:
@@ -209,13 +216,13 @@ def _logistic(x: Tensor, y: Tensor, weight: Any, pos_weight: Any) -> Tensor:
 
 
 def binary_cross_entropy_with_logits(
-    input: Any,
-    target: Any,
-    weight: Any = None,
+    input: ArrayLike,
+    target: ArrayLike,
+    weight: ArrayLike = None,
     size_average: None = None,
     reduce: None = None,
     reduction: str = "mean",
-    pos_weight: Any = None,
+    pos_weight: ArrayLike = None,
 ) -> Tensor:
     """-pos_weight * y log sigmoid(x) - (1 - y) log sigmoid(-x), which never overflows."""
     check_reduction(reduction, size_average, reduce)
@@ -224,9 +231,9 @@ def binary_cross_entropy_with_logits(
 
 
 def multilabel_soft_margin_loss(
-    input: Any,
-    target: Any,
-    weight: Any = None,
+    input: ArrayLike,
+    target: ArrayLike,
+    weight: ArrayLike = None,
     size_average: None = None,
     reduce: None = None,
     reduction: str = "mean",

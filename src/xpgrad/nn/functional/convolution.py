@@ -1,11 +1,11 @@
-"""Convolution, its transpose, and the patches that it works on."""
+"""Convolution, its transpose, and `unfold` and `fold`, which work on image patches."""
 
 import math
-from typing import Any
 
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import ArrayLike, Value
 from xpgrad.core.errors import ShapeError
-from xpgrad.nn.functional.operands import floating, like, narrowed, shaped, widened
+from xpgrad.core.shapes import Sizes
+from xpgrad.nn.functional.operands import as_float, cast_checked, cast_like, narrowed, widened
 from xpgrad.nn.functional.shapes import extended
 from xpgrad.nn.functional.window_arguments import (
     SIDES,
@@ -28,7 +28,7 @@ __all__ = [
 
 
 def _images(x: Value, w: Value, dims: int, groups: int, name: str, is_transposed: bool) -> Value:
-    """The input as a batch, once it is known to fit the weight."""
+    """Check the input against the weight, and give it a batch axis if it has none."""
     images = as_batch(x, dims, name)
     if w.ndim != dims + 2 or groups < 1 or w.shape[0] % groups:
         raise ShapeError(f"{name} cannot use a weight of shape {w.shape} with groups={groups}.")
@@ -44,46 +44,46 @@ def _images(x: Value, w: Value, dims: int, groups: int, name: str, is_transposed
 
 def conv(
     dims: int,
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    input: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
     groups: int = 1,
     *,
     padding_mode: str = "zeros",
 ) -> Tensor:
     """Slide filters of shape (outputs, inputs / groups, *kernel_size) over the input."""
-    name, w = f"conv{dims}d", floating(weight, allow_complex=True)
-    x = like(input, w)
+    name, w = f"conv{dims}d", as_float(weight, allow_complex=True)
+    x = cast_like(input, w)
     images = _images(x, w, dims, groups, name, False)
     window = make_window(dims, w.shape[2:], stride, padding, dilation)
     check_fit(images.shape[2:], window, name)
     if padding_mode != "zeros":
         images = extended(images, window.padding, padding_mode)
         window = window._replace(padding=((0, 0),) * dims)
-    b = shaped(bias, w, (w.shape[0],), f"The bias of {name}")
+    b = cast_checked(bias, w, (w.shape[0],), f"The bias of {name}")
     return batched_like(conv_pool.convolution(images, w, b, window=window, groups=int(groups)), x)
 
 
 def conv_transpose(
     dims: int,
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
+    input: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
     groups: int = 1,
-    dilation: Any = 1,
+    dilation: Sizes = 1,
 ) -> Tensor:
     """The transpose of a convolution. The weight is (inputs, outputs / groups, *kernel_size).
 
-    A stride takes several sizes to the same one, and `output_padding` chooses among them.
+    A strided convolution maps several sizes to one. `output_padding` chooses which to restore.
     """
-    name, w = f"conv_transpose{dims}d", floating(weight, allow_complex=True)
-    x = like(input, w)
+    name, w = f"conv_transpose{dims}d", as_float(weight, allow_complex=True)
+    x = cast_like(input, w)
     images = _images(x, w, dims, groups, name, True)
     window = make_window(dims, w.shape[2:], stride, per_axis(padding, dims, "padding", 0), dilation)
     extra = per_axis(output_padding, dims, "output_padding", 0)
@@ -95,7 +95,7 @@ def conv_transpose(
     if min(*size, *images.shape[2:]) < 1:
         raise ShapeError(f"With padding={padding}, {name} leaves nothing of shape {x.shape}.")
     images = pad(images, [(0, n // step) for n, step in zip(extra, window.stride, strict=True)], 0)
-    b = shaped(bias, w, (w.shape[1] * groups,), f"The bias of {name}")
+    b = cast_checked(bias, w, (w.shape[1] * groups,), f"The bias of {name}")
     out = conv_pool.transposed_convolution(
         images, w, b, window=window, groups=int(groups), size=size
     )
@@ -107,10 +107,10 @@ conv_transpose1d, conv_transpose2d, conv_transpose3d = for_each_dimension(conv_t
 
 
 def unfold(
-    input: Any, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1
+    input: ArrayLike, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1
 ) -> Tensor:
     """The patches of images as columns: (batch, channels * taps, positions)."""
-    x, window = floating(input, True), make_window(2, kernel_size, stride, padding, dilation)
+    x, window = as_float(input, True), make_window(2, kernel_size, stride, padding, dilation)
     images = as_batch(x, 2, "unfold")
     check_fit(images.shape[2:], window, "unfold")
     images, half = widened(images, always_returns=True)  # the gradient sums over the patches
@@ -120,15 +120,15 @@ def unfold(
 
 
 def fold(
-    input: Any,
-    output_size: Any,
-    kernel_size: Any,
-    dilation: Any = 1,
-    padding: Any = 0,
-    stride: Any = 1,
+    input: ArrayLike,
+    output_size: Sizes,
+    kernel_size: Sizes,
+    dilation: Sizes = 1,
+    padding: Sizes = 0,
+    stride: Sizes = 1,
 ) -> Tensor:
     """Put the columns of `unfold` back into images, adding where they overlap."""
-    x, window = floating(input, True), make_window(2, kernel_size, stride, padding, dilation)
+    x, window = as_float(input, True), make_window(2, kernel_size, stride, padding, dilation)
     size, taps = per_axis(output_size, 2, "output_size"), math.prod(window.size)
     check_fit(size, window, "fold")
     positions = window.positions(size)

@@ -1,14 +1,20 @@
-"""Linear layers, embeddings and attention."""
+"""Linear layers, embeddings and scaled dot-product attention."""
 
 import math
 import operator
-from typing import Any
 
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.boxes import ArrayLike, Shape, Value
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import broadcast_shapes, broadcasts_to
-from xpgrad.nn.functional.operands import beside, floating, like, positions, shaped, widened
+from xpgrad.nn.functional.operands import (
+    as_float,
+    as_indices,
+    cast_checked,
+    cast_like,
+    on_device,
+    widened,
+)
 from xpgrad.nn.functional.regularization import check_probability, drop
 from xpgrad.ops import dense
 from xpgrad.ops.creation import full_like
@@ -23,15 +29,15 @@ from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 __all__ = ["bilinear", "embedding", "linear", "scaled_dot_product_attention"]
 
 
-def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
+def linear(input: ArrayLike, weight: ArrayLike, bias: ArrayLike = None) -> Tensor:
     """x W^T + b, for a weight of shape (outputs, inputs)."""
-    w = floating(weight, allow_complex=True)
-    x = like(input, w)
+    w = as_float(weight, allow_complex=True)
+    x = cast_like(input, w)
     if w.ndim != 2:
         raise ShapeError(f"linear needs a weight of shape (outputs, inputs), not {w.shape}.")
     if x.shape[-1:] != w.shape[1:]:
         raise _wrong_features(tuple(x.shape), *w.shape)
-    return wrap(dense.affine(x, w, shaped(bias, w, (w.shape[0],), "The bias of linear")))
+    return wrap(dense.affine(x, w, cast_checked(bias, w, (w.shape[0],), "The bias of linear")))
 
 
 def _wrong_features(shape: Shape, outputs: int, inputs: int) -> ShapeError:
@@ -44,17 +50,23 @@ def _wrong_features(shape: Shape, outputs: int, inputs: int) -> ShapeError:
     return ShapeError(message)
 
 
-def bilinear(input1: Any, input2: Any, weight: Any, bias: Any = None) -> Tensor:
+def bilinear(
+    input1: ArrayLike, input2: ArrayLike, weight: ArrayLike, bias: ArrayLike = None
+) -> Tensor:
     """out[k] = x1^T W[k] x2 + b[k], for a weight of shape (outputs, inputs of x1, inputs of x2)."""
-    w = floating(weight, allow_complex=True)
-    a, b = like(input1, w), like(input2, w)
+    w = as_float(weight, allow_complex=True)
+    a, b = cast_like(input1, w), cast_like(input2, w)
     if a.shape[:-1] != b.shape[:-1] or w.ndim != 3 or a.shape[-1:] + b.shape[-1:] != w.shape[1:]:
         raise ShapeError(f"bilinear's weight {w.shape} does not fit {a.shape} and {b.shape}.")
     outputs, first, second = w.shape
     halfway = dense.affine(b, reshape(w, (outputs * first, second)), None)
     halfway = reshape(halfway, (*a.shape[:-1], outputs, first))
     out = (wrap(halfway) * wrap(a)[..., None, :]).sum(-1)
-    return out if bias is None else out + wrap(shaped(bias, w, (outputs,), "The bias of bilinear"))
+    return (
+        out
+        if bias is None
+        else out + wrap(cast_checked(bias, w, (outputs,), "The bias of bilinear"))
+    )
 
 
 def padding_row(padding_idx: int, rows: int) -> int:
@@ -64,8 +76,8 @@ def padding_row(padding_idx: int, rows: int) -> int:
 
 
 def embedding(
-    input: Any,
-    weight: Any,
+    input: ArrayLike,
+    weight: ArrayLike,
     padding_idx: int | None = None,
     max_norm: float | None = None,
     norm_type: float = 2.0,
@@ -78,7 +90,7 @@ def embedding(
     weight = as_tensor(weight)
     if weight.ndim != 2:
         raise ShapeError(f"embedding needs a weight of two dimensions, not {weight.shape}.")
-    indices = positions(input, weight._borrow(), "Embedding indices")
+    indices = as_indices(input, weight._borrow(), "Embedding indices")
     indices = check_range(indices, size=weight.shape[0], what="The embedding index")
     if padding_idx is not None:
         padding_idx = padding_row(padding_idx, weight.shape[0])
@@ -107,10 +119,10 @@ def _limit_norms(table: Tensor, indices: Tensor, limit: float, order: float) -> 
 
 
 def scaled_dot_product_attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any = None,
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    attn_mask: ArrayLike = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
@@ -121,12 +133,12 @@ def scaled_dot_product_attention(
     A boolean mask is true where a query may look. A query that may look nowhere gives zeros.
     """
     check_probability(dropout_p)
-    q = floating(query)
-    k, v = like(key, q), like(value, q)
+    q = as_float(query)
+    k, v = cast_like(key, q), cast_like(value, q)
     if enable_gqa:
         k, v = _share_heads(k, q), _share_heads(v, q)
     scores = _scores_shape(tuple(q.shape), tuple(k.shape), tuple(v.shape))
-    mask = None if attn_mask is None else _mask(beside(attn_mask, q), q, scores)
+    mask = None if attn_mask is None else _mask(on_device(attn_mask, q), q, scores)
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
     causal = bool(is_causal)
     if not dropout_p:

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.shapes import as_axes, as_axis
-from xpgrad.nn.functional.operands import floating, like, narrowed, widened
+from xpgrad.nn.functional.operands import as_float, cast_like, narrowed, widened
 from xpgrad.ops.norms import vector_norm
 from xpgrad.tensors.functions import elementwise as fn
 from xpgrad.tensors.functions.manipulation import broadcast_arrays
@@ -17,16 +18,16 @@ def _unit(x: Tensor, p: float, dim: Any, eps: float) -> Tensor:
     return x / fn.clip(wrap(vector_norm(x._share(), axes, float(p))), float(eps))
 
 
-def normalize(input: Any, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Tensor:
+def normalize(input: ArrayLike, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Tensor:
     """x / max(|x|, eps), where |x| is the p-norm along `dim`."""
-    x, half = widened(floating(input, allow_complex=True))
+    x, half = widened(as_float(input, allow_complex=True))
     return narrowed(_unit(wrap(x), p, dim, eps), half)
 
 
-def cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Tensor:
+def cosine_similarity(x1: ArrayLike, x2: ArrayLike, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """The cosine of the angle between vectors along `dim`. The operands broadcast."""
-    x, half = widened(floating(x1))
-    a, b = wrap(x), wrap(like(x2, x))
+    x, half = widened(as_float(x1))
+    a, b = wrap(x), wrap(cast_like(x2, x))
     wide_a, wide_b = broadcast_arrays(a, b)
     axis = as_axis(dim, wide_a.ndim) - wide_a.ndim
     if -axis > min(a.ndim, b.ndim) or a.shape[axis] != b.shape[axis]:
@@ -35,10 +36,10 @@ def cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Tens
 
 
 def pairwise_distance(
-    x1: Any, x2: Any, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
+    x1: ArrayLike, x2: ArrayLike, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
 ) -> Tensor:
     """The p-norm of x1 - x2 + eps, along the last axis."""
-    x, half = widened(floating(x1))
-    gap = wrap(x) - wrap(like(x2, x)) + float(eps)
+    x, half = widened(as_float(x1))
+    gap = wrap(x) - wrap(cast_like(x2, x)) + float(eps)
     out = wrap(vector_norm(gap._share(), as_axes(-1, gap.ndim), float(p)))
     return narrowed(out if keepdim else out.squeeze(-1), half)

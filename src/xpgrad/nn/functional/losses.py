@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 from xpgrad.core import dtypes
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.dtypes import DType, dtype_of
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import broadcasts_to
-from xpgrad.nn.functional.operands import floating, like, narrowed, shaped, widened
+from xpgrad.nn.functional.operands import as_float, cast_checked, cast_like, narrowed, widened
 from xpgrad.ops.indexing import reshape
 from xpgrad.ops.linear import total
 from xpgrad.ops.losses import huber, squared_distance
@@ -43,7 +44,7 @@ def _mean(losses: Tensor, weights: Tensor | None) -> Tensor:
 def reduced(
     losses: Tensor, reduction: str, half: DType | None, weights: Tensor | None = None
 ) -> Tensor:
-    """The losses, their sum or their mean, which with `weights` divides by the sum of those."""
+    """The losses, their sum or their mean, which with `weights` divides by their sum."""
     if reduction == "sum":
         losses = losses.sum()
     elif reduction == "mean":
@@ -53,11 +54,11 @@ def reduced(
 
 
 def paired(
-    name: str, input: Any, target: Any, may_stretch: bool = False
+    name: str, input: ArrayLike, target: ArrayLike, may_stretch: bool = False
 ) -> tuple[Tensor, Tensor, DType | None]:
-    """Input and target in one dtype. Broadcasting one against the other is nearly always a slip."""
-    x, half = widened(floating(input))
-    y = like(target, x)
+    """Input and target in one dtype. Their shapes must match: broadcasting is usually a bug."""
+    x, half = widened(as_float(input))
+    y = cast_like(target, x)
     if x.shape != y.shape and not (may_stretch and broadcasts_to(y.shape, x.shape)):
         raise ShapeError(
             f"{name} got input of shape {tuple(x.shape)} and a target of shape {tuple(y.shape)}. "
@@ -66,20 +67,20 @@ def paired(
     return wrap(x), wrap(y), half
 
 
-def _weighted(losses: Tensor, weight: Any, name: str) -> tuple[Tensor, Tensor | None]:
+def _weighted(losses: Tensor, weight: ArrayLike, name: str) -> tuple[Tensor, Tensor | None]:
     if weight is None:
         return losses, None
-    weights = wrap(shaped(weight, losses._borrow(), losses.shape, f"The weight of {name}"))
+    weights = wrap(cast_checked(weight, losses._borrow(), losses.shape, f"The weight of {name}"))
     return losses * weights, weights
 
 
 def mse_loss(
-    input: Any,
-    target: Any,
+    input: ArrayLike,
+    target: ArrayLike,
     size_average: None = None,
     reduce: None = None,
     reduction: str = "mean",
-    weight: Any = None,
+    weight: ArrayLike = None,
 ) -> Tensor:
     """(input - target)^2."""
     check_reduction(reduction, size_average, reduce)
@@ -92,12 +93,12 @@ def mse_loss(
 
 
 def l1_loss(
-    input: Any,
-    target: Any,
+    input: ArrayLike,
+    target: ArrayLike,
     size_average: None = None,
     reduce: None = None,
     reduction: str = "mean",
-    weight: Any = None,
+    weight: ArrayLike = None,
 ) -> Tensor:
     """|input - target|."""
     check_reduction(reduction, size_average, reduce)
@@ -107,7 +108,11 @@ def l1_loss(
 
 
 def huber_loss(
-    input: Any, target: Any, reduction: str = "mean", delta: float = 1.0, weight: Any = None
+    input: ArrayLike,
+    target: ArrayLike,
+    reduction: str = "mean",
+    delta: float = 1.0,
+    weight: ArrayLike = None,
 ) -> Tensor:
     """Half the squared error up to `delta`, and from there on a line of the same slope."""
     check_reduction(reduction, None, None)
@@ -120,8 +125,8 @@ def huber_loss(
 
 
 def smooth_l1_loss(
-    input: Any,
-    target: Any,
+    input: ArrayLike,
+    target: ArrayLike,
     size_average: None = None,
     reduce: None = None,
     reduction: str = "mean",
@@ -132,40 +137,35 @@ def smooth_l1_loss(
     if not beta >= 0:
         raise ValueError(f"beta must not be negative, but is {beta}.")
     x, y, half = paired("smooth_l1_loss", input, target)
-    return reduced(
-        apply(huber, x - y, delta=float(beta)) / float(beta) if beta else abs(x - y),
-        reduction,
-        half,
-    )
+    losses = apply(huber, x - y, delta=float(beta)) / float(beta) if beta else abs(x - y)
+    return reduced(losses, reduction, half)
 
 
 def kl_div(
-    input: Any,
-    target: Any,
+    input: ArrayLike,
+    target: ArrayLike,
     size_average: None = None,
     reduce: None = None,
     reduction: str = "mean",
     log_target: bool = False,
 ) -> Tensor:
-    """target * (log(target) - input), where the input holds the logarithms of chances.
+    """target * (log(target) - input), where the input holds log-probabilities.
 
     The divergence for each example is `reduction="batchmean"`; "mean" also divides by the classes.
     """
     check_reduction("sum" if reduction == "batchmean" else reduction, size_average, reduce)
     x, y, half = paired("kl_div", input, target, may_stretch=True)
-    with (
-        dtypes.ignore_fp_errors()
-    ):  # a class with no chance counts for nothing, whatever was predicted
-        chances, logarithms = (fn.exp(y), y) if log_target else (y, fn.log(y))
-        losses = apply(chain, chances, logarithms - x)
+    with dtypes.ignore_fp_errors():  # `chain` makes 0 * inf zero, for a target probability of 0
+        probs, logarithms = (fn.exp(y), y) if log_target else (y, fn.log(y))
+        losses = apply(chain, probs, logarithms - x)
         if reduction == "batchmean":
             return narrowed(losses.sum() / math.prod(x.shape[:1]), half)
     return reduced(losses, reduction, half)
 
 
 def poisson_nll_loss(
-    input: Any,
-    target: Any,
+    input: ArrayLike,
+    target: ArrayLike,
     log_input: bool = True,
     full: bool = False,
     size_average: None = None,
@@ -184,9 +184,9 @@ def poisson_nll_loss(
 
 
 def gaussian_nll_loss(
-    input: Any,
-    target: Any,
-    var: Any,
+    input: ArrayLike,
+    target: ArrayLike,
+    var: ArrayLike,
     full: bool = False,
     eps: float = 1e-6,
     reduction: str = "mean",
@@ -194,13 +194,13 @@ def gaussian_nll_loss(
     """(log(var) + (input - target)^2 / var) / 2. `full` adds the constant log(2 pi) / 2."""
     check_reduction(reduction, None, None)
     x, y, half = paired("gaussian_nll_loss", input, target, may_stretch=True)
-    variance = wrap(like(var, x._borrow()))
+    variance = wrap(cast_like(var, x._borrow()))
     variance = variance[..., None] if x.ndim and variance.shape == x.shape[:-1] else variance
     if variance.ndim not in (0, x.ndim) or not broadcasts_to(variance.shape, x.shape):
         raise ShapeError(f"var has shape {variance.shape}, which does not fit input of {x.shape}.")
     signs = -(variance < 0).astype(dtypes.int64)
     check_range(signs._share(), size=2, what="var must not be negative. Its sign")
-    floor = fn.maximum(variance.detach(), float(eps))  # for the value only: the slope goes on
+    floor = fn.maximum(variance.detach(), float(eps))  # clamps the value, not the gradient
     variance = floor + (variance - variance.detach())
     losses = 0.5 * (fn.log(variance) + fn.square(x - y) / variance)
     return reduced(losses + 0.5 * math.log(2 * math.pi) if full else losses, reduction, half)

@@ -1,10 +1,11 @@
-"""Losses that rank or embed. Their targets are 1 and -1."""
+"""Margin losses for ranking and for learning embeddings. Their targets are 1 and -1."""
 
 import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.errors import ShapeError
 from xpgrad.nn.functional.activations import softplus
 from xpgrad.nn.functional.distances import cosine_similarity, pairwise_distance
@@ -19,12 +20,16 @@ __all__ = [
 
 
 def _hinge(x: Tensor) -> Tensor:
-    """max(x, 0), with the slope 1 at the kink."""
+    """max(x, 0), whose derivative at 0 is 1, as in PyTorch's margin losses."""
     return fn.clip(x, 0)
 
 
 def soft_margin_loss(
-    input: Any, target: Any, size_average: None = None, reduce: None = None, reduction: str = "mean"
+    input: ArrayLike,
+    target: ArrayLike,
+    size_average: None = None,
+    reduce: None = None,
+    reduction: str = "mean",
 ) -> Tensor:
     """log(1 + exp(-target * input))."""
     check_reduction(reduction, size_average, reduce)
@@ -33,8 +38,8 @@ def soft_margin_loss(
 
 
 def hinge_embedding_loss(
-    input: Any,
-    target: Any,
+    input: ArrayLike,
+    target: ArrayLike,
     margin: float = 1.0,
     size_average: None = None,
     reduce: None = None,
@@ -48,9 +53,9 @@ def hinge_embedding_loss(
 
 
 def margin_ranking_loss(
-    input1: Any,
-    input2: Any,
-    target: Any,
+    input1: ArrayLike,
+    input2: ArrayLike,
+    target: ArrayLike,
     margin: float = 0,
     size_average: None = None,
     reduce: None = None,
@@ -64,9 +69,9 @@ def margin_ranking_loss(
 
 
 def cosine_embedding_loss(
-    input1: Any,
-    input2: Any,
-    target: Any,
+    input1: ArrayLike,
+    input2: ArrayLike,
+    target: ArrayLike,
     margin: float = 0,
     size_average: None = None,
     reduce: None = None,
@@ -81,9 +86,9 @@ def cosine_embedding_loss(
 
 
 def triplet_margin_with_distance_loss(
-    anchor: Any,
-    positive: Any,
-    negative: Any,
+    anchor: ArrayLike,
+    positive: ArrayLike,
+    negative: ArrayLike,
     *,
     distance_function: Callable[[Tensor, Tensor], Tensor] | None = None,
     margin: float = 1.0,
@@ -107,9 +112,9 @@ def triplet_margin_with_distance_loss(
 
 
 def triplet_margin_loss(
-    anchor: Any,
-    positive: Any,
-    negative: Any,
+    anchor: ArrayLike,
+    positive: ArrayLike,
+    negative: ArrayLike,
     margin: float = 1.0,
     p: float = 2,
     eps: float = 1e-6,

@@ -1,18 +1,16 @@
-"""How layers take their inputs, and hand back their results."""
-
-from typing import Any
+"""Converting the inputs of layers and losses to the right dtype and device, and results back."""
 
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import device_of
 from xpgrad.core.autocast import is_autocast
-from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.boxes import ArrayLike, Shape, Value
 from xpgrad.core.dtypes import DType, dtype_of
 from xpgrad.core.errors import ShapeError
 from xpgrad.ops.pointwise import cast
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 
 
-def floating(data: Any, allow_complex: bool = False) -> Value:
+def as_float(data: ArrayLike, allow_complex: bool = False) -> Value:
     """The value of an input, with integers and booleans as float32."""
     value = as_tensor(data)._share()
     dtype = dtype_of(value)
@@ -29,9 +27,9 @@ def wide_dtype(dtype: DType) -> DType:
 
 
 def widened(x: Value, always_returns: bool = False) -> tuple[Value, DType | None]:
-    """Half precision as float32, where squares and long sums fit, and the dtype to return to.
+    """Cast a 16-bit `x` to float32 for accuracy, and also return the dtype to pass to `narrowed`.
 
-    Under autocast there is none, unless `always_returns` is set: results stay float32.
+    Under autocast that dtype is None, so the result stays float32, unless `always_returns` is set.
     """
     dtype = dtype_of(x)
     if dtype.itemsize > 2:
@@ -44,8 +42,8 @@ def narrowed(out: Tensor, half: DType | None) -> Tensor:
     return out if half is None else wrap(cast(out._share(), half))
 
 
-def written(input: Any, result: Tensor, inplace: bool) -> Tensor:
-    """The result, which `inplace` also stores in the input, if that is a tensor."""
+def maybe_inplace(input: ArrayLike, result: Tensor, inplace: bool) -> Tensor:
+    """Return the result. With `inplace`, and a tensor as the input, store it in that tensor."""
     if not inplace or not isinstance(input, Tensor):
         return result
     if input.dtype != result.dtype:
@@ -54,36 +52,36 @@ def written(input: Any, result: Tensor, inplace: bool) -> Tensor:
     return input
 
 
-def beside(data: Any, anchor: Value) -> Value:
-    """The value of an input. A list, which has no device, goes to the anchor's."""
+def on_device(data: ArrayLike, anchor: Value) -> Value:
+    """The value of an input. A list or a number is put on the device of `anchor`."""
     return (data if isinstance(data, Tensor) else as_tensor(data, device_of(anchor)))._share()
 
 
-def like(data: Any, parameter: Value) -> Value:
+def cast_like(data: ArrayLike, parameter: Value) -> Value:
     """The value of an input in a parameter's dtype, so that float64 data feeds a float32 layer."""
-    value = beside(data, parameter)
+    value = on_device(data, parameter)
     if value.dtype is parameter.dtype:
         return value
     if is_autocast(value) and dtypes.is_half(dtype_of(value)) and parameter.dtype == dtypes.float32:
-        return value  # the op's policy decides
+        return value  # autocast chooses the dtype when the op runs
     if dtype_of(value).kind == "c" and dtype_of(parameter).kind != "c":
         raise TypeError(f"A {dtype_of(parameter)} layer cannot take {dtype_of(value)} input.")
     return cast(value, dtype_of(parameter))
 
 
-def shaped(data: Any, parameter: Value, shape: Shape, name: str) -> Value:
-    """`like`, for an optional operand that must have this shape."""
+def cast_checked(data: ArrayLike, parameter: Value, shape: Shape, name: str) -> Value:
+    """`cast_like`, for an optional operand that must have this shape."""
     if data is None:
         return None
-    value = like(data, parameter)
+    value = cast_like(data, parameter)
     if tuple(value.shape) != shape:
         raise ShapeError(f"{name} needs shape {shape}, but has {tuple(value.shape)}.")
     return value
 
 
-def positions(data: Any, anchor: Value, name: str) -> Value:
+def as_indices(data: ArrayLike, anchor: Value, name: str) -> Value:
     """Labels or indices, as int64."""
-    value = beside(data, anchor)
+    value = on_device(data, anchor)
     if dtype_of(value).kind not in "iu" and 0 not in value.shape:
         raise TypeError(
             f"{name} must be integers, not {dtype_of(value)}. Convert with .astype(xg.int64)."

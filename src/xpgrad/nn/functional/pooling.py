@@ -5,11 +5,11 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import device_of
-from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.boxes import ArrayLike, Shape, Value
 from xpgrad.core.errors import ShapeError
-from xpgrad.core.shapes import as_shape
+from xpgrad.core.shapes import Sizes, as_shape
 from xpgrad.nn.functional import resize_tables as tables
-from xpgrad.nn.functional.operands import floating, narrowed, positions, widened
+from xpgrad.nn.functional.operands import as_float, as_indices, narrowed, widened
 from xpgrad.nn.functional.window_arguments import (
     as_batch,
     batched_like,
@@ -39,7 +39,9 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _pooling_window(dims: int, size: Any, stride: Any, padding: Any, dilation: Any = 1) -> Window:
+def _pooling_window(
+    dims: int, size: Any, stride: Sizes | None, padding: Sizes, dilation: Sizes = 1
+) -> Window:
     if stride is None or (isinstance(stride, tuple | list) and not stride):
         stride = size
     window = make_window(dims, size, stride, per_axis(padding, dims, "padding", 0), dilation)
@@ -48,7 +50,7 @@ def _pooling_window(dims: int, size: Any, stride: Any, padding: Any, dilation: A
     return window
 
 
-def _fitted(window: Window, image: Shape, ceil_mode: bool, name: str) -> Window:
+def _apply_ceil_mode(window: Window, image: Shape, ceil_mode: bool, name: str) -> Window:
     """With `ceil_mode`, pad the far side for one more window, if that starts inside the image."""
     if ceil_mode:
         padding = []
@@ -62,72 +64,72 @@ def _fitted(window: Window, image: Shape, ceil_mode: bool, name: str) -> Window:
     return window
 
 
-def _places(images: Value) -> Value:
-    """The number of each pixel in its image."""
+def _flat_indices(images: Value) -> Value:
+    """The flat index of each pixel within its image."""
     places = count_up(length=math.prod(images.shape[2:]), device=device_of(images))
     return reshape(places, (1, 1, *images.shape[2:]))
 
 
 def max_pool(
     dims: int,
-    input: Any,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
+    input: ArrayLike,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    """The maximum of each window. Its gradient goes to the first place that holds it."""
-    name, x = f"max_pool{dims}d", floating(input)
+    """The maximum of each window. In a tie, the first maximum gets the gradient."""
+    name, x = f"max_pool{dims}d", as_float(input)
     images = as_batch(x, dims, name)
     window = _pooling_window(dims, kernel_size, stride, padding, dilation)
-    window = _fitted(window, images.shape[2:], ceil_mode, name)
+    window = _apply_ceil_mode(window, images.shape[2:], ceil_mode, name)
     out = batched_like(conv_pool.max_pool(images, window=window), x)
     if not return_indices:
         return out
-    return out, batched_like(conv_pool.at_first_maximum(_places(images), images, window), x)
+    return out, batched_like(conv_pool.at_first_maximum(_flat_indices(images), images, window), x)
 
 
 def max_unpool(
     dims: int,
-    input: Any,
-    indices: Any,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    output_size: Any = None,
+    input: ArrayLike,
+    indices: ArrayLike,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    output_size: Sizes | None = None,
 ) -> Tensor:
     """Put maxima back at the indices that max pooling returned, with zeros elsewhere."""
-    name, x = f"max_unpool{dims}d", floating(input)
+    name, x = f"max_unpool{dims}d", as_float(input)
     as_batch(x, dims, name)
     size = _pooling_window(dims, kernel_size, stride, padding).least_image(x.shape[-dims:])
     size = per_axis(size if output_size is None else as_shape(output_size)[-dims:], dims, "size")
-    places = positions(indices, x, f"The indices of {name}")
+    places = as_indices(indices, x, f"The indices of {name}")
     if places.shape != x.shape:
         raise ShapeError(f"{name} got input of shape {x.shape}, but indices of {places.shape}.")
     places = check_range(places, size=math.prod(size), what="The index")
-    form = math.prod(x.shape[:-dims]), math.prod(x.shape[-dims:])
-    out = zeros((form[0], math.prod(size)), dtypes.dtype_of(x), device=device_of(x))
-    rows = arange(form[0], device=out.device)[:, None]
-    out[rows, wrap(reshape(places, form))] = wrap(reshape(x, form))
+    flat = math.prod(x.shape[:-dims]), math.prod(x.shape[-dims:])
+    out = zeros((flat[0], math.prod(size)), dtypes.dtype_of(x), device=device_of(x))
+    rows = arange(flat[0], device=out.device)[:, None]
+    out[rows, wrap(reshape(places, flat))] = wrap(reshape(x, flat))
     return out.reshape(*x.shape[:-dims], *size)
 
 
 def avg_pool(
     dims: int,
-    input: Any,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
+    input: ArrayLike,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
-    """The mean of each window. What `ceil_mode` adds beyond the padding never counts."""
-    name, (x, half) = f"avg_pool{dims}d", widened(floating(input), always_returns=True)
+    """The mean of each window. The extra padding that `ceil_mode` adds is not counted."""
+    name, (x, half) = f"avg_pool{dims}d", widened(as_float(input), always_returns=True)
     images, asked = as_batch(x, dims, name), _pooling_window(dims, kernel_size, stride, padding)
-    window = _fitted(asked, images.shape[2:], ceil_mode, name)
+    window = _apply_ceil_mode(asked, images.shape[2:], ceil_mode, name)
     out = conv_pool.average_pool(images, window=window)
     if divisor_override is not None:
         if not divisor_override:
@@ -147,14 +149,14 @@ def avg_pool(
 
 def lp_pool(
     dims: int,
-    input: Any,
+    input: ArrayLike,
     norm_type: float,
-    kernel_size: Any,
-    stride: Any = None,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
     ceil_mode: bool = False,
 ) -> Tensor:
     """sum(x^p)^(1 / p) over each window, where p is `norm_type`."""
-    (x, half), p = widened(floating(input)), float(norm_type)
+    (x, half), p = widened(as_float(input)), float(norm_type)
     if p == 0 or not math.isfinite(p):
         raise ValueError(f"norm_type must be finite and not zero, but is {norm_type}.")
     means = avg_pool(dims, wrap(x) ** p, kernel_size, stride, 0, ceil_mode)
@@ -162,8 +164,8 @@ def lp_pool(
     return narrowed(fn.where(sums == 0, 0, sums) ** (1 / p), half)
 
 
-def _grid(images: Value, output_size: Any, name: str) -> Shape:
-    """The number of cells along each side. A side of None stays as it is."""
+def _grid(images: Value, output_size: Sizes, name: str) -> Shape:
+    """The output size of an adaptive pool. None keeps the input's length on that axis."""
     sides = images.shape[2:]
     if 0 in sides:
         raise ShapeError(f"{name} cannot pool the empty input of shape {tuple(images.shape)}.")
@@ -172,9 +174,9 @@ def _grid(images: Value, output_size: Any, name: str) -> Shape:
     return per_axis(output_size, len(sides), "output_size")
 
 
-def adaptive_avg_pool(dims: int, input: Any, output_size: Any) -> Tensor:
+def adaptive_avg_pool(dims: int, input: ArrayLike, output_size: Sizes) -> Tensor:
     """The mean of each cell in a grid of this size."""
-    name, (x, half) = f"adaptive_avg_pool{dims}d", widened(floating(input), always_returns=True)
+    name, (x, half) = f"adaptive_avg_pool{dims}d", widened(as_float(input), always_returns=True)
     out = as_batch(x, dims, name)
     grid = _grid(out, output_size, name)
     if max(grid) == 1:
@@ -185,16 +187,18 @@ def adaptive_avg_pool(dims: int, input: Any, output_size: Any) -> Tensor:
     return +narrowed(batched_like(out, x), half)
 
 
-def adaptive_max_pool(dims: int, input: Any, output_size: Any, return_indices: bool = False) -> Any:
+def adaptive_max_pool(
+    dims: int, input: ArrayLike, output_size: Sizes, return_indices: bool = False
+) -> Any:
     """The first maximum of each cell in a grid of this size."""
-    name, x = f"adaptive_max_pool{dims}d", floating(input)
+    name, x = f"adaptive_max_pool{dims}d", as_float(input)
     images = as_batch(x, dims, name)
     grid = _grid(images, output_size, name)
     size, rest = zip(*map(divmod, images.shape[2:], grid), strict=True)
     if not any(rest):
         return max_pool(dims, wrap(x), size, return_indices=return_indices)
-    peaks, places = wrap(images), broadcast_to(wrap(_places(images)), images.shape)
-    for axis in reversed(range(2, images.ndim)):  # in this order, the first of a tie wins
+    peaks, places = wrap(images), broadcast_to(wrap(_flat_indices(images)), images.shape)
+    for axis in reversed(range(2, images.ndim)):  # last axis first, so ties go to the first pixel
         cells = asarray(tables.cells(images.shape[axis], grid[axis - 2])[0], device=peaks.device)
         peaks, places = peaks.take(cells, axis), places.take(cells, axis)
         best = peaks.argmax(axis + 1, keepdims=True)

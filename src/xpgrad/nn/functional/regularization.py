@@ -1,11 +1,9 @@
 """Dropout of elements and of whole channels."""
 
-from typing import Any
-
 from xpgrad.core.adapters import device_of
-from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.boxes import ArrayLike, Shape, Value
 from xpgrad.core.errors import ShapeError
-from xpgrad.nn.functional.operands import floating, written
+from xpgrad.nn.functional.operands import as_float, maybe_inplace
 from xpgrad.nn.functional.window_arguments import SIDES, for_each_dimension
 from xpgrad.ops import activations
 from xpgrad.ops.pointwise import greater_equal, multiply, where
@@ -24,8 +22,8 @@ def check_probability(p: float) -> None:
         raise ValueError(f"A dropout probability must be from 0 to 1, not {p}.")
 
 
-def _kept(x: Value, p: float, axes: int | None) -> Value:
-    """A mask with a draw for each place along the first `axes` axes, or all of them."""
+def _keep_mask(x: Value, p: float, axes: int | None) -> Value:
+    """A random mask of what to keep. It varies along the first `axes` axes, or with None all."""
     shape: Shape = x.shape[:axes]
     draws = words((*shape, *[1] * (x.ndim - len(shape))), device_of(x))
     return greater_equal(draws._share(), int(float(p) * 2**32))
@@ -34,19 +32,21 @@ def _kept(x: Value, p: float, axes: int | None) -> Value:
 def drop(x: Value, p: float, axes: int | None = None) -> Value:
     if p == 1:
         return multiply(x, 0)
-    return activations.masked_scale(x, _kept(x, p, axes), scale=1 / (1 - float(p)))
+    return activations.masked_scale(x, _keep_mask(x, p, axes), scale=1 / (1 - float(p)))
 
 
-def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """Zero each element with chance `p`, and scale the others to keep the expected value."""
+def dropout(
+    input: ArrayLike, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """Zero each element with probability `p`, and scale the rest to keep the expected value."""
     check_probability(p)
     if not training or p == 0:
         return as_tensor(input)
-    return written(input, wrap(drop(floating(input, allow_complex=True), p)), inplace)
+    return maybe_inplace(input, wrap(drop(as_float(input, allow_complex=True), p)), inplace)
 
 
 def channel_dropout(
-    dims: int, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False
+    dims: int, input: ArrayLike, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
     """`dropout` of whole channels."""
     check_probability(p)
@@ -56,31 +56,33 @@ def channel_dropout(
     if not training or p == 0:
         return x
     axes = 2 if dims == 2 else x.ndim - dims  # PyTorch's dropout2d always takes axis 0 as a batch
-    return written(input, wrap(drop(floating(x, allow_complex=True), p, axes)), inplace)
+    return maybe_inplace(input, wrap(drop(as_float(x, allow_complex=True), p, axes)), inplace)
 
 
 dropout1d, dropout2d, dropout3d = for_each_dimension(channel_dropout, "dropout")
 
 
-def _alpha_drop(input: Any, p: float, training: bool, inplace: bool, axes: int | None) -> Tensor:
+def _alpha_drop(
+    input: ArrayLike, p: float, training: bool, inplace: bool, axes: int | None
+) -> Tensor:
     check_probability(p)
     if not training or p in (0, 1):
         return dropout(input, p, training, inplace)
-    x, p = floating(input), float(p)
-    floored = wrap(where(_kept(x, p, axes), x, SELU_FLOOR))
+    x, p = as_float(input), float(p)
+    floored = wrap(where(_keep_mask(x, p, axes), x, SELU_FLOOR))
     out = (floored - p * SELU_FLOOR) / ((1 - p) * (1 + p * SELU_FLOOR**2)) ** 0.5
-    return written(input, out, inplace)
+    return maybe_inplace(input, out, inplace)
 
 
 def alpha_dropout(
-    input: Any, p: float = 0.5, training: bool = False, inplace: bool = False
+    input: ArrayLike, p: float = 0.5, training: bool = False, inplace: bool = False
 ) -> Tensor:
     """Dropout for SELU networks, which keeps a mean of 0 and a variance of 1."""
     return _alpha_drop(input, p, training, inplace, None)
 
 
 def feature_alpha_dropout(
-    input: Any, p: float = 0.5, training: bool = False, inplace: bool = False
+    input: ArrayLike, p: float = 0.5, training: bool = False, inplace: bool = False
 ) -> Tensor:
     """`alpha_dropout` of whole channels."""
     return _alpha_drop(input, p, training, inplace, 2)

@@ -1,4 +1,4 @@
-"""Tables for resizing one axis: the places that each new element reads, and their weights.
+"""Tables for resizing one axis: the input indices that each output reads, and their weights.
 
 They depend on the sizes alone, so they are worked out once, on the host.
 """
@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from xpgrad.core.adapters import device_of
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import Namespace, Value
 from xpgrad.core.devices import host
 from xpgrad.core.dtypes import dtype_of, native_dtype
 from xpgrad.ops.conv_pool import resample
@@ -17,7 +17,7 @@ from xpgrad.ops.creation import to_device
 Table = tuple[Any, Any]
 
 xp = host().adapter.xp
-remembered = lru_cache(maxsize=32)
+cached = lru_cache(maxsize=32)
 
 
 def resampled(x: Value, axis: int, table: Table) -> Value:
@@ -33,17 +33,17 @@ def _column(count: int) -> Any:
     return xp.arange(count)[:, None]
 
 
-@remembered
+@cached
 def cells(length: int, count: int) -> Table:
-    """The means of `count` cells that cover the axis. A short cell repeats its last place."""
+    """The means of `count` cells that cover the axis. Short cells pad with zero weights."""
     starts, stops = _column(count) * length // count, -((_column(count) + 1) * -length // count)
     places = starts + xp.arange(int(xp.max(stops - starts)))
     return xp.minimum(places, stops - 1), xp.astype(places < stops, xp.float64) / (stops - starts)
 
 
-@remembered
+@cached
 def nearest(length: int, count: int, step: float, offset: float) -> Table:
-    """In float32, as in PyTorch, since the rounding decides which neighbour is taken."""
+    """The nearest input. Like PyTorch it computes in float32, as rounding picks the neighbour."""
     sources = (xp.astype(_column(count), xp.float32) + offset) * xp.asarray(step, dtype=xp.float32)
     return _clamped(xp.floor(sources), length), xp.ones((count, 1))
 
@@ -52,14 +52,14 @@ def _tent(distance: Any) -> Any:
     return xp.clip(1 - distance, 0, None)
 
 
-def cubic(distance: Any, a: float, xp: Any = xp) -> Any:
-    """Keys' kernel, whose slope at a distance of 1 is `a`."""
+def cubic(distance: Any, a: float, xp: Namespace = xp) -> Any:
+    """The cubic convolution kernel (Keys, 1981), whose derivative at a distance of 1 is `a`."""
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     far = a * (((distance - 5) * distance + 8) * distance - 4)
     return xp.where(distance < 1, near, xp.where(distance < 2, far, 0.0))
 
 
-@remembered
+@cached
 def interpolation(length: int, count: int, step: float, offset: float, is_cubic: bool) -> Table:
     """Two or four neighbours of each source, with the edge repeated beyond the ends."""
     sources = (_column(count) + offset) * step - offset
@@ -69,9 +69,9 @@ def interpolation(length: int, count: int, step: float, offset: float, is_cubic:
     return _clamped(places, length), cubic(distances, -0.75) if is_cubic else _tent(distances)
 
 
-@remembered
+@cached
 def antialiased(length: int, count: int, step: float, is_cubic: bool) -> Table:
-    """Pillow's method: in shrinking, the kernel widens to cover every source."""
+    """Pillow's method: when shrinking, widen the kernel so that every input pixel counts."""
     width = max(step, 1)
     centres, reach = (_column(count) + 0.5) * step, width * (2 if is_cubic else 1)
     places = xp.floor(centres - reach + 0.5) + xp.arange(math.ceil(2 * reach) + 1)

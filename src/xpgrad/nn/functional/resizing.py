@@ -3,22 +3,22 @@
 import math
 from typing import Any
 
-from xpgrad.core.boxes import Shape
+from xpgrad.core.boxes import ArrayLike, Shape
 from xpgrad.core.errors import ShapeError
 from xpgrad.nn.functional import resize_tables as tables
-from xpgrad.nn.functional.operands import floating, narrowed, widened
+from xpgrad.nn.functional.operands import as_float, narrowed, widened
 from xpgrad.nn.functional.window_arguments import per_axis
 from xpgrad.tensors.functions.creation import asarray
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 
 __all__ = ["interpolate"]
 
-SMOOTH = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}  # with their dimensions
-NEAREST = {"nearest": 0.0, "nearest-exact": 0.5}  # with the place in a pixel that stands for it
+SMOOTH = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}  # the spatial axes of each
+NEAREST = {"nearest": 0.0, "nearest-exact": 0.5}  # where each mode samples within a pixel
 
 
 def interpolate(
-    input: Any,
+    input: ArrayLike,
     size: Any = None,
     scale_factor: Any = None,
     mode: str = "nearest",
@@ -37,7 +37,7 @@ def interpolate(
     _check_mode(given.shape, mode, align_corners, antialias)
     counts, steps = _new_sides(given.shape[2:], size, scale_factor, recompute_scale_factor)
     copies_labels = mode in NEAREST and given.dtype.kind in "biu"
-    x, half = widened(floating(given))
+    x, half = widened(as_float(given))
     for axis in reversed(range(2, x.ndim)):
         length, count, step = x.shape[axis], counts[axis - 2], steps[axis - 2]
         if align_corners:

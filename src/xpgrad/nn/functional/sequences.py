@@ -1,13 +1,13 @@
 """Functions of sequences that differ in length: bags of embeddings, and the CTC loss."""
 
 import math
-from typing import Any
 
 from xpgrad.core import dtypes
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.errors import ShapeError
 from xpgrad.nn.functional.dense import embedding, padding_row
 from xpgrad.nn.functional.losses import check_reduction, reduced
-from xpgrad.nn.functional.operands import floating, positions, shaped, widened
+from xpgrad.nn.functional.operands import as_float, as_indices, cast_checked, widened
 from xpgrad.nn.functional.shapes import pad
 from xpgrad.ops.indexing import Cell
 from xpgrad.ops.searching import check_range
@@ -24,8 +24,8 @@ def _bounded(x: Tensor, size: int, what: str) -> Tensor:
     return wrap(check_range(x._share(), size=size, what=what))
 
 
-def _bags(indices: Tensor, offsets: Any, include_last_offset: bool) -> tuple[Tensor, int]:
-    """The bag of each index, and the number of bags. Indices that are in none get that number."""
+def _bags(indices: Tensor, offsets: ArrayLike, include_last_offset: bool) -> tuple[Tensor, int]:
+    """The bag number of each index, and the count of bags. An index in no bag gets the count."""
     places = arange(math.prod(indices.shape), device=indices.device)
     if indices.ndim == 2 and offsets is None:
         return places // max(indices.shape[1], 1), len(indices)
@@ -34,7 +34,7 @@ def _bags(indices: Tensor, offsets: Any, include_last_offset: bool) -> tuple[Ten
             f"embedding_bag needs a row of indices for each bag, or one row and offsets, "
             f"but got shape {indices.shape} and offsets={offsets}."
         )
-    starts = wrap(positions(offsets, indices._borrow(), "Offsets"))
+    starts = wrap(as_indices(offsets, indices._borrow(), "Offsets"))
     if starts.ndim != 1 or len(starts) < include_last_offset:
         raise ShapeError(f"offsets needs a start for each bag, but has shape {starts.shape}.")
     _bounded(starts[:1], 1, "The first offset")
@@ -50,7 +50,7 @@ def _totals(rows: Tensor, bags: Tensor, count: int) -> Tensor:
 
 
 def _running_maxima(rows: Tensor, bags: Tensor) -> Tensor:
-    """The first maximum so far in each bag, doubling the reach at each pass."""
+    """The running maximum within each bag, by a parallel scan of log2(rows) passes."""
     reach = 1
     while reach < len(rows):
         earlier, later = rows[:-reach], rows[reach:]
@@ -60,15 +60,15 @@ def _running_maxima(rows: Tensor, bags: Tensor) -> Tensor:
 
 
 def embedding_bag(
-    input: Any,
-    weight: Any,
-    offsets: Any = None,
+    input: ArrayLike,
+    weight: ArrayLike,
+    offsets: ArrayLike = None,
     max_norm: float | None = None,
     norm_type: float = 2,
     scale_grad_by_freq: bool = False,
     mode: str = "mean",
     sparse: bool = False,
-    per_sample_weights: Any = None,
+    per_sample_weights: ArrayLike = None,
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> Tensor:
@@ -78,18 +78,18 @@ def embedding_bag(
             f'mode={mode!r}: use "sum", or without per_sample_weights "mean" or "max".'
         )
     table = as_tensor(weight)
-    indices = wrap(positions(input, table._borrow(), "Embedding indices"))
+    indices = wrap(as_indices(input, table._borrow(), "Embedding indices"))
     bags, count = _bags(indices, offsets, include_last_offset)
     line = indices.reshape(-1)
     rows = embedding(line, table, None, max_norm, norm_type, scale_grad_by_freq, sparse)
     if per_sample_weights is not None:
-        factors = shaped(per_sample_weights, rows._borrow(), indices.shape, "per_sample_weights")
+        factors = cast_checked(
+            per_sample_weights, rows._borrow(), indices.shape, "per_sample_weights"
+        )
         rows = rows * wrap(factors).reshape(-1, 1)
-    counted = (
-        bags
-        if padding_idx is None
-        else fn.where(line == padding_row(padding_idx, len(table)), count, bags)
-    )
+    counted = bags
+    if padding_idx is not None:
+        counted = fn.where(line == padding_row(padding_idx, len(table)), count, bags)
     if mode == "sum":
         return +_totals(rows, counted, count)
     sizes = _totals(ones_like(line)[:, None], counted, count)
@@ -101,23 +101,23 @@ def embedding_bag(
 
 
 def ctc_loss(
-    log_probs: Any,
-    targets: Any,
-    input_lengths: Any,
-    target_lengths: Any,
+    log_probs: ArrayLike,
+    targets: ArrayLike,
+    input_lengths: ArrayLike,
+    target_lengths: ArrayLike,
     blank: int = 0,
     reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> Tensor:
-    """-log of the chance of all paths that spell the target, without their repeats and blanks.
+    """-log of the total probability of all paths that give the target, less repeats and blanks.
 
     `log_probs` is (time, batch, classes). The targets are padded rows, or joined into one.
     """
     check_reduction(reduction, None, None)
-    value, half = widened(floating(log_probs))
+    value, half = widened(as_float(log_probs))
     x = wrap(value)[:, None] if value.ndim == 2 else wrap(value)
     labels, steps, lengths = (
-        wrap(positions(given, value, "The targets and lengths of ctc_loss"))
+        wrap(as_indices(given, value, "The targets and lengths of ctc_loss"))
         for given in (targets, input_lengths, target_lengths)
     )
     if x.ndim != 3 or labels.ndim not in (1, 2) or not steps.size == lengths.size == x.shape[1]:
@@ -131,7 +131,7 @@ def ctc_loss(
     lengths = _bounded(lengths.reshape(-1), labels.shape[-1] + 1, "The target length")
     labels = _bounded(_padded_labels(labels, lengths, blank), x.shape[2], "The label")
     with dtypes.ignore_fp_errors():
-        losses = -_log_chance_of_paths(x, labels, steps, lengths, blank)
+        losses = -_log_likelihood(x, labels, steps, lengths, blank)
     losses = fn.where(losses == math.inf, 0, losses) if zero_infinity else losses
     if reduction == "mean":
         losses = losses / fn.maximum(lengths, 1).astype(x.dtype)
@@ -139,7 +139,7 @@ def ctc_loss(
 
 
 def _padded_labels(labels: Tensor, lengths: Tensor, blank: int) -> Tensor:
-    """A row for each example, filled up with blanks."""
+    """The targets as one row for each example, padded with blanks."""
     if labels.ndim == 1:
         longest = int(lengths.max()) if len(lengths) else 0
         places = (lengths.cumsum() - lengths)[:, None] + arange(longest, device=labels.device)
@@ -151,20 +151,18 @@ def _padded_labels(labels: Tensor, lengths: Tensor, blank: int) -> Tensor:
     return fn.where(arange(labels.shape[1], device=labels.device) < lengths[:, None], labels, blank)
 
 
-def _log_chance_of_paths(
+def _log_likelihood(
     x: Tensor, labels: Tensor, steps: Tensor, lengths: Tensor, blank: int
 ) -> Tensor:
     """The forward algorithm. Its states are the labels, with a blank before and after each."""
     blanks, width = full(labels.shape, blank, labels.dtype, device=x.device), 2 * labels.shape[1]
     states = pad(stack([blanks, labels], -1).reshape(len(labels), width), (0, 1), value=blank)
-    may_skip = states != pad(states, (2, 0), value=blank)[:, :-2]  # a blank must part repeats
+    may_skip = states != pad(states, (2, 0), value=blank)[:, :-2]  # no skip between repeats
     examples = arange(len(labels), device=x.device)
-    chances = pad(zeros((len(labels), 1), x.dtype, device=x.device), (0, width), value=-math.inf)
+    probs = pad(zeros((len(labels), 1), x.dtype, device=x.device), (0, width), value=-math.inf)
     for time, emitted in enumerate(x[:, examples[:, None], states]):
-        earlier = pad(chances, (2, 0), value=-math.inf)
+        earlier = pad(probs, (2, 0), value=-math.inf)
         arriving = fn.logaddexp(earlier[:, 1:-1], fn.where(may_skip, earlier[:, :-2], -math.inf))
-        chances = fn.where(
-            time < steps[:, None], fn.logaddexp(chances, arriving) + emitted, chances
-        )
-    ends = pad(chances, (1, 0), value=-math.inf)
+        probs = fn.where(time < steps[:, None], fn.logaddexp(probs, arriving) + emitted, probs)
+    ends = pad(probs, (1, 0), value=-math.inf)
     return fn.logaddexp(ends[examples, 2 * lengths], ends[examples, 2 * lengths + 1])

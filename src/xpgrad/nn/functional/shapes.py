@@ -5,10 +5,10 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import device_of
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import ArrayLike, Value
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_shape
-from xpgrad.nn.functional.operands import positions
+from xpgrad.nn.functional.operands import as_indices
 from xpgrad.ops import linear
 from xpgrad.ops.creation import count_up
 from xpgrad.ops.indexing import identity, narrow, permute_dims, reshape
@@ -21,7 +21,7 @@ __all__ = ["channel_shuffle", "one_hot", "pad", "pixel_shuffle", "pixel_unshuffl
 Widths = Sequence[tuple[int, int]]
 
 
-def pad(input: Any, pad: Any, mode: str = "constant", value: float | None = None) -> Tensor:
+def pad(input: ArrayLike, pad: Any, mode: str = "constant", value: float | None = None) -> Tensor:
     """Add borders: (left, right) for the last axis, then (top, bottom) for the one before, ...
 
     A negative width crops. The other modes are "reflect", "replicate" and "circular".
@@ -54,7 +54,7 @@ def _cropped(x: Value, widths: Widths) -> Value:
 
 
 def extended(x: Value, widths: Widths, mode: str) -> Value:
-    """Pad the last axes with their own elements."""
+    """Pad the last axes by reflecting, repeating or wrapping around the elements of `x`."""
     if mode not in ("reflect", "replicate", "circular"):
         raise ValueError(f'Pad by "constant", "reflect", "replicate" or "circular", not {mode!r}.')
     for axis, (before, after) in enumerate(widths, x.ndim - len(widths)):
@@ -77,13 +77,13 @@ def extended(x: Value, widths: Widths, mode: str) -> Value:
 
 
 def _regrouped(x: Value, split: tuple[int, ...], order: tuple[int, ...]) -> Value:
-    """Split the last three axes into more, and put those in another order."""
+    """Split the last three axes into more, and permute the new axes by `order`."""
     lead = x.ndim - 3
     parts = reshape(x, (*x.shape[:lead], *split))
     return permute_dims(parts, (*range(lead), *(lead + axis for axis in order)))
 
 
-def pixel_shuffle(input: Any, upscale_factor: int) -> Tensor:
+def pixel_shuffle(input: ArrayLike, upscale_factor: int) -> Tensor:
     """(..., C r^2, H, W) as (..., C, H r, W r): the channels of a pixel become a square."""
     x, r = as_tensor(input)._share(), upscale_factor
     if x.ndim < 3 or r < 1 or x.shape[-3] % r**2:
@@ -93,7 +93,7 @@ def pixel_shuffle(input: Any, upscale_factor: int) -> Tensor:
     return wrap(reshape(out, (*lead, channels // r**2, height * r, width * r)))
 
 
-def pixel_unshuffle(input: Any, downscale_factor: int) -> Tensor:
+def pixel_unshuffle(input: ArrayLike, downscale_factor: int) -> Tensor:
     """The inverse of `pixel_shuffle`."""
     x, r = as_tensor(input)._share(), downscale_factor
     if x.ndim < 3 or r < 1 or x.shape[-2] % r or x.shape[-1] % r:
@@ -103,7 +103,7 @@ def pixel_unshuffle(input: Any, downscale_factor: int) -> Tensor:
     return wrap(reshape(out, (*lead, channels * r**2, height // r, width // r)))
 
 
-def channel_shuffle(input: Any, groups: int) -> Tensor:
+def channel_shuffle(input: ArrayLike, groups: int) -> Tensor:
     """Interleave the groups of channels."""
     x = as_tensor(input)._share()
     if x.ndim < 3 or groups < 1 or x.shape[1] % groups:
@@ -112,10 +112,10 @@ def channel_shuffle(input: Any, groups: int) -> Tensor:
     return wrap(reshape(permute_dims(split, (0, 2, 1, *range(3, split.ndim))), x.shape))
 
 
-def one_hot(input: Any, num_classes: int = -1) -> Tensor:
-    """For each label, an int64 row with a 1 in its place. By default the largest label is last."""
+def one_hot(input: ArrayLike, num_classes: int = -1) -> Tensor:
+    """For each label, an int64 row with a 1 at that index. -1 classes means max(label) + 1."""
     given = as_tensor(input)
-    labels = positions(given, given._borrow(), "The labels of one_hot")
+    labels = as_indices(given, given._borrow(), "The labels of one_hot")
     if num_classes == -1:
         if 0 in labels.shape:
             raise ValueError("one_hot cannot count the classes of no labels: pass num_classes.")

@@ -6,7 +6,7 @@ from typing import Any
 
 from xpgrad.core.boxes import Shape, Value
 from xpgrad.core.errors import ShapeError
-from xpgrad.core.shapes import as_shape
+from xpgrad.core.shapes import Sizes, as_shape
 from xpgrad.ops.conv_pool import Window
 from xpgrad.ops.indexing import reshape
 from xpgrad.tensors.tensor import Tensor, wrap
@@ -34,7 +34,7 @@ def per_axis(setting: Any, dims: int, name: str, least: int = 1) -> Shape:
     return values * (dims // len(values))
 
 
-def make_window(dims: int, size: Any, stride: Any, padding: Any, dilation: Any) -> Window:
+def make_window(dims: int, size: Any, stride: Sizes, padding: Sizes, dilation: Sizes) -> Window:
     size, stride = per_axis(size, dims, "kernel_size"), per_axis(stride, dims, "stride")
     window = Window(size, stride, (), per_axis(dilation, dims, "dilation"))
     if isinstance(padding, str):

@@ -1,4 +1,4 @@
-"""Tools that work on a model's parameters and gradients."""
+"""Gradient clipping, weight and spectral norm, and in `rnn` padded and packed sequences."""
 
 from xpgrad.nn.utils import rnn as rnn
 from xpgrad.nn.utils.gradients import *

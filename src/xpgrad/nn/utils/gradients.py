@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import innermost
+from xpgrad.core.boxes import ArrayLike, innermost
 from xpgrad.core.errors import ShapeError
 from xpgrad.nn.functional.operands import widened
 from xpgrad.nn.parameter import Parameter
@@ -74,16 +74,14 @@ def get_total_norm(
 def _shrink(gradients: list[Tensor], max_norm: float, total_norm: Tensor) -> None:
     if not max_norm >= 0:
         raise ValueError(f"max_norm must not be negative, but is {max_norm}.")
-    with (
-        dtypes.ignore_fp_errors()
-    ):  # the factor stays a tensor, so a GPU need not wait for the host
+    with dtypes.ignore_fp_errors():  # the factor stays a tensor, so a GPU need not synchronize
         factor = fn.minimum(float(max_norm) / (total_norm + 1e-6), 1)
         for gradient in gradients:
             gradient.data[...] = gradient.detach() * factor.to(gradient.device)
 
 
 def clip_grads_with_norm_(
-    parameters: Tensors, max_norm: float, total_norm: Any, foreach: bool | None = None
+    parameters: Tensors, max_norm: float, total_norm: ArrayLike, foreach: bool | None = None
 ) -> None:
     """Scale the gradients by max_norm / total_norm, if that is below 1."""
     _shrink(_gradients(parameters), max_norm, as_tensor(total_norm))
@@ -116,7 +114,7 @@ def parameters_to_vector(parameters: Iterable[Tensor]) -> Tensor:
     return concat(list(parameters), axis=None)
 
 
-def vector_to_parameters(vec: Any, parameters: Iterable[Tensor]) -> None:
+def vector_to_parameters(vec: ArrayLike, parameters: Iterable[Tensor]) -> None:
     """Copy the parts of a vector into the parameters, which keep their dtypes and devices."""
     vector, targets = as_tensor(vec).detach(), list(parameters)
     size, start = sum(math.prod(p.shape) for p in targets), 0

@@ -19,8 +19,8 @@ Layer = TypeVar("Layer", bound=Module)
 
 
 @dataclass
-class _Computed:
-    """The hook that sets a module's attribute `name`."""
+class _Reparametrization:
+    """A forward pre-hook that recomputes the module's attribute `name` from other parameters."""
 
     name: str
     dim: int | None
@@ -56,10 +56,14 @@ class _Computed:
 def computed_weights(module: Module) -> dict[str, object]:
     """The attributes of this module that `weight_norm` and `spectral_norm` compute, by name."""
     hooks = (hook for hook, _ in module._hooks_for("before forward"))
-    return {hook.name: getattr(module, hook.name) for hook in hooks if isinstance(hook, _Computed)}
+    return {
+        hook.name: getattr(module, hook.name)
+        for hook in hooks
+        if isinstance(hook, _Reparametrization)
+    }
 
 
-class _WeightNorm(_Computed):
+class _WeightNorm(_Reparametrization):
     def lengths(self, v: Tensor) -> Tensor:
         if self.dim in (None, -1):
             return wrap(vector_norm(v._share(), tuple(range(v.ndim)), 2)).reshape(())
@@ -72,7 +76,7 @@ class _WeightNorm(_Computed):
 
 
 def weight_norm(module: Layer, name: str = "weight", dim: int | None = 0) -> Layer:
-    """Learn a weight as `weight_g` * `weight_v` / |`weight_v`|, with a length for each of `dim`."""
+    """Learn a weight as `weight_g` * `weight_v` / |`weight_v`|, with a norm per slice of `dim`."""
     weight, hook = module.get_parameter(name), _WeightNorm(name, dim)
     parts = {"g": hook.lengths(weight), "v": weight}
     return hook.install(
@@ -86,7 +90,7 @@ def remove_weight_norm(module: Layer, name: str = "weight") -> Layer:
 
 
 @dataclass
-class _SpectralNorm(_Computed):
+class _SpectralNorm(_Reparametrization):
     dim: int
     iterations: int
     eps: float

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import Device
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.errors import ShapeError
 from xpgrad.tensors.functions.creation import arange, asarray, full
 from xpgrad.tensors.tensor import Tensor, as_tensor
@@ -18,7 +19,7 @@ __all__ = [
 
 
 class PackedSequence(NamedTuple):
-    """The first step of all sequences, longest first, then the second of those that have one...
+    """Sequences without padding: `data` holds step 0 of each, longest first, then step 1, and on.
 
     `batch_sizes`, on the host, counts the rows of each step. `sorted_indices` lists the sequences
     by length, and `unsorted_indices` undoes that. Both are None if they came sorted.
@@ -35,7 +36,7 @@ class PackedSequence(NamedTuple):
         return PackedSequence(data, self.batch_sizes, *orders)
 
 
-def _counts(data: Any, name: str) -> list[int]:
+def _counts(data: ArrayLike, name: str) -> list[int]:
     counts = asarray(data, device="cpu")
     if counts.ndim != 1 or (counts.size and counts.dtype.kind not in "iuf"):
         raise ShapeError(f"{name} must be one row of integers, not {data!r:.80}.")
@@ -59,21 +60,21 @@ def checked_sizes(sequence: PackedSequence) -> list[int]:
     return sizes
 
 
-def _above_each(counts: list[int]) -> list[int]:
-    """How many of these falling counts exceed 0, 1, 2...: lengths give batch sizes, and back."""
+def _transpose_counts(counts: list[int]) -> list[int]:
+    """Convert sorted lengths to batch sizes, or back: [3, 1] gives [2, 1, 1], and vice versa."""
     rising = counts[::-1]
     return [len(counts) - bisect.bisect_right(rising, level) for level in range(counts[0])]
 
 
-def _places(sizes: list[int], order: Tensor | None, device: Device) -> tuple[Tensor, Tensor]:
-    """The step and the sequence of each packed row."""
+def _row_indices(sizes: list[int], order: Tensor | None, device: Device) -> tuple[Tensor, Tensor]:
+    """For each row of the packed data, its time step and the number of its sequence."""
     counts = asarray(sizes, device=device)
     steps = arange(len(sizes), device=device).repeat(counts)
     ranks = arange(sum(sizes), device=device) - (counts.cumsum() - counts)[steps]
     return steps, ranks if order is None else asarray(order, device=device)[ranks]
 
 
-def _checked_lengths(padded: Tensor, lengths: Any, batch_first: bool) -> list[int]:
+def _checked_lengths(padded: Tensor, lengths: ArrayLike, batch_first: bool) -> list[int]:
     if padded.ndim < 2:
         raise ShapeError(f"A padded batch has axes of steps and sequences, unlike {padded.shape}.")
     steps, batch = padded.shape[1::-1] if batch_first else padded.shape[:2]
@@ -87,7 +88,7 @@ def _checked_lengths(padded: Tensor, lengths: Any, batch_first: bool) -> list[in
 
 
 def pack_padded_sequence(
-    input: Any, lengths: Any, batch_first: bool = False, enforce_sorted: bool = True
+    input: ArrayLike, lengths: ArrayLike, batch_first: bool = False, enforce_sorted: bool = True
 ) -> PackedSequence:
     """Leave out the padding, so that a recurrent layer stops at the end of each sequence."""
     padded = as_tensor(input)
@@ -102,8 +103,8 @@ def pack_padded_sequence(
         raise ValueError(
             f"The lengths {lengths!r:.80} are not sorted, longest first. Pass enforce_sorted=False."
         )
-    sizes = _above_each(sorted(lengths, reverse=True))
-    steps, sequences = _places(sizes, order, padded.device)
+    sizes = _transpose_counts(sorted(lengths, reverse=True))
+    steps, sequences = _row_indices(sizes, order, padded.device)
     data = padded[sequences, steps] if batch_first else padded[steps, sequences]
     return PackedSequence(data, asarray(sizes, dtypes.int64, device="cpu"), order, inverse)
 
@@ -114,15 +115,15 @@ def pad_packed_sequence(
     padding_value: float = 0.0,
     total_length: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The padded batch in its first order, and its lengths."""
+    """The padded batch, with the sequences in their original order, and their lengths."""
     sizes, data = checked_sizes(sequence), as_tensor(sequence.data)
     if total_length is not None and total_length < len(sizes):
         raise ValueError(f"total_length={total_length} would cut a sequence of {len(sizes)} steps.")
     order = -1 if batch_first else 1
     shape = (total_length or len(sizes), sizes[0])[::order] + data.shape[1:]
     padded = full(shape, padding_value, data.dtype, device=data.device)
-    padded[_places(sizes, sequence.sorted_indices, data.device)[::order]] = data
-    lengths = asarray(_above_each(sizes), dtypes.int64, device="cpu")
+    padded[_row_indices(sizes, sequence.sorted_indices, data.device)[::order]] = data
+    lengths = asarray(_transpose_counts(sizes), dtypes.int64, device="cpu")
     if sequence.unsorted_indices is not None:
         lengths = lengths[asarray(sequence.unsorted_indices, device="cpu")]
     return padded, lengths
@@ -156,7 +157,9 @@ def pad_sequence(
     return padded
 
 
-def unpad_sequence(padded_sequences: Any, lengths: Any, batch_first: bool = False) -> list[Tensor]:
+def unpad_sequence(
+    padded_sequences: ArrayLike, lengths: ArrayLike, batch_first: bool = False
+) -> list[Tensor]:
     """The sequences of a batch that was padded on the right."""
     padded = as_tensor(padded_sequences)
     lengths = _checked_lengths(padded, lengths, batch_first)

@@ -1,4 +1,4 @@
-"""Schedules for the learning rate, with PyTorch's arguments. Step one after its optimizer."""
+"""Learning rate schedulers, with PyTorch's arguments. Start with `base.py`, then `factors.py`."""
 
 from xpgrad.optim.lr_scheduler.base import LRScheduler
 from xpgrad.optim.lr_scheduler.combined import ChainedScheduler, SequentialLR
@@ -22,5 +22,5 @@ __all__ = [
     "MultiplicativeLR", "OneCycleLR", "PolynomialLR", "ReduceLROnPlateau", "SequentialLR", "StepLR",
 ]  # fmt: skip
 
-for _name in __all__:  # pickles then name the public place, which lasts
+for _name in __all__:  # so that pickles survive a move of the file
     globals()[_name].__module__ = __name__

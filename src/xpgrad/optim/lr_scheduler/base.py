@@ -17,9 +17,9 @@ class LRScheduler:
     """
 
     _is_initial = False  # true during the first step
-    _replaced_rates = False  # whether that step changed them
-    _takes_fractions = False  # of an epoch, in `step`
-    _takes_new_groups = False  # which needs no setting for each group
+    _replaced_rates = False  # whether the first step changed the optimizer's rates
+    _takes_fractions = False  # whether `step` accepts a fractional epoch
+    _takes_new_groups = False  # whether groups that are added later join the schedule
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         self.optimizer = checked(optimizer)
@@ -45,7 +45,7 @@ class LRScheduler:
         raise NotImplementedError(f"{type(self).__name__} does not define get_lr().")
 
     def _get_closed_form_lr(self) -> list[float]:
-        """The rates after a jump to `last_epoch`, which must not build on the present ones."""
+        """The rates for `step(epoch)`, computed from `last_epoch` and not from current rates."""
         return self.get_lr()
 
     def get_last_lr(self) -> list[float]:
@@ -82,16 +82,16 @@ class LRScheduler:
             group["lr"] = rate
 
     def state_dict(self) -> dict[str, Any]:
-        """A snapshot for `xg.save`. It has no functions, but the attributes of callable objects."""
+        """A snapshot for `xg.save`. Of a callable, only its attributes are saved."""
         fall_back("it reads a scheduler's state_dict()")
         skipped = ("optimizer", "_is_initial", "_replaced_rates")
         return {name: _saved(item) for name, item in vars(self).items() if name not in skipped}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take over a saved state. On an error, nothing changes."""
+        """Load a saved state. On an error, nothing changes."""
         fall_back("it loads a scheduler's state")
         self._check_state(state_dict)
-        # If the optimizer was loaded before this was made, the first step has undone that.
+        # If the optimizer was loaded first, our constructor has overwritten the loaded rates.
         is_stale = self._replaced_rates and self._rates() == self._last_lr
         self._load(state_dict)
         if is_stale:
@@ -152,7 +152,7 @@ def checked(optimizer: Any) -> Optimizer:
 
 
 def per_group(name: str, setting: Any, optimizer: Optimizer) -> list[Any]:
-    """A setting that may be one for all groups, as a list of one for each."""
+    """A list with a value for each parameter group, from such a list or from a single value."""
     count = len(checked(optimizer).param_groups)
     if not isinstance(setting, list | tuple) and not getattr(setting, "ndim", 0):
         return [setting] * count

@@ -1,4 +1,4 @@
-"""Schedules that are made of others."""
+"""`SequentialLR` and `ChainedScheduler`, which combine other schedulers."""
 
 import bisect
 from collections.abc import Iterable
@@ -59,7 +59,7 @@ class _Combined(LRScheduler):
 
 
 class SequentialLR(_Combined):
-    """One schedule after another. At each milestone the next one begins, from the first rate."""
+    """One schedule after another. At each milestone the next one begins, from `initial_lr`."""
 
     def __init__(
         self,

@@ -6,11 +6,12 @@ from typing import Any
 
 from xpgrad.core.capture_api import repeated_on_replay
 from xpgrad.optim.lr_scheduler.base import LRScheduler, per_group, require
-from xpgrad.optim.optimizer import Group, Optimizer
+from xpgrad.optim.optimizer import Optimizer
+from xpgrad.optim.settings import Group
 
 
 def _cosine(done: float) -> float:
-    """From 0 to 1, slowly at both ends."""
+    """Half a cosine wave, which rises from 0 to 1 as `done` does."""
     return (1 - math.cos(math.pi * done)) / 2
 
 
@@ -46,7 +47,7 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         self.last_epoch = math.floor(self.last_epoch)
 
     def get_lr(self) -> list[float]:
-        self.T_i = self.T_0  # the length of this run, and below it the place in it
+        self.T_i = self.T_0  # T_i is the length of the current cycle, and T_cur the epoch within it
         self.T_cur = self.last_epoch % self.T_0 if self.T_mult == 1 else self.last_epoch
         while self.T_cur >= self.T_i:
             self.T_cur, self.T_i = self.T_cur - self.T_i, self.T_i * self.T_mult
@@ -54,9 +55,9 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         return [_between(base, self.eta_min, share) for base in self.base_lrs]
 
 
-class _Swinging(LRScheduler):
+class _WithMomentum(LRScheduler):
     def _prepare(self, optimizer: Optimizer, cycle_momentum: bool, **settings: Any) -> None:
-        """Put these settings in the groups, where the optimizer's state then keeps them."""
+        """Store these settings in the parameter groups, so that the optimizer saves them."""
         lists = {name: per_group(name, setting, optimizer) for name, setting in settings.items()}
         if cycle_momentum and not {"momentum", "betas"} & optimizer.defaults.keys():
             raise ValueError(
@@ -76,12 +77,12 @@ class _Swinging(LRScheduler):
                 group["momentum"] = momentum
 
     def _reapply(self) -> None:
-        self.get_lr()  # which sets the momentum
+        self.get_lr()  # called for its side effect: it sets the momentum
         super()._reapply()
 
 
-class OneCycleLR(_Swinging):
-    """Rise from `max_lr / div_factor` to `max_lr`, then fall `final_div_factor` below the start.
+class OneCycleLR(_WithMomentum):
+    """Rise from `max_lr / div_factor` to `max_lr`, then fall to start / `final_div_factor`.
 
     Step it after each batch. With `three_phase`, the fall first mirrors the rise.
     """
@@ -145,7 +146,7 @@ class OneCycleLR(_Swinging):
         return [_between(g[origin], g[target], share) for g in self.optimizer.param_groups]
 
 
-class CyclicLR(_Swinging):
+class CyclicLR(_WithMomentum):
     """Go up to `max_lr` and back to `base_lr` in triangles, which `mode` or `scale_fn` shrinks."""
 
     def __init__(
@@ -167,10 +168,8 @@ class CyclicLR(_Swinging):
         modes, scale_modes = ("triangular", "triangular2", "exp_range"), ("cycle", "iterations")
         require(scale_fn or mode in modes, "mode", f"one of {modes}", mode)
         require(scale_mode in scale_modes, "scale_mode", f"one of {scale_modes}", scale_mode)
-        self.up, self.down = (
-            step_size_up,
-            step_size_up if step_size_down is None else step_size_down,
-        )
+        self.up = step_size_up
+        self.down = step_size_up if step_size_down is None else step_size_down
         require(self.up > 0 <= self.down, "The step sizes", "above zero", (self.up, self.down))
         self.mode, self.gamma, self.scale_fn, self.scale_mode = mode, gamma, scale_fn, scale_mode
         momenta = {"base_momentum": base_momentum, "max_momentum": max_momentum}

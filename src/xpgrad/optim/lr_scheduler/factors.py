@@ -1,4 +1,4 @@
-"""Schedules that scale the first rate by a function of the epoch."""
+"""Schedules that scale the initial learning rate by a function of the epoch."""
 
 import math
 from collections import Counter
@@ -23,27 +23,31 @@ class _Scaling(LRScheduler):
         raise NotImplementedError
 
     def _ratio(self, epoch: int) -> float | None:
-        """The factor over the one before, or None if that was zero."""
+        """factor(epoch) / factor(epoch - 1), or None if that divides by zero."""
         before = self._factor(epoch - 1) if epoch else 1.0
         return self._factor(epoch) / before if before else None
 
-    def _unchained(self, base: float, epoch: float) -> float:
+    def _closed_form(self, base: float, epoch: float) -> float:
         return self.eta_min + (base - self.eta_min) * self._factor(epoch)
 
     def _next(self, rate: float, base: float) -> float:
         epoch, ratio = self.last_epoch, self._ratio(self.last_epoch)
         # On resuming, the optimizer's rate may already be this epoch's.
-        if self._is_initial and epoch and not math.isclose(rate, self._unchained(base, epoch - 1)):
+        if (
+            self._is_initial
+            and epoch
+            and not math.isclose(rate, self._closed_form(base, epoch - 1))
+        ):
             return rate
         if ratio is None:
-            return rate + self._unchained(base, epoch) - self.eta_min
+            return rate + self._closed_form(base, epoch) - self.eta_min
         return rate if ratio == 1 else self.eta_min + (rate - self.eta_min) * ratio
 
     def get_lr(self) -> list[float]:
         return list(map(self._next, self._rates(), self.base_lrs))
 
     def _get_closed_form_lr(self) -> list[float]:
-        return [self._unchained(base, self.last_epoch) for base in self.base_lrs]
+        return [self._closed_form(base, self.last_epoch) for base in self.base_lrs]
 
 
 class _Geometric(_Scaling):
@@ -191,7 +195,7 @@ class CosineAnnealingLR(_Scaling):
         return (1 + math.cos(math.pi * epoch / self.T_max)) / 2
 
 
-class _Custom(LRScheduler):
+class _ByFunction(LRScheduler):
     def __init__(self, optimizer: Optimizer, lr_lambda: Any, last_epoch: int = -1) -> None:
         self.lr_lambdas = per_group("lr_lambda", lr_lambda, optimizer)
         if not all(map(callable, self.lr_lambdas)):
@@ -202,14 +206,14 @@ class _Custom(LRScheduler):
         return [rate * f(self.last_epoch) for rate, f in zip(rates, self.lr_lambdas, strict=True)]
 
 
-class LambdaLR(_Custom):
+class LambdaLR(_ByFunction):
     """The first rate times `lr_lambda(epoch)`. Each group may have a function of its own."""
 
     def get_lr(self) -> list[float]:
         return self._scaled(self.base_lrs)
 
 
-class MultiplicativeLR(_Custom):
+class MultiplicativeLR(_ByFunction):
     """The present rate times `lr_lambda(epoch)`."""
 
     def get_lr(self) -> list[float]:

@@ -1,4 +1,4 @@
-"""The schedule that follows a measurement."""
+"""`ReduceLROnPlateau`, which lowers the learning rate when a metric stops improving."""
 
 import math
 from typing import Any

@@ -1,21 +1,21 @@
-"""Which items a picture shows: the inside of one box, with some of its boxes open."""
+"""Collapsing a large diagram into boxes that open on a click, and choosing what each one shows."""
 
 import math
 from dataclasses import dataclass, field
 
 from xpgrad.viz.diagram import Item, listed
 
-MAX_OPS = 24  # side by side in one box. More are folded into runs
-MAX_OUTSIDE = 8  # of the inputs, and of the outputs, that a box shows around itself
+MAX_OPS = 24  # shown in one box; more are grouped into runs of consecutive ops
+MAX_OUTSIDE = 8  # inputs, and outputs, that are drawn around an opened box
 
 
 def prepare(root: Item) -> None:
-    """Fold long runs of ops, and give each box the shape, value and gradient of its result."""
+    """Group long runs of ops, and give each box the shape, value and gradient of its result."""
     readers: dict[Item, list[Item]] = {}
     for item in root.contents():
         for source in item.sources:
             readers.setdefault(source, []).append(item)
-    _fold(root, readers)
+    _collapse(root, readers)
     _describe(root, readers)
 
 
@@ -23,18 +23,18 @@ def _is_input(item: Item) -> bool:
     return item.kind in ("leaf", "constant")
 
 
-def _fold(box: Item, readers: dict[Item, list[Item]]) -> None:
+def _collapse(box: Item, readers: dict[Item, list[Item]]) -> None:
     if len(ops := [x for x in box.members if not _is_input(x)]) == 1 and ops[0].kind == "formula":
         box.members.remove(ops[0])  # a layer that is one formula needs no second box
         for member in ops[0].members:
             box.add(member)
     for member in box.members:
         if member.members:
-            _fold(member, readers)
-    _fold_runs(box, readers, 1)
+            _collapse(member, readers)
+    _collapse_runs(box, readers, 1)
 
 
-def _fold_runs(box: Item, readers: dict[Item, list[Item]], first: int) -> None:
+def _collapse_runs(box: Item, readers: dict[Item, list[Item]], first: int) -> None:
     ops, inputs = ([x for x in box.members if _is_input(x) == kind] for kind in (False, True))
     if len(ops) > MAX_OPS:
         length = max(MAX_OPS // 2, math.ceil(len(ops) / (MAX_OPS // 2)))
@@ -48,11 +48,11 @@ def _fold_runs(box: Item, readers: dict[Item, list[Item]], first: int) -> None:
             for member in part:
                 run.add(member)
         depth = len(box.lineage())
-        for item in inputs:  # one that a single run reads goes inside it
+        for item in inputs:  # an input that only one run reads is drawn inside that run
             homes = {x for reader in readers.get(item, ()) for x in reader.lineage()[depth:][:1]}
             (homes.pop() if len(homes) == 1 and homes <= runs.keys() else box).add(item)
         for run, start in runs.items():
-            _fold_runs(run, readers, start)
+            _collapse_runs(run, readers, start)
         inputs = [x for x in box.members if _is_input(x)]
     if len(inputs) > MAX_OPS:
         box.members = [x for x in box.members if not _is_input(x)]
@@ -63,7 +63,7 @@ def _fold_runs(box: Item, readers: dict[Item, list[Item]], first: int) -> None:
             box.add(run)
             for member in part:
                 run.add(member)
-            _fold_runs(run, readers, 1)
+            _collapse_runs(run, readers, 1)
 
 
 def _describe(box: Item, readers: dict[Item, list[Item]]) -> None:
@@ -82,7 +82,7 @@ def _describe(box: Item, readers: dict[Item, list[Item]]) -> None:
 
 @dataclass
 class Scene:
-    """The inside of `box`. `outside` has what it reads from and is read by, drawn faintly."""
+    """What is shown when `box` is opened. Its inputs and consumers, `outside`, are drawn faint."""
 
     box: Item
     shown: list[Item] = field(default_factory=list)
@@ -118,13 +118,13 @@ def _scene(box: Item, depth: int | None, links: dict[Item, list[tuple[Item, Item
     arrows = dict.fromkeys((visible(a), visible(b)) for a, b in links.get(box, ()))
     before = list(dict.fromkeys(a for a, _ in arrows if a not in shown))
     after = list(dict.fromkeys(b for _, b in arrows if b not in shown))
-    stand_ins: dict[Item, Item] = {}
+    merged_into: dict[Item, Item] = {}
     for items in (before, after):
         scene.outside += items[:MAX_OUTSIDE]
         if rest := items[MAX_OUTSIDE:]:
             scene.outside.append(Item(f"{len(rest)} more", "op"))
-            stand_ins |= dict.fromkeys(rest, scene.outside[-1])
-    pairs = ((stand_ins.get(a, a), stand_ins.get(b, b)) for a, b in arrows if a is not b)
+            merged_into |= dict.fromkeys(rest, scene.outside[-1])
+    pairs = ((merged_into.get(a, a), merged_into.get(b, b)) for a, b in arrows if a is not b)
     scene.outside, scene.arrows = list(dict.fromkeys(scene.outside)), list(dict.fromkeys(pairs))
     return scene
 
