@@ -44,7 +44,7 @@ class AllReduceOp(Collective):
         return [self(g)]
 
 
-class BroadcastOp(Collective):
+class RankBroadcastOp(Collective):
     """Every rank gets the value of rank `root`."""
 
     def portable(self, xp: Namespace, /, x: Array, *, root: int) -> Array:
@@ -104,7 +104,10 @@ class BarrierOp(Collective):
         return xp.zeros(())
 
 
-all_reduce, broadcast = AllReduceOp("distributed.all_reduce"), BroadcastOp("distributed.broadcast")
+all_reduce, broadcast = (
+    AllReduceOp("distributed.all_reduce"),
+    RankBroadcastOp("distributed.broadcast"),
+)
 all_gather, reduce_scatter = (
     AllGatherOp("distributed.all_gather"),
     ReduceScatterOp("distributed.reduce_scatter"),
