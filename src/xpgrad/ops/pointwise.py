@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from xpgrad.core import dtypes
@@ -139,12 +140,23 @@ class Where(Pointwise):
         return xp.where(*as_arrays(xp, (condition, a, b), (dtypes.bool_, dtype, dtype)))
 
 
+# While SciPy's Python code runs on tensors, this function sees the operands of each comparison.
+comparison_watcher: ContextVar[Callable[[Value, Value], None] | None] = ContextVar(
+    "comparison_watcher", default=None
+)
+
+
 class Comparison(Pointwise):
     """Integers compare exactly, as in NumPy, even where no dtype holds both sides."""
 
     def __init__(self, name: str, of_numbers: Callable[[int, int], bool]) -> None:
         super().__init__(name)
         self.of_numbers = of_numbers
+
+    def __call__(self, *args: Value, **params: Any) -> Value:
+        if (watch := comparison_watcher.get()) is not None:
+            watch(*args)
+        return Op.__call__(self, *args)
 
     def portable(self, xp: Namespace, /, *args: Array) -> Array:
         kinds = [None if is_number(x) else dtype_of(x) for x in args]

@@ -76,3 +76,13 @@ def test_logsumexp_drops_an_infinite_term_of_weight_zero():
     f = xg.lift(lambda a: special.logsumexp(a, b=[0.0, 1.0, 1.0]))
     value, gradient = xg.value_and_grad(f)(np.array([np.inf, 1000.0, 1000.0]))
     assert_allclose([value, *gradient], [1000 + np.log(2), 0, 0.5, 0.5])
+
+
+@pytest.mark.parametrize("generator", [np.random.default_rng, np.random.RandomState])
+def test_gamma_draws_by_their_scale(generator):
+    def f(scale):
+        return generator(0).gamma([0.5, 3.0], scale, size=(2, 2))
+
+    assert_allclose(xg.jacobian(xg.lift(f))(2.0), f(2.0) / 2)
+    with pytest.raises(xg.GradientError, match="gamma"):
+        xg.grad(xg.lift(lambda shape: generator(0).gamma(shape)))(2.0)

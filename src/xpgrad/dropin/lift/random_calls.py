@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.dropin.numpy.operands import first_tensor, map_tensors
-from xpgrad.dropin.unwrapping import as_number, concrete_value, untraced_to_numpy
+from xpgrad.dropin.unwrapping import as_number, concrete_value, is_traced, untraced_to_numpy
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
 # For each distribution: its default parameters, and a formula of z, a draw with those defaults.
@@ -26,6 +26,8 @@ def draw(method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         return _pick(method, args, kwargs)
     if name == "multivariate_normal":
         return _multivariate(method, *args, **kwargs)
+    if name == "gamma":
+        return _gamma(method, *args, **kwargs)
     if name not in _FAMILIES:
         return NotImplemented
     defaults, formula = _FAMILIES[name]
@@ -36,6 +38,17 @@ def draw(method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         given["size"] = shape or None
     result = formula(method(**given), *parameters)
     return as_number(result) if given["size"] is None else untraced_to_numpy(result)
+
+
+def _gamma(draw: Any, /, shape: Any, scale: Any = 1.0, size: Any = None) -> Any:
+    """By the scale alone: NumPy's rejection sampling is not smooth in the shape."""
+    if is_traced(first_tensor([shape])):
+        return NotImplemented
+    shape, scale = map_tensors(concrete_value, shape), as_tensor(scale)
+    if size is None:
+        size = np.broadcast_shapes(np.shape(shape), scale.shape) or None
+    result = scale * draw(shape, 1.0, size)
+    return as_number(result) if size is None else untraced_to_numpy(result)
 
 
 def _multivariate(draw: Any, /, mean: Any, cov: Any, size: Any = None, **options: Any) -> Any:

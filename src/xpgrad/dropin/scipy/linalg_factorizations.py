@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.dropin.numpy.linalg import adjoint, has_real_spectrum, hermitian
+from xpgrad.dropin.scipy.linalg_functions import refuse_branch_point, solve_sylvester
 from xpgrad.dropin.scipy.linalg_solvers import at_least, row_order, scipy_linalg, solve_triangular
 from xpgrad.dropin.scipy.registry import (
     Unsupported,
@@ -15,6 +16,7 @@ from xpgrad.dropin.scipy.registry import (
     operands,
     original,
     scipy_version,
+    with_rule,
 )
 from xpgrad.ops.linalg import eigh_svd
 from xpgrad.tensors.functions import linalg
@@ -135,9 +137,21 @@ def polar(a: Any, side: str = "right") -> tuple[Tensor, Tensor]:
     if side not in ("right", "left"):
         raise ValueError(f'side must be "right" or "left", not {side!r}.')
     (a,) = operands("polar", True, a)
-    u, _, vh = linalg.svd(a, full_matrices=False)
-    unitary = u @ vh  # without the singular values, equal ones do no harm
+    unitary = _unitary_factor(a) if a.shape[-2] >= a.shape[-1] else _unitary_factor(a.mT).mT
     return unitary, adjoint(unitary) @ a if side == "right" else a @ adjoint(unitary)
+
+
+def _unitary_factor(a: Tensor) -> Tensor:
+    """u in a = u p, for a tall matrix. Unlike singular vectors, it is smooth at the identity."""
+
+    def rule(g: Tensor, u: Tensor, a: Tensor) -> tuple[Tensor]:
+        # du = u k + (1 - u u^H) da p^-1, where p k + k p = u^H da - da^H u.
+        p, along = adjoint(u) @ a, adjoint(u) @ g
+        refuse_branch_point("polar", p, or_cut=False)
+        k = solve_sylvester(p, p, along - adjoint(along))
+        return (u @ k + adjoint(linalg.solve(p, adjoint(g - u @ along))),)
+
+    return with_rule(lambda a: original("linalg", "polar")(a)[0], rule, a)
 
 
 def _turned_to(wanted: Tensor, vectors: Tensor, metric: Tensor | None = None) -> Tensor:

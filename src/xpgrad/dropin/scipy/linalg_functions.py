@@ -38,7 +38,7 @@ def _through_blocks(function: Any, g: Tensor, a: Tensor) -> tuple[Tensor]:
     return (adjoint(function(blocks)[..., :size, size:]) / scale,)
 
 
-def _refuse_branch_point(name: str, a: Tensor, or_cut: bool) -> None:
+def refuse_branch_point(name: str, a: Tensor, or_cut: bool) -> None:
     values = linalg.eigvals(a.detach())
     tiny = abs(values).max(-1, keepdims=True) * float(np.finfo(a.dtype).eps) ** CLOSE
     distance = where(values.real < 0, abs(values.imag), abs(values)) if or_cut else abs(values)
@@ -58,7 +58,7 @@ def expm(A: Any) -> Tensor:
 @scipy_linalg
 def logm(A: Any, *args: Any, **options: Any) -> Tensor:
     def rule(g: Tensor, x: Tensor, a: Tensor) -> tuple[Tensor]:
-        _refuse_branch_point("logm", a, or_cut=True)
+        refuse_branch_point("logm", a, or_cut=True)
         return _through_blocks(logm, g, a)
 
     if args or options:
@@ -69,7 +69,7 @@ def logm(A: Any, *args: Any, **options: Any) -> Tensor:
 @scipy_linalg
 def sqrtm(A: Any, *args: Any, **options: Any) -> Tensor:
     def rule(g: Tensor, x: Tensor, a: Tensor) -> tuple[Tensor]:
-        _refuse_branch_point("sqrtm", a, or_cut=False)
+        refuse_branch_point("sqrtm", a, or_cut=False)
         return (solve_sylvester(adjoint(x), adjoint(x), g),)  # x dx + dx x = da
 
     if args or options:

@@ -141,7 +141,8 @@ def zoom(
     cval: Any = 0.0, prefilter: bool = True, *, grid_mode: bool = False,
 ) -> Any:  # fmt: skip
     """The factors only choose the result's shape, so they have no derivative."""
-    spline, coordinates = Spline(input, order, mode, cval, prefilter), []
+    spline = Spline(input, order, mode, cval, prefilter)
+    coordinates: list[np.ndarray] = []
     for old, factor in zip(
         spline.shape, per_axis(concrete(zoom, "zoom"), spline.shape), strict=True
     ):

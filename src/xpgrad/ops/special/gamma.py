@@ -180,7 +180,9 @@ def digamma_rise(z: Value, m: Value) -> Value:
 
 def _d_ratio(out: Value, z: Value, m: Value, factor: Value) -> Value:
     """d/dz of out = factor * gamma(z + m) / gamma(z), which also holds where out is zero."""
-    at_zero = multiply(multiply(factor, gamma(add(z, m))), _d_rgamma(z))
+    # The product rule's first term is 0 here too, but it is needed for the next derivative.
+    terms = add(multiply(digamma(add(z, m)), rgamma(z)), _d_rgamma(z))
+    at_zero = multiply(multiply(factor, gamma(add(z, m))), terms)
     return where(equal(out, 0), at_zero, multiply(out, digamma_rise(z, m)))
 
 
