@@ -1,5 +1,8 @@
 """Small changes and users' writes are not lost, in 16 bits either."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -147,4 +150,8 @@ def test_a_gradient_that_two_optimizers_share_is_unscaled_once():
 def test_a_fractional_milestone_counts():
     optimizer = optim.SGD([nn.Parameter(1.0)], lr=1.0)
     schedule = optim.lr_scheduler.MultiStepLR(optimizer, [1.5, 3, 3], 0.5)
+    stored = copy.deepcopy(schedule)
+    stored.milestones = {1.5: 1, 3: 2}  # as earlier releases pickled them
+    stored = pickle.loads(pickle.dumps(stored))
+    assert [stored.step() or stored.get_last_lr()[0] for _ in range(3)] == [1, 0.5, 0.125]
     assert [schedule.step() or schedule.get_last_lr()[0] for _ in range(3)] == [1, 0.5, 0.125]

@@ -105,6 +105,9 @@ class MultiStepLR(_Geometric):
     def _load(self, state: Mapping[str, Any]) -> None:
         super()._load({**state, "milestones": _whole_epochs(state["milestones"])})
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, milestones=_whole_epochs(state["milestones"]))
+
 
 def _whole_epochs(milestones: Mapping[Any, int]) -> Counter[float]:
     """A milestone such as 0.75 * epochs takes effect at the next whole epoch."""
