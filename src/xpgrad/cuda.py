@@ -27,11 +27,11 @@ def is_available() -> bool:
 def synchronize(device: DeviceLike = None) -> None:
     """Wait for all work on a GPU, by default the current one, and raise any bad index it met."""
     name = f"cuda:{device}" if isinstance(device, int) else device or "cuda"
-    card = as_device(name)
-    if card.adapter.name != "cupy":
-        raise DeviceError(f"synchronize needs a GPU, not {card}.")
-    with card.handle:
-        card.handle.synchronize()
+    gpu = as_device(name)
+    if gpu.adapter.name != "cupy":
+        raise DeviceError(f"synchronize needs a GPU, not {gpu}.")
+    with gpu.handle:
+        gpu.handle.synchronize()
         error_slot.raise_pending()
 
 

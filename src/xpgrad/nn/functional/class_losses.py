@@ -105,10 +105,10 @@ def cross_entropy(
     weights, ignored, even = scores.weights, int(ignore_index), smoothing / logits.shape[1]
     if target.shape == scores.given.shape and dtypes.is_floating(dtype_of(target)):
         if ignored >= 0:
-            warnings.warn(f"ignore_index={ignored} has no effect on chances.", stacklevel=2)
+            warnings.warn(f"ignore_index={ignored} has no effect on soft targets.", stacklevel=2)
         probs = (1 - smoothing) * wrap(scores.as_rows(cast_like(wrap(target), logits))) + even
         return scores.reduced(_soft_target_loss(logits, probs, weights), reduction)
-    labels = scores.labels(target, ignored, " or floating-point chances of the input's shape")
+    labels = scores.labels(target, ignored, " or floating-point probabilities of the input's shape")
     shares = scores.shares(labels, ignored)
     if smoothing and weights is None:
         losses = wrap(smoothed_class_loss(logits, labels, ignored=ignored, smoothing=smoothing))
@@ -197,7 +197,7 @@ def binary_cross_entropy(
     """-y log(p) - (1 - y) log(1 - p), for probabilities p. Each log is at least -100."""
     check_reduction(reduction, size_average, reduce)
     p, y, half = paired("binary_cross_entropy", input, target)
-    _check_probs(p, "For logits, use binary_cross_entropy_with_logits. The rounded chance")
+    _check_probs(p, "For logits, use binary_cross_entropy_with_logits. The rounded input")
     _check_probs(y, "The rounded target of binary_cross_entropy")
     losses = apply(binary_surprise, p, y)
     losses = losses if weight is None else losses * _factor(weight, p, "weight")
