@@ -208,6 +208,47 @@ def test_detach_is_a_constant_snapshot():
     assert (x.grad.tolist(), constant.tolist(), constant.requires_grad) == ([1, 2], [1, 2], False)
 
 
+def in_threads(*jobs):
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(len(jobs)) as pool:
+            for future in [pool.submit(job) for job in jobs]:
+                future.result()
+    finally:
+        sys.setswitchinterval(interval)
+
+
+@pytest.mark.parametrize("in_a_buffer", [False, True])
+def test_threads_lose_no_gradient_of_a_shared_graph(in_a_buffer):
+    w, seen = xg.ones(5_000, requires_grad=True), []
+    w.grad = xg.zeros(6_000)[:5_000] if in_a_buffer else None
+    shared = w * 2
+    shared.retain_grad()
+    shared.register_hook(lambda g: seen.append(None))
+
+    def work():
+        for _ in range(50):
+            shared[:100].sum().backward(retain_graph=True)
+
+    in_threads(*[work] * 4)
+    assert (w.grad[0].item(), shared.grad[0].item(), len(seen)) == (400, 200, 200)
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_zero_grad_in_another_thread_is_not_undone(set_to_none):
+    w = xg.ones(5_000, requires_grad=True)
+    optimizer = xg.optim.SGD([w], lr=0.1)
+
+    def clear():
+        for _ in range(100):
+            (w * 1e6).sum().backward()
+            optimizer.zero_grad(set_to_none)
+            assert (gradient := w.grad) is None or gradient[0] < 1e6
+
+    in_threads(clear, lambda: [w.sum().backward() for _ in range(300)])
+
+
 def test_data_writes_reach_the_leaf_and_not_what_the_tape_saved():
     x = leaf()
     loss = (x * x).sum()

@@ -1,6 +1,7 @@
 """Reverse mode, second half: go through the graph from its results back to its leaves."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from heapq import heappop, heappush
 from typing import Any
 
@@ -28,7 +29,12 @@ LEAVES, USER_GRADIENTS = Targets(), Targets(for_user=True)
 
 
 def backward(
-    seeds: Iterable[tuple[Node, Value]], *, retain: bool, create_graph: bool = False
+    seeds: Iterable[tuple[Node, Value]],
+    *,
+    retain: bool,
+    create_graph: bool = False,
+    targets: Targets = USER_GRADIENTS,
+    rule: Rule | None = None,
 ) -> dict[Node, Value]:
     """The gradients of the leaves and of the nodes with `retain_grad`, given those of some results.
 
@@ -39,7 +45,7 @@ def backward(
         with ignore_fp_errors():  # an infinite derivative may be masked by a later step
             seeds = [(node, conjugate(g)) for node, g in seeds]
             return pull_back(
-                seeds, retain=retain, create_graph=create_graph, targets=USER_GRADIENTS
+                seeds, retain=retain, create_graph=create_graph, targets=targets, rule=rule
             )
     finally:
         caster.reset(token)
@@ -55,7 +61,7 @@ def pull_back(
     probing: bool = False,  # see `Pending.resolve`
 ) -> dict[Node, Value]:
     """Apply the chain rule at each node, from the newest to the oldest."""
-    pending, gradients = Pending(probing), dict[Node, Value]()
+    pending, gradients = Pending(targets, probing), dict[Node, Value]()
     while seeds:
         pending.add(*seeds.pop())
     while pending.queue:
@@ -86,10 +92,10 @@ def pull_back(
 class Pending:
     """The nodes that a pass has yet to visit, each with the sum of its cotangents so far."""
 
-    def __init__(self, probing: bool) -> None:
+    def __init__(self, targets: Targets, probing: bool) -> None:
         self.sums: dict[Node, Value] = {}
         self.queue: list[tuple[int, Node]] = []  # a heap, with the newest node first
-        self.probing = probing
+        self.targets, self.probing = targets, probing
 
     def add(self, node: Node, cotangent: Value) -> None:
         """Add a cotangent, after undoing the op's broadcasting and dtype promotion."""
@@ -133,8 +139,9 @@ class Pending:
     def resolve(self, node: Node, uncertain: UncertainCotangent) -> None:
         """Add the known part, once two trial passes show that the unknown part reaches no leaf."""
         if not self.probing:
+            targets = replace(self.targets, for_user=False)
             sample, control = (
-                pull_back([(node, probe)], retain=True, probing=True)
+                pull_back([(node, probe)], retain=True, targets=targets, probing=True)
                 for probe in (uncertain.sample, uncertain.control)
             )
             for leaf, reached in sample.items():

@@ -6,13 +6,14 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from xpgrad.autodiff.borrowed import BORROWED, unborrow_all, unborrowed
 from xpgrad.autodiff.modes import paused_below
 from xpgrad.autodiff.results import ResultOf
 from xpgrad.core.boxes import Box, Trace, Value
 from xpgrad.core.dtypes import dtype_of, is_inexact
 from xpgrad.core.op import Op
 
-_countdown = itertools.count(0, -1).__next__
+next_order = itertools.count(0, -1).__next__
 _new, _get_paused_below = object.__new__, paused_below.get  # bound once, as every op calls them
 
 
@@ -32,7 +33,7 @@ class Node:
         self.parents: list[Any] | None = None
         self.saved: list[Value] | None = None  # backward frees a node by resetting this to None
         self.shape, self.dtype = value.shape, value.dtype
-        self.order = _countdown()  # newer nodes sort first, so backward can use a min-heap
+        self.order = next_order()  # newer nodes sort first, so backward can use a min-heap
         self.watch: NodeHooks | None = None
 
     def __repr__(self) -> str:
@@ -65,7 +66,7 @@ class ReverseTrace(Trace):
     name = "xg.grad"
 
     def leaf(self, value: Value) -> ReverseBox:
-        return ReverseBox(value, self, Node(value))
+        return ReverseBox(unborrowed(value), self, Node(value))
 
     def process(self, op: Op, args: tuple[Value, ...], params: dict[str, Any]) -> Value:
         values: list[Value] = []
@@ -91,7 +92,9 @@ class ReverseTrace(Trace):
         box.value, box.trace, box.node = out, self, node
         node.op, node.parents, node.params = op, parents, params
         node.saved, node.watch = op.save(values, parents), None
-        node.shape, node.dtype, node.order = out.shape, out.dtype, _countdown()
+        node.shape, node.dtype, node.order = out.shape, out.dtype, next_order()
+        if BORROWED and None in parents:
+            unborrow_all(node.saved)
         return box
 
     def _record_several(
@@ -105,7 +108,8 @@ class ReverseTrace(Trace):
         node = _new(Node)
         node.op, node.parents, node.params = op, parents, params
         node.saved, node.watch = op.save([*values, *results], parents), None
-        node.shape, node.dtype, node.order = (len(results),), None, _countdown()
+        node.shape, node.dtype, node.order = (len(results),), None, next_order()
+        unborrow_all(node.saved)
         return self.box_results(node, results)
 
     def box_results(self, node: Node, results: Sequence[Value]) -> tuple[Value, ...]:

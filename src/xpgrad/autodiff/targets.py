@@ -1,5 +1,6 @@
 """Which gradients a backward pass returns, and which part of the graph it needs for them."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from xpgrad.autodiff.reverse import Node
@@ -13,6 +14,8 @@ class Targets:
     """By default, the cotangents of all leaves and of the nodes with `retain_grad`."""
 
     for_user: bool = False  # conjugate the cotangents, and run the hooks
+    inputs: Collection[Node] | None = None  # or else the gradients of just these nodes
+    needed: Collection[Node] = ()  # with `inputs`: they, and the nodes on the way to them
 
     def visit(self, node: Node, g: Value, gradients: dict[Node, Value]) -> Value:
         """Handle a leaf or a watched node. Returns the cotangent to pass on, or None to stop."""
@@ -22,6 +25,31 @@ class Targets:
             for hook in list(node.watch.hooks.values()) if node.watch else ():
                 gradient = hook(gradient)
                 g = conjugate(gradient)
+        if self.inputs is not None:
+            if node in self.inputs:
+                gradients[node] = gradient
+            is_end = node in self.inputs and not any(x in self.needed for x in node.parents or ())
+            return None if node.op is None or is_end else g
         if node.op is None or (node.watch and node.watch.receiver):
             gradients[node] = gradient
         return None if node.op is None else g
+
+
+def leading_to(inputs: Collection[Node], results: Iterable[Node]) -> set[Node]:
+    """The inputs that the results depend on, and the nodes between them and the results.
+
+    A node that `backward()` has freed has lost its parents, so it counts as being on the way.
+    """
+    oldest = max(node.order for node in inputs)
+    reached, waiting = set[Node](), list(results)
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in reached and node.order <= oldest:
+            reached.add(node)
+            waiting += node.parents or ()
+    needed = set[Node]()
+    for node in sorted(reached, key=lambda node: -node.order):  # parents first
+        is_freed = node.op is not None and node.parents is None
+        if node in inputs or is_freed or not needed.isdisjoint(node.parents or ()):
+            needed.add(node)
+    return needed

@@ -20,7 +20,7 @@ from xpgrad.nn.parameter import Buffer, Parameter
 from xpgrad.nn.state_dict import IncompatibleKeys
 from xpgrad.nn.state_dict import copy_for as copy_for
 from xpgrad.tensors import registry, tape
-from xpgrad.tensors.functions.creation import asarray, parse_targets, zeros_like
+from xpgrad.tensors.functions.creation import asarray, parse_targets
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
 __all__ = ["Module"]
@@ -330,7 +330,7 @@ class Module(Hooked):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         # parameters() also searches plain lists for forgotten layers, which would slow every step.
-        clear_gradients((p for _, p in self._named(Module._own_parameters)), set_to_none)
+        tape.clear_gradients((p for _, p in self._named(Module._own_parameters)), set_to_none)
 
     def apply(self, fn: Callable[[Module], Any]) -> Self:
         """Call `fn` on every module, children first."""
@@ -379,16 +379,6 @@ class _Children(Mapping[str, Module]):
 
     def values(self) -> Any:
         return dict(self.items()).values()
-
-
-def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
-    for parameter in parameters:
-        if set_to_none or (gradient := parameter.grad) is None:
-            parameter._grad = None
-        elif tape._is_part_of_a_buffer(gradient):  # the user's buffer must keep getting gradients
-            gradient[...] = 0
-        else:
-            parameter.grad = zeros_like(parameter)
 
 
 def _join(prefix: str, name: str) -> str:

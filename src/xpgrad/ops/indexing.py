@@ -29,7 +29,8 @@ class Cell:
     While `exclusive` is set, nobody else holds the array, so a write may happen in place.
     """
 
-    __slots__ = ("copied", "exclusive", "value", "version")
+    __slots__ = ("__weakref__", "copied", "exclusive", "source", "value", "version")
+    source: Any  # set only for the result of `detach()`: see `tensors/detached.py`
 
     def __init__(self, value: Value, exclusive: bool = False) -> None:
         self.value = value

@@ -14,11 +14,11 @@ from xpgrad.core.capture_api import capturing, fall_back
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.trees import tree_map
 from xpgrad.nn.functional.operands import wide_dtype
-from xpgrad.nn.module import Module, clear_gradients, copy_for
+from xpgrad.nn.module import Module, copy_for
 from xpgrad.ops.pointwise import cast, negative
 from xpgrad.optim.settings import Group, Params, reject_options
 from xpgrad.tensors.functions.creation import asarray, full_like, tensor
-from xpgrad.tensors.tape import enable_grad, off_tape
+from xpgrad.tensors.tape import clear_gradients, enable_grad, off_tape
 from xpgrad.tensors.tensor import Tensor, wrap
 from xpgrad.tensors.writes import claim, frozen, overwrite
 

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
+import os
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
 from xpgrad.autodiff.backward import backward
 from xpgrad.autodiff.batching import BatchBox, escaped_batch
+from xpgrad.autodiff.borrowed import unborrowed
 from xpgrad.autodiff.modes import NOTHING_PAUSED, TAPE_PAUSED, paused_below, pausing, run_paused
 from xpgrad.autodiff.reverse import TAPE, Node, NodeHooks, ReverseBox
 from xpgrad.core.adapters import mixed_devices
-from xpgrad.core.boxes import CAPTURE_LEVEL, Box, Value, next_level
+from xpgrad.core.boxes import CAPTURE_LEVEL, ArrayLike, Box, Value, next_level
 from xpgrad.core.dtypes import dtype_of, is_inexact
 from xpgrad.core.errors import GradientError, ShapeError
 from xpgrad.core.sticky_errors import advice, sticky
@@ -24,6 +27,15 @@ from xpgrad.tensors.tensor import Tensor, as_tensor, wrap, wrap_mutable
 
 # The modes to go back to, as nested pairs. They are the thread's, as threads may share one object.
 _outer_modes: ContextVar[Any] = ContextVar("outer_modes", default=None)
+
+# Held while `.grad` changes, so that no update from another thread's backward() is lost.
+gradient_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # or a child could inherit it from a thread that it lacks
+    os.register_at_fork(
+        before=gradient_lock.acquire,
+        after_in_parent=gradient_lock.release,
+        after_in_child=gradient_lock.release,
+    )
 
 # Called as `(seeds, retain=, create_graph=)`. Returns the gradients to add to `.grad`, by node.
 BackwardPass = Callable[..., dict[Node, Value]]
@@ -188,7 +200,7 @@ def set_data(tensor: Tensor, data: Any) -> None:
     view = data._view
     if data._cell is tensor._cell and view and view.step is None and view.parent is tensor._view:
         return  # the second half of `p.data -= step`
-    array, node = off_tape(data._share(), ".data"), node_of(tensor)
+    array, node = unborrowed(off_tape(data._share(), ".data")), node_of(tensor)
     same_form = (data.shape, data.dtype, data.device) == (tensor.shape, tensor.dtype, tensor.device)
     if node is not None and same_form:
         array = ReverseBox(array, TAPE, node)
@@ -203,7 +215,19 @@ def set_data(tensor: Tensor, data: Any) -> None:
 def set_grad(tensor: Tensor, gradient: Any) -> None:
     if gradient is not None:
         gradient = _gradient_for(tensor, gradient, ".grad")
-    tensor._grad = gradient
+    with gradient_lock:
+        tensor._grad = gradient
+
+
+def clear_gradients(tensors: Iterable[Tensor], set_to_none: bool) -> None:
+    with gradient_lock:
+        for tensor in tensors:
+            if set_to_none or (gradient := tensor._grad) is None:
+                tensor._grad = None
+            elif _is_part_of_a_buffer(gradient):  # the user's buffer must keep getting gradients
+                gradient[...] = 0
+            else:
+                tensor._grad = wrap_mutable(full_like(tensor._borrow(), 0))
 
 
 def _gradient_for(tensor: Tensor, gradient: Any, name: str) -> Tensor:
@@ -217,7 +241,7 @@ def _gradient_for(tensor: Tensor, gradient: Any, name: str) -> Tensor:
     return gradient.astype(tensor.dtype, copy=False)
 
 
-def _required_node(tensor: Tensor, action: str) -> Node:
+def required_node(tensor: Tensor, action: str) -> Node:
     off_tape(tensor._borrow(), action)
     node = node_of(tensor)
     if node is None:
@@ -229,7 +253,7 @@ def _required_node(tensor: Tensor, action: str) -> Node:
 
 
 def retain_grad(tensor: Tensor) -> None:
-    _required_node(tensor, "retain_grad()").watched().receiver = weakref.ref(tensor)
+    required_node(tensor, "retain_grad()").watched().receiver = weakref.ref(tensor)
 
 
 class HookHandle:
@@ -256,41 +280,48 @@ def register_hook(tensor: Tensor, hook: Callable[[Tensor], Any]) -> HookHandle:
             gradient = _gradient_for(gradient, replacement, "A hook's result")
         return gradient._share()
 
-    handle = HookHandle(_required_node(tensor, "register_hook()").watched().hooks)
+    handle = HookHandle(required_node(tensor, "register_hook()").watched().hooks)
     handle._hooks[handle._key] = on_gradient
     return handle
 
 
-def run_backward(
-    result: Tensor, gradient: Any, retain_graph: bool | None, create_graph: bool
-) -> None:
+def seed_for(
+    result: Tensor, gradient: ArrayLike, create_graph: bool, call: str, keyword: str
+) -> tuple[Node, Value]:
+    """Where a pass from `result` starts. Errors name the `call`, and the gradient's `keyword`."""
     value = strip_finished_traces(result._borrow())
-    if isinstance(value, Box) and value.trace is not TAPE:
+    if isinstance(value, Box) and value.trace is not TAPE and value.trace.level != CAPTURE_LEVEL:
         raise GradientError(
-            f"backward() cannot fill in .grad from a value that {value.trace.name} is following. "
-            "Use xg.grad inside a transform, or return the value and call backward() outside."
+            f"{call} cannot start from a value that {value.trace.name} is following. "
+            f"Use xg.grad inside a transform, or return the value and call {call} outside."
         )
-    node = _required_node(result, "backward()")
+    node = required_node(result, call)
     if gradient is not None:
-        seed = strip_finished_traces(_gradient_for(result, gradient, "gradient=")._share())
-        off_tape(seed, "gradient=")
+        seed = strip_finished_traces(_gradient_for(result, gradient, keyword)._share())
+        off_tape(seed, keyword)
     elif result.size == 1 and result.dtype.kind != "c":
         seed = full_like(value, 1)
     else:
         raise GradientError(
-            f"backward() needs one real number, but got {result.dtype} of shape {result.shape}. "
-            "Reduce it with .sum() or .mean(), or pass gradient= with that shape."
+            f"{call} needs one real number, but got {result.dtype} of shape {result.shape}. "
+            f"Reduce it with .sum() or .mean(), or pass {keyword} with that shape."
         )
+    return node, unborrowed(seed.value if not create_graph and TAPE.owns(seed) else seed)
+
+
+def run_backward(
+    result: Tensor, gradient: ArrayLike, retain_graph: bool | None, create_graph: bool
+) -> None:
+    seed = seed_for(result, gradient, create_graph, "backward()", "gradient=")
     retain = create_graph if retain_graph is None else retain_graph
-    if not create_graph and TAPE.owns(seed):
-        seed = seed.value
 
     def differentiate() -> None:
         run: BackwardPass = backward
         for wrapper in tuple(_backward_wrappers.values()):
             run = functools.partial(wrapper, run)
-        gradients = run([(node, seed)], retain=retain, create_graph=create_graph)
-        _deliver(gradients)  # only now, so that a failed pass changes no gradient
+        gradients = run([seed], retain=retain, create_graph=create_graph)
+        with gradient_lock:
+            _deliver(gradients)  # only now, so that a failed pass changes no gradient
 
     run_paused(NOTHING_PAUSED if create_graph else TAPE_PAUSED, differentiate)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.autodiff.borrowed import BORROWED, unborrowed
 from xpgrad.autodiff.modes import ALL_PAUSED, NOTHING_PAUSED, paused_below
 from xpgrad.autodiff.reverse import TAPE
 from xpgrad.core.adapters import Device, device_of
@@ -293,7 +294,7 @@ class Tensor:
         return apply(pointwise.negative, self)
 
     def __pos__(self) -> Tensor:
-        return like_copy(wrap(identity(self._share())), self)
+        return like_copy(wrap(identity(unborrowed(self._share()))), self)
 
     def __abs__(self) -> Tensor:
         return apply(elementary.absolute, self)
@@ -361,7 +362,11 @@ class Tensor:
         return tape.register_hook(self, hook)
 
     def detach(self) -> Tensor:
-        """A snapshot of the value that no derivative passes through."""
+        """A snapshot that no derivative passes through. A write to it changes this tensor too."""
+        return detached.detach(self)
+
+    def _constant(self) -> Tensor:
+        """A snapshot that no derivative passes through, and that keeps its writes to itself."""
         return memory_order.keep(self._alike(pointwise.stop_gradient(self._share())), self)
 
     def copy(self, order: str = "C") -> Tensor:
@@ -370,6 +375,7 @@ class Tensor:
         return result if order == "C" else like_copy(result, self, order and order.upper())
 
     def _alike(self, value: Value) -> Tensor:
+        value = unborrowed(value) if BORROWED else value
         return wrap_mutable(value) if self._is_mutable else wrap(value)
 
     def fill(self, value: Any) -> None:
@@ -440,7 +446,7 @@ class Tensor:
         return complex(to_python.only_element(to_python.constant(self, "complex()"), "complex()"))
 
     def __int__(self) -> int:
-        return int(to_python.only_element(self.detach(), "int()"))
+        return int(to_python.only_element(self._constant(), "int()"))
 
     def __round__(self, ndigits: int | None = None) -> Any:
         return int(functions.round(self)) if ndigits is None else functions.round(self, ndigits)
@@ -454,7 +460,7 @@ class Tensor:
     __trunc__ = __int__
 
     def __bool__(self) -> bool:
-        return bool(to_python.only_element(self.detach(), "A truth test"))
+        return bool(to_python.only_element(self._constant(), "A truth test"))
 
     def __index__(self) -> int:
         if self.ndim or self.dtype.kind not in "iu":
@@ -470,7 +476,7 @@ class Tensor:
     def __format__(self, spec: str) -> str:
         if not spec and self.ndim:
             return repr(self)
-        return format(to_python.only_element(self.detach(), "Formatting"), spec)
+        return format(to_python.only_element(self._constant(), "Formatting"), spec)
 
     def __copy__(self) -> Tensor:
         return self.copy("K")
@@ -578,7 +584,7 @@ class Tensor:
             )
         if order != "C":
             return registry.dropin().apply_method("flatten", (self, order), {})
-        return wrap(self.reshape(-1)._share())
+        return wrap(unborrowed(self.reshape(-1)._share()))
 
     @numpy_keywords
     def repeat(self, repeats: Any, axis: int | None = None) -> Tensor:
@@ -703,4 +709,4 @@ class Tensor:
 explain_pytorch_methods(Tensor)
 
 # These modules build on the class above, and its methods call them.
-from xpgrad.tensors import flat, indexing, layout, tape, to_python, writes  # noqa: E402
+from xpgrad.tensors import detached, flat, indexing, layout, tape, to_python, writes  # noqa: E402

@@ -85,7 +85,7 @@ def constant(tensor: Tensor, action: str) -> Tensor:
     if not isinstance(value, Box) or isinstance(value, BatchBox):
         return tensor
     if not is_followed(tensor):
-        return tensor.detach()
+        return tensor._constant()
     message = f"{action} would drop the gradient of a tensor that {value.trace.name} is following."
     raise sticky(GradientError(f"{message} {advice()}"), value.trace)
 
@@ -94,7 +94,7 @@ def describe(tensor: Tensor) -> str:
     name, value = type(tensor).__name__, tensor._borrow()
     array = innermost(value)
     if capturing.get() is not None and tuple(array.shape) == tensor.shape:
-        as_library_array(tensor.detach(), "Printing")
+        as_library_array(tensor._constant(), "Printing")
     if tuple(array.shape) != tensor.shape:
         return f"{name}(one example under vmap, shape={tensor.shape}, dtype={tensor.dtype})"
     numbers = np.asarray(to_device(array, host()))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from xpgrad.autodiff.batching import BatchBox
+from xpgrad.autodiff.borrowed import unborrowed
 from xpgrad.autodiff.modes import ALL_PAUSED, paused_below, run_paused
 from xpgrad.autodiff.reverse import TAPE, ReverseBox
 from xpgrad.core.adapters import device_of, mixed_devices
@@ -14,6 +15,7 @@ from xpgrad.ops.indexing import Cell, identity
 from xpgrad.ops.pointwise import cast
 from xpgrad.ops.scatter import duplicate
 from xpgrad.ops.view_steps import Path
+from xpgrad.tensors import detached
 from xpgrad.tensors.tape import node_of, off_tape, strip_finished_traces
 from xpgrad.tensors.tensor import Tensor, wrap_mutable
 from xpgrad.tensors.views import ReadOnlyStep, View, keep_retaining
@@ -28,7 +30,7 @@ class FrozenCell(Cell):
 def frozen(tensor: Tensor) -> Tensor:
     """A read-only snapshot, off the tape."""
     snapshot = wrap_mutable(None)
-    snapshot._cell = FrozenCell(tensor.detach()._share())
+    snapshot._cell = FrozenCell(tensor._constant()._share())
     return snapshot
 
 
@@ -53,6 +55,13 @@ def store(
     tensor: Tensor, value: Value, path: Path = (), indices: Sequence[Value] = (), add: bool = False
 ) -> None:
     """Write a value of the tensor's dtype into a part of it, or `add` it there."""
+    run = detached.store if type(tensor._cell) is detached.DetachedCell else store_in_cell
+    run(tensor, value, path, indices, add)
+
+
+def store_in_cell(
+    tensor: Tensor, value: Value, path: Path, indices: Sequence[Value], add: bool
+) -> None:
     cell, view = tensor._cell, tensor._view
     if type(cell) is FrozenCell:
         raise ValueError(
@@ -120,7 +129,7 @@ def _refuse_if_unrecorded(batch: BatchBox) -> None:
     if isinstance(inside, Box) and batch.trace.level < paused_below.get():
         raise GradientError(
             "Inside xg.vmap, a write under no_grad, or through .data, cannot take a tensor that "
-            "is being differentiated. Write to a .detach() of it, or store a detached value."
+            "is being differentiated. Write to a .detach().copy() of it, or store a detached value."
         )
 
 
@@ -128,7 +137,7 @@ def _store(cell: Cell, value: Value, path: Path, indices: Sequence[Value], add: 
     if path or indices or add or value.shape != cell.value.shape:
         cell.write(value, path, indices, add)
     else:
-        cell.replace(identity(value))
+        cell.replace(identity(unborrowed(value)))
 
 
 def _store_unrecorded(
@@ -151,6 +160,8 @@ def overwrite(tensor: Tensor, array: Value, exclusive: bool = False) -> None:
         return
     if isinstance(cell.value, Box) and (node := node_of(tensor)) is not None:
         array = ReverseBox(array, TAPE, node)
+    elif type(cell) is detached.DetachedCell:  # such as a buffer, which now has a value of its own
+        tensor._cell.__class__ = Cell
     cell.replace(array, exclusive)
 
 

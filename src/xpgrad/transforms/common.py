@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.autodiff.backward import backward
+from xpgrad.autodiff.borrowed import unborrowed
 from xpgrad.autodiff.forward import ForwardBox, ForwardTrace
 from xpgrad.autodiff.modes import running, tracing
 from xpgrad.autodiff.reverse import ReverseTrace
@@ -58,7 +59,7 @@ class TransformCall:
     def value(self, leaf: Any) -> Value:
         if self.numpy_call is not None and hasattr(leaf, "iloc"):
             self.numpy_call.note(leaf)
-        return strip_finished_traces(as_tensor(leaf, self.device)._share())
+        return unborrowed(strip_finished_traces(as_tensor(leaf, self.device)._share()))
 
     def differentiable(self, leaf: Any) -> Value:
         value = self.value(leaf)
@@ -71,7 +72,7 @@ class TransformCall:
 
     def direction(self, leaf: Any, like: Value, name: str) -> Value:
         """A tangent or a cotangent for the value `like`."""
-        value = strip_finished_traces(as_tensor(leaf, device_of(like))._share())
+        value = unborrowed(strip_finished_traces(as_tensor(leaf, device_of(like))._share()))
         if value.shape != like.shape:
             raise ShapeError(f"A {name} has shape {value.shape}, but its value has {like.shape}.")
         if device_of(value) != device_of(like):

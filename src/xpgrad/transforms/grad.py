@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.autodiff.batching import BatchBox, BatchTrace
+from xpgrad.autodiff.reverse import TAPE, next_order
 from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import dtype_of, is_floating, is_numeric
 from xpgrad.core.errors import GradientError, ShapeError
@@ -30,6 +31,7 @@ from xpgrad.transforms.common import (
     push_forward,
     record,
 )
+from xpgrad.transforms.tape_mixups import check_ignored_input, takes_function
 
 __all__ = ["grad", "jvp", "stop_gradient", "value_and_grad", "vjp", "vmap"]
 
@@ -54,6 +56,7 @@ def vjp(function: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, 
     return (*results, call.aux(aux)) if has_aux else results
 
 
+@takes_function
 def value_and_grad(function: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """A function that gives the result of `function`, which is one real number, and its gradient.
 
@@ -63,9 +66,11 @@ def value_and_grad(function: Function, argnums: Argnums = 0, has_aux: bool = Fal
     @functools.wraps(function, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         of_chosen, primals = choose(function, argnums, args, kwargs)
-        call = TransformCall((primals, args, kwargs))
+        call, start = TransformCall((primals, args, kwargs)), next_order()
         out, aux, pull_back = record(call, of_chosen, primals, has_aux)
         _check_scalar(out)
+        if TAPE.owns(out):
+            check_ignored_input(out, primals, (args, kwargs), start)
         gradients = call.results(pull_back(full_like(out, 1), False))
         value = (call.result(out), call.aux(aux)) if has_aux else call.result(out)
         return value, as_chosen(gradients, argnums)
@@ -85,6 +90,7 @@ def _check_scalar(out: Any) -> None:
     raise GradientError(f"grad needs a function that returns one real number, but got {got}.")
 
 
+@takes_function
 def grad(function: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """The gradient of a function that returns one real number, by the arguments in `argnums`.
 
@@ -189,4 +195,4 @@ class _Branch:
 
 def stop_gradient(tree: Any) -> Any:
     """The same values, as constants for the tape and for every transform."""
-    return tree_map(lambda x: x.detach() if isinstance(x, Tensor) else x, tree)
+    return tree_map(lambda x: x._constant() if isinstance(x, Tensor) else x, tree)

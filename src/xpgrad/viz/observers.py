@@ -73,7 +73,7 @@ class Observer:
 
 def watching_rules(wrapper: Call, options: dict[str, Any]) -> dict[str, Any]:
     """`pull_back`'s options, with `wrapper(rule, node, g, saved, parents)` around each step."""
-    return {**options, "rule": partial(wrapper, options.get("rule", backward.apply_rule))}
+    return {**options, "rule": partial(wrapper, options.get("rule") or backward.apply_rule)}
 
 
 def unwrapped(cotangent: Any) -> Value:

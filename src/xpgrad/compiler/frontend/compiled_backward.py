@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.autodiff.backward import pull_back
+from xpgrad.autodiff.borrowed import unborrowed
 from xpgrad.autodiff.modes import NOTHING_PAUSED, paused_below
 from xpgrad.autodiff.reverse import Node
 from xpgrad.compiler.frontend.recording import (
@@ -93,6 +94,7 @@ class OpenTape:
 
     def __call__(self, parents: Sequence[Node], saved: Sequence[Value]) -> list[Node]:
         """Make the results' nodes for one replay."""
+        saved = list(map(unborrowed, saved))
         if not self.is_one_node or not parents:
             return self.rebuilt(parents, saved)
         templates = [self.nodes[i - len(parents)] for i in self.roots]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.autodiff.borrowed import borrow
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import Device
 from xpgrad.core.boxes import Box, is_number
@@ -14,7 +15,7 @@ from xpgrad.core.shapes import new_shape
 from xpgrad.ops import creation
 from xpgrad.ops.pointwise import cast, stop_gradient
 from xpgrad.ops.scatter import duplicate
-from xpgrad.tensors.from_python import is_array
+from xpgrad.tensors.from_python import is_array, snapshot
 from xpgrad.tensors.memory_order import keep, like_copy
 from xpgrad.tensors.tensor import Tensor, as_tensor, convert, wrap_mutable
 
@@ -43,7 +44,9 @@ def tensor(
 def asarray(
     obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = None
 ) -> Tensor:
-    """A tensor is returned as it is. An array is borrowed: leave it unchanged from then on.
+    """A tensor is returned as it is. An array is borrowed: the tensor shows later changes to it.
+
+    A write to the tensor never reaches the array, and gradients use the values that an op read.
 
     Arrays stay on their device unless `device` is given; other data goes to the default one.
     """
@@ -64,7 +67,9 @@ def asarray(
         return like_copy(obj._alike(value), obj)
     if isinstance(obj, list | tuple):
         return wrap_mutable(value)
-    if value is given and is_array(obj) and not copy:
+    # Without `.base`, a view of the array could not be told from other arrays. So copy those.
+    if value is given and is_array(obj) and (copy is False or (not copy and hasattr(obj, "base"))):
+        borrow(value, snapshot)
         return keep(wrap_mutable(value), value)
     return like_copy(wrap_mutable(duplicate(value) if value is given else value), given)
 
