@@ -124,7 +124,11 @@ class CallWatcher:
         elif (owner := _owner(module)) is Owner.XPGRAD:
             self._xpgrad_modules.update({module} - {module for module, _ in UNWATCHED})
         elif owner is Owner.USER:
-            if (id(frame.f_globals), code.co_name, code.co_firstlineno) not in self.guards.code:
+            if (id(frame.f_globals), code.co_name, code.co_firstlineno) in self.guards.code:
+                return
+            if code.co_name == "__del__" or not _acts_for_user(frame.f_back):
+                self._unwatched = frame  # a finalizer, or another array library or its adapter
+            else:
                 where = f"{code.co_filename}:{code.co_firstlineno}"
                 self._report(f"it runs {code.co_name} at {where}, which no name leads to")
         elif owner is Owner.OTHER_LIBRARY and frame.f_back and _acts_for_user(frame.f_back):
