@@ -5,6 +5,7 @@ Its constructors return a subclass that keeps unit quaternions (x, y, z, w) in a
 
 import functools
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -190,6 +191,8 @@ def from_euler(cls: Any, seq: str, angles: Any, degrees: bool = False) -> Traced
 
 @replaces("Rotation")
 def from_matrix(cls: Any, matrix: Any) -> TracedRotation:
+    if np.lib.NumpyVersion(sys.modules["scipy"].__version__) < "1.15.3":
+        _refuse("from_matrix")  # older releases do not look for the nearest rotation
     m = _checked(matrix, 3, 3)
     if somewhere(linalg.det(m.detach()) <= 0):
         raise ValueError("Non-positive determinant (left-handed or null coordinate frame).")
