@@ -1,1 +1,1 @@
-"""The three traces: reverse mode, forward mode and batching. They work on values."""
+"""The three traces: reverse mode, forward mode and batching. Start with `reverse.py`."""

@@ -8,7 +8,7 @@ from xpgrad.core.op import Op
 
 
 class BatchBox(Box):
-    """Looks like one example, and holds them all along axis 0."""
+    """Has the shape of one example, while `value` holds the whole batch along axis 0."""
 
     __slots__ = ()
 

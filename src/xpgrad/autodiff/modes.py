@@ -1,4 +1,4 @@
-"""Which traces are running, and which of them are paused."""
+"""Which traces are running, and which of them `no_grad` has paused."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -29,7 +29,7 @@ class pausing:
 
 
 def run_paused(level: int, function: Callable[..., Any], *args: Any) -> Any:
-    """Call a function in a context of its own. Unlike `pausing`, no Ctrl-C can leave it paused."""
+    """Like `pausing`, but in a copy of the context, so that Ctrl-C cannot leave the mode set."""
     context = copy_context()
     context.run(paused_below.set, level)
     return context.run(function, *args)
@@ -37,7 +37,7 @@ def run_paused(level: int, function: Callable[..., Any], *args: Any) -> Any:
 
 @contextmanager
 def tracing(trace: Trace) -> Iterator[None]:
-    """The time during which a transform's function runs."""
+    """List the trace as running during this block, and finish it afterwards."""
     token, failed = running.set((*running.get(), trace)), True
     try:
         yield

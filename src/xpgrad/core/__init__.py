@@ -1,1 +1,1 @@
-"""Ops and their one dispatch point, dtypes, devices and the adapter registry."""
+"""What everything else builds on: ops, boxes, dtypes, devices and graphs. Start with `op.py`."""

@@ -9,7 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import Box, Value, innermost
+from xpgrad.core.boxes import Array, Box, Namespace, Value, innermost
 from xpgrad.core.errors import DeviceError
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class Adapter:
     return `NotImplemented` to leave a dtype or a shape to the portable kernel.
     """
 
-    def __init__(self, name: str, xp: Any) -> None:
+    def __init__(self, name: str, xp: Namespace) -> None:
         self.name, self.xp = name, xp
         self.kernels: Kernels = {}
         dtypes.learn(xp)
@@ -53,21 +53,21 @@ class Adapter:
         """The device that the library calls `handle`, or its default one."""
         return self.device_of(self.xp.empty(0, device=handle))
 
-    def device_of(self, array: Any) -> Device:
+    def device_of(self, array: Array) -> Device:
         return Device(self, array.device)
 
     def label(self, handle: Any) -> str:
         return f"{self.name}:{handle}"
 
-    def to_host(self, array: Any) -> Any:
-        """The array's contents, in a NumPy array of their own."""
+    def to_host(self, array: Array) -> Array:
+        """A copy of the array as a NumPy array."""
         return adapter_named("numpy").xp.from_dlpack(array, device="cpu").copy()
 
-    def from_host(self, array: Any, handle: Any) -> Any:
+    def from_host(self, array: Array, handle: Any) -> Array:
         return self.xp.asarray(array.copy(), device=handle)
 
-    def run_portable(self, op: Op, args: tuple[Value, ...], params: dict[str, Any]) -> Any:
-        # Some libraries would copy between their devices unasked.
+    def run_portable(self, op: Op, args: tuple[Value, ...], params: dict[str, Any]) -> Array:
+        # Check first, because some libraries would silently copy between their devices.
         if len(args) > 1 and len(devices_among(args)) > 1:
             raise mixed_devices(op.name, args)
         return op.portable(self.xp, *args, **params)
@@ -100,7 +100,7 @@ class Device:
 
 def _restore_device(library: str, label: str) -> Device:
     adapter = adapter_named(library)
-    adapter.device()  # which says why, if the library has no device at all
+    adapter.device()  # raises a clearer error if the library has no device at all
     for handle in adapter.xp.__array_namespace_info__().devices():
         if adapter.label(handle) == label:
             return adapter.device(handle)
@@ -122,7 +122,7 @@ def adapter_named(name: str) -> Adapter:
     return Adapter(name, array_api_compat.array_namespace(library.asarray(0)))
 
 
-def adapter_for_namespace(xp: Any) -> Adapter:
+def adapter_for_namespace(xp: Namespace) -> Adapter:
     name = xp.__name__.removeprefix("array_api_compat.")
     if not hasattr(xp, "asarray") or name == "xpgrad":
         raise DeviceError(f"The module {name} is not an array library such as numpy or cupy.")
@@ -131,12 +131,12 @@ def adapter_for_namespace(xp: Any) -> Adapter:
 
 BOXED: Any = object()
 
-# For each type of value met so far: its adapter, BOXED, or None for a value with no device.
+# A cache for dispatch, by type: an array type's adapter, BOXED for a box, None for a Python number.
 OWNERS: dict[type, Any] = dict.fromkeys((*dtypes.PYTHON_NUMBERS, type(None)))
 
 
 def owner_of(value: Value) -> Any:
-    """Look a value up in `OWNERS`, and enter its type if it is new."""
+    """The entry in `OWNERS` for the value's type, which is added if it is missing."""
     kind = type(value)
     if kind not in OWNERS:
         if isinstance(value, Box):

@@ -1,7 +1,8 @@
 """Values and traces.
 
-A value is a Python number, a raw array of some library, or a box that holds a value on behalf of
-a trace. Boxes nest, with the newest trace outermost. Values never change once others can see them.
+A value is a Python number, a raw array of some library, or a box. A trace, such as reverse mode,
+wraps values in boxes to intercept the ops on them. Boxes nest, with the newest trace outermost.
+A value is never changed in place once anything else refers to it.
 """
 
 from __future__ import annotations
@@ -20,19 +21,20 @@ Array: TypeAlias = Any  # a raw array of any library
 Namespace: TypeAlias = Any  # a library's Array API functions, always called `xp`
 Value: TypeAlias = Any  # a Python number, an `Array` or a `Box`
 ArrayLike: TypeAlias = Any  # what users pass for a tensor: a tensor, array, number or nested list
+ShapeLike: TypeAlias = Any  # one length, or a sequence of them
 Axes: TypeAlias = int | Sequence[int] | None  # one axis, several, or None for all
 Shape: TypeAlias = tuple[int, ...]
 
 next_level = itertools.count(1).__next__
-CAPTURE_LEVEL = -1  # beneath the tape, so that a capture sees backward too
+CAPTURE_LEVEL = -1  # below the tape's level of 0, so that a capture also records backward passes
 
 
 class Trace:
     """An interpreter of ops. Each call of a transform makes one, at a fresh level."""
 
     name = "a transform"
-    afterwards: Callable[[Trace, bool], None] | None = None  # told whether the function failed
-    refusals: list[Exception] | None = None  # where other threads note theirs
+    on_finish: Callable[[Trace, bool], None] | None = None  # `finish` calls it, with `failed`
+    sticky_errors: list[Exception] | None = None  # sticky errors from worker threads
 
     def __init__(self) -> None:
         self.level = next_level()
@@ -40,11 +42,11 @@ class Trace:
 
     def finish(self, failed: bool) -> None:
         self.finished = True
-        if self.afterwards is not None:
-            self.afterwards(self, failed)
+        if self.on_finish is not None:
+            self.on_finish(self, failed)
 
     def process(self, op: Op, args: tuple[Value, ...], params: dict[str, Any]) -> Value:
-        """Run `op` on arguments of which some are this trace's boxes, and none a newer trace's."""
+        """Run `op`. Some arguments are this trace's boxes, and none belongs to a newer trace."""
         raise NotImplementedError
 
     def owns(self, value: Value) -> bool:
@@ -52,7 +54,7 @@ class Trace:
 
 
 class Box:
-    """A value that a trace is following."""
+    """A traced value: `value`, wrapped for `trace`."""
 
     __slots__ = ("trace", "value")
     value: Value

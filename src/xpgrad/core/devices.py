@@ -11,7 +11,7 @@ from xpgrad.core.errors import DeviceError
 
 DeviceLike: TypeAlias = Any  # whatever `as_device` accepts
 
-# The plain calls of `use`, newest last. A call is listed until it turns out to open a block.
+# The calls of `use` that apply to the whole process, newest last. `with use(...)` removes its own.
 _process_choices: list["use"] = []
 block_device: ContextVar[Device | None] = ContextVar("block_device", default=None)
 _outer_devices: ContextVar[tuple[Device | None, ...]] = ContextVar("outer_devices", default=())
@@ -25,11 +25,11 @@ def host() -> Device:
 def default_device() -> Device:
     if (device := block_device.get()) is not None:
         return device
-    newest = _process_choices[-1:]  # one step, as another thread may take its entry back
+    newest = _process_choices[-1:]  # a slice cannot fail if another thread empties the list
     return newest[0]._device if newest else host()
 
 
-def as_device(place: Any, device: Any = None) -> Device:
+def as_device(place: DeviceLike, device: Any = None) -> Device:
     """The device meant by a `Device`, a name such as "cuda:1", or a namespace and its `device`."""
     if isinstance(place, ModuleType):
         return adapter_for_namespace(place).device(device)
@@ -68,7 +68,7 @@ class use:
     Device('cpu')
     """
 
-    def __init__(self, namespace: Any, device: Any = None) -> None:
+    def __init__(self, namespace: DeviceLike, device: Any = None) -> None:
         self._device = as_device(namespace, device)
         self._before = block_device.get()
         if self._before is None:
@@ -77,10 +77,10 @@ class use:
             block_device.set(self._device)
 
     def __enter__(self) -> Device:
-        if self in _process_choices:  # only now is it known that a block was meant
+        if self in _process_choices:  # `__init__` could not know that a block would follow
             _process_choices.remove(self)
         outer = block_device.get()
-        if outer is self._device and self._before is not None:  # as `__init__` has just set it
+        if outer is self._device and self._before is not None:  # undo what `__init__` has set
             outer, self._before = self._before, None
         _outer_devices.set((*_outer_devices.get(), outer))
         block_device.set(self._device)

@@ -24,14 +24,14 @@ _public: dict[Any, DType] = {}
 
 
 def learn(xp: Any) -> None:
-    """Remember the dtype objects of a namespace, so that they can be translated."""
+    """Register a namespace's dtype objects, so that `as_dtype` can translate them."""
     for dtype in ALL:
         native = getattr(xp, dtype.name, None)
         if native is not None and not isinstance(native, np.dtype | type):
             _public[native] = dtype
 
 
-def as_dtype(spec: Any) -> DType:
+def as_dtype(spec: DTypeLike) -> DType:
     """The public dtype for a name, a Python or NumPy type, or another namespace's dtype."""
     if isinstance(spec, str) and spec == "bfloat16":
         import ml_dtypes
@@ -56,7 +56,7 @@ def dtype_of(value: Any) -> DType:
 
 
 def native_dtype(xp: Any, dtype: DType) -> Any:
-    """The namespace's own spelling of a public dtype."""
+    """The namespace's own object for a public dtype."""
     if xp is np or not hasattr(xp, dtype.name):
         return dtype
     return getattr(xp, dtype.name)
@@ -77,7 +77,7 @@ def is_numeric(dtype: DType) -> bool:
 
 
 def is_half(dtype: DType) -> bool:
-    """Whether this is a 16-bit float, in which a long sum stalls or overflows."""
+    """Whether this is a 16-bit float, in which a long sum loses precision or overflows."""
     return dtype.itemsize == 2 and is_floating(dtype)
 
 
@@ -88,7 +88,7 @@ def holds(dtype: DType, number: int) -> bool:
 
 
 def promote(*values: Any) -> DType:
-    """The dtype in which values meet. Python numbers take the precision of the arrays."""
+    """The common dtype, by NumPy's rules. Python numbers take the precision of the arrays."""
     return np.result_type(*(v if type(v) in PYTHON_NUMBERS else dtype_of(v) for v in values))
 
 

@@ -10,15 +10,15 @@ class AxisError(ShapeError, IndexError):
 
 
 class DeviceError(RuntimeError):
-    """Arrays of two libraries or devices met, or a device is not available."""
+    """One op got arrays of two libraries or devices, or a device is not available."""
 
 
 class GradientError(RuntimeError):
-    """A derivative cannot be computed, or would be lost without a word."""
+    """A derivative cannot be computed, or would be silently lost."""
 
 
 class CaptureError(RuntimeError):
-    """A function cannot be recorded as one graph that holds for other inputs."""
+    """A function cannot be recorded as one graph that is valid for other inputs."""
 
 
 class FormatError(ValueError):

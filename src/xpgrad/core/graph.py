@@ -1,4 +1,4 @@
-"""The graph: a list of steps, in the order in which they ran. Each variable is assigned once."""
+"""The graph IR of `compile` and `checkpoint`: instructions in order, in single-assignment form."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from xpgrad.core.adapters import Device, ExtraKernel, device_of
 from xpgrad.core.boxes import Shape, Value
 from xpgrad.core.dtypes import DType, dtype_of
 from xpgrad.core.op import Op
-from xpgrad.core.trees import tree_leaves, tree_map
+from xpgrad.core.trees import Tree, tree_leaves, tree_map
 
 
 @dataclass(eq=False, slots=True)
 class Var:
-    """An array, of which only the form is known."""
+    """A variable: it stands for an array with this shape, dtype and device."""
 
     shape: Shape
     dtype: DType
@@ -39,7 +39,7 @@ class Var:
 
 
 class ScalarInput(Var):
-    """An input that is a Python number, such as a learning rate. Ops get it as that number.
+    """An input that is a Python number, such as a learning rate. Ops receive a plain number.
 
     Its dtype is float64, or uint64 for the seed and the offset of the random stream.
     """
@@ -52,13 +52,13 @@ class Instruction:
     """`out = op(*args, **params)`.
 
     An argument is a variable, a Python number or None. `out` is one variable, or a tree of them.
-    In place of an op may stand the key of an adapter's kernel, such as `affine.backward`.
+    `op` may also be the key of an adapter's kernel, such as `affine.backward`.
     """
 
     op: Op | ExtraKernel
     args: tuple[Any, ...]
     params: dict[str, Any]
-    out: Any
+    out: Tree
     origin: str = ""  # the file and line of the user's code
 
     @property
@@ -74,7 +74,7 @@ class Instruction:
         return [self.out] if isinstance(self.out, Var) else tree_leaves(self.out)
 
     def run(self, values: dict[Var, Value]) -> None:
-        """Compute the results from `values`, and add them to it."""
+        """Read the arguments from `values`, and store the results there."""
         op = self.op
         function = self.reads[0].device.adapter.kernels[op] if isinstance(op, ExtraKernel) else op
         args = [values[arg] if isinstance(arg, Var) else arg for arg in self.args]
@@ -97,18 +97,18 @@ class Graph:
         return [*self.inputs, *self.constants, *(x for step in self.steps for x in step.results)]
 
     def check(self, inputs: Sequence[Value]) -> None:
-        """Raise unless these values have the inputs' forms."""
-        if len(inputs) != len(self.inputs) or not all(map(_has_form, inputs, self.inputs)):
+        """Raise unless these values have the shapes and dtypes of the inputs."""
+        if len(inputs) != len(self.inputs) or not all(map(_fits, inputs, self.inputs)):
             given = ("number" if type(x) in (int, float) else repr(Var.like(x)) for x in inputs)
             wanted = ("number" if isinstance(x, ScalarInput) else repr(x) for x in self.inputs)
             raise ValueError(f"The graph takes [{', '.join(wanted)}], not [{', '.join(given)}].")
 
     def run(self, *inputs: Value) -> Any:
-        """Replay the steps on values of the inputs' forms, and free each after its last use."""
+        """Interpret the graph on these inputs. Each intermediate is freed after its last use."""
         return self.runner()(*inputs)
 
     def runner(self) -> Callable[..., Any]:
-        """`run`, for many calls of a graph that no longer changes."""
+        """A function like `run`, which works out only once when to free each variable."""
         dying: dict[Instruction, list[Var]] = {step: [] for step in self.steps}
         kept = set(tree_leaves(self.outputs))
         for x, last in {x: s for s in self.steps for x in (*s.results, *s.reads)}.items():
@@ -146,7 +146,7 @@ class Graph:
         return "\n".join([*lines, f"return {', '.join(listed(tree_leaves(self.outputs)))}"])
 
 
-def _has_form(value: Value, var: Var) -> bool:
+def _fits(value: Value, var: Var) -> bool:
     if isinstance(var, ScalarInput) or type(value) in (int, float):
         return isinstance(var, ScalarInput) and type(value) in (int, float)
     return tuple(value.shape) == var.shape and dtype_of(value) == var.dtype

@@ -1,11 +1,11 @@
-"""Ops, their registry, and the one place where they are dispatched."""
+"""`Op`, the base class of all primitives. `Op.__call__` is the only dispatch point."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from xpgrad.core.adapters import BOXED, OWNERS, mixed_devices, owner_of
 from xpgrad.core.autocast import cast_and_call, caster
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import Array, Namespace, Value
 from xpgrad.core.capture_api import capturing
 from xpgrad.core.devices import host
 
@@ -16,19 +16,19 @@ _get_caster, _get_capture = caster.get, capturing.get  # bound once, as every op
 
 
 class Op:
-    """A primitive: a portable kernel, with the rules by which traces see through it.
+    """A primitive: a kernel for any array library, with its derivative and batching rules.
 
-    Positional arguments are values, which traces follow; keyword parameters are constants.
-    Rules call ops, so they can be traced in turn. Subclasses are families that share rules.
+    Positional arguments can be traced, and keyword parameters are constants. The rules call other
+    ops, which is what gives higher derivatives. Subclasses are families that share rules.
 
     An op with several results returns a tuple, as do its `jvp` and `batch`. Its `vjp` gets a list
     as `g`, with None for each result that the loss does not use.
     """
 
     differentiable = True
-    communicates = False  # with other processes: a graph runs it exactly once, and in its turn
-    is_users = False  # whether its kernel is the user's Python, which a capture must follow
-    takes_cell = False  # whether `vjp` gets the `Cell` that parts were added up in
+    communicates = False  # with other processes, so the compiler must not drop or reorder it
+    is_users = False  # the kernel is the user's Python code, which a capture must trace into
+    takes_cell = False  # `vjp` accepts `g` as a `Cell`, which it may update in place
     formula: Callable[..., Value] | None = None  # see `ops.composite`
 
     def __init__(self, name: str) -> None:
@@ -71,19 +71,19 @@ class Op:
             self.diagnose(*args)
             raise
 
-    def portable(self, xp: Any, /, *args: Any, **params: Any) -> Any:
+    def portable(self, xp: Namespace, /, *args: Any, **params: Any) -> Array:
         """Compute the op on raw arrays, with functions of the Array API standard alone."""
         raise NotImplementedError
 
     def fused_forward(self, values: list[Value], params: dict[str, Any]) -> Any:
-        """For an op with a formula: its result, if a fused kernel can also give its derivative."""
+        """For an op with a formula: run its fused kernel, if a backward kernel exists too."""
         return NotImplemented
 
-    def diagnose(self, *args: Any) -> None:
+    def diagnose(self, *args: Value) -> None:
         """After a kernel has failed, raise a clearer error if the cause can be found."""
 
     def save(self, values: list[Value], parents: Parents) -> list[Value]:
-        """Of the arguments followed by the result, keep what `vjp` will read, each in its place."""
+        """Choose what to save for `vjp`. `values` is [*arguments, result]; put None to drop one."""
         return values
 
     def vjp(
@@ -104,5 +104,5 @@ class Op:
     def batch(
         self, values: list[Value], batched: list[bool], /, *args: Any, **params: Any
     ) -> Value:
-        """Run on a whole batch, which is axis 0 of the `batched` values and of the result."""
+        """For `vmap`: run on a whole batch, along axis 0 of the result and the `batched` values."""
         raise NotImplementedError

@@ -5,21 +5,21 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from xpgrad.core.boxes import Shape
+from xpgrad.core.boxes import Shape, ShapeLike
 from xpgrad.core.errors import AxisError, ShapeError
 
 Sizes = int | Sequence[int]  # a layer's setting: one number for all axes, or one for each
 
 
-def as_shape(shape: Any) -> Shape:
+def as_shape(shape: ShapeLike) -> Shape:
     """A tuple of ints from one integer or a sequence of them."""
     if isinstance(shape, Iterable) and getattr(shape, "ndim", 1) != 0:
         return tuple(map(operator.index, shape))
     return (operator.index(shape),)
 
 
-def new_shape(shape: Any) -> Shape:
-    """`as_shape` for an array that is to be made, where -1 means nothing."""
+def new_shape(shape: ShapeLike) -> Shape:
+    """`as_shape` for a new array, so that negative lengths are errors."""
     shape = as_shape(shape)
     if min(shape, default=0) < 0:
         raise ShapeError(f"The shape {shape} has a negative length.")

@@ -1,7 +1,7 @@
-"""Refusals: errors raised for code that is valid on plain arrays, but would lose a derivative.
+"""Sticky errors: errors that are raised again, even if the user's code catches them.
 
-If a `try` in that code swallows one, it goes on along a path that plain arrays would not take. So
-each refusal is noted, and is raised again when the function returns.
+Some code is valid on plain arrays but would lose a derivative, so we raise. If a `try` caught that
+error, the code would take a path that it never takes on plain arrays, and give a wrong result.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,10 +13,10 @@ from xpgrad.core.boxes import Trace
 
 Error = TypeVar("Error", bound=Exception)
 
-_noted: ContextVar[list[Exception] | None] = ContextVar("refusals", default=None)
+_noted: ContextVar[list[Exception] | None] = ContextVar("sticky_errors", default=None)
 _reasons: ContextVar[tuple[list[Exception], ...]] = ContextVar("reasons", default=())
 
-# Under xg.lift, it says where the value went. The advice to use xg.lift would be no help there.
+# xg.lift sets this to a function that gives other advice than "use xg.lift".
 adviser: ContextVar[Callable[[], str] | None] = ContextVar("adviser", default=None)
 
 
@@ -27,15 +27,15 @@ USE_LIFT = (
 
 
 def advice(outside_lift: str = USE_LIFT) -> str:
-    """What to do about a traced value that code has asked for as plain numbers."""
+    """The advice in the error for converting a traced value to plain numbers."""
     return outside_lift if (advise := adviser.get()) is None else advise()
 
 
 def sticky(error: Error, trace: Trace | None = None) -> Error:
-    """Note the error, in another thread with `trace`. Write `raise refusal(TypeError(...))`."""
+    """Mark an error: `raise sticky(TypeError(...))`. In a worker thread it sticks to `trace`."""
     noted = _noted.get()
     if noted is None and trace is not None:
-        noted = trace.refusals
+        noted = trace.sticky_errors
     if noted is not None and not noted:
         noted.append(error)
     return error
@@ -43,28 +43,30 @@ def sticky(error: Error, trace: Trace | None = None) -> Error:
 
 @contextmanager
 def reraise_sticky(trace: Trace | None = None) -> Iterator[None]:
-    """A block that cannot end well once something in it was refused."""
+    """At the end of this block, raise the first sticky error that was caught inside it."""
     noted: list[Exception] = []
     token = _noted.set(noted)
     if trace is not None:
-        trace.refusals = noted
+        trace.sticky_errors = noted
     try:
         yield
     except Exception as error:
-        if type(error) is ValueError and error.__cause__ in noted:  # NumPy's rewording of a write
+        if type(error) is ValueError and error.__cause__ in noted:  # NumPy wrapped our error
             raise noted.pop().with_traceback(error.__traceback__) from None
         if noted and error is not noted[0] and error.__cause__ is not noted[0]:
-            error.add_note(f"This came after a refusal, which may be its cause: {noted[0]}")
+            error.add_note(f"An earlier error was caught, and may be the cause: {noted[0]}")
         raise
     finally:
         _noted.reset(token)
     if noted:
-        noted[0].add_note("The function caught this error and went on, so its result is not sound.")
+        noted[0].add_note(
+            "The function caught this error and went on, so its result is unreliable."
+        )
         raise noted.pop()
 
 
 def explain_nan(error: Exception) -> None:
-    """Note why a forward rule made a tangent NaN, in case that reaches the result."""
+    """Record why a `jvp` rule made a tangent NaN. If the NaN reaches the result, this is raised."""
     for reasons in _reasons.get():
         if not reasons:
             reasons.append(error)

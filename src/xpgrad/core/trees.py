@@ -6,17 +6,17 @@ from typing import Any, TypeAlias
 Tree: TypeAlias = Any
 
 
-def _never(node: Any) -> bool:
+def _never(node: Tree) -> bool:
     return False
 
 
 def tree_map(
     function: Callable[..., Any],
-    tree: Any,
-    *others: Any,
+    tree: Tree,
+    *others: Tree,
     is_leaf: Callable[[Any], bool] = _never,
 ) -> Any:
-    """Apply `function` to each leaf, with whatever the other trees have in its place."""
+    """Apply `function` to each leaf, and to the matching items of the other trees."""
     if tree is None and not is_leaf(tree):
         return None
     if not isinstance(tree, tuple | list | dict) or is_leaf(tree):
@@ -36,25 +36,25 @@ def tree_map(
     return children if isinstance(tree, list) else tuple(children)
 
 
-def tree_leaves(tree: Any) -> list[Any]:
+def tree_leaves(tree: Tree) -> list[Any]:
     leaves: list[Any] = []
     tree_map(leaves.append, tree)
     return leaves
 
 
-def tree_fill(tree: Any, leaves: Iterable[Any]) -> Any:
+def tree_fill(tree: Tree, leaves: Iterable[Any]) -> Any:
     """A tree of the same structure, with these leaves."""
     remaining = iter(leaves)
     return tree_map(lambda _: next(remaining), tree)
 
 
-def _alike(tree: Any, other: Any) -> bool:
+def _alike(tree: Tree, other: Tree) -> bool:
     if isinstance(tree, dict):
         return isinstance(other, dict) and tree.keys() == other.keys()
     return isinstance(other, tuple | list) and len(other) == len(tree)
 
 
-def _outline(node: Any) -> str:
+def _outline(node: Tree) -> str:
     if isinstance(node, dict):
         return f"a dict with keys {list(node)}"
     if isinstance(node, tuple | list):

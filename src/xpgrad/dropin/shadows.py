@@ -66,7 +66,7 @@ class Shadow:
         if self.owner is None:
             raise _cannot_hold("a plain array, outside the thread of the lifted call")
         if box.trace is not TAPE:
-            box.trace.afterwards = release
+            box.trace.on_finish = release
 
     def view(self, array: np.ndarray) -> Tensor:
         """The part of the shadow that `array` shows."""

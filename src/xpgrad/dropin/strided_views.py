@@ -20,7 +20,7 @@ def strided(flat: Tensor, offset: int, shape: tuple[int, ...], strides: list[int
     if math.prod(shape) == len(flat) and strides == [
         math.prod(shape[i + 1 :]) for i in range(len(shape))
     ]:
-        return flat._cut(Reshape(flat.shape, shape))
+        return flat._make_view(Reshape(flat.shape, shape))
     used = [axis for axis, length in enumerate(shape) if length > 1]
     order = sorted(used, key=lambda axis: -abs(strides[axis]))
     axes = [(shape[axis], abs(strides[axis])) for axis in order]
@@ -31,18 +31,18 @@ def strided(flat: Tensor, offset: int, shape: tuple[int, ...], strides: list[int
         if 0 <= start <= len(flat) - size and (found := _grid(size, first - start, axes)):
             grid, key = found
             view = flat if size == len(flat) else flat[start : start + size]
-            view = view._cut(Reshape((size,), grid))._cut(Slice((*key, ...)))
+            view = view._make_view(Reshape((size,), grid))._make_view(Slice((*key, ...)))
             if order != used:
-                view = view._cut(Permute(tuple(map(order.index, used))))
+                view = view._make_view(Permute(tuple(map(order.index, used))))
             if any(strides[axis] < 0 for axis in used):
                 view = view[tuple(slice(None, None, np.sign(strides[axis])) for axis in used)]
-            return view if len(used) == len(shape) else view._cut(Reshape(view.shape, shape))
+            return view if len(used) == len(shape) else view._make_view(Reshape(view.shape, shape))
     places = offset + sum(i * stride for i, stride in zip(np.indices(shape), strides, strict=True))
 
     def gather(value: Value) -> Value:
         return read(value, to_device(places, device_of(value)), path=())
 
-    return flat._cut(ReadOnlyStep("as_strided or a broadcast", gather))
+    return flat._make_view(ReadOnlyStep("as_strided or a broadcast", gather))
 
 
 def _grid(size: int, offset: int, axes: list[Axis]) -> tuple[tuple[int, ...], list[object]] | None:

@@ -1,5 +1,5 @@
-"""Tensors, with their views and writes; the Array API functions; and the public transforms."""
+"""`Tensor`, its views and writes, the tape, and the array functions. Start with `tensor.py`."""
 
-from xpgrad.tensors.tensor import Tensor  # first, as its methods call the other modules
+from xpgrad.tensors.tensor import Tensor  # must load first: the modules import each other
 
 __all__ = ["Tensor"]

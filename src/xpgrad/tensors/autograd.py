@@ -54,7 +54,7 @@ def grad(
             "allow_unused=True to get None."
         )
     for node in nodes:
-        node.watched()  # so that the pass stops by, also at a view
+        node.watched()  # makes the pass report this node, even if it is a view
     retain = create_graph if retain_graph is None else retain_graph
     run = partial(
         backward,

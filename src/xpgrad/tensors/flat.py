@@ -1,4 +1,4 @@
-"""A tensor's elements as one line."""
+"""`x.flat`: NumPy's flat iterator, for tensors."""
 
 import math
 from collections.abc import Iterator
@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.core.boxes import Shape
+from xpgrad.core.boxes import ArrayLike, Shape
+from xpgrad.core.dtypes import DTypeLike
 from xpgrad.tensors.memory_order import is_contiguous
 from xpgrad.tensors.registry import functions
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
 
 def cycled(x: Tensor, shape: Shape) -> Tensor:
-    """The elements of `x`, over and over until they fill this shape."""
+    """The elements of `x`, repeated until they fill this shape."""
     positions = functions.arange(math.prod(shape), device=x.device) % x.size
     return +x.reshape(-1)[positions].reshape(shape)
 
@@ -36,7 +37,7 @@ class Flat:
         self.index += 1
         return self[self.index - 1]
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.copy(), dtype)
 
     def copy(self) -> Tensor:
@@ -50,7 +51,7 @@ class Flat:
             return self.base[self._element(key)]
         return +self.base.reshape(-1)[key]
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: Any, value: ArrayLike) -> None:
         """As in NumPy, too few values repeat and too many are cut short."""
         if isinstance(key, int | np.integer):
             self.base[self._element(key)] = value

@@ -1,4 +1,4 @@
-"""Turning users' data into raw arrays."""
+"""Converting users' data, such as lists and DataFrames, to raw arrays."""
 
 import weakref
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 from array_api_compat import is_array_api_obj
 
 from xpgrad.core.adapters import OWNERS, owner_of
+from xpgrad.core.boxes import Array, ArrayLike
 from xpgrad.core.dtypes import DType, is_numeric
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.sticky_errors import sticky
@@ -18,20 +19,20 @@ _snapshots: weakref.WeakValueDictionary[tuple[Any, ...], np.ndarray] = weakref.W
 
 
 class NotAnArrayError(TypeError):
-    """An operator turns this into NotImplemented, so that the other operand gets its turn."""
+    """An operator turns this into NotImplemented, so that Python tries the other operand."""
 
 
-def is_array(data: Any) -> bool:
+def is_array(data: ArrayLike) -> bool:
     """Whether this is some library's array, and so has a device of its own."""
-    if isinstance(data, (np.generic, type)):  # np.float64 itself has the protocol too
+    if isinstance(data, (np.generic, type)):  # NumPy's scalars and their classes look like arrays
         return False
     return OWNERS.get(type(data)) is not None or is_array_api_obj(data)
 
 
-def as_array(data: Any, dtype: DType | None = None) -> Any:
-    """The array itself, or else a NumPy array. `dtype` guides the reading of Python numbers."""
+def as_array(data: ArrayLike, dtype: DType | None = None) -> Any:
+    """`data` if it is an array, or else a NumPy array. Python numbers are read as `dtype`."""
     if not isinstance(data, np.ndarray) and is_array(data):
-        owner_of(data)  # which loads its adapter, and with it the names of its dtypes
+        owner_of(data)  # loads the library's adapter, which registers its dtypes
         return data
     if isinstance(data, np.ndarray) and hasattr(data, "mask"):
         message = "A masked array would lose its mask: pass array.filled(value) instead."
@@ -45,7 +46,7 @@ def as_array(data: Any, dtype: DType | None = None) -> Any:
             f"The rows of this {type(data).__name__} differ in shape. {error}"
         ) from None
     if dtype is not None and array.dtype != dtype and _is_python_numbers(data, array):
-        array = np.asarray(data, dtype=dtype)  # unlike a cast, this refuses what does not fit
+        array = np.asarray(data, dtype=dtype)  # unlike a cast, this raises on overflow
     if not is_numeric(array.dtype):
         culprit = _first_non_number(data, array)
         if type(culprit) is int:
@@ -56,7 +57,7 @@ def as_array(data: Any, dtype: DType | None = None) -> Any:
     return array
 
 
-def refuse_matrix(data: Any) -> None:
+def refuse_matrix(data: ArrayLike) -> None:
     if isinstance(data, np.matrix):
         message = (
             "An np.matrix makes `*` a matrix product, in its results too, and tensors do not. "
@@ -65,19 +66,19 @@ def refuse_matrix(data: Any) -> None:
         raise sticky(TypeError(message))
 
 
-def _is_python_numbers(data: Any, array: np.ndarray) -> bool:
+def _is_python_numbers(data: ArrayLike, array: np.ndarray) -> bool:
     if array.dtype == object:  # integers beyond 64 bits, or else something like None
         return all(isinstance(x, int | float) for x in array.flat)
     return isinstance(data, int | float | complex | list | tuple) and array.dtype.kind in "iufc"
 
 
-def _first_non_number(data: Any, array: np.ndarray) -> Any:
+def _first_non_number(data: ArrayLike, array: np.ndarray) -> Any:
     items = np.asarray(data, dtype=object).flat  # in `array`, one string turns all into strings
     return next((x for x in items if np.asarray(x).dtype.kind not in "biufc"), array.dtype)
 
 
-def snapshot(array: Any) -> Any:
-    """A copy that the caller cannot change. One still in use serves again if it is equal."""
+def snapshot(array: Array) -> Any:
+    """A copy of the user's array. An earlier copy is reused if it is alive and still equal."""
     if not isinstance(array, np.ndarray) or array.nbytes < SMALLEST_SHARED_BYTES:
         return duplicate(array)
     key = (array.ctypes.data, array.shape, array.strides, array.dtype)

@@ -1,4 +1,4 @@
-"""The state of a random stream: a seed, and how many blocks of its bits have been used."""
+"""`Generator`: the state of a random stream, which is a seed and an offset into its bits."""
 
 import operator
 import os
@@ -6,12 +6,12 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Self
 
 from xpgrad.core.capture_api import fall_back, repeated_on_replay
-from xpgrad.core.devices import as_device
+from xpgrad.core.devices import DeviceLike, as_device
 
-_lock = threading.Lock()  # one for all generators, so that they can be copied and pickled
+_lock = threading.Lock()  # global, because a lock attribute would stop copying and pickling
 
 
 class Generator:
@@ -25,9 +25,9 @@ class Generator:
 
     __module__ = "xpgrad"
 
-    def __init__(self, device: Any = "cpu") -> None:
+    def __init__(self, device: DeviceLike = "cpu") -> None:
         if device != "cpu":
-            as_device(device)  # which raises if there is no such device
+            as_device(device)  # raises if there is no such device
         self._seed, self._offset = int.from_bytes(os.urandom(8)), 0
 
     def manual_seed(self, seed: int) -> Self:
@@ -60,7 +60,7 @@ class Generator:
         return self
 
     def _advance(self, blocks: int) -> tuple[int, int]:
-        """Use up some blocks. Returns the seed, and the number of the first."""
+        """Reserve some blocks of random bits. Returns the seed and the first block's offset."""
         fall_back("it shuffles data")  # other draws go through the capture
         with _lock:
             start, self._offset = self._offset, self._offset + blocks
@@ -85,7 +85,7 @@ def drawing_from(generator: Generator | None) -> Iterator[None]:
 
 def _after_fork() -> None:
     global _lock
-    _lock = threading.Lock()  # the thread that may have held it does not exist here
+    _lock = threading.Lock()  # another thread may have held the old lock during the fork
 
 
 if hasattr(os, "register_at_fork"):

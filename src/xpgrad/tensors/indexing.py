@@ -1,4 +1,4 @@
-"""NumPy's indexing, taken apart into cuts and integer arrays."""
+"""`x[key]` and `x[key] = value`: translates NumPy's keys for the `read` and `write` ops."""
 
 import operator
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpgrad.core.adapters import Device, device_of, mixed_devices
-from xpgrad.core.boxes import Box, Shape, Value
+from xpgrad.core.boxes import ArrayLike, Box, Shape, Value
 from xpgrad.core.devices import host
 from xpgrad.core.dtypes import bool_, dtype_of
 from xpgrad.core.errors import ShapeError
@@ -25,12 +25,12 @@ from xpgrad.tensors.writes import store
 
 
 class Selection(NamedTuple):
-    """What a key selects: cuts, then integer arrays for the leading axes of what they leave."""
+    """What a key selects: the view at `path`, whose leading axes `indices` then index."""
 
     path: tuple[ViewStep, ...]
     indices: list[Value]
     shape: Shape  # of the result
-    moved: tuple[int, ...]  # where the result has the axes of the indices, if not in front
+    moved: tuple[int, ...]  # where the indices' axes go in the result, unless they stay in front
     is_element: bool
 
 
@@ -40,8 +40,8 @@ def get_item(tensor: Tensor, key: Any) -> Tensor:
     if not chosen.indices and not chosen.is_element:
         if not shape and not tensor._is_mutable:  # as with NumPy's scalars, which have no views
             tensor = tensor.copy()
-        for cut in chosen.path or (None,):
-            tensor = tensor._cut(cut)
+        for step in chosen.path or (None,):
+            tensor = tensor._make_view(step)
         return tensor
     value = read(tensor._borrow(), *chosen.indices, path=chosen.path, copy=True)
     if chosen.moved:
@@ -54,14 +54,14 @@ def get_item(tensor: Tensor, key: Any) -> Tensor:
 def _gathered_order(tensor: Tensor, chosen: Selection) -> list[int]:
     """NumPy puts the index arrays' axes first in memory. The others keep their order."""
     for step in chosen.path:
-        tensor = tensor._cut(step)
+        tensor = tensor._make_view(step)
     count = len(chosen.indices)
     front = len(chosen.shape) - (tensor.ndim - count)
     order = [*range(front), *(i - count + front for i in axis_order(tensor) if i >= count)]
     return [_to_front(chosen).axes[i] for i in order] if chosen.moved else order
 
 
-def set_item(tensor: Tensor, key: Any, data: Any, add: bool = False) -> None:
+def set_item(tensor: Tensor, key: Any, data: ArrayLike, add: bool = False) -> None:
     """With `add`, add the data, once for each time that an index occurs."""
     items, dtype = _items(key, tensor), tensor.dtype
     value = convert(data, tensor.device, dtype)
@@ -72,8 +72,8 @@ def set_item(tensor: Tensor, key: Any, data: Any, add: bool = False) -> None:
     value = cast(value, dtype)
     is_masked = len(items) == 1 and _is_mask(items[0]) and items[0].shape == tensor.shape
     if is_masked and not value.ndim and not add:
-        mask = _beside(items[0], tensor.device)
-        store(tensor, where(mask, value, tensor._share()))  # needs no count, so vmap can do it
+        mask = _on_device(items[0], tensor.device)
+        store(tensor, where(mask, value, tensor._share()))  # a fixed shape, so vmap can do it
         return
     chosen = _leading(key, tensor.shape) or _select(items, tensor.shape, tensor)
     given = shape = tuple(value.shape)
@@ -88,7 +88,7 @@ def set_item(tensor: Tensor, key: Any, data: Any, add: bool = False) -> None:
 
 
 def _leading(key: Any, shape: Shape) -> Selection | None:
-    """A short way for what loops use: an integer for each of the first axes, all within bounds."""
+    """A fast path for keys like `x[i]` and `x[i, j]`: only Python ints, all within bounds."""
     items = key if type(key) is tuple else (key,)
     if not 0 < len(items) <= len(shape):
         return None
@@ -138,8 +138,8 @@ def _index_array(item: Any, tensor: Tensor) -> Value:
     return value if dtype == bool_ else as_positions(value)
 
 
-def _beside(index: Value, device: Device, length: int | None = None) -> Value:
-    """A list or a NumPy array suits any device. It is checked first: a GPU would raise later."""
+def _on_device(index: Value, device: Device, length: int | None = None) -> Value:
+    """Move a host index to `device`. Check its bounds first, since a GPU reports errors late."""
     if device is host() or device_of(index) is not host():
         return index
     if length is not None and isinstance(index, np.ndarray):
@@ -159,18 +159,22 @@ def _axes_used(item: Any) -> int:
     return 0 if item is None or item is ... else item.ndim if _is_mask(item) else 1
 
 
-def _select(items: list[Any], shape: Shape, tensor: Tensor) -> Selection:
+def _unused_axes(items: list[Any], shape: Shape) -> int:
     unused = len(shape) - sum(map(_axes_used, items))
     if unused < 0:
         raise IndexError(f"{len(shape) - unused} indices are too many for shape {shape}.")
     if sum(item is ... for item in items) > 1:
         raise IndexError("An index can have only one '...'.")
+    return unused
 
+
+def _select(items: list[Any], shape: Shape, tensor: Tensor) -> Selection:
+    unused = _unused_axes(items, shape)
     key: list[Any] = []
-    sliced: list[int] = []  # the shape that `key` leaves
-    expanded: list[int] = []  # and with the new axes
+    sliced: list[int] = []  # the shape after basic indexing with `key`
+    expanded: list[int] = []  # that shape, with the new axes of None
     indexed: dict[int, Value] = {}  # integer arrays, by axis of `expanded`
-    fancy: list[tuple[int, int]] = []  # for each int or array: its place in items and in `expanded`
+    fancy: list[tuple[int, int]] = []  # each int's or array's position in `items` and in `expanded`
     kept: Shape
     for position, item in enumerate(items):
         axis, kept = len(key), ()
@@ -213,12 +217,12 @@ def _select(items: list[Any], shape: Shape, tensor: Tensor) -> Selection:
     if tuple(indexed) != tuple(range(len(indexed))):
         path.append(moving(tuple(indexed), tuple(range(len(indexed))), len(expanded)))
     rest = [length for axis, length in enumerate(expanded) if axis not in indexed]
-    # Neighbouring indices leave their axes where they stood; others put them in front.
+    # NumPy's rule: adjacent index arrays keep their position, and separated ones move to the front.
     place = fancy[0][1] if fancy[-1][0] - fancy[0][0] == len(fancy) - 1 else 0
     moved = tuple(range(place, place + len(index_shape))) if place else ()
     result = (*rest[:place], *index_shape, *rest[place:])
     device = tensor.device
-    indices = [_beside(index, device, expanded[axis]) for axis, index in indexed.items()]
+    indices = [_on_device(index, device, expanded[axis]) for axis, index in indexed.items()]
     return Selection(tuple(path), indices, result, moved, False)
 
 

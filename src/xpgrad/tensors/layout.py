@@ -1,9 +1,8 @@
 """NumPy's attributes that describe an array's memory: `strides`, `base` and `flags`."""
 
-from typing import Any
-
 import numpy as np
 
+from xpgrad.core.boxes import ShapeLike
 from xpgrad.core.shapes import as_shape, fill_in
 from xpgrad.ops.view_steps import Reshape
 from xpgrad.tensors.memory_order import is_contiguous, layout_of
@@ -27,7 +26,7 @@ def base(x: Tensor) -> Tensor | None:
 
 
 def places_in_cell(x: Tensor) -> np.ndarray:
-    """Which elements of its cell a tensor shows. A read-only view counts as all of its source."""
+    """The flat index in the cell of each element of `x`. A computed view gives its parent's."""
     shape = x._cell.value.shape
     places = np.arange(np.prod(shape, dtype=int)).reshape(shape)
     for view in () if x._view is None else x._view.lineage():
@@ -40,13 +39,13 @@ def places_in_cell(x: Tensor) -> np.ndarray:
 def _become_view(x: Tensor, step: Reshape | ReadOnlyStep) -> None:
     if x.requires_grad and x.is_leaf:
         raise ValueError("A leaf that requires grad keeps its shape and its flags.")
-    view = x._cut(step)
+    view = x._make_view(step)
     x._view, x._strides, x._is_mutable = View(x._view, step), view._strides, True
 
 
-def set_shape(x: Tensor, shape: Any) -> None:
+def set_shape(x: Tensor, shape: ShapeLike) -> None:
     shape = fill_in(as_shape(shape), x.shape)
-    functions.reshape(x, shape, copy=False)  # which raises if no view has that shape
+    functions.reshape(x, shape, copy=False)  # raises if no view has that shape
     _become_view(x, Reshape(x.shape, shape))
 
 

@@ -59,7 +59,7 @@ def strides_of(x: ArrayLike) -> Strides | None:
 
 
 def keep(x: Tensor, source: ArrayLike) -> Tensor:
-    """Give `x` the very strides of the tensor or array that it stands for."""
+    """Give `x` the same strides as the tensor or array that it stands for."""
     if (strides := strides_of(source)) is not None:
         x._strides = strides
     return x

@@ -1,4 +1,4 @@
-"""Meeting the habits that users bring from PyTorch and NumPy."""
+"""Errors that give our spelling for PyTorch's, and the forwarding of ndarray's methods."""
 
 import functools
 import math
@@ -55,11 +55,11 @@ PYTORCH_KEYWORDS = {"dim": "axis", "keepdim": "keepdims"}
 
 PYTORCH_VIEW = "Tensors follow NumPy, whose .view takes a dtype: use .reshape(shape)."
 
-# Set while code that was written for NumPy runs, where no spelling is a habit from PyTorch.
+# True while code that was written for NumPy runs. That code needs no warnings about PyTorch.
 written_for_numpy: ContextVar[bool] = ContextVar("written_for_numpy", default=False)
 
 
-def warn_of_idle_transpose(axes: tuple[Any, ...]) -> None:
+def warn_of_no_op_transpose(axes: tuple[Any, ...]) -> None:
     if not written_for_numpy.get():
         message = (
             f"transpose{axes} lists the axes in their new order, as in NumPy, and so changes "
@@ -69,12 +69,14 @@ def warn_of_idle_transpose(axes: tuple[Any, ...]) -> None:
 
 
 class Size(int):
+    """An int that explains PyTorch's `x.size(0)` when it is called."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(".size is the number of elements, as in NumPy: use .shape or .shape[axis].")
 
 
 def explain_pytorch_methods(kind: type) -> None:
-    """Properties, as a `__getattr__` would slow down every attribute of every tensor."""
+    """Add properties that raise a hint. A `__getattr__` would slow every attribute access."""
 
     def refuse(name: str, tensor: Any) -> Any:
         advice = PYTORCH_METHODS[name]
@@ -97,7 +99,7 @@ def numpy_method(name: str) -> Callable[..., Any]:
 
 
 def numpy_keywords(method: Method) -> Method:
-    """Leave to ndarray's method the calls with more arguments than this one names, such as out=."""
+    """Send calls with arguments that `method` lacks, such as out=, to dropin's version."""
     code, general = method.__code__, numpy_method(method.__name__)
     names = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
     most = math.inf if code.co_flags & CO_VARARGS else code.co_argcount

@@ -25,12 +25,12 @@ from xpgrad.ops.indexing import Cell
 from xpgrad.ops.pointwise import add
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap, wrap_mutable
 
-# The modes to go back to, as nested pairs. They are the thread's, as threads may share one object.
+# The grad modes to restore, as a linked list. Not an attribute: threads may share one `no_grad()`.
 _outer_modes: ContextVar[Any] = ContextVar("outer_modes", default=None)
 
 # Held while `.grad` changes, so that no update from another thread's backward() is lost.
 gradient_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # or a child could inherit it from a thread that it lacks
+if hasattr(os, "register_at_fork"):  # so that a child process never starts with the lock held
     os.register_at_fork(
         before=gradient_lock.acquire,
         after_in_parent=gradient_lock.release,
@@ -127,7 +127,7 @@ def strip_finished_traces(value: Value) -> Value:
 
 
 def off_tape(value: Value, action: str) -> Value:
-    """The raw array of a value that no running transform follows. A capture's box stays on."""
+    """Remove the tape's box, but not a capture's. Raises if a transform is tracing the value."""
     while isinstance(value, Box):
         if value.trace is TAPE:
             value = value.value
@@ -146,7 +146,7 @@ def off_tape(value: Value, action: str) -> Value:
 
 
 def node_of(tensor: Tensor) -> Node | None:
-    """The tensor's place on the tape."""
+    """The tensor's node on the tape, or None if it does not require grad."""
     value = tensor._borrow()
     while isinstance(value, Box):
         if value.trace is TAPE:
@@ -162,14 +162,14 @@ def set_requires_grad(tensor: Tensor, flag: bool) -> None:
     if node is not None and node.op is not None:
         raise GradientError("Only a leaf can stop requiring grad: use .detach() on a result.")
     array = off_tape(tensor._share(), "requires_grad")
-    form = tensor.shape, tensor.dtype, tensor.device
+    array_type = tensor.shape, tensor.dtype, tensor.device
     if not flag:
-        tensor._frozen_leaf = node, form
+        tensor._frozen_leaf = node, array_type
     elif tensor._frozen_leaf is None:
         array = _new_leaf(tensor, array, None)
-    else:  # its hooks, and the graphs that were recorded before it was frozen, hold the old node
-        (node, old_form), tensor._frozen_leaf = tensor._frozen_leaf, None
-        same = form == old_form
+    else:  # reuse the old node, which the tensor's hooks and earlier graphs refer to
+        (node, old_type), tensor._frozen_leaf = tensor._frozen_leaf, None
+        same = array_type == old_type
         array = ReverseBox(array, TAPE, node) if same else _new_leaf(tensor, array, node.watch)
     rebind(tensor, array)
     tensor._is_mutable = True
@@ -195,24 +195,24 @@ def rebind(tensor: Tensor, value: Value) -> None:
         tensor._cell, tensor._view = Cell(value), None
 
 
-def set_data(tensor: Tensor, data: Any) -> None:
+def set_data(tensor: Tensor, data: ArrayLike) -> None:
     data = as_tensor(data, tensor.device)
     view = data._view
     if data._cell is tensor._cell and view and view.step is None and view.parent is tensor._view:
-        return  # the second half of `p.data -= step`
+        return  # `p.data -= step` has written in place already, and now assigns that view back
     array, node = unborrowed(off_tape(data._share(), ".data")), node_of(tensor)
-    same_form = (data.shape, data.dtype, data.device) == (tensor.shape, tensor.dtype, tensor.device)
-    if node is not None and same_form:
+    same_type = (data.shape, data.dtype, data.device) == (tensor.shape, tensor.dtype, tensor.device)
+    if node is not None and same_type:
         array = ReverseBox(array, TAPE, node)
     elif node is not None:
         array = _new_leaf(tensor, array, node.watch if node.op is None else None)
-    if not same_form:
+    if not same_type:
         tensor._grad = None
     tensor._strides = None
     tensor._cell, tensor._view = Cell(array), None  # as in PyTorch, `old = p.data` keeps its value
 
 
-def set_grad(tensor: Tensor, gradient: Any) -> None:
+def set_grad(tensor: Tensor, gradient: ArrayLike) -> None:
     if gradient is not None:
         gradient = _gradient_for(tensor, gradient, ".grad")
     with gradient_lock:
@@ -230,7 +230,7 @@ def clear_gradients(tensors: Iterable[Tensor], set_to_none: bool) -> None:
                 tensor._grad = wrap_mutable(full_like(tensor._borrow(), 0))
 
 
-def _gradient_for(tensor: Tensor, gradient: Any, name: str) -> Tensor:
+def _gradient_for(tensor: Tensor, gradient: ArrayLike, name: str) -> Tensor:
     gradient = as_tensor(gradient, tensor.device)
     if gradient.shape != tensor.shape:
         raise ShapeError(f"{name} needs the tensor's shape {tensor.shape}, not {gradient.shape}.")
@@ -321,7 +321,7 @@ def run_backward(
             run = functools.partial(wrapper, run)
         gradients = run([seed], retain=retain, create_graph=create_graph)
         with gradient_lock:
-            _deliver(gradients)  # only now, so that a failed pass changes no gradient
+            _accumulate(gradients)  # last, so that a failed pass changes no gradient
 
     run_paused(NOTHING_PAUSED if create_graph else TAPE_PAUSED, differentiate)
 
@@ -333,7 +333,8 @@ def _is_part_of_a_buffer(gradient: Tensor) -> bool:
     return is_plain and view is not None and view.last_computed() is None
 
 
-def _deliver(gradients: dict[Node, Value]) -> None:
+def _accumulate(gradients: dict[Node, Value]) -> None:
+    """Add each gradient to the `.grad` of its node's tensor."""
     while gradients:
         node, gradient = gradients.popitem()
         tensor = node.watch.receiver() if node.watch and node.watch.receiver else None
@@ -345,7 +346,7 @@ def _deliver(gradients: dict[Node, Value]) -> None:
             gradient = wrap_mutable(gradient).to(tensor)._share()
         if tensor._grad is None:
             tensor._grad = wrap_mutable(gradient)
-        elif is_grad_enabled():  # the old gradient may be part of the new one's graph
+        elif is_grad_enabled():  # create_graph: the new gradient's graph may use the old one
             tensor._grad = wrap_mutable(add(tensor._grad._share(), gradient))
         elif _is_part_of_a_buffer(tensor._grad):
             tensor._grad += wrap(gradient)

@@ -1,4 +1,4 @@
-"""The tensor: a handle on a cell, or on a view of one. Its methods live in the other modules."""
+"""`Tensor`: a mutable handle on a `Cell`, which holds an immutable value, or on a view of one."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from xpgrad.autodiff.borrowed import BORROWED, unborrowed
 from xpgrad.autodiff.modes import ALL_PAUSED, NOTHING_PAUSED, paused_below
 from xpgrad.autodiff.reverse import TAPE
 from xpgrad.core.adapters import Device, device_of
-from xpgrad.core.boxes import Box, Shape, Value
+from xpgrad.core.boxes import ArrayLike, Axes, Box, Shape, ShapeLike, Value
 from xpgrad.core.capture_api import capturing
-from xpgrad.core.devices import default_device, host
-from xpgrad.core.dtypes import PYTHON_NUMBERS, DType, as_dtype, dtype_of
+from xpgrad.core.devices import DeviceLike, default_device, host
+from xpgrad.core.dtypes import PYTHON_NUMBERS, DType, DTypeLike, as_dtype, dtype_of
 from xpgrad.core.errors import DeviceError
 from xpgrad.ops import elementary, linear, pointwise
 from xpgrad.ops.creation import to_device
@@ -32,37 +32,39 @@ from xpgrad.tensors.views import ReadOnlyStep, View, layout_after
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
+Method = Callable[..., "Tensor"]
+
 _new = object.__new__
 
 
 def wrap(value: Value) -> Tensor:
-    """A tensor with a cell of its own. Every op ends here, so it calls no `__init__`."""
+    """A new tensor for a value. Every op calls this, so it skips `__init__` for speed."""
     tensor = _new(Tensor)
     cell = tensor._cell = _new(Cell)
     cell.value, cell.exclusive, cell.version = value, False, 0
     return tensor
 
 
-def apply(op: Callable[..., Value], *operands: Any, **params: Any) -> Tensor:
+def apply(op: Callable[..., Value], *operands: ArrayLike, **params: Any) -> Tensor:
     """Run an op on tensors, numbers and anything else that converts to an array."""
     result = wrap(op(*values_of(*operands), **params))
     return like_ufunc(result, *operands) if isinstance(op, pointwise.Pointwise) else result
 
 
-def values_of(*operands: Any) -> list[Value]:
-    """The operands' values. Numbers stay as they are, unless there is nothing else.
+def values_of(*operands: ArrayLike) -> list[Value]:
+    """The operands' values. Python numbers stay numbers, unless all the operands are.
 
-    Lists and the like go to the device of the arrays beside them. Bare arrays beside a traced
-    value are snapshotted, as the trace may keep them.
+    Lists go to the device of the other operands. If any operand is traced, raw arrays are copied,
+    because the trace may save them and the user may change them.
     """
-    values, loose, anchor = [], False, None
+    values, has_other_types, anchor = [], False, None
     for operand in operands:
         if isinstance(operand, Tensor):
             operand = anchor = operand._share()
         elif type(operand) not in PYTHON_NUMBERS:
-            loose = True
+            has_other_types = True
         values.append(operand)
-    if anchor is not None and not loose:
+    if anchor is not None and not has_other_types:
         return values
     anchor = next(filter(is_array, operands), None) if anchor is None else anchor
     device = default_device() if anchor is None else device_of(anchor)
@@ -82,8 +84,8 @@ def values_of(*operands: Any) -> list[Value]:
     return values
 
 
-def convert(data: Any, device: Device | None = None, dtype: DType | None = None) -> Value:
-    """The value of anything. What has no device of its own goes to `device`. Nothing is copied."""
+def convert(data: ArrayLike, device: Device | None = None, dtype: DType | None = None) -> Value:
+    """The value of any array-like, without a copy. Lists and numbers go to `device`."""
     if isinstance(data, Tensor):
         return data._share()
     if is_array(data):
@@ -94,7 +96,7 @@ def convert(data: Any, device: Device | None = None, dtype: DType | None = None)
         return linear.stack([convert(item, device, dtype) for item in data], 0)
     array = as_array(data, dtype)
     if dtype is not None and (array.dtype.kind != "c" or dtype.kind == "c"):
-        array = pointwise.cast(array, dtype)  # first, as the device may lack the array's own dtype
+        array = pointwise.cast(array, dtype)  # before moving: the device may lack this dtype
     return to_device(array, device)
 
 
@@ -112,8 +114,8 @@ def _first_array(items: list[Any] | tuple[Any, ...], depth: int = 0) -> Any:
     return None
 
 
-def as_tensor(data: Any, device: Device | None = None) -> Tensor:
-    """The tensor itself, or one that holds a snapshot of the data."""
+def as_tensor(data: ArrayLike, device: Device | None = None) -> Tensor:
+    """`data` if it is a tensor, or else a tensor with a copy of it."""
     if isinstance(data, Tensor):
         return data
     value = convert(data, device)
@@ -123,7 +125,7 @@ def as_tensor(data: Any, device: Device | None = None) -> Tensor:
 
 
 def wrap_mutable(value: Value) -> Tensor:
-    """A tensor that counts as storage, not as a computed result: `+=` never rebinds it."""
+    """`wrap`, but `+=` writes in place even if the tensor is 0-d, as for a 0-d ndarray."""
     tensor = wrap(value)
     tensor._is_mutable = True
     return tensor
@@ -134,7 +136,7 @@ def _operator(op: Callable[..., Value]) -> tuple[Any, Any, Any]:
 
     laid_out = (lambda result, *_: result) if op is linear.matmul else like_ufunc
 
-    def forward(self: Tensor, other: Any) -> Tensor:
+    def forward(self: Tensor, other: ArrayLike) -> Tensor:
         if type(other) is Tensor:
             result = wrap(op(self._share(), other._share()))
             is_c_order = self._strides is None and other._strides is None
@@ -147,7 +149,7 @@ def _operator(op: Callable[..., Value]) -> tuple[Any, Any, Any]:
         except NotAnArrayError:
             return NotImplemented
 
-    def reflected(self: Tensor, other: Any) -> Tensor:
+    def reflected(self: Tensor, other: ArrayLike) -> Tensor:
         if type(other) in PYTHON_NUMBERS:
             result = wrap(op(other, self._share()))
             return result if self._strides is None else laid_out(result, self)
@@ -156,7 +158,7 @@ def _operator(op: Callable[..., Value]) -> tuple[Any, Any, Any]:
         except NotAnArrayError:
             return NotImplemented
 
-    def in_place(self: Tensor, other: Any) -> Tensor:
+    def in_place(self: Tensor, other: ArrayLike) -> Tensor:
         result = forward(self, other)
         return result if result is NotImplemented else writes.update(self, result)
 
@@ -182,9 +184,9 @@ class Tensor:
     _view: View | None = None
     _strides: Strides | None = None  # see `memory_order.py`
     _grad: Tensor | None = None
-    _frozen_leaf: tuple[Any, Any] | None = None  # the node and the form of a leaf that is frozen
-    _is_mutable = False
-    _is_weak_scalar = False  # whether, under xg.lift, it stands for a Python number
+    _frozen_leaf: tuple[Any, Any] | None = None  # the old node, while requires_grad is turned off
+    _is_mutable = False  # if false and 0-d, it acts like a NumPy scalar: `+=` makes a new tensor
+    _is_weak_scalar = False  # under xg.lift: whether this tensor stands for a Python number
 
     __class__ = property(numpy_bridge.spoofed_class)
 
@@ -192,19 +194,21 @@ class Tensor:
         raise TypeError("Make a tensor with xg.tensor(data), or borrow an array with xg.asarray.")
 
     def _borrow(self) -> Value:
-        """The value, for a look that keeps nothing: a later write may reuse its memory."""
+        """The value, for a caller that will not keep it: a later write may change it in place."""
         return self._cell.value if self._view is None else self._view.peek(self._cell)
 
     def _share(self) -> Value:
-        """The value, to keep: no later write will change it."""
+        """The value, for a caller that may keep it: the next write will copy it first."""
         cell = self._cell
         if self._view is None:
             cell.exclusive = False
             return cell.value
         return cell.share(self._view.peek(cell))
 
-    def _cut(self, step: ViewStep | ReadOnlyStep | None, paused: int = NOTHING_PAUSED) -> Tensor:
-        """A view of this tensor."""
+    def _make_view(
+        self, step: ViewStep | ReadOnlyStep | None, paused: int = NOTHING_PAUSED
+    ) -> Tensor:
+        """A view of this tensor, one `step` further. `View` explains `paused`."""
         if isinstance(self._cell.value, Box):
             paused = max(paused, paused_below.get())
         view = _new(Tensor)
@@ -220,7 +224,7 @@ class Tensor:
         return tuple(self._borrow().shape)
 
     @shape.setter
-    def shape(self, shape: Any) -> None:
+    def shape(self, shape: ShapeLike) -> None:
         layout.set_shape(self, shape)
 
     @property
@@ -284,10 +288,10 @@ class Tensor:
     __le__, __ge__, _ = _operator(pointwise.less_equal)
     del _
 
-    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+    def __divmod__(self, other: ArrayLike) -> tuple[Tensor, Tensor]:
         return self // other, self % other
 
-    def __rdivmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+    def __rdivmod__(self, other: ArrayLike) -> tuple[Tensor, Tensor]:
         return other // self, other % self
 
     def __neg__(self) -> Tensor:
@@ -305,14 +309,14 @@ class Tensor:
     def __getitem__(self, key: Any) -> Tensor:
         return indexing.get_item(self, key)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: Any, value: ArrayLike) -> None:
         indexing.set_item(self, key, value)
 
     # The tape
 
     @property
     def requires_grad(self) -> bool:
-        """Whether `backward()` follows this tensor."""
+        """Whether the tape records the ops on this tensor."""
         return tape.node_of(self) is not None
 
     @requires_grad.setter
@@ -325,7 +329,7 @@ class Tensor:
 
     @property
     def is_leaf(self) -> bool:
-        """Whether the tape has no op that made this tensor."""
+        """Whether this tensor is not the result of a recorded op."""
         node = tape.node_of(self)
         return node is None or node.op is None
 
@@ -335,20 +339,23 @@ class Tensor:
         return self._grad
 
     @grad.setter
-    def grad(self, gradient: Any) -> None:
+    def grad(self, gradient: ArrayLike) -> None:
         tape.set_grad(self, gradient)
 
     @property
     def data(self) -> Tensor:
-        """A view of this tensor that no derivative follows. Assigning to it replaces the value."""
-        return self._cut(None, ALL_PAUSED)
+        """A view of this tensor whose ops are not recorded. Assigning to it replaces the value."""
+        return self._make_view(None, ALL_PAUSED)
 
     @data.setter
-    def data(self, value: Any) -> None:
+    def data(self, value: ArrayLike) -> None:
         tape.set_data(self, value)
 
     def backward(
-        self, gradient: Any = None, retain_graph: bool | None = None, create_graph: bool = False
+        self,
+        gradient: ArrayLike = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
     ) -> None:
         """Add this tensor's derivative to the `.grad` of every leaf that it depends on."""
         tape.run_backward(self, gradient, retain_graph, create_graph)
@@ -366,7 +373,7 @@ class Tensor:
         return detached.detach(self)
 
     def _constant(self) -> Tensor:
-        """A snapshot that no derivative passes through, and that keeps its writes to itself."""
+        """Like `detach`, but a write to the result does not reach this tensor."""
         return memory_order.keep(self._alike(pointwise.stop_gradient(self._share())), self)
 
     def copy(self, order: str = "C") -> Tensor:
@@ -378,31 +385,35 @@ class Tensor:
         value = unborrowed(value) if BORROWED else value
         return wrap_mutable(value) if self._is_mutable else wrap(value)
 
-    def fill(self, value: Any) -> None:
+    def fill(self, value: ArrayLike) -> None:
         self[...] = value
 
     # Devices and dtypes
 
     def to(
-        self, *targets: Any, device: Any = None, dtype: Any = None, non_blocking: bool = False
+        self,
+        *targets: Any,
+        device: DeviceLike = None,
+        dtype: DTypeLike = None,
+        non_blocking: bool = False,
     ) -> Tensor:
         """This tensor on a device ("cuda", or a namespace with its `device`), or in a dtype.
 
-        `non_blocking` changes nothing: a copy is waited for only where its result could suffer.
+        `non_blocking` has no effect: a transfer is waited for only where correctness needs that.
         """
         place, dtype = functions.parse_targets(targets, device, dtype)
         return functions.asarray(self, dtype=dtype, device=place)
 
-    def to_device(self, device: Any, /, *, stream: None = None) -> Tensor:
+    def to_device(self, device: DeviceLike, /, *, stream: None = None) -> Tensor:
         if stream is not None:
             raise ValueError("A transfer runs on the current stream, and takes no stream=.")
         return self.to(device=device)
 
     @numpy_keywords
-    def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Tensor:
         try:
             dtype = as_dtype(dtype)
-        except TypeError:  # such as str, which NumPy can make of a constant
+        except TypeError:  # a dtype such as str, which only NumPy itself supports
             return registry.dropin().apply_method("astype", (self, dtype), {})
         return functions.astype(self, dtype, copy=copy)
 
@@ -429,7 +440,7 @@ class Tensor:
     def tolist(self) -> Any:
         return to_python.as_numpy(self, ".tolist()").tolist()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray:
         action = "Converting to a NumPy array"
         constant = to_python.constant(self, action)
         if self.device != host():
@@ -486,15 +497,15 @@ class Tensor:
         value = tape.strip_finished_traces(self._borrow())
         is_followed = isinstance(value, Box) and value.trace is not TAPE
         source = self
-        if is_followed:  # a stand-in brings the class and the attributes over
+        if is_followed:  # copy the class and attributes from a placeholder, and the value below
             source = _new(type(self))
             vars(source).update(vars(self), _cell=Cell(convert(0.0)), _view=None)
         restore, arguments, state = source.__reduce__()
-        twin = memo[id(self)] = restore(*copy.deepcopy(arguments, memo))
-        vars(twin).update(copy.deepcopy(state, memo))
+        clone = memo[id(self)] = restore(*copy.deepcopy(arguments, memo))
+        vars(clone).update(copy.deepcopy(state, memo))
         if is_followed:
-            twin._cell = self.copy()._cell
-        return like_copy(twin, self)
+            clone._cell = self.copy()._cell
+        return like_copy(clone, self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return to_python.reduce(self)
@@ -504,7 +515,7 @@ class Tensor:
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if not all(issubclass(kind, Tensor) or hasattr(kind, "__dlpack__") for kind in types):
-            return NotImplemented  # a wrapper, such as a quantity with units, gets its turn
+            return NotImplemented  # let a wrapper type, such as one with units, handle the call
         return registry.dropin().apply_function(func, args, kwargs, like=self)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
@@ -541,7 +552,7 @@ class Tensor:
         return functions.real(self)
 
     @real.setter
-    def real(self, value: Any) -> None:
+    def real(self, value: ArrayLike) -> None:
         if self.dtype.kind == "c":
             value = functions.from_parts(as_tensor(value, self.device), self.imag)
         self[...] = value
@@ -551,31 +562,23 @@ class Tensor:
         return functions.imag(self)
 
     @imag.setter
-    def imag(self, value: Any) -> None:
+    def imag(self, value: ArrayLike) -> None:
         if self.dtype.kind != "c":
             raise TypeError(f"A tensor of {self.dtype} has no imaginary part to set.")
         self[...] = functions.from_parts(self.real, as_tensor(value, self.device))
 
     @numpy_keywords
-    def reshape(self, *shape: Any) -> Tensor:
+    def reshape(self, *shape: ShapeLike) -> Tensor:
         return functions.reshape(self, shape[0] if len(shape) == 1 else shape)
 
-    def transpose(self, *axes: Any) -> Tensor:
+    def transpose(self, *axes: Axes) -> Tensor:
         """Put the axes in this order, as in NumPy; by default, reverse them."""
         if len(axes) == self.ndim == 2 and axes[0] in (0, -2) and axes[1] in (1, -1):
-            pytorch_hints.warn_of_idle_transpose(axes)
+            pytorch_hints.warn_of_no_op_transpose(axes)
         return functions.permute_dims(self, axes[0] if len(axes) == 1 else axes or None)
 
     def swapaxes(self, axis1: int, axis2: int) -> Tensor:
         return functions.swapaxes(self, axis1, axis2)
-
-    @numpy_keywords
-    def squeeze(self, axis: Any = None) -> Tensor:
-        return functions.squeeze(self, axis)
-
-    @numpy_keywords
-    def ravel(self) -> Tensor:
-        return functions.ravel(self)
 
     def flatten(self, order: str = "C") -> Tensor:
         if isinstance(order, int):
@@ -586,76 +589,27 @@ class Tensor:
             return registry.dropin().apply_method("flatten", (self, order), {})
         return wrap(unborrowed(self.reshape(-1)._share()))
 
-    @numpy_keywords
-    def repeat(self, repeats: Any, axis: int | None = None) -> Tensor:
-        """Repeat each element, as in NumPy. `xg.tile` repeats the whole."""
-        return functions.repeat(self, repeats, axis)
+    # The array functions of these names, which `functions/__init__.py` adds as methods
 
-    @numpy_keywords
-    def take(self, indices: Any, axis: int | None = None) -> Tensor:
-        return functions.take(self, indices, axis)
-
-    # Arithmetic
-
-    @numpy_keywords
-    def sum(self, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
-        return functions.sum(self, axis, dtype=dtype, keepdims=keepdims)
-
-    @numpy_keywords
-    def prod(self, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
-        return functions.prod(self, axis, dtype=dtype, keepdims=keepdims)
-
-    @numpy_keywords
-    def mean(self, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
-        return functions.mean(self, axis, dtype=dtype, keepdims=keepdims)
-
-    @numpy_keywords
-    def var(self, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
-        return functions.var(self, axis, correction=ddof, keepdims=keepdims)
-
-    @numpy_keywords
-    def std(self, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
-        return functions.std(self, axis, correction=ddof, keepdims=keepdims)
-
-    @numpy_keywords
-    def max(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-        return functions.max(self, axis, keepdims=keepdims)
-
-    @numpy_keywords
-    def min(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-        return functions.min(self, axis, keepdims=keepdims)
-
-    @numpy_keywords
-    def any(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-        return functions.any(self, axis, keepdims=keepdims)
-
-    @numpy_keywords
-    def all(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-        return functions.all(self, axis, keepdims=keepdims)
-
-    @numpy_keywords
-    def cumsum(self, axis: int | None = None, *, dtype: Any = None) -> Tensor:
-        return functions.cumsum(self, axis, dtype=dtype)
-
-    @numpy_keywords
-    def cumprod(self, axis: int | None = None, *, dtype: Any = None) -> Tensor:
-        return functions.cumprod(self, axis, dtype=dtype)
-
-    @numpy_keywords
-    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-        return functions.argmax(self, axis, keepdims=keepdims)
-
-    @numpy_keywords
-    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-        return functions.argmin(self, axis, keepdims=keepdims)
-
-    @numpy_keywords
-    def argsort(self, axis: int | None = -1) -> Tensor:
-        return functions.argsort(self, axis)
-
-    @numpy_keywords
-    def clip(self, min: Any = None, max: Any = None) -> Tensor:
-        return functions.clip(self, min, max)
+    sum: Method
+    prod: Method
+    mean: Method
+    var: Method
+    std: Method
+    max: Method
+    min: Method
+    any: Method
+    all: Method
+    cumsum: Method
+    cumprod: Method
+    argmax: Method
+    argmin: Method
+    argsort: Method
+    clip: Method
+    squeeze: Method
+    ravel: Method
+    repeat: Method
+    take: Method
 
     def conj(self) -> Tensor:
         return functions.conj(self) if self.dtype.kind == "c" else self
@@ -677,7 +631,7 @@ class Tensor:
         return flat.Flat(self)
 
     @flat.setter
-    def flat(self, value: Any) -> None:
+    def flat(self, value: ArrayLike) -> None:
         self.flat[:] = value
 
     @property
@@ -690,7 +644,7 @@ class Tensor:
 
     @property
     def strides(self) -> Shape:
-        """Those that NumPy's view would have, if it were of an array in C order."""
+        """The strides, in bytes, that NumPy's array would have."""
         return layout.strides(self)
 
     @property
@@ -708,5 +662,5 @@ class Tensor:
 
 explain_pytorch_methods(Tensor)
 
-# These modules build on the class above, and its methods call them.
+# Imported last, because these modules import the class above, whose methods call them.
 from xpgrad.tensors import detached, flat, indexing, layout, tape, to_python, writes  # noqa: E402

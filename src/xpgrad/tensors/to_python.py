@@ -1,4 +1,4 @@
-"""Values on their way out: to Python, to NumPy, to text and to pickles."""
+"""Converting tensors to Python numbers, NumPy arrays, text and pickles."""
 
 import math
 from typing import Any
@@ -11,7 +11,7 @@ from xpgrad.autodiff.modes import paused_below
 from xpgrad.autodiff.results import ResultOf
 from xpgrad.autodiff.reverse import TAPE
 from xpgrad.core.adapters import Device, device_of
-from xpgrad.core.boxes import Box, innermost
+from xpgrad.core.boxes import Array, Box, innermost
 from xpgrad.core.capture_api import capturing
 from xpgrad.core.devices import host
 from xpgrad.core.errors import CaptureError, GradientError, ShapeError
@@ -42,7 +42,7 @@ def as_library_array(tensor: Tensor, action: str) -> Any:
     return read_only(array)
 
 
-def read_only(array: Any) -> Any:
+def read_only(array: Array) -> Any:
     if isinstance(array, np.ndarray | np.generic):
         array = np.asarray(array).view()
         array.flags.writeable = False
@@ -57,7 +57,7 @@ def as_numpy(tensor: Tensor, action: str) -> np.ndarray:
 def only_element(tensor: Tensor, action: str) -> Any:
     value = tensor._borrow()
     array = value.value if isinstance(value, Box) and value.trace is TAPE else value
-    if type(array) is np.ndarray and array.size == 1:  # a loss is read at every step
+    if type(array) is np.ndarray and array.size == 1:  # a fast path for `loss.item()`
         return array.item()
     if tensor.size != 1:
         raise ShapeError(f"{action} needs one element, but the tensor has shape {tensor.shape}.")
@@ -65,7 +65,7 @@ def only_element(tensor: Tensor, action: str) -> Any:
 
 
 def is_followed(tensor: Tensor) -> bool:
-    """Whether a number that left this tensor in mid-formula would falsify a gradient."""
+    """Whether the tensor is being differentiated, so that `float(tensor)` would lose a gradient."""
     value = strip_finished_traces(tensor._borrow())
     if not isinstance(value, Box) or isinstance(value, BatchBox):
         return False
@@ -80,7 +80,7 @@ def is_followed(tensor: Tensor) -> bool:
 
 
 def constant(tensor: Tensor, action: str) -> Tensor:
-    """The tensor detached, unless it `is_followed`."""
+    """The tensor as a constant, for `action`. Raises if that would lose a gradient."""
     value = strip_finished_traces(tensor._borrow())
     if not isinstance(value, Box) or isinstance(value, BatchBox):
         return tensor

@@ -13,26 +13,26 @@ from xpgrad.ops.indexing import Cell, read
 from xpgrad.ops.view_steps import Path, Permute, Reshape, Slice, ViewStep
 
 
-def keep_retaining(old: Value, new: Value) -> None:
-    """After a write, `retain_grad` is about the tensor's new value, and hooks about its old one."""
+def move_retain_grad(old: Value, new: Value) -> None:
+    """After a write, move `retain_grad` to the new value's node. Hooks stay on the old node."""
     if not (TAPE.owns(old) and old.node.watch and TAPE.owns(new)):
         return
     new.node.watched().receiver, old.node.watch.receiver = old.node.watch.receiver, None
 
 
-def _succeeding(old: Value, new: Value) -> Value:
+def _updated_view(old: Value, new: Value) -> Value:
     """A view's value after a write. If the tape did not see the write, the view keeps its node."""
     if TAPE.owns(old) and TAPE.owns(new) and old.node.parents == new.node.parents:
         return ReverseBox(new.value, TAPE, old.node)
-    keep_retaining(old, new)
+    move_retain_grad(old, new)
     return new
 
 
 @dataclass
 class ReadOnlyStep:
-    """A step to a view that is computed, such as a broadcast. No write can pass through it.
+    """A view that `function` computes from its parent, such as a broadcast or a diagonal.
 
-    But with `put`, which takes the old whole and the new view, the whole can be made anew.
+    It is read-only unless it has `put(old_parent, new_view)`, which returns the updated parent.
     """
 
     name: str
@@ -44,8 +44,8 @@ class ReadOnlyStep:
 class View:
     """One step from a parent view, or from the whole cell. A step of None changes nothing.
 
-    Traces below the level `paused` do not follow the view: so it is with `.data`, and with views
-    that were taken under `no_grad`.
+    Traces below the level `paused` do not record the step. That serves `.data`, and views that were
+    taken under `no_grad`. `alias` caches the view's value, as of the cell's `version`.
     """
 
     __slots__ = ("alias", "parent", "paused", "step", "version")
@@ -62,7 +62,7 @@ class View:
         self.version = -1
 
     def peek(self, cell: Cell) -> Value:
-        """The current value. It shares the cell's memory, which a write may reuse if exclusive."""
+        """The view's current value. It shares memory with the cell, so a write may change it."""
         if self.version != cell.version:
             stale = self.lineage(cell.version)
             parent = stale[0].parent
@@ -70,7 +70,7 @@ class View:
             for view in stale:
                 value = view._take(value)
                 if view.alias is not None:
-                    value = _succeeding(view.alias, value)
+                    value = _updated_view(view.alias, value)
                 view.alias, view.version = value, cell.version
         return self.alias
 
@@ -82,7 +82,7 @@ class View:
         return read(value, path=() if self.step is None else (self.step,))
 
     def lineage(self, fresh: int | None = None) -> list[View]:
-        """This view and its ancestors, oldest first, back to one that has the `fresh` version."""
+        """This view and its ancestors, oldest first. Stops before one whose version is `fresh`."""
         lineage: list[View] = []
         view: View | None = self
         while view is not None and view.version != fresh:
@@ -91,16 +91,16 @@ class View:
         return lineage[::-1]
 
     def path(self) -> Path:
-        """The cuts that lead here from the last computed view, or else from the cell."""
-        cuts: list[ViewStep] = []
+        """The steps that lead here from the last computed view, or else from the cell."""
+        steps: list[ViewStep] = []
         view: View | None = self
         while view is not None and not isinstance(view.step, ReadOnlyStep):
-            cuts += [] if view.step is None else [view.step]
+            steps += [] if view.step is None else [view.step]
             view = view.parent
-        return tuple(reversed(cuts))
+        return tuple(reversed(steps))
 
     def last_computed(self) -> View | None:
-        """The last of this view's steps that is not a cut."""
+        """The nearest view, among this one and its ancestors, that has a `ReadOnlyStep`."""
         view: View | None = self
         while view is not None and not isinstance(view.step, ReadOnlyStep):
             view = view.parent
@@ -110,6 +110,7 @@ class View:
         return not any(isinstance(v.step, ReadOnlyStep) and not v.step.put for v in self.lineage())
 
     def layout(self, base: Shape) -> Layout | None:
+        """The view's lengths and strides, if the cell is a C-order array of shape `base`."""
         layout: Layout | None = c_layout(base)
         for view in self.lineage():
             if layout is not None and view.step is not None:

@@ -18,17 +18,17 @@ from xpgrad.ops.view_steps import Path
 from xpgrad.tensors import detached
 from xpgrad.tensors.tape import node_of, off_tape, strip_finished_traces
 from xpgrad.tensors.tensor import Tensor, wrap_mutable
-from xpgrad.tensors.views import ReadOnlyStep, View, keep_retaining
+from xpgrad.tensors.views import ReadOnlyStep, View, move_retain_grad
 
 
 class FrozenCell(Cell):
-    """The cell of a snapshot, where a write would look as if it had reached the original."""
+    """The cell of a `state_dict()` entry. A write raises, as it would not reach the model."""
 
     __slots__ = ()
 
 
 def frozen(tensor: Tensor) -> Tensor:
-    """A read-only snapshot, off the tape."""
+    """A read-only snapshot of the tensor, which does not require grad."""
     snapshot = wrap_mutable(None)
     snapshot._cell = FrozenCell(tensor._constant()._share())
     return snapshot
@@ -75,7 +75,9 @@ def store_in_cell(
     if view is not None:
         while view is not None and (computed := view.last_computed()) is not None:
             path = view.path() + path
-            value = run_paused(paused, _whole_anew, cell, computed, value, path, indices, add)
+            value = run_paused(
+                paused, _write_through_computed, cell, computed, value, path, indices, add
+            )
             view, path, indices, add = computed.parent, (), (), False
         path = path if view is None else view.path() + path
         if isinstance(old, Box) and paused_below.get() <= old.trace.level < paused < ALL_PAUSED:
@@ -86,10 +88,10 @@ def store_in_cell(
     run_paused(paused, _store_as_traced, cell, old, value, path, indices, add)
 
 
-def _whole_anew(
+def _write_through_computed(
     cell: Cell, view: View, value: Value, path: Path, indices: Sequence[Value], add: bool
 ) -> Value:
-    """What the parent of a computed view, such as `.real`, holds after a write to that view."""
+    """The new value of a computed view's parent: for `z.real[0] = 1`, the whole of `z`."""
     assert isinstance(view.step, ReadOnlyStep)
     if view.step.put is None:
         raise ValueError(
@@ -105,9 +107,9 @@ def _whole_anew(
 def _store_as_traced(
     cell: Cell, old: Value, value: Value, path: Path, indices: Sequence[Value], add: bool
 ) -> None:
-    """Write in the way that the trace which follows the old value calls for."""
+    """Do the write, which is recorded unless the old value's trace is paused."""
     if isinstance(old, BatchBox):
-        _refuse_if_unrecorded(old)
+        _check_write_under_vmap(old)
     elif isinstance(old, Box) and old.trace.level != CAPTURE_LEVEL:
         if old.trace.level < paused_below.get():
             _store_unrecorded(cell, old, value, path, indices, add)
@@ -118,11 +120,11 @@ def _store_as_traced(
                 "written to. Do it under xg.no_grad(), through .data, or on a .copy()."
             )
     _store(cell, value, path, indices, add)
-    keep_retaining(old, cell.value)
+    move_retain_grad(old, cell.value)
 
 
-def _refuse_if_unrecorded(batch: BatchBox) -> None:
-    """A pause that began inside vmap would cut the whole tensor off from the traces outside."""
+def _check_write_under_vmap(batch: BatchBox) -> None:
+    """Inside vmap, a write under `no_grad` would drop the derivative of the whole tensor."""
     inside = batch
     while isinstance(inside, BatchBox):
         inside = strip_finished_traces(inside.value)
@@ -143,7 +145,7 @@ def _store(cell: Cell, value: Value, path: Path, indices: Sequence[Value], add: 
 def _store_unrecorded(
     cell: Cell, old: Box, value: Value, path: Path, indices: Sequence[Value], add: bool
 ) -> None:
-    """Change the numbers, and keep the tensor's place on the tape."""
+    """Change the numbers, and keep the tensor's node on the tape."""
     action = "A write under no_grad, or through .data,"
     inner = Cell(off_tape(old, action), cell.exclusive)
     _store(
@@ -153,7 +155,7 @@ def _store_unrecorded(
 
 
 def overwrite(tensor: Tensor, array: Value, exclusive: bool = False) -> None:
-    """Swap in a raw array of the same form, unrecorded: what an optimizer does to a parameter."""
+    """Swap in an array of the same shape and dtype, unrecorded, as an optimizer does."""
     cell = tensor._cell
     if tensor._view is not None or type(cell) is FrozenCell:
         store(tensor.data, array)
@@ -166,7 +168,7 @@ def overwrite(tensor: Tensor, array: Value, exclusive: bool = False) -> None:
 
 
 def claim(tensor: Tensor) -> Value:
-    """A raw array with the tensor's value that a kernel may change. `overwrite` hands it back."""
+    """The tensor's array, or a copy, for a kernel to update in place. Then call `overwrite`."""
     cell = tensor._cell
     if cell.exclusive and tensor._view is None and not isinstance(cell.value, Box):
         return cell.value

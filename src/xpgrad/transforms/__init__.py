@@ -1,1 +1,1 @@
-"""Function transforms: `grad`, `jvp`, `vmap`, Jacobians and the like. Start at `grad.py`."""
+"""Function transforms in the style of JAX, such as `grad` and `vmap`. Start with `grad.py`."""

@@ -9,11 +9,11 @@ from xpgrad.autodiff.batching import BatchBox
 from xpgrad.autodiff.modes import tracing
 from xpgrad.autodiff.reverse import ReverseTrace
 from xpgrad.core.adapters import Device, device_of
-from xpgrad.core.boxes import Box, Namespace, Value
+from xpgrad.core.boxes import ArrayLike, Box, Namespace, Value
 from xpgrad.core.dtypes import dtype_of, is_inexact
 from xpgrad.core.errors import GradientError, ShapeError
 from xpgrad.core.op import Op
-from xpgrad.core.trees import tree_fill, tree_leaves, tree_map
+from xpgrad.core.trees import Tree, tree_fill, tree_leaves, tree_map
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.elementary import conjugate
 from xpgrad.ops.linear import batch_all, stack
@@ -64,24 +64,24 @@ class custom_vjp:
         if not any(map(_is_traced, tree_leaves((args, kwargs)))):
             if not any(isinstance(x, Tensor) for x in tree_leaves(args)):
                 return self._function(*args, **kwargs)
-            plain = tree_map(lambda x: _handed(x._share()) if isinstance(x, Tensor) else x, args)
+            plain = tree_map(lambda x: _for_rule(x._share()) if isinstance(x, Tensor) else x, args)
             return tree_map(as_tensor, self._function(*plain, **kwargs))
         if self._rules is None:
             raise GradientError(f"{self._name} has no derivative yet: call its defvjp(fwd, bwd).")
         if kwargs:
             raise TypeError(f"custom_vjp cannot pass {list(kwargs)} to the rules by position.")
-        call = _Call(self, args)
+        call = _CustomCall(self, args)
         results = tree_leaves(_CustomOp(call)(*call.values))
         call.values = []
-        return tree_fill(call.outline, map(wrap, results))
+        return tree_fill(call.result_tree, map(wrap, results))
 
 
 def _is_traced(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) and _newest_level([strip_finished_traces(leaf._borrow())]) >= 0
 
 
-def _handed(value: Value) -> Any:
-    """A value as the user's rule gets it: its own copy, since compiled code may write to it."""
+def _for_rule(value: Value) -> Any:
+    """A value as the user's rule receives it: a copy, since C or Fortran code may overwrite it."""
     value = strip_finished_traces(value)
     return wrap_mutable(value) if isinstance(value, Box) else duplicate(value)
 
@@ -90,19 +90,16 @@ def _is_numeric_array(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) or (is_array(leaf) and str(leaf.dtype) != "object")
 
 
-class _Call:
-    """One call's arguments and results, as the user's trees and as the values of an op."""
+class _CustomCall:
+    """Translates one call between the user's trees and the flat lists of values that an op has."""
 
     _VALUE = object()
-    outline: Any
+    result_tree: Tree
 
     def __init__(self, custom: custom_vjp, args: tuple[Any, ...]) -> None:
         assert custom._rules is not None
-        self.name, self.constants, (self.fwd, self.bwd) = (
-            custom._name,
-            custom._constants,
-            custom._rules,
-        )
+        self.name, self.constants = custom._name, custom._constants
+        self.fwd, self.bwd = custom._rules
         if any(map(_is_traced, tree_leaves([args[i] for i in self.constants]))):
             raise GradientError(
                 f"An argument of {self.name} in nondiff_argnums is being traced, and its "
@@ -116,24 +113,24 @@ class _Call:
         self.args = tree_fill(args, (self._VALUE if _is_numeric_array(x) else x for x in leaves))
 
     def arguments(self, values: Sequence[Value]) -> tuple[Any, ...]:
-        handed = map(_handed, values)
-        return tree_map(lambda x: next(handed) if x is self._VALUE else x, self.args)
+        converted = map(_for_rule, values)
+        return tree_map(lambda x: next(converted) if x is self._VALUE else x, self.args)
 
     def forward(self, values: Sequence[Value]) -> tuple[list[Value], Any]:
         """Run the fwd rule. Returns the values of its results, and its residuals."""
         pair = self.fwd(*self.arguments(values))
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError(f"The fwd rule of {self.name} must return a pair: (result, residuals).")
-        results = [self.taken(y, values) for y in tree_leaves(pair[0])]
-        self.outline = tree_map(lambda _: self._VALUE, pair[0])
-        return results, tree_map(_kept, pair[1])
+        results = [self.from_rule(y, values) for y in tree_leaves(pair[0])]
+        self.result_tree = tree_map(lambda _: self._VALUE, pair[0])
+        return results, tree_map(_copy_residual, pair[1])
 
-    def backward(self, g: Sequence[Value], values: Sequence[Value], residuals: Any) -> list[Value]:
+    def backward(self, g: Sequence[Value], values: Sequence[Value], residuals: Tree) -> list[Value]:
         """Run the bwd rule. Returns a cotangent for each of the argument values."""
-        cotangent = tree_fill(self.outline, map(_handed, g))
+        cotangent = tree_fill(self.result_tree, map(_for_rule, g))
         args = self.arguments(values) if self.constants else self.args
         constants = [args[i] for i in self.constants]
-        given = self.bwd(*constants, tree_map(_kept, residuals), cotangent)
+        given = self.bwd(*constants, tree_map(_copy_residual, residuals), cotangent)
         count = len(self.args) - len(constants)
         if not isinstance(given, tuple | list) or len(given) != count:
             raise TypeError(
@@ -144,12 +141,17 @@ class _Call:
         for position in self.constants:
             given.insert(position, None)
         found = [part for leaf, part in _paired(self.args, given) if leaf is self._VALUE]
-        return [self.fitted(part, x, [*g, *values]) for part, x in zip(found, values, strict=True)]
+        return [
+            self.checked_cotangent(part, x, [*g, *values])
+            for part, x in zip(found, values, strict=True)
+        ]
 
-    def fitted(self, cotangent: Any, value: Value, sources: Sequence[Value]) -> Value:
+    def checked_cotangent(
+        self, cotangent: ArrayLike, value: Value, sources: Sequence[Value]
+    ) -> Value:
         if cotangent is None or not is_inexact(dtype_of(value)):
             return full_like(value, 0)
-        cotangent = self.taken(cotangent, sources)
+        cotangent = self.from_rule(cotangent, sources)
         if cotangent.shape != value.shape:
             raise ShapeError(
                 f"The bwd rule of {self.name} gave a cotangent of shape {cotangent.shape} for an "
@@ -157,8 +159,8 @@ class _Call:
             )
         return cast(cotangent, dtype_of(value))
 
-    def taken(self, leaf: Any, sources: Sequence[Value]) -> Value:
-        """The value of what a rule returned, which may be traced only through what it was given."""
+    def from_rule(self, leaf: Any, sources: Sequence[Value]) -> Value:
+        """The value of a rule's result. Raises if it uses a traced tensor outside `sources`."""
         value = strip_finished_traces(as_tensor(leaf, self.device)._share())
         if isinstance(value, Box) and value.trace.level > _newest_level(sources):
             raise GradientError(
@@ -168,14 +170,14 @@ class _Call:
         return value
 
 
-def _kept(residual: Any) -> Any:
+def _copy_residual(residual: Any) -> Any:
     """A copy, so that neither a reused buffer nor the bwd rule can change a residual."""
     if isinstance(residual, Tensor):
         return residual.copy()
     return duplicate(residual) if _is_numeric_array(residual) else residual
 
 
-def _paired(tree: Any, cotangents: Any) -> list[tuple[Any, Any]]:
+def _paired(tree: Tree, cotangents: Tree) -> list[tuple[Any, Any]]:
     """Each leaf with its cotangent. One None may stand for a whole branch."""
     if cotangents is None or not isinstance(tree, tuple | list | dict):
         return [(leaf, cotangents) for leaf in tree_leaves(tree)]
@@ -194,7 +196,7 @@ def _newest_level(values: Sequence[Value]) -> int:
 
 
 def _one_by_one(function: Callable[..., list[Value]], batches: list[Value]) -> list[Value]:
-    """Loop over a batch: the rules may hold code that no trace can see through."""
+    """Loop over a batch, because the rules may call code that vmap cannot trace."""
     examples = zip(*(wrap(batch) for batch in batches), strict=True)
     results = [function(*(x._share() for x in example)) for example in examples]
     return [stack(column, 0) for column in zip(*results, strict=True)]
@@ -205,7 +207,7 @@ class _CustomOp(Op):
 
     is_users = True
 
-    def __init__(self, call: _Call) -> None:
+    def __init__(self, call: _CustomCall) -> None:
         self.name, self.call = call.name, call
         self.has_run, self.residuals = False, None
 

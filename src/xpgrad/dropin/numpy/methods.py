@@ -47,7 +47,7 @@ def view(x: Tensor, dtype: Any = None, *shape: Any, type: Any = None) -> Tensor:
 def _paired_view(x: Tensor, there: Callable[..., Value], back: Callable[..., Value]) -> Tensor:
     if not x.ndim or (there is _from_pairs and x.shape[-1] % 2):
         raise ShapeError(f"The last axis of shape {x.shape} cannot hold pairs of real numbers.")
-    return x._cut(ReadOnlyStep("view", there, lambda whole, part: back(part)))
+    return x._make_view(ReadOnlyStep("view", there, lambda whole, part: back(part)))
 
 
 def _as_pairs(value: Value) -> Value:

@@ -67,7 +67,7 @@ def check_dropped_zeros(dropped: Tensor, name: str) -> None:
 
 def read_only_view(x: Tensor, name: str, function: Callable[[Tensor], Tensor]) -> Tensor:
     """`function(x)`, which follows later writes to `x`."""
-    return x._cut(ReadOnlyStep(name, lambda value: function(wrap_mutable(value))._share()))
+    return x._make_view(ReadOnlyStep(name, lambda value: function(wrap_mutable(value))._share()))
 
 
 def table(numbers: Any, like: Tensor) -> Tensor:

@@ -15,9 +15,16 @@ from xpgrad.tensors.functions import (
     selection,
     statistics,
 )
+from xpgrad.tensors.pytorch_hints import numpy_keywords
+from xpgrad.tensors.tensor import Tensor
 
 for _module in (creation, dlpack, elementwise, manipulation, selection, statistics):
     registry.register_functions(_module)
+
+for _name in [name for name, kind in Tensor.__annotations__.items() if kind == "Method"]:
+    _method = numpy_keywords(getattr(registry.functions, _name))
+    _method.__module__, _method.__qualname__ = "xpgrad", f"Tensor.{_name}"  # for pickle
+    setattr(Tensor, _name, _method)
 
 registry.UFUNCS[np.matmul] = products.matmul
 for _name in elementwise.__all__:

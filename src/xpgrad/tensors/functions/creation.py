@@ -8,9 +8,9 @@ import numpy as np
 from xpgrad.autodiff.borrowed import borrow
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import Device
-from xpgrad.core.boxes import Box, is_number
-from xpgrad.core.devices import as_device
-from xpgrad.core.dtypes import DType, as_dtype, dtype_of
+from xpgrad.core.boxes import ArrayLike, Box, ShapeLike, is_number
+from xpgrad.core.devices import DeviceLike, as_device
+from xpgrad.core.dtypes import DType, DTypeLike, as_dtype, dtype_of
 from xpgrad.core.shapes import new_shape
 from xpgrad.ops import creation
 from xpgrad.ops.pointwise import cast, stop_gradient
@@ -26,8 +26,9 @@ __all__ = [
 
 
 def tensor(
-    data: Any, dtype: Any = None, *, device: Any = None, requires_grad: bool = False
-) -> Tensor:
+    data: ArrayLike, dtype: DTypeLike = None, *, device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:  # fmt: skip
     """A new tensor with a copy of the data. With `requires_grad`, it is a new leaf of the tape.
 
     >>> tensor([[1, 2]], dtype="float32", requires_grad=True)
@@ -42,8 +43,9 @@ def tensor(
 
 
 def asarray(
-    obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = None
-) -> Tensor:
+    obj: ArrayLike, /, dtype: DTypeLike = None, *, device: DeviceLike = None,
+    copy: bool | None = None,
+) -> Tensor:  # fmt: skip
     """A tensor is returned as it is. An array is borrowed: the tensor shows later changes to it.
 
     A write to the tensor never reaches the array, and gradients use the values that an op read.
@@ -74,13 +76,15 @@ def asarray(
     return like_copy(wrap_mutable(duplicate(value) if value is given else value), given)
 
 
-def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
+def astype(
+    x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: DeviceLike = None
+) -> Tensor:
     """`x` in another dtype. The gradient passes between floating-point dtypes."""
     return asarray(as_tensor(x), dtype, device=device, copy=copy or None)
 
 
 def parse_targets(
-    targets: tuple[Any, ...], device: Any, dtype: Any
+    targets: tuple[Any, ...], device: DeviceLike, dtype: DTypeLike
 ) -> tuple[Device | None, DType | None]:
     """The device and the dtype that the arguments of a `.to()` ask for."""
     place = None
@@ -106,7 +110,7 @@ def _is_dtype(target: Any) -> bool:
 
 
 def result_type(*arrays_and_dtypes: Any) -> DType:
-    """The dtype in which these meet, by NumPy's rules."""
+    """The common dtype of these, by NumPy's promotion rules."""
     return np.result_type(*(
         x if is_number(x) else dtype_of(x) if isinstance(x, Tensor) or is_array(x) else as_dtype(x)
         for x in arrays_and_dtypes
@@ -114,13 +118,9 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
 
 
 def full(
-    shape: Any,
-    fill_value: Any,
-    dtype: Any = None,
-    *,
-    device: Any = None,
+    shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike = None, *, device: DeviceLike = None,
     requires_grad: bool = False,
-) -> Tensor:
+) -> Tensor:  # fmt: skip
     """A tensor in which every element is `fill_value`."""
     shape = new_shape(shape)
     if is_number(fill_value):
@@ -137,35 +137,33 @@ def full(
 
 
 def zeros(
-    shape: Any, dtype: Any = None, *, device: Any = None, requires_grad: bool = False
-) -> Tensor:
+    shape: ShapeLike, dtype: DTypeLike = None, *, device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:  # fmt: skip
     """A tensor of zeros, float64 by default."""
     return full(shape, 0.0, dtype, device=device, requires_grad=requires_grad)
 
 
 def ones(
-    shape: Any, dtype: Any = None, *, device: Any = None, requires_grad: bool = False
-) -> Tensor:
+    shape: ShapeLike, dtype: DTypeLike = None, *, device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:  # fmt: skip
     """A tensor of ones, float64 by default."""
     return full(shape, 1.0, dtype, device=device, requires_grad=requires_grad)
 
 
 def empty(
-    shape: Any, dtype: Any = None, *, device: Any = None, requires_grad: bool = False
-) -> Tensor:
+    shape: ShapeLike, dtype: DTypeLike = None, *, device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:  # fmt: skip
     """A tensor that is to be filled in. Its elements are unspecified."""
     return zeros(shape, dtype, device=device, requires_grad=requires_grad)
 
 
 def full_like(
-    x: Any,
-    /,
-    fill_value: Any,
-    dtype: Any = None,
-    *,
-    device: Any = None,
+    x: ArrayLike, /, fill_value: ArrayLike, dtype: DTypeLike = None, *, device: DeviceLike = None,
     requires_grad: bool = False,
-) -> Tensor:
+) -> Tensor:  # fmt: skip
     """`full`, with the shape of `x` and by default its dtype and device."""
     x = asarray(x)
     dtype, device = x.dtype if dtype is None else dtype, x.device if device is None else device
@@ -175,29 +173,33 @@ def full_like(
 
 
 def zeros_like(
-    x: Any, /, dtype: Any = None, *, device: Any = None, requires_grad: bool = False
-) -> Tensor:
+    x: ArrayLike, /, dtype: DTypeLike = None, *, device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:  # fmt: skip
     """Zeros, with the shape of `x` and by default its dtype and device."""
     return full_like(x, 0, dtype, device=device, requires_grad=requires_grad)
 
 
 def ones_like(
-    x: Any, /, dtype: Any = None, *, device: Any = None, requires_grad: bool = False
-) -> Tensor:
+    x: ArrayLike, /, dtype: DTypeLike = None, *, device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:  # fmt: skip
     """Ones, with the shape of `x` and by default its dtype and device."""
     return full_like(x, 1, dtype, device=device, requires_grad=requires_grad)
 
 
 def empty_like(
-    x: Any, /, dtype: Any = None, *, device: Any = None, requires_grad: bool = False
-) -> Tensor:
+    x: ArrayLike, /, dtype: DTypeLike = None, *, device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:  # fmt: skip
     """`empty`, with the shape of `x` and by default its dtype and device."""
     return zeros_like(x, dtype, device=device, requires_grad=requires_grad)
 
 
 def arange(
-    start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None
-) -> Tensor:
+    start: ArrayLike, /, stop: ArrayLike = None, step: ArrayLike = 1, dtype: DTypeLike = None, *,
+    device: Any = None,
+) -> Tensor:  # fmt: skip
     """Evenly spaced values from `start` up to, but not including, `stop`."""
     bounds = (0, start) if stop is None else (start, stop)
     start, stop, step = (x if is_number(x) else _host_scalar(x) for x in (*bounds, step))
@@ -208,20 +210,14 @@ def arange(
     return asarray(np.arange(start, stop, step), dtype, device=place)
 
 
-def _host_scalar(x: Any) -> Any:
+def _host_scalar(x: ArrayLike) -> Any:
     return np.asarray(asarray(x, device="cpu"))[()]
 
 
 def linspace(
-    start: Any,
-    stop: Any,
-    /,
-    num: int = 50,
-    *,
-    dtype: Any = None,
-    device: Any = None,
-    endpoint: bool = True,
-) -> Tensor:
+    start: ArrayLike, stop: ArrayLike, /, num: int = 50, *, dtype: DTypeLike = None,
+    device: DeviceLike = None, endpoint: bool = True,
+) -> Tensor:  # fmt: skip
     """`num` evenly spaced values. Tensors as bounds are differentiated."""
     if not isinstance(start, Tensor) and not isinstance(stop, Tensor):
         numbers = np.linspace(start, stop, num, endpoint, dtype=dtype and as_dtype(dtype))
@@ -233,8 +229,9 @@ def linspace(
 
 
 def eye(
-    n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: Any = None, *, device: Any = None
-) -> Tensor:
+    n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: DTypeLike = None, *,
+    device: Any = None,
+) -> Tensor:  # fmt: skip
     """Ones on the k-th diagonal, and zeros elsewhere."""
     shape = new_shape((n_rows, n_rows if n_cols is None else n_cols))
     rows, columns = (arange(length, device=device) for length in shape)

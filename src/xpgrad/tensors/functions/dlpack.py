@@ -3,8 +3,8 @@
 from typing import Any
 
 from xpgrad.core.adapters import adapter_named
-from xpgrad.core.boxes import innermost
-from xpgrad.core.devices import host
+from xpgrad.core.boxes import ArrayLike, innermost
+from xpgrad.core.devices import DeviceLike, host
 from xpgrad.ops.creation import to_device
 from xpgrad.ops.scatter import duplicate
 from xpgrad.tensors import to_python
@@ -16,7 +16,7 @@ __all__ = ["from_dlpack"]
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13  # DLPack's numbers for kinds of device
 
 
-def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Tensor:
+def from_dlpack(x: ArrayLike, /, *, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
     """A tensor on another library's memory, which is borrowed as by `asarray`.
 
     Host memory becomes a NumPy array, and CUDA memory a CuPy array. A tensor keeps its gradient.
@@ -25,7 +25,9 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> T
         kind, _ = x.__dlpack_device__()
         if kind in (CUDA, CUDA_MANAGED):
             x = adapter_named("cupy").xp.from_dlpack(x)
-        elif kind != CPU and device is not None:  # only its own library can bring it over
+        elif (
+            kind != CPU and device is not None
+        ):  # only the array's own library can copy it to the host
             x = host().adapter.xp.from_dlpack(x, device="cpu", copy=copy)
         else:
             x = host().adapter.xp.from_dlpack(x)
@@ -39,12 +41,9 @@ def device_code(tensor: Tensor) -> tuple[int, int]:
 
 
 def export(
-    tensor: Tensor,
-    stream: Any,
-    max_version: tuple[int, int] | None,
-    dl_device: tuple[int, int] | None,
-    copy: bool | None,
-) -> Any:
+    tensor: Tensor, stream: Any, max_version: tuple[int, int] | None,
+    dl_device: tuple[int, int] | None, copy: bool | None,
+) -> Any:  # fmt: skip
     """A capsule with a copy: the tape may hold this memory, and consumers ignore "read-only".
 
     Only `copy=False` shares the memory, marked read-only if the consumer's version has the mark.

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, overload
 
-from xpgrad.core.boxes import Value, is_number
+from xpgrad.core.boxes import ArrayLike, Value, is_number
 from xpgrad.core.dtypes import dtype_of, holds, is_inexact, promote
 from xpgrad.core.op import Op
 from xpgrad.ops import elementary, pointwise
@@ -29,7 +29,7 @@ __all__ = [
 
 
 def _unary(op: Op) -> Callable[[Any], Tensor]:
-    def function(x: Any, /) -> Tensor:
+    def function(x: ArrayLike, /) -> Tensor:
         if isinstance(x, Tensor) and x._strides is None:
             return wrap(op(x._share()))
         return like_ufunc(wrap(op(*values_of(x))), x)
@@ -38,7 +38,7 @@ def _unary(op: Op) -> Callable[[Any], Tensor]:
 
 
 def _binary(op: Op) -> Callable[[Any, Any], Tensor]:
-    def function(x1: Any, x2: Any, /) -> Tensor:
+    def function(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
         return like_ufunc(wrap(op(*values_of(x1, x2))), x1, x2)
 
     return _named(function, op)
@@ -114,7 +114,7 @@ remainder = _binary(pointwise.remainder)
 subtract = _binary(pointwise.subtract)
 
 
-def round(x: Any, /, decimals: int = 0) -> Tensor:
+def round(x: ArrayLike, /, decimals: int = 0) -> Tensor:
     """Round to this many decimal places. Halves go to the even neighbour."""
     x, decimals = as_tensor(x), operator.index(decimals)
     if decimals == 0 or (decimals > 0 and not is_inexact(x.dtype)):
@@ -123,7 +123,7 @@ def round(x: Any, /, decimals: int = 0) -> Tensor:
     return round(x * scale) / scale if decimals > 0 else (round(x / scale) * scale).astype(x.dtype)
 
 
-def expm1(x: Any, /) -> Tensor:
+def expm1(x: ArrayLike, /) -> Tensor:
     """exp(x) - 1, which stays accurate near zero."""
     value = x._share() if isinstance(x, Tensor) else values_of(x)[0]
     if dtype_of(value).kind != "c":
@@ -133,12 +133,12 @@ def expm1(x: Any, /) -> Tensor:
     return where(finite, apply(elementary.expm1, where(finite, z, 0)), exp(where(finite, 0, z)) - 1)
 
 
-def positive(x: Any, /) -> Tensor:
+def positive(x: ArrayLike, /) -> Tensor:
     """A new tensor with the same value."""
     return +as_tensor(x)
 
 
-def sign(x: Any, /) -> Tensor:
+def sign(x: ArrayLike, /) -> Tensor:
     """-1, 0 or 1, and x / |x| for a complex number."""
     x = as_tensor(x)
     if x.dtype.kind == "c":
@@ -146,17 +146,17 @@ def sign(x: Any, /) -> Tensor:
     return apply(pointwise.sign, x)
 
 
-def conj(x: Any, /) -> Tensor:
+def conj(x: ArrayLike, /) -> Tensor:
     """The complex conjugate."""
     x = as_tensor(x)
     return apply(elementary.conj, x) if x.dtype.kind == "c" else +x
 
 
-def real(x: Any, /) -> Tensor:
+def real(x: ArrayLike, /) -> Tensor:
     """The real part: a view if `x` is complex, and otherwise `x`."""
     x = as_tensor(x)
     if x.dtype.kind == "c":
-        return x._cut(ReadOnlyStep("real", _real_part, _put_real, _interleaved))
+        return x._make_view(ReadOnlyStep("real", _real_part, _put_real, _interleaved))
     return x
 
 
@@ -168,12 +168,12 @@ def _real_part(x: Value) -> Value:
     return pointwise.cast(x, dtype_of(x).type(0).real.dtype)
 
 
-def imag(x: Any, /) -> Tensor:
+def imag(x: ArrayLike, /) -> Tensor:
     """The imaginary part, as a view. That of a real tensor is read-only."""
     x = as_tensor(x)
     if x.dtype.kind == "c":
-        return x._cut(ReadOnlyStep("imag", elementary.imag, _put_imag, _interleaved))
-    return x._cut(ReadOnlyStep("imag", lambda value: full_like(value, 0)))
+        return x._make_view(ReadOnlyStep("imag", elementary.imag, _put_imag, _interleaved))
+    return x._make_view(ReadOnlyStep("imag", lambda value: full_like(value, 0)))
 
 
 def _put_real(whole: Value, part: Value) -> Value:
@@ -193,11 +193,11 @@ def from_parts(real: Tensor, imag: Tensor) -> Tensor:
 
 
 @overload
-def where(condition: Any, /) -> tuple[Tensor, ...]: ...
+def where(condition: ArrayLike, /) -> tuple[Tensor, ...]: ...
 @overload
-def where(condition: Any, x1: Any, x2: Any, /) -> Tensor: ...
-def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
-    """`x1` where the condition holds, else `x2`. The other branch adds nothing to a gradient.
+def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Tensor: ...
+def where(condition: ArrayLike, x1: ArrayLike = None, x2: ArrayLike = None, /) -> Any:
+    """`x1` where the condition is true, else `x2`. The other branch adds nothing to a gradient.
 
     With the condition alone, this is `nonzero`, as in NumPy.
     """
@@ -208,7 +208,7 @@ def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
     return apply(pointwise.where, condition, x1, x2)
 
 
-def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
+def clip(x: ArrayLike, /, min: ArrayLike = None, max: ArrayLike = None) -> Tensor:
     """Limit `x` to [min, max]. On a bound, the gradient goes to `x`."""
     x = as_tensor(x)
     if x.dtype.kind in "iu":  # a bound that the dtype cannot reach limits nothing

@@ -4,7 +4,9 @@ import operator
 from typing import Any
 
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import ArrayLike, Axes, Value
+from xpgrad.core.devices import DeviceLike
+from xpgrad.core.dtypes import DTypeLike
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_axis, as_shape
 from xpgrad.ops import fourier
@@ -29,7 +31,9 @@ def resized(x: Value, length: int) -> Value:
     return narrow(x, -1, slice(length)) if spare < 0 else pad(x, [(0, spare)], 0)
 
 
-def _transform(op: fourier.Fourier, x: Any, n: int | None, axis: int, norm: str | None) -> Tensor:
+def _transform(
+    op: fourier.Fourier, x: ArrayLike, n: int | None, axis: int, norm: str | None
+) -> Tensor:
     x = as_tensor(x)
     axis = as_axis(axis, x.ndim)
     if n is None:
@@ -46,7 +50,7 @@ def _transform(op: fourier.Fourier, x: Any, n: int | None, axis: int, norm: str 
     return wrap(moveaxis(op(lines, n=n, norm=checked_norm(norm)), -1, axis))
 
 
-def fft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Tensor:
+def fft(x: ArrayLike, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Tensor:
     """The discrete Fourier transform along an axis, which is first cut or padded to length `n`.
 
     >>> fft([1.0, 1.0])
@@ -55,32 +59,42 @@ def fft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: str = "backwar
     return _transform(fourier.fft, x, n, axis, norm)
 
 
-def ifft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Tensor:
+def ifft(
+    x: ArrayLike, /, *, n: int | None = None, axis: int = -1, norm: str = "backward"
+) -> Tensor:
     """The inverse of `fft`."""
     return _transform(fourier.ifft, x, n, axis, norm)
 
 
-def rfft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Tensor:
+def rfft(
+    x: ArrayLike, /, *, n: int | None = None, axis: int = -1, norm: str = "backward"
+) -> Tensor:
     """The first n // 2 + 1 terms of the transform of real numbers, which determine the rest."""
     return _transform(fourier.rfft, x, n, axis, norm)
 
 
-def irfft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Tensor:
+def irfft(
+    x: ArrayLike, /, *, n: int | None = None, axis: int = -1, norm: str = "backward"
+) -> Tensor:
     """The inverse of `rfft`. `n` is the length of the result, which by default is even."""
     return _transform(fourier.irfft, x, n, axis, norm)
 
 
-def hfft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Tensor:
+def hfft(
+    x: ArrayLike, /, *, n: int | None = None, axis: int = -1, norm: str = "backward"
+) -> Tensor:
     """The real transform of a signal with Hermitian symmetry, given its first half."""
     return irfft(conj(x), n=n, axis=axis, norm=fourier.OPPOSITE[checked_norm(norm)])
 
 
-def ihfft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Tensor:
+def ihfft(
+    x: ArrayLike, /, *, n: int | None = None, axis: int = -1, norm: str = "backward"
+) -> Tensor:
     """The inverse of `hfft`."""
     return conj(rfft(x, n=n, axis=axis, norm=fourier.OPPOSITE[checked_norm(norm)]))
 
 
-def lengths_and_axes(x: Tensor, s: Any, axes: Any) -> list[tuple[int | None, int]]:
+def lengths_and_axes(x: Tensor, s: Any, axes: Axes) -> list[tuple[int | None, int]]:
     """For each axis to transform, its length or None. A length of -1 keeps the present one."""
     lengths = None if s is None else list(s) if hasattr(s, "__len__") else [s]
     if axes is None:
@@ -101,39 +115,39 @@ def _along_each(op: fourier.Fourier, x: Tensor, steps: list[Any], norm: str) -> 
     return +x
 
 
-def _with_last(x: Tensor, s: Any, axes: Any) -> list[tuple[int | None, int]]:
+def _with_last(x: Tensor, s: Any, axes: Axes) -> list[tuple[int | None, int]]:
     if not (steps := lengths_and_axes(x, s, axes)):
         raise ShapeError(f"A real transform of shape {x.shape} needs at least one axis.")
     return steps
 
 
-def fftn(x: Any, /, *, s: Any = None, axes: Any = None, norm: str = "backward") -> Tensor:
+def fftn(x: ArrayLike, /, *, s: Any = None, axes: Axes = None, norm: str = "backward") -> Tensor:
     """`fft` along several axes, by default all, with the lengths `s`."""
     x = as_tensor(x)
     return _along_each(fourier.fft, x, lengths_and_axes(x, s, axes), norm)
 
 
-def ifftn(x: Any, /, *, s: Any = None, axes: Any = None, norm: str = "backward") -> Tensor:
+def ifftn(x: ArrayLike, /, *, s: Any = None, axes: Axes = None, norm: str = "backward") -> Tensor:
     """The inverse of `fftn`."""
     x = as_tensor(x)
     return _along_each(fourier.ifft, x, lengths_and_axes(x, s, axes), norm)
 
 
-def rfftn(x: Any, /, *, s: Any = None, axes: Any = None, norm: str = "backward") -> Tensor:
+def rfftn(x: ArrayLike, /, *, s: Any = None, axes: Axes = None, norm: str = "backward") -> Tensor:
     """`rfft` along the last of the axes, and `fft` along the others."""
     x = as_tensor(x)
     *others, last = _with_last(x, s, axes)
     return _along_each(fourier.fft, _transform(fourier.rfft, x, *last, norm), others, norm)
 
 
-def irfftn(x: Any, /, *, s: Any = None, axes: Any = None, norm: str = "backward") -> Tensor:
+def irfftn(x: ArrayLike, /, *, s: Any = None, axes: Axes = None, norm: str = "backward") -> Tensor:
     """The inverse of `rfftn`."""
     x = as_tensor(x)
     *others, last = _with_last(x, s, axes)
     return _transform(fourier.irfft, _along_each(fourier.ifft, x, others[::-1], norm), *last, norm)
 
 
-def _frequencies(n: int, d: Any, dtype: Any, device: Any, half: bool) -> Tensor:
+def _frequencies(n: int, d: ArrayLike, dtype: DTypeLike, device: DeviceLike, half: bool) -> Tensor:
     if operator.index(n) < 1:
         raise ValueError(f"A window needs at least 1 point, not {n}.")
     if device is None and isinstance(d, Tensor):
@@ -145,27 +159,31 @@ def _frequencies(n: int, d: Any, dtype: Any, device: Any, half: bool) -> Tensor:
     return frequencies if dtype is None else astype(frequencies, dtype)
 
 
-def fftfreq(n: int, /, *, d: Any = 1.0, dtype: Any = None, device: Any = None) -> Tensor:
+def fftfreq(
+    n: int, /, *, d: ArrayLike = 1.0, dtype: DTypeLike = None, device: DeviceLike = None
+) -> Tensor:
     """The frequency of each term of `fft`, for `n` samples that lie `d` apart."""
     return _frequencies(n, d, dtype, device, half=False)
 
 
-def rfftfreq(n: int, /, *, d: Any = 1.0, dtype: Any = None, device: Any = None) -> Tensor:
+def rfftfreq(
+    n: int, /, *, d: ArrayLike = 1.0, dtype: DTypeLike = None, device: DeviceLike = None
+) -> Tensor:
     """The frequency of each term of `rfft`."""
     return _frequencies(n, d, dtype, device, half=True)
 
 
-def _shift(x: Any, axes: Any, direction: int) -> Tensor:
+def _shift(x: ArrayLike, axes: Axes, direction: int) -> Tensor:
     x = as_tensor(x)
     axes = [as_axis(axis, x.ndim) for axis in as_shape(range(x.ndim) if axes is None else axes)]
     return roll(x, [direction * (x.shape[axis] // 2) for axis in axes], axes)
 
 
-def fftshift(x: Any, /, *, axes: Any = None) -> Tensor:
+def fftshift(x: ArrayLike, /, *, axes: Axes = None) -> Tensor:
     """Move the zero frequency to the middle."""
     return _shift(x, axes, 1)
 
 
-def ifftshift(x: Any, /, *, axes: Any = None) -> Tensor:
+def ifftshift(x: ArrayLike, /, *, axes: Axes = None) -> Tensor:
     """The inverse of `fftshift`."""
     return _shift(x, axes, -1)

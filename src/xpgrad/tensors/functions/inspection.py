@@ -1,4 +1,4 @@
-"""Questions about dtypes, and about what this namespace supports."""
+"""`finfo`, `iinfo`, `can_cast` and `isdtype`, and the standard's inspection API."""
 
 import contextlib
 from typing import Any, NamedTuple
@@ -7,8 +7,8 @@ import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import Device, adapter_named
-from xpgrad.core.devices import as_device, default_device, host
-from xpgrad.core.dtypes import DType, as_dtype, dtype_of
+from xpgrad.core.devices import DeviceLike, as_device, default_device, host
+from xpgrad.core.dtypes import DType, DTypeLike, as_dtype, dtype_of
 from xpgrad.core.errors import DeviceError
 from xpgrad.tensors.from_python import is_array
 from xpgrad.tensors.tensor import Tensor
@@ -71,12 +71,12 @@ def iinfo(type: Any, /) -> Any:
     return np.iinfo(_dtype(type))
 
 
-def can_cast(from_: Any, to: Any, /) -> bool:
+def can_cast(from_: DTypeLike, to: DTypeLike, /) -> bool:
     """Whether promotion can take this dtype, or this array's, to another."""
     return bool(np.can_cast(_dtype(from_), as_dtype(to)))
 
 
-def isdtype(dtype: Any, kind: Any) -> bool:
+def isdtype(dtype: DTypeLike, kind: Any) -> bool:
     """Whether `dtype` is `kind`: a dtype, a name such as "integral", or a tuple of those."""
     dtype = as_dtype(dtype)
     if isinstance(kind, tuple):
@@ -102,12 +102,12 @@ class NamespaceInfo:
         found = [host(), default_device()]
         with contextlib.suppress(DeviceError):
             cuda = adapter_named("cupy")
-            cuda.device()  # which raises if there is no card
+            cuda.device()  # raises if there is no GPU
             found += map(cuda.device, cuda.xp.__array_namespace_info__().devices())
         return tuple(dict.fromkeys(found))
 
-    def default_dtypes(self, *, device: Any = None) -> dict[str, DType]:
-        as_device(device)  # they are the same on every device that exists
+    def default_dtypes(self, *, device: DeviceLike = None) -> dict[str, DType]:
+        as_device(device)  # only to check the argument: the defaults are the same everywhere
         return {
             "real floating": dtypes.float64,
             "complex floating": dtypes.complex128,
@@ -115,7 +115,7 @@ class NamespaceInfo:
             "indexing": dtypes.int64,
         }
 
-    def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, DType]:
+    def dtypes(self, *, device: DeviceLike = None, kind: Any = None) -> dict[str, DType]:
         """The standard's dtypes that the device has, by name."""
         place = as_device(device)
         names = place.adapter.xp.__array_namespace_info__().dtypes(device=place.handle, kind=kind)

@@ -19,7 +19,7 @@ from xpgrad.tensors.functions.creation import eye, zeros
 from xpgrad.tensors.functions.manipulation import as_tensors, broadcast_to
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 
-ROUNDING = 10  # `pinv` takes a cutoff of up to this many times its default for rounding error
+ROUNDING = 10  # in `pinv`, a cutoff up to this multiple of the default drops only rounding error
 
 
 class MatrixShapeError(ShapeError, np.linalg.LinAlgError):
@@ -140,7 +140,7 @@ def qr(x: Any, /, *, mode: str = "reduced") -> QRResult:
 
 
 def eigh(x: Any, /) -> EighResult:
-    """The rising eigenvalues and the vectors of the Hermitian matrix in the lower triangle."""
+    """The ascending eigenvalues and the eigenvectors. Reads only the lower triangle of `x`."""
     return eigh_of_triangle(x, lower=True)
 
 
@@ -166,7 +166,7 @@ def eigvals(x: Any, /) -> Tensor:
 
 
 def svd(x: Any, /, *, full_matrices: bool = True) -> SVDResult:
-    """x = U diag(S) Vh, with falling S. U and Vh are square if `full_matrices` is set."""
+    """x = U diag(S) Vh, with descending S. U and Vh are square if `full_matrices` is set."""
     u, s, vh = eigh_svd.svd.factors(_matrix(x, "svd"), full_matrices=bool(full_matrices))
     return SVDResult(wrap(u), wrap(s), wrap(vh))
 
@@ -235,7 +235,7 @@ def matrix_rank(x: Any, /, *, rtol: Any = None) -> Tensor:
 
 
 def matrix_power(x: Any, n: int, /) -> Tensor:
-    """x @ x @ ... @ x, by repeated squaring. A negative power is one of the inverse."""
+    """x @ x @ ... @ x, by repeated squaring. A negative `n` inverts `x` first."""
     x = check_matrix(as_tensor(x), "matrix_power", square=True)
     try:
         n = operator.index(n)

@@ -58,7 +58,7 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: flo
 
 
 def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Tensor:
-    """A norm of each matrix: "fro", "nuc", or that which the vector norm 1, 2 or inf induces.
+    """A norm of each matrix: "fro", "nuc", or the operator norm of order 1, 2 or inf.
 
     A negative order takes the smallest where the positive one takes the largest.
     """
@@ -82,7 +82,7 @@ def _diagonal(x: Value, offset: int) -> Value:
 def diagonal(x: Any, /, *, offset: int = 0) -> Tensor:
     """A diagonal of each matrix, above the main one if `offset` is positive. A read-only view."""
     x = check_matrix(as_tensor(x), "diagonal")
-    return x._cut(ReadOnlyStep("diagonal", partial(_diagonal, offset=offset)))
+    return x._make_view(ReadOnlyStep("diagonal", partial(_diagonal, offset=offset)))
 
 
 def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Tensor:

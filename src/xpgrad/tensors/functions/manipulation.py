@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 from xpgrad.core import shapes
-from xpgrad.core.boxes import Shape
+from xpgrad.core.boxes import ArrayLike, Axes, Shape, ShapeLike
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_axes, as_axis, as_shape, broadcasts_to, fill_in, new_shape
 from xpgrad.ops import linear
@@ -31,7 +31,7 @@ def as_tensors(arrays: Sequence[Any]) -> list[Tensor]:
     return [as_tensor(x, device) for x in arrays]
 
 
-def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
+def reshape(x: ArrayLike, /, shape: ShapeLike, *, copy: bool | None = None) -> Tensor:
     """The same elements, in C order, in a new shape. One length may be -1."""
     x = as_tensor(x)
     before = x.shape
@@ -39,24 +39,24 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     if not before and not x._is_mutable:  # as with NumPy's scalars, which have no views
         x = x.copy()
     if not copy and can_reshape(x, shape):
-        return x._cut(Reshape(before, shape))
+        return x._make_view(Reshape(before, shape))
     if copy is False:
         raise ValueError(f"copy=False, but this view of shape {x.shape} has no view of {shape}.")
-    return wrap((+x._cut(Reshape(x.shape, shape)))._share())
+    return wrap((+x._make_view(Reshape(x.shape, shape)))._share())
 
 
-def ravel(x: Any, /) -> Tensor:
-    """The elements along one axis: a view if they lie side by side, and otherwise a copy."""
+def ravel(x: ArrayLike, /) -> Tensor:
+    """The elements along one axis: a view if `x` is C-contiguous, and otherwise a copy."""
     x = as_tensor(x)
     return reshape(x, -1, copy=not is_contiguous(x))
 
 
 def _change_ones(x: Tensor, shape: Shape) -> Tensor:
     """Add or remove axes of length 1, which is possible in any view."""
-    return x._cut(Reshape(x.shape, shape))
+    return x._make_view(Reshape(x.shape, shape))
 
 
-def expand_dims(x: Any, /, axis: Any = 0) -> Tensor:
+def expand_dims(x: ArrayLike, /, axis: Axes = 0) -> Tensor:
     """Insert axes of length 1 at these places of the result."""
     x = as_tensor(x)
     ndim = x.ndim + len(as_shape(axis))
@@ -64,7 +64,7 @@ def expand_dims(x: Any, /, axis: Any = 0) -> Tensor:
     return _change_ones(x, tuple(1 if i in axes else next(lengths) for i in range(ndim)))
 
 
-def squeeze(x: Any, /, axis: Any = None) -> Tensor:
+def squeeze(x: ArrayLike, /, axis: Axes = None) -> Tensor:
     """Remove these axes of length 1, or all of them."""
     x = as_tensor(x)
     axes = as_axes(axis, x.ndim)
@@ -73,7 +73,7 @@ def squeeze(x: Any, /, axis: Any = None) -> Tensor:
     return _change_ones(x, tuple(n for i, n in enumerate(x.shape) if n != 1 or i not in axes))
 
 
-def permute_dims(x: Any, /, axes: Any = None) -> Tensor:
+def permute_dims(x: ArrayLike, /, axes: ShapeLike = None) -> Tensor:
     """Put the axes in this order; by default, reverse them."""
     x = as_tensor(x)
     order = tuple(range(x.ndim))[::-1] if axes is None else as_axes(axes, x.ndim)
@@ -82,36 +82,36 @@ def permute_dims(x: Any, /, axes: Any = None) -> Tensor:
             f"Transposing shape {x.shape} takes an order for all {x.ndim} axes, not {axes}. "
             "To exchange two axes, use .swapaxes(a, b)."
         )
-    return x._cut(Permute(order))
+    return x._make_view(Permute(order))
 
 
 transpose = permute_dims
 
 
-def swapaxes(x: Any, /, axis1: int, axis2: int) -> Tensor:
+def swapaxes(x: ArrayLike, /, axis1: int, axis2: int) -> Tensor:
     """Exchange two axes."""
     x = as_tensor(x)
     order = list(range(x.ndim))
     a, b = as_axis(axis1, x.ndim), as_axis(axis2, x.ndim)
     order[a], order[b] = b, a
-    return x._cut(Permute(tuple(order)))
+    return x._make_view(Permute(tuple(order)))
 
 
-def matrix_transpose(x: Any, /) -> Tensor:
+def matrix_transpose(x: ArrayLike, /) -> Tensor:
     """Exchange the last two axes."""
     return swapaxes(x, -1, -2)
 
 
-def moveaxis(x: Any, source: Any, destination: Any, /) -> Tensor:
+def moveaxis(x: ArrayLike, source: Axes, destination: Axes, /) -> Tensor:
     """Move axes to new places, and keep the others in order."""
     x = as_tensor(x)
     sources, destinations = as_axes(source, x.ndim), as_axes(destination, x.ndim)
     if len(sources) != len(destinations):
         raise ShapeError(f"moveaxis needs a place for each axis, not {source} to {destination}.")
-    return x._cut(moving(sources, destinations, x.ndim))
+    return x._make_view(moving(sources, destinations, x.ndim))
 
 
-def flip(x: Any, /, axis: Any = None) -> Tensor:
+def flip(x: ArrayLike, /, axis: Axes = None) -> Tensor:
     """Reverse the order of the elements along these axes."""
     x = as_tensor(x)
     axes = as_axes(axis, x.ndim)
@@ -123,7 +123,7 @@ def broadcast_shapes(*given: Any) -> Shape:
     return shapes.broadcast_shapes(*map(new_shape, given))
 
 
-def broadcast_to(x: Any, /, shape: Any) -> Tensor:
+def broadcast_to(x: ArrayLike, /, shape: ShapeLike) -> Tensor:
     """A read-only view in a larger shape."""
     x, shape = as_tensor(x), as_shape(shape)
     if not broadcasts_to(x.shape, shape) or min(shape, default=0) < 0:
@@ -134,17 +134,17 @@ def broadcast_to(x: Any, /, shape: Any) -> Tensor:
         return [(n, stride * (n == old)) for n, (old, stride) in zip(shape, padded, strict=True)]
 
     function = partial(linear.broadcast, shape=shape)
-    return x._cut(ReadOnlyStep("broadcast_to", function, layout=stretched))
+    return x._make_view(ReadOnlyStep("broadcast_to", function, layout=stretched))
 
 
-def broadcast_arrays(*arrays: Any) -> tuple[Tensor, ...]:
+def broadcast_arrays(*arrays: ArrayLike) -> tuple[Tensor, ...]:
     """Read-only views of the arrays, all in one shape."""
     tensors = as_tensors(arrays)
     shape = broadcast_shapes(*(x.shape for x in tensors))
     return tuple(broadcast_to(x, shape) for x in tensors)
 
 
-def meshgrid(*arrays: Any, indexing: str = "xy") -> tuple[Tensor, ...]:
+def meshgrid(*arrays: ArrayLike, indexing: str = "xy") -> tuple[Tensor, ...]:
     """The coordinates of a grid, with the first two axes swapped unless `indexing` is "ij"."""
     if indexing not in ("xy", "ij"):
         raise ValueError(f'indexing must be "xy" or "ij", not {indexing!r}.')
@@ -158,15 +158,15 @@ def meshgrid(*arrays: Any, indexing: str = "xy") -> tuple[Tensor, ...]:
     return tuple(grid.copy() for grid in broadcast_arrays(*lines))
 
 
-def _to_join(arrays: Any, name: str) -> list[Tensor]:
+def _to_join(arrays: ArrayLike, name: str) -> list[Tensor]:
     tensors = as_tensors(list(arrays))
     if not tensors:
         raise ValueError(f"{name} needs at least one array.")
     return tensors
 
 
-def concat(arrays: Any, /, axis: int | None = 0) -> Tensor:
-    """Join arrays along an axis that they have."""
+def concat(arrays: ArrayLike, /, axis: int | None = 0) -> Tensor:
+    """Join arrays along an existing axis."""
     tensors = _to_join(arrays, "concat")
     if axis is None:
         tensors, axis = [reshape(x, -1) for x in tensors], 0
@@ -177,7 +177,7 @@ def concat(arrays: Any, /, axis: int | None = 0) -> Tensor:
 concatenate = concat
 
 
-def stack(arrays: Any, /, axis: int = 0) -> Tensor:
+def stack(arrays: ArrayLike, /, axis: int = 0) -> Tensor:
     """Join arrays of one shape along a new axis."""
     tensors = _to_join(arrays, "stack")
     if any(x._strides for x in tensors) and len({x.shape for x in tensors}) == 1:
@@ -185,7 +185,7 @@ def stack(arrays: Any, /, axis: int = 0) -> Tensor:
     return wrap(linear.stack([x._share() for x in tensors], as_axis(axis, tensors[0].ndim + 1)))
 
 
-def unstack(x: Any, /, axis: int = 0) -> tuple[Tensor, ...]:
+def unstack(x: ArrayLike, /, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices along an axis."""
     return tuple(moveaxis(x, axis, 0))
 
@@ -195,7 +195,7 @@ def along(x: Tensor, axis: int, key: Any) -> Tensor:
     return x[(*[slice(None)] * as_axis(axis, x.ndim), key)]
 
 
-def split(x: Any, indices_or_sections: Any, /, axis: int = 0) -> list[Tensor]:
+def split(x: ArrayLike, indices_or_sections: Any, /, axis: int = 0) -> list[Tensor]:
     """Cut into this many equal views, or at these indices, as NumPy does."""
     x = as_tensor(x)
     length, edges = x.shape[as_axis(axis, x.ndim)], as_shape(indices_or_sections)
@@ -207,7 +207,7 @@ def split(x: Any, indices_or_sections: Any, /, axis: int = 0) -> list[Tensor]:
     return [along(x, axis, slice(*span)) for span in spans]
 
 
-def roll(x: Any, /, shift: Any, axis: Any = None) -> Tensor:
+def roll(x: ArrayLike, /, shift: ShapeLike, axis: Axes = None) -> Tensor:
     """Shift elements along axes. What leaves at one end comes in at the other."""
     x = source = as_tensor(x)
     if axis is None:
@@ -220,7 +220,7 @@ def roll(x: Any, /, shift: Any, axis: Any = None) -> Tensor:
     return like_copy(x.copy(), source)
 
 
-def tile(x: Any, repetitions: Any, /) -> Tensor:
+def tile(x: ArrayLike, repetitions: ShapeLike, /) -> Tensor:
     """Repeat the whole array along each axis."""
     x, counts = as_tensor(x), as_shape(repetitions)
     pairs = list(zip_longest(counts[::-1], x.shape[::-1], fillvalue=1))[::-1]

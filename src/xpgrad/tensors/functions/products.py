@@ -4,7 +4,7 @@ import math
 import operator
 from typing import Any
 
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import ArrayLike, Value
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_axes, as_axis
 from xpgrad.ops import einsum as contraction
@@ -18,12 +18,12 @@ from xpgrad.tensors.views import ReadOnlyStep
 __all__ = ["einsum", "matmul", "tensordot", "vecdot"]
 
 
-def matmul(x1: Any, x2: Any, /) -> Tensor:
+def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """The matrix product `x1 @ x2`."""
     return apply(linear.matmul, x1, x2)
 
 
-def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> Tensor:
+def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: Any = 2) -> Tensor:
     """Sum products over the last `axes` axes of x1 and the first of x2, or over two lists."""
     a, b = as_tensors((x1, x2))
     if not hasattr(axes, "__len__"):
@@ -42,7 +42,7 @@ def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> Tensor:
     return +product.reshape(rows + columns)
 
 
-def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
+def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Tensor:
     """sum(conj(x1) * x2) along an axis."""
     a, b = as_tensors((x1, x2))
     if a.shape[as_axis(axis, a.ndim)] != b.shape[as_axis(axis, b.ndim)]:
@@ -53,7 +53,7 @@ def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
     return product.sum(-1, dtype=product.dtype)
 
 
-def einsum(*operands: Any, optimize: Any = "auto") -> Tensor:
+def einsum(*operands: ArrayLike, optimize: Any = "auto") -> Tensor:
     """Einstein summation, with NumPy's subscripts or its lists of axis numbers.
 
     Where NumPy returns a view, as for a diagonal, the result is a read-only view.
@@ -77,5 +77,5 @@ def einsum(*operands: Any, optimize: Any = "auto") -> Tensor:
         return identity(contraction.einsum(subscripts, values, optimize or "auto"))
 
     if len(tensors) == 1 and contraction.only_rearranges(subscripts, tensors[0].shape):
-        return tensors[0]._cut(ReadOnlyStep("einsum", contract))
+        return tensors[0]._make_view(ReadOnlyStep("einsum", contract))
     return wrap(contract(*(x._share() for x in tensors)))

@@ -9,9 +9,10 @@ from xpgrad.autodiff.batching import BatchBox, BatchTrace
 from xpgrad.autodiff.modes import running
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import Device
-from xpgrad.core.boxes import Shape
+from xpgrad.core.boxes import ArrayLike, Shape, ShapeLike
 from xpgrad.core.capture_api import capturing
-from xpgrad.core.devices import as_device
+from xpgrad.core.devices import DeviceLike, as_device
+from xpgrad.core.dtypes import DTypeLike
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_axis, broadcast_shapes, broadcasts_to, new_shape
 from xpgrad.ops.checks import anywhere
@@ -47,7 +48,7 @@ def set_rng_state(new_state: Mapping[str, int]) -> None:
 
 
 def words(shape: Shape, device: Device) -> Tensor:
-    """Random uint32. Under vmap, each example gets its own."""
+    """Random uint32 words. Under vmap, each example gets different ones."""
     batches = [trace for trace in running.get() if isinstance(trace, BatchTrace)]
     shape = (*(trace.size for trace in batches), *shape)
     count = math.prod(shape)
@@ -64,7 +65,7 @@ def words(shape: Shape, device: Device) -> Tensor:
 def reserved_words(count: int) -> tuple[int, int] | None:
     """The seed and offset that `words` would use, for an op that draws them itself.
 
-    There are none under vmap or a capture, which have to see the draw.
+    Returns None under vmap or a capture, which must see the draw as an op of its own.
     """
     if capturing.get() or any(isinstance(trace, BatchTrace) for trace in running.get()):
         return None
@@ -76,7 +77,7 @@ def _long_words(shape: Shape, device: Device) -> Tensor:
     return (halves[..., 0] << 32) | halves[..., 1]
 
 
-def _place(device: Any, *parameters: Any) -> Device:
+def _device_for(device: DeviceLike, *parameters: ArrayLike) -> Device:
     """The device that was asked for, else that of the parameters, else the default one."""
     arrays = (x for x in parameters if isinstance(x, Tensor) or is_array(x))
     if device is None and (anchor := next(arrays, None)) is not None:
@@ -84,28 +85,28 @@ def _place(device: Any, *parameters: Any) -> Device:
     return as_device(device)
 
 
-def _shape(size: Any, *parameters: Tensor) -> Shape:
+def _shape(size: ShapeLike, *parameters: Tensor) -> Shape:
     needed = broadcast_shapes(*(x.shape for x in parameters))
     if size is not None and not broadcasts_to(needed, new_shape(size)):
         raise ShapeError(f"Parameters of shape {needed} do not broadcast to size={size}.")
     return needed if size is None else new_shape(size)
 
 
-def _floating(dtype: Any) -> dtypes.DType:
+def _floating(dtype: DTypeLike) -> dtypes.DType:
     dtype = dtypes.float64 if dtype is None else dtypes.as_dtype(dtype)
     if dtype not in (dtypes.float32, dtypes.float64):
         raise TypeError(f"Random numbers come as float32 or float64, not as {dtype}.")
     return dtype
 
 
-def _real(parameter: Any, dtype: dtypes.DType, device: Device) -> Tensor:
+def _real(parameter: ArrayLike, dtype: dtypes.DType, device: Device) -> Tensor:
     parameter = as_tensor(parameter, device)
     if parameter.dtype.kind == "c":
         raise TypeError(f"A distribution needs real parameters, not {parameter.dtype}.")
     return parameter.astype(dtype)
 
 
-def random(size: Any = None, dtype: Any = None, *, device: Any = None) -> Tensor:
+def random(size: ShapeLike = None, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Tensor:
     """Uniform numbers in [0, 1), float64 by default."""
     shape, dtype, place = _shape(size), _floating(dtype), as_device(device)
     if dtype == dtypes.float32:
@@ -114,10 +115,11 @@ def random(size: Any = None, dtype: Any = None, *, device: Any = None) -> Tensor
 
 
 def uniform(
-    low: Any = 0.0, high: Any = 1.0, size: Any = None, *, dtype: Any = None, device: Any = None
-) -> Tensor:
+    low: ArrayLike = 0.0, high: ArrayLike = 1.0, size: ShapeLike = None, *, dtype: DTypeLike = None,
+    device: Any = None,
+) -> Tensor:  # fmt: skip
     """Uniform numbers between `low` and `high`, which can be differentiated."""
-    dtype, place = _floating(dtype), _place(device, low, high)
+    dtype, place = _floating(dtype), _device_for(device, low, high)
     low, high = (_real(x, dtype, place) for x in (low, high))
     _require(
         (low <= high) & fn.isfinite(high - low), (low, high), "low to high must be a finite range"
@@ -126,10 +128,11 @@ def uniform(
 
 
 def normal(
-    loc: Any = 0.0, scale: Any = 1.0, size: Any = None, *, dtype: Any = None, device: Any = None
-) -> Tensor:
+    loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: ShapeLike = None, *,
+    dtype: DTypeLike = None, device: Any = None,
+) -> Tensor:  # fmt: skip
     """Normal numbers, by the Box-Muller transform. `loc` and `scale` can be differentiated."""
-    dtype, place = _floating(dtype), _place(device, loc, scale)
+    dtype, place = _floating(dtype), _device_for(device, loc, scale)
     loc, scale = (_real(x, dtype, place) for x in (loc, scale))
     _require(scale >= 0, scale, "scale must not be negative")
     pairs = random((*_shape(size, loc, scale), 2), dtype, device=place)
@@ -137,31 +140,26 @@ def normal(
     return loc + scale * radius * fn.cos(2 * math.pi * pairs[..., 1])
 
 
-def _everywhere(holds: Tensor) -> bool:
-    """Whether this is true throughout, and under vmap for every example."""
-    return not anywhere((~holds)._share(), only_to_refuse=True)
+def _everywhere(condition: Tensor) -> bool:
+    """Whether all elements are true, and under vmap in every example."""
+    return not anywhere((~condition)._share(), only_to_refuse=True)
 
 
-def _require(holds: Tensor, values: Any, rule: str) -> None:
-    if not _everywhere(holds):
+def _require(condition: Tensor, values: Any, rule: str) -> None:
+    if not _everywhere(condition):
         raise ValueError(f"{rule}, but got {values!r}.")
 
 
 def integers(
-    low: Any,
-    high: Any = None,
-    size: Any = None,
-    dtype: Any = None,
-    endpoint: bool = False,
-    *,
-    device: Any = None,
-) -> Tensor:
+    low: ArrayLike, high: ArrayLike = None, size: ShapeLike = None, dtype: DTypeLike = None,
+    endpoint: bool = False, *, device: DeviceLike = None,
+) -> Tensor:  # fmt: skip
     """Integers from `low` up to `high`, which is included only with `endpoint`."""
     dtype = dtypes.int64 if dtype is None else dtypes.as_dtype(dtype)
     if dtype.kind not in "biu":
         raise TypeError(f"integers needs an integer dtype, not {dtype}.")
     low, high = (0, low) if high is None else (low, high)
-    place = _place(device, low, high)
+    place = _device_for(device, low, high)
     high = high if isinstance(high, int) else as_tensor(high, place)
     if not endpoint and isinstance(high, Tensor):  # before `high - 1` can wrap around
         _require(as_tensor(low, place) < high, (low, high), "low must be below high")
@@ -180,55 +178,49 @@ def integers(
 
 
 def _up_to(widest: Tensor, shape: Shape, device: Device) -> Tensor:
-    """Uniform uint64 from 0 to `widest`: a draw that falls in the uneven tail is made again."""
+    """Uniform uint64 from 0 to `widest`. Rejection sampling avoids the bias of `bits % count`."""
     count = fn.maximum(widest + 1, 1)
     result: Any = None
-    for _ in range(64):  # each round settles over half, and nearly always all
+    for _ in range(64):  # each round accepts over half of the draws, and nearly always all
         bits = _long_words(shape, device)
         draw = fn.where(widest + 1 == 0, bits, bits % count)
         fair = bits - draw <= ~widest
         if result is None:
-            result, settled = draw, fair
+            result, accepted = draw, fair
         else:
-            result, settled = fn.where(settled, result, draw), settled | fair
-        if _everywhere(settled):
+            result, accepted = fn.where(accepted, result, draw), accepted | fair
+        if _everywhere(accepted):
             break
     return result
 
 
-def permutation(x: Any, axis: int = 0, *, device: Any = None) -> Tensor:
+def permutation(x: ArrayLike, axis: int = 0, *, device: DeviceLike = None) -> Tensor:
     """`x` shuffled along an axis. An integer n stands for `arange(n)`."""
-    x = _population(x, _place(device, x))
+    x = _population(x, _device_for(device, x))
     return take(x, _long_words((x.shape[as_axis(axis, x.ndim)],), x.device).argsort(), axis)
 
 
-def _population(a: Any, device: Device) -> Tensor:
+def _population(a: ArrayLike, device: Device) -> Tensor:
     a = as_tensor(a, device)
     return a if a.ndim else arange(operator.index(a), device=device)
 
 
 def choice(
-    a: Any,
-    size: Any = None,
-    replace: bool = True,
-    p: Any = None,
-    axis: int = 0,
-    shuffle: bool = True,
-    *,
-    device: Any = None,
-) -> Tensor:
-    """Draw slices of `a` along an axis, with the chances `p`. An integer n stands for `arange(n)`.
+    a: ArrayLike, size: ShapeLike = None, replace: bool = True, p: ArrayLike = None, axis: int = 0,
+    shuffle: bool = True, *, device: DeviceLike = None,
+) -> Tensor:  # fmt: skip
+    """Draw slices of `a` along an axis, with probabilities `p`. An integer n means `arange(n)`.
 
     The draws always come in random order, which `shuffle=False` allows too.
     """
-    a = _population(a, _place(device, a, p))
+    a = _population(a, _device_for(device, a, p))
     shape, place, length = _shape(size), a.device, a.shape[as_axis(axis, a.ndim)]
     count = math.prod(shape)
     if count > length and (length == 0 or not replace):
         raise ValueError(f"Cannot draw {count} from {length} with replace={replace}.")
     if p is not None:
-        p = _chances(as_tensor(p, place).detach(), length, 0 if replace else count)
-    if not replace:  # the largest keys, each with Gumbel noise, are a draw without replacement
+        p = _probabilities(as_tensor(p, place).detach(), length, 0 if replace else count)
+    if not replace:  # the Gumbel top-k trick: add noise to log p, and take the largest
         with dtypes.ignore_fp_errors():
             keys = _gumbel((length,), place) + (0 if p is None else fn.log(p))
         chosen = (-keys).argsort()[:count].reshape(shape)
@@ -240,7 +232,7 @@ def choice(
     return take(a, chosen, axis)
 
 
-def _chances(p: Tensor, length: int, distinct: int) -> Tensor:
+def _probabilities(p: Tensor, length: int, distinct: int) -> Tensor:
     if p.shape != (length,):
         raise ShapeError(f"p needs a chance for each of {length} choices, but has shape {p.shape}.")
     tolerance = 1e-7 if p.dtype.itemsize > 4 else 1e-3
@@ -258,8 +250,8 @@ def _gumbel(shape: Shape, device: Device) -> Tensor:
     return -fn.log(-fn.log(inside))
 
 
-def categorical(logits: Any, axis: int = -1, size: Any = None) -> Tensor:
-    """Class numbers, drawn with the chances softmax(logits) along an axis.
+def categorical(logits: ArrayLike, axis: int = -1, size: ShapeLike = None) -> Tensor:
+    """Class numbers, drawn with the probabilities softmax(logits) along an axis.
 
     The result has the shape of the other axes, or `size`, to which that must broadcast.
     """

@@ -1,8 +1,7 @@
 """Searching, sorting, and picking elements by position."""
 
-from typing import Any
-
 from xpgrad.core import dtypes
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.op import Op
 from xpgrad.core.shapes import as_axis
@@ -20,13 +19,13 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _with_axis(x: Any, axis: int | None) -> tuple[Tensor, int]:
+def _with_axis(x: ArrayLike, axis: int | None) -> tuple[Tensor, int]:
     """An axis of None stands for the flattened array."""
     x = as_tensor(x)
     return (x.reshape(-1), 0) if axis is None else (x, as_axis(axis, x.ndim))
 
 
-def _position(op: Op, x: Any, axis: int | None, keepdims: bool) -> Tensor:
+def _position(op: Op, x: ArrayLike, axis: int | None, keepdims: bool) -> Tensor:
     x = as_tensor(x)
     line, along_which = _with_axis(x, axis)
     if line.shape[along_which] == 0:
@@ -37,20 +36,20 @@ def _position(op: Op, x: Any, axis: int | None, keepdims: bool) -> Tensor:
     return +found.squeeze(along_which)
 
 
-def argmax(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+def argmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """Where the first maximum is."""
     return _position(searching.argmax, x, axis, keepdims)
 
 
-def argmin(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+def argmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """Where the first minimum is."""
     return _position(searching.argmin, x, axis, keepdims)
 
 
 def argsort(
-    x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+    x: ArrayLike, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> Tensor:
-    """The positions that put `x` in order. Equal elements always keep theirs."""
+    """The positions that put `x` in order. The sort is always stable."""
     x, axis = _with_axis(x, axis)
     if descending:
         return x.shape[axis] - 1 - flip(argsort(flip(x, axis), axis), axis)
@@ -61,14 +60,16 @@ def argsort(
 
 
 def sort(
-    x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+    x: ArrayLike, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> Tensor:
     """The elements in order along an axis."""
     x, axis = _with_axis(x, axis)
     return like_copy(take_along_axis(x, argsort(x, axis, descending=descending), axis), x)
 
 
-def searchsorted(x1: Any, x2: Any, /, side: str = "left", sorter: Any = None) -> Tensor:
+def searchsorted(
+    x1: ArrayLike, x2: ArrayLike, /, side: str = "left", sorter: ArrayLike = None
+) -> Tensor:
     """Where each element of `x2` would go in the sorted vector `x1`."""
     table, needles = as_tensors((x1, x2))
     if table.ndim != 1:
@@ -79,7 +80,7 @@ def searchsorted(x1: Any, x2: Any, /, side: str = "left", sorter: Any = None) ->
     return wrap(searching.searchsorted(*values, side=side))
 
 
-def nonzero(x: Any, /) -> tuple[Tensor, ...]:
+def nonzero(x: ArrayLike, /) -> tuple[Tensor, ...]:
     """The indices of the true elements, one tensor for each axis."""
     x = as_tensor(x)
     if x.ndim == 0:
@@ -87,21 +88,21 @@ def nonzero(x: Any, /) -> tuple[Tensor, ...]:
     return tuple(map(wrap, searching.nonzero(x.astype(dtypes.bool_)._share())))
 
 
-def _integers(indices: Any, x: Tensor) -> Tensor:
+def _integers(indices: ArrayLike, x: Tensor) -> Tensor:
     indices = as_tensor(indices, x.device)
     if indices.dtype.kind not in "iu" and indices.size:
         raise IndexError(f"Indices must be integers, not {indices.dtype}.")
     return wrap_mutable(searching.as_positions(indices._share()))
 
 
-def take(x: Any, indices: Any, /, axis: int | None = None) -> Tensor:
+def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> Tensor:
     """The slices at these positions along an axis."""
     x, axis = _with_axis(x, axis)
     return wrap(along(x, axis, _integers(indices, x))._share())  # always in C order
 
 
-def take_along_axis(x: Any, indices: Any, /, axis: int | None = -1) -> Tensor:
-    """From each line along an axis, the elements at that line's own indices."""
+def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) -> Tensor:
+    """Pick elements along an axis, with separate indices for each 1-d slice, as in NumPy."""
     x, axis = _with_axis(x, axis)
     indices = _integers(indices, x)
     if indices.ndim != x.ndim:
@@ -114,7 +115,7 @@ def take_along_axis(x: Any, indices: Any, /, axis: int | None = -1) -> Tensor:
     return x[tuple(key)]
 
 
-def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Tensor:
+def repeat(x: ArrayLike, repeats: ArrayLike, /, axis: int | None = None) -> Tensor:
     """Repeat each element, by one count for all or by one for each."""
     x, axis = _with_axis(x, axis)
     length = x.shape[axis]
@@ -136,13 +137,13 @@ def _diagonal_numbers(x: Tensor) -> Tensor:
     return columns - rows[:, None]
 
 
-def tril(x: Any, /, k: int = 0) -> Tensor:
+def tril(x: ArrayLike, /, k: int = 0) -> Tensor:
     """Zero everything above the k-th diagonal."""
     x = as_tensor(x)
     return where(_diagonal_numbers(x) <= k, x, zeros_like(x))
 
 
-def triu(x: Any, /, k: int = 0) -> Tensor:
+def triu(x: ArrayLike, /, k: int = 0) -> Tensor:
     """Zero everything below the k-th diagonal."""
     x = as_tensor(x)
     return where(_diagonal_numbers(x) >= k, x, zeros_like(x))

@@ -1,8 +1,9 @@
 """Distinct elements and membership, by sorting. Each NaN is distinct, as the standard asks."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xpgrad.core import dtypes
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.tensors.functions.creation import full, ones, zeros
 from xpgrad.tensors.functions.manipulation import as_tensors, concat
 from xpgrad.tensors.functions.selection import argsort, nonzero, searchsorted, sort
@@ -29,8 +30,8 @@ class UniqueInverseResult(NamedTuple):
     inverse_indices: Tensor
 
 
-def unique_all(x: Any, /) -> UniqueAllResult:
-    """The distinct elements in order, where each first occurs, which each element is, and counts.
+def unique_all(x: ArrayLike, /) -> UniqueAllResult:
+    """The sorted distinct elements, their first indices, the inverse indices, and the counts.
 
     The gradient of a value goes to its first occurrence.
     """
@@ -47,19 +48,19 @@ def unique_all(x: Any, /) -> UniqueAllResult:
     return UniqueAllResult(line[first], first, inverse, diff(starts, append=x.size))
 
 
-def unique_counts(x: Any, /) -> UniqueCountsResult:
+def unique_counts(x: ArrayLike, /) -> UniqueCountsResult:
     """The distinct elements in order, and how often each occurs."""
     found = unique_all(x)
     return UniqueCountsResult(found.values, found.counts)
 
 
-def unique_inverse(x: Any, /) -> UniqueInverseResult:
+def unique_inverse(x: ArrayLike, /) -> UniqueInverseResult:
     """The distinct elements in order, and the indices into them that give `x` back."""
     found = unique_all(x)
     return UniqueInverseResult(found.values, found.inverse_indices)
 
 
-def unique_values(x: Any, /) -> Tensor:
+def unique_values(x: ArrayLike, /) -> Tensor:
     """The distinct elements, in order.
 
     >>> unique_values([[3, 1], [3, 2]])
@@ -68,12 +69,12 @@ def unique_values(x: Any, /) -> Tensor:
     return unique_all(x).values
 
 
-def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Tensor:
+def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Tensor:
     """For each element of `x1`, whether `x2` has it."""
     needles, table = (x.detach() for x in as_tensors((x1, x2)))
     if not table.size:
         return full(needles.shape, bool(invert), device=needles.device)
-    if "c" in (needles.dtype.kind, table.dtype.kind):  # which the standard cannot search
+    if "c" in (needles.dtype.kind, table.dtype.kind):  # searchsorted takes no complex numbers
         ranks = unique_inverse(concat((needles, table), axis=None)).inverse_indices
         needles, table = ranks[: needles.size].reshape(needles.shape), ranks[needles.size :]
     table = sort(table, axis=None)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import ArrayLike, Axes, Value
+from xpgrad.core.dtypes import DTypeLike
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.op import Op
 from xpgrad.core.shapes import as_axes, as_axis
@@ -25,7 +26,7 @@ __all__ = [
 
 
 def _reduce(
-    function: Callable[..., Value], x: Any, axis: Any, keepdims: bool, dtype: Any = None
+    function: Callable[..., Value], x: ArrayLike, axis: Axes, keepdims: bool, dtype: Any = None
 ) -> Tensor:
     value = convert(x)
     axes = as_axes(axis, value.ndim)
@@ -42,22 +43,28 @@ def _reduce(
     return lay_out(wrap(out), [kept.index(i) for i in axis_order(x) if i in kept])
 
 
-def sum(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+def sum(
+    x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdims: bool = False
+) -> Tensor:
     """The sum over some axes, or over all."""
     return _reduce(linear.total, x, axis, keepdims, dtype)
 
 
-def prod(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+def prod(
+    x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdims: bool = False
+) -> Tensor:
     """The product over some axes, or over all."""
     return _reduce(reductions.product, x, axis, keepdims, dtype)
 
 
-def mean(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+def mean(
+    x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdims: bool = False
+) -> Tensor:
     """The mean over some axes, or over all."""
     return _reduce(reductions.mean, x, axis, keepdims, dtype)
 
 
-def _extreme(op: Op, x: Any, axis: Any, keepdims: bool) -> Tensor:
+def _extreme(op: Op, x: ArrayLike, axis: Axes, keepdims: bool) -> Tensor:
     def checked(value: Value, axes: tuple[int, ...]) -> Value:
         if 0 in (value.shape[i] for i in axes):
             raise ShapeError(f"An empty axis of shape {tuple(value.shape)} has no {op.name}.")
@@ -66,34 +73,35 @@ def _extreme(op: Op, x: Any, axis: Any, keepdims: bool) -> Tensor:
     return _reduce(checked, x, axis, keepdims)
 
 
-def max(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def max(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The largest element. Ties share the gradient evenly."""
     return _extreme(reductions.largest, x, axis, keepdims)
 
 
-def min(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def min(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The smallest element. Ties share the gradient evenly."""
     return _extreme(reductions.smallest, x, axis, keepdims)
 
 
-def any(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def any(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether some element is true."""
     return _reduce(reductions.any_of, x, axis, keepdims)
 
 
-def all(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def all(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether every element is true."""
     return _reduce(reductions.all_of, x, axis, keepdims)
 
 
-def count_nonzero(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def count_nonzero(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """How many elements are true."""
     return sum(as_tensor(x).astype(dtypes.bool_), axis, keepdims=keepdims)
 
 
 def var(
-    x: Any, /, axis: Any = None, *, correction: float = 0, keepdims: bool = False, ddof: float = 0
-) -> Tensor:
+    x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False,
+    ddof: float = 0,
+) -> Tensor:  # fmt: skip
     """sum(|x - mean|^2) / (n - correction). `ddof` is NumPy's name for `correction`."""
     if correction and ddof:
         raise ValueError("Give correction or ddof, not both.")
@@ -114,14 +122,15 @@ def var(
 
 
 def std(
-    x: Any, /, axis: Any = None, *, correction: float = 0, keepdims: bool = False, ddof: float = 0
-) -> Tensor:
+    x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False,
+    ddof: float = 0,
+) -> Tensor:  # fmt: skip
     """The square root of `var`."""
     variance = var(x, axis, correction=correction, keepdims=keepdims, ddof=ddof)
     return apply(elementary.sqrt, variance)
 
 
-def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def logsumexp(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """log(sum(exp(x))), without overflow.
 
     >>> logsumexp([1000.0, -math.inf])
@@ -132,7 +141,9 @@ def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     return _reduce(reductions.logsumexp, x, axis, keepdims, dtype)
 
 
-def _accumulate(op: Op, x: Any, axis: int | None, dtype: Any, initial: int | None) -> Tensor:
+def _accumulate(
+    op: Op, x: ArrayLike, axis: int | None, dtype: DTypeLike, initial: int | None
+) -> Tensor:
     value = convert(x)
     if axis is None or value.ndim == 0:
         value = reshape(value, (math.prod(value.shape),))
@@ -147,7 +158,7 @@ def _accumulate(op: Op, x: Any, axis: int | None, dtype: Any, initial: int | Non
     return like_ufunc(wrap(out), x) if out.ndim > 1 else wrap(out)
 
 
-def _needs_axis(x: Any, axis: int | None) -> Tensor:
+def _needs_axis(x: ArrayLike, axis: int | None) -> Tensor:
     x = as_tensor(x)
     if axis is None and x.ndim > 1:
         raise ShapeError(f"Say along which axis of shape {x.shape} to accumulate.")
@@ -155,32 +166,36 @@ def _needs_axis(x: Any, axis: int | None) -> Tensor:
 
 
 def cumulative_sum(
-    x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
-) -> Tensor:
+    x: ArrayLike, /, *, axis: int | None = None, dtype: DTypeLike = None,
+    include_initial: bool = False,
+) -> Tensor:  # fmt: skip
     """Running totals along an axis."""
     initial = 0 if include_initial else None
     return _accumulate(linear.cumulative_sum, _needs_axis(x, axis), axis, dtype, initial)
 
 
 def cumulative_prod(
-    x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
-) -> Tensor:
+    x: ArrayLike, /, *, axis: int | None = None, dtype: DTypeLike = None,
+    include_initial: bool = False,
+) -> Tensor:  # fmt: skip
     """Running products along an axis."""
     initial = 1 if include_initial else None
     return _accumulate(reductions.cumulative_prod, _needs_axis(x, axis), axis, dtype, initial)
 
 
-def cumsum(x: Any, /, axis: int | None = None, *, dtype: Any = None) -> Tensor:
+def cumsum(x: ArrayLike, /, axis: int | None = None, *, dtype: DTypeLike = None) -> Tensor:
     """Running totals along an axis, or over all elements."""
     return _accumulate(linear.cumulative_sum, x, axis, dtype, None)
 
 
-def cumprod(x: Any, /, axis: int | None = None, *, dtype: Any = None) -> Tensor:
+def cumprod(x: ArrayLike, /, axis: int | None = None, *, dtype: DTypeLike = None) -> Tensor:
     """Running products along an axis, or over all elements."""
     return _accumulate(reductions.cumulative_prod, x, axis, dtype, None)
 
 
-def diff(x: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
+def diff(
+    x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None
+) -> Tensor:
     """The n-th differences between neighbours, after joining `prepend` and `append` to the ends."""
     x = as_tensor(x)
     if n < 0:

@@ -1,4 +1,4 @@
-"""SciPy's special functions, for tensors."""
+"""SciPy's special functions, for tensors. Start with `operands.py`, then `primitives.py`."""
 
 from xpgrad.tensors.functions.special import (
     distributions,

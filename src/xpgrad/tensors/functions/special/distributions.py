@@ -24,7 +24,7 @@ __all__ = [
 
 @formula
 def chdtr(v: Tensor, x: Tensor) -> Tensor:
-    """The chance that a chi-square variable with v degrees of freedom is at most x."""
+    """The probability that a chi-square variable with v degrees of freedom is at most x."""
     return gammainc(v / 2, x / 2)
 
 
@@ -42,7 +42,7 @@ def chdtri(v: Tensor, p: Tensor) -> Tensor:
 
 @formula
 def gdtr(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
-    """The chance that a gamma variable of rate a and shape b is at most x."""
+    """The probability that a gamma variable of rate a and shape b is at most x."""
     return where(x < 0, math.nan, gammainc(b, a * x))
 
 
@@ -59,7 +59,7 @@ def gdtrix(a: Tensor, b: Tensor, p: Tensor) -> Tensor:
 
 
 def _f_tail(dfn: Tensor, dfd: Tensor, x: Tensor, is_left: bool) -> Tensor:
-    """Of the two shares that add up to 1, only the smaller has all its digits."""
+    """A tail of the F distribution, from the smaller of z and 1 - z, which is the more accurate."""
     direct, mirrored = (betainc, betaincc) if is_left else (betaincc, betainc)
     whole = dfn * x + dfd
     small, large = (
@@ -72,7 +72,7 @@ def _f_tail(dfn: Tensor, dfd: Tensor, x: Tensor, is_left: bool) -> Tensor:
 
 @formula
 def fdtr(dfn: Tensor, dfd: Tensor, x: Tensor) -> Tensor:
-    """The chance that an F variable is at most x."""
+    """The probability that an F variable is at most x."""
     return _f_tail(dfn, dfd, x, is_left=True)
 
 
@@ -90,7 +90,7 @@ def fdtri(dfn: Tensor, dfd: Tensor, p: Tensor) -> Tensor:
 
 @formula
 def pdtr(k: Tensor, m: Tensor) -> Tensor:
-    """The chance that a Poisson variable of mean m is at most k."""
+    """The probability that a Poisson variable of mean m is at most k."""
     return where(k < 0, math.nan, gammaincc(floor(k) + 1, m))
 
 
@@ -108,7 +108,7 @@ def pdtri(k: Tensor, y: Tensor) -> Tensor:
 
 @formula
 def bdtr(k: Tensor, n: Tensor, p: Tensor) -> Tensor:
-    """The chance of at most k successes in n trials."""
+    """The probability of at most k successes in n trials."""
     k, n = floor(k), trunc(n)
     certain = (k == n) & (p >= 0) & (p <= 1)
     return where(k < 0, math.nan, where(certain, 1, betaincc(k + 1, n - k, p)))
@@ -118,8 +118,8 @@ def bdtr(k: Tensor, n: Tensor, p: Tensor) -> Tensor:
 def bdtrc(k: Tensor, n: Tensor, p: Tensor) -> Tensor:
     """1 - bdtr(k, n, p)."""
     k, n = floor(k), trunc(n)
-    chance = where(k < 0, 1, where(k == n, 0, betainc(k + 1, n - k, p)))
-    return where((k <= n) & (p >= 0) & (p <= 1), chance, math.nan)
+    probability = where(k < 0, 1, where(k == n, 0, betainc(k + 1, n - k, p)))
+    return where((k <= n) & (p >= 0) & (p <= 1), probability, math.nan)
 
 
 @formula
@@ -137,7 +137,7 @@ def nbdtri(k: Tensor, n: Tensor, y: Tensor) -> Tensor:
 
 @formula
 def nbdtr(k: Tensor, n: Tensor, p: Tensor) -> Tensor:
-    """The chance of at most k failures before the n-th success."""
+    """The probability of at most k failures before the n-th success."""
     return where((trunc(k) < 0) | (n < 1), math.nan, betainc(trunc(n), trunc(k) + 1, p))
 
 

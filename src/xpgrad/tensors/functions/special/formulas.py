@@ -10,28 +10,9 @@ from xpgrad.tensors.functions.special.operands import formula
 from xpgrad.tensors.tensor import Tensor, apply, wrap
 
 __all__ = [
-    "boxcox",
-    "boxcox1p",
-    "cbrt",
-    "cosdg",
-    "cosm1",
-    "cotdg",
-    "exp2",
-    "exp10",
-    "expm1",
-    "exprel",
-    "huber",
-    "inv_boxcox",
-    "inv_boxcox1p",
-    "kl_div",
-    "log1p",
-    "powm1",
-    "pseudo_huber",
-    "radian",
-    "sinc",
-    "sindg",
-    "softplus",
-    "tandg",
+    "boxcox", "boxcox1p", "cbrt", "cosdg", "cosm1", "cotdg", "exp2", "exp10", "expm1", "exprel",
+    "huber", "inv_boxcox", "inv_boxcox1p", "kl_div", "log1p", "powm1", "pseudo_huber", "radian",
+    "sinc", "sindg", "softplus", "tandg",
 ]  # fmt: skip
 
 
@@ -118,7 +99,7 @@ def cbrt(x: Tensor) -> Tensor:
     """The real cube root."""
     sign = xp.where(x < 0, -1, 1).astype(x.dtype)
     root = sign * (sign * x) ** (1 / 3)
-    polished = root + (x / root**2 - root) / 3  # as 1 / 3 was rounded
+    polished = root + (x / root**2 - root) / 3  # a Newton step, because 1 / 3 was rounded
     return xp.where(xp.isfinite(polished), polished, root)
 
 
@@ -158,7 +139,7 @@ def pseudo_huber(delta: Tensor, r: Tensor) -> Tensor:
 
 
 def _boxcox_of_log(logarithm: Tensor, lmbda: Tensor) -> Tensor:
-    """Through `exprel`, the slope in lmbda also holds at lmbda = 0."""
+    """Through `exprel`, the derivative by lmbda is right even at lmbda = 0."""
     at_end = xp.where(lmbda == 0, logarithm, xp.expm1(lmbda * logarithm) / lmbda)
     return xp.where(xp.isinf(logarithm), at_end, logarithm * exprel(lmbda * logarithm))
 
@@ -172,7 +153,7 @@ def _log_of_inverse(y: Tensor, lmbda: Tensor) -> Tensor:
 @formula
 def boxcox(x: Tensor, lmbda: Tensor) -> Tensor:
     """(x^lmbda - 1) / lmbda, which is log(x) at lmbda = 0."""
-    at_zero = xp.where(lmbda == 0, -math.inf, (x**lmbda - 1) / lmbda)  # which keeps the slope in x
+    at_zero = xp.where(lmbda == 0, -math.inf, (x**lmbda - 1) / lmbda)  # differentiable by x
     return xp.where(x == 0, at_zero, _boxcox_of_log(xp.log(x), lmbda))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from xpgrad.tensors.functions.creation import ones_like
 from xpgrad.tensors.functions.elementwise import floor, where
-from xpgrad.tensors.functions.special.operands import formula, refusing
+from xpgrad.tensors.functions.special.operands import formula, no_derivative_in
 from xpgrad.tensors.tensor import Tensor
 
 __all__ = [
@@ -14,7 +14,7 @@ __all__ = [
     "eval_legendre", "eval_sh_chebyt", "eval_sh_chebyu", "eval_sh_legendre",
 ]  # fmt: skip
 
-HIGHEST_DEGREE = 100_000  # the recurrence takes a step for each
+HIGHEST_DEGREE = 100_000  # the recurrence takes one step per degree
 
 
 def _recur(n: Tensor, first: Tensor, step: Callable[[int, Tensor, Tensor], Any]) -> Tensor:
@@ -31,7 +31,7 @@ def _recur(n: Tensor, first: Tensor, step: Callable[[int, Tensor, Tensor], Any])
         earlier, current = current, step(k, current, earlier)
         if k + 1 in degrees:
             result = where(n == k + 1, current, result)
-    return refusing(result, given, "An orthogonal polynomial", "degree")
+    return no_derivative_in(result, given, "An orthogonal polynomial", "degree")
 
 
 @formula

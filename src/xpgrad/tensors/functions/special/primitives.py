@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from xpgrad.core.boxes import Box
+from xpgrad.core.boxes import ArrayLike, Axes, Box
 from xpgrad.core.dtypes import ignore_fp_errors
 from xpgrad.ops import pointwise
 from xpgrad.ops.checks import anywhere
@@ -12,7 +12,7 @@ from xpgrad.ops.special import gamma as gammas
 from xpgrad.tensors.functions import elementwise as xp
 from xpgrad.tensors.functions.manipulation import broadcast_arrays
 from xpgrad.tensors.functions.special.formulas import sindg
-from xpgrad.tensors.functions.special.operands import formula, primitive, refusing
+from xpgrad.tensors.functions.special.operands import formula, no_derivative_in, primitive
 from xpgrad.tensors.functions.statistics import logsumexp as _logsumexp
 from xpgrad.tensors.tensor import Tensor, apply, as_tensor
 
@@ -83,7 +83,7 @@ def kn(n: Tensor, x: Tensor) -> Tensor:
     return kv(xp.trunc(n), x)
 
 
-def lambertw(z: Any, k: Any = 0, tol: float = 1e-8) -> Tensor:
+def lambertw(z: ArrayLike, k: ArrayLike = 0, tol: float = 1e-8) -> Tensor:
     """The complex w with w exp(w) = z, on branch k. It is found to full precision for any `tol`."""
     return apply(integrals.lambertw, as_tensor(z), k)
 
@@ -97,10 +97,10 @@ def polygamma(n: Tensor, x: Tensor) -> Tensor:
     order = n.detach()
     higher = -((-1.0) ** order) * gamma(order + 1) * apply(gammas.zeta, order.clip(1) + 1, x)
     value = xp.where(n == 0, digamma(x), xp.where(n < 0, math.nan, higher))
-    return refusing(value, n, "polygamma", "order")
+    return no_derivative_in(value, n, "polygamma", "order")
 
 
-def multigammaln(a: Any, d: Any) -> Tensor:
+def multigammaln(a: ArrayLike, d: ArrayLike) -> Tensor:
     """The logarithm of the multivariate gamma function of dimension d."""
     if d != int(d) or d < 1:
         raise ValueError(f"The dimension d must be a positive integer, not {d}.")
@@ -112,7 +112,7 @@ def multigammaln(a: Any, d: Any) -> Tensor:
     )
 
 
-def zeta(x: Any, q: Any = None) -> Tensor:
+def zeta(x: ArrayLike, q: ArrayLike = None) -> Tensor:
     """The sum of 1 / (k + q)^x over k >= 0. Without `q`, Riemann's function, for any real x."""
     return zetac(x) + 1 if q is None else _hurwitz(x, q)
 
@@ -142,7 +142,11 @@ def zetac(x: Tensor) -> Tensor:
 
 
 def logsumexp(
-    a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False
+    a: ArrayLike,
+    axis: Axes = None,
+    b: ArrayLike = None,
+    keepdims: bool = False,
+    return_sign: bool = False,
 ) -> Any:
     """log(sum(b * exp(a))), without overflow. With `return_sign`, log |sum| and the sum's sign."""
     if b is None and not return_sign:
@@ -156,7 +160,7 @@ def logsumexp(
     return (logs, xp.sign(total)) if return_sign else logs
 
 
-def log_softmax(x: Any, axis: Any = None) -> Tensor:
+def log_softmax(x: ArrayLike, axis: Axes = None) -> Tensor:
     """x - logsumexp(x), over some axes or over all."""
     x = as_tensor(x)
     with ignore_fp_errors():
@@ -164,6 +168,6 @@ def log_softmax(x: Any, axis: Any = None) -> Tensor:
     return shifted - _logsumexp(shifted, axis, keepdims=True)
 
 
-def softmax(x: Any, axis: Any = None) -> Tensor:
+def softmax(x: ArrayLike, axis: Axes = None) -> Tensor:
     """exp(x) / sum(exp(x)), over some axes or over all."""
     return xp.exp(log_softmax(x, axis))

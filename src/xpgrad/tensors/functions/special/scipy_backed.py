@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.op import Op
 from xpgrad.ops.special import scipy_backed
 from xpgrad.ops.special.base import Special
@@ -23,34 +23,32 @@ owens_t = primitive(scipy_backed.owens_t, "h, a")
 ellipkinc = primitive(scipy_backed.ellipkinc, "phi, m")
 ellipeinc = primitive(scipy_backed.ellipeinc, "phi, m")
 hyp0f1, hyp1f1 = primitive(scipy_backed.hyp0f1, "b, x"), primitive(scipy_backed.hyp1f1, "a, b, x")
-hyperu, hyp2f1 = (
-    primitive(scipy_backed.hyperu, "a, b, x"),
-    primitive(scipy_backed.hyp2f1, "a, b, c, x"),
-)
+hyperu = primitive(scipy_backed.hyperu, "a, b, x")
+hyp2f1 = primitive(scipy_backed.hyp2f1, "a, b, c, x")
 
 
-def airy(x: Any) -> tuple[Tensor, ...]:
+def airy(x: ArrayLike) -> tuple[Tensor, ...]:
     """Ai, Ai', Bi and Bi'."""
     ops = scipy_backed.ai, scipy_backed.ai_prime, scipy_backed.bi, scipy_backed.bi_prime
     return tuple(apply(op, x) for op in ops)
 
 
-def fresnel(x: Any) -> tuple[Tensor, Tensor]:
+def fresnel(x: ArrayLike) -> tuple[Tensor, Tensor]:
     """The Fresnel integrals S and C."""
     return apply(scipy_backed.fresnel_sine, x), apply(scipy_backed.fresnel_cosine, x)
 
 
-def sici(x: Any) -> tuple[Tensor, Tensor]:
+def sici(x: ArrayLike) -> tuple[Tensor, Tensor]:
     """The sine and cosine integrals."""
     return apply(scipy_backed.sine_integral, x), apply(scipy_backed.cosine_integral, x)
 
 
-def hankel1(v: Any, x: Any) -> Tensor:
+def hankel1(v: ArrayLike, x: ArrayLike) -> Tensor:
     """jv(v, x) + i yv(v, x)."""
     return apply(scipy_backed.hankel1, v, as_tensor(x) + 0j)
 
 
-def hankel2(v: Any, x: Any) -> Tensor:
+def hankel2(v: ArrayLike, x: ArrayLike) -> Tensor:
     """jv(v, x) - i yv(v, x)."""
     return apply(scipy_backed.hankel2, v, as_tensor(x) + 0j)
 
@@ -58,7 +56,7 @@ def hankel2(v: Any, x: Any) -> Tensor:
 def _spherical(op: Op) -> Callable[..., Tensor]:
     assert isinstance(op, Special)
 
-    def function(n: Any, z: Any, derivative: bool = False) -> Tensor:
+    def function(n: ArrayLike, z: ArrayLike, derivative: bool = False) -> Tensor:
         z = as_tensor(z)
         order = n if type(n) is int else trunc(as_tensor(n, z.device))
         return apply(op.rules[0].function if derivative else op, order, z)
@@ -68,14 +66,10 @@ def _spherical(op: Op) -> Callable[..., Tensor]:
     return function
 
 
-spherical_jn, spherical_yn = (
-    _spherical(scipy_backed.spherical_jn),
-    _spherical(scipy_backed.spherical_yn),
-)
-spherical_in, spherical_kn = (
-    _spherical(scipy_backed.spherical_in),
-    _spherical(scipy_backed.spherical_kn),
-)
+spherical_jn = _spherical(scipy_backed.spherical_jn)
+spherical_yn = _spherical(scipy_backed.spherical_yn)
+spherical_in = _spherical(scipy_backed.spherical_in)
+spherical_kn = _spherical(scipy_backed.spherical_kn)
 
 
 def _times_i(z: Tensor) -> Tensor:
@@ -110,6 +104,6 @@ def voigt_profile(x: Tensor, sigma: Tensor, gamma: Tensor) -> Tensor:
     density = wofz(from_parts(x / width, gamma / width)).real / (math.sqrt(math.pi) * width)
     spike = (x == 0) & (gamma == 0)
     norm = x * x + gamma * gamma
-    blur = sigma**2 * (3 * x * x - gamma * gamma) / norm**2  # zero, but not its second derivative
+    blur = sigma**2 * (3 * x * x - gamma * gamma) / norm**2  # 0, but gives the curvature in sigma
     cauchy = where(spike, math.inf, gamma / (math.pi * norm) * (1 + where(isfinite(blur), blur, 0)))
     return where(sigma == 0, cauchy, density)
