@@ -1,4 +1,4 @@
-"""Name the card that `make gpu-check` will use, or say why there is none."""
+"""Name the GPU that `make gpu-check` will use, or say why there is none."""
 
 import sys
 
@@ -12,5 +12,5 @@ if __name__ == "__main__":
 
     import cupy
 
-    card = cupy.cuda.runtime.getDeviceProperties(int(device.handle))["name"].decode()
-    print(f"Checking {device}: {card}, with CuPy {cupy.__version__}")
+    gpu = cupy.cuda.runtime.getDeviceProperties(int(device.handle))["name"].decode()
+    print(f"Checking {device}: {gpu}, with CuPy {cupy.__version__}")

@@ -33,7 +33,7 @@ PARTS = {
     "kernels": [*PYTEST, "tests/cuda", *(f"--ignore={path}" for path in NOT_KERNELS)],
     "benchmark-eager": ["benchmarks/gpu.py", "--table", "eager", "--table", "kernels"],
 }
-# What the checks need besides xpgrad's dependencies. The machine has NumPy, CuPy and PyTorch.
+# What the checks need besides xpgrad's dependencies. The machine has CuPy, PyTorch and SciPy.
 TOOLS = """array-api-strict pytest pytest-xdist execnet iniconfig packaging pluggy pygments
     cuda-pathfinder>=1.8.4,<2"""
 

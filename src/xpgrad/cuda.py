@@ -1,8 +1,8 @@
 """Counting and synchronizing GPUs, and the TF32 setting. Streams and memory pools are CuPy's."""
 
-from typing import Any
+from typing import cast
 
-from xpgrad.adapters.cupy import error_slot, libraries
+from xpgrad.adapters.cupy import CupyAdapter, error_slot, libraries
 from xpgrad.core.adapters import adapter_named
 from xpgrad.core.devices import DeviceLike, as_device
 from xpgrad.core.errors import DeviceError
@@ -13,10 +13,9 @@ __all__ = ["device_count", "get_tf32", "is_available", "set_tf32", "synchronize"
 def device_count() -> int:
     """The number of GPUs that xpgrad can use, which is 0 without CuPy or a driver."""
     try:
-        adapter: Any = adapter_named("cupy")
+        return len(cast(CupyAdapter, adapter_named("cupy")).gpus)
     except DeviceError:
         return 0
-    return len(adapter.cards)
 
 
 def is_available() -> bool:

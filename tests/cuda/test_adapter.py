@@ -1,4 +1,4 @@
-"""Cards, streams, uploads, and running out of memory."""
+"""GPUs, streams, uploads, and running out of memory."""
 
 import copy
 import itertools
@@ -52,24 +52,24 @@ def assert_as_on_the_cpu(weights, steps=2):
     np.testing.assert_allclose(weights, Run("cpu").train(steps), atol=1e-5)
 
 
-two_cards = pytest.mark.skipif(xg.cuda.device_count() < 2, reason="it needs two GPUs")
+two_gpus = pytest.mark.skipif(xg.cuda.device_count() < 2, reason="it needs two GPUs")
 
 
-@two_cards
-def test_work_runs_on_the_card_of_its_operands():
+@two_gpus
+def test_work_runs_on_the_gpu_of_its_operands():
     run = Run("cuda:1")
     assert_as_on_the_cpu(run.train())
     assert {p.grad.device for p in run.model.parameters()} == {"cuda:1"}
-    assert xg.ones(1, device="cuda").device == "cuda:0", "the current card is as it was"
+    assert xg.ones(1, device="cuda").device == "cuda:0", "the current GPU is as it was"
     with cupy.cuda.Device(1):
         assert xg.ones(1, device="cuda").device == "cuda:1"
         assert_as_on_the_cpu(Run("cuda:0").train())
     assert pickle.loads(pickle.dumps(run.model)).head.bias.device == "cuda:1"
 
 
-@two_cards
+@two_gpus
 @pytest.mark.parametrize("mix", [xg.add, xg.hypot, xg.matmul, F.linear])
-def test_cards_never_mix(mix):
+def test_gpus_never_mix(mix):
     a = xg.ones((2, 2), device="cuda:0", requires_grad=True)
     with pytest.raises(xg.DeviceError, match="cuda:0 and cuda:1"):
         mix(a, a.to("cuda:1"))
@@ -77,7 +77,7 @@ def test_cards_never_mix(mix):
     assert (a.grad.device, a.grad.sum().item()) == ("cuda:0", 4)
 
 
-def test_a_card_that_does_not_exist_is_refused():
+def test_a_gpu_that_does_not_exist_is_refused():
     count = xg.cuda.device_count()
     with pytest.raises(xg.DeviceError, match=f"cuda:{count}: this process sees {count}"):
         xg.ones(1, device=f"cuda:{count}")
@@ -85,15 +85,15 @@ def test_a_card_that_does_not_exist_is_refused():
         xg.cuda.synchronize("cpu")
 
 
-def test_with_one_card_nothing_is_switched(emulated, monkeypatch):
+def test_with_one_gpu_nothing_is_switched(emulated, monkeypatch):
     from xpgrad.adapters.cupy import load, products
     from xpgrad.ops.dense import affine
 
-    monkeypatch.setattr(emulated, "cards", 1)
+    monkeypatch.setattr(emulated, "gpus", 1)
     single, adapter = load(), as_device("cuda").adapter
     assert single.kernels[affine] is products.affine
     monkeypatch.setattr(adapter, "kernels", single.kernels)
-    monkeypatch.setattr(adapter, "cards", adapter.cards[:1])
+    monkeypatch.setattr(adapter, "gpus", adapter.gpus[:1])
     assert_as_on_the_cpu(Run("cuda").train())
 
 

@@ -43,7 +43,7 @@ def test_attention_in_tiles(shapes, causal, route, order, monkeypatch):
     rng = np.random.default_rng([*shapes[2:], causal])
     monkeypatch.setattr(attention_tiled, "TILE_BYTES", 0)
     for dtype, kind in zip(FLOATS, rng.permutation(["none", "none", "keep", "add"]), strict=True):
-        monkeypatch.setattr(attention_tiled, "FEWEST_QUERIES", int(rng.choice([2, 4, 128])))
+        monkeypatch.setattr(attention_tiled, "MIN_QUERIES", int(rng.choice([2, 4, 128])))
         monkeypatch.setattr(blas, "COPIED_IN_A_CALL", int(rng.choice([0, 1 << 20])))
         first, second = rng.choice(LAYOUTS, 2)
         shape = [rng.choice([1, n]) for n in (*shapes[0], shapes[2])] + [shapes[3]]
@@ -58,7 +58,7 @@ def test_attention_in_tiles(shapes, causal, route, order, monkeypatch):
 @pytest.mark.parametrize("shapes", SHAPES[1:5], ids=str)
 def test_dropout_draws_the_mask_of_the_cpu(shapes, causal, dtype, monkeypatch):
     monkeypatch.setattr(attention_tiled, "TILE_BYTES", 0)
-    monkeypatch.setattr(attention_tiled, "FEWEST_QUERIES", 4)
+    monkeypatch.setattr(attention_tiled, "MIN_QUERIES", 4)
     options = {"scale": 0.4, "causal": causal, "dropout": DropoutOp(0.3, 2**64 - 5, 2**32 - 9)}
     compare(dropped_attention, *operands(shapes, dtype, as_heads), None, roundings=3, **options)
 
@@ -117,6 +117,6 @@ def test_memory_grows_with_the_length(dropout, emulated, monkeypatch):
         return Memory.peak[0] - Memory.used[0]
 
     monkeypatch.setattr(attention_tiled, "TILE_BYTES", 0)
-    monkeypatch.setattr(attention_tiled, "FEWEST_QUERIES", 16)
+    monkeypatch.setattr(attention_tiled, "MIN_QUERIES", 16)
     peak(16)
     assert peak(256) <= 4.1 * peak(64)

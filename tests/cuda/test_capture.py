@@ -1,4 +1,4 @@
-"""Stream capture: the emulator's follows a card's, and a `Recording` keeps what its graph needs."""
+"""Stream capture: the emulator follows CUDA's rules, and a `CapturedGraph` keeps its memory."""
 
 import cupy
 import numpy as np
@@ -6,7 +6,7 @@ import pytest
 from emulator import KernelFault
 
 from xpgrad.adapters.cupy import pointwise, products
-from xpgrad.adapters.cupy.graphs import Recording, is_capturing
+from xpgrad.adapters.cupy.graphs import CapturedGraph, is_capturing
 
 
 def test_captured_work_runs_only_when_launched():
@@ -18,7 +18,7 @@ def test_captured_work_runs_only_when_launched():
         x[...] += 1
         return products.matrix_product(pointwise.activate("Relu", x * factor), eye)
 
-    recording = Recording(work)
+    recording = CapturedGraph(work)
     out, factor = recording.take_result(), np.float32(100)
     assert x.get().max() == 1
     for expected in (4, 6):
@@ -36,10 +36,10 @@ def test_captured_work_runs_only_when_launched():
         lambda x: cupy.cuda.get_current_stream().synchronize(),
     ],
 )
-def test_what_cannot_be_captured_raises_and_leaves_the_card_usable(work):
+def test_what_cannot_be_captured_raises_and_leaves_the_gpu_usable(work):
     x = cupy.ones((2, 2))
     with pytest.raises(RuntimeError):
-        Recording(lambda: work(x))
+        CapturedGraph(lambda: work(x))
     assert not is_capturing()
     assert (x + x).get().sum() == 8
 
@@ -53,7 +53,7 @@ def test_dead_arrays_give_their_place_to_later_ones():
             y = y + 1
         return y
 
-    recording = Recording(work)
+    recording = CapturedGraph(work)
     recording.launch()
     assert recording.size <= 3 * x.nbytes
     assert recording.take_result().get().tolist() == [21] * x.size
@@ -61,7 +61,7 @@ def test_dead_arrays_give_their_place_to_later_ones():
 
 def test_a_launch_on_freed_memory_is_noticed(emulated):
     arrays = [cupy.ones(3)]
-    recording = Recording(lambda: arrays[0] + 1)
+    recording = CapturedGraph(lambda: arrays[0] + 1)
     arrays.clear()
     with pytest.raises(KernelFault, match="freed"):
         recording.launch()

@@ -1,4 +1,4 @@
-"""Whole steps under `xg.compile` equal eager steps on the card, and are one CUDA graph."""
+"""Whole steps under `xg.compile` equal eager steps on the GPU, and are one CUDA graph."""
 
 import cupy
 import numpy as np

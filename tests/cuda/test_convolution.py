@@ -79,7 +79,7 @@ def test_cudnn_runs_where_it_has_a_plan(emulated, monkeypatch):
 
 
 def test_a_broken_cudnn_is_reported_and_worked_around(emulated, monkeypatch):
-    def broken(card):
+    def broken(gpu):
         raise RuntimeError("Multiple libcudart libraries found")
 
     monkeypatch.setattr(dnn, "_plan", dnn._plan.__wrapped__)

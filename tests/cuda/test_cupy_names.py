@@ -9,7 +9,7 @@ from importlib.resources import files
 import pytest
 from emulator import arrays, namespace, raw, runtime
 
-# Those that need no card to be looked up. The emulator's own attributes start with "_".
+# Those that need no GPU to be looked up. The emulator's own attributes start with "_".
 CLASSES = {
     arrays.ndarray: "ndarray",
     raw.RawKernel: "RawKernel",

@@ -14,7 +14,7 @@ from support.cuda_kernels import (
 )
 
 from xpgrad.adapters.cupy import batch_norm
-from xpgrad.adapters.cupy.launch import wide
+from xpgrad.adapters.cupy.operands import wide
 from xpgrad.ops import linear, norms
 
 pytestmark = pytest.mark.usefixtures("order")

@@ -1,4 +1,4 @@
-"""Programs on a card: generated kernels equal eager code, and a CUDA graph is never stale."""
+"""Programs on a GPU: generated kernels equal eager code, and a CUDA graph is never stale."""
 
 import cupy
 import numpy as np
@@ -147,7 +147,7 @@ def test_many_copies_of_any_size_and_layout(order):
 
 
 def test_an_input_that_has_settled_loses_its_buffer(emulated, monkeypatch):
-    monkeypatch.setattr("xpgrad.compiler.cuda.program.SETTLED", 2)
+    monkeypatch.setattr("xpgrad.compiler.cuda.program.STABLE_CALLS", 2)
     states = [cupy.zeros(3) for _ in range(3)]
     program = program_for(lambda x: x + 1, states[0], donated={0: 0})
     for x in (*states, *[states[2]] * 4):
@@ -168,16 +168,16 @@ def test_donated_inputs_may_swap():
 
 
 def test_numbers_are_read_at_each_launch():
-    card, w = as_device("cuda"), cupy.ones(5, np.float32)
+    gpu, w = as_device("cuda"), cupy.ones(5, np.float32)
     rate, seed, offset = (
-        ScalarInput((), float64, card),
-        *(ScalarInput((), uint64, card) for _ in "ab"),
+        ScalarInput((), float64, gpu),
+        *(ScalarInput((), uint64, gpu) for _ in "ab"),
     )
     old, slope, new = (Var.like(w) for _ in range(3))
-    words = Var((4,), np.dtype("uint32"), card)
+    words = Var((4,), np.dtype("uint32"), gpu)
     steps = [
         Instruction(multiply, (old, rate), {}, slope),
-        Instruction(random_bits, (seed, offset), {"blocks": 2, "device": card}, words),
+        Instruction(random_bits, (seed, offset), {"blocks": 2, "device": gpu}, words),
         Instruction(
             sgd_update, (old, slope, None, rate, 0.0, 1.0, 0.0), {"nesterov": False}, (new, None)
         ),
@@ -237,7 +237,7 @@ def test_uploads_come_before_the_graph():
     assert program.describe().runs_on == "one CUDA graph"
 
 
-def test_another_card_and_other_streams(emulated):
+def test_another_gpu_and_other_streams(emulated):
     with cupy.cuda.Device(1):
         x = cupy.ones(3)
     program = program_for(lambda x: x * 2, x)
@@ -276,7 +276,7 @@ def test_an_epilogue_keeps_nan(route, relu, monkeypatch):
     epilogues._plan.cache_clear()
 
 
-def test_the_source_needs_no_card():
+def test_the_source_needs_no_gpu():
     function, arrays = CASES["rows"][0], list(map(cupy.asarray, CASES["rows"][1]))
     program = program_for(function, *arrays)
     program(*arrays)

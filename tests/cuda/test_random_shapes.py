@@ -7,7 +7,7 @@ import pytest
 from emulator import machine
 from support.cuda_kernels import FLOATS, channels_last, check, normal, shifted
 
-from xpgrad.adapters.cupy.launch import wide
+from xpgrad.adapters.cupy.operands import wide
 from xpgrad.ops import activations, conv_pool, linear, norms
 from xpgrad.ops.conv_pool import Window
 

@@ -44,7 +44,7 @@ def test_the_end_of_a_huge_batch(name, request):
 
     is_real = request.config.getoption("--device") == "cuda"
     if is_real and cupy.cuda.Device().mem_info[1] < 70 << 30:
-        pytest.skip("it needs 70 GiB on the card")
+        pytest.skip("it needs 70 GiB on the GPU")
     layer, tail = LAYERS[name]().to("cuda", xg.float16), xg.random.normal(size=(3, 2, 4))
     tail = tail.astype(xg.float16).to("cuda")
     x = xg.zeros(((1 << 28) + 3 if is_real else 99, 2, 4), xg.float16, device="cuda")

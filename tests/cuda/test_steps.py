@@ -1,4 +1,4 @@
-"""Whole training steps equal NumPy's, use the kernels, and never wait for the card."""
+"""Whole training steps equal NumPy's, use the kernels, and never wait for the GPU."""
 
 import copy
 
@@ -85,7 +85,7 @@ def test_a_step_never_waits(task, kernels, autocast, emulated):
 )
 def test_other_losses_never_wait(loss, emulated):
     slopes = []
-    for device in ("cpu", "cuda", "cuda"):  # the first use of a card makes its error slot
+    for device in ("cpu", "cuda", "cuda"):  # the first use of a GPU makes its error slot
         x = xg.linspace(-2, 3, 12, device=device).reshape(3, 4)
         with emulated.waits() as waits:
             slopes.append(xg.grad(loss)(x, xg.asarray([0, 2, 2], device=device)))
@@ -94,5 +94,5 @@ def test_other_losses_never_wait(loss, emulated):
 
 
 @pytest.mark.parametrize("task", [cnn, gpt])
-def test_steps_on_a_card_that_is_not_the_current_one(task, emulated):
+def test_steps_on_a_gpu_that_is_not_the_current_one(task, emulated):
     assert trained(task, "cuda:1", "float32")[0] == trained(task, "cuda:0", "float32")[0]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.cuda_kernels import assert_close, every_float, exact, normal, portable, shifted, upload
 
-from xpgrad.adapters.cupy.launch import wide
+from xpgrad.adapters.cupy.operands import wide
 from xpgrad.adapters.cupy.optimizer_steps import MAX_TENSORS
 from xpgrad.core.adapters import ExtraKernel
 from xpgrad.core.devices import as_device
@@ -37,8 +37,8 @@ def arguments(shape, dtype, kept, numbers):
 
 def check_many(op, calls, **flags):
     kernel = as_device("cuda").adapter.kernels[ExtraKernel(op, "many")]
-    on_card = [[upload(x) for x in call] for call in calls]
-    for call, given, results in zip(calls, on_card, kernel(on_card, **flags), strict=True):
+    on_gpu = [[upload(x) for x in call] for call in calls]
+    for call, given, results in zip(calls, on_gpu, kernel(on_gpu, **flags), strict=True):
         with portable():
             expected = op(*map(exact, call), **flags)
         dtypes = [call[0].dtype] + [wide(call[0].dtype)] * (len(results) - 1)  # state is 32 bits up

@@ -52,10 +52,10 @@ def run(tmp_path):
         (2, []),
         (3, ["-k", "not strict"]),
         (2, ["--device", "emulated", "-k", "cuda"]),
-        # The emulator has two cards, so three ranks go by way of the host.
+        # The emulator has two GPUs, so three ranks go by way of the host.
         (3, ["--device", "emulated", "-k", "cuda and (values or weights)", "-Wignore:GPU arrays"]),
     ],
-    ids=["2", "3", "nccl", "shared-card"],
+    ids=["2", "3", "nccl", "shared-GPU"],
 )
 def test_the_suite(ranks, options):
     command = ["-m", "pytest", "-qx", "-pno:cacheprovider", HERE, *options]

@@ -1,4 +1,4 @@
-"""`cupy.ndarray` on host memory. It is as strict as CuPy's, and reports each wait for the card."""
+"""`cupy.ndarray` on host memory. It is as strict as CuPy's, and reports each wait for the GPU."""
 
 import functools
 import math
@@ -171,7 +171,7 @@ def _filled(host, dtype, order, *sources):
 
 
 def uploaded(host, order="C"):
-    """A copy of a NumPy array on the current card."""
+    """A copy of a NumPy array on the current GPU."""
     host = np.asarray(host)
     return _filled(host, host.dtype, order)
 
@@ -197,9 +197,9 @@ def _on_host(value, seen=None, computes=True):
     return value
 
 
-def _on_card(result, operands):
+def _on_gpu(result, operands):
     if isinstance(result, list | tuple):
-        items = [_on_card(item, operands) for item in result]
+        items = [_on_gpu(item, operands) for item in result]
         return type(result)(*items) if hasattr(result, "_fields") else type(result)(items)
     if not isinstance(result, np.ndarray | np.generic):
         return result
@@ -209,12 +209,12 @@ def _on_card(result, operands):
         if isinstance(result, np.ndarray) and np.may_share_memory(result, operand._host):
             return operand._view(result)
     for operand in operands:
-        _on_host(operand)  # only a view can be taken from another card
+        _on_host(operand)  # only a view can be taken from another GPU
     return uploaded(result)  # in C order, whatever the operands' layout
 
 
 def compute(function, args, options):
-    """NumPy's function, for arrays on a card. A card raises no floating-point warnings."""
+    """NumPy's function, for arrays on a GPU. A GPU raises no floating-point warnings."""
     operands = []
     args = _on_host(tuple(args), operands, computes=False)
     options = {name: _on_host(value, operands, computes=False) for name, value in options.items()}
@@ -222,13 +222,13 @@ def compute(function, args, options):
         warnings.simplefilter("ignore", RuntimeWarning)
         if machine.capture is not None:
             return _deferred(functools.partial(function, *args, **options), operands)
-        return _on_card(function(*args, **options), operands)
+        return _on_gpu(function(*args, **options), operands)
 
 
 def _deferred(call, operands):
     """In a capture, a trial gives the form of the result, and is then undone."""
     kept = [(x._host, x._host.copy()) for x in operands if x._host.flags.writeable]
-    result = _on_card(call(), operands)
+    result = _on_gpu(call(), operands)
     for host, contents in kept:
         host[...] = contents
     is_many = isinstance(result, list | tuple)

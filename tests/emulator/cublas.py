@@ -2,7 +2,7 @@
 
 Each call is first checked against the signature in the installed `nvmath.bindings`, whose enums
 and dtypes are used as they are. What the manual forbids raises, as does a call that would use
-another card, another stream than the current one, or the library's own workspace.
+another GPU, another stream than the current one, or the library's own workspace.
 """
 
 import ctypes
@@ -45,13 +45,13 @@ def to_tf32(x):
 
 
 def _new(kind, **fields):
-    objects[number := next(_numbers)] = SimpleNamespace(kind=kind, card=getDevice(), **fields)
+    objects[number := next(_numbers)] = SimpleNamespace(kind=kind, gpu=getDevice(), **fields)
     return number
 
 
 def _get(number, kind):
     require(number in objects and objects[number].kind == kind, f"{number} is no live {kind}")
-    require(not kind.endswith("handle") or objects[number].card == getDevice(), "the wrong card")
+    require(not kind.endswith("handle") or objects[number].gpu == getDevice(), "the wrong GPU")
     return objects[number]
 
 

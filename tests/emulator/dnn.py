@@ -39,7 +39,7 @@ def require(condition, message):
 
 def create_handle():
     machine.wait("cudnnCreate")
-    handles[number := next(_numbers)] = SimpleNamespace(card=getDevice(), stream=0)
+    handles[number := next(_numbers)] = SimpleNamespace(gpu=getDevice(), stream=0)
     return number
 
 
@@ -123,7 +123,7 @@ class pygraph:
     has_plans = True
 
     def __init__(self, *, handle, **options):
-        self._card, self._steps, self._unwanted = handles[handle].card, [], []
+        self._gpu, self._steps, self._unwanted = handles[handle].gpu, [], []
         self._real = cudnn.pygraph(handle=0, sm_version=90, **options)
         self.tensor = self._real.tensor
 
@@ -167,7 +167,7 @@ class pygraph:
     def execute(self, addresses, workspace, handle):
         inspect.signature(self._real.execute).bind(addresses, workspace, handle=handle)
         require(all(type(x) is int for x in (*addresses, *addresses.values(), workspace)), "types")
-        require(handles[handle].card == self._card == getDevice(), "the wrong card")
+        require(handles[handle].gpu == self._gpu == getDevice(), "the wrong GPU")
         require(handles[handle].stream == get_current_stream().ptr, "not the current stream")
         require(len(memory_at(workspace)) >= WORKSPACE_BYTES, "too small a workspace")
         (name, arguments, _), tensors, results = self._operation, self._inputs, self._outputs

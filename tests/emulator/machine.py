@@ -1,4 +1,4 @@
-"""What tests can set and observe on the emulated cards."""
+"""What tests can set and observe on the emulated GPUs."""
 
 import contextlib
 import threading
@@ -15,22 +15,22 @@ class CUDARuntimeError(RuntimeError):
 
 class Current(threading.local):
     def __init__(self):
-        self.card, self.allocator = 0, None
-        self.streams = {}  # by card
+        self.gpu, self.allocator = 0, None
+        self.streams = {}  # by GPU
 
 
 class Machine:
-    cards = 2
+    gpus = 2
     processors = 3  # so few that a kernel's blocks have to loop, even on small arrays
 
     def __init__(self):
         self.current = Current()
         self.reverse = False  # the order of blocks, warps and lanes
-        self.capacity = 1 << 30  # the bytes on each card
+        self.capacity = 1 << 30  # the bytes on each GPU
         self._waits, self._launches = [], []
 
     def waits(self):
-        """A context with a list of the calls inside it that would wait for a card."""
+        """A context with a list of the calls inside it that would wait for a GPU."""
         return _recording(self._waits)
 
     def launches(self):
@@ -40,7 +40,7 @@ class Machine:
     @property
     def capture(self):
         """The graph that the current stream is capturing, or None."""
-        stream = self.current.streams.get(self.current.card)
+        stream = self.current.streams.get(self.current.gpu)
         return stream and stream._capture
 
     def enqueue(self, work, *arrays):

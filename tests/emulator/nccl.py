@@ -33,23 +33,23 @@ class NcclCommunicator:
     def __init__(self, ndev, commId, rank):
         from mpi4py import MPI
 
-        self._comm, self._card = MPI.COMM_WORLD.Dup(), runtime.getDevice()
-        ids, cards = zip(*self._comm.allgather((commId, self._card)), strict=True)
+        self._comm, self._gpu = MPI.COMM_WORLD.Dup(), runtime.getDevice()
+        ids, gpus = zip(*self._comm.allgather((commId, self._gpu)), strict=True)
         if (ndev, rank) != (self._comm.size, self._comm.rank) or set(ids) != {bytes(commId)}:
             raise KernelFault("the ranks disagree about their communicator")
-        if len(set(cards)) < ndev:
-            raise KernelFault("NCCL refuses two ranks on one card")
+        if len(set(gpus)) < ndev:
+            raise KernelFault("NCCL refuses two ranks on one GPU")
 
     def _enqueue(self, stream, source, target, datatype, combine):
         stream = runtime.streams[stream]
-        if runtime.getDevice() != self._card or stream.device_id != self._card:
-            raise KernelFault("the collective is not on its communicator's card")
+        if runtime.getDevice() != self._gpu or stream.device_id != self._gpu:
+            raise KernelFault("the collective is not on its communicator's GPU")
         if runtime.get_current_stream() not in (stream, *stream._awaited):
             raise KernelFault("the collective does not wait for the stream that fills its buffer")
         stream._awaited = []
 
         def work():
-            with runtime.Device(self._card), np.errstate(all="ignore"):
+            with runtime.Device(self._gpu), np.errstate(all="ignore"):
                 parts = self._comm.allgather(_array(*source, datatype))
                 _array(*target, datatype)[...] = combine(parts)
 

@@ -149,7 +149,7 @@ class RawKernel:
         wanted = parameter.type.decode() + "*" * parameter.is_pointer
         if arg is None or isinstance(arg, ndarray):
             if arg is not None and arg.data.device_id != getDevice():
-                raise KernelFault(f"Argument {position} of {self.name} is on another card")
+                raise KernelFault(f"Argument {position} of {self.name} is on another GPU")
             given = "None" if arg is None else f"{arg.dtype.name}*"
             fits = parameter.is_pointer if arg is None else wanted in (given, "void*")
             value = np.array(0 if arg is None else arg.data.ptr, np.uint64)

@@ -1,4 +1,4 @@
-"""`cupy.cuda`: cards, streams and memory."""
+"""`cupy.cuda`: GPUs, streams and memory."""
 
 import contextlib
 import itertools
@@ -21,21 +21,21 @@ class OutOfMemoryError(MemoryError):
 
 
 def getDevice():
-    return machine.current.card
+    return machine.current.gpu
 
 
 def getDeviceCount():
-    return machine.cards
+    return machine.gpus
 
 
 def setDevice(device):
-    if not 0 <= device < machine.cards:
+    if not 0 <= device < machine.gpus:
         raise CUDARuntimeError("cudaErrorInvalidDevice: invalid device ordinal")
-    machine.current.card = device
+    machine.current.gpu = device
 
 
 def getDeviceProperties(device):
-    return {"name": b"Emulated card", "major": 9, "minor": 0, "totalGlobalMem": machine.capacity}
+    return {"name": b"Emulated GPU", "major": 9, "minor": 0, "totalGlobalMem": machine.capacity}
 
 
 def runtimeGetVersion():
@@ -113,7 +113,7 @@ class Graph:
     """It keeps no memory alive, so a launch checks that what it uses is still allocated."""
 
     def __init__(self):
-        self._work, self._memory, self._is_spoiled, self._card = [], {}, False, getDevice()
+        self._work, self._memory, self._is_spoiled, self._gpu = [], {}, False, getDevice()
 
     def _add(self, work, memories):
         self._work += [work] if work else []
@@ -124,8 +124,8 @@ class Graph:
     def launch(self, stream=None):
         if any(memory() is None for memory, _ in self._memory.values()):
             raise KernelFault("A graph was launched on memory that has been freed")
-        if self._card != getDevice():
-            raise KernelFault("A graph was launched on another card")
+        if self._gpu != getDevice():
+            raise KernelFault("A graph was launched on another GPU")
         machine.launched("graph")
         with np.errstate(all="ignore"):
             for work in self._work:
@@ -193,7 +193,7 @@ def get_current_stream(device_id=-1):
 class Memory:
     """An allocation, full of NaN at first, between two guards that no kernel may write to."""
 
-    used, peak = [0] * machine.cards, [0] * machine.cards
+    used, peak = [0] * machine.gpus, [0] * machine.gpus
     _live = {}  # noqa: RUF012 (weak references by address)
 
     def __init__(self, size):
@@ -304,6 +304,4 @@ def memory_at(address):
         if machine.capture is not None:
             machine.capture._add(None, [memory])
         return memory._bytes[address - memory.ptr :]
-    raise CUDARuntimeError(
-        f"cudaErrorIllegalAddress: {address:#x} is in no allocation on this card"
-    )
+    raise CUDARuntimeError(f"cudaErrorIllegalAddress: {address:#x} is in no allocation on this GPU")

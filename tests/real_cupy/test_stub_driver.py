@@ -3,7 +3,7 @@
 import cupy
 import pytest
 
-from xpgrad.adapters.cupy.graphs import Recording
+from xpgrad.adapters.cupy.graphs import CapturedGraph
 from xpgrad.adapters.cupy.launch import bfloat16
 
 
@@ -18,14 +18,14 @@ def test_a_kernel_that_does_not_compile_raises():
 def test_cupy_refuses_what_cannot_be_captured(work):
     x = cupy.ones((2, 2))
     with pytest.raises(RuntimeError, match="captur"):
-        Recording(lambda: work(x))
+        CapturedGraph(lambda: work(x))
 
 
 def test_a_wait_is_logged_and_during_a_capture_is_a_fault(log):
     x = cupy.ones(3)
     cupy.argsort(x)
     assert log.waits and not log.faults
-    Recording(lambda: cupy.argsort(x))
+    CapturedGraph(lambda: cupy.argsort(x))
     assert log.faults.pop() == "a sort by Thrust"
 
 

@@ -20,7 +20,7 @@ def normal(shape, dtype, seed=0, scale=1.0):
 
 
 def upload(x):
-    """A NumPy array on the card, with the same strides and the same offset into its memory."""
+    """A NumPy array on the GPU, with the same strides and the same offset into its memory."""
     import cupy
 
     if not isinstance(x, np.ndarray):

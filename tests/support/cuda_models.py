@@ -1,4 +1,4 @@
-"""Small models for whole steps on a card, each with a batch and an optimizer."""
+"""Small models for whole steps on a GPU, each with a batch and an optimizer."""
 
 from xpgrad import nn, optim
 from xpgrad.nn import functional as F

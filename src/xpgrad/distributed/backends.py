@@ -8,6 +8,7 @@ import socket
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cache
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,23 +28,23 @@ MAX_COUNT = 1 << 30  # elements in one call, since Open MPI counts them in a 32-
 
 
 class MpiLink:
-    """It serves any device, by way of the host."""
+    """Collectives through MPI. Arrays of any device are copied to the host and back."""
 
     def __init__(self, channel: Channel, device: Device) -> None:
         self.channel, self.device = channel, device
         self.comm, self.in_place = channel.comm, channel.mpi.IN_PLACE
 
-    def selected(self) -> Any:
-        """A block in which the buffers can be written to."""
+    def selected(self) -> contextlib.AbstractContextManager[object]:
+        """A context in which the buffers' device is the current one."""
         return contextlib.nullcontext()
 
     def summable(self, dtype: DType) -> DType:
         return dtypes.float32 if dtypes.is_half(dtype) else dtype
 
-    def empty(self, length: int, dtype: DType) -> Any:
+    def empty(self, length: int, dtype: DType) -> Array:
         return buffer_pool.empty((length,), dtype)
 
-    def put(self, target: Any, array: Any, divisor: int = 1) -> None:
+    def put(self, target: Array, array: Array, divisor: int = 1) -> None:
         array = self.device.adapter.to_host(array)
         target = target.reshape(array.shape)
         if divisor == 1:
@@ -51,14 +52,14 @@ class MpiLink:
         else:
             np.multiply(array, 1 / divisor, out=target, dtype=target.dtype)
 
-    def result(self, flat: Any, dtype: DType) -> Any:
+    def result(self, flat: Array, dtype: DType) -> Array:
         return self.device.adapter.from_host(flat.astype(dtype, copy=False), self.device.handle)
 
-    def all_reduce(self, what: str, flat: Any) -> Wait:
+    def all_reduce(self, what: str, flat: Array) -> Wait:
         requests = (self.comm.Iallreduce(self.in_place, x) for x in _parts(flat))
         return self._start(what, requests, flat)
 
-    def reduce_scatter(self, what: str, flat: Any, out: Any) -> Wait:
+    def reduce_scatter(self, what: str, flat: Array, out: Array) -> Wait:
         def requests() -> Iterator[Request]:
             if flat.size <= MAX_COUNT:
                 yield self.comm.Ireduce_scatter_block(flat, out)
@@ -69,10 +70,10 @@ class MpiLink:
 
         return self._start(what, requests(), flat, out)
 
-    def broadcast(self, what: str, flat: Any, root: int) -> Wait:
+    def broadcast(self, what: str, flat: Array, root: int) -> Wait:
         return self._start(what, (self.comm.Ibcast(x, root) for x in _parts(_bits(flat))), flat)
 
-    def all_gather(self, what: str, flat: Any) -> Wait:
+    def all_gather(self, what: str, flat: Array) -> Wait:
         def requests(words: Array) -> Iterator[Request]:
             if words.size <= MAX_COUNT:
                 yield self.comm.Iallgather(self.in_place, words)
@@ -104,82 +105,86 @@ def _parts(flat: Array) -> list[Array]:
     return [flat[start : start + MAX_COUNT] for start in range(0, flat.size, MAX_COUNT)]
 
 
-def _bits(flat: Any) -> Any:
-    """MPI does not know every dtype, and need not for a copy."""
+def _bits(flat: Array) -> Array:
+    """View a buffer as unsigned integers: MPI lacks some dtypes, and a copy needs none."""
     return flat.view(f"u{min(flat.itemsize, 8)}")
 
 
 class NcclLink:
-    """Collectives run on a stream of their own, beside backward. The host never waits for it."""
+    """Collectives through NCCL, on their own stream, so they overlap with the backward pass."""
 
-    def __init__(self, channel: Channel, device: Device, cupy: Any, nccl: Any) -> None:
-        self.channel, self.card, self.cupy, self.nccl = channel, device.handle, cupy, nccl
+    def __init__(
+        self, channel: Channel, device: Device, cupy: ModuleType, nccl: ModuleType
+    ) -> None:
+        self.channel, self.gpu, self.cupy, self.nccl = channel, device.handle, cupy, nccl
         self.rank, self.size = channel.comm.rank, channel.comm.size
         name = channel.comm.bcast(nccl.get_unique_id() if self.rank == 0 else None)
-        with self.card:
+        with self.gpu:
             self.comm = nccl.NcclCommunicator(self.size, name, self.rank)
             self.stream = cupy.cuda.Stream(non_blocking=True)
 
-    def selected(self) -> Any:
-        return self.card
+    def selected(self) -> contextlib.AbstractContextManager[object]:
+        return self.gpu
 
     def summable(self, dtype: DType) -> DType:
         return dtype
 
-    def empty(self, length: int, dtype: DType) -> Any:
-        with self.card:
+    def empty(self, length: int, dtype: DType) -> Array:
+        with self.gpu:
             return self.cupy.empty(length, dtype)
 
-    def put(self, target: Any, array: Any, divisor: int = 1) -> None:
-        with self.card:
+    def put(self, target: Array, array: Array, divisor: int = 1) -> None:
+        with self.gpu:
             target = target.reshape(array.shape)
             if divisor == 1:
                 target[...] = array
             else:
                 self.cupy.multiply(array, 1 / divisor, out=target)
 
-    def result(self, flat: Any, dtype: DType) -> Any:
-        with self.card:
+    def result(self, flat: Array, dtype: DType) -> Array:
+        with self.gpu:
             return flat.astype(dtype, copy=False)
 
-    def all_reduce(self, what: str, flat: Any) -> Wait:
+    def all_reduce(self, what: str, flat: Array) -> Wait:
         start = flat.data.ptr
         return self._start(what, flat, self.comm.allReduce, start, start, *self._sum(flat))
 
-    def reduce_scatter(self, what: str, flat: Any, out: Any) -> Wait:
+    def reduce_scatter(self, what: str, flat: Array, out: Array) -> Wait:
         places = flat.data.ptr, out.data.ptr
         return self._start(what, (flat, out), self.comm.reduceScatter, *places, *self._sum(out))
 
-    def broadcast(self, what: str, flat: Any, root: int) -> Wait:
+    def broadcast(self, what: str, flat: Array, root: int) -> Wait:
         start, kind = flat.data.ptr, self.nccl.NCCL_UINT8
         return self._start(what, flat, self.comm.broadcast, start, start, flat.nbytes, kind, root)
 
-    def all_gather(self, what: str, flat: Any) -> Wait:
+    def all_gather(self, what: str, flat: Array) -> Wait:
         start, share, kind = flat.data.ptr, flat.nbytes // self.size, self.nccl.NCCL_UINT8
         own = start + self.rank * share
         return self._start(what, flat, self.comm.allGather, own, start, share, kind)
 
-    def _sum(self, flat: Any) -> tuple[int, int, int]:
+    def _sum(self, flat: Array) -> tuple[int, int, int]:
         """The count, the type and the operation. A complex number is two real ones."""
         count, name = flat.size, flat.dtype.name
         if flat.dtype.kind == "c":
             count, name = 2 * count, f"float{4 * flat.dtype.itemsize}"
         return count, getattr(self.nccl, f"NCCL_{name.upper()}"), self.nccl.NCCL_SUM
 
-    def _start(self, what: str, memory: Any, collective: Callable[..., None], *args: int) -> Wait:
-        with self.card:
+    def _start(
+        self, what: str, memory: object, collective: Callable[..., None], *args: int
+    ) -> Wait:
+        with self.gpu:
             filled = self.cupy.cuda.get_current_stream().record()
         finished = []
 
         def launch() -> None:
-            with self.card:
+            with self.gpu:
                 self.stream.wait_event(filled)
                 collective(*args, self.stream.ptr)
                 finished.append(self.stream.record())
 
-        def wait(memory: Any = memory) -> None:  # until then, the pool must not hand it out again
+        def wait(memory: object = memory) -> None:  # the default argument keeps the buffer alive
             self.channel.wait(call)
-            with self.card:
+            with self.gpu:
                 self.cupy.cuda.get_current_stream().wait_event(finished[0])
 
         call = self.channel.start(f"{what} on cupy", launch)
@@ -196,14 +201,14 @@ def link_for(device: Device) -> Link:
         return MpiLink(channel, device)
     import cupy
 
-    with warnings.catch_warnings(action="ignore"):  # of a missing library, which is reported below
+    with warnings.catch_warnings(action="ignore"):  # a missing NCCL is reported below
         from cupy.cuda import nccl
 
-    card = socket.gethostname(), device.handle.pci_bus_id
-    cards, found = zip(
-        *channel.gather("its first call on a GPU", (card, nccl.available)), strict=True
+    gpu = socket.gethostname(), device.handle.pci_bus_id
+    gpus, found = zip(
+        *channel.gather("its first call on a GPU", (gpu, nccl.available)), strict=True
     )
-    if all(found) and len(set(cards)) == len(cards):
+    if all(found) and len(set(gpus)) == len(gpus):
         return NcclLink(channel, device, cupy, nccl)
     cause = "NCCL needs a GPU for each rank, and some share one"
     if not all(found):

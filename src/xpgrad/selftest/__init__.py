@@ -1,4 +1,7 @@
-"""The self-test: what is installed, and whether each fast kernel agrees with the portable one."""
+"""`python -m xpgrad check`: what is installed, and whether each fast kernel gives right results.
+
+Start with `comparison.py`, which runs the calls in `cases.py`.
+"""
 
 from xpgrad import cuda
 from xpgrad.core.devices import as_device
@@ -19,10 +22,8 @@ def check(devices: list[str] | None = None) -> bool:
             passed = False
             continue
         if device != "cpu":
-            print(
-                f"{name + ':':12}testing (a first run compiles the kernels, which takes minutes)",
-                flush=True,
-            )
+            note = "testing (a first run compiles the kernels, which takes minutes)"
+            print(f"{name + ':':12}{note}", flush=True)
         report = comparison.compare_kernels(device)
         unused = f" ({len(report.unused)} more are not in use)" if report.unused else ""
         verdict = f"{len(report.ran)} fast kernels agree with the portable ones{unused}"

@@ -1,4 +1,4 @@
-"""Small calls that, between them, reach every fast kernel."""
+"""Small test calls, which together reach every fast kernel."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -8,12 +8,14 @@ import numpy as np
 
 import xpgrad as xg
 from xpgrad import optim
+from xpgrad.core.adapters import KernelKey
+from xpgrad.core.boxes import Array
 from xpgrad.nn import functional as F
 from xpgrad.ops import recurrent
 from xpgrad.ops.pointwise import Pointwise
 from xpgrad.tensors.tensor import Tensor, apply
 
-LARGE = (130, 264)  # enough for the kernels that leave small arrays to NumPy or CuPy
+LARGE = (130, 264)  # some kernels leave smaller arrays to NumPy or CuPy
 ACTIVATIONS = (
     "relu sigmoid tanh gelu silu mish elu softplus leaky_relu hardtanh hardswish hardsigmoid"
 )
@@ -29,22 +31,24 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
 class Case(NamedTuple):
     name: str
     function: Callable[..., Tensor]
-    arrays: tuple[Any, ...]
+    arrays: tuple[np.ndarray, ...]
     has_gradient: bool = True
 
 
-def _case(name: str, function: Callable[..., Any], *inputs: Any, has_gradient: bool = True) -> Case:
-    """Each input is an array, or the shape of normal numbers."""
+def _case(
+    name: str, function: Callable[..., Tensor], *inputs: Array, has_gradient: bool = True
+) -> Case:
+    """Each input is an array, or a shape, which is filled with standard normal samples."""
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(x) if isinstance(x, tuple) else x for x in inputs]
     return Case(name, function, tuple(arrays), has_gradient)
 
 
-def _ufuncs(kernels: Iterable[Any]) -> Iterator[Case]:
+def _ufuncs(kernels: Iterable[KernelKey]) -> Iterator[Case]:
     rng = np.random.default_rng(0)
     for op in kernels:
         if isinstance(op, Pointwise) and op.kernel is None and op.name != "where":
-            arrays: Any = rng.uniform(0.2, 0.9, (getattr(np, op.name).nin, *LARGE))
+            arrays: Array = rng.uniform(0.2, 0.9, (getattr(np, op.name).nin, *LARGE))
             if op.name.startswith("bitwise_"):
                 arrays = (8 * arrays).astype(np.int64)
             yield Case(op.name, partial(apply, op), tuple(arrays + (op.name == "acosh")), False)
@@ -73,8 +77,8 @@ def _layers() -> Iterator[Case]:
         yield _case(name, partial(getattr(F, name), dim=-1), rows)
     for name in ("mse_loss", "huber_loss"):
         yield _case(name, getattr(F, name), rows, rows)
-    chances = np.arange(37) % 2
-    yield _case("logistic loss", F.binary_cross_entropy_with_logits, (37,), chances)
+    targets = np.arange(37) % 2
+    yield _case("logistic loss", F.binary_cross_entropy_with_logits, (37,), targets)
     yield _case("cross_entropy", F.cross_entropy, rows, labels)
     yield _case("label smoothing", partial(F.cross_entropy, label_smoothing=0.2), rows, labels)
     yield _case("dropout", F.dropout, rows)
@@ -114,8 +118,8 @@ def _recurrent() -> Iterator[Case]:
         yield case._replace(arrays=tuple(x / 3 for x in case.arrays))
 
 
-def cases_for(kernels: Iterable[Any]) -> Iterator[Case]:
-    """Arithmetic gets a case only where the adapter lists a kernel."""
+def cases_for(kernels: Iterable[KernelKey]) -> Iterator[Case]:
+    """All cases. An elementwise op gets one only if it is among `kernels`."""
     yield from _ufuncs(kernels)
     yield from _layers()
     yield from _recurrent()
@@ -131,5 +135,5 @@ def cases_for(kernels: Iterable[Any]) -> Iterator[Case]:
     yield _case("eigh", _upper_eigenvalues, (4, 4), has_gradient=False)
 
 
-def _upper_eigenvalues(x: Any) -> Any:
+def _upper_eigenvalues(x: Array) -> Array:
     return np.linalg.eigh(x.astype(xg.float64), UPLO="U")[0]

@@ -1,4 +1,4 @@
-"""Run each case with a device's kernels, and again on the host in float64 with none."""
+"""Compare a device's fast kernels with the portable ops, run on the host in float64."""
 
 import contextlib
 import warnings
@@ -8,20 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.core.adapters import Device
+from xpgrad.core.adapters import Device, Kernels
 from xpgrad.core.devices import host, use
 from xpgrad.core.dtypes import DType, as_dtype, float64, is_floating
 from xpgrad.selftest.cases import Case, cases_for
 from xpgrad.tensors.functions.creation import tensor
 from xpgrad.tensors.generator import Generator, drawing_from
+from xpgrad.tensors.tensor import Tensor
 
-# The error allowed, as a share of the largest element. TF32 would exceed that of float32.
+# The error allowed, relative to the largest element. TF32 would fail float32's.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 4e-2}
 
 
 @dataclass
 class Report:
-    """`unused` has the kernels that ran in no case, as those in C do not without a compiler."""
+    """`unused` lists the kernels that no case ran, such as the C kernels without a compiler."""
 
     ran: set[str] = field(default_factory=set)
     unused: set[str] = field(default_factory=set)
@@ -29,11 +30,11 @@ class Report:
 
 
 @contextlib.contextmanager
-def _with_kernels(device: Device, kernels: dict[Any, Callable[..., Any]]) -> Iterator[None]:
+def _with_kernels(device: Device, kernels: Kernels) -> Iterator[None]:
     own, device.adapter.kernels = device.adapter.kernels, kernels
     try:
         with use(device), warnings.catch_warnings():
-            warnings.simplefilter("error", RuntimeWarning)  # such as that of a broken cuDNN
+            warnings.simplefilter("error", RuntimeWarning)  # so that a broken cuDNN fails the test
             yield
     finally:
         device.adapter.kernels = own
@@ -48,13 +49,13 @@ def _watched(name: str, kernel: Callable[..., Any], report: Report) -> Callable[
     return call
 
 
-def _results(case: Case, device: Device, precision: DType, dtype: DType) -> list[Any]:
-    """The result without and with the tape, then the gradients. Inputs are exact in `precision`."""
+def _results(case: Case, device: Device, precision: DType, dtype: DType) -> list[np.ndarray]:
+    """The result without and with the tape, then the gradients. Inputs round to `precision`."""
 
-    def moved(x: Any) -> Any:
+    def moved(x: np.ndarray) -> Tensor:
         return tensor(x.astype(precision).astype(dtype) if x.dtype == float64 else x, device=device)
 
-    def run(inputs: list[Any]) -> Any:
+    def run(inputs: list[Tensor]) -> Tensor:
         with drawing_from(Generator().manual_seed(0)):
             return case.function(*inputs)
 
@@ -67,7 +68,7 @@ def _results(case: Case, device: Device, precision: DType, dtype: DType) -> list
     return [x.numpy().astype(float64) if is_floating(x.dtype) else x.numpy() for x in found]
 
 
-def _compare(case: Case, device: Device, kernels: dict[Any, Any], precision: DType) -> None:
+def _compare(case: Case, device: Device, kernels: Kernels, precision: DType) -> None:
     with _with_kernels(host(), {}):
         expected = _results(case, host(), precision, float64)
     with _with_kernels(device, kernels):

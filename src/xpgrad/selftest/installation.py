@@ -1,13 +1,14 @@
-"""Versions, the C compiler and the GPUs, in words."""
+"""The facts that the self-test prints: versions, the C compiler, the GPUs and any conflict."""
 
 import platform
 import sys
 from collections.abc import Iterator
 from importlib import metadata
-from typing import Any
+from types import ModuleType
+from typing import cast
 
 import xpgrad
-from xpgrad.adapters.cupy import dnn, libraries, packages
+from xpgrad.adapters.cupy import CupyAdapter, dnn, libraries, packages
 from xpgrad.adapters.numpy import build, native
 from xpgrad.core.adapters import adapter_named
 from xpgrad.core.errors import DeviceError
@@ -26,18 +27,18 @@ def facts() -> Iterator[tuple[str, str]]:
     for conflict in packages.conflicts():
         yield "Conflict", conflict
     try:
-        adapter: Any = adapter_named("cupy")
+        adapter = cast(CupyAdapter, adapter_named("cupy"))
     except DeviceError as error:
         yield "GPU", f"none. {error}"
     else:
-        yield from _cuda_facts(adapter.cupy, len(adapter.cards))
+        yield from _cuda_facts(adapter.cupy, len(adapter.gpus))
 
 
 def _dotted(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
-def _cuda_facts(cupy: Any, cards: int) -> Iterator[tuple[str, str]]:
+def _cuda_facts(cupy: ModuleType, gpus: int) -> Iterator[tuple[str, str]]:
     runtime = cupy.cuda.runtime
     toolkit, driver = _dotted(runtime.runtimeGetVersion()), _dotted(runtime.driverGetVersion())
     yield "CuPy", f"{cupy.__version__} for CUDA {toolkit}; the driver supports {driver}"
@@ -49,11 +50,9 @@ def _cuda_facts(cupy: Any, cards: int) -> Iterator[tuple[str, str]]:
         if topic == "cuDNN" and sys.version_info >= (3, 15):
             absent = f"not in use, so {otherwise}. The extras bring it up to Python 3.14."
         yield topic, f"through {through} {package.__version__}" if package else absent
-    for number in range(cards):
-        card = runtime.getDeviceProperties(number)
-        memory = f"{card['totalGlobalMem'] / 2**30:.0f} GiB"
+    for number in range(gpus):
+        gpu = runtime.getDeviceProperties(number)
+        memory = f"{gpu['totalGlobalMem'] / 2**30:.0f} GiB"
         memory += "" if dnn.supports(number) else " (too old for cuDNN)"
-        yield (
-            f"GPU {number}",
-            f"{card['name'].decode()}, sm_{card['major']}{card['minor']}, {memory}",
-        )
+        name, architecture = gpu["name"].decode(), f"sm_{gpu['major']}{gpu['minor']}"
+        yield f"GPU {number}", f"{name}, {architecture}, {memory}"

@@ -1,15 +1,19 @@
-"""The CuPy adapter: cards, transfers and the tables of kernels. It uses the current stream."""
+"""The CuPy adapter: GPUs, transfers and the table of kernels. Work goes to the current stream.
+
+Start with `launch.py`, then read a kernel in `cuda/` beside its wrapper, such as `softmax.py`.
+"""
 
 import importlib
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, SupportsInt, cast
 
 import numpy as np
 
 from xpgrad.adapters.cupy.packages import install_advice
 from xpgrad.adapters.special import kernel_from
 from xpgrad.core.adapters import Adapter, Device, ExtraKernel, KernelKey, Kernels, mixed_devices
+from xpgrad.core.boxes import Array, Namespace, Value
 from xpgrad.core.dtypes import float32, float64
 from xpgrad.core.errors import DeviceError
 from xpgrad.core.op import Op
@@ -20,38 +24,38 @@ NO_DRIVER = 35  # cudaErrorInsufficientDriver
 
 
 class CupyAdapter(Adapter):
-    def __init__(self, cupy: Any, xp: Any, cards: int) -> None:
+    def __init__(self, cupy: ModuleType, xp: Namespace, gpus: int) -> None:
         super().__init__("cupy", xp)
         self.cupy = cupy
-        self.cards = [Device(self, cupy.cuda.Device(number)) for number in range(cards)]
+        self.gpus = [Device(self, cupy.cuda.Device(number)) for number in range(gpus)]
 
-    def device(self, handle: Any = None) -> Device:
+    def device(self, handle: SupportsInt | None = None) -> Device:
         number = self.cupy.cuda.runtime.getDevice() if handle is None else int(handle)
-        if not 0 <= number < len(self.cards):
+        if not 0 <= number < len(self.gpus):
             raise DeviceError(
-                f"There is no device cuda:{number}: this process sees {len(self.cards)}, counted "
+                f"There is no device cuda:{number}: this process sees {len(self.gpus)}, counted "
                 "from 0. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
             )
-        return self.cards[number]
+        return self.gpus[number]
 
-    def device_of(self, array: Any) -> Device:
-        return self.cards[array.data.device_id]
+    def device_of(self, array: Array) -> Device:
+        return self.gpus[array.data.device_id]
 
-    def label(self, handle: Any) -> str:
+    def label(self, handle: SupportsInt) -> str:
         return f"cuda:{int(handle)}"
 
-    def to_host(self, array: Any) -> Any:
+    def to_host(self, array: Array) -> Array:
         from xpgrad.adapters.cupy import error_slot
 
         with self.cupy.cuda.Device(array.data.device_id):
             error_slot.raise_pending()
             return array.get()
 
-    def from_host(self, array: Any, handle: Any) -> Any:
-        """CuPy copies the array to pinned memory, from which the card reads it in its own time.
+    def from_host(self, array: Array, handle: SupportsInt) -> Array:
+        """CuPy copies the array to pinned memory, which the GPU reads later, so we need not wait.
 
-        It skips that copy for an array that is pinned already. If that one can still be written
-        to, the upload has to finish before its owner goes on.
+        CuPy skips the copy if the array is pinned already. Then we wait for the upload if the array
+        is writable, because its owner might change it.
         """
         array, cuda = np.asarray(array), self.cupy.cuda
         with cuda.Device(int(handle)):
@@ -59,8 +63,8 @@ class CupyAdapter(Adapter):
             waits = may_change and cuda.pinned_memory.is_memory_pinned(array.ctypes.data)
             return self.cupy.array(array, blocking=bool(waits))
 
-    def pinned(self, array: Any) -> Any:
-        """A read-only copy of a host array in page-locked memory, which uploads without another."""
+    def pinned(self, array: Array) -> Array:
+        """A read-only copy of a host array in pinned memory, which the GPU can read directly."""
         memory = self.cupy.cuda.alloc_pinned_memory(max(array.nbytes, 1))
         copy = np.frombuffer(memory, array.dtype, array.size).reshape(array.shape)
         copy[...] = array
@@ -68,57 +72,51 @@ class CupyAdapter(Adapter):
         return copy
 
     def add_kernels(self, kernels: Kernels) -> None:
-        """Enter kernels that expect their operands on the current card."""
+        """Register kernels. With several GPUs, wrap each to select its operands' GPU first."""
         for op, kernel in kernels.items():
-            switches = isinstance(op, ExtraKernel) and op.role == "many"  # by its first call
-            is_direct = len(self.cards) == 1 or switches
+            switches = isinstance(op, ExtraKernel) and op.role == "many"  # selects the GPU too
+            is_direct = len(self.gpus) == 1 or switches
             self.kernels[op] = kernel if is_direct else self._switching(op, kernel)
 
-    def _switching(self, op: KernelKey, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def _switching(self, op: KernelKey, kernel: Callable[..., Value]) -> Callable[..., Value]:
         name = op if isinstance(op, str) else op.name
-        return lambda *args, **params: self._on_card(name, args, params, kernel, *args, **params)
+        return lambda *args, **params: self._on_gpu(name, args, params, kernel, *args, **params)
 
-    def _on_card(
-        self,
-        name: str,
-        operands: Sequence[Any],
-        settings: dict[str, Any],
-        function: Callable[..., Any],
-        /,
-        *args: Any,
-        **params: Any,
-    ) -> Any:
-        """Call a function on the card of these operands, as CuPy computes on the current one."""
+    def _on_gpu(
+        self, name: str, operands: Sequence[Value], settings: dict[str, Any],
+        function: Callable[..., Value], /, *args: Value, **params: Any,
+    ) -> Array:  # fmt: skip
+        """Call a function with the operands' GPU as the current one, where CuPy computes."""
         arrays = tuple([x for x in operands if isinstance(x, self.cupy.ndarray)])
-        cards = {x.data.device_id for x in arrays}
-        if len(cards) > 1:
+        gpus = {x.data.device_id for x in arrays}
+        if len(gpus) > 1:
             raise mixed_devices(name, arrays)
-        card = cards.pop() if cards else int(settings["device"].handle)
-        if card == self.cupy.cuda.runtime.getDevice():
+        gpu = gpus.pop() if gpus else int(settings["device"].handle)
+        if gpu == self.cupy.cuda.runtime.getDevice():
             return function(*args, **params)
-        with self.cupy.cuda.Device(card):
+        with self.cupy.cuda.Device(gpu):
             return function(*args, **params)
 
-    def run_portable(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
-        first: tuple[Any, ...]
+    def run_portable(self, op: Op, args: tuple[Value, ...], params: dict[str, Any]) -> Array:
+        first: tuple[Namespace, ...]
         function, first = op.portable, (self.xp,)
-        if type(op) in (Pointwise, Comparison) and _is_plain_ufunc(op, args):
+        if type(op) in (Pointwise, Comparison) and _is_plain_ufunc(cast(Pointwise, op), args):
             function, first = getattr(self.xp, op.name), ()
         elif op.name in SOLVERS:
             function, first = _raising, (op.portable, self.xp)
-        if len(self.cards) == 1:
+        if len(self.gpus) == 1:
             return function(*first, *args, **params)
-        return self._on_card(op.name, args, params, function, *first, *args, **params)
+        return self._on_gpu(op.name, args, params, function, *first, *args, **params)
 
 
-def _raising(function: Callable[..., Any], /, *args: Any, **params: Any) -> Any:
-    """By default CuPy does not wait for cuSOLVER's status, and returns garbage after a failure."""
+def _raising(function: Callable[..., Value], /, *args: Value, **params: Any) -> Array:
+    """Raise if cuSOLVER fails. By default, CuPy skips that check and returns garbage."""
     with importlib.import_module("cupyx").errstate(linalg="raise"):
         return function(*args, **params)
 
 
-def _is_plain_ufunc(op: Any, args: tuple[Any, ...]) -> bool:
-    """Whether CuPy's function needs no casts first. The portable one uploads each number."""
+def _is_plain_ufunc(op: Pointwise, args: tuple[Value, ...]) -> bool:
+    """Whether CuPy's ufunc can take the operands uncast, which saves a launch for each number."""
     if op.kernel is not None or op.name.startswith("bitwise_"):
         return False
     found = {x.dtype if hasattr(x, "dtype") else type(x) for x in args} - {float}
@@ -127,7 +125,7 @@ def _is_plain_ufunc(op: Any, args: tuple[Any, ...]) -> bool:
     return found == {float32} or found == {float64}
 
 
-def _count_cards(cupy: Any) -> int:
+def _count_gpus(cupy: ModuleType) -> int:
     runtime = cupy.cuda.runtime
     try:
         count, cause, status = runtime.getDeviceCount(), "it counts none", 0
@@ -163,18 +161,17 @@ def load() -> Adapter:
     try:
         import cupy
     except ImportError as error:
-        cause = " ".join(str(error).replace("=", " ").split())  # CuPy's own spans many lines
+        cause = " ".join(str(error).replace("=", " ").split())  # CuPy's message has many lines
         raise DeviceError(
             f"CUDA needs CuPy, which cannot be imported ({cause}). Run {install_advice()}."
         ) from None
-    cards = _count_cards(cupy)
-    _check_architecture(cupy, cards)
+    gpus = _count_gpus(cupy)
+    _check_architecture(cupy, gpus)
     import array_api_compat.cupy as xp
 
-    from xpgrad.adapters.cupy import attention, conv, kernels, namespace, products
+    from xpgrad.adapters.cupy import kernels, namespace
 
-    adapter = CupyAdapter(cupy, namespace.repaired(xp), cards)
-    for module in (kernels, products, conv, attention):
-        adapter.add_kernels(module.KERNELS)
+    adapter = CupyAdapter(cupy, namespace.repaired(xp), gpus)
+    adapter.add_kernels(kernels.KERNELS)
     adapter.kernels["special"] = kernel_from("cupyx.scipy.special")
     return adapter

@@ -1,4 +1,4 @@
-"""Attention: cuDNN's fused kernels for half precision without mask or dropout, else `tiles`."""
+"""Attention: on cuDNN for half precision without a mask or dropout, else `attention_tiled`."""
 
 import math
 from typing import Any
@@ -6,32 +6,31 @@ from typing import Any
 import numpy as np
 
 from xpgrad.adapters.cupy import attention_tiled, dnn
-from xpgrad.adapters.cupy.launch import accepts, empty
+from xpgrad.adapters.cupy.operands import Needs, accepts, empty
 from xpgrad.adapters.cupy.products import on_stack
 from xpgrad.core.adapters import Kernels
-from xpgrad.core.boxes import Shape
+from xpgrad.core.boxes import Array, Shape
 from xpgrad.core.dtypes import bool_, float32
 from xpgrad.ops import dense
 from xpgrad.ops.dense import DropoutOp
 
 # cuDNN compiles a plan for each length, which generating text token by token would never reuse.
-FEWEST_QUERIES = 16
+MIN_QUERIES = 16
 NO_DROPOUT = DropoutOp(0.0, 0, 0)
 
 
-def _accepts(q: Any, k: Any, v: Any, mask: Any) -> bool:
-    return (
-        accepts(q, k, v) and k.size and v.size and (mask is None or mask.dtype in (bool_, q.dtype))
-    )
+def _accepts(q: Array, k: Array, v: Array, mask: Array) -> bool:
+    takes_mask = mask is None or mask.dtype in (bool_, q.dtype)
+    return accepts(q, k, v) and k.size and v.size and takes_mask
 
 
-def _as_heads(x: Any, stack: Shape) -> Any:
-    """Matrices on a stack of exactly two axes."""
+def _as_heads(x: Array, stack: Shape) -> Array:
+    """`x` broadcast and reshaped to (batch, heads, length, features)."""
     x = on_stack(x, stack)
     return x if x.ndim == 4 else x.reshape(math.prod(stack[:-1]), -1, *x.shape[-2:])
 
 
-def _operands(q: Any, k: Any, v: Any, mask: Any) -> tuple[Shape, list[Any]]:
+def _operands(q: Array, k: Array, v: Array, mask: Array) -> tuple[Shape, list[Array]]:
     stack = q.shape[:-2]
     if not stack == k.shape[:-2] == v.shape[:-2]:
         stack = np.broadcast_shapes(stack, k.shape[:-2], v.shape[:-2])
@@ -42,39 +41,33 @@ def _operands(q: Any, k: Any, v: Any, mask: Any) -> tuple[Shape, list[Any]]:
     return stack, [_as_heads(q, stack), _as_heads(k, stack), _as_heads(v, stack), mask]
 
 
-def _strides(x: Any) -> Shape:
-    """For an axis of length 1, the stride that it would have in C order."""
+def _strides(x: Array) -> Shape:
+    """The strides of `x`, where an axis of length 1 gets the stride that it has in C order."""
     return tuple(
         stride if x.shape[axis] > 1 else x.itemsize * math.prod(x.shape[axis + 1 :])
         for axis, stride in enumerate(x.strides)
     )
 
 
-def _aligned(x: Any) -> Any:
+def _aligned(x: Array) -> Array:
     """`x`, with each row dense and at an address that cuDNN can load from."""
     *outer, inner = _strides(x)
     fits = inner == x.itemsize and all(s > 0 and s % dnn.ALIGNMENT == 0 for s in outer)
     return x if fits and x.data.ptr % dnn.ALIGNMENT == 0 else x.copy()
 
 
-def _suits_cudnn(q: Any, v: Any, mask: Any) -> bool:
-    """With a mask, a query may see no key, and cuDNN does not promise the zeros that we do."""
+def _suits_cudnn(q: Array, v: Array, mask: Array) -> bool:
+    """A mask rules cuDNN out: a query that sees no key must give zeros, and cuDNN may not."""
     if mask is not None or q.itemsize != 2 or q.shape[-1] % 8 or v.shape[-1] % 8:
         return False
-    return min(q.shape[2], v.shape[2]) >= FEWEST_QUERIES and dnn.is_usable(q)
+    return min(q.shape[2], v.shape[2]) >= MIN_QUERIES and dnn.is_usable(q)
 
 
 def attention_forward(
-    q: Any,
-    k: Any,
-    v: Any,
-    mask: Any,
-    *,
-    scale: float,
-    causal: bool,
-    dropout: DropoutOp = NO_DROPOUT,
-) -> Any:
-    """The result, and what cuDNN's backward needs: the result again, and each softmax's sum."""
+    q: Array, k: Array, v: Array, mask: Array,
+    *, scale: float, causal: bool, dropout: DropoutOp = NO_DROPOUT,
+) -> Array:  # fmt: skip
+    """The result, and what cuDNN's backward needs: the result again, and each row's logsumexp."""
     if not _accepts(q, k, v, mask):
         return NotImplemented
     stack, (q, k, v, mask) = _operands(q, k, v, mask)
@@ -87,25 +80,15 @@ def attention_forward(
     return attention_tiled.attend(q, k, v, mask, scale, causal, dropout).reshape(shape), None, None
 
 
-def attention(q: Any, k: Any, v: Any, mask: Any, **settings: Any) -> Any:
+def attention(q: Array, k: Array, v: Array, mask: Array, **settings: Any) -> Array:
     results = attention_forward(q, k, v, mask, **settings)
     return results if results is NotImplemented else results[0]
 
 
 def attention_backward(
-    g: Any,
-    q: Any,
-    k: Any,
-    v: Any,
-    mask: Any,
-    out: Any,
-    sums: Any,
-    *,
-    scale: float,
-    causal: bool,
-    needs: Any,
-    dropout: DropoutOp = NO_DROPOUT,
-) -> Any:
+    g: Array, q: Array, k: Array, v: Array, mask: Array, out: Array, sums: Array,
+    *, scale: float, causal: bool, needs: Needs, dropout: DropoutOp = NO_DROPOUT,
+) -> list[Array]:  # fmt: skip
     if needs[3] or not accepts(g, q):
         return NotImplemented
     stack, (q, k, v, mask) = _operands(q, k, v, mask)
@@ -117,10 +100,10 @@ def attention_backward(
 
 
 def _backward_through_cudnn(
-    g: Any, q: Any, k: Any, v: Any, out: Any, sums: Any, settings: tuple[float, bool]
-) -> list[Any] | None:
+    g: Array, q: Array, k: Array, v: Array, out: Array, sums: Array, settings: tuple[float, bool]
+) -> list[Array] | None:
     q, k, v = map(_aligned, (q, k, v))
-    if _strides(g) != _strides(out) or g.data.ptr % dnn.ALIGNMENT:  # some releases assume it
+    if _strides(g) != _strides(out) or g.data.ptr % dnn.ALIGNMENT:  # some cuDNN releases need this
         given, g = g, attention_tiled.heads_like(q, g.shape[3])
         g[...] = given
     found = [attention_tiled.heads_like(x, x.shape[3]) for x in (q, k, v)]

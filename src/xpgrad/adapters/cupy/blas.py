@@ -7,19 +7,20 @@ for C^T = B^T A^T, which leaves C row-major. An operand that is already transpos
 import math
 import threading
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from xpgrad.adapters.cupy import libraries
 from xpgrad.adapters.cupy.graphs import is_capturing
-from xpgrad.adapters.cupy.launch import bfloat16, empty, wide
-from xpgrad.core.boxes import Shape
+from xpgrad.adapters.cupy.launch import bfloat16
+from xpgrad.adapters.cupy.operands import empty, wide
+from xpgrad.core.boxes import Array, Shape
 from xpgrad.core.dtypes import DType, float16, float32, float64, uint8
 
-WORKSPACE_BYTES = 32 << 20  # what the manual recommends for Hopper
-COPIED_IN_A_CALL = 2 << 20  # the bytes that a card copies in the time that a call takes
-PER_THREAD_STREAM = 2  # cudaStreamPerThread: one handle, but another stream in each thread
+WORKSPACE_BYTES = 32 << 20  # as cuBLAS's manual recommends for an H100
+COPIED_IN_A_CALL = 2 << 20  # about the bytes that a GPU copies in the time of one cuBLAS call
+PER_THREAD_STREAM = 2  # cudaStreamPerThread: this handle means another stream in each thread
 TYPE_NAMES = {
     float32: "CUDA_R_32F",
     float64: "CUDA_R_64F",
@@ -28,8 +29,8 @@ TYPE_NAMES = {
 }
 
 
-class Session:
-    """A card's handles and workspace. Threads share them, so each call holds the lock."""
+class CublasHandles:
+    """A GPU's cuBLAS handles and workspace. Threads share them, so each call holds the lock."""
 
     def __init__(self) -> None:
         bindings = libraries.nvmath().bindings
@@ -39,10 +40,10 @@ class Session:
         mode = self.cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION
         self.cublas.set_math_mode(self.handle, mode)
         self._stream: tuple[int, int] | None = None
-        self._workspace: Any = None
+        self._workspace: Array = None
 
-    def stream_and_workspace(self, like: Any) -> tuple[int, Any]:
-        """The current stream, and memory from that stream's part of the pool."""
+    def stream_and_workspace(self, like: Array) -> tuple[int, Array]:
+        """The current stream, and a workspace that no other stream uses."""
         import cupy
 
         stream = cupy.cuda.get_current_stream()
@@ -55,9 +56,9 @@ class Session:
 
 
 @cache
-def session(card: int) -> Session:
-    """The card must be the current one."""
-    return Session()
+def session(gpu: int) -> CublasHandles:
+    """The handles of a GPU, which must be the current device at the first call."""
+    return CublasHandles()
 
 
 @cache
@@ -74,14 +75,14 @@ def compute_type(dtype: DType, tf32: bool) -> int:
 
 
 @lru_cache(64)
-def scalar(number: float, dtype: DType) -> tuple[int, Any]:
-    """The host address of a factor for products of this dtype, and the array that owns it."""
+def scalar(number: float, dtype: DType) -> tuple[int, np.ndarray]:
+    """cuBLAS takes alpha and beta by host address. Return one, and the array that owns it."""
     array = np.array(number, wide(dtype))
     return array.ctypes.data, array
 
 
 class Matrix(NamedTuple):
-    """How cuBLAS finds a matrix's elements."""
+    """A matrix's memory layout, in cuBLAS's terms."""
 
     transposed: int  # 0 and 1 are CUBLAS_OP_N and CUBLAS_OP_T
     leading: int  # elements from one row to the next, or if transposed, from column to column
@@ -101,7 +102,7 @@ def layout(shape: Shape, strides: Shape, itemsize: int) -> Matrix | None:
 
 @lru_cache(4096)
 def _batches(stack: Shape, *strides: Shape) -> list[tuple[int, Shape]]:
-    """The stack's axes, merged where all operands allow it: lengths and strides, longest last."""
+    """Merge batch axes where all operands allow it. Returns (length, strides), longest last."""
     axes: list[tuple[int, Shape]] = []
     for length, steps in zip(stack, zip(*strides, strict=False), strict=False):
         if length > 1:
@@ -111,14 +112,14 @@ def _batches(stack: Shape, *strides: Shape) -> list[tuple[int, Shape]]:
     return sorted(axes) or [(1, (0,) * len(strides))]
 
 
-def _calls(*arrays: Any) -> int:
-    """A call takes one batch axis, so the others need a loop."""
+def _calls(*arrays: Array) -> int:
+    """The number of cuBLAS calls: each takes one batch axis, so the others need a loop."""
     *loops, _ = _batches(arrays[0].shape[:-2], *(x.strides for x in arrays))
     return math.prod(length for length, _ in loops)
 
 
-def multipliable(x: Any) -> Any:
-    """`x` itself, unless cuBLAS cannot read it, or a copy costs less than a loop over its stack."""
+def multipliable(x: Array) -> Array:
+    """`x`, or a copy if cuBLAS cannot read its strides or would need too many calls for it."""
     if layout(x.shape, x.strides, x.itemsize) is None:
         return x.copy()
     if x.ndim <= 3 or (_calls(x) - 1) * COPIED_IN_A_CALL <= x.nbytes:
@@ -126,15 +127,14 @@ def multipliable(x: Any) -> Any:
     return x.mT.copy().mT if x.strides[-2] == x.itemsize else x.copy()
 
 
-def gemm(out: Any, a: Any, b: Any, alpha: float = 1.0, add: bool = False) -> None:
+def gemm(out: Array, a: Array, b: Array, alpha: float = 1.0, add: bool = False) -> None:
     """out = alpha a b, or out += alpha a b, for stacks of one shape that are not empty.
 
     `out` has row-major matrices, in the operands' dtype or, for half precision, in float32.
     """
     a, b = multipliable(a), multipliable(b)
-    left: Any = layout(a.shape, a.strides, a.itemsize)
-    right: Any = layout(b.shape, b.strides, b.itemsize)
-    result: Any = layout(out.shape, out.strides, out.itemsize)
+    left, right, result = (layout(x.shape, x.strides, x.itemsize) for x in (a, b, out))
+    assert left and right and result
     *loops, (count, steps) = _batches(out.shape[:-2], b.strides, a.strides, out.strides)
     starts = [(b.data.ptr, a.data.ptr, out.data.ptr)]
     for length, (dp, dq, dr) in loops:
@@ -144,17 +144,17 @@ def gemm(out: Any, a: Any, b: Any, alpha: float = 1.0, add: bool = False) -> Non
     suffix = "_64" if max(*sizes, count, left.leading, right.leading, result.leading) >> 31 else ""
     kind, out_kind = data_type(a.dtype), data_type(out.dtype)
     factor, kept = scalar(alpha, a.dtype), scalar(float(add), a.dtype)
-    card = session(out.data.device_id)
-    cublas, handle = card.cublas, card.handle
+    handles = session(out.data.device_id)
+    cublas, handle = handles.cublas, handles.handle
     function = getattr(cublas, ("gemm_strided_batched_ex" if count > 1 else "gemm_ex") + suffix)
     method = compute_type(a.dtype, libraries.allow_tf32), cublas.GemmAlgo.DEFAULT
-    # What only the batched function takes: after each matrix its stride, and then their number.
+    # The batched function also takes a stride after each matrix, and finally the batch count.
     by_b, by_a, by_out = [(), (), ()] if count == 1 else (
         (steps[0] // b.itemsize,), (steps[1] // a.itemsize,), (steps[2] // out.itemsize, count)
     )  # fmt: skip
-    with card.lock:
-        stream, workspace = card.stream_and_workspace(out)
-        cublas.set_stream(handle, stream)  # first, as it discards the workspace
+    with handles.lock:
+        stream, workspace = handles.stream_and_workspace(out)
+        cublas.set_stream(handle, stream)  # first, because this resets the workspace
         cublas.set_workspace(handle, workspace.data.ptr, WORKSPACE_BYTES)
         for at_b, at_a, at_out in starts:
             function(

@@ -9,7 +9,8 @@ import math
 import numpy as np
 
 from xpgrad.adapters.cupy.indexing import WORDS
-from xpgrad.adapters.cupy.launch import PACK_BYTES, THREADS, Kernel, blocks_for, dense, empty
+from xpgrad.adapters.cupy.launch import PACK_BYTES, THREADS, Kernel, blocks_for
+from xpgrad.adapters.cupy.operands import dense, empty
 from xpgrad.core.adapters import Kernels
 from xpgrad.core.boxes import Array, Shape
 from xpgrad.ops import linear

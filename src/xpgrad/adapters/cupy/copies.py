@@ -1,20 +1,20 @@
-"""Many copies in one launch, for what goes into a CUDA graph and what comes out."""
+"""Many copies in one launch, for the inputs and outputs of a CUDA graph."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from xpgrad.adapters.cupy.launch import PACK_BYTES, THREADS, Kernel, blocks_for
 from xpgrad.adapters.cupy.layouts import is_in, order_of
+from xpgrad.core.boxes import Array
 
 MAX_COPIES = 160  # as in copies.cu
-MAX_BLOCKS = 1024  # for each copy: a short one leaves them idle
+MAX_BLOCKS = 1024  # per copy. All copies get as many as the longest, so more would idle.
 COPIES = np.dtype([("at", np.int64, (MAX_COPIES, 3))])
 COPY_MANY = Kernel("copies.cu", "copy_many")
 
 
-def copy_all(pairs: Iterable[tuple[Any, Any]]) -> None:
+def copy_all(pairs: Iterable[tuple[Array, Array]]) -> None:
     """`to[...] = source` for pairs of one shape and dtype. No target may overlap another array."""
     rows = []
     for to, source in pairs:

@@ -1,20 +1,21 @@
-"""Products through cuBLASLt, which adds a bias and applies an activation before it stores."""
+"""Products through cuBLASLt, which can add a bias and an activation (an "epilogue")."""
 
 import weakref
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
 from xpgrad.adapters.cupy import blas, libraries
 from xpgrad.adapters.cupy.blas import WORKSPACE_BYTES, Matrix
-from xpgrad.adapters.cupy.launch import dense, empty, wide
+from xpgrad.adapters.cupy.operands import dense, empty, wide
+from xpgrad.core.boxes import Array
 from xpgrad.core.dtypes import DType
 
 ALIGNMENT = 16  # a plan serves all operands whose addresses are multiples of this
 
 
-def _set(setter: Any, target: int, attribute: int, value: np.generic) -> None:
+def _set(setter: Callable[..., None], target: int, attribute: int, value: np.generic) -> None:
     array = np.array(value)
     setter(target, attribute, array.ctypes.data, array.nbytes)
 
@@ -23,16 +24,11 @@ class Plan:
     """The descriptors of one kind of product, and the algorithm that cuBLASLt picks for it."""
 
     def __init__(
-        self,
-        card: int,
-        dtype: DType,
-        sizes: tuple[int, int, int],
-        layouts: tuple[Matrix, Matrix, Matrix],
-        epilogue: str,
-        tf32: bool,
-    ) -> None:
+        self, gpu: int, dtype: DType, sizes: tuple[int, int, int],
+        layouts: tuple[Matrix, Matrix, Matrix], epilogue: str, tf32: bool,
+    ) -> None:  # fmt: skip
         self.lt = lt = libraries.nvmath().bindings.cublasLt
-        self.session = blas.session(card)
+        self.session = blas.session(gpu)
         types = blas.compute_type(dtype, tf32), blas.data_type(wide(dtype))
         self.operation = self._own(lt.matmul_desc_create(*types), lt.matmul_desc_destroy)
         self.describe("TRANSA", np.int32(layouts[0].transposed))
@@ -46,7 +42,7 @@ class Plan:
         self.algorithm = self._search()
         self.keeps_nan: bool | None = None if "RELU" in epilogue else True
 
-    def _own(self, descriptor: int, destroy: Any) -> int:
+    def _own(self, descriptor: int, destroy: Callable[[int], None]) -> int:
         weakref.finalize(self, destroy, descriptor).atexit = False
         return descriptor
 
@@ -54,16 +50,16 @@ class Plan:
         attribute = self.lt.MatmulDescAttribute[name]
         _set(self.lt.matmul_desc_set_attribute, self.operation, attribute, value)
 
-    def _search(self) -> Any:
-        """The best result of the heuristic, which begins with its algorithm, or None."""
+    def _search(self) -> np.ndarray | None:
+        """cuBLASLt's best candidate, a struct that begins with the algorithm, or None."""
         lt = self.lt
         preference = self._own(lt.matmul_preference_create(), lt.matmul_preference_destroy)
-        wishes: dict[str, np.generic] = {
+        preferences: dict[str, np.generic] = {
             "MAX_WORKSPACE_BYTES": np.uint64(WORKSPACE_BYTES),
             "REDUCTION_SCHEME_MASK": np.uint32(lt.ReductionScheme.COMPUTE_TYPE),
             **{f"MIN_ALIGNMENT_{matrix}_BYTES": np.uint32(ALIGNMENT) for matrix in "ABCD"},
         }
-        for name, value in wishes.items():
+        for name, value in preferences.items():
             attribute = lt.MatmulPreferenceAttribute[name]
             _set(lt.matmul_preference_set_attribute, preference, attribute, value)
         best, found = np.zeros(1, lt.matmul_heuristic_result_dtype), np.zeros(1, np.int32)
@@ -81,9 +77,9 @@ class Plan:
 _plan = lru_cache(512)(Plan)
 
 
-def gemm(out: Any, a: Any, b: Any, bias: Any, activation: str | None = None) -> bool:
+def gemm(out: Array, a: Array, b: Array, bias: Array, activation: str | None = None) -> bool:
     """out = activation(a b + bias) for matrices, if cuBLASLt can. Its "gelu" is the tanh form."""
-    if 1 in b.shape:  # which PyTorch, too, keeps from cuBLASLt
+    if 1 in b.shape:  # PyTorch also avoids cuBLASLt for these shapes
         return False
     bias = dense(bias)
     layouts = tuple([blas.layout(x.shape, x.strides, x.itemsize) for x in (b, a, out)])
@@ -102,8 +98,8 @@ def gemm(out: Any, a: Any, b: Any, bias: Any, activation: str | None = None) -> 
     return plan.keeps_nan
 
 
-def _keeps_nan(plan: Plan, out: Any, a: Any, b: Any, bias: Any) -> bool:
-    """The manual does not say what ReLU makes of NaN, so each plan is tried once, with a wait."""
+def _keeps_nan(plan: Plan, out: Array, a: Array, b: Array, bias: Array) -> bool:
+    """Test whether the plan's ReLU keeps NaN, which cuBLASLt does not promise. It waits."""
     if bias is None:
         return False
     poison = empty(bias)
@@ -112,15 +108,16 @@ def _keeps_nan(plan: Plan, out: Any, a: Any, b: Any, bias: Any) -> bool:
     return bool((out != out).all())
 
 
-def _multiply(plan: Plan, out: Any, a: Any, b: Any, bias: Any) -> None:
+def _multiply(plan: Plan, out: Array, a: Array, b: Array, bias: Array) -> None:
     at_bias = 0 if bias is None else bias.data.ptr
-    one, zero, card = blas.scalar(1.0, a.dtype), blas.scalar(0.0, a.dtype), plan.session
+    one, zero, handles = blas.scalar(1.0, a.dtype), blas.scalar(0.0, a.dtype), plan.session
     of_b, of_a, of_out = plan.matrices
-    with card.lock:
-        stream, workspace = card.stream_and_workspace(out)
+    assert plan.algorithm is not None
+    with handles.lock:
+        stream, workspace = handles.stream_and_workspace(out)
         plan.describe("BIAS_POINTER", np.uintp(at_bias))
         plan.lt.matmul(
-            card.light_handle, plan.operation, one[0], b.data.ptr, of_b, a.data.ptr, of_a,
+            handles.light_handle, plan.operation, one[0], b.data.ptr, of_b, a.data.ptr, of_a,
             zero[0], out.data.ptr, of_out, out.data.ptr, of_out,
             plan.algorithm.ctypes.data, workspace.data.ptr, WORKSPACE_BYTES, stream,
         )  # fmt: skip

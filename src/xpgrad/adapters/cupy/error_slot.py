@@ -1,38 +1,37 @@
-"""Bad labels and indices, reported without waiting for the card.
+"""Bad labels and indices, reported without waiting for the GPU.
 
-The kernel that meets one goes on with a valid index in its place, and records the first in the
-card's slot. Optimizers change nothing while the slot is set, and the next read by the host raises.
+A kernel that meets a bad index uses a valid one instead, and records the error in a small array on
+the GPU, the slot. Optimizers skip their steps while the slot is set, and the next download raises.
 """
 
-from typing import Any
-
+from xpgrad.core.boxes import Array
 from xpgrad.core.dtypes import int64
 
-_slots: dict[int, Any] = {}
+_slots: dict[int, Array] = {}
 _messages: list[str] = []
 
 
-def slot(x: Any) -> Any:
-    """The slot on the card that holds `x`: a message's number or 0, the index, and the size."""
-    card = x.data.device_id
-    if card not in _slots:
+def slot(x: Array) -> Array:
+    """The slot of the GPU that holds `x`: [message number or 0, bad index, size of the axis]."""
+    gpu = x.data.device_id
+    if gpu not in _slots:
         import cupy
 
         fresh = cupy.zeros(3, int64)
         cupy.cuda.get_current_stream().synchronize()  # once, since other streams will read it
-        _slots.setdefault(card, fresh)
-    return _slots[card]
+        _slots.setdefault(gpu, fresh)
+    return _slots[gpu]
 
 
 def message_number(message: str) -> int:
-    """The number for a message with the fields `index`, `size` and `last`."""
+    """The number of a message, which may have the fields `index`, `size` and `last`."""
     if message not in _messages:
         _messages.append(message)
     return _messages.index(message) + 1
 
 
 def raise_pending() -> None:
-    """Wait for the current stream, and raise what the current card has recorded, once."""
+    """Wait for the current stream, then raise and clear the error in the current GPU's slot."""
     import cupy
 
     record = _slots.get(cupy.cuda.runtime.getDevice())

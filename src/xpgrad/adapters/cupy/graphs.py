@@ -2,7 +2,8 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+
+from xpgrad.core.trees import Tree
 
 
 def is_capturing() -> bool:
@@ -12,21 +13,21 @@ def is_capturing() -> bool:
     return bool(stream.ptr) and stream.is_capturing()
 
 
-class Recording:
-    """What `work` launches, to be launched again. None of it runs during the capture.
+class CapturedGraph:
+    """A CUDA graph of the kernels that `work` launches. None of them runs during the capture.
 
-    Its arrays come from a private pool, in which a later one reuses the place of a dead one. That
-    pool takes blocks from the current one, and they stay here even if it lets go of them.
+    The graph holds raw addresses, so the arrays of `work` come from a private memory pool. This
+    object keeps the pool's blocks alive, so that no other array gets those addresses.
     """
 
-    def __init__(self, work: Callable[[], Any]) -> None:
+    def __init__(self, work: Callable[[], Tree]) -> None:
         import cupy
 
         home, outer = cupy.cuda.get_current_stream(), cupy.cuda.get_allocator()
-        blocks: list[Any] = []
+        blocks: list[cupy.cuda.MemoryPointer] = []
         self._blocks = blocks
 
-        def take_block(size: int) -> Any:
+        def take_block(size: int) -> "cupy.cuda.MemoryPointer":
             with home:  # a pool keeps each stream's free blocks apart
                 blocks.append(outer(size))
             return blocks[-1]
@@ -37,14 +38,14 @@ class Recording:
             try:
                 self._result = work()
             except BaseException:
-                with contextlib.suppress(RuntimeError):  # a wait has spoiled the capture
+                with contextlib.suppress(RuntimeError):  # a synchronization invalidates the capture
                     stream.end_capture()
                 raise
             self._graph = stream.end_capture()
         self.size = sum(block.mem.size for block in blocks)
 
-    def take_result(self) -> Any:
-        """What `work` returned, once. Each launch fills its arrays anew."""
+    def take_result(self) -> Tree:
+        """Hand over the arrays that `work` returned. Every launch overwrites them."""
         return vars(self).pop("_result")
 
     def launch(self) -> None:

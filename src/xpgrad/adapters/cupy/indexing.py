@@ -1,7 +1,6 @@
-"""Embeddings, gather and scatter. None waits for the card: bad indices go to the error slot."""
+"""Embeddings, gather and scatter. None waits for the GPU: bad indices go to the error slot."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -11,18 +10,18 @@ from xpgrad.adapters.cupy.launch import (
     PACK_BYTES,
     THREADS,
     Kernel,
+    RawKernel,
     blocks_for,
-    dense,
-    empty,
     power_of_two,
 )
+from xpgrad.adapters.cupy.operands import dense, empty
 from xpgrad.core.adapters import Kernels
-from xpgrad.core.boxes import Shape, is_number
+from xpgrad.core.boxes import Array, Shape, Value, is_number
 from xpgrad.core.dtypes import bool_, float32, int64, is_half, uint8, uint16, uint32, uint64
 from xpgrad.ops import indexing, scatter, searching
 
-CELLS = 4  # that a thread moves at once
-WORDS = {1: (uint8, 1), 2: (uint16, 1), 4: (uint32, 1), 8: (uint32, 2), 16: (uint32, 4)}  # by size
+CELLS = 4  # per thread. A cell is the 1 to 16 bytes that one load moves.
+WORDS = {1: (uint8, 1), 2: (uint16, 1), 4: (uint32, 1), 8: (uint32, 2), 16: (uint32, 4)}  # by bytes
 
 CHECK_RANGE = Kernel("indexing.cu", "check_range")
 LOCATE = Kernel("indexing.cu", "locate")
@@ -32,7 +31,7 @@ SCATTER = Kernel("indexing.cu", "scatter", list(WORDS.values()))
 SCATTER_ADD = Kernel("indexing.cu", "scatter_add", (*FLOATS, uint32, uint64))
 
 
-def check_range(x: Any, *, size: int, what: str, ignored: int | None = None) -> Any:
+def check_range(x: Array, *, size: int, what: str, ignored: int | None = None) -> Array:
     if x.dtype != int64 or not size:
         return NotImplemented
     out = empty(x)
@@ -44,8 +43,8 @@ def check_range(x: Any, *, size: int, what: str, ignored: int | None = None) -> 
     return out
 
 
-def _rows(indices: tuple[Any, ...], sizes: Shape) -> Any:
-    """The numbers of the rows that the indices name, or None if no kernel takes them."""
+def _rows(indices: tuple[Array, ...], sizes: Shape) -> Array:
+    """The flat row number for each index tuple, or None if the kernels cannot take them."""
     import cupy
 
     if len(indices) > 1:
@@ -63,25 +62,29 @@ def _rows(indices: tuple[Any, ...], sizes: Shape) -> Any:
     return rows
 
 
-def _over_cells(kernel: Any, rows: Any, width: int, *args: Any) -> None:
-    team = max(power_of_two(width / CELLS, THREADS), power_of_two(width, 32))
-    grid = blocks_for(rows.size, THREADS // team), min(-(-width // (CELLS * team)), 1024)
-    kernel(grid, (team, THREADS // team), (*args, rows, rows.size, width))
+def _over_cells(kernel: RawKernel, rows: Array, width: int, *args: Value) -> None:
+    group_threads = max(power_of_two(width / CELLS, THREADS), power_of_two(width, 32))
+    per_block, across = THREADS // group_threads, min(-(-width // (CELLS * group_threads)), 1024)
+    grid = blocks_for(rows.size, per_block), across
+    kernel(grid, (group_threads, per_block), (*args, rows, rows.size, width))
 
 
-def _copy_rows(kernel: Kernel, rows: Any, row_bytes: int, to: Any, source: Any, *args: Any) -> None:
+def _copy_rows(
+    kernel: Kernel, rows: Array, row_bytes: int, to: Array, source: Array, *args: Value
+) -> None:
     cell = math.gcd(PACK_BYTES, row_bytes, to.data.ptr, source.data.ptr)
     _over_cells(kernel[WORDS[cell]], rows, row_bytes // cell, to, source, *args)
 
 
-def _claims(rows: Any, sizes: Shape) -> Any:
+def _claims(rows: Array, sizes: Shape) -> Array:
+    """For each row of the table, the 1-based number of the last update to it, or 0."""
     claims = empty(rows, (math.prod(sizes),), uint64)
     claims.fill(0)
     CLAIM[()]((blocks_for(rows.size),), (THREADS,), (claims, rows, rows.size))
     return claims
 
 
-def gather(x: Any, *indices: Any) -> Any:
+def gather(x: Array, *indices: Array) -> Array:
     if (rows := _rows(indices, x.shape[: len(indices)])) is None:
         return NotImplemented
     out = empty(x, (*rows.shape, *x.shape[len(indices) :]))
@@ -90,7 +93,7 @@ def gather(x: Any, *indices: Any) -> Any:
     return out
 
 
-def scatter_rows(x: Any, update: Any, *indices: Any, add: bool) -> Any:
+def scatter_rows(x: Array, update: Value, *indices: Array, add: bool) -> Array:
     sizes = x.shape[: len(indices)]
     is_narrow = x.itemsize < 4 and x.dtype not in FLOATS  # CUDA has no atomic sum for these
     if (add and is_narrow) or (rows := _rows(indices, sizes)) is None:
@@ -109,9 +112,9 @@ def scatter_rows(x: Any, update: Any, *indices: Any, add: bool) -> Any:
     return x
 
 
-def _added(x: Any, update: Any, rows: Any) -> Any:
+def _added(x: Array, update: Array, rows: Array) -> Array:
     table = x.astype(float32) if is_half(x.dtype) else x  # in bfloat16, 256 + 1 is 256
-    if x.dtype not in FLOATS:  # signed numbers add as unsigned ones do, and complex ones as pairs
+    if x.dtype not in FLOATS:  # add signed integers as unsigned, and complex numbers as pairs
         part = np.finfo(x.dtype).dtype if x.dtype.kind == "c" else np.dtype(f"u{x.itemsize}")
         table, update = x.reshape(-1).view(part), update.reshape(-1).view(part)
     _over_cells(SCATTER_ADD[update.dtype], rows, update.size // rows.size, table, update)
@@ -120,8 +123,8 @@ def _added(x: Any, update: Any, rows: Any) -> Any:
     return x
 
 
-def assign(x: Any, update: Any, *, key: tuple[Any, ...], add: bool) -> Any:
-    """In place, and with no launch for a view that is put back where it came from."""
+def assign(x: Array, update: Value, *, key: tuple[object, ...], add: bool) -> Array:
+    """`x[key] = update` in place. Nothing is launched if `update` already is that view of `x`."""
     part = x[key]
     if add and getattr(update, "dtype", None) != x.dtype:
         return NotImplemented
@@ -134,11 +137,11 @@ def assign(x: Any, update: Any, *, key: tuple[Any, ...], add: bool) -> Any:
     return x
 
 
-def _place(x: Any) -> tuple[Any, ...]:
+def _place(x: Array) -> tuple[object, ...]:
     return x.data.ptr, x.shape, x.strides, x.dtype
 
 
-def last_writes(*indices: Any, sizes: Shape) -> Any:
+def last_writes(*indices: Array, sizes: Shape) -> Array:
     import cupy
 
     if (rows := _rows(indices, sizes)) is None:

@@ -1,28 +1,23 @@
-"""The table of RawKernels. Each expects its operands on the current card."""
+"""The table of all kernel wrappers. Each expects its operands on the current GPU."""
 
 from xpgrad.adapters.cupy import (
+    attention,
     batch_norm,
     concat,
+    conv,
     indexing,
     layer_norm,
     optimizer_steps,
     pointwise,
     pooling,
+    products,
     random,
     recurrent,
     softmax,
-)
+)  # isort: skip  # fmt: skip
 
 MODULES = (
-    batch_norm,
-    concat,
-    indexing,
-    pointwise,
-    pooling,
-    random,
-    recurrent,
-    layer_norm,
-    softmax,
-    optimizer_steps,
-)
+    attention, batch_norm, concat, conv, indexing, layer_norm, optimizer_steps, pointwise, pooling,
+    products, random, recurrent, softmax,
+)  # fmt: skip
 KERNELS = {key: kernel for module in MODULES for key, kernel in module.KERNELS.items()}

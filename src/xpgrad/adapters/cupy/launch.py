@@ -1,22 +1,25 @@
-"""Compiling and launching the kernels in `cuda/`, and preparing their operands.
+"""Compiling and launching the kernels in `cuda/`.
 
 CuPy passes an array as the address of its first element, whatever its strides, and checks no
 argument. So kernels take scalars only as `i64`, `double` or `bool`, which is how CuPy passes
-Python's `int`, `float` and `bool`. None is a null pointer.
+Python's `int`, `float` and `bool`. None is a null pointer. A *pack* is 16 bytes of neighbouring
+elements, which a thread loads in one instruction if their address is a multiple of 16.
 """
 
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 from importlib.resources import files
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
+from xpgrad.core.boxes import Array
 from xpgrad.core.dtypes import DType, as_dtype, float16, float32, float64
 
+RawKernel: TypeAlias = Callable[..., None]  # compiled, and called with (grid, block, arguments)
 bfloat16 = as_dtype("bfloat16")
 C_TYPES: dict[DType, str] = {
     float32: "float",
@@ -42,7 +45,7 @@ MAX_BLOCKS = 1 << 20
 
 @cache
 def source(file: str) -> str:
-    """A file with its headers written into it, since CuPy's cache does not look at headers."""
+    """A file with its headers inlined, since CuPy's cache would not notice a changed header."""
     seen: set[str] = set()
 
     def expand(name: str) -> str:
@@ -55,17 +58,17 @@ def source(file: str) -> str:
     return expand(file)
 
 
-class Kernel(dict[Any, Any]):
+class Kernel(dict[object, RawKernel]):
     """A `__global__` function. Each instance of its template is compiled when it is first used.
 
-    `choices` lists the values of each template parameter, or tuples of values for several that
-    go together. `kernel[float32, 4](grid, block, args)` launches on the current card and stream,
+    Each of `choices` lists the values of one template parameter, or tuples of values for several
+    parameters. `kernel[float32, 4](grid, block, args)` launches on the current GPU and stream,
     and `kernel[()]` is a function without a template.
     """
 
     declared: ClassVar[list["Kernel"]] = []
 
-    def __init__(self, file: str, name: str, *choices: Sequence[Any]) -> None:
+    def __init__(self, file: str, name: str, *choices: Sequence[object]) -> None:
         self.file, self.name, self.choices = file, name, choices
         self.declared.append(self)
 
@@ -73,105 +76,47 @@ class Kernel(dict[Any, Any]):
         for picks in itertools.product(*self.choices):
             yield self._spelled([value for pick in picks for value in _as_tuple(pick)])
 
-    def _spelled(self, values: Sequence[Any]) -> str:
+    def _spelled(self, values: Sequence[object]) -> str:
         words = [
             C_TYPES[v] if isinstance(v, np.dtype) else v if type(v) is str else str(v).lower()
             for v in values
         ]
         return f"{self.name}<{', '.join(words)}>" if words else self.name
 
-    def __missing__(self, key: Any) -> Any:
+    def __missing__(self, key: object) -> RawKernel:
         import cupy
 
         name = self._spelled(_as_tuple(key))
-        if name not in self.instances():  # so that the checks, which go by this list, miss none
+        if name not in self.instances():  # the tests compile only the declared instances
             raise LookupError(f"{name} is not among the declared instances of its kernel.")
         module = cupy.RawModule(code=source(self.file), name_expressions=(name,))
         self[key] = module.get_function(name)
         return self[key]
 
 
-class Stored(NamedTuple):
-    """In place of a number: the address on the card from which a kernel is to read it."""
+class DeviceScalar(NamedTuple):
+    """The address of a number in GPU memory. A CUDA graph would freeze a number passed by value."""
 
     address: int
 
 
-def value_and_address(number: Any) -> tuple[Any, int]:
-    """A kernel takes both, and uses the value where the address is null."""
-    return (0, number.address) if isinstance(number, Stored) else (number, 0)
+def value_and_address(number: float | DeviceScalar) -> tuple[float, int]:
+    """The two kernel arguments for a number. The kernel uses the value if the address is null."""
+    return (0, number.address) if isinstance(number, DeviceScalar) else (number, 0)
 
 
-def _as_tuple(value: Any) -> tuple[Any, ...]:
+def _as_tuple(value: object) -> tuple[object, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def accepts(x: Any, *others: Any) -> bool:
-    """Whether `x` is a floating array with elements, and the others have its dtype or are None."""
-    dtype = getattr(x, "dtype", None)
-    if dtype is None or dtype not in FLOATS or not x.size:
-        return False
-    return all(
-        other is None or (type(other) is type(x) and other.dtype == dtype) for other in others
-    )
-
-
-def accepts_with_weights(x: Any, *weights: Any) -> bool:
-    """Half-precision input may come with float32 weights."""
-    return accepts(x) and all(w is None or w.dtype in (x.dtype, wide(x.dtype)) for w in weights)
-
-
-def wide(dtype: DType) -> DType:
-    """The dtype in which kernels compute and sum: `Wide<T>` in `common.cuh`."""
-    return float64 if dtype == float64 else float32
-
-
-def empty(like: Any, shape: Sequence[int] | None = None, dtype: DType | None = None) -> Any:
-    """A new C-ordered array from the current pool. Its shape and dtype default to `like`'s."""
-    return type(like)(
-        like.shape if shape is None else shape, like.dtype if dtype is None else dtype
-    )
-
-
-def dense(x: Any) -> Any:
-    """`x` in C order, copied only if it is not. None stays None."""
-    return x if x is None or x.flags.c_contiguous else x.copy()
-
-
-def aligned(x: Any) -> Any:
-    """`dense`, and starting where a pack can."""
-    return x if x is None or (x.flags.c_contiguous and not x.data.ptr % PACK_BYTES) else x.copy()
-
-
-def widened(x: Any, *weights: Any) -> list[Any]:
-    """Optional small operands, aligned and in the dtype in which a kernel computes on `x`."""
-    dtype = wide(x.dtype)
-    return [aligned(w if w is None or w.dtype == dtype else w.astype(dtype)) for w in weights]
-
-
 @lru_cache(1024)
-def record(numbers: tuple[int, ...]) -> Any:
+def record(numbers: tuple[int, ...]) -> np.ndarray:
     """A struct of `i64`, to pass by value."""
     return np.array([(numbers,)], [("fields", np.int64, len(numbers))])
 
 
-def packs(x: Any) -> tuple[DType, int]:
-    """The template arguments among `WHOLE_PACKS` for an aligned array."""
-    return x.dtype, PACK_BYTES // x.itemsize
-
-
-def pack_size(length: int, x: Any, *others: Any) -> int:
-    """How many elements of `x` one load can take, if all these arrays come in runs of `length`."""
-    n = PACK_BYTES // x.itemsize
-    addresses = x.data.ptr
-    for other in others:
-        if other is not None:
-            addresses |= other.data.ptr
-    return 1 if length % n or addresses % PACK_BYTES else n
-
-
 def blocks_for(items: int, per_block: int = THREADS) -> int:
-    """A grid for a kernel that strides over its items, and so needs no block for each."""
+    """The number of blocks for a grid-stride loop, which covers any items beyond the limit."""
     return min(-(-items // per_block), MAX_BLOCKS)
 
 
@@ -180,12 +125,12 @@ def power_of_two(at_least: float, at_most: int) -> int:
 
 
 @cache
-def _processors(card: int) -> int:
+def _processors(gpu: int) -> int:
     import cupy
 
-    return cupy.cuda.Device(card).attributes["MultiProcessorCount"]
+    return cupy.cuda.Device(gpu).attributes["MultiProcessorCount"]
 
 
-def processors(x: Any) -> int:
-    """The number of multiprocessors on the card that holds `x`."""
+def processors(x: Array) -> int:
+    """The number of multiprocessors on the GPU that holds `x`."""
     return _processors(x.data.device_id)

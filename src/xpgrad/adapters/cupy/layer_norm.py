@@ -1,52 +1,49 @@
 """Layer norm and RMS norm."""
 
-from typing import Any
-
 from xpgrad.adapters.cupy.batch_norm import column_totals
-from xpgrad.adapters.cupy.launch import (
-    PACKED,
-    Kernel,
+from xpgrad.adapters.cupy.launch import PACKED, Kernel, processors
+from xpgrad.adapters.cupy.operands import (
     accepts,
     accepts_with_weights,
     aligned,
     empty,
     pack_size,
-    processors,
     widened,
 )
-from xpgrad.adapters.cupy.softmax import WIDEST, held, teams
+from xpgrad.adapters.cupy.softmax import MAX_WIDTH, held, row_grid
 from xpgrad.core.adapters import Kernels
+from xpgrad.core.boxes import Array
 from xpgrad.core.dtypes import float64
 from xpgrad.ops import norms
 
-THREADS_PER_PROCESSOR = 512  # the backward kernel's sums take the registers of any more
+THREADS_PER_PROCESSOR = 512  # the backward kernel needs too many registers to run more
 
-ROW_NORM = Kernel("row_norms.cu", "row_norm", PACKED)
-ROW_NORM_BACKWARD = Kernel("row_norms.cu", "row_norm_backward", PACKED)
+ROW_NORM = Kernel("layer_norm.cu", "row_norm", PACKED)
+ROW_NORM_BACKWARD = Kernel("layer_norm.cu", "row_norm_backward", PACKED)
 
 
-def _forward(x: Any, weight: Any, bias: Any, eps: float, centred: bool) -> Any:
-    if not accepts_with_weights(x, weight, bias) or x.shape[-1] > WIDEST:
+def _forward(x: Array, weight: Array, bias: Array, eps: float, centred: bool) -> Array:
+    if not accepts_with_weights(x, weight, bias) or x.shape[-1] > MAX_WIDTH:
         return NotImplemented
     out, x, width = empty(x), aligned(x), x.shape[-1]
     rows, n = x.size // width, pack_size(width, x)
     args = (out, x, *widened(x, weight, bias), float(eps), centred, rows, width)
-    ROW_NORM[x.dtype, n](*teams(rows, width, n), args)
+    ROW_NORM[x.dtype, n](*row_grid(rows, width, n), args)
     return out
 
 
-def _backward(g: Any, x: Any, weight: Any, eps: float, centred: bool) -> Any:
+def _backward(g: Array, x: Array, weight: Array, eps: float, centred: bool) -> list[Array]:
     if not accepts(x, g):
         return NotImplemented
     out, g, x, width = empty(x), aligned(g), aligned(x), x.shape[-1]
     rows, n = x.size // width, pack_size(width, x)
-    (blocks,), (team, per_block) = teams(rows, width, n)
-    blocks = min(blocks, processors(x) * THREADS_PER_PROCESSOR // (team * per_block))
+    (blocks,), (group_threads, per_block) = row_grid(rows, width, n)
+    blocks = min(blocks, processors(x) * THREADS_PER_PROCESSOR // (group_threads * per_block))
     parts = empty(x, (blocks, width, 2), float64)
-    if width > team * held(n):
+    if width > group_threads * held(n):
         parts.fill(0)
     args = (out, parts, g, x, *widened(x, weight), float(eps), centred, rows, width)
-    ROW_NORM_BACKWARD[x.dtype, n]((blocks,), (team, per_block), args)
+    ROW_NORM_BACKWARD[x.dtype, n]((blocks,), (group_threads, per_block), args)
     totals = column_totals(parts, width, (x if weight is None else weight).dtype)
     return [out, totals[1], totals[0]][: 2 + centred]
 

@@ -1,35 +1,34 @@
-"""Dense arrays whose axes lie in memory in any order, as those of channels-last images do.
+"""Dense arrays whose axes are permuted in memory, such as channels-last images.
 
-CuPy's own results are always in C order, so each of its calls on such an array also transposes it.
+Our kernels keep that order. CuPy's results are always in C order, which costs a transposition.
 """
 
-from typing import Any
-
-from xpgrad.adapters.cupy.launch import PACK_BYTES, empty
-from xpgrad.core.boxes import Shape
+from xpgrad.adapters.cupy.launch import PACK_BYTES
+from xpgrad.adapters.cupy.operands import empty
+from xpgrad.core.boxes import Array, Shape
 from xpgrad.core.dtypes import DType
 
-Order = tuple[int, ...] | None  # the axes from the slowest in memory to the fastest, or C order
+Order = tuple[int, ...] | None  # the axes from the largest stride to the smallest; None for C
 
 
-def order_of(x: Any) -> Order:
-    """The order in which `x` is dense, or C order if there is none."""
+def order_of(x: Array) -> Order:
+    """The order of the axes in memory. None if `x` is in C order, or is not dense."""
     if x.flags.c_contiguous:
         return None
     order = tuple(sorted(range(x.ndim), key=x.strides.__getitem__, reverse=True))
     return order if x.transpose(order).flags.c_contiguous else None
 
 
-def image_order(x: Any) -> Order:
-    """Channels last if `x` is nearer to that, and otherwise C order."""
+def image_order(x: Array) -> Order:
+    """Channels last if neighbouring channels of `x` are adjacent in memory, or else C order."""
     if x.flags.c_contiguous or x.ndim < 3 or x.strides[1] != x.itemsize:
         return None
     return (0, *range(2, x.ndim), 1)
 
 
 def empty_in(
-    order: Order, like: Any, shape: Shape | None = None, dtype: DType | None = None
-) -> Any:
+    order: Order, like: Array, shape: Shape | None = None, dtype: DType | None = None
+) -> Array:
     if order is None:
         return empty(like, shape, dtype)
     shape = like.shape if shape is None else shape
@@ -37,14 +36,14 @@ def empty_in(
     return memory.transpose([order.index(axis) for axis in range(len(order))])
 
 
-def is_in(order: Order, x: Any) -> bool:
-    """Whether `x` is dense in this order, and starts where a pack can."""
+def is_in(order: Order, x: Array) -> bool:
+    """Whether `x` is dense in this order, and 16-byte aligned."""
     in_memory = x if order is None else x.transpose(order)
     return in_memory.flags.c_contiguous and not x.data.ptr % PACK_BYTES
 
 
-def arranged(order: Order, x: Any) -> Any:
-    """`x` if it `is_in` this order, and otherwise a copy that is."""
+def arranged(order: Order, x: Array) -> Array:
+    """`x`, dense in this order and aligned. It is copied only if it has to be."""
     if is_in(order, x):
         return x
     out = empty_in(order, x)

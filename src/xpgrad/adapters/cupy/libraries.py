@@ -1,4 +1,4 @@
-"""The optional libraries beside CuPy, and the one setting that they share."""
+"""Loading the optional libraries, cuBLAS and cuDNN, and the TF32 setting that they share."""
 
 import importlib.util
 import os
@@ -29,7 +29,7 @@ def cudnn() -> Any:
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
     try:
-        for name in ("cudart", "nvrtc", "cudnn"):  # it opens them by name, and pip's are on no path
+        for name in ("cudart", "nvrtc", "cudnn"):  # the frontend cannot find pip's copies
             load_nvidia_dynamic_lib(name)
         return importlib.import_module("cudnn")
     except (ImportError, OSError, RuntimeError) as error:

@@ -4,7 +4,6 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -12,17 +11,16 @@ from xpgrad.adapters.cupy import error_slot
 from xpgrad.adapters.cupy.launch import (
     THREADS,
     WHOLE_PACKS,
+    DeviceScalar,
     Kernel,
-    aligned,
-    empty,
-    packs,
     value_and_address,
-    widened,
 )
+from xpgrad.adapters.cupy.operands import aligned, empty, packs, widened
 from xpgrad.core.adapters import ExtraKernel, Kernels
+from xpgrad.core.boxes import Array, Value
 from xpgrad.ops import optimizer_steps
 
-MAX_TENSORS, STATES, CHUNK = 500, 3, 8192  # as in updates.cu
+MAX_TENSORS, STATES, CHUNK = 500, 3, 8192  # as in optimizer_steps.cu
 TENSORS = np.dtype([("at", np.int64, (MAX_TENSORS, STATES + 5))])
 SETTINGS = np.dtype([("at", np.float64, 8), ("stored", np.uint64, 8)])
 RULES = {  # each op's struct, and how many arrays of state it has
@@ -32,13 +30,14 @@ RULES = {  # each op's struct, and how many arrays of state it has
     optimizer_steps.adagrad_update: ("Adagrad", 1),
     optimizer_steps.adadelta_update: ("Adadelta", 2),
 }
-UPDATE = Kernel("updates.cu", "update", [rule for rule, _ in RULES.values()], WHOLE_PACKS)
+UPDATE = Kernel("optimizer_steps.cu", "update", [rule for rule, _ in RULES.values()], WHOLE_PACKS)
 
 
 def update_many(
-    rule: str, states: int, calls: Sequence[Any], in_place: Sequence[bool] = (), **flags: bool
-) -> list[Any]:
-    """The op's result for each of its calls. Their arrays share one card.
+    rule: str, states: int, calls: Sequence[Sequence[Value]], in_place: Sequence[bool] = (),
+    **flags: bool,
+) -> list[tuple[Array, ...]]:  # fmt: skip
+    """Run an update op for each tuple of arguments in `calls`, whose arrays share one GPU.
 
     `in_place` says for each call whether it may overwrite its parameter.
     """
@@ -58,7 +57,7 @@ def update_many(
     return results
 
 
-def _launch(rule: str, tensors: list[list[Any]], numbers: list[Any]) -> None:
+def _launch(rule: str, tensors: list[list[Array]], numbers: list[float | DeviceScalar]) -> None:
     rows, blocks, absent = [], 0, [0] * (3 + STATES - len(tensors[0]))
     for arrays in tensors:
         size = arrays[0].size

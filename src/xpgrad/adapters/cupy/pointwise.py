@@ -1,6 +1,6 @@
 """Activations, dropout, casts and the commonest arithmetic. Results keep their operand's layout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,16 +9,17 @@ from xpgrad.adapters.cupy.launch import (
     THREADS,
     WHOLE_PACKS,
     Kernel,
-    accepts,
+    RawKernel,
     bfloat16,
     blocks_for,
-    packs,
 )
 from xpgrad.adapters.cupy.layouts import arranged, empty_in, is_in, order_of
+from xpgrad.adapters.cupy.operands import Needs, accepts, packs
 from xpgrad.core.adapters import Kernels
+from xpgrad.core.boxes import Array
 from xpgrad.core.dtypes import DType, bool_, float16, float32
-from xpgrad.core.op import Op
 from xpgrad.ops import activations, elementary, pointwise, relu_family
+from xpgrad.ops.composite import FusedOp
 
 WITH_BACKWARD = (
     "Relu", "Tanh", "Gelu", "GeluTanh", "LeakyRelu", "Hardtanh", "Hardsigmoid", "Hardswish", "Elu",
@@ -26,6 +27,9 @@ WITH_BACKWARD = (
 )  # fmt: skip
 HALVES = (float16, bfloat16)
 CASTS = ((float16, float32), (bfloat16, float32), (float32, float16), (float32, bfloat16))
+
+# Maps an op's parameters to the name of a struct in pointwise.cu, and its settings p and q.
+Chooser = Callable[..., tuple[Any, ...]]
 
 ACTIVATE = Kernel("pointwise.cu", "activate", ("Sigmoid", *WITH_BACKWARD), WHOLE_PACKS)
 ACTIVATE_BACKWARD = Kernel("pointwise.cu", "activate_backward", WITH_BACKWARD, WHOLE_PACKS)
@@ -35,8 +39,11 @@ MASKED_SCALE = Kernel("pointwise.cu", "masked_scale", WHOLE_PACKS)
 CONVERT = Kernel("pointwise.cu", "convert", CASTS, (8,))
 
 
-def _streamed(kernel: Any, model: Any, operands: Any, *numbers: float, dtype: Any = None) -> Any:
-    """Run a kernel over operands of one shape, in the order in which `model` lies in memory."""
+def _elementwise(
+    kernel: RawKernel, model: Array, operands: Sequence[Array], *numbers: float,
+    dtype: DType | None = None,
+) -> Array:  # fmt: skip
+    """Run a kernel over operands of one shape, all in the memory layout of `model`."""
     order = order_of(model)
     out = empty_in(order, model, dtype=dtype)
     grid = blocks_for(out.size, THREADS * PACK_BYTES // min(model.itemsize, out.itemsize))
@@ -44,29 +51,29 @@ def _streamed(kernel: Any, model: Any, operands: Any, *numbers: float, dtype: An
     return out
 
 
-def activate(name: str, x: Any, p: float = 0.0, q: float = 0.0) -> Any:
+def activate(name: str, x: Array, p: float = 0.0, q: float = 0.0) -> Array:
     if not accepts(x):
         return NotImplemented
-    return _streamed(ACTIVATE[name, *packs(x)], x, (x,), float(p), float(q))
+    return _elementwise(ACTIVATE[name, *packs(x)], x, (x,), float(p), float(q))
 
 
-def activate_backward(name: str, g: Any, x: Any, p: float = 0.0, q: float = 0.0) -> Any:
+def activate_backward(name: str, g: Array, x: Array, p: float = 0.0, q: float = 0.0) -> Array:
     if g is None or not accepts(x, g) or g.shape != x.shape:
         return NotImplemented
-    return _streamed(ACTIVATE_BACKWARD[name, *packs(x)], x, (g, x), float(p), float(q))
+    return _elementwise(ACTIVATE_BACKWARD[name, *packs(x)], x, (g, x), float(p), float(q))
 
 
-def _activation(op: Any, chosen: Callable[..., tuple[Any, ...]]) -> Kernels:
-    """A layer's two kernels. `chosen` turns its parameters into a name, `p` and `q`."""
+def _activation(op: FusedOp, chosen: Chooser) -> Kernels:
+    """The forward and backward kernel wrappers of an activation."""
 
-    def forward(x: Any, **params: Any) -> Any:
+    def forward(x: Array, **params: Any) -> Array:
         name, *settings = chosen(**params)
         return activate(name, x, *settings)
 
-    def backward(g: Any, x: Any, *, needs: Any, **params: Any) -> Any:
+    def backward(g: Array, x: Array, *, needs: Needs, **params: Any) -> Array:
         name, *settings = chosen(**params)
-        slope = activate_backward(name, g, x, *settings)
-        return slope if slope is NotImplemented else [slope]
+        dx = activate_backward(name, g, x, *settings)
+        return dx if dx is NotImplemented else [dx]
 
     return {op: forward, op.backward: backward}
 
@@ -76,39 +83,39 @@ def _gelu(approximate: bool) -> tuple[Any, ...]:
     return ("GeluTanh", scale, scale * activations.TANH_CUBIC) if approximate else ("Gelu",)
 
 
-def combine(name: str, a: Any, b: Any) -> Any:
-    """Operands that broadcast, or that would need a copy, are left to CuPy."""
+def combine(name: str, a: Array, b: Array) -> Array:
+    """Add or multiply two arrays. Operands that broadcast or need a copy are left to CuPy."""
     if not (accepts(a) and accepts(b)) or a.shape != b.shape:
         return NotImplemented
     order = order_of(a)
     if not (is_in(order, a) and is_in(order, b)):
         return NotImplemented
     if a.dtype == b.dtype:
-        return _streamed(COMBINE[name, *packs(a)], a, (a, b))
+        return _elementwise(COMBINE[name, *packs(a)], a, (a, b))
     a, b = (a, b) if a.itemsize > b.itemsize else (b, a)
     if name == "Add" and a.dtype == float32 and b.dtype in HALVES:
-        return _streamed(ADD_HALF[b.dtype, 4], a, (a, b))
+        return _elementwise(ADD_HALF[b.dtype, 4], a, (a, b))
     return NotImplemented
 
 
-def masked_scale(x: Any, keep: Any, *, scale: float) -> Any:
+def masked_scale(x: Array, keep: Array, *, scale: float) -> Array:
     if not accepts(x) or keep.shape != x.shape or keep.dtype != bool_:
         return NotImplemented
-    return _streamed(MASKED_SCALE[packs(x)], x, (x, keep), float(scale))
+    return _elementwise(MASKED_SCALE[packs(x)], x, (x, keep), float(scale))
 
 
-def masked_scale_backward(g: Any, x: Any, keep: Any, *, scale: float, needs: Any) -> Any:
-    slope = masked_scale(g, keep, scale=scale)
-    return slope if slope is NotImplemented else [slope, None]
+def masked_scale_backward(g: Array, x: Array, keep: Array, *, scale: float, needs: Needs) -> Array:
+    dx = masked_scale(g, keep, scale=scale)
+    return dx if dx is NotImplemented else [dx, None]
 
 
-def convert(x: Any, *, dtype: DType) -> Any:
+def convert(x: Array, *, dtype: DType) -> Array:
     if not accepts(x) or (dtype, x.dtype) not in CASTS or not is_in(order_of(x), x):
         return NotImplemented
-    return _streamed(CONVERT[dtype, x.dtype, 8], x, (x,), dtype=dtype)
+    return _elementwise(CONVERT[dtype, x.dtype, 8], x, (x,), dtype=dtype)
 
 
-ACTIVATIONS: dict[Op, Callable[..., tuple[Any, ...]]] = {
+ACTIVATIONS: dict[FusedOp, Chooser] = {
     activations.gelu: _gelu,
     relu_family.leaky_relu: lambda slope: ("LeakyRelu", slope),
     relu_family.hardtanh: lambda low, high: ("Hardtanh", low, high),

@@ -1,17 +1,15 @@
 """Matrix products and linear layers: on cuBLAS where nvmath is installed, else on CuPy's matmul."""
 
-from typing import Any
-
 import numpy as np
 
 from xpgrad.adapters.cupy import blas, epilogues, libraries
-from xpgrad.adapters.cupy.launch import accepts, empty, wide
+from xpgrad.adapters.cupy.operands import Needs, accepts, empty, wide
 from xpgrad.core.adapters import Kernels
-from xpgrad.core.boxes import Shape
+from xpgrad.core.boxes import Array, Shape
 from xpgrad.ops import activations, dense, linear
 
 
-def multiply_into(out: Any, a: Any, b: Any, alpha: float = 1.0, add: bool = False) -> Any:
+def multiply_into(out: Array, a: Array, b: Array, alpha: float = 1.0, add: bool = False) -> Array:
     """out = alpha a b, or out += alpha a b, as in `blas.gemm`. It returns `out`."""
     if libraries.nvmath():
         blas.gemm(out, a, b, alpha, add)
@@ -29,7 +27,7 @@ def multiply_into(out: Any, a: Any, b: Any, alpha: float = 1.0, add: bool = Fals
     return out
 
 
-def affine_into(out: Any, a: Any, b: Any, bias: Any) -> Any:
+def affine_into(out: Array, a: Array, b: Array, bias: Array) -> Array:
     """out = a b + bias, which cuBLAS rounds only once. It returns `out`."""
     if bias is None or not libraries.nvmath():
         multiply_into(out, a, b)
@@ -41,8 +39,8 @@ def affine_into(out: Any, a: Any, b: Any, bias: Any) -> Any:
     return out
 
 
-def on_stack(x: Any, stack: Shape) -> Any:
-    """Matrices, broadcast to a stack."""
+def on_stack(x: Array, stack: Shape) -> Array:
+    """Broadcast the leading axes of `x`, a stack of matrices, to the shape `stack`."""
     if x.shape[:-2] == stack:
         return x
     import cupy
@@ -50,7 +48,7 @@ def on_stack(x: Any, stack: Shape) -> Any:
     return cupy.broadcast_to(x, (*stack, *x.shape[-2:]))
 
 
-def matrix_product(a: Any, b: Any) -> Any:
+def matrix_product(a: Array, b: Array) -> Array:
     if not (accepts(a, b) and b.size):
         return NotImplemented
     stack = a.shape[:-2]
@@ -60,11 +58,11 @@ def matrix_product(a: Any, b: Any) -> Any:
     return multiply_into(out, on_stack(a, stack), on_stack(b, stack))
 
 
-def _rows(x: Any) -> Any:
+def _rows(x: Array) -> Array:
     return x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
 
 
-def affine(x: Any, weight: Any, bias: Any) -> Any:
+def affine(x: Array, weight: Array, bias: Array) -> Array:
     if not (accepts(x, weight, bias) and weight.size):
         return NotImplemented
     out = empty(x, (*x.shape[:-1], len(weight)))
@@ -72,8 +70,8 @@ def affine(x: Any, weight: Any, bias: Any) -> Any:
     return out
 
 
-def activated_affine(x: Any, weight: Any, bias: Any, activation: str) -> Any:
-    """A linear layer and "relu", or the tanh form of "gelu", in one launch where cuBLASLt can."""
+def activated_affine(x: Array, weight: Array, bias: Array, activation: str) -> Array:
+    """A linear layer followed by ReLU or tanh GELU, in one launch where cuBLASLt allows it."""
     if libraries.nvmath() and accepts(x, weight, bias) and weight.size:
         out = empty(x, (*x.shape[:-1], len(weight)))
         if epilogues.gemm(_rows(out), _rows(x), weight.T, bias, activation):
@@ -84,10 +82,10 @@ def activated_affine(x: Any, weight: Any, bias: Any, activation: str) -> Any:
     )
 
 
-def affine_backward(g: Any, x: Any, weight: Any, bias: Any, *, needs: tuple[bool, ...]) -> Any:
+def affine_backward(g: Array, x: Array, weight: Array, bias: Array, *, needs: Needs) -> list[Array]:
     if not accepts(g, x):
         return NotImplemented
-    g = blas.multipliable(_rows(g))  # once for both products
+    g = blas.multipliable(_rows(g))  # copy at most once for both products
     return [
         matrix_product(g, weight).reshape(x.shape) if needs[0] else None,
         matrix_product(g.T, _rows(x)) if needs[1] else None,

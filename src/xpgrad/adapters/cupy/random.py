@@ -1,18 +1,17 @@
-"""Random bits."""
-
-from typing import Any
+"""Random bits from the Threefry generator, the same as on the CPU."""
 
 import numpy as np
 
 from xpgrad.adapters.cupy.launch import THREADS, Kernel, blocks_for, value_and_address
 from xpgrad.core.adapters import Device, Kernels
+from xpgrad.core.boxes import Array, Value
 from xpgrad.ops import threefry
 
 STREAM = np.dtype([(name, "u8") for name in ("seed", "offset", "seed_at", "offset_at")])
 RANDOM_BITS = Kernel("random.cu", "random_bits")
 
 
-def random_bits(seed: Any, offset: Any, *, blocks: int, device: Device) -> Any:
+def random_bits(seed: Value, offset: Value, *, blocks: int, device: Device) -> Array:
     import cupy
 
     (seed, seed_at), (offset, offset_at) = map(value_and_address, (seed, offset))

@@ -1,10 +1,10 @@
-"""LSTM and GRU. A step is one product and one launch; all else is done for all steps at once."""
+"""LSTM and GRU. A time step is one product and one launch. The rest is batched over time."""
 
-from typing import Any
-
-from xpgrad.adapters.cupy.launch import FLOATS, THREADS, Kernel, accepts, blocks_for, dense, empty
+from xpgrad.adapters.cupy.launch import FLOATS, THREADS, Kernel, blocks_for
+from xpgrad.adapters.cupy.operands import Needs, accepts, dense, empty
 from xpgrad.adapters.cupy.products import affine, affine_backward, affine_into, multiply_into
 from xpgrad.core.adapters import Kernels
+from xpgrad.core.boxes import Array, Value
 from xpgrad.ops import recurrent
 
 LSTM_CELL = Kernel("recurrent.cu", "lstm_cell", FLOATS)
@@ -13,20 +13,20 @@ GRU_CELL = Kernel("recurrent.cu", "gru_cell", FLOATS)
 GRU_CELL_BACKWARD = Kernel("recurrent.cu", "gru_cell_backward", FLOATS)
 
 
-def _accepts(gates: int, x: Any, h: Any, state: Any, g: Any = None) -> bool:
+def _accepts(gates: int, x: Array, h: Array, state: Array, g: Array = None) -> bool:
     return accepts(state, x, h, g) and x.shape == h.shape == (
         *state.shape[:-1],
         gates * state.shape[-1],
     )
 
 
-def _run(kernel: Kernel, *arrays: Any) -> None:
+def _run(kernel: Kernel, *arrays: Array) -> None:
     state = arrays[-1]
     args = (*map(dense, arrays), state.size, state.shape[-1])
     kernel[state.dtype]((blocks_for(state.size),), (THREADS,), args)
 
 
-def lstm_cell(x: Any, h: Any, c: Any) -> Any:
+def lstm_cell(x: Array, h: Array, c: Array) -> Array:
     if not _accepts(4, x, h, c):
         return NotImplemented
     out = empty(c, (2, *c.shape))
@@ -34,7 +34,7 @@ def lstm_cell(x: Any, h: Any, c: Any) -> Any:
     return out
 
 
-def lstm_cell_backward(g: Any, x: Any, h: Any, c: Any, *, needs: Any) -> Any:
+def lstm_cell_backward(g: Array, x: Array, h: Array, c: Array, *, needs: Needs) -> list[Array]:
     if not _accepts(4, x, h, c, g):
         return NotImplemented
     d_gates, d_cells = empty(x), empty(c)
@@ -42,7 +42,7 @@ def lstm_cell_backward(g: Any, x: Any, h: Any, c: Any, *, needs: Any) -> Any:
     return [d_gates, d_gates, d_cells]
 
 
-def gru_cell(x: Any, h: Any, state: Any) -> Any:
+def gru_cell(x: Array, h: Array, state: Array) -> Array:
     if not _accepts(3, x, h, state):
         return NotImplemented
     out = empty(state)
@@ -50,16 +50,16 @@ def gru_cell(x: Any, h: Any, state: Any) -> Any:
     return out
 
 
-def gru_cell_backward(g: Any, x: Any, h: Any, state: Any, *, needs: Any) -> Any:
+def gru_cell_backward(g: Array, x: Array, h: Array, state: Array, *, needs: Needs) -> list[Array]:
     if not _accepts(3, x, h, state, g):
         return NotImplemented
-    slopes = [empty(x), empty(h), empty(state)]
-    _run(GRU_CELL_BACKWARD, *slopes, g, x, h, state)
-    return slopes
+    gradients = [empty(x), empty(h), empty(state)]
+    _run(GRU_CELL_BACKWARD, *gradients, g, x, h, state)
+    return gradients
 
 
-def sequence(x: Any, h: Any, *rest: Any) -> Any:
-    """The op's result, then the two shares of the gates, the hidden states and the cell states."""
+def sequence(x: Array, h: Array, *rest: Array) -> Array:
+    """The result, then for backward: the gates' input and hidden terms, and all the states."""
     *c, w_ih, w_hh, b_ih, b_hh = rest  # only an LSTM has a cell state
     if not accepts(x, h, *rest) or not h.size:
         return NotImplemented
@@ -70,41 +70,41 @@ def sequence(x: Any, h: Any, *rest: Any) -> Any:
     if c:
         cells[0] = c[0]
     for t in range(steps):
-        shares = from_input[t], affine_into(from_hidden[t], hidden[t], weights, b_hh)
+        terms = from_input[t], affine_into(from_hidden[t], hidden[t], weights, b_hh)
         if c:
-            _run(LSTM_CELL, hidden[t + 1], cells[t + 1], *shares, cells[t])
+            _run(LSTM_CELL, hidden[t + 1], cells[t + 1], *terms, cells[t])
         else:
-            _run(GRU_CELL, hidden[t + 1], *shares, hidden[t])
+            _run(GRU_CELL, hidden[t + 1], *terms, hidden[t])
     if c:
         hidden[-1] = cells[-1]
     return hidden[1:], from_input, from_hidden, hidden, cells
 
 
-def inference(*args: Any) -> Any:
+def inference(*args: Value) -> Array:
     results = sequence(*args)
     return results if results is NotImplemented else results[0]
 
 
-def sequence_backward(g: Any, x: Any, h: Any, *rest: Any, needs: Any) -> Any:
+def sequence_backward(g: Array, x: Array, h: Array, *rest: Array, needs: Needs) -> list[Array]:
     *c, w_ih, w_hh, b_ih, b_hh, from_input, from_hidden, hidden, cells = rest
     if not accepts(x, g):
         return NotImplemented
     steps, d_hidden, d_input = len(x), empty(hidden), empty(from_input)
     d_hidden[0], d_hidden[1:] = 0, g
-    d_recalled = d_input if c else empty(from_hidden)
-    carry = d_hidden[-1] if c else empty(h)  # what reaches a state past the product
+    d_from_hidden = d_input if c else empty(from_hidden)
+    carry = d_hidden[-1] if c else empty(h)  # the gradient that bypasses the gates
     for t in reversed(range(steps)):
-        shares, d_before = (from_input[t], from_hidden[t]), d_hidden[t]
+        terms, d_before = (from_input[t], from_hidden[t]), d_hidden[t]
         if c:
-            _run(LSTM_CELL_BACKWARD, d_input[t], carry, d_hidden[t + 1], carry, *shares, cells[t])
+            _run(LSTM_CELL_BACKWARD, d_input[t], carry, d_hidden[t + 1], carry, *terms, cells[t])
         else:
-            slopes = d_input[t], d_recalled[t], carry
-            _run(GRU_CELL_BACKWARD, *slopes, d_hidden[t + 1], *shares, hidden[t])
+            gradients = d_input[t], d_from_hidden[t], carry
+            _run(GRU_CELL_BACKWARD, *gradients, d_hidden[t + 1], *terms, hidden[t])
             d_before += carry
-        multiply_into(d_before, d_recalled[t], w_hh, add=True)
+        multiply_into(d_before, d_from_hidden[t], w_hh, add=True)
     dx, d_w_ih, d_b_ih = affine_backward(d_input, x, w_ih, b_ih, needs=(needs[0], *needs[-4::2]))
-    recalled = d_recalled, hidden[:steps], w_hh, b_hh
-    _, d_w_hh, d_b_hh = affine_backward(*recalled, needs=(False, *needs[-3::2]))
+    hidden_layer = d_from_hidden, hidden[:steps], w_hh, b_hh
+    _, d_w_hh, d_b_hh = affine_backward(*hidden_layer, needs=(False, *needs[-3::2]))
     return [dx, d_hidden[0], *[carry] * len(c), d_w_ih, d_w_hh, d_b_ih, d_b_hh]
 
 

@@ -1,26 +1,16 @@
-"""Softmax and the class loss. Each sees its input as a dense matrix, a row for each team."""
+"""Softmax and cross-entropy, on a dense matrix. A group of threads shares each row."""
 
 from functools import lru_cache, partial
-from typing import Any
 
-from xpgrad.adapters.cupy.launch import (
-    FLAGS,
-    THREADS,
-    WHOLE_PACKS,
-    Kernel,
-    accepts,
-    aligned,
-    dense,
-    empty,
-    packs,
-    power_of_two,
-)
+from xpgrad.adapters.cupy.launch import FLAGS, THREADS, WHOLE_PACKS, Kernel, RawKernel, power_of_two
+from xpgrad.adapters.cupy.operands import Needs, accepts, aligned, dense, empty, packs
 from xpgrad.core.adapters import Kernels
+from xpgrad.core.boxes import Array, Value
 from xpgrad.core.dtypes import int64
 from xpgrad.ops import activations, losses
 
-LARGEST_TEAM = 512  # as in rows.cuh
-WIDEST = 1 << 30  # columns are counted in 32 bits, and rows in 64
+MAX_GROUP_THREADS = 512  # as in rows.cuh
+MAX_WIDTH = 1 << 30  # columns are counted in 32 bits, and rows in 64
 
 SOFTMAX = Kernel("softmax.cu", "softmax", WHOLE_PACKS, FLAGS)
 SOFTMAX_BACKWARD = Kernel("softmax.cu", "softmax_backward", WHOLE_PACKS, FLAGS)
@@ -28,8 +18,8 @@ CLASS_LOSS = Kernel("softmax.cu", "class_loss", WHOLE_PACKS)
 CLASS_LOSS_BACKWARD = Kernel("softmax.cu", "class_loss_backward", WHOLE_PACKS)
 
 
-def accepts_rows(x: Any, *others: Any) -> bool:
-    return accepts(x, *others) and x.shape[-1] <= WIDEST
+def accepts_rows(x: Array, *others: Array) -> bool:
+    return accepts(x, *others) and x.shape[-1] <= MAX_WIDTH
 
 
 def held(n: int) -> int:
@@ -38,21 +28,23 @@ def held(n: int) -> int:
 
 
 @lru_cache(1024)
-def teams(rows: int, width: int, n: int) -> tuple[tuple[int], tuple[int, int]]:
-    """The grid and the block: a team is as small as can hold its row in registers."""
-    team = power_of_two(width / held(n), LARGEST_TEAM)
-    team = max(team, power_of_two(width / n, 8))  # neighbours should read neighbouring packs
-    per_block = max(1, THREADS // team)
-    return (-(-rows // per_block),), (team, per_block)
+def row_grid(rows: int, width: int, n: int) -> tuple[tuple[int], tuple[int, int]]:
+    """The grid and the block. A row gets the fewest threads that can hold it in registers."""
+    group_threads = power_of_two(width / held(n), MAX_GROUP_THREADS)
+    group_threads = max(
+        group_threads, power_of_two(width / n, 8)
+    )  # neighbours should read neighbouring packs
+    per_block = max(1, THREADS // group_threads)
+    return (-(-rows // per_block),), (group_threads, per_block)
 
 
-def _over_rows(kernel: Any, x: Any, *args: Any) -> None:
+def _over_rows(kernel: RawKernel, x: Array, *args: Value) -> None:
     width = x.shape[-1]
     rows = x.size // width
-    kernel(*teams(rows, width, packs(x)[1]), (*args, rows, width))
+    kernel(*row_grid(rows, width, packs(x)[1]), (*args, rows, width))
 
 
-def softmax(logarithm: bool, x: Any) -> Any:
+def softmax(logarithm: bool, x: Array) -> Array:
     if not accepts_rows(x):
         return NotImplemented
     out, x = empty(x), aligned(x)
@@ -60,7 +52,7 @@ def softmax(logarithm: bool, x: Any) -> Any:
     return out
 
 
-def softmax_backward(logarithm: bool, g: Any, x: Any, *, needs: Any) -> Any:
+def softmax_backward(logarithm: bool, g: Array, x: Array, *, needs: Needs) -> list[Array]:
     if not accepts_rows(x, g):
         return NotImplemented
     out, g, x = empty(x), aligned(g), aligned(x)
@@ -68,7 +60,7 @@ def softmax_backward(logarithm: bool, g: Any, x: Any, *, needs: Any) -> Any:
     return [out]
 
 
-def class_loss(logits: Any, labels: Any, *, ignored: int, smoothing: float = 0) -> Any:
+def class_loss(logits: Array, labels: Array, *, ignored: int, smoothing: float = 0) -> Array:
     if not accepts_rows(logits) or labels.dtype != int64:
         return NotImplemented
     out, x = empty(logits, labels.shape), aligned(logits)
@@ -77,8 +69,8 @@ def class_loss(logits: Any, labels: Any, *, ignored: int, smoothing: float = 0) 
 
 
 def class_loss_backward(
-    g: Any, logits: Any, labels: Any, *, ignored: int, needs: Any, smoothing: float = 0
-) -> Any:
+    g: Array, logits: Array, labels: Array, *, ignored: int, needs: Needs, smoothing: float = 0
+) -> list[Array]:
     if not accepts_rows(logits, g):
         return NotImplemented
     out, x = empty(logits), aligned(logits)

@@ -1,7 +1,6 @@
-"""One element of a step, in CUDA. Half precision is computed in float, and rounded at each step."""
+"""CUDA code for one element of a step. Half precision is computed in float, then rounded."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from xpgrad.adapters.cupy import launch
 from xpgrad.adapters.cupy.pointwise import ACTIVATIONS
 from xpgrad.compiler.expressions import FOR_ALL, FOR_INTEGERS, ScalarExpr, can_fuse, operand_dtypes
 from xpgrad.core import dtypes
+from xpgrad.core.adapters import ExtraKernel
 from xpgrad.core.dtypes import DType, bool_, float32, float64, int64, is_floating, is_half
 from xpgrad.core.graph import Instruction, Var
 from xpgrad.ops.pointwise import Pointwise
@@ -30,7 +30,7 @@ FOR_FLOATS = {
     "isnan": "{0} != {0}", "isinf": "fabs({0}) == INF", "isfinite": "fabs({0}) < INF",
     "sigmoid": "logistic({0})",
 }  # fmt: skip
-WRAPPING = {  # as C++ lets only unsigned integers overflow
+WRAPPING = {  # signed overflow is undefined in C++, so integers compute as unsigned
     name: FOR_ALL[name.replace("chain", "multiply")].format("u64({0})", "u64({1})")
     for name in ("add", "subtract", "multiply", "negative", "square", "chain")
 }
@@ -48,7 +48,7 @@ def computed(dtype: DType) -> DType:
 
 
 def converted(code: str, given: DType, wanted: DType) -> str:
-    """From one dtype's value in a register to another's."""
+    """The code of a cast. Registers hold half precision as float, so casting to it only rounds."""
     if given == wanted:
         return code
     operand = code if code.isidentifier() else f"({code})"
@@ -57,7 +57,7 @@ def converted(code: str, given: DType, wanted: DType) -> str:
     return code if computed(given) == wanted else f"({C_TYPES[wanted]}){operand}"
 
 
-def literal(number: Any, dtype: DType) -> str:
+def literal(number: float, dtype: DType) -> str:
     if dtype == bool_:
         return "true" if number else "false"
     if not is_floating(dtype):
@@ -92,8 +92,9 @@ def scalar_expr(step: Instruction) -> ScalarExpr | None:
 
 
 def _activation(step: Instruction) -> ScalarExpr | None:
-    """By the very functions that the adapter's own kernels call."""
-    dtype, (name, _, stage) = step.results[0].dtype, step.name.partition(".")
+    """An activation or its backward step, by the functions that eager kernels call too."""
+    op, stage = step.op if isinstance(step.op, ExtraKernel) else (step.op, "value")
+    dtype, name = step.results[0].dtype, op.name
     if not is_floating(dtype) or not all(type(x) is Var for x in step.args):
         return None
     takes, wide = tuple(x.dtype for x in step.args), computed(dtype)
@@ -105,7 +106,7 @@ def _activation(step: Instruction) -> ScalarExpr | None:
     if function is None:
         params = {key: value for key, value in step.params.items() if key != "needs"}
         struct, *settings = SETTINGS[name](**params)
-        function = f"{struct}::{stage or 'value'}"
+        function = f"{struct}::{stage}"
     operands = [f"{{{i}}}" for i in range(len(takes))]
     operands += [literal(number, wide) for number in (*settings, 0, 0)[:2]]
     return ScalarExpr(takes, f"{function}<{C_TYPES[dtype]}>({', '.join(operands)})")

@@ -1,7 +1,7 @@
-"""The passes that suit a card: epilogues, fused groups, and one launch for all updates."""
+"""The passes for a GPU: cuBLASLt epilogues, fusion, and one launch for all optimizer updates."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, cast
 
@@ -10,7 +10,8 @@ from xpgrad.compiler.cuda.expressions import fits
 from xpgrad.compiler.passes.basic import prune, rewrite
 from xpgrad.compiler.passes.effects import UPDATES, claim_memory, must_run, overwritten
 from xpgrad.compiler.passes.fusion import fuse
-from xpgrad.core.adapters import ExtraKernel
+from xpgrad.core.adapters import Device, ExtraKernel
+from xpgrad.core.boxes import Array, Namespace
 from xpgrad.core.dtypes import is_floating
 from xpgrad.core.graph import Graph, Instruction, Var
 from xpgrad.core.op import Op
@@ -25,25 +26,27 @@ class ActivatedAffine(Op):
     differentiable = False
 
     def __init__(self) -> None:
-        self.name = "activated_affine"  # not in the registry, as no trace ever meets it
+        self.name = "activated_affine"  # skips the registry of ops, since no trace sees this op
 
-    def portable(self, xp: Any, /, *args: Any, **params: Any) -> Any:
+    def portable(self, xp: Namespace, /, *args: Array, **params: Any) -> Array:
         return products.activated_affine(*args, **params)
 
 
 activated_affine = ActivatedAffine()
 
 
-def for_card(graph: Graph, donated: Collection[Var] = (), card: Any = None) -> Graph:
-    """An optimized graph, as it runs. With a `card`, steps on other devices stay as they are."""
+def for_gpu(graph: Graph, donated: Collection[Var] = (), gpu: Device | None = None) -> Graph:
+    """Lower an optimized graph. If `gpu` is given, steps on other devices stay as they are."""
 
-    def is_ours(step: Instruction) -> bool:
-        return card is None or all(x.device is card for x in step.results)
+    def is_on_gpu(step: Instruction) -> bool:
+        return gpu is None or all(x.device is gpu for x in step.results)
 
-    graph = prune(_into_epilogues(rewrite(graph, _dropout_is_its_own_backward), is_ours), must_run)
-    graph = fuse(graph, lambda step: is_ours(step) and fits(step), MAX_STEPS)
+    graph = prune(
+        _into_epilogues(rewrite(graph, _dropout_is_its_own_backward), is_on_gpu), must_run
+    )
+    graph = fuse(graph, lambda step: is_on_gpu(step) and fits(step), MAX_STEPS)
     graph = claim_memory(graph, donated)
-    return replace(graph, steps=_updates_together(graph.steps, is_ours))
+    return replace(graph, steps=_updates_together(graph.steps, is_on_gpu))
 
 
 def _dropout_is_its_own_backward(step: Instruction) -> list[Instruction]:
@@ -53,10 +56,10 @@ def _dropout_is_its_own_backward(step: Instruction) -> list[Instruction]:
     return [Instruction(masked_scale, (g, keep), params, step.results[0], step.origin)]
 
 
-def _into_epilogues(graph: Graph, is_ours: Any) -> Graph:
-    """cuBLASLt applies the activation, if nothing else needs the layer's own result."""
+def _into_epilogues(graph: Graph, is_on_gpu: Callable[[Instruction], bool]) -> Graph:
+    """Merge an activation into the linear layer before it, unless the layer has another use."""
     uses = Counter([*(x for step in graph.steps for x in step.reads), *tree_leaves(graph.outputs)])
-    layers = {step.out: step for step in graph.steps if step.op is affine and is_ours(step)}
+    layers = {step.out: step for step in graph.steps if step.op is affine and is_on_gpu(step)}
 
     def rule(step: Instruction) -> list[Instruction]:
         if not (step.op is relu or (step.op is gelu and step.params["approximate"])):
@@ -70,8 +73,10 @@ def _into_epilogues(graph: Graph, is_ours: Any) -> Graph:
     return rewrite(graph, rule)
 
 
-def _updates_together(steps: list[Instruction], is_ours: Any) -> list[Instruction]:
-    """Updates wait for each other, and become one step with all their arguments and results."""
+def _updates_together(
+    steps: list[Instruction], is_on_gpu: Callable[[Instruction], bool]
+) -> list[Instruction]:
+    """Merge optimizer updates into one step, delaying each until some step depends on it."""
     ordered: list[Instruction] = []
     waiting: list[Instruction] = []
     reads: set[Var] = set()
@@ -88,7 +93,7 @@ def _updates_together(steps: list[Instruction], is_ours: Any) -> list[Instructio
 
     for step in steps:
         written = [step.args[place] for place in overwritten(step)]
-        joins = step.op in UPDATES and is_ours(step)
+        joins = step.op in UPDATES and is_on_gpu(step)
         is_alike = joins and all((s.op, s.params) == (step.op, step.params) for s in waiting[:1])
         depends = not (results.isdisjoint(step.reads) and reads.isdisjoint(written))
         if depends or ((joins or written) and not is_alike):

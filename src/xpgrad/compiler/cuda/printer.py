@@ -1,4 +1,4 @@
-"""A fused group as CUDA source, for the sizes and the strides that its operands have.
+"""CUDA source for a fused group, specialized to its operands' sizes and strides.
 
 A thread takes a pack of neighbouring elements. A reduction that is too long for one block leaves
 partial results, which a second kernel combines, so there are no atomics and no run-to-run changes.
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from xpgrad.adapters.cupy.launch import PACK_BYTES, THREADS, power_of_two
 from xpgrad.compiler.cuda.expressions import C_TYPES, computed, converted, literal, scalar_expr
-from xpgrad.compiler.cuda.passes import for_card
+from xpgrad.compiler.cuda.passes import for_gpu
 from xpgrad.compiler.expressions import REDUCTIONS
 from xpgrad.compiler.passes.fusion import Loop, reduces
 from xpgrad.compiler.passes.pipeline import optimize
@@ -19,7 +19,7 @@ from xpgrad.core.dtypes import DType, int32, is_floating, uint64
 from xpgrad.core.graph import Graph, Var
 
 ENOUGH_BLOCKS, PACKS_PER_THREAD, MAX_PACKED_BYTES = 1024, 8, 256
-FOLDS = {"sum": ("Add", 0), "max": ("Maximum", -math.inf), "min": ("Minimum", math.inf)}
+COMBINERS = {"sum": ("Add", 0), "max": ("Maximum", -math.inf), "min": ("Minimum", math.inf)}
 
 
 class Operand(NamedTuple):
@@ -36,31 +36,31 @@ class Result(NamedTuple):
     value: str
     given: DType
     dtype: DType
-    fold: str = ""
+    reduction: str = ""
 
 
-class Launch(NamedTuple):
+class KernelLaunch(NamedTuple):
     """A kernel that takes its results and then its operands.
 
-    Results lie in memory in the `order` of the loop's axes. With more than one block along y, each
-    reduced result has one part for each, and `finish` makes the results from the parts.
+    `order` lists the results' axes from the largest stride to the smallest. If a reduction spans
+    several blocks along y, each block leaves a partial result, and `finish` combines them.
     """
 
     source: str
     grid: tuple[int, int]
     block: tuple[int, int]
     order: Shape
-    finish: "Launch | None"
+    finish: "KernelLaunch | None"
 
 
 class _Axis(NamedTuple):
     length: int
     is_reduced: bool
-    strides: Shape  # of each array
+    strides: Shape  # one for each array
 
 
 def cuda_source(graph: Graph) -> str:
-    """The kernels that a card would get for a graph, for operands in C order. It needs no GPU.
+    """The kernels that a GPU would get for a graph, for operands in C order. It needs no GPU.
 
     >>> import numpy as np, xpgrad as xg
     >>> from xpgrad.compiler.capture import capture
@@ -73,10 +73,10 @@ def cuda_source(graph: Graph) -> str:
             const float v1 = v0 * 2.0f;
     ...
     """
-    return source_of(launches_in_c_order(for_card(optimize(graph))))
+    return source_of(launches_in_c_order(for_gpu(optimize(graph))))
 
 
-def launches_in_c_order(graph: Graph) -> list[Launch]:
+def launches_in_c_order(graph: Graph) -> list[KernelLaunch]:
     launches = []
     for loop in (step.params["loop"] for step in graph.steps if step.name == "fused"):
         shapes = [(1,) * (len(loop.shape) - x.ndim) + x.shape for x in loop.body.inputs]
@@ -86,27 +86,25 @@ def launches_in_c_order(graph: Graph) -> list[Launch]:
     return launches
 
 
-def source_of(launches: Sequence[Launch]) -> str:
+def source_of(launches: Sequence[KernelLaunch]) -> str:
     kernels = [k.source for launch in launches for k in (launch, launch.finish) if k]
     return "\n".join(dict.fromkeys(kernels))
 
 
-def gathered(result: DType) -> DType:
-    """The dtype in which a reduction is carried out."""
-    return {"b": int32, "i": uint64}.get(
-        result.kind, computed(result)
-    )  # only unsigned sums may wrap
+def accumulator(result: DType) -> DType:
+    """The dtype of a reduction's accumulator. Unsigned, since signed overflow is undefined."""
+    return {"b": int32, "i": uint64}.get(result.kind, computed(result))
 
 
-def print_loop(loop: Loop, operands: Sequence[Operand]) -> Launch:
+def print_loop(loop: Loop, operands: Sequence[Operand]) -> KernelLaunch:
     names = {x: f"x{i}" for i, x in enumerate(loop.body.inputs)}
     lines: list[str] = []
-    folds = {}
+    reductions = {}
     for step in loop.body.steps:
         (out,) = step.results
         if reduces(step):
             x = step.args[0]
-            folds[out] = Result(names[x], x.dtype, out.dtype, REDUCTIONS[step.name])
+            reductions[out] = Result(names[x], x.dtype, out.dtype, REDUCTIONS[step.name])
             continue
         expr = scalar_expr(step)
         assert expr is not None
@@ -117,7 +115,7 @@ def print_loop(loop: Loop, operands: Sequence[Operand]) -> Launch:
         value = converted(expr.expression.format(*args), computed(out.dtype), out.dtype)
         names[out] = f"v{len(lines)}"
         lines.append(f"const {C_TYPES[computed(out.dtype)]} {names[out]} = {value};")
-    results = [folds.get(x) or Result(names[x], x.dtype, x.dtype) for x in loop.body.outputs]
+    results = [reductions.get(x) or Result(names[x], x.dtype, x.dtype) for x in loop.body.outputs]
     title = " ".join(step.name for step in loop.body.steps)
     return _launch(title, loop.shape, loop.axes or (), operands, lines, results)
 
@@ -130,7 +128,7 @@ def _dense(shape: Sequence[int], order: Sequence[int]) -> Shape:
 
 
 def _order(shape: Shape, operands: Sequence[Operand]) -> Shape:
-    """Follow the memory of the first full operand. So channels-last images stay that way."""
+    """The axis order of the first operand that is not broadcast, so channels last stays so."""
     for x in operands:
         if all(stride or length == 1 for stride, length in zip(x.strides, shape, strict=True)):
             moving = [axis for axis, length in enumerate(shape) if length > 1]
@@ -140,7 +138,7 @@ def _order(shape: Shape, operands: Sequence[Operand]) -> Shape:
 
 
 def _merged(shape: Shape, reduced: Shape, order: Shape, arrays: list[Operand]) -> list[_Axis]:
-    """The axes from the slowest to the fastest, as few as all arrays allow."""
+    """The loop's axes, outermost first. Neighbours merge where every array is contiguous."""
     axes: list[_Axis] = []
     for i in (axis for axis in order if shape[axis] > 1):
         axis = _Axis(shape[i], i in reduced, tuple(x.strides[i] for x in arrays))
@@ -151,7 +149,7 @@ def _merged(shape: Shape, reduced: Shape, order: Shape, arrays: list[Operand]) -
 
 
 def _pack_size(arrays: list[Operand], inner: _Axis) -> int:
-    """16 bytes of the narrowest numbers, unless all packs together would crowd the registers."""
+    """Elements per pack: 16 bytes of the narrowest float, or fewer if registers would run out."""
     moving = [x.dtype for x, stride in zip(arrays, inner.strides, strict=True) if stride]
     n = PACK_BYTES // min((dtype.itemsize for dtype in moving if is_floating(dtype)), default=4)
     while n > 1 and n * sum(dtype.itemsize for dtype in moving) > MAX_PACKED_BYTES:
@@ -160,16 +158,12 @@ def _pack_size(arrays: list[Operand], inner: _Axis) -> int:
 
 
 def _launch(
-    title: str,
-    shape: Shape,
-    reduced: Shape,
-    operands: Sequence[Operand],
-    lines: list[str],
+    title: str, shape: Shape, reduced: Shape, operands: Sequence[Operand], lines: list[str],
     results: list[Result],
-) -> Launch:
+) -> KernelLaunch:  # fmt: skip
     order = _order(shape, operands)
     small = [1 if axis in reduced else length for axis, length in enumerate(shape)]
-    written = [Operand(x.dtype, _dense(small if x.fold else shape, order)) for x in results]
+    written = [Operand(x.dtype, _dense(small if x.reduction else shape, order)) for x in results]
     arrays = [*written, *operands]
     axes = _merged(shape, reduced, order, arrays)
     n, along_x = _pack_size(arrays, axes[-1]), axes[-1].is_reduced
@@ -177,35 +171,40 @@ def _launch(
     terms = math.prod(count for count, axis in zip(counts, axes, strict=True) if axis.is_reduced)
     places = math.prod(counts) // terms
 
-    # The threads of a block's team share the terms of one place. x goes along memory.
+    # A group of threads reduces the `terms` of each of the `places` in the result.
+    # threadIdx.x follows the contiguous axis, so that a warp reads neighbouring addresses.
     if along_x:
-        team = max(power_of_two(terms / PACKS_PER_THREAD, THREADS), power_of_two(terms, 32))
+        group_threads = max(
+            power_of_two(terms / PACKS_PER_THREAD, THREADS), power_of_two(terms, 32)
+        )
     else:
-        team = power_of_two(terms, THREADS // power_of_two(places, 32))
-    beside = max(power_of_two(places, THREADS // team), 32 // team)
+        group_threads = power_of_two(terms, THREADS // power_of_two(places, 32))
+    beside = max(power_of_two(places, THREADS // group_threads), 32 // group_threads)
     blocks = -(-places // beside)
-    parts = max(1, min(ENOUGH_BLOCKS // blocks, terms // (team * PACKS_PER_THREAD)))
+    parts = max(1, min(ENOUGH_BLOCKS // blocks, terms // (group_threads * PACKS_PER_THREAD)))
     parts = parts if title != "finish" else 1
-    grid, block = (blocks, parts), (team, beside) if along_x else (beside, team)
+    grid, block = (blocks, parts), (group_threads, beside) if along_x else (beside, group_threads)
 
     finish, size = None, math.prod(small)
     if parts > 1:
-        folds = [x for x in results if x.fold]
-        partial = [Operand(gathered(x.dtype), (size, 1)) for x in folds]
-        folds = [x._replace(value=f"x{i}", given=gathered(x.dtype)) for i, x in enumerate(folds)]
-        finish = _launch("finish", (parts, size), (0,), partial, [], folds)
-        results = [x._replace(dtype=gathered(x.dtype)) if x.fold else x for x in results]
+        reductions = [x for x in results if x.reduction]
+        partial = [Operand(accumulator(x.dtype), (size, 1)) for x in reductions]
+        reductions = [
+            x._replace(value=f"x{i}", given=accumulator(x.dtype)) for i, x in enumerate(reductions)
+        ]
+        finish = _launch("finish", (parts, size), (0,), partial, [], reductions)
+        results = [x._replace(dtype=accumulator(x.dtype)) if x.reduction else x for x in results]
     kernel = _Kernel(axes, counts, n, arrays, results)
     heading = (
         f"// {title}, over {shape}, in {blocks} x {parts} blocks of {block[0]} x {block[1]} threads"
     )
     source = "\n".join([heading, *kernel.lines(lines, places, terms, size * (parts > 1)), ""])
-    return Launch(source, grid, block, order, finish)
+    return KernelLaunch(source, grid, block, order, finish)
 
 
 class _Kernel(NamedTuple):
     axes: list[_Axis]
-    counts: list[int]  # the axes' lengths, but that of the last in packs
+    counts: list[int]  # the axes' lengths. The last is counted in packs.
     n: int
     arrays: list[Operand]  # the results, and then the operands
     results: list[Result]
@@ -219,18 +218,23 @@ class _Kernel(NamedTuple):
             f"const {C_TYPES[x.dtype]} *__restrict__ in{i}" for i, x in enumerate(operands)
         ]
         across, along = "yx" if self.axes[-1].is_reduced else "xy"
-        index, folds = self.index_type(), [(i, x) for i, x in enumerate(self.results) if x.fold]
+        index, reductions = (
+            self.index_type(),
+            [(i, x) for i, x in enumerate(self.results) if x.reduction],
+        )
         body = [
             f"const {index} place = {index}(blockIdx.x) * blockDim.{across} + threadIdx.{across};"
         ]
         body += self.indices("place", False)
-        if not folds:
+        if not reductions:
             body += [f"if (place >= {places}) return;", *self.pack(steps)]
         else:
-            for i, x in folds:
-                start = FOLDS[x.fold][1] if is_floating(x.dtype) else int(x.fold == "min")
+            for i, x in reductions:
+                start = (
+                    COMBINERS[x.reduction][1] if is_floating(x.dtype) else int(x.reduction == "min")
+                )
                 body.append(
-                    f"auto total{i} = splat<{self.n}>({literal(start, gathered(x.dtype))});"
+                    f"auto total{i} = splat<{self.n}>({literal(start, accumulator(x.dtype))});"
                 )
             body += [
                 f"for ({index} term = blockIdx.y * blockDim.{along} + threadIdx.{along};",
@@ -240,9 +244,10 @@ class _Kernel(NamedTuple):
                 "}",
             ]
             part = f" + blockIdx.y * {part_size}" if part_size else ""
-            for i, x in folds:
+            for i, x in reductions:
+                combine = COMBINERS[x.reduction][0]
                 body += [
-                    f"const auto all{i} = fold_along_{along}(total{i}, {FOLDS[x.fold][0]}{{}});",
+                    f"const auto all{i} = reduce_along_{along}(total{i}, {combine}{{}});",
                     f"if (threadIdx.{along} == 0 && place < {places}) "
                     f"store(out{i}{self.offset(i)}{part}, all{i});",
                 ]
@@ -255,7 +260,7 @@ class _Kernel(NamedTuple):
         return "int" if furthest < 1 << 30 else "i64"
 
     def indices(self, flat: str, is_reduced: bool) -> list[str]:
-        """The position along each of these axes, from a number that counts through them all."""
+        """Code that splits the flat index into an index for each reduced, or each kept, axis."""
         own = [k for k, axis in enumerate(self.axes) if axis.is_reduced == is_reduced]
         lines = []
         for k in (k for k in own if any(self.axes[k].strides)):
@@ -270,7 +275,7 @@ class _Kernel(NamedTuple):
         return "".join(f" + i{k}" + f" * {s}" * (s != 1) for k, s in enumerate(strides) if s)
 
     def pack(self, steps: list[str]) -> list[str]:
-        """Load a pack of each operand, go through the steps lane by lane, and store."""
+        """Code that loads a pack of each operand, computes each element (lane), and stores."""
         before, lanes, after = [], [], []
         for i, x in enumerate(self.arrays[len(self.results) :]):
             array, kind = len(self.results) + i, C_TYPES[computed(x.dtype)]
@@ -285,9 +290,11 @@ class _Kernel(NamedTuple):
                 lanes.append(f"const {kind} x{i} = load<1>({start} + lane * {inner})[0];")
         lanes += steps
         for i, y in enumerate(self.results):
-            if y.fold:
-                term = converted(y.value, y.given, gathered(y.dtype))
-                lanes.append(f"total{i}[lane] = {FOLDS[y.fold][0]}{{}}(total{i}[lane], {term});")
+            if y.reduction:
+                term = converted(y.value, y.given, accumulator(y.dtype))
+                lanes.append(
+                    f"total{i}[lane] = {COMBINERS[y.reduction][0]}{{}}(total{i}[lane], {term});"
+                )
             else:
                 before.append(f"Pack<{C_TYPES[computed(y.dtype)]}, {self.n}> y{i};")
                 lanes.append(f"y{i}[lane] = {y.value};")

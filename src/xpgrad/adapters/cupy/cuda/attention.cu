@@ -10,11 +10,11 @@ struct Tile {
     i64 causal;
     i64 mask_strides[4];
     u64 seed, offset, threshold; // a weight is dropped if its random word is below the threshold
-    double boost;                // and otherwise multiplied by this
+    double boost;                // dropout multiplies the kept weights by this
 };
 
 // A row of softmax(scores + mask), which is all zeros if every key is hidden.
-template <class T> struct Chances {
+template <class T> struct SoftmaxRow {
     using A = Wide<T>;
     const A *scores;
     const bool *keep;
@@ -23,12 +23,12 @@ template <class T> struct Chances {
     i64 start, width, visible, mask_start, first_word;
     A peak, share;
 
-    INLINE Chances(const A *scores, const bool *keep, const T *add, const Tile &tile)
+    INLINE SoftmaxRow(const A *scores, const bool *keep, const T *add, const Tile &tile)
         : scores(scores), keep(keep), add(add), tile(tile) {
         const i64 row = i64(blockIdx.x) * blockDim.y + threadIdx.y;
         const i64 matrix = row / tile.queries, query = tile.first_query + row % tile.queries;
         start = row * tile.keys;
-        width = row < tile.rows ? tile.keys : 0; // a team without a row still reaches each barrier
+        width = row < tile.rows ? tile.keys : 0; // threads without a row must still reach barriers
         visible = tile.causal ? min(width, query + 1) : width;
         mask_start = matrix / tile.heads * tile.mask_strides[0] +
                      matrix % tile.heads * tile.mask_strides[1] + query * tile.mask_strides[2];
@@ -36,10 +36,10 @@ template <class T> struct Chances {
 
         A highest = -INF, total = 0;
         each(visible, [&](i64 key) { highest = fmax(highest, score(key)); });
-        highest = team_reduce(highest, Larger{});
+        highest = group_reduce(highest, Larger{});
         peak = highest == -INF ? 0 : highest;
         each(visible, [&](i64 key) { total += exp(score(key) - peak); });
-        total = team_reduce(total, Add{});
+        total = group_reduce(total, Add{});
         share = total == 0 ? 0 : 1 / total;
     }
 
@@ -69,23 +69,23 @@ template <class T> struct Chances {
 template <class T>
 __global__ void attention_weights(T *weights, const Wide<T> *scores, const bool *keep, const T *add,
                                   const Tile tile) {
-    const Chances<T> p(scores, keep, add, tile);
+    const SoftmaxRow<T> p(scores, keep, add, tile);
     p.each(p.width, [&](i64 key) { weights[p.start + key] = T(p[key] * p.factor(key)); });
 }
 
-// The weights p again, and from their gradient dp that of the scores: p (dp - sum(p dp)).
+// Recompute the weights p. From their gradient dp, the gradient of the scores is p (dp - sum(p dp)).
 template <class T>
 __global__ void attention_weights_backward(T *weights, T *of_scores, const Wide<T> *scores,
                                            const Wide<T> *of_weights, const bool *keep,
                                            const T *add, const Tile tile) {
-    const Chances<T> p(scores, keep, add, tile);
-    Wide<T> flow = 0;
-    p.each(p.visible, [&](i64 key) { flow += p[key] * p.factor(key) * of_weights[p.start + key]; });
-    flow = team_reduce(flow, Add{});
+    const SoftmaxRow<T> p(scores, keep, add, tile);
+    Wide<T> dot = 0;
+    p.each(p.visible, [&](i64 key) { dot += p[key] * p.factor(key) * of_weights[p.start + key]; });
+    dot = group_reduce(dot, Add{});
     p.each(p.width, [&](i64 key) {
-        const Wide<T> chance = p[key], factor = p.factor(key);
-        const Wide<T> slope = factor * of_weights[p.start + key] - flow;
-        weights[p.start + key] = T(chance * factor);
-        of_scores[p.start + key] = T(key < p.visible ? chance * slope : 0);
+        const Wide<T> probability = p[key], factor = p.factor(key);
+        const Wide<T> centred = factor * of_weights[p.start + key] - dot;
+        weights[p.start + key] = T(probability * factor);
+        of_scores[p.start + key] = T(key < p.visible ? probability * centred : 0);
     });
 }

@@ -16,7 +16,7 @@ enum : u32 { ALL_LANES = 0xffffffff };
 // The memory that a launch asks for with shared_mem=.
 extern __shared__ __align__(16) unsigned char dynamic_shared[];
 
-// Half precision is only stored. Kernels compute and sum in Wide<T>.
+// Kernels compute and sum in Wide<T>, which is float if T is half precision, and otherwise T.
 template <class T> struct Widened {
     using type = T;
 };
@@ -28,7 +28,7 @@ template <> struct Widened<__nv_bfloat16> {
 };
 template <class T> using Wide = typename Widened<T>::type;
 
-// N neighbouring elements. Their alignment lets the compiler move 16 bytes at once.
+// A pack is N neighbouring elements, its lanes. Its alignment lets one instruction move 16 bytes.
 template <class T, int N>
 struct alignas(sizeof(T) * N < PACK_BYTES ? sizeof(T) * N : PACK_BYTES) Pack {
     T lanes[N];
@@ -42,7 +42,7 @@ template <int N, class T> INLINE Pack<T, N> splat(T value) {
     return out;
 }
 
-// f, lane by lane.
+// Apply f to each lane of the packs.
 template <class F, int N, class... T> INLINE auto map(F f, const Pack<T, N> &...packs) {
     Pack<decltype(f(packs[0]...)), N> out;
     UNROLL for (int i = 0; i < N; i++) out[i] = f(packs[i]...);
@@ -71,7 +71,7 @@ template <class T, int N> INLINE auto widen(const Pack<T, N> &pack) {
     return map([](T x) { return Wide<T>(x); }, pack);
 }
 
-// A pack as it is stored, which in half precision takes half the registers.
+// Load a pack without widening it, which in half precision saves half the registers.
 template <int N, class T> INLINE Pack<T, N> fetch(const T *from) {
     return *reinterpret_cast<const Pack<T, N> *>(from);
 }
@@ -80,7 +80,7 @@ template <int N, class T> INLINE Pack<Wide<T>, N> load(const T *from) {
     return widen(fetch<N>(from));
 }
 
-// For an optional operand, such as a bias.
+// Load from an optional operand, such as a bias, or give `absent` if the pointer is null.
 template <int N, class T> INLINE auto load_or(Wide<T> absent, const T *array, i64 index) {
     return array ? load<N>(array + index) : splat<N>(absent);
 }
@@ -98,11 +98,11 @@ struct Add {
     template <class A> INLINE A operator()(A a, A b) const { return a + b; }
 };
 
-struct Larger {  // it ignores NaN
+struct Larger {  // the maximum, ignoring NaN
     template <class A> INLINE A operator()(A a, A b) const { return fmax(a, b); }
 };
 
-// Combine each group of `lanes` neighbours (a power of two). All 32 threads must call it.
+// Reduce over each run of `lanes` threads (a power of two). All 32 threads of a warp must call it.
 template <class A, class F> INLINE A warp_reduce(A value, F combine, int lanes = WARP) {
     UNROLL for (int gap = WARP / 2; gap > 0; gap /= 2) {
         if (gap < lanes) value = combine(value, __shfl_xor_sync(ALL_LANES, value, gap));
@@ -110,23 +110,23 @@ template <class A, class F> INLINE A warp_reduce(A value, F combine, int lanes =
     return value;
 }
 
-// Combine over threadIdx.x, and give the result to each thread. blockDim.x is a power of two,
-// the block is made of whole warps, and all of its threads must call this.
-template <class A, class F> INLINE A team_reduce(A value, F combine) {
+// Reduce over a thread group (the threads along x), and give the result to each of them.
+// blockDim.x is a power of two, the block is whole warps, and all its threads must call this.
+template <class A, class F> INLINE A group_reduce(A value, F combine) {
     value = warp_reduce(value, combine, blockDim.x);
     if (blockDim.x <= WARP) return value;
     __shared__ A of_warp[WARP];
     const int warps = blockDim.x / WARP;
-    A *of_team = of_warp + threadIdx.y * warps;
-    if (threadIdx.x % WARP == 0) of_team[threadIdx.x / WARP] = value;
+    A *of_group = of_warp + threadIdx.y * warps;
+    if (threadIdx.x % WARP == 0) of_group[threadIdx.x / WARP] = value;
     __syncthreads();
-    value = warp_reduce(of_team[threadIdx.x & (warps - 1)], combine, warps);
+    value = warp_reduce(of_group[threadIdx.x & (warps - 1)], combine, warps);
     __syncthreads();  // before the next call overwrites of_warp
     return value;
 }
 
-// Half precision has half the bytes to hide arithmetic behind. So for a result that is stored as
-// T, these take the hardware's approximations, whose error is far below that of rounding to T.
+// Half precision moves half the bytes, so arithmetic can become the bottleneck. For such a T, these
+// use the hardware's fast approximations, whose error is far below the error of rounding to T.
 template <class T> INLINE Wide<T> quick_exp(Wide<T> x) {
     if constexpr (sizeof(T) == 2) return __expf(x);
     else return exp(x);

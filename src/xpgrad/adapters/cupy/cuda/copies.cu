@@ -1,14 +1,14 @@
-// Many copies in one launch. Each starts where a pack can, and blockIdx.y says which it is.
+// Many copies in one launch. Each is 16-byte aligned, and blockIdx.y selects the copy.
 #include "common.cuh"
 
-enum { MOST_COPIES = 160 };
+enum { MAX_COPIES = 160 };
 
 struct Copies {
     struct {
         unsigned char *to;
         const unsigned char *from;
         i64 bytes;
-    } at[MOST_COPIES];
+    } at[MAX_COPIES];
 };
 
 __global__ void copy_many(const __grid_constant__ Copies copies) {

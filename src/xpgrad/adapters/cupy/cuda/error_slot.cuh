@@ -1,4 +1,4 @@
-// The first bad index on a card, kept until the host next reads from it. See error_slot.py.
+// The first bad index on a GPU, kept until the host next reads from it. See error_slot.py.
 #include "common.cuh"
 
 INLINE bool is_set(const i64 *slot) { return slot[0] != 0; }

@@ -1,7 +1,7 @@
 // Embeddings and all other indexing by integer arrays: rows of a dense table, read or written.
 #include "error_slot.cuh"
 
-// Labels or embedding indices, with each bad one recorded and clamped.
+// Copy labels or embedding indices. A bad one is recorded in the error slot, and clamped.
 __global__ void check_range(i64 *out, const i64 *in, i64 count, i64 size, i64 ignored, i64 *slot,
                             i64 message) {
     GRID_LOOP(i, count) {
@@ -12,7 +12,7 @@ __global__ void check_range(i64 *out, const i64 *in, i64 count, i64 size, i64 ig
     }
 }
 
-// Take one more axis into the numbers of the rows, which `before` has so far unless it is null.
+// One step of flattening an index tuple: rows = before * size + index. `before` may be null.
 // A bad index is recorded and gives -1: nothing is written for it, and row 0 is read.
 __global__ void locate(i64 *rows, const i64 *before, const i64 *in, i64 count, i64 size, i64 *slot,
                        i64 message) {
@@ -24,8 +24,8 @@ __global__ void locate(i64 *rows, const i64 *before, const i64 *in, i64 count, i
     }
 }
 
-// Move `count` rows of `width` cells, a row for each team of blockDim.x threads. A thread first
-// reads several cells from source(i), so that those loads travel together, then calls put for each.
+// Move `count` rows of `width` cells, one row per group of blockDim.x threads. A thread first
+// reads several cells from source(i), so that the loads overlap, and then calls put for each.
 template <class Source, class Put>
 INLINE void move_rows(i64 count, i64 width, Source source, Put put) {
     constexpr int CELLS = 4; // as in indexing.py
@@ -45,7 +45,7 @@ INLINE void move_rows(i64 count, i64 width, Source source, Put put) {
     }
 }
 
-// Copying needs no dtype, so there a cell is as many bytes as divide the row: N words.
+// A copy needs no dtype, so it moves cells of N words, as many as the alignment allows.
 template <class Word, int N>
 __global__ void gather(void *out, const void *table, const i64 *rows, i64 count, i64 width) {
     using Cell = Pack<Word, N>;
@@ -55,7 +55,7 @@ __global__ void gather(void *out, const void *table, const i64 *rows, i64 count,
     });
 }
 
-// Leave in `claims`, which starts as zeros, the number from 1 of the last update of each row.
+// Find the last update of each row, and store its 1-based number in `claims`, which starts as zeros.
 __global__ void claim(u64 *claims, const i64 *rows, i64 count) {
     GRID_LOOP(i, count) {
         if (rows[i] >= 0) atomicMax(claims + rows[i], u64(i + 1));
@@ -73,7 +73,7 @@ __global__ void scatter(void *table, const void *update, const u64 *claims, cons
     });
 }
 
-// A warp's atomic additions to neighbouring elements travel together. Their order is not fixed.
+// Atomic additions have no fixed order, so the last bits of a sum may differ between runs.
 template <class T>
 __global__ void scatter_add(Wide<T> *table, const T *update, const i64 *__restrict__ rows, i64 count, i64 width) {
     const auto source = [&](i64 i) { return rows[i] >= 0 ? update + i * width : nullptr; };

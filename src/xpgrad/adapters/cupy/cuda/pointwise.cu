@@ -1,9 +1,9 @@
 // Activations, arithmetic and casts. All operands are dense, aligned, and laid out alike.
 #include "common.cuh"
 
-// Whole packs first, then the few elements that are left.
+// out = f(in...), for whole packs first, and then for the few elements that are left.
 template <int N, class Out, class F, class... T>
-INLINE void stream(Out *__restrict__ out, i64 count, F f, const T *__restrict__... in) {
+INLINE void elementwise(Out *__restrict__ out, i64 count, F f, const T *__restrict__... in) {
     GRID_LOOP(i, count / N) store(out + i * N, map(f, load<N>(in + i * N)...));
     const i64 last = count / N * N + threadIdx.x;
     if (blockIdx.x == 0 && last < count) store(out + last, map(f, load<1>(in + last)...));
@@ -83,7 +83,7 @@ struct Elu {
     BACKWARD { return x > 0 ? g : g * p * quick_exp<T>(x); }
 };
 
-struct Softplus { // x itself above p
+struct Softplus { // the identity where x > p
     VALUE { return x > p ? x : fmax(x, A(0)) + log1p(quick_exp<T>(-fabs(x))); }
     BACKWARD { return x > p ? g : g * sigmoid<T>(x); }
 };
@@ -112,7 +112,7 @@ struct Mish {
 template <class F, class T, int N>
 __global__ void activate(T *out, const T *in, i64 count, double p, double q) {
     using A = Wide<T>;
-    stream<N>(out, count, [p = A(p), q = A(q)](A x) { return F::template value<T>(x, p, q); }, in);
+    elementwise<N>(out, count, [p = A(p), q = A(q)](A x) { return F::template value<T>(x, p, q); }, in);
 }
 
 template <class F, class T, int N>
@@ -122,7 +122,7 @@ __global__ void activate_backward(T *out, const T *gradient, const T *in, i64 co
     const auto step = [p = A(p), q = A(q)](A g, A x) {
         return F::template backward<T>(g, x, p, q);
     };
-    stream<N>(out, count, step, gradient, in);
+    elementwise<N>(out, count, step, gradient, in);
 }
 
 struct Multiply {
@@ -135,23 +135,23 @@ struct Chain {
 
 template <class F, class T, int N>
 __global__ void combine(T *out, const T *a, const T *b, i64 count) {
-    stream<N>(out, count, F{}, a, b);
+    elementwise<N>(out, count, F{}, a, b);
 }
 
-// As in a residual connection under autocast.
+// float32 plus half precision, as in a residual connection under autocast.
 template <class T, int N>
 __global__ void add_half(float *out, const float *a, const T *b, i64 count) {
-    stream<N>(out, count, Add{}, a, b);
+    elementwise<N>(out, count, Add{}, a, b);
 }
 
 // Dropout, given its mask.
 template <class T, int N>
 __global__ void masked_scale(T *out, const T *in, const bool *mask, i64 count, double scale) {
     using A = Wide<T>;
-    stream<N>(
+    elementwise<N>(
         out, count, [scale = A(scale)](A x, bool keep) { return keep ? x * scale : 0; }, in, mask);
 }
 
 template <class To, class From, int N> __global__ void convert(To *out, const From *in, i64 count) {
-    stream<N>(out, count, [](Wide<From> x) { return x; }, in);
+    elementwise<N>(out, count, [](Wide<From> x) { return x; }, in);
 }

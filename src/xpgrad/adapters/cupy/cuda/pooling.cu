@@ -1,5 +1,5 @@
-// Pooling over dense arrays of shape (outer, depth, height, width, inner). With the channels
-// last they are `inner`, and come in packs; otherwise they are part of `outer`.
+// Pooling over dense arrays of shape (outer, depth, height, width, inner). Channels that come
+// last are `inner`, and are loaded in packs. Channels that come first are part of `outer`.
 // The backward kernels gather for each pixel, so they need no atomics and no zeroing.
 #include "common.cuh"
 
@@ -11,7 +11,7 @@ struct Geometry {
     Axis axes[3];
 };
 
-// Where a pack lies in an image, or among the positions of the window.
+// The coordinates of a pack in the input or in the output.
 struct Place {
     i64 outer;
     int at[3], inner;
@@ -26,7 +26,7 @@ struct Place {
     }
 };
 
-// Calls f(tap, index) for each pixel that the window at `place` sees, in C order.
+// Calls f(tap, index) for each pixel in the window at `place`. A tap is its place in the window.
 template <int AXIS = 0, class F>
 INLINE void each_pixel(const Geometry &geometry, const Place &place, int tap, i64 index, F f) {
     if constexpr (AXIS == 3) {
@@ -43,7 +43,7 @@ INLINE void each_pixel(const Geometry &geometry, const Place &place, int tap, i6
     }
 }
 
-// Calls f(tap, index) for each position of the window that sees the pixel at `place`.
+// Calls f(tap, index) for each window that contains the pixel at `place`.
 template <int AXIS = 0, class F>
 INLINE void each_window(const Geometry &geometry, const Place &place, int tap, i64 index, F f) {
     if constexpr (AXIS == 3) {
@@ -99,7 +99,7 @@ __global__ void average_pool(T *out, const T *x, double share, i64 count, i64 in
     }
 }
 
-// A pixel gets a share of g from each window that it won or, without `taps`, that saw it.
+// A pixel gets share * g from each window whose maximum it is or, without `taps`, that contains it.
 template <class T, int N>
 __global__ void pool_backward(T *out, const T *gradient, const Tap *taps, double share, i64 count,
                               i64 inner, Geometry geometry) {
@@ -110,7 +110,7 @@ __global__ void pool_backward(T *out, const T *gradient, const Tap *taps, double
         each_window(geometry, place, 0, place.outer, [&](int tap, i64 position) {
             const i64 at = position * inner + place.inner;
             const auto g = load<N>(gradient + at);
-            const auto if_won = [&](A slope, Tap winner) { return winner == tap ? slope : 0; };
+            const auto if_won = [&](A cotangent, Tap winner) { return winner == tap ? cotangent : 0; };
             total = total + (taps ? map(if_won, g, fetch<N>(taps + at)) : g);
         });
         store(out + i * N, total * share);

@@ -1,9 +1,9 @@
-// Random words, two from each block of the stream.
+// Random 32-bit words. Each value of the Threefry counter gives two.
 #include "threefry.cuh"
 
 struct Stream {
     u64 seed, offset;
-    const u64 *seed_at, *offset_at; // where to read them instead, or null
+    const u64 *seed_at, *offset_at; // if not null, read the seed and the offset from here
 };
 
 __global__ void random_bits(u32 *words, i64 blocks, Stream stream) {

@@ -1,5 +1,5 @@
 // One step of an LSTM or a GRU, after its matrix products, as `ops.recurrent` defines them.
-// A thread has one unit of one example. `x` and `h` are the input's and the state's shares.
+// A thread has one unit of one example. The gates are x + h: the input's and the state's products.
 #include "common.cuh"
 
 // The place of a unit's first gate in a (batch, gates * units) matrix.

@@ -1,22 +1,22 @@
 // For kernels that pass over each row of a matrix several times, yet read it from memory once.
 //
-// The blockDim.x threads of a team share a row, and a block has blockDim.y teams. Each thread
+// A group of blockDim.x threads shares a row, and a block has blockDim.y groups. Each thread
 // keeps its first packs in registers. Only what is left of a longer row is read again.
 #include "common.cuh"
 
-enum { LARGEST_TEAM = 512 };
-#define ROW_KERNEL __global__ void __launch_bounds__(LARGEST_TEAM, 1)
+enum { MAX_GROUP_THREADS = 512 };
+#define ROW_KERNEL __global__ void __launch_bounds__(MAX_GROUP_THREADS, 1)
 
-// The place of a pack in a row, and its slot among the held ones, or -1.
+// A pack's first column, and its index among the packs held in registers, or -1.
 template <int N> struct At {
     int column, slot;
 };
 
-// A thread's share of a row.
+// The columns of a row that one thread visits.
 template <int N> struct Share {
-    static constexpr int SLOTS = N > 4 ? 2 : 4;  // as in rows.py
+    static constexpr int SLOTS = N > 4 ? 2 : 4;  // as in softmax.py
     i64 row, start;
-    int width;     // 0 for a team beyond the last row, which still must reach each barrier
+    int width;     // 0 for a group beyond the last row, which still must reach each barrier
     int lead, end; // the columns in [lead, end) make whole, aligned packs
 
     INLINE Share(i64 rows, i64 columns, i64 block = blockIdx.x) {
@@ -55,7 +55,7 @@ template <int N> struct Share {
     template <class F> INLINE auto total(F f) const {
         decltype(sum(f(At<N>{}))) own = 0;
         each([&](auto at) { own += sum(f(at)); });
-        return team_reduce(own, Add{});
+        return group_reduce(own, Add{});
     }
 
     template <class T, class F> INLINE void write(T *matrix, F f) const {
@@ -63,7 +63,7 @@ template <int N> struct Share {
     }
 };
 
-// A thread's share of a row of one operand.
+// One operand's values in those columns, the first of them cached in registers.
 template <class T, int N> struct Row {
     const T *data;
     Pack<T, N> held[Share<N>::SLOTS];

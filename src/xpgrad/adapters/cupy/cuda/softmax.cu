@@ -1,4 +1,4 @@
-// Softmax, its logarithm and the class loss, along the rows of a dense matrix.
+// Softmax, its logarithm and cross-entropy, along the rows of a dense matrix.
 #include "rows.cuh"
 
 // A row's maximum, and the sum of exp(x - maximum).
@@ -8,7 +8,7 @@ template <class T> struct Normalizer {
 
     // One pass finds both: the sum so far is rescaled whenever the peak rises.
     template <int N> INLINE Normalizer(const Share<N> &share, const Row<T, N> &x) {
-        // Finite, so that a pack of -inf gives exp(-inf) and not exp(NaN).
+        // The start is finite, so that a pack of -inf gives exp(-inf) and not exp(NaN).
         A own_peak = sizeof(A) == 4 ? -3.4028234663852886e38 : -1.7976931348623157e308;
         A own_total = 0;
         share.each([&](auto at) {
@@ -18,8 +18,8 @@ template <class T> struct Normalizer {
             own_total =
                 own_total * quick_exp<T>(before - own_peak) + sum(exponentials(values - own_peak));
         });
-        peak = team_reduce(own_peak, Larger{});
-        total = team_reduce(own_total * quick_exp<T>(own_peak - peak), Add{});
+        peak = group_reduce(own_peak, Larger{});
+        total = group_reduce(own_total * quick_exp<T>(own_peak - peak), Add{});
         inverse = 1 / total;
     }
 
@@ -27,7 +27,7 @@ template <class T> struct Normalizer {
         return map([](A value) { return quick_exp<T>(value); }, x);
     }
 
-    template <int N> INLINE auto chances(const Pack<A, N> &x) const {
+    template <int N> INLINE auto probabilities(const Pack<A, N> &x) const {
         return exponentials(x - peak) * inverse;
     }
 };
@@ -38,7 +38,7 @@ template <class T, int N, bool LOG> ROW_KERNEL softmax(T *out, const T *in, i64 
     const Normalizer<T> row(share, x);
     const auto log_total = log(row.total);
     share.write(out,
-                [&](auto at) { return LOG ? x[at] - row.peak - log_total : row.chances(x[at]); });
+                [&](auto at) { return LOG ? x[at] - row.peak - log_total : row.probabilities(x[at]); });
 }
 
 // With p = softmax(x): dx = p (g - sum(g p)), or for the logarithm dx = g - p sum(g).
@@ -48,15 +48,15 @@ ROW_KERNEL softmax_backward(T *out, const T *gradient, const T *in, i64 rows, i6
     const Row x(share, in), g(share, gradient);
     const Normalizer<T> row(share, x);
     const auto flow =
-        share.total([&](auto at) { return LOG ? g[at] : g[at] * row.chances(x[at]); });
+        share.total([&](auto at) { return LOG ? g[at] : g[at] * row.probabilities(x[at]); });
     share.write(out, [&](auto at) {
-        const auto p = row.chances(x[at]);
+        const auto p = row.probabilities(x[at]);
         return LOG ? g[at] - p * flow : p * (g[at] - flow);
     });
 }
 
 // -sum(target log softmax(x)), where the target has the share `smoothing` spread over all classes
-// and the rest on the label. Each label is `ignored` or in range: check_range has seen to that.
+// and the rest on the label. Each label is `ignored` or in range: check_range has run before.
 template <class T, int N>
 ROW_KERNEL class_loss(T *out, const T *in, const i64 *labels, i64 ignored, double smoothing,
                       i64 rows, i64 width) {
@@ -85,7 +85,7 @@ ROW_KERNEL class_loss_backward(T *out, const T *gradient, const T *in, const i64
     const A g = A(gradient[share.row]), low = A(smoothing) / width, high = A(1 - smoothing) + low;
     share.write(out, [&](auto at) {
         int column = at.column;
-        const auto slope = [&](A p) { return g * (p - (column++ == int(label) ? high : low)); };
-        return map([&](A p) { return label == ignored ? 0 : slope(p); }, row.chances(x[at]));
+        const auto gradient_of = [&](A p) { return g * (p - (column++ == int(label) ? high : low)); };
+        return map([&](A p) { return label == ignored ? 0 : gradient_of(p); }, row.probabilities(x[at]));
     });
 }

@@ -1,10 +1,10 @@
 // Long sums take two launches and no atomics, so they give the same result on every run.
-// Each block of the first leaves a pair of sums for each column, and the second adds these parts.
+// In the first, each block stores a pair of partial sums per column. The second adds them up.
 #include "common.cuh"
 
 using Pair = Pack<double, 2>;
 
-// Sum over threadIdx.y, for the threads in which that is 0. blockDim.y is a power of two.
+// Sum over threadIdx.y, into the threads with y = 0. blockDim.y is a power of two.
 INLINE Pair column_reduce(Pair value) {
     __shared__ Pair of_thread[THREADS];
     const int thread = threadIdx.y * blockDim.x + threadIdx.x;

@@ -10,14 +10,14 @@ struct Shape {
     i64 batch, outer, channels, inner, group_size;
 };
 
-// A thread stays with the same channels, so their coefficients stay in its registers. Its packs
-// lie across N channels if those come last, and otherwise within one.
-template <int N> struct Walk {
+// The elements that one thread visits. It keeps to the same channels, so their coefficients stay in
+// registers. With channels last a pack spans N channels (`across`); otherwise it lies in one channel.
+template <int N> struct Traversal {
     const Shape shape;
     const bool across = shape.inner == 1;
     i64 image, channel;
 
-    INLINE Walk(const Shape &shape) : shape(shape) {
+    INLINE Traversal(const Shape &shape) : shape(shape) {
         const u32 per_image = gridDim.x / u32(shape.batch), place = blockIdx.x % per_image;
         image = blockIdx.x / per_image;
         channel = across ? (i64(place) * blockDim.x + threadIdx.x) * N : place;
@@ -38,7 +38,7 @@ template <int N> struct Walk {
         }
     }
 
-    // Each lane's entry of a vector that has one for each channel, or one for each group.
+    // Load, for each lane, the entry of its channel. `by_group` loads the entry of its group.
     template <class A> INLINE auto by_channel(const A *vector, Wide<A> absent) const {
         Pack<A, N> out;
         UNROLL for (int i = 0; i < N; i++) {
@@ -56,8 +56,8 @@ template <int N> struct Walk {
         return out;
     }
 
-    // Add up the block's pairs f(lane), and leave them in its row of `parts`.
-    template <class F> INLINE void leave(double *parts, F f) const {
+    // Sum the pairs f(lane) over the block, and store them in this block's row of `parts`.
+    template <class F> INLINE void store_sums(double *parts, F f) const {
         const i64 part = blockIdx.z * gridDim.y + blockIdx.y;
         Pair *row = reinterpret_cast<Pair *>(parts) + part * shape.batch * shape.channels;
         Pair total = {};
@@ -66,31 +66,32 @@ template <int N> struct Walk {
             if (across && threadIdx.y == 0 && exists()) row[column(i)] = total;
         }
         if (across) return;
-        total = column_reduce({team_reduce(total[0], Add{}), team_reduce(total[1], Add{})});
+        total = column_reduce({group_reduce(total[0], Add{}), group_reduce(total[1], Add{})});
         if (threadIdx.x == 0 && threadIdx.y == 0) row[column(0)] = total;
     }
 };
 
-// Moments are summed about their group's first element, so that a large mean costs no accuracy.
+// A group's first element. It is subtracted before summing squares, so a large mean loses no digits.
 template <class T> INLINE double pivot(const T *x, const Shape &shape, u32 column) {
     const u32 first = column - column % u32(shape.group_size), channels = shape.channels;
     return Wide<T>(x[(first / channels * shape.outer * channels + first % channels) * shape.inner]);
 }
 
-// That element may be an outlier, so a thread sums about its own first, and moves over in float64.
+// Partial sums of d and d^2, where d = x - pivot. The pivot may be an outlier, so each thread
+// subtracts its own first element instead, and corrects its sums in float64.
 template <class T, int N>
 __global__ void __launch_bounds__(THREADS, 1) moment_parts(double *parts, const T *x, Shape shape) {
-    const Walk<N> walk(shape);
+    const Traversal<N> thread(shape);
     Pack<Wide<T>, N> origin = {}, total = {}, squares = {};
     i64 count = 0;
-    walk.each([&](i64 at) {
+    thread.each([&](i64 at) {
         const auto values = load<N>(x + at);
         if (count++ == 0) origin = values;
         total = total + (values - origin);
         squares = squares + (values - origin) * (values - origin);
     });
-    walk.leave(parts, [&](int i) {
-        const double gap = count ? origin[i] - pivot(x, shape, walk.column(i)) : 0;
+    thread.store_sums(parts, [&](int i) {
+        const double gap = count ? origin[i] - pivot(x, shape, thread.column(i)) : 0;
         return Pair{total[i] + count * gap, squares[i] + gap * (2.0 * total[i] + count * gap)};
     });
 }
@@ -113,36 +114,36 @@ __global__ void finish_moments(Wide<T> *moments, const double *parts, i64 count,
 template <class A, int N> struct Standardizer {
     Pack<A, N> centre, inverse;
 
-    INLINE Standardizer(const Walk<N> &walk, const A *moments, A eps)
-        : centre(walk.by_group(moments, 0)),
-          inverse(map([&](A variance) { return rsqrt(variance + eps); }, walk.by_group(moments, 1))) {}
+    INLINE Standardizer(const Traversal<N> &thread, const A *moments, A eps)
+        : centre(thread.by_group(moments, 0)),
+          inverse(map([&](A variance) { return rsqrt(variance + eps); }, thread.by_group(moments, 1))) {}
 };
 
 template <class T, int N>
 __global__ void normalize(T *__restrict__ out, const T *__restrict__ x, const Wide<T> *moments,
                           const Wide<T> *weight, const Wide<T> *bias, double eps, Shape shape) {
-    const Walk<N> walk(shape);
-    const Standardizer<Wide<T>, N> standard(walk, moments, eps);
-    const auto scale = standard.inverse * walk.by_channel(weight, 1), shift = walk.by_channel(bias, 0);
-    walk.each([&](i64 at) { store(out + at, (load<N>(x + at) - standard.centre) * scale + shift); });
+    const Traversal<N> thread(shape);
+    const Standardizer<Wide<T>, N> standard(thread, moments, eps);
+    const auto scale = standard.inverse * thread.by_channel(weight, 1), shift = thread.by_channel(bias, 0);
+    thread.each([&](i64 at) { store(out + at, (load<N>(x + at) - standard.centre) * scale + shift); });
 }
 
 // The sums of g and, unless x is null, of g n, where n is the standardized x.
 template <class T, int N>
 __global__ void __launch_bounds__(THREADS, 1)
-    slope_parts(double *parts, const T *gradient, const T *x, const Wide<T> *moments, double eps, Shape shape) {
-    const Walk<N> walk(shape);
-    const Standardizer<Wide<T>, N> standard(walk, moments, eps);
-    Pack<Wide<T>, N> total = {}, tilt = {};
-    walk.each([&](i64 at) {
+    gradient_parts(double *parts, const T *gradient, const T *x, const Wide<T> *moments, double eps, Shape shape) {
+    const Traversal<N> thread(shape);
+    const Standardizer<Wide<T>, N> standard(thread, moments, eps);
+    Pack<Wide<T>, N> total = {}, products = {};
+    thread.each([&](i64 at) {
         const auto g = load<N>(gradient + at);
         total = total + g;
-        if (x) tilt = tilt + g * (load<N>(x + at) - standard.centre);
+        if (x) products = products + g * (load<N>(x + at) - standard.centre);
     });
-    walk.leave(parts, [&](int i) { return Pair{total[i], tilt[i] * standard.inverse[i]}; });
+    thread.store_sums(parts, [&](int i) { return Pair{total[i], products[i] * standard.inverse[i]}; });
 }
 
-// Two rows, with an entry for each group: its parts, weighted by channel, summed and scaled.
+// Sum each group's pairs of partial sums, weighted by channel, into `out` of shape (2, groups).
 template <class T>
 __global__ void add_parts(T *out, const double *parts, i64 count, const Wide<T> *weight, double scale, Shape shape) {
     const i64 columns = shape.batch * shape.channels, groups = columns / shape.group_size;
@@ -155,19 +156,19 @@ __global__ void add_parts(T *out, const double *parts, i64 count, const Wide<T> 
     out[group] = T(Wide<T>(total[0] * scale)), out[groups + group] = T(Wide<T>(total[1] * scale));
 }
 
-// With h = g weight: dx = (h - mean(h) - n mean(h n)) / deviation. `means` has those two, or is
-// null where the moments are constants.
+// With h = g weight: dx = (h - mean(h) - n mean(h n)) / deviation. `means` has mean(h) and
+// mean(h n), or is null if the moments are constants, as in evaluation mode.
 template <class T, int N>
 __global__ void normalize_backward(T *__restrict__ out, const T *__restrict__ gradient,
                                    const T *__restrict__ x, const Wide<T> *moments,
                                    const Wide<T> *means, const Wide<T> *weight, double eps, Shape shape) {
-    const Walk<N> walk(shape);
-    const Standardizer<Wide<T>, N> standard(walk, moments, eps);
-    const auto inverse = standard.inverse, scale = inverse * walk.by_channel(weight, 1);
-    const auto flow = walk.by_group(means, 0) * inverse;
-    const auto tilt = walk.by_group(means, 1) * inverse * inverse;
-    walk.each([&](i64 at) {
+    const Traversal<N> thread(shape);
+    const Standardizer<Wide<T>, N> standard(thread, moments, eps);
+    const auto inverse = standard.inverse, scale = inverse * thread.by_channel(weight, 1);
+    const auto offset = thread.by_group(means, 0) * inverse;
+    const auto factor = thread.by_group(means, 1) * inverse * inverse;
+    thread.each([&](i64 at) {
         const auto direct = load<N>(gradient + at) * scale;
-        store(out + at, means ? direct - flow - (load<N>(x + at) - standard.centre) * tilt : direct);
+        store(out + at, means ? direct - offset - (load<N>(x + at) - standard.centre) * factor : direct);
     });
 }

@@ -9,7 +9,7 @@ struct Point {
 
     INLINE int volume() const { return z * y * x; }
     INLINE Point at(int index) const { return {index / x / y, index / x % y, index % x}; }
-    // The place of a point in a box of this size, or -1 if it lies outside.
+    // The flat index of a point in a box of this size, or -1 if it lies outside.
     INLINE int index(Point p) const {
         const bool inside = u32(p.z) < u32(z) && u32(p.y) < u32(y) && u32(p.x) < u32(x);
         return inside ? (p.z * y + p.y) * x + p.x : -1;
@@ -21,14 +21,14 @@ struct Geometry {
     Point image, positions, size, stride, padding, dilation;
     int channels, groups;
 
-    // The pixel that a tap sees from a window's position, or -1 in the padding.
+    // The pixel under a tap (a position in the filter) of this window, or -1 in the padding.
     INLINE int pixel(Point at, Point tap) const {
         return image.index({at.z * stride.z + tap.z * dilation.z - padding.z,
                             at.y * stride.y + tap.y * dilation.y - padding.y,
                             at.x * stride.x + tap.x * dilation.x - padding.x});
     }
 
-    // The position from which a tap sees a pixel, or -1 if there is none.
+    // The position of the window that has this tap on this pixel, or -1 if there is none.
     INLINE int position(Point at, Point tap) const {
         const auto steps = [](int span, int step) { return span % step ? -1 : span / step; };
         return positions.index({steps(at.z + padding.z - tap.z * dilation.z, stride.z),
@@ -67,7 +67,7 @@ __global__ void unfold(T *patches, const T *images, i64 rows, const Geometry g) 
     }
 }
 
-// Each pixel gathers from the patches that saw it, so no two threads add to one place.
+// Each pixel gathers from the patches that contain it, so no two threads add to one place.
 template <class T, int N>
 __global__ void fold(T *images, const Wide<T> *patches, const T *bias, i64 rows, const Geometry g) {
     const int share = g.channels / g.groups, taps = g.size.volume(), columns = g.channels * taps;

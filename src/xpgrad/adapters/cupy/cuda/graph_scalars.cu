@@ -1,4 +1,4 @@
-// Puts a compiled step's learning rates and random offsets where its kernels read them.
+// Stores a compiled step's learning rates and random offsets in GPU memory, for its kernels to read.
 #include "common.cuh"
 
 struct Words {

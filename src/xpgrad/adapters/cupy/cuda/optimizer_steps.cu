@@ -2,7 +2,7 @@
 // The list of arrays is itself an argument, so nothing is uploaded. That takes CUDA 12.1.
 #include "error_slot.cuh"
 
-enum { MOST_TENSORS = 500, STATES = 3, CHUNK = 8192 }; // a block takes a chunk of one tensor
+enum { MAX_TENSORS = 500, STATES = 3, CHUNK = 8192 }; // a block takes a chunk of one tensor
 
 template <class T> struct Tensor {
     T *out;
@@ -12,12 +12,12 @@ template <class T> struct Tensor {
 };
 
 template <class T> struct Tensors {
-    Tensor<T> at[MOST_TENSORS];
+    Tensor<T> at[MAX_TENSORS];
 };
 
 struct Settings {
     double at[8];
-    const double *stored[8]; // where to read each instead, or null
+    const double *stored[8]; // if not null, read that setting from here
 };
 
 // One element of a parameter, with its gradient and its state.
@@ -28,7 +28,7 @@ template <class A> struct Element {
     INLINE void decay(A rate) { g = rate ? g + rate * p : g; }
 };
 
-// A running mean. Its intake is taken in float64, as 1 - 0.999f has few digits left.
+// A running mean. 1 - kept is computed in float64, as 1 - 0.999f has few digits left.
 template <class A> struct Average {
     A kept, intake;
     INLINE Average(double kept) : kept(kept), intake(1 - kept) {}
@@ -113,7 +113,7 @@ template <class A> struct Adadelta {
     }
 };
 
-// The new values of the parameters `p`, which lie `at` this place. Their state is updated.
+// The new values of the pack of parameters `p` at index `at`. Their state is updated in place.
 template <class A, int N, class T, class Rule>
 INLINE Pack<A, N> stepped(Pack<A, N> p, const Tensor<T> &tensor, i64 at, const Rule &rule) {
     const auto g = load<N>(tensor.gradient + at);
@@ -138,7 +138,7 @@ INLINE void update_pack(const Tensor<T> &tensor, i64 at, const Rule &rule, bool 
     store(tensor.out + at, p);
 }
 
-// While a bad label or index is on record, the new parameters are copies of the old ones.
+// Each block finds its tensor by bisection. While the error slot is set, parameters do not change.
 template <template <class> class Rule, class T, int N>
 __global__ void __launch_bounds__(THREADS, 1)
     update(const __grid_constant__ Tensors<T> tensors, i64 count, Settings settings, const i64 *slot) {

@@ -3,7 +3,7 @@
 #include "rows.cuh"
 #include "sums.cuh"
 
-// Two passes, so that a large mean costs no accuracy.
+// A row's mean and 1 / deviation. The variance takes a second pass, so a large mean loses no digits.
 template <class A> struct Standardizer {
     A centre = 0, inverse;
 
@@ -35,8 +35,8 @@ ROW_KERNEL row_norm(T *out, const T *in, const Wide<T> *weight, const Wide<T> *b
 }
 
 // With n the standardized row and h = g weight: dx = (h - mean(h) - n mean(h n)) / deviation.
-// A block takes many rows, and leaves its sums of g and g n, the slopes of the bias and the
-// weight, in its row of `parts`. Those must be zero at first if a row is too long to be held.
+// A block takes many rows, and stores its sums of g and g n (for the gradients of the bias and the
+// weight) in its row of `parts`. `parts` must start as zeros if a row does not fit in registers.
 template <class T, int N>
 ROW_KERNEL row_norm_backward(T *out, double *parts, const T *gradient, const T *in,
                              const Wide<T> *weight, double eps, bool centred, i64 rows, i64 width) {
@@ -47,24 +47,24 @@ ROW_KERNEL row_norm_backward(T *out, double *parts, const T *gradient, const T *
         const Share<N> share(rows, width, block);
         const Row x(share, in), g(share, gradient);
         const Standardizer<A> standard(share, x, eps, centred);
-        A flow = 0, tilt = 0;
+        A mean_h = 0, mean_hn = 0;
         share.each_pack([&](At<N> at) {
             const auto n = standard(x[at]), h = g[at] * optional(weight, at, 1);
-            flow += sum(h), tilt += sum(h * n);
+            mean_h += sum(h), mean_hn += sum(h * n);
             if (at.slot >= 0) {
                 d_bias[at.slot] = d_bias[at.slot] + g[at];
                 d_weight[at.slot] = d_weight[at.slot] + g[at] * n;
-            } else { // only where the block is one team
+            } else { // the row is this long only if the whole block shares it, so there is no race
                 UNROLL for (int i = 0; i < N; i++) {
                     sums[at.column + i] = sums[at.column + i] + Pair{g[at][i], g[at][i] * n[i]};
                 }
             }
         });
-        flow = centred ? team_reduce(flow, Add{}) / width : 0;
-        tilt = team_reduce(tilt, Add{}) / width;
+        mean_h = centred ? group_reduce(mean_h, Add{}) / width : 0;
+        mean_hn = group_reduce(mean_hn, Add{}) / width;
         share.write(out, [&](auto at) {
             const auto h = g[at] * optional(weight, at, 1);
-            return (h - flow - standard(x[at]) * tilt) * standard.inverse;
+            return (h - mean_h - standard(x[at]) * mean_hn) * standard.inverse;
         });
     }
     UNROLL for (int slot = 0; slot < Share<N>::SLOTS; slot++) {
