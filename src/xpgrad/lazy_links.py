@@ -4,7 +4,9 @@ Both packages load on first use, so that `import xpgrad` stays quick.
 """
 
 import functools
+import sys
 from collections.abc import Callable
+from types import ModuleType
 
 from xpgrad.tensors import Tensor, registry
 
@@ -16,10 +18,17 @@ def dropin() -> registry.NumpyDispatch:
     return protocols
 
 
-def lifted(function: Callable[..., object]) -> Callable[..., object]:
-    from xpgrad.dropin.lift import lift
+@functools.cache
+def _lift_package() -> ModuleType:
+    from xpgrad.dropin import lift
 
-    return lift(function)
+    return lift
+
+
+def lifted(function: Callable[..., object]) -> Callable[..., object]:
+    """On a newer Python, the function runs as it is, and what needs lifting raises."""
+    is_known = sys.version_info[:2] <= registry.NEWEST_LIFTED_PYTHON
+    return _lift_package().lifted(function) if is_known else function
 
 
 def render_html(x: object) -> str | None:

@@ -73,7 +73,5 @@ if __name__ == "__main__":
     for name, function in CASES.items():
         print(name, flush=True)
         check(function)
-    try:  # it ends in float(), which would drop the gradient
-        xg.grad(lambda x: metrics.mean_squared_error(x, x * x))(np.ones(3))
-    except xg.GradientError:
-        print("all right")
+    check(lambda x: np.array(metrics.mean_squared_error(x, x * x)))  # it ends in float()
+    print("all right")

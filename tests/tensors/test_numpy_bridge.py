@@ -16,7 +16,7 @@ X = np.array([0.5, 0.5, 2.0])
 SERIES = pd.Series([1.0, 2.0, 4.0])
 FRAME = pd.DataFrame(np.arange(6.0).reshape(2, 3))
 
-with_and_without_lift = pytest.mark.parametrize("wrap", [lambda f: f, xg.lift], ids=["", "lift"])
+with_and_without_lift = pytest.mark.parametrize("lift", [False, True])
 
 
 @functools.singledispatch
@@ -39,7 +39,7 @@ def test_type_tests_answer_as_for_numpy_without_lift(given, transform):
         assert [answers(x), answers(x[0])] == [answers(given), answers(given[0])]
         return x @ x
 
-    transform(program)(given)
+    transform(program, lift=False)(given)
 
 
 def test_tensors_claim_no_other_type_if_the_caller_gave_tensors():
@@ -59,17 +59,7 @@ def test_libraries_that_ask_for_the_type():
 
 
 @with_and_without_lift
-def test_an_element_is_one_key_and_an_equal_element_is_another(wrap):
-    def program(x):
-        squares = {x[i]: x[i] ** 2 for i in (0, 1, 0)}
-        return len(squares) * (squares[x[0]] + 3 * squares[x[1]])
-
-    np.testing.assert_allclose(xg.grad(wrap(program))(X), [2, 6, 0])
-    assert xg.jvp(wrap(program), (X,), (np.array([-1.0, -2.0, 0.0]),))[1] == -14
-
-
-@with_and_without_lift
-def test_a_result_that_is_remembered_for_an_equal_input_is_refused(wrap):
+def test_a_result_that_is_remembered_for_an_equal_input_is_refused(lift):
     last = {"x": None}
 
     def program(x):
@@ -79,10 +69,10 @@ def test_a_result_that_is_remembered_for_an_equal_input_is_refused(wrap):
 
     program(X)
     with pytest.raises(xg.GradientError, match="cache"):
-        xg.grad(wrap(program))(X)
-    np.testing.assert_allclose(xg.grad(wrap(program))(X + 1), 2 * X + 2)
+        xg.grad(program, lift=lift)(X)
+    np.testing.assert_allclose(xg.grad(program, lift=lift)(X + 1), 2 * X + 2)
     with pytest.raises(xg.GradientError, match="cache"):
-        xg.grad(wrap(program))(X + 1)
+        xg.grad(program, lift=lift)(X + 1)
 
 
 @with_and_without_lift
@@ -96,18 +86,18 @@ def test_a_result_that_is_remembered_for_an_equal_input_is_refused(wrap):
         (lambda x: np.sum((SERIES * x - SERIES[::-1]) ** 2), "align"),
     ],
 )
-def test_what_pandas_would_compute_otherwise_is_refused(wrap, program, message):
+def test_what_pandas_would_compute_otherwise_is_refused(lift, program, message):
     with pytest.raises(TypeError, match=message):
-        xg.grad(wrap(program))(X)
+        xg.grad(program, lift=lift)(X)
 
 
 @with_and_without_lift
-def test_what_pandas_computes_alike_is_not(wrap):
+def test_what_pandas_computes_alike_is_not(lift):
     def program(x):
         spread = (SERIES * x - SERIES).std(ddof=1) + np.std(SERIES * x) + (SERIES * x).mean()
         return spread + (FRAME * x).sum(axis=0).sum()
 
-    np.testing.assert_allclose(xg.value_and_grad(wrap(program))(X)[0], program(X))
+    np.testing.assert_allclose(xg.value_and_grad(program, lift=lift)(X)[0], program(X))
 
 
 @pytest.mark.parametrize("convert", [float, lambda a: a.item()])
@@ -125,9 +115,9 @@ def test_a_swallowed_refusal_is_raised_again(convert, in_a_thread):
         return sum(terms)
 
     with pytest.raises(xg.GradientError, match=r"xg\.lift"):
-        xg.grad(program)(X)
+        xg.grad(program, lift=False)(X)
 
 
 def test_a_write_to_an_element_of_a_plain_array_names_lift():
     with pytest.raises(xg.GradientError, match=r"xg\.lift"):
-        xg.grad(lambda x: np.zeros(2).__setitem__(0, x[0]))(X)
+        xg.grad(lambda x: np.zeros(2).__setitem__(0, x[0]), lift=False)(X)

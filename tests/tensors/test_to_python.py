@@ -20,9 +20,9 @@ def _store_in_plain_array(x):
 ESCAPES = [float, complex, math.exp, np.asarray, lambda x: np.array([x]), _store_in_plain_array]
 READS = [lambda x: x.item(), lambda x: x.tolist(), lambda x: x.numpy(), lambda x: x.array]
 TRANSFORMS = [
-    lambda f: xg.grad(f)(1.0),
-    lambda f: xg.jvp(f, (1.0,), (1.0,)),
-    lambda f: xg.vmap(f)(np.ones(2)),
+    lambda f: xg.grad(f, lift=False)(1.0),
+    lambda f: xg.jvp(f, (1.0,), (1.0,), lift=False),
+    lambda f: xg.vmap(f, lift=False)(np.ones(2)),
 ]
 
 
@@ -58,7 +58,7 @@ def test_branching_and_printing_work_under_grad_and_not_under_vmap():
         seen.extend([f"{x:.2f}", repr(x), int(x)])
         return x * x if x > 0 else -x
 
-    assert (xg.grad(branching)(1.5), seen) == (3, ["1.50", "Tensor(1.5)", 1])
+    assert (xg.grad(branching)(1.5), seen) == (3, ["1.50", "1.5", 1])
     with pytest.raises(xg.GradientError, match=r"xg\.where"):
         xg.vmap(lambda x: x if x > 0 else -x)(np.ones(2))
 

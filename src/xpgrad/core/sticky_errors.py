@@ -21,8 +21,8 @@ adviser: ContextVar[Callable[[], str] | None] = ContextVar("adviser", default=No
 
 
 USE_LIFT = (
-    "Wrap the function in xg.lift, which makes this work in plain NumPy code. If a constant is "
-    "what you want, call .detach() first."
+    "Lifting makes this work in plain NumPy code: give the transform arrays and leave lift=True, "
+    "or wrap the function in xg.lift. If a constant is what you want, call .detach() first."
 )
 
 

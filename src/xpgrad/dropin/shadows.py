@@ -1,45 +1,88 @@
 """Shadows: tensors that hold a plain array's contents from its first traced write on.
 
 `np.zeros(n)` stays an ndarray, with its identity, its views and its other owners. Lifted code
-looks up the shadow at each use. Meanwhile the array is read-only and holds a marked NaN, so that
-code without hooks cannot quietly use stale numbers. When the trace ends, it gets its values back.
+looks up the shadow at each use, and so keeps the derivatives. Each write to the shadow is copied
+into the array, which therefore always holds what the plain function would have put there.
 """
 
+import copy
 import gc
+import threading
 import weakref
 from collections import deque
-from contextvars import ContextVar
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from xpgrad.autodiff.batching import BatchBox
-from xpgrad.autodiff.modes import paused_below
+from xpgrad.autodiff.modes import paused_below, running
 from xpgrad.autodiff.reverse import TAPE
-from xpgrad.core.boxes import Box, Trace, innermost
+from xpgrad.core.boxes import Box, Trace, Value, innermost
 from xpgrad.core.devices import host
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import sticky
 from xpgrad.core.user_code import user_line
 from xpgrad.dropin.numpy.operands import map_tensors
 from xpgrad.dropin.strided_views import strided
-from xpgrad.dropin.unwrapping import ATOMS, concrete_value, is_traced
+from xpgrad.dropin.unwrapping import ATOMS, CONTAINERS, concrete_value, is_traced
 from xpgrad.ops.creation import to_device
-from xpgrad.ops.indexing import read
-from xpgrad.ops.view_steps import Slice
+from xpgrad.ops.indexing import Cell, read
+from xpgrad.ops.view_steps import Path, Reshape, Slice
 from xpgrad.tensors.functions.creation import asarray
+from xpgrad.tensors.numpy_bridge import lifted_call
 from xpgrad.tensors.tape import strip_finished_traces
 from xpgrad.tensors.tensor import Tensor, wrap_mutable
 
-# The mark is in the bits that float32 has too, and arithmetic hands it on.
-_MARK_BITS = 0x7FEB_1F7D
-_MARK = np.uint32(_MARK_BITS).view(np.float32)
-
 MAX_VIEWS_KEPT = 32
 
-SHADOWS: dict[int, "Shadow"] = {}  # by the id of the array that has the memory
-# The tape never ends, so its shadows are released when the outermost lifted call returns.
-lifted_call: ContextVar[object | None] = ContextVar("lifted_call", default=None)
+SHADOWS: dict[int, "Shadow"] = {}  # by the id of the array that owns the memory
+
+# Operands and containers for which lifted code skips its hooks. ndarray is one of them only while
+# there is no shadow.
+PLAIN_OPERANDS = {*ATOMS, np.ndarray}
+PLAIN_CONTAINERS = {*CONTAINERS, np.ndarray}
+_changing = threading.RLock()
+
+
+class _MirroredCell(Cell):
+    """A cell that copies each write into an ndarray, if its values are in the host's memory."""
+
+    __slots__ = ("root", "written")
+    root: "weakref.ref[np.ndarray]"
+    written: tuple[Path, Sequence[Value]]
+
+    def write(
+        self, update: Value, path: Path, indices: Sequence[Value] = (), add: bool = False
+    ) -> None:
+        self.written = path, indices
+        try:
+            super().write(update, path, indices, add)  # which calls `replace`
+        finally:
+            self.written = (), ()
+
+    def replace(self, value: Value, exclusive: bool = False) -> None:
+        super().replace(value, exclusive)
+        if (root := self.root()) is None or (source := _host_numbers(value)) is None:
+            return
+        target, (path, indices) = root.ravel("K").reshape(source.shape), self.written
+        for step in path:
+            if type(step) is Reshape and not np.may_share_memory(step.take(np, target), target):
+                indices = ()  # a write to that copy would be lost, so all of `target` is written
+                break
+            target, source = step.take(np, target), step.take(np, source)
+        key: Any = (*map(_host_numbers, indices), ...)
+        target[key] = source[key]
+
+
+def _host_numbers(value: Value) -> Any:
+    """The ndarray in a value, or None. Under vmap it is the last example's, as after a loop."""
+    examples = 0
+    while isinstance(value, Box):
+        examples, value = examples + isinstance(value, BatchBox), value.value
+    if not isinstance(value, np.ndarray | np.generic) or not value.size:
+        return None
+    return np.asarray(value)[(*[-1] * examples, ...)]
 
 
 class Shadow:
@@ -48,20 +91,22 @@ class Shadow:
         if not memory.flags.c_contiguous or root.dtype.char not in "fdFD":
             raise _cannot_hold(f"a part of an array of {root.dtype}, with strides {root.strides}")
         self.pass_to(strip_finished_traces(value._cell.value))
-        self.tensor = wrap_mutable(to_device(memory.copy(), value.device))
         self.is_whole = memory.strides == root.strides and memory.shape == root.shape
-        self.views: dict[Any, Tensor] = {}
+        self.views: dict[Hashable, Tensor] = {}
         self.address, self.shape, self.dtype = _address(root), root.shape, root.dtype
-        # Borrowed memory, such as a file's, outlives its array, and must get its values back.
-        self.kept = None if root.flags.owndata else root
-        key = id(root)
+        self.thread, key = threading.get_ident(), id(root)
         self.root = weakref.ref(root, lambda _: SHADOWS.pop(key, None))
-        SHADOWS[key] = self
-        root[...] = _MARK
-        if root.flags.owndata:
-            root.flags.writeable = False
+        self.tensor = wrap_mutable(None)
+        self.tensor._cell = cell = _MirroredCell(to_device(np.array(memory), value.device))
+        self.tensor._is_real, cell.root, cell.written = False, self.root, ((), ())
+        with _changing:
+            SHADOWS[key] = self
+            PLAIN_OPERANDS.discard(np.ndarray)
+            PLAIN_CONTAINERS.discard(np.ndarray)
 
     def pass_to(self, box: Box) -> None:
+        """A shadow is released when its transform ends. The tape never ends, so its shadows are
+        released when the outermost lifted call returns."""
         self.owner = lifted_call.get() if box.trace is TAPE else box.trace
         if self.owner is None:
             raise _cannot_hold("a plain array, outside the thread of the lifted call")
@@ -74,7 +119,7 @@ class Shadow:
             return self.tensor
         if array.dtype != self.dtype or type(array) not in (np.ndarray, np.memmap):
             raise _cannot_hold(f"an array that is also viewed as {type(array)} of {array.dtype}")
-        is_traced = isinstance(self.tensor._cell.value, Box)  # then a view remembers a pause
+        is_traced = isinstance(self.tensor._cell.value, Box)  # then a view records no_grad
         layout = _address(array), array.shape, array.strides, is_traced, paused_below.get()
         if layout not in self.views:
             if len(self.views) >= MAX_VIEWS_KEPT:
@@ -83,16 +128,19 @@ class Shadow:
             strides = [stride // array.itemsize for stride in array.strides]
             flat = self.tensor if self.tensor.ndim == 1 else self.tensor.reshape(-1)
             self.views[layout] = strided(flat, offset, array.shape, strides)
+            self.views[layout]._is_real = False
         return self.views[layout]
 
-    def restore(self, root: np.ndarray, values: Any) -> bool:
-        """Give the array its values back. False if something has written to it meanwhile."""
+    def end(self, root: np.ndarray, value: Value) -> bool:
+        """Leave the array on its own. False if other code has written to it meanwhile."""
         del SHADOWS[id(root)]
-        root.flags.writeable = True
-        memory = root.ravel("K")
-        was_left_alone = bool(is_marked(memory).all())
-        memory[:] = np.ravel(to_device(innermost(values), host()))
-        return was_left_alone
+        cell: Any = self.tensor._cell
+        cell.root, memory = lambda: None, root.ravel("K")
+        if (numbers := _host_numbers(value)) is not None:
+            return np.array_equal(memory, numbers.ravel(), equal_nan=True)
+        if self.tensor.device != host():
+            memory[:] = np.ravel(to_device(innermost(value), host()))
+        return True
 
 
 def _cannot_hold(place: str) -> Exception:
@@ -108,8 +156,8 @@ def _address(array: np.ndarray) -> int:
     return array.__array_interface__["data"][0]
 
 
-def _root(array: np.ndarray) -> np.ndarray:
-    """The array that has the memory. Between it and a view there may be other objects."""
+def root_of(array: np.ndarray) -> np.ndarray:
+    """The array that owns the memory. Between it and a view there may be other objects."""
     base = array.base
     while base is not None:
         if isinstance(base, np.ndarray):
@@ -118,36 +166,30 @@ def _root(array: np.ndarray) -> np.ndarray:
     return array
 
 
-def is_marked(array: np.ndarray) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return array.real.astype(np.float32).view(np.uint32) & 0x7FFF_FFFF == _MARK_BITS
-
-
 def shadow_or_self(x: Any) -> Any:
     """The tensor that holds an array's contents, if one does. Anything else is left as it is."""
     if SHADOWS and isinstance(x, np.ndarray):
-        shadow = SHADOWS.get(id(x if x.base is None else _root(x)))
+        shadow = SHADOWS.get(id(x if x.base is None else root_of(x)))
         if shadow is not None and x.size:
             return shadow.view(x)
     return x
 
 
 def writable(array: np.ndarray, value: Tensor) -> Any:
-    """What the traced `value` can be written to in place of `array`."""
-    target = shadow_or_self(array)
-    if target is not array:
+    """The shadow that takes the traced `value` in place of `array`. It is made if need be."""
+    if not array.flags.writeable:
+        raise ValueError("assignment destination is read-only")
+    if (target := shadow_or_self(array)) is not array:
         return target
     if not array.size:
         return wrap_mutable(to_device(np.array(array), value.device))
-    if not array.flags.writeable:
-        raise ValueError("assignment destination is read-only")
     if type(array) not in (np.ndarray, np.memmap):
         raise _cannot_hold(f"a {type(array).__name__}")
-    return Shadow(_root(array), value).view(array)
+    return Shadow(root_of(array), value).view(array)
 
 
 def destination(target: Any, value: Any) -> tuple[Any, Any]:
-    """What to write to, and what to write, so that a derivative is kept."""
+    """The target and the value to use for `target[...] = value`, so that derivatives are kept."""
     if type(value) in ATOMS:
         return shadow_or_self(target), value
     if target.dtype.kind not in "biufc":
@@ -165,7 +207,7 @@ def destination(target: Any, value: Any) -> tuple[Any, Any]:
 
 
 def find_tensors(item: Any) -> tuple[Any, list[Tensor]]:
-    """`shadow_or_self`, all through nested sequences, and the tensors that are then in it."""
+    """Nested sequences with shadows in place of their arrays, and all the tensors in them."""
     tensors: list[Tensor] = []
     return _gather(item, tensors), tensors
 
@@ -188,6 +230,33 @@ def _gather(item: Any, tensors: list[Tensor]) -> Any:
     return item
 
 
+def with_shadows(tree: Any, depth: int = 0) -> Any:
+    """Tuples, lists and dicts with shadows in place of their arrays, for code that has no hooks."""
+    if not SHADOWS or depth > 64 or not isinstance(tree, tuple | list | dict):
+        return shadow_or_self(tree)
+    if ATOMS.issuperset(map(type, tree.values() if isinstance(tree, dict) else tree)):
+        return tree
+    old = dict(tree.items() if isinstance(tree, dict) else enumerate(tree))
+    new = {key: with_shadows(item, depth + 1) for key, item in old.items()}
+    if all(new[key] is item for key, item in old.items()):
+        return tree
+    if isinstance(tree, tuple):
+        return getattr(type(tree), "_make", tuple)(new.values())
+    tree = copy.copy(tree)
+    for key, item in new.items():
+        tree[key] = item
+    return tree
+
+
+def drop_abandoned() -> None:
+    """Forget this thread's shadows of calls that Ctrl-C stopped before they could be released."""
+    for key, shadow in list(SHADOWS.items()):
+        owner = shadow.owner
+        is_running = isinstance(owner, Trace) and (owner in running.get() or owner.level < 0)
+        if shadow.thread == threading.get_ident() and (not is_running or owner.finished):  # type: ignore[union-attr]
+            SHADOWS.pop(key, None)
+
+
 def release(owner: Trace | object, failed: bool) -> None:
     """End the shadows of a trace, or of a lifted call, or pass them to a trace further out."""
     mine = [shadow for shadow in list(SHADOWS.values()) if shadow.owner is owner]
@@ -199,26 +268,30 @@ def release(owner: Trace | object, failed: bool) -> None:
         if (root := shadow.root()) is None:
             continue
         if _is_passed_on(value, owner):
-            shadow.tensor._cell.replace(value)
+            Cell.replace(shadow.tensor._cell, value)
             shadow.pass_to(value)
-        elif not shadow.restore(root, value):
-            faults.append("was also written to by code that xg.lift cannot follow")
+        elif not shadow.end(root, value):
+            faults.append("was also written to by code that is not lifted")
         elif isinstance(value, Box):
             faults.append(
                 "outlives the lifted call, and would lose its gradient. Return the array, or take "
                 "the gradient with xg.grad in place of backward()"
             )
+    with _changing:
+        if not SHADOWS:
+            PLAIN_OPERANDS.add(np.ndarray)
+            PLAIN_CONTAINERS.add(np.ndarray)
     if faults and not failed:
         raise sticky(GradientError(f"A plain array that was given traced values {faults[0]}."))
 
 
-def _is_passed_on(value: Any, owner: object) -> bool:
+def _is_passed_on(value: Value, owner: object) -> bool:
     if not isinstance(value, Box):
         return False
     return value.trace is not TAPE or lifted_call.get() not in (None, owner)
 
 
-def _outliving(value: Any) -> Any:
+def _outliving(value: Value) -> Value:
     """The value without ended traces. After vmap it is the last example's, as after a loop."""
     if not isinstance(value, Box) or not value.trace.finished:
         return value

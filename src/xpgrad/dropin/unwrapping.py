@@ -1,19 +1,22 @@
 """From a tensor to the ndarray, NumPy scalar or Python number that it represents."""
 
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from xpgrad.autodiff.forward import ForwardBox
+from xpgrad.autodiff.modes import paused_below
 from xpgrad.autodiff.reverse import ReverseBox
 from xpgrad.core.boxes import Box, Value
 from xpgrad.core.devices import host
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.ops.creation import to_device
-from xpgrad.ops.indexing import reshape
+from xpgrad.ops.indexing import identity, reshape
 from xpgrad.ops.pointwise import cast, stop_gradient
-from xpgrad.tensors.numpy_bridge import represented_type
+from xpgrad.tensors.memory_order import arranged, strides_of
+from xpgrad.tensors.numpy_bridge import is_real_tensor, represented_type
 from xpgrad.tensors.tape import strip_finished_traces
 from xpgrad.tensors.tensor import Tensor, wrap
 
@@ -22,6 +25,8 @@ ATOMS = frozenset(
     {bool, int, float, complex, str, bytes, range, slice, type, type(None), type(...)}
     | set(np.sctypeDict.values()) - {np.void, np.object_}
 )
+DICTS = frozenset({dict, defaultdict, Counter, OrderedDict})
+CONTAINERS = DICTS | {list, tuple, set, frozenset, str, range, deque}
 
 
 def is_traced(x: object) -> bool:
@@ -44,7 +49,11 @@ def concrete_value(x: Any) -> Any:
     if not isinstance(x, Tensor):
         return x
     value = _undifferentiated(x._borrow())
-    array = x.numpy() if isinstance(value, Box) else np.array(to_device(value, host()))
+    if not isinstance(value, np.ndarray | np.generic):
+        value = x.numpy() if isinstance(value, Box) else to_device(value, host())
+    array = np.array(value)
+    if array.ndim > 1:
+        return arranged(array, strides_of(x))
     if array.ndim or x._is_mutable:
         return array
     return array.item() if x._is_weak_scalar else array[()]
@@ -61,7 +70,7 @@ def as_number(x: Tensor, dtype: Any = None) -> Any:
     """`float(x)` or `x.item()`: a Python number, or if `x` is traced, a tensor that acts as one."""
     if x.size != 1:
         raise TypeError(f"Only one element converts to a Python number, not shape {x.shape}.")
-    value = reshape(x._share(), ())
+    value = reshape(identity(x._share()) if paused_below.get() else x._share(), ())
     dtype = dtype or {"f": float, "c": complex}.get(dtype_of(value).kind, dtype_of(value))
     number = wrap(cast(value, np.dtype(dtype)))
     number._is_weak_scalar = True
@@ -78,3 +87,28 @@ def untraced_to_numpy(result: Any, kept: Sequence[Tensor] = ()) -> Any:
         return result
     parts = [untraced_to_numpy(part, kept) for part in result]
     return getattr(type(result), "_make", type(result))(parts)
+
+
+def like_operands(result: Any, operands: Sequence[Tensor]) -> Any:
+    """An op's result as the plain function would have it: a real tensor if an operand is one, and
+    otherwise a NumPy value wherever no trace follows it."""
+    for x in operands:
+        if is_real_tensor(x):
+            return as_real(result, operands)
+    if type(result) is Tensor and is_traced(result):
+        return result
+    return untraced_to_numpy(result, operands)
+
+
+def as_real(result: Any, operands: Sequence[object]) -> Any:
+    """Mark the new tensors in a result as real ones: see `is_real_tensor`."""
+    for x in result if isinstance(result, tuple | list) else (result,):
+        if type(x) is Tensor and id(x) not in map(id, operands):
+            x._is_real = True
+    return result
+
+
+def is_left_alone(x: Tensor) -> bool:
+    """Whether `x` is a real tensor that no transform follows, so that `.item()` may read it."""
+    value = strip_finished_traces(x._cell.value)
+    return is_real_tensor(x) and (not isinstance(value, Box) or value.trace.level <= 0)

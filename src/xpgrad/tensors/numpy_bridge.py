@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from types import FrameType
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from xpgrad.autodiff.backward import is_view
 from xpgrad.autodiff.forward import ForwardBox
-from xpgrad.autodiff.reverse import ReverseBox
-from xpgrad.core.boxes import Shape, Value
+from xpgrad.autodiff.reverse import TAPE, ReverseBox
+from xpgrad.core.boxes import Box, Shape, Value
 from xpgrad.core.devices import host
+from xpgrad.core.errors import GradientError
+from xpgrad.core.sticky_errors import advice, sticky
 from xpgrad.ops.view_steps import Slice
 
 if TYPE_CHECKING:
@@ -37,6 +41,30 @@ numpy_call: ContextVar[NumpyCall | None] = ContextVar("numpy_call", default=None
 array_arguments: ContextVar[frozenset[int]] = ContextVar("array_arguments", default=frozenset())
 
 
+class LiftedCall(Protocol):
+    """The outermost running call of a lifted function: see `dropin/lift/caches.py`."""
+
+    def note_hash(self, x: Tensor, caller: FrameType) -> None:
+        """Hear that a number which is being differentiated is about to be a key."""
+
+
+lifted_call: ContextVar[LiftedCall | None] = ContextVar("lifted_call", default=None)
+# Set by an explicit `xg.lift`, whose function takes every tensor for an array.
+tensors_are_arrays: ContextVar[bool] = ContextVar("tensors_are_arrays", default=False)
+
+
+def is_real_tensor(x: Tensor) -> bool:
+    """Whether the function would have a tensor here also if it were called without a transform.
+
+    So it is with parameters, with the results of xpgrad's functions, and with all that is computed
+    from those. Lifted code sees them as tensors, and every other tensor as a NumPy value.
+    """
+    if (is_real := x._is_real) is None:
+        value = x._cell.value
+        is_real = not isinstance(value, Box) or value.trace is TAPE or type(x).__name__ != "Tensor"
+    return is_real and not tensors_are_arrays.get()
+
+
 def represented_type(x: Tensor) -> type:
     """The type that plain NumPy code would have in place of `x`."""
     if x.ndim or x._is_mutable:
@@ -55,16 +83,35 @@ def spoofed_class(x: Tensor) -> type:
     return type(x) if is_ours or x.device != host() else represented_type(x)
 
 
-def traced_hash(value: Value) -> int:
-    """Equal numbers with different derivatives must be different keys, or a cache would mix them
-    up. Two reads of one element are the same key."""
+def derivative_key(value: Value) -> Hashable:
+    """What tells apart equal numbers with different derivatives. Two reads of one element agree."""
     if type(value) is ForwardBox and isinstance(value.tangent, np.ndarray | np.generic):
-        return hash((value.trace, value.tangent.tobytes(), traced_hash(value.value)))
+        return value.trace, value.tangent.tobytes(), derivative_key(value.value)
     if type(value) is not ReverseBox:
-        return hash(value.tobytes()) if isinstance(value, np.ndarray | np.generic) else id(value)
+        return value.tobytes() if isinstance(value, np.ndarray | np.generic) else id(value)
     node: Any = value.node
     steps = []
     while is_view(node):
-        steps += [cut.key if type(cut) is Slice else cut for cut in node.params["path"]]
+        steps += [step.key if type(step) is Slice else step for step in node.params["path"]]
         node = node.parents[0]
-    return hash((node, repr(steps)))
+    return node, repr(steps)
+
+
+def scalar_hash(x: Tensor) -> int:
+    """The hash of a computed 0-d tensor: that of its number, as for NumPy's scalars.
+
+    In code that was given tensors, one that is being differentiated is a key of its own.
+    """
+    call, value = lifted_call.get(), x._borrow()
+    if type(value) in (ReverseBox, ForwardBox) and not value.trace.finished:
+        if call is not None and not is_real_tensor(x):
+            call.note_hash(x, sys._getframe(2))
+        elif value.trace is TAPE:
+            return id(x)
+        elif call is not None or numpy_call.get() is None:
+            return hash(derivative_key(value))
+        else:
+            message = "Without lifting, a number that is being differentiated cannot be hashed."
+            raise sticky(GradientError(f"{message} {advice()}"))
+    number = x._constant().item()
+    return hash(number) if number == number else id(x)

@@ -4,12 +4,11 @@ import functools
 import math
 import warnings
 from collections.abc import Callable
-from contextvars import ContextVar
 from inspect import CO_VARARGS
 from typing import Any, TypeVar, cast
 
 from xpgrad.tensors import registry
-from xpgrad.tensors.numpy_bridge import numpy_call
+from xpgrad.tensors.numpy_bridge import lifted_call, numpy_call
 from xpgrad.tensors.pandas_checks import check_reduction
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -55,12 +54,9 @@ PYTORCH_KEYWORDS = {"dim": "axis", "keepdim": "keepdims"}
 
 PYTORCH_VIEW = "Tensors follow NumPy, whose .view takes a dtype: use .reshape(shape)."
 
-# True while code that was written for NumPy runs. That code needs no warnings about PyTorch.
-written_for_numpy: ContextVar[bool] = ContextVar("written_for_numpy", default=False)
-
 
 def warn_of_no_op_transpose(axes: tuple[Any, ...]) -> None:
-    if not written_for_numpy.get():
+    if lifted_call.get() is None:  # in NumPy code, this is no habit from PyTorch
         message = (
             f"transpose{axes} lists the axes in their new order, as in NumPy, and so changes "
             f"nothing. To exchange them, as PyTorch would, use .swapaxes{axes} or .T."

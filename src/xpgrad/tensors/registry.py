@@ -15,12 +15,14 @@ class NumpyDispatch(Protocol):
     def apply_ufunc(self, ufunc: np.ufunc, method: str, inputs: Any, options: Any) -> Any: ...
 
 
+NEWEST_LIFTED_PYTHON = (3, 15)  # lifting rewrites bytecode, which changes with each Python
+
 functions = SimpleNamespace()  # the array functions that Tensor's methods forward to
 UFUNCS: dict[np.ufunc, Callable[..., Any]] = {}  # the array function for each common NumPy ufunc
 
 # Set by `xpgrad/lazy_links.py`, so that the packages behind them load on first use.
 dropin: Callable[[], NumpyDispatch]
-lifted: Callable[[Callable[..., Any]], Callable[..., Any]]  # `xg.lift`, for the layers below it
+lifted: Callable[[Callable[..., Any]], Callable[..., Any]]  # see `dropin/lift/entry.py`
 render_html: Callable[[Any], str | None]  # how a notebook shows a tensor or a module
 
 

@@ -186,7 +186,8 @@ class Tensor:
     _grad: Tensor | None = None
     _frozen_leaf: tuple[Any, Any] | None = None  # the old node, while requires_grad is turned off
     _is_mutable = False  # if false and 0-d, it acts like a NumPy scalar: `+=` makes a new tensor
-    _is_weak_scalar = False  # under xg.lift: whether this tensor stands for a Python number
+    _is_weak_scalar = False  # in lifted code: whether this tensor stands for a Python number
+    _is_real: bool | None = None  # see `numpy_bridge.is_real_tensor`
 
     __class__ = property(numpy_bridge.spoofed_class)
 
@@ -260,12 +261,7 @@ class Tensor:
 
     def __hash__(self) -> int:
         """By identity. A computed constant scalar hashes as its number, as NumPy's scalars do."""
-        if self._is_mutable or self.ndim:
-            return id(self)
-        if isinstance(value := self._borrow(), Box):
-            return id(self) if value.trace is TAPE else numpy_bridge.traced_hash(value)
-        number = self.item()
-        return hash(number) if number == number else id(self)
+        return id(self) if self._is_mutable or self.ndim else numpy_bridge.scalar_hash(self)
 
     # Operators
 

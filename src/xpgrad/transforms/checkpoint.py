@@ -17,7 +17,7 @@ from xpgrad.ops.scatter import duplicate
 from xpgrad.tensors.from_python import is_array
 from xpgrad.tensors.tape import strip_finished_traces
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
-from xpgrad.transforms.common import Function, as_argument
+from xpgrad.transforms.common import Function, as_argument, lifted_for
 
 
 class _VarBox(Box):
@@ -90,7 +90,7 @@ class _Rerun(Op):
         return values[: len(parents)]
 
 
-def checkpoint(function: Function) -> Function:
+def checkpoint(function: Function, *, lift: bool = True) -> Function:
     """The same function, whose intermediate values reverse mode computes again, and does not keep.
 
     Backward reruns the ops, not the Python code. So random draws and updates of running statistics
@@ -117,7 +117,7 @@ def checkpoint(function: Function) -> Function:
 
         args, kwargs = tree_fill((args, kwargs), map(traced, given))
         try:
-            out = function(*args, **kwargs)
+            out = lifted_for(function, lift, given)(*args, **kwargs)
             leaves = tree_leaves(out)
             tensors = {i: y for i, y in enumerate(leaves) if isinstance(y, Tensor)}
             results = {i: y._share() for i, y in tensors.items() if trace.owns(y._borrow())}

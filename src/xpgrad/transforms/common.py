@@ -9,7 +9,7 @@ from xpgrad.autodiff.backward import backward
 from xpgrad.autodiff.borrowed import unborrowed
 from xpgrad.autodiff.forward import ForwardBox, ForwardTrace
 from xpgrad.autodiff.modes import running, tracing
-from xpgrad.autodiff.reverse import ReverseTrace
+from xpgrad.autodiff.reverse import TAPE, ReverseTrace
 from xpgrad.core.adapters import Device, device_of, mixed_devices
 from xpgrad.core.boxes import Box, Trace, Value, is_number
 from xpgrad.core.devices import block_device, default_device, host
@@ -22,9 +22,9 @@ from xpgrad.ops.creation import full_like
 from xpgrad.ops.indexing import identity
 from xpgrad.ops.pointwise import cast, isnan
 from xpgrad.ops.scatter import duplicate
-from xpgrad.tensors import memory_order
+from xpgrad.tensors import memory_order, registry
 from xpgrad.tensors.from_python import NotAnArrayError, is_array
-from xpgrad.tensors.numpy_bridge import NumpyCall, numpy_call
+from xpgrad.tensors.numpy_bridge import NumpyCall, is_real_tensor, lifted_call, numpy_call
 from xpgrad.tensors.tape import strip_finished_traces
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap, wrap_mutable
 
@@ -41,12 +41,36 @@ def is_numbers(node: Any) -> bool:
     return all(map(is_numbers, node)) and len({len(item) for item in node}) == 1
 
 
+def lifted_for(function: Function, lift: bool, arguments: Any) -> Function:
+    """The function as a transform runs it: lifted, unless the caller's own code gave a tensor."""
+    if lift and (lifted_call.get() is not None or not _has_tensor(arguments)):
+        return registry.lifted(function)
+    return function
+
+
+def _has_tensor(tree: Any) -> bool:
+    if isinstance(tree, tuple | list | dict):
+        return any(map(_has_tensor, tree.values() if isinstance(tree, dict) else tree))
+    return isinstance(tree, Tensor)
+
+
+def _replaces_array(x: Tensor) -> bool:
+    """Whether lifted code has `x` in place of a NumPy value, and so expects NumPy's results."""
+    value = x._cell.value
+    is_traced = isinstance(value, Box) and value.trace is not TAPE
+    return x._is_real is False or (is_traced and not is_real_tensor(x))
+
+
 class TransformCall:
     """One call of a transform: it takes arrays in, runs the function, and hands results back."""
 
     def __init__(self, arguments: Any) -> None:
         leaves = tree_leaves(arguments)
-        self.wants_tensors = bool(running.get()) or any(isinstance(x, Tensor) for x in leaves)
+        tensors = [x for x in leaves if isinstance(x, Tensor)]
+        if lifted_call.get() is None:
+            self.wants_tensors = bool(running.get() or tensors)
+        else:
+            self.wants_tensors = not all(map(_replaces_array, tensors))
         anchor = next((x for x in leaves if isinstance(x, Tensor) or is_array(x)), None)
         self.device: Device = default_device()
         if isinstance(anchor, np.ndarray):  # which may hold anything, if it is only passed on
@@ -54,7 +78,7 @@ class TransformCall:
         elif anchor is not None:
             self.device = anchor.device if isinstance(anchor, Tensor) else device_of(anchor)
         is_numpy = not self.wants_tensors and self.device == host()
-        self.numpy_call = NumpyCall() if is_numpy else numpy_call.get()
+        self.numpy_call = numpy_call.get() or (NumpyCall() if is_numpy else None)
 
     def value(self, leaf: Any) -> Value:
         if self.numpy_call is not None and hasattr(leaf, "iloc"):
@@ -121,7 +145,16 @@ def as_argument(leaf: Any, box: Box) -> Tensor:
     is_storage = leaf._is_mutable if isinstance(leaf, Tensor) else is_array(leaf)
     argument = wrap_mutable(box) if is_storage else wrap(box)
     argument._is_weak_scalar = leaf._is_weak_scalar if isinstance(leaf, Tensor) else is_number(leaf)
-    return memory_order.keep(argument, leaf)
+    return marked_like(leaf, memory_order.keep(argument, leaf))
+
+
+def marked_like(leaf: Any, argument: Tensor) -> Tensor:
+    """Only what replaces a NumPy value acts as one in lifted code: see `is_real_tensor`."""
+    if isinstance(leaf, Tensor):
+        argument._is_real = is_real_tensor(leaf) or None
+    elif not isinstance(leaf, np.ndarray | np.generic) and is_array(leaf):
+        argument._is_real = True
+    return argument
 
 
 def own(argument: Any) -> Any:

@@ -27,6 +27,8 @@ from xpgrad.transforms.common import (
     as_chosen,
     choose,
     is_numbers,
+    lifted_for,
+    marked_like,
     own,
     push_forward,
     record,
@@ -36,7 +38,9 @@ from xpgrad.transforms.tape_mixups import check_ignored_input, takes_function
 __all__ = ["grad", "jvp", "stop_gradient", "value_and_grad", "vjp", "vmap"]
 
 
-def vjp(function: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+def vjp(
+    function: Function, *primals: Any, has_aux: bool = False, lift: bool = True
+) -> tuple[Any, ...]:
     """The result, and a function from its cotangent to a tuple of the inputs' cotangents.
 
     >>> out, pull_back = vjp(lambda x: x * x, np.array([1.0, 2.0]))
@@ -44,7 +48,7 @@ def vjp(function: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, 
     (array([ 2., 40.]),)
     """
     call = TransformCall(primals)
-    out, aux, pull_back = record(call, function, primals, has_aux)
+    out, aux, pull_back = record(call, lifted_for(function, lift, primals), primals, has_aux)
 
     def vjp_function(cotangents: Any) -> Any:
         later = TransformCall(cotangents)
@@ -57,7 +61,9 @@ def vjp(function: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, 
 
 
 @takes_function
-def value_and_grad(function: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+def value_and_grad(
+    function: Function, argnums: Argnums = 0, has_aux: bool = False, *, lift: bool = True
+) -> Function:
     """A function that gives the result of `function`, which is one real number, and its gradient.
 
     With `has_aux`, `function` returns (result, aux), and the new one ((result, aux), gradient).
@@ -65,7 +71,8 @@ def value_and_grad(function: Function, argnums: Argnums = 0, has_aux: bool = Fal
 
     @functools.wraps(function, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        of_chosen, primals = choose(function, argnums, args, kwargs)
+        lifted = lifted_for(function, lift, (args, kwargs))
+        of_chosen, primals = choose(lifted, argnums, args, kwargs)
         call, start = TransformCall((primals, args, kwargs)), next_order()
         out, aux, pull_back = record(call, of_chosen, primals, has_aux)
         _check_scalar(out)
@@ -91,13 +98,17 @@ def _check_scalar(out: Any) -> None:
 
 
 @takes_function
-def grad(function: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+def grad(
+    function: Function, argnums: Argnums = 0, has_aux: bool = False, *, lift: bool = True
+) -> Function:
     """The gradient of a function that returns one real number, by the arguments in `argnums`.
+
+    Like every transform, it lifts a function that is given no tensor, unless `lift` is False.
 
     >>> grad(lambda x: (x**3).sum())(np.array([1.0, 2.0]))
     array([ 3., 12.])
     """
-    both = value_and_grad(function, argnums, has_aux)
+    both = value_and_grad(function, argnums, has_aux, lift=lift)
 
     @functools.wraps(function, updated=())
     def gradient(*args: Any, **kwargs: Any) -> Any:
@@ -108,7 +119,12 @@ def grad(function: Function, argnums: Argnums = 0, has_aux: bool = False) -> Fun
 
 
 def jvp(
-    function: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+    function: Function,
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    has_aux: bool = False,
+    *,
+    lift: bool = True,
 ) -> tuple[Any, ...]:
     """The result at `primals`, and its derivative in the direction `tangents`.
 
@@ -117,13 +133,13 @@ def jvp(
     """
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError("jvp takes tuples, with an entry for each argument: jvp(f, (x,), (v,)).")
-    call = TransformCall((primals, tangents))
+    call, function = TransformCall((primals, tangents)), lifted_for(function, lift, primals)
     out, slopes, aux = push_forward(call, function, primals, tangents, has_aux)
     results = call.results(out), call.results(slopes)
     return (*results, call.aux(aux)) if has_aux else results
 
 
-def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
+def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0, *, lift: bool = True) -> Function:
     """Map a function over an axis of its arguments, as a loop would, but all at once.
 
     `in_axes` and `out_axes` give one axis for all, or one for each argument or branch of a tree.
@@ -143,7 +159,11 @@ def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
                 is_table = is_array(leaf) and (
                     not isinstance(leaf, np.ndarray) or is_numeric(leaf.dtype)
                 )
-                return as_tensor(leaf) if is_table else own(leaf)  # so a batch can index it
+                if not is_table:
+                    return own(leaf)
+                table = as_tensor(leaf)  # so that a batch can index it
+                table._is_real = not isinstance(leaf, np.ndarray | np.generic)
+                return table
             value = call.value(leaf)
             axis = as_axis(axis, value.ndim)
             sizes.append(value.shape[axis])
@@ -151,7 +171,7 @@ def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
             if example.ndim and ((strides := strides_of(leaf)) or axis):  # as a slice would have
                 strides = strides or tuple([stride for _, stride in c_layout(value.shape)])
                 example._strides = strides[:axis] + strides[axis + 1 :]
-            return example
+            return marked_like(leaf, example)
 
         def result(axis: int | None, value: Value) -> Any:
             if axis is None:
@@ -169,7 +189,9 @@ def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
                 f"vmap needs mapped axes of one length, but their lengths are {sizes}."
             )
         trace.size = sizes[0]
-        out, _ = call.run(trace, function, positional, named, False)
+        out, _ = call.run(
+            trace, lifted_for(function, lift, (args, kwargs)), positional, named, False
+        )
         return _map_with_axes(result, out_axes, out, "out_axes")
 
     return mapped

@@ -10,7 +10,7 @@ from xpgrad.core.trees import tree_leaves, tree_map
 from xpgrad.tensors.from_python import NotAnArrayError
 from xpgrad.tensors.tape import no_grad
 from xpgrad.tensors.tensor import Tensor, as_tensor
-from xpgrad.transforms.common import Argnums, Function, choose, is_numbers
+from xpgrad.transforms.common import Argnums, Function, choose, is_numbers, lifted_for
 from xpgrad.transforms.grad import vjp
 
 
@@ -22,6 +22,7 @@ def gradcheck(
     eps: float = 1e-6,
     atol: float = 1e-5,
     rtol: float = 1e-3,
+    lift: bool = True,
 ) -> bool:
     """True if reverse mode agrees with central differences in float64; else a `GradientError`.
 
@@ -35,7 +36,7 @@ def gradcheck(
         args = args[0]
     if argnums is None:
         argnums = [i for i, arg in enumerate(args) if _is_floating(arg)]
-    of_chosen, primals = choose(function, argnums, args, {})
+    of_chosen, primals = choose(lifted_for(function, lift, args), argnums, args, {})
     if not primals or not _is_floating(primals):
         raise TypeError("gradcheck needs floating-point arguments: write 1.0 for 1.")
     primals = tree_map(_in_double_precision, primals, is_leaf=is_numbers)
@@ -45,7 +46,7 @@ def gradcheck(
         return [as_tensor(y) for y in tree_leaves(out[0] if has_aux else out)]
 
     with no_grad():
-        out, pull_back = vjp(results, *primals)
+        out, pull_back = vjp(results, *primals, lift=False)
         rows = [_numbers(pull_back(seeds)) for seeds, _ in _directions(out)]
         names = [name for _, name in _directions(out)]
         for column, (step, name) in enumerate(_directions(primals)):

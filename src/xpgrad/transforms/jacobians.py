@@ -21,6 +21,7 @@ from xpgrad.transforms.common import (
     as_chosen,
     choose,
     is_numbers,
+    lifted_for,
     push_forward,
     record,
 )
@@ -103,6 +104,7 @@ def jacobian(
     *,
     mode: str = "reverse",
     sparsity: object = None,
+    lift: bool = True,
 ) -> Function:
     """The derivative of each element of the result by each of the input, which must be real.
 
@@ -126,7 +128,9 @@ def jacobian(
 
     @functools.wraps(function, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        of_chosen, primals = choose(function, argnums, args, kwargs)
+        of_chosen, primals = choose(
+            lifted_for(function, lift, (args, kwargs)), argnums, args, kwargs
+        )
         call = TransformCall((primals, args, kwargs))
         inputs = tree_map(call.differentiable, primals, is_leaf=is_numbers)
         if any(dtype_of(x).kind == "c" for x in tree_leaves(inputs)):
@@ -146,7 +150,12 @@ def jacobian(
 
 
 def hessian(
-    function: Function, argnums: Argnums = 0, has_aux: bool = False, *, sparsity: object = None
+    function: Function,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    *,
+    sparsity: object = None,
+    lift: bool = True,
 ) -> Function:
     """The second derivatives: forward mode over reverse mode. `sparsity` is as in `jacobian`.
 
@@ -154,11 +163,13 @@ def hessian(
     array([[6., 2.],
            [2., 0.]])
     """
-    gradient = jacobian(function, argnums, has_aux)
-    return jacobian(gradient, argnums, has_aux, mode="forward", sparsity=sparsity)
+    gradient = jacobian(function, argnums, has_aux, lift=lift)
+    return jacobian(gradient, argnums, has_aux, mode="forward", sparsity=sparsity, lift=lift)
 
 
-def hvp(function: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+def hvp(
+    function: Function, argnums: Argnums = 0, has_aux: bool = False, *, lift: bool = True
+) -> Function:
     """The Hessian times a vector, for the price of a few gradients.
 
     The new function takes the vector as its second argument, as SciPy's `hessp` does:
@@ -169,10 +180,10 @@ def hvp(function: Function, argnums: Argnums = 0, has_aux: bool = False) -> Func
     """
 
     def product(first: Any, vector: Any, /, *rest: Any, **kwargs: Any) -> Any:
-        gradient = grad(function, argnums, has_aux)
+        gradient = grad(function, argnums, has_aux, lift=lift)
         of_chosen, primals = choose(gradient, argnums, (first, *rest), kwargs)
         tangents = (vector,) if isinstance(argnums, int) else vector
-        _, slope, *aux = jvp(of_chosen, primals, tangents, has_aux)
+        _, slope, *aux = jvp(of_chosen, primals, tangents, has_aux, lift=lift)
         return (slope, *aux) if has_aux else slope
 
     return product

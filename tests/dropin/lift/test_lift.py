@@ -12,6 +12,7 @@ import pytest
 from support.lifted_programs import PROGRAMS, START, TABLE
 
 import xpgrad as xg
+from xpgrad.dropin.lift import inlining
 from xpgrad.dropin.shadows import SHADOWS
 
 
@@ -20,7 +21,7 @@ def slopes(function, x, h=1e-6):
 
 
 def assert_gradient(function, x=START, rtol=1e-6):
-    value, gradient = xg.value_and_grad(xg.lift(function))(x)
+    value, gradient = xg.value_and_grad(function)(x)
     np.testing.assert_allclose(value, function(x.copy()), rtol=1e-12)
     np.testing.assert_allclose(gradient, slopes(function, x), rtol=rtol, atol=1e-7)
 
@@ -32,7 +33,14 @@ def no_shadow_is_left():
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_a_program_has_the_gradient_of_its_plain_self(name):
+def test_a_program_has_the_gradient_of_the_plain_function(name):
+    assert_gradient(PROGRAMS[name])
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_fast_paths_change_nothing(name, monkeypatch):
+    monkeypatch.setattr(inlining, "HOT_CALLS", 1)
+    xg.grad(PROGRAMS[name])(START)
     assert_gradient(PROGRAMS[name])
 
 
@@ -227,19 +235,6 @@ def test_on_the_tape_an_array_may_not_outlive_the_call():
     np.testing.assert_array_equal(work, START)
 
 
-def test_code_without_hooks_cannot_use_an_array_that_has_a_shadow():
-    work = np.ones(3)
-    fill = xg.lift(lambda x: np.copyto(work, x))
-    with pytest.raises(ValueError, match="read-only"):
-        xg.grad(lambda x: (fill(x), work.fill(0), x.sum())[2])(START)
-    view = work[1:]
-    with pytest.raises(xg.GradientError, match="also written to"):
-        xg.grad(lambda x: (fill(x), view.fill(0), x.sum())[2])(START)
-    memory = memoryview(work)
-    with pytest.raises(xg.GradientError, match="has read a plain array"):
-        xg.grad(xg.lift(lambda x: fill(x) or x[0] * memory[0]))(START)
-
-
 def hand_to_c(x):
     return ctypes.c_double(x[0]).value
 
@@ -266,7 +261,7 @@ def test_compiled_code_is_refused_with_the_users_line(program):
     with pytest.raises((xg.GradientError, TypeError), match=place) as caught:
         xg.grad(xg.lift(program))(START)
     assert "custom_vjp" in str(caught.value)
-    assert "Wrap the function" not in str(caught.value)
+    assert "xg.lift" not in str(caught.value)
 
 
 def test_custom_vjp_takes_the_place_of_compiled_code():
@@ -319,24 +314,26 @@ def test_printing_and_logging_show_numbers(capsys, caplog):
 
 
 def test_other_threads_and_the_original_are_left_alone():
-    refused, code = [], hand_to_c.__code__
-    leaf = xg.tensor(START, requires_grad=True)
+    leaf, code = xg.tensor(START, requires_grad=True), hand_to_c.__code__
+    started, ended, messages = threading.Event(), threading.Event(), []
+
+    def bystander():
+        started.wait()
+        try:
+            float(leaf[0])
+        except xg.GradientError as error:
+            messages.append(str(error))
+        ended.set()
 
     def program(x):
-        thread = threading.Thread(target=try_float, args=(leaf[0], refused))
-        thread.start()
-        thread.join()
+        started.set()
+        ended.wait()
         return float(x[0])
 
-    xg.grad(xg.lift(program))(START)
-    assert refused == [True]
+    threading.Thread(target=bystander).start()
+    xg.grad(program)(START)
+    assert "xg.lift" in messages[0]
     assert hand_to_c.__code__ is code
-
-
-def try_float(tensor, refused):
-    with pytest.raises(xg.GradientError, match="Wrap the function"):
-        float(tensor)
-    refused.append(True)
 
 
 def test_a_loop_over_a_large_buffer_does_not_copy_it_at_each_step():

@@ -170,7 +170,7 @@ def test_a_plain_array_takes_a_constant_but_no_gradient(write):
         (lambda x: x @ np.eye(2).view(np.matrix), "np.matrix"),
         (lambda x: np.dot(np.eye(2).view(np.matrix), x), "np.matrix"),
         (lambda x: x * np.ma.array([1.0, 2], mask=[0, 1]), "mask"),
-        (lambda x: np.ma.array([1.0, 2], mask=[0, 1]) * x, "mask|xg.lift"),
+        (lambda x: np.ma.array([1.0, 2], mask=[0, 1]) * x, "mask|cannot be lifted"),
         (lambda x: np.inner(np.ma.array([1.0, 2], mask=[0, 1]), x), "mask"),
         (lambda x: np.poly1d(x - 1), "zeros"),
         (lambda x: np.polymul(x - 1, x), "np.polymul"),

@@ -52,7 +52,7 @@ def test_dlpack_never_drops_a_gradient():
         lambda: xg.jvp(np.from_dlpack, (np.ones(2),), (np.ones(2),)),
         lambda: xg.vmap(np.from_dlpack)(np.ones((2, 2))),
     ):
-        with pytest.raises(xg.GradientError, match="DLPack"):
+        with pytest.raises(xg.GradientError, match=r"(?i)DLPack"):
             attempt()
     assert np.from_dlpack(leaf.detach()).tolist() == [1, 1]
     assert xg.grad(lambda x: xg.from_dlpack(x) ** 2)(3.0) == 6

@@ -1,30 +1,33 @@
-"""`lift`: run plain NumPy code on tensors, also where NumPy's protocols cannot see them.
+"""Lifting runs plain NumPy code on tensors, also where NumPy's protocols cannot see them.
 
-The function runs as a twin whose bytecode has hooks (`rewriting`), and so does what it calls
-(`callees`). Arrays stay arrays until a traced value is written to them (`shadows`), and tensors
-answer as the values that they stand for (`standins`). No module, and no original, is changed.
+The function runs as a copy whose bytecode calls hooks (`rewriting`), and so does what it calls
+(`callees`). An array stays an array until a traced value is written to it (`dropin/shadows.py`).
+No module and no original function is changed. Start at `entry`, then `rewriting`.
 """
 
+import functools
 import sys
-from collections.abc import Callable
-from typing import Any
 
 from xpgrad.dropin.lift import builtin_calls, library_calls, math_calls, nditer  # noqa: F401
 from xpgrad.dropin.lift.entry import lifted
+from xpgrad.dropin.lift.inlining import Function
+from xpgrad.tensors.registry import NEWEST_LIFTED_PYTHON as NEWEST_PYTHON
 
-NEWEST_PYTHON = (3, 15)
 
-
-def lift(function: Callable[..., Any]) -> Callable[..., Any]:
+def lift(function: Function) -> Function:
     """The same function, able to take tensors wherever it takes arrays and floats.
+
+    A transform that is given no tensor does this by itself.
 
     >>> import math, numpy as np, xpgrad as xg
     >>> def legacy(x):
     ...     buffer = np.zeros(2)
     ...     buffer[0] = math.exp(x[0])
     ...     return float(buffer.sum())
-    >>> xg.grad(lift(legacy))(np.zeros(1))
-    array([1.])
+    >>> x = xg.tensor([0.0], requires_grad=True)
+    >>> lift(legacy)(x).backward()
+    >>> x.grad
+    Tensor([1.])
     """
     if not callable(function):
         raise TypeError(f"xg.lift takes a function, not a {type(function).__name__}.")
@@ -33,4 +36,4 @@ def lift(function: Callable[..., Any]) -> Callable[..., Any]:
             f"This release of xg.lift reads the bytecode of Python 3.11 to 3.{NEWEST_PYTHON[1]}, "
             f"and this is {sys.version.split()[0]}. Upgrade xpgrad."
         )
-    return lifted(function)
+    return functools.update_wrapper(lifted(function, all_tensors=True), function, updated=())

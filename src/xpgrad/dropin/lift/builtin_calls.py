@@ -1,5 +1,6 @@
 """Substitutes for Python's built-in functions, and for those that take functions or iterables."""
 
+import bisect
 import builtins
 import collections
 import functools
@@ -8,27 +9,47 @@ import operator
 import sys
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from xpgrad.dropin.lift.access import get_attribute, get_item, iterable, set_attribute, set_item
+from xpgrad.dropin.lift.access import (
+    get_attribute,
+    get_item,
+    is_in,
+    iterable,
+    set_attribute,
+    set_item,
+)
+from xpgrad.dropin.lift.caches import dict_of
 from xpgrad.dropin.lift.callees import callee, substitutes
-from xpgrad.dropin.lift.inlining import hook, rewritten, rewritten_method
+from xpgrad.dropin.lift.inlining import hook, rewritten, special_method
 from xpgrad.dropin.lift.opaque_calls import call_showing
 from xpgrad.dropin.lift.operators import OPERATORS
+from xpgrad.dropin.lift.text import check_source, checked, for_text
 from xpgrad.dropin.shadows import shadow_or_self
-from xpgrad.dropin.unwrapping import ATOMS, as_number, concrete_value, empty_example
+from xpgrad.dropin.unwrapping import (
+    ATOMS,
+    CONTAINERS,
+    as_number,
+    concrete_value,
+    empty_example,
+    is_left_alone,
+)
+from xpgrad.tensors.numpy_bridge import is_real_tensor
 from xpgrad.tensors.tensor import Tensor
+from xpgrad.tensors.to_python import is_followed
 
 _add, _multiply = OPERATORS[operator.add], OPERATORS[operator.mul]
 
 for _original, _substitute in OPERATORS.items():
     substitutes(_original)(_substitute)
-substitutes(operator.getitem)(lambda whole, key: get_item((whole, key)))
-substitutes(operator.setitem)(lambda whole, key, value: set_item((value, whole, key)))
-substitutes(setattr)(lambda owner, name, value: set_attribute((value, owner, name)))
+substitutes(operator.getitem)(get_item)
+substitutes(operator.setitem)(lambda whole, key, value: set_item(value, whole, key))
+substitutes(operator.contains)(lambda whole, item: is_in(item, whole))
+substitutes(operator.call)(lambda function, /, *args, **named: callee(function)(*args, **named))
+substitutes(setattr)(set_attribute)
 substitutes(print)(functools.partial(call_showing, print))
 
 
@@ -38,9 +59,11 @@ substitutes(print)(functools.partial(call_showing, print))
 @substitutes(float)
 def _float(x: Any = 0.0, /) -> Any:
     x = shadow_or_self(x)
-    if type(x) not in ATOMS and (method := rewritten_method(x, "__float__")):
-        x = method()
-    return as_number(x.real, float) if isinstance(x, Tensor) else float(x)
+    if type(x) not in ATOMS and (method := special_method(type(x), "__float__")):
+        x = method(x)
+    if isinstance(x, Tensor) and (is_followed(x) or not is_left_alone(x)):
+        return as_number(x.real, float)
+    return checked(float(x), [x])
 
 
 @substitutes(complex)
@@ -48,7 +71,7 @@ def _complex(*args: Any, **kwargs: Any) -> Any:
     parts = {**dict(zip(("real", "imag"), args, strict=False)), **kwargs}
     real, imag = shadow_or_self(parts.get("real", 0)), shadow_or_self(parts.get("imag", 0))
     if not isinstance(real, Tensor) and not isinstance(imag, Tensor):
-        return complex(*args, **kwargs)
+        return checked(complex(*args, **kwargs), args)
     return as_number(real + 1j * imag, complex)
 
 
@@ -71,7 +94,10 @@ def _divmod(a: Any, b: Any, /) -> Any:
 
 @substitutes(sum)
 def _sum(items: Any, /, start: Any = 0) -> Any:
-    """Python's own sum is compensated, so it takes each run of plain numbers."""
+    """Python's own sum has less rounding error, so it adds up each run of plain numbers."""
+    is_sequence = type(items) in (list, tuple, range)
+    if is_sequence and type(start) in ATOMS and ATOMS.issuperset(map(type, items)):
+        return sum(items, start)
     for is_plain, run in itertools.groupby(iterable(items), lambda x: type(x) in ATOMS):
         if is_plain and type(start) in ATOMS:
             start = sum(run, start)
@@ -83,6 +109,10 @@ def _sum(items: Any, /, start: Any = 0) -> Any:
 # Types
 
 
+def _acts_as_numpy(x: object) -> bool:
+    return isinstance(x, Tensor) and not is_real_tensor(x)
+
+
 def _is_instance(x: Tensor, kinds: Any) -> bool:
     if isinstance(kinds, tuple | types.UnionType) or typing.get_origin(kinds) is typing.Union:
         return any(_is_instance(x, kind) for kind in getattr(kinds, "__args__", kinds))
@@ -92,7 +122,7 @@ def _is_instance(x: Tensor, kinds: Any) -> bool:
 
 @substitutes(isinstance)
 def _isinstance(x: Any, kinds: Any, /) -> bool:
-    return _is_instance(x, kinds) if isinstance(x, Tensor) else isinstance(x, kinds)
+    return _is_instance(x, kinds) if _acts_as_numpy(x) else isinstance(x, kinds)
 
 
 @substitutes(type)
@@ -100,92 +130,117 @@ def _type(*args: Any, **kwargs: Any) -> type:
     if len(args) == 3:  # a new class takes its module from the caller
         module = sys._getframe(1).f_globals.get("__name__")
         return type(args[0], args[1], {"__module__": module, **args[2]}, **kwargs)
-    return type(*(empty_example(x) if isinstance(x, Tensor) else x for x in args))
+    return type(*(empty_example(x) if _acts_as_numpy(x) else x for x in args))
 
 
-class _Welcoming(type):
+class _MatchingAll(type):
     def __instancecheck__(cls, instance: Any) -> bool:
         return True
 
 
-class _Anything(float, metaclass=_Welcoming):
+class _Anything(float, metaclass=_MatchingAll):
     """Matches every subject and, as `case float(x)` does, binds it."""
 
 
 @hook
-def class_pattern(triple: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
-    subject, kind, names = triple
-    matches = isinstance(subject, Tensor) and _is_instance(subject, kind)
+def class_pattern(subject: Any, kind: type, names: tuple[str, ...]) -> tuple[Any, ...]:
+    matches = _acts_as_numpy(subject) and _is_instance(subject, kind)
     return names, _Anything if matches else kind, subject
 
 
 @substitutes(hasattr)
 def _hasattr(x: Any, name: str, /) -> bool:
-    return (
-        _getattr(x, name, _hasattr) is not _hasattr
-        if not isinstance(x, Tensor)
-        else hasattr(empty_example(x), name)
-    )
+    if _acts_as_numpy(x):
+        return hasattr(empty_example(x), name)
+    return _getattr(x, name, _hasattr) is not _hasattr
 
 
 @substitutes(getattr)
 def _getattr(x: Any, name: str, /, *default: Any) -> Any:
-    if default and isinstance(x, Tensor) and not hasattr(empty_example(x), name):
+    plain = empty_example(x) if _acts_as_numpy(x) else x
+    if default and isinstance(plain, np.ndarray | np.generic | float) and not hasattr(plain, name):
         return default[0]
     try:
-        return get_attribute((x, name))
+        return get_attribute(x, name)
     except AttributeError:
         if not default:
             raise
         return default[0]
 
 
-# Functions that call, iterate or look on the caller's behalf
+@substitutes(hash)
+def _hash(x: Any, /) -> int:
+    is_array = _acts_as_numpy(x) and (x.ndim or x._is_mutable)
+    return hash(empty_example(x) if is_array else x)  # an ndarray raises
+
+
+# Functions that call, iterate or format on their caller's behalf
 
 
 def _handing(original: Any, hand: Callable[[Any], Any], function_at: int | None = None) -> None:
     """Pass each argument through `hand`, and the one that is a function through `callee`."""
+    plain = ATOMS if hand is for_text else ATOMS | CONTAINERS
 
     @substitutes(original)
     def call(*args: Any, **kwargs: Any) -> Any:
+        if function_at is None and not kwargs and plain.issuperset(map(type, args)):
+            return original(*args)
         handed = [callee(x) if i == function_at else hand(x) for i, x in enumerate(args)]
         if original in _KEYED:
             kwargs |= {name: callee(kwargs[name]) for name in ("key", "func") if name in kwargs}
+        elif hand is for_text:
+            kwargs = {name: for_text(x) for name, x in kwargs.items()}
         return original(*handed, **kwargs)
 
 
-_KEYED = (max, min, sorted, list.sort, itertools.accumulate)
+_SEARCHES = bisect.bisect_left, bisect.bisect_right
+_KEYED = (max, min, sorted, list.sort, itertools.accumulate, itertools.groupby, *_SEARCHES)
 
 for _original in (
-    all, any, enumerate, list, sorted, tuple, zip, collections.deque, itertools.chain,
-    itertools.combinations, itertools.cycle, itertools.islice, itertools.pairwise,
-    itertools.product, itertools.zip_longest,
+    all, any, enumerate, frozenset, list, set, sorted, tuple, zip, collections.deque,
+    itertools.chain, itertools.combinations, itertools.combinations_with_replacement,
+    itertools.compress, itertools.cycle, itertools.groupby, itertools.islice, itertools.pairwise,
+    itertools.permutations, itertools.product, itertools.tee, itertools.zip_longest,
+    getattr(itertools, "batched", zip),
 ):  # fmt: skip
     _handing(_original, iterable)
 for _original in (
-    bool, format, int, max, min, repr, set, str, list.sort, list.extend, collections.deque.extend,
+    bool, bytearray, bytes, int, max, memoryview, min, list.sort, list.extend, set.update,
+    collections.deque.extend, collections.deque.extendleft, operator.countOf, operator.indexOf,
+    operator.truth, *_SEARCHES,
 ):  # fmt: skip
     _handing(_original, shadow_or_self)
-for _original in (filter, map, itertools.starmap):
+for _original in (ascii, format, repr, str, str.format):
+    _handing(_original, for_text)
+for _original in (
+    filter, map, itertools.dropwhile, itertools.filterfalse, itertools.starmap, itertools.takewhile,
+):  # fmt: skip
     _handing(_original, iterable, function_at=0)
 _handing(functools.reduce, shadow_or_self, function_at=0)
 _handing(itertools.accumulate, iterable, function_at=1)
+
+
+@substitutes(dict)
+def _dict(pairs: Any = (), /, **named: Any) -> dict[Any, Any]:
+    if hasattr(pairs, "keys") or not isinstance(pairs, Iterable):
+        return dict(pairs, **named)
+    return dict_of([x if type(x) is tuple else tuple(iterable(x)) for x in iterable(pairs)]) | named
 
 
 @substitutes(iter)
 def _iter(items: Any, /, *sentinel: Any) -> Any:
     if sentinel:
         return iter(callee(items), *sentinel)
-    method = rewritten_method(items, "__iter__")
-    return iter(iterable(items)) if method is None else method()
+    method = special_method(type(items), "__iter__")
+    return iter(iterable(items)) if method is None else method(items)
 
 
 @substitutes(next)
 def _next(iterator: Any, /, *default: Any) -> Any:
-    if (method := rewritten_method(iterator, "__next__")) is None:
+    if (method := special_method(type(iterator), "__next__")) is None:
         return next(iterator, *default)
     try:
-        return method()
+        return method(iterator)
     except StopIteration:
         return next(iter(()), *default)
 
@@ -202,6 +257,7 @@ def _running_text(original: Any) -> None:
             caller = sys._getframe(1)
             globals, locals = caller.f_globals, caller.f_locals if locals is None else locals
         if isinstance(source, str):
+            check_source(source)
             text = source.lstrip(" \t") if original is eval else source
             source = compile(text, "<string>", original.__name__, dont_inherit=True)
         code = rewritten(source) if isinstance(source, types.CodeType) else source

@@ -2,19 +2,29 @@
 
 import functools
 import operator
+import sys
+from abc import ABCMeta
 from collections.abc import Callable
-from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType
+from random import Random
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
 
 from xpgrad.core.user_code import package_of
-from xpgrad.dropin.lift import numpy_calls
+from xpgrad.dropin.lift import caches, numpy_calls
 from xpgrad.dropin.lift.access import get_item
-from xpgrad.dropin.lift.inlining import class_attribute, hook, rewrite, should_rewrite
+from xpgrad.dropin.lift.inline_caches import Site
+from xpgrad.dropin.lift.inlining import Function, class_attribute, hook, rewrite, should_rewrite
 from xpgrad.dropin.lift.opaque_calls import (
     INDIFFERENT,
-    Function,
     call_compiled,
     call_showing,
     constructors,
@@ -23,17 +33,28 @@ from xpgrad.dropin.lift.opaque_calls import (
 )
 from xpgrad.dropin.lift.root_calls import find_root, is_root_finder
 from xpgrad.dropin.numpy.protocols import is_known
-from xpgrad.dropin.shadows import find_tensors, shadow_or_self
-from xpgrad.dropin.unwrapping import ATOMS
+from xpgrad.dropin.shadows import SHADOWS, find_tensors, shadow_or_self
+from xpgrad.dropin.unwrapping import ATOMS, CONTAINERS
+from xpgrad.tensors.numpy_bridge import tensors_are_arrays
 from xpgrad.tensors.tensor import Tensor
 
 SUBSTITUTES: dict[int, Function] = {}  # by id, as a callee need not be hashable
+_resolved: dict[int, Function] = {}  # the same for NumPy's and xpgrad's functions, once called
 
-_COMPAT_LINALG = "array_api_compat.numpy.linalg"  # SciPy and others keep copies of it
+_COMPAT_LINALG = "array_api_compat.numpy.linalg"  # SciPy and other packages vendor this module
 
 _CACHE = type(functools.cache(print))
-_GETTERS = (operator.itemgetter, operator.attrgetter)
-_DISPATCHER = type(np.sum)
+_GETTERS = (operator.itemgetter, operator.attrgetter, operator.methodcaller)
+_LASTING = (
+    FunctionType,
+    BuiltinFunctionType,
+    np.ufunc,
+    numpy_calls.DISPATCHER,
+    type,
+    ABCMeta,
+    _CACHE,
+)
+_CALL_AS_IT_IS = functools.partial(operator.call)
 _ARRAYS = (Tensor, np.ndarray, np.generic)
 
 
@@ -47,24 +68,88 @@ def substitutes(*originals: Any) -> Callable[[Function], Function]:
 
 @hook
 def callee(function: Any) -> Any:
-    """Where it can, this returns a twin and not a wrapper, so that recursion goes as deep."""
-    if (substitute := SUBSTITUTES.get(id(function))) is not None:
-        return substitute
+    """What lifted code calls in place of `function`.
+
+    For a Python function that is its rewritten copy, not a wrapper, so recursion goes as deep.
+    """
+    if (known := SUBSTITUTES.get(id(function)) or _resolved.get(id(function))) is not None:
+        return known
     kind = type(function)
     if kind is FunctionType:
         return _python_function(function)
-    if kind is np.ufunc or kind is _DISPATCHER:
-        return functools.partial(numpy_calls.call, function)
+    if kind is np.ufunc or kind is numpy_calls.DISPATCHER:
+        return _remembered(function, functools.partial(numpy_calls.call, function))
+    if kind is MethodType or kind is BuiltinFunctionType:
+        return _method_or_compiled(function)
     if not callable(function):
         return function
     if isinstance(function, type):
         return _class(function)
+    return _callable_object(function)
+
+
+@hook
+def cache_callee(function: Any, site: Site) -> Any:
+    """`callee`, noted in the call's site. Bound methods are not kept: their owners may be large."""
+    owner = function.__self__ if type(function) is BuiltinFunctionType else None
+    if type(owner) is np.ndarray:
+        is_plain = not owner.dtype.hasobject and (not SHADOWS or shadow_or_self(owner) is owner)
+        if is_plain and not site.arguments:
+            return function
+        return functools.partial(numpy_calls.call_method, owner, function)
+    target = callee(function)
+    if type(function) in _LASTING and (owner is None or isinstance(owner, ModuleType | Random)):
+        site.filled().callee = function, target
+        if id(function) in SUBSTITUTES or getattr(target, "func", None) is numpy_calls.call:
+            site.native = function
+    return target
+
+
+@hook
+def cache_method(method: MethodType, site: Site) -> tuple[Any, Any]:
+    """The first argument and the function for a call of a bound method."""
+    if type(target := callee(method)) is not MethodType:
+        return target, _CALL_AS_IT_IS
+    site.filled().callee = method.__func__, target.__func__
+    return target.__self__, target.__func__
+
+
+@hook
+def plain_owners(name: str) -> set[type]:
+    """The built-in containers whose method of this name runs as it is."""
+    methods = {kind: vars(kind).get(name) for kind in CONTAINERS}
+    methods = {kind: f for kind, f in methods.items() if type(f) is MethodDescriptorType}
+    return {kind for kind, f in methods.items() if id(f) not in SUBSTITUTES or f in _DICT_READS}
+
+
+@hook
+def dict_read(method: Any) -> Any:
+    return _DICT_READS.get(method, method) if type(method) is MethodDescriptorType else method
+
+
+_DICT_READS = {
+    dict.get: caches.get, dict.setdefault: caches.setdefault, dict.pop: caches.pop,
+    dict.__contains__: caches.contains, dict.__getitem__: caches.look_up,
+}  # fmt: skip
+SUBSTITUTES.update({id(method): substitute for method, substitute in _DICT_READS.items()})
+
+
+def _remembered(function: Any, target: Function) -> Function:
+    """Keep the target for good if the function is a module's own, and so lives on anyway."""
+    module = sys.modules.get(getattr(function, "__module__", None) or "numpy")
+    if getattr(module, "__dict__", {}).get(function.__name__) is function:
+        _resolved[id(function)] = target
+    return target
+
+
+def _callable_object(function: Any) -> Function:
+    kind = type(function)
     if kind is functools.partial:
         return kind(callee(function.func), *function.args, **function.keywords)
     if kind in _GETTERS:
         return functools.partial(_get, function)
     if kind is _CACHE:
-        return functools.partial(_call_cached, function)
+        return functools.partial(caches.call_cached, function)
     if should_rewrite(method := class_attribute(kind, "__call__")):
         return MethodType(callee(method), function)
     return _method_or_compiled(function)
@@ -72,6 +157,10 @@ def callee(function: Any) -> Any:
 
 def _python_function(function: Any) -> Function:
     package = package_of(function)
+    if package == "xpgrad" and not should_rewrite(function):
+        return _remembered(function, unfollowed(function, package))
+    if function.__name__ == "array_namespace":
+        return functools.partial(_array_namespace, function)
     if function.__name__ == "solve" and str(function.__module__).endswith(_COMPAT_LINALG):
         return functools.partial(numpy_calls.call, np.linalg.solve)  # it calls NumPy's C code
     if package == "numpy" and is_known(function):
@@ -89,25 +178,49 @@ def _method_or_compiled(function: Any) -> Function:
     kind: Any = type(function)
     is_bound = kind in (MethodType, BuiltinFunctionType, MethodWrapperType)
     owner = function.__self__ if is_bound else None
-    if isinstance(owner, _ARRAYS) and not should_rewrite(getattr(function, "__func__", None)):
+    if type(owner) in (Tensor, np.ndarray) or (
+        isinstance(owner, _ARRAYS) and not should_rewrite(getattr(function, "__func__", None))
+    ):
         return functools.partial(numpy_calls.call_method, owner, function)
     if isinstance(owner, np.ufunc) or (kind is BuiltinFunctionType and is_known(function)):
         return functools.partial(numpy_calls.call, function)
+    if kind is MethodType and type(owner).__module__.startswith("numpy.random"):
+        return MethodType(functools.partial(_draw, function.__func__), owner)
     if type(owner).__name__ == "SuperLU":  # SciPy's sparse factors, which name no module
         return functools.partial(call_compiled, function)
     if kind is MethodType and type(function.__func__).__module__ in INDIFFERENT:
         return MethodType(callee(function.__func__), owner)
     if owner is not None and kind is not MethodType and function.__qualname__ != function.__name__:
-        unbound = class_attribute(type(owner), function.__name__)
-        if id(unbound) in SUBSTITUTES:
-            return MethodType(SUBSTITUTES[id(unbound)], owner)
-        home = getattr(function, "__objclass__", None) or getattr(unbound, "__objclass__", None)
-        home = home or _compiled_base(owner if isinstance(owner, type) else type(owner))
-        return unfollowed(function, package_of(home))
+        return _compiled_method(function, owner)
     home = getattr(function, "__objclass__", None)
     if home in (np.ndarray, np.generic):
         return functools.partial(_call_unbound, function)
     return unfollowed(function, package_of(home or function))
+
+
+def _compiled_method(function: Any, owner: Any) -> Function:
+    unbound = class_attribute(type(owner), function.__name__)
+    if id(unbound) in SUBSTITUTES:
+        return MethodType(SUBSTITUTES[id(unbound)], owner)
+    home = getattr(function, "__objclass__", None) or getattr(unbound, "__objclass__", None)
+    home = home or _compiled_base(owner if isinstance(owner, type) else type(owner))
+    return unfollowed(function, "" if home is memoryview else package_of(home))
+
+
+def _draw(function: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if ATOMS.issuperset(map(type, (*args, *kwargs.values()))):
+        return function(generator, *args, **kwargs)
+    return call_compiled(MethodType(function, generator), *args, **kwargs)
+
+
+def _array_namespace(function: Any, /, *arrays: Any, **options: Any) -> Any:
+    """Code that is written for the Array API gets xpgrad's, except under an explicit `xg.lift`."""
+    arrays, tensors = find_tensors(arrays)
+    if not tensors or tensors_are_arrays.get():
+        return rewrite(function)(*arrays, **options)
+    is_numeric = [type(x) is np.ndarray and x.dtype.kind in "biufc" for x in arrays]
+    kept = [x for x, is_array in zip(arrays, is_numeric, strict=True) if not is_array]
+    return function(*kept, **options)
 
 
 def _call_unbound(method: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -122,7 +235,7 @@ def _class(kind: type) -> Function:
     if (call := class_attribute(type(kind), "__call__")) is not type.__dict__["__call__"]:
         return MethodType(callee(call), kind)
     if any(map(should_rewrite, constructors(kind))):
-        return functools.partial(_construct, kind)
+        return _constructor(kind)
     base = _compiled_base(kind)
     is_inherited = FunctionType not in map(type, constructors(kind))
     is_inherited &= package_of(base) in INDIFFERENT
@@ -135,32 +248,33 @@ def _compiled_base(kind: type) -> type:
     return next(maker.__self__ for maker in makers if type(maker) is BuiltinFunctionType)  # type: ignore[return-value]
 
 
-def _construct(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (result := substituted(kind, args, kwargs)) is not NotImplemented:
-        return result
-    new = kind.__new__
-    instance = new(kind) if new is object.__new__ else callee(new)(kind, *args, **kwargs)
-    if kind in type(instance).__mro__:
-        callee(type(instance).__init__)(instance, *args, **kwargs)
-    return instance
+def _constructor(kind: Any) -> Function:
+    """What `kind(...)` does, with hooks in `__new__` and `__init__`."""
+    new = None if kind.__new__ is object.__new__ else callee(kind.__new__)
+    initialize, is_scipys = callee(kind.__init__), package_of(kind) == "scipy"
+
+    def construct(*args: Any, **kwargs: Any) -> Any:
+        if is_scipys and (result := substituted(kind, args, kwargs)) is not NotImplemented:
+            return result
+        instance = object.__new__(kind) if new is None else new(kind, *args, **kwargs)
+        if type(instance) is kind:
+            initialize(instance, *args, **kwargs)
+        elif kind in type(instance).__mro__:
+            callee(type(instance).__init__)(instance, *args, **kwargs)
+        return instance
+
+    return construct
 
 
 def _get(getter: Any, whole: Any, /) -> Any:
+    if type(getter) is operator.methodcaller:
+        return getter(shadow_or_self(whole))
     kind, keys = getter.__reduce__()
     if kind is operator.itemgetter:
-        parts = [get_item((whole, key)) for key in keys]
+        parts = [get_item(whole, key) for key in keys]
     else:
         parts = [functools.reduce(callee(getattr), key.split("."), whole) for key in keys]
     return parts[0] if len(parts) == 1 else tuple(parts)
-
-
-def _call_cached(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A tensor is no key. An object may hold one, so its method is not cached either."""
-    if _is_inert((*args, *kwargs.values())):
-        return function(*args, **kwargs)
-    attributes = getattr(args and args[0], "__dict__", {})
-    _, tensors = find_tensors((*args, *kwargs.values(), *attributes.values()))
-    return (callee(function.__wrapped__) if tensors else function)(*args, **kwargs)
 
 
 def _is_inert(item: Any) -> bool:

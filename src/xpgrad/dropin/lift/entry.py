@@ -1,78 +1,67 @@
-"""Into lifted code and out again."""
+"""The wrapper that `lift` returns: what happens as a lifted call starts and ends."""
 
-import copy
-import functools
-from collections.abc import Callable
+import sys
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
-from xpgrad.core.boxes import innermost
-from xpgrad.core.errors import GradientError
+from xpgrad.autodiff.modes import running
 from xpgrad.core.sticky_errors import adviser, reraise_sticky, sticky
-from xpgrad.dropin.lift.inlining import HOOKS, lifted_line
-from xpgrad.dropin.shadows import SHADOWS, is_marked, lifted_call, release, shadow_or_self
-from xpgrad.tensors.pytorch_hints import written_for_numpy
-from xpgrad.tensors.tensor import Tensor
+from xpgrad.dropin.lift.caches import CallState, is_remembered, remembered_result
+from xpgrad.dropin.lift.hidden_reads import check_callers
+from xpgrad.dropin.lift.inline_caches import clear_caches
+from xpgrad.dropin.lift.inlining import HOOKS, Function, lifted_line
+from xpgrad.dropin.shadows import PLAIN_OPERANDS, SHADOWS, drop_abandoned, release, with_shadows
+from xpgrad.dropin.unwrapping import is_traced
+from xpgrad.tensors.numpy_bridge import lifted_call, tensors_are_arrays
 
 
 def _advice() -> str:
     return (
         f"At {lifted_line() or 'the lifted call'}, the value goes into compiled code, or into "
-        "other code that xg.lift cannot follow. Give that call its derivative with xg.custom_vjp, "
+        "other code that cannot be lifted. Give that call its derivative with xg.custom_vjp, "
         "or pass it xg.stop_gradient(value) if a constant is what you want."
     )
 
 
-def lifted(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function, updated=())
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if lifted_call.get() is not None:
-            return _handed_back(HOOKS["callee"](function)(*args, **kwargs))
-        owner, failed = object(), True
-        tokens: tuple[Any, ...] = (
-            lifted_call.set(owner),
-            adviser.set(_advice),
-            written_for_numpy.set(True),
-        )
-        try:
-            with reraise_sticky():
-                result = call(*args, **kwargs)
-            failed = False
-            return result
-        finally:
-            for token in tokens:
-                token.var.reset(token)
-            release(owner, failed)
+def lifted(function: Function, all_tensors: bool = False) -> Function:
+    """The function with hooks. With `all_tensors`, it takes real tensors for arrays too."""
 
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if all_tensors and not tensors_are_arrays.get():
+            token = tensors_are_arrays.set(True)
+            try:
+                return call(*args, **kwargs)
+            finally:
+                tensors_are_arrays.reset(token)
+        if lifted_call.get() is None:
+            return _call_outermost(function, args, kwargs)
+        return with_shadows(HOOKS["callee"](function)(*args, **kwargs))
+
+    call.__dict__.update(is_lifted=True, __wrapped__=function)
     return call
 
 
-def _handed_back(result: Any, depth: int = 0) -> Any:
-    """The result with shadows in place of their arrays, for a caller that has no hooks."""
-    if isinstance(result, np.ndarray | np.inexact | float | Tensor):
-        _check_unmarked(result := shadow_or_self(result))
-        return result
-    if not SHADOWS or depth > 64 or not isinstance(result, tuple | list | dict):
-        return result
-    items = dict(result.items() if isinstance(result, dict) else enumerate(result))
-    handed = {key: _handed_back(item, depth + 1) for key, item in items.items()}
-    if all(handed[key] is item for key, item in items.items()):
-        return result
-    if isinstance(result, tuple):
-        return getattr(type(result), "_make", tuple)(handed.values())
-    result = copy.copy(result)
-    for key, item in handed.items():
-        result[key] = item
+def _call_outermost(function: Function, args: Any, kwargs: Any) -> Any:
+    if SHADOWS:
+        drop_abandoned()
+    state, failed = CallState(), True
+    tokens: tuple[Any, ...] = lifted_call.set(state), adviser.set(_advice)
+    try:
+        with nullcontext() if running.get() else reraise_sticky():  # a transform has its own
+            result = with_shadows(HOOKS["callee"](function)(*args, **kwargs))
+        failed = False
+    finally:
+        for token in tokens:
+            token.var.reset(token)
+        clear_caches()
+        if SHADOWS or np.ndarray not in PLAIN_OPERANDS:
+            release(state, failed)
+        if state.has_traced_keys:
+            state.end(failed)
+    if SHADOWS:
+        check_callers(sys._getframe(1), function)
+    if is_remembered(result) and running.get() and any(map(is_traced, args)):
+        raise sticky(remembered_result())
     return result
-
-
-def _check_unmarked(result: Any) -> None:
-    numbers = innermost(result._borrow()) if isinstance(result, Tensor) else np.asarray(result)
-    is_float = isinstance(numbers, np.ndarray | np.generic) and numbers.dtype.kind in "fc"
-    if is_float and np.isnan(numbers).any() and is_marked(np.atleast_1d(numbers)).any():
-        message = (
-            "Code that xg.lift cannot follow has read a plain array that was given traced values, "
-            "and the result depends on it. Give that call its derivative with xg.custom_vjp."
-        )
-        raise sticky(GradientError(message))

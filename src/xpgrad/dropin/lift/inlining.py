@@ -1,31 +1,36 @@
-"""Which Python functions lift enters, and their rewritten twins."""
+"""Decides which Python functions are rewritten, and keeps their rewritten code."""
 
-import functools
+import opcode
 import sys
 import traceback
 import weakref
-from collections.abc import Callable
-from types import CodeType, FunctionType
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from xpgrad.core.user_code import is_installed, is_standard, package_of, user_line
-from xpgrad.dropin.lift.rewriting import Rewriter, has_hooks
+from xpgrad.dropin.lift.inline_caches import cached, clear_caches
+from xpgrad.dropin.lift.rewriting import Mark, Rewriter, has_hooks
+from xpgrad.tensors.numpy_bridge import tensors_are_arrays
 
-HOOKS: dict[str, Callable[[Any], Any]] = {}  # by the names under which the rewriter asks for them
+Function = Callable[..., Any]
 
-# These pass the caller's numbers and functions on. The rest of the standard library does not.
-_ENTERED_STANDARD = {"contextlib", "copy", "functools", "heapq", "random", "statistics"}
-# These keep their numbers where no tensor can go, so entering them would only cost time.
-_NEVER_ENTERED = {
+HOOKS: dict[str, Function] = {}  # by the names under which the rewriter asks for them
+HOT_CALLS = 300  # after this many calls, a function is rewritten again, with fast paths
+
+# The only modules of the standard library that compute with their caller's numbers or functions.
+_REWRITTEN_STANDARD = {"contextlib", "copy", "functools", "heapq", "random", "statistics"}
+# These packages keep their numbers where no tensor can go, so rewriting would only cost time.
+NEVER_REWRITTEN = {
     "IPython", "_pytest", "cupy", "h5py", "jax", "matplotlib", "numba", "pandas", "polars",
     "pytest", "sympy", "tensorflow", "threadpoolctl", "torch", "xarray", "xpgrad",
 }  # fmt: skip
-_ENTERED_OURS = ("xpgrad.nn.containers", "xpgrad.nn.hooks")  # they lead to a user's `forward`
+_CALLING_FORWARD = ("xpgrad.nn.containers", "xpgrad.nn.hooks")  # they call a user's `forward`
 
-_twins: dict[int, CodeType | None] = {}  # by id, as equal code may come from different files
+_by_original: dict[int, CodeType] = {}  # by id, as equal code may come from different files
 
 
-def hook(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def hook(function: Function) -> Function:
     HOOKS[function.__name__] = function
     return function
 
@@ -36,35 +41,40 @@ def should_rewrite(function: Any) -> bool:
     package = package_of(function)
     if package == "xpgrad":
         is_on_the_way = function.__name__ in ("__call__", "_call_with_hooks", "forward")
-        return is_on_the_way and function.__module__ in _ENTERED_OURS
+        return is_on_the_way and function.__module__ in _CALLING_FORWARD
     if is_standard(function.__code__.co_filename):
-        return package in _ENTERED_STANDARD
-    return package not in _NEVER_ENTERED
-
-
-@functools.cache
-def _rewriter() -> Rewriter:
-    return Rewriter(HOOKS)
+        return package in _REWRITTEN_STANDARD
+    return package not in NEVER_REWRITTEN
 
 
 def rewritten(code: CodeType) -> CodeType:
-    if id(code) not in _twins:
-        _twins[id(code)] = None if has_hooks(code) else _rewriter().rewrite(code)
-        weakref.finalize(code, _twins.pop, id(code), None).atexit = False
-    return _twins[id(code)] or code
+    """The newest version with hooks of this code, which may itself have been rewritten."""
+    if not has_hooks(code):
+        if id(code) not in _by_original:
+            _by_original[id(code)] = Rewriter(code, HOOKS, rewritten).rewrite()
+            weakref.finalize(code, _by_original.pop, id(code), None).atexit = False
+        code = _by_original[id(code)]
+    return code.co_consts[-1].faster or code
 
 
-def rewrite(function: Any) -> Callable[..., Any]:
-    """A twin with hooks, which shares the function's globals, closure and defaults."""
-    twin = FunctionType(
-        rewritten(function.__code__),
-        function.__globals__,
-        function.__name__,
-        function.__defaults__,
-        function.__closure__,
+@hook
+def count_call(mark: Mark) -> None:
+    mark.calls += 1
+    if mark.calls >= HOT_CALLS and mark.faster is None:
+        mark.faster = Rewriter(mark.original, HOOKS, rewritten).rewrite(is_hot=True)
+        clear_caches()
+
+
+def rewrite(function: Any) -> Function:
+    """A copy of the function with hooks. It shares the function's globals, closure and defaults."""
+    code = rewritten(function.__code__)
+    if code is function.__code__:
+        return function
+    copy = FunctionType(
+        code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
     )
-    twin.__qualname__, twin.__kwdefaults__ = function.__qualname__, function.__kwdefaults__
-    return twin
+    copy.__qualname__, copy.__kwdefaults__ = function.__qualname__, function.__kwdefaults__
+    return copy
 
 
 def class_attribute(kind: type, name: str) -> Any:
@@ -75,18 +85,38 @@ def class_attribute(kind: type, name: str) -> Any:
     return None
 
 
-def rewritten_method(owner: Any, name: str) -> Callable[..., Any] | None:
-    """The twin of a special method, which Python itself would call past the hooks."""
-    method = class_attribute(type(owner), name)
-    return rewrite(method).__get__(owner) if should_rewrite(method) else None
+@cached
+def special_method(kind: type, name: str) -> Function | None:
+    """A class's rewritten `__add__` or the like. Python itself would call the original."""
+    method = class_attribute(kind, name)
+    return rewrite(method) if should_rewrite(method) else None
+
+
+def lifted_frames() -> Iterator[FrameType]:
+    """The running frames of rewritten code, innermost first."""
+    stack = traceback.walk_stack(sys._getframe())
+    return (f for f, _ in stack if has_hooks(f.f_code) and package_of(f) != "xpgrad")
 
 
 def lifted_line() -> str:
     """The user's line for an error message, and the library's line if the call has entered one."""
-    stack = traceback.walk_stack(sys._getframe())
-    lifted = [(f, n) for f, n in stack if has_hooks(f.f_code) and package_of(f) != "xpgrad"]
+    lifted = [(frame, frame.f_lineno) for frame in lifted_frames()]
     if not lifted:
         return ""
     inner = lifted[0][0].f_code.co_filename, lifted[0][1]
     own = user_line((f, n) for f, n in lifted if not is_installed(f.f_code.co_filename)) or inner
     return "{}, line {}".format(*own) + " (by way of {}, line {})".format(*inner) * (own != inner)
+
+
+def has_try(code: CodeType) -> bool:
+    """Whether the code has a try statement: an exception handler that is not a `with` block's."""
+    count, number = code.co_code[::2].count, opcode.opmap
+    return count(number["PUSH_EXC_INFO"]) > count(number["WITH_EXCEPT_START"])
+
+
+def expects_python_errors() -> bool:
+    """Whether a traced float should raise as Python's does, for `1 / x` at 0 or for `x.shape`.
+
+    It should if the code may catch the error. If not, a transform gives the tensor's answer.
+    """
+    return tensors_are_arrays.get() or any(has_try(frame.f_code) for frame in lifted_frames())

@@ -50,11 +50,12 @@ def _vectorized(self: Any, /, *args: Any, **kwargs: Any) -> Any:
 @substitutes(np.ndenumerate)
 def _enumerated(array: Any) -> Any:
     array = numpy_calls.call(np.asarray, array)
-    return ((place, get_item((array, place))) for place in np.ndindex(array.shape))
+    return ((place, get_item(array, place)) for place in np.ndindex(array.shape))
 
 
-for _original in (dataclasses.replace, getattr(dataclasses, "_replace", dataclasses.replace)):
-    substitutes(_original)(lambda *args, _run=_original, **kwargs: rewrite(_run)(*args, **kwargs))
+for _name in ("replace", "_replace", "asdict", "_asdict_inner", "astuple", "_astuple_inner"):
+    if _original := getattr(dataclasses, _name, None):
+        substitutes(_original)(lambda *args, _f=_original, **named: rewrite(_f)(*args, **named))
 substitutes(np.finfo)(lambda dtype: np.finfo(dtype.dtype if isinstance(dtype, Tensor) else dtype))
 
 

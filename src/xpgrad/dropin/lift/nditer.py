@@ -42,10 +42,10 @@ class _Iterator:
     def __getitem__(self, which: int) -> Any:
         array = self.operands[which]
         place = np.unravel_index(self.indices[which], array.shape)
-        return get_item((array, (*map(int, place), ...)))
+        return get_item(array, (*map(int, place), ...))
 
     def __setitem__(self, which: int, value: Any) -> None:
-        set_item((value, self[which], ...))
+        set_item(value, self[which], ...)
 
     @property
     def value(self) -> Any:

@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 import operator
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,20 +12,28 @@ import numpy as np
 
 from xpgrad.core.devices import host
 from xpgrad.dropin.lift.access import iterable
+from xpgrad.dropin.lift.caches import check_equal
 from xpgrad.dropin.lift.entry import lifted
-from xpgrad.dropin.lift.inlining import rewritten_method
+from xpgrad.dropin.lift.hidden_reads import check_operand
+from xpgrad.dropin.lift.inline_caches import NUMBERS
+from xpgrad.dropin.lift.inlining import special_method
+from xpgrad.dropin.lift.text import checked
 from xpgrad.dropin.numpy.operands import array_of, map_tensors
 from xpgrad.dropin.numpy.protocols import apply_function, apply_ufunc
 from xpgrad.dropin.numpy.registry import IMPLEMENTATIONS
-from xpgrad.dropin.shadows import find_tensors, shadow_or_self, writable
+from xpgrad.dropin.shadows import SHADOWS, find_tensors, shadow_or_self, with_shadows, writable
 from xpgrad.dropin.unwrapping import (
     ATOMS,
     as_number,
+    as_real,
     concrete_value,
+    is_left_alone,
     is_traced,
+    like_operands,
     untraced_to_numpy,
 )
 from xpgrad.tensors.functions.creation import asarray
+from xpgrad.tensors.numpy_bridge import is_real_tensor
 from xpgrad.tensors.pandas_checks import check_reduction
 from xpgrad.tensors.tensor import Tensor
 
@@ -39,7 +48,14 @@ _WRITING_METHODS = (
     "__itruediv__",
 )
 _CALLING_BACK = {np.apply_along_axis, np.apply_over_axes, np.fromfunction, np.piecewise}
+_COMPARING = (np.allclose, np.array_equal, np.array_equiv)
+_READING_METHODS = frozenset({
+    "all", "any", "astype", "clip", "conj", "copy", "cumsum", "flatten", "max", "mean", "min",
+    "prod", "ravel", "reshape", "squeeze", "std", "sum", "transpose", "var",
+})  # fmt: skip
+_NUMBERS, _SEQUENCES = NUMBERS.types, (list, tuple)
 
+DISPATCHER = type(np.sum)  # of the functions that take part in `__array_function__`
 Arguments = tuple[list[Any], dict[str, Any], list[Tensor]]
 
 
@@ -80,27 +96,68 @@ def _finished(result: Any, given: Any, handed: Any, tensors: list[Tensor]) -> An
     for original, passed in zip(given, handed, strict=True):
         if result is passed and isinstance(original, np.ndarray) and original.dtype.kind != "O":
             return original
-    return untraced_to_numpy(result, tensors)
+    return like_operands(result, tensors)
+
+
+def _simple_tensors(args: Iterable[Any]) -> list[Tensor] | None:
+    """The tensors among arguments that need no preparing, or None if one of them does."""
+    tensors, has_arrays = [], False
+    for x in args:
+        kind = type(x)
+        if kind is Tensor and not x._is_weak_scalar:
+            tensors.append(x)
+        elif kind is np.ndarray and x.dtype.kind in "biufc":
+            if SHADOWS and shadow_or_self(x) is not x:
+                return None
+            has_arrays = True
+        elif kind not in _NUMBERS and not (
+            kind in _SEQUENCES and _NUMBERS.issuperset(map(type, x))
+        ):
+            return None
+    return None if has_arrays and tensors and tensors[0].device is not host() else tensors
 
 
 def call(function: Any, /, *given: Any, **named: Any) -> Any:
     """Call a NumPy function, a ufunc or a method of one."""
+    tensors = _simple_tensors((*given, *named.values()) if named else given)
+    if tensors == [] and function not in _CALLING_BACK:
+        return function(*given, **named)
+    if tensors and "out" not in named and len(given) <= _inputs_of(function):
+        if type(function) is np.ufunc:
+            return like_operands(function(*given, **named), tensors)
+        return like_operands(apply_function(function, given, named), tensors)
+    result = _call(function, given, named)
+    if result is True and function in _COMPARING and len(given) > 1:
+        check_equal(*given[:2])
+    return result
+
+
+@functools.cache
+def _inputs_of(function: Any) -> int:
+    """How many leading arguments are only read. It is -1 for functions that need more care."""
+    if type(function) is np.ufunc:
+        return function.nin
+    if type(function) is not DISPATCHER or function in {*_WRITING, *_CALLING_BACK, *_COMPARING}:
+        return -1
+    return min(_out_position(function), default=sys.maxsize)
+
+
+def _call(function: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
     if function is np.fromiter and given and isinstance(given[0], Iterable):  # it may yield tensors
         count = named.get("count", given[2] if len(given) > 2 else -1)
-        given = (
-            list(itertools.islice(iterable(given[0]), count if count >= 0 else None)),
-            *given[1:],
-        )
+        items = itertools.islice(iterable(given[0]), count if count >= 0 else None)
+        given = (list(items), *given[1:])
     args, kwargs, tensors = arguments([*map(_as_array, given)], named)
     if function in _CALLING_BACK:  # the callback may bring tensors in
-        return untraced_to_numpy(
-            apply_function(function, tuple(map(_callback, args)), kwargs), tensors
-        )
+        return like_operands(apply_function(function, tuple(map(_callback, args)), kwargs), tensors)
     if not tensors:
-        return function(*given, **named)
+        return checked(function(*given, **named), given)
     if function in (np.array, np.asarray) and _wants_objects(*args, **kwargs):
         return _objects(args[0])
     ufunc = getattr(function, "__self__", function)
+    is_conversion = not isinstance(ufunc, np.ufunc | DISPATCHER)  # such as np.asarray
+    if is_conversion and all(is_left_alone(x) and not is_traced(x) for x in tensors):
+        return function(*given, **named)
     if isinstance(ufunc, np.ufunc):
         method = "__call__" if ufunc is function else function.__name__
         written = {"at": [0], "__call__": range(ufunc.nin, ufunc.nargs)}.get(method, ())
@@ -109,6 +166,9 @@ def call(function: Any, /, *given: Any, **named: Any) -> Any:
     else:
         _prepared(args, kwargs, tensors, [0] if function in _WRITING else _out_position(function))
         result = apply_function(function, tuple(args), dict(kwargs))
+    if is_conversion and any(map(is_real_tensor, tensors)) and isinstance(result, Tensor):
+        result, tensors = result[...] if result._is_mutable else result.copy(), []
+        result._is_real = False
     return _finished(result, (*given, *named.values()), (*args, *kwargs.values()), tensors)
 
 
@@ -131,9 +191,10 @@ def _as_array(x: Any) -> Any:
     if type(x) in (list, tuple):
         return x if not x or not hasattr(x[0], "__array__") else type(x)(map(_as_array, x))
     overrides = hasattr(x, "__array_ufunc__") or hasattr(x, "__array_function__")
-    if overrides or (method := rewritten_method(x, "__array__")) is None:
+    if overrides or (method := special_method(type(x), "__array__")) is None:
+        check_operand(x)
         return x
-    array = shadow_or_self(method())
+    array = shadow_or_self(method(x))
     return array if isinstance(array, Tensor) else x
 
 
@@ -162,27 +223,40 @@ def _callback(item: Any) -> Any:
 
 def call_method(owner: Any, method: Any, /, *given: Any, **named: Any) -> Any:
     """Call a method of an ndarray, of a NumPy scalar or of a tensor."""
+    name, tensors = method.__name__, _simple_tensors((owner, *given, *named.values()))
+    if tensors == []:
+        return method(*given, **named)
+    if isinstance(owner, Tensor):
+        check_reduction(owner, name, given, named)
+        only_reads = name in _READING_METHODS and "out" not in named
+        if only_reads and tensors and is_traced(owner) and np.ndarray not in map(type, given):
+            return like_operands(method(*given, **named), tensors)
+        if not hasattr(np.ndarray, name) or is_left_alone(owner):  # such as detach
+            return as_real(method(*with_shadows(given), **with_shadows(named)), [owner])
+    return _call_method(owner, method, given, named)
+
+
+def _call_method(owner: Any, method: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
     name = method.__name__
     args, kwargs, tensors = arguments((owner, *given), named)
     if not tensors or (owner.dtype.kind == "O" and name in ("tolist", "copy", "ravel", "reshape")):
-        return method(*given, **named)
-    if isinstance(owner, Tensor) and not hasattr(np.ndarray, name):  # such as detach
-        return method(*args[1:], **kwargs)
+        return checked(method(*given, **named), [owner])
     is_written = name in _WRITING_METHODS
     _prepared(args, kwargs, tensors, [0] if is_written else _out_position(getattr(np, name, None)))
     x, *rest = args
     if is_written and isinstance(x, np.ndarray):
         return method(*map_tensors(concrete_value, rest), **map_tensors(concrete_value, kwargs))
     x = x if isinstance(x, Tensor) else array_of(x)
-    check_reduction(x, name, given, named)
     if name == "tolist":
         return _as_lists(x)
     if name == "item":
         return as_number(x if not rest else x[(*rest,)] if len(rest) > 1 else x.ravel()[rest[0]])
     if name == "__deepcopy__" and type(x) is Tensor and is_traced(x):
-        return x.copy()
+        return x.copy("K")
     result = getattr(x, name)(*rest, **kwargs)
-    if x is owner and not is_traced(x):  # a tensor that the code made for itself
+    if (
+        x is owner and not is_traced(x) and x._is_real is None
+    ):  # a tensor that the code made for itself
         return result
     return _finished(result, (owner, *given, *named.values()), (*args, *kwargs.values()), tensors)
 

@@ -1,49 +1,55 @@
-"""Calls of code that gets no hooks: compiled code, xpgrad itself, and what is not entered."""
+"""Calls of code that gets no hooks: compiled code, xpgrad, and packages that are not rewritten."""
 
 import functools
-import operator
 import sys
-from collections.abc import Callable
-from types import CellType, FunctionType, MethodType
+import threading
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import advice, sticky
-from xpgrad.core.user_code import package_of
+from xpgrad.core.user_code import is_installed, package_of
 from xpgrad.dropin.lift import numpy_calls
 from xpgrad.dropin.lift.entry import lifted
-from xpgrad.dropin.lift.inlining import class_attribute
-from xpgrad.dropin.lift.operators import for_display
+from xpgrad.dropin.lift.hidden_reads import refuse_hidden
+from xpgrad.dropin.lift.inline_caches import NUMBERS
+from xpgrad.dropin.lift.inlining import Function, class_attribute
 from xpgrad.dropin.lift.random_calls import draw
+from xpgrad.dropin.lift.text import checked, for_display
 from xpgrad.dropin.numpy.operands import map_tensors
 from xpgrad.dropin.numpy.registry import name_of
-from xpgrad.dropin.shadows import SHADOWS, find_tensors, shadow_or_self
-from xpgrad.dropin.unwrapping import concrete_value, has_numbers, is_traced, untraced_to_numpy
+from xpgrad.dropin.shadows import SHADOWS, find_tensors, with_shadows
+from xpgrad.dropin.unwrapping import (
+    as_real,
+    concrete_value,
+    has_numbers,
+    is_traced,
+    untraced_to_numpy,
+)
 from xpgrad.tensors.to_python import is_followed
 
-Function = Callable[..., Any]
-
-# These store, compare and pass on any object, or they look at their caller's frame.
+# Modules that are called as they are: they take any object, or look at their caller's frame.
 INDIFFERENT = {
     "_abc", "_bisect", "_collections", "_contextvars", "_functools", "_heapq", "_operator",
-    "_queue", "_thread", "_warnings", "_weakref", "abc", "builtins", "collections", "dataclasses",
-    "enum", "functools", "importlib", "inspect", "itertools", "operator", "queue", "sys",
-    "traceback", "types", "typing",
+    "_queue", "_random", "_thread", "_warnings", "_weakref", "abc", "builtins", "collections",
+    "dataclasses", "enum", "functools", "importlib", "inspect", "itertools", "operator", "queue",
+    "sys", "traceback", "types", "typing",
 }  # fmt: skip
+_PASSING_ON = ("xpgrad.transforms", "xpgrad.compiler", "xpgrad.dropin")
 _DISPLAYING = {"IPython", "logging", "matplotlib", "pprint"}
 
 
 def unfollowed(function: Any, package: str) -> Function:
+    if package == "xpgrad" or package_of(type(function)) == "xpgrad":
+        return functools.partial(_call_ours, function)
     if package in INDIFFERENT:
         return function
     if package in _DISPLAYING:
         return functools.partial(call_showing, function)
-    if package == "xpgrad":
-        return functools.partial(_call_ours, function)
     code = constructors(function) if isinstance(function, type) else (function,)
     is_python = any(type(part) is FunctionType for part in code)
     is_python |= type(class_attribute(type(function), "__call__")) is FunctionType
-    return functools.partial(_call_unentered if is_python else call_compiled, function)
+    return functools.partial(_call_python if is_python else call_compiled, function)
 
 
 def constructors(kind: type) -> tuple[Any, ...]:
@@ -51,12 +57,12 @@ def constructors(kind: type) -> tuple[Any, ...]:
 
 
 def substituted(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The result of our own version of a routine, if it has one and gets a tensor."""
+    """The result of xpgrad's version of a routine, or NotImplemented if that is not needed."""
     owner = type(getattr(function, "__self__", None))
     if owner.__module__.startswith("numpy.random"):
         args, kwargs, tensors = numpy_calls.arguments(args, kwargs)
         return draw(function, args, kwargs) if tensors else NotImplemented
-    if "scipy" not in sys.modules:  # its compiled routines often name no package
+    if "scipy" not in sys.modules:  # SciPy's compiled routines often name no package
         return NotImplemented
     from xpgrad.dropin.scipy import holds_traced_sparse, substitute_for
 
@@ -69,41 +75,31 @@ def substituted(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _handed_over(argument: Any) -> Any:
-    is_function = type(argument) in (FunctionType, MethodType, functools.partial)
-    is_ours = is_function and package_of(argument) == "xpgrad"
-    return lifted(argument) if is_function and not is_ours else shadow_or_self(argument)
+    """An argument for code without hooks: a callback is lifted, and an array is its shadow."""
+    if type(argument) not in (FunctionType, MethodType, functools.partial):
+        return with_shadows(argument)
+    if package_of(argument) == "xpgrad":
+        return argument
+    return functools.update_wrapper(lifted(argument), argument, updated=())
 
 
 def _call_ours(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    def handed(x: Any) -> Any:
-        return find_tensors(x)[0] if type(x) in (list, tuple) else _handed_over(x)
-
-    function = _lifted_inside(function)
-    return function(*map(handed, args), **{name: handed(x) for name, x in kwargs.items()})
-
-
-def _lifted_inside(transformed: Any) -> Any:
-    """`grad(lift(f))` for a `grad(f)` or a `checkpoint(f)` that was made before the lifted call."""
-    inner = getattr(transformed, "__wrapped__", None)
-    if inner is None or str(transformed.__module__).startswith("xpgrad"):
-        return transformed
-    if type(transformed) is not FunctionType or not transformed.__closure__:
-        return transformed
-
-    def replaced(cell: CellType) -> CellType:
-        if cell.cell_contents is inner:
-            return CellType(lifted(inner))
-        is_on_the_way = getattr(cell.cell_contents, "__wrapped__", None) is inner
-        return CellType(_lifted_inside(cell.cell_contents)) if is_on_the_way else cell
-
-    if transformed.__code__ is lifted(inner).__code__:
-        return transformed
-    closure = tuple(map(replaced, transformed.__closure__))
-    return FunctionType(transformed.__code__, transformed.__globals__, closure=closure)
+    if SHADOWS:
+        args, kwargs = with_shadows(args), with_shadows(kwargs)
+    result = function(*args, **kwargs)
+    # A transform returns what its function does, and a library may have taken xpgrad for NumPy.
+    is_python = type(function) is FunctionType
+    module = function.__globals__["__name__"] if is_python else type(function).__module__
+    if module.startswith(_PASSING_ON) or is_installed(sys._getframe(1).f_code.co_filename):
+        return result
+    return as_real(result, args)
 
 
 def call_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """No tensor gets through: C code may trust its Python wrapper to have made it an ndarray."""
+    is_safe = not SHADOWS or type(getattr(function, "__self__", None)) is ModuleType
+    if is_safe and not kwargs and NUMBERS.types.issuperset(map(type, args)):
+        return function(*args)
     result = substituted(function, args, kwargs)
     if result is not NotImplemented:
         return result
@@ -111,14 +107,23 @@ def call_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if any(is_followed(x) or not has_numbers(x) for x in tensors):
         raise _refused(function)
     handed, named = map_tensors(concrete_value, handed), map_tensors(concrete_value, named)
-    return function(*map(_handed_over, handed), **{k: _handed_over(x) for k, x in named.items()})
+    handed, named = [*map(_handed_over, handed)], {k: _handed_over(x) for k, x in named.items()}
+    _check_hidden(function, handed, named)
+    return checked(function(*handed, **named), args)
 
 
-def _call_unentered(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Python code without hooks may still work on tensors, which refuse it their numbers."""
-    args, kwargs = _with_shadows(args), _with_shadows(kwargs)
-    try:
+def _call_python(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call Python code that has no hooks. Tensors raise if it takes their numbers."""
+    if _starts_thread(function, args):
+        args, kwargs = (
+            tuple(map(_handed_over, args)),
+            {k: _handed_over(x) for k, x in kwargs.items()},
+        )
         return function(*args, **kwargs)
+    args, kwargs = with_shadows(args), with_shadows(kwargs)
+    _check_hidden(function, args, kwargs)
+    try:
+        return checked(function(*args, **kwargs), args)
     except (TypeError, ValueError, AttributeError) as error:
         _, tensors = find_tensors((*args, *kwargs.values()))
         if isinstance(error, GradientError) or not any(map(is_traced, tensors)):
@@ -126,15 +131,17 @@ def _call_unentered(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise _refused(function) from error
 
 
-def _with_shadows(item: Any, depth: int = 3) -> Any:
-    """Also inside containers, as pandas would take the marked NaN for a missing value."""
-    if not SHADOWS or not depth or type(item) not in (list, tuple, dict):
-        return shadow_or_self(item)
-    old = list(item.values() if type(item) is dict else item)
-    new = [_with_shadows(part, depth - 1) for part in old]
-    if all(map(operator.is_, old, new)):
-        return item
-    return dict(zip(item, new, strict=True)) if type(item) is dict else type(item)(new)
+def _starts_thread(function: Any, args: Any) -> bool:
+    if not any(package_of(function) == name for name in ("threading", "concurrent")):
+        return False
+    return function is threading.Thread or bool(
+        args and type(args[0]).__name__ == "ThreadPoolExecutor"
+    )
+
+
+def _check_hidden(function: Any, args: Any, kwargs: Any) -> None:
+    if SHADOWS:
+        refuse_hidden(name_of(function), (function, *args, *kwargs.values()))
 
 
 def _refused(function: Any) -> Exception:

@@ -8,15 +8,29 @@ from typing import Any
 import numpy as np
 
 from xpgrad.autodiff.modes import paused_below
+from xpgrad.core.boxes import Box
 from xpgrad.core.devices import host
 from xpgrad.core.dtypes import PYTHON_NUMBERS
-from xpgrad.dropin.lift.inlining import HOOKS, class_attribute, rewritten_method
+from xpgrad.core.user_code import package_of
+from xpgrad.dropin.lift.caches import check_equal
+from xpgrad.dropin.lift.hidden_reads import check_operand
+from xpgrad.dropin.lift.inline_caches import cached
+from xpgrad.dropin.lift.inlining import (
+    HOOKS,
+    Function,
+    class_attribute,
+    expects_python_errors,
+    special_method,
+)
+from xpgrad.dropin.lift.text import for_text
 from xpgrad.dropin.shadows import SHADOWS, find_tensors, shadow_or_self, writable
 from xpgrad.dropin.unwrapping import (
     ATOMS,
+    CONTAINERS,
     concrete_value,
     has_numbers,
     is_traced,
+    like_operands,
     untraced_to_numpy,
 )
 from xpgrad.tensors.functions.creation import asarray
@@ -31,9 +45,11 @@ _MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "
 _MAY_RAISE = ("truediv", "floordiv", "mod", "pow")  # for Python's numbers, where NumPy's warn
 
 _NUMERIC = (Tensor, np.ndarray, np.generic, int, float, complex)
+_UNSHADOWED = ATOMS | {np.ndarray}  # operands that need no hook, unless they have a shadow
+_BUILT_IN = ATOMS | CONTAINERS
 _SPARSE_MODULES = ("scipy.sparse", "xpgrad.dropin.scipy")
 
-OPERATORS: dict[Any, Callable[..., Any]] = {}  # what stands in for `operator.add` and the like
+OPERATORS: dict[Any, Function] = {}  # the substitutes for `operator.add` and the like
 
 
 class _Binary:
@@ -41,45 +57,58 @@ class _Binary:
         self.name, self.mirrored, self.in_place = name, f"__{mirrored}__", in_place
         self.methods = [f"__i{name}__", f"__{name}__"][1 - in_place :]
         self.native = getattr(operator, self.methods[0])
-        OPERATORS[self.native] = self.apply
+        OPERATORS[self.native] = self.hook
+        self.may_be_direct = not in_place and name not in ("eq", "ne")
 
-    def hook(self, pair: tuple[Any, Any]) -> Any:
-        a, b = pair
-        if type(a) in ATOMS and type(b) in ATOMS:
-            return self.native(a, b)
-        return self.apply(a, b)
+    def hook(self, a: Any, b: Any) -> Any:
+        left, right = type(a), type(b)
+        if left is Tensor or right is Tensor:
+            if self.may_be_direct and _are_direct(a, b):
+                tensors = (a, b) if left is right else (a if left is Tensor else b,)
+                return like_operands(self.native(a, b), tensors)
+        elif left in _UNSHADOWED and right in _UNSHADOWED:
+            if not SHADOWS or (shadow_or_self(a) is a and shadow_or_self(b) is b):
+                return self.native(a, b)
+        elif method := _own_operator(left, right, self.methods[0]):
+            result = method(a, b)
+            return self.apply(a, b) if result is NotImplemented else result
+        result = self.apply(a, b)
+        if self.name in ("eq", "ne") and _is_everywhere(result, self.name == "eq", (a, b)):
+            check_equal(a, b)
+        return result
 
     def apply(self, a: Any, b: Any) -> Any:
         if isinstance(a, _NUMERIC) and isinstance(b, _NUMERIC):
             return self.on_arrays(a, b)
         if type(a) in (str, bytes) and self.name == "mod":
-            return a % (tuple(map(for_display, b)) if type(b) is tuple else for_display(b))
-        if type(a) is Fraction or type(b) is Fraction:  # beside a float, it counts as one
-            if isinstance(a, Tensor) or isinstance(b, Tensor):
-                return self.apply(*(float(x) if type(x) is Fraction else x for x in (a, b)))
-        elif self.name == "matmul" and hasattr(a, "iloc") and isinstance(shadow_or_self(b), Tensor):
-            return shadow_or_self(b).__rmatmul__(
-                a
-            )  # pandas leaves every other operator to the tensor
-        if (product := self.with_sparse(a, b)) is not NotImplemented:
-            return product
-        for owner, method, other in self.attempts(a, b):
-            if (followed := rewritten_method(owner, method)) is not None:
-                result = followed(other)
-                if result is not NotImplemented:
-                    return result
-            elif owner is a and method in self.methods[:-1] and hasattr(a, method):
-                break
+            return a % ({k: for_text(x) for k, x in b.items()} if type(b) is dict else for_text(b))
+        if type(a) in _BUILT_IN and type(b) in _BUILT_IN:
+            return self.native(a, b)
+        for attempt in (self.with_library_operand, self.with_special_methods):
+            if (result := attempt(a, b)) is not NotImplemented:
+                return result
+        check_operand(a), check_operand(b)
         if isinstance(a, Tensor | np.ndarray | np.floating) or isinstance(b, Tensor | np.ndarray):
             return self.on_arrays(a, b)
         return self.native(a, b)
+
+    def with_special_methods(self, a: Any, b: Any) -> Any:
+        for owner, name, other in self.attempts(a, b):
+            if (method := special_method(type(owner), name)) is not None:
+                if (result := method(owner, other)) is not NotImplemented:
+                    return result
+            elif owner is a and name in self.methods[:-1] and hasattr(a, name):
+                break
+        return NotImplemented
 
     def attempts(self, a: Any, b: Any) -> list[tuple[Any, str, Any]]:
         """The special methods that Python would try, up to the first that is compiled."""
         left, right = [(a, method, b) for method in self.methods], [(b, self.mirrored, a)]
         if isinstance(a, _NUMERIC):
             return right if _defers(a, b) else []
-        if class_attribute(type(a), self.methods[-1]) and not rewritten_method(a, self.methods[-1]):
+        if class_attribute(type(a), self.methods[-1]) and not special_method(
+            type(a), self.methods[-1]
+        ):
             return left[:-1]
         if type(a) is type(b):
             return left
@@ -90,7 +119,13 @@ class _Binary:
             [*left[:-1], *right, left[-1]] if isinstance(b, type(a)) and overrides else left + right
         )
 
-    def with_sparse(self, a: Any, b: Any) -> Any:
+    def with_library_operand(self, a: Any, b: Any) -> Any:
+        """Operators with a Fraction, a DataFrame or a sparse matrix, which tensors do not know."""
+        has_tensor = isinstance(a, Tensor) or isinstance(b, Tensor)
+        if has_tensor and Fraction in (type(a), type(b)):  # beside a float, it counts as one
+            return self.apply(*(float(x) if type(x) is Fraction else x for x in (a, b)))
+        if self.name == "matmul" and hasattr(a, "iloc") and isinstance(shadow_or_self(b), Tensor):
+            return shadow_or_self(b).__rmatmul__(a)  # pandas defers in every other operator
         modules = type(a).__module__, type(b).__module__
         if not any(str(name).startswith(_SPARSE_MODULES) for name in modules):
             return NotImplemented
@@ -114,8 +149,10 @@ class _Binary:
         result = self.on_tensors(left, right)
         if result is left:
             return a
-        was_traced = left is not a or right is not b or any(map(is_traced, tensors))
-        return untraced_to_numpy(result) if was_traced and not paused_below.get() else result
+        is_numpy = left is not a or right is not b or any(x._is_real is False for x in tensors)
+        if paused_below.get() or not (is_numpy or any(map(is_traced, tensors))):
+            return result
+        return like_operands(result, tensors)
 
     def on_tensors(self, a: Any, b: Any) -> Any:
         a_is_number, b_is_number = _is_number(a), _is_number(b)
@@ -125,12 +162,43 @@ class _Binary:
 
     def on_numbers(self, a: Any, b: Any) -> Any:
         """Python's numbers raise for 1 / 0, and give (-1) ** 0.5 as a complex number."""
-        may_raise = self.name in _MAY_RAISE and has_numbers(a) and has_numbers(b)
-        if may_raise and type(self.native(concrete_value(a), concrete_value(b))) is complex:
-            a = a + 0j
+        if self.name in _MAY_RAISE and has_numbers(a) and has_numbers(b):
+            try:
+                a = (
+                    a + 0j
+                    if type(self.native(concrete_value(a), concrete_value(b))) is complex
+                    else a
+                )
+            except ArithmeticError:
+                if expects_python_errors():
+                    raise
         result = self.native(a, b)
         result._is_weak_scalar = True
         return result
+
+
+def _are_direct(a: Any, b: Any) -> bool:
+    """Whether the tensor's own operator is right: the common case, which must be quick."""
+    x, other = (a, b) if type(a) is Tensor else (b, a)
+    value, kind = x._cell.value, type(other)
+    if x._is_weak_scalar or not isinstance(value, Box) or paused_below.get():
+        return False
+    if kind is np.ndarray:
+        return other.dtype.kind != "O" and shadow_or_self(other) is other and x.device is host()
+    return not other._is_weak_scalar if kind is Tensor else kind in PYTHON_NUMBERS
+
+
+@cached
+def _own_operator(left: type, right: type, name: str) -> Function | None:
+    """The left operand's rewritten method, if the right operand cannot come first."""
+    comes_first = (left is right or right in ATOMS) and package_of(left) != "scipy"
+    return special_method(left, name) if comes_first else None
+
+
+def _is_everywhere(result: Any, flag: bool, operands: tuple[Any, Any]) -> bool:
+    """Whether a comparison of tensors gave `flag` for all elements."""
+    is_known = type(result) in (bool, np.bool, np.ndarray) and bool(find_tensors(operands)[1])
+    return is_known and bool(np.all(result == flag))
 
 
 def _is_number(x: Any) -> bool:
@@ -138,7 +206,7 @@ def _is_number(x: Any) -> bool:
 
 
 def _beside(x: Any, other: Any, is_number: bool) -> Any:
-    """An operand as it meets another: a number in its dtype, and a plain array on its device."""
+    """Prepare an operand: a number gets the other's dtype, and a plain array its device."""
     if is_number:
         if isinstance(x, Tensor) and x.dtype.kind in "fc" and hasattr(other, "dtype"):
             weak = np.result_type(other.dtype, x.dtype.type().item())
@@ -158,23 +226,16 @@ def _defers(a: Any, b: Any) -> bool:
     return getattr(b, "__array_priority__", 0) > 0 or not (is_array_like or a.shape)
 
 
-def for_display(x: Any) -> Any:
-    """What to print or plot for a value."""
-    x = shadow_or_self(x)
-    if type(x) in (list, tuple) and not ATOMS.issuperset(map(type, x)):
-        return type(x)(map(for_display, x))
-    return concrete_value(x) if has_numbers(x) else x
-
-
 def _unary(name: str, native: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def apply(x: Any) -> Any:
         if type(x) in ATOMS:
             return native(x)
         x = shadow_or_self(x) if SHADOWS else x
         if not isinstance(x, Tensor):
-            method = rewritten_method(x, name)
-            return native(x) if method is None else method()
+            check_operand(x)
+            return (special_method(type(x), name) or native)(x)
         result = native(x)
+        result._is_real = x._is_real
         result._is_weak_scalar = x._is_weak_scalar
         return result
 

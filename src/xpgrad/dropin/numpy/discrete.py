@@ -57,7 +57,7 @@ for _function in ON_FORMS:
 def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
     is_equal = _on_values(np.array_equal, a1, a2, equal_nan)
     followed = [x for x in (a1, a2) if isinstance(x, Tensor) and is_followed(x)]
-    if is_equal and len(followed) == 1 and _is_input(followed[0]):
+    if is_equal and len(followed) == 1 and is_input(followed[0]):
         message = (
             "np.array_equal found the input equal to a constant, as a cache does. What the code "
             "then returns for this one point has no gradient. Clear the cache or turn it off, or "
@@ -67,15 +67,15 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
     return is_equal
 
 
-def _is_input(x: Tensor) -> bool:
-    """Whether this is a whole input of `grad`, or a copy of one."""
+def is_input(x: Tensor, parts: int = 1) -> bool:
+    """Whether this is a whole input of `grad`, or one of so many equal parts of it."""
     value = x._borrow()
     if type(value) is not ReverseBox or value.trace is TAPE:
         return False
     node: Any = value.node
     while is_view(node):
         node = node.parents[0]
-    return node.op is None and 0 < x.size == math.prod(node.shape)
+    return node.op is None and 0 < parts * x.size == math.prod(node.shape)
 
 
 @implements(np.allclose)

@@ -1,0 +1,103 @@
+"""Raises where code without hooks could read an array that has a shadow.
+
+Such code would find the right numbers in the array, but not their derivatives. An array that is
+an argument is replaced by its shadow. This file finds those that are held inside other objects.
+"""
+
+import gc
+from collections.abc import Iterable
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core.errors import GradientError
+from xpgrad.core.sticky_errors import advice, sticky
+from xpgrad.core.user_code import is_library, is_library_class, package_of
+from xpgrad.dropin.lift.inline_caches import cached
+from xpgrad.dropin.lift.inlining import NEVER_REWRITTEN, class_attribute
+from xpgrad.dropin.lift.rewriting import has_hooks
+from xpgrad.dropin.shadows import SHADOWS, root_of
+from xpgrad.dropin.unwrapping import ATOMS, is_traced
+from xpgrad.tensors.tensor import Tensor
+
+MAX_DEPTH = 8  # references from an argument to an array
+
+_WRAPPING = NEVER_REWRITTEN - {"xpgrad"} | {"_ctypes", "array", "mmap"}
+
+
+def reaches_shadow(objects: Iterable[object], names: set[str] | None = None) -> bool:
+    """Whether the objects refer to memory with a traced shadow.
+
+    With `names`, only attributes of these names are followed in the user's own objects.
+    """
+    owners = set()
+    for shadow in list(SHADOWS.values()):
+        owner: Any = shadow.root() if is_traced(shadow.tensor) else None
+        while owner is not None:  # the array, and the buffer that it may borrow
+            owners.add(id(owner))
+            owner = owner.obj if type(owner) is memoryview else getattr(owner, "base", None)
+    level, seen = list(objects), set()
+    for _ in range(MAX_DEPTH if owners else 0):
+        found = {id(x): x for x in level if type(x) not in ATOMS and id(x) not in seen}
+        arrays = (root_of(x) for x in found.values() if issubclass(type(x), np.ndarray))
+        if not owners.isdisjoint([*found, *map(id, arrays)]):
+            return True
+        seen.update(found)
+        level = [part for x in found.values() for part in _parts(x, names)]
+    return False
+
+
+def _parts(x: Any, names: set[str] | None) -> Iterable[object]:
+    kind = type(x)
+    if kind is FunctionType:
+        if has_hooks(x.__code__) or is_library(x) or x.__dict__.get("is_lifted"):
+            return ()
+        cells = gc.get_referents(*x.__closure__ or ())
+        return [*cells, *(x.__defaults__ or ()), *_globals_named(x.__code__, x.__globals__, names)]
+    if issubclass(kind, Tensor | type | ModuleType | FrameType):
+        return ()
+    if names is None or kind is MethodType or is_library_class(kind):
+        return gc.get_referents(x)
+    attributes = getattr(x, "__dict__", {})
+    return [attributes.get(name, class_attribute(kind, name)) for name in names]
+
+
+def _globals_named(code: CodeType, scope: dict[str, Any], names: set[str] | None) -> list[object]:
+    if names is not None:
+        names.update(code.co_names)
+    return [scope.get(name) for name in code.co_names]
+
+
+def refuse_hidden(reader: str, objects: Iterable[object], names: set[str] | None = None) -> None:
+    if reaches_shadow(objects, names):
+        message = f"{reader} can read a plain array that was given traced values"
+        raise sticky(GradientError(f"{message}, and would lose their derivatives. {advice()}"))
+
+
+@cached
+def may_wrap_array(kind: type) -> bool:
+    """Whether an instance may show an array's memory through code that has no hooks."""
+    return kind is memoryview or any(package_of(base) in _WRAPPING for base in kind.__mro__)
+
+
+def check_operand(x: object) -> None:
+    """Raise for a memoryview, a Series or the like that shows an array with a shadow."""
+    if SHADOWS and may_wrap_array(type(x)):
+        refuse_hidden(f"A {type(x).__name__}", [x])
+
+
+def check_callers(frame: FrameType | None, lifted: Any) -> None:
+    """After a lifted call, check the unlifted frames between it and its transform."""
+    objects: list[object] = []
+    names: set[str] = set()
+    while frame is not None and frame.f_globals.get("__name__") != "xpgrad.transforms.common":
+        if not is_library(frame):
+            objects += [*frame.f_locals.values()]
+            objects += _globals_named(frame.f_code, frame.f_globals, names)
+        frame = frame.f_back
+    if frame is not None and objects:
+        names.discard(getattr(lifted, "__name__", ""))
+        refuse_hidden(
+            "The lifted function's caller", (x for x in objects if x is not lifted), names
+        )

@@ -1,0 +1,67 @@
+"""What lets rewritten code skip its hooks: the types and callees that are known to need none.
+
+An operand's type is tested in the bytecode itself, against a `Site`. Most of what is cached here
+refers to the user's classes and functions, so it is dropped when the outermost lifted call ends.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from xpgrad.dropin import shadows, unwrapping
+
+Lookup = TypeVar("Lookup", bound=Callable[..., Any])
+
+_NO_CALLEE = (object(), None)
+_UNCHANGING = ("builtins", "numpy", "xpgrad")  # the modules of classes that need no clearing
+_filled_sites: set["Site"] = set()
+_filled_lookups: set[Any] = set()
+
+
+class Site:
+    """The cache of one instruction, which rewritten code holds as a constant."""
+
+    __slots__ = ("arguments", "callee", "kind", "name", "native", "types")
+
+    def __init__(self, name: str = "", types: Any = None, arguments: int = 0) -> None:
+        self.name, self.arguments = name, arguments  # of the attribute, or of the call
+        self.types = set() if types is None else types  # operands that need no hook
+        self.kind: type | None = None  # the last of them
+        self.native: object = self  # a callee that needs no hook if it is given only numbers
+        self.callee: tuple[object, Any] = _NO_CALLEE  # the last callee, and what to call instead
+
+    def filled(self) -> "Site":
+        """This site, noted as one that `clear_caches` must empty."""
+        _filled_sites.add(self)
+        return self
+
+
+ATOMS = Site(types=unwrapping.ATOMS)
+NUMBERS = Site(types=unwrapping.ATOMS - {str, bytes, range})
+OPERANDS = Site(types=shadows.PLAIN_OPERANDS)
+INDEXED = Site(types=shadows.PLAIN_CONTAINERS)
+ITERABLES = Site(types=unwrapping.CONTAINERS)
+TESTED = Site(types=unwrapping.ATOMS | unwrapping.CONTAINERS)
+
+
+def cached(lookup: Lookup) -> Lookup:
+    """`functools.cache` for a lookup in classes, until the next `clear_caches`."""
+
+    @functools.cache
+    def noting(*args: Any) -> Any:
+        if any(isinstance(x, type) and x.__module__ not in _UNCHANGING for x in args):
+            _filled_lookups.add(noting)
+        return lookup(*args)
+
+    return cast(Lookup, noting)
+
+
+def clear_caches() -> None:
+    while _filled_lookups or _filled_sites:
+        with contextlib.suppress(KeyError):  # another thread may be clearing them too
+            if _filled_lookups:
+                _filled_lookups.pop().cache_clear()
+            else:
+                site = _filled_sites.pop()
+                Site.__init__(site, site.name, arguments=site.arguments)
