@@ -1,4 +1,4 @@
-"""Datasets, samplers and the loader, with the arguments of `torch.utils.data`."""
+"""Datasets, samplers and the loader, as in `torch.utils.data`. Start at `loader.py`."""
 
 from xpgrad.data.collate import default_collate, default_convert
 from xpgrad.data.datasets import (
@@ -29,5 +29,5 @@ __all__ = [
     "default_convert", "get_worker_info", "random_split",
 ]  # fmt: skip
 
-for _name in __all__:  # pickles then name the public place, which lasts
+for _name in __all__:  # pickles then refer to `xpgrad.data`, and survive the renaming of a file
     globals()[_name].__module__ = __name__

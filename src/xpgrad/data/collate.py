@@ -16,7 +16,7 @@ from xpgrad.tensors.functions.creation import asarray
 from xpgrad.tensors.functions.manipulation import stack
 from xpgrad.tensors.tensor import Tensor, wrap_mutable
 
-LARGE = 1 << 12  # bytes, from which copying a sample costs more than handling it
+LARGE = 1 << 12  # bytes; from this size, the cost of collating a sample is mostly copying
 
 
 def default_collate(batch: Sequence[Any]) -> Any:
@@ -31,7 +31,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
 
 
 def collated_as_read(samples: Iterator[Any], count: int) -> Any:
-    """`default_collate`, which stores a sample's large arrays while they are still in the cache."""
+    """Like `default_collate`, but copy large arrays into the batch while they are in the cache."""
     batch = list(itertools.islice(samples, 1))
     if not batch or type(batch[0]) not in (tuple, list, dict):
         return default_collate([*batch, *samples])
@@ -100,7 +100,7 @@ def _require_alike(forms: list[Any], place: str, what: str) -> None:
 
 
 def _raw(item: Any, place: str) -> Any:
-    """A NumPy array or a number, or else a tensor that is on the tape or on another device."""
+    """Convert an item to a NumPy array. A tensor stays one if it is traced or on another device."""
     if isinstance(item, Tensor):
         return value if isinstance(value := item._share(), np.ndarray | np.generic) else item
     if is_array(item) and not hasattr(item, "numpy") and not isinstance(item, np.ndarray):
@@ -152,7 +152,7 @@ def map_leaves(function: Callable[[Any], Any], data: Any) -> Any:
 
 
 def default_convert(data: Any) -> Any:
-    """Turn the NumPy arrays in a sample into tensors: what a loader does with batch_size=None."""
+    """Convert a sample's NumPy arrays to tensors, as a loader does with batch_size=None."""
 
     def converted(item: Any) -> Any:
         is_numbers = isinstance(item, np.ndarray | np.generic) and is_numeric(item.dtype)

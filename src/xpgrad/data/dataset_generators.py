@@ -89,8 +89,9 @@ def _size(container: Any) -> int:
 
 
 def _classes_of_records(container: Any) -> Parts | None:
-    """Scan data at the garbage collector's speed. Return None if it needs the full search, and
-    otherwise the classes of its objects, whose methods may still name a generator."""
+    """Scan a long container quickly. Return None if it may hold a generator. Otherwise return the
+    classes of the objects in it, since their methods may use a global generator.
+    """
     level, seen, classes = [container], set[int](), dict[str, type]()
     while level:
         kinds = set(map(type, level))

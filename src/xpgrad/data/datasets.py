@@ -20,7 +20,7 @@ Sample = TypeVar("Sample", covariant=True)
 
 
 class Dataset(Generic[Sample]):
-    """Samples by index. A loader takes anything with `__getitem__` and `__len__` just as well."""
+    """Samples by index. A loader also accepts any object with `__getitem__` and `__len__`."""
 
     def __getitem__(self, index: Any) -> Sample:
         raise NotImplementedError(f"{type(self).__name__} does not define __getitem__().")
@@ -30,7 +30,7 @@ class Dataset(Generic[Sample]):
 
 
 class IterableDataset(Dataset[Sample]):
-    """A stream of samples. Each worker runs a copy, and `get_worker_info` tells it its share."""
+    """A stream of samples. Each worker iterates a copy: split the work by `get_worker_info`."""
 
     def __iter__(self) -> Iterator[Sample]:
         raise NotImplementedError(f"{type(self).__name__} does not define __iter__().")
@@ -40,14 +40,14 @@ class IterableDataset(Dataset[Sample]):
 
 
 def is_stream(dataset: Any) -> bool:
-    """Whether this is read by iterating, not by index. PyTorch's IterableDataset counts too."""
+    """Whether a dataset is iterated rather than indexed. PyTorch's IterableDataset counts too."""
     kinds = type(dataset).__mro__
     is_marked = any(kind.__name__ == "IterableDataset" for kind in kinds)
     return is_marked or (isinstance(dataset, Iterable) and not hasattr(dataset, "__getitem__"))
 
 
 def by_position(dataset: Any) -> Any:
-    """What gives a dataset's n-th sample for [n]. pandas would look n up among its labels."""
+    """An object whose [n] is the n-th sample. A pandas object would treat n as a label."""
     return dataset.iloc if hasattr(type(dataset), "iloc") else dataset
 
 
@@ -59,7 +59,7 @@ def _common_length(owner: object, parts: Iterable[Any]) -> int:
 
 
 class TensorDataset(Dataset[tuple[Tensor, ...]]):
-    """The rows of some tensors, side by side. Arrays are borrowed, and other data is converted."""
+    """Sample i is the tuple of row i of each tensor. NumPy arrays are used without a copy."""
 
     def __init__(self, *tensors: Any) -> None:
         self.tensors = tuple(
@@ -76,7 +76,7 @@ class TensorDataset(Dataset[tuple[Tensor, ...]]):
 
 
 class StackDataset(Dataset[Any]):
-    """Datasets side by side. A sample is a tuple of theirs, or a dict if they have names."""
+    """Sample i is the tuple of sample i of each dataset, or a dict if the datasets are named."""
 
     def __init__(self, *datasets: Any, **named: Any) -> None:
         if datasets and named:
@@ -94,7 +94,7 @@ class StackDataset(Dataset[Any]):
 
 
 class ConcatDataset(Dataset[Sample]):
-    """One dataset after another."""
+    """The concatenation of several indexed datasets."""
 
     def __init__(self, datasets: Iterable[Any]) -> None:
         self.datasets = list(datasets)
@@ -117,7 +117,7 @@ class ConcatDataset(Dataset[Sample]):
 
 
 class ChainDataset(IterableDataset[Sample]):
-    """One stream after another."""
+    """The concatenation of several streams."""
 
     def __init__(self, datasets: Iterable[Any]) -> None:
         self.datasets = list(datasets)
@@ -130,7 +130,7 @@ class ChainDataset(IterableDataset[Sample]):
 
 
 def as_indices(indices: Any) -> Any:
-    """Indices that count by position, which those in a pandas Series do not."""
+    """Convert indices, such as a pandas Series, to a list or array that is indexed by position."""
     if not hasattr(indices, "tolist"):
         return indices
     if np.dtype(bool) == getattr(indices, "dtype", None):

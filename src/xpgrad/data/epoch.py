@@ -1,4 +1,4 @@
-"""One pass over a loader, and how it takes up a pass that was broken off."""
+"""The iterators for one epoch of a loader, and how they resume an interrupted epoch."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from xpgrad.data.fetch import Exhausted
 from xpgrad.data.pickling import unpack_batch
 from xpgrad.data.seeding import derived, draw_seed
 from xpgrad.data.worker import Failure, Job, Task
-from xpgrad.data.worker_pool import WorkerPool, revived
+from xpgrad.data.worker_pool import WorkerPool, worker_exception
 
 if TYPE_CHECKING:
     from xpgrad.data.loader import DataLoader
@@ -29,11 +29,11 @@ _epoch_numbers = itertools.count()
 
 @dataclass
 class Progress:
-    """All that it takes to get to the same place in the same epoch again."""
+    """What a checkpoint needs in order to return to the same batch of the same epoch."""
 
     random_start: dict[str, Any]
-    sampled: int = 0  # batches, of which workers may not have finished the last few
-    checksum: int = 0  # of their indices
+    sampled: int = 0  # batches drawn from the sampler; workers may still be reading some
+    checksum: int = 0  # of the indices of all sampled batches
     taken: int = 0
     is_over: bool = False
 
@@ -43,7 +43,7 @@ class Epoch:
 
     def __init__(self, loader: DataLoader[Any], saved: Progress | None) -> None:
         self.loader, self.reader = loader, loader._reader()
-        self.backlog: deque[Task] = deque()  # sampled, but not yet handed to anyone
+        self.backlog: deque[Task] = deque()  # batches that are sampled but not yet being read
         if saved is None:
             self._begin()
             return
@@ -51,7 +51,7 @@ class Epoch:
         loader._set_random_state(saved.random_start)
         try:
             self._begin()
-            self._catch_up(saved)
+            self._fast_forward(saved)
         finally:
             loader._set_random_state(present)
 
@@ -63,8 +63,8 @@ class Epoch:
             itertools.repeat(None) if is_stream else iter(self.loader._order)
         )
 
-    def _catch_up(self, saved: Progress) -> None:
-        """Sample again what was sampled. Read again only what later batches depend on."""
+    def _fast_forward(self, saved: Progress) -> None:
+        """Replay the sampler up to the saved batch. Reread only what later batches depend on."""
         rereads = self.reader.is_stream or (self.loader.num_workers and self.loader.worker_init_fn)
         while self.progress.sampled < saved.sampled and (task := self._sample()):
             if rereads or task.number >= saved.taken:
@@ -89,7 +89,7 @@ class Epoch:
                 indices = list(
                     as_indices(indices)
                 )  # a copy, as the sampler may fill its list again
-            with contextlib.suppress(TypeError, ValueError):  # a key may be anything
+            with contextlib.suppress(TypeError, ValueError):  # a sampler may yield keys of any type
                 if (keys := np.asarray(indices)).dtype.kind in "iuSU":
                     progress.checksum = zlib.crc32(keys.tobytes(), progress.checksum)
             progress.sampled += 1
@@ -138,7 +138,7 @@ class Epoch:
 
 
 class ParallelEpoch(Epoch):
-    """The iterator of a loader with workers. Each answer is followed by a task for that worker."""
+    """The iterator of a loader with workers. A worker gets a new task for each batch it returns."""
 
     pool: WorkerPool | None = None
 
@@ -155,12 +155,12 @@ class ParallelEpoch(Epoch):
         if self.is_broken and self.reader.is_stream:
             raise RuntimeError("The workers of this epoch have stopped. Begin another epoch.")
         pool, loader._idle_pool = loader._idle_pool, None
-        if pool is None or pool.owner != os.getpid() or len(pool.owed) != count:
+        if pool is None or pool.owner != os.getpid() or len(pool.unanswered) != count:
             job = Job(self.reader, loader.worker_init_fn, loader._search)
             seed = derived(self.seed, self.progress.taken)
             pool = WorkerPool(loader._context(), job, count, seed)
         self.pool = pool
-        with self._guarded():
+        with self._stopping_on_error():
             for worker in list(range(count)) * loader.prefetch_factor:
                 self._ask(pool, worker)
 
@@ -170,8 +170,8 @@ class ParallelEpoch(Epoch):
             pool.send(worker, task)
 
     @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
-        """After Ctrl-C, a timeout or a death, the pipes may hold half a message."""
+    def _stopping_on_error(self) -> Iterator[None]:
+        """Stop the workers on any error, such as Ctrl-C, since a pipe may hold half a message."""
         try:
             yield
         except BaseException:
@@ -179,7 +179,7 @@ class ParallelEpoch(Epoch):
             raise
 
     def _stop(self) -> None:
-        """End the workers. If the caller goes on, new ones take over their tasks."""
+        """End the workers, and queue their tasks for new workers in case iteration continues."""
         pool, self.pool, self.is_broken = self.pool, None, True
         while self.waiting:
             self.backlog.appendleft(self.waiting.pop()[1])
@@ -190,15 +190,15 @@ class ParallelEpoch(Epoch):
         if self.pool is None:
             self._start()
         while self.waiting:
-            with self._guarded():
+            with self._stopping_on_error():
                 worker, label, parts = self._receive()
             if label is Exhausted:
                 continue
             self.progress.taken += 1
             if isinstance(label, Failure):
                 if not (self.reader.is_stream or self.loader.persistent_workers):
-                    self._stop()  # a traceback may keep this iterator for long
-                raise revived(label, worker)
+                    self._stop()  # the traceback may keep this iterator, and so its workers, alive
+                raise worker_exception(label, worker)
             if label is not None:
                 self._warn_of_repeats(label)
             return unpack_batch(parts)

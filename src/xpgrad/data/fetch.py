@@ -22,19 +22,19 @@ class Reader:
     collate: Callable[[Any], Any]
     is_stream: bool
     is_batched: bool
-    batch_size: Any  # these two are for a stream, which has no sampler to go by
+    batch_size: Any  # this and drop_last are only for a stream, which has no sampler
     drop_last: bool
     samples: Iterator[Any] | None = None
 
     def read(self, indices: Any) -> Any:
-        """The batch at these indices, or a stream's next one."""
+        """Read and collate the batch at `indices`. For a stream, read the next batch."""
         try:
             if self.is_stream:
                 return self.collate(self._next_samples())
             if self.is_batched:
                 return self._batch_at(indices)
             return self.collate(by_position(self.dataset)[indices])
-        except StopIteration as error:  # which would end the epoch without a word
+        except StopIteration as error:  # if it got through, the epoch would end silently
             raise RuntimeError("The dataset or the collate_fn raised StopIteration.") from error
 
     def _next_samples(self) -> Any:
@@ -58,7 +58,7 @@ class Reader:
             return self.collate([dataset[i] for i in indices])
         if _reads_as(dataset, TensorDataset):
             rows = np.asarray(indices)
-            if rows.ndim == 1 and rows.dtype.kind == "i":  # one gather, in place of a row at a time
+            if rows.ndim == 1 and rows.dtype.kind == "i":  # gather all rows in one call
                 return [_rows_of(tensor, rows) for tensor in dataset.tensors]
         return collated_as_read((dataset[i] for i in indices), len(indices))
 
@@ -73,6 +73,6 @@ def _rows_of(tensor: Tensor, rows: np.ndarray) -> Tensor:
 
 
 def _reads_as(dataset: Any, kind: Any) -> bool:
-    """Whether it is of this class, or of a subclass that reads its samples in the same way."""
+    """Whether `dataset` is an instance of `kind` that does not override how samples are read."""
     is_same = isinstance(dataset, kind) and type(dataset).__getitem__ is kind.__getitem__
     return is_same and not hasattr(dataset, "__getitems__")

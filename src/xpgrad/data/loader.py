@@ -28,7 +28,7 @@ class DataLoader(Generic[Sample]):
     """
 
     _idle_pool: WorkerPool | None = None  # the persistent workers, between epochs
-    _progress: Progress | None = None  # of the newest epoch
+    _progress: Progress | None = None  # of the current or latest epoch
     _resumes = False
     _had_batches = False
     _is_built = False
@@ -116,7 +116,7 @@ class DataLoader(Generic[Sample]):
 
     @property
     def _order(self) -> Any:
-        """What gives the indices of each batch."""
+        """The sampler that yields the indices of each batch."""
         return self.sampler if self.batch_sampler is None else self.batch_sampler
 
     def _reader(self) -> Reader:
@@ -171,7 +171,7 @@ class DataLoader(Generic[Sample]):
         for generator, its_state in zip(generators, saved, strict=True):
             generator.set_state(its_state)
         found = self._dataset_generators()
-        for path, its_state in state.get("found", {}).items():  # which older states lack
+        for path, its_state in state.get("found", {}).items():  # absent from older checkpoints
             if path in found:
                 found[path].set_state(its_state)
             else:
@@ -196,12 +196,12 @@ class DataLoader(Generic[Sample]):
         return own if shared is None else shared._loader_state(self, own)
 
     def _shared_sampler(self) -> Any:
-        """The `DistributedSampler`, if any, which makes a state fit any number of ranks."""
+        """The `DistributedSampler`, if there is one. It adapts a state to any number of ranks."""
         sampler = self._order.sampler if type(self._order) is BatchSampler else self._order
         return sampler if hasattr(sampler, "_loader_state") else None
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Restore the random numbers now. The next loop finishes the epoch that was under way."""
+        """Restore the random generators now. The next loop finishes an interrupted epoch."""
         if (shared := self._shared_sampler()) is None:
             self._load_own_state(state_dict)
         else:

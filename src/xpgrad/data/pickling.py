@@ -1,4 +1,4 @@
-"""Pickles between a loader and its workers, which may hold classes from a notebook."""
+"""Pickling datasets for workers and batches for the loader, with classes defined in a notebook."""
 
 import io
 import pickle
@@ -14,7 +14,7 @@ from xpgrad.data.shared_memory import SMALLEST
 from xpgrad.tensors.tensor import Tensor, wrap_mutable
 
 _sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
-_received_classes: dict[type, int] = {}  # in a worker: each one's number in the loader's process
+_received_classes: dict[type, int] = {}  # in a worker: each class's id in the loader's process
 
 
 def pack_job(job: object, *, while_starting: bool = False) -> bytes:
@@ -33,7 +33,7 @@ def pack_job(job: object, *, while_starting: bool = False) -> bytes:
         Pickler.dispatch_table = ChainMap(cloudpickle.Pickler.dispatch_table, reducers)
     pickler = Pickler(file)
     pickler.dump(job)
-    pickler.dump(dict(classes))  # in the same pickle, so that they load as the very same classes
+    pickler.dump(dict(classes))  # the same pickler, so that these load as the job's own classes
     _sent_classes.update(classes)
     return file.getvalue()
 
@@ -73,11 +73,11 @@ class _BatchPickler(pickle.Pickler):
 
 
 def pack_batch(batch: Any) -> list[memoryview]:
-    """The pickle, and then the memory of each large array, which is not copied into it."""
+    """Return the batch's pickle, followed by the buffers of its large arrays, without a copy."""
     file, arrays = io.BytesIO(), []
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-        if buffer.raw().nbytes < SMALLEST:  # labels, which must not keep a whole segment in use
+        if buffer.raw().nbytes < SMALLEST:  # or kept labels would pin a whole shared segment
             return True
         arrays.append(buffer.raw())
         return False

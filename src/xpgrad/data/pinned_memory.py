@@ -1,4 +1,4 @@
-"""Page-locked memory, from which a CUDA device copies a batch while the host goes on."""
+"""Pinned (page-locked) memory, from which a GPU can copy a batch asynchronously."""
 
 import warnings
 from typing import Any

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.data.datasets import as_indices
 from xpgrad.data.seeding import checked, shuffler
 from xpgrad.tensors.functions.creation import asarray
@@ -28,14 +29,14 @@ def _listed(indices: np.ndarray) -> Iterator[int]:
 
 
 class Sampler(Generic[Index]):
-    """The indices of one epoch. A loader takes any other iterable of indices just as well."""
+    """The indices of one epoch. A loader also accepts any other iterable of indices."""
 
     def __iter__(self) -> Iterator[Index]:
         raise NotImplementedError(f"{type(self).__name__} does not define __iter__().")
 
 
 class SequentialSampler(Sampler[int]):
-    """0, 1, 2 and so on."""
+    """The indices in order: 0, 1, 2 and so on."""
 
     def __init__(self, data_source: Sized) -> None:
         self.data_source = data_source
@@ -48,7 +49,7 @@ class SequentialSampler(Sampler[int]):
 
 
 class RandomSampler(Sampler[int]):
-    """A new order in each epoch. Without replacement, all indices come before any comes again."""
+    """A new random order each epoch. Without replacement, no index repeats until all are used."""
 
     def __init__(
         self,
@@ -83,7 +84,7 @@ class RandomSampler(Sampler[int]):
 
 
 class SubsetRandomSampler(Sampler[int]):
-    """These indices, in a new order in each epoch."""
+    """The given indices, in a new random order in each epoch."""
 
     def __init__(self, indices: Sequence[int], generator: Generator | None = None) -> None:
         self.indices, self.generator = as_indices(indices), checked(generator)
@@ -97,15 +98,12 @@ class SubsetRandomSampler(Sampler[int]):
 
 
 class WeightedRandomSampler(Sampler[int]):
-    """Indices, each with a chance in proportion to its weight."""
+    """Random indices, each drawn with a probability in proportion to its weight."""
 
     def __init__(
-        self,
-        weights: Any,
-        num_samples: int,
-        replacement: bool = True,
+        self, weights: ArrayLike, num_samples: int, replacement: bool = True,
         generator: Generator | None = None,
-    ) -> None:
+    ) -> None:  # fmt: skip
         self.weights = asarray(weights, "float64", device="cpu", copy=True).detach()
         self.num_samples, self.replacement = count_of("num_samples", num_samples), replacement
         self.generator = checked(generator)
@@ -127,7 +125,7 @@ class WeightedRandomSampler(Sampler[int]):
         rng, chances = shuffler(self.generator), self._chances()
         if self.replacement:
             return _listed(rng.choice(len(chances), len(self), p=chances))
-        with np.errstate(divide="ignore"):  # the largest of these keys are such a draw
+        with np.errstate(divide="ignore"):  # the Gumbel top-k trick samples without replacement
             keys = np.log(chances) + rng.gumbel(size=len(chances))
         return _listed(np.argsort(-keys)[: len(self)])
 

@@ -14,7 +14,7 @@ from xpgrad.tensors.generator import Generator, default_generator
 
 
 def derived(*keys: int | str) -> int:
-    """A seed of 62 bits that is unrelated to the one for any other keys."""
+    """Hash the keys to a seed of 62 bits, so that different keys give unrelated seeds."""
     return int.from_bytes(hashlib.blake2b(repr(keys).encode(), digest_size=8).digest()) >> 2
 
 
@@ -46,7 +46,7 @@ def generator_types() -> tuple[type, ...]:
 
 
 def access_to(generator: Any) -> GeneratorAccess | None:
-    """For an instance of `generator_types()`. The system's entropy has no state, and gives None."""
+    """Wrap an instance of `generator_types()`. `SystemRandom` has no state, and gives None."""
     if isinstance(generator, random.SystemRandom):
         return None
     if isinstance(generator, random.Random):

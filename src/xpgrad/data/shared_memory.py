@@ -1,8 +1,8 @@
-"""Handing batches from a worker to the loader in shared memory.
+"""Passing batches from a worker to the loader in shared memory.
 
-A segment is a file without a name, whose descriptor goes through the worker's pipe. So the system
-frees it with its last user, however that process ends. The worker copies a batch's arrays in, and
-the loader's tensors are views of them. Once those are gone, the worker uses the segment again.
+A segment is an unnamed file whose descriptor is sent over the worker's pipe, so the system frees it
+even if a process is killed. The worker copies a batch's arrays into a segment, and the loader's
+tensors are views of that memory. When those tensors are freed, the worker reuses the segment.
 """
 
 import itertools
@@ -13,13 +13,14 @@ import socket
 import tempfile
 import weakref
 from collections import deque
+from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
 
-SMALLEST = 1 << 15  # a batch of fewer bytes goes through the pipe itself
+SMALLEST = 1 << 15  # bytes; a smaller batch is sent through the pipe
 ALIGNMENT = 64
-MAX_LENT = 32  # each holds a file descriptor, so the batches that a user hoards are copied out
+MAX_LENT = 32  # live batches in shared memory; each needs a file descriptor, so more are copied
 CAN_SHARE = os.name == "posix"
 
 _lent: set[object] = set()
@@ -36,14 +37,14 @@ def _new_file(size: int) -> int:
     return descriptor
 
 
-def _as_socket(pipe: Any) -> socket.socket:
+def _as_socket(pipe: Connection) -> socket.socket:
     """On POSIX a pipe is a Unix socket, and so can carry descriptors.
 
     `multiprocessing.reduction.send_handle` would wait for an acknowledgement (on macOS, and from
     Python 3.14), which the worker's listening thread would take.
     """
     duplicate = socket.fromfd(pipe.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
-    duplicate.setblocking(True)  # after socket.setdefaulttimeout, it would unblock the pipe too
+    duplicate.setblocking(True)  # socket.setdefaulttimeout would make the pipe non-blocking
     return duplicate
 
 
@@ -52,9 +53,9 @@ def _starts(sizes: list[int]) -> list[int]:
 
 
 class Sender:
-    """The worker's end. A message is a label and a list of buffers."""
+    """The worker's end of the pipe. A message is a label and a list of buffers."""
 
-    def __init__(self, pipe: Any) -> None:
+    def __init__(self, pipe: Connection) -> None:
         self.pipe = pipe
         self.segments: dict[int, mmap.mmap] = {}
         self.free: list[int] = []
@@ -94,12 +95,12 @@ class Sender:
 
 
 class Receiver:
-    """The loader's end."""
+    """The loader's end of the pipe."""
 
-    def __init__(self, pipe: Any) -> None:
+    def __init__(self, pipe: Connection) -> None:
         self.pipe = pipe
         self.segments: dict[int, mmap.mmap] = {}
-        self.returned: deque[tuple[int, bool]] = deque()  # filled at any moment, by any thread
+        self.returned: deque[tuple[int, bool]] = deque()  # finalizers append from any thread
 
     def receive(self) -> tuple[Any, list[Any]]:
         label, sizes, number, is_new = self.pipe.recv()
@@ -124,7 +125,7 @@ class Receiver:
         return label, [whole[start : start + n] for start, n in zip(starts, sizes, strict=True)]
 
     def released(self) -> list[tuple[int, bool]]:
-        """The segments whose batches have gone since the last call, for `Sender.take_back`."""
+        """The segments whose batches were freed since the last call, for `Sender.take_back`."""
         returned = [self.returned.popleft() for _ in range(len(self.returned))]
         for number, is_reusable in returned:
             if not is_reusable:

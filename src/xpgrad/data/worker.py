@@ -1,4 +1,4 @@
-"""A worker process: it reads the batches that it is asked for, until its pipe closes."""
+"""The worker process, which reads the batches that the loader requests until the pipe closes."""
 
 import contextlib
 import hashlib
@@ -13,6 +13,7 @@ import traceback
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from xpgrad.adapters.numpy.native import set_num_threads
@@ -23,11 +24,11 @@ from xpgrad.data.pickling import pack_batch, unpack_job
 from xpgrad.data.seeding import GeneratorAccess, derived, global_generators
 from xpgrad.data.shared_memory import Sender
 
-GRACE_SECONDS = 2.0  # for finishing a batch, once the loader has gone
+GRACE_SECONDS = 2.0  # how long a worker may go on with a batch after its pipe has closed
 MAX_RESEEDED = 64  # a dataset's generators beyond these are seeded once an epoch, to save time
 
 
-Seeded = list[tuple[str, GeneratorAccess]]  # each with the name from which its seeds are derived
+Seeded = list[tuple[str, GeneratorAccess]]  # generators, with the names that enter their seeds
 
 
 @dataclass
@@ -45,14 +46,14 @@ class Job(NamedTuple):
 
 
 class Task(NamedTuple):
-    epoch: int  # which differs from one epoch to the next, even if the seed does not
+    epoch: int  # a unique number for each epoch, even if two epochs have the same seed
     seed: int
     number: int
     indices: Any
 
 
 class Failure(NamedTuple):
-    """An exception as text, and as a pickle if it has one."""
+    """A worker's exception: its type's name, its traceback and, if possible, its pickle."""
 
     kind: str
     trace: str
@@ -70,10 +71,10 @@ def get_worker_info() -> WorkerInfo | None:
     return _info
 
 
-def serve(pipe: Any, job: Job | None, number: int, count: int, seed: int) -> None:
-    """Unless this process was forked, its job is the first thing in the pipe."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the loader's business
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # and so is saving a checkpoint on this one
+def serve(pipe: Connection, job: Job | None, number: int, count: int, seed: int) -> None:
+    """A worker's main loop. If `job` is None, the first message in the pipe is the pickled job."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the main process handles Ctrl-C
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # drop a handler inherited from the parent
     packed = pipe.recv_bytes() if job is None else b""
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     closed, sender = threading.Event(), Sender(pipe)
@@ -96,8 +97,8 @@ def serve(pipe: Any, job: Job | None, number: int, count: int, seed: int) -> Non
             del parts
 
 
-def _listen(pipe: Any, inbox: queue.SimpleQueue[Any], closed: threading.Event) -> None:
-    """Keep the pipe empty, so that the loader never waits to send, and notice when it has gone."""
+def _listen(pipe: Connection, inbox: queue.SimpleQueue[Any], closed: threading.Event) -> None:
+    """Drain the pipe, so that the loader never blocks on a send. Exit when the pipe closes."""
     with contextlib.suppress(EOFError, OSError):
         while True:
             inbox.put(pipe.recv())
@@ -133,7 +134,7 @@ class _Worker:
         use("cpu")
         set_num_threads(1)
         if (torch := sys.modules.get("torch")) is not None:
-            torch.set_num_threads(1)  # its thread pool does not survive a fork
+            torch.set_num_threads(1)  # PyTorch's thread pool does not survive a fork
         shared = list(global_generators().items())
         _seed(shared, self.info.seed)
         dict(shared)["xpgrad"].seed(self.info.seed)
@@ -156,7 +157,7 @@ class _Worker:
         self.each_batch = [pair for pair in own if pair[0] in nearest] + shared
 
     def answer(self, task: Task) -> tuple[int | None, list[memoryview]]:
-        """The batch. The first of a stream that takes no share is labelled with its checksum."""
+        """Read a batch. A stream's first batch may carry a checksum, to detect repeated streams."""
         is_first = task.epoch != self.epoch
         if is_first and self.epoch is not None:
             self.info.seed = derived(task.seed, 0) + self.info.id

@@ -13,19 +13,19 @@ from xpgrad.data.pickling import PackedOnStart, pack_job, unpack_batch
 from xpgrad.data.shared_memory import Receiver
 from xpgrad.data.worker import GRACE_SECONDS, Failure, Job, Task, serve
 
-CHECK_SECONDS = 0.25  # a dead worker's pipe stays open if a child of its own holds it
+CHECK_SECONDS = 0.25  # poll for dead workers, whose pipes a child process may be keeping open
 
 _pipes: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class WorkerPool:
-    """Workers, each of which answers its tasks in order. They stop when the pool is dropped."""
+    """Worker processes that each answer their tasks in order. They stop when the pool is freed."""
 
     def __init__(self, context: Any, job: Job, count: int, seed: int) -> None:
         self.processes: list[Any] = []
         self.receivers: list[Receiver] = []
-        self.owed = [0] * count  # the answers that each worker has yet to give
-        self.unwanted = [0] * count  # how many of those belong to an epoch that was left early
+        self.unanswered = [0] * count  # for each worker, the number of unanswered tasks
+        self.unwanted = [0] * count  # the unanswered tasks of an abandoned epoch, to be discarded
         self.owner = os.getpid()
         self.close = weakref.finalize(self, _stop, self.owner, self.processes, self.receivers)
         try:
@@ -56,15 +56,15 @@ class WorkerPool:
 
     def send(self, worker: int, task: Task) -> None:
         receiver, packed = self.receivers[worker], pickle.dumps(task)
-        self.owed[worker] += 1
+        self.unanswered[worker] += 1
         with contextlib.suppress(ConnectionError):
             receiver.pipe.send((receiver.released(), packed))
 
     def abandon(self) -> None:
-        self.unwanted = self.owed.copy()
+        self.unwanted = self.unanswered.copy()
 
     def receive(self, workers: list[int], timeout: float) -> tuple[int, Any, list[Any]]:
-        """The next answer from any of these workers, the first if several are ready."""
+        """Wait for an answer from any of `workers`. If several are ready, take the first listed."""
         pipes = {self.receivers[worker].pipe: worker for worker in workers}
         deadline = time.monotonic() + timeout
         while True:
@@ -76,7 +76,7 @@ class WorkerPool:
                     self.processes[worker].join(GRACE_SECONDS)
                     self._check_alive()
                     raise
-                self.owed[worker] -= 1
+                self.unanswered[worker] -= 1
                 if not self.unwanted[worker]:
                     return worker, label, parts
                 self.unwanted[worker] -= 1
@@ -115,22 +115,22 @@ def _stop(owner: int, processes: list[Any], receivers: list[Receiver]) -> None:
             processes.pop().join()
 
 
-def revived(failure: Failure, worker: int) -> Exception:
-    """The worker's exception, which now shows its traceback."""
-    story = f"Raised in DataLoader worker {worker}:\n{failure.trace.rstrip()}"
+def worker_exception(failure: Failure, worker: int) -> Exception:
+    """Unpickle a worker's exception, and add the worker's traceback to its message."""
+    report = f"Raised in DataLoader worker {worker}:\n{failure.trace.rstrip()}"
     try:
         error = unpack_batch(failure.parts)
     except Exception:
-        return RuntimeError(f"{failure.kind}, which does not survive pickling. {story}")
+        return RuntimeError(f"{failure.kind}, which does not survive pickling. {report}")
     if error.args == (str(error),):
-        error.args = (f"{error}\n\n{story}",)
-    if story not in str(error):
-        error.add_note(story)
+        error.args = (f"{error}\n\n{report}",)
+    if report not in str(error):
+        error.add_note(report)
     return error
 
 
 def _close_inherited_pipes() -> None:
-    """A worker notices its loader's death only if no other process holds the loader's end."""
+    """In a forked child, close the loader's pipes, or workers would miss the loader's death."""
     for pipe in _pipes:
         pipe.close()
 

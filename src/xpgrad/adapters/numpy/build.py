@@ -20,7 +20,7 @@ from pathlib import Path
 import platformdirs
 
 SOURCES = Path(__file__).with_name("csrc")
-MAX_PROGRAMS = 1000  # in the cache, at some 20 KB each
+MAX_PROGRAMS = 1000  # compiled programs kept in the cache, at some 20 KB each
 # Both GCC and Clang fuse multiplications and additions by default. With -ffp-contract=fast, Clang
 # would fuse each copy of a loop differently, and results would depend on the number of threads.
 FLAGS = (
@@ -53,7 +53,7 @@ def load_library() -> ctypes.CDLL:
 
 
 def load_generated(source: str) -> ctypes.CDLL:
-    """The loops of a compiled program. They round after each operation, as eager code does."""
+    """Build a compiled program's C loops. They round each operation, as eager code does."""
     folder = platformdirs.user_cache_path("xpgrad") / "programs"
     return _load([*_command(), *LOOP_FLAGS], source, folder, partial(_compile_generated, source))
 
@@ -61,7 +61,7 @@ def load_generated(source: str) -> ctypes.CDLL:
 def _load(
     command: list[str], sources: object, folder: Path, compile_: Callable[..., Path]
 ) -> ctypes.CDLL:
-    macros = _run([*command, "-dM", "-E", "-x", "c", "-"])  # which identify compiler and CPU
+    macros = _run([*command, "-dM", "-E", "-x", "c", "-"])  # these identify the compiler and CPU
     key = _digest(repr((command, sorted(macros.splitlines()), sources)).encode())
     try:
         return ctypes.CDLL(str(_cached(folder, key) or compile_(command, folder, key)))
@@ -123,7 +123,7 @@ def _digest(content: bytes) -> str:
 
 
 def _path_for(content: bytes, folder: Path, key: str) -> Path:
-    """The name holds a checksum, since loading a damaged library would crash the process."""
+    """A library's path. The name holds a checksum, since loading a damaged file would crash."""
     return folder / f"kernels-{key}-{_digest(content)}.so"
 
 
@@ -134,10 +134,10 @@ def _cached(folder: Path, key: str) -> Path | None:
 
 def _compile(command: list[str], folder: Path, key: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as workshop:  # others see the whole file or none
-        built = Path(workshop, "kernels.so")
+    with tempfile.TemporaryDirectory(dir=folder) as temporary:  # then renamed, which is atomic
+        built = Path(temporary, "kernels.so")
         longest_first = sorted(SOURCES.glob("*.c"), key=lambda path: (-path.stat().st_size, path))
-        objects = {path: f"{workshop}/{path.stem}.o" for path in longest_first}
+        objects = {path: f"{temporary}/{path.stem}.o" for path in longest_first}
         steps = ([*command, "-c", str(source), "-o", made] for source, made in objects.items())
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             list(threads.map(_run, steps))
@@ -150,15 +150,15 @@ def _compile_generated(source: str, command: list[str], folder: Path, key: str) 
     with contextlib.suppress(OSError):  # another process may be clearing up too
         for old in sorted(folder.glob("*.so"), key=os.path.getmtime)[:-MAX_PROGRAMS]:
             old.unlink()
-    with tempfile.TemporaryDirectory(dir=folder) as workshop:
-        text, built = Path(workshop, "program.c"), Path(workshop, "program.so")
+    with tempfile.TemporaryDirectory(dir=folder) as temporary:
+        text, built = Path(temporary, "program.c"), Path(temporary, "program.so")
         text.write_text(source, "utf-8")
         _run([*command, "-shared", str(text), "-lm", "-o", str(built)])
         return built.replace(_path_for(built.read_bytes(), folder, key))
 
 
 def _declare(library: ctypes.CDLL, source: str) -> None:
-    """Take each kernel's argument types from its C definition, so that the two cannot drift."""
+    """Parse each kernel's argument types from its C definition, and declare them to ctypes."""
     signatures = re.findall(r"^KERNEL (\w+)\(([^)]*)\)", source, re.MULTILINE)
     maps = re.findall(r"^MAP\((\w+),", source, re.MULTILINE)
     signatures += [(f"map_{name}", "const Array *array, " * 4) for name in maps]

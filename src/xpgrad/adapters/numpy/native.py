@@ -15,18 +15,18 @@ import numpy as np
 MAX_THREADS = 1024
 MAX_DIMS = 12
 FLOAT32 = np.dtype(np.float32)
-ABSENT = np.empty(0, FLOAT32)  # stands for an optional array
+ABSENT = np.empty(0, FLOAT32)  # passed to a kernel for an optional array that is not given
 
-# While a program is compiled, this notes the launchers' calls and allocations in their place.
+# Set while xg.compile traces a kernel wrapper: C calls and allocations are recorded, not run.
 recorder: ContextVar[Any] = ContextVar("recorder", default=None)
 
-_library: Any = None  # False once it is known that there is none
+_library: Any = None  # None before the first use, and False if the kernels are unavailable
 _threads: int | None = None
 _loading = threading.Lock()
 
 
 def library() -> Any:
-    """The C kernels, or False where they are switched off or cannot be built."""
+    """The loaded C kernels, or False if they are switched off or cannot be built."""
     global _library
     if _library is None:
         with _loading:
@@ -58,7 +58,7 @@ def _load() -> Any:
 
 
 def accepts(*arrays: Any) -> bool:
-    """Whether C kernels can take these arguments: float32 arrays with elements, or None."""
+    """Whether the C kernels can take these arguments: non-empty float32 arrays, or None."""
     for array in arrays:
         if array is not None and not (
             type(array) is np.ndarray
@@ -71,8 +71,8 @@ def accepts(*arrays: Any) -> bool:
 
 
 def call(name: str, *args: Any) -> None:
-    if (noting := recorder.get()) is not None:
-        noting.call(name, args)
+    if (tracer := recorder.get()) is not None:
+        tracer.call(name, args)
     elif getattr(_library, name)(*args):
         raise MemoryError(f"The kernel {name} could not get its working memory.")
 
@@ -104,7 +104,7 @@ def _usable_cores() -> int:
 
 def _after_fork() -> None:
     global _loading
-    _loading = threading.Lock()  # the thread that may have held it does not exist here
+    _loading = threading.Lock()  # a thread of the parent may have held the lock
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,1 +1,1 @@
-"""NumPy's functions on tensors. Start at `protocols.py`, where NumPy hands them over."""
+"""NumPy's functions on tensors. Start at `protocols.py`, which receives NumPy's calls."""

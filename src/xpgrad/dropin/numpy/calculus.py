@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike, Axes
 from xpgrad.core.dtypes import ignore_fp_errors
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_axes, as_axis
@@ -20,19 +21,21 @@ from xpgrad.tensors.tensor import Tensor
 
 
 @implements(np.diff)
-def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
+def diff(
+    a: ArrayLike, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None
+) -> Tensor:
     return statistics.diff(array_of(a), n, axis, prepend, append)
 
 
 @implements(np.ediff1d)
-def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Tensor:
+def ediff1d(ary: ArrayLike, to_end: ArrayLike = None, to_begin: ArrayLike = None) -> Tensor:
     steps = diff(array_of(ary).reshape(-1))
     parts = [array_of(part) for part in (to_begin, steps, to_end) if part is not None]
     return concatenate(parts, None, dtype=steps.dtype)
 
 
-def _slopes(f: Tensor, spacing: Any, edge_order: int) -> Tensor:
-    """The derivative along the first axis, from the parabola through each three neighbours."""
+def _derivative(f: Tensor, spacing: Any, edge_order: int) -> Tensor:
+    """The derivative along the first axis, from a parabola through every three neighbours."""
     if len(f) <= edge_order:
         raise ShapeError(f"A gradient of order {edge_order} needs more than {len(f)} samples.")
     if not np.ndim(spacing):
@@ -45,13 +48,13 @@ def _slopes(f: Tensor, spacing: Any, edge_order: int) -> Tensor:
     else:
         raise ShapeError(f"Coordinates of shape {spacing.shape} do not fit {len(f)} samples.")
     first, last = secants[:1], secants[-1:]
-    if edge_order == 2:  # a parabola's secant is the mean of the slopes at its ends
+    if edge_order == 2:  # a parabola's secant slope is the mean of its end derivatives
         first, last = 2 * first - inside[:1], 2 * last - inside[-1:]
     return concat([first, inside, last]).astype(f.dtype)
 
 
 @implements(np.gradient)
-def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
+def gradient(f: Any, *varargs: Any, axis: Axes = None, edge_order: int = 1) -> Any:
     f, spacings = inexact(f), [operand(x) for x in varargs or (1.0,)]
     axes = as_axes(axis, f.ndim)
     if len(spacings) == 1 and not np.ndim(spacings[0]):
@@ -61,14 +64,14 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> An
     if edge_order not in (1, 2):
         raise ValueError(f"edge_order must be 1 or 2, not {edge_order}.")
     results = tuple(
-        +moveaxis(_slopes(moveaxis(f, one, 0), spacing, edge_order), 0, one)
+        +moveaxis(_derivative(moveaxis(f, one, 0), spacing, edge_order), 0, one)
         for one, spacing in zip(axes, spacings, strict=True)
     )
     return results[0] if len(results) == 1 else results
 
 
 @implements(np.trapezoid)
-def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
+def trapezoid(y: ArrayLike, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: int = -1) -> Tensor:
     y, widths = array_of(y), operand(dx)
     if x is not None:
         x = array_of(x)
@@ -79,7 +82,9 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
 
 
 @implements(np.unwrap)
-def unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = math.tau) -> Tensor:
+def unwrap(
+    p: ArrayLike, discont: ArrayLike = None, axis: int = -1, *, period: ArrayLike = math.tau
+) -> Tensor:
     p, period = array_of(p), operand(period)
     steps = diff(p, axis=axis)
     dtype = result_type(steps, period)
@@ -95,9 +100,10 @@ def unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = math.ta
 
 @implements(np.interp)
 def interp(
-    x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
-) -> Tensor:
-    """On a knot, the slope is that of the segment to its right, and on the last, to its left."""
+    x: ArrayLike, xp: ArrayLike, fp: ArrayLike, left: Any = None, right: Any = None,
+    period: ArrayLike = None,
+) -> Tensor:  # fmt: skip
+    """At a knot, the derivative is taken from the right; at the last knot, from the left."""
     x, knots, heights = array_of(x), array_of(xp), array_of(fp)
     if knots.ndim != 1 or knots.shape != heights.shape or not knots.size:
         raise ShapeError(
@@ -120,9 +126,9 @@ def interp(
     with ignore_fp_errors():
         result = (high - low) / where(stop == start, 1, stop - start) * (x - start) + low
         if not is_known_true(isfinite(result).all()):
-            # An infinite height leaves NaN, although a knot or a level stretch has a value.
-            spare = where(x == start, low, where(x == stop, high, low + high))
-            result = where(isnan(result) & ~isnan(x + start + stop), spare, result)
+            # Infinite values give NaN above. NumPy uses the value at a knot or on a flat segment.
+            fallback = where(x == start, low, where(x == stop, high, low + high))
+            result = where(isnan(result) & ~isnan(x + start + stop), fallback, result)
     result = where((x == stop) & (stop == start), high, result)
     result = where(x < knots[0], heights[0] if left is None else operand(left), result)
     return where(x > knots[-1], heights[-1] if right is None else operand(right), result)

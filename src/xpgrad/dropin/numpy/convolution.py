@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.errors import ShapeError
 from xpgrad.dropin.numpy.operands import array_of, is_known_true
 from xpgrad.dropin.numpy.padding import pad
@@ -14,12 +15,12 @@ from xpgrad.tensors.functions.elementwise import isfinite
 from xpgrad.tensors.functions.manipulation import stack
 from xpgrad.tensors.tensor import Tensor
 
-MAX_WINDOW_ELEMENTS = 2**16  # past this, copying every window out costs too much
+MAX_WINDOW_ELEMENTS = 2**16  # a larger matrix of all sliding windows is too costly to build
 BLOCK = 64
 
 
 def _by_blocks(signal: Tensor, taps: Tensor, count: int) -> Tensor:
-    """The matrix of shifted taps is banded, and all of its block rows are alike."""
+    """Correlate by multiplying with a banded Toeplitz matrix, one block of rows at a time."""
     rows, depth = -(-count // BLOCK), -(-(len(taps) - 1) // BLOCK) + 1
     blocks = pad(signal, (0, (rows + depth - 1) * BLOCK - len(signal))).reshape(-1, BLOCK)
     band = windows(pad(taps, (BLOCK - 1, depth * BLOCK - len(taps))), BLOCK, 0)[:, ::-1]
@@ -29,8 +30,8 @@ def _by_blocks(signal: Tensor, taps: Tensor, count: int) -> Tensor:
     return +total.reshape(-1)[:count]
 
 
-def _slide(signal: Tensor, taps: Tensor, mode: Any) -> Tensor:
-    """sum(signal[i + k] * taps[k]) over k. The signal is the longer of the two."""
+def _correlate(signal: Tensor, taps: Tensor, mode: Any) -> Tensor:
+    """out[i] = sum(signal[i + k] * taps[k] for each k), where `signal` is the longer vector."""
     if signal.ndim != 1 or taps.ndim != 1 or not len(taps):
         raise ShapeError(f"Convolution needs two vectors, not {signal.shape} and {taps.shape}.")
     reach = len(taps) - 1
@@ -39,7 +40,7 @@ def _slide(signal: Tensor, taps: Tensor, mode: Any) -> Tensor:
     if mode not in widths:
         raise ValueError(f'mode must be "valid", "same" or "full", not {mode!r}.')
     count = len(signal) + sum(widths[mode]) - reach
-    # The quick ways multiply by zeros, which would carry a NaN further than NumPy does.
+    # The matrix products multiply by zeros, so a NaN would spread further than in NumPy.
     if mode == "valid" or not is_known_true(~isfinite(taps).all()):
         padded = pad(signal, widths[mode])
         if count * len(taps) <= MAX_WINDOW_ELEMENTS:
@@ -55,12 +56,12 @@ def _slide(signal: Tensor, taps: Tensor, mode: Any) -> Tensor:
 
 
 @implements(np.convolve)
-def convolve(a: Any, v: Any, mode: Any = "full") -> Tensor:
+def convolve(a: ArrayLike, v: ArrayLike, mode: Any = "full") -> Tensor:
     signal, taps = sorted(atleast_1d(a, v), key=len, reverse=True)
-    return _slide(signal, taps[::-1], mode)
+    return _correlate(signal, taps[::-1], mode)
 
 
 @implements(np.correlate)
-def correlate(a: Any, v: Any, mode: Any = "valid") -> Tensor:
+def correlate(a: ArrayLike, v: ArrayLike, mode: Any = "valid") -> Tensor:
     a, v = array_of(a), array_of(v).conj()
-    return _slide(a, v, mode) if a.size >= v.size else +_slide(v, a, mode)[::-1]
+    return _correlate(a, v, mode) if a.size >= v.size else +_correlate(v, a, mode)[::-1]

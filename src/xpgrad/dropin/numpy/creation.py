@@ -1,4 +1,4 @@
-"""Making and converting arrays. Most of these reach a tensor only under `lift`, or with `like=`."""
+"""Creating and converting arrays. NumPy dispatches most of these only with `like=` or `lift`."""
 
 import enum
 import itertools
@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.core.devices import default_device
-from xpgrad.core.dtypes import is_inexact, is_numeric
+from xpgrad.core.boxes import ArrayLike
+from xpgrad.core.devices import DeviceLike, default_device
+from xpgrad.core.dtypes import DTypeLike, is_inexact, is_numeric
 from xpgrad.core.shapes import as_shape
 from xpgrad.dropin.numpy.operands import array_of, check_cast, concrete, operand
 from xpgrad.dropin.numpy.registry import implements
@@ -21,7 +22,7 @@ from xpgrad.tensors.memory_order import is_contiguous, like_copy
 from xpgrad.tensors.tensor import Tensor
 
 
-def _numeric(dtype: Any) -> Any:
+def _numeric(dtype: DTypeLike) -> Any:
     if dtype is not None and not is_numeric(np.dtype(dtype)):
         raise NotAnArrayError(f"Got dtype={np.dtype(dtype)}.")
     return dtype
@@ -35,15 +36,9 @@ def _in_order(x: Tensor, order: str | None) -> Tensor:
 
 @implements(np.array)
 def array(
-    object: Any,
-    dtype: Any = None,
-    *,
-    copy: bool | None = True,
-    order: str | None = "K",
-    subok: bool = False,
-    ndmin: int = 0,
-    ndmax: int = 0,
-) -> Tensor:
+    object: Any, dtype: DTypeLike = None, *, copy: bool | None = True, order: str | None = "K",
+    subok: bool = False, ndmin: int = 0, ndmax: int = 0,
+) -> Tensor:  # fmt: skip
     if isinstance(copy, enum.Enum):  # NumPy's private modes, which array-api-compat passes
         copy = {"ALWAYS": True, "NEVER": False}.get(copy.name)
     given = array_of(object)
@@ -58,28 +53,24 @@ def array(
 
 @implements(np.asarray, np.asanyarray)
 def asarray(
-    a: Any,
-    dtype: Any = None,
-    order: str | None = None,
-    *,
-    device: Any = None,
+    a: ArrayLike, dtype: DTypeLike = None, order: str | None = None, *, device: DeviceLike = None,
     copy: bool | None = None,
-) -> Tensor:
+) -> Tensor:  # fmt: skip
     return creation.asarray(array(a, dtype, copy=copy, order=order), device=device)
 
 
 @implements(np.ascontiguousarray)
-def ascontiguousarray(a: Any, dtype: Any = None) -> Tensor:
+def ascontiguousarray(a: ArrayLike, dtype: DTypeLike = None) -> Tensor:
     return array(a, dtype, copy=None, order="C", ndmin=1)
 
 
 @implements(np.asfortranarray)
-def asfortranarray(a: Any, dtype: Any = None) -> Tensor:
+def asfortranarray(a: ArrayLike, dtype: DTypeLike = None) -> Tensor:
     return array(a, dtype, copy=None, order="F", ndmin=1)
 
 
 @implements(np.asarray_chkfinite)
-def asarray_chkfinite(a: Any, dtype: Any = None, order: str | None = None) -> Tensor:
+def asarray_chkfinite(a: ArrayLike, dtype: DTypeLike = None, order: str | None = None) -> Tensor:
     x = asarray(a, dtype, order)
     if not elementwise.isfinite(x).all():
         raise ValueError("The array must not contain infs or NaNs.")
@@ -87,7 +78,7 @@ def asarray_chkfinite(a: Any, dtype: Any = None, order: str | None = None) -> Te
 
 
 @implements(np.require)
-def require(a: Any, dtype: Any = None, requirements: Any = None) -> Tensor:
+def require(a: ArrayLike, dtype: DTypeLike = None, requirements: Any = None) -> Tensor:
     wanted = {name[0].upper() for name in requirements or ()}
     if not wanted <= set("CFAWOE") or {"C", "F"} <= wanted:
         raise ValueError(f"No array can meet the requirements {requirements!r}.")
@@ -97,31 +88,29 @@ def require(a: Any, dtype: Any = None, requirements: Any = None) -> Tensor:
 
 
 @implements(np.copy)
-def copy(a: Any, order: str = "K", subok: bool = False) -> Tensor:
+def copy(a: ArrayLike, order: str = "K", subok: bool = False) -> Tensor:
     return array(a, order=order)
 
 
 @implements(np.astype)
-def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
+def astype(
+    x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: DeviceLike = None
+) -> Tensor:
     return creation.astype(x, _numeric(dtype), copy=copy, device=device)
 
 
 @implements(np.ndarray.astype)
 def astype_method(
-    x: Tensor,
-    dtype: Any,
-    order: str = "K",
-    casting: str = "unsafe",
-    subok: bool = True,
+    x: Tensor, dtype: DTypeLike, order: str = "K", casting: str = "unsafe", subok: bool = True,
     copy: bool = True,
-) -> Tensor:
+) -> Tensor:  # fmt: skip
     check_cast(x.dtype, dtype, casting)
     result = astype(x, dtype, copy=copy)
     return _in_order(x, order) if result is x else like_copy(result, x, order)
 
 
-def _convert(kind: type, x: Any = 0, /) -> Tensor:
-    """A scalar type as a function, as in np.float64(x). An array stays one."""
+def _convert(kind: type, x: ArrayLike = 0, /) -> Tensor:
+    """Call a scalar type, as in np.float64(x). An array is cast and keeps its shape."""
     result = creation.asarray(array_of(x), kind)
     return result if result.ndim else +result
 
@@ -134,7 +123,7 @@ implements(np.bool_)(partial(_convert, np.bool_))
 
 
 @implements(np.fromiter)
-def fromiter(iter: Any, dtype: Any, count: int = -1) -> Tensor:
+def fromiter(iter: Any, dtype: DTypeLike, count: int = -1) -> Tensor:
     items = list(iter if count < 0 else itertools.islice(iter, count))
     if len(items) < count:
         raise ValueError(f"The iterator has {len(items)} items, but count={count}.")
@@ -144,30 +133,25 @@ def fromiter(iter: Any, dtype: Any, count: int = -1) -> Tensor:
 
 @implements(np.fromfunction)
 def fromfunction(
-    function: Callable[..., Any], shape: Any, *, dtype: Any = float, **kwargs: Any
+    function: Callable[..., Any], shape: Any, *, dtype: DTypeLike = float, **kwargs: Any
 ) -> Any:
     return function(*_from_sizes(np.indices, shape, dtype), **kwargs)
 
 
 @implements(np.full)
 def full(
-    shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Any = None
-) -> Tensor:
+    shape: Any, fill_value: ArrayLike, dtype: DTypeLike = None, order: str = "C", *,
+    device: DeviceLike = None,
+) -> Tensor:  # fmt: skip
     made = creation.full(shape, operand(fill_value), _numeric(dtype), device=device)
     return _in_order(made, order)
 
 
 @implements(np.full_like)
 def full_like(
-    a: Any,
-    fill_value: Any,
-    dtype: Any = None,
-    order: str = "K",
-    subok: bool = True,
-    shape: Any = None,
-    *,
-    device: Any = None,
-) -> Tensor:
+    a: ArrayLike, fill_value: ArrayLike, dtype: DTypeLike = None, order: str = "K",
+    subok: bool = True, shape: Any = None, *, device: DeviceLike = None,
+) -> Tensor:  # fmt: skip
     x = array_of(a)
     shape, dtype = x.shape if shape is None else shape, x.dtype if dtype is None else dtype
     made = full(shape, fill_value, dtype, order, device=device)
@@ -176,11 +160,13 @@ def full_like(
 
 def _register_filled(fill: float, plain: Any, like: Any) -> None:
     @implements(plain)
-    def filled(shape: Any, dtype: Any = None, order: str = "C", *, device: Any = None) -> Tensor:
+    def filled(
+        shape: Any, dtype: DTypeLike = None, order: str = "C", *, device: DeviceLike = None
+    ) -> Tensor:
         return full(shape, fill, dtype, order, device=device)
 
     @implements(like)
-    def filled_like(a: Any, *args: Any, **options: Any) -> Tensor:
+    def filled_like(a: ArrayLike, *args: Any, **options: Any) -> Tensor:
         return full_like(a, fill, *args, **options)
 
 
@@ -190,7 +176,7 @@ _register_filled(1.0, np.ones, np.ones_like)
 
 
 def _from_sizes(function: Callable[..., Any], *args: Any, **options: Any) -> Tensor:
-    """An array that depends on nothing but its size."""
+    """Implement a function such as np.eye, whose result depends only on the sizes given."""
     made = function(*concrete(args, function.__name__), **concrete(options, function.__name__))
     return creation.asarray(made, device=default_device())
 
@@ -201,9 +187,10 @@ for _function in (np.eye, np.identity, np.tri):
 
 @implements(np.arange)
 def arange(
-    start: Any = None, stop: Any = None, step: Any = None, dtype: Any = None, *, device: Any = None
-) -> Tensor:
-    """The number of values is a constant, but they move with `start` and `step`."""
+    start: ArrayLike = None, stop: ArrayLike = None, step: Any = None, dtype: DTypeLike = None, *,
+    device: DeviceLike = None,
+) -> Tensor:  # fmt: skip
+    """The values are differentiable in `start` and `step`. Their number is a constant."""
     start, stop = (0, start) if stop is None else (0 if start is None else start, stop)
     step = 1 if step is None else step
     values = _from_sizes(np.arange, start, stop, step, dtype)
@@ -216,16 +203,9 @@ def arange(
 
 @implements(np.linspace)
 def linspace(
-    start: Any,
-    stop: Any,
-    num: int = 50,
-    endpoint: bool = True,
-    retstep: bool = False,
-    dtype: Any = None,
-    axis: int = 0,
-    *,
-    device: Any = None,
-) -> Any:
+    start: ArrayLike, stop: ArrayLike, num: int = 50, endpoint: bool = True, retstep: bool = False,
+    dtype: DTypeLike = None, axis: int = 0, *, device: DeviceLike = None,
+) -> Any:  # fmt: skip
     start, stop, (num,) = operand(start), operand(stop), as_shape(num)
     if num < 0:
         raise ValueError(f"The number of samples cannot be negative, but is {num}.")
@@ -245,14 +225,9 @@ def linspace(
 
 @implements(np.logspace)
 def logspace(
-    start: Any,
-    stop: Any,
-    num: int = 50,
-    endpoint: bool = True,
-    base: Any = 10.0,
-    dtype: Any = None,
-    axis: int = 0,
-) -> Tensor:
+    start: ArrayLike, stop: ArrayLike, num: int = 50, endpoint: bool = True, base: Any = 10.0,
+    dtype: DTypeLike = None, axis: int = 0,
+) -> Tensor:  # fmt: skip
     base, exponents = operand(base), linspace(start, stop, num, endpoint, axis=-1)
     powers = (base[..., None] if isinstance(base, Tensor) else base) ** exponents
     return creation.asarray(+moveaxis(powers, -1, axis), dtype)
@@ -260,8 +235,9 @@ def logspace(
 
 @implements(np.geomspace)
 def geomspace(
-    start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0
-) -> Tensor:
+    start: ArrayLike, stop: ArrayLike, num: int = 50, endpoint: bool = True,
+    dtype: DTypeLike = None, axis: int = 0,
+) -> Tensor:  # fmt: skip
     start, stop = array_of(start), array_of(stop)
     working = creation.result_type(start, stop, 1.0, np.dtype(dtype))
     start, stop = start.astype(working), stop.astype(working)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.dtypes import ignore_fp_errors, is_inexact
 from xpgrad.dropin.numpy.operands import array_of, deliver, inexact, operand
 from xpgrad.dropin.numpy.registry import implements
@@ -21,31 +22,25 @@ CLIP: Any = np._core.umath.clip  # type: ignore[attr-defined]
 
 @implements(np.clip)
 def clip(
-    a: Any,
-    a_min: Any = None,
-    a_max: Any = None,
-    out: Any = None,
-    *,
-    min: Any = None,
-    max: Any = None,
-    **options: Any,
-) -> Any:
+    a: ArrayLike, a_min: ArrayLike = None, a_max: ArrayLike = None, out: Any = None, *,
+    min: ArrayLike = None, max: ArrayLike = None, **options: Any,
+) -> Any:  # fmt: skip
     if (a_min is not None or a_max is not None) and (min is not None or max is not None):
         raise ValueError("Give the bounds as a_min and a_max, or as min and max, not as both.")
     x, low, high = array_of(a), a_min if min is None else min, a_max if max is None else max
-    if options:  # a missing bound is the element itself
+    if options:  # replace a missing bound by x, which then clips nothing
         bounds = (x if bound is None else bound for bound in (low, high))
         return call(CLIP, elementwise.clip, x, *bounds, out=out, **options)
     return deliver(elementwise.clip(x, *(b if b is None else operand(b) for b in (low, high))), out)
 
 
 @implements(np.round, np.around)
-def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
+def round(a: ArrayLike, decimals: int = 0, out: Any = None) -> Any:
     return deliver(elementwise.round(array_of(a), decimals), out)
 
 
 @implements(np.fix)
-def fix(x: Any, out: Any = None) -> Any:
+def fix(x: ArrayLike, out: Any = None) -> Any:
     return deliver(elementwise.trunc(array_of(x)), out)
 
 
@@ -58,14 +53,14 @@ implements(np.isneginf)(lambda x, out=None: deliver(array_of(x) == -math.inf, ou
 
 
 @implements(np.angle)
-def angle(z: Any, deg: bool = False) -> Tensor:
+def angle(z: ArrayLike, deg: bool = False) -> Tensor:
     z = array_of(z)
     radians = elementwise.atan2(z.imag, z.real)
     return radians * (180 / math.pi) if deg else radians
 
 
 @implements(np.real_if_close)
-def real_if_close(a: Any, tol: float = 100) -> Tensor:
+def real_if_close(a: ArrayLike, tol: float = 100) -> Tensor:
     x = array_of(a)
     if x.dtype.kind != "c":
         return x
@@ -74,8 +69,9 @@ def real_if_close(a: Any, tol: float = 100) -> Tensor:
 
 @implements(np.nan_to_num)
 def nan_to_num(
-    x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
-) -> Any:
+    x: ArrayLike, copy: bool = True, nan: ArrayLike = 0.0, posinf: ArrayLike = None,
+    neginf: ArrayLike = None,
+) -> Any:  # fmt: skip
     given, x = x, array_of(x)
     if not is_inexact(x.dtype):
         return +x if copy else x
@@ -91,7 +87,10 @@ def nan_to_num(
 
 
 @implements(np.isclose)
-def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
+def isclose(
+    a: ArrayLike, b: ArrayLike, rtol: ArrayLike = 1e-5, atol: ArrayLike = 1e-8,
+    equal_nan: bool = False,
+) -> Tensor:  # fmt: skip
     a, b = (x.detach() if isinstance(x, Tensor) else x for x in (operand(a), operand(b)))
     b = inexact(b) if isinstance(b, Tensor) else b * 1.0
     with ignore_fp_errors():
@@ -104,8 +103,8 @@ implements(np.sinc)(lambda x: formulas.sinc(inexact(x)).astype(inexact(x).dtype)
 implements(np.i0)(lambda x: primitives.i0(inexact(x)))
 
 
-def _widened(x: Any, outside: Callable[[Tensor], Tensor]) -> Tensor:
-    """`x` as complex numbers, if any lies outside the real function's domain."""
+def _complex_if_outside(x: ArrayLike, outside: Callable[[Tensor], Tensor]) -> Tensor:
+    """Cast `x` to complex if any element lies outside the real function's domain."""
     x = array_of(x)
     if x.dtype.kind == "c" or not outside(x).any():
         return x
@@ -117,7 +116,7 @@ def _is_negative(x: Tensor) -> Tensor:
 
 
 def _complex_beyond(function: Any, outside: Callable[[Tensor], Tensor]) -> Any:
-    return lambda x: function(_widened(x, outside))
+    return lambda x: function(_complex_if_outside(x, outside))
 
 
 for _name in ("sqrt", "log", "log2", "log10"):
@@ -127,11 +126,15 @@ for _name in ("arccos", "arcsin", "arctanh"):
 
 
 @implements(np.emath.logn)
-def logn(n: Any, x: Any) -> Tensor:
-    return elementwise.log(_widened(x, _is_negative)) / elementwise.log(_widened(n, _is_negative))
+def logn(n: Any, x: ArrayLike) -> Tensor:
+    return elementwise.log(_complex_if_outside(x, _is_negative)) / elementwise.log(
+        _complex_if_outside(n, _is_negative)
+    )
 
 
 @implements(np.emath.power)
-def power(x: Any, p: Any) -> Tensor:
+def power(x: ArrayLike, p: ArrayLike) -> Tensor:
     p = array_of(p)
-    return _widened(x, _is_negative) ** (p * 1.0 if p.dtype.kind == "i" and (p < 0).any() else p)
+    return _complex_if_outside(x, _is_negative) ** (
+        p * 1.0 if p.dtype.kind == "i" and (p < 0).any() else p
+    )

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.dropin.numpy.operands import array_of, deliver
 from xpgrad.dropin.numpy.registry import implements
 from xpgrad.tensors.functions import fft
@@ -14,7 +15,9 @@ Transform = Callable[..., Tensor]
 
 
 def _along_one(transform: Transform) -> Transform:
-    def function(a: Any, n: Any = None, axis: int = -1, norm: Any = None, out: Any = None) -> Any:
+    def function(
+        a: ArrayLike, n: Any = None, axis: int = -1, norm: str | None = None, out: Any = None
+    ) -> Any:
         return deliver(transform(array_of(a), n=n, axis=axis, norm=norm), out)
 
     return function
@@ -22,7 +25,7 @@ def _along_one(transform: Transform) -> Transform:
 
 def _along_several(transform: Transform, default: Any) -> Transform:
     def function(
-        a: Any, s: Any = None, axes: Any = default, norm: Any = None, out: Any = None
+        a: ArrayLike, s: Any = None, axes: Any = default, norm: str | None = None, out: Any = None
     ) -> Any:
         return deliver(transform(array_of(a), s=s, axes=axes, norm=norm), out)
 
@@ -38,10 +41,10 @@ for _name in ("fft", "ifft", "rfft", "irfft"):
 
 
 @implements(np.fft.fftshift)
-def fftshift(x: Any, axes: Any = None) -> Tensor:
+def fftshift(x: ArrayLike, axes: Any = None) -> Tensor:
     return fft.fftshift(array_of(x), axes=axes)
 
 
 @implements(np.fft.ifftshift)
-def ifftshift(x: Any, axes: Any = None) -> Tensor:
+def ifftshift(x: ArrayLike, axes: Any = None) -> Tensor:
     return fft.ifftshift(array_of(x), axes=axes)

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike, Axes
+from xpgrad.core.dtypes import DTypeLike
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_axis, as_shape
 from xpgrad.dropin.numpy.operands import (
@@ -23,7 +25,7 @@ from xpgrad.tensors.functions.manipulation import along, moveaxis
 from xpgrad.tensors.tensor import Tensor
 
 
-def _parts(arrays: Any, dtype: Any, casting: str) -> list[Tensor]:
+def _parts(arrays: ArrayLike, dtype: DTypeLike, casting: str) -> list[Tensor]:
     parts = [array_of(x) for x in arrays]
     if dtype is None:
         return parts
@@ -34,31 +36,27 @@ def _parts(arrays: Any, dtype: Any, casting: str) -> list[Tensor]:
 
 @implements(np.concatenate)
 def concatenate(
-    arrays: Any,
-    /,
-    axis: int | None = 0,
-    out: Any = None,
-    *,
-    dtype: Any = None,
+    arrays: ArrayLike, /, axis: int | None = 0, out: Any = None, *, dtype: DTypeLike = None,
     casting: str = "same_kind",
-) -> Any:
+) -> Any:  # fmt: skip
     return deliver(manipulation.concat(_parts(arrays, dtype, casting), axis), out, casting)
 
 
 @implements(np.stack)
 def stack(
-    arrays: Any, axis: int = 0, out: Any = None, *, dtype: Any = None, casting: str = "same_kind"
-) -> Any:
+    arrays: ArrayLike, axis: int = 0, out: Any = None, *, dtype: DTypeLike = None,
+    casting: str = "same_kind",
+) -> Any:  # fmt: skip
     return deliver(manipulation.stack(_parts(arrays, dtype, casting), axis), out, casting)
 
 
 @implements(np.vstack)
-def vstack(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> Tensor:
+def vstack(tup: Any, *, dtype: DTypeLike = None, casting: str = "same_kind") -> Tensor:
     return concatenate(map(atleast_2d, tup), dtype=dtype, casting=casting)
 
 
 @implements(np.hstack)
-def hstack(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> Tensor:
+def hstack(tup: Any, *, dtype: DTypeLike = None, casting: str = "same_kind") -> Tensor:
     parts = [atleast_1d(x) for x in tup]
     return concatenate(parts, int(bool(parts) and parts[0].ndim > 1), dtype=dtype, casting=casting)
 
@@ -74,7 +72,7 @@ def column_stack(tup: Any) -> Tensor:
 
 
 @implements(np.append)
-def append(arr: Any, values: Any, axis: int | None = None) -> Tensor:
+def append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> Tensor:
     return concatenate((arr, values), axis)
 
 
@@ -87,7 +85,7 @@ def _leaves(blocks: Any, depth: int = 0) -> list[tuple[Any, int]]:
 
 
 @implements(np.block)
-def block(arrays: Any) -> Tensor:
+def block(arrays: ArrayLike) -> Tensor:
     leaves = _leaves(arrays)
     depths = {depth for _, depth in leaves}
     if len(depths) != 1:
@@ -104,12 +102,12 @@ def block(arrays: Any) -> Tensor:
 
 
 @implements(np.unstack)
-def unstack(x: Any, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     return manipulation.unstack(array_of(x), axis)
 
 
 @implements(np.array_split)
-def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+def array_split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     x, edges = array_of(ary), concrete(indices_or_sections, "np.array_split")
     if not np.ndim(edges):
         if edges < 1:
@@ -121,7 +119,7 @@ def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tenso
 
 
 @implements(np.split)
-def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+def split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     parts = array_split(ary, indices_or_sections, axis)
     if not np.ndim(indices_or_sections) and parts[0].shape != parts[-1].shape:
         length = sum(part.shape[axis] for part in parts)
@@ -130,7 +128,7 @@ def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
 
 
 def _split_along(axis: int, fewest: int) -> Callable[..., list[Tensor]]:
-    def split_along(ary: Any, indices_or_sections: Any) -> list[Tensor]:
+    def split_along(ary: ArrayLike, indices_or_sections: Any) -> list[Tensor]:
         x = array_of(ary)
         if x.ndim < fewest:
             raise ShapeError(f"This split needs {fewest} dimensions, but got shape {x.shape}.")
@@ -144,27 +142,27 @@ implements(np.hsplit)(_split_along(1, 1))
 implements(np.dsplit)(_split_along(2, 3))
 
 
-def with_axis(a: Any, axis: int | None) -> tuple[Tensor, int]:
-    """An axis of None stands for the flattened array."""
+def with_axis(a: ArrayLike, axis: int | None) -> tuple[Tensor, int]:
+    """The array and a valid axis. For axis=None, the flattened array and axis 0."""
     x = array_of(a)
     return (x.reshape(-1), 0) if axis is None else (x, as_axis(axis, x.ndim))
 
 
 @implements(np.delete)
-def delete(arr: Any, obj: Any, axis: int | None = None) -> Tensor:
+def delete(arr: ArrayLike, obj: Any, axis: int | None = None) -> Tensor:
     x, axis = with_axis(arr, axis)
     return along(x, axis, np.delete(np.arange(x.shape[axis]), concrete(obj, "np.delete")))
 
 
 @implements(np.insert)
-def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Tensor:
-    """Join the new slices to the end, and let NumPy work out the order on their positions."""
+def insert(arr: ArrayLike, obj: Any, values: ArrayLike, axis: int | None = None) -> Tensor:
+    """Append the new slices, then reorder them as np.insert reorders an array of indices."""
     x, axis = with_axis(arr, axis)
     places, length = concrete(obj, "np.insert"), x.shape[axis]
     new = asarray(array_of(values), x.dtype)
     new = new.reshape((1,) * (x.ndim - new.ndim) + new.shape)
     count = len(np.insert(np.empty(length, bool), places, False)) - length
-    if count == 1:  # one place takes as many slices as there are
+    if count == 1:  # with a single index, all the new slices go there
         new = new if np.ndim(places) or isinstance(places, slice) else moveaxis(new, 0, axis)
         count = new.shape[axis]
     new = manipulation.broadcast_to(new, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
@@ -173,7 +171,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Tensor:
 
 
 @implements(np.trim_zeros)
-def trim_zeros(filt: Any, trim: str = "fb", axis: Any = None) -> Tensor:
+def trim_zeros(filt: ArrayLike, trim: str = "fb", axis: Axes = None) -> Tensor:
     x = array_of(filt)
     filled = concrete(x != 0, "np.trim_zeros")
     if not set(trim.lower()) <= {"f", "b"}:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
+from xpgrad.core.boxes import ArrayLike, Axes
 from xpgrad.core.dtypes import ignore_fp_errors
 from xpgrad.core.sticky_errors import sticky
 from xpgrad.dropin.numpy.operands import array_of, deliver
@@ -20,7 +21,7 @@ from xpgrad.tensors.functions.linalg import check_matrix, in_common_dtype
 from xpgrad.tensors.functions.selection import argsort, take_along_axis
 from xpgrad.tensors.tensor import Tensor, wrap
 
-# Whether this NumPy returns real eigenvalues when it can.
+# Older NumPy returns real eigenvalues if no imaginary part is left; newer NumPy never does.
 NARROWS_EIGENVALUES = np.linalg.eigvals(np.eye(1)).dtype.kind == "f"
 
 
@@ -36,8 +37,8 @@ for _function in (
     implements(getattr(np.linalg, _function.__name__))(_as_in_the_standard(_function))
 
 
-def hermitian(a: Any, lower: bool, call: str) -> Tensor:
-    """The Hermitian matrix that one triangle of `a` stands for."""
+def hermitian(a: ArrayLike, lower: bool, call: str) -> Tensor:
+    """The Hermitian matrix that is built from the lower, or upper, triangle of `a`."""
     x = check_matrix(in_common_dtype(call, array_of(a))[0], call, square=True)
     return wrap(hermitian_from(x._share(), lower))
 
@@ -47,44 +48,44 @@ def adjoint(x: Tensor) -> Tensor:
 
 
 def somewhere(mask: Tensor) -> bool:
-    """`mask.any()`, which under vmap looks at all the examples."""
+    """`mask.any()` as a Python bool. Under vmap, it is true if it is for any example."""
     return anywhere(mask._share())
 
 
 @implements(np.linalg.solve)
-def solve(a: Any, b: Any) -> Tensor:
+def solve(a: ArrayLike, b: ArrayLike) -> Tensor:
     return linalg.solve(array_of(a), array_of(b))
 
 
 @implements(np.linalg.inv)
-def inv(a: Any) -> Tensor:
+def inv(a: ArrayLike) -> Tensor:
     return linalg.inv(array_of(a))
 
 
 @implements(np.linalg.det)
-def det(a: Any) -> Tensor:
+def det(a: ArrayLike) -> Tensor:
     return linalg.det(array_of(a))
 
 
 @implements(np.linalg.slogdet)
-def slogdet(a: Any) -> linalg.SlogdetResult:
+def slogdet(a: ArrayLike) -> linalg.SlogdetResult:
     return linalg.slogdet(array_of(a))
 
 
 @implements(np.linalg.matrix_power)
-def matrix_power(a: Any, n: int) -> Tensor:
+def matrix_power(a: ArrayLike, n: int) -> Tensor:
     x = array_of(a)
     power = linalg.matrix_power(x, n)
     return x if n == 1 else power
 
 
 @implements(np.linalg.cholesky)
-def cholesky(a: Any, /, *, upper: bool = False) -> Tensor:
+def cholesky(a: ArrayLike, /, *, upper: bool = False) -> Tensor:
     return linalg.cholesky(array_of(a), upper=upper)
 
 
 @implements(np.linalg.qr)
-def qr(a: Any, mode: str = "reduced") -> Any:
+def qr(a: ArrayLike, mode: str = "reduced") -> Any:
     if mode in ("raw", "economic", "e"):
         message = f'np.linalg.qr cannot take a tensor with mode="{mode}": use "reduced" or "r".'
         raise sticky(TypeError(message))
@@ -93,12 +94,12 @@ def qr(a: Any, mode: str = "reduced") -> Any:
 
 
 @implements(np.linalg.eigh)
-def eigh(a: Any, UPLO: str = "L") -> linalg.EighResult:
+def eigh(a: ArrayLike, UPLO: str = "L") -> linalg.EighResult:
     return linalg.eigh_of_triangle(array_of(a), _is_lower(UPLO))
 
 
 @implements(np.linalg.eigvalsh)
-def eigvalsh(a: Any, UPLO: str = "L") -> Tensor:
+def eigvalsh(a: ArrayLike, UPLO: str = "L") -> Tensor:
     x = array_of(a)
     return linalg.eigvalsh(x if _is_lower(UPLO) else check_matrix(x, "eigvalsh").mT)
 
@@ -114,7 +115,7 @@ def has_real_spectrum(a: Tensor, values: Tensor) -> bool:
 
 
 @implements(np.linalg.eig)
-def eig(a: Any) -> linalg.EigResult:
+def eig(a: ArrayLike) -> linalg.EigResult:
     values, vectors = linalg.eig(a := array_of(a))
     if NARROWS_EIGENVALUES and has_real_spectrum(a, values):
         values, vectors = +values.real, +vectors.real
@@ -122,14 +123,14 @@ def eig(a: Any) -> linalg.EigResult:
 
 
 @implements(np.linalg.eigvals)
-def eigvals(a: Any) -> Tensor:
+def eigvals(a: ArrayLike) -> Tensor:
     values = linalg.eigvals(a := array_of(a))
     return +values.real if NARROWS_EIGENVALUES and has_real_spectrum(a, values) else values
 
 
 @implements(np.linalg.svd)
 def svd(
-    a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+    a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
 ) -> Any:
     a = array_of(a)
     if not hermitian:
@@ -143,12 +144,14 @@ def svd(
     return linalg.SVDResult(u, where(values < 0, -values, values), +vh)
 
 
-def _as_read(a: Any, is_hermitian: bool, call: str) -> Tensor:
+def _as_read(a: ArrayLike, is_hermitian: bool, call: str) -> Tensor:
     return hermitian(a, True, call) if is_hermitian else array_of(a)
 
 
 @implements(np.linalg.pinv)
-def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = ...) -> Tensor:
+def pinv(
+    a: ArrayLike, rcond: ArrayLike = None, hermitian: bool = False, *, rtol: ArrayLike = ...
+) -> Tensor:
     if rtol is ...:
         rtol = 1e-15 if rcond is None else rcond
     elif rcond is not None:
@@ -157,7 +160,9 @@ def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = ...)
 
 
 @implements(np.linalg.matrix_rank)
-def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Tensor:
+def matrix_rank(
+    A: ArrayLike, tol: Any = None, hermitian: bool = False, *, rtol: ArrayLike = None
+) -> Tensor:
     if tol is not None and rtol is not None:
         raise ValueError("Give matrix_rank tol or rtol, not both.")
     x = array_of(A).detach()
@@ -170,12 +175,12 @@ def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any =
 
 
 @implements(np.linalg.lstsq)
-def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Tensor, ...]:
+def lstsq(a: ArrayLike, b: ArrayLike, rcond: ArrayLike = None) -> tuple[Tensor, ...]:
     return linalg.lstsq(array_of(a), array_of(b), rcond)
 
 
 @implements(np.linalg.norm)
-def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:
+def norm(x: ArrayLike, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
     x = array_of(x)
     if ord is None and axis is None:
         return linalg_norms.vector_norm(x, keepdims=keepdims)
@@ -193,7 +198,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> T
 
 
 @implements(np.linalg.cond)
-def cond(x: Any, p: Any = None) -> Tensor:
+def cond(x: ArrayLike, p: ArrayLike = None) -> Tensor:
     x = check_matrix(in_common_dtype("cond", array_of(x))[0], "cond", square=p not in (None, 2, -2))
     if 0 in x.shape[-2:]:
         raise LinAlgError(f"An empty matrix of shape {x.shape} has no condition number.")
@@ -208,7 +213,7 @@ def cond(x: Any, p: Any = None) -> Tensor:
 
 
 @implements(np.linalg.tensorsolve)
-def tensorsolve(a: Any, b: Any, axes: Any = None) -> Tensor:
+def tensorsolve(a: ArrayLike, b: ArrayLike, axes: Any = None) -> Tensor:
     a, b = array_of(a), array_of(b)
     if axes is not None:
         a = manipulation.moveaxis(a, axes, range(-len(axes), 0))
@@ -220,7 +225,7 @@ def tensorsolve(a: Any, b: Any, axes: Any = None) -> Tensor:
 
 
 @implements(np.linalg.tensorinv)
-def tensorinv(a: Any, ind: int = 2) -> Tensor:
+def tensorinv(a: ArrayLike, ind: int = 2) -> Tensor:
     a = array_of(a)
     if ind < 1:
         raise ValueError(f"ind must be positive, not {ind}.")
@@ -229,7 +234,7 @@ def tensorinv(a: Any, ind: int = 2) -> Tensor:
 
 
 @implements(np.linalg.multi_dot)
-def multi_dot(arrays: Any, *, out: Any = None) -> Any:
+def multi_dot(arrays: ArrayLike, *, out: Any = None) -> Any:
     factors = [array_of(x) for x in arrays]
     if len(factors) < 2:
         raise ValueError("multi_dot needs at least two arrays.")
@@ -245,7 +250,7 @@ def multi_dot(arrays: Any, *, out: Any = None) -> Any:
 
 
 def _cheapest_product(chain: list[Tensor]) -> Tensor:
-    """For each run of the matrices, find the last product that makes the whole run cheapest."""
+    """Multiply a chain of matrices in the cheapest order, found by dynamic programming."""
     sizes = [x.shape[0] for x in chain] + [chain[-1].shape[1]]
     best = {(i, i + 1): (0, i) for i in range(len(chain))}
     for length in range(2, len(chain) + 1):

@@ -1,10 +1,11 @@
-"""np.pad, in all of its modes. Axes are padded in turn, so corners come from the earlier ones."""
+"""np.pad in all modes. Axes are padded in turn, so a corner is padded from earlier padding."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.dropin.numpy.creation import linspace
 from xpgrad.dropin.numpy.operands import array_of, concrete, deliver, first_tensor, table
 from xpgrad.dropin.numpy.quantiles import median
@@ -20,7 +21,7 @@ STATISTICS: dict[str, Callable[..., Tensor]] = {
     "median": median,
     "minimum": statistics.min,
 }
-KEYWORDS = {  # each mode's one keyword, and its default
+KEYWORDS = {  # the keyword argument that each mode takes, and its default
     "constant": ("constant_values", 0),
     "linear_ramp": ("end_values", 0),
     **dict.fromkeys(STATISTICS, ("stat_length", None)),
@@ -30,14 +31,14 @@ KEYWORDS = {  # each mode's one keyword, and its default
 
 
 def _pairs(given: Any, ndim: int) -> list[tuple[Any, Any]]:
-    """A value for before and one for after each axis, from one value, one pair or a pair each."""
+    """Broadcast one value, one pair or a pair per axis to a (before, after) pair per axis."""
     values = np.asarray(given) if first_tensor([given]) is None else array_of(given)
     positions, values = np.arange(values.size).reshape(values.shape), values.reshape(-1)
     return [(values[i], values[j]) for i, j in np.broadcast_to(positions, (ndim, 2))]
 
 
 @implements(np.pad)
-def pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Tensor:
+def pad(array: ArrayLike, pad_width: ArrayLike, mode: Any = "constant", **kwargs: Any) -> Tensor:
     x, given = array_of(array), concrete(pad_width, "np.pad")
     if isinstance(given, dict):
         listed = [(0, 0)] * x.ndim
@@ -74,7 +75,7 @@ def _pad_first_axis(x: Tensor, width: tuple[int, int], mode: Any, option: Any) -
 
 
 def _border(x: Tensor, width: int, mode: str, option: Any) -> Tensor:
-    """What goes in front of `x`."""
+    """The padding that goes before `x` along the first axis."""
     shape = (width, *x.shape[1:])
     if mode == "linear_ramp":
         end = option if isinstance(option, Tensor) else option.item()
@@ -88,7 +89,7 @@ def _border(x: Tensor, width: int, mode: str, option: Any) -> Tensor:
 
 
 def _odd_reflection(x: Tensor, even: Tensor, width: tuple[int, int], mode: str) -> Tensor:
-    """Mirrored stretches are turned about the last value, and each period adds twice the rise."""
+    """Padding for reflect_type="odd": mirrored values, plus an offset that grows each period."""
     half = len(x) - (mode == "reflect")
     periods, phase = np.divmod(np.arange(-width[0], len(x) + width[1]), 2 * half)
     column = (-1, *[1] * (x.ndim - 1))

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.errors import ShapeError
 from xpgrad.dropin.numpy.convolution import convolve
 from xpgrad.dropin.numpy.joining import trim_zeros
@@ -26,10 +27,10 @@ from xpgrad.tensors.functions.manipulation import concat
 from xpgrad.tensors.tensor import Tensor
 from xpgrad.tensors.to_python import is_followed
 
-linalg: Any = np.linalg  # whose functions take tensors too
+linalg: Any = np.linalg  # NumPy dispatches these calls back to xpgrad
 
 
-def _coefficients(p: Any) -> Tensor:
+def _coefficients(p: ArrayLike) -> Tensor:
     return atleast_1d(list(p.coeffs) if isinstance(p, np.poly1d) else p)
 
 
@@ -39,7 +40,7 @@ def _like_inputs(result: Tensor, *inputs: Any) -> Any:
 
 
 @implements(np.polyval)
-def polyval(p: Any, x: Any) -> Tensor:
+def polyval(p: ArrayLike, x: ArrayLike) -> Tensor:
     x = array_of(x)
     result = +zeros_like(x)
     for coefficient in _coefficients(p):
@@ -53,19 +54,19 @@ def _aligned(*polynomials: Any) -> list[Tensor]:
 
 
 @implements(np.polyadd)
-def polyadd(a1: Any, a2: Any) -> Any:
+def polyadd(a1: ArrayLike, a2: ArrayLike) -> Any:
     p, q = _aligned(a1, a2)
     return _like_inputs(p + q, a1, a2)
 
 
 @implements(np.polysub)
-def polysub(a1: Any, a2: Any) -> Any:
+def polysub(a1: ArrayLike, a2: ArrayLike) -> Any:
     p, q = _aligned(a1, a2)
     return _like_inputs(p - q, a1, a2)
 
 
-def _trimmed(p: Any, name: str) -> Tensor:
-    """Without leading zeros, down to one term."""
+def _trimmed(p: ArrayLike, name: str) -> Tensor:
+    """Drop leading zero coefficients, but keep at least one coefficient."""
     p = _coefficients(p)
     count = len(p[:-1]) - len(trim_zeros(p[:-1].detach(), "f"))
     check_dropped_zeros(p[:count], name)
@@ -73,12 +74,12 @@ def _trimmed(p: Any, name: str) -> Tensor:
 
 
 @implements(np.polymul)
-def polymul(a1: Any, a2: Any) -> Any:
+def polymul(a1: ArrayLike, a2: ArrayLike) -> Any:
     return _like_inputs(convolve(*(_trimmed(p, "np.polymul") for p in (a1, a2))), a1, a2)
 
 
 @implements(np.polydiv)
-def polydiv(u: Any, v: Any) -> tuple[Any, Any]:
+def polydiv(u: ArrayLike, v: ArrayLike) -> tuple[Any, Any]:
     rest, divisor = _coefficients(u) + 0.0, _coefficients(v) + 0.0
     rest = rest.astype(result_type(rest, divisor))
     steps = len(rest) - len(divisor) + 1
@@ -87,20 +88,20 @@ def polydiv(u: Any, v: Any) -> tuple[Any, Any]:
         quotient[k] = factor = rest[k] / divisor[0]
         rest[k : k + len(divisor)] -= factor * divisor
     while len(rest) > 1 and abs(rest[0]) <= 1e-8:
-        if len(rest) < len(divisor):  # the terms above were cancelled, and stay zero
+        if len(rest) < len(divisor):  # the division has cancelled the higher terms
             check_dropped_zeros(rest[:1], "np.polydiv")
         rest = rest[1:]
     return _like_inputs(quotient, u, v), _like_inputs(+rest, u, v)
 
 
-def _order(m: Any) -> range:
+def _order(m: ArrayLike) -> range:
     if int(m) < 0:
         raise ValueError(f"The order cannot be negative, but is {m}.")
     return range(int(m))
 
 
 @implements(np.polyder)
-def polyder(p: Any, m: int = 1) -> Any:
+def polyder(p: ArrayLike, m: int = 1) -> Any:
     result = _coefficients(p)
     for _ in _order(m):
         result = result[:-1] * arange(len(result) - 1, 0, -1)
@@ -108,7 +109,7 @@ def polyder(p: Any, m: int = 1) -> Any:
 
 
 @implements(np.polyint)
-def polyint(p: Any, m: int = 1, k: Any = None) -> Any:
+def polyint(p: ArrayLike, m: int = 1, k: Any = None) -> Any:
     result, constants = _coefficients(p), atleast_1d(0.0 if k is None else k)
     if 1 < len(constants) < int(m):
         raise ValueError(f"np.polyint needs one constant or {m}, not {len(constants)}.")
@@ -119,7 +120,7 @@ def polyint(p: Any, m: int = 1, k: Any = None) -> Any:
 
 
 @implements(np.vander)
-def vander(x: Any, N: int | None = None, increasing: bool = False) -> Tensor:
+def vander(x: ArrayLike, N: int | None = None, increasing: bool = False) -> Tensor:
     x = array_of(x)
     if x.ndim != 1:
         raise ShapeError(f"np.vander needs a vector, not shape {x.shape}.")
@@ -131,14 +132,9 @@ def vander(x: Any, N: int | None = None, increasing: bool = False) -> Tensor:
 
 @implements(np.polyfit)
 def polyfit(
-    x: Any,
-    y: Any,
-    deg: int,
-    rcond: float | None = None,
-    full: bool = False,
-    w: Any = None,
-    cov: Any = False,
-) -> Any:
+    x: ArrayLike, y: ArrayLike, deg: int, rcond: float | None = None, full: bool = False,
+    w: ArrayLike = None, cov: Any = False,
+) -> Any:  # fmt: skip
     x, y, terms = inexact(x), inexact(y), len(_order(deg)) + 1
     if x.ndim != 1 or not x.size or y.ndim not in (1, 2) or len(y) != len(x):
         raise ShapeError(f"np.polyfit cannot fit y of shape {y.shape} to x of shape {x.shape}.")
@@ -149,7 +145,7 @@ def polyfit(
         if w.shape != x.shape:
             raise ShapeError(f"np.polyfit needs {len(x)} weights, not shape {w.shape}.")
         design, y = design * w[:, None], (y.T * w).T
-    scale = sqrt((design * design).sum(0))  # columns of one length are better conditioned
+    scale = sqrt((design * design).sum(0))  # unit columns improve the condition number
     design = design / scale
     solution, residuals, rank, singular_values = linalg.lstsq(design, y, rcond)
     solution = +(solution.T / scale).T
@@ -165,13 +161,13 @@ def polyfit(
 
 
 @implements(np.roots)
-def roots(p: Any) -> Tensor:
+def roots(p: ArrayLike) -> Tensor:
     """The eigenvalues of the companion matrix."""
     p = inexact(_coefficients(p))
     if p.ndim != 1:
         raise ShapeError(f"np.roots needs a vector, not shape {p.shape}.")
     p = _trimmed(p, "np.roots")
-    used = p if is_followed(p) else trim_zeros(p, "b")  # as a root at 0 moves with those zeros
+    used = p if is_followed(p) else trim_zeros(p, "b")  # traced zeros move the roots at 0
     at_zero = zeros(len(p) - max(len(used), 1), p.dtype)
     if len(used) < 2:
         return at_zero
@@ -182,7 +178,7 @@ def roots(p: Any) -> Tensor:
 
 
 @implements(np.poly)
-def poly(seq_of_zeros: Any) -> Any:
+def poly(seq_of_zeros: ArrayLike) -> Any:
     found = inexact(atleast_1d(seq_of_zeros))
     found = linalg.eigvals(found) if found.ndim == 2 else found
     if found.ndim != 1:
@@ -198,26 +194,26 @@ def poly(seq_of_zeros: Any) -> Any:
 
 
 @implements(np.polynomial.polyutils.trimseq)
-def trimseq(seq: Any) -> Tensor:
-    """np.polynomial drops zero terms of high degree. Those that have a gradient stay."""
+def trimseq(seq: ArrayLike) -> Tensor:
+    """Drop zero coefficients of high degree, unless they are being differentiated."""
     c = array_of(seq)
     return c if is_followed(c) else c[: max(len(trim_zeros(c, "b")), 1)]
 
 
 def _horner(x: Tensor, c: Tensor) -> Tensor:
-    """np.polynomial's order: the first axis of `c` starts with the constant term."""
+    """Evaluate a polynomial by Horner's rule. As in np.polynomial, c[0] is the constant term."""
     result = c[-1] + x * 0
     for coefficient in reversed(c[:-1]):
         result = coefficient + result * x
     return result
 
 
-def _at_every_point(x: Any, c: Any) -> Tensor:
+def _at_every_point(x: ArrayLike, c: ArrayLike) -> Tensor:
     x, c = operand(x), inexact(atleast_1d(c))
     return _horner(x, c.reshape(c.shape + (1,) * np.ndim(x)))
 
 
-def polyvalnd(pts: Any, c: Any) -> Tensor:
+def polyvalnd(pts: Any, c: ArrayLike) -> Tensor:
     first, *others = points = [array_of(x) for x in pts]
     if any(x.shape != first.shape for x in others):
         raise ShapeError(f"The coordinates need one shape, not {[x.shape for x in points]}.")
@@ -232,10 +228,10 @@ if hasattr(np.polynomial.polynomial, "polyvalnd"):  # not in older NumPy
 
 
 @implements(np.polynomial.polynomial.polyval2d)
-def polyval2d(x: Any, y: Any, c: Any) -> Tensor:
+def polyval2d(x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Tensor:
     return polyvalnd((x, y), c)
 
 
 @implements(np.polynomial.polynomial.polygrid2d)
-def polygrid2d(x: Any, y: Any, c: Any) -> Tensor:
+def polygrid2d(x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Tensor:
     return _at_every_point(y, _at_every_point(x, c))

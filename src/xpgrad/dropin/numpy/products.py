@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
+from xpgrad.core.dtypes import DTypeLike
 from xpgrad.core.errors import ShapeError
 from xpgrad.dropin.numpy.operands import array_of, check_cast, deliver
 from xpgrad.dropin.numpy.registry import implements
@@ -13,7 +15,7 @@ from xpgrad.tensors.tensor import Tensor
 
 
 @implements(np.dot)
-def dot(a: Any, b: Any, out: Any = None) -> Any:
+def dot(a: ArrayLike, b: ArrayLike, out: Any = None) -> Any:
     a, b = array_of(a), array_of(b)
     if not a.ndim or not b.ndim:
         return deliver(a * b, out)
@@ -21,28 +23,28 @@ def dot(a: Any, b: Any, out: Any = None) -> Any:
 
 
 @implements(np.vdot)
-def vdot(a: Any, b: Any, /) -> Tensor:
+def vdot(a: ArrayLike, b: ArrayLike, /) -> Tensor:
     return array_of(a).reshape(-1).conj() @ array_of(b).reshape(-1)
 
 
 @implements(np.inner)
-def inner(a: Any, b: Any, /) -> Tensor:
+def inner(a: ArrayLike, b: ArrayLike, /) -> Tensor:
     a, b = array_of(a), array_of(b)
     return dot(a, b.mT if b.ndim > 1 and a.ndim else b)
 
 
 @implements(np.outer)
-def outer(a: Any, b: Any, out: Any = None) -> Any:
+def outer(a: ArrayLike, b: ArrayLike, out: Any = None) -> Any:
     return deliver(array_of(a).reshape(-1, 1) * array_of(b).reshape(-1), out)
 
 
 @implements(np.tensordot)
-def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
+def tensordot(a: ArrayLike, b: ArrayLike, axes: Any = 2) -> Tensor:
     return products.tensordot(array_of(a), array_of(b), axes)
 
 
 @implements(np.kron)
-def kron(a: Any, b: Any) -> Tensor:
+def kron(a: ArrayLike, b: ArrayLike) -> Tensor:
     a, b = array_of(a), array_of(b)
     left, right = ((1,) * (max(a.ndim, b.ndim) - x.ndim) + x.shape for x in (a, b))
     spaced_a = a.reshape([n for length in left for n in (length, 1)])
@@ -52,8 +54,9 @@ def kron(a: Any, b: Any) -> Tensor:
 
 @implements(np.cross)
 def cross(
-    a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
-) -> Tensor:
+    a: ArrayLike, b: ArrayLike, axisa: int = -1, axisb: int = -1, axisc: int = -1,
+    axis: int | None = None,
+) -> Tensor:  # fmt: skip
     if axis is not None:
         axisa = axisb = axisc = axis
     u: list[Any] = list(moveaxis(array_of(a), axisa, 0))
@@ -69,13 +72,9 @@ def cross(
 
 @implements(np.einsum)
 def einsum(
-    *operands: Any,
-    out: Any = None,
-    optimize: Any = False,
-    dtype: Any = None,
-    order: str = "K",
-    casting: str = "safe",
-) -> Any:
+    *operands: Any, out: Any = None, optimize: Any = False, dtype: DTypeLike = None,
+    order: str = "K", casting: str = "safe",
+) -> Any:  # fmt: skip
     arguments = list(operands)
     with_subscripts = bool(operands) and isinstance(operands[0], str)
     for i in range(1, len(operands)) if with_subscripts else range(0, len(operands) - 1, 2):

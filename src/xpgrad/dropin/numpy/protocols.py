@@ -1,4 +1,4 @@
-"""Where NumPy's functions and ufuncs arrive when they are given a tensor."""
+"""Dispatch of NumPy's calls on tensors, from `__array_function__` and `__array_ufunc__`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -44,7 +44,7 @@ NO_VALUE = np._NoValue
 
 
 def is_known(func: Any) -> bool:
-    """Whether `func` is supported, or refused with a reason."""
+    """Whether `func` has an implementation, or a recorded reason for having none."""
     return func in IMPLEMENTATIONS or reason_against(func) is not None
 
 
@@ -63,7 +63,7 @@ def apply_function(
 
 
 def apply_method(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Call one of ndarray's methods. Most take the arguments of the function with their name."""
+    """Call a method of ndarray. Most share the implementation of the function of that name."""
     method = getattr(np.ndarray, name)
     return apply_function(method if method in IMPLEMENTATIONS else getattr(np, name), args, kwargs)
 
@@ -71,7 +71,7 @@ def apply_method(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
 def apply_ufunc(
     ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """Call a ufunc, or a method of it such as "reduce". `out` may also follow the inputs."""
+    """Call a ufunc, or a ufunc method such as "reduce". `out` may be given by position."""
     function = IMPLEMENTATIONS.get(ufunc) or special.implementation_for(ufunc)
     implementation = function and partial(METHODS[method], ufunc, function)
     kwargs = {name: value for name, value in kwargs.items() if value is not NO_VALUE}
@@ -100,7 +100,7 @@ def _run(
 
 
 def _on_constants(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
-    """NumPy itself runs the call, unless that would lose a derivative."""
+    """Let NumPy run a call that has no implementation. Raise if a derivative would be lost."""
 
     def refuse_if_followed(x: Tensor) -> None:
         if is_followed(x):

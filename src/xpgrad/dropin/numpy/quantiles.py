@@ -1,4 +1,4 @@
-"""Medians and quantiles: each lies between two neighbours in sorted order."""
+"""Medians and quantiles, which interpolate between two neighbours in the sorted data."""
 
 import math
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike, Axes
 from xpgrad.core.dtypes import ignore_fp_errors, is_inexact
 from xpgrad.core.errors import ShapeError
 from xpgrad.dropin.numpy.operands import array_of, concrete, constant, deliver, inexact, table
@@ -19,24 +20,24 @@ from xpgrad.tensors.tensor import Tensor
 
 
 def _as_rows(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """`x` with these axes merged into the last one."""
+    """Move the reduced axes of `x` to the end, and merge them into one."""
     moved = moveaxis(x, axes, range(-len(axes), 0))
     rest = moved.shape[: x.ndim - len(axes)]
     return moved.reshape(*rest, math.prod(x.shape[axis] for axis in axes))
 
 
-def _places(q: Any, counts: Tensor, method: str) -> Tensor:
-    """Where each quantile lies among `counts` sorted values, along a new last axis."""
+def _places(q: ArrayLike, counts: Tensor, method: str) -> Tensor:
+    """The fractional index of each quantile among `counts` sorted values, on a new last axis."""
     if method == "linear":
         return (counts - 1) * array_of(q).astype(np.float64).reshape(-1)
-    # The quantile of 0, 1, 2, ... is its own place.
+    # NumPy's quantile of the data 0, 1, 2, ... equals the index that this method picks.
     levels = np.ravel(constant(q, f'np.quantile with method="{method}"'))
     sizes, which = np.unique(concrete(counts[..., 0], "np.nanquantile"), return_inverse=True)
     places = [np.quantile(np.arange(n, dtype=float), levels, method=method) for n in sizes]  # type: ignore[call-overload]
     return table(np.reshape(places, (len(sizes), len(levels)))[which], counts)
 
 
-def _weighted_places(q: Any, weights: Tensor, order: Tensor, missing: Tensor) -> Tensor:
+def _weighted_places(q: ArrayLike, weights: Tensor, order: Tensor, missing: Tensor) -> Tensor:
     ordered = concrete(take_along_axis(where(missing, 0, weights), order), "np.quantile")
     ranks = np.broadcast_to(np.arange(ordered.shape[-1], dtype=float), ordered.shape)
     levels = np.ravel(concrete(q, "np.quantile"))
@@ -45,7 +46,7 @@ def _weighted_places(q: Any, weights: Tensor, order: Tensor, missing: Tensor) ->
 
 
 def _quantiles(
-    x: Tensor, q: Any, axes: tuple[int, ...], method: str, weights: Any, skips_nan: bool
+    x: Tensor, q: ArrayLike, axes: tuple[int, ...], method: str, weights: ArrayLike, skips_nan: bool
 ) -> Tensor:
     rows = _as_rows(x, axes)
     shape = (*np.shape(q), *rows.shape[:-1])
@@ -60,7 +61,7 @@ def _quantiles(
     else:
         places = _weighted_places(q, _as_rows(weights, axes), order, missing & skips_nan)
     below = floor(places).astype(np.int64)
-    if isinstance(q, Tensor) and method == "linear":  # so that q = 1 has the slope from its left
+    if isinstance(q, Tensor) and method == "linear":  # at q = 1, differentiate from the left
         below = minimum(below, counts - 2).clip(0)
     low, high = (
         take_along_axis(rows, take_along_axis(order, rank))
@@ -69,7 +70,7 @@ def _quantiles(
     if method not in ("lower", "higher", "nearest", "inverted_cdf", "closest_observation"):
         low, high = inexact(low), inexact(high)
         share = (places - below).astype(result_type(low, q))
-        with ignore_fp_errors():  # inf - inf, where the result is one of the two anyway
+        with ignore_fp_errors():  # inf - inf gives NaN, which is replaced by an end point
             between = where(
                 share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share)
             )
@@ -78,8 +79,8 @@ def _quantiles(
     return moveaxis(result, -1, 0).reshape(shape)
 
 
-def spread_weights(weights: Any, x: Tensor, axis: Any) -> Tensor:
-    """Weights in the shape of `x`, from that shape or from the lengths along `axis`."""
+def spread_weights(weights: ArrayLike, x: Tensor, axis: Axes) -> Tensor:
+    """Broadcast weights to the shape of `x`. They may be given only for the axes in `axis`."""
     weights = array_of(weights)
     if weights.shape == x.shape:
         return weights
@@ -92,16 +93,10 @@ def spread_weights(weights: Any, x: Tensor, axis: Any) -> Tensor:
 
 def _quantile(whole: int, skips_nan: bool) -> Callable[..., Any]:
     def quantile(
-        a: Any,
-        q: Any,
-        axis: Any = None,
-        out: Any = None,
-        overwrite_input: bool = False,
-        method: str = "linear",
-        keepdims: bool = False,
-        *,
-        weights: Any = None,
-    ) -> Any:
+        a: ArrayLike, q: ArrayLike, axis: Axes = None, out: Any = None,
+        overwrite_input: bool = False, method: str = "linear", keepdims: bool = False, *,
+        weights: ArrayLike = None,
+    ) -> Any:  # fmt: skip
         x = array_of(a)
         if x.dtype.kind == "c":
             raise TypeError("Quantiles need real numbers.")
@@ -109,7 +104,7 @@ def _quantile(whole: int, skips_nan: bool) -> Callable[..., Any]:
             raise ValueError(f'Only method="inverted_cdf" takes weights, not {method!r}.')
         q = q if type(q) in (int, float) or isinstance(q, np.ndarray) else array_of(q)
         if whole == 1 and method == "linear" and result_type(q).kind in "biu":
-            method = "lower"  # the same values, and integers stay integers, as in NumPy
+            method = "lower"  # gives the same values here, and keeps an integer dtype as NumPy does
         q = q / whole
         levels = np.asarray(concrete(q, "np.quantile"))
         if not ((levels >= 0) & (levels <= 1)).all():
@@ -130,12 +125,9 @@ implements(np.nanpercentile)(_quantile(100, True))
 
 def _median(skips_nan: bool) -> Callable[..., Any]:
     def median(
-        a: Any,
-        axis: Any = None,
-        out: Any = None,
-        overwrite_input: bool = False,
+        a: ArrayLike, axis: Axes = None, out: Any = None, overwrite_input: bool = False,
         keepdims: bool = False,
-    ) -> Any:
+    ) -> Any:  # fmt: skip
         x = array_of(a)
         axes = axes_of(x, axis)
         if skips_nan or not x.size:

@@ -1,4 +1,4 @@
-"""Sums, extremes, means and variances, with `where=` and `initial=`, and those that skip NaN."""
+"""Sums, extremes, means and variances, with `where=`, `initial=` and the np.nan* variants."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.core.dtypes import ignore_fp_errors, is_half, is_inexact
+from xpgrad.core.boxes import ArrayLike, Axes
+from xpgrad.core.dtypes import DTypeLike, ignore_fp_errors, is_half, is_inexact
 from xpgrad.core.shapes import as_axes, as_shape
 from xpgrad.dropin.numpy.operands import array_of, deliver, inexact, mask_of
 from xpgrad.dropin.numpy.registry import implements
@@ -19,46 +20,41 @@ from xpgrad.tensors.tensor import Tensor
 Function = Callable[..., Any]
 
 
-def axes_of(x: Tensor, axis: Any) -> tuple[int, ...]:
-    """NumPy lets a reduction of a scalar name axis 0 or -1."""
+def axes_of(x: Tensor, axis: Axes) -> tuple[int, ...]:
+    """Normalize `axis` to a tuple. Like NumPy, this accepts axis 0 or -1 for a scalar."""
     if not x.ndim and axis is not None and as_shape(axis) in ((0,), (-1,)):
         return ()
     return as_axes(axis, x.ndim)
 
 
 def kept(result: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """The result of a reduction of `x` as with `keepdims`. Any axes in front of it stay."""
+    """Restore the reduced axes of `x` with length 1, as `keepdims` does. Leading axes are kept."""
     front = result.shape[: result.ndim - (x.ndim - len(axes))]
     return result.reshape((*front, *(1 if i in axes else n for i, n in enumerate(x.shape))))
 
 
-def _filled(x: Tensor, where: Any, fill: Any) -> Tensor:
+def _filled(x: Tensor, where: ArrayLike, fill: Any) -> Tensor:
     if where is True:
         return x
     return elementwise.where(broadcast_to(mask_of(where), x.shape), x, fill)
 
 
-def _present(x: Tensor, where: Any) -> Any:
-    """The mask `where`, without the NaNs."""
+def _present(x: Tensor, where: ArrayLike) -> Any:
+    """The mask of elements to reduce: those that `where` selects and that are not NaN."""
     if not is_inexact(x.dtype):
         return where
     return ~isnan(x) if where is True else ~isnan(x) & mask_of(where)
 
 
-def _count(x: Tensor, axes: tuple[int, ...], where: Any, keepdims: bool) -> Tensor:
+def _count(x: Tensor, axes: tuple[int, ...], where: ArrayLike, keepdims: bool) -> Tensor:
     return statistics.sum(broadcast_to(mask_of(where), x.shape), axes, keepdims=keepdims)
 
 
 def _total(of: Function, combine: Function, neutral: bool, skips_nan: bool) -> Function:
     def total(
-        a: Any,
-        axis: Any = None,
-        dtype: Any = None,
-        out: Any = None,
-        keepdims: bool = False,
-        initial: Any = None,
-        where: Any = True,
-    ) -> Any:
+        a: ArrayLike, axis: Axes = None, dtype: DTypeLike = None, out: Any = None,
+        keepdims: bool = False, initial: ArrayLike = None, where: ArrayLike = True,
+    ) -> Any:  # fmt: skip
         x = array_of(a)
         x = _filled(x, _present(x, where) if skips_nan else where, neutral)
         result = of(x, axes_of(x, axis), dtype=dtype, keepdims=keepdims)
@@ -77,13 +73,9 @@ implements(np.nanprod)(_total(statistics.prod, elementwise.multiply, True, True)
 
 def _extreme(of: Function, combine: Function, worst: float, skips_nan: bool) -> Function:
     def extreme(
-        a: Any,
-        axis: Any = None,
-        out: Any = None,
-        keepdims: bool = False,
-        initial: Any = None,
-        where: Any = True,
-    ) -> Any:
+        a: ArrayLike, axis: Axes = None, out: Any = None, keepdims: bool = False,
+        initial: ArrayLike = None, where: ArrayLike = True,
+    ) -> Any:  # fmt: skip
         x = array_of(a)
         axes = axes_of(x, axis)
         present: Any = _present(x, True) if skips_nan else True
@@ -111,8 +103,8 @@ nanmin = implements(np.nanmin)(_extreme(statistics.min, elementwise.minimum, mat
 
 
 def minmax(
-    a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None,
-    where: Any = True,
+    a: ArrayLike, axis: Axes = None, out: Any = None, keepdims: bool = False,
+    initial: ArrayLike = None, where: ArrayLike = True,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     low, high = initial if isinstance(initial, tuple) else (initial, initial)
     out = (None, None) if out is None else out
@@ -124,15 +116,16 @@ if hasattr(np, "minmax"):  # from NumPy 2.6
 
 
 @implements(np.ptp)
-def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+def ptp(a: ArrayLike, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Any:
     x = array_of(a)
     return deliver(max(x, axis, keepdims=keepdims) - min(x, axis, keepdims=keepdims), out)
 
 
 def _truth(of: Function, neutral: bool) -> Function:
     def truth(
-        a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True
-    ) -> Any:
+        a: ArrayLike, axis: Axes = None, out: Any = None, keepdims: bool = False, *,
+        where: ArrayLike = True,
+    ) -> Any:  # fmt: skip
         x = _filled(array_of(a), where, neutral)
         return deliver(of(x, axes_of(x, axis), keepdims=keepdims), out)
 
@@ -144,12 +137,14 @@ implements(np.all)(_truth(statistics.all, True))
 
 
 @implements(np.count_nonzero)
-def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def count_nonzero(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return sum(mask_of(a), axis, keepdims=keepdims)
 
 
-def _mean(x: Tensor, axes: tuple[int, ...], where: Any, keepdims: bool, ddof: float = 0) -> Tensor:
-    """The sum of the chosen elements over their number less `ddof`, or NaN if there are none."""
+def _mean(
+    x: Tensor, axes: tuple[int, ...], where: ArrayLike, keepdims: bool, ddof: float = 0
+) -> Tensor:
+    """The sum of the selected elements over (their count - ddof), or NaN if none is selected."""
     if is_half(x.dtype):
         return _mean(x.astype(np.float32), axes, where, keepdims, ddof).astype(x.dtype)
     total = statistics.sum(_filled(x, where, 0), axes, keepdims=keepdims)
@@ -160,14 +155,9 @@ def _mean(x: Tensor, axes: tuple[int, ...], where: Any, keepdims: bool, ddof: fl
 
 def _average(skips_nan: bool) -> Function:
     def mean(
-        a: Any,
-        axis: Any = None,
-        dtype: Any = None,
-        out: Any = None,
-        keepdims: bool = False,
-        *,
-        where: Any = True,
-    ) -> Any:
+        a: ArrayLike, axis: Axes = None, dtype: DTypeLike = None, out: Any = None,
+        keepdims: bool = False, *, where: ArrayLike = True,
+    ) -> Any:  # fmt: skip
         x = array_of(a)
         axes, where = axes_of(x, axis), _present(x, where) if skips_nan else where
         if where is True:
@@ -184,17 +174,10 @@ implements(np.nanmean)(_average(True))
 
 def _spread(skips_nan: bool, takes_root: bool) -> Function:
     def spread(
-        a: Any,
-        axis: Any = None,
-        dtype: Any = None,
-        out: Any = None,
-        ddof: float = 0,
-        keepdims: bool = False,
-        *,
-        where: Any = True,
-        mean: Any = None,
+        a: ArrayLike, axis: Axes = None, dtype: DTypeLike = None, out: Any = None, ddof: float = 0,
+        keepdims: bool = False, *, where: ArrayLike = True, mean: ArrayLike = None,
         correction: float | None = None,
-    ) -> Any:
+    ) -> Any:  # fmt: skip
         if correction is not None and ddof:
             raise ValueError("Give correction or ddof, not both.")
         x, ddof = array_of(a), ddof if correction is None else correction
@@ -222,7 +205,7 @@ implements(np.nanstd)(_spread(True, True))
 
 def _position(of: Function, worst: float | None) -> Function:
     def position(
-        a: Any, axis: int | None = None, out: Any = None, *, keepdims: bool = False
+        a: ArrayLike, axis: int | None = None, out: Any = None, *, keepdims: bool = False
     ) -> Any:
         x = array_of(a)
         axis = axis if axes_of(x, axis) else None
@@ -242,7 +225,9 @@ implements(np.nanargmin)(_position(selection.argmin, math.inf))
 
 
 def _running(of: Function, for_nan: int | None) -> Function:
-    def running(a: Any, axis: int | None = None, dtype: Any = None, out: Any = None) -> Any:
+    def running(
+        a: ArrayLike, axis: int | None = None, dtype: DTypeLike = None, out: Any = None
+    ) -> Any:
         x = array_of(a)
         x = x if for_nan is None else _filled(x, _present(x, True), for_nan)
         return deliver(of(x, axis, dtype=dtype), out, "unsafe")
@@ -257,10 +242,10 @@ implements(np.nancumprod)(_running(statistics.cumprod, 1))
 
 
 @implements(np.cumulative_sum)
-def cumulative_sum(x: Any, /, *, out: Any = None, **options: Any) -> Any:
+def cumulative_sum(x: ArrayLike, /, *, out: Any = None, **options: Any) -> Any:
     return deliver(statistics.cumulative_sum(array_of(x), **options), out, "unsafe")
 
 
 @implements(np.cumulative_prod)
-def cumulative_prod(x: Any, /, *, out: Any = None, **options: Any) -> Any:
+def cumulative_prod(x: ArrayLike, /, *, out: Any = None, **options: Any) -> Any:
     return deliver(statistics.cumulative_prod(array_of(x), **options), out, "unsafe")

@@ -1,4 +1,4 @@
-"""What stands in for each of NumPy's functions and ufuncs when it is given a tensor."""
+"""The table from NumPy's functions and ufuncs to their implementations on tensors."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ REFUSALS: dict[Any, str] = {}
 
 
 def implements(*originals: Any) -> Callable[[Function], Function]:
-    """Register a function that takes the originals' arguments, under their names."""
+    """Register an implementation. Its parameters must have the same names as NumPy's."""
 
     def register(function: Function) -> Function:
         IMPLEMENTATIONS.update(dict.fromkeys(originals, function))
@@ -26,7 +26,7 @@ def refuses(reason: str, *originals: Any) -> None:
 
 
 def name_of(original: Any) -> str:
-    """The name under which users call it, such as np.linalg.solve or np.add.reduce."""
+    """The public name of a NumPy function, such as np.linalg.solve or np.add.reduce."""
     owner = getattr(original, "__self__", None)
     if isinstance(owner, np.ufunc):
         return name_of(owner) + f".{original.__name__}".removesuffix(".__call__")

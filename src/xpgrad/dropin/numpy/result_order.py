@@ -1,11 +1,11 @@
-"""The memory order of NumPy's results, where our own steps would lead to another."""
+"""Gives a result NumPy's memory order, for functions whose implementation would give another."""
 
 import functools
 from typing import Any
 
 import numpy as np
 
-from xpgrad.core.boxes import Shape
+from xpgrad.core.boxes import ArrayLike, Shape
 from xpgrad.core.trees import tree_map
 from xpgrad.tensors.memory_order import axis_order, lay_out, like_copy
 from xpgrad.tensors.tensor import Tensor
@@ -31,7 +31,7 @@ def in_numpys_order(func: Any, result: Any, args: tuple[Any, ...], kwargs: dict[
         return result
     arrays = [x for x in args if isinstance(x, Tensor | np.ndarray)]
 
-    def laid_out(y: Any) -> Any:
+    def laid_out(y: ArrayLike) -> Any:
         if not isinstance(y, Tensor) or y.ndim < 2 or not arrays or any(y is x for x in arrays):
             return y
         if order is not None:

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
+from xpgrad.core.dtypes import DTypeLike
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_axis, as_shape
 from xpgrad.dropin.numpy.joining import with_axis
@@ -30,8 +32,8 @@ from xpgrad.tensors.functions.manipulation import (
 from xpgrad.tensors.tensor import Tensor
 
 
-def positions(indices: Any, length: int, mode: str) -> Tensor:
-    """Integers, brought into range as `mode` says. With "raise", indexing will check them."""
+def positions(indices: ArrayLike, length: int, mode: str) -> Tensor:
+    """Wrap or clip indices as `mode` says. For "raise", the later indexing checks the range."""
     indices = array_of(indices)
     if indices.dtype.kind not in "biu" and indices.size:
         raise TypeError(f"Indices must be integers, not {indices.dtype}.")
@@ -45,19 +47,19 @@ def positions(indices: Any, length: int, mode: str) -> Tensor:
 
 @implements(np.take)
 def take(
-    a: Any, indices: Any, axis: int | None = None, out: Any = None, mode: str = "raise"
+    a: ArrayLike, indices: ArrayLike, axis: int | None = None, out: Any = None, mode: str = "raise"
 ) -> Any:
     x, axis = with_axis(a, axis)
     return deliver(along(x, axis, positions(indices, x.shape[axis], mode)), out)
 
 
 @implements(np.take_along_axis)
-def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
+def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -> Tensor:
     return selection.take_along_axis(array_of(arr), array_of(indices), axis)
 
 
 @implements(np.repeat)
-def repeat(a: Any, repeats: Any, axis: int | None = None) -> Tensor:
+def repeat(a: ArrayLike, repeats: ArrayLike, axis: int | None = None) -> Tensor:
     x = array_of(a)
     if not isinstance(repeats, int):
         repeats = (
@@ -67,12 +69,12 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Tensor:
 
 
 @implements(np.nonzero)
-def nonzero(a: Any) -> tuple[Tensor, ...]:
+def nonzero(a: ArrayLike) -> tuple[Tensor, ...]:
     return selection.nonzero(array_of(a))
 
 
 @implements(np.where)
-def where(condition: Any, /, *branches: Any) -> Any:
+def where(condition: ArrayLike, /, *branches: Any) -> Any:
     if len(branches) not in (0, 2):
         raise ValueError("np.where takes a condition alone, or with both x and y.")
     if not branches:
@@ -81,7 +83,7 @@ def where(condition: Any, /, *branches: Any) -> Any:
 
 
 @implements(np.compress)
-def compress(condition: Any, a: Any, axis: int | None = None, out: Any = None) -> Any:
+def compress(condition: ArrayLike, a: ArrayLike, axis: int | None = None, out: Any = None) -> Any:
     mask = array_of(condition)
     if mask.ndim != 1:
         raise ShapeError(f"compress needs a vector as its condition, not shape {mask.shape}.")
@@ -94,17 +96,17 @@ implements(np.ndarray.compress)(
 
 
 @implements(np.extract)
-def extract(condition: Any, arr: Any) -> Tensor:
+def extract(condition: ArrayLike, arr: ArrayLike) -> Tensor:
     return compress(array_of(condition).reshape(-1), arr)
 
 
 @implements(np.choose)
-def choose(a: Any, choices: Any, out: Any = None, mode: str = "raise") -> Any:
+def choose(a: ArrayLike, choices: Any, out: Any = None, mode: str = "raise") -> Any:
     options = [operand(x) for x in choices]
     dtype, which = result_type(*options), positions(a, len(options), mode)
     if is_known_true(((which < 0) | (which >= len(options))).any()):
         raise ValueError(f"np.choose has {len(options)} choices, and an index is out of range.")
-    which = elementwise.where(which < 0, len(options), which)  # so that it raises under vmap too
+    which = elementwise.where(which < 0, len(options), which)  # out of range, so indexing raises
     which, *options = broadcast_arrays(which, *(asarray(x, dtype) for x in options))
     return deliver(take_along_axis(stack(options), which[None], 0)[0], out)
 
@@ -121,7 +123,7 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Tensor:
 
 
 @implements(np.piecewise)
-def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> Tensor:
+def piecewise(x: ArrayLike, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> Tensor:
     x, masks = array_of(x), mask_of(condlist)
     masks = masks[None] if masks.ndim <= x.ndim else masks
     if len(funclist) == len(masks) + 1:
@@ -139,7 +141,7 @@ def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> Te
 
 @implements(np.apply_along_axis)
 def apply_along_axis(
-    func1d: Callable[..., Any], axis: int, arr: Any, *args: Any, **kwargs: Any
+    func1d: Callable[..., Any], axis: int, arr: ArrayLike, *args: Any, **kwargs: Any
 ) -> Tensor:
     x = array_of(arr)
     axis = as_axis(axis, x.ndim)
@@ -159,7 +161,7 @@ def apply_along_axis(
 
 
 @implements(np.apply_over_axes)
-def apply_over_axes(func: Callable[..., Any], a: Any, axes: Any) -> Tensor:
+def apply_over_axes(func: Callable[..., Any], a: ArrayLike, axes: Any) -> Tensor:
     x = array_of(a)
     for axis in (as_axis(one, x.ndim) for one in as_shape(axes)):
         result = array_of(func(x, axis))
@@ -176,7 +178,7 @@ def _diagonal_key(rows: int, columns: int, offset: int, x: Tensor) -> tuple[Tens
 
 
 @implements(np.diagonal)
-def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+def diagonal(a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     x = moveaxis(array_of(a), (axis1, axis2), (-2, -1))
     key = (..., *_diagonal_key(x.shape[-2], x.shape[-1], int(offset), x))
     return read_only_view(x, "diagonal", lambda matrices: matrices[key])
@@ -184,13 +186,14 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
 
 @implements(np.trace)
 def trace(
-    a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: Any = None
-) -> Any:
+    a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike = None,
+    out: Any = None,
+) -> Any:  # fmt: skip
     return deliver(diagonal(a, offset, axis1, axis2).sum(-1, dtype=dtype), out, "unsafe")
 
 
 @implements(np.diag)
-def diag(v: Any, k: int = 0) -> Tensor:
+def diag(v: ArrayLike, k: int = 0) -> Tensor:
     x, k = array_of(v), int(k)
     if x.ndim not in (1, 2):
         raise ShapeError(f"np.diag needs a vector or a matrix, not shape {x.shape}.")
@@ -203,11 +206,11 @@ def diag(v: Any, k: int = 0) -> Tensor:
 
 
 @implements(np.diagflat)
-def diagflat(v: Any, k: int = 0) -> Tensor:
+def diagflat(v: ArrayLike, k: int = 0) -> Tensor:
     return diag(array_of(v).reshape(-1), k)
 
 
-def _as_matrix(m: Any) -> Tensor:
+def _as_matrix(m: ArrayLike) -> Tensor:
     x = array_of(m)
     return broadcast_to(x, x.shape * 2) if x.ndim == 1 else x
 

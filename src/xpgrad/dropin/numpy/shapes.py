@@ -1,4 +1,4 @@
-"""Changing shapes and the order of axes. What NumPy returns as a view is one here."""
+"""Changing shapes and the order of axes. Where NumPy returns a view, so do these functions."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike, Axes
 from xpgrad.core.shapes import as_axes, as_axis, as_shape
 from xpgrad.core.shapes import new_shape as checked_shape
 from xpgrad.core.sticky_errors import sticky
@@ -21,8 +22,9 @@ from xpgrad.tensors.tensor import Tensor
 
 @implements(np.reshape)
 def reshape(
-    a: Any, shape: Any = None, order: str = "C", *, newshape: Any = None, copy: bool | None = None
-) -> Tensor:
+    a: ArrayLike, shape: Any = None, order: str = "C", *, newshape: Any = None,
+    copy: bool | None = None,
+) -> Tensor:  # fmt: skip
     x, shape = array_of(a), as_shape(newshape if shape is None else shape)
     order = order and order.upper()
     if order == "K":
@@ -38,53 +40,53 @@ def reshape_method(x: Tensor, *shape: Any, order: str = "C", copy: bool | None =
 
 
 @implements(np.ravel)
-def ravel(a: Any, order: str = "C") -> Tensor:
+def ravel(a: ArrayLike, order: str = "C") -> Tensor:
     x = array_of(a)
     return manipulation.ravel(manipulation.permute_dims(x, axis_order(x, (order or "C").upper())))
 
 
 @implements(np.transpose)
-def transpose(a: Any, axes: Any = None) -> Tensor:
+def transpose(a: ArrayLike, axes: Any = None) -> Tensor:
     return manipulation.permute_dims(array_of(a), axes)
 
 
 @implements(np.matrix_transpose)
-def matrix_transpose(x: Any, /) -> Tensor:
+def matrix_transpose(x: ArrayLike, /) -> Tensor:
     return array_of(x).mT
 
 
 @implements(np.swapaxes)
-def swapaxes(a: Any, axis1: int, axis2: int) -> Tensor:
+def swapaxes(a: ArrayLike, axis1: int, axis2: int) -> Tensor:
     return array_of(a).swapaxes(axis1, axis2)
 
 
 @implements(np.moveaxis)
-def moveaxis(a: Any, source: Any, destination: Any) -> Tensor:
+def moveaxis(a: ArrayLike, source: Any, destination: Any) -> Tensor:
     return manipulation.moveaxis(array_of(a), source, destination)
 
 
 @implements(np.rollaxis)
-def rollaxis(a: Any, axis: int, start: int = 0) -> Tensor:
+def rollaxis(a: ArrayLike, axis: int, start: int = 0) -> Tensor:
     x = array_of(a)
     axis, start = as_axis(axis, x.ndim), start if start == x.ndim else as_axis(start, x.ndim)
     return moveaxis(x, axis, start - (axis < start))
 
 
 @implements(np.expand_dims)
-def expand_dims(a: Any, axis: Any) -> Tensor:
+def expand_dims(a: ArrayLike, axis: Axes) -> Tensor:
     return manipulation.expand_dims(array_of(a), axis)
 
 
 @implements(np.squeeze)
-def squeeze(a: Any, axis: Any = None) -> Tensor:
+def squeeze(a: ArrayLike, axis: Axes = None) -> Tensor:
     x = array_of(a)
     return x.squeeze(axis if x.ndim else None)
 
 
 def _at_least(*keys: Any) -> Callable[..., Any]:
-    """`keys` has the index that adds the missing axes, for each number of axes that is too low."""
+    """Build np.atleast_1d, 2d or 3d. `keys[ndim]` is the index that adds the missing axes."""
 
-    def at_least(*arys: Any) -> Any:
+    def at_least(*arys: ArrayLike) -> Any:
         results = [x[keys[x.ndim]] if x.ndim < len(keys) else x for x in map(array_of, arys)]
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -97,7 +99,7 @@ atleast_3d = implements(np.atleast_3d)(_at_least((None,) * 3, (None, ..., None),
 
 
 @implements(np.broadcast_to)
-def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Tensor:
+def broadcast_to(array: ArrayLike, shape: Any, subok: bool = False) -> Tensor:
     return manipulation.broadcast_to(array_of(array), shape)
 
 
@@ -110,9 +112,9 @@ def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Tensor, ...]:
 
 @implements(np.broadcast)
 class Broadcast:
-    """The shape that arrays broadcast to, and their elements side by side."""
+    """np.broadcast for tensors: the common shape, and an iterator over tuples of elements."""
 
-    def __init__(self, *arrays: Any) -> None:
+    def __init__(self, *arrays: ArrayLike) -> None:
         self.iters = tuple(x.flat for x in broadcast_arrays(*arrays))
         self.shape = self.iters[0].base.shape if arrays else ()
         self.size, self.numiter = math.prod(self.shape), len(arrays)
@@ -124,7 +126,7 @@ class Broadcast:
 
 @implements(np.meshgrid)
 def meshgrid(
-    *xi: Any, copy: bool = True, sparse: bool = False, indexing: Any = "xy"
+    *xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: Any = "xy"
 ) -> tuple[Tensor, ...]:
     lines = [array_of(x) for x in xi]
     shapes = np.meshgrid(*(np.empty(x.size, bool) for x in lines), sparse=True, indexing=indexing)
@@ -134,7 +136,7 @@ def meshgrid(
 
 
 @implements(np.flip)
-def flip(m: Any, axis: Any = None) -> Tensor:
+def flip(m: ArrayLike, axis: Axes = None) -> Tensor:
     return manipulation.flip(array_of(m), axis)
 
 
@@ -143,7 +145,7 @@ implements(np.fliplr)(lambda m: flip(m, 1))
 
 
 @implements(np.rot90)
-def rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Tensor:
+def rot90(m: ArrayLike, k: int = 1, axes: Any = (0, 1)) -> Tensor:
     x = array_of(m)[...]
     first, second = as_axes(axes, x.ndim)
     for _ in range(k % 4):
@@ -152,23 +154,23 @@ def rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Tensor:
 
 
 @implements(np.roll)
-def roll(a: Any, shift: Any, axis: Any = None) -> Tensor:
+def roll(a: ArrayLike, shift: Any, axis: Axes = None) -> Tensor:
     return deliver(manipulation.roll(array_of(a), shift, axis))
 
 
 @implements(np.tile)
-def tile(A: Any, reps: Any) -> Tensor:
+def tile(A: ArrayLike, reps: Any) -> Tensor:
     return manipulation.tile(array_of(A), reps)
 
 
 @implements(np.resize)
-def resize(a: Any, new_shape: Any) -> Tensor:
+def resize(a: ArrayLike, new_shape: Any) -> Tensor:
     x, shape = array_of(a), checked_shape(new_shape)
     return cycled(x, shape) if x.size else zeros(shape, x.dtype)
 
 
 def windows(x: Tensor, length: int, axis: int) -> Tensor:
-    """Every run of `length` neighbours along an axis. Each run lies along a new last axis."""
+    """The sliding windows of `length` elements along an axis, on a new last axis."""
     positions = arange(x.shape[axis] - length + 1, device=x.device)[:, None]
     runs = along(x, axis, positions + arange(length, device=x.device))
     return manipulation.moveaxis(runs, axis + 1, -1)
@@ -176,8 +178,9 @@ def windows(x: Tensor, length: int, axis: int) -> Tensor:
 
 @implements(np.lib.stride_tricks.sliding_window_view)
 def sliding_window_view(
-    x: Any, window_shape: Any, axis: Any = None, *, subok: bool = False, writeable: bool = False
-) -> Tensor:
+    x: ArrayLike, window_shape: Any, axis: Any = None, *, subok: bool = False,
+    writeable: bool = False,
+) -> Tensor:  # fmt: skip
     whole, lengths = array_of(x), checked_shape(window_shape)
     # NumPy checks the arguments, on an array that takes no memory.
     np.lib.stride_tricks.sliding_window_view(np.broadcast_to(0, whole.shape), lengths, axis)
@@ -193,8 +196,8 @@ def sliding_window_view(
 
 @implements(np.lib.stride_tricks.as_strided)
 def as_strided(
-    x: Any, shape: Any = None, strides: Any = None, subok: bool = False, writeable: bool = True,
-    *, check_bounds: bool | None = None,
+    x: ArrayLike, shape: Any = None, strides: Any = None, subok: bool = False,
+    writeable: bool = True, *, check_bounds: bool | None = None,
 ) -> Tensor:  # fmt: skip
     """A read-only view, whose bounds are always checked. Strides count as in `x.strides`."""
     whole = array_of(x)

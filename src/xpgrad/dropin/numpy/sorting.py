@@ -1,9 +1,10 @@
-"""Sorting, searching and sets. Positions come from the values, and the gradient follows them."""
+"""Sorting, searching and sets. The indices are constants, and gradients flow by gathering."""
 
 from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.dropin.numpy.joining import concatenate, with_axis
 from xpgrad.dropin.numpy.operands import array_of, concrete, table
 from xpgrad.dropin.numpy.registry import implements
@@ -16,11 +17,11 @@ from xpgrad.tensors.tensor import Tensor
 
 @implements(np.argsort)
 def argsort(
-    a: Any, axis: int | None = -1, kind: Any = None, order: Any = None, *, stable: Any = None,
-    descending: bool | None = None,
+    a: ArrayLike, axis: int | None = -1, kind: Any = None, order: Any = None, *,
+    stable: bool | None = None, descending: bool | None = None,
 ) -> Tensor:  # fmt: skip
-    """Always stable, which every `kind` allows. NaN comes last in either direction."""
-    np.argsort(np.empty(0), kind=kind, order=order, stable=stable)  # for NumPy's errors
+    """A stable sort, which is valid for every `kind`. NaN comes last in either direction."""
+    np.argsort(np.empty(0), kind=kind, order=order, stable=stable)  # to validate the options
     x = array_of(a).detach()
     if descending:
         x = -x if x.dtype.kind in "fc" else ~x  # unlike -x, ~x cannot overflow
@@ -29,8 +30,8 @@ def argsort(
 
 @implements(np.sort)
 def sort(
-    a: Any, axis: int | None = -1, kind: Any = None, order: Any = None, *, stable: Any = None,
-    descending: bool | None = None,
+    a: ArrayLike, axis: int | None = -1, kind: Any = None, order: Any = None, *,
+    stable: bool | None = None, descending: bool | None = None,
 ) -> Tensor:  # fmt: skip
     x, axis = with_axis(a, axis)
     places = argsort(x, axis, kind, order, stable=stable, descending=descending)
@@ -38,9 +39,9 @@ def sort(
 
 
 def top_k(
-    a: Any, k: int, /, *, axis: int | None = -1, mode: str = "largest", sorted: bool = True
+    a: ArrayLike, k: int, /, *, axis: int | None = -1, mode: str = "largest", sorted: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """Always sorted. Of equal values, the first is taken."""
+    """The result is always sorted. Of equal values, the first is taken."""
     x, axis = with_axis(a, axis)
     if mode not in ("largest", "smallest") or not 0 <= k <= x.shape[axis]:
         raise ValueError(
@@ -56,44 +57,41 @@ if hasattr(np, "top_k"):  # from NumPy 2.6
 
 
 @implements(np.sort_complex)
-def sort_complex(a: Any) -> Tensor:
+def sort_complex(a: ArrayLike) -> Tensor:
     x = sort(a)
     return x.astype(np.sort_complex(np.empty(0, x.dtype)).dtype)
 
 
 @implements(np.partition)
 def partition(
-    a: Any, kth: Any, axis: int | None = -1, kind: Any = None, order: Any = None,
+    a: ArrayLike, kth: ArrayLike, axis: int | None = -1, kind: Any = None, order: Any = None,
     descending: bool | None = None,
 ) -> Tensor:  # fmt: skip
-    """NumPy's own arrangement on the host. Elsewhere a full sort, which is a partition too."""
+    """The CPU gives NumPy's order. Other devices sort fully, which is a valid partition."""
     (x, axis), kth = with_axis(a, axis), concrete(kth, "np.partition")
     values = x.detach()._share()
     options = {"kind": kind, "order": order, "descending": descending}
     options = {name: option for name, option in options.items() if option is not None}
     if not isinstance(values, np.ndarray):
-        np.partition(np.empty(x.shape[axis], bool), kth, **options)  # for NumPy's errors
+        np.partition(np.empty(x.shape[axis], bool), kth, **options)  # to validate the options
         return sort(x, axis, descending=descending)
     arranged = np.partition(values, kth, axis, **options)
     return take_along_axis(sort(x, axis), argsort(argsort(arranged, axis), axis), axis)
 
 
 @implements(np.searchsorted)
-def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Tensor:
+def searchsorted(
+    a: ArrayLike, v: ArrayLike, side: str = "left", sorter: ArrayLike = None
+) -> Tensor:
     return selection.searchsorted(array_of(a), array_of(v), side, sorter)
 
 
 @implements(np.unique)
 def unique(
-    ar: Any,
-    return_index: bool = False,
-    return_inverse: bool = False,
-    return_counts: bool = False,
-    axis: int | None = None,
-    *,
-    equal_nan: bool = True,
+    ar: ArrayLike, return_index: bool = False, return_inverse: bool = False,
+    return_counts: bool = False, axis: int | None = None, *, equal_nan: bool = True,
     sorted: bool = True,
-) -> Any:
+) -> Any:  # fmt: skip
     """The gradient of a value goes to its first occurrence."""
     values = concrete(array_of(ar), "np.unique")
     _, first, *rest = np.unique(
@@ -110,13 +108,9 @@ for _name in ("unique_all", "unique_counts", "unique_inverse", "unique_values"):
 
 @implements(np.isin)
 def isin(
-    element: Any,
-    test_elements: Any,
-    assume_unique: bool = False,
-    invert: bool = False,
-    *,
-    kind: str | None = None,
-) -> Tensor:
+    element: ArrayLike, test_elements: ArrayLike, assume_unique: bool = False, invert: bool = False,
+    *, kind: str | None = None,
+) -> Tensor:  # fmt: skip
     return sets.isin(array_of(element), array_of(test_elements), invert=invert)
 
 
@@ -124,18 +118,18 @@ if hasattr(np, "in1d"):  # before NumPy 2.4
     implements(np.in1d)(lambda ar1, *args, **options: isin(ar1, *args, **options).flatten())
 
 
-def _distinct(ar: Any, assume_unique: bool) -> Tensor:
+def _distinct(ar: ArrayLike, assume_unique: bool) -> Tensor:
     return array_of(ar).flatten() if assume_unique else unique(ar)
 
 
 @implements(np.union1d)
-def union1d(ar1: Any, ar2: Any) -> Tensor:
+def union1d(ar1: ArrayLike, ar2: ArrayLike) -> Tensor:
     return unique(concatenate((ar1, ar2), None))
 
 
 @implements(np.intersect1d)
 def intersect1d(
-    ar1: Any, ar2: Any, assume_unique: bool = False, return_indices: bool = False
+    ar1: ArrayLike, ar2: ArrayLike, assume_unique: bool = False, return_indices: bool = False
 ) -> Any:
     a, b = array_of(ar1), array_of(ar2)
     first, second = concrete((a, b), "np.intersect1d")
@@ -145,11 +139,11 @@ def intersect1d(
 
 
 @implements(np.setdiff1d)
-def setdiff1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Tensor:
+def setdiff1d(ar1: ArrayLike, ar2: ArrayLike, assume_unique: bool = False) -> Tensor:
     x = _distinct(ar1, assume_unique)
     return x[isin(x, ar2, invert=True)]
 
 
 @implements(np.setxor1d)
-def setxor1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Tensor:
+def setxor1d(ar1: ArrayLike, ar2: ArrayLike, assume_unique: bool = False) -> Tensor:
     return sort(concatenate([setdiff1d(*pair, assume_unique) for pair in ((ar1, ar2), (ar2, ar1))]))

@@ -1,4 +1,4 @@
-"""SciPy's special functions, which reach a tensor as ufuncs."""
+"""Finds the implementations of `scipy.special`'s functions, which are ufuncs."""
 
 import sys
 from collections.abc import Callable
@@ -16,7 +16,7 @@ def implementation_for(ufunc: Any) -> Callable[..., Any] | None:
         return None
     if name in FORMULAS:
         return FORMULAS[name]
-    # Behind a wrapper such as scipy.special.zeta there is a private ufunc.
+    # A Python wrapper such as scipy.special.zeta calls a ufunc with a private name.
     name = name.removeprefix("_").removeprefix("riemann_")
     if name.startswith("spherical_") and name.endswith("_d"):
         return partial(BY_NAME[name.removesuffix("_d")], derivative=True)

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.core.dtypes import ignore_fp_errors
+from xpgrad.core.boxes import ArrayLike, Axes
+from xpgrad.core.dtypes import DTypeLike, ignore_fp_errors
 from xpgrad.core.errors import ShapeError
 from xpgrad.dropin.numpy.creation import linspace
 from xpgrad.dropin.numpy.joining import concatenate
@@ -25,8 +26,9 @@ from xpgrad.tensors.tensor import Tensor
 
 @implements(np.average)
 def average(
-    a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False
-) -> Any:
+    a: ArrayLike, axis: Axes = None, weights: ArrayLike = None, returned: bool = False, *,
+    keepdims: bool = False,
+) -> Any:  # fmt: skip
     x = array_of(a)
     axes = axes_of(x, axis)
     if weights is None:
@@ -44,16 +46,10 @@ def average(
 
 @implements(np.cov)
 def cov(
-    m: Any,
-    y: Any = None,
-    rowvar: bool = True,
-    bias: bool = False,
-    ddof: int | None = None,
-    fweights: Any = None,
-    aweights: Any = None,
-    *,
-    dtype: Any = None,
-) -> Tensor:
+    m: ArrayLike, y: ArrayLike = None, rowvar: bool = True, bias: bool = False,
+    ddof: int | None = None, fweights: ArrayLike = None, aweights: ArrayLike = None, *,
+    dtype: DTypeLike = None,
+) -> Tensor:  # fmt: skip
     first, *more = given = [array_of(x) for x in (m, y) if x is not None]
     if any(x.ndim > 2 for x in given):
         raise ShapeError(f"np.cov takes vectors and matrices, not {[x.shape for x in given]}.")
@@ -80,7 +76,9 @@ def cov(
 
 
 @implements(np.corrcoef)
-def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Tensor:
+def corrcoef(
+    x: ArrayLike, y: ArrayLike = None, rowvar: bool = True, *, dtype: DTypeLike = None
+) -> Tensor:
     covariance = cov(x, y, rowvar, dtype=dtype)
     if not covariance.ndim:
         return covariance / covariance
@@ -91,14 +89,14 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -
     return result.clip(-1, 1)
 
 
-def _add_up(bins: Any, weights: Tensor, length: int) -> Tensor:
+def _add_up(bins: ArrayLike, weights: Tensor, length: int) -> Tensor:
     totals = zeros(length, weights.dtype)
     indexing.set_item(totals, bins, weights, add=True)
     return totals
 
 
 @implements(np.bincount)
-def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
+def bincount(x: ArrayLike, /, weights: ArrayLike = None, minlength: int = 0) -> Tensor:
     bins = array_of(x)
     counts = table(np.bincount(concrete(x, "np.bincount"), minlength=minlength), bins)
     if weights is None:
@@ -109,8 +107,8 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
     return _add_up(bins.astype(np.int64), weights.astype(np.float64), len(counts))
 
 
-def _edges(found: np.ndarray, x: Tensor, bins: Any, limits: Any) -> Tensor:
-    """The edges that NumPy found, moving with the tensors that they came from."""
+def _edges(found: np.ndarray, x: Tensor, bins: ArrayLike, limits: Any) -> Tensor:
+    """NumPy's bin edges, made differentiable in the tensors from which they were computed."""
     edges = table(found, x)
     if not isinstance(bins, str) and np.ndim(bins):
         return array_of(bins).astype(edges.dtype, copy=False)
@@ -121,8 +119,10 @@ def _edges(found: np.ndarray, x: Tensor, bins: Any, limits: Any) -> Tensor:
     return edges + (moving - moving.detach()).astype(edges.dtype)
 
 
-def _histogram(columns: list[Tensor], edges: list[Tensor], weights: Tensor, density: Any) -> Tensor:
-    """Each axis has an extra bin at either end, for what lies outside."""
+def _histogram(
+    columns: list[Tensor], edges: list[Tensor], weights: Tensor, density: bool | None
+) -> Tensor:
+    """Count into bins. An extra bin at both ends of each axis collects the outliers."""
     places = []
     for values, bounds in concrete(list(zip(columns, edges, strict=True)), "A histogram"):
         places.append(np.searchsorted(bounds, values, "right") - (values == bounds[-1]))
@@ -137,7 +137,9 @@ def _histogram(columns: list[Tensor], edges: list[Tensor], weights: Tensor, dens
 
 
 @implements(np.histogram_bin_edges)
-def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) -> Tensor:
+def histogram_bin_edges(
+    a: ArrayLike, bins: ArrayLike = 10, range: Any = None, weights: ArrayLike = None
+) -> Tensor:
     x = array_of(a)
     found = np.histogram_bin_edges(*concrete((x, bins, range, weights), "A histogram"))
     return _edges(found, x, bins, range)
@@ -145,8 +147,9 @@ def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any 
 
 @implements(np.histogram)
 def histogram(
-    a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
-) -> tuple[Tensor, Tensor]:
+    a: ArrayLike, bins: ArrayLike = 10, range: Any = None, density: bool | None = None,
+    weights: ArrayLike = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     x = array_of(a)
     edges = histogram_bin_edges(x, bins, range, weights)
     weights = full(x.size, 1) if weights is None else array_of(weights).reshape(-1)
@@ -155,8 +158,9 @@ def histogram(
 
 @implements(np.histogramdd)
 def histogramdd(
-    sample: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
-) -> tuple[Tensor, list[Tensor]]:
+    sample: ArrayLike, bins: ArrayLike = 10, range: Any = None, density: bool | None = None,
+    weights: ArrayLike = None,
+) -> tuple[Tensor, list[Tensor]]:  # fmt: skip
     is_table = getattr(sample, "ndim", None) == 2
     columns = list(array_of(sample).T if is_table else atleast_2d(sample))
     found = np.histogramdd(*concrete((stack(columns, 1), bins, range), "A histogram"))[1]
@@ -169,9 +173,10 @@ def histogramdd(
 
 @implements(np.histogram2d)
 def histogram2d(
-    x: Any, y: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
-) -> tuple[Tensor, ...]:
-    if hasattr(bins, "__len__") and len(bins) > 2:  # one set of edges for both
+    x: ArrayLike, y: ArrayLike, bins: ArrayLike = 10, range: Any = None,
+    density: bool | None = None, weights: ArrayLike = None,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    if hasattr(bins, "__len__") and len(bins) > 2:  # the same edges for x and y
         bins = [bins, bins]
     totals, edges = histogramdd([x, y], bins, range, density, weights)
     return totals, *edges

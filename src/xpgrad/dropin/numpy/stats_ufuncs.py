@@ -1,4 +1,4 @@
-"""Formulas for the private ufuncs on which the distributions of `scipy.stats` rest."""
+"""Formulas for the private ufuncs that the distributions of `scipy.stats` call."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from xpgrad.tensors.tensor import Tensor
 
 
 def _over_beta(x: Tensor, i: Tensor, j: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """x^i (1 - x)^j / beta(a, b). At the ends, logarithms would lose the slope in x."""
+    """x^i (1 - x)^j / beta(a, b). At x = 0 and 1, logarithms would lose the derivative in x."""
     by_logs = xp.exp(special.xlogy(i, x) + special.xlog1py(j, -x) - special.betaln(a, b))
     direct = x**i * (1 - x) ** j / special.beta(a, b)
     return xp.where(((x == 0) | (x == 1)) & xp.isfinite(direct), direct, by_logs)

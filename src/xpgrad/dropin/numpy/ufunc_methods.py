@@ -1,4 +1,4 @@
-"""The methods of ufuncs. Each takes the ufunc, and the function that stands in for it."""
+"""`reduce`, `accumulate`, `reduceat`, `outer` and `at`, given a ufunc and its implementation."""
 
 import itertools
 import math
@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.core.dtypes import DType, is_inexact
+from xpgrad.core.boxes import ArrayLike, Axes
+from xpgrad.core.dtypes import DType, DTypeLike, is_inexact
 from xpgrad.core.shapes import as_axis
 from xpgrad.dropin.numpy import reductions
 from xpgrad.dropin.numpy.operands import (
@@ -38,28 +39,21 @@ REDUCTIONS: dict[np.ufunc, Function] = {
 
 
 def _is_associative(ufunc: np.ufunc) -> bool:
-    """Whether elements can be combined in any grouping, and so many at a time."""
+    """Whether the ufunc is associative, so that many pairs can be combined at once."""
     return ufunc in REDUCTIONS or ufunc.identity is not None
 
 
-def _result_dtype(ufunc: np.ufunc, x: Tensor, axis: Any, dtype: Any) -> DType:
-    """A trial on one element, which also raises NumPy's errors for the axes and the dtype."""
+def _result_dtype(ufunc: np.ufunc, x: Tensor, axis: Axes, dtype: DTypeLike) -> DType:
+    """Run NumPy on one element, to learn the dtype and to validate the axes."""
     trial = np.ones((1,) * x.ndim, x.dtype)
     return np.asarray(ufunc.reduce(trial, axis, dtype)).dtype
 
 
 def reduce(
-    ufunc: np.ufunc,
-    function: Function,
-    /,
-    array: Any,
-    axis: Any = 0,
-    dtype: Any = None,
-    out: Any = None,
-    keepdims: bool = False,
-    initial: Any = None,
-    where: Any = True,
-) -> Any:
+    ufunc: np.ufunc, function: Function, /, array: ArrayLike, axis: Axes = 0,
+    dtype: DTypeLike = None, out: Any = None, keepdims: bool = False, initial: ArrayLike = None,
+    where: ArrayLike = True,
+) -> Any:  # fmt: skip
     x = array_of(array)
     x = x.astype(_result_dtype(ufunc, x, axis, dtype), copy=False)
     if ufunc in REDUCTIONS:
@@ -94,7 +88,7 @@ def reduce(
 
 
 def _scan(function: Function, x: Tensor) -> Tensor:
-    """Running results over pairs give every second one, and one more step gives the rest."""
+    """A parallel prefix scan: scan the sums of pairs, then fill in the elements between them."""
     result = x.copy()
     if len(x) > 1:
         result[1::2] = odd = _scan(function, function(x[:-1:2], x[1::2]))
@@ -103,14 +97,9 @@ def _scan(function: Function, x: Tensor) -> Tensor:
 
 
 def accumulate(
-    ufunc: np.ufunc,
-    function: Function,
-    /,
-    array: Any,
-    axis: int = 0,
-    dtype: Any = None,
-    out: Any = None,
-) -> Any:
+    ufunc: np.ufunc, function: Function, /, array: ArrayLike, axis: int = 0,
+    dtype: DTypeLike = None, out: Any = None,
+) -> Any:  # fmt: skip
     x = array_of(array)
     axis = as_axis(axis or 0, x.ndim)
     x = moveaxis(x.astype(_result_dtype(ufunc, x, axis, dtype), copy=False), axis, 0)
@@ -124,12 +113,12 @@ def accumulate(
 
 
 def _ranks(groups: np.ndarray) -> np.ndarray:
-    """For each of these sorted labels, how many equal ones come before it."""
+    """For each of the sorted labels, the number of equal labels before it: 0, 1, 2, 0, 1, ..."""
     return np.arange(len(groups)) - np.searchsorted(groups, groups)
 
 
 def _reduce_groups(function: Function, x: Tensor, groups: np.ndarray) -> Tensor:
-    """One row for each run of equal labels. Every pass joins neighbours in pairs."""
+    """Reduce each run of equal labels to one row, by repeatedly combining neighbouring pairs."""
     while (is_second := _ranks(groups) % 2 == 1).any():
         seconds = np.flatnonzero(is_second)
         x = x.copy()
@@ -139,15 +128,9 @@ def _reduce_groups(function: Function, x: Tensor, groups: np.ndarray) -> Tensor:
 
 
 def reduceat(
-    ufunc: np.ufunc,
-    function: Function,
-    /,
-    array: Any,
-    indices: Any,
-    axis: int = 0,
-    dtype: Any = None,
-    out: Any = None,
-) -> Any:
+    ufunc: np.ufunc, function: Function, /, array: ArrayLike, indices: ArrayLike, axis: int = 0,
+    dtype: DTypeLike = None, out: Any = None,
+) -> Any:  # fmt: skip
     x = array_of(array)
     axis = as_axis(axis, x.ndim)
     x = moveaxis(x.astype(_result_dtype(ufunc, x, axis, dtype), copy=False), axis, 0)
@@ -167,14 +150,18 @@ def reduceat(
     return deliver(moveaxis(result, 0, axis), out, "unsafe")
 
 
-def outer(ufunc: np.ufunc, function: Function, a: Any, b: Any, /, **options: Any) -> Any:
+def outer(
+    ufunc: np.ufunc, function: Function, a: ArrayLike, b: ArrayLike, /, **options: Any
+) -> Any:
     if ufunc.nin != 2 or ufunc.signature is not None:
         raise ValueError(f"outer needs an elementwise ufunc of two arrays, not {ufunc.__name__}.")
     a, b = array_of(a), array_of(b)
     return call(ufunc, function, a.reshape(a.shape + (1,) * b.ndim), b, **options)
 
 
-def at(ufunc: np.ufunc, function: Function, a: Any, indices: Any, /, *others: Any) -> None:
+def at(
+    ufunc: np.ufunc, function: Function, a: ArrayLike, indices: ArrayLike, /, *others: Any
+) -> None:
     """Update `a[indices]` in place, once for each time that an index occurs."""
     if len(others) != ufunc.nin - 1:
         raise ValueError(f"{ufunc.__name__}.at takes {ufunc.nin - 1} operands after the indices.")
@@ -197,7 +184,7 @@ def at(ufunc: np.ufunc, function: Function, a: Any, indices: Any, /, *others: An
             [_reduce_groups(function, lines[0].astype(a.dtype), places)],
             np.unique(places),
         )
-    ranks = _ranks(places)  # round k applies, to all places at once, the k-th update of each
+    ranks = _ranks(places)  # round k applies the k-th update of every index at once
     for chosen in np.split(np.argsort(ranks, kind="stable"), np.bincount(ranks).cumsum())[:-1]:
         key = np.unravel_index(places[chosen], a.shape) if a.ndim else None
         a[key] = asarray(function(a[key], *(line[chosen] for line in lines)), a.dtype)

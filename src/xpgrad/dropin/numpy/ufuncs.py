@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.devices import default_device
 from xpgrad.core.dtypes import ignore_fp_errors
 from xpgrad.core.errors import ShapeError
@@ -29,7 +30,7 @@ IMPLEMENTATIONS.update(UFUNCS)
 
 
 def call(ufunc: np.ufunc, function: Function, /, *inputs: Any, **options: Any) -> Any:
-    """`ufunc(*inputs, **options)`, given a function that does the plain call."""
+    """`ufunc(*inputs, **options)`. `function` implements the call without any options."""
     if not ufunc.nin <= len(inputs) <= ufunc.nargs:
         raise TypeError(f"{ufunc.__name__} takes {ufunc.nin} arrays, but got {len(inputs)}.")
     for given in inputs:
@@ -58,7 +59,7 @@ def call(ufunc: np.ufunc, function: Function, /, *inputs: Any, **options: Any) -
     else:
         mask = mask_of(mask)
         with ignore_fp_errors():  # the masked elements may lie outside the domain
-            results = function(*(_harmless(x, mask) for x in inputs))
+            results = function(*(_masked_to_one(x, mask) for x in inputs))
     if ufunc.nout == 1:
         return _store(results, outs[0] if outs else None, mask, casting)
     outs += (None,) * ufunc.nout
@@ -68,18 +69,18 @@ def call(ufunc: np.ufunc, function: Function, /, *inputs: Any, **options: Any) -
 def _laid_out(function: Function, order: str | None, *inputs: Any) -> Any:
     """Call an elementwise function, and give its result NumPy's memory order."""
     result = function(*inputs)
-    if not isinstance(result, Tensor) or result._is_mutable:  # an operand, as it came
+    if not isinstance(result, Tensor) or result._is_mutable:  # an operand, returned unchanged
         return result
     result = like_ufunc(result, *inputs)
     return result if order in ("K", None) else like_copy(result, result, order)
 
 
-def _harmless(x: Any, mask: Tensor) -> Any:
-    """Ones where the mask is off, so that no NaN there reaches a gradient."""
+def _masked_to_one(x: ArrayLike, mask: Tensor) -> Any:
+    """Replace masked-out elements by 1, so that a NaN among them cannot reach a gradient."""
     return where(mask, x, True) if isinstance(x, Tensor) else x
 
 
-def _store(result: Tensor, out: Any, mask: Any, casting: Any) -> Any:
+def _store(result: Tensor, out: Any, mask: ArrayLike, casting: Any) -> Any:
     if isinstance(out, Tensor | np.ndarray) and result.shape != out.shape:
         if not broadcasts_to(result.shape, out.shape):
             raise ShapeError(f"out= has shape {out.shape}, but the result has {result.shape}.")
@@ -101,7 +102,7 @@ def _over_axes(
     axis: int | None = None,
     keepdims: bool = False,
 ) -> Tensor:
-    """A product whose operands have their own axes somewhere other than at the end."""
+    """Call a product such as np.matmul with `axes=`, by moving the core axes to the end."""
     if ufunc.__name__ != "vecdot" and (axis is not None or keepdims):
         raise TypeError(f"{ufunc.__name__} takes axes=, but neither axis= nor keepdims=.")
     if axes is None and ufunc.__name__ != "vecdot":
@@ -128,7 +129,7 @@ def in_loop_dtypes(
 
 
 def formula(*names: str) -> Callable[[Function], Function]:
-    """Register a formula for ufuncs. It gets tensors of the right dtypes."""
+    """Register the implementation of some ufuncs. It gets tensors in NumPy's loop dtypes."""
 
     def register(function: Function) -> Function:
         for ufunc in filter(None, (getattr(np, name, None) for name in names)):
@@ -153,7 +154,7 @@ implements(np._core.umath.clip)(elementwise.clip)  # type: ignore[attr-defined]
 
 
 def _sign_bit(x: Tensor) -> Tensor:
-    """1 or -1, and never 0, so that multiplying by it loses no slope."""
+    """The sign as 1 or -1. Unlike np.sign it is never 0, which would zero a derivative."""
     return where(signbit(x) if x.dtype.kind == "f" else x < 0, -1, 1).astype(x.dtype)
 
 
@@ -170,7 +171,7 @@ def modf(x: Tensor) -> tuple[Tensor, Tensor]:
 
 @formula("ldexp")
 def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
-    """In three steps, as 2 ** exponent may overflow where the product does not."""
+    """Multiply in three steps, since 2 ** exponent can overflow when the result does not."""
     limit = 3 * (np.finfo(x.dtype).maxexp - 2)
     exponent = exponent.clip(-limit, limit)
     for extra in range(3):
@@ -204,11 +205,11 @@ def fmin(a: Tensor, b: Tensor) -> Tensor:
     return where(isnan(b), a, where(isnan(a), b, elementwise.minimum(a, b)))
 
 
-def _stepwise(ufunc: np.ufunc, *inputs: Any) -> Tensor:
-    """A ufunc that is constant between its jumps, so NumPy can run it on the bare values."""
+def _piecewise_constant(ufunc: np.ufunc, *inputs: Any) -> Tensor:
+    """Implement a piecewise constant ufunc by running NumPy on the detached values."""
     result = np.asarray(ufunc(*concrete(inputs, f"np.{ufunc.__name__}")))
     return +asarray(result, device=default_device())
 
 
 for _ufunc in (np.gcd, np.lcm, np.bitwise_count, np.spacing):
-    implements(_ufunc)(partial(_stepwise, _ufunc))
+    implements(_ufunc)(partial(_piecewise_constant, _ufunc))

@@ -1,4 +1,4 @@
-"""What cannot be differentiated, and why. NumPy still runs these on tensors that are constants."""
+"""NumPy functions that have no derivative, with the reasons. They still accept constant tensors."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ refuses(
     *(ufunc for ufunc in _UFUNCS if isinstance(ufunc, np.ufunc) and ufunc.__name__ in _PRIVATE),
 )
 
-# By module, which spares importing them.
+# Whole modules are listed by name, so that they need not be imported.
 MODULES = {"numpy.char": TEXT, "numpy.strings": TEXT, "numpy.lib.recfunctions": RECORDS}
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.errors import ShapeError
 from xpgrad.dropin.numpy.joining import with_axis
 from xpgrad.dropin.numpy.operands import array_of, check_cast, for_plain_array, mask_of, operand
@@ -22,7 +23,7 @@ Function = Callable[..., None]
 
 
 def writes(original: Any) -> Callable[[Function], Function]:
-    """Register a function that writes to a tensor. NumPy itself writes to a plain array."""
+    """Register a function that writes in place. If the target is a plain array, NumPy writes."""
 
     def register(function: Function) -> Function:
         name = function.__code__.co_varnames[0]
@@ -42,7 +43,9 @@ def writes(original: Any) -> Callable[[Function], Function]:
 
 
 @writes(np.copyto)
-def copyto(dst: Tensor, src: Any, casting: str = "same_kind", where: Any = True) -> None:
+def copyto(
+    dst: Tensor, src: ArrayLike, casting: str = "same_kind", where: ArrayLike = True
+) -> None:
     source = operand(src)
     check_cast(
         source.dtype if isinstance(source, Tensor) else result_type(dst, source), dst.dtype, casting
@@ -52,11 +55,11 @@ def copyto(dst: Tensor, src: Any, casting: str = "same_kind", where: Any = True)
 
 
 @writes(np.put)
-def put(a: Tensor, ind: Any, v: Any, mode: str = "raise") -> None:
+def put(a: Tensor, ind: Any, v: ArrayLike, mode: str = "raise") -> None:
     a.flat[positions(ind, a.size, mode)] = v
 
 
-def _flat_mask(x: Tensor, mask: Any) -> Tensor:
+def _flat_mask(x: Tensor, mask: ArrayLike) -> Tensor:
     mask = mask_of(mask)
     if mask.size != x.size:
         raise ShapeError(f"A mask of shape {mask.shape} does not fit shape {x.shape}.")
@@ -64,7 +67,7 @@ def _flat_mask(x: Tensor, mask: Any) -> Tensor:
 
 
 @writes(np.place)
-def place(arr: Tensor, mask: Any, vals: Any) -> None:
+def place(arr: Tensor, mask: ArrayLike, vals: ArrayLike) -> None:
     mask, values = _flat_mask(arr, mask), array_of(vals)
     if not values.size and mask.any():
         raise ValueError("np.place has no values to put in.")
@@ -72,14 +75,14 @@ def place(arr: Tensor, mask: Any, vals: Any) -> None:
 
 
 @writes(np.putmask)
-def putmask(a: Tensor, /, mask: Any, values: Any) -> None:
+def putmask(a: Tensor, /, mask: ArrayLike, values: ArrayLike) -> None:
     mask, values = _flat_mask(a, mask).reshape(a.shape), array_of(values)
     if values.size:
         copyto(a, resize(values, a.shape), "unsafe", mask)
 
 
 @writes(np.fill_diagonal)
-def fill_diagonal(a: Tensor, val: Any, wrap: bool = False) -> None:
+def fill_diagonal(a: Tensor, val: ArrayLike, wrap: bool = False) -> None:
     if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
         raise ShapeError(f"fill_diagonal needs a matrix or a cube, not shape {a.shape}.")
     step = sum(a.shape[1] ** power for power in range(a.ndim))
@@ -87,7 +90,7 @@ def fill_diagonal(a: Tensor, val: Any, wrap: bool = False) -> None:
 
 
 @writes(np.put_along_axis)
-def put_along_axis(arr: Tensor, indices: Any, values: Any, axis: int | None) -> None:
+def put_along_axis(arr: Tensor, indices: ArrayLike, values: ArrayLike, axis: int | None) -> None:
     (x, along), indices = with_axis(arr, axis), positions(indices, 0, "raise")
     if indices.ndim != x.ndim:
         raise ShapeError(f"Indices of shape {indices.shape} need as many axes as {x.shape} has.")
@@ -105,5 +108,7 @@ def sort_in_place(a: Tensor, axis: int = -1, *args: Any, **options: Any) -> None
 
 
 @writes(np.ndarray.partition)
-def partition_in_place(a: Tensor, kth: Any, axis: int = -1, *args: Any, **options: Any) -> None:
+def partition_in_place(
+    a: Tensor, kth: ArrayLike, axis: int = -1, *args: Any, **options: Any
+) -> None:
     a[...] = partition(a, kth, int(axis), *args, **options)

@@ -1,6 +1,6 @@
-"""Differentiable equivalents of SciPy's compiled routines, which `lift` calls in their place."""
+"""Differentiable versions of SciPy's compiled routines, for `lift`. Start at `registry.py`."""
 
-from xpgrad.dropin.scipy import (  # noqa: F401 (they fill the table)
+from xpgrad.dropin.scipy import (  # noqa: F401 (each module registers its functions)
     distances,
     fft,
     fitpack,

@@ -1,4 +1,4 @@
-"""`scipy.fft`, and its like in `scipy.fftpack`."""
+"""`scipy.fft`, and the older functions of the same names in `scipy.fftpack`."""
 
 import math
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.dropin.numpy.fft import fftshift, ifftshift
 from xpgrad.dropin.numpy.operands import inexact, table
 from xpgrad.dropin.scipy.registry import replaces
@@ -16,8 +17,8 @@ from xpgrad.tensors.tensor import Tensor, wrap
 
 Transform = Callable[..., Tensor]
 
-# Term (k, j) is 2 cos or sin of pi (k + a) (j + b) / (n + c). The last entry lists the ends of the
-# input that count only half. Types 2 and 3 are each other's transposes, and 1 and 4 their own.
+# Each type is (a, b, c, halved). Output k sums x[j] * 2 * cos or sin(pi (k + a) (j + b) / (n + c)),
+# with half weight for the inputs in `halved`. Types 2 and 3 are each other's transposes.
 TYPES: dict[tuple[str, int], tuple[float, float, int, list[int]]] = {
     ("dct", 1): (0, 0, -1, [0, -1]), ("dst", 1): (1, 1, 1, []),
     ("dct", 2): (0, 0.5, 0, []), ("dst", 2): (1, 0.5, 0, []),
@@ -27,15 +28,15 @@ TYPES: dict[tuple[str, int], tuple[float, float, int, list[int]]] = {
 TRANSPOSED = {1: 1, 2: 3, 3: 2, 4: 4}
 
 
-def _floats(x: Any) -> Tensor:
+def _floats(x: ArrayLike) -> Tensor:
     x = inexact(x)
     return x.astype(np.float32) if x.dtype == np.float16 else x
 
 
 def _along_one(transform: Transform) -> Transform:
     def function(
-        x: Any, n: Any = None, axis: int = -1, norm: Any = None, overwrite_x: bool = False,
-        workers: Any = None, *, plan: None = None,
+        x: ArrayLike, n: Any = None, axis: int = -1, norm: str | None = None,
+        overwrite_x: bool = False, workers: int | None = None, *, plan: None = None,
     ) -> Tensor:  # fmt: skip
         return transform(_floats(x), n=n, axis=axis, norm=norm)
 
@@ -44,26 +45,26 @@ def _along_one(transform: Transform) -> Transform:
 
 def _along_several(transform: Transform, default: Any) -> Transform:
     def function(
-        x: Any, s: Any = None, axes: Any = default, norm: Any = None, overwrite_x: bool = False,
-        workers: Any = None, *, plan: None = None,
+        x: ArrayLike, s: Any = None, axes: Any = default, norm: str | None = None,
+        overwrite_x: bool = False, workers: int | None = None, *, plan: None = None,
     ) -> Tensor:  # fmt: skip
         return transform(_floats(x), s=s, axes=axes, norm=norm)
 
     return function
 
 
-def _hfftn(x: Tensor, s: Any, axes: Any, norm: Any) -> Tensor:
+def _hfftn(x: Tensor, s: Any, axes: Any, norm: str | None) -> Tensor:
     return fft.irfftn(x.conj(), s=s, axes=axes, norm=OPPOSITE[fft.checked_norm(norm)])
 
 
-def _ihfftn(x: Tensor, s: Any, axes: Any, norm: Any) -> Tensor:
+def _ihfftn(x: Tensor, s: Any, axes: Any, norm: str | None) -> Tensor:
     return fft.rfftn(x, s=s, axes=axes, norm=OPPOSITE[fft.checked_norm(norm)]).conj()
 
 
 def _cosines_or_sines(
-    name: str, x: Tensor, kind: int, n: Any, axis: int, norm: Any, orthogonalize: bool | None
+    name: str, x: Tensor, kind: int, n: Any, axis: int, norm: str | None, orthogonalize: bool | None
 ) -> Tensor:
-    """Such a sum is part of a Fourier transform of twice the length, between two phase factors."""
+    """A DCT or DST, computed as an FFT of twice the length with phase factors before and after."""
     if kind not in TRANSPOSED:
         raise ValueError(f"The type of {name} must be 1, 2, 3 or 4, not {kind!r}.")
     if x.dtype.kind == "c":
@@ -94,15 +95,15 @@ def _cosines_or_sines(
 def _register_real(name: str) -> None:
     @replaces("fft", name)
     def along_one(
-        x: Any, type: int = 2, n: Any = None, axis: int = -1, norm: Any = None,
-        overwrite_x: bool = False, workers: Any = None, orthogonalize: bool | None = None,
+        x: ArrayLike, type: int = 2, n: Any = None, axis: int = -1, norm: str | None = None,
+        overwrite_x: bool = False, workers: int | None = None, orthogonalize: bool | None = None,
     ) -> Tensor:  # fmt: skip
         return _cosines_or_sines(name, _floats(x), type, n, axis, norm, orthogonalize)
 
     @replaces("fft", f"{name}n")
     def along_several(
-        x: Any, type: int = 2, s: Any = None, axes: Any = None, norm: Any = None,
-        overwrite_x: bool = False, workers: Any = None, orthogonalize: bool | None = None,
+        x: ArrayLike, type: int = 2, s: Any = None, axes: Any = None, norm: str | None = None,
+        overwrite_x: bool = False, workers: int | None = None, orthogonalize: bool | None = None,
     ) -> Tensor:  # fmt: skip
         x = _floats(x)
         for n, axis in fft.lengths_and_axes(x, s, axes):
@@ -111,26 +112,28 @@ def _register_real(name: str) -> None:
 
     @replaces("fftpack", name)
     def legacy(
-        x: Any, type: int = 2, n: Any = None, axis: int = -1, norm: Any = None,
+        x: ArrayLike, type: int = 2, n: Any = None, axis: int = -1, norm: str | None = None,
         overwrite_x: bool = False,
     ) -> Tensor:  # fmt: skip
-        """By default, fftpack does not scale the inverse either."""
+        """Unlike scipy.fft, fftpack by default leaves the inverse transform unscaled."""
         unscaled = "forward" if name.startswith("i") else "backward"
         return along_one(x, type, n, axis, norm or unscaled)
 
 
 def _register_legacy(name: str) -> None:
     @replaces("fftpack", name)
-    def along_one(x: Any, n: Any = None, axis: int = -1, overwrite_x: bool = False) -> Tensor:
+    def along_one(x: ArrayLike, n: Any = None, axis: int = -1, overwrite_x: bool = False) -> Tensor:
         return getattr(fft, name)(_floats(x), n=n, axis=axis)
 
     @replaces("fftpack", f"{name}n")
-    def along_all(x: Any, shape: Any = None, axes: Any = None, overwrite_x: bool = False) -> Tensor:
+    def along_all(
+        x: ArrayLike, shape: Any = None, axes: Any = None, overwrite_x: bool = False
+    ) -> Tensor:
         return getattr(fft, f"{name}n")(_floats(x), s=shape, axes=axes)
 
     @replaces("fftpack", f"{name}2")
     def along_two(
-        x: Any, shape: Any = None, axes: Any = (-2, -1), overwrite_x: bool = False
+        x: ArrayLike, shape: Any = None, axes: Any = (-2, -1), overwrite_x: bool = False
     ) -> Any:
         return along_all(x, shape, axes)
 

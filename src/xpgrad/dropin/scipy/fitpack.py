@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.dropin.numpy.linalg import somewhere
 from xpgrad.dropin.numpy.operands import array_of, first_tensor, inexact
 from xpgrad.dropin.scipy.interpolate import design, evaluate_spline, is_outside
@@ -17,7 +18,7 @@ from xpgrad.tensors.tensor import Tensor
 
 @replaces("interpolate")
 @replaces("interpolate._fitpack_impl")  # where UnivariateSpline finds it
-def splev(x: Any, tck: Any, der: int = 0, ext: int = 0) -> Any:
+def splev(x: ArrayLike, tck: Any, der: int = 0, ext: int = 0) -> Any:
     """Outside the knots, `ext` asks for extrapolation, zero, an error or the edge's value."""
     if not isinstance(tck, tuple | list):  # a BSpline, whose own code is followed
         return NotImplemented
@@ -41,7 +42,7 @@ def _require_interpolation(interpolates: bool, *settings: Any) -> None:
         raise Unsupported("smoothing, periodic ends or traced x (make_interp_spline takes such x)")
 
 
-def _coefficients(x: Any, y: Any, t: np.ndarray, k: int, length: int) -> Tensor:
+def _coefficients(x: ArrayLike, y: ArrayLike, t: np.ndarray, k: int, length: int) -> Tensor:
     """The coefficients of the spline through the points, padded with zeros as FITPACK's are."""
     matrix = original("interpolate", "BSpline").design_matrix(x, t, k)
     return concat([spsolve(matrix, inexact(y).astype(np.float64)), zeros(length - len(x))])
@@ -49,8 +50,9 @@ def _coefficients(x: Any, y: Any, t: np.ndarray, k: int, length: int) -> Tensor:
 
 @replaces("interpolate")
 def splrep(
-    x: Any, y: Any, w: Any = None, xb: Any = None, xe: Any = None, k: int = 3, task: int = 0,
-    s: Any = None, t: Any = None, full_output: int = 0, per: int = 0, quiet: int = 1,
+    x: ArrayLike, y: ArrayLike, w: ArrayLike = None, xb: Any = None, xe: Any = None, k: int = 3,
+    task: int = 0, s: Any = None, t: ArrayLike = None, full_output: int = 0, per: int = 0,
+    quiet: int = 1,
 ) -> Any:  # fmt: skip
     is_exact = w is None if s is None else s == 0
     _require_interpolation(is_exact and t is None and not task and not per, x, w, xb, xe, s)
@@ -64,8 +66,8 @@ def splrep(
 
 @replaces("interpolate.InterpolatedUnivariateSpline", "__init__")
 def _init_interpolating(
-    self: Any, x: Any, y: Any, w: Any = None, bbox: Any = (None, None), k: int = 3, ext: Any = 0,
-    check_finite: bool = False,
+    self: Any, x: ArrayLike, y: ArrayLike, w: ArrayLike = None, bbox: Any = (None, None),
+    k: int = 3, ext: Any = 0, check_finite: bool = False,
 ) -> None:  # fmt: skip
     """SciPy checks the arguments and places the knots. Its coefficients are then replaced."""
     _require_interpolation(True, x, w, bbox)
@@ -80,8 +82,8 @@ def _init_interpolating(
 
 @replaces("interpolate.UnivariateSpline", "__init__")
 def _init_smoothing(
-    self: Any, x: Any, y: Any, w: Any = None, bbox: Any = (None, None), k: int = 3, s: Any = None,
-    ext: Any = 0, check_finite: bool = False,
+    self: Any, x: ArrayLike, y: ArrayLike, w: ArrayLike = None, bbox: Any = (None, None),
+    k: int = 3, s: Any = None, ext: Any = 0, check_finite: bool = False,
 ) -> None:  # fmt: skip
     _require_interpolation(s is not None and s == 0, s)
     _init_interpolating(self, x, y, w, bbox, k, ext, check_finite)
@@ -101,7 +103,7 @@ def _surface(tck: Any, x: Tensor, y: Tensor, dx: int, dy: int) -> Tensor:
     return +(patches * across[:, :, None] * along[:, None]).sum((1, 2)).reshape(x.shape)
 
 
-def _grid(x: Any, y: Any) -> tuple[Tensor, Tensor]:
+def _grid(x: ArrayLike, y: ArrayLike) -> tuple[Tensor, Tensor]:
     x, y = inexact(x).reshape(-1), inexact(y).reshape(-1)
     if somewhere(x[1:] < x[:-1]) or somewhere(y[1:] < y[:-1]):
         raise ValueError("x and y must be increasing when they span a grid.")
@@ -109,12 +111,14 @@ def _grid(x: Any, y: Any) -> tuple[Tensor, Tensor]:
 
 
 @replaces("interpolate.BivariateSpline", "__call__")
-def _call_surface(self: Any, x: Any, y: Any, dx: int = 0, dy: int = 0, grid: bool = True) -> Tensor:
+def _call_surface(
+    self: Any, x: ArrayLike, y: ArrayLike, dx: int = 0, dy: int = 0, grid: bool = True
+) -> Tensor:
     x, y = _grid(x, y) if grid else (inexact(x), inexact(y))
     return _surface((*self.tck[:3], *self.degrees), x, y, dx, dy)
 
 
 @replaces("interpolate")
-def bisplev(x: Any, y: Any, tck: Any, dx: int = 0, dy: int = 0) -> Tensor:
+def bisplev(x: ArrayLike, y: ArrayLike, tck: Any, dx: int = 0, dy: int = 0) -> Tensor:
     z = _surface(tck, *_grid(x, y), dx, dy)
     return z if len(z) > 1 else z[0] if z.size > 1 else z[0, 0]

@@ -1,6 +1,6 @@
-"""`scipy.interpolate`. `lift` follows its classes down to these routines.
+"""`scipy.interpolate`: the private compiled routines that its Python classes call.
 
-They are private to SciPy. If a release renames one, its calls are refused again.
+If a SciPy release renames a routine, differentiating through that routine raises an error.
 """
 
 import math
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.dropin.numpy.operands import array_of, concrete, inexact
 from xpgrad.dropin.scipy.linalg_solvers import solve_banded
 from xpgrad.dropin.scipy.registry import Unsupported, original, replaces, store
@@ -21,19 +22,21 @@ piecewise, bsplines = replaces("interpolate._ppoly"), replaces("interpolate._die
 
 
 def _interval(edges: Tensor, x: Tensor, margin: int = 0) -> Tensor:
-    """Where each x lies among rising edges. The outermost intervals reach to infinity."""
+    """The index of the interval that holds each x. The first and last intervals are unbounded."""
     return (searchsorted(edges, x, "right") - 1).clip(margin, len(edges) - margin - 2)
 
 
 def _horner(c: Tensor, s: Tensor, order: int) -> Tensor:
-    """A derivative of sum(c[-1 - n] * s ** n), or with order -1 its integral from 0."""
+    """A derivative of the polynomial sum(c[-1 - n] * s ** n). Order -1 is the integral from 0."""
     total = zeros_like(c[0] * s)
     for n in range(len(c) - 1, max(order, 0) - 1, -1):
         total = total * s + c[-1 - n] * (math.perm(n, order) if order >= 0 else 1 / (n + 1))
     return total if order >= 0 else total * s
 
 
-def _pieces(c: Any, edges: Any, x: Any, order: int, extrapolate: bool) -> tuple[Tensor, Tensor]:
+def _pieces(
+    c: ArrayLike, edges: ArrayLike, x: ArrayLike, order: int, extrapolate: bool
+) -> tuple[Tensor, Tensor]:
     c, edges, x = map(inexact, (c, edges, x))
     sign = where(edges[-1] >= edges[0], 1, -1)
     piece = _interval(sign * edges, sign * x)
@@ -43,14 +46,18 @@ def _pieces(c: Any, edges: Any, x: Any, order: int, extrapolate: bool) -> tuple[
 
 
 @piecewise
-def evaluate(c: Any, x: Any, xp: Any, dx: int, extrapolate: bool, out: Any) -> None:
+def evaluate(
+    c: ArrayLike, x: ArrayLike, xp: ArrayLike, dx: int, extrapolate: bool, out: Any
+) -> None:
     if dx < 0:
         raise ValueError("Order of derivative cannot be negative")
     store(out, ..., _pieces(c, x, xp, dx, extrapolate)[0])
 
 
 @piecewise
-def integrate(c: Any, x: Any, a: Any, b: Any, extrapolate: bool, out: Any) -> None:
+def integrate(
+    c: ArrayLike, x: ArrayLike, a: ArrayLike, b: ArrayLike, extrapolate: bool, out: Any
+) -> None:
     c, edges = array_of(c), array_of(x)
     whole = _horner(c, (edges[1:] - edges[:-1])[:, None], -1)
     partial, piece = _pieces(c, edges, stack([inexact(a), inexact(b)]), -1, extrapolate)
@@ -59,8 +66,8 @@ def integrate(c: Any, x: Any, a: Any, b: Any, extrapolate: bool, out: Any) -> No
 
 
 @piecewise
-def fix_continuity(c: Any, x: Any, order: int) -> None:
-    """Set the lowest coefficients, so that each piece starts where the one before it ends."""
+def fix_continuity(c: ArrayLike, x: ArrayLike, order: int) -> None:
+    """Set the lowest coefficients, so that the first `order` derivatives are continuous."""
     fixed, edges = array_of(c).copy(), array_of(x)
     for n in range(order, -1, -1):
         start, fixed[-1 - n] = fixed[-1 - n, :1].copy(), 0
@@ -70,7 +77,7 @@ def fix_continuity(c: Any, x: Any, order: int) -> None:
 
 
 def _basis(t: Tensor, k: int, x: Tensor, piece: Any, order: int = 0) -> Tensor:
-    """The k + 1 B-splines that are not zero on a piece, or a derivative: de Boor's recurrence."""
+    """The k + 1 B-splines that are nonzero on a piece, or a derivative, by de Boor's recurrence."""
     splines = [ones_like(x) if order <= k else zeros_like(x)]
     for degree in range(1, k + 1):
         lower, splines = splines, [zeros_like(x)]
@@ -82,20 +89,20 @@ def _basis(t: Tensor, k: int, x: Tensor, piece: Any, order: int = 0) -> Tensor:
     return stack(splines, -1)
 
 
-def design(t: Any, k: int, x: Any, order: int = 0) -> tuple[Tensor, Tensor]:
-    """For each x, a row of the B-splines that reach it, and a row of their numbers."""
+def design(t: ArrayLike, k: int, x: ArrayLike, order: int = 0) -> tuple[Tensor, Tensor]:
+    """The sparse design matrix: for each x, the values and the indices of its nonzero B-splines."""
     t, x = inexact(t), inexact(x)
     piece = _interval(t, x, k)
     return _basis(t, k, x, piece, order), piece[:, None] + arange(-k, 1)
 
 
-def is_outside(t: Any, k: int, x: Any) -> Tensor:
+def is_outside(t: ArrayLike, k: int, x: ArrayLike) -> Tensor:
     return (array_of(x) < t[k]) | (array_of(x) > t[-k - 1])
 
 
 @bsplines
 def evaluate_spline(
-    t: Any, c: Any, k: int, xp: Any, nu: int, extrapolate: bool, out: Any = None
+    t: ArrayLike, c: ArrayLike, k: int, xp: ArrayLike, nu: int, extrapolate: bool, out: Any = None
 ) -> Tensor:
     if nu < 0:
         raise ValueError(f"Cannot do derivative order {nu}.")
@@ -108,12 +115,12 @@ def evaluate_spline(
 
 
 @bsplines
-def evaluate_all_bspl(t: Any, k: int, xval: Any, m: int, nu: int = 0) -> Tensor:
+def evaluate_all_bspl(t: ArrayLike, k: int, xval: ArrayLike, m: int, nu: int = 0) -> Tensor:
     return _basis(inexact(t), k, inexact(xval), m, nu)
 
 
 @bsplines
-def find_interval(t: Any, k: int, xval: Any, prev_l: int, extrapolate: bool) -> int:
+def find_interval(t: ArrayLike, k: int, xval: ArrayLike, prev_l: int, extrapolate: bool) -> int:
     routine = original("interpolate._dierckx", "find_interval")
     return routine(
         np.array(concrete(t, "A knot")), k, concrete(xval, "A knot"), prev_l, extrapolate
@@ -121,20 +128,20 @@ def find_interval(t: Any, k: int, xval: Any, prev_l: int, extrapolate: bool) -> 
 
 
 @bsplines
-def _coloc(x: Any, t: Any, k: int, abT: Any, offset: int = 0) -> None:
-    """The matrix of the B-splines at x, transposed, in the banded layout of gbsv."""
+def _coloc(x: ArrayLike, t: ArrayLike, k: int, abT: ArrayLike, offset: int = 0) -> None:
+    """Write the collocation matrix (the B-splines at x), transposed, in gbsv's banded layout."""
     splines, numbers = design(t, k, x)
     store(abT, (numbers, 2 * k + offset + arange(len(x))[:, None] - numbers), splines)
 
 
 @replaces("linalg._flapack", "dgbsv", "zgbsv")
-def gbsv(kl: int, ku: int, ab: Any, b: Any, **options: Any) -> tuple[Any, ...]:
-    """The solution, but not the factors."""
+def gbsv(kl: int, ku: int, ab: ArrayLike, b: ArrayLike, **options: Any) -> tuple[Any, ...]:
+    """LAPACK's banded solver. SciPy's splines use only the solution, so the factors are None."""
     return None, None, solve_banded((kl, ku), ab[kl:], b, check_finite=False), 0
 
 
 @replaces("interpolate._interpnd")
-def _ndim_coords_from_arrays(points: Any, ndim: int | None = None) -> Tensor:
+def _ndim_coords_from_arrays(points: ArrayLike, ndim: int | None = None) -> Tensor:
     if isinstance(points, tuple) and len(points) > 1:
         return stack(broadcast_arrays(*map(inexact, points)), -1).astype(np.float64)
     points = array_of(points[0] if isinstance(points, tuple) else points)
@@ -142,7 +149,7 @@ def _ndim_coords_from_arrays(points: Any, ndim: int | None = None) -> Tensor:
 
 
 @replaces("interpolate._rgi_cython")
-def find_indices(grid: Any, xi: Any) -> tuple[Tensor, Tensor]:
+def find_indices(grid: Any, xi: ArrayLike) -> tuple[Tensor, Tensor]:
     if min(map(len, grid)) < 2:
         raise Unsupported("a grid that has one point along an axis")
     cells, shares = [], []
@@ -153,7 +160,9 @@ def find_indices(grid: Any, xi: Any) -> tuple[Tensor, Tensor]:
 
 
 @replaces("interpolate._rgi_cython")
-def evaluate_linear_2d(values: Any, indices: Any, norm_distances: Any, grid: Any, out: Any) -> Any:
+def evaluate_linear_2d(
+    values: ArrayLike, indices: ArrayLike, norm_distances: ArrayLike, grid: Any, out: Any
+) -> Any:
     if min(map(len, grid)) < 2:
         raise Unsupported("a grid that has one point along an axis")
     values, (i, j), (x, y) = map(array_of, (values, indices, norm_distances))

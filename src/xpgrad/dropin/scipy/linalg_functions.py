@@ -1,12 +1,13 @@
-"""`scipy.linalg`: functions of a matrix, and matrix equations.
+"""`scipy.linalg`: functions of a matrix, such as `expm`, and matrix equations.
 
-SciPy computes each. Its derivative is another such call, so equal eigenvalues do no harm.
+SciPy computes each value. Each derivative is one more such call, and needs no eigenvectors.
 """
 
 from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.dropin.numpy.linalg import adjoint
 from xpgrad.dropin.scipy.linalg_solvers import at_least, scipy_linalg
 from xpgrad.dropin.scipy.registry import Unsupported, operands, original, with_rule
@@ -19,7 +20,7 @@ from xpgrad.tensors.functions.manipulation import concat
 from xpgrad.tensors.tensor import Tensor
 
 
-def _solved(name: str, rule: Any, *arrays: Any, check_finite: bool = True) -> Tensor:
+def _solved(name: str, rule: Any, *arrays: ArrayLike, check_finite: bool = True) -> Tensor:
     tensors = [at_least(2, x) for x in operands(name, check_finite, *arrays)]
     if len({x.shape[:-2] for x in tensors}) > 1:
         raise Unsupported("stacks of different shapes")
@@ -31,8 +32,8 @@ def _largest(x: Tensor) -> Tensor:
     return where(size == 0, 1, size)
 
 
-def _through_blocks(function: Any, g: Tensor, a: Tensor) -> tuple[Tensor]:
-    """f([[a, e], [0, a]]) has the derivative of f along e in its corner. Any scale of e will do."""
+def _block_gradient(function: Any, g: Tensor, a: Tensor) -> tuple[Tensor]:
+    """The gradient of f: the top right block of f([[a, e], [0, a]]) is f's derivative along e."""
     size, scale = a.shape[-1], _largest(a) / _largest(g)
     blocks = concat([concat([a, adjoint(g) * scale], -1), concat([zeros_like(a), a], -1)], -2)
     return (adjoint(function(blocks)[..., :size, size:]) / scale,)
@@ -51,15 +52,15 @@ def refuse_branch_point(name: str, a: Tensor, or_cut: bool) -> None:
 
 
 @scipy_linalg
-def expm(A: Any) -> Tensor:
-    return _solved("expm", lambda g, x, a: _through_blocks(expm, g, a), A, check_finite=False)
+def expm(A: ArrayLike) -> Tensor:
+    return _solved("expm", lambda g, x, a: _block_gradient(expm, g, a), A, check_finite=False)
 
 
 @scipy_linalg
-def logm(A: Any, *args: Any, **options: Any) -> Tensor:
+def logm(A: ArrayLike, *args: Any, **options: Any) -> Tensor:
     def rule(g: Tensor, x: Tensor, a: Tensor) -> tuple[Tensor]:
         refuse_branch_point("logm", a, or_cut=True)
-        return _through_blocks(logm, g, a)
+        return _block_gradient(logm, g, a)
 
     if args or options:
         raise Unsupported("disp=")
@@ -67,7 +68,7 @@ def logm(A: Any, *args: Any, **options: Any) -> Tensor:
 
 
 @scipy_linalg
-def sqrtm(A: Any, *args: Any, **options: Any) -> Tensor:
+def sqrtm(A: ArrayLike, *args: Any, **options: Any) -> Tensor:
     def rule(g: Tensor, x: Tensor, a: Tensor) -> tuple[Tensor]:
         refuse_branch_point("sqrtm", a, or_cut=False)
         return (solve_sylvester(adjoint(x), adjoint(x), g),)  # x dx + dx x = da
@@ -78,7 +79,7 @@ def sqrtm(A: Any, *args: Any, **options: Any) -> Tensor:
 
 
 @scipy_linalg
-def solve_sylvester(a: Any, b: Any, q: Any) -> Tensor:
+def solve_sylvester(a: ArrayLike, b: ArrayLike, q: ArrayLike) -> Tensor:
     """a x + x b = q"""
 
     def rule(g: Tensor, x: Tensor, a: Tensor, b: Tensor, q: Tensor) -> tuple[Tensor, ...]:
@@ -89,7 +90,7 @@ def solve_sylvester(a: Any, b: Any, q: Any) -> Tensor:
 
 
 @scipy_linalg
-def solve_continuous_lyapunov(a: Any, q: Any) -> Tensor:
+def solve_continuous_lyapunov(a: ArrayLike, q: ArrayLike) -> Tensor:
     """a x + x a^H = q"""
 
     def rule(g: Tensor, x: Tensor, a: Tensor, q: Tensor) -> tuple[Tensor, ...]:
@@ -100,7 +101,7 @@ def solve_continuous_lyapunov(a: Any, q: Any) -> Tensor:
 
 
 @scipy_linalg
-def solve_discrete_lyapunov(a: Any, q: Any, method: str | None = None) -> Tensor:
+def solve_discrete_lyapunov(a: ArrayLike, q: ArrayLike, method: str | None = None) -> Tensor:
     """x = a x a^H + q"""
 
     def rule(g: Tensor, x: Tensor, a: Tensor, q: Tensor) -> tuple[Tensor, ...]:
@@ -112,9 +113,10 @@ def solve_discrete_lyapunov(a: Any, q: Any, method: str | None = None) -> Tensor
 
 @scipy_linalg
 def solve_continuous_are(
-    a: Any, b: Any, q: Any, r: Any, e: Any = None, s: Any = None, balanced: bool = True
-) -> Tensor:
-    """With the best gain held fixed, x solves a Lyapunov equation in the closed loop."""
+    a: ArrayLike, b: ArrayLike, q: ArrayLike, r: ArrayLike, e: ArrayLike = None, s: Any = None,
+    balanced: bool = True,
+) -> Tensor:  # fmt: skip
+    """At the optimal gain, x solves the closed loop's Lyapunov equation, which gives the rule."""
 
     def rule(g: Tensor, x: Tensor, a: Tensor, b: Tensor, q: Tensor, r: Tensor) -> Any:
         gain = linalg.solve(r, adjoint(b) @ x)
@@ -128,8 +130,9 @@ def solve_continuous_are(
 
 @scipy_linalg
 def solve_discrete_are(
-    a: Any, b: Any, q: Any, r: Any, e: Any = None, s: Any = None, balanced: bool = True
-) -> Tensor:
+    a: ArrayLike, b: ArrayLike, q: ArrayLike, r: ArrayLike, e: ArrayLike = None, s: Any = None,
+    balanced: bool = True,
+) -> Tensor:  # fmt: skip
     def rule(g: Tensor, x: Tensor, a: Tensor, b: Tensor, q: Tensor, r: Tensor) -> Any:
         gain = linalg.solve(r + adjoint(b) @ x @ b, adjoint(b) @ x @ a)
         gq = solve_discrete_lyapunov(loop := a - b @ gain, (g + adjoint(g)) / 2)

@@ -1,9 +1,10 @@
-"""`scipy.linalg`: linear systems, and matrices with a pattern."""
+"""`scipy.linalg`: linear systems, and structured matrices such as `toeplitz`."""
 
 from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike, Axes
 from xpgrad.dropin.numpy import linalg
 from xpgrad.dropin.numpy.linalg import adjoint, hermitian
 from xpgrad.dropin.numpy.operands import array_of, from_host
@@ -30,12 +31,12 @@ def at_least(ndim: int, x: Tensor) -> Tensor:
 
 
 def _as_assumed(a: Tensor, structure: str | None, lower: bool) -> Tensor:
-    """The matrix that SciPy takes `a` for. With a structure, it reads only a part of it."""
+    """The matrix that SciPy uses for `assume_a=structure`, which ignores some elements of `a`."""
     match structure:
         case None | "gen" | "general" | "banded":
             return a
         case "pos" | "positive definite":
-            matrices.cholesky(a.detach(), upper=not lower)  # which raises if it is not so
+            matrices.cholesky(a.detach(), upper=not lower)  # raises unless positive definite
             return hermitian(a, lower, "solve")
         case "her" | "hermitian":
             return hermitian(a, lower, "solve")
@@ -54,8 +55,9 @@ def _as_assumed(a: Tensor, structure: str | None, lower: bool) -> Tensor:
 
 @scipy_linalg
 def solve(
-    a: Any, b: Any, lower: bool = False, overwrite_a: bool = False, overwrite_b: bool = False,
-    check_finite: bool = True, assume_a: str | None = None, transposed: bool = False,
+    a: ArrayLike, b: ArrayLike, lower: bool = False, overwrite_a: bool = False,
+    overwrite_b: bool = False, check_finite: bool = True, assume_a: str | None = None,
+    transposed: bool = False,
 ) -> Tensor:  # fmt: skip
     a, b = operands("solve", check_finite, a, b)
     a, b = _as_assumed(at_least(2, a), assume_a, lower), at_least(1, b)
@@ -66,28 +68,29 @@ def solve(
 
 @scipy_linalg
 def inv(
-    a: Any, overwrite_a: bool = False, check_finite: bool = True, *, assume_a: str | None = None,
-    lower: bool = False,
+    a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True, *,
+    assume_a: str | None = None, lower: bool = False,
 ) -> Tensor:  # fmt: skip
     return matrices.inv(_as_assumed(operands("inv", check_finite, a)[0], assume_a, lower))
 
 
 @scipy_linalg
-def det(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Tensor:
+def det(a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True) -> Tensor:
     (a,) = operands("det", check_finite, a)
     return matrices.det(a.astype(np.promote_types(a.dtype, np.float64)))
 
 
 @scipy_linalg
 def norm(
-    a: Any, ord: Any = None, axis: Any = None, keepdims: bool = False, check_finite: bool = True
-) -> Tensor:
+    a: ArrayLike, ord: Any = None, axis: Axes = None, keepdims: bool = False,
+    check_finite: bool = True,
+) -> Tensor:  # fmt: skip
     return linalg.norm(operands("norm", check_finite, a)[0], ord, axis, keepdims)
 
 
 @scipy_linalg
 def solve_triangular(
-    a: Any, b: Any, trans: Any = 0, lower: bool = False, unit_diagonal: bool = False,
+    a: ArrayLike, b: ArrayLike, trans: Any = 0, lower: bool = False, unit_diagonal: bool = False,
     overwrite_b: bool = False, check_finite: bool = True,
 ) -> Tensor:  # fmt: skip
     a, b = operands("solve_triangular", check_finite, a, b)
@@ -101,13 +104,13 @@ def solve_triangular(
 
 
 def _on_columns(function: Any, b: Tensor) -> Tensor:
-    """Two solves in a row must agree on whether a result from a stack holds vectors."""
+    """Call `function` with a vector `b` as a one-column matrix, which is unambiguous in a stack."""
     return +function(b[:, None])[..., 0] if b.ndim == 1 else function(b)
 
 
 @scipy_linalg
 def cho_solve(
-    c_and_lower: Any, b: Any, overwrite_b: bool = False, check_finite: bool = True
+    c_and_lower: Any, b: ArrayLike, overwrite_b: bool = False, check_finite: bool = True
 ) -> Tensor:
     factor, lower = c_and_lower
     factor, b = operands("cho_solve", check_finite, factor, b)
@@ -121,7 +124,7 @@ def cho_solve(
 
 
 def row_order(pivots: Any, size: int) -> np.ndarray:
-    """The rows in the order in which LAPACK's exchanges leave them."""
+    """Turn LAPACK's list of row swaps into a permutation."""
     order = np.tile(np.arange(size), (*pivots.shape[:-1], 1))
     for place in np.ndindex(pivots.shape):
         row, (i, j) = order[place[:-1]], (place[-1], int(pivots[place]))
@@ -131,8 +134,9 @@ def row_order(pivots: Any, size: int) -> np.ndarray:
 
 @scipy_linalg
 def lu_solve(
-    lu_and_piv: Any, b: Any, trans: int = 0, overwrite_b: bool = False, check_finite: bool = True
-) -> Tensor:
+    lu_and_piv: Any, b: ArrayLike, trans: int = 0, overwrite_b: bool = False,
+    check_finite: bool = True,
+) -> Tensor:  # fmt: skip
     lu, b = operands("lu_solve", check_finite, lu_and_piv[0], b)
     if lu.ndim != 2 or b.ndim > 2:
         raise Unsupported("a stack of systems")
@@ -147,8 +151,8 @@ def lu_solve(
 
 @scipy_linalg
 def lstsq(
-    a: Any, b: Any, cond: Any = None, overwrite_a: bool = False, overwrite_b: bool = False,
-    check_finite: bool = True, lapack_driver: str | None = None,
+    a: ArrayLike, b: ArrayLike, cond: Any = None, overwrite_a: bool = False,
+    overwrite_b: bool = False, check_finite: bool = True, lapack_driver: str | None = None,
 ) -> tuple[Any, ...]:  # fmt: skip
     a, b = operands("lstsq", check_finite, a, b)
     if a.ndim > 2 or b.ndim > 2 or (lapack_driver == "gelsy" and cond is not None):
@@ -162,7 +166,7 @@ def lstsq(
 
 @scipy_linalg
 def pinv(
-    a: Any, *, atol: Any = None, rtol: Any = None, return_rank: bool = False,
+    a: ArrayLike, *, atol: ArrayLike = None, rtol: ArrayLike = None, return_rank: bool = False,
     check_finite: bool = True,
 ) -> Any:  # fmt: skip
     (a,) = operands("pinv", check_finite, a)
@@ -178,22 +182,22 @@ def pinv(
 
 @scipy_linalg
 def pinvh(
-    a: Any, atol: Any = None, rtol: Any = None, lower: bool = True, return_rank: bool = False,
-    check_finite: bool = True,
+    a: ArrayLike, atol: ArrayLike = None, rtol: ArrayLike = None, lower: bool = True,
+    return_rank: bool = False, check_finite: bool = True,
 ) -> Any:  # fmt: skip
     a = hermitian(operands("pinvh", check_finite, a)[0], lower, "pinvh")
     return pinv(a, atol=atol, rtol=rtol, return_rank=return_rank, check_finite=False)
 
 
 def _shifted_rows(bands: Tensor, shifts: Any) -> Tensor:
-    """Row r has bands[r, j + shifts[r]] at j, and zero where there is none."""
+    """out[r, j] = bands[r, j + shifts[r]], or zero where that index is out of range."""
     size = bands.shape[1]
     places = arange(size) + from_host(np.asarray(shifts))[:, None]
     return where((places >= 0) & (places < size), take_along_axis(bands, places % size), 0)
 
 
 def _banded(below: int, above: int, bands: Tensor, b: Tensor) -> Tensor:
-    """a[i, j] is bands[above + i - j, j]."""
+    """Solve a x = b, where a[i, j] is stored at bands[above + i - j, j]."""
     offsets = np.arange(-above, below + 1)
 
     def rule(g: Tensor, x: Tensor, bands: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -204,7 +208,7 @@ def _banded(below: int, above: int, bands: Tensor, b: Tensor) -> Tensor:
         rows = [(padded[r : r + len(x)] * x.conj()).sum(1) for r in range(len(offsets))]
         return -stack(rows), gb
 
-    def on_host(bands: Any, b: Any) -> Any:
+    def on_host(bands: Any, b: ArrayLike) -> Any:
         return original("linalg", "solve_banded")((below, above), bands, b, check_finite=False)
 
     return with_rule(on_host, rule, bands, b)
@@ -212,8 +216,8 @@ def _banded(below: int, above: int, bands: Tensor, b: Tensor) -> Tensor:
 
 @scipy_linalg
 def solve_banded(
-    l_and_u: Any, ab: Any, b: Any, overwrite_ab: bool = False, overwrite_b: bool = False,
-    check_finite: bool = True,
+    l_and_u: Any, ab: ArrayLike, b: ArrayLike, overwrite_ab: bool = False,
+    overwrite_b: bool = False, check_finite: bool = True,
 ) -> Tensor:  # fmt: skip
     ab, b = operands("solve_banded", check_finite, ab, b)
     if ab.ndim > 2 or b.ndim > 2:
@@ -224,14 +228,14 @@ def solve_banded(
 
 @scipy_linalg
 def solveh_banded(
-    ab: Any, b: Any, overwrite_ab: bool = False, overwrite_b: bool = False, lower: bool = False,
-    check_finite: bool = True,
+    ab: ArrayLike, b: ArrayLike, overwrite_ab: bool = False, overwrite_b: bool = False,
+    lower: bool = False, check_finite: bool = True,
 ) -> Tensor:  # fmt: skip
     ab, b = operands("solveh_banded", check_finite, ab, b)
     if ab.ndim > 2:
         raise Unsupported("a stack of systems")
     factor = original("linalg", "cholesky_banded")
-    for_each_example(lambda ab: factor(ab, lower=lower, check_finite=False), ab)  # or it raises
+    for_each_example(lambda ab: factor(ab, lower=lower, check_finite=False), ab)  # may raise
     width = len(ab) - 1
     mirrored = _shifted_rows(ab, -np.arange(width + 1) + (0 if lower else width))[::-1].conj()
     upper, low = (mirrored, ab) if lower else (ab, mirrored)
@@ -240,7 +244,7 @@ def solveh_banded(
 
 
 def rearranged(function: Any, *arrays: Tensor) -> Tensor:
-    """For a function that only places elements among zeros, see where it puts their numbers."""
+    """Differentiate a function that only copies elements: run it on their indices, then gather."""
     ends = np.cumsum([x.size for x in arrays], dtype=np.int64)
     numbers = [
         np.arange(end - x.size, end).reshape(x.shape) + 1
@@ -251,27 +255,27 @@ def rearranged(function: Any, *arrays: Tensor) -> Tensor:
 
 
 @scipy_linalg
-def block_diag(*arrs: Any) -> Tensor:
+def block_diag(*arrs: ArrayLike) -> Tensor:
     return rearranged(original("linalg", "block_diag"), *map(array_of, arrs))
 
 
 @scipy_linalg
-def circulant(c: Any) -> Tensor:
+def circulant(c: ArrayLike) -> Tensor:
     return rearranged(original("linalg", "circulant"), array_of(c))
 
 
 @scipy_linalg
-def toeplitz(c: Any, r: Any = None) -> Tensor:
+def toeplitz(c: ArrayLike, r: ArrayLike = None) -> Tensor:
     c = array_of(c)
     return rearranged(original("linalg", "toeplitz"), c, c.conj() if r is None else array_of(r))
 
 
 @scipy_linalg
-def hankel(c: Any, r: Any = None) -> Tensor:
+def hankel(c: ArrayLike, r: ArrayLike = None) -> Tensor:
     return rearranged(original("linalg", "hankel"), *(array_of(x) for x in (c, r) if x is not None))
 
 
 @scipy_linalg
-def solve_toeplitz(c_or_cr: Any, b: Any, check_finite: bool = True) -> Tensor:
+def solve_toeplitz(c_or_cr: Any, b: ArrayLike, check_finite: bool = True) -> Tensor:
     a = toeplitz(*c_or_cr) if isinstance(c_or_cr, tuple) else toeplitz(c_or_cr)
     return matrices.solve(*operands("solve_toeplitz", check_finite, a, b))

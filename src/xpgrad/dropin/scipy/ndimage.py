@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.shapes import as_axes, as_axis
 from xpgrad.dropin.numpy.operands import array_of, inexact
 from xpgrad.dropin.scipy.registry import Unsupported, replaces, store
@@ -32,7 +33,7 @@ def per_axis(setting: Any, axes: Any) -> list[Any]:
 
 
 def write_output(output: Any, result: Tensor) -> Any:
-    """`output` is None, an array to fill or a dtype."""
+    """Apply ndimage's `output` argument, which is None, a dtype or an array to fill."""
     if not isinstance(output, Tensor | np.ndarray):
         return result.astype(result.dtype if output is None else output)
     if output.shape != result.shape:
@@ -43,8 +44,8 @@ def write_output(output: Any, result: Tensor) -> Any:
 
 @scipy_ndimage
 def correlate(
-    input: Any, weights: Any, output: Any = None, mode: str = "reflect", cval: Any = 0.0,
-    origin: Any = 0, *, axes: Any = None,
+    input: ArrayLike, weights: ArrayLike, output: Any = None, mode: str = "reflect",
+    cval: ArrayLike = 0.0, origin: Any = 0, *, axes: Any = None,
 ) -> Any:  # fmt: skip
     x, weights = array_of(input), inexact(weights).conj()
     if x.dtype.kind in "biu" or not x.size:
@@ -67,8 +68,8 @@ def correlate(
 
 @scipy_ndimage
 def convolve(
-    input: Any, weights: Any, output: Any = None, mode: str = "reflect", cval: Any = 0.0,
-    origin: Any = 0, *, axes: Any = None,
+    input: ArrayLike, weights: ArrayLike, output: Any = None, mode: str = "reflect",
+    cval: ArrayLike = 0.0, origin: Any = 0, *, axes: Any = None,
 ) -> Any:  # fmt: skip
     weights = array_of(weights)
     shifts = zip(per_axis(origin, weights.shape), weights.shape, strict=True)
@@ -78,31 +79,32 @@ def convolve(
 
 @scipy_ndimage
 def correlate1d(
-    input: Any, weights: Any, axis: int = -1, output: Any = None, mode: str = "reflect",
-    cval: Any = 0.0, origin: int = 0,
+    input: ArrayLike, weights: ArrayLike, axis: int = -1, output: Any = None, mode: str = "reflect",
+    cval: ArrayLike = 0.0, origin: int = 0,
 ) -> Any:  # fmt: skip
     return correlate(input, weights, output, mode, cval, origin, axes=axis)
 
 
 @scipy_ndimage
 def convolve1d(
-    input: Any, weights: Any, axis: int = -1, output: Any = None, mode: str = "reflect",
-    cval: Any = 0.0, origin: int = 0,
+    input: ArrayLike, weights: ArrayLike, axis: int = -1, output: Any = None, mode: str = "reflect",
+    cval: ArrayLike = 0.0, origin: int = 0,
 ) -> Any:  # fmt: skip
     return convolve(input, weights, output, mode, cval, origin, axes=axis)
 
 
 @scipy_ndimage
 def gaussian_filter1d(
-    input: Any, sigma: Any, axis: int = -1, order: int = 0, output: Any = None,
-    mode: str = "reflect", cval: Any = 0.0, truncate: float = 4.0, *, radius: int | None = None,
+    input: ArrayLike, sigma: ArrayLike, axis: int = -1, order: int = 0, output: Any = None,
+    mode: str = "reflect", cval: ArrayLike = 0.0, truncate: float = 4.0, *,
+    radius: int | None = None,
 ) -> Any:  # fmt: skip
     radius = int(truncate * sigma + 0.5) if radius is None else radius
     if radius < 0 or order < 0:
         raise ValueError(f"The radius and the order must not be negative, not {radius}, {order}.")
     z = arange(-radius, radius + 1) / sigma
     bell = exp(-0.5 * z * z)
-    lower, hermite = 0, 1  # each derivative of the bell is a Hermite polynomial times the bell
+    lower, hermite = 0, 1  # a Gaussian's derivative is the Gaussian times a Hermite polynomial
     for degree in range(order):
         lower, hermite = hermite, z * hermite - degree * lower
     weights = bell / bell.sum() * hermite / sigma**order
@@ -111,8 +113,8 @@ def gaussian_filter1d(
 
 @scipy_ndimage
 def gaussian_filter(
-    input: Any, sigma: Any, order: Any = 0, output: Any = None, mode: Any = "reflect",
-    cval: Any = 0.0, truncate: float = 4.0, *, radius: Any = None, axes: Any = None,
+    input: ArrayLike, sigma: ArrayLike, order: Any = 0, output: Any = None, mode: Any = "reflect",
+    cval: ArrayLike = 0.0, truncate: float = 4.0, *, radius: Any = None, axes: Any = None,
 ) -> Any:  # fmt: skip
     x = array_of(input)
     axes = as_axes(axes, x.ndim)
@@ -125,16 +127,16 @@ def gaussian_filter(
 
 @scipy_ndimage
 def uniform_filter1d(
-    input: Any, size: int, axis: int = -1, output: Any = None, mode: str = "reflect",
-    cval: Any = 0.0, origin: int = 0,
+    input: ArrayLike, size: int, axis: int = -1, output: Any = None, mode: str = "reflect",
+    cval: ArrayLike = 0.0, origin: int = 0,
 ) -> Any:  # fmt: skip
     return correlate1d(input, np.ones(size) / max(size, 1), axis, output, mode, cval, origin)
 
 
 @scipy_ndimage
 def uniform_filter(
-    input: Any, size: Any = 3, output: Any = None, mode: Any = "reflect", cval: Any = 0.0,
-    origin: Any = 0, *, axes: Any = None,
+    input: ArrayLike, size: Any = 3, output: Any = None, mode: Any = "reflect",
+    cval: ArrayLike = 0.0, origin: Any = 0, *, axes: Any = None,
 ) -> Any:  # fmt: skip
     x = array_of(input)
     axes = as_axes(axes, x.ndim)
@@ -147,8 +149,9 @@ def uniform_filter(
 
 @scipy_ndimage
 def laplace(
-    input: Any, output: Any = None, mode: Any = "reflect", cval: Any = 0.0, *, axes: Any = None
-) -> Any:
+    input: ArrayLike, output: Any = None, mode: Any = "reflect", cval: ArrayLike = 0.0, *,
+    axes: Any = None,
+) -> Any:  # fmt: skip
     x = array_of(input)
     axes = as_axes(axes, x.ndim)
     pairs = zip(axes, per_axis(mode, axes), strict=True)
@@ -158,8 +161,8 @@ def laplace(
 
 @scipy_ndimage
 def gaussian_laplace(
-    input: Any, sigma: Any, output: Any = None, mode: Any = "reflect", cval: Any = 0.0, *,
-    axes: Any = None, **options: Any,
+    input: ArrayLike, sigma: ArrayLike, output: Any = None, mode: Any = "reflect",
+    cval: ArrayLike = 0.0, *, axes: Any = None, **options: Any,
 ) -> Any:  # fmt: skip
     x = array_of(input)
     if axes is not None or not x.ndim:
@@ -173,8 +176,9 @@ def gaussian_laplace(
 def _register_edge_filter(name: str, smoothing: list[float]) -> None:
     @replaces("ndimage", name)
     def edge_filter(
-        input: Any, axis: int = -1, output: Any = None, mode: Any = "reflect", cval: Any = 0.0
-    ) -> Any:
+        input: ArrayLike, axis: int = -1, output: Any = None, mode: Any = "reflect",
+        cval: ArrayLike = 0.0,
+    ) -> Any:  # fmt: skip
         x = array_of(input)
         axis, edges = as_axis(axis, x.ndim), per_axis(mode, x.shape)
         x = correlate1d(x, [-1.0, 0.0, 1.0], axis, None, edges[axis], cval)

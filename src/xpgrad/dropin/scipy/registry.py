@@ -1,4 +1,4 @@
-"""The table of substitutes, and what they share. SciPy is imported only by the user's code."""
+"""The table from SciPy's routines to differentiable versions. This package never imports SciPy."""
 
 import functools
 import inspect
@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import sticky
 from xpgrad.core.trees import tree_leaves, tree_map
@@ -27,7 +28,7 @@ SUBSTITUTES: dict[str, dict[str, Function]] = {}  # by name, and then by public 
 
 
 class Unsupported(Exception):
-    """An option for which there is no derivative here. Constants can still go to SciPy."""
+    """Raised for an option that has no derivative. With constants, SciPy runs the call."""
 
 
 def replaces(module: str, *names: str) -> Callable[[Substitute], Substitute]:
@@ -59,7 +60,7 @@ def _no_rule(reason: str) -> Exception:
 
 
 def original(module: str, name: str) -> Any:
-    """SciPy's own function or class. Any release may remove one that is private."""
+    """Look up SciPy's own function or class, and raise if this release does not have it."""
     if (found := getattr(sys.modules.get(f"scipy.{module}"), name, None)) is None:
         raise _no_rule(f"scipy.{module}.{name} is missing")
     return found
@@ -75,8 +76,8 @@ def _member(home: str, name: str) -> Any:
 
 def substitute_for(function: Any) -> Function | None:
     """The equivalent of one of SciPy's functions for arguments that hold tensors, or None."""
-    name = str(getattr(function, "__name__", "")).removeprefix("function ")  # as f2py has it
-    is_specialized = name.startswith("__pyx_fuse_")  # by Cython, for one dtype
+    name = str(getattr(function, "__name__", "")).removeprefix("function ")  # f2py's prefix
+    is_specialized = name.startswith("__pyx_fuse_")  # Cython's prefix for one dtype's version
     name = name.removeprefix("__pyx_fuse_").lstrip("0123456789")
     for home, substitute in SUBSTITUTES.get(name, {}).items():
         owner = getattr(function, "__self__", None)
@@ -122,13 +123,13 @@ def has_derivative(arguments: Any) -> bool:
 
 
 def store(target: Any, key: Any, value: Tensor) -> None:
-    """`target[key] = value`, where the target may be a plain array of lifted code."""
+    """`target[key] = value` as lifted code does it, so the target may be a plain array."""
     target, value = destination(target, value)
     target[key] = value
 
 
-def operands(call: str, check_finite: bool, *arrays: Any) -> list[Tensor]:
-    """Tensors of one dtype for LAPACK. Like SciPy, this refuses what is not finite, if asked to."""
+def operands(call: str, check_finite: bool, *arrays: ArrayLike) -> list[Tensor]:
+    """Convert arguments to tensors of one LAPACK dtype. `check_finite` is as in SciPy."""
     tensors = [array_of(x) for x in arrays]
     tensors = [x.astype(np.float32) if x.dtype == np.float16 else x for x in tensors]
     if check_finite and any(somewhere(~isfinite(x)) for x in tensors):
@@ -137,9 +138,9 @@ def operands(call: str, check_finite: bool, *arrays: Any) -> list[Tensor]:
 
 
 def with_rule(function: Function, rule: Function, *arrays: Tensor) -> Tensor:
-    """Call SciPy on the numbers. `rule(g, out, *arrays)` gives the cotangents.
+    """Call `function` on NumPy arrays, with `rule(g, out, *arrays)` as its backward rule.
 
-    A rule calls substitutes in turn, and so has derivatives of its own.
+    The rule is made of differentiable functions, so higher derivatives work too.
     """
 
     def forward(*arguments: Any) -> Any:
@@ -152,5 +153,5 @@ def with_rule(function: Function, rule: Function, *arrays: Tensor) -> Tensor:
 
 
 def for_each_example(function: Function, *arrays: Tensor) -> Tensor:
-    """A constant that SciPy finds from the numbers, such as a choice of pivots."""
+    """Call `function` for a result without a derivative, such as pivots. It works under vmap."""
     return with_rule(function, lambda g, out, *x: [None] * len(x), *(x.detach() for x in arrays))

@@ -1,4 +1,4 @@
-"""`scipy.spatial.transform`. SciPy has each compiled routine in Python too, which is followed."""
+"""`scipy.spatial.transform` from SciPy 1.17, whose Python back end replaces the compiled one."""
 
 from typing import Any
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.shapes import as_axes
 from xpgrad.dropin.numpy.linalg import somewhere
 from xpgrad.dropin.numpy.operands import array_of, inexact
@@ -22,7 +23,7 @@ MAX_DIRECT_TERMS = 256  # beyond this, method="auto" goes through Fourier transf
 
 
 def extended(x: Tensor, widths: Any, mode: str = "constant", fill: Any = 0) -> Tensor:
-    """`np.pad`, for a mode that only repeats elements or a constant."""
+    """`np.pad` for the modes that only copy elements or fill in a constant."""
     for axis, (before, after) in enumerate(widths):
         if before or after:
             places = np.pad(np.arange(1, x.shape[axis] + 1), (before, after), mode)  # type: ignore[call-overload]
@@ -36,7 +37,7 @@ def sliding_sum(x: Tensor, weights: Tensor) -> Tensor:
     """out[i] = sum(weights[k] * x[i + k]), wherever all the weights lie inside `x`."""
     shape = tuple(n - k + 1 for n, k in zip(x.shape, weights.shape, strict=True))
 
-    def window(start: Any, size: Any) -> Tensor:
+    def window(start: ArrayLike, size: Any) -> Tensor:
         return x[tuple(slice(i, i + n) for i, n in zip(start, size, strict=True))]
 
     if 0 < math.prod(shape) < weights.size:
@@ -46,7 +47,7 @@ def sliding_sum(x: Tensor, weights: Tensor) -> Tensor:
     return sum(terms, next(terms))
 
 
-def _pair(in1: Any, in2: Any, mode: str) -> tuple[Tensor, Tensor]:
+def _pair(in1: ArrayLike, in2: ArrayLike, mode: str) -> tuple[Tensor, Tensor]:
     a, b = array_of(in1), array_of(in2)
     if a.ndim != b.ndim:
         raise ValueError(
@@ -60,7 +61,7 @@ def _pair(in1: Any, in2: Any, mode: str) -> tuple[Tensor, Tensor]:
 
 
 def _part(full: Tensor, a: Tensor, b: Tensor, mode: str, axes: Any) -> Tensor:
-    """The part of a full convolution that `mode` asks for."""
+    """Crop a full convolution to the size for `mode`."""
     pairs = [
         (a.shape[axis], b.shape[axis]) for axis in axes if 1 not in (a.shape[axis], b.shape[axis])
     ]
@@ -75,7 +76,7 @@ def _part(full: Tensor, a: Tensor, b: Tensor, mode: str, axes: Any) -> Tensor:
 
 
 @replaces("signal", "fftconvolve", "oaconvolve")
-def fftconvolve(in1: Any, in2: Any, mode: str = "full", axes: Any = None) -> Tensor:
+def fftconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = None) -> Tensor:
     a, b = map(inexact, _pair(in1, in2, mode))
     if not a.ndim:
         return a * b
@@ -91,7 +92,7 @@ def fftconvolve(in1: Any, in2: Any, mode: str = "full", axes: Any = None) -> Ten
 
 
 @scipy_signal
-def convolve(in1: Any, in2: Any, mode: str = "full", method: str = "auto") -> Tensor:
+def convolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> Tensor:
     a, b = _pair(in1, in2, mode)
     if method not in ("auto", "direct", "fft"):
         raise ValueError(f'method must be "auto", "direct" or "fft", not {method!r}.')
@@ -105,14 +106,14 @@ def convolve(in1: Any, in2: Any, mode: str = "full", method: str = "auto") -> Te
 
 
 @scipy_signal
-def correlate(in1: Any, in2: Any, mode: str = "full", method: str = "auto") -> Tensor:
+def correlate(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> Tensor:
     return convolve(in1, flip(array_of(in2)).conj(), mode, method)
 
 
 def _sliding_2d(
     a: Tensor, weights: Tensor, mode: str, boundary: str, fill: Any, late: int
 ) -> Tensor:
-    """`late` is 1 if the centre of an even window is the later of its two middle elements."""
+    """A 2-D correlation. `late` is 1 if an even window is centred on its second middle element."""
     paddings = {"fill": "constant", "wrap": "wrap", "circular": "wrap", "symm": "symmetric"}
     paddings |= {"pad": "constant", "symmetric": "symmetric"}
     if a.ndim != 2 or boundary not in paddings:
@@ -133,16 +134,18 @@ def _sliding_2d(
 
 @scipy_signal
 def convolve2d(
-    in1: Any, in2: Any, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0
-) -> Tensor:
+    in1: ArrayLike, in2: ArrayLike, mode: str = "full", boundary: str = "fill",
+    fillvalue: ArrayLike = 0,
+) -> Tensor:  # fmt: skip
     a, b = _pair(in1, in2, mode)
     return _sliding_2d(a, flip(b), mode, boundary, fillvalue, late=1)
 
 
 @scipy_signal
 def correlate2d(
-    in1: Any, in2: Any, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0
-) -> Tensor:
+    in1: ArrayLike, in2: ArrayLike, mode: str = "full", boundary: str = "fill",
+    fillvalue: ArrayLike = 0,
+) -> Tensor:  # fmt: skip
     a, b = _pair(in1, in2, mode)
     return _sliding_2d(a, b.conj(), mode, boundary, fillvalue, late=0)
 
@@ -154,26 +157,26 @@ def _last_axis_padded(x: Tensor, before: int, after: int) -> Tensor:
 
 
 def _feed_forward(b: Tensor, x: Tensor, length: int) -> Tensor:
-    """The first terms of the convolution along the last axis."""
+    """The first `length` terms of the convolution of `b` and `x` along the last axis."""
     padded = _last_axis_padded(x, len(b) - 1, length - x.shape[-1])
     return sliding_sum(padded, at_least(x.ndim, flip(b)))
 
 
 def _feed_back(a: Tensor, x: Tensor) -> Tensor:
-    """The y whose convolution with `a` begins with x. The adjoint runs backwards in time."""
+    """An IIR filter: solve convolve(a, y) = x for y. The backward rule filters in reverse time."""
 
     def rule(g: Tensor, y: Tensor, a: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         gx = flip(_feed_back(a.conj(), flip(g, -1)), -1)
         return -sliding_sum(_last_axis_padded(gx, 0, len(a) - 1), y.conj()).reshape(-1), gx
 
-    def on_host(a: Any, x: Any) -> Any:
+    def on_host(a: ArrayLike, x: ArrayLike) -> Any:
         return original("signal", "lfilter")(np.ones(1, a.dtype), a, x)
 
     return x if len(a) == 1 else with_rule(on_host, rule, a, x)
 
 
 @scipy_signal
-def lfilter(b: Any, a: Any, x: Any, axis: int = -1, zi: Any = None) -> Any:
+def lfilter(b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int = -1, zi: ArrayLike = None) -> Any:
     given = [at_least(1, array_of(y)) for y in (b, a, x, zi) if y is not None]
     b, a, x, *state = (y.astype(result_type(*given, 1.0)) for y in given)
     if a.ndim != 1 or b.ndim != 1 or not a.size or not b.size or somewhere(a[0] == 0):
@@ -183,7 +186,7 @@ def lfilter(b: Any, a: Any, x: Any, axis: int = -1, zi: Any = None) -> Any:
     b, a, x = b / a[0], a / a[0], moveaxis(x, axis, -1)
     if not state:
         return +moveaxis(_feed_back(a, _feed_forward(b, x, x.shape[-1])), -1, axis)
-    # The state is what the past adds to the next terms, on either side of the equation.
+    # The filter's state is the contribution of earlier samples to the next `order` outputs.
     n, order = x.shape[-1], max(len(a), len(b)) - 1
     if state[0].ndim != x.ndim or state[0].shape[axis] != order:
         raise ValueError(f"zi needs {x.ndim} dimensions and length {order}, not {state[0].shape}.")
@@ -195,7 +198,7 @@ def lfilter(b: Any, a: Any, x: Any, axis: int = -1, zi: Any = None) -> Any:
 
 
 @scipy_signal
-def sosfilt(sos: Any, x: Any, axis: int = -1, zi: Any = None) -> Any:
+def sosfilt(sos: ArrayLike, x: ArrayLike, axis: int = -1, zi: ArrayLike = None) -> Any:
     sections, finals = at_least(2, array_of(sos)), []
     if sections.ndim != 2 or sections.shape[1] != 6 or somewhere(sections[:, 3] != 1):
         raise ValueError(

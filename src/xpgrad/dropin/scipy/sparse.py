@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import ArrayLike, Value
 from xpgrad.core.devices import host
 from xpgrad.core.errors import DeviceError, ShapeError
 from xpgrad.dropin.numpy.operands import array_of
@@ -22,7 +22,7 @@ Map = Callable[[np.ndarray], np.ndarray]
 
 
 class RowMap(LinearOp):
-    """A linear map of the first axis that SciPy computes, with its transpose. Not registered."""
+    """An op that applies a linear `function` to the first axis. Its backward is `transposed`."""
 
     def __init__(self, name: str, function: Map, transposed: Map) -> None:
         self.name, self.function, self.transposed = name, function, transposed
@@ -51,21 +51,21 @@ def is_sparse(x: Any) -> bool:
 
 def _times(matrix: Any, x: Tensor) -> Tensor:
     rows = (matrix if matrix.ndim == 2 else matrix.reshape(1, -1)).tocsr()
-    parts = tuple(map(snapshot, (rows.data, rows.indices, rows.indptr)))  # the matrix may change
+    parts = tuple(map(snapshot, (rows.data, rows.indices, rows.indptr)))  # the user may write to it
     kept = original("sparse", "csr_array")(parts, shape=rows.shape)
     out = RowMap("A sparse product", kept.dot, lambda g: kept.T @ g).of(x, rows.shape[1])
     return out if matrix.ndim == 2 else +out[0]
 
 
 def sparse_product(left: Any, right: Any) -> Tensor:
-    """`left @ right`, of which one is a sparse matrix, and the other a vector or a matrix."""
+    """`left @ right`, where one operand is a sparse matrix and the other is dense."""
     if is_sparse(left):
         return _times(left, array_of(right))
     return +_times(right.T, array_of(left).T).T
 
 
 def solve_with(factors: Any, b: np.ndarray, trans: str) -> np.ndarray:
-    """SuperLU takes only the dtype that it has factored."""
+    """Solve in the dtype of the factors, since SuperLU accepts no other."""
     dtype = factors.solve(np.zeros((len(b), 0), np.float32)).dtype
     if b.dtype.kind == "c" and dtype.kind != "c":
         return solve_with(factors, b.real, trans) + 1j * solve_with(factors, b.imag, trans)
@@ -73,8 +73,8 @@ def solve_with(factors: Any, b: np.ndarray, trans: str) -> np.ndarray:
 
 
 @replaces("SuperLU", "solve")
-def constant_solve(factors: Any, rhs: Any, trans: str = "N") -> Tensor:
-    """`factors.solve`, for the result of `splu`. It serves every derivative too."""
+def constant_solve(factors: Any, rhs: ArrayLike, trans: str = "N") -> Tensor:
+    """`splu(a).solve` for a constant `a`. The derivatives reuse the same factors."""
     if trans == "H":
         return constant_solve(factors, array_of(rhs).conj(), "T").conj()
     there, back = (partial(solve_with, factors, trans=t) for t in (trans, "NT"[trans == "N"]))

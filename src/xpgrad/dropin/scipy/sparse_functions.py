@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
+from xpgrad.core.dtypes import DTypeLike
 from xpgrad.core.errors import ShapeError
 from xpgrad.dropin.numpy.operands import array_of, concrete
 from xpgrad.dropin.scipy.registry import Unsupported, original, replaces, with_rule
@@ -31,7 +33,7 @@ OPERATORS = ("add", "sub", "mul", "truediv", "matmul")
 
 
 def sparse_operator(name: str, in_place: bool, a: Any, b: Any) -> Any:
-    """`a <name> b` if it has a sparse matrix and something traced, or else NotImplemented."""
+    """Apply a binary operator to a sparse matrix and a traced value, or return NotImplemented."""
     if name not in OPERATORS or not (is_any_sparse(a) or is_any_sparse(b)):
         return NotImplemented
     a, b = (as_traced(x) if is_sparse(x) and holds_traced_sparse(x) else x for x in (a, b))
@@ -50,37 +52,39 @@ def sparse_operator(name: str, in_place: bool, a: Any, b: Any) -> Any:
 
 def _register_class(name: str) -> None:
     @replaces("sparse", name)
-    def construct(arg1: Any, shape: Any = None, dtype: Any = None, copy: bool = False) -> Any:
+    def construct(arg1: Any, shape: Any = None, dtype: DTypeLike = None, copy: bool = False) -> Any:
         kind: Any = original("sparse", name)
         if isinstance(arg1, tuple):
             data, *places = arg1
             places = concrete(places, "An index")
             is_triplets = len(places) == 1 and not name.startswith("dia")
-            maker = original("sparse", "coo_array") if is_triplets else kind  # which adds none up
+            maker = original("sparse", "coo_array") if is_triplets else kind  # COO keeps duplicates
             matrix = moved(lambda numbers: maker((numbers, *places), shape=shape), data)
         else:
             matrix = moved(lambda numbers: kind(numbers, shape=shape), arg1)
         return matrix.with_values(matrix.values.astype(dtype or matrix.dtype), kind)
 
 
-def _with_dtype(matrix: TracedSparse, dtype: Any) -> TracedSparse:
+def _with_dtype(matrix: TracedSparse, dtype: DTypeLike) -> TracedSparse:
     return matrix if dtype is None else matrix.astype(dtype)
 
 
 def _register_diagonals(name: str) -> None:
     @replaces("sparse", name)
-    def from_diagonals(diagonals: Any, /, *args: Any, dtype: Any = None, **options: Any) -> Any:
+    def from_diagonals(
+        diagonals: Any, /, *args: Any, dtype: DTypeLike = None, **options: Any
+    ) -> Any:
         def place(numbers: Any) -> Any:
             return original("sparse", name)(numbers, *concrete(args, name), **options)
 
-        if isinstance(diagonals, list | tuple):  # whose lengths may differ
+        if isinstance(diagonals, list | tuple):  # the diagonals may differ in length
             return _with_dtype(moved(lambda *numbers: place(list(numbers)), *diagonals), dtype)
         return _with_dtype(moved(place, diagonals), dtype)
 
 
 def _register_joining(name: str, is_grid: bool) -> None:
     @replaces("sparse", name)
-    def join(blocks: Any, /, format: str | None = None, dtype: Any = None) -> Any:
+    def join(blocks: Any, /, format: str | None = None, dtype: DTypeLike = None) -> Any:
         grid = blocks if is_grid else [blocks]
 
         def place(*numbers: Any) -> Any:
@@ -93,7 +97,7 @@ def _register_joining(name: str, is_grid: bool) -> None:
 
 def _register_triangle(name: str) -> None:
     @replaces("sparse", name)
-    def triangle(A: Any, k: int = 0, format: str | None = None) -> Any:
+    def triangle(A: ArrayLike, k: int = 0, format: str | None = None) -> Any:
         return moved(lambda numbers: original("sparse", name)(numbers, k, format), A)
 
 
@@ -115,14 +119,14 @@ def issparse(x: Any) -> bool:
 
 @replaces("sparse._csparsetools")
 def lil_insert(M: int, N: int, rows: Any, datas: Any, i: int, j: int, x: Any) -> None:
-    """The lists take the tensor itself, even if it is zero."""
+    """Store a tensor in a LIL matrix's lists. A zero is kept, as it may have a derivative."""
     original("sparse._csparsetools", "lil_insert")(M, N, rows, datas, i, j, 1)
     datas[i][bisect.bisect_left(rows[i], j % N)] = +array_of(x).reshape(())
 
 
 @replaces("sparse._csparsetools")
 def lil_fancy_set(
-    M: int, N: int, rows: Any, data: Any, i_idx: Any, j_idx: Any, values: Any
+    M: int, N: int, rows: Any, data: Any, i_idx: Any, j_idx: Any, values: ArrayLike
 ) -> None:
     for place in np.ndindex(values.shape):
         lil_insert(M, N, rows, data, int(i_idx[place]), int(j_idx[place]), values[place])
@@ -138,7 +142,7 @@ def _as_sparse(x: Any) -> TracedSparse:
 
 
 @replaces("sparse")
-def kron(A: Any, B: Any, format: str | None = None) -> TracedSparse:
+def kron(A: ArrayLike, B: ArrayLike, format: str | None = None) -> TracedSparse:
     a, b = _as_sparse(A), _as_sparse(B)
     rows = (a.rows[:, None] * b.shape[0] + b.rows).ravel()
     columns = (a.columns[:, None] * b.shape[1] + b.columns).ravel()
@@ -155,7 +159,7 @@ def _factored(matrix: Any, options: dict[str, Any]) -> Any:
 
 
 class Factors:
-    """What `splu` gives for a traced matrix. One factorization serves solves and derivatives."""
+    """The result of `splu` for a traced matrix. Solves and derivatives share one factorization."""
 
     def __init__(self, matrix: TracedSparse, **options: Any) -> None:
         if matrix.shape[0] != matrix.shape[1]:
@@ -164,7 +168,7 @@ class Factors:
         self._latest: tuple[Any, Any] = None, None
 
     def _on_host(self, values: np.ndarray, b: np.ndarray, trans: str) -> np.ndarray:
-        if not np.array_equal(self._latest[0], values):  # they differ between examples of a vmap
+        if not np.array_equal(self._latest[0], values):  # under vmap, the next example
             self._latest = values, _factored(self._matrix.holding(values), self._options)
         return solve_with(self._latest[1], b, trans)
 
@@ -177,24 +181,26 @@ class Factors:
 
         return with_rule(partial(self._on_host, trans=trans), rule, values, b)
 
-    def solve(self, rhs: Any, trans: str = "N") -> Tensor:
+    def solve(self, rhs: ArrayLike, trans: str = "N") -> Tensor:
         if trans == "T":
             return self.solve(array_of(rhs).conj(), "H").conj()
         return self._solve(self._matrix.values, array_of(rhs), trans)
 
 
 @replaces("sparse.linalg")
-def splu(A: Any, permc_spec: Any = None, **options: Any) -> Factors:
+def splu(A: ArrayLike, permc_spec: str | None = None, **options: Any) -> Factors:
     return Factors(_as_sparse(A), permc_spec=permc_spec, **options)
 
 
 @replaces("sparse.linalg")
-def factorized(A: Any) -> Callable[[Any], Tensor]:
+def factorized(A: ArrayLike) -> Callable[[Any], Tensor]:
     return splu(A).solve
 
 
 @replaces("sparse.linalg")
-def spsolve(A: Any, b: Any, permc_spec: Any = None, use_umfpack: bool = True) -> Tensor:
+def spsolve(
+    A: ArrayLike, b: Any, permc_spec: str | None = None, use_umfpack: bool = True
+) -> Tensor:
     if is_any_sparse(b):
         raise Unsupported("a sparse b")
     b = array_of(b)

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
+from xpgrad.core.dtypes import DTypeLike
 from xpgrad.dropin.numpy.operands import array_of, concrete
 from xpgrad.dropin.scipy.registry import original, replaces
 from xpgrad.tensors.functions import linalg
@@ -13,8 +15,8 @@ from xpgrad.tensors.functions.statistics import logsumexp
 from xpgrad.tensors.tensor import Tensor
 
 
-def _log_kernels(points: Any, xi: Any, cho_cov: Any) -> Tensor:
-    """The logarithm of the Gaussian around each of the points, in a row for each xi."""
+def _log_kernels(points: ArrayLike, xi: ArrayLike, cho_cov: ArrayLike) -> Tensor:
+    """out[i, j] is the log density at xi[i] of the Gaussian that is centred on points[j]."""
     low = array_of(cho_cov)
     centres, at = (linalg.solve_triangular(low, array_of(x).T, upper=False) for x in (points, xi))
     scale = log(low.diagonal()).sum() + len(low) / 2 * math.log(2 * math.pi)
@@ -22,22 +24,27 @@ def _log_kernels(points: Any, xi: Any, cho_cov: Any) -> Tensor:
 
 
 @replaces("stats._stats")
-def gaussian_kernel_estimate(points: Any, values: Any, xi: Any, cho_cov: Any, dtype: Any) -> Tensor:
+def gaussian_kernel_estimate(
+    points: ArrayLike, values: ArrayLike, xi: ArrayLike, cho_cov: ArrayLike, dtype: DTypeLike
+) -> Tensor:
     return (exp(_log_kernels(points, xi, cho_cov)) @ values).astype(dtype)
 
 
 @replaces("stats._stats")
 def gaussian_kernel_estimate_log(
-    points: Any, values: Any, xi: Any, cho_cov: Any, dtype: Any
+    points: ArrayLike, values: ArrayLike, xi: ArrayLike, cho_cov: ArrayLike, dtype: DTypeLike
 ) -> Tensor:
     terms = _log_kernels(points, xi, cho_cov)[..., None] + log(array_of(values))
     return logsumexp(terms, 1).astype(dtype)
 
 
 @replaces("stats._multivariate")
-def _PSD(M: Any, cond: Any = None, rcond: Any = None, lower: bool = True, **options: Any) -> Any:
-    """SciPy whitens with eigenvectors, which have no derivative at a covariance such as the
-    identity. A Cholesky factor whitens as well. At a lower rank, SciPy's own code is followed."""
+def _PSD(
+    M: ArrayLike, cond: Any = None, rcond: ArrayLike = None, lower: bool = True, **options: Any
+) -> Any:
+    """Whiten a covariance by its Cholesky factor. SciPy uses eigenvectors, which have no derivative
+    at repeated eigenvalues, as in the identity. A singular matrix runs SciPy's code.
+    """
     numbers = np.array(concrete(M, "A covariance"))
     factored = original("stats._multivariate", "_PSD")(numbers, cond, rcond, lower, **options)
     if factored.rank < len(numbers):

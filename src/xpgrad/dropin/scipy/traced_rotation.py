@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import sticky
 from xpgrad.dropin.numpy.linalg import somewhere
@@ -39,7 +40,7 @@ def _product(p: Tensor, q: Tensor) -> Tensor:
     return concat([a * v + b * u + _cross(u, v), a * b - _dot(u, v)], -1)
 
 
-def _checked(x: Any, *shape: int) -> Tensor:
+def _checked(x: ArrayLike, *shape: int) -> Tensor:
     x = inexact(x).astype(np.float64)
     if x.shape[-len(shape) :] != shape or x.ndim > len(shape) + 1:
         raise ValueError(f"Expected shape {shape}, or a stack of those, but got {x.shape}.")
@@ -78,7 +79,7 @@ class TracedRotation:
     def inv(self) -> "TracedRotation":
         return _rotation(self.quat * np.array([-1, -1, -1, 1]))
 
-    def apply(self, vectors: Any, inverse: bool = False) -> Tensor:
+    def apply(self, vectors: ArrayLike, inverse: bool = False) -> Tensor:
         q, x = (self.inv() if inverse else self).quat, _checked(vectors, 3)
         twice = 2 * _cross(q[..., :3], x)
         return x + q[..., 3:] * twice + _cross(q[..., :3], twice)
@@ -151,12 +152,12 @@ def _rotation(quat: Tensor) -> TracedRotation:
 
 
 @replaces("Rotation")
-def apply(self: Any, vectors: Any, inverse: bool = False) -> Tensor:
+def apply(self: Any, vectors: ArrayLike, inverse: bool = False) -> Tensor:
     return _rotation(inexact(self.as_quat())).apply(vectors, inverse)
 
 
 @replaces("Rotation")
-def from_quat(cls: Any, quat: Any, *, scalar_first: bool = False) -> TracedRotation:
+def from_quat(cls: Any, quat: ArrayLike, *, scalar_first: bool = False) -> TracedRotation:
     q = roll(_checked(quat, 4), -1 if scalar_first else 0, -1)
     if somewhere(_dot(q, q) == 0):
         raise ValueError("Found zero norm quaternions in `quat`.")
@@ -164,13 +165,13 @@ def from_quat(cls: Any, quat: Any, *, scalar_first: bool = False) -> TracedRotat
 
 
 @replaces("Rotation")
-def from_mrp(cls: Any, mrp: Any) -> TracedRotation:
+def from_mrp(cls: Any, mrp: ArrayLike) -> TracedRotation:
     p = _checked(mrp, 3)
     return _rotation(concat([2 * p, 1 - _dot(p, p)], -1) / (1 + _dot(p, p)))
 
 
 @replaces("Rotation")
-def from_rotvec(cls: Any, rotvec: Any, degrees: bool = False) -> TracedRotation:
+def from_rotvec(cls: Any, rotvec: ArrayLike, degrees: bool = False) -> TracedRotation:
     half = _checked(rotvec, 3) * (math.pi / 360 if degrees else 0.5)
     squared = _dot(half, half)
     angle = sqrt(where(squared < SMALL, 1, squared))
@@ -180,7 +181,7 @@ def from_rotvec(cls: Any, rotvec: Any, degrees: bool = False) -> TracedRotation:
 
 
 @replaces("Rotation")
-def from_euler(cls: Any, seq: str, angles: Any, degrees: bool = False) -> TracedRotation:
+def from_euler(cls: Any, seq: str, angles: ArrayLike, degrees: bool = False) -> TracedRotation:
     angles = inexact(angles)
     is_single = cls.from_euler(seq, np.zeros(angles.shape)).single  # which checks the arguments
     angles = angles.reshape((len(seq),) if is_single else (-1, len(seq)))
@@ -190,7 +191,7 @@ def from_euler(cls: Any, seq: str, angles: Any, degrees: bool = False) -> Traced
 
 
 @replaces("Rotation")
-def from_matrix(cls: Any, matrix: Any) -> TracedRotation:
+def from_matrix(cls: Any, matrix: ArrayLike) -> TracedRotation:
     if np.lib.NumpyVersion(sys.modules["scipy"].__version__) < "1.15.3":
         _refuse("from_matrix")  # older releases do not look for the nearest rotation
     m = _checked(matrix, 3, 3)

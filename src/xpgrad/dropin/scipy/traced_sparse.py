@@ -1,4 +1,4 @@
-"""A sparse matrix whose elements are being differentiated. Its pattern is a constant."""
+"""A sparse matrix whose stored values are a tensor. Its sparsity pattern is a constant."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
+from xpgrad.core.dtypes import DTypeLike
 from xpgrad.core.errors import GradientError, ShapeError
 from xpgrad.core.sticky_errors import sticky
 from xpgrad.core.trees import tree_leaves
@@ -28,17 +30,17 @@ def _refuse(action: str, advice: str = "Use .toarray() and work on the dense arr
 
 
 def _summed(terms: Tensor, places: np.ndarray, size: int) -> Tensor:
-    """Add each row of the terms into its place."""
+    """A scatter-add: add each row of `terms` to the row of the result that its index names."""
     ones, columns = np.ones(len(places), terms.real.dtype), np.arange(len(places))
     adder = original("sparse", "csr_array")((ones, (places, columns)), shape=(size, len(places)))
     return sparse_product(adder, terms)
 
 
 class TracedSparse:
-    """Stands in for one of SciPy's matrices, whose class is `kind`.
+    """Replaces a SciPy sparse matrix of class `kind` while its values are being differentiated.
 
-    The elements are kept row by row, each once. For what only moves elements about, SciPy does
-    the work on a matrix of their numbers.
+    Elements are stored in row-major order without duplicates. For an operation that only moves
+    elements, SciPy runs on a matrix of their indices, and the values are then gathered.
     """
 
     __array_ufunc__ = None
@@ -107,7 +109,7 @@ class TracedSparse:
     def copy(self) -> TracedSparse:
         return self.with_values(self.values)
 
-    def astype(self, dtype: Any, *args: Any, **options: Any) -> TracedSparse:
+    def astype(self, dtype: DTypeLike, *args: Any, **options: Any) -> TracedSparse:
         return self.with_values(self.values.astype(dtype))
 
     def conj(self, copy: bool = True) -> TracedSparse:
@@ -116,7 +118,7 @@ class TracedSparse:
     conjugate = conj
 
     def sum_duplicates(self) -> None:
-        """There are none. And a zero must stay, as its derivative need not be zero."""
+        """Nothing to do: there are no duplicates, and a stored zero may have a derivative."""
 
     eliminate_zeros = sort_indices = sum_duplicates
 
@@ -129,7 +131,7 @@ class TracedSparse:
         key = concrete(key, "An index")
         return moved(lambda numbers: numbers[key], self)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: Any, value: ArrayLike) -> None:
         def written(numbers: Any, new: Any) -> Any:
             numbers = numbers.tolil()
             numbers[concrete(key, "An index")] = new
@@ -166,7 +168,7 @@ class TracedSparse:
 
     def __add__(self, other: Any) -> Any:
         if not is_any_sparse(other):
-            is_zero = isinstance(other, int | float) and other == 0  # with which `sum` starts
+            is_zero = isinstance(other, int | float) and other == 0  # Python's `sum` starts from 0
             if not is_zero and not array_of(other).ndim:
                 raise NotImplementedError("A number cannot be added to a sparse matrix.")
             return self.copy() if is_zero else self._dense("Adding a dense array") + other
@@ -229,7 +231,7 @@ class TracedSparse:
         if isinstance(other, Tensor):
             factors = self.values if other.ndim == 1 else self.values[:, None]
             return _summed(factors * other[self.columns], self.rows, self.shape[0])
-        # Each of our elements, in column k, meets each of theirs in row k.
+        # Pair each element in column k of self with each element in row k of other.
         first, last = np.searchsorted(other.rows, [self.columns, self.columns + 1])
         ours = np.repeat(np.arange(self.nnz), last - first)
         theirs = np.arange(len(ours)) + (last - np.cumsum(last - first))[ours]
@@ -252,12 +254,12 @@ def holds_traced_sparse(arguments: Any) -> bool:
 
 
 def _has_traced_data(matrix: Any) -> bool:
-    """As after `matrix.data *= k`."""
+    """Whether a SciPy matrix's `data` array holds traced values, as after `matrix.data *= k`."""
     return isinstance(shadow_or_self(getattr(matrix, "data", None)), Tensor)
 
 
 def _lists_tensors(x: Any) -> bool:
-    """A matrix in the lil format keeps its elements in Python lists, which can hold anything."""
+    """Whether a LIL matrix holds tensors. That format keeps its elements in Python lists."""
     return x.format == "lil" and any(isinstance(item, Tensor) for row in x.data for item in row)
 
 
@@ -266,7 +268,7 @@ def _is_scalar(x: Any) -> bool:
 
 
 def as_traced(matrix: Any) -> TracedSparse:
-    """For a sparse matrix of either sort."""
+    """Convert a SciPy sparse matrix to a `TracedSparse`, unless it is one already."""
     if isinstance(matrix, TracedSparse):
         return matrix
     if matrix.ndim != 2:
@@ -287,7 +289,7 @@ def as_traced(matrix: Any) -> TracedSparse:
 
 
 def moved(function: Callable[..., Any], *parts: Any) -> Any:
-    """For a function that only places the elements of sparse or dense parts among zeros."""
+    """Differentiate a function that copies elements to a sparse matrix, by tracking indices."""
     elements: list[Tensor] = []
     numbered, first = [], 1
     for part in parts:
