@@ -308,3 +308,21 @@ def test_writes_work_on_a_library_whose_arrays_are_immutable(other_device, monke
     monkeypatch.setattr("xpgrad.ops.scatter.is_writeable_array", lambda x: False)
     value, gradient = xg.value_and_grad(shifted)(x)
     assert (value.item(), gradient.tolist()) == (4**2 + 4**2 + 12**2, [16, 32, 8 + 24 * 7, 0])
+
+
+def writes_through_rows(x, i):
+    x = x * 1
+    row, column = x[i], x[:, i]
+    row[1] = column[0] ** 2
+    x[i] += 1
+    x[i].reshape(-1)[0] *= 3
+    x[0] = x[0] * 2
+    return (x * row).sum() + column.sum()
+
+
+def test_an_index_for_each_example_gives_a_view():
+    batch, indices = np.random.default_rng(0).normal(size=(3, 3, 3)), np.array([2, 0, 1])
+    values, gradients = xg.vmap(xg.value_and_grad(writes_through_rows))(batch, indices)
+    for x, i, value, gradient in zip(batch, indices, values, gradients, strict=True):
+        np.testing.assert_allclose(value, writes_through_rows(x, i))
+        np.testing.assert_allclose(gradient, xg.grad(writes_through_rows)(x, i))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from xpgrad.autodiff.batching import BatchBox
 from xpgrad.core.adapters import Device, device_of, mixed_devices
 from xpgrad.core.boxes import ArrayLike, Box, Shape, Value
 from xpgrad.core.devices import host
@@ -21,6 +22,7 @@ from xpgrad.ops.view_steps import Reshape, Slice, ViewStep, moving, within_bound
 from xpgrad.tensors.from_python import NotAnArrayError, is_array, snapshot
 from xpgrad.tensors.memory_order import axis_order, lay_out
 from xpgrad.tensors.tensor import Tensor, convert, wrap
+from xpgrad.tensors.views import ReadOnlyStep
 from xpgrad.tensors.writes import store
 
 
@@ -43,12 +45,36 @@ def get_item(tensor: Tensor, key: Any) -> Tensor:
         for step in chosen.path or (None,):
             tensor = tensor._make_view(step)
         return tensor
+    if chosen.indices and chosen.shape and _has_only_scalars(key, chosen):
+        return _view_at(tensor, chosen)
     value = read(tensor._borrow(), *chosen.indices, path=chosen.path, copy=True)
     if chosen.moved:
         value = read(value, path=(_to_front(chosen).inverse(),))
     if len(chosen.shape) < 2 or (tensor._strides is None and not chosen.moved):
         return wrap(value)
     return lay_out(wrap(value), _gathered_order(tensor, chosen))
+
+
+def _has_only_scalars(key: Any, chosen: Selection) -> bool:
+    """Whether all index arrays are traced integers, for which NumPy would return a view."""
+    if not all(type(index) is BatchBox and not index.ndim for index in chosen.indices):
+        return False
+    items = key if isinstance(key, tuple) else (key,)
+    return not any(isinstance(x, Tensor) and x._is_mutable for x in items)
+
+
+def _view_at(tensor: Tensor, chosen: Selection) -> Tensor:
+    indices = chosen.indices
+    at_index = ReadOnlyStep(
+        "indexing",
+        lambda value: read(value, *indices, path=(), copy=True),
+        layout=lambda layout: layout[len(indices) :],
+        indices=indices,
+    )
+    for step in (*chosen.path, at_index):
+        tensor = tensor._make_view(step)
+    tensor._borrow()  # raises now if an index is out of range
+    return tensor
 
 
 def _gathered_order(tensor: Tensor, chosen: Selection) -> list[int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from xpgrad.autodiff.modes import NOTHING_PAUSED, paused_below, run_paused
@@ -32,13 +32,14 @@ def _updated_view(old: Value, new: Value) -> Value:
 class ReadOnlyStep:
     """A view that `function` computes from its parent, such as a broadcast or a diagonal.
 
-    It is read-only unless it has `put(old_parent, new_view)`, which returns the updated parent.
+    It is read-only unless it has `indices`, or `put(old_parent, new_view)` to update the parent.
     """
 
     name: str
     function: Callable[[Value], Value]
     put: Callable[[Value, Value], Value] | None = None
     layout: Callable[[Layout], Layout] | None = None  # the strides of NumPy's view, if known
+    indices: Sequence[Value] = ()  # for `x[i]` with a traced `i`: a write goes back to that index
 
 
 class View:
@@ -107,7 +108,8 @@ class View:
         return view
 
     def is_writeable(self) -> bool:
-        return not any(isinstance(v.step, ReadOnlyStep) and not v.step.put for v in self.lineage())
+        computed = [v.step for v in self.lineage() if isinstance(v.step, ReadOnlyStep)]
+        return all(step.put or step.indices for step in computed)
 
     def layout(self, base: Shape) -> Layout | None:
         """The view's lengths and strides, if the cell is a C-order array of shape `base`."""

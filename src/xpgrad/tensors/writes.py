@@ -78,7 +78,7 @@ def store_in_cell(
             value = run_paused(
                 paused, _write_through_computed, cell, computed, value, path, indices, add
             )
-            view, path, indices, add = computed.parent, (), (), False
+            view, path, indices, add = computed.parent, (), computed.step.indices, False  # type: ignore[union-attr]
         path = path if view is None else view.path() + path
         if isinstance(old, Box) and paused_below.get() <= old.trace.level < paused < ALL_PAUSED:
             raise GradientError(
@@ -91,17 +91,18 @@ def store_in_cell(
 def _write_through_computed(
     cell: Cell, view: View, value: Value, path: Path, indices: Sequence[Value], add: bool
 ) -> Value:
-    """The new value of a computed view's parent: for `z.real[0] = 1`, the whole of `z`."""
+    """What to store in a computed view's parent: for `z.real[0] = 1`, the whole of `z`."""
     assert isinstance(view.step, ReadOnlyStep)
-    if view.step.put is None:
+    if view.step.put is None and not view.step.indices:
         raise ValueError(
             f"The result of {view.step.name} is a read-only view. Write to a .copy() of it, or to "
             "the tensor that it came from."
         )
-    whole = cell.share(cell.value if view.parent is None else view.parent.peek(cell))
+    whole = cell.value if view.parent is None else view.parent.peek(cell)
+    whole = whole if view.step.indices else cell.share(whole)
     part = Cell(view.step.function(whole))
     _store(part, value, path, indices, add)
-    return view.step.put(whole, part.value)
+    return view.step.put(whole, part.value) if view.step.put else part.value
 
 
 def _store_as_traced(
