@@ -1,4 +1,4 @@
-"""The methods and attributes of ndarray that are not simply NumPy's function of the same name."""
+"""The methods and attributes of ndarray that differ from NumPy's function of the same name."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core.boxes import Value
+from xpgrad.core.dtypes import DTypeLike
 from xpgrad.core.errors import ShapeError
 from xpgrad.dropin.numpy.operands import constant
 from xpgrad.dropin.numpy.registry import implements, name_of
@@ -22,8 +23,8 @@ implements(np.ndarray.flatten)(lambda x, order="C": +ravel(x, order))
 
 
 @implements(np.ndarray.view)
-def view(x: Tensor, dtype: Any = None, *shape: Any, type: Any = None) -> Tensor:
-    """The same tensor, or its complex numbers as pairs of real ones, or the other way round."""
+def view(x: Tensor, dtype: DTypeLike = None, *shape: Any, type: Any = None) -> Tensor:
+    """Reinterpret the elements in another dtype, such as complex numbers as pairs of reals."""
     if isinstance(dtype, int | tuple):
         raise AttributeError(PYTORCH_VIEW)
     if dtype is np.ndarray or dtype is None:

@@ -1,4 +1,4 @@
-"""Arguments on their way into NumPy's functions, and results on their way out."""
+"""Converting the arguments of NumPy's functions to tensors, and the results back."""
 
 from collections import deque
 from collections.abc import Callable
@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core.adapters import Device
-from xpgrad.core.boxes import Box
+from xpgrad.core.boxes import ArrayLike, Box
 from xpgrad.core.dtypes import PYTHON_NUMBERS, is_inexact, is_numeric
 from xpgrad.core.errors import GradientError, ShapeError
 from xpgrad.core.sticky_errors import sticky
+from xpgrad.core.trees import Tree
 from xpgrad.tensors import to_python
 from xpgrad.tensors.flat import Flat
 from xpgrad.tensors.from_python import refuse_matrix
@@ -21,7 +22,7 @@ from xpgrad.tensors.views import ReadOnlyStep
 
 
 def array_of(data: Any) -> Tensor:
-    """A tensor for whatever NumPy takes as an array. A scalar is copied, as it has no views."""
+    """Convert an array-like to a tensor. A scalar is copied, since scalars have no views."""
     if isinstance(data, Tensor):
         return data if data._is_mutable or data.ndim else wrap_mutable(data._share())
     if isinstance(data, deque):
@@ -36,12 +37,12 @@ def array_of(data: Any) -> Tensor:
 
 
 def operand(data: Any) -> Any:
-    """`array_of`, except that a Python number stays one, and so widens no dtype."""
+    """Like `array_of`, but a Python number is left alone, so that it promotes no dtype."""
     return data if isinstance(data, Tensor) or type(data) in PYTHON_NUMBERS else array_of(data)
 
 
 def inexact(data: Any) -> Tensor:
-    """`array_of`, with integers as float64."""
+    """Like `array_of`, but integers and booleans become float64."""
     x = array_of(data)
     return x if is_inexact(x.dtype) else x.astype(np.float64)
 
@@ -51,12 +52,12 @@ def mask_of(data: Any) -> Tensor:
 
 
 def is_known_true(flag: Tensor) -> bool:
-    """For checks of arguments. Under vmap there is no one answer, and the check is left out."""
+    """Read a flag that validates an argument. A traced flag, as under vmap, counts as False."""
     return not isinstance(flag._share(), Box) and bool(flag)
 
 
 def check_dropped_zeros(dropped: Tensor, name: str) -> None:
-    """A zero that is being differentiated may be about to grow, and cannot be left out."""
+    """Raise if dropped zeros are being differentiated, since their gradient would be lost."""
     if dropped.size and to_python.is_followed(dropped):
         message = (
             f"{name} would drop zeros that are being differentiated, and their gradient with them. "
@@ -66,12 +67,12 @@ def check_dropped_zeros(dropped: Tensor, name: str) -> None:
 
 
 def read_only_view(x: Tensor, name: str, function: Callable[[Tensor], Tensor]) -> Tensor:
-    """`function(x)`, which follows later writes to `x`."""
+    """`function(x)` as a read-only view, which shows later writes to `x`."""
     return x._make_view(ReadOnlyStep(name, lambda value: function(wrap_mutable(value))._share()))
 
 
 def table(numbers: Any, like: Tensor) -> Tensor:
-    """Numbers that were worked out on the host, on the device of `like`."""
+    """Move a constant that NumPy has computed to the device of `like`."""
     return asarray(np.asarray(numbers), device=like.device)
 
 
@@ -85,7 +86,7 @@ def first_tensor(items: Any) -> Tensor | None:
     return None
 
 
-def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], Any], tree: Tree) -> Any:
     if isinstance(tree, Tensor):
         return function(tree)
     if type(tree) is dict:
@@ -100,18 +101,18 @@ def _on_host(x: Tensor, action: str) -> Any:
     return array if x.ndim or x._is_mutable else array[()]
 
 
-def concrete(tree: Any, action: str) -> Any:
-    """NumPy's arrays in place of tensors, for a result that is constant between its jumps."""
+def concrete(tree: Tree, action: str) -> Any:
+    """Replace tensors by detached NumPy arrays, for a function that is piecewise constant."""
     return map_tensors(lambda x: _on_host(x.detach(), action), tree)
 
 
-def constant(tree: Any, action: str) -> Any:
-    """NumPy's arrays in place of tensors, or a refusal if a derivative would be lost."""
+def constant(tree: Tree, action: str) -> Any:
+    """Replace tensors by NumPy arrays, and raise if that would lose a derivative."""
     return map_tensors(lambda x: _on_host(to_python.constant(x, action), action), tree)
 
 
 def from_host(result: Any, device: Device | None = None) -> Any:
-    """NumPy's result with its arrays as tensors. Scalars stay NumPy's."""
+    """Wrap the arrays in NumPy's result as tensors. NumPy scalars are left alone."""
     if type(result) in (tuple, list):
         return type(result)(from_host(item, device) for item in result)
     if type(result) is np.ndarray and is_numeric(result.dtype):
@@ -124,8 +125,8 @@ def check_cast(source: Any, target: Any, casting: Any) -> None:
         raise TypeError(f"Cannot cast {source} to {target} under the rule casting={casting!r}.")
 
 
-def assign(target: Any, key: Any, value: Any) -> None:
-    """`target[key] = value`. A plain array takes only what no derivative follows."""
+def assign(target: Any, key: Any, value: ArrayLike) -> None:
+    """`target[key] = value`. Raises if a plain array would get a value that has a derivative."""
     if isinstance(target, Tensor):
         target[key] = value
     else:
@@ -133,14 +134,14 @@ def assign(target: Any, key: Any, value: Any) -> None:
         target[key] = value
 
 
-def for_plain_array(target: Any, tree: Any) -> Any:
-    """NumPy's arrays in place of the tensors that are about to be written into `target`."""
+def for_plain_array(target: Any, tree: Tree) -> Any:
+    """Convert the tensors in `tree` to NumPy arrays, so that they can be written to `target`."""
     if not isinstance(target, np.ndarray):
         raise TypeError(f"Only an array can be written to, not a {type(target).__name__}.")
 
     def checked(x: Tensor) -> Any:
         if not is_inexact(target.dtype) and target.dtype != object:
-            x = x.detach()  # rounding leaves no slope to lose
+            x = x.detach()  # rounding to integers has a derivative of zero anyway
         if to_python.is_followed(x):
             message = (
                 "A plain array cannot hold a value that is being differentiated, as in `array += "
@@ -154,7 +155,7 @@ def for_plain_array(target: Any, tree: Any) -> Any:
 
 
 def deliver(result: Tensor, out: Any = None, casting: str = "same_kind") -> Any:
-    """The result in `out`, or else as a tensor that shares its cell with no other."""
+    """Write the result to `out` if given. Otherwise return a tensor that aliases no input."""
     if out is None or out is ...:
         return +result if result._is_mutable else like_copy(wrap(result._share()), result)
     if isinstance(out, tuple):
