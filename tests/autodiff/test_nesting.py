@@ -1,4 +1,4 @@
-"""Transforms nest in any order. Each wrapper here has a twin that does its work without nesting."""
+"""Transforms nest in any order. Each is checked against exact arithmetic on a polynomial."""
 
 import itertools
 
@@ -7,7 +7,7 @@ import pytest
 
 import xpgrad as xg
 
-# Every wrapper turns a function of one number into another. A twin does the same to the
+# Every wrapper turns a function of one number into another. A reference does the same to the
 # coefficients of a polynomial, so the expected value is exact.
 X = np.polynomial.Polynomial([0, 1])
 
@@ -74,7 +74,7 @@ def test_two_transforms_and_twice_the_tape(order, device):
     function, polynomial = nested(order)
     x = xg.tensor(0.7, device=device, requires_grad=True)
     function(x).backward(create_graph=True)
-    slope, x.grad = x.grad, None
-    slope.backward()
-    assert slope.item() == pytest.approx(polynomial.deriv()(0.7), rel=1e-12)
+    derivative, x.grad = x.grad, None
+    derivative.backward()
+    assert derivative.item() == pytest.approx(polynomial.deriv()(0.7), rel=1e-12)
     assert x.grad.item() == pytest.approx(polynomial.deriv(2)(0.7), rel=1e-12)

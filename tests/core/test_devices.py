@@ -118,7 +118,7 @@ class NoCard(RuntimeError):
     ("status", "remedy"),
     [(None, r'pip install "xpgrad\[cuda13\]"'), (35, "driver is missing"), (100, "finds no GPU")],
 )
-def test_cuda_without_cupy_or_a_driver_or_a_card_gives_the_remedy(status, remedy, monkeypatch):
+def test_cuda_without_cupy_or_a_driver_or_a_gpu_gives_the_remedy(status, remedy, monkeypatch):
     def count():
         raise NoCard(status)
 

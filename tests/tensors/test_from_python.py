@@ -47,7 +47,7 @@ def test_every_form_of_data_is_an_array(form, other_device):
     ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "lt", "ge", "eq", "ne"],
 )
 @pytest.mark.parametrize("kind", [np.array, list, tuple, pd.Series])
-def test_bare_data_works_on_either_side(name, kind):
+def test_raw_data_works_on_either_side(name, kind):
     function, numbers = getattr(operator, name), [3.0, 2.0]
     x = xg.tensor([2.0, 2.0], requires_grad=True)
     if (name, kind) != ("matmul", pd.Series):  # Series.dot reads its operand as a plain array

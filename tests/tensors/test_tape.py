@@ -113,8 +113,8 @@ def test_create_graph_reaches_the_third_derivative_and_the_seed():
     (x**4).backward(seed, create_graph=True)
     found = []
     for _ in range(2):
-        slope, x.grad = x.grad, None
-        slope.backward(create_graph=True)
+        derivative, x.grad = x.grad, None
+        derivative.backward(create_graph=True)
         found.append(x.grad.item())
     assert (found, seed.grad.item()) == ([48, 48], 32 + 48)
 
@@ -377,7 +377,7 @@ def test_the_tape_keeps_only_what_rules_read_and_backward_frees_it(traced_bytes,
     assert round((traced_bytes() - start) / size) == 0
 
 
-def test_a_thousand_steps_hold_one_copy_of_a_bare_matrix(traced_bytes):
+def test_a_thousand_steps_hold_one_copy_of_a_raw_matrix(traced_bytes):
     matrix, x = np.eye(500), xg.ones(500, requires_grad=True)
     start, y = traced_bytes(), x
     for _ in range(1000):
@@ -388,7 +388,7 @@ def test_a_thousand_steps_hold_one_copy_of_a_bare_matrix(traced_bytes):
 
 
 @pytest.mark.parametrize("length", [3, 1000])
-def test_changing_a_bare_operand_or_index_later_changes_no_gradient(length):
+def test_changing_a_raw_operand_or_index_later_changes_no_gradient(length):
     x, factor = xg.ones(length, requires_grad=True), np.zeros(length)
     index, loss = np.zeros(length, int), 0
     for step in (1, 2):

@@ -93,12 +93,12 @@ def test_copies_and_pickles_are_independent_leaves(protocol, device):
     x.sum().backward()
     tree = [x, x, x[::-1], xg.tensor(3, device=device)]
     copied = copy.deepcopy(tree) if protocol is None else pickle.loads(pickle.dumps(tree, protocol))
-    twin, again, view, count = copied
-    assert (twin is again, twin.dtype, twin.device) == (True, xg.float32, device)
-    twin.sum().backward()
-    twin.data[0] = 5
+    clone, again, view, count = copied
+    assert (clone is again, clone.dtype, clone.device) == (True, xg.float32, device)
+    clone.sum().backward()
+    clone.data[0] = 5
     count += 1
-    assert (twin.tolist(), twin.grad.tolist(), view.tolist()) == ([5, 2], [3, 3], [2, 1])
+    assert (clone.tolist(), clone.grad.tolist(), view.tolist()) == ([5, 2], [3, 3], [2, 1])
     assert (x.tolist(), x.grad.tolist(), copied[3].item(), tree[3].item()) == ([1, 2], [2, 2], 4, 3)
 
 

@@ -110,7 +110,7 @@ def test_asarray_borrows_until_the_first_write():
     "function",
     [xg.tensor, xg.round, xg.positive, xg.real, xg.conj, xg.clip, xg.ravel, xg.floor, xg.diff],
 )
-def test_results_never_follow_later_changes_to_a_bare_array(function):
+def test_results_never_follow_later_changes_to_a_raw_array(function):
     array = np.arange(3)
     result = function(array)
     before = result.tolist()

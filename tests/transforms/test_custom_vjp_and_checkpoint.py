@@ -54,8 +54,8 @@ def test_the_rule_is_used_in_every_nesting():
     assert_allclose(xg.vmap(xg.grad(total))(BATCH), BATCH**2)
     x = xg.tensor(X, requires_grad=True)
     total(x).backward(create_graph=True)
-    slope, x.grad = x.grad, None
-    slope.sum().backward()
+    derivative, x.grad = x.grad, None
+    derivative.sum().backward()
     assert_allclose(x.grad.numpy(), 2 * X)
 
 

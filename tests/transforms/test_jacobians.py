@@ -77,8 +77,8 @@ def test_jacobian_nests_and_follows_branches_and_writes(mode):
     expected = np.diag(2 * B)
     expected[0] = [0, 1, 0]
     assert_allclose(xg.jacobian(f, mode=mode)(B), expected)
-    slopes = xg.vmap(xg.jacobian(xg.sin, mode=mode))(A)
-    assert_allclose(slopes, [np.diag(np.cos(row)) for row in A])
+    jacobians = xg.vmap(xg.jacobian(xg.sin, mode=mode))(A)
+    assert_allclose(jacobians, [np.diag(np.cos(row)) for row in A])
     assert_allclose(xg.grad(lambda x: xg.jacobian(xg.sin, mode=mode)(x).sum())(B), -np.sin(B))
 
 

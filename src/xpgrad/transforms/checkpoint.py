@@ -7,7 +7,7 @@ from typing import Any
 
 from xpgrad.autodiff.modes import paused_below
 from xpgrad.autodiff.reverse import ReverseTrace
-from xpgrad.core.boxes import Box, Trace, Value, is_number
+from xpgrad.core.boxes import ArrayLike, Box, Trace, Value, is_number
 from xpgrad.core.dtypes import dtype_of, is_inexact
 from xpgrad.core.graph import Graph, Instruction, Var
 from xpgrad.core.op import Op
@@ -107,7 +107,7 @@ def checkpoint(function: Function, *, lift: bool = True) -> Function:
         # Raw arrays beside a tensor are constants. If there is no tensor, they are a model's input.
         is_raw = not any(isinstance(x, Tensor) for x in given)
 
-        def traced(leaf: Any) -> Any:
+        def traced(leaf: ArrayLike) -> Any:
             if not (is_array(leaf) if is_raw else isinstance(leaf, Tensor)):
                 return leaf
             if not is_inexact(dtype_of(leaf)):

@@ -1,4 +1,4 @@
-"""What all transforms share: taking arguments in, running the function, handing results back."""
+"""What all transforms share: boxing the arguments, running the function, unboxing the results."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,12 +11,12 @@ from xpgrad.autodiff.forward import ForwardBox, ForwardTrace
 from xpgrad.autodiff.modes import running, tracing
 from xpgrad.autodiff.reverse import TAPE, ReverseTrace
 from xpgrad.core.adapters import Device, device_of, mixed_devices
-from xpgrad.core.boxes import Box, Trace, Value, is_number
+from xpgrad.core.boxes import ArrayLike, Box, Trace, Value, is_number
 from xpgrad.core.devices import block_device, default_device, host
 from xpgrad.core.dtypes import dtype_of, is_inexact
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.sticky_errors import nan_explanations, reraise_sticky, sticky
-from xpgrad.core.trees import tree_leaves, tree_map
+from xpgrad.core.trees import Tree, tree_leaves, tree_map
 from xpgrad.ops.checks import anywhere
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.indexing import identity
@@ -33,7 +33,7 @@ Argnums = int | Sequence[int]
 
 
 def is_numbers(node: Any) -> bool:
-    """A list of numbers, or of equally long such lists, is an array and not a tree."""
+    """Whether this is a rectangular nested list of numbers: one array, and not a tree."""
     if not isinstance(node, list) or not node:
         return False
     if all(is_number(item) or isinstance(item, np.generic) for item in node):
@@ -41,14 +41,14 @@ def is_numbers(node: Any) -> bool:
     return all(map(is_numbers, node)) and len({len(item) for item in node}) == 1
 
 
-def lifted_for(function: Function, lift: bool, arguments: Any) -> Function:
+def lifted_for(function: Function, lift: bool, arguments: Tree) -> Function:
     """The function as a transform runs it: lifted, unless the caller's own code gave a tensor."""
     if lift and (lifted_call.get() is not None or not _has_tensor(arguments)):
         return registry.lifted(function)
     return function
 
 
-def _has_tensor(tree: Any) -> bool:
+def _has_tensor(tree: Tree) -> bool:
     if isinstance(tree, tuple | list | dict):
         return any(map(_has_tensor, tree.values() if isinstance(tree, dict) else tree))
     return isinstance(tree, Tensor)
@@ -62,9 +62,9 @@ def _replaces_array(x: Tensor) -> bool:
 
 
 class TransformCall:
-    """One call of a transform: it takes arrays in, runs the function, and hands results back."""
+    """One call of a transform. Converts arguments to values, and results back again."""
 
-    def __init__(self, arguments: Any) -> None:
+    def __init__(self, arguments: Tree) -> None:
         leaves = tree_leaves(arguments)
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         if lifted_call.get() is None:
@@ -73,19 +73,19 @@ class TransformCall:
             self.wants_tensors = not all(map(_replaces_array, tensors))
         anchor = next((x for x in leaves if isinstance(x, Tensor) or is_array(x)), None)
         self.device: Device = default_device()
-        if isinstance(anchor, np.ndarray):  # which may hold anything, if it is only passed on
+        if isinstance(anchor, np.ndarray):  # of any dtype, even one that tensors do not support
             self.device = host()
         elif anchor is not None:
             self.device = anchor.device if isinstance(anchor, Tensor) else device_of(anchor)
         is_numpy = not self.wants_tensors and self.device == host()
         self.numpy_call = numpy_call.get() or (NumpyCall() if is_numpy else None)
 
-    def value(self, leaf: Any) -> Value:
+    def value(self, leaf: ArrayLike) -> Value:
         if self.numpy_call is not None and hasattr(leaf, "iloc"):
             self.numpy_call.note(leaf)
         return unborrowed(strip_finished_traces(as_tensor(leaf, self.device)._share()))
 
-    def differentiable(self, leaf: Any) -> Value:
+    def differentiable(self, leaf: ArrayLike) -> Value:
         value = self.value(leaf)
         if not is_inexact(dtype_of(value)):
             raise TypeError(
@@ -94,8 +94,8 @@ class TransformCall:
             )
         return value
 
-    def direction(self, leaf: Any, like: Value, name: str) -> Value:
-        """A tangent or a cotangent for the value `like`."""
+    def direction(self, leaf: ArrayLike, like: Value, name: str) -> Value:
+        """Convert the user's tangent or cotangent, and check it against the value `like`."""
         value = unborrowed(strip_finished_traces(as_tensor(leaf, device_of(like))._share()))
         if value.shape != like.shape:
             raise ShapeError(f"A {name} has shape {value.shape}, but its value has {like.shape}.")
@@ -106,7 +106,7 @@ class TransformCall:
         return cast(value, dtype_of(like))
 
     def run(self, trace: Trace, function: Function, args: Any, kwargs: Any, has_aux: bool) -> Any:
-        """The function's result as a tree of values, and its aux with tensors read out."""
+        """Run the function under `trace`. Returns its result as a tree of values, and its aux."""
         device_token, call_token = block_device.set(self.device), numpy_call.set(self.numpy_call)
         try:
             with tracing(trace), reraise_sticky(trace):
@@ -121,7 +121,7 @@ class TransformCall:
             block_device.reset(device_token)
             numpy_call.reset(call_token)
 
-    def _output(self, leaf: Any) -> Value:
+    def _output(self, leaf: ArrayLike) -> Value:
         try:
             return self.value(leaf)
         except NotAnArrayError:
@@ -133,22 +133,22 @@ class TransformCall:
             value = identity(value)
         return wrap(value) if self.wants_tensors or isinstance(value, Box) else duplicate(value)
 
-    def results(self, values: Any) -> Any:
+    def results(self, values: Tree) -> Any:
         return tree_map(self.result, values)
 
-    def aux(self, aux: Any) -> Any:
+    def aux(self, aux: Tree) -> Any:
         return tree_map(lambda x: self.result(x._share()) if isinstance(x, Tensor) else x, aux)
 
 
-def as_argument(leaf: Any, box: Box) -> Tensor:
-    """The function's own tensor for an input. Like a number, a scalar is rebound by `+=`."""
+def as_argument(leaf: ArrayLike, box: Box) -> Tensor:
+    """The tensor that the function gets for an input. If that is a scalar, `+=` rebinds it."""
     is_storage = leaf._is_mutable if isinstance(leaf, Tensor) else is_array(leaf)
     argument = wrap_mutable(box) if is_storage else wrap(box)
     argument._is_weak_scalar = leaf._is_weak_scalar if isinstance(leaf, Tensor) else is_number(leaf)
     return marked_like(leaf, memory_order.keep(argument, leaf))
 
 
-def marked_like(leaf: Any, argument: Tensor) -> Tensor:
+def marked_like(leaf: ArrayLike, argument: Tensor) -> Tensor:
     """Only what replaces a NumPy value acts as one in lifted code: see `is_real_tensor`."""
     if isinstance(leaf, Tensor):
         argument._is_real = is_real_tensor(leaf) or None
@@ -157,15 +157,14 @@ def marked_like(leaf: Any, argument: Tensor) -> Tensor:
     return argument
 
 
-def own(argument: Any) -> Any:
-    """An argument that is only passed on. A write to a tensor must not reach the caller's."""
-    return (
-        memory_order.keep(argument.copy(), argument) if isinstance(argument, Tensor) else argument
-    )
+def untraced(argument: Any) -> Any:
+    """Copy an untraced tensor argument, so that the function's writes do not reach the caller."""
+    is_tensor = isinstance(argument, Tensor)
+    return memory_order.keep(argument.copy(), argument) if is_tensor else argument
 
 
 def record(
-    call: TransformCall, function: Function, primals: Any, has_aux: bool
+    call: TransformCall, function: Function, primals: Tree, has_aux: bool
 ) -> tuple[Any, Any, Callable[[Any, bool], Any]]:
     """Run in reverse mode. Returns the result, the aux, and a map from cotangents to gradients."""
     trace = ReverseTrace()
@@ -173,7 +172,7 @@ def record(
     arguments = tree_map(as_argument, primals, leaves, is_leaf=is_numbers)
     out, aux = call.run(trace, function, arguments, {}, has_aux)
 
-    def pull_back(cotangents: Any, retain: bool) -> Any:
+    def pull_back(cotangents: Tree, retain: bool) -> Any:
         pairs = zip(tree_leaves(out), tree_leaves(cotangents), strict=True)
         found = backward([(y.node, g) for y, g in pairs if trace.owns(y)], retain=retain)
         return tree_map(lambda x: found[x.node] if x.node in found else full_like(x, 0), leaves)
@@ -192,8 +191,8 @@ def choose(
 
     def of_chosen(*traced: Any) -> Any:
         replaced = dict(zip(chosen, traced, strict=True))
-        positional = (replaced.get(i) if i in replaced else own(x) for i, x in enumerate(args))
-        return function(*positional, **{name: own(x) for name, x in kwargs.items()})
+        positional = (replaced.get(i) if i in replaced else untraced(x) for i, x in enumerate(args))
+        return function(*positional, **{name: untraced(x) for name, x in kwargs.items()})
 
     return of_chosen, tuple(args[i] for i in chosen)
 
@@ -204,21 +203,20 @@ def as_chosen(results: tuple[Any, ...], argnums: Argnums) -> Any:
 
 
 def push_forward(
-    call: TransformCall, function: Function, primals: Any, tangents: Any, has_aux: bool
+    call: TransformCall, function: Function, primals: Tree, tangents: Tree, has_aux: bool
 ) -> tuple[Any, Any, Any]:
     """Run in forward mode. Returns the result, its tangent and the aux."""
     trace = ForwardTrace()
 
-    def boxed(primal: Any, tangent: Any) -> Tensor:
+    def boxed(primal: ArrayLike, tangent: ArrayLike) -> Tensor:
         value = call.differentiable(primal)
-        return as_argument(
-            primal, ForwardBox(value, trace, call.direction(tangent, value, "tangent"))
-        )
+        tangent = call.direction(tangent, value, "tangent")
+        return as_argument(primal, ForwardBox(value, trace, tangent))
 
     arguments = tree_map(boxed, tuple(primals), tangents, is_leaf=is_numbers)
     with nan_explanations() as reasons:
         out, aux = call.run(trace, function, arguments, {}, has_aux)
-    slopes = tree_map(lambda y: y.tangent if trace.owns(y) else full_like(y, 0), out)
-    if reasons and any(anywhere(isnan(slope)) for slope in tree_leaves(slopes)):
+    out_tangents = tree_map(lambda y: y.tangent if trace.owns(y) else full_like(y, 0), out)
+    if reasons and any(anywhere(isnan(tangent)) for tangent in tree_leaves(out_tangents)):
         raise sticky(reasons[0])
-    return out, slopes, aux
+    return out, out_tangents, aux

@@ -8,11 +8,11 @@ import numpy as np
 
 from xpgrad.autodiff.batching import BatchBox, BatchTrace
 from xpgrad.autodiff.reverse import TAPE, next_order
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import ArrayLike, Value
 from xpgrad.core.dtypes import dtype_of, is_floating, is_numeric
 from xpgrad.core.errors import GradientError, ShapeError
 from xpgrad.core.shapes import as_axis
-from xpgrad.core.trees import tree_map
+from xpgrad.core.trees import Tree, tree_map
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.indexing import moveaxis
 from xpgrad.ops.linear import broadcast_to
@@ -29,9 +29,9 @@ from xpgrad.transforms.common import (
     is_numbers,
     lifted_for,
     marked_like,
-    own,
     push_forward,
     record,
+    untraced,
 )
 from xpgrad.transforms.tape_mixups import check_ignored_input, takes_function
 
@@ -39,7 +39,7 @@ __all__ = ["grad", "jvp", "stop_gradient", "value_and_grad", "vjp", "vmap"]
 
 
 def vjp(
-    function: Function, *primals: Any, has_aux: bool = False, lift: bool = True
+    function: Function, *primals: Tree, has_aux: bool = False, lift: bool = True
 ) -> tuple[Any, ...]:
     """The result, and a function from its cotangent to a tuple of the inputs' cotangents.
 
@@ -50,7 +50,7 @@ def vjp(
     call = TransformCall(primals)
     out, aux, pull_back = record(call, lifted_for(function, lift, primals), primals, has_aux)
 
-    def vjp_function(cotangents: Any) -> Any:
+    def vjp_function(cotangents: Tree) -> Any:
         later = TransformCall(cotangents)
         later.wants_tensors |= call.wants_tensors
         seeds = tree_map(lambda y, g: later.direction(g, y, "cotangent"), out, cotangents)
@@ -134,12 +134,14 @@ def jvp(
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError("jvp takes tuples, with an entry for each argument: jvp(f, (x,), (v,)).")
     call, function = TransformCall((primals, tangents)), lifted_for(function, lift, primals)
-    out, slopes, aux = push_forward(call, function, primals, tangents, has_aux)
-    results = call.results(out), call.results(slopes)
+    out, out_tangents, aux = push_forward(call, function, primals, tangents, has_aux)
+    results = call.results(out), call.results(out_tangents)
     return (*results, call.aux(aux)) if has_aux else results
 
 
-def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0, *, lift: bool = True) -> Function:
+def vmap(
+    function: Function, in_axes: Tree = 0, out_axes: Tree = 0, *, lift: bool = True
+) -> Function:
     """Map a function over an axis of its arguments, as a loop would, but all at once.
 
     `in_axes` and `out_axes` give one axis for all, or one for each argument or branch of a tree.
@@ -154,13 +156,10 @@ def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0, *, lift: bool 
     def mapped(*args: Any, **kwargs: Any) -> Any:
         call, trace, sizes = TransformCall((args, kwargs)), BatchTrace(0), []
 
-        def argument(axis: int | None, leaf: Any) -> Any:
+        def argument(axis: int | None, leaf: ArrayLike) -> Any:
             if axis is None:
-                is_table = is_array(leaf) and (
-                    not isinstance(leaf, np.ndarray) or is_numeric(leaf.dtype)
-                )
-                if not is_table:
-                    return own(leaf)
+                if not (is_numeric(leaf.dtype) if isinstance(leaf, np.ndarray) else is_array(leaf)):
+                    return untraced(leaf)
                 table = as_tensor(leaf)  # so that a batch can index it
                 table._is_real = not isinstance(leaf, np.ndarray | np.generic)
                 return table
@@ -168,7 +167,7 @@ def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0, *, lift: bool 
             axis = as_axis(axis, value.ndim)
             sizes.append(value.shape[axis])
             example = wrap(BatchBox(moveaxis(value, axis, 0), trace))
-            if example.ndim and ((strides := strides_of(leaf)) or axis):  # as a slice would have
+            if example.ndim and ((strides := strides_of(leaf)) or axis):  # NumPy's slice is strided
                 strides = strides or tuple([stride for _, stride in c_layout(value.shape)])
                 example._strides = strides[:axis] + strides[axis + 1 :]
             return marked_like(leaf, example)
@@ -189,15 +188,14 @@ def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0, *, lift: bool 
                 f"vmap needs mapped axes of one length, but their lengths are {sizes}."
             )
         trace.size = sizes[0]
-        out, _ = call.run(
-            trace, lifted_for(function, lift, (args, kwargs)), positional, named, False
-        )
+        lifted = lifted_for(function, lift, (args, kwargs))
+        out, _ = call.run(trace, lifted, positional, named, has_aux=False)
         return _map_with_axes(result, out_axes, out, "out_axes")
 
     return mapped
 
 
-def _map_with_axes(function: Function, axes: Any, tree: Any, name: str) -> Any:
+def _map_with_axes(function: Function, axes: Tree, tree: Tree, name: str) -> Any:
     """Call `function(axis, leaf)` over a tree. One axis may stand for a whole branch."""
     if not isinstance(axes, tuple | list | dict):
         return tree_map(functools.partial(function, axes), tree, is_leaf=is_numbers)
@@ -211,10 +209,10 @@ def _map_with_axes(function: Function, axes: Any, tree: Any, name: str) -> Any:
 
 
 class _Branch:
-    def __init__(self, tree: Any, axes: Any) -> None:
+    def __init__(self, tree: Tree, axes: Tree) -> None:
         self.tree, self.axes = tree, axes
 
 
-def stop_gradient(tree: Any) -> Any:
+def stop_gradient(tree: Tree) -> Any:
     """The same values, as constants for the tape and for every transform."""
     return tree_map(lambda x: x._constant() if isinstance(x, Tensor) else x, tree)

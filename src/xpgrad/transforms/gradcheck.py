@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.dtypes import complex128, float64, is_inexact
 from xpgrad.core.errors import GradientError
-from xpgrad.core.trees import tree_leaves, tree_map
+from xpgrad.core.trees import Tree, tree_leaves, tree_map
 from xpgrad.tensors.from_python import NotAnArrayError
 from xpgrad.tensors.tape import no_grad
 from xpgrad.tensors.tensor import Tensor, as_tensor
@@ -63,7 +64,7 @@ def gradcheck(
     return True
 
 
-def _is_floating(tree: Any) -> bool:
+def _is_floating(tree: Tree) -> bool:
     try:
         kinds = tree_map(lambda x: is_inexact(as_tensor(x).dtype), tree, is_leaf=is_numbers)
     except NotAnArrayError:
@@ -71,19 +72,19 @@ def _is_floating(tree: Any) -> bool:
     return set(tree_leaves(kinds)) == {True}
 
 
-def _in_double_precision(leaf: Any) -> Tensor:
+def _in_double_precision(leaf: ArrayLike) -> Tensor:
     x = as_tensor(leaf).detach()
     return x.astype(complex128 if x.dtype.kind == "c" else float64)
 
 
-def _numbers(tree: Any) -> np.ndarray:
+def _numbers(tree: Tree) -> np.ndarray:
     """All elements in one real vector, with each imaginary part after its real part."""
     arrays = [x.detach().numpy().ravel() for x in tree_leaves(tree)]
     wide = [x.astype(complex).view(float) if x.dtype.kind == "c" else x for x in arrays]
     return np.concatenate(wide, dtype=float)
 
 
-def _directions(tree: Any) -> Any:
+def _directions(tree: Tree) -> Any:
     """A step of 1 along each entry of `_numbers(tree)`, as a tree, with the entry's name."""
     for position, leaf in enumerate(tree_leaves(tree)):
         for index in np.ndindex(leaf.shape):

@@ -1,4 +1,4 @@
-"""Whole derivatives: reverse or forward mode, run on a batch that holds every direction."""
+"""`jacobian`, `hessian` and `hvp`. A Jacobian is one pass over a batch of all unit vectors."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ from xpgrad.autodiff.batching import BatchBox, BatchTrace
 from xpgrad.core.adapters import device_of
 from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import dtype_of
-from xpgrad.core.trees import tree_fill, tree_leaves, tree_map
+from xpgrad.core.trees import Tree, tree_fill, tree_leaves, tree_map
 from xpgrad.ops.creation import count_up
 from xpgrad.ops.indexing import moveaxis, narrow, reshape
 from xpgrad.ops.linear import broadcast_to
@@ -31,20 +31,18 @@ __all__ = ["hessian", "hvp", "jacobian"]
 
 
 class _Basis:
-    """A batch with one example for each element of some values: 1 there, and 0 elsewhere.
+    """The unit vectors for some values, as one batch: example i is 1 at element i, else 0.
 
-    It is no `vmap`, whose examples would each draw their own random numbers.
+    We do not call `vmap`, because each of its examples would draw different random numbers.
     """
 
     def __init__(self, values: list[Value]) -> None:
         self.shapes = [tuple(value.shape) for value in values]
-        self.trace = BatchTrace(sum(map(math.prod, self.shapes)))
+        self.trace = BatchTrace(count := sum(map(math.prod, self.shapes)))
         self.directions, self.spans, start = [], [], 0
         for value, shape in zip(values, self.shapes, strict=True):
             size, device = math.prod(shape), device_of(value)
-            examples = reshape(
-                count_up(length=self.trace.size, device=device), (self.trace.size, 1)
-            )
+            examples = reshape(count_up(length=count, device=device), (count, 1))
             ones = equal(examples, add(count_up(length=size, device=device), start))
             batch = reshape(cast(ones, dtype_of(value)), (self.trace.size, *shape))
             self.directions.append(BatchBox(batch, self.trace))
@@ -52,23 +50,22 @@ class _Basis:
             start += size
 
     def blocks(self, found: Value, in_front: bool) -> list[Value]:
-        """Split what the batch gave by the values, with their axes in front or at the back."""
-        own = tuple(found.shape)
-        batch = (
-            found.value if self.trace.owns(found) else broadcast_to(found, (self.trace.size, *own))
-        )
+        """Split a batched result into a Jacobian block per value, whose axes go first or last."""
+        found_shape = tuple(found.shape)
+        is_batched = self.trace.owns(found)
+        batch = found.value if is_batched else broadcast_to(found, (self.trace.size, *found_shape))
         blocks = []
         for span, shape in zip(self.spans, self.shapes, strict=True):
             part = narrow(batch, 0, span)
             if in_front:
-                blocks.append(reshape(part, shape + own))
+                blocks.append(reshape(part, shape + found_shape))
             else:
-                blocks.append(reshape(moveaxis(part, 0, -1), own + shape))
+                blocks.append(reshape(moveaxis(part, 0, -1), found_shape + shape))
         return blocks
 
 
 def _by_rows(
-    call: TransformCall, function: Function, primals: Any, has_aux: bool
+    call: TransformCall, function: Function, primals: Tree, has_aux: bool
 ) -> tuple[Any, ...]:
     out, aux, pull_back = record(call, function, primals, has_aux)
     basis = _Basis(tree_leaves(out))
@@ -77,21 +74,21 @@ def _by_rows(
         return tree_leaves(pull_back(directions, True))
 
     found = rows(basis.directions)
-    if any(dtype_of(y).kind == "c" for y in basis.directions):  # those were the real parts
-        turned = [multiply(y, 1j if dtype_of(y).kind == "c" else 0) for y in basis.directions]
-        found = [add(re, multiply(im, 1j)) for re, im in zip(found, rows(turned), strict=True)]
+    if any(dtype_of(y).kind == "c" for y in basis.directions):  # `found` covers only the real parts
+        imaginary = [multiply(y, 1j if dtype_of(y).kind == "c" else 0) for y in basis.directions]
+        found = [add(re, multiply(im, 1j)) for re, im in zip(found, rows(imaginary), strict=True)]
     columns = [basis.blocks(gradient, in_front=True) for gradient in found]
     return out, [[column[i] for column in columns] for i in range(len(basis.shapes))], aux
 
 
 def _by_columns(
-    call: TransformCall, function: Function, primals: Any, has_aux: bool
+    call: TransformCall, function: Function, primals: Tree, has_aux: bool
 ) -> tuple[Any, ...]:
     values = tree_map(call.differentiable, primals, is_leaf=is_numbers)
     basis = _Basis(tree_leaves(values))
     tangents = tree_fill(values, map(wrap, basis.directions))
-    out, slopes, aux = push_forward(call, function, primals, tangents, has_aux)
-    return out, [basis.blocks(slope, in_front=False) for slope in tree_leaves(slopes)], aux
+    out, out_tangents, aux = push_forward(call, function, primals, tangents, has_aux)
+    return out, [basis.blocks(dy, in_front=False) for dy in tree_leaves(out_tangents)], aux
 
 
 _MODES = {"reverse": _by_rows, "forward": _by_columns}
@@ -128,9 +125,8 @@ def jacobian(
 
     @functools.wraps(function, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        of_chosen, primals = choose(
-            lifted_for(function, lift, (args, kwargs)), argnums, args, kwargs
-        )
+        lifted = lifted_for(function, lift, (args, kwargs))
+        of_chosen, primals = choose(lifted, argnums, args, kwargs)
         call = TransformCall((primals, args, kwargs))
         inputs = tree_map(call.differentiable, primals, is_leaf=is_numbers)
         if any(dtype_of(x).kind == "c" for x in tree_leaves(inputs)):
@@ -179,11 +175,11 @@ def hvp(
     array([6., 2.])
     """
 
-    def product(first: Any, vector: Any, /, *rest: Any, **kwargs: Any) -> Any:
+    def product(first: Any, vector: Tree, /, *rest: Any, **kwargs: Any) -> Any:
         gradient = grad(function, argnums, has_aux, lift=lift)
         of_chosen, primals = choose(gradient, argnums, (first, *rest), kwargs)
         tangents = (vector,) if isinstance(argnums, int) else vector
-        _, slope, *aux = jvp(of_chosen, primals, tangents, has_aux, lift=lift)
-        return (slope, *aux) if has_aux else slope
+        _, tangent, *aux = jvp(of_chosen, primals, tangents, has_aux, lift=lift)
+        return (tangent, *aux) if has_aux else tangent
 
     return product
