@@ -19,6 +19,7 @@ STEPS = [
     lambda x: 1 - x,
     lambda x: -x,
     lambda x: +x,
+    lambda x: (xg.checkpoint(np.negative) if type(x) is xg.Tensor else np.negative)(x),
     lambda x: x + x[..., :1],
     lambda x: x * np.ones(x.shape),
     lambda x: np.ones(x.shape, order="F") * x,

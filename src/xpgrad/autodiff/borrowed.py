@@ -1,7 +1,7 @@
 """Arrays that `xg.asarray` has borrowed. Their owner may refill them, so a graph keeps copies."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from xpgrad.core.boxes import Array, Value
 
@@ -31,7 +31,8 @@ def unborrowed(value: Value) -> Value:
     return value if entry is None else entry[1](value)
 
 
-def unborrow_all(saved: list[Value]) -> None:
-    for position, value in enumerate(saved):
-        if value is not None and type(value) is not float:
+def unborrow_constants(saved: list[Value], parents: Sequence[object]) -> None:
+    """Snapshot the borrowed arguments that a node has saved. Only constants can be borrowed."""
+    for position, (value, parent) in enumerate(zip(saved, parents, strict=False)):
+        if parent is None and value is not None and type(value) is not float:
             saved[position] = unborrowed(value)

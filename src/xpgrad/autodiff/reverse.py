@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from xpgrad.autodiff.borrowed import BORROWED, unborrow_all, unborrowed
+from xpgrad.autodiff.borrowed import BORROWED, unborrow_constants, unborrowed
 from xpgrad.autodiff.modes import paused_below
 from xpgrad.autodiff.results import ResultOf
 from xpgrad.core.boxes import Box, Trace, Value
@@ -94,7 +94,7 @@ class ReverseTrace(Trace):
         node.saved, node.watch = op.save(values, parents), None
         node.shape, node.dtype, node.order = out.shape, out.dtype, next_order()
         if BORROWED and None in parents:
-            unborrow_all(node.saved)
+            unborrow_constants(node.saved, parents)
         return box
 
     def _record_several(
@@ -109,7 +109,7 @@ class ReverseTrace(Trace):
         node.op, node.parents, node.params = op, parents, params
         node.saved, node.watch = op.save([*values, *results], parents), None
         node.shape, node.dtype, node.order = (len(results),), None, next_order()
-        unborrow_all(node.saved)
+        unborrow_constants(node.saved, parents)
         return self.box_results(node, results)
 
     def box_results(self, node: Node, results: Sequence[Value]) -> tuple[Value, ...]:

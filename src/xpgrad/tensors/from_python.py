@@ -8,6 +8,7 @@ from array_api_compat import is_array_api_obj
 
 from xpgrad.core.adapters import OWNERS, owner_of
 from xpgrad.core.boxes import Array, ArrayLike
+from xpgrad.core.capture_api import capturing
 from xpgrad.core.dtypes import DType, is_numeric
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.sticky_errors import sticky
@@ -79,8 +80,10 @@ def _first_non_number(data: ArrayLike, array: np.ndarray) -> Any:
 
 def snapshot(array: Array) -> Any:
     """A copy of the user's array. An earlier copy is reused if it is alive and still equal."""
-    if not isinstance(array, np.ndarray) or array.nbytes < SMALLEST_SHARED_BYTES:
+    if not isinstance(array, np.ndarray):
         return duplicate(array)
+    if array.nbytes < SMALLEST_SHARED_BYTES:
+        return duplicate(array) if capturing.get() else np.array(array)  # skips the op's dispatch
     key = (array.ctypes.data, array.shape, array.strides, array.dtype)
     earlier = _snapshots.get(key)
     if earlier is None or not _same_bits(earlier, array):

@@ -27,8 +27,9 @@ Strides = tuple[int, ...]
 def layout_of(x: Tensor) -> Layout | None:
     """The length and stride of each axis, or None for a computed view that has no strides."""
     if x._strides is not None:
-        return list(zip(x.shape, x._strides, strict=True))
-    return c_layout(x.shape) if x._view is None else x._view.layout(x._cell.value.shape)
+        return list(zip(x._borrow().shape, x._strides, strict=True))
+    base = tuple(x._cell.value.shape)
+    return c_layout(base) if x._view is None else x._view.layout(base)
 
 
 def can_reshape(x: Tensor, shape: Shape) -> bool:

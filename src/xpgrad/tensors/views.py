@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -123,6 +124,7 @@ class View:
 Layout = list[tuple[int, int]]  # the length and the stride of each axis
 
 
+@functools.lru_cache(maxsize=1024)
 def c_layout(shape: Shape) -> Layout:
     return [(length, math.prod(shape[axis + 1 :])) for axis, length in enumerate(shape)]
 

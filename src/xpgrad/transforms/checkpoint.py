@@ -15,6 +15,7 @@ from xpgrad.core.trees import tree_fill, tree_leaves, tree_map
 from xpgrad.ops.indexing import write
 from xpgrad.ops.scatter import duplicate
 from xpgrad.tensors.from_python import is_array
+from xpgrad.tensors.memory_order import keep
 from xpgrad.tensors.tape import strip_finished_traces
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 from xpgrad.transforms.common import Function, as_argument, lifted_for
@@ -126,7 +127,8 @@ def checkpoint(function: Function, *, lift: bool = True) -> Function:
         if not results:
             return out
         for i, value in zip(results, trace.collapse(list(results.values())), strict=True):
-            leaves[i] = duplicate(value) if is_raw and not isinstance(value, Box) else wrap(value)
+            is_array_result = is_raw and not isinstance(value, Box)
+            leaves[i] = duplicate(value) if is_array_result else keep(wrap(value), leaves[i])
         return tree_fill(out, leaves)
 
     return checkpointed
