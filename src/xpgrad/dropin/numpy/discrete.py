@@ -8,6 +8,7 @@ import numpy as np
 
 from xpgrad.autodiff.backward import is_view
 from xpgrad.autodiff.reverse import TAPE, ReverseBox
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.devices import default_device
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import sticky
@@ -24,8 +25,8 @@ def _on_values(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return from_host(function(*args, **kwargs), default_device())
 
 
-def _on_forms(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Only shapes and dtypes matter, so this reads no values, and works under vmap."""
+def _on_shapes(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a function that reads only shapes and dtypes, and so also works under vmap."""
 
     if function in (np.ndim, np.shape) and args and isinstance(args[0], Tensor):
         return getattr(args[0], function.__name__)
@@ -41,7 +42,7 @@ ON_VALUES: tuple[Any, ...] = (
     np.array_str, np.digitize, np.flatnonzero, np.ix_, np.lexsort, np.min_scalar_type, np.packbits,
     np.ravel_multi_index, np.unpackbits, np.unravel_index,
 )  # fmt: skip
-ON_FORMS: tuple[Any, ...] = (
+ON_SHAPES: tuple[Any, ...] = (
     np.can_cast, np.common_type, np.diag_indices_from, np.einsum_path, np.iscomplexobj,
     np.isrealobj, np.ndim, np.result_type, np.shape, np.size, np.tril_indices_from,
     np.triu_indices_from,
@@ -49,12 +50,12 @@ ON_FORMS: tuple[Any, ...] = (
 
 for _function in ON_VALUES:
     implements(_function)(partial(_on_values, _function))
-for _function in ON_FORMS:
-    implements(_function)(partial(_on_forms, _function))
+for _function in ON_SHAPES:
+    implements(_function)(partial(_on_shapes, _function))
 
 
 @implements(np.array_equal)
-def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
+def array_equal(a1: ArrayLike, a2: ArrayLike, equal_nan: bool = False) -> bool:
     is_equal = _on_values(np.array_equal, a1, a2, equal_nan)
     followed = [x for x in (a1, a2) if isinstance(x, Tensor) and is_followed(x)]
     if is_equal and len(followed) == 1 and is_input(followed[0]):
@@ -84,11 +85,11 @@ def allclose(*args: Any, **kwargs: Any) -> bool:
 
 
 @implements(np.may_share_memory)
-def may_share_memory(a: Any, b: Any, /, max_work: Any = None) -> bool:
-    """Whether a write to one may show in the other. It never shows in a plain array."""
+def may_share_memory(a: ArrayLike, b: ArrayLike, /, max_work: int | None = None) -> bool:
+    """Whether a write to one argument may change the other. Tensors never alias plain arrays."""
     return isinstance(a, Tensor) and isinstance(b, Tensor) and a._cell is b._cell
 
 
 @implements(np.shares_memory)
-def shares_memory(a: Any, b: Any, /, max_work: Any = None) -> bool:
+def shares_memory(a: ArrayLike, b: ArrayLike, /, max_work: int | None = None) -> bool:
     return may_share_memory(a, b) and bool(np.isin(places_in_cell(a), places_in_cell(b)).any())
