@@ -76,6 +76,7 @@ same("svdvals", lambda xp, a: xp.linalg.svdvals(a), regular(real(2, 2)))
 same("pinv", lambda xp, a: xp.linalg.pinv(a), regular(complex_(3, 2)))
 same("lstsq", lambda xp, a, b: xp.linalg.lstsq(a, b)[0], regular(real(2, 1)), real(2))
 same("vector_norm", lambda xp, a: xp.linalg.vector_norm(a, axis=0), real(2, 2))
+same("p_norm", lambda xp, a: xp.linalg.vector_norm(a, axis=0, ord=3), real(2, 2))
 
 same("fft", lambda xp, x: xp.fft.fft(x, n=3, axis=0), complex_(2, 1))
 same("ifft", lambda xp, x: xp.fft.ifft(x, norm="ortho"), real(3))

@@ -22,7 +22,6 @@ KINKS = {
     "minimum": (lambda x: xg.minimum(1, x), [0.0, 1.0, 2.0], [1, 0.5, 0]),
     "clip": (lambda x: xg.clip(x, 0, 1), [-1.0, 0.0, 1.0, 2.0], [0, 1, 1, 0]),
     "sqrt": (xg.sqrt, [0.0], [inf]),
-    "sqrt-squared": (lambda x: xg.sqrt(x) ** 2, [0.0], [0]),
     "std": (xg.std, [2.0, 2.0], [0, 0]),
     "hypot": (lambda x: xg.hypot(x, x), [0.0, 1e30], [0, math.sqrt(2)]),
     "atan2": (lambda x: xg.atan2(x, 0.0), [0.0], [0]),

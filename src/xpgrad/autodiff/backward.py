@@ -20,6 +20,7 @@ from xpgrad.ops.elementary import conjugate
 from xpgrad.ops.indexing import Cell, SparseCotangent, read
 from xpgrad.ops.linear import unbroadcast
 from xpgrad.ops.pointwise import add, cast
+from xpgrad.ops.singular import FLAGGED
 
 Seeds = list[tuple[Node, Value]]  # where a pass starts: nodes, each with its cotangent
 Rule = Callable[[Node, Value, list[Value], Parents], Sequence[Value]]
@@ -44,11 +45,21 @@ def backward(
     try:
         with ignore_fp_errors():  # an infinite derivative may be masked by a later step
             seeds = [(node, conjugate(g)) for node, g in seeds]
+            seeds += lost_terms(seeds, targets, create_graph)
             return pull_back(
                 seeds, retain=retain, create_graph=create_graph, targets=targets, rule=rule
             )
     finally:
         caster.reset(token)
+
+
+def lost_terms(seeds: Seeds, targets: Targets, create_graph: bool) -> Seeds:
+    """More seeds, if the graph has a singular point such as sqrt(0). Most graphs have none."""
+    if not FLAGGED:
+        return []
+    from xpgrad.autodiff import singular_points  # which itself runs backward passes
+
+    return singular_points.lost_terms(seeds, targets, create_graph)
 
 
 def pull_back(
@@ -75,7 +86,7 @@ def pull_back(
         if saved is None or parents is None:
             raise _already_freed(node)
         if create_graph:
-            saved = _back_on_tape(node, saved, parents)
+            saved = boxed_again(TAPE, node, saved, parents)
         if rule is None and op.formula is None:
             cotangents = op.vjp(g, saved, parents, **node.params)
         else:
@@ -178,17 +189,19 @@ def apply_rule(node: Node, g: Value, saved: list[Value], parents: Parents) -> Se
     return [found.get(x.node) if trace.owns(x) else None for x in inputs]
 
 
-def _back_on_tape(node: Node, saved: list[Value], parents: Parents) -> list[Value]:
-    """Box the saved values again, so that the tape records the rule.
+def boxed_again(
+    trace: ReverseTrace, node: Node, saved: list[Value], parents: Parents
+) -> list[Value]:
+    """Box the saved values again, so that `trace` records the rule.
 
     Nodes save unboxed values, as a saved box of the result would be a reference cycle.
     """
     has_several = node.dtype is None
     boxed = [
-        value if value is None or source is None else ReverseBox(value, TAPE, source)
+        value if value is None or source is None else ReverseBox(value, trace, source)
         for value, source in zip(saved, parents if has_several else [*parents, node], strict=False)
     ]
-    return [*boxed, *TAPE.box_results(node, saved[len(parents) :])] if has_several else boxed
+    return [*boxed, *trace.box_results(node, saved[len(parents) :])] if has_several else boxed
 
 
 def _already_freed(node: Node) -> GradientError:

@@ -2,12 +2,15 @@
 
 from typing import Any
 
-from xpgrad.autodiff.modes import paused_below
+from xpgrad.autodiff.modes import is_differentiated, paused_below
+from xpgrad.autodiff.singular_tangents import keep_nan, mark_singular
 from xpgrad.core.boxes import Box, Trace, Value
 from xpgrad.core.dtypes import dtype_of, ignore_fp_errors
 from xpgrad.core.op import Op
+from xpgrad.ops.elementary import absolute
 from xpgrad.ops.linear import broadcast_to
-from xpgrad.ops.pointwise import cast
+from xpgrad.ops.pointwise import Pointwise, Singular, add, cast, less, negative, where
+from xpgrad.ops.singular import SingularOp
 
 
 class ForwardBox(Box):
@@ -19,6 +22,7 @@ class ForwardBox(Box):
 
 class ForwardTrace(Trace):
     name = "xg.jvp"
+    met_singular_point = False  # such as sqrt(0), after which tangents may be infinite
 
     def process(self, op: Op, args: tuple[Value, ...], params: dict[str, Any]) -> Value:
         values = [arg.value if self.owns(arg) else arg for arg in args]
@@ -29,10 +33,21 @@ class ForwardTrace(Trace):
         tangents = [arg.tangent if self.owns(arg) else None for arg in args]
         out = op(*values, **params)
         with ignore_fp_errors():
-            if type(out) is tuple:
-                return tuple(map(self._box, out, op.jvp(tangents, [*values, *out], **params)))
-            tangent = op.jvp(tangents, [*values, out], **params)
-        return self._box(out, tangent)
+            values += out if type(out) is tuple else [out]
+            tangent = op.jvp(tangents, values, **params)
+            if isinstance(op, SingularOp) and op.may_be_singular(values, tangents):
+                is_nested = any(map(is_differentiated, values))
+                if is_nested and op is absolute and dtype_of(args[0]).kind != "c":
+                    # The derivative from the right gives abs(x) ** 2 its second derivative at 0.
+                    return where(less(args[0], 0), negative(args[0]), add(args[0], 0))
+                if is_nested and isinstance(op, Singular):
+                    tangent = mark_singular(op, tangents, values, tangent)
+                self.met_singular_point |= not op.is_kink
+            if self.met_singular_point and tangent is not None and isinstance(op, Pointwise):
+                tangent = keep_nan(op, tangents, values, tangent)
+        return (
+            tuple(map(self._box, out, tangent)) if type(out) is tuple else self._box(out, tangent)
+        )
 
     def _box(self, out: Value, tangent: Value) -> Value:
         if tangent is None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from typing import Any
 
-from xpgrad.core.boxes import Trace
+from xpgrad.core.boxes import Box, Trace, Value
 
 # Differentiating traces whose level is below this one record nothing. The tape's level is 0.
 paused_below: ContextVar[int] = ContextVar("paused_below", default=0)
@@ -26,6 +26,15 @@ class pausing:
 
     def __exit__(self, *exception: object) -> None:
         paused_below.reset(self.token)
+
+
+def is_differentiated(x: Value) -> bool:
+    """Whether a running trace takes derivatives of this value."""
+    while isinstance(x, Box):
+        if (hasattr(x, "node") or hasattr(x, "tangent")) and not x.trace.finished:
+            return True
+        x = x.value
+    return False
 
 
 def run_paused(level: int, function: Callable[..., Any], *args: Any) -> Any:

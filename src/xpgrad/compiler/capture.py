@@ -88,6 +88,8 @@ class CaptureBox(Box):
 class Capture(Trace):
     """The trace that appends each op to `graph`."""
 
+    communicates = False
+
     def __init__(self, name: str, expands: Expands | None) -> None:
         super().__init__()
         self.name, self.level, self.expands = name, CAPTURE_LEVEL, expands

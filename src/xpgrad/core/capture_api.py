@@ -22,6 +22,7 @@ class ActiveCapture(Protocol):
     """What a capture offers. `compiler.capture.Capture` implements it."""
 
     name: str
+    communicates: bool  # whether it has recorded a collective, after which no guard may fail
 
     def process(self, op: Op, args: tuple[Value, ...], params: dict[str, Any]) -> Value:
         """Run an op, and add it to the graph."""

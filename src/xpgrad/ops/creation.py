@@ -35,9 +35,13 @@ def count_up(xp: Namespace, *, length: int, device: Device) -> Array:
     return xp.arange(length, dtype=native_dtype(xp, int64), device=device.handle)
 
 
-def full_like(x: Value, fill: complex, shape: Shape | None = None) -> Value:
+def full_like(
+    x: Value, fill: complex, shape: Shape | None = None, dtype: DType | None = None
+) -> Value:
     shape = x.shape if shape is None else shape
-    return full(shape=shape, fill=fill, dtype=dtype_of(x), device=device_of(x))
+    return full(
+        shape=shape, fill=fill, dtype=dtype_of(x) if dtype is None else dtype, device=device_of(x)
+    )
 
 
 class Transfer(Op):

@@ -1,13 +1,15 @@
 """The elementary functions and their derivatives. `ops.pointwise` says how to read a rule."""
 
 import math
+from typing import Any
 
 from xpgrad.core.boxes import Array, Namespace, Value, is_number
-from xpgrad.core.dtypes import dtype_of, promote
-from xpgrad.core.op import Op
+from xpgrad.core.dtypes import dtype_of, float64, promote
+from xpgrad.core.op import Op, Parents
 from xpgrad.ops.composite import Composite
 from xpgrad.ops.pointwise import (
     Pointwise,
+    Singular,
     Unpromoted,
     add,
     cast,
@@ -15,8 +17,10 @@ from xpgrad.ops.pointwise import (
     divide,
     equal,
     less,
+    logical_and,
     multiply,
     negative,
+    not_equal,
     sign,
     signbit,
     subtract,
@@ -82,26 +86,50 @@ def tanh_backward(g: Value, out: Value) -> Value:
     return chain(g, _one_minus_square(out))
 
 
-power: Op = Pointwise("pow", _pow_by_base, _pow_by_exponent)
+class Power(Singular):
+    def may_be_singular(self, values: list[Value], traced: Parents) -> bool:
+        b = values[1]
+        is_smooth = type(b) in (int, float) and (b >= 1 or b == 0)
+        return not is_smooth and super().may_be_singular(values, traced)
+
+    def is_singular(self, values: list[Value]) -> Value:
+        b = values[1].real if is_number(values[1]) else cast(values[1], float64)
+        return logical_and(equal(values[0], 0), logical_and(less(b, 1), not_equal(b, 0)))
+
+
+def _pow_limit(b: Value) -> Value:
+    """Of the powers with an infinite derivative at 0, only a square root has a limit."""
+    return where(equal(b, 0.5), 0.5, math.nan)
+
+
+AT_ZERO, AT_ONES = {"a": (0.0,)}, {"a": (-1.0, 1.0)}
+power: Op = Power("pow", _pow_by_base, _pow_by_exponent, at=AT_ZERO, limits=[_pow_limit])
 square: Op = Pointwise("square", lambda a: multiply(a, 2))
-sqrt: Op = Pointwise("sqrt", lambda out: divide(0.5, out))
-reciprocal: Op = Pointwise("reciprocal", lambda out: negative(square(out)))
-absolute: Op = Pointwise("abs", _abs_derivative)
+sqrt: Op = Singular("sqrt", lambda out: divide(0.5, out), at=AT_ZERO, limits=[0.5])
+reciprocal: Op = Singular("reciprocal", lambda out: negative(square(out)), at=AT_ZERO)
+absolute: Op = Singular(
+    "abs", _abs_derivative, at=AT_ZERO, limits=[lambda a: conjugate(a)], is_kink=True
+)
 copysign: Op = Pointwise(
     "copysign", lambda a, b: where(signbit(b), negative(sign(a)), sign(a)), None
 )
-hypot: Op = Pointwise(
-    "hypot", lambda out, a: divide(a, _or_one(out)), lambda out, b: divide(b, _or_one(out))
+AT_ORIGIN: dict[str, Any] = {"at": {"a": (0,), "b": (0,)}, "is_kink": True}
+hypot: Op = Singular(
+    "hypot",
+    lambda out, a: divide(a, _or_one(out)),
+    lambda out, b: divide(b, _or_one(out)),
+    limits=[lambda a: a, lambda b: b],
+    **AT_ORIGIN,
 )
 maximum: Op = Pointwise("maximum", _maximum_rule, lambda g, a, b: _maximum_rule(g, b, a))
 minimum: Op = Pointwise("minimum", lambda g, a, b: _maximum_rule(g, b, a), _maximum_rule)
 
 exp: Op = Pointwise("exp", lambda out: out)
 expm1: Op = Pointwise("expm1", lambda a: exp(a))
-log: Op = Pointwise("log", lambda a: reciprocal(a))
-log1p: Op = Pointwise("log1p", lambda a: reciprocal(add(a, 1)))
-log2: Op = Pointwise("log2", lambda a: divide(1 / math.log(2), a))
-log10: Op = Pointwise("log10", lambda a: divide(1 / math.log(10), a))
+log: Op = Singular("log", lambda a: reciprocal(a), at=AT_ZERO)
+log1p: Op = Singular("log1p", lambda a: reciprocal(add(a, 1)), at={"a": (-1,)})
+log2: Op = Singular("log2", lambda a: divide(1 / math.log(2), a), at=AT_ZERO)
+log10: Op = Singular("log10", lambda a: divide(1 / math.log(10), a), at=AT_ZERO)
 logaddexp: Op = Pointwise("logaddexp", _softmax_weight, lambda a, b: _softmax_weight(b, a))
 sigmoid: Op = Pointwise(
     "sigmoid", lambda out: multiply(out, subtract(1, out)), kernel=_sigmoid, promotes_like="exp"
@@ -110,25 +138,39 @@ sigmoid: Op = Pointwise(
 sin: Op = Pointwise("sin", lambda a: cos(a))
 cos: Op = Pointwise("cos", lambda a: negative(sin(a)))
 tan: Op = Pointwise("tan", lambda out: add(1, square(out)))
-asin: Op = Pointwise("asin", lambda a: divide(1, sqrt(_one_minus_square(a))))
-acos: Op = Pointwise("acos", lambda a: divide(-1, sqrt(_one_minus_square(a))))
+asin: Op = Singular(
+    "asin",
+    lambda a: divide(1, sqrt(_one_minus_square(a))),
+    at=AT_ONES,
+    limits=[lambda a: negative(a)],
+)
+acos: Op = Singular(
+    "acos",
+    lambda a: divide(-1, sqrt(_one_minus_square(a))),
+    at=AT_ONES,
+    limits=[lambda a: negative(a)],
+)
 atan: Op = Pointwise("atan", lambda a: reciprocal(add(1, square(a))))
-atan2: Op = Pointwise(
+atan2: Op = Singular(
     "atan2",
     lambda a, b: _over_square_norm(b, a, b),
     lambda a, b: negative(_over_square_norm(a, a, b)),
+    **AT_ORIGIN,
 )
 
 sinh: Op = Pointwise("sinh", lambda a: cosh(a))
 cosh: Op = Pointwise("cosh", lambda a: sinh(a))
 tanh: Op = Pointwise("tanh", lambda g, out: tanh_backward(g, out))
 asinh: Op = Pointwise("asinh", lambda out: reciprocal(cosh(out)))
-acosh: Op = Pointwise("acosh", lambda out: reciprocal(sinh(out)))
-atanh: Op = Pointwise("atanh", lambda a: reciprocal(_one_minus_square(a)))
+acosh: Op = Singular("acosh", lambda out: reciprocal(sinh(out)), at=AT_ONES, limits=[lambda a: a])
+atanh: Op = Singular("atanh", lambda a: reciprocal(_one_minus_square(a)), at=AT_ONES)
 
 
 conj: Op = Unpromoted("conj", lambda g: conj(g), kernel=lambda xp, x: xp.conj(x))
 imag: Op = Unpromoted("imag", -1j, kernel=lambda xp, x: xp.imag(x))
+
+# The ops whose zero derivative means that they discard an element, as relu does a negative one.
+SELECTING = {"where", "maximum", "minimum", "relu", "copysign", "remainder", "scale_gradient"}
 
 
 def conjugate(x: Value) -> Value:

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
+from functools import reduce
 from typing import Any
 
 from xpgrad.core import dtypes
@@ -20,6 +21,7 @@ from xpgrad.core.errors import ShapeError
 from xpgrad.core.op import Op, Parents
 from xpgrad.core.shapes import broadcast_shapes
 from xpgrad.ops.indexing import align_batch
+from xpgrad.ops.singular import SingularOp, flagged, may_contain
 
 POSITIONS = {"a": 0, "b": 1, "c": 2, "d": 3, "out": -1}
 REAL_NUMBERS = (float, int)
@@ -112,6 +114,43 @@ class Pointwise(Op):
         return self(*align_batch(values, batched), **params)
 
 
+class Singular(SingularOp, Pointwise):
+    """A pointwise op whose derivative is infinite, or jumps, at some points.
+
+    `at` names them, as {"a": (-1, 1)} does. `limits` are rules for the partial derivatives of
+    (out - out there)^2 / 2, if that is smooth: for sqrt, x / 2 has the derivative 0.5. At a kink,
+    such as that of abs, the first derivative is taken as 0, and all of `at` must hold together.
+    """
+
+    def __init__(
+        self, name: str, *rules: Callable[..., Value] | complex | None,
+        at: Mapping[str, Sequence[float]], limits: Sequence[Callable[..., Value] | float] = (),
+        is_kink: bool = False, **options: Any,
+    ) -> None:  # fmt: skip
+        super().__init__(name, *rules, **options)
+        self.points = [(POSITIONS[name], point) for name in at for point in at[name]]
+        self.limits, self.is_kink = [Rule(*pair) for pair in enumerate(limits)], is_kink
+
+    def may_be_singular(self, values: list[Value], traced: Parents) -> bool:
+        for position, point in self.points:
+            if traced[position] is not None and may_contain(values[position], point):
+                return True
+        return False
+
+    def is_singular(self, values: list[Value]) -> Value:
+        """A mask of the elements that lie at a singular point."""
+        masks = [equal(values[position], point) for position, point in self.points]
+        return reduce(logical_and if self.is_kink else logical_or, masks)
+
+    def save(self, values: list[Value], parents: Parents) -> list[Value]:
+        saved = Pointwise.save(self, values, parents)
+        if not self.may_be_singular(values, parents):
+            return saved
+        for position, _ in self.points:
+            saved[position] = values[position]
+        return flagged(saved)
+
+
 class _ExampleShape:
     """Holds the shape of one example of a batch, for an error message."""
 
@@ -189,6 +228,13 @@ class Unpromoted(Pointwise):
         return self.kernel(xp, *args, **params)
 
 
+class ScaleGradient(Singular, Unpromoted):
+    """The identity on `a`, with the derivative `b`. A `b` of NaN is singular wherever a = 0."""
+
+    def may_be_singular(self, values: list[Value], traced: Parents) -> bool:
+        return values[1] is math.nan
+
+
 class Convert(Unpromoted):
     """A change of dtype. The rules do nothing, since the engine casts every derivative."""
 
@@ -212,6 +258,11 @@ def cast(x: Value, dtype: DType) -> Value:
     return convert(x if dtypes.is_inexact(dtype) else stop_gradient(x), dtype=dtype)
 
 
+def without_derivative(x: Value) -> Value:
+    """Zeros whose derivative by `x` is NaN. Added to a term, they make it non-differentiable."""
+    return scale_gradient(subtract(x, stop_gradient(x)), math.nan)
+
+
 def _chain(xp: Namespace, a: Array, b: Array) -> Array:
     product = a * b
     return xp.where((a == 0) | (b == 0), xp.zeros_like(product), product)
@@ -232,7 +283,9 @@ def _round(xp: Namespace, x: Array) -> Array:
 
 convert = Convert("convert", 1, kernel=_convert)
 stop_gradient = Unpromoted("stop_gradient", kernel=lambda xp, x: x)
-scale_gradient = Unpromoted("scale_gradient", lambda b: b, None, kernel=lambda xp, x, factor: x)
+scale_gradient = ScaleGradient(
+    "scale_gradient", lambda b: b, None, at={"a": (0,)}, kernel=lambda xp, x, factor: x
+)
 chain = Pointwise("chain", lambda b: b, lambda a: a, kernel=_chain, promotes_like="multiply")
 where: Op = Where("where", None, lambda g, a: where(a, g, 0), lambda g, a: where(a, 0, g))
 
@@ -240,7 +293,9 @@ add = Pointwise("add", 1, 1)
 subtract = Pointwise("subtract", 1, -1)
 negative = Pointwise("negative", -1)
 multiply = Pointwise("multiply", lambda b: b, lambda a: a)
-divide: Op = Pointwise("divide", _divide_rule, lambda out, b: negative(divide(out, b)))
+divide: Op = Singular(
+    "divide", _divide_rule, lambda out, b: negative(divide(out, b)), at={"b": (0,)}
+)
 remainder = Pointwise("remainder", 1, lambda a, b: negative(floor_divide(a, b)))
 floor_divide: Op = Pointwise("floor_divide")
 nextafter = Pointwise("nextafter", 1, None)

@@ -12,7 +12,7 @@ from xpgrad.core.op import OPS
 from xpgrad.ops import linear, pointwise, scatter, searching
 
 SHORT = 2048
-FEW_TERMS = 128
+FEW_TERMS, FEW_ELEMENTS = 128, 16
 
 
 def chain(a: Value, b: Value) -> ndarray:
@@ -46,6 +46,12 @@ def broadcast(x: ndarray, *, shape: tuple[int, ...]) -> ndarray:
     if x.size != 1 or not x.flags.c_contiguous or x.dtype.char not in "fd":
         return NotImplemented
     return np.ndarray(shape, x.dtype, x, 0, (0,) * len(shape))
+
+
+def contains(x: ndarray, point: float) -> bool | np.bool_:
+    if x.size <= FEW_ELEMENTS:
+        return point in x.ravel().tolist() if x.ndim else x.item() == point
+    return np.count_nonzero(x) < x.size if point == 0 and x.size <= SHORT else (x == point).any()
 
 
 def gather(x: ndarray, *indices: ndarray) -> ndarray:
@@ -89,6 +95,7 @@ KERNELS: Kernels = {
     if isinstance(op, pointwise.Pointwise) and op.kernel is None
 }
 KERNELS |= {
+    "contains": contains,
     "eigh.upper": lambda a: np.linalg.eigh(a, UPLO="U"),
     linear.broadcast: broadcast,
     scatter.gather: gather,

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.autodiff.backward import pull_back
+from xpgrad.autodiff.backward import LEAVES, lost_terms, pull_back
 from xpgrad.autodiff.borrowed import unborrowed
 from xpgrad.autodiff.modes import NOTHING_PAUSED, paused_below
 from xpgrad.autodiff.reverse import Node
@@ -27,6 +27,7 @@ from xpgrad.core.capture_api import capturing
 from xpgrad.core.graph import Var
 from xpgrad.core.op import Op
 from xpgrad.ops.indexing import read
+from xpgrad.ops.singular import SingularOp, flagged
 
 
 def _node(op: Op, like: Value, parents: Any, saved: Any, params: Any) -> Node:
@@ -61,7 +62,8 @@ class OpenTape:
             indices = node.parents and [numbers.get(parent) for parent in node.parents]
             saved = node.saved and list(map(self._numbered, node.saved))
             self.nodes.append(_node(node.op, node, indices, saved, node.params))
-            node.saved = node.saved and list(map(innermost, node.saved))
+            if node.saved:
+                node.saved[:] = map(innermost, node.saved)
         self.roots = [numbers[root] for root in roots]
         is_whole = all(node.op is None or node.saved is not None for node in inner)
         is_shared = any(node.op not in (None, read) for node in set.intersection(*reached))
@@ -89,6 +91,7 @@ class OpenTape:
         for x in self.nodes:
             links = x.parents and [i if i is None else nodes[i] for i in x.parents]
             values = x.saved and [saved[i] if type(i) is Saved else i for i in x.saved]
+            values = flagged(values) if values and isinstance(x.op, SingularOp) else values
             nodes.append(_node(x.op, x, links, values, x.params))
         return [nodes[i] for i in self.roots]
 
@@ -133,6 +136,7 @@ class OpenTape:
         ends = [Node(parent) for parent in parents]
         roots = self.rebuilt(ends, values[len(indices) :])
         seeds = [(roots[i], g) for i, g in zip(indices, values, strict=False)]
+        seeds += lost_terms(seeds, LEAVES, creates_graph)
         found = pull_back(seeds, retain=creates_graph, create_graph=creates_graph)
         for end, parent in zip(ends, parents, strict=True):  # link the new graph to the old
             end.op, end.parents, end.saved, end.params = read, [parent], [None], {"path": ()}

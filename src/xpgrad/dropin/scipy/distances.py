@@ -33,9 +33,6 @@ def _between(
     def total(terms: Tensor) -> Tensor:
         return (terms if w is None else terms * array_of(w)).sum(-1)
 
-    def apart() -> Tensor:
-        return wrap(under_norm((u - v)._share(), axes=(u.ndim - 1,)))
-
     if not isinstance(metric, str):
         raise Unsupported("a function as the metric")
     metric = next(
@@ -43,13 +40,14 @@ def _between(
     )
     match "chebyshev" if metric == "minkowski" and p == math.inf else metric:
         case "euclidean":
-            return sqrt(total(square(apart())))
+            return sqrt(total(square(u - v)))
         case "sqeuclidean":
             return total(square(u - v))
         case "cityblock":
             return total(abs(u - v))
         case "minkowski":
-            return total(abs(apart()) ** p) ** (1 / p)
+            apart = u - v if p == 2 else wrap(under_norm((u - v)._share(), axes=(u.ndim - 1,)))
+            return total(abs(apart) ** p) ** (1 / p)
         case "chebyshev":
             return abs(u - v if w is None else where(array_of(w) > 0, u - v, 0)).max(-1)
         case "canberra":
@@ -65,13 +63,13 @@ def _between(
             return distance + (distance.clip(0, 2) - distance).detach()  # rounding may overshoot
         case "seuclidean":
             return sqrt(
-                total(square(apart()) / (points.var(0, ddof=1) if V is None else array_of(V)))
+                total(square(u - v) / (points.var(0, ddof=1) if V is None else array_of(V)))
             )
         case "mahalanobis":
             if VI is None:
                 centred = points - points.mean(0)
                 VI = linalg.inv(centred.T @ centred / (len(points) - 1))
-            return sqrt(total(apart() @ array_of(VI) * (u - v)))
+            return sqrt(total((u - v) @ array_of(VI) * (u - v)))
     raise Unsupported(f"metric={metric!r}")
 
 

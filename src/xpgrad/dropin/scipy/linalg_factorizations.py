@@ -185,11 +185,9 @@ def _chosen(values: Tensor, by_index: Any, by_value: Any) -> Any:
 
 def _eigenpairs(a: Tensor, finish: Any, *choices: Any) -> Any:
     """The chosen eigenvalues and, unless `finish` is None, what it makes of the vectors."""
-    values, vectors = eigh_svd.eigh.factors(
-        a._share(), finish and (lambda found: finish(wrap(found))._share()), lower=True
-    )
+    values, vectors = eigh_svd.eigh(a._share(), lower=True)
     wanted = +(values := wrap(values).real)[_chosen(values, *choices)]
-    return wanted if finish is None else (wanted, wrap(vectors))
+    return wanted if finish is None else (wanted, finish(wrap(vectors)))
 
 
 @scipy_linalg

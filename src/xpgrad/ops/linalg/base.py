@@ -2,18 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import device_of
-from xpgrad.core.boxes import Array, Box, Namespace, Value
+from xpgrad.core.boxes import Array, Namespace, Value
 from xpgrad.core.dtypes import DType, dtype_of
-from xpgrad.core.op import Op, Parents
-from xpgrad.ops.checks import UncertainCotangent
-from xpgrad.ops.creation import count_up, full_like
+from xpgrad.core.op import Op
+from xpgrad.ops.creation import count_up
 from xpgrad.ops.elementary import absolute, conjugate
-from xpgrad.ops.indexing import Cell, matrix_transpose, narrow, reshape
+from xpgrad.ops.indexing import matrix_transpose, narrow, reshape
 from xpgrad.ops.linear import matmul, total
 from xpgrad.ops.pointwise import (
     add,
@@ -53,76 +51,24 @@ class MatrixOp(Op):
 
 
 class Factorization(MatrixOp):
-    """The standard's function of this name, such as `eigh`, whose results are the factors.
-
-    One more result, `mark`, is all zeros. It gets a cotangent only if the loss uses a matrix factor
-    whole, and not just slices of it. The rules need to know that at repeated eigenvalues.
-    """
-
-    def compute(self, xp: Namespace, a: Array, /, *args: Array, **params: Any) -> Sequence[Array]:
-        return getattr(xp.linalg, self.name)(a, **params)
+    """The standard's function of this name, such as `qr`, whose results are the factors."""
 
     def push_factors(self, da: Value, a: Value, factors: list[Value], /) -> list[Value]:
         raise NotImplementedError
 
-    def pull_factors(self, g: list[Value], a: Value, factors: list[Value], whole: bool) -> Value:
+    def pull_factors(self, g: list[Value], a: Value, factors: list[Value], /) -> Value:
         """The cotangent of `a`. In `g`, a factor that the loss does not use has None."""
         raise NotImplementedError
 
-    def factors(
-        self, a: Value, finish: Callable[[Value], Value] | None = None, **params: Any
-    ) -> list[Value]:
-        """Run the op. `finish` transforms the last factor, without counting as a use of it."""
-        *factors, mark = self(a, **params)
-        if finish is not None:
-            factors[-1] = finish(factors[-1])
-        return [use(x, mark) if x.ndim == a.ndim and isinstance(mark, Box) else x for x in factors]
-
-    def portable(
-        self, xp: Namespace, a: Array, /, *args: Array, **params: Any
-    ) -> tuple[Array, ...]:
-        return *self.compute(xp, a, **params), full_like(a, 0, a.shape[:-2])
+    def portable(self, xp: Namespace, a: Array, /, *args: Any, **params: Any) -> tuple[Array, ...]:
+        return tuple(getattr(xp.linalg, self.name)(a, **params))
 
     def jvp(self, tangents: list[Value], values: list[Value], /, **params: Any) -> Value:
-        a, *factors, _ = values
-        return *self.push_factors(tangents[0], a, factors), None
+        return tuple(self.push_factors(tangents[0], values[0], values[1:]))
 
     def vjp(self, g: Value, saved: list[Value], parents: object, /, **params: Any) -> list[Value]:
-        a, *factors, _ = saved
-        cotangents = [None if x is None else conjugate(x) for x in g[:-1]]
-        pulled = self.pull_factors(cotangents, a, factors, whole=g[-1] is not None)
-        if isinstance(pulled, UncertainCotangent):
-            value, sample = conjugate(pulled.value), conjugate(pulled.sample)
-            return [pulled._replace(value=value, sample=sample)]
-        return [conjugate(pulled)]
-
-
-class MarkFactorUse(Op):
-    """Identity on one factor, such as the eigenvectors.
-
-    Its backward rule gives `mark` a cotangent, unless the loss only indexed the factor. In that
-    case the engine has added up the factor's cotangent in a `Cell`.
-    """
-
-    takes_cell = True
-
-    def portable(self, xp: Namespace, /, factor: Array, mark: Array) -> Array:
-        return factor
-
-    def save(self, values: list[Value], parents: Parents) -> list[Value]:
-        return [None, values[1]]
-
-    def vjp(self, g: Value, saved: list[Value], parents: object, /) -> list[Value]:
-        return [g.value, None] if isinstance(g, Cell) else [g, full_like(saved[1], 0)]
-
-    def jvp(self, tangents: list[Value], values: object, /) -> Value:
-        return tangents[0]
-
-    def batch(self, values: list[Value], batched: object, /) -> Value:
-        return self(*values)
-
-
-use = MarkFactorUse("use_factor")
+        cotangents = [None if x is None else conjugate(x) for x in g]
+        return [conjugate(self.pull_factors(cotangents, saved[0], saved[1:]))]
 
 
 def real_dtype(x: Value) -> DType:

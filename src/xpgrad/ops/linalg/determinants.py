@@ -115,7 +115,7 @@ def _second_derivative(a: Value, da: Value) -> Value:
 def _away_from_singular(a: Value) -> tuple[Value, int]:
     """A constant matrix that enlarges the small singular values, and its largest rank."""
     a = stop_gradient(where(isfinite(a), a, 0))
-    u, s, vh = svd.factors(a, full_matrices=False)
+    u, s, vh = svd(a, full_matrices=False)
     s = as_row(s)
     floor = where(equal(peak(s), 0), 1, multiply(peak(s), epsilon(a) ** 0.25))
     small = less(s, floor)
@@ -134,7 +134,7 @@ class LogDeterminant(Factorization):
         turn = multiply(sign, subtract(change, real(change)))
         return [turn, missing_where(equal(sign, 0), real(change), SINGULAR)]
 
-    def pull_factors(self, g: list[Value], a: Value, factors: list[Value], whole: bool) -> Value:
+    def pull_factors(self, g: list[Value], a: Value, factors: list[Value], /) -> Value:
         (g_sign, g_log), sign = g, factors[0]
         weight = 0 if g_log is None else g_log
         if g_sign is not None:

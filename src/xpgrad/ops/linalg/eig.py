@@ -5,12 +5,11 @@ import math
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import device_of
 from xpgrad.core.boxes import Array, Box, Namespace, Value
-from xpgrad.ops.checks import anywhere, refuse_where
+from xpgrad.ops.checks import refuse_where
 from xpgrad.ops.creation import count_up
 from xpgrad.ops.elementary import absolute, conj, imag
 from xpgrad.ops.indexing import matrix_transpose, reshape
 from xpgrad.ops.linalg.base import (
-    Factorization,
     adjoint,
     as_column,
     as_row,
@@ -26,11 +25,9 @@ from xpgrad.ops.linalg.base import (
 from xpgrad.ops.linalg.degenerate import (
     CLOSE,
     SLIGHT,
-    Gaps,
+    SpectralOp,
     in_column,
     missing_where,
-    noise_like,
-    uncertain,
 )
 from xpgrad.ops.linalg.determinants import slogdet
 from xpgrad.ops.linalg.eigh_svd import values_alone
@@ -61,15 +58,15 @@ DEFECTIVE = (
 )
 
 
-class Eigen(Factorization):
+class Eigen(SpectralOp):
     """a = v diag(w) inv(v). As in LAPACK, each vector has length 1 and a real largest element."""
 
-    def compute(self, xp: Namespace, a: Array, /) -> Array:
-        return [_as_complex(x) for x in xp.linalg.eig(a)]
+    def portable(self, xp: Namespace, a: Array, /) -> tuple[Array, ...]:
+        return tuple(map(_as_complex, xp.linalg.eig(a)))
 
     def push_factors(self, da: Value, a: Value, factors: list[Value], /) -> list[Value]:
         w, v = factors
-        (left, defective), gaps = _left_vectors(a, w, v), Gaps(w, "eig", "repeated eigenvalues")
+        (left, defective), gaps = _left_vectors(a, w, v), self.gaps(w)
         p = product(left, da, v)
         dv = matmul(v, gaps.into(p))
         stretch, spin = real(inner(conj(v), dv, (-2,))), inner(_pivots(v), imag(dv), (-2,))
@@ -78,7 +75,7 @@ class Eigen(Factorization):
         p, dv = (missing_where(defective, change, DEFECTIVE) for change in (p, dv))
         return [diagonal(p), dv]
 
-    def pull_factors(self, g: list[Value], a: Value, factors: list[Value], whole: bool) -> Value:
+    def pull_factors(self, g: list[Value], a: Value, factors: list[Value], /) -> Value:
         (gw, gv), (w, v) = g, factors
         left, defective = _left_vectors(a, w, v)
         for cotangent in (None if gw is None else as_row(gw), gv):
@@ -86,16 +83,22 @@ class Eigen(Factorization):
                 refuse_where(logical_and(defective, not_equal(cotangent, 0)), DEFECTIVE)
         if gv is None:
             return matmul(multiply(adjoint(left), as_row(gw)), adjoint(v))
-        along, gaps = inner(conj(v), gv, (-2,)), Gaps(conj(w), "eig", "repeated eigenvalues")
-        scaling = add(multiply(v, real(along)), multiply(_pivots(v), multiply(imag(along), 1j)))
-        turn = matmul(adjoint(v), subtract(gv, scaling))
+        turn, gaps = _turn(v, gv), self.gaps(conj(w))
         gaps.check(turn, peak(gv))
         p = gaps.into(turn) if gw is None else where(on_diagonal(v), as_row(gw), gaps.into(turn))
-        ga = product(adjoint(left), p, adjoint(v))
-        if gw is None or not anywhere(unknown := gaps.unknown(gw, gv, whole)):
-            return ga
-        sample = product(adjoint(left), where(unknown, noise_like(v), 0), adjoint(v))
-        return uncertain(ga, sample, gaps.repeated)
+        return product(adjoint(left), p, adjoint(v))
+
+    def pull_vectors(self, g: list[Value], a: Value, factors: list[Value], shift: Value) -> Value:
+        w, v = factors
+        p = self.gaps(conj(w), shift).into(_turn(v, g[1]))
+        return product(adjoint(_left_vectors(a, w, v)[0]), p, adjoint(v))
+
+
+def _turn(v: Value, gv: Value) -> Value:
+    """The cotangent of the vectors in their own basis, less the part that would rescale them."""
+    along = inner(conj(v), gv, (-2,))
+    scaling = add(multiply(v, real(along)), multiply(_pivots(v), multiply(imag(along), 1j)))
+    return matmul(adjoint(v), subtract(gv, scaling))
 
 
 def _as_complex(x: Value) -> Value:
@@ -109,7 +112,7 @@ def _left_vectors(a: Value, w: Value, v: Value) -> tuple[Value, Value]:
     An eigenvalue counts as defective if it is ill-conditioned and rounding could merge it with
     another. Ill conditioning alone may only be bad scaling, as in a companion matrix.
     """
-    singular = equal(reshape(slogdet.factors(v)[0], (*v.shape[:-2], 1, 1)), 0)
+    singular = equal(reshape(slogdet(v)[0], (*v.shape[:-2], 1, 1)), 0)
     left = inv(where(singular, identity_like(v), v))
     sensitivity = matrix_transpose(peak(left, (-1,)))
     reach = inner(matrix_transpose(absolute(left)), matmul(absolute(a), absolute(v)), (-2,))
@@ -137,5 +140,5 @@ eig = Eigen("eig")
 
 def eigvals(a: Value) -> Value:
     if isinstance(a, Box):
-        return eig.factors(a)[0]
+        return eig(a)[0]
     return _as_complex(values_alone(a, routine="eigvals"))

@@ -1,22 +1,19 @@
-"""At x = 0 we take a norm's gradient to be 0. It has no second derivative there.
+"""At x = 0 we take a p-norm's gradient to be 0. For p != 2, nothing gives a second derivative.
 
-The chain rule would silently give 0, even for norm(x) ** 2. These two identity ops raise instead,
-unless x stays zero, as a point's distance from itself does.
+The chain rule would silently give 0. These two identity ops raise instead, unless x stays zero, as
+a point's distance from itself does.
 """
 
 from xpgrad.core.boxes import Array, Namespace, Value
 from xpgrad.core.op import Op, Parents
-from xpgrad.ops.checks import anywhere, refuse_where
+from xpgrad.ops.checks import anywhere, noise_like, refuse_where
 from xpgrad.ops.creation import full_like
-from xpgrad.ops.linalg.degenerate import noise_like, uncertain
+from xpgrad.ops.linalg.degenerate import uncertain
 from xpgrad.ops.linear import batch_all
 from xpgrad.ops.pointwise import equal, logical_and, not_equal, where
 from xpgrad.ops.reductions import Axes, all_of
 
-AT_ZERO = (
-    "A norm has no second derivative where it is zero. For the square of a norm, write "
-    "np.sum(x**2) or x @ x, which has."
-)
+AT_ZERO = "A p-norm has no second derivative where it is zero. Only the square of a 2-norm has."
 
 
 class UnderNorm(Op):

@@ -174,7 +174,7 @@ def _is_kept(s: Value, rtol: Value) -> Value:
 
 def _through_truncation(change: Value, a: Value, rtol: Value) -> Value:
     """Add the rotation of kept singular vectors towards dropped ones. The map is self-adjoint."""
-    u, s, vh = svd.factors(a, full_matrices=False)
+    u, s, vh = svd(a, full_matrices=False)
     kept = _is_kept(s, rtol)
     mixed = not_equal(as_row(kept), as_column(kept))
     large = where(mixed, where(as_row(kept), as_row(s), as_column(s)), 1)

@@ -67,7 +67,7 @@ class QR(Factorization):
         )
         return [missing_where(dependent, change, DEPENDENT) for change in (dq, dr)]
 
-    def pull_factors(self, g: list[Value], a: Value, factors: list[Value], whole: bool) -> Value:
+    def pull_factors(self, g: list[Value], a: Value, factors: list[Value], /) -> Value:
         k = min(a.shape[-2:])
         gq, gr = (full_like(x, 0) if gx is None else gx for gx, x in zip(g, factors, strict=True))
         q, r = columns(factors[0], 0, k), narrow(factors[1], -2, slice(k))

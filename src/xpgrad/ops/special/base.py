@@ -14,7 +14,7 @@ from xpgrad.ops.creation import count_up
 from xpgrad.ops.elementary import absolute
 from xpgrad.ops.indexing import reshape
 from xpgrad.ops.pointwise import (
-    Pointwise,
+    Singular,
     Unpromoted,
     add,
     as_arrays,
@@ -34,7 +34,22 @@ LOG1P_RATIO_SERIES = [(-1) ** k / (k + 1) for k in range(18)]
 SIN_RATIO_SERIES = [(1, 0, -1, 0)[k % 4] / math.factorial(k + 1) for k in range(19)]
 
 
-class Special(Pointwise):
+# Where a derivative is infinite, by function: see `Singular`.
+_AT_ZERO = "entr", "exp1", "expi", "gamma", "gammaln", "digamma", "spence", "ellipkm1"
+SINGULAR_POINTS: dict[str, dict[str, tuple[float, ...]]] = {
+    **{name: {"a": (0,)} for name in _AT_ZERO},
+    **{name: {"a": (0, 1)} for name in ("logit", "ndtri", "ellipk", "ellipe")},
+    **{name: {"a": (0,)} for name in ("y0", "y1", "k0", "k1", "k0e", "k1e")},
+    **{name: {"b": (0,)} for name in ("jv", "iv", "ive", "yv", "kv", "kve")},
+    **{name: {"b": (0,)} for name in ("xlogy", "expn", "gammainc", "gammaincc")},
+    **{name: {"b": (0, 1)} for name in ("gammaincinv", "gammainccinv", "stdtrit")},
+    **{name: {"c": (0, 1)} for name in ("betainc", "betaincc", "betaincinv", "betainccinv")},
+    "xlog1py": {"b": (-1,)}, "rel_entr": {"a": (0,), "b": (0,)}, "erfinv": {"a": (-1, 1)},
+    "erfcinv": {"a": (0, 2)}, "ndtri_exp": {"a": (0,)},
+}  # fmt: skip
+
+
+class Special(Singular):
     """`scipy.special.<name>`. It runs the adapter's "special" kernel, or else the portable one.
 
     The portable kernel gets float64 arrays of one shape. Only a `holomorphic` function takes
@@ -50,7 +65,7 @@ class Special(Pointwise):
         holomorphic: bool = False,
     ) -> None:
         label = f"special.{name}" + ("" if output is None else f".{output}")
-        super().__init__(label, *rules, kernel=self.compute)
+        super().__init__(label, *rules, at=SINGULAR_POINTS.get(name, {}), kernel=self.compute)
         self.function, self.own_kernel = name, kernel
         self.output, self.holomorphic = output, holomorphic
 

@@ -122,7 +122,7 @@ def det(x: Any, /) -> Tensor:
 
 def slogdet(x: Any, /) -> SlogdetResult:
     """The determinant's sign, and the logarithm of its magnitude."""
-    sign, size = determinants.slogdet.factors(_matrix(x, "slogdet", square=True))
+    sign, size = determinants.slogdet(_matrix(x, "slogdet", square=True))
     return SlogdetResult(wrap(sign), wrap(size))
 
 
@@ -136,7 +136,7 @@ def qr(x: Any, /, *, mode: str = "reduced") -> QRResult:
     """Q with orthonormal columns, square if `mode` is "complete", and upper triangular R."""
     if mode not in ("reduced", "complete"):
         raise ValueError(f'The mode of qr must be "reduced" or "complete", not {mode!r}.')
-    return QRResult(*map(wrap, triangular.qr.factors(_matrix(x, "qr"), mode=mode)))
+    return QRResult(*map(wrap, triangular.qr(_matrix(x, "qr"), mode=mode)))
 
 
 def eigh(x: Any, /) -> EighResult:
@@ -146,7 +146,7 @@ def eigh(x: Any, /) -> EighResult:
 
 def eigh_of_triangle(x: Any, lower: bool) -> EighResult:
     a = hermitian_from(_matrix(x, "eigh", square=True), lower)
-    values, vectors = eigh_svd.eigh.factors(a, lower=lower)
+    values, vectors = eigh_svd.eigh(a, lower=lower)
     return EighResult(wrap(values), wrap(vectors))
 
 
@@ -157,7 +157,7 @@ def eigvalsh(x: Any, /) -> Tensor:
 
 def eig(x: Any, /) -> EigResult:
     """The eigenvalues and the right eigenvectors of any square matrix, as complex numbers."""
-    return EigResult(*map(wrap, eigen.eig.factors(_matrix(x, "eig", square=True))))
+    return EigResult(*map(wrap, eigen.eig(_matrix(x, "eig", square=True))))
 
 
 def eigvals(x: Any, /) -> Tensor:
@@ -167,7 +167,7 @@ def eigvals(x: Any, /) -> Tensor:
 
 def svd(x: Any, /, *, full_matrices: bool = True) -> SVDResult:
     """x = U diag(S) Vh, with descending S. U and Vh are square if `full_matrices` is set."""
-    u, s, vh = eigh_svd.svd.factors(_matrix(x, "svd"), full_matrices=bool(full_matrices))
+    u, s, vh = eigh_svd.svd(_matrix(x, "svd"), full_matrices=bool(full_matrices))
     return SVDResult(wrap(u), wrap(s), wrap(vh))
 
 

@@ -49,10 +49,10 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: flo
     if dtypes.is_half(x.dtype):  # the powers would overflow long before the norm does
         wide = vector_norm(x.astype(dtypes.float32), axis=axes, keepdims=keepdims, ord=ord)
         return wide.astype(x.dtype)
-    x = wrap(under_norm(x._share(), axes=axes))
     if ord == 2:
         squares = square(x.real) + square(x.imag) if x.dtype.kind == "c" else square(x)
         return sqrt(squares.sum(axes, keepdims=keepdims))
+    x = wrap(under_norm(x._share(), axes=axes))
     power = ord if isinstance(ord, Tensor) else float(ord)
     return ((abs(x) ** power).sum(axes, keepdims=keepdims) ** (1 / power)).astype(x.real.dtype)
 

@@ -124,37 +124,76 @@ def test_looking_for_such_parameters_calls_no_hook():
     scale, seen = xg.tensor(2.0, requires_grad=True), []
     a = scale * np.eye(3)
     a.register_hook(seen.append)
-    with pytest.raises(xg.GradientError):  # the gradient of `a` itself is not known
-        a.retain_grad()
-        matrix_function(xg, a, xg.exp)[0, 1].backward()
     scale.register_hook(seen.append)
-    matrix_function(xg, scale * np.eye(3), xg.exp).sum().backward()
-    assert [x.item() for x in seen] == pytest.approx([3 * np.exp(2)])
+    (
+        matrix_function(xg, a, xg.exp) + matrix_function(xg, scale * np.eye(3), xg.exp)
+    ).sum().backward()
+    assert [x.shape for x in seen] == [(3, 3), ()]
+    assert seen[1].item() == pytest.approx(6 * np.exp(2))
 
 
-def rebuilt(a):
-    u, s, vh = la.svd(a, full_matrices=False)
-    return (u * s @ vh * normal(*a.shape)).sum()
+def rebuilt(xp, a, f=lambda s: s):
+    u, s, vh = xp.linalg.svd(a, full_matrices=False)
+    return (u * f(s) @ vh * normal(*a.shape)).sum().real
+
+
+def sliced_log(xp, a):
+    """Both cotangents are zero here, as log(1) = 0 and the vectors are the axes."""
+    w, v = xp.linalg.eigh(a)
+    return (v[0, :2] * v[1, :2] * xp.log(w[:2])).sum()
+
+
+def by_eig(xp, a):
+    w, v = xp.linalg.eig(a)
+    return (v * xp.log(w) @ xp.linalg.inv(v))[0, 1].real
+
+
+def hermitian_exp(xp, a):
+    w, v = xp.linalg.eigh(a)
+    return (v * xp.exp(w)[..., None, :] @ v.conj().mT * complex_normal(3, 3)).sum().real
+
+
+@pytest.mark.parametrize(
+    ("function", "a"),
+    [
+        (lambda xp, a: matrix_function(xp, a, xp.sqrt)[0, 1], with_eigenvalues(1, 1, 2)),
+        (lambda xp, a: matrix_function(xp, a, xp.log)[0, 1], np.eye(3)),
+        (lambda xp, a: matrix_function(xp, a, xp.sin)[0, 1], with_eigenvalues(0, 0, 2)),
+        (sliced_log, np.diag([1.0, 1, 3])),
+        (by_eig, np.diag([1.0, 1, 3])),
+        (hermitian_exp, np.stack([np.eye(3) + 0j, complex_normal(3, 3)])),
+        (rebuilt, np.eye(3)),
+        (rebuilt, np.zeros((2, 2))),
+        (rebuilt, of_rank(2, 4, 3)),
+        (rebuilt, of_rank(2, 3, 4, complex_normal)),
+        (lambda xp, a: rebuilt(xp, a, xp.sin), of_rank(1, 3, 3)),
+    ],
+)
+def test_a_matrix_function_at_repeated_values(function, a):
+    ours, reference = both(function)
+    step = 1e-5 * (complex_normal if a.dtype.kind == "c" else normal)(*a.shape, seed=4)
+    expected = (reference(a + step) - reference(a - step)) / 2
+    for gradient in (xg.grad(ours)(a), xg.vmap(xg.grad(ours))(np.stack([a, a + step]))[0]):
+        np.testing.assert_allclose(inner(gradient, step), expected, rtol=1e-5)
+    with pytest.raises(xg.GradientError, match="repeated"):  # a tangent cannot know what follows
+        xg.jvp(ours, (a,), (step,))
+    with pytest.raises(xg.GradientError, match="repeated"):
+        xg.grad(lambda a: inner(xg.grad(ours)(a), step))(a)
 
 
 @MODES
 @pytest.mark.parametrize(
     ("function", "a"),
     [
-        (lambda a: matrix_function(xg, a, xg.sqrt)[0, 1], with_eigenvalues(1, 1, 2)),
-        (lambda a: matrix_function(xg, a, xg.log)[0, 1], np.eye(3)),
-        (lambda a: matrix_function(xg, a, xg.sin)[0, 1], with_eigenvalues(0, 0, 2)),
+        (lambda a: matrix_function(xg, a, xg.sqrt)[0, 1], np.diag([0.0, 0, 2])),
+        (lambda a: matrix_function(xg, a, lambda w: (w - 1) * [1, 2, 3])[0, 1], np.eye(3)),
         (lambda a: la.eigh(a)[1][1, 0], with_eigenvalues(1, 1, 2)),
         (lambda a: la.eig(a)[1][0].real.sum(), np.eye(3)),
         (lambda a: la.eigvals(a).real.max(), np.eye(3, k=1)),
         (lambda a: la.eigvals(a).real.max(), np.array([[1.0, 1.0], [0.0, 1.0]])),
         (lambda p: np.roots(p).real.max(), np.poly([1.1, 1.1, 0.3])),
         (lambda a: la.qr(a)[0].sum(), of_rank(2, 4, 3)),
-        (lambda a: matrix_function(xg, a, xg.log)[0, 1], np.diag([1.0, 1, 2])),
-        (rebuilt, np.eye(3)),
-        (rebuilt, of_rank(2, 4, 3)),
-        (rebuilt, of_rank(2, 3, 4)),
-        (rebuilt, of_rank(1, 3, 3)),
+        (lambda a: sliced_log(xg, a) + sliced_log(xg, 2 * a - 1 * np.eye(3)), np.eye(3)),
     ],
 )
 def test_what_cannot_be_known_raises(function, a, mode):
@@ -162,11 +201,12 @@ def test_what_cannot_be_known_raises(function, a, mode):
         slope(mode, function, a)
 
 
-@pytest.mark.parametrize("outer", ["reverse", "forward"])
-def test_a_hessian_at_repeated_eigenvalues_raises(outer):
-    gradient = xg.grad(lambda a: (la.eigvalsh(a) ** 3).sum())
+def test_a_hessian_at_repeated_eigenvalues():
+    a, gradient = with_eigenvalues(1, 1, 2), xg.grad(lambda a: (la.eigvalsh(a + a.T) ** 3).sum())
+    exact = xg.hessian(lambda a: np.trace(np.linalg.matrix_power(a + a.T, 3)))(a)
+    np.testing.assert_allclose(xg.jacobian(gradient, mode="reverse")(a), exact, atol=1e-9)
     with pytest.raises(xg.GradientError, match="repeated"):
-        xg.jacobian(gradient, mode=outer)(with_eigenvalues(1, 1, 2))
+        xg.jacobian(gradient, mode="forward")(a)
 
 
 @pytest.mark.parametrize(
@@ -213,10 +253,12 @@ def test_a_norm_has_a_zero_gradient_at_zero(order):
 
 
 @MODES
-def test_a_norm_has_no_hessian_at_zero_unless_it_stays_there(mode):
+def test_a_p_norm_has_no_hessian_at_zero_unless_it_stays_there(mode):
     with pytest.raises(xg.GradientError, match="no second derivative"):
-        xg.jacobian(xg.grad(lambda x: la.vector_norm(x) ** 2), mode=mode)(np.zeros(2))
-    squares = xg.grad(lambda x: (la.vector_norm((x[:, None] - x)[..., None], axis=2) ** 2).sum())
+        xg.jacobian(xg.grad(lambda x: la.vector_norm(x, ord=3) ** 2), mode=mode)(np.zeros(2))
+    squares = xg.grad(
+        lambda x: (la.vector_norm((x[:, None] - x)[..., None], axis=2, ord=3) ** 2).sum()
+    )
     np.testing.assert_allclose(xg.jacobian(squares, mode=mode)(normal(2)), [[4, -4], [-4, 4]])
 
 
