@@ -16,6 +16,7 @@ LIMIT = 1 << 30  # for sizes that the kernels hold in 32 bits
 
 
 def _last(x: Array) -> Array:
+    """A view with the channel axis last. `_first` moves it back to axis 1."""
     return x.transpose(0, *range(2, x.ndim), 1)
 
 
