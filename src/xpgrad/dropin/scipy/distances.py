@@ -1,10 +1,11 @@
-"""`scipy.spatial.distance`. Where two points meet, the gradient of their distance is zero."""
+"""`scipy.spatial.distance`. The distance between two equal points has a gradient of zero."""
 
 import math
 from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.dropin.numpy.operands import array_of, concrete, deliver
 from xpgrad.dropin.scipy.linalg_solvers import rearranged
 from xpgrad.dropin.scipy.registry import Unsupported, original, replaces
@@ -25,10 +26,10 @@ ALIASES = {
 
 
 def _between(
-    u: Tensor, v: Tensor, points: Tensor, metric: Any, p: float = 2, w: Any = None, V: Any = None,
-    VI: Any = None,
+    u: Tensor, v: Tensor, points: Tensor, metric: Any, p: float = 2, w: ArrayLike = None,
+    V: ArrayLike = None, VI: ArrayLike = None,
 ) -> Tensor:  # fmt: skip
-    """The distances along the last axis. Some metrics take their scales from all the `points`."""
+    """The distances between `u` and `v` on the last axis. `points` gives default (co)variances."""
 
     def total(terms: Tensor) -> Tensor:
         return (terms if w is None else terms * array_of(w)).sum(-1)
@@ -60,7 +61,7 @@ def _between(
                 count = u.shape[-1] if w is None else array_of(w).sum()
                 u, v = (x - total(x)[..., None] / count for x in (u, v))
             distance = 1 - total(u * v) / sqrt(total(square(u)) * total(square(v)))
-            return distance + (distance.clip(0, 2) - distance).detach()  # rounding may overshoot
+            return distance + (distance.clip(0, 2) - distance).detach()  # clip the value only
         case "seuclidean":
             return sqrt(
                 total(square(u - v) / (points.var(0, ddof=1) if V is None else array_of(V)))
@@ -73,7 +74,7 @@ def _between(
     raise Unsupported(f"metric={metric!r}")
 
 
-def _points(x: Any) -> Tensor:
+def _points(x: ArrayLike) -> Tensor:
     x = array_of(x)
     if x.ndim != 2 or x.dtype.kind == "c":
         raise ValueError(
@@ -83,7 +84,9 @@ def _points(x: Any) -> Tensor:
 
 
 @scipy_distance
-def cdist(XA: Any, XB: Any, metric: Any = "euclidean", *, out: Any = None, **options: Any) -> Any:
+def cdist(
+    XA: ArrayLike, XB: ArrayLike, metric: Any = "euclidean", *, out: Any = None, **options: Any
+) -> Any:
     a, b = _points(XA), _points(XB)
     if a.shape[1] != b.shape[1]:
         raise ValueError(f"XA and XB need the same number of columns, not {a.shape} and {b.shape}.")
@@ -91,14 +94,14 @@ def cdist(XA: Any, XB: Any, metric: Any = "euclidean", *, out: Any = None, **opt
 
 
 @scipy_distance
-def pdist(X: Any, metric: Any = "euclidean", *, out: Any = None, **options: Any) -> Any:
+def pdist(X: ArrayLike, metric: Any = "euclidean", *, out: Any = None, **options: Any) -> Any:
     x = _points(X)
     first, second = np.triu_indices(len(x), 1)
     return deliver(_between(x[first], x[second], x, metric, **options), out)
 
 
 @scipy_distance
-def squareform(X: Any, force: str = "no", checks: bool = True) -> Tensor:
+def squareform(X: ArrayLike, force: str = "no", checks: bool = True) -> Tensor:
     x, routine = array_of(X), original("spatial.distance", "squareform")
     if checks and x.ndim == 2:
         routine(concrete(x, "squareform with checks=True"), force)

@@ -1,4 +1,4 @@
-"""`scipy.linalg`: factorizations. Where there is a choice, of pivots or of signs, it is SciPy's."""
+"""The factorizations of `scipy.linalg`. Pivots, signs and orders are taken from SciPy's result."""
 
 import inspect
 import math
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import ArrayLike
 from xpgrad.dropin.numpy.linalg import adjoint, has_real_spectrum, hermitian
 from xpgrad.dropin.scipy.linalg_functions import refuse_branch_point, solve_sylvester
 from xpgrad.dropin.scipy.linalg_solvers import at_least, row_order, scipy_linalg, solve_triangular
@@ -29,24 +30,24 @@ from xpgrad.tensors.tensor import Tensor, wrap
 
 @scipy_linalg
 def cholesky(
-    a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+    a: ArrayLike, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> Tensor:
     return linalg.cholesky(at_least(2, operands("cholesky", check_finite, a)[0]), upper=not lower)
 
 
 @scipy_linalg
 def cho_factor(
-    a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+    a: ArrayLike, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> tuple[Tensor, bool]:
     a = at_least(2, operands("cho_factor", check_finite, a)[0])
     factor = linalg.cholesky(a, upper=not lower)
-    if scipy_version() < (1, 18):  # which leaves the other triangle as it was
+    if scipy_version() < (1, 18):  # older releases keep the input in the unused triangle
         factor = factor + (triu(a, 1) if lower else tril(a, -1))
     return factor, lower
 
 
 def _unpivoted_lu(a: Tensor) -> Tensor:
-    """Both factors in one matrix. Halving keeps the work in a few large products."""
+    """L and U in one matrix. Recursing on halves puts most of the work in large products."""
     k = min(a.shape[-2:])
     if k <= 1:
         pivot = a[..., :1, :1]
@@ -66,7 +67,9 @@ def _lu_in_order(a: Tensor, order: Tensor) -> Tensor:
 
 
 @scipy_linalg
-def lu_factor(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> tuple[Tensor, ...]:
+def lu_factor(
+    a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True
+) -> tuple[Tensor, ...]:
     (a,) = operands("lu_factor", check_finite, a)
     pivots = for_each_example(lambda a: original("linalg", "lu_factor")(a, False, False)[1], a)
     return _lu_in_order(a, for_each_example(partial(row_order, size=a.shape[-2]), pivots)), pivots
@@ -74,7 +77,7 @@ def lu_factor(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> t
 
 @scipy_linalg
 def lu(
-    a: Any, permute_l: bool = False, overwrite_a: bool = False, check_finite: bool = True,
+    a: ArrayLike, permute_l: bool = False, overwrite_a: bool = False, check_finite: bool = True,
     p_indices: bool = False,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     a = linalg.check_matrix(operands("lu", check_finite, a)[0], "lu")
@@ -89,7 +92,7 @@ def lu(
 
 @scipy_linalg
 def qr(
-    a: Any, overwrite_a: bool = False, lwork: Any = None, mode: str = "full",
+    a: ArrayLike, overwrite_a: bool = False, lwork: int | None = None, mode: str = "full",
     pivoting: bool = False, check_finite: bool = True,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     if mode == "raw":
@@ -108,7 +111,7 @@ def qr(
 
 @scipy_linalg
 def svd(
-    a: Any, full_matrices: bool = True, compute_uv: bool = True, overwrite_a: bool = False,
+    a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True, overwrite_a: bool = False,
     check_finite: bool = True, lapack_driver: str = "gesdd",
 ) -> Any:  # fmt: skip
     if not compute_uv:
@@ -122,18 +125,21 @@ def svd(
             lambda a: routine(a, full_matrices, lapack_driver=lapack_driver)[part], a
         )
 
-    if lapack_driver != "gesdd":  # which NumPy uses too
-        u, vh = _turned_to(scipys(0), u), +adjoint(_turned_to(adjoint(scipys(2)), adjoint(vh)))
+    if lapack_driver != "gesdd":  # our own svd uses gesdd, and another driver may flip signs
+        u, vh = (
+            _aligned_with(scipys(0), u),
+            +adjoint(_aligned_with(adjoint(scipys(2)), adjoint(vh))),
+        )
     return u, s, vh
 
 
 @scipy_linalg
-def svdvals(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Tensor:
+def svdvals(a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True) -> Tensor:
     return linalg.svdvals(operands("svdvals", check_finite, a)[0])
 
 
 @scipy_linalg
-def polar(a: Any, side: str = "right") -> tuple[Tensor, Tensor]:
+def polar(a: ArrayLike, side: str = "right") -> tuple[Tensor, Tensor]:
     if side not in ("right", "left"):
         raise ValueError(f'side must be "right" or "left", not {side!r}.')
     (a,) = operands("polar", True, a)
@@ -154,21 +160,21 @@ def _unitary_factor(a: Tensor) -> Tensor:
     return with_rule(lambda a: original("linalg", "polar")(a)[0], rule, a)
 
 
-def _turned_to(wanted: Tensor, vectors: Tensor, metric: Tensor | None = None) -> Tensor:
-    """Our orthonormal vectors, with the signs and the basis that another routine has chosen."""
+def _aligned_with(wanted: Tensor, vectors: Tensor, metric: Tensor | None = None) -> Tensor:
+    """Flip or rotate our orthonormal `vectors` to equal SciPy's `wanted`, keeping derivatives."""
     weighted = wanted if metric is None else metric.detach() @ wanted
     overlaps = adjoint(vectors.detach()) @ weighted
     overlaps = where(abs(overlaps) < math.sqrt(np.finfo(vectors.dtype).eps), 0, overlaps)
     if not overlaps.size:
         return vectors @ overlaps
-    # Where only the sign differs, pick the vector: a product would bring in the others' tangents.
+    # If only the sign differs, index the vector: a product would read the other vectors' tangents.
     nearest = abs(overlaps).argmax(-2, keepdims=True)
     signed = take_along_axis(vectors, nearest) * take_along_axis(overlaps, nearest, -2)
     return where((overlaps != 0).sum(-2, keepdims=True) == 1, signed, vectors @ overlaps)
 
 
 def _chosen(values: Tensor, by_index: Any, by_value: Any) -> Any:
-    """The index of the wanted eigenvalues."""
+    """An index that selects eigenvalues as `subset_by_index` or `subset_by_value` asks."""
     if by_index is not None and by_value is not None:
         raise ValueError("Choose the eigenvalues by index or by value, not both.")
     if by_index is not None:
@@ -184,7 +190,7 @@ def _chosen(values: Tensor, by_index: Any, by_value: Any) -> Any:
 
 
 def _eigenpairs(a: Tensor, finish: Any, *choices: Any) -> Any:
-    """The chosen eigenvalues and, unless `finish` is None, what it makes of the vectors."""
+    """The selected eigenvalues and, unless `finish` is None, `finish(eigenvectors)`."""
     values, vectors = eigh_svd.eigh(a._share(), lower=True)
     wanted = +(values := wrap(values).real)[_chosen(values, *choices)]
     return wanted if finish is None else (wanted, finish(wrap(vectors)))
@@ -192,7 +198,7 @@ def _eigenpairs(a: Tensor, finish: Any, *choices: Any) -> Any:
 
 @scipy_linalg
 def eigh(
-    a: Any, b: Any = None, *, lower: bool = True, eigvals_only: bool = False,
+    a: ArrayLike, b: ArrayLike = None, *, lower: bool = True, eigvals_only: bool = False,
     overwrite_a: bool = False, overwrite_b: bool = False, type: int = 1, check_finite: bool = True,
     subset_by_index: Any = None, subset_by_value: Any = None, driver: str | None = None,
 ) -> Any:  # fmt: skip
@@ -210,20 +216,21 @@ def eigh(
             vectors = linalg.solve_triangular(adjoint(low), vectors, upper=True)
         options = {"subset_by_index": subset_by_index, "subset_by_value": subset_by_value}
         routine = partial(original("linalg", "eigh"), lower=lower, driver=driver, **options)
-        return _turned_to(for_each_example(lambda *x: routine(*x)[1], *given), vectors, *metric)
+        return _aligned_with(for_each_example(lambda *x: routine(*x)[1], *given), vectors, *metric)
 
     return _eigenpairs(a, None if eigvals_only else as_scipys, subset_by_index, subset_by_value)
 
 
 @scipy_linalg
-def eigvalsh(a: Any, b: Any = None, **options: Any) -> Tensor:
+def eigvalsh(a: ArrayLike, b: ArrayLike = None, **options: Any) -> Tensor:
     return eigh(a, b, eigvals_only=True, **options)
 
 
 @scipy_linalg
 def eigh_tridiagonal(
-    d: Any, e: Any, eigvals_only: bool = False, select: Any = "a", select_range: Any = None,
-    check_finite: bool = True, tol: float = 0.0, lapack_driver: str = "auto",
+    d: ArrayLike, e: ArrayLike, eigvals_only: bool = False, select: Any = "a",
+    select_range: Any = None, check_finite: bool = True, tol: float = 0.0,
+    lapack_driver: str = "auto",
 ) -> Any:  # fmt: skip
     d, e = operands("eigh_tridiagonal", check_finite, d, e)
     if d.ndim > 1:
@@ -236,21 +243,22 @@ def eigh_tridiagonal(
     def as_scipys(vectors: Tensor) -> Tensor:
         options = (False, select, select_range, False, tol, lapack_driver)
         routine = original("linalg", "eigh_tridiagonal")
-        return _turned_to(for_each_example(lambda *x: routine(*x, *options)[1], d, e), vectors)
+        return _aligned_with(for_each_example(lambda *x: routine(*x, *options)[1], d, e), vectors)
 
     choices = (select_range if kind == by else None for by in "iv")
     return _eigenpairs(hermitian(a, True, "eigh"), None if eigvals_only else as_scipys, *choices)
 
 
 @scipy_linalg
-def eigvalsh_tridiagonal(d: Any, e: Any, *args: Any, **options: Any) -> Tensor:
+def eigvalsh_tridiagonal(d: ArrayLike, e: ArrayLike, *args: Any, **options: Any) -> Tensor:
     return eigh_tridiagonal(d, e, True, *args, **options)
 
 
 @scipy_linalg
 def eig(
-    a: Any, b: Any = None, left: bool = False, right: bool = True, overwrite_a: bool = False,
-    overwrite_b: bool = False, check_finite: bool = True, homogeneous_eigvals: bool = False,
+    a: ArrayLike, b: ArrayLike = None, left: bool = False, right: bool = True,
+    overwrite_a: bool = False, overwrite_b: bool = False, check_finite: bool = True,
+    homogeneous_eigvals: bool = False,
 ) -> Any:  # fmt: skip
     if left or homogeneous_eigvals:
         raise Unsupported("left=True or homogeneous_eigvals=True")
@@ -270,7 +278,7 @@ def eig(
 
 
 def _matching(wanted: Any, found: Any) -> np.ndarray:
-    """For each wanted value, the place of the nearest one that is still free."""
+    """Match each `wanted` value to the nearest unmatched `found` value, and return the indices."""
     order = np.empty(wanted.shape, np.int64)
     for place in np.ndindex(wanted.shape):
         distances = abs(found[place[:-1]] - wanted[place])
@@ -280,7 +288,7 @@ def _matching(wanted: Any, found: Any) -> np.ndarray:
 
 
 @scipy_linalg
-def eigvals(a: Any, b: Any = None, *args: Any, **options: Any) -> Tensor:
+def eigvals(a: ArrayLike, b: ArrayLike = None, *args: Any, **options: Any) -> Tensor:
     """The options are bound by SciPy's signature, since their order changed in 1.18."""
     given = inspect.signature(original("linalg", "eigvals")).bind(a, b, *args, **options)
     return eig(right=False, **given.arguments)
