@@ -2,7 +2,7 @@
 
 LAPACK promises no sign or phase of an eigenvector or singular vector, no basis for a repeated
 value, and no order of a general matrix's eigenvalues. They differ between CPUs, and can jump when
-the matrix changes by a rounding error. Here they jump whenever the values change in any bit, so a
+the matrix changes by a rounding error. Here they jump whenever a value changes in float32, so a
 test that leans on them fails on every machine.
 """
 
@@ -16,7 +16,9 @@ import scipy.linalg
 
 
 def _generator(values):
-    return np.random.default_rng(zlib.crc32(values.tobytes()))
+    """Rounded, since NumPy and SciPy bring separate builds of LAPACK, whose last bits differ."""
+    with np.errstate(all="ignore"):
+        return np.random.default_rng(zlib.crc32(values.astype(np.complex64).tobytes()))
 
 
 def _unitary(values, dtype):
