@@ -19,6 +19,7 @@ from xpgrad.core.dtypes import (
 from xpgrad.core.errors import CaptureError, DeviceError, FormatError, GradientError, ShapeError
 from xpgrad.tensors import Tensor
 from xpgrad.tensors.functions.creation import *
+from xpgrad.transforms.custom_root import custom_root
 from xpgrad.transforms.custom_vjp import *
 from xpgrad.tensors.functions.dlpack import *
 from xpgrad.tensors.functions.elementwise import *

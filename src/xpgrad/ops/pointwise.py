@@ -15,7 +15,7 @@ from functools import reduce
 from typing import Any
 
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import Array, Namespace, Value, is_number, shape_of
+from xpgrad.core.boxes import Array, Box, Namespace, Value, is_number, shape_of
 from xpgrad.core.dtypes import DType, dtype_of, native_dtype
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.op import Op, Parents
@@ -255,6 +255,8 @@ def cast(x: Value, dtype: DType) -> Value:
     """`x` in another dtype. A complex number loses its imaginary part."""
     if dtype_of(x) == dtype:
         return x
+    if dtype.kind in "iu" and dtype_of(x).kind == "f" and isinstance(x, Box) and x.trace.level >= 0:
+        return convert(trunc(x), dtype=dtype)  # a solver that watches for jumps must see this one
     return convert(x if dtypes.is_inexact(dtype) else stop_gradient(x), dtype=dtype)
 
 

@@ -453,7 +453,8 @@ class Tensor:
         return complex(to_python.only_element(to_python.constant(self, "complex()"), "complex()"))
 
     def __int__(self) -> int:
-        return int(to_python.only_element(self._constant(), "int()"))
+        whole = functions.trunc(self) if self.dtype.kind == "f" else self._constant()
+        return int(to_python.only_element(whole, "int()"))
 
     def __round__(self, ndigits: int | None = None) -> Any:
         return int(functions.round(self)) if ndigits is None else functions.round(self, ndigits)

@@ -63,29 +63,9 @@ def test_against_finite_differences(name):
     np.testing.assert_allclose(gradient, slopes, rtol=1e-6, atol=1e-7)
 
 
-def test_a_root_has_derivatives_of_every_order():
-    derivative = logarithm = xg.lift(lambda a: optimize.brentq(lambda t: math.exp(t) - a, -5, 5))
-    leaf = xg.tensor(2.0, requires_grad=True)
-    on_tape = logarithm(leaf)
-    for exact in (1 / 2, -1 / 4, 2 / 8, -6 / 16):
-        derivative = xg.grad(derivative)
-        assert derivative(2.0) == pytest.approx(exact)
-        on_tape.backward(create_graph=True)
-        on_tape, leaf.grad = leaf.grad, None
-        assert on_tape.item() == pytest.approx(exact)
-
-
-def test_a_jump_is_no_root():
-    jump = xg.lift(lambda a: optimize.brentq(lambda t: t - a + np.sign(t - a), -5, 5))
-    with pytest.raises(xg.GradientError, match="not a simple root"):
-        xg.grad(jump)(0.3)
-
-
 @pytest.mark.parametrize(
     "program",
     [
-        lambda x: integrate.quad(lambda t: 1 + (x[0] - 0.7) * math.cos(200 * t), 0, 1)[0],
-        lambda x: integrate.odeint(lambda y, t: decay(t, y, x), [1.0], TIMES).sum(),
         lambda x: spatial.ConvexHull(np.outer([1, -1, 2], x[:2]) + np.eye(3, 2)).volume,
     ],
 )

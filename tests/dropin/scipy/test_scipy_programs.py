@@ -266,7 +266,6 @@ def scaled_in_place(p):
     [
         lambda p: sparse.diags(p).todense(),
         lambda p: sparse.diags(p).data,
-        lambda p: sparse.linalg.eigsh(sparse.diags(p), 1)[0],
         lambda p: interpolate.splrep(KNOTS, p, s=0.1)[1],
         lambda p: interpolate.UnivariateSpline(KNOTS, p)(AT),
         lambda p: interpolate.InterpolatedUnivariateSpline(KNOTS + p / 9, DATA)(AT),

@@ -77,7 +77,9 @@ def _complex(*args: Any, **kwargs: Any) -> Any:
 
 @substitutes(round)
 def _round(number: Any, ndigits: int | None = None) -> Any:
-    return round(concrete_value(shadow_or_self(number)), ndigits)
+    if isinstance(number := shadow_or_self(number), Tensor):
+        np.round(number, ndigits or 0)  # a solver learns from this op where the result jumps
+    return round(concrete_value(number), ndigits)
 
 
 @substitutes(pow)

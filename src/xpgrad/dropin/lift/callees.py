@@ -31,7 +31,6 @@ from xpgrad.dropin.lift.opaque_calls import (
     substituted,
     unfollowed,
 )
-from xpgrad.dropin.lift.root_calls import find_root, is_root_finder
 from xpgrad.dropin.numpy.protocols import is_known
 from xpgrad.dropin.shadows import SHADOWS, find_tensors, shadow_or_self
 from xpgrad.dropin.unwrapping import ATOMS, CONTAINERS
@@ -167,8 +166,6 @@ def _python_function(function: Any) -> Function:
         return functools.partial(numpy_calls.call, function)
     if package == "numpy" and function.__module__.startswith("numpy.testing"):
         return functools.partial(call_showing, function)
-    if package == "scipy" and is_root_finder(function):
-        return functools.partial(find_root, function)
     if package in ("numpy", "scipy"):
         return functools.partial(_call_library, function)
     return rewrite(function) if should_rewrite(function) else unfollowed(function, package)
@@ -290,5 +287,10 @@ def _call_library(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """NumPy's and SciPy's Python functions need no hooks for plain arguments."""
     if _is_inert((*args, *kwargs.values())):
         return function(*args, **kwargs)
+    if package_of(function) == "scipy":
+        from xpgrad.dropin.scipy.solvers import solver_for
+
+        if (solver := solver_for(function)) is not None:
+            return solver(*args, **kwargs)
     result = substituted(function, args, kwargs)
     return rewrite(function)(*args, **kwargs) if result is NotImplemented else result

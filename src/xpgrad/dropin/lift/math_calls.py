@@ -69,6 +69,8 @@ def _substitute(module: ModuleType, name: str) -> None:
         args, tensors = find_tensors(args)
         if not tensors and not kwargs:
             return original(*args, **kwargs)
+        if name in ("ceil", "floor", "trunc"):  # as ops, so that a solver sees where they jump
+            args = (getattr(np, name)(*args),)
         if name in _PIECEWISE_CONSTANT or all(map(has_numbers, tensors)):
             # math's own function raises the domain errors.
             exact = original(

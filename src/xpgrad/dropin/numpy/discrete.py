@@ -13,8 +13,9 @@ from xpgrad.core.devices import default_device
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import sticky
 from xpgrad.dropin.numpy.elementwise import isclose
-from xpgrad.dropin.numpy.operands import concrete, from_host, map_tensors
+from xpgrad.dropin.numpy.operands import array_of, concrete, from_host, map_tensors
 from xpgrad.dropin.numpy.registry import implements, name_of
+from xpgrad.tensors.functions.selection import searchsorted
 from xpgrad.tensors.layout import places_in_cell
 from xpgrad.tensors.tensor import Tensor
 from xpgrad.tensors.to_python import is_followed
@@ -39,7 +40,7 @@ def _on_shapes(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 ON_VALUES: tuple[Any, ...] = (
     np.argpartition, np.argwhere, np.array2string, np.array_equiv, np.array_repr,
-    np.array_str, np.digitize, np.flatnonzero, np.ix_, np.lexsort, np.min_scalar_type, np.packbits,
+    np.array_str, np.flatnonzero, np.ix_, np.lexsort, np.min_scalar_type, np.packbits,
     np.ravel_multi_index, np.unpackbits, np.unravel_index,
 )  # fmt: skip
 ON_SHAPES: tuple[Any, ...] = (
@@ -52,6 +53,13 @@ for _function in ON_VALUES:
     implements(_function)(partial(_on_values, _function))
 for _function in ON_SHAPES:
     implements(_function)(partial(_on_shapes, _function))
+
+
+@implements(np.digitize)
+def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Tensor:
+    found = _on_values(np.digitize, x, bins, right)
+    searchsorted(np.sort(array_of(bins)), array_of(x))  # this op shows a solver where it jumps
+    return found
 
 
 @implements(np.array_equal)

@@ -1,0 +1,229 @@
+"""Run one of SciPy's solvers on plain numbers, and find the rule that differentiates its answer."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core.boxes import Box, Value
+from xpgrad.core.dtypes import is_inexact
+from xpgrad.core.errors import GradientError
+from xpgrad.core.sticky_errors import explain_nan, sticky
+from xpgrad.dropin.numpy.operands import array_of, concrete
+from xpgrad.dropin.scipy.registry import Function, original, substitute_for
+from xpgrad.dropin.scipy.solvers.watching import Branch, logging_branches
+from xpgrad.dropin.scipy.traced_sparse import as_traced, holds_traced_sparse, is_any_sparse
+from xpgrad.dropin.shadows import find_tensors, shadow_or_self
+from xpgrad.dropin.unwrapping import ATOMS, concrete_value, has_numbers
+from xpgrad.ops.checks import refuse_where
+from xpgrad.ops.pointwise import Unpromoted, not_equal, where
+from xpgrad.tensors import registry
+from xpgrad.tensors.tensor import Tensor, apply, wrap
+from xpgrad.tensors.to_python import is_followed
+
+Rule = Callable[["SolverCall"], Any]
+
+RULES: dict[str, tuple[str, Rule]] = {}  # by the solver's name: its package, and its rule
+
+# A function of SciPy's that has one of these parameters iterates until it meets a tolerance.
+_ITERATION_LIMITS = {"maxiter", "max_iter", "maxfun", "max_nodes", "maxlevel", "max_subdivisions"}
+_OTHER_ITERATIONS = {"OdeSolver.__init__", "fmin_slsqp", "kmeans", "nsum", "quadratic_assignment"}
+_PASSED_ON = ("args", "kwargs")  # SciPy only hands these to the callbacks
+_CONSTRAINTS = ("Bounds", "LinearConstraint", "NonlinearConstraint")
+
+
+def rule(package: str, *names: str) -> Callable[[Rule], Rule]:
+    """Register the rule for its namesake, or for these names, in a package of SciPy."""
+
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names or [function.__name__], (f"scipy.{package}", function)))
+        return function
+
+    return register
+
+
+@functools.lru_cache(maxsize=4096)
+def solver_for(function: Function) -> Function | None:
+    """What lifted code calls in place of a Python function of SciPy's, if that is a solver."""
+    package, found = RULES.get(function.__qualname__, ("", None))
+    if found is None or not str(function.__module__).startswith(package):
+        is_iteration = not _ITERATION_LIMITS.isdisjoint(inspect.signature(function).parameters)
+        if not (is_iteration or function.__qualname__ in _OTHER_ITERATIONS):
+            return None
+        if substitute_for(function) is not None:
+            return None
+        found = None
+    return lambda *args, **kwargs: (found or SolverCall.solve)(
+        SolverCall(function, args, kwargs, has_rule=found is not None)
+    )
+
+
+class SolverCall:
+    """One call of a solver. `call[name]` is an argument as the user gave it, or its default."""
+
+    def __init__(self, solver: Function, args: Any, kwargs: dict[str, Any], has_rule: bool) -> None:
+        self.solver, self.name, self.has_rule = solver, solver.__qualname__, has_rule
+        self.bound = inspect.signature(solver).bind(*args, **kwargs)
+        self.source: Tensor | None = None  # a traced value that SciPy was to get, if there is one
+
+    def __getitem__(self, key: str | int) -> Any:
+        return self.get(list(self.bound.signature.parameters)[key] if type(key) is int else key)
+
+    def get(self, name: Any, default: Any = None) -> Any:
+        """The argument, also from `**options`. This solver need not have such a parameter."""
+        given, parameters = self.bound.arguments, self.bound.signature.parameters
+        if name in parameters and parameters[name].kind is not inspect.Parameter.VAR_KEYWORD:
+            item = given.get(name, parameters[name].default)
+        else:
+            item = self.bound.kwargs.get(name)
+        return default if item is None else find_tensors(item)[0]
+
+    def callback(self, function: Function | None = None, args: Any = None) -> Function:
+        """The first argument, or `function`, lifted and with the call's `args` filled in."""
+        lifted = registry.lifted(self[0] if function is None else function)
+        args = self.bound.arguments.get("args", ()) if args is None else args
+        args = args if isinstance(args, tuple) else () if args is None else (args,)
+        return lambda *first, **kwargs: lifted(*first, *args, **kwargs)
+
+    def solve(self, **changes: Any) -> Any:
+        """SciPy's own answer, from the plain numbers of every argument and callback result."""
+        arguments = self.bound.arguments | changes
+        for name, item in arguments.items():
+            is_options = self.bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+            if is_options or name not in _PASSED_ON or not self.has_rule:
+                arguments[name] = self.plain(item)
+        bound = inspect.BoundArguments(self.bound.signature, arguments)
+        with logging_branches(None):  # the trial points of this solver say nothing to an outer one
+            return self.solver(*bound.args, **bound.kwargs)
+
+    def plain(self, item: Any) -> Any:
+        """The argument with plain numbers in place of tensors. Sets `source` on finding one."""
+        if type(item) in ATOMS or isinstance(item, type):
+            return item
+        if isinstance(item := shadow_or_self(item), Tensor):
+            return self._numbers(item)
+        if type(item) in (tuple, list):
+            return type(item)(map(self.plain, item))
+        if type(item) is dict:
+            return {k: x if k in _PASSED_ON else self.plain(x) for k, x in item.items()}
+        if type(item) is np.ndarray:
+            return self.plain(item.tolist()) if item.dtype == object else item
+        return self._plain_object(item)
+
+    def _plain_object(self, item: Any) -> Any:
+        if is_any_sparse(item) and holds_traced_sparse(item):
+            matrix = as_traced(item)
+            return matrix.kind(matrix.holding(self.plain(matrix.values)))
+        if is_operator(item):
+            there, back = self.plain(item.matvec), self.plain(item.rmatvec)
+            return original("sparse.linalg", "LinearOperator")(
+                item.shape, there, back, dtype=item.dtype
+            )
+        if type(item).__name__ in _CONSTRAINTS:
+            item = copy.copy(item)
+            vars(item).update(self.plain(vars(item)))
+        return _PlainCallback(item, self) if callable(item) else item
+
+    def _numbers(self, x: Tensor) -> Any:
+        if is_followed(x) and has_numbers(x):
+            if not self.has_rule:
+                raise self.refusal("it iterates until traced values meet a tolerance")
+            self.source = x.copy()
+        return concrete_value(x)
+
+    def note_branches(self, branches: Sequence[Branch]) -> None:
+        """A callback that returns plain numbers may still have switched on a traced value."""
+        for x in (x for branch in branches for x in branch.args if isinstance(x, Box)):
+            self.source = wrap(x) if self.source is None else self.source
+
+    def refusal(self, reason: str) -> GradientError:
+        message = (
+            f"SciPy's {self.name} cannot be differentiated: {reason}. Use a solver that has a rule "
+            "(docs/solvers.md lists them), or state the derivative with xg.custom_root or "
+            "xg.custom_vjp."
+        )
+        return sticky(GradientError(message))
+
+
+class _PlainCallback:
+    """A user's function that returns plain numbers. It has the function's other attributes."""
+
+    def __init__(self, function: Function, call: SolverCall) -> None:
+        self.__wrapped__, self._lifted, self._call = function, registry.lifted(function), call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call.plain(self._lifted(*args, **kwargs))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker process gets the bare function. A traced value in it cannot be pickled."""
+        return copy.copy, (self.__wrapped__,)
+
+
+def is_operator(item: Any) -> bool:
+    return any(kind.__name__ == "LinearOperator" for kind in type(item).__mro__)
+
+
+def tensor_of(item: Any) -> Tensor:
+    """An argument or a callback's result as a floating-point tensor of its own."""
+    x = item if type(item) is Tensor else array_of(find_tensors(item)[0])
+    return wrap(x._share()) if is_inexact(x.dtype) else x.astype(np.float64)
+
+
+def numbers_of(item: Any) -> np.ndarray:
+    return np.array(concrete(tensor_of(item), "A solver"))
+
+
+def traced_like(value: Any, source: Tensor) -> Tensor:
+    """The value as a tensor that the traces of `source` follow, with a derivative of zero."""
+    value, source = tensor_of(value), source.real.reshape(-1)[:1].sum()
+    return apply(where, True, value, source.astype(value.real.dtype))
+
+
+class _Undefined(Unpromoted):
+    """The identity, with a derivative that raises if it is needed."""
+
+    def vjp(self, g: Value, saved: Any, parents: Any, /, **params: Any) -> list[Value]:
+        refuse_where(not_equal(g, 0), params["reason"])
+        return [None]
+
+    def jvp(self, tangents: list[Value], values: Any, /, **params: Any) -> Value:
+        explain_nan(GradientError(params["reason"]))
+        return float("nan") * np.ones(())
+
+
+_undefined = _Undefined("undefined_derivative", 1, kernel=lambda xp, x, reason: x)
+
+
+def undefined(value: Any, source: Tensor, reason: str) -> Any:
+    """A by-product that depends on `source` in an unknown way, and must not pass as a constant."""
+    if not isinstance(value, Tensor | np.ndarray | float) or np.result_type(value).kind not in "fc":
+        return value
+    return apply(_undefined, traced_like(value, source), reason=reason)
+
+
+def with_fields(found: Any, source: Tensor, **fields: Any) -> Any:
+    """SciPy's result object with these fields traced, and its other floats `undefined`."""
+    found = copy.copy(found)
+    items = found if isinstance(found, dict) else vars(found)
+    for name, item in items.items():
+        reason = f"The field `{name}` of a solver's result has no derivative. Compute it from `x`."
+        items[name] = fields[name] if name in fields else undefined(item, source, reason)
+    return found
+
+
+def with_items(found: Any, *leading: Any) -> Any:
+    """`with_fields` for a solver that returns its answer alone, or first in a tuple."""
+    if type(found) is not tuple:
+        return leading[0]
+    source, reason = leading[0], "This part of a solver's full output has no derivative."
+    rest = [
+        with_fields(item, source) if isinstance(item, dict) else undefined(item, source, reason)
+        for item in found[len(leading) :]
+    ]
+    return (*leading, *rest)
