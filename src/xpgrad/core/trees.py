@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 Tree: TypeAlias = Any
+BRANCHES = (tuple, list, dict)  # tested by type: `isinstance` would ask a tensor for `__class__`
 
 
 def _never(node: Tree) -> bool:
@@ -19,16 +20,16 @@ def tree_map(
     """Apply `function` to each leaf, and to the matching items of the other trees."""
     if tree is None and not is_leaf(tree):
         return None
-    if not isinstance(tree, tuple | list | dict) or is_leaf(tree):
+    if not issubclass(type(tree), BRANCHES) or is_leaf(tree):
         return function(tree, *others)
     for other in others:
         if not _alike(tree, other):
             raise ValueError(f"Expected {_outline(tree)}, but got {_outline(other)}.")
     keys = tree if isinstance(tree, dict) else range(len(tree))
-    children = [
-        tree_map(function, tree[key], *(other[key] for other in others), is_leaf=is_leaf)
-        for key in keys
-    ]
+    children = []
+    for key in keys:
+        matching = [other[key] for other in others] if others else ()
+        children.append(tree_map(function, tree[key], *matching, is_leaf=is_leaf))
     if isinstance(tree, dict):
         return dict(zip(tree, children, strict=True))
     if hasattr(tree, "_fields"):
@@ -37,8 +38,11 @@ def tree_map(
 
 
 def tree_leaves(tree: Tree) -> list[Any]:
+    if not issubclass(type(tree), BRANCHES):
+        return [] if tree is None else [tree]
     leaves: list[Any] = []
-    tree_map(leaves.append, tree)
+    for child in tree.values() if isinstance(tree, dict) else tree:
+        leaves += tree_leaves(child)
     return leaves
 
 

@@ -63,7 +63,7 @@ class _MirroredCell(Cell):
 
     def replace(self, value: Value, exclusive: bool = False) -> None:
         super().replace(value, exclusive)
-        if (root := self.root()) is None or (source := _host_numbers(value)) is None:
+        if (root := self.root()) is None or (source := host_numbers(value)) is None:
             return
         target, (path, indices) = root.ravel("K").reshape(source.shape), self.written
         for step in path:
@@ -71,18 +71,19 @@ class _MirroredCell(Cell):
                 indices = ()  # a write to that copy would be lost, so all of `target` is written
                 break
             target, source = step.take(np, target), step.take(np, source)
-        key: Any = (*map(_host_numbers, indices), ...)
+        key: Any = (*map(host_numbers, indices), ...)
         target[key] = source[key]
 
 
-def _host_numbers(value: Value) -> Any:
+def host_numbers(value: Value) -> Any:
     """The ndarray in a value, or None. Under vmap it is the last example's, as after a loop."""
     examples = 0
     while isinstance(value, Box):
         examples, value = examples + isinstance(value, BatchBox), value.value
     if not isinstance(value, np.ndarray | np.generic) or not value.size:
         return None
-    return np.asarray(value)[(*[-1] * examples, ...)]
+    last: Any = (*[-1] * examples, ...)
+    return np.asarray(value)[last]
 
 
 class Shadow:
@@ -136,7 +137,7 @@ class Shadow:
         del SHADOWS[id(root)]
         cell: Any = self.tensor._cell
         cell.root, memory = lambda: None, root.ravel("K")
-        if (numbers := _host_numbers(value)) is not None:
+        if (numbers := host_numbers(value)) is not None:
             return np.array_equal(memory, numbers.ravel(), equal_nan=True)
         if self.tensor.device != host():
             memory[:] = np.ravel(to_device(innermost(value), host()))

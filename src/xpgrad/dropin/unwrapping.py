@@ -12,6 +12,7 @@ from xpgrad.autodiff.reverse import ReverseBox
 from xpgrad.core.boxes import Box, Value
 from xpgrad.core.devices import host
 from xpgrad.core.dtypes import dtype_of
+from xpgrad.core.trees import BRANCHES
 from xpgrad.ops.creation import to_device
 from xpgrad.ops.indexing import identity, reshape
 from xpgrad.ops.pointwise import cast, stop_gradient
@@ -51,12 +52,12 @@ def concrete_value(x: Any) -> Any:
     value = _undifferentiated(x._borrow())
     if not isinstance(value, np.ndarray | np.generic):
         value = x.numpy() if isinstance(value, Box) else to_device(value, host())
+    if x._is_weak_scalar:
+        return value.item()
     array = np.array(value)
     if array.ndim > 1:
         return arranged(array, strides_of(x))
-    if array.ndim or x._is_mutable:
-        return array
-    return array.item() if x._is_weak_scalar else array[()]
+    return array if array.ndim or x._is_mutable else array[()]
 
 
 def empty_example(x: Tensor) -> Any:
@@ -95,14 +96,15 @@ def like_operands(result: Any, operands: Sequence[Tensor]) -> Any:
     for x in operands:
         if is_real_tensor(x):
             return as_real(result, operands)
-    if type(result) is Tensor and is_traced(result):
+    value = result._cell.value if type(result) is Tensor else None
+    if isinstance(value, Box) and not value.trace.finished:
         return result
     return untraced_to_numpy(result, operands)
 
 
 def as_real(result: Any, operands: Sequence[object]) -> Any:
     """Mark the new tensors in a result as real ones: see `is_real_tensor`."""
-    for x in result if isinstance(result, tuple | list) else (result,):
+    for x in result if issubclass(type(result), BRANCHES) else (result,):
         if type(x) is Tensor and id(x) not in map(id, operands):
             x._is_real = True
     return result

@@ -1,7 +1,7 @@
 """What all transforms share: boxing the arguments, running the function, unboxing the results."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -43,15 +43,10 @@ def is_numbers(node: Any) -> bool:
 
 def lifted_for(function: Function, lift: bool, arguments: Tree) -> Function:
     """The function as a transform runs it: lifted, unless the caller's own code gave a tensor."""
-    if lift and (lifted_call.get() is not None or not _has_tensor(arguments)):
-        return registry.lifted(function)
-    return function
-
-
-def _has_tensor(tree: Tree) -> bool:
-    if isinstance(tree, tuple | list | dict):
-        return any(map(_has_tensor, tree.values() if isinstance(tree, dict) else tree))
-    return isinstance(tree, Tensor)
+    if lift and lifted_call.get() is None:
+        for leaf in tree_leaves(arguments):
+            lift = lift and not isinstance(leaf, Tensor)
+    return registry.lifted(function) if lift else function
 
 
 def _replaces_array(x: Tensor) -> bool:
@@ -184,12 +179,15 @@ def choose(
     function: Function, argnums: Argnums, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Function, tuple[Any, ...]]:
     """The call as a function of the arguments in `argnums` alone, and those arguments."""
-    wanted, count = list(argnums) if isinstance(argnums, Sequence) else [argnums], len(args)
+    wanted: Sequence[Any] = argnums if _is_several(argnums) else [argnums]
+    count = len(args)
     chosen = [i % count for i in wanted if -count <= i < count]
     if len(set(chosen)) < len(wanted):
         raise TypeError(f"argnums={argnums} does not pick from {count} positional arguments.")
 
     def of_chosen(*traced: Any) -> Any:
+        if len(args) == len(traced) == 1 and not kwargs:
+            return function(*traced)
         replaced = dict(zip(chosen, traced, strict=True))
         positional = (replaced.get(i) if i in replaced else untraced(x) for i, x in enumerate(args))
         return function(*positional, **{name: untraced(x) for name, x in kwargs.items()})
@@ -197,9 +195,13 @@ def choose(
     return of_chosen, tuple(args[i] for i in chosen)
 
 
+def _is_several(argnums: Argnums) -> TypeGuard[Sequence[int]]:
+    return type(argnums) is not int and isinstance(argnums, Sequence)
+
+
 def as_chosen(results: tuple[Any, ...], argnums: Argnums) -> Any:
     """One result for each chosen argument, without the tuple if `argnums` is one number."""
-    return results if isinstance(argnums, Sequence) else results[0]
+    return results if _is_several(argnums) else results[0]
 
 
 def push_forward(

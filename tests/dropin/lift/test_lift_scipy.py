@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from scipy import integrate, optimize, spatial, special, stats
+from scipy import integrate, linalg, optimize, spatial, special, stats
 
 import xpgrad as xg
 
@@ -72,3 +72,37 @@ def test_against_finite_differences(name):
 def test_other_compiled_routines_are_refused(program):
     with pytest.raises(xg.GradientError, match=r"test_lift_scipy\.py, line .*custom_vjp"):
         xg.grad(xg.lift(program))(START)
+
+
+def solved_in_place(x):
+    b = x * x
+    linalg.solve_banded((1, 1), np.outer([1, 5, 2], x), b, overwrite_b=True)
+    return b[0]
+
+
+def factored_in_place(x, order):
+    a = np.array(np.outer(x, x) + np.eye(3), order=order)
+    linalg.lu_factor(a, True)
+    return a[1].sum()
+
+
+@pytest.mark.parametrize(
+    "program",
+    [solved_in_place, lambda x: factored_in_place(x, "F"), lambda x: factored_in_place(x, "C")],
+)
+def test_an_argument_is_overwritten_where_scipy_does_it(program):
+    value, gradient = xg.value_and_grad(program)(START)
+    slopes = [(program(START + e) - program(START - e)) / 2e-5 for e in 1e-5 * np.eye(3)]
+    np.testing.assert_allclose([value, *gradient], [program(START), *slopes], 1e-6, 1e-8)
+
+
+@pytest.mark.parametrize("mode", ["reverse", "forward"])
+def test_scipys_intermediate_values_raise_only_if_they_are_used(mode):
+    def program(x, is_used):
+        a = np.asfortranarray(np.outer(x, x) + np.eye(3))
+        total = linalg.svdvals(a, overwrite_a=True).sum()
+        return total + a[0, 0] if is_used else total
+
+    np.testing.assert_allclose(xg.jacobian(program, mode=mode)(START, False), 2 * START)
+    with pytest.raises(xg.GradientError, match="overwrite_"):
+        xg.jacobian(program, mode=mode)(START, True)

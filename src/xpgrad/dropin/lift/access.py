@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Iterator
-from types import FunctionType, NoneType
+from types import FunctionType, GeneratorType, NoneType
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,10 @@ import numpy as np
 from xpgrad.core.devices import host
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import advice, sticky
-from xpgrad.core.user_code import is_installed
+from xpgrad.core.user_code import is_installed, package_of
 from xpgrad.dropin.lift import caches
 from xpgrad.dropin.lift.hidden_reads import check_operand, may_wrap_array
-from xpgrad.dropin.lift.inline_caches import Site, cached, clear_caches
+from xpgrad.dropin.lift.inline_caches import UNCHANGING, Site, cached, clear_caches
 from xpgrad.dropin.lift.inlining import (
     Function,
     class_attribute,
@@ -47,6 +47,7 @@ from xpgrad.tensors.numpy_bridge import is_real_tensor, represented_type
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
 _ARRAYS = (np.ndarray, Tensor)
+_ITERATORS = frozenset({GeneratorType, enumerate, map, zip, type({}.items()), type({}.values())})
 _VIEWS = frozenset({"T", "mT", "real", "imag", "flat"})
 _MEMORY = frozenset({"ctypes", "data", "__array_interface__", "__array_struct__"})
 # An untraced result, such as a mask, is a NumPy value. Code may still ask it for these.
@@ -80,7 +81,7 @@ def get_item(whole: Any, key: Any) -> Any:
 
 
 def _other_item(whole: Any, key: Any) -> Any:
-    if isinstance(whole, dict):
+    if getattr(type(whole), "__getitem__", None) is dict.__getitem__:
         return caches.look_up(whole, key)
     if type(whole) is np.flatiter:
         whole = get_attribute(whole.base, "flat")
@@ -88,8 +89,7 @@ def _other_item(whole: Any, key: Any) -> Any:
         _, indices = find_tensors(key)
         if any(is_traced(index) or index.device != host() for index in indices):
             whole = asarray(whole, device=indices[0].device, copy=True)
-    check_operand(whole)
-    return whole[key]
+    return check_operand(whole)[key]
 
 
 def _tensor_item(x: Tensor, key: Any) -> Any:
@@ -107,18 +107,14 @@ def _tensor_item(x: Tensor, key: Any) -> Any:
 def set_item(value: Any, whole: Any, key: Any) -> None:
     kind = type(whole)
     if kind is np.ndarray and type(value) in ATOMS:
-        shadow_or_self(whole)[key] = value
+        may_have_shadow = SHADOWS and (id(whole) in SHADOWS or whole.base is not None)
+        (shadow_or_self(whole) if may_have_shadow else whole)[key] = value
     elif kind is list:
         whole[key] = iterable(value) if type(key) is slice else value
     elif kind in DICTS and kind in PLAIN_CONTAINERS and _is_plain_key(key):
         whole[key] = value
     elif isinstance(whole, _ARRAYS):
-        if (
-            kind is Tensor
-            and not whole._is_mutable
-            and not whole.ndim
-            and not is_real_tensor(whole)
-        ):
+        if isinstance(whole, Tensor) and _is_numpy_scalar(whole):
             empty_example(whole)[key] = 0  # raises the TypeError of writing to a NumPy scalar
         target, value = destination(whole, value)
         target[key] = value
@@ -130,8 +126,11 @@ def set_item(value: Any, whole: Any, key: Any) -> None:
     elif isinstance(whole, dict):
         caches.store(whole, key, value)
     else:
-        check_operand(whole)
-        whole[key] = shadow_or_self(value) if may_wrap_array(kind) else value
+        check_operand(whole)[key] = shadow_or_self(value) if may_wrap_array(kind) else value
+
+
+def _is_numpy_scalar(x: Tensor) -> bool:
+    return not x._is_mutable and not x.ndim and not is_real_tensor(x)
 
 
 @hook
@@ -140,9 +139,9 @@ def is_in(item: Any, whole: Any) -> bool:
         return item in whole
     if method := special_method(type(whole), "__contains__"):
         return bool(method(whole, item))
-    return (
-        caches.contains(whole, item) if isinstance(whole, dict) else item in shadow_or_self(whole)
-    )
+    if getattr(type(whole), "__contains__", None) is dict.__contains__:
+        return caches.contains(whole, item)
+    return item in shadow_or_self(whole)
 
 
 @hook
@@ -163,8 +162,8 @@ def get_attribute(owner: Any, name: str) -> Any:
 def load_attribute(owner: Any, site: Site) -> Any:
     if (getter := _getter(type(owner), site.name)) is not None:
         return getter(owner)
-    site.kind = type(owner)
-    site.filled().types.add(type(owner))
+    site.kind = kind = type(owner)
+    (site if kind.__module__ in UNCHANGING else site.filled()).types.add(kind)
     return getattr(owner, site.name)
 
 
@@ -175,6 +174,8 @@ def _getter(kind: type, name: str) -> Function | None:
         return functools.partial(_tensor_attribute, name)
     if issubclass(kind, np.ndarray) and (name in _VIEWS or name in _MEMORY):
         return functools.partial(_array_attribute, name)
+    if "_ctypes" in map(package_of, kind.__mro__):  # a pointer's `contents`, or a field
+        return lambda x: getattr(check_operand(x), name)
     if name in _TENSORS_ONLY and (kind is np.ndarray or issubclass(kind, np.bool | np.number)):
         return lambda x: getattr(
             x if expects_python_errors() else as_tensor(shadow_or_self(x)), name
@@ -299,7 +300,7 @@ def _set_code(owner: Any, name: str, value: Any) -> None:
 def iterable(items: Any) -> Any:
     """The same items. An array's are read one by one, as the loop may give it a shadow."""
     kind = type(items)
-    if kind in CONTAINERS:
+    if kind in CONTAINERS or kind in _ITERATORS:
         return items
     if isinstance(items, Tensor):
         is_plain = items._is_real is None or not items.ndim
@@ -309,8 +310,7 @@ def iterable(items: Any) -> Any:
     if kind is np.flatiter and items.base.dtype.kind in "fc":
         return (get_item(items, i) for i in range(items.index, len(items)))
     if (method := special_method(kind, "__iter__")) is None:
-        check_operand(items)
-        return items
+        return check_operand(items)
     iterator = method(items)
     advance = special_method(type(iterator), "__next__")
     return iterator if advance is None else _advancing(functools.partial(advance, iterator))

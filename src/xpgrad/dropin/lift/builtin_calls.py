@@ -188,6 +188,8 @@ def _handing(original: Any, hand: Callable[[Any], Any], function_at: int | None 
         if function_at is None and not kwargs and plain.issuperset(map(type, args)):
             return original(*args)
         handed = [callee(x) if i == function_at else hand(x) for i, x in enumerate(args)]
+        if len(args) == 1 and original in (max, min):
+            handed = [iterable(args[0])]
         if original in _KEYED:
             kwargs |= {name: callee(kwargs[name]) for name in ("key", "func") if name in kwargs}
         elif hand is for_text:
@@ -203,13 +205,13 @@ for _original in (
     itertools.chain, itertools.combinations, itertools.combinations_with_replacement,
     itertools.compress, itertools.cycle, itertools.groupby, itertools.islice, itertools.pairwise,
     itertools.permutations, itertools.product, itertools.tee, itertools.zip_longest,
-    getattr(itertools, "batched", zip),
+    getattr(itertools, "batched", zip), list.extend, set.update, collections.deque.extend,
+    collections.deque.extendleft,
 ):  # fmt: skip
     _handing(_original, iterable)
 for _original in (
-    bool, bytearray, bytes, int, max, memoryview, min, list.sort, list.extend, set.update,
-    collections.deque.extend, collections.deque.extendleft, operator.countOf, operator.indexOf,
-    operator.truth, *_SEARCHES,
+    bool, bytearray, bytes, int, max, memoryview, min, list.sort, operator.countOf,
+    operator.indexOf, operator.truth, *_SEARCHES,
 ):  # fmt: skip
     _handing(_original, shadow_or_self)
 for _original in (ascii, format, repr, str, str.format):
@@ -226,7 +228,8 @@ _handing(itertools.accumulate, iterable, function_at=1)
 def _dict(pairs: Any = (), /, **named: Any) -> dict[Any, Any]:
     if hasattr(pairs, "keys") or not isinstance(pairs, Iterable):
         return dict(pairs, **named)
-    return dict_of([x if type(x) is tuple else tuple(iterable(x)) for x in iterable(pairs)]) | named
+    rows = [x if type(x) is tuple else tuple(iterable(x)) for x in iterable(pairs)]
+    return dict_of(rows, **named)
 
 
 @substitutes(iter)

@@ -5,9 +5,10 @@ equal key whose derivative differs. If the code can compute a missing entry, tha
 as missing. The code must then store an equal result, which shows that the dict is a cache.
 """
 
+from collections import OrderedDict
 from collections.abc import Hashable
 from functools import cached_property
-from types import FrameType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any, cast
 
 import numpy as np
@@ -19,8 +20,8 @@ from xpgrad.core.user_code import package_of
 from xpgrad.dropin.lift.hidden_reads import reaches_shadow
 from xpgrad.dropin.lift.inlining import (
     HOOKS,
-    has_try,
     hook,
+    is_in_try,
     lifted_frames,
     lifted_line,
     special_method,
@@ -43,6 +44,7 @@ class CallState:
     """What one outermost lifted call remembers about keys and text."""
 
     has_traced_keys = False
+    found_input_equal = False  # to a number that the function may have remembered
     formatted: frozenset[str] | set[str] = frozenset()  # see `text.py`
 
     # For each number, the derivatives that it had as a key.
@@ -92,13 +94,15 @@ def _mixed_up(subject: str = "A dict has an entry for") -> Exception:
 
 def _leaves(item: Any, depth: int = 4) -> list[Any]:
     """The values inside containers and objects."""
-    if isinstance(item, Tensor | np.ndarray) or callable(item) or not depth:
+    if isinstance(item, Tensor | np.ndarray | type | FunctionType | ModuleType) or not depth:
         return [find_tensors(item)[0]]
     parts = item.values() if isinstance(item, dict) else item
     if not isinstance(item, tuple | list | set | frozenset | dict):
         slots = [getattr(item, name, None) for name in getattr(item, "__slots__", ())]
         if not (parts := [*getattr(item, "__dict__", {}).values(), *slots]):
             return [item]
+    if ATOMS.issuperset(map(type, parts)):
+        return list(parts)
     return [leaf for part in parts for leaf in _leaves(part, depth - 1)]
 
 
@@ -159,7 +163,7 @@ def _skip(table: dict[Any, Any], key: Any) -> Exception:
 
 def contains(table: dict[Any, Any], key: Any) -> bool:
     if _find(table, key) is not _SUSPECT:
-        return key in table
+        return dict.__contains__(table, key)
     if _stores(next(lifted_frames(), None)):
         _skip(table, key)
         return False
@@ -173,43 +177,58 @@ def look_up(table: dict[Any, Any], key: Any) -> Any:
     if found is _SUSPECT:
         frame, entry = next(lifted_frames(), None), (id(table), hash(key))
         is_tested = entry in call_state().tested or entry in call_state().skipped
-        if missing or is_tested or (frame and has_try(frame.f_code)) or _followed(table[key]):
+        if (
+            missing
+            or is_tested
+            or (frame and is_in_try(frame))
+            or _followed(dict.__getitem__(table, key))
+        ):
             found, error = _ABSENT, _skip(table, key)
             if missing is None:
                 raise error
     if found is _ABSENT and missing is not None:
         return missing(table, key)
     is_plain = found is _ABSENT or found is _SUSPECT or found is dict.get(table, key)
-    return table[key] if is_plain else found
+    return dict.__getitem__(table, key) if is_plain else found
 
 
 def get(table: dict[Any, Any], key: Any, default: Any = None, /) -> Any:
     """`table.get(key)`. A number as the default marks a table or a counter, and not a cache."""
     if (found := _find(table, key)) is _SUSPECT:
-        if _numbers(default) and not _followed(table[key]):
-            return table[key]
+        if _numbers(default) and not _followed(dict.__getitem__(table, key)):
+            return dict.__getitem__(table, key)
         _skip(table, key)
     return default if found is _ABSENT or found is _SUSPECT else found
 
 
 def setdefault(table: dict[Any, Any], key: Any, default: Any = None, /) -> Any:
     if (found := get(table, key, _ABSENT)) is _ABSENT:
-        store(table, key, found := default)
+        _base(table).__setitem__(table, key, found := default)
+        _note(table, key, found)
     return found
 
 
-def pop(table: dict[Any, Any], key: Any, /, *default: Any) -> Any:
+def pop(table: dict[Any, Any], key: Any, /, *default: Any, **named: Any) -> Any:
     found = get(table, key, _ABSENT)
-    if found is _ABSENT and key in table:
-        del table[key]
-    popped = dict.pop(table, key, *default)
+    if found is _ABSENT:
+        _base(table).pop(table, key, None)
+    popped = _base(table).pop(table, key, *default, **named)
     return popped if found is _ABSENT else found
+
+
+def _base(table: dict[Any, Any]) -> Any:
+    return OrderedDict if isinstance(table, OrderedDict) else dict
 
 
 def store(table: dict[Any, Any], key: Any, value: Any) -> None:
     table[key] = value
+    _note(table, key, value)
+
+
+def _note(table: dict[Any, Any], key: Any, value: Any) -> None:
     if (state := call_state()).has_traced_keys:
         entry = id(table), hash(key)
+        state.memo[id(table)] = table  # so that no other dict gets its id
         state.versions.setdefault(entry, {})[_derivatives(key)] = value
         if entry in state.skipped and _agree(state.skipped[entry][0], value):
             del state.skipped[entry]
@@ -225,10 +244,10 @@ def build_dict(items: tuple[Any, ...]) -> dict[Any, Any]:
     return dict_of(list(zip(items[::2], items[1::2], strict=True)))
 
 
-def dict_of(pairs: list[Any]) -> dict[Any, Any]:
-    table = dict(pairs)
+def dict_of(pairs: list[Any], /, **named: Any) -> dict[Any, Any]:
+    table = dict(pairs, **named)
     for key, value in pairs if call_state().has_traced_keys else ():
-        store(table, key, value)
+        _note(table, key, value)
     return table
 
 
@@ -282,12 +301,15 @@ def check_equal(a: Any, b: Any) -> None:
         inputs = find_tensors(x)[1]
         if not inputs or not all(is_followed(y) and is_input(y, len(inputs)) for y in inputs):
             continue
-        frame = next(lifted_frames(), None)
-        if not _stores(frame) or _followed(other) or not all(map(has_numbers, inputs)):
+        frame, size = next(lifted_frames(), None), sum(y.size for y in inputs)
+        if frame is None or not _stores(frame) or _followed(other) or type(other) is int:
             continue
-        is_literal = any(other is constant for constant in frame.f_code.co_consts)  # type: ignore[union-attr]
-        if not is_literal and sum(map(np.size, _numbers(other))) == sum(y.size for y in inputs):
-            raise sticky(remembered_result())
+        if id(other) in map(id, frame.f_code.co_consts) or not all(map(has_numbers, inputs)):
+            continue
+        if sum(map(np.size, _numbers(other))) == size:
+            if size > 1 or is_remembered(other):
+                raise sticky(remembered_result())
+            call_state().found_input_equal = True  # for one number, that may be chance
 
 
 def remembered_result() -> Exception:

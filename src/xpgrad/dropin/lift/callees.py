@@ -1,9 +1,11 @@
 """The hook for calls: what lifted code calls in place of each callee."""
 
 import functools
+import itertools
 import operator
 import sys
 from abc import ABCMeta
+from collections import OrderedDict
 from collections.abc import Callable
 from random import Random
 from types import (
@@ -20,9 +22,17 @@ import numpy as np
 
 from xpgrad.core.user_code import package_of
 from xpgrad.dropin.lift import caches, numpy_calls
-from xpgrad.dropin.lift.access import get_item
+from xpgrad.dropin.lift.access import get_item, iterable
 from xpgrad.dropin.lift.inline_caches import Site
-from xpgrad.dropin.lift.inlining import Function, class_attribute, hook, rewrite, should_rewrite
+from xpgrad.dropin.lift.inlining import (
+    Function,
+    class_attribute,
+    hook,
+    rewrite,
+    rewritten,
+    should_rewrite,
+    was_rewritten_for_user,
+)
 from xpgrad.dropin.lift.opaque_calls import (
     INDIFFERENT,
     call_compiled,
@@ -75,7 +85,7 @@ def callee(function: Any) -> Any:
         return known
     kind = type(function)
     if kind is FunctionType:
-        return _python_function(function)
+        return rewrite(function) if was_rewritten_for_user(function) else _python_function(function)
     if kind is np.ufunc or kind is numpy_calls.DISPATCHER:
         return _remembered(function, functools.partial(numpy_calls.call, function))
     if kind is MethodType or kind is BuiltinFunctionType:
@@ -98,7 +108,8 @@ def cache_callee(function: Any, site: Site) -> Any:
         return functools.partial(numpy_calls.call_method, owner, function)
     target = callee(function)
     if type(function) in _LASTING and (owner is None or isinstance(owner, ModuleType | Random)):
-        site.filled().callee = function, target
+        is_for_good = id(function) in SUBSTITUTES or id(function) in _resolved
+        (site if is_for_good else site.filled()).callee = function, target
         if id(function) in SUBSTITUTES or getattr(target, "func", None) is numpy_calls.call:
             site.native = function
     return target
@@ -126,8 +137,9 @@ def dict_read(method: Any) -> Any:
     return _DICT_READS.get(method, method) if type(method) is MethodDescriptorType else method
 
 
-_DICT_READS = {
+_DICT_READS: dict[Any, Function] = {
     dict.get: caches.get, dict.setdefault: caches.setdefault, dict.pop: caches.pop,
+    OrderedDict.setdefault: caches.setdefault, OrderedDict.pop: caches.pop,
     dict.__contains__: caches.contains, dict.__getitem__: caches.look_up,
 }  # fmt: skip
 SUBSTITUTES.update({id(method): substitute for method, substitute in _DICT_READS.items()})
@@ -168,7 +180,10 @@ def _python_function(function: Any) -> Function:
         return functools.partial(call_showing, function)
     if package in ("numpy", "scipy"):
         return functools.partial(_call_library, function)
-    return rewrite(function) if should_rewrite(function) else unfollowed(function, package)
+    if not should_rewrite(function):
+        return unfollowed(function, package)
+    rewritten(function.__code__).co_consts[-1].is_users = True
+    return rewrite(function)
 
 
 def _method_or_compiled(function: Any) -> Function:
@@ -196,7 +211,12 @@ def _method_or_compiled(function: Any) -> Function:
 
 
 def _compiled_method(function: Any, owner: Any) -> Function:
-    unbound = class_attribute(type(owner), function.__name__)
+    if owner is itertools.chain:  # from_iterable
+        return lambda parts: function(map(iterable, iterable(parts)))
+    members = (vars(base).get(function.__name__) for base in type(owner).__mro__)
+    unbound = next(
+        (x for x in members if x and type(x) is not FunctionType), None
+    )  # as for super()
     if id(unbound) in SUBSTITUTES:
         return MethodType(SUBSTITUTES[id(unbound)], owner)
     home = getattr(function, "__objclass__", None) or getattr(unbound, "__objclass__", None)

@@ -1,7 +1,6 @@
 """The wrapper that `lift` returns: what happens as a lifted call starts and ends."""
 
 import sys
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from xpgrad.dropin.lift.inlining import HOOKS, Function, lifted_line
 from xpgrad.dropin.shadows import PLAIN_OPERANDS, SHADOWS, drop_abandoned, release, with_shadows
 from xpgrad.dropin.unwrapping import is_traced
 from xpgrad.tensors.numpy_bridge import lifted_call, tensors_are_arrays
+from xpgrad.tensors.tensor import Tensor
 
 
 def _advice() -> str:
@@ -49,9 +49,12 @@ def _call_outermost(function: Function, args: Any, kwargs: Any) -> Any:
     state, failed = CallState(), True
     tokens: tuple[Any, ...] = lifted_call.set(state), adviser.set(_advice)
     try:
-        with nullcontext() if running.get() else reraise_sticky():  # a transform has its own
-            result = with_shadows(HOOKS["callee"](function)(*args, **kwargs))
-        failed = False
+        if running.get():  # the transform raises the errors that the function has swallowed
+            result = HOOKS["callee"](function)(*args, **kwargs)
+        else:
+            with reraise_sticky():
+                result = HOOKS["callee"](function)(*args, **kwargs)
+        result, failed = with_shadows(result) if SHADOWS else result, False
     finally:
         for token in tokens:
             token.var.reset(token)
@@ -62,6 +65,12 @@ def _call_outermost(function: Function, args: Any, kwargs: Any) -> Any:
             state.end(failed)
     if SHADOWS:
         check_callers(sys._getframe(1), function)
-    if is_remembered(result) and running.get() and any(map(is_traced, args)):
+    is_stale = is_remembered(result) or (state.found_input_equal and not is_traced(result))
+    if (
+        is_stale
+        and isinstance(result, Tensor | float | np.ndarray)
+        and running.get()
+        and any(map(is_traced, args))
+    ):
         raise sticky(remembered_result())
     return result

@@ -37,7 +37,7 @@ def reaches_shadow(objects: Iterable[object], names: set[str] | None = None) -> 
         while owner is not None:  # the array, and the buffer that it may borrow
             owners.add(id(owner))
             owner = owner.obj if type(owner) is memoryview else getattr(owner, "base", None)
-    level, seen = list(objects), set()
+    level, seen = list[Any](objects), set[int]()
     for _ in range(MAX_DEPTH if owners else 0):
         found = {id(x): x for x in level if type(x) not in ATOMS and id(x) not in seen}
         arrays = (root_of(x) for x in found.values() if issubclass(type(x), np.ndarray))
@@ -81,10 +81,11 @@ def may_wrap_array(kind: type) -> bool:
     return kind is memoryview or any(package_of(base) in _WRAPPING for base in kind.__mro__)
 
 
-def check_operand(x: object) -> None:
-    """Raise for a memoryview, a Series or the like that shows an array with a shadow."""
+def check_operand(x: Any) -> Any:
+    """`x`, unless it is a memoryview, a Series or the like of an array with a shadow."""
     if SHADOWS and may_wrap_array(type(x)):
         refuse_hidden(f"A {type(x).__name__}", [x])
+    return x
 
 
 def check_callers(frame: FrameType | None, lifted: Any) -> None:

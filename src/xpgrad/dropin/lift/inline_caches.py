@@ -14,7 +14,7 @@ from xpgrad.dropin import shadows, unwrapping
 Lookup = TypeVar("Lookup", bound=Callable[..., Any])
 
 _NO_CALLEE = (object(), None)
-_UNCHANGING = ("builtins", "numpy", "xpgrad")  # the modules of classes that need no clearing
+UNCHANGING = ("builtins", "numpy", "xpgrad")  # the modules of classes that need no clearing
 _filled_sites: set["Site"] = set()
 _filled_lookups: set[Any] = set()
 
@@ -50,7 +50,7 @@ def cached(lookup: Lookup) -> Lookup:
 
     @functools.cache
     def noting(*args: Any) -> Any:
-        if any(isinstance(x, type) and x.__module__ not in _UNCHANGING for x in args):
+        if any(isinstance(x, type) and x.__module__ not in UNCHANGING for x in args):
             _filled_lookups.add(noting)
         return lookup(*args)
 

@@ -1,6 +1,6 @@
 """Decides which Python functions are rewritten, and keeps their rewritten code."""
 
-import opcode
+import dis
 import sys
 import traceback
 import weakref
@@ -77,6 +77,12 @@ def rewrite(function: Any) -> Function:
     return copy
 
 
+def was_rewritten_for_user(function: FunctionType) -> bool:
+    """A quick test for a function of the user's that has been called before."""
+    code = _by_original.get(id(function.__code__))
+    return code is not None and code.co_consts[-1].is_users
+
+
 def class_attribute(kind: type, name: str) -> Any:
     """The attribute as the class or a base holds it, unbound, or None."""
     for base in kind.__mro__:
@@ -108,10 +114,13 @@ def lifted_line() -> str:
     return "{}, line {}".format(*own) + " (by way of {}, line {})".format(*inner) * (own != inner)
 
 
-def has_try(code: CodeType) -> bool:
-    """Whether the code has a try statement: an exception handler that is not a `with` block's."""
-    count, number = code.co_code[::2].count, opcode.opmap
-    return count(number["PUSH_EXC_INFO"]) > count(number["WITH_EXCEPT_START"])
+def is_in_try(frame: FrameType) -> bool:
+    """Whether the frame is inside a try statement. A `with` block has a handler too."""
+    count, number = frame.f_code.co_code[::2].count, dis.opmap
+    if count(number["PUSH_EXC_INFO"]) == count(number["WITH_EXCEPT_START"]):
+        return False
+    handlers = dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]
+    return any(entry.start <= frame.f_lasti < entry.end for entry in handlers)
 
 
 def expects_python_errors() -> bool:
@@ -119,4 +128,4 @@ def expects_python_errors() -> bool:
 
     It should if the code may catch the error. If not, a transform gives the tensor's answer.
     """
-    return tensors_are_arrays.get() or any(has_try(frame.f_code) for frame in lifted_frames())
+    return tensors_are_arrays.get() or any(map(is_in_try, lifted_frames()))

@@ -99,12 +99,12 @@ def _finished(result: Any, given: Any, handed: Any, tensors: list[Tensor]) -> An
     return like_operands(result, tensors)
 
 
-def _simple_tensors(args: Iterable[Any]) -> list[Tensor] | None:
+def _simple_tensors(args: tuple[Any, ...]) -> list[Tensor] | None:
     """The tensors among arguments that need no preparing, or None if one of them does."""
     tensors, has_arrays = [], False
     for x in args:
         kind = type(x)
-        if kind is Tensor and not x._is_weak_scalar:
+        if kind is Tensor and (not x._is_weak_scalar or len(args) == 1):
             tensors.append(x)
         elif kind is np.ndarray and x.dtype.kind in "biufc":
             if SHADOWS and shadow_or_self(x) is not x:
@@ -123,9 +123,11 @@ def call(function: Any, /, *given: Any, **named: Any) -> Any:
     if tensors == [] and function not in _CALLING_BACK:
         return function(*given, **named)
     if tensors and "out" not in named and len(given) <= _inputs_of(function):
-        if type(function) is np.ufunc:
-            return like_operands(function(*given, **named), tensors)
-        return like_operands(apply_function(function, given, named), tensors)
+        if type(function) is np.ufunc and len(given) == function.nin:
+            result = tensors[0].__array_ufunc__(function, "__call__", *given, **named)
+        else:
+            result = apply_function(function, given, named, tensors[0])
+        return like_operands(result, tensors)
     result = _call(function, given, named)
     if result is True and function in _COMPARING and len(given) > 1:
         check_equal(*given[:2])
@@ -192,8 +194,7 @@ def _as_array(x: Any) -> Any:
         return x if not x or not hasattr(x[0], "__array__") else type(x)(map(_as_array, x))
     overrides = hasattr(x, "__array_ufunc__") or hasattr(x, "__array_function__")
     if overrides or (method := special_method(type(x), "__array__")) is None:
-        check_operand(x)
-        return x
+        return check_operand(x)
     array = shadow_or_self(method(x))
     return array if isinstance(array, Tensor) else x
 

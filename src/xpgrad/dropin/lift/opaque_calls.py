@@ -33,16 +33,21 @@ INDIFFERENT = {
     "_abc", "_bisect", "_collections", "_contextvars", "_functools", "_heapq", "_operator",
     "_queue", "_random", "_thread", "_warnings", "_weakref", "abc", "builtins", "collections",
     "dataclasses", "enum", "functools", "importlib", "inspect", "itertools", "operator", "queue",
-    "sys", "traceback", "types", "typing",
+    "sys", "traceback", "types", "typing", "cytoolz", "optree", "tree",
 }  # fmt: skip
+# These return what the user's function does.
 _PASSING_ON = ("xpgrad.transforms", "xpgrad.compiler", "xpgrad.dropin")
+_EVALUATING = ("query", "eval")  # they look up `@name` in their caller's frame
+_LOGGING = ("debug", "info", "warning", "error", "exception", "critical", "log")
 _DISPLAYING = {"IPython", "logging", "matplotlib", "pprint"}
 
 
 def unfollowed(function: Any, package: str) -> Function:
     if package == "xpgrad" or package_of(type(function)) == "xpgrad":
-        return functools.partial(_call_ours, function)
-    if package in INDIFFERENT:
+        is_python = type(function) is FunctionType
+        module = function.__globals__["__name__"] if is_python else type(function).__module__
+        return functools.partial(_call_ours, function, not module.startswith(_PASSING_ON))
+    if package in INDIFFERENT or (package == "pandas" and name_of(function).endswith(_EVALUATING)):
         return function
     if package in _DISPLAYING:
         return functools.partial(call_showing, function)
@@ -64,6 +69,7 @@ def substituted(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return draw(function, args, kwargs) if tensors else NotImplemented
     if "scipy" not in sys.modules:  # SciPy's compiled routines often name no package
         return NotImplemented
+    from xpgrad.dropin.lift.overwriting import overwrite_arguments
     from xpgrad.dropin.scipy import holds_traced_sparse, substitute_for
 
     if (substitute := substitute_for(function)) is None:
@@ -71,7 +77,9 @@ def substituted(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs, tensors = numpy_calls.arguments(args, kwargs)
     if not tensors and not holds_traced_sparse((args, kwargs)):
         return NotImplemented
-    return untraced_to_numpy(substitute(*args, **kwargs), tensors)
+    result = substitute(*args, **kwargs)
+    overwrite_arguments(function, args, kwargs, result)
+    return untraced_to_numpy(result, tensors)
 
 
 def _handed_over(argument: Any) -> Any:
@@ -83,14 +91,12 @@ def _handed_over(argument: Any) -> Any:
     return functools.update_wrapper(lifted(argument), argument, updated=())
 
 
-def _call_ours(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_ours(function: Any, makes_tensors: bool, /, *args: Any, **kwargs: Any) -> Any:
     if SHADOWS:
         args, kwargs = with_shadows(args), with_shadows(kwargs)
     result = function(*args, **kwargs)
-    # A transform returns what its function does, and a library may have taken xpgrad for NumPy.
-    is_python = type(function) is FunctionType
-    module = function.__globals__["__name__"] if is_python else type(function).__module__
-    if module.startswith(_PASSING_ON) or is_installed(sys._getframe(1).f_code.co_filename):
+    # An installed library may have taken xpgrad's namespace in place of NumPy's.
+    if not makes_tensors or is_installed(sys._getframe(1).f_code.co_filename):
         return result
     return as_real(result, args)
 
@@ -115,11 +121,7 @@ def call_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _call_python(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call Python code that has no hooks. Tensors raise if it takes their numbers."""
     if _starts_thread(function, args):
-        args, kwargs = (
-            tuple(map(_handed_over, args)),
-            {k: _handed_over(x) for k, x in kwargs.items()},
-        )
-        return function(*args, **kwargs)
+        return function(*map(_handed_over, args), **{k: _handed_over(x) for k, x in kwargs.items()})
     args, kwargs = with_shadows(args), with_shadows(kwargs)
     _check_hidden(function, args, kwargs)
     try:
@@ -132,11 +134,10 @@ def _call_python(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _starts_thread(function: Any, args: Any) -> bool:
-    if not any(package_of(function) == name for name in ("threading", "concurrent")):
-        return False
-    return function is threading.Thread or bool(
-        args and type(args[0]).__name__ == "ThreadPoolExecutor"
-    )
+    """Whether a callback will run in a thread. One for another process must stay picklable."""
+    owner = type(args[0]).__name__ if args else ""
+    is_pool = owner == "ThreadPoolExecutor" and package_of(function) == "concurrent"
+    return is_pool or function is threading.Thread
 
 
 def _check_hidden(function: Any, args: Any, kwargs: Any) -> None:
@@ -151,4 +152,6 @@ def _refused(function: Any) -> Exception:
 
 def call_showing(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call something that only displays, or checks, the numbers."""
+    if package_of(function) == "logging" and getattr(function, "__name__", "") in _LOGGING:
+        kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1  # so that it names the user's line
     return function(*map(for_display, args), **{name: for_display(x) for name, x in kwargs.items()})

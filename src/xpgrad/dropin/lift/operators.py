@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from xpgrad.autodiff.modes import paused_below
-from xpgrad.core.boxes import Box
+from xpgrad.autodiff.reverse import TAPE
+from xpgrad.core.boxes import Box, innermost
 from xpgrad.core.devices import host
 from xpgrad.core.dtypes import PYTHON_NUMBERS
 from xpgrad.core.user_code import package_of
@@ -42,6 +43,7 @@ _ARITHMETIC = {
     "AND": "and", "OR": "or", "XOR": "xor", "LSHIFT": "lshift", "RSHIFT": "rshift",
 }  # fmt: skip
 _MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
+_DIFFERENTIABLE = ("add", "sub", "mul", "truediv", "pow", "matmul")
 _MAY_RAISE = ("truediv", "floordiv", "mod", "pow")  # for Python's numbers, where NumPy's warn
 
 _NUMERIC = (Tensor, np.ndarray, np.generic, int, float, complex)
@@ -58,14 +60,17 @@ class _Binary:
         self.methods = [f"__i{name}__", f"__{name}__"][1 - in_place :]
         self.native = getattr(operator, self.methods[0])
         OPERATORS[self.native] = self.hook
-        self.may_be_direct = not in_place and name not in ("eq", "ne")
+        self.keeps_trace = not in_place and name in _DIFFERENTIABLE
 
     def hook(self, a: Any, b: Any) -> Any:
+        """The operator. The common cases come first, and `apply` handles every case."""
         left, right = type(a), type(b)
-        if left is Tensor or right is Tensor:
-            if self.may_be_direct and _are_direct(a, b):
-                tensors = (a, b) if left is right else (a if left is Tensor else b,)
-                return like_operands(self.native(a, b), tensors)
+        if left is Tensor and self.keeps_trace and _is_traced_array(a):
+            if right in PYTHON_NUMBERS or _is_plain_operand(b, a):
+                return self.native(a, b)
+        elif right is Tensor and self.keeps_trace and _is_traced_array(b):
+            if left in PYTHON_NUMBERS or _is_plain_operand(a, b):
+                return self.native(a, b) if left is Tensor else getattr(b, self.mirrored)(a)
         elif left in _UNSHADOWED and right in _UNSHADOWED:
             if not SHADOWS or (shadow_or_self(a) is a and shadow_or_self(b) is b):
                 return self.native(a, b)
@@ -78,6 +83,9 @@ class _Binary:
         return result
 
     def apply(self, a: Any, b: Any) -> Any:
+        if _is_number(a) and _is_number(b) and (type(a) is Tensor or type(b) is Tensor):
+            result = self.on_numbers(a, b)
+            return result if is_traced(result) or paused_below.get() else untraced_to_numpy(result)
         if isinstance(a, _NUMERIC) and isinstance(b, _NUMERIC):
             return self.on_arrays(a, b)
         if type(a) in (str, bytes) and self.name == "mod":
@@ -87,7 +95,7 @@ class _Binary:
         for attempt in (self.with_library_operand, self.with_special_methods):
             if (result := attempt(a, b)) is not NotImplemented:
                 return result
-        check_operand(a), check_operand(b)
+        a, b = check_operand(a), check_operand(b)
         if isinstance(a, Tensor | np.ndarray | np.floating) or isinstance(b, Tensor | np.ndarray):
             return self.on_arrays(a, b)
         return self.native(a, b)
@@ -146,7 +154,7 @@ class _Binary:
             left = writable(a, traced)
         if not isinstance(left, Tensor) and not isinstance(right, Tensor):  # tensors in a list
             left, right = (left, as_tensor(right)) if right is not b else (as_tensor(left), right)
-        result = self.on_tensors(left, right)
+        result = self.native(_beside(left, right), _beside(right, left))
         if result is left:
             return a
         is_numpy = left is not a or right is not b or any(x._is_real is False for x in tensors)
@@ -154,15 +162,10 @@ class _Binary:
             return result
         return like_operands(result, tensors)
 
-    def on_tensors(self, a: Any, b: Any) -> Any:
-        a_is_number, b_is_number = _is_number(a), _is_number(b)
-        if a_is_number and b_is_number:
-            return self.on_numbers(a, b)
-        return self.native(_beside(a, b, a_is_number), _beside(b, a, b_is_number))
-
     def on_numbers(self, a: Any, b: Any) -> Any:
         """Python's numbers raise for 1 / 0, and give (-1) ** 0.5 as a complex number."""
-        if self.name in _MAY_RAISE and has_numbers(a) and has_numbers(b):
+        is_safe = type(b) in (int, float) and self.name != "pow" and b != 0
+        if self.name in _MAY_RAISE and not is_safe and has_numbers(a) and has_numbers(b):
             try:
                 a = (
                     a + 0j
@@ -177,15 +180,23 @@ class _Binary:
         return result
 
 
-def _are_direct(a: Any, b: Any) -> bool:
-    """Whether the tensor's own operator is right: the common case, which must be quick."""
-    x, other = (a, b) if type(a) is Tensor else (b, a)
-    value, kind = x._cell.value, type(other)
-    if x._is_weak_scalar or not isinstance(value, Box) or paused_below.get():
+def _is_traced_array(x: Tensor) -> bool:
+    """Whether a running transform follows `x`, in place of an array. This must be quick."""
+    value = x._cell.value
+    if x._is_real or x._is_weak_scalar or not isinstance(value, Box):
         return False
-    if kind is np.ndarray:
-        return other.dtype.kind != "O" and shadow_or_self(other) is other and x.device is host()
-    return not other._is_weak_scalar if kind is Tensor else kind in PYTHON_NUMBERS
+    return value.trace is not TAPE and not value.trace.finished
+
+
+def _is_plain_operand(other: Any, x: Tensor) -> bool:
+    """Whether the tensor `x` can take this operand as it is."""
+    if type(other) is Tensor:
+        is_alike = other._is_weak_scalar and other._cell.value.dtype == x._cell.value.dtype
+        return _is_traced_array(other) or (is_alike and not other._is_real)
+    if type(other) is not np.ndarray or other.dtype.hasobject:
+        return False
+    has_shadow = SHADOWS and shadow_or_self(other) is not other
+    return not has_shadow and type(innermost(x._cell.value)) is np.ndarray
 
 
 @cached
@@ -205,9 +216,9 @@ def _is_number(x: Any) -> bool:
     return x._is_weak_scalar if isinstance(x, Tensor) else type(x) in PYTHON_NUMBERS
 
 
-def _beside(x: Any, other: Any, is_number: bool) -> Any:
+def _beside(x: Any, other: Any) -> Any:
     """Prepare an operand: a number gets the other's dtype, and a plain array its device."""
-    if is_number:
+    if _is_number(x):
         if isinstance(x, Tensor) and x.dtype.kind in "fc" and hasattr(other, "dtype"):
             weak = np.result_type(other.dtype, x.dtype.type().item())
             return x if weak == x.dtype else x.astype(weak)
@@ -232,8 +243,7 @@ def _unary(name: str, native: Callable[[Any], Any]) -> Callable[[Any], Any]:
             return native(x)
         x = shadow_or_self(x) if SHADOWS else x
         if not isinstance(x, Tensor):
-            check_operand(x)
-            return (special_method(type(x), name) or native)(x)
+            return (special_method(type(x), name) or native)(check_operand(x))
         result = native(x)
         result._is_real = x._is_real
         result._is_weak_scalar = x._is_weak_scalar

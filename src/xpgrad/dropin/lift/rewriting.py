@@ -34,7 +34,7 @@ class Mark:
 
     def __init__(self, original: CodeType) -> None:
         self.original = original.replace()  # a copy, so that the original can be freed
-        self.calls = 0
+        self.calls, self.is_users = 0, False  # set once the function needs no other handling
         self.stores = False  # whether the code assigns to anything but its own variables
         self.faster: CodeType | None = None  # the version with fast paths, if this one has none
 
@@ -336,7 +336,7 @@ def _is_store(item: Any) -> bool:
     is_nonlocal = item.name == "STORE_DEREF" and isinstance(item.arg, FreeVar)
     is_store = item.name in ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR", "STORE_GLOBAL")
     name = item.arg[1] if isinstance(item.arg, tuple) and item.name == "LOAD_ATTR" else item.arg
-    return is_nonlocal or is_store or name in ("update", "setdefault", "append")
+    return is_nonlocal or is_store or name in ("update", "setdefault")
 
 
 def _is_decorator(call: Instr, previous: Instr) -> bool:

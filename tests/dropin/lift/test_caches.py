@@ -1,0 +1,213 @@
+"""Traced numbers as keys, in caches and in text: the plain function's answer, or an error."""
+
+import collections
+import dataclasses
+import functools
+import json
+import math
+
+import numpy as np
+import pytest
+
+import xpgrad as xg
+
+TIED = np.array([0.5, 0.5, 2.0])
+
+
+@pytest.mark.parametrize(
+    "count",
+    [
+        lambda x: x[0] in {0.5, 1},
+        lambda x: float(x[2]) not in frozenset([2]),
+        lambda x: (x[0], x[2]) in {(0.5, 2.0)},
+        lambda x: len(set(x)),
+        lambda x: len({v for v in x.tolist()}),  # noqa: C416
+        lambda x: len(dict(zip(x, "abc", strict=True))),
+        lambda x: collections.Counter(x)[0.5],
+        lambda x: {0.5: 3.0}.get(float(x[0]), 1.0),
+        lambda x: {0.5: 3.0, 2: 4.0}[x[2]],
+        lambda x: x[0] in {0.5: 3.0},
+        lambda x: hash(x[2]),
+    ],
+)
+def test_keys_are_numpys(count):
+    gradient = xg.grad(lambda x: count(x) * x[2])(TIED)
+    assert gradient.tolist() == [0, 0, count(TIED)]
+
+
+@pytest.mark.parametrize("convert", [np.asarray, xg.tensor])
+@pytest.mark.parametrize("function", [lambda y: y * (y[0] in {1, 2}), lambda y: y * len(set(y))])
+def test_under_vmap_a_number_has_no_hash(function, convert):
+    with pytest.raises(xg.GradientError, match="each example"):
+        xg.vmap(function)(convert([[1, 1], [3, 4]]))
+
+
+def test_without_lifting_a_hash_raises():
+    with pytest.raises(xg.GradientError, match="cannot be hashed"):
+        xg.grad(lambda x: (x[0] in {0.5}) * x[1], lift=False)(TIED)
+
+
+def test_an_array_has_no_hash():
+    with pytest.raises(TypeError, match="unhashable"):
+        xg.grad(lambda x: hash(x) * x[0])(TIED)
+
+
+def by_in(cache, t):
+    if t not in cache:
+        cache[t] = math.sin(t)
+    return cache[t]
+
+
+def by_get(cache, t):
+    if (found := cache.get((t, "sin"))) is None:
+        found = cache[t, "sin"] = math.sin(t)
+    return found
+
+
+def by_try(cache, t):
+    try:
+        return cache[t]
+    except KeyError:
+        cache[t] = math.sin(t)
+        return cache[t]
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    t: float
+
+
+def by_object(cache, t):
+    return cache.setdefault(Point(t), math.sin(t))
+
+
+class Sines(dict):
+    def __missing__(self, t):
+        self[t] = math.sin(t)
+        return self[t]
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "sine"),
+    [
+        *((dict, sine) for sine in (by_in, by_get, by_try, by_object)),
+        *((collections.OrderedDict, sine) for sine in (by_in, by_get, by_object)),
+        (Sines, lambda cache, t: cache[t]),
+        (lambda: functools.lru_cache(lambda t: math.sin(t)), lambda cache, t: cache(t)),
+    ],
+)
+def test_a_cache_gives_each_value_its_own_derivative(kind, sine, is_warm):
+    cache = kind()
+
+    def program(x):
+        return sum(w * sine(cache, t) for w, t in enumerate([*x, 0.5, x[0]], 1))
+
+    if is_warm:
+        program(TIED)
+    for _ in range(2):
+        np.testing.assert_allclose(xg.grad(program)(TIED), [6, 2, 3] * np.cos(TIED))
+        np.testing.assert_allclose(xg.jacobian(program, mode="forward")(TIED)[1], 2 * np.cos(0.5))
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        lambda x: {t: t**2 for t in x},
+        lambda x: {x[0]: x[0] ** 2, x[1]: x[1] ** 2},
+        lambda x: dict(zip(x, x**2, strict=True)),
+    ],
+)
+def test_equal_keys_keep_their_own_entries(table):
+    assert xg.grad(lambda x: table(x)[x[0]] + 3 * table(x)[x[1]])(TIED).tolist() == [1, 3, 0]
+
+
+def test_a_cache_that_is_not_filled_again_raises():
+    cache = {0.5: math.sin(0.5)}
+    with pytest.raises(xg.GradientError, match="cache"):
+        xg.grad(lambda x: cache.get(x[0]) or x[1])(TIED)
+
+
+def test_a_recursive_lru_cache_still_saves_work():
+    calls = []
+
+    @functools.cache
+    def chebyshev(n, t):
+        calls.append(n)
+        return t**n if n < 2 else 2 * t * chebyshev(n - 1, t) - chebyshev(n - 2, t)
+
+    assert xg.grad(lambda t: chebyshev(12, t))(1.0) == 144
+    assert len(calls) == 13
+
+
+@pytest.mark.parametrize(
+    "is_same",
+    [
+        lambda x, last: np.all(x == last),
+        lambda x, last: not (x != last).any(),
+        lambda x, last: np.allclose(x, last),
+        lambda x, last: list(x) == list(last),
+        lambda x, last: np.abs(x - last).max() < 1e-12,
+    ],
+)
+def test_the_last_result_is_not_taken_for_a_constant(is_same):
+    last = {"x": -TIED}
+
+    def program(x):
+        if not is_same(x, last["x"]):
+            last.update(x=x.copy(), y=x @ x)
+        return last["y"]
+
+    np.testing.assert_allclose(xg.grad(program)(TIED), 2 * TIED)
+    with pytest.raises(xg.GradientError, match="cache"):
+        xg.grad(program)(TIED)
+
+
+def test_a_part_that_a_plain_call_has_cached_raises():
+    class Model:
+        last = None
+
+        def __call__(self, x):
+            if self.last is None or (x != self.last).any():
+                self.last, self.square = x.copy(), x @ x
+            return self.square + x[0]
+
+    model = Model()
+    model(TIED)
+    with pytest.raises(xg.GradientError, match="cache"):
+        xg.grad(model)(TIED)
+
+
+def test_comparing_the_input_is_still_a_branch():
+    log = {}
+
+    def program(x):
+        log["called"] = True
+        return 2 * x if x == 0.5 else x
+
+    assert xg.grad(program)(0.5) == 2
+    assert xg.grad(lambda x: np.where(x == TIED, x, 0).sum())(TIED).tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "through_text",
+    [
+        lambda t: float(str(t)),
+        lambda t: float(f"{t:.12e}"),
+        lambda t: float("%r" % float(t)),  # noqa: UP031
+        lambda t: np.array("{} 1".format(t).split(), float)[0],  # noqa: UP032
+        lambda t: eval(f"2 * {t}"),
+        lambda t: json.loads(f'{{"t": [{t}]}}')["t"][0],
+    ],
+)
+def test_a_number_that_passes_through_text_raises(through_text):
+    with pytest.raises(xg.GradientError, match="text"):
+        xg.grad(lambda x: through_text(x[0] / 7) * x[1])(TIED)
+
+
+def test_text_and_other_parsed_numbers_are_harmless():
+    def program(x):
+        assert (repr(x), f"{x[0]}", str(x)) == (repr(TIED), "0.5", str(TIED))
+        return float("1.25") * x[0]
+
+    assert xg.grad(program)(TIED).tolist() == [1.25, 0, 0]

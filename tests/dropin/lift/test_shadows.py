@@ -1,0 +1,181 @@
+"""An array that is given traced values holds its real numbers, and loses no derivative."""
+
+import bisect
+import concurrent.futures
+import ctypes
+import dataclasses
+import functools
+import itertools
+import operator
+import pickle
+import struct
+import sys
+import types
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import xpgrad as xg
+
+X = np.array([0.7, 1.3, 2.1])
+
+
+def writes(x, array):
+    array[0, 1] = x[0]
+    yield
+    array.T[::-2, 1] += x[1:]
+    yield
+    array[[1, 1], [0, 2]] = 5.0
+    yield
+    np.add.at(array, (0, [0, 0]), x[:2])
+    yield
+    array *= x
+    yield
+    array.reshape(-1, order="A")[3:] = x
+    yield
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(
+    "transform",
+    [xg.grad, xg.hessian, lambda f: lambda x: xg.vmap(f)(np.stack([-x, x]))],
+)
+def test_a_mapped_file_holds_the_plain_values_after_every_write(tmp_path, transform, order):
+    def contents(run):
+        mapped, seen = np.memmap(path := tmp_path / "numbers", float, "w+", 0, (2, 3), order), []
+        mapped[:] = 1
+        run(lambda x: (seen.extend(path.read_bytes() for _ in writes(x, mapped)), x[0])[1])(X)
+        return seen
+
+    assert contents(transform) == contents(lambda f: f)
+
+
+def test_an_interrupt_at_any_moment_leaves_arrays_whole_and_usable():
+    state = np.arange(4.0)
+
+    def program(x):
+        state[0] = x
+        return np.sum(state * state)
+
+    def interrupt(frame, event, _):
+        if "dropin" in frame.f_code.co_filename and not next(countdown):
+            raise KeyboardInterrupt
+
+    gradient = xg.grad(program)
+    gradient(1.0)
+    for moment in itertools.count():
+        countdown = itertools.count(moment, -1)
+        sys.settrace(interrupt)
+        try:
+            gradient(5.0)
+        except KeyboardInterrupt:
+            pass
+        else:
+            break
+        finally:
+            sys.settrace(None)
+        assert state[0] in (1, 5)
+        assert state[1:].tolist() == [1, 2, 3]
+        state[1] = 10
+        assert xg.value_and_grad(program)(1.0) == (114, 2)
+        state[1] = 1
+    assert moment > 20
+
+
+@dataclasses.dataclass
+class Holder:
+    array: np.ndarray
+
+    def __enter__(self):
+        return self.array[1]
+
+    def __exit__(self, *error):
+        pass
+
+    def __iter__(self):
+        return iter(self.array)
+
+
+def entered(array):
+    with Holder(array) as value:
+        return value
+
+
+def in_a_thread(array):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return sum(pool.map(operator.itemgetter(1), [array])) + pool.submit(np.sum, array).result()
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda a: a[bisect.bisect(a, 1.0)],
+        lambda a: max(a) + max(Holder(a)),
+        lambda a: next(itertools.permutations(a))[1],
+        lambda a: sum(itertools.chain.from_iterable([a, a])),
+        lambda a: operator.methodcaller("sum")(a),
+        lambda a: dataclasses.asdict(Holder(a))["array"][0],
+        lambda a: functools.cache(lambda: a[0])(),
+        lambda a: dict(enumerate(a))[1] + dict([a[:2]]).popitem()[1],
+        entered,
+        in_a_thread,
+    ],
+)
+def test_python_s_own_compiled_code_keeps_the_derivative(read):
+    def program(x):
+        array = np.zeros(3)
+        array[:] = x * x
+        return read(array)
+
+    slopes = [(program(X + e) - program(X - e)) / 2e-6 for e in 1e-6 * np.eye(3)]
+    np.testing.assert_allclose(xg.grad(program)(X), slopes, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "read"),
+    [
+        (memoryview, lambda m: m[0]),
+        (memoryview, sum),
+        (memoryview, lambda m: m.tolist()[0]),
+        (memoryview, lambda m: struct.unpack("3d", m)[0]),
+        (memoryview, lambda m: max(m)),
+        (np.ctypeslib.as_ctypes, lambda c: c[0]),
+        (lambda a: a.ctypes.data_as(ctypes.POINTER(ctypes.c_double)), lambda p: p[0]),
+        (lambda a: a.ctypes.data_as(ctypes.POINTER(ctypes.c_double)), lambda p: p.contents.value),
+        (lambda a: pd.Series(a, copy=False), lambda s: s.sum()),
+        (lambda a: pd.Series(a, copy=False), lambda s: (2 * s).iloc[0]),
+        (lambda a: pd.Series(a, copy=False), np.sum),
+        (lambda a: types.SimpleNamespace(a=a), lambda n: pickle.loads(pickle.dumps(n)).a[0]),
+    ],
+)
+def test_other_ways_to_the_memory_raise(wrap, read):
+    def program(x):
+        array = np.zeros(3)
+        wrapper = wrap(array)
+        array[:] = x
+        return read(wrapper) * x[1]
+
+    with pytest.raises(xg.GradientError, match="can read a plain array"):
+        xg.grad(program)(X)
+
+
+def test_a_caller_that_is_not_lifted_may_not_reach_the_array():
+    work = np.ones(3)
+    fill = xg.lift(lambda x: np.copyto(work, x) or work.sum())
+    assert xg.grad(lambda x: 2 * fill(x), lift=False)(X).tolist() == [2, 2, 2]
+    with pytest.raises(xg.GradientError, match="caller can read"):
+        xg.grad(lambda x: fill(x) * work[0], lift=False)(X)
+
+
+def test_a_write_by_address_is_noticed():
+    work = np.ones(3)
+    address = work.ctypes.data
+
+    def program(x):
+        work[:] = x
+        ctypes.memset(address, 0, 8)
+        return work.sum()
+
+    with pytest.raises(xg.GradientError, match="also written to"):
+        xg.grad(program)(X)
