@@ -79,10 +79,10 @@ def capture(
 class CaptureBox(Box):
     """A value that depends on the inputs, or on the random stream."""
 
-    __slots__ = ("__weakref__", "var")
+    __slots__ = ("__weakref__", "is_real", "var")
 
     def __init__(self, value: Value, trace: Trace, var: Var) -> None:
-        self.value, self.trace, self.var = value, trace, var
+        self.value, self.trace, self.var, self.is_real = value, trace, var, True
 
 
 class Capture(Trace):
@@ -166,6 +166,9 @@ class Capture(Trace):
             )
             raise sticky(CaptureError(message))
         return bool(flag.value)
+
+    def guard_finite(self, value: CaptureBox) -> bool:
+        return True
 
     def draw(self, generator: Any, blocks: int) -> tuple[Value, ...]:
         return unrecorded(generator._advance, blocks)

@@ -59,6 +59,7 @@ class Box:
     __slots__ = ("trace", "value")
     value: Value
     trace: Trace
+    is_real = False  # true in a capture, unless the value comes from NumPy arguments alone
 
     @property
     def shape(self) -> Shape:

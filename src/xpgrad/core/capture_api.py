@@ -33,6 +33,9 @@ class ActiveCapture(Protocol):
     def guard_bool(self, flag: Value, only_to_refuse: bool) -> bool:
         """The truth of a traced flag. Later runs of the graph check that it is the same."""
 
+    def guard_finite(self, value: Value) -> bool:
+        """Whether a traced number is finite. If so, later runs of the graph check that it is."""
+
     def draw(self, generator: Any, blocks: int) -> tuple[Value, ...]:
         """Advance a random generator, and return its seed and offset as graph inputs."""
 

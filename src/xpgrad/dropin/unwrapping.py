@@ -9,7 +9,8 @@ import numpy as np
 from xpgrad.autodiff.forward import ForwardBox
 from xpgrad.autodiff.modes import paused_below
 from xpgrad.autodiff.reverse import ReverseBox
-from xpgrad.core.boxes import Box, Value
+from xpgrad.core.boxes import CAPTURE_LEVEL, Box, Value
+from xpgrad.core.capture_api import capturing
 from xpgrad.core.devices import host
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.core.trees import BRANCHES
@@ -39,6 +40,20 @@ def has_numbers(x: object) -> bool:
     return not isinstance(x, Tensor) or not isinstance(_undifferentiated(x._cell.value), Box)
 
 
+def is_captured(x: object) -> bool:
+    """Whether `x` varies between the runs of a graph. Reading it keeps `xg.compile` eager."""
+    value = _undifferentiated(x._cell.value) if isinstance(x, Tensor) else None
+    return isinstance(value, Box) and value.trace.level == CAPTURE_LEVEL
+
+
+def is_captured_nonfinite(x: Tensor) -> bool:
+    """Where Python would have raised, a graph computes NaN or infinity. Its runs check for that."""
+    capture = capturing.get()
+    if capture is None or not is_captured(x):
+        return False
+    return not capture.guard_finite(_undifferentiated(x._borrow()))
+
+
 def _undifferentiated(value: Value) -> Value:
     while type(value) in (ReverseBox, ForwardBox):
         value = value.value
@@ -51,7 +66,7 @@ def concrete_value(x: Any) -> Any:
         return x
     value = _undifferentiated(x._borrow())
     if not isinstance(value, np.ndarray | np.generic):
-        value = x.numpy() if isinstance(value, Box) else to_device(value, host())
+        value = wrap(value).numpy() if isinstance(value, Box) else to_device(value, host())
     if x._is_weak_scalar:
         return value.item()
     array = np.array(value)
@@ -75,7 +90,8 @@ def as_number(x: Tensor, dtype: Any = None) -> Any:
     dtype = dtype or {"f": float, "c": complex}.get(dtype_of(value).kind, dtype_of(value))
     number = wrap(cast(value, np.dtype(dtype)))
     number._is_weak_scalar = True
-    return number if is_traced(number) else concrete_value(number)
+    is_unbounded = number.dtype.kind in "iu" and is_captured(number)  # no graph has Python's int
+    return number if is_traced(number) and not is_unbounded else concrete_value(number)
 
 
 def untraced_to_numpy(result: Any, kept: Sequence[Tensor] = ()) -> Any:
@@ -104,6 +120,8 @@ def like_operands(result: Any, operands: Sequence[Tensor]) -> Any:
 
 def as_real(result: Any, operands: Sequence[object]) -> Any:
     """Mark the new tensors in a result as real ones: see `is_real_tensor`."""
+    if id(result) in map(id, operands):
+        return result
     for x in result if issubclass(type(result), BRANCHES) else (result,):
         if type(x) is Tensor and id(x) not in map(id, operands):
             x._is_real = True

@@ -30,11 +30,11 @@ class DetachedCell(Cell):
     __slots__ = ()
 
 
-def _steps(x: Tensor) -> Steps:
+def steps_of(x: Tensor) -> Steps:
     return () if x._view is None else tuple([view.step for view in x._view.lineage()])
 
 
-def _source(cell: Cell) -> Source | None:
+def source_of(cell: Cell) -> Source | None:
     source = getattr(cell, "source", None) if type(cell) is DetachedCell else None
     return source if source and source.cell() is not None else None
 
@@ -44,15 +44,15 @@ def detach(x: Tensor) -> Tensor:
     if type(cell) is writes.FrozenCell:
         snapshot._cell.__class__ = writes.FrozenCell
     elif (x._is_mutable or x.ndim) and (x._view is None or x._view.is_writeable()):
-        origin = _source(cell) or Source(weakref.ref(cell), (), cell.version)
+        origin = source_of(cell) or Source(weakref.ref(cell), (), cell.version)
         snapshot._cell.__class__ = DetachedCell
-        snapshot._cell.source = Source(origin.cell, origin.steps + _steps(x), origin.version)
+        snapshot._cell.source = Source(origin.cell, origin.steps + steps_of(x), origin.version)
     return snapshot
 
 
 def store(x: Tensor, value: Value, path: Path, indices: Sequence[Value], adds: bool) -> None:
     """`writes.store` for a detached tensor, or a view of one."""
-    source = _source(x._cell)
+    source = source_of(x._cell)
     if source is None or (cell := source.cell()) is None:  # nobody could see the write there
         x._cell.__class__ = Cell
         return writes.store_in_cell(x, value, path, indices, adds)
@@ -62,7 +62,7 @@ def store(x: Tensor, value: Value, path: Path, indices: Sequence[Value], adds: b
             "changed since. Write to a new .detach() of it, or keep a .detach().copy() instead."
         )
     writes.store_in_cell(x, value, path, indices, adds)
-    old, steps = strip_finished_traces(cell.value), source.steps + _steps(x)
+    old, steps = strip_finished_traces(cell.value), source.steps + steps_of(x)
     if isinstance(old, Box) and old.trace.level > 0:  # a transform follows the source
         run_paused(NOTHING_PAUSED, _swap_numbers, _view(cell, steps, NOTHING_PAUSED), x)
     else:

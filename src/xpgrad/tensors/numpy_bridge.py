@@ -13,8 +13,10 @@ import numpy as np
 
 from xpgrad.autodiff.backward import is_view
 from xpgrad.autodiff.forward import ForwardBox
+from xpgrad.autodiff.modes import running
 from xpgrad.autodiff.reverse import TAPE, ReverseBox
 from xpgrad.core.boxes import Box, Shape, Value
+from xpgrad.core.capture_api import capturing
 from xpgrad.core.devices import host
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import advice, sticky
@@ -37,8 +39,6 @@ class NumpyCall:
 
 
 numpy_call: ContextVar[NumpyCall | None] = ContextVar("numpy_call", default=None)
-# The ids of the tensors that take the places of arrays, in a call that also has real tensors.
-array_arguments: ContextVar[frozenset[int]] = ContextVar("array_arguments", default=frozenset())
 
 
 class LiftedCall(Protocol):
@@ -61,8 +61,14 @@ def is_real_tensor(x: Tensor) -> bool:
     """
     if (is_real := x._is_real) is None:
         value = x._cell.value
-        is_real = not isinstance(value, Box) or value.trace is TAPE or type(x).__name__ != "Tensor"
+        is_real = not isinstance(value, Box) or value.is_real or value.trace is TAPE
+        is_real = is_real or type(x).__name__ != "Tensor"
     return is_real and not tensors_are_arrays.get()
+
+
+def is_only_compiling() -> bool:
+    """Whether tensors replace arrays only because `xg.compile` is recording a call."""
+    return capturing.get() is not None and len(running.get()) == 1 and not tensors_are_arrays.get()
 
 
 def represented_type(x: Tensor) -> type:
@@ -74,7 +80,7 @@ def represented_type(x: Tensor) -> type:
 
 def spoofed_class(x: Tensor) -> type:
     """`x.__class__`, which `isinstance` asks for when the real type does not match."""
-    if numpy_call.get() is None and id(x) not in array_arguments.get():
+    if numpy_call.get() is None and (capturing.get() is None or is_real_tensor(x)):
         return type(x)
     caller: Any = sys._getframe(1)
     while (module := str(caller.f_globals.get("__name__"))) in ("abc", "typing"):

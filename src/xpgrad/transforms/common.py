@@ -11,7 +11,7 @@ from xpgrad.autodiff.forward import ForwardBox, ForwardTrace
 from xpgrad.autodiff.modes import running, tracing
 from xpgrad.autodiff.reverse import TAPE, ReverseTrace
 from xpgrad.core.adapters import Device, device_of, mixed_devices
-from xpgrad.core.boxes import ArrayLike, Box, Trace, Value, is_number
+from xpgrad.core.boxes import CAPTURE_LEVEL, ArrayLike, Box, Trace, Value, is_number
 from xpgrad.core.devices import block_device, default_device, host
 from xpgrad.core.dtypes import dtype_of, is_inexact
 from xpgrad.core.errors import ShapeError
@@ -62,10 +62,9 @@ class TransformCall:
     def __init__(self, arguments: Tree) -> None:
         leaves = tree_leaves(arguments)
         tensors = [x for x in leaves if isinstance(x, Tensor)]
-        if lifted_call.get() is None:
-            self.wants_tensors = bool(running.get() or tensors)
-        else:
-            self.wants_tensors = not all(map(_replaces_array, tensors))
+        self.wants_tensors = not all(map(_replaces_array, tensors))
+        if lifted_call.get() is None:  # inside another transform, whose code has tensors
+            self.wants_tensors |= any(trace.level != CAPTURE_LEVEL for trace in running.get())
         anchor = next((x for x in leaves if isinstance(x, Tensor) or is_array(x)), None)
         self.device: Device = default_device()
         if isinstance(anchor, np.ndarray):  # of any dtype, even one that tensors do not support
@@ -126,6 +125,9 @@ class TransformCall:
         value = strip_finished_traces(value)
         if isinstance(value, Box):
             value = identity(value)
+            if value.trace.level == CAPTURE_LEVEL and not self.wants_tensors:
+                value.is_real = False  # without xg.compile, this would be an array
+                return wrap_mutable(value)
         return wrap(value) if self.wants_tensors or isinstance(value, Box) else duplicate(value)
 
     def results(self, values: Tree) -> Any:

@@ -13,31 +13,9 @@ from support.compiled_cases import EXHAUSTIVE, with_gradients
 
 import xpgrad as xg
 from xpgrad import amp, nn, optim
-from xpgrad.compiler.frontend import compiled, compiled_backward
-from xpgrad.compiler.interpreter import Program
-from xpgrad.compiler.passes.pipeline import optimize
 from xpgrad.core.trees import tree_leaves
 from xpgrad.nn import functional as F
 from xpgrad.optim import lr_scheduler
-
-
-@pytest.fixture(autouse=True)
-def replays(monkeypatch, request):
-    """Counts replays. They run on array calls, as the C compiler would take most of the time."""
-    calls = []
-
-    class Counted(Program):
-        def __call__(self, *inputs):
-            calls.append(self)
-            return super().__call__(*inputs)
-
-    def build(graph, donated=None):
-        return Counted(optimize(graph), dict(donated or {}))
-
-    if "generated" not in request.node.name:
-        monkeypatch.setattr(compiled, "build", build)
-        monkeypatch.setattr(compiled_backward, "build", build)
-    return calls
 
 
 def agree(scenario):

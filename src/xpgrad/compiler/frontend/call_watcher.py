@@ -30,11 +30,15 @@ class Owner(enum.Enum):
 
 
 # Pure libraries use these for their own locks, caches and warnings.
-HOUSEKEEPING = frozenset({"atexit", "gc", "sys", "thread", "threading", "warnings"})
+HOUSEKEEPING = frozenset({"atexit", "gc", "sys", "thread", "threading", "traceback", "warnings"})
+LIFT_FORWARDER = "xpgrad.dropin.lift.opaque_calls"  # it makes lifted code's calls of libraries
+# These look like direct calls: NumPy's generators make locks in C, and lift looks at its caller.
+HARMLESS = ("RLock", "allocate_lock", "_getframe")
 # Functions whose calls are not judged, by module and name.
 UNWATCHED = frozenset({
     ("importlib._bootstrap", "_find_and_load"),  # happens only once
-    ("xpgrad.dropin.lift.rewriting", "rewrite"),  # likewise
+    ("xpgrad.dropin.lift.rewriting", "__init__"),  # likewise
+    ("xpgrad.dropin.lift.rewriting", "rewrite"),
     ("warnings", "_showwarnmsg"),  # NumPy's warnings, which a program does not give
     ("xpgrad.core.capture_api", "call"),  # `repeated_on_replay`
 })  # fmt: skip
@@ -56,8 +60,10 @@ def _module(frame: FrameType) -> str:
 
 
 def can_watch() -> bool:
-    """False under a profiler in C that we could not switch on again."""
+    """False inside another watched call, and under a C profiler that we could not restart."""
     profiler = sys.getprofile()
+    if isinstance(getattr(profiler, "__self__", None), CallWatcher):
+        return False
     return profiler is None or callable(profiler) or hasattr(profiler, "enable")
 
 
@@ -65,14 +71,15 @@ class CallWatcher:
     def __init__(self, guards: Guards) -> None:
         self.guards = guards
         self.impurity = ""  # as a reason to stay eager
+        self._profiler: Any = None
         self._unwatched: FrameType | None = None
         self._xpgrad_modules = {"xpgrad"}  # these two sets only save time
         self._pure_builtins = set[tuple[str, str]]()
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call the function. A profiler that is running goes on afterwards."""
-        profiler: Any = sys.getprofile()
-        hook = functools.partial(self._chained, profiler) if callable(profiler) else self._on_event
+        profiler = self._profiler = sys.getprofile()
+        hook = self._chained if callable(profiler) else self._on_event
         context, collects = contextvars.copy_context(), gc.isenabled()
         try:
             gc.disable()  # a collection would run other objects' finalizers inside the step
@@ -88,13 +95,14 @@ class CallWatcher:
                 gc.enable()
         for variable, value in contextvars.copy_context().items():
             before = context.run(_current, variable)
-            if before is not value and not (type(value) is tuple and value == before):
+            is_same = before is value or (type(value) is tuple and value == before)
+            if not is_same and variable.name != "decimal_context":  # which its first use sets
                 self._report(f"it sets the context variable {variable.name}")
         return result
 
-    def _chained(self, profiler: Callable[..., Any], frame: FrameType, *event: Any) -> None:
+    def _chained(self, frame: FrameType, *event: Any) -> None:
         if frame.f_code is not CallWatcher.run.__code__:  # it must see calls and returns in pairs
-            profiler(frame, *event)
+            self._profiler(frame, *event)
         self._on_event(frame, *event)
 
     def _on_event(self, frame: FrameType, event: str, arg: Any) -> None:
@@ -137,8 +145,10 @@ class CallWatcher:
                 self._library_call(module, f"{module}.{code.co_qualname}", frame.f_back)
 
     def _library_call(self, module: str, name: str, caller: FrameType) -> None:
-        is_direct = _owner(_module(caller)) is Owner.USER
-        if is_direct or package_of(module).lstrip("_") not in HOUSEKEEPING:
+        is_direct = _owner(_module(caller)) is Owner.USER or _module(caller) == LIFT_FORWARDER
+        if (is_direct and not name.endswith(HARMLESS)) or package_of(module).lstrip(
+            "_"
+        ) not in HOUSEKEEPING:
             line = user_line(traceback.walk_stack(caller))
             self._report(f"it calls {name} at {line}, which may have side effects or hidden state")
 

@@ -15,7 +15,6 @@ from xpgrad.compiler.frontend.guards.base import Guards
 from xpgrad.compiler.frontend.guards.builder import build_guards
 from xpgrad.compiler.frontend.policy import MAX_VARIANTS, Policy, Stage
 from xpgrad.compiler.frontend.python_source import Unguardable
-from xpgrad.compiler.frontend.result_types import LIKE_NUMPY, with_result_types
 from xpgrad.compiler.frontend.variant import (
     MISSED,
     Args,
@@ -28,17 +27,18 @@ from xpgrad.compiler.frontend.variant import (
 )
 from xpgrad.compiler.program import build
 from xpgrad.nn.module import Module
-from xpgrad.tensors.tensor import Tensor
 
 LOCK_TIMEOUT = 30  # seconds to wait for another thread's recording, which may wait for us
 
 _recording = threading.RLock()  # recording boxes tensors that other threads may share
 
 
-def compile(function: Function) -> Any:
+def compile(function: Function, *, lift: bool = True) -> Any:
     """The same function or model, run as one fused program after its first few calls.
 
-    It gives what the plain function gives, whatever changes between calls.
+    It gives what the plain function gives, whatever changes between calls. A function that cannot
+    be replayed runs eagerly, with one warning. Code that is given arrays is recorded through
+    `xg.lift`, unless `lift` is false.
 
     >>> import xpgrad as xg
     >>> f = compile(lambda x: xg.tanh(x * 2).sum())
@@ -47,7 +47,9 @@ def compile(function: Function) -> Any:
     """
     if not callable(function):
         raise TypeError(f"xg.compile takes a function or a model, not a {type(function).__name__}.")
-    return CompiledModule(function) if isinstance(function, Module) else Compiled(function)
+    if isinstance(function, Module):
+        return CompiledModule(function, lift)
+    return Compiled(function, lift)
 
 
 class Compiled:
@@ -56,12 +58,13 @@ class Compiled:
     _guarded = ("__wrapped__",)
     __wrapped__: Any
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, lift: bool = True) -> None:
         functools.update_wrapper(self, function, updated=())
         self._name = getattr(function, "__qualname__", type(function).__name__)
         self._variants: list[Variant] = []  # the most recently used comes first
         self._waiting: list[Variant] = []  # not compiled. Threads replace these lists whole.
         self._policy = Policy(self._name)
+        self._lift, self._was_pure = lift, False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         function = self.__wrapped__
@@ -77,11 +80,7 @@ class Compiled:
                 return self._after_failure(result.error, args, kwargs)
             if variant is not variants[0]:
                 self._variants = [variant, *(x for x in variants if x is not variant)]
-            return (
-                result
-                if variant.result_types is None
-                else with_result_types(result, variant.result_types)
-            )
+            return result
         return self._miss(function, args, kwargs)
 
     def _after_failure(self, error: Exception, args: Args, kwargs: Kwargs) -> Any:
@@ -121,44 +120,39 @@ class Compiled:
             policy.cause = (
                 f"{max(broken)[1]} changed" if broken else "it had not been called before"
             )
-        elif earlier.needs_result_types:
-            return earlier.learn_result_types(function(*args, **kwargs))
         return self._record(earlier, function, args, kwargs)
 
     def _record(
         self, earlier: Variant | None, function: Function, args: Args, kwargs: Kwargs
     ) -> Any:
-        variant = Variant()
         try:
             guards = build_guards(function, args, kwargs)
         except Unguardable as error:
             self._policy.note_unguardable(str(error))
             return MISSED
         self._policy.note_guards(guards.size())
+        variant = Variant(guards)
+        # Code that is impure gets real arrays, never tensors. A plain call shows whether it is.
+        is_probe = bool(guards.arguments) and not earlier and not self._was_pure
         try:
-            result = variant.record(guards, function, args, kwargs)
+            if is_probe:
+                result = variant.probe(guards, function, args, kwargs)
+            else:
+                result = variant.record(guards, function, args, kwargs, self._lift)
         except BaseException:
             self._policy.note_error()
             raise
-        self._keep(variant, earlier, guards)
-        if earlier is not None:
-            variant.result_types = earlier.result_types
-        elif variant.has_arrays or not variant.has_tensors:
-            variant.needs_result_types = True
-            if variant.is_pure and not variant.fallback_reason:
-                return variant.learn_result_types(function(*args, **kwargs))
-            return with_result_types(result, Tensor if variant.has_tensors else LIKE_NUMPY)
-        types = variant.result_types
-        return result if types is None else with_result_types(result, types)
+        self._was_pure = not variant.fallback_reason
+        self._policy.recordings += not is_probe
+        if not is_probe or variant.fallback_reason:
+            self._keep(variant, earlier, guards)
+        return result
 
     def _keep(self, variant: Variant, earlier: Variant | None, guards: Guards) -> None:
         """Compile a recording that agrees with the earlier one. Any other waits for the next."""
-        self._policy.recordings += 1
         self._waiting = [x for x in self._waiting if x is not earlier]
-        difference = variant.fallback_reason or (
-            earlier and variant.difference_from(earlier, guards)
-        )
-        if earlier and not difference:
+        difference = variant.fallback_reason
+        if earlier and not (difference := difference or variant.difference_from(earlier, guards)):
             return self._compile(variant)
         if difference:
             variant.stage = Stage.UNSUPPORTED if variant.fallback_reason else Stage.UNSTABLE
@@ -183,14 +177,14 @@ class Compiled:
         return types.MethodType(self, instance) if is_method else self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Compiled":
-        return Compiled(copy.deepcopy(self.__wrapped__, memo))
+        return Compiled(copy.deepcopy(self.__wrapped__, memo), self._lift)
 
     def __reduce__(self) -> Any:
         """A decorated function is found by its name. Programs are not pickled."""
         found: Any = sys.modules.get(self.__module__)
         for part in self._name.split("."):
             found = getattr(found, part, None)
-        return self._name if found is self else (Compiled, (self.__wrapped__,))
+        return self._name if found is self else (Compiled, (self.__wrapped__, self._lift))
 
     def __repr__(self) -> str:
         return f"xg.compile({self.__wrapped__!r})"
@@ -203,9 +197,9 @@ class CompiledModule(Module):
     _guarded = ("_compiled",)
     _compiled: Compiled
 
-    def __init__(self, model: Module) -> None:
+    def __init__(self, model: Module, lift: bool = True) -> None:
         object.__setattr__(self, "__dict__", vars(model))
-        object.__setattr__(self, "_compiled", Compiled(model))
+        object.__setattr__(self, "_compiled", Compiled(model, lift))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._compiled(*args, **kwargs)
@@ -235,7 +229,7 @@ class CompiledModule(Module):
         return self._compiled.explain()
 
     def __reduce__(self) -> Any:
-        return CompiledModule, (self._compiled.__wrapped__,)
+        return CompiledModule, (self._compiled.__wrapped__, self._compiled._lift)
 
     def __repr__(self) -> str:
         return repr(self._compiled)

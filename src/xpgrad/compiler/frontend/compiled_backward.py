@@ -6,7 +6,8 @@ original nodes are rebuilt instead.
 """
 
 import weakref
-from collections.abc import Callable, Container, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ from xpgrad.core.op import Op
 from xpgrad.ops.indexing import read
 from xpgrad.ops.singular import SingularOp, flagged
 
+MAX_CUTS = 4  # each part of a tape needs a program of its own
+
 
 def _node(op: Op, like: Value, parents: Any, saved: Any, params: Any) -> Node:
     node = Node(like)
@@ -46,8 +49,7 @@ class OpenTape:
     def __init__(
         self, roots: list[Node], outside: Container[Node], fall_back: Callable[[str], None]
     ) -> None:
-        reached = [_reached(root, outside) for root in roots]
-        inner = sorted(set().union(*reached), key=lambda node: -node.order)
+        inner = sorted(_reached(roots, outside), key=lambda node: -node.order)
         parents = (p for node in inner for p in node.parents or () if p in outside)
         self._parents: list[Node] = list(dict.fromkeys(parents))
         self._saved: dict[int, tuple[Saved, Value]] = {}
@@ -66,8 +68,7 @@ class OpenTape:
                 node.saved[:] = map(innermost, node.saved)
         self.roots = [numbers[root] for root in roots]
         is_whole = all(node.op is None or node.saved is not None for node in inner)
-        is_shared = any(node.op not in (None, read) for node in set.intersection(*reached))
-        self.is_one_node = is_whole and is_shared  # so that one backward() frees it all
+        self.is_one_node = is_whole and not _nested(roots, inner) and _meet(roots, inner)
         self.programs: dict[tuple[int, ...], Any] = {}
 
     def _numbered(self, value: Value) -> Any:
@@ -83,7 +84,7 @@ class OpenTape:
         saved, self._saved = self._saved, {}
         return [value for _, value in saved.values()]
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return repr([(x, x.parents, x.saved, x.params) for x in self.nodes] + [self.roots])
 
     def rebuilt(self, parents: Sequence[Node], saved: Sequence[Value]) -> list[Node]:
@@ -157,8 +158,39 @@ class OpenTape:
         return list(map(innermost, found))
 
 
-def _reached(root: Node, outside: Container[Node]) -> set[Node]:
-    found, pending = {root}, [root]
+def split_at_results(roots: list[Node], outside: Iterable[Node]) -> list[list[Node]]:
+    """Groups of roots for one `OpenTape` each, oldest first.
+
+    A result that another result is computed from must get that one's gradient too, for its hooks
+    and `retain_grad`. So the tape is cut there, if the parts then have no node in common.
+    """
+    stops = set(outside)
+    nested = sorted(_nested(roots, _reached(roots, stops)), key=lambda node: -node.order)
+    if not nested or len(nested) > MAX_CUTS:
+        return [roots] if roots else []
+    groups = [*([root] for root in nested), [root for root in roots if root not in nested]]
+    parts = [_reached(group, stops | set(nested)) for group in groups]
+    return groups if sum(map(len, parts)) == len(set().union(*parts)) else [roots]
+
+
+def _nested(roots: list[Node], inner: Iterable[Node]) -> set[Node]:
+    """The roots that other roots are computed from."""
+    return {parent for node in inner for parent in node.parents or ()}.intersection(roots)
+
+
+def _meet(roots: list[Node], inner: list[Node]) -> bool:
+    """Whether all roots depend on one op, so that a backward() from any frees it for all."""
+    masks = defaultdict(int, {root: 1 << i for i, root in enumerate(roots)})
+    for node in reversed(inner):
+        if masks[node].bit_count() == len(roots) and node.op not in (None, read):
+            return True
+        for parent in node.parents or ():
+            masks[parent] |= masks[node]
+    return False
+
+
+def _reached(roots: list[Node], outside: Container[Node]) -> set[Node]:
+    found, pending = set(roots), list(roots)
     while pending:
         for parent in pending.pop().parents or ():
             if parent is not None and parent not in found and parent not in outside:

@@ -57,7 +57,7 @@ class Slot:
     source: str  # an expression for the value, with the tape's box if it has one
     array_name: str = ""
     node_name: str = "None"
-    cell: Cell | None = None  # the array is this cell's value, or a view of that
+    cell: Any = None  # the array is this cell's value, or a view of that
     cell_name: str = ""
     view: View | None = None
     version: int = 0
@@ -95,7 +95,6 @@ class Slot:
 
     def install(self, box: Callable[[Value, Var], Box]) -> None:
         """Put a capture's box around the array, inside its tensor."""
-        assert self.cell is not None
         value = with_node(box(self.array, self.var), self.node)
         self.cell.exclusive = False
         if self.view is None:

@@ -99,6 +99,6 @@ def tuple_of(expressions: Iterable[str]) -> str:
 def define(lines: Sequence[str], constants: dict[str, Any]) -> Callable[..., Any]:
     """Compile the lines as the body of a function of (function, args, kwargs)."""
     source = "\n ".join(["def call(function, args, kwargs):", *lines])
-    namespace = dict(constants)
+    namespace: dict[str, Any] = constants | {"__name__": __name__}
     exec(compile(source, "<xg.compile>", "exec"), namespace)
     return namespace.pop("call")

@@ -2,10 +2,12 @@
 
 import copy
 import gc
+import hashlib
+import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,17 +24,17 @@ from xpgrad.core.adapters import ExtraKernel
 from xpgrad.core.boxes import Box, Value, is_number
 from xpgrad.core.capture_api import capturing
 from xpgrad.core.devices import host
-from xpgrad.core.errors import CaptureError
 from xpgrad.core.graph import Graph, ScalarInput, Var
 from xpgrad.core.op import Op
-from xpgrad.core.sticky_errors import reraise_sticky
-from xpgrad.core.user_code import UNKNOWN_LINE, user_line
+from xpgrad.core.trees import tree_leaves
+from xpgrad.core.user_code import UNKNOWN_LINE, is_library, package_of, user_line
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.indexing import Cell, write
+from xpgrad.ops.pointwise import add, isfinite
 from xpgrad.ops.scatter import duplicate
 from xpgrad.ops.searching import DataShaped
 from xpgrad.tensors.generator import Generator
-from xpgrad.tensors.tensor import Tensor, wrap, wrap_mutable
+from xpgrad.tensors.tensor import Tensor, wrap
 from xpgrad.tensors.views import View
 
 
@@ -77,6 +79,8 @@ class StepCapture(Capture):
         self.fallback_reason = ""  # why this call cannot be replayed
         self.was_disturbed = self.communicates = self.repeats = False
         self._numbers: dict[Any, tuple[CaptureBox, ...]] = {}
+        self._constants: dict[tuple[str, bytes], Var] = {}
+        self._finite_sum: Value = None
         self._is_repeating = False
 
     def close(self) -> None:
@@ -126,19 +130,31 @@ class StepCapture(Capture):
         if not {*np.geterr().values()} <= {"ignore", "warn"}:
             self._fall_back_here("np.errstate asks NumPy to report floating-point errors")
         try:
-            return super()._record(op, function, *args, **params)
+            out = super()._record(op, function, *args, **params)
         except (ValueError, IndexError, ArithmeticError) as error:  # other values may not raise
             if any(map(self.owns, args)):
                 self._fall_back_here(f"it catches a {type(error).__name__} that arises")
             raise
+        sources = [x for x in args if self.owns(x)]
+        sources = sources[:1] if op is write and self.owns(args[0]) else sources  # as `x[i] = y`
+        if sources and not any(x.is_real for x in sources) and not _is_in_tensor_function():
+            for box in tree_leaves(out):
+                if self.owns(box):
+                    box.is_real = False
+        return out
 
     def operand(self, value: Value) -> Any:
-        is_new = value is not None and not is_number(value) and not isinstance(value, Box)
-        is_new = is_new and id(value) not in self.known
-        var = super().operand(value)
-        if is_new:  # copy the constant, as the user may change the array later
-            self.borrowed.append(value)
-            self.graph.constants[var] = unrecorded(duplicate, value)
+        if value is None or is_number(value) or isinstance(value, Box) or id(value) in self.known:
+            return super().operand(value)
+        var, copied = Var.like(value), unrecorded(duplicate, value)  # the user may change `value`
+        if type(value) is np.ndarray:
+            # Equal constants are one variable. Whether they are one object is a matter of chance,
+            # as snapshots are found by address, and two recordings must not differ by that.
+            key = repr(var), hashlib.sha256(value.tobytes()).digest()
+            var = self._constants.setdefault(key, var)
+        self.graph.constants.setdefault(var, copied)
+        self.known[id(value)] = var, value
+        self.borrowed.append(value)
         return var
 
     def guard_bool(self, flag: CaptureBox, only_to_fall_back: bool) -> bool:
@@ -148,6 +164,16 @@ class StepCapture(Capture):
                 self.fall_back("it chooses its steps by the values, after it has communicated")
             self.checks.append(expect(flag, value=value).var)
         return value
+
+    def guard_finite(self, value: CaptureBox) -> bool:
+        """The numbers are summed, so that a program needs only one check for them all."""
+        self._finite_sum = value if self._finite_sum is None else add(self._finite_sum, value)
+        return bool(unrecorded(isfinite, value.value))
+
+    def add_final_checks(self) -> None:
+        if self._finite_sum is not None:
+            self.guard_bool(isfinite(self._finite_sum), False)
+            self._finite_sum = None
 
     def _read(self, expression: str, values: tuple[Any, ...]) -> tuple[CaptureBox, ...]:
         """Make scalar inputs, which each replay gets by evaluating `expression`."""
@@ -237,65 +263,39 @@ class StepCapture(Capture):
         return any(box() is not None for box in self.boxes)
 
 
+def _is_in_tensor_function() -> bool:
+    """Whether the user's code has called a function such as `xg.sin`, which returns tensors."""
+    entered = ""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if package_of(frame) != "xpgrad":
+            is_ours = entered.startswith(("xpgrad.tensors.functions.", "xpgrad.nn."))
+            return is_ours and not is_library(frame)
+        if frame.f_code.co_name != "_call_ours":  # by which lifted code calls such a function
+            entered = frame.f_globals["__name__"]
+    return False
+
+
 @contextmanager
 def capturing_into(capture: StepCapture) -> Iterator[None]:
     token = capturing.set(capture)
     try:
-        with tracing(capture), reraise_sticky():
+        with tracing(capture):
             yield
     finally:
         capturing.reset(token)
 
 
-@dataclass
-class ArrayArguments:
-    """The tensors that replace the array arguments while a call is recorded."""
-
-    tensors: dict[int, Tensor]  # by the id of the array
-
-    def __post_init__(self) -> None:
-        self._swaps: list[tuple[Any, Any, Any, Any]] = []
-        self._entered: set[int] = set()
-
-    def put_in(self, x: Any) -> Any:
-        if not self.tensors or id(x) in self.tensors:
-            return self.tensors.get(id(x), x)
-        if isinstance(x, tuple):
-            items = list(map(self.put_in, x))
-            if any(new is not old for new, old in zip(items, x, strict=True)):
-                return tuple.__new__(type(x), items)
-        elif isinstance(x, dict | list) and id(x) not in self._entered:
-            self._entered.add(id(x))
-            for key, old in list(x.items() if isinstance(x, dict) else enumerate(x)):
-                if (new := self.put_in(old)) is not old:
-                    x[key] = new
-                    self._swaps.append((x, key, old, new))
-        return x
-
-    def take_out(self) -> None:
-        originals = {id(new): old for _, _, old, new in self._swaps}
-        for x in {id(swap[0]): swap[0] for swap in self._swaps}.values():
-            for key, item in list(x.items() if isinstance(x, dict) else enumerate(x)):
-                if id(item) in originals:
-                    x[key] = originals[id(item)]
-
-
 @contextmanager
-def box_inputs(guards: Guards, capture: StepCapture) -> Iterator[ArrayArguments]:
-    """Box every input for the block, and unbox afterwards, also after an error."""
-    replaced = {}
+def box_inputs(guards: Guards, capture: StepCapture) -> Iterator[None]:
+    """Box every tensor's value for the block, and unbox afterwards, also after an error."""
+    slots = [*guards.cells.values(), *guards.views.values()]
     try:
-        for slot in (*guards.cells.values(), *guards.views.values()):
+        for slot in slots:
             slot.install(capture.box)
-        for key, slot in guards.arguments.items():
-            tensor = replaced[key] = wrap_mutable(duplicate(slot.array))
-            slot.cell = tensor._cell
-            slot.cell.value = capture.box(slot.cell.value, slot.var)
-        yield ArrayArguments(replaced)
+        yield
     finally:
-        for slot in (*guards.cells.values(), *guards.views.values(), *guards.arguments.values()):
-            if slot.cell is not None:
-                unbox_cell(slot.cell, slot.view)
+        for slot in slots:
+            unbox_cell(slot.cell, slot.view)
         for found in guards.tensors:
             for x in (found.tensor, found.tensor._grad):
                 if x is not None:
@@ -326,24 +326,6 @@ def watch_outer_graph(guards: Guards, capture: StepCapture) -> Iterator[None]:
             watch.hooks.pop(note, None)
             if watches[node] is None and not watch.hooks and watch.receiver is None:
                 node.watch = None
-
-
-def write_back_arguments(guards: Guards) -> None:
-    """Copy the step's writes from the replacing tensors into the caller's arrays."""
-    arrays = [slot.array for slot in guards.arguments.values()] + [x for x, _ in guards.arrays]
-    for slot in guards.arguments.values():
-        if slot.cell is not None and slot.cell.version:
-            if sum(overlap(slot.array, other) for other in arrays) > 1:
-                raise CaptureError(
-                    f"The function writes to {slot.label}, which shares memory with another of "
-                    "its arrays. xg.compile cannot follow that: pass a copy."
-                )
-            slot.array[...] = wrap_mutable(slot.cell.value).array
-
-
-def overlap(a: Any, b: Any) -> bool:
-    are_hosts = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
-    return np.shares_memory(a, b) if are_hosts else a is b
 
 
 def missed_tensor(earlier: list[Value], later: list[Value], guards: Guards) -> bool:

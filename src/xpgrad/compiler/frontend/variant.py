@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,9 +11,16 @@ import numpy as np
 
 from xpgrad.autodiff.modes import paused_below
 from xpgrad.autodiff.reverse import TAPE, Node, ReverseBox
+from xpgrad.compiler.frontend.array_arguments import (
+    COMPUTED_VIEW,
+    ArrayArguments,
+    as_type,
+    has_computed_view,
+)
 from xpgrad.compiler.frontend.call_watcher import CallWatcher
 from xpgrad.compiler.frontend.donation import plan_donations
 from xpgrad.compiler.frontend.guards.base import Guards
+from xpgrad.compiler.frontend.guards.overlap import overlaps
 from xpgrad.compiler.frontend.guards.snapshots import (
     ABSENT,
     Attributes,
@@ -22,7 +30,7 @@ from xpgrad.compiler.frontend.guards.snapshots import (
     has_contents,
     host_copy,
 )
-from xpgrad.compiler.frontend.inputs import tape_node, view_steps, with_node
+from xpgrad.compiler.frontend.inputs import tape_node, unbox_cell, view_steps, with_node
 from xpgrad.compiler.frontend.policy import Stage
 from xpgrad.compiler.frontend.python_source import define, same, same_items, tuple_of
 from xpgrad.compiler.frontend.recording import (
@@ -33,22 +41,25 @@ from xpgrad.compiler.frontend.recording import (
     capturing_into,
     finish_graph,
     missed_tensor,
-    overlap,
     watch_outer_graph,
-    write_back_arguments,
 )
-from xpgrad.compiler.frontend.result_types import result_types_of
+from xpgrad.compiler.frontend.results import link_detached
 from xpgrad.compiler.frontend.side_effects import SideEffects
 from xpgrad.compiler.interpreter import Program
 from xpgrad.core.autocast import caster
+from xpgrad.core.boxes import innermost
 from xpgrad.core.devices import default_device
 from xpgrad.core.graph import Graph, Instruction
-from xpgrad.ops.indexing import Cell
+from xpgrad.core.sticky_errors import reraise_sticky
+from xpgrad.core.user_code import UNKNOWN_LINE, user_line
+from xpgrad.ops.indexing import Cell, read
 from xpgrad.ops.scatter import duplicate
+from xpgrad.ops.view_steps import ViewStep
 from xpgrad.tensors.from_python import is_array
 from xpgrad.tensors.generator import current_generator
-from xpgrad.tensors.numpy_bridge import NumpyCall, array_arguments, numpy_call
+from xpgrad.tensors.registry import lifted
 from xpgrad.tensors.tensor import wrap, wrap_mutable
+from xpgrad.tensors.views import ReadOnlyStep, View
 
 Function = Callable[..., Any]
 Args = tuple[Any, ...]
@@ -80,13 +91,15 @@ def restore_dicts(saved: Any) -> None:
 HELPERS = {
     "ABSENT": ABSENT, "MISSED": MISSED, "ReplayFailure": ReplayFailure, "TAPE": TAPE,
     "deepcopy": copy.deepcopy, "paused_below": paused_below, "caster": caster,
-    "current_generator": current_generator, "duplicate": duplicate,
+    "current_generator": current_generator, "duplicate": duplicate, "read": read,
+    "ndarray": np.ndarray,
 } | {
     helper.__name__: helper
     for helper in (
         Attributes, Cell, ReverseBox, GuardFailed, cached_results, default_device, fingerprint,
-        has_contents, overlap, restore_dicts, same, same_items, view_steps, wrap_mutable,
-        sys.getrefcount, cache_entries, tape_node, with_node, wrap,
+        has_contents, overlaps, as_type, innermost, View, restore_dicts, same, same_items,
+        view_steps, wrap_mutable, sys.getrefcount,
+        link_detached, cache_entries, tape_node, with_node, wrap,
     )
 }  # fmt: skip
 
@@ -95,31 +108,71 @@ class Variant:
     replay: Callable[..., Any]
     program: Program
 
-    def __init__(self) -> None:
-        self.result_types: list[Any] | None = None  # of the plain function
-        self.needs_result_types, self.stage = False, Stage.RECORDED_ONCE
+    def __init__(self, guards: Guards) -> None:
+        self.guards, self.stage = guards.script, Stage.RECORDED_ONCE
         self.fallback_reason = ""  # why it cannot be replayed
+        self.was_disturbed = False  # by another thread
+        self._check: Function | None = None
 
-    def record(self, guards: Guards, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        """Call the function, and return its result."""
-        capture = StepCapture(guards)
+    def probe(self, guards: Guards, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        """Make a plain call, and only watch whether it is pure."""
+        watcher = CallWatcher(guards)
+        result = watcher.run(function, args, kwargs)
+        self.fallback_reason = watcher.impurity or guards.violation()
+        if has_computed_view(result, guards):
+            self.fallback_reason = COMPUTED_VIEW
+        return result
+
+    def record(
+        self, guards: Guards, function: Function, args: Args, kwargs: Kwargs, lift: bool
+    ) -> Any:
+        """Record a call, and return its result."""
+        capture, watcher = StepCapture(guards), CallWatcher(guards)
         try:
-            result, effects = _call(guards, capture, function, args, kwargs)
-            write_back_arguments(guards)
-            self._plan(guards, capture, effects)
+            called = lifted(function) if lift and guards.arguments else function
+            result = self._call(guards, capture, watcher, called, args, kwargs)
             if not capture.fallback_reason and capture.has_leaked():
                 capture.fall_back("it keeps a tensor in a place that xg.compile cannot follow")
             if capture.was_disturbed:
                 capture.fall_back("another thread uses its tensors while it runs")
             self.fallback_reason, self.borrowed = capture.fallback_reason, capture.borrowed
             self.was_disturbed = capture.was_disturbed
-            return effects.arguments[id(result)][0] if id(result) in effects.arguments else result
+            return result
+        except Exception as error:
+            has_effects = watcher.impurity or capture.script.lines or capture.communicates
+            if not guards.arguments or has_effects or guards.has_changes():
+                raise
+            where = user_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+            self.fallback_reason = f"it needs real arrays at {where or UNKNOWN_LINE} ({error})"
         finally:
             capture.close()
+        return function(*args, **kwargs)  # the failed attempt has left no trace
 
-    def learn_result_types(self, result: Any) -> Any:
-        self.result_types, self.needs_result_types = result_types_of(result), False
-        return result
+    def _call(
+        self,
+        guards: Guards,
+        capture: StepCapture,
+        watcher: CallWatcher,
+        function: Function,
+        args: Args,
+        kwargs: Kwargs,
+    ) -> Any:
+        arguments, effects = ArrayArguments(guards, capture), None
+        try:
+            with box_inputs(guards, capture), capturing_into(capture):
+                swapping = arguments.swapped(args, kwargs)
+                with swapping as replaced, watch_outer_graph(guards, capture), reraise_sticky():
+                    result = watcher.run(function, *replaced)
+                capture.fall_back(watcher.impurity or guards.violation())
+                capture.add_final_checks()
+                effects = SideEffects(guards, capture, arguments, result)
+            self._plan(guards, capture, effects)
+            return arguments.restored(result)
+        finally:
+            arguments.restore_stored()
+            for x in effects.tensors if effects else ():
+                unbox_cell(x._cell, x._view)
+            arguments.write_back()
 
     def _plan(self, guards: Guards, capture: StepCapture, effects: SideEffects) -> None:
         slots, host = effects.slots, capture.script
@@ -157,15 +210,14 @@ class Variant:
             *("except Exception as error:", *undo, failed),
             *donations.lines,
             *effects.first.lines,
+            *effects.values.lines,
             *effects.script.lines,
             *late,
             f"return {effects.result}",
         ]
-        self.constants = host.constants | effects.first.constants | effects.script.constants
-        self.guards, self.tape = guards.script, effects.tape
-        self.is_pure = effects.is_pure and not host.lines and not capture.communicates
-        self.has_tensors, self.has_arrays = bool(guards.tensors), bool(guards.arguments)
-        self._check: Callable[..., Any] | None = None
+        scripts = host, effects.first, effects.values, effects.script
+        self.constants = {name: x for script in scripts for name, x in script.constants.items()}
+        self.tapes = effects.tapes
 
     def broken_guard(
         self, function: Function, args: Args, kwargs: Kwargs
@@ -185,7 +237,7 @@ class Variant:
         if missed_tensor(earlier.borrowed, self.borrowed, guards):
             self.fallback_reason = "it uses a tensor that cannot be reached by name: pass it in"
             return self.fallback_reason
-        if not same_graph(self.graph, earlier.graph) or str(self.tape) != str(earlier.tape):
+        if not same_graph(self.graph, earlier.graph) or repr(self.tapes) != repr(earlier.tapes):
             where = _first_difference(self.graph, earlier.graph)
             return f"two like calls compute different things{where}"
         pairs = zip(self.constants.values(), earlier.constants.values(), strict=False)
@@ -199,28 +251,9 @@ class Variant:
         tests = self.guards.compact("return MISSED", self.skipped)
         guards = ["try:", *(f" {line}" for line in tests), "except Exception: return MISSED"]
         call = program if caster.get() is None else partial(without_autocast, program)
-        linked = {"program": call, "open_tape": self.tape}
+        linked = {"program": call, "open_tapes": self.tapes}
         constants = HELPERS | self.guards.constants | self.constants | linked
         self.replay = define([*guards, *self.lines], constants)
-
-
-def _call(
-    guards: Guards, capture: StepCapture, function: Function, args: Args, kwargs: Kwargs
-) -> Any:
-    with box_inputs(guards, capture) as replaced:
-        token = numpy_call.set(NumpyCall() if guards.arguments and not guards.tensors else None)
-        arrays_token = array_arguments.set(frozenset(map(id, replaced.tensors.values())))
-        try:
-            args, kwargs = replaced.put_in((args, dict(kwargs)))
-            with watch_outer_graph(guards, capture), capturing_into(capture):
-                watcher = CallWatcher(guards)
-                result = watcher.run(function, args, kwargs)
-            capture.fall_back(watcher.impurity or guards.violation())
-        finally:
-            numpy_call.reset(token)
-            array_arguments.reset(arrays_token)
-            replaced.take_out()
-        return result, SideEffects(guards, capture, replaced, result)
 
 
 def same_graph(a: Graph, b: Graph) -> bool:
@@ -245,6 +278,8 @@ def _first_difference(a: Graph, b: Graph) -> str:
 def _same_constant(a: Any, b: Any) -> bool:
     if isinstance(a, ValidHyperparameters):
         return True
-    if isinstance(a, dict | Node):
+    if isinstance(a, ReadOnlyStep):
+        return isinstance(b, ReadOnlyStep) and a.name == b.name
+    if isinstance(a, dict | Node | tuple | ViewStep):
         return repr(a) == repr(b)
     return has_contents(a, host_copy(b)) if is_array(a) and is_array(b) else same(a, b)

@@ -37,7 +37,7 @@ from xpgrad.dropin.unwrapping import (
     empty_example,
     is_left_alone,
 )
-from xpgrad.tensors.numpy_bridge import is_real_tensor
+from xpgrad.tensors.numpy_bridge import is_only_compiling, is_real_tensor
 from xpgrad.tensors.tensor import Tensor
 from xpgrad.tensors.to_python import is_followed
 
@@ -119,6 +119,7 @@ def _is_instance(x: Tensor, kinds: Any) -> bool:
     if isinstance(kinds, tuple | types.UnionType) or typing.get_origin(kinds) is typing.Union:
         return any(_is_instance(x, kind) for kind in getattr(kinds, "__args__", kinds))
     is_ours = isinstance(kinds, type) and issubclass(kinds, Tensor)
+    is_ours = is_ours and not is_only_compiling()  # the plain function has no tensor here
     return isinstance(x if is_ours else empty_example(x), kinds)
 
 

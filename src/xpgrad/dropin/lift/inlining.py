@@ -11,7 +11,7 @@ from typing import Any
 from xpgrad.core.user_code import is_installed, is_standard, package_of, user_line
 from xpgrad.dropin.lift.inline_caches import cached, clear_caches
 from xpgrad.dropin.lift.rewriting import Mark, Rewriter, has_hooks
-from xpgrad.tensors.numpy_bridge import tensors_are_arrays
+from xpgrad.tensors.numpy_bridge import is_only_compiling, tensors_are_arrays
 
 Function = Callable[..., Any]
 
@@ -128,4 +128,4 @@ def expects_python_errors() -> bool:
 
     It should if the code may catch the error. If not, a transform gives the tensor's answer.
     """
-    return tensors_are_arrays.get() or any(map(is_in_try, lifted_frames()))
+    return tensors_are_arrays.get() or is_only_compiling() or any(map(is_in_try, lifted_frames()))

@@ -15,7 +15,13 @@ from xpgrad.dropin.lift.callees import substitutes
 from xpgrad.dropin.lift.operators import OPERATORS
 from xpgrad.dropin.numpy.operands import map_tensors
 from xpgrad.dropin.shadows import find_tensors
-from xpgrad.dropin.unwrapping import ATOMS, as_number, concrete_value, has_numbers
+from xpgrad.dropin.unwrapping import (
+    ATOMS,
+    as_number,
+    concrete_value,
+    has_numbers,
+    is_captured_nonfinite,
+)
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
 _AS_IN_NUMPY = (
@@ -51,6 +57,8 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "rect": lambda r, phi: r * np.exp(1j * phi),
 }
 
+_NEVER_RAISING = {"atan", "atan2", "copysign", "erf", "erfc", "fabs", "hypot", "tanh"}
+
 
 def _substitute(module: ModuleType, name: str) -> None:
     original, dtype = getattr(module, name), complex if module is cmath else float
@@ -79,6 +87,8 @@ def _substitute(module: ModuleType, name: str) -> None:
             if name in _PIECEWISE_CONSTANT:
                 return exact
         result = _FORMULAS[name](*map(widened, args), **kwargs)
+        if name not in _NEVER_RAISING and is_captured_nonfinite(result):
+            original(*map_tensors(concrete_value, args), **map_tensors(concrete_value, kwargs))
         if isinstance(result, tuple):
             return tuple(as_number(x) if isinstance(x, Tensor) else x for x in result)
         return as_number(result)

@@ -23,9 +23,11 @@ from xpgrad.dropin.unwrapping import (
     as_real,
     concrete_value,
     has_numbers,
+    is_captured,
     is_traced,
     untraced_to_numpy,
 )
+from xpgrad.tensors.numpy_bridge import is_real_tensor
 from xpgrad.tensors.to_python import is_followed
 
 # Modules that are called as they are: they take any object, or look at their caller's frame.
@@ -98,6 +100,9 @@ def _call_ours(function: Any, makes_tensors: bool, /, *args: Any, **kwargs: Any)
     # An installed library may have taken xpgrad's namespace in place of NumPy's.
     if not makes_tensors or is_installed(sys._getframe(1).f_code.co_filename):
         return result
+    is_same = args and result is args[0] and is_captured(result) and not is_real_tensor(result)
+    if is_same and function.__module__.startswith("xpgrad.tensors"):
+        result = result.copy()  # xg.asarray(array) makes a tensor
     return as_real(result, args)
 
 
@@ -110,7 +115,7 @@ def call_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if result is not NotImplemented:
         return result
     handed, named, tensors = numpy_calls.arguments(args, kwargs)
-    if any(is_followed(x) or not has_numbers(x) for x in tensors):
+    if any(is_followed(x) or not (has_numbers(x) or is_captured(x)) for x in tensors):
         raise _refused(function)
     handed, named = map_tensors(concrete_value, handed), map_tensors(concrete_value, named)
     handed, named = [*map(_handed_over, handed)], {k: _handed_over(x) for k, x in named.items()}

@@ -30,11 +30,13 @@ from xpgrad.dropin.unwrapping import (
     CONTAINERS,
     concrete_value,
     has_numbers,
+    is_captured_nonfinite,
     is_traced,
     like_operands,
     untraced_to_numpy,
 )
 from xpgrad.tensors.functions.creation import asarray
+from xpgrad.tensors.numpy_bridge import is_real_tensor
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
 _ARITHMETIC = {
@@ -158,14 +160,21 @@ class _Binary:
         if result is left:
             return a
         is_numpy = left is not a or right is not b or any(x._is_real is False for x in tensors)
-        if paused_below.get() or not (is_numpy or any(map(is_traced, tensors))):
+        if not (is_numpy or any(map(is_traced, tensors))):
+            return result
+        if paused_below.get() and not any(map(is_real_tensor, tensors)):
             return result
         return like_operands(result, tensors)
 
     def on_numbers(self, a: Any, b: Any) -> Any:
         """Python's numbers raise for 1 / 0, and give (-1) ** 0.5 as a complex number."""
+        if self.name in ("add", "sub", "mul", *_MAY_RAISE):  # True + True is 2
+            a, b = (x * 1 if isinstance(x, Tensor) and x.dtype == bool else x for x in (a, b))
         is_safe = type(b) in (int, float) and self.name != "pow" and b != 0
-        if self.name in _MAY_RAISE and not is_safe and has_numbers(a) and has_numbers(b):
+        may_raise = self.name in _MAY_RAISE and not is_safe
+        if may_raise and (
+            (has_numbers(a) and has_numbers(b)) or is_captured_nonfinite(self.native(a, b))
+        ):
             try:
                 a = (
                     a + 0j

@@ -12,7 +12,7 @@ from xpgrad.core.sticky_errors import sticky
 from xpgrad.dropin.lift.caches import call_state
 from xpgrad.dropin.lift.inlining import hook, lifted_line
 from xpgrad.dropin.shadows import find_tensors, shadow_or_self
-from xpgrad.dropin.unwrapping import ATOMS, concrete_value, has_numbers
+from xpgrad.dropin.unwrapping import ATOMS, concrete_value, has_numbers, is_captured
 from xpgrad.tensors.numpy_bridge import is_real_tensor
 from xpgrad.tensors.tensor import Tensor
 from xpgrad.tensors.to_python import is_followed
@@ -27,7 +27,8 @@ def for_display(x: Any) -> Any:
     x = shadow_or_self(x)
     if type(x) in (list, tuple) and not ATOMS.issuperset(map(type, x)):
         return type(x)(map(for_display, x))
-    if isinstance(x, Tensor) and has_numbers(x) and (is_followed(x) or not is_real_tensor(x)):
+    is_readable = isinstance(x, Tensor) and (has_numbers(x) or is_captured(x))
+    if is_readable and (is_followed(x) or not is_real_tensor(x)):
         return concrete_value(x)
     return x
 
@@ -38,7 +39,7 @@ def for_text(x: Any) -> Any:
     if type(x) in ATOMS:
         return x
     for tensor in find_tensors(x)[1]:
-        if is_followed(tensor) and has_numbers(tensor):
+        if is_followed(tensor) and (has_numbers(tensor) or is_captured(tensor)):
             state = call_state()
             state.formatted = noted = set() if not state.formatted else state.formatted
             noted |= set(map(_digits, np.ravel(concrete_value(tensor))[:MAX_NOTED]))

@@ -6,6 +6,7 @@ import numpy as np
 
 from xpgrad.compiler.frontend.guards.base import Guards
 from xpgrad.compiler.frontend.guards.code import visit_class
+from xpgrad.compiler.frontend.guards.overlap import overlaps
 from xpgrad.compiler.frontend.guards.snapshots import (
     has_contents,
     host_copy,
@@ -17,9 +18,10 @@ from xpgrad.core.dtypes import is_numeric
 from xpgrad.core.user_code import is_library_class
 from xpgrad.tensors.tensor import Tensor
 
-TENSOR_STATE = frozenset(
-    ("_cell", "_view", "_strides", "_grad", "_frozen_leaf", "_is_mutable", "_is_weak_scalar")
-)
+TENSOR_STATE = frozenset({
+    "_cell", "_view", "_strides", "_grad", "_frozen_leaf", "_is_mutable", "_is_weak_scalar",
+    "_is_real",
+})  # fmt: skip
 
 
 def visit_array(guards: Guards, x: Array, name: str, label: str, is_argument: bool) -> None:
@@ -27,15 +29,18 @@ def visit_array(guards: Guards, x: Array, name: str, label: str, is_argument: bo
     is_usual = not isinstance(x, np.ndarray) or (
         type(x) in (np.ndarray, np.memmap) and is_numeric(x.dtype) and x.dtype.isnative
     )
-    if is_usual and is_argument:
+    if is_usual and is_argument and id(x) not in guards.pinned:
         guards.enter(x, name)
         if type(x) is np.memmap:
             name = script.let(f"{name}.view({script.constant(np.ndarray)})")
         slot = Slot(np.asarray(x) if type(x) is np.memmap else x, None, label, name)
         guards.arguments[id(x)] = slot
-        return slot.guard(script)
-    if id(x) not in guards.seen:
-        guards.enter(x, name)
+        slot.guard(script)
+        if isinstance(x, np.ndarray):  # the layout decides whether `ravel` gives a view
+            layout = "flags.c_contiguous" if x.flags.c_contiguous else f"strides == {x.strides}"
+            script.require(f"{name}.{layout}", f"the strides of {label}")
+        return
+    guards.enter(x, name)
     guards.arrays.append((x, name))
     if not is_usual:
         if (state := guards.watch_state(x, f"it writes to {label}")) is None:
@@ -46,6 +51,15 @@ def visit_array(guards: Guards, x: Array, name: str, label: str, is_argument: bo
     guards.watched.append(
         (lambda: has_contents(x, contents), f"it writes to the array {guards.located(label)}")
     )
+
+
+def pin_shared_arguments(guards: Guards) -> None:
+    """An argument that overlaps a closed-over array stays an array, so that both see all writes."""
+    keys = list(guards.arguments)
+    arrays = [x.array for x in guards.arguments.values()] + [x for x, _ in guards.arrays]
+    for low, high in map(sorted, overlaps(arrays) if keys and guards.arrays else ()):
+        if low < len(keys) <= high:
+            guards.pinned.add(keys[low])
 
 
 def visit_tensor(guards: Guards, x: Tensor, name: str, label: str) -> None:

@@ -43,7 +43,9 @@ class Guards:
 
     def __init__(self, names: frozenset[str], pinned: frozenset[int]) -> None:
         self.names, self.named = names, set[str]()  # from earlier passes, and from this one
-        self.pinned = set(pinned)  # ids of an optimizer's dicts that the step also reaches directly
+        # Ids of array arguments and optimizer dicts that the step also reaches by another path.
+        # They are guarded by value, and are not inputs.
+        self.pinned = set(pinned)
         self.is_reflective = not names.isdisjoint(REFLECTIVE)
         self.script = Script("g")
         self.seen: dict[int, tuple[Any, str]] = {}  # by id: each object, and its variable
@@ -79,7 +81,8 @@ class Guards:
 
     def size(self) -> int:
         """Roughly how many values are guarded."""
-        return len(self.script.lines) + sum(len(x.before) for x in (*self.lists, *self.dicts))
+        items = sum(len(x.before) for x in self.lists) + sum(len(x.before) for x in self.dicts)
+        return len(self.script.lines) + items
 
     def located(self, label: str) -> str:
         """The label, with a line of the step that mentions it."""
@@ -96,6 +99,18 @@ class Guards:
     def violation(self) -> str:
         """After the call, the reason to stay eager if it has changed something that is watched."""
         return next((reason for holds, reason in self.watched if not holds()), "")
+
+    def has_changes(self) -> bool:
+        """After the call, whether anything that the guards reach has changed."""
+        slots = (*self.cells.values(), *self.arguments.values())
+        return (
+            any(slot.cell.version != slot.version for slot in slots)
+            or any(x.tensor._grad is not x.grad for x in self.tensors)
+            or any(x.tensor._cell is not x.slot.cell for x in self.tensors)
+            or any(x.changes() or x.has_runtime_changes() for x in self.dicts)
+            or any(x.has_changed() for x in self.lists)
+            or bool(self.violation())
+        )
 
     def watch_state(self, x: Any, reason: str) -> bytes | None:
         """Stay eager if the call changes how `x` pickles. Returns the pickle, if any."""
@@ -163,7 +178,7 @@ class Guards:
                 self.visit(entries[key], item, f"{label}.{key}")
 
     def visit_attribute(self, x: Any, name: str, key: str, label: str) -> None:
-        snapshot = DictSnapshot(Attributes(x), name, label, are_attributes=True, is_whole=False)
+        snapshot = DictSnapshot(Attributes(x), name, label, owner=x, is_whole=False)
         value = snapshot.before[key] = snapshot.entries.get(key, ABSENT)
         self.dicts.append(snapshot)
         read = f"Attributes({name}).get({key!r}, ABSENT)" if value is ABSENT else f"{name}.{key}"

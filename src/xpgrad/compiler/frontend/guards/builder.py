@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.compiler.frontend.guards import hyperparameters
-from xpgrad.compiler.frontend.guards.arrays import visit_array, visit_tensor
+from xpgrad.compiler.frontend.guards.arrays import pin_shared_arguments, visit_array, visit_tensor
 from xpgrad.compiler.frontend.guards.base import Guards
 from xpgrad.compiler.frontend.guards.bytecode_names import REFLECTIVE
 from xpgrad.compiler.frontend.guards.code import (
@@ -98,6 +98,7 @@ class GuardBuilder(Guards):
                 self.watched.append((lambda: False, reason))
         if module := sys.modules.get("numpy.random"):  # SciPy draws from NumPy's global generator
             self.watch_state(module.random.__self__, "it draws from np.random: use xg.random")
+        pin_shared_arguments(self)
         label = "which of its tensors, arrays and objects are one and the same"
         cells = [slot.cell_name for slot in self.cells.values()]
         for distinct in (cells, [f"id({name})" for name in self.mutable]):
@@ -122,8 +123,9 @@ class GuardBuilder(Guards):
             visit_class(self, x, is_called=True)
             if has_unknown_c_code(x) or x is np.datetime64:
                 self.distrust(label, "a class whose C code may have side effects")
-        elif id(x) in self.seen and not (id(x) in self.arguments and not is_argument):
-            self.pinned.update({id(x)} & self.runtime.dicts)
+        elif id(x) in self.seen:
+            if id(x) in self.runtime.dicts or (id(x) in self.arguments and not is_argument):
+                self.pinned.add(id(x))
             script.require(f"{expression} is {self.seen[id(x)][1]}", label)
         elif kind is types.FunctionType and is_library_function(x):
             self.require_identical(x, expression, label)
@@ -144,7 +146,7 @@ class GuardBuilder(Guards):
 
     def _library_function(self, x: Any) -> None:
         """Note what a library's function reads, where the step's own code does not name that."""
-        self.named.update({x.__name__} & REFLECTIVE)
+        self.named.update({x.__name__} & {*REFLECTIVE, "replace"})
         if x is os.getenv:
             self.visit(os.environ, self.script.constant(os.environ), "os.environ")
 
@@ -220,7 +222,8 @@ class GuardBuilder(Guards):
         if "id()" in self.names:
             self.script.require(f"id({name}) == {id(x)}", label)
         if not hyperparameters.visit(self, x, name, label):
-            visit_class(self, type(x), is_called=False)
+            is_copied = "replace" in self.names and hasattr(type(x), "__dataclass_fields__")
+            visit_class(self, type(x), is_called=is_copied)
             self.visit_attributes(x, name, label)
 
     def _hidden_uses(self, x: Any, label: str) -> None:

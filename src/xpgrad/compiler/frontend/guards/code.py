@@ -61,7 +61,7 @@ def visit_class(guards: Guards, kind: type, is_called: bool) -> None:
                 is_wanted = key != "_abc_impl" and (guards.is_named(key) or key in overridable)
             keys += [key] * is_wanted
         name, source = guards.script.constant(base), guards.script.constant(entries)
-        snapshot = DictSnapshot(entries, name, base.__name__, are_attributes=True, is_whole=False)
+        snapshot = DictSnapshot(entries, name, base.__name__, owner=base, is_whole=False)
         guards.dicts.append(snapshot)
         if is_users or issubclass(base, Hooked):
             guards.script.require(f"len({source}) == {len(entries)}", f"class {base.__name__}")

@@ -17,7 +17,7 @@ PURE_PACKAGES = frozenset({
     "numbers", "operator", "pathlib", "posixpath", "re", "sre", "statistics", "string", "struct",
     "textwrap", "types", "typing", "weakref", "weakrefset",
     "array_api_compat", "array_api_extra", "array_api_strict", "cupy", "cupyx", "ml_dtypes",
-    "numpy", "opt_einsum", "scipy", "xpgrad",
+    "numpy", "opt_einsum", "scipy", "uarray", "xpgrad",
 })  # fmt: skip
 # The parts of those packages that use a file, a terminal or a clock without a call that we can see.
 IMPURE_MODULES = ("xpgrad.data", "xpgrad.formats", "xpgrad.onnx", "xpgrad.viz", "scipy.io")
@@ -36,9 +36,9 @@ def is_pure_module(name: str) -> bool:
 
 def module_of(function: Any) -> str:
     """The module of a callable that is written in C. A method's is that of the defining class."""
-    owner = getattr(function, "__self__", None)
-    if owner is None or isinstance(owner, types.ModuleType):
-        return str(getattr(function, "__module__", None) or type(function).__module__)
+    module, owner = getattr(function, "__module__", None), getattr(function, "__self__", None)
+    if module or owner is None:
+        return str(module or type(function).__module__)
     bases = (*(owner.__mro__ if isinstance(owner, type) else ()), *type(owner).__mro__)
     definers = (base for base in bases if function.__name__ in vars(base) and _is_compiled(base))
     return next(definers, type(owner)).__module__

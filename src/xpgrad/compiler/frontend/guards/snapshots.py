@@ -24,7 +24,7 @@ class DictSnapshot:
     entries: Mapping[Any, Any]
     name: str  # of the dict, or of the object whose attributes are set
     label: str
-    are_attributes: bool = False
+    owner: object = None  # the object, if the entries are set as its attributes
     is_whole: bool = True  # if not, only the keys in `before` are watched
     before: dict[Any, Any] = field(default_factory=dict)
     runtime_keys: set[Any] = field(default_factory=set)  # unguarded: a replay reads them afresh
@@ -33,6 +33,12 @@ class DictSnapshot:
         keys = [*self.before, *(self.entries if self.is_whole else ())]
         now = {key: self.entries.get(key, ABSENT) for key in keys if key not in self.runtime_keys}
         return {key: x for key, x in now.items() if x is not self.before.get(key, ABSENT)}
+
+    def store(self, key: Any, value: object) -> None:
+        if self.owner is None:
+            self.entries[key] = value  # type: ignore[index]
+        else:
+            setattr(self.owner, key, value)
 
     def has_runtime_changes(self) -> bool:
         return any(
