@@ -28,7 +28,7 @@ from xpgrad.core.capture_api import capturing
 from xpgrad.core.graph import Var
 from xpgrad.core.op import Op
 from xpgrad.ops.indexing import read
-from xpgrad.ops.singular import SingularOp, flagged
+from xpgrad.ops.singular import Flagged, flagged
 
 MAX_CUTS = 4  # each part of a tape needs a program of its own
 
@@ -62,7 +62,7 @@ class OpenTape:
             if node.op is not None and node.op.is_users:
                 fall_back("a custom_vjp in it waits for a later backward(): call that inside")
             indices = node.parents and [numbers.get(parent) for parent in node.parents]
-            saved = node.saved and list(map(self._numbered, node.saved))
+            saved = node.saved and type(node.saved)(map(self._numbered, node.saved))
             self.nodes.append(_node(node.op, node, indices, saved, node.params))
             if node.saved:
                 node.saved[:] = map(innermost, node.saved)
@@ -92,7 +92,7 @@ class OpenTape:
         for x in self.nodes:
             links = x.parents and [i if i is None else nodes[i] for i in x.parents]
             values = x.saved and [saved[i] if type(i) is Saved else i for i in x.saved]
-            values = flagged(values) if values and isinstance(x.op, SingularOp) else values
+            values = flagged(values) if values and type(x.saved) is Flagged else values
             nodes.append(_node(x.op, x, links, values, x.params))
         return [nodes[i] for i in self.roots]
 
