@@ -60,7 +60,7 @@ def _with_three_sides(x: OptArray) -> ndarray:
 
 def _run(
     out: Array, images: ndarray, sides: Sequence[AxisGeometry], filters: ndarray, bias: OptArray,
-    other: OptArray,
+    other: OptArray, transposed: bool,
 ) -> Array:  # fmt: skip
     """Fill in `out`, unless it is None. With `other`, return the gradient of the filters."""
     parts = ABSENT
@@ -69,7 +69,7 @@ def _run(
         parts = empty((max(1, min(32, count)), *filters.shape))
     table = np.array([sides[0], *[UNIT_AXIS] * (3 - len(sides)), *sides[1:]], np.int64)
     out, images, wide = map(_with_three_sides, (out, images, other))
-    call("convolve_lanes", out, parts, images, table, filters, optional(bias), wide)
+    call("convolve_lanes", out, parts, images, table, filters, optional(bias), wide, transposed)
     return None if other is None else column_sums(parts.reshape(len(parts), -1))
 
 
@@ -102,7 +102,7 @@ def convolution(
     sides = list(map(AxisGeometry, starts, positions, window.stride, window.size, window.dilation))
     out = empty((len(x), *positions, len(weight))) if wanted else None
     other = None if other is None else _images(other, len(weight))
-    d_filters = _run(out, _images(x, len(weight)), sides, _taken(weight, index), bias, other)
+    d_filters = _run(out, _images(x, len(weight)), sides, _taken(weight, index), bias, other, False)
     gradient = None
     if d_filters is not None:
         gradient = empty(weight.shape)
@@ -125,7 +125,9 @@ def transposed_convolution(
         pixels, taps, sides = zip(*combination, strict=True)
         part, other_part = (a if a is None else a[(slice(None), *pixels)] for a in (out, other))
         if all(axis.taps for axis in sides):
-            d_filters = _run(part, images, sides, _taken(weight, index[taps]), shift, other_part)
+            d_filters = _run(
+                part, images, sides, _taken(weight, index[taps]), shift, other_part, True
+            )
             if d_filters is not None:  # each tap belongs to one class
                 _put(gradient, index[taps], d_filters)
         elif part is not None:

@@ -27,7 +27,7 @@ typedef struct {
     const float *images, *filters, *bias, *other;
     const Geometry *geometry;
     const intptr_t *shape, *out_strides, *other_strides;
-    idx channels, width, taps, band, bands, parts, slice;
+    idx channels, width, taps, band, bands, parts, slice, is_transposed;
 } Job;
 
 /* Offset tables: of windows and taps in the stage, of taps in the filters, and of result pixels. */
@@ -89,13 +89,31 @@ INLINE void convolve_block(const Job j, const float *stage, Offsets p, idx count
     }
 }
 
+/* The slow way, for a transpose whose `others` are not finite. A zero in the stage may be padding,
+ * for a pixel that this tap never reads. A NaN in that pixel must not reach the gradient. */
+static __attribute__((cold, noinline)) void correlate_skipping_zeros(
+    Job j, const float *stage, Offsets p, const vec *others, idx count, idx channel, idx lanes) {
+    for (idx tap = 0; tap < j.taps; tap++)
+        for (int r = 0; r < j.width; r++) {
+            float *total = j.gradient + p.filters[tap] + r * j.channels + channel;
+            vec sum = load_some(total, lanes, 0);
+            for (idx k = 0; k < count; k++)
+                sum += chain(load(stage + p.taps[tap] + p.windows[k]), exchanged(others[k], r));
+            store_some(total, lanes, sum);
+        }
+}
+
 INLINE void correlate_block(const Job j, const float *stage, Offsets p, idx count, idx channel,
                             const idx lanes, const int is_paired) {
     vec others[BLOCK];
+    ivec not_finite = {0};
     for (idx k = 0; k < count; k++) {
         others[k] = load_some(j.other + p.other[k] + channel, lanes, 0);
+        not_finite |= ~(magnitude(others[k]) < INF);
         __builtin_prefetch(j.other + p.other[k] + channel + LANES);
     }
+    if (j.is_transposed && sum_of_lanes(pick(not_finite, splat(1), splat(0))))
+        return correlate_skipping_zeros(j, stage, p, others, count, channel, lanes);
     for (idx first = 0; first < j.taps; first += TILE) {
         for (int r = 0; r < (is_paired ? j.width : 1); r += 2) {
             SUM_TILE(p.taps + first, j.taps - first, p.windows, count,
@@ -219,7 +237,7 @@ static int convolve_parts(const void *job, idx start, idx stop) {
  * Either may be absent. Images, `out` and `other` have a batch, three sides and the channels. */
 KERNEL convolve_lanes(const Array *out, const Array *gradient, const Array *images,
                       const Array *geometry, const Array *filters, const Array *bias,
-                      const Array *other) {
+                      const Array *other, int is_transposed) {
     const Geometry *w = geometry->data;
     Job j = {optional(out),
              optional(gradient),
@@ -229,6 +247,7 @@ KERNEL convolve_lanes(const Array *out, const Array *gradient, const Array *imag
              optional(other),
              w,
              images->shape};
+    j.is_transposed = is_transposed;
     j.out_strides = (j.out ? out : other)->strides;
     j.other_strides = (j.other ? other : out)->strides;
     j.channels = images->shape[4], j.width = filters->shape[filters->ndim - 2];
