@@ -6,6 +6,7 @@ import math
 import subprocess
 import sys
 import tracemalloc
+import zlib
 from pathlib import Path
 
 import array_api_strict
@@ -207,6 +208,48 @@ def test_cycles_and_deep_nesting_are_refused(path):
     assert round_trip(deep, path) == deep
     with pytest.raises(ValueError, match="more than 100 deep"):
         xg.save([deep], path)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda x: [x], lambda x: (x,), lambda x: {"a": x}, lambda x: {(1,): 2, "a": [x]}]
+)
+def test_whatever_save_accepts_loads(wrap, path):
+    tree = 1
+    with pytest.raises(ValueError, match="more than 100 deep"):
+        for _ in range(101):
+            tree = wrap(tree)
+            xg.save(tree, path)
+            assert xg.load(path) == tree
+
+
+MALFORMED = {
+    "just too deep": ("[" * 101 + "]" * 101, "more than 100 deep"),
+    "far too deep": ("[" * 10**6 + "]" * 10**6, "more than 100 deep"),
+    "deep tuples": ('{"tuple":[' * 200 + "]}" * 200, "more than 100 deep"),
+    "deep dicts": ('{"dict":[["a",' * 101 + "1" + "]]}" * 101, "more than 100 deep"),
+    "deep objects": ('{"a":' * 900 + "1" + "}" * 900, "deep|unknown part"),
+    "not JSON": ("[1,", "malformed"),
+    "long number": ("9" * 10**5, "malformed"),
+    "bad int": ('{"int":"twelve"}', "malformed"),
+    "bad float": ('{"complex":["1","i"]}', "malformed"),
+    "list as key": ('{"dict":[[[1],2]]}', "malformed"),
+    "no pair": ('{"dict":[[1,2,3]]}', "malformed"),
+    "text as pair": ('{"dict":["ab"]}', "unknown part"),
+    "integer gradient": ('{"tensor":"x","requires_grad":true}', "malformed"),
+    "not complex": ('{"array":"x","pairs":true}', "pairs of float64"),
+    "array used twice": ('[{"array":"x"},{"array":"x"}]', "lacks the array"),
+    "array left over": ("[]", "no place for the array 'x'"),
+}
+
+
+@pytest.mark.parametrize("name", MALFORMED)
+def test_a_malformed_outline_with_a_right_checksum_is_refused(name, path):
+    (outline, cause), x = MALFORMED[name], np.arange(2, dtype="<i8")
+    crc = zlib.crc32(outline.encode() + b"x int64 2" + x.tobytes())
+    metadata = {"xpgrad.version": "1", "xpgrad.tree": outline, "xpgrad.crc32": f"{crc:08x}"}
+    safetensors.numpy.save_file({"x": x}, path, metadata)
+    with pytest.raises(xg.FormatError, match=cause):
+        xg.load(path)
 
 
 def test_an_outline_too_large_to_load_is_not_saved(path):

@@ -119,12 +119,12 @@ def _read_array(file: Any, name: str) -> np.ndarray:
         raise FormatError(f"{name!r} has a shape that no array can have ({error})") from None
 
 
-def _verified_outline(metadata: dict[str, str], arrays: Arrays) -> Any:
+def _verified_outline(metadata: dict[str, str], arrays: Arrays) -> str:
     if missing := [key for key in KEYS if key not in metadata]:
         raise FormatError(f"it is damaged, as its metadata lacks {missing}")
     if _checksum(metadata[OUTLINE_KEY], arrays) != metadata[CHECKSUM_KEY]:
         raise FormatError("its checksum does not match, so it was damaged or edited after saving")
-    return json.loads(metadata[OUTLINE_KEY])
+    return metadata[OUTLINE_KEY]
 
 
 def _checksum(outline: str, arrays: Arrays) -> str:

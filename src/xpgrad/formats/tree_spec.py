@@ -1,5 +1,6 @@
 """A tree as named arrays plus a JSON outline of the rest. docs/checkpoints.md has the format."""
 
+import json
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,11 +11,13 @@ from xpgrad.core import dtypes
 from xpgrad.core.devices import default_device
 from xpgrad.core.errors import FormatError
 from xpgrad.nn.module import Parameter
+from xpgrad.ops.creation import to_device
 from xpgrad.tensors.from_python import is_array
 from xpgrad.tensors.functions.creation import asarray
-from xpgrad.tensors.tensor import Tensor
+from xpgrad.tensors.tensor import Tensor, wrap_mutable
 
 MAX_DEPTH = 100
+TOO_DEEP = f"its tree is nested more than {MAX_DEPTH} deep"
 LARGEST_JSON_INTEGER = 2**53  # many JSON readers round beyond it
 STORABLE = {dtype.name for dtype in dtypes.ALL} | {"bfloat16"}
 
@@ -133,17 +136,33 @@ def _unsupported(place: Place, what: str, advice: str) -> TypeError:
     return TypeError(f"Cannot save {_spelled(place)}, which is {what}. {advice}")
 
 
-def join_tree(outline: Json, arrays: Arrays) -> Any:
+def join_tree(text: str, arrays: Arrays) -> Any:
     """The tree that an outline describes. It takes the arrays that it uses out of `arrays`."""
+    try:
+        tree = _join(json.loads(text), arrays, MAX_DEPTH)
+    except RecursionError:
+        raise FormatError(TOO_DEEP) from None
+    except FormatError:
+        raise
+    except (ValueError, TypeError, IndexError) as error:
+        raise FormatError(f"its outline is malformed ({error!s:.200})") from None
+    if arrays:
+        raise FormatError(f"its outline has no place for the array {min(arrays)!r:.80}")
+    return tree
+
+
+def _join(outline: Json, arrays: Arrays, depth_left: int) -> Any:
     match outline:
         case None | bool() | int() | float() | str():
             return outline
+        case list() | {"tuple": _} | {"dict": _} if not depth_left:
+            raise FormatError(TOO_DEEP)
         case list():
-            return [join_tree(item, arrays) for item in outline]
+            return [_join(item, arrays, depth_left - 1) for item in outline]
         case {"tuple": list(items)}:
-            return tuple(join_tree(items, arrays))
-        case {"dict": list(pairs)}:
-            return dict(join_tree(pairs, arrays))
+            return tuple(_join(items, arrays, depth_left))
+        case {"dict": list(pairs)} if all(type(pair) is list for pair in pairs):
+            return dict(_join(pair, arrays, depth_left) for pair in pairs)
         case {"int": str(digits)}:
             return int(digits, 16)
         case {"float": str(text)}:
@@ -172,8 +191,10 @@ def _taken(name: str, outline: dict[str, Any], arrays: Arrays) -> np.ndarray:
     if name not in arrays:
         raise FormatError(f"it lacks the array {name!r}")
     array = arrays.pop(name)
+    if outline.get("pairs") and (array.dtype, array.shape[-1:]) != (np.float64, (2,)):
+        raise FormatError(f"the array {name!r} does not hold pairs of float64")
     return array.view(np.complex128)[..., 0] if outline.get("pairs") else array
 
 
 def on_default_device(array: np.ndarray) -> Tensor:
-    return asarray(array, device=default_device())
+    return wrap_mutable(to_device(array, default_device()))
