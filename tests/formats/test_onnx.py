@@ -50,6 +50,33 @@ def check(path, model, make, example=2, batches=(1, 3, 8), **options):
     return [node.op_type for node in onnx.load(path).graph.node]
 
 
+def test_nan_is_not_skipped(path):
+    def extremes(x):
+        pooled = F.max_pool2d(x, 2)
+        return (
+            x.max(-1),
+            x.min(-2),
+            x.argmax(-1),
+            x.argmin(-1),
+            pooled,
+            F.relu(x),
+            xg.maximum(x, 0.5),
+            xg.minimum(0.5, x),
+        )
+
+    x = floats(1, 2, 4, 40)
+    xg.onnx.export(extremes, (x,), path)
+    x.flat[[0, 45, 46, 119, 200]] = np.nan
+    assert_agrees(opened(path), extremes, x)
+
+
+@pytest.mark.parametrize("bad", [-1, 5])
+def test_an_index_out_of_range_fails_in_the_runtime(bad, path):
+    xg.onnx.export(nn.Embedding(5, 2), (np.array([0, 4]),), path)
+    with pytest.raises(Exception, match="out of data bounds"):
+        opened(path)(np.array([0, bad]))
+
+
 def floats(*shape):
     return np.random.default_rng(shape).standard_normal(shape, "float32")
 
@@ -111,7 +138,8 @@ def test_cnn(path, example):
         nn.Flatten(), nn.Linear(4, 3), nn.LogSoftmax(1),
     )  # fmt: skip
     nodes = check(path, shaken(model), batch_of(3, 7, 6), example)
-    assert nodes[:5] == ["Conv", "BatchNormalization", "Relu", "MaxPool", "Conv"]
+    assert nodes[:3] == ["Conv", "BatchNormalization", "Relu"]
+    assert (nodes.count("MaxPool"), nodes.count("Conv")) == (2, 2)  # one pool looks for NaN
 
 
 LAYERS = {

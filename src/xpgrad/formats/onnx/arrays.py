@@ -1,11 +1,12 @@
 """Translations of the ops that make, index, join and reduce arrays."""
 
+import math
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from xpgrad.core.dtypes import DType, bool_, float32, int32, int64
+from xpgrad.core.dtypes import DType, bool_, float32, int32, int64, is_floating
 from xpgrad.core.graph import Var
 from xpgrad.formats.onnx.builder import Builder, VarOrNumber, translates
 from xpgrad.formats.onnx.dims import Dims
@@ -101,9 +102,10 @@ def _reduce(b: Builder, x: Var, *, axes: tuple[int, ...]) -> str:
     if not axes:
         return b.cast(x, result)
     operator = REDUCTIONS[b.instr.name]
-    return b.converted(
-        b.node(operator, b.cast(x, _numeric(result)), axes), _numeric(result), result
-    )
+    out = b.node(operator, b.cast(x, _numeric(result)), axes)
+    if b.instr.name in ("max", "min") and is_floating(result):  # ONNX Runtime may skip a NaN
+        out = b.Where(_some(b, b.IsNaN(x), axes), math.nan, out)
+    return b.converted(out, _numeric(result), result)
 
 
 @translates("any")
@@ -131,7 +133,12 @@ def _cumsum(b: Builder, x: Var) -> str:
 @translates("argmax", "argmin")
 def _arg_extreme(b: Builder, x: Var) -> str:
     operator = "ArgMax" if b.instr.name == "argmax" else "ArgMin"
-    return b.node(operator, b.cast(x, _numeric(x.dtype)), axis=x.ndim - 1)
+    place = b.node(operator, b.cast(x, _numeric(x.dtype)), axis=x.ndim - 1)
+    if not is_floating(x.dtype):
+        return place
+    is_nan = b.IsNaN(x)  # as in NumPy, the first NaN wins
+    first_nan = b.ArgMax(b.converted(is_nan, bool_, float32), axis=x.ndim - 1)
+    return b.Where(_some(b, is_nan, (x.ndim - 1,)), first_nan, place)
 
 
 @translates("argsort")

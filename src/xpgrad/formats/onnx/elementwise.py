@@ -196,12 +196,21 @@ def _where(b: Builder, condition: VarOrNumber, x: VarOrNumber, y: VarOrNumber) -
     return b.converted(chosen, dtype, b.out.dtype)
 
 
+@translates("check_range")
+def _check_range(
+    b: Builder, x: VarOrNumber, *, size: int, what: str, ignored: int | None = None
+) -> str:
+    """A negative index would count from the end. Make it too large, so that the runtime raises."""
+    is_bad = b.Less(x, 0) if ignored is None else b.And(b.Less(x, 0), b.Not(b.Equal(x, ignored)))
+    return b.Where(is_bad, size, x)
+
+
 @translates("convert")
 def _convert(b: Builder, x: VarOrNumber, *, dtype: DType) -> str:
     return b.cast(x, dtype)
 
 
 @translates("stop_gradient", "scale_gradient", "under_norm")  # these only affect derivatives
-@translates("duplicate", "transfer", "conj", "check_range")
+@translates("duplicate", "transfer", "conj")
 def _unchanged(b: Builder, x: VarOrNumber, *others: VarOrNumber, **settings: Any) -> str:
     return b.input(x)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core.boxes import Box, Value
+from xpgrad.core.dtypes import bool_
 from xpgrad.core.graph import Var
 from xpgrad.formats.onnx.builder import Builder, translates
 from xpgrad.formats.onnx.dims import Dims, at_size
@@ -110,7 +111,10 @@ def _pool(b: Builder, x: Any, *, window: Window) -> str:
     if any(max(border) >= n for border, n in zip(window.padding, window.size, strict=True)):
         # ONNX Runtime refuses a border as wide as the window, which ceil_mode can make.
         x = b.Pad(x, settings.pop("pads"), -math.inf if is_max else 0, list(range(2, x.ndim)))
-    return b.MaxPool(x, **settings) if is_max else b.AveragePool(x, count_include_pad=1, **settings)
+    if not is_max:
+        return b.AveragePool(x, count_include_pad=1, **settings)
+    nans = b.MaxPool(b.converted(b.IsNaN(x), bool_, b.out.dtype), **settings)  # MaxPool skips them
+    return b.Where(b.Greater(nans, 0), math.nan, b.MaxPool(x, **settings))
 
 
 def _recurrence(b: Builder, x: Var, states: list[Var], weights: Any, **settings: Any) -> list[str]:
