@@ -125,6 +125,7 @@ SQUARES = {  # smooth at zero, and each beside the same function without a kink
     "cos-abs": (lambda x: np.cos(abs(x) * 2).sum(), lambda x: np.cos(x * 2).sum()),
     "huber": (lambda x: np.where(abs(x) < 1, abs(x) ** 2, abs(x)).sum(), lambda x: x @ x),
     "l1": (lambda x: abs(x).sum() + x @ x, lambda x: x @ x),
+    "copysign": (lambda x: (np.copysign(x, -1) ** 2).sum(), lambda x: x @ x),
     "spectrum": (lambda x: (abs(np.fft.fft(x)) ** 2).sum(), lambda x: 3 * x @ x),
     "norm": (lambda x: np.linalg.norm(x) ** 2, lambda x: x @ x),
     "cosh-norm": (lambda x: np.cosh(np.sqrt(np.sum(x**2))), lambda x: x @ x / 2),
@@ -143,6 +144,10 @@ def test_the_hessian_of_a_squared_kink(name, modes):
         assert np.isnan(found[0, 0])  # a tangent cannot know that the norm will be squared
     else:
         assert_allclose(found, expected, atol=1e-12)
+
+
+def test_the_square_of_a_1_norm_has_no_hessian_at_zero():
+    assert np.isnan(xg.hessian(lambda x: np.linalg.norm(x, 1) ** 2)(np.zeros(2))[0, 0])
 
 
 def test_double_backward_through_a_squared_kink():

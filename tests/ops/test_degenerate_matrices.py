@@ -201,6 +201,14 @@ def test_what_cannot_be_known_raises(function, a, mode):
         slope(mode, function, a)
 
 
+@pytest.mark.parametrize("values", [la.eigvalsh, la.eigvals])
+def test_reverse_over_forward_at_repeated_eigenvalues(values):
+    def squares(t):
+        return (values(t * np.array([[0.0, 1], [1, 0]])) ** 2).sum().real
+
+    assert xg.grad(lambda t: xg.jvp(squares, (t,), (1.0,))[1])(0.0) == pytest.approx(4)
+
+
 def test_a_hessian_at_repeated_eigenvalues():
     a, gradient = with_eigenvalues(1, 1, 2), xg.grad(lambda a: (la.eigvalsh(a + a.T) ** 3).sum())
     exact = xg.hessian(lambda a: np.trace(np.linalg.matrix_power(a + a.T, 3)))(a)

@@ -6,60 +6,39 @@ point, trial passes tell the two apart, and find the lost term by L'Hôpital's r
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from contextvars import copy_context
-from dataclasses import replace
 from functools import partial, reduce
 
-from xpgrad.autodiff.backward import Seeds, apply_rule, boxed_again, pull_back
-from xpgrad.autodiff.batching import BatchBox
-from xpgrad.autodiff.modes import is_differentiated, paused_below, run_paused
-from xpgrad.autodiff.results import ResultOf
-from xpgrad.autodiff.reverse import TAPE, Node, Parents, ReverseTrace
+from xpgrad.autodiff.backward import Seeds
+from xpgrad.autodiff.reverse import Node
 from xpgrad.autodiff.targets import Targets
+from xpgrad.autodiff.trial_passes import Cotangents, TrialPasses, apply, constants
 from xpgrad.core.adapters import device_of
-from xpgrad.core.boxes import Box, Value, innermost, is_number
+from xpgrad.core.boxes import Value, innermost
 from xpgrad.core.capture_api import capturing
 from xpgrad.core.dtypes import dtype_of
-from xpgrad.core.errors import GradientError
-from xpgrad.core.sticky_errors import reraise_sticky
-from xpgrad.ops import activations, elementary, indexing, linear, losses, reductions
+from xpgrad.ops import elementary, indexing, reductions
 from xpgrad.ops.checks import anywhere, noise_like
 from xpgrad.ops.creation import full_like, to_device
 from xpgrad.ops.linalg.degenerate import SpectralOp
 from xpgrad.ops.pointwise import (
-    Pointwise,
     Singular,
     add,
     chain,
     divide,
     equal,
-    isinf,
     isnan,
     less_equal,
     logical_and,
     logical_or,
     multiply,
     not_equal,
-    sign,
     subtract,
     where,
     without_derivative,
 )
 from xpgrad.ops.singular import Flagged
-
-Cotangents = dict[Node, Value]
-Weights = Callable[[Cotangents], list[tuple[Value, Value]]]  # pairs cotangents with a vector each
-Step = Callable[[Node, Value, list[Value]], Sequence[Value]]
-
-# Besides the pointwise ops, those whose derivative can be zero by arithmetic.
-SMOOTH = {
-    linear.matrix_product, reductions.product, reductions.cumulative_prod, activations.softmax,
-    activations.log_softmax, activations.class_loss, losses.squared_distance, losses.huber,
-}  # fmt: skip
-SIMPLE = Pointwise, linear.LinearOp, linear.MatrixProduct, indexing.Read, reductions.Reduction
 
 
 def lost_terms(seeds: Seeds, targets: Targets, create_graph: bool) -> Seeds:
@@ -80,144 +59,8 @@ def lost_terms(seeds: Seeds, targets: Targets, create_graph: bool) -> Seeds:
     return [(parent, term) for parent, term in terms if parent in graph.reached]
 
 
-class TrialPasses:
-    """Backward passes that leave the graph intact, and report the cotangents at chosen nodes."""
-
-    def __init__(self, seeds: Seeds, targets: Targets, create_graph: bool) -> None:
-        self.seeds, self.create_graph = list(seeds), create_graph
-        self.targets = replace(targets, for_user=False)
-        self.reached, waiting = set[Node](), [node for node, _ in seeds]
-        while waiting:
-            node = waiting.pop()
-            is_wanted = node is not None and (targets.inputs is None or node in targets.needed)
-            if is_wanted and node not in self.reached and (node.saved is not None or not node.op):
-                self.reached.add(node)
-                waiting += node.parents or ()
-        self.results_used = defaultdict[Node, set[int]](set)  # of each op with several results
-        for node in self.reached:
-            if type(node.op) is ResultOf:
-                self.results_used[self.parents(node)[0]].add(node.op.index)
-        self.nodes = sorted(self.reached, key=lambda node: -node.order)  # parents come first
-
-    def parents(self, node: Node) -> Parents:
-        return node.parents or []
-
-    def saved(self, node: Node, trace: ReverseTrace | None = None) -> list[Value]:
-        """The node's saved values, boxed again if `trace` or the tape is to record their use."""
-        trace = TAPE if self.create_graph else trace
-        saved = node.saved or []
-        return saved if trace is None else boxed_again(trace, node, saved, self.parents(node))
-
-    def is_differentiated(self, node: Node) -> bool:
-        """Whether a second derivative will be taken of this node's rule."""
-        return self.create_graph or any(map(is_differentiated, node.saved or ()))
-
-    def run(self, seeds: Seeds, watched: Collection[Node], step: Step) -> Cotangents:
-        found: Cotangents = {}
-        oldest = max(node.order for node in watched)
-
-        def rule(node: Node, g: Value, saved: list[Value], parents: Parents) -> Sequence[Value]:
-            if node in watched:
-                found[node] = g
-            if node.order >= oldest or node.op.communicates:
-                return ()
-            pairs = zip(step(node, g, saved), parents, strict=False)
-            return [x if p and (p.saved is not None or not p.op) else None for x, p in pairs]
-
-        pull_back(list(seeds), retain=True, rule=rule, probing=True)
-        return found
-
-    def plain(self, watched: Collection[Node]) -> Cotangents:
-        """The cotangents that the real pass will bring to these nodes."""
-        seeds = [(node, _constant(g)) for node, g in self.seeds]
-        return self.run(seeds, watched, lambda node, g, saved: _apply(node, g, _constants(saved)))
-
-    def perturbed(self, watched: Collection[Node], sources: Collection[Node]) -> Cotangents:
-        """The cotangents just beside the singular points: zero only for discarded elements.
-
-        They are NaN where they have passed a singular point of one of the pointwise `sources`.
-        """
-        affected = set(sources)
-        for node in self.nodes:
-            if not affected.isdisjoint(self.parents(node)):
-                affected.add(node)
-
-        def step(node: Node, g: Value, saved: list[Value]) -> Sequence[Value]:
-            saved, op = _constants(saved), node.op
-            if node in sources and isinstance(op, Singular):
-                g = where(logical_and(op.is_singular(saved), not_equal(g, 0)), math.nan, g)
-            if op in SMOOTH or (isinstance(op, Pointwise) and op.name not in elementary.SELECTING):
-                origins = [*self.parents(node), node]
-                moves = [x in affected for x in origins]
-                moves[0] &= op is not chain  # its first factor is a cotangent, not a derivative
-                saved = [_nudged(x) if flag else x for x, flag in zip(saved, moves, strict=False)]
-            with suppress(GradientError), reraise_sticky():
-                return _apply(node, g, saved)
-            # The op rejects this made-up cotangent, so count all of its first argument as used.
-            return [noise_like(saved[0])] if saved and saved[0] is not None else []
-
-        return self.run([(node, _constant(g)) for node, g in self.seeds], watched, step)
-
-    def curvature(self, watched: Collection[Node], weights: Weights) -> Cotangents | None:
-        """A Hessian-vector product: the derivative of the cotangents that `weights` weights.
-
-        It is None if a rule on the way, such as a user's, cannot be differentiated.
-        """
-        trace = TAPE if self.create_graph else ReverseTrace()
-
-        def twice() -> Cotangents:
-            first = self.run(
-                self.seeds, watched, lambda n, g, _: _apply(n, g, self.saved(n, trace))
-            )
-            seeds = [(g.node, weight) for g, weight in weights(first) if trace.owns(g)]
-            return self.run(seeds, watched, lambda n, g, _: _apply(n, g, self.saved(n)))
-
-        with suppress(Exception), reraise_sticky():
-            return run_paused(min(paused_below.get(), trace.level), twice)
-        return None
-
-    def reaches_target(self, seeds: Seeds) -> bool:
-        """Whether a NaN in the seeds gets to a leaf. That of a norm's zero vector does not."""
-        is_unknown = False
-
-        def rule(node: Node, g: Value, saved: list[Value], parents: Parents) -> Sequence[Value]:
-            nonlocal is_unknown
-            if not isinstance(node.op, SIMPLE):
-                is_unknown = is_unknown or not hasattr(g, "shape") or anywhere(isnan(g))
-            elif not is_unknown and anywhere(isnan(g)):
-                pairs = zip(_apply(node, g, _constants(saved)), parents, strict=False)
-                return [x if parent in self.reached else None for x, parent in pairs]
-            return ()
-
-        found = pull_back(seeds, retain=True, targets=self.targets, rule=rule, probing=True)
-        return is_unknown or any(anywhere(isnan(g)) for g in found.values())
-
-
-def _apply(node: Node, g: Value, saved: list[Value]) -> Sequence[Value]:
-    return apply_rule(node, g, saved, node.parents or [])
-
-
-def _constant(x: Value) -> Value:
-    """`x` without its derivatives. Outside a capture, its capture's box is dropped too."""
-    if isinstance(x, BatchBox):
-        return BatchBox(_constant(x.value), x.trace)
-    keeps = not isinstance(x, Box) or x.trace is capturing.get()
-    return x if keeps else _constant(x.value)
-
-
-def _constants(values: Sequence[Value] | None) -> list[Value]:
-    return list(map(_constant, values or ()))
-
-
-def _nudged(x: Value) -> Value:
-    """`x`, moved off 0, 1 and the infinities, which are where derivatives vanish."""
-    if x is None or is_number(x):
-        return x
-    return add(multiply(where(isinf(x), multiply(sign(x), 4), x), 0.97), 0.01)
-
-
 def _mask(node: Node) -> Value:
-    return node.op.is_singular(_constants(node.saved))
+    return node.op.is_singular(constants(node.saved))
 
 
 def _is_any_singular(graph: TrialPasses, nodes: list[Node]) -> bool:
@@ -240,7 +83,7 @@ def _uncaptured(function: Callable[..., Value], *args: Value) -> Value:
 
 
 def _pointwise_terms(graph: TrialPasses, nodes: list[Node]) -> Seeds:
-    """A kink loses only second derivatives, and its term builds on those of the other ops."""
+    """First the ops with infinite derivatives, then the kinks, whose terms build on theirs."""
     nodes = _uncaptured(lambda: [n for n in nodes if anywhere(_mask(n))])
     poles = [node for node in nodes if not node.op.is_kink]
     kinks = [node for node in nodes if node.op.is_kink and graph.is_differentiated(node)]
@@ -257,30 +100,31 @@ def _may_lose_term(graph: TrialPasses, nodes: list[Node], sources: list[Node]) -
         probes = [seed for node in nodes for seed in _nan_terms(node, _mask(node))]
         if not graph.reaches_target([seed for seed in probes if seed[0] in graph.reached]):
             return False
-    return any(anywhere(lost) for lost, _ in _losses(graph, nodes, sources).values())
+    return any(anywhere(lost) for lost, *_ in _losses(graph, nodes, sources).values())
 
 
 def _losses(graph: TrialPasses, nodes: list[Node], sources: list[Node]) -> dict[Node, Value]:
-    """For each node: where it loses a term, and where L'Hôpital's rule may find that term."""
+    """Masks per node: a term may be lost; the cotangent is 0; it passed no other singular point."""
     plain, beside = graph.plain(set(nodes)), graph.perturbed(set(nodes), set(sources))
     found = {}
     for node in filter(beside.__contains__, plain):
         lost = logical_and(_mask(node), not_equal(beside[node], 0))
-        is_zero, is_simple = equal(plain[node], 0), equal(beside[node], beside[node])
+        is_zero = equal(plain[node], 0)
         lost = lost if node.op.is_kink else logical_and(lost, is_zero)
-        found[node] = lost, lost if _is_real_abs(node) else logical_and(is_zero, is_simple)
+        found[node] = lost, is_zero, equal(beside[node], beside[node])
     return found
 
 
-def _is_real_abs(node: Node) -> bool:
-    """Its second derivative is 0 on both sides, so it needs no zero cotangent to have a limit."""
-    return node.op is elementary.absolute and dtype_of(node.parents[0]).kind != "c"  # type: ignore[index]
+def _is_real_kink(node: Node) -> bool:
+    """Like abs of a real number, whose curvature is 0 on both sides, whatever the cotangent."""
+    is_abs = node.op in (elementary.absolute, elementary.copysign)
+    return is_abs and all(dtype_of(x).kind != "c" for x in node.parents or () if x is not None)
 
 
 def _nan_terms(node: Node, mask: Value) -> Seeds:
     """NaN for each argument, where `mask` is true and the op's derivative is not finite."""
     ones = where(mask, full_like(mask, 1, node.shape, dtype_of(node)), 0)
-    partials = _apply(node, ones, _constants(node.saved))
+    partials = apply(node, ones, constants(node.saved))
     pairs = zip(node.parents or (), partials, strict=True)
     return [(parent, multiply(x, 0)) for parent, x in pairs if parent is not None]
 
@@ -294,18 +138,22 @@ def _limits(graph: TrialPasses, nodes: list[Node], sources: list[Node]) -> Seeds
     losses = _losses(graph, nodes, sources)
     estimates = [_hessian_diagonal(graph, losses, trial) for trial in range(2)]
     terms: Seeds = []
-    for node, (lost, is_simple) in losses.items():
+    for node, (lost, is_zero, is_direct) in losses.items():
         (c, check), saved, op = (x[node] for x in estimates), graph.saved(node), node.op
         gap = elementary.absolute(subtract(c, check))
         agree = logical_or(equal(c, check), less_equal(gap, multiply(elementary.absolute(c), 1e-3)))
-        fallback = where(isnan(c), c, 0) if _is_real_abs(node) else math.nan
-        c = where(lost, where(logical_and(is_simple, agree), c, fallback), 0)
+        if _is_real_kink(node):
+            c = where(lost, where(agree, c, where(logical_or(is_zero, isnan(c)), math.nan, 0)), 0)
+        else:
+            c = where(lost, where(reduce(logical_and, (is_zero, is_direct, agree)), c, math.nan), 0)
         terms += [] if op.limits or op.is_kink else _nan_terms(node, lost)
         for i, parent in enumerate(graph.parents(node)):
             limit = op.limits[i] if i < len(op.limits) else None
-            if parent is not None and op.is_kink:
+            if parent is None or (op.limits and not limit):
+                continue
+            if op.is_kink:
                 terms.append((parent, limit.times(c, saved) if limit else chain(c, saved[i])))
-            elif parent is not None and saved[i] is not None:
+            elif saved[i] is not None:
                 term = multiply(c, limit.times(1, saved)) if limit else 0
                 term = add(term, without_derivative(saved[i]))  # it is right only to first order
                 terms.append((parent, where(lost, term, 0)))
@@ -314,18 +162,19 @@ def _limits(graph: TrialPasses, nodes: list[Node], sources: list[Node]) -> Seeds
 
 def _hessian_diagonal(graph: TrialPasses, losses: dict[Node, Value], trial: int) -> Cotangents:
     vectors = {}
-    for i, (node, (lost, _)) in enumerate(losses.items()):
+    for i, (node, (lost, *_)) in enumerate(losses.items()):
         noise = noise_like(full_like(lost, 0, node.shape, dtype_of(node)), 2 * i + trial)
         vectors[node] = where(lost, add(noise, 2), 0)
-    products = None
-    if any(node.op.limits for node in losses):
-        products = graph.curvature(vectors, lambda g: [(g[n], v) for n, v in vectors.items()])
-    return {
-        node: divide(
-            math.nan if products is None or not node.op.limits else products.get(node, 0), v
-        )
-        for node, v in vectors.items()
-    }
+    pairs = [(node, v) for node, v in vectors.items() if node.op.limits]
+    found = (
+        graph.curvature(vectors, lambda g: [(g[n], v) for n, v in vectors.items()])
+        if pairs
+        else None
+    )
+    diagonal = dict.fromkeys(vectors, math.nan)
+    return (
+        diagonal if found is None else diagonal | {n: divide(found.get(n, 0), v) for n, v in pairs}
+    )
 
 
 def _has_used_ties(graph: TrialPasses, node: Node) -> bool:

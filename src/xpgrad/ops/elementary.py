@@ -110,8 +110,13 @@ reciprocal: Op = Singular("reciprocal", lambda out: negative(square(out)), at=AT
 absolute: Op = Singular(
     "abs", _abs_derivative, at=AT_ZERO, limits=[lambda a: conjugate(a)], is_kink=True
 )
-copysign: Op = Pointwise(
-    "copysign", lambda a, b: where(signbit(b), negative(sign(a)), sign(a)), None
+copysign: Op = Singular(
+    "copysign",
+    lambda a, b: where(signbit(b), negative(sign(a)), sign(a)),
+    None,
+    at=AT_ZERO,
+    limits=[lambda a: a],
+    is_kink=True,
 )
 AT_ORIGIN: dict[str, Any] = {"at": {"a": (0,), "b": (0,)}, "is_kink": True}
 hypot: Op = Singular(
@@ -170,7 +175,7 @@ conj: Op = Unpromoted("conj", lambda g: conj(g), kernel=lambda xp, x: xp.conj(x)
 imag: Op = Unpromoted("imag", -1j, kernel=lambda xp, x: xp.imag(x))
 
 # The ops whose zero derivative means that they discard an element, as relu does a negative one.
-SELECTING = {"where", "maximum", "minimum", "relu", "copysign", "remainder", "scale_gradient"}
+SELECTING = {"where", "maximum", "minimum", "relu", "remainder", "scale_gradient"}
 
 
 def conjugate(x: Value) -> Value:

@@ -146,7 +146,7 @@ class Singular(SingularOp, Pointwise):
         saved = Pointwise.save(self, values, parents)
         if not self.may_be_singular(values, parents):
             return saved
-        for position, _ in self.points:
+        for position, _ in self.points:  # `is_singular` reads these
             saved[position] = values[position]
         return flagged(saved)
 
