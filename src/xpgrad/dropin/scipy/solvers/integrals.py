@@ -146,7 +146,7 @@ class Integrand:
         """How the threshold moves, for each element of the op that crosses one."""
 
         def is_alike(op: Branch) -> bool:
-            pairs = zip(map(innermost, op.args), map(innermost, left.args), strict=True)
+            pairs = zip(map(innermost, op.args), map(innermost, left.args), strict=False)
             is_same_op = (op.name, op.piece.shape) == (left.name, left.piece.shape)
             return is_same_op and all(np.allclose(a, b, 1e-12, 1e-13, True) for a, b in pairs)
 

@@ -123,6 +123,8 @@ class Trajectory:
         t, f, length = self.start, self.f, self._longest_step(self.start, CALLS_PER_STEP // 2)
         slope, times, polynomials = f(t, y), [t], list[Tensor]()
         y = traced_like(y, slope)
+        if not numbers_of(slope).any():  # at rest, SciPy's steps say nothing about the time scale
+            self.max_step = min(self.max_step, abs(self.end - t) / 16)
         start, was_rejected = (t, y, f.sample(t, y).key), False
         while t != self.end:
             extra = len(times) - len(self.scipy_times)
