@@ -1,7 +1,7 @@
 """Fit the parameters of a simulation that was written with no thought of derivatives.
 
 A rod is heated in the middle, and loses heat along its length. Three noisy thermometers are all
-that we have. `simulate` is plain NumPy; `xg.lift` and `xg.value_and_grad` give SciPy its gradient.
+that we have. `simulate` is plain NumPy; `xg.value_and_grad` gives SciPy its gradient.
 """
 
 import math
@@ -42,7 +42,7 @@ def main() -> None:
     observed = simulate(TRUTH)
     observed += np.random.default_rng(0).normal(0, 0.01, observed.shape)
     stable = [(None, math.log(0.14)), (None, None), (None, None)]  # diffusivity * dt / dx² < 1/2
-    objective = xg.value_and_grad(xg.lift(misfit))
+    objective = xg.value_and_grad(misfit)
     fit = minimize(objective, np.log([0.01, 0.2, 2.0]), args=(observed,), jac=True, bounds=stable)
     print(f"{fit.nfev} simulations, misfit {fit.fun:.1e}")
     for name, found, true in zip(NAMES, np.exp(fit.x), TRUTH, strict=True):

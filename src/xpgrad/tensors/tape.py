@@ -137,8 +137,8 @@ def off_tape(value: Value, action: str) -> Value:
                 break
             message = f"{action} cannot take a value that {value.trace.name} is following."
             remedy = advice(
-                "Keep it a tensor and return it from the function, or wrap plain NumPy code in "
-                "xg.lift. To use it as a constant, .detach() it."
+                "Keep it a tensor and return it from the function. Plain NumPy code needs lifting: "
+                "give the transform arrays, or use xg.lift. For a constant, .detach() it."
             )
             raise sticky(GradientError(f"{message} {remedy}"), value.trace)
         value = strip_finished_traces(value)

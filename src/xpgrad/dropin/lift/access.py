@@ -51,7 +51,7 @@ _ITERATORS = frozenset({GeneratorType, enumerate, map, zip, type({}.items()), ty
 _VIEWS = frozenset({"T", "mT", "real", "imag", "flat"})
 _MEMORY = frozenset({"ctypes", "data", "__array_interface__", "__array_struct__"})
 # An untraced result, such as a mask, is a NumPy value. Code may still ask it for these.
-_TENSORS_ONLY = frozenset({"array", "detach", "numpy", "to"})
+_TENSORS_ONLY = frozenset({"array", "detach", "numpy", "requires_grad", "to"})
 
 hook(shadow_or_self)
 

@@ -10,7 +10,7 @@ from xpgrad.core.adapters import Device
 from xpgrad.core.boxes import ArrayLike, Box
 from xpgrad.core.dtypes import PYTHON_NUMBERS, is_inexact, is_numeric
 from xpgrad.core.errors import GradientError, ShapeError
-from xpgrad.core.sticky_errors import sticky
+from xpgrad.core.sticky_errors import advice, sticky
 from xpgrad.core.trees import Tree
 from xpgrad.tensors import to_python
 from xpgrad.tensors.flat import Flat
@@ -145,8 +145,7 @@ def for_plain_array(target: Any, tree: Tree) -> Any:
         if to_python.is_followed(x):
             message = (
                 "A plain array cannot hold a value that is being differentiated, as in `array += "
-                "tensor` or out=array. Wrap the function in xg.lift, which makes this work, or "
-                "write `array = array + tensor`. For a constant, call .detach() first."
+                f"tensor` or out=array, where `array = array + tensor` works. {advice()}"
             )
             raise sticky(GradientError(message))
         return _on_host(x.detach(), "Writing to a plain array")
