@@ -65,8 +65,15 @@ def _mask(node: Node) -> Value:
 
 def _is_any_singular(graph: TrialPasses, nodes: list[Node]) -> bool:
     """This waits for a GPU once. A compiled step gets one guard, that the answer stays no."""
-    masks = [_mask(node) for node in nodes if not node.op.is_kink or graph.is_differentiated(node)]
-    flags = [indexing.reshape(reductions.any_of(x, axes=tuple(range(x.ndim))), ()) for x in masks]
+    masks: dict[object, Value] = {}  # joined by shape, so that a compiled step has few reductions
+    for node in nodes:
+        if not node.op.is_kink or graph.is_differentiated(node):
+            key = (mask := _mask(node)).shape, device_of(mask)
+            masks[key] = logical_or(masks[key], mask) if key in masks else mask
+    flags = [
+        indexing.reshape(reductions.any_of(x, axes=tuple(range(x.ndim))), ())
+        for x in masks.values()
+    ]
     if not flags:
         return False
     flag = reduce(logical_or, [to_device(x, device_of(flags[0])) for x in flags])
@@ -153,9 +160,9 @@ def _limits(graph: TrialPasses, nodes: list[Node], sources: list[Node]) -> Seeds
                 continue
             if op.is_kink:
                 terms.append((parent, limit.times(c, saved) if limit else chain(c, saved[i])))
-            elif saved[i] is not None:
+            elif (x := saved[-1] if saved[i] is None else saved[i]) is not None:
                 term = multiply(c, limit.times(1, saved)) if limit else 0
-                term = add(term, without_derivative(saved[i]))  # it is right only to first order
+                term = add(term, without_derivative(x))  # it is right only to first order
                 terms.append((parent, where(lost, term, 0)))
     return terms
 

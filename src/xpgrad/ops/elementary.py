@@ -105,7 +105,7 @@ def _pow_limit(b: Value) -> Value:
 AT_ZERO, AT_ONES = {"a": (0.0,)}, {"a": (-1.0, 1.0)}
 power: Op = Power("pow", _pow_by_base, _pow_by_exponent, at=AT_ZERO, limits=[_pow_limit])
 square: Op = Pointwise("square", lambda a: multiply(a, 2))
-sqrt: Op = Singular("sqrt", lambda out: divide(0.5, out), at=AT_ZERO, limits=[0.5])
+sqrt: Op = Singular("sqrt", lambda out: divide(0.5, out), at={"out": (0.0,)}, limits=[0.5])
 reciprocal: Op = Singular("reciprocal", lambda out: negative(square(out)), at=AT_ZERO)
 absolute: Op = Singular(
     "abs", _abs_derivative, at=AT_ZERO, limits=[lambda a: conjugate(a)], is_kink=True
