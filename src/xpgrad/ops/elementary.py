@@ -28,7 +28,8 @@ from xpgrad.ops.pointwise import (
 )
 
 
-def _or_one(x: Value) -> Value:
+def or_one(x: Value) -> Value:
+    """`x` with its zeros replaced by 1, to be safe as a divisor."""
     return where(equal(x, 0), 1, x)
 
 
@@ -50,15 +51,15 @@ def _pow_by_exponent(out: Value, a: Value) -> Value:
         a = cast(a, dtype_of(out))
     elif dtype_of(out).kind == "c":
         a = complex(a)
-    return chain(out, log(_or_one(a)))
+    return chain(out, log(or_one(a)))
 
 
 def _abs_derivative(a: Value) -> Value:
-    return divide(conj(a), _or_one(absolute(a))) if dtype_of(a).kind == "c" else sign(a)
+    return divide(conj(a), or_one(absolute(a))) if dtype_of(a).kind == "c" else sign(a)
 
 
 def _over_square_norm(top: Value, a: Value, b: Value) -> Value:
-    norm = _or_one(hypot(a, b))
+    norm = or_one(hypot(a, b))
     return divide(divide(top, norm), norm)
 
 
@@ -121,8 +122,8 @@ copysign: Op = Singular(
 AT_ORIGIN: dict[str, Any] = {"at": {"a": (0,), "b": (0,)}, "is_kink": True}
 hypot: Op = Singular(
     "hypot",
-    lambda out, a: divide(a, _or_one(out)),
-    lambda out, b: divide(b, _or_one(out)),
+    lambda out, a: divide(a, or_one(out)),
+    lambda out, b: divide(b, or_one(out)),
     limits=[lambda a: a, lambda b: b],
     **AT_ORIGIN,
 )

@@ -107,7 +107,7 @@ def test_derivatives_where_the_usual_formula_fails(function, point, slopes):
         )
 
 
-def test_slopes_in_the_parameters_over_a_wide_range():
+def test_derivatives_in_the_parameters_over_a_wide_range():
     rng = np.random.default_rng(0)
     a, b = np.exp(rng.uniform(-3, 8, (2, 200)))
     chance = scipy.special.expit(rng.uniform(-30, 8, 200))
@@ -121,7 +121,7 @@ def test_slopes_in_the_parameters_over_a_wide_range():
         np.testing.assert_allclose(slope, (ahead - behind) / (2 * h), rtol=1e-5, atol=1e-300)
 
 
-def test_slope_in_the_order_of_k_over_a_wide_range():
+def test_derivative_in_the_order_of_k_over_a_wide_range():
     rng = np.random.default_rng(0)
     v = rng.choice([-1, 1], 300) * np.exp(rng.uniform(-3, 3, 300))
     x = np.exp(rng.uniform(-15, 6, 300))
@@ -213,7 +213,7 @@ def test_the_ufuncs_behind_scipy_stats(name):
     np.testing.assert_allclose(slope, expected, 1e-6, 1e-9)
 
 
-def test_a_binomial_has_slopes_at_its_ends():
+def test_a_binomial_has_derivatives_at_its_ends():
     slope = xg.grad(lambda p, k: scipy.special._ufuncs._binom_pmf(k, 3, p))
     assert [slope(0.0, k) for k in range(4)] == pytest.approx([-3, 3, 0, 0])
 

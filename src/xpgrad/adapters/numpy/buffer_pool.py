@@ -121,8 +121,8 @@ if hasattr(os, "register_at_fork"):
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any] = FLOAT32) -> np.ndarray:
-    if (noting := recorder.get()) is not None:
-        return noting.empty(shape, dtype)
+    if (tracer := recorder.get()) is not None:
+        return tracer.empty(shape, dtype)
     count = math.prod(shape)
     if count * dtype.itemsize < SMALLEST:
         return np.empty(shape, dtype)

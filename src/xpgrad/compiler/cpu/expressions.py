@@ -1,4 +1,4 @@
-"""How generated C computes one element of a step.
+"""How generated C computes one element of an instruction.
 
 Functions that C cannot vectorize, such as exp or sin, run on a block of elements at a time. They
 call the adapter's own C function or the inner loop of NumPy's ufunc, so results equal eager ones.
@@ -32,7 +32,7 @@ ADAPTER_BLOCKS = ("tanh", "sigmoid", "gelu", "gelu.backward")  # in float32
 
 
 def fits(instr: Instruction) -> bool:
-    """Whether a generated loop can do this step. Its integer sums are signed."""
+    """Whether a generated loop can do this instruction. Its integer sums are signed."""
     is_unsigned_sum = instr.name == "sum" and instr.out.dtype.kind == "u"
     return not is_unsigned_sum and can_fuse(instr, C_TYPES, scalar_expr)
 

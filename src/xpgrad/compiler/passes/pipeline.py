@@ -16,14 +16,16 @@ SMALL_CONSTANT = 4096  # elements
 
 
 def optimize(graph: Graph) -> Graph:
-    """Prune, simplify, fold constants and merge repeated steps. The graph stays pure."""
+    """Prune, simplify, fold constants and merge repeated instructions. The graph stays pure."""
     graph = simplify(prune(graph, must_run))
     graph = fold_constants(graph, _is_worth_folding, must_run)
     return updates_last(prune(share_repeats(graph), must_run))
 
 
-def _is_worth_folding(step: Instruction) -> bool:
-    """Folding is skipped where the constant would be larger than the step's operands."""
-    if overwritten(step) or communicates(step):
-        return step.op is write and step.out.size <= 64
-    return sum(x.size for x in step.results) <= max([SMALL_CONSTANT, *(x.size for x in step.reads)])
+def _is_worth_folding(instr: Instruction) -> bool:
+    """Folding is skipped where the constant would be larger than the instruction's operands."""
+    if overwritten(instr) or communicates(instr):
+        return instr.op is write and instr.out.size <= 64
+    return sum(x.size for x in instr.results) <= max(
+        [SMALL_CONSTANT, *(x.size for x in instr.reads)]
+    )

@@ -8,7 +8,7 @@ from xpgrad.core.boxes import Array, Namespace, Value
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.ops import reductions
 from xpgrad.ops.checks import anywhere, refuse_where
-from xpgrad.ops.elementary import absolute, conjugate
+from xpgrad.ops.elementary import absolute, conjugate, or_one
 from xpgrad.ops.indexing import matrix_transpose, reshape
 from xpgrad.ops.linalg.base import (
     Factorization,
@@ -78,8 +78,8 @@ class Cofactors(MatrixOp):
 
     def push(self, da: Value, a: Value, out: Value, /) -> Value:
         """Equilibrate first: badly scaled rows and columns would look like a singular matrix."""
-        rows = _or_one(peak(a, (-1,)))
-        cols = _or_one(peak(divide(a, rows), (-2,)))
+        rows = or_one(peak(a, (-1,)))
+        cols = or_one(peak(divide(a, rows), (-2,)))
         sizes = multiply(rows, cols)
         volume = reductions.product(multiply(matrix_transpose(rows), cols), axes=(a.ndim - 1,))
         change = _second_derivative_anywhere(divide(a, sizes), divide(da, sizes))
@@ -87,10 +87,6 @@ class Cofactors(MatrixOp):
 
     def pull(self, g: Value, a: Value, out: Value, /) -> Value:
         return conjugate(self.push(conjugate(g), a, out))  # a Hessian is symmetric
-
-
-def _or_one(x: Value) -> Value:
-    return where(equal(x, 0), 1, x)
 
 
 def _second_derivative_anywhere(a: Value, da: Value) -> Value:
