@@ -6,8 +6,9 @@ in the result and in containers, views that share memory, and the writes in the 
 
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MappingView
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -46,24 +47,31 @@ def plain_type(x: Tensor) -> type:
     return represented_type(x) if x.device == host() else np.ndarray
 
 
-def has_computed_view(result: object, guards: Guards) -> bool:
-    """Whether a plain result has a view of an argument that slices and reshapes cannot make."""
+def needs_arrays(result: object, guards: Guards) -> str:
+    """After a plain call, a reason why tensors must not replace its arrays, or ""."""
+    leaves = [x for x in tree_leaves(result) if id(x) not in guards.seen]
+    for x in leaves:
+        is_lazy = isinstance(x, Iterator | MappingView | partial)
+        if is_lazy or (type(x) is np.ndarray and x.dtype.hasobject):
+            return f"its result is a new {type(x).__name__}, which cannot be made again"
+    if any(x.array.shape != x.var.shape for x in guards.arguments.values()):
+        return "it changes the shape of an argument"
     given = [slot.array for slot in guards.arguments.values()]
-    views = [x for x in tree_leaves(result) if type(x) is np.ndarray and x.base is not None]
-    arrays = [*given, *views]
-    pairs = ((arrays[i], arrays[j]) for i, j in overlaps(arrays) if i < len(given) <= j)
-    return any(a.dtype != b.dtype or a.flags.writeable > b.flags.writeable for a, b in pairs)
+    arrays = [*given, *(x for x in leaves if type(x) is np.ndarray and x.base is not None)]
+    views = ((arrays[i], arrays[j]) for i, j in overlaps(arrays) if i < len(given) <= j)
+    is_computed = any(a.dtype != b.dtype or a.flags.writeable > b.flags.writeable for a, b in views)
+    return COMPUTED_VIEW if is_computed else ""
 
 
 class _ArgumentCell(Cell):
-    """The cell of an argument that shares memory with others, which must see its writes at once."""
+    """The cell of an argument whose writes cannot wait: it overlaps others, or is read-only."""
 
     __slots__ = ("on_write",)
-    on_write: Callable[[], None]
+    on_write: Callable[[Value], None]
 
     def replace(self, value: Value, exclusive: bool = False) -> None:
+        self.on_write(value)
         super().replace(value, exclusive)
-        self.on_write()
 
 
 class ArrayArguments:
@@ -84,9 +92,11 @@ class ArrayArguments:
 
     def _tensor(self, slot: Slot) -> Tensor:
         tensor = wrap_mutable(self._box(slot))
-        if slot in self.shared:
+        if slot in self.shared or (
+            type(slot.array) is np.ndarray and not slot.array.flags.writeable
+        ):
             tensor._cell = _ArgumentCell(tensor._cell.value)
-            tensor._cell.on_write = lambda: self._write_through(slot)
+            tensor._cell.on_write = partial(self._write_through, slot)
         slot.cell = tensor._cell
         tensor._is_real = False
         return keep(tensor, slot.array)
@@ -96,9 +106,9 @@ class ArrayArguments:
         box.is_real = False
         return box
 
-    def _write_through(self, slot: Slot) -> None:
-        self.capture.fall_back(f"it writes to {slot.label}, which overlaps another of its arrays")
-        slot.array[...] = innermost(slot.cell.value)
+    def _write_through(self, slot: Slot, value: Value) -> None:
+        self.capture.fall_back(f"it writes to {slot.label}, which is shared or read-only")
+        slot.array[...] = innermost(value)
         for other in self.shared - {slot}:
             if type(other.cell) is _ArgumentCell:
                 Cell.replace(other.cell, self._box(other))

@@ -16,7 +16,9 @@ from types import FrameType
 from typing import Any
 
 from xpgrad.compiler.frontend.guards.base import Guards
+from xpgrad.compiler.frontend.guards.bytecode_names import format_attributes
 from xpgrad.compiler.frontend.guards.purity import is_pure, is_pure_module, module_of
+from xpgrad.compiler.frontend.guards.snapshots import context_value
 from xpgrad.core.user_code import is_library, package_of, user_line
 
 
@@ -30,15 +32,19 @@ class Owner(enum.Enum):
 
 
 # Pure libraries use these for their own locks, caches and warnings.
-HOUSEKEEPING = frozenset({"atexit", "gc", "sys", "thread", "threading", "traceback", "warnings"})
-LIFT_FORWARDER = "xpgrad.dropin.lift.opaque_calls"  # it makes lifted code's calls of libraries
-# These look like direct calls: NumPy's generators make locks in C, and lift looks at its caller.
-HARMLESS = ("RLock", "allocate_lock", "_getframe")
+HOUSEKEEPING = frozenset(
+    {"atexit", "gc", "importlib", "inspect", "sys", "thread", "threading", "traceback", "warnings"}
+)
+NEW_LOCKS = ("RLock", "allocate_lock")  # NumPy's generators make them in C, as if the user did
+LIFT = "xpgrad.dropin.lift."
 # Functions whose calls are not judged, by module and name.
 UNWATCHED = frozenset({
     ("importlib._bootstrap", "_find_and_load"),  # happens only once
-    ("xpgrad.dropin.lift.rewriting", "__init__"),  # likewise
-    ("xpgrad.dropin.lift.rewriting", "rewrite"),
+    (f"{LIFT}rewriting", "__init__"),  # likewise
+    (f"{LIFT}rewriting", "rewrite"),
+    ("importlib._bootstrap", "_handle_fromlist"),  # an import statement
+    ("importlib._bootstrap", "_lock_unlock_module"),
+    ("importlib._bootstrap", "parent"),
     ("warnings", "_showwarnmsg"),  # NumPy's warnings, which a program does not give
     ("xpgrad.core.capture_api", "call"),  # `repeated_on_replay`
 })  # fmt: skip
@@ -46,7 +52,7 @@ UNWATCHED = frozenset({
 
 @functools.cache
 def _owner(module: str) -> Owner:
-    if module.startswith(("xpgrad.dropin.lift.", "namedtuple_")):  # lift calls for the user
+    if module.startswith((LIFT, "namedtuple_")):  # lift calls for the user
         return Owner.PURE_LIBRARY
     if not is_library(module):
         return Owner.USER
@@ -94,7 +100,7 @@ class CallWatcher:
             if collects:
                 gc.enable()
         for variable, value in contextvars.copy_context().items():
-            before = context.run(_current, variable)
+            before = context.run(context_value, variable)
             is_same = before is value or (type(value) is tuple and value == before)
             if not is_same and variable.name != "decimal_context":  # which its first use sets
                 self._report(f"it sets the context variable {variable.name}")
@@ -120,7 +126,14 @@ class CallWatcher:
             key := (function.__module__, function.__qualname__)
         ) in self._pure_builtins or self.impurity:
             return
-        if is_pure(function):
+        if function.__qualname__ == "ContextVar.get":  # as in np.get_printoptions
+            is_known = id(function.__self__) in self.guards.seen or package_of(caller) == "xpgrad"
+            if not is_known and _acts_for_user(caller):
+                self._library_call("contextvars", f"{function.__self__.name}.get", caller)
+        elif function.__qualname__ == "str.format" and _owner(_module(caller)) is Owner.USER:
+            if not all(map(self.guards.is_named, format_attributes(function.__self__))):
+                self._library_call("string", "str.format", caller)
+        elif is_pure(function):
             self._pure_builtins.add(key)
         elif _acts_for_user(caller):
             self._library_call(module_of(function), function.__qualname__, caller)
@@ -145,8 +158,9 @@ class CallWatcher:
                 self._library_call(module, f"{module}.{code.co_qualname}", frame.f_back)
 
     def _library_call(self, module: str, name: str, caller: FrameType) -> None:
-        is_direct = _owner(_module(caller)) is Owner.USER or _module(caller) == LIFT_FORWARDER
-        if (is_direct and not name.endswith(HARMLESS)) or package_of(module).lstrip(
+        is_forwarded = _module(caller) == f"{LIFT}opaque_calls" and name != "_getframe"
+        is_direct = is_forwarded or _owner(_module(caller)) is Owner.USER
+        if (is_direct and not name.endswith(NEW_LOCKS)) or package_of(module).lstrip(
             "_"
         ) not in HOUSEKEEPING:
             line = user_line(traceback.walk_stack(caller))
@@ -163,10 +177,3 @@ def _acts_for_user(frame: FrameType | None) -> bool:
             return owner is Owner.USER
         frame = frame.f_back
     return False
-
-
-def _current(variable: contextvars.ContextVar[Any]) -> object:
-    try:
-        return variable.get()
-    except LookupError:
-        return variable

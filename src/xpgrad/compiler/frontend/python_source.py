@@ -23,6 +23,8 @@ def is_atom(value: Any) -> bool:
         return is_atom((value.start, value.stop, value.step))
     if kind is tuple or kind is frozenset:
         return all(map(is_atom, value))
+    if kind is np.void:  # a view of one record of an array
+        return False
     return kind in PLAIN or issubclass(kind, (*SINGLETONS, np.generic, np.dtype, Device, PurePath))
 
 

@@ -270,6 +270,8 @@ def _is_in_tensor_function() -> bool:
         if package_of(frame) != "xpgrad":
             is_ours = entered.startswith(("xpgrad.tensors.functions.", "xpgrad.nn."))
             return is_ours and not is_library(frame)
+        if frame.f_globals["__name__"] == "xpgrad.tensors.tape":  # gradients are tensors
+            return True
         if frame.f_code.co_name != "_call_ours":  # by which lifted code calls such a function
             entered = frame.f_globals["__name__"]
     return False

@@ -34,7 +34,6 @@ from xpgrad.tensors.detached import Source, Steps, source_of, steps_of
 from xpgrad.tensors.from_python import is_array
 from xpgrad.tensors.memory_order import strides_of
 from xpgrad.tensors.tensor import Tensor
-from xpgrad.tensors.views import View
 
 
 class ResultWriter:
@@ -109,6 +108,8 @@ class ResultWriter:
             name = self._new_tensor(shadow, label, is_array=True)
         elif isinstance(x, np.ndarray) or is_array(x):
             self._constants.append(x)
+            if x.dtype == object:
+                self.fall_back(f"{label} is a new array of objects, which cannot be made again")
             copy = x.copy("K") if isinstance(x, np.ndarray) else unrecorded(duplicate, x)
             name = self.script.let(f"deepcopy({self.script.constant(copy)})")
         else:
@@ -226,7 +227,7 @@ class ResultWriter:
             script.add(f"{name} = object.__new__({script.constant(type(x))})")
             script.add(f"{name}._cell = {self.cells[key]}")
             if is_shared and x._view is not None:
-                script.add(f"{name}._view = {self._view(x._view)}")
+                script.add(f"{name}._view = {self._view(x)}")
             if x._is_mutable:
                 script.add(f"{name}._is_mutable = True")
             if strides := x._strides if is_shared else strides_of(x):
@@ -251,15 +252,18 @@ class ResultWriter:
                 self.script.add(f"link_detached({ends}, {rest}, {source.version == cell.version})")
                 return
 
-    def _view(self, last: View) -> str:
+    def _view(self, x: Tensor) -> str:
         parent, constant = "None", self.values.constant
-        for view in last.lineage():
+        for view in x._view.lineage() if x._view else ():
             if id(view) not in self._views:
                 if (node := tape_node(view.alias)) and node.watch and node not in self.outside:
                     self.fall_back("it returns or keeps a view whose gradient it hooks or retains")
                 paused = view.paused if view.paused == ALL_PAUSED else min(view.paused, TAPE_PAUSED)
                 made = f"View({parent}, {constant(view.step)}, {paused})"
-                self._views[id(view)] = self.values.let(made)
+                name = self._views[id(view)] = self.values.let(made)
+                if node and node not in self.outside and view.version == x._cell.version:
+                    state = f"{self.value(view.alias)}, {self.cells[id(x._cell)]}.version"
+                    self.values.add(f"{name}.alias, {name}.version = {state}")  # keep its node
             parent = self._views[id(view)]
         return parent
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from xpgrad.compiler.capture import CaptureBox
 from xpgrad.compiler.frontend.array_arguments import ArrayArguments
 from xpgrad.compiler.frontend.guards.arrays import TENSOR_STATE
@@ -97,6 +99,8 @@ class SideEffects(ResultWriter):
                 self.fall_back("it writes to an array that is not one of its arguments")
         written = [slot for slot in guards.arguments.values() if slot.cell.version]
         for slot in written:
+            if type(slot.array) is np.ndarray:
+                guards.script.require(f"{slot.array_name}.flags.writeable", slot.label)
             self.script.add(f"{slot.array_name}[...] = {self.array(slot.cell.value)}")
         if written:  # which is right only if no other array shows the same memory
             names = [x.array_name or f"innermost({x.source})" for x in slots]

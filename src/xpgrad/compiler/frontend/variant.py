@@ -12,10 +12,9 @@ import numpy as np
 from xpgrad.autodiff.modes import paused_below
 from xpgrad.autodiff.reverse import TAPE, Node, ReverseBox
 from xpgrad.compiler.frontend.array_arguments import (
-    COMPUTED_VIEW,
     ArrayArguments,
     as_type,
-    has_computed_view,
+    needs_arrays,
 )
 from xpgrad.compiler.frontend.call_watcher import CallWatcher
 from xpgrad.compiler.frontend.donation import plan_donations
@@ -26,6 +25,7 @@ from xpgrad.compiler.frontend.guards.snapshots import (
     Attributes,
     cache_entries,
     cached_results,
+    context_value,
     fingerprint,
     has_contents,
     host_copy,
@@ -99,7 +99,7 @@ HELPERS = {
         Attributes, Cell, ReverseBox, GuardFailed, cached_results, default_device, fingerprint,
         has_contents, overlaps, as_type, innermost, View, restore_dicts, same, same_items,
         view_steps, wrap_mutable, sys.getrefcount,
-        link_detached, cache_entries, tape_node, with_node, wrap,
+        context_value, link_detached, cache_entries, tape_node, with_node, wrap,
     )
 }  # fmt: skip
 
@@ -118,9 +118,9 @@ class Variant:
         """Make a plain call, and only watch whether it is pure."""
         watcher = CallWatcher(guards)
         result = watcher.run(function, args, kwargs)
-        self.fallback_reason = watcher.impurity or guards.violation()
-        if has_computed_view(result, guards):
-            self.fallback_reason = COMPUTED_VIEW
+        self.fallback_reason = (
+            watcher.impurity or guards.violation() or needs_arrays(result, guards)
+        )
         return result
 
     def record(

@@ -27,6 +27,7 @@ from xpgrad.dropin.unwrapping import (
     as_number,
     as_real,
     concrete_value,
+    is_captured,
     is_left_alone,
     is_traced,
     like_operands,
@@ -158,7 +159,9 @@ def _call(function: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
         return _objects(args[0])
     ufunc = getattr(function, "__self__", function)
     is_conversion = not isinstance(ufunc, np.ufunc | DISPATCHER)  # such as np.asarray
-    if is_conversion and all(is_left_alone(x) and not is_traced(x) for x in tensors):
+    if is_conversion and all(
+        is_left_alone(x) and (is_captured(x) or not is_traced(x)) for x in tensors
+    ):
         return function(*given, **named)
     if isinstance(ufunc, np.ufunc):
         method = "__call__" if ufunc is function else function.__name__

@@ -83,7 +83,10 @@ def visit_tensor(guards: Guards, x: Tensor, name: str, label: str) -> None:
         slot.cell, slot.cell_name, slot.view = cell, guards.cells[id(cell)].cell_name, view
     slot.guard(script)
     if x.ndim:
-        script.require(f"{name}._strides == {x._strides}", f"the memory order of {label}")
+        script.require(
+            f"{name}._strides {'==' if x._strides else 'is'} {x._strides}",
+            f"the memory order of {label}",
+        )
     else:
         script.require(f"{name}._is_mutable is {x._is_mutable}", label)
     extra = {key: value for key, value in vars(x).items() if key not in TENSOR_STATE}

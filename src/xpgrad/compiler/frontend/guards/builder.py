@@ -36,8 +36,8 @@ from xpgrad.compiler.frontend.guards.code import (
 )
 from xpgrad.compiler.frontend.guards.purity import has_unknown_c_code, is_pure
 from xpgrad.compiler.frontend.guards.snapshots import (
-    ABSENT,
     ListSnapshot,
+    context_value,
 )
 from xpgrad.compiler.frontend.python_source import SINGLETONS, Unguardable, is_atom
 from xpgrad.core.adapters import Adapter
@@ -61,7 +61,6 @@ PARTS: dict[Any, tuple[str, ...]] = {
     classmethod: ("__func__",),
     property: ("fget", "fset"),
 }
-METHOD_TYPES = (types.MethodDescriptorType, types.MethodWrapperType)
 Cached = type(functools.cache(id))
 
 
@@ -75,6 +74,10 @@ def build_guards(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
             guards.start(function, args, kwargs)
         except RecursionError:
             raise Unguardable("it reaches objects that are nested too deeply to guard") from None
+        except Unguardable:
+            raise
+        except Exception as error:  # from an object's own code, such as its `__getattr__`
+            raise Unguardable(f"one of its objects cannot be inspected ({error!r})") from None
         if guards.named <= names and guards.pinned <= pinned:
             return guards
         names, pinned = names | guards.named, pinned | guards.pinned
@@ -121,6 +124,8 @@ class GuardBuilder(Guards):
         elif issubclass(kind, type):
             self.require_identical(x, expression, label)
             visit_class(self, x, is_called=True)
+            if not is_library_class(kind):  # a metaclass
+                visit_class(self, kind, is_called=True)
             if has_unknown_c_code(x) or x is np.datetime64:
                 self.distrust(label, "a class whose C code may have side effects")
         elif id(x) in self.seen:
@@ -141,8 +146,11 @@ class GuardBuilder(Guards):
                 is_users = type(item) is types.FunctionType and not is_library(item)
                 if is_users or (key == "_value_" and isinstance(item, list | dict)):
                     self.visit(item, f"{expression}.__dict__[{self.script.constant(key)}]", label)
-        elif isinstance(x, io.IOBase) and x not in (sys.stdout, sys.stderr) and _is_readable(x):
-            self.distrust(label, "a file that it may iterate over")
+        elif isinstance(x, io.IOBase) and x not in (sys.stdout, sys.stderr) and self._may_read(x):
+            self.distrust(label, "a file whose state it may read")
+
+    def _may_read(self, file: io.IOBase) -> bool:
+        return "closed" in self.names or (not file.closed and file.readable())
 
     def _library_function(self, x: Any) -> None:
         """Note what a library's function reads, where the step's own code does not name that."""
@@ -159,7 +167,7 @@ class GuardBuilder(Guards):
                 self.visit(getattr(x, part), f"{name}.{part}", inner)
             if kind is functools.partial:  # whose strings may name attributes, as for `getattr`
                 self.named.update(arg for arg in x.args if type(arg) is str)
-        elif kind is types.BuiltinMethodType:
+        elif kind in (types.BuiltinMethodType, types.MethodWrapperType):
             self._library_function(x)
             visit_builtin(self, x, name, label)
         elif kind is tuple:
@@ -180,11 +188,11 @@ class GuardBuilder(Guards):
             visit_function(self, x, name, label)
         elif kind is types.CellType:
             self.visit_attribute(x, name, "cell_contents", label)
-        elif kind is weakref.ref:
+        elif kind in (weakref.ref, weakref.KeyedRef):
             self.visit(x(), f"{name}()", label)
         elif kind is ContextVar:
             self.require_identical(x, name, label)
-            self.visit(x.get(ABSENT), f"{name}.get(ABSENT)", label)
+            self.visit(context_value(x), f"context_value({name})", label)
         elif package_of(kind) == "xpgrad" and hasattr(kind, "_guarded"):
             (part,) = kind._guarded
             self.visit(getattr(x, part), f"{name}.{part}", label)
@@ -193,10 +201,15 @@ class GuardBuilder(Guards):
         elif x is os.environ:
             self.visit(vars(x)["_data"], f"{name}._data", "os.environ")
         elif isinstance(x, FOREIGN_GENERATORS):
-            self.watch_state(x, f"it draws from {self.located(label)}: use xg.random")
+            self._foreign_generator(x, label)
         else:
             return False
         return True
+
+    def _foreign_generator(self, x: object, label: str) -> None:
+        self.watch_state(x, f"it draws from {self.located(label)}: use xg.random")
+        if not self.names.isdisjoint(("bit_generator", "get_state")):
+            self.watched.append((lambda: False, f"it reads the state of {self.located(label)}"))
 
     def _object(self, x: Any, name: str, label: str, is_argument: bool) -> None:
         """Guard a container's items or an opaque object's state, and then the attributes."""
@@ -235,15 +248,11 @@ class GuardBuilder(Guards):
             self.visit(x.default_factory, f"{self.seen[id(x)][1]}.default_factory", f"{label}[]")
         elif kind in (memoryview, *weakref.ProxyTypes):
             self.distrust(label, "whose target cannot be guarded")
-        elif hasattr(x, "__code__") or kind in METHOD_TYPES:  # such as a Cython function
+        elif hasattr(kind, "__code__") or kind is types.MethodDescriptorType:  # Cython, or C
             if not is_pure(x):
                 self.distrust(label, "a C function that may have side effects")
         elif has_unknown_c_code(kind) and not isinstance(x, threading.local):
             self.distrust(label, f"a {kind.__name__} whose state is hidden in C")
-
-
-def _is_readable(file: io.IOBase) -> bool:
-    return not file.closed and file.readable()
 
 
 def _is_opaque(x: Any) -> bool:

@@ -42,14 +42,17 @@ def names_in(code: CodeType) -> MentionedNames:
             pending += constant
         elif isinstance(constant, str) and constant.isidentifier():
             names.attributes.update((constant, f'"{constant}"'))
-        elif isinstance(constant, str) and "{" in constant:  # as in "{0.scale}".format(settings)
-            names.attributes.update(re.findall(r"\.(\w+)", constant))
-    if "globals" in names.globals:
-        names.globals.update(names.attributes)
+        elif isinstance(constant, str):
+            names.attributes.update(format_attributes(constant))
     names.attributes.update(names.globals & {*REFLECTIVE, "hasattr"})
     names.attributes.update(["id()"] * ("id" in names.globals))
     names.attributes.discard("__init__")
     return names
+
+
+def format_attributes(template: str) -> list[str]:
+    """The attributes that `str.format` would read, such as `scale` for "{0.scale}"."""
+    return re.findall(r"\.(\w+)", " ".join(re.findall(r"{([^{}:!]*)", template)))
 
 
 def _own_names(code: CodeType) -> MentionedNames:

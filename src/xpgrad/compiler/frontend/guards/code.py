@@ -1,5 +1,6 @@
 """Guards for code: functions, classes and Python modules."""
 
+import builtins
 import sys
 import types
 from collections.abc import Iterator
@@ -88,6 +89,8 @@ def visit_function(guards: Guards, x: types.FunctionType, name: str, label: str)
     snapshot = guards.namespace(x.__globals__)
     guards.script.require(f"{name}.__globals__ is {snapshot.name}", label)
     guards.visit_keys(snapshot, sorted(names.globals - {"__builtins__"}), "")
+    added = [key for key in sorted(names.globals) if key not in x.__globals__ and _is_added(key)]
+    guards.visit_keys(guards.namespace(vars(builtins)), added, "")
     for imported in sorted(names.imports):
         for key in (
             imported,
@@ -96,6 +99,12 @@ def visit_function(guards: Guards, x: types.FunctionType, name: str, label: str)
         ):
             if module := sys.modules.get(key.rstrip(".")):
                 visit_module(guards, module)
+
+
+def _is_added(name: str) -> bool:
+    """Whether somebody has put this name into `builtins`, or replaced the function there."""
+    value = vars(builtins).get(name, len)
+    return getattr(value, "__module__", None) not in ("builtins", "io", "_io")
 
 
 def visit_builtin(guards: Guards, x: Any, name: str, label: str) -> None:

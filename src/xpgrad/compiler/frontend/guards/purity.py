@@ -13,17 +13,18 @@ from xpgrad.core.user_code import package_of
 PURE_PACKAGES = frozenset({
     "abc", "array", "bisect", "builtins", "cmath", "collections", "collections_abc", "contextlib",
     "contextvars", "copy", "copyreg", "dataclasses", "datetime", "enum", "fractions", "functools",
-    "genericpath", "heapq", "importlib", "inspect", "itertools", "json", "math", "ntpath",
+    "genericpath", "heapq", "itertools", "json", "math", "ntpath",
     "numbers", "operator", "pathlib", "posixpath", "re", "sre", "statistics", "string", "struct",
     "textwrap", "types", "typing", "weakref", "weakrefset",
     "array_api_compat", "array_api_extra", "array_api_strict", "cupy", "cupyx", "ml_dtypes",
     "numpy", "opt_einsum", "scipy", "uarray", "xpgrad",
 })  # fmt: skip
-# The parts of those packages that use a file, a terminal or a clock without a call that we can see.
+# The parts of those packages that use a file, a terminal, a clock or the interpreter's own state.
 IMPURE_MODULES = ("xpgrad.data", "xpgrad.formats", "xpgrad.onnx", "xpgrad.viz", "scipy.io")
-IMPURE_NAMES = frozenset(
-    {"breakpoint", "datetime64", "fromfile", "input", "now", "print", "today", "tofile", "utcnow"}
-)
+IMPURE_NAMES = frozenset({
+    "__import__", "__subclasses__", "breakpoint", "datetime64", "fromfile", "globals", "input",
+    "now", "print", "today", "tofile", "utcnow",
+})  # fmt: skip
 
 _HEAP_TYPE = 1 << 9  # CPython's flag for a class that was made at run time
 

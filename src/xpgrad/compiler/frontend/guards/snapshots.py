@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -115,6 +116,13 @@ def cached_results(function: Any) -> list[Any]:
     table, others = _cache_parts(function)
     kept = table.values() if function.cache_parameters()["maxsize"] is None else others
     return sorted((x for x in kept if not is_atom(x) and not isinstance(x, type)), key=id)
+
+
+def context_value(variable: ContextVar[Any]) -> object:
+    try:
+        return variable.get()
+    except LookupError:
+        return ABSENT
 
 
 def fingerprint(thing: object) -> bytes | None:
