@@ -63,7 +63,7 @@ def custom_root(
     0.0833
     """
     # Whatever f caches on its first call must keep its derivative, so that call is not paused.
-    with contextlib.suppress(ArithmeticError, ValueError), ignore_fp_errors():
+    with contextlib.suppress(ArithmeticError, TypeError, ValueError), ignore_fp_errors():
         f(tree_map(lambda x: x.copy() if hasattr(x, "copy") else x, initial_guess))
     with no_grad():
         found = solve(f, initial_guess)

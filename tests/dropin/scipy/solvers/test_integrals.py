@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import integrate, special
 from scipy.integrate import quad, quad_vec
-from support.solver_checks import check, gradient
+from support.solver_checks import check
 
 import xpgrad as xg
 
@@ -79,7 +79,7 @@ def test_a_vector_of_integrals():
 
 def test_a_compiled_integrand_by_its_bound():
     area = lambda b: quad(lambda t: special.struve(0, t), 0, b)[0]  # noqa: E731
-    assert gradient(area, 2.0) == pytest.approx(special.struve(0, 2.0))
+    assert xg.grad(area)(2.0) == pytest.approx(special.struve(0, 2.0))
 
 
 def test_weights_and_complex_values():
@@ -132,7 +132,7 @@ def test_the_tape_has_a_first_derivative_and_refuses_a_second():
 )
 def test_an_integral_without_a_derivative_here_raises(program):
     with pytest.raises(xg.GradientError, match="no derivative"):
-        gradient(program, 0.5)
+        xg.grad(program)(0.5)
 
 
 @each(
@@ -147,5 +147,5 @@ def test_an_integral_without_a_derivative_here_raises(program):
 )
 def test_an_iteration_without_a_rule_raises(program):
     with pytest.raises(xg.GradientError, match="meet a tolerance"):
-        gradient(program, 0.5)
-    assert gradient(lambda x: x * program(0.5), 1.0) == pytest.approx(program(0.5))
+        xg.grad(program)(0.5)
+    assert xg.grad(lambda x: x * program(0.5))(1.0) == pytest.approx(program(0.5))

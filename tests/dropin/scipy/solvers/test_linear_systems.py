@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import linalg, sparse
 from scipy.sparse import linalg as iterative
-from support.solver_checks import check, gradient
+from support.solver_checks import check
 
 import xpgrad as xg
 
@@ -98,9 +98,9 @@ def test_a_repeated_eigenvalue_needs_all_its_copies():
         a = lambda p: sparse.diags_array(np.r_[1 + p, 1, 2:12])  # noqa: E731
         return lambda p: iterative.eigsh(a(p), k, which="SA", ncv=12)[0].sum()
 
-    assert gradient(lowest(2), 0.0) == pytest.approx(1)
+    assert xg.grad(lowest(2))(0.0) == pytest.approx(1)
     with pytest.raises(xg.GradientError, match="Increase k"):
-        gradient(lowest(1), 0.0)
+        xg.grad(lowest(1))(0.0)
 
 
 def test_svds():
@@ -125,4 +125,4 @@ def test_expm_multiply(form):
 
 def test_a_solve_that_did_not_converge_raises():
     with pytest.raises(xg.GradientError, match="did not converge"):
-        gradient(lambda b: iterative.cg(SPRINGS, b, maxiter=1)[0].sum(), RAMP)
+        xg.grad(lambda b: iterative.cg(SPRINGS, b, maxiter=1)[0].sum())(RAMP)

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import integrate, special
 from scipy.integrate import odeint, solve_ivp
-from support.solver_checks import check, gradient
+from support.solver_checks import check
 
 import xpgrad as xg
 
@@ -106,7 +106,7 @@ def test_a_kink_has_a_first_derivative_and_no_second():
 
     check(ramp, [0.7], lambda p: (2 - p[0]) ** 2 / 2, rtol=1e-4, second=False)
     with pytest.raises(xg.GradientError, match="events"):
-        xg.hessian(xg.lift(ramp))([0.7])
+        xg.hessian(ramp)([0.7])
 
 
 @each(
@@ -126,7 +126,7 @@ def test_a_jump_at_a_traced_place_raises(inflow):
         return solve_ivp(lambda t, y: inflow(t, y, a) - a * y, (0, 2), [0.0]).y[0, -1]
 
     with pytest.raises(xg.GradientError, match="events"):
-        gradient(final, 0.8)
+        xg.grad(final)(0.8)
 
 
 def test_a_closure_that_changes_after_each_solve():
@@ -148,7 +148,7 @@ def test_reverse_mode_takes_no_more_calls_for_more_parameters():
             return -p.mean() * y if t >= 0 else y
 
         final = lambda p: solve_ivp(slope, (0, 1), [1.0], args=(p,)).y[0, -1]  # noqa: E731
-        assert_allclose(gradient(final, np.ones(count)), -math.exp(-1) / count, rtol=1e-3)
+        assert_allclose(xg.grad(final)(np.ones(count)), -math.exp(-1) / count, rtol=1e-3)
         return len(times)
 
     assert calls_for(3000) <= 1.5 * calls_for(1)
@@ -163,4 +163,4 @@ def test_backward_on_the_tape():
 @pytest.mark.filterwarnings("ignore")
 def test_a_failed_solve_raises():
     with pytest.raises(xg.GradientError, match="solver failed"):
-        gradient(lambda a: solve_ivp(lambda t, y: a * y**2, (0, 2), [1.0]).y[0, -1], 1.0)
+        xg.grad(lambda a: solve_ivp(lambda t, y: a * y**2, (0, 2), [1.0]).y[0, -1])(1.0)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import optimize, stats
 from scipy.optimize import elementwise
-from support.solver_checks import check, gradient
+from support.solver_checks import check
 
 import xpgrad as xg
 
@@ -101,6 +101,15 @@ def test_a_linear_cost_on_a_circle(kind):
     check(best, [1.0, 2.0, 1.5], lambda p: p[2] * p[:2] / np.hypot(*p[:2]))
 
 
+def test_a_corner_with_a_redundant_bound():
+    def lowest(p):
+        budget = {"type": "eq", "fun": lambda w: w.sum() - 1}
+        cost = lambda w: w @ w - p @ w  # noqa: E731
+        return optimize.minimize(cost, [0.3] * 3, bounds=[(0, 1)] * 3, constraints=budget).fun
+
+    check(lowest, [9.0, 1.0, 2.0], lambda p: 1 - p[0])
+
+
 def test_linear_programs_and_bounded_least_squares():
     a = np.array([[1.0, 2.0], [3.0, 1.0], [1.0, 1.0]])
     check(lambda p: optimize.linprog([-1, -p[0]], a * p[1], [4, 6 * p[0], 9]).x, [1.1, 0.9])
@@ -158,15 +167,16 @@ def test_a_distribution_fitted_to_traced_data():
         lambda a: optimize.minimize(lambda x: (x[0] + x[1] - a) ** 2, [2.0, 1.0]).x[0],
         lambda a: optimize.minimize(lambda x: -((x[0] - a) ** 2), [0.3], jac=lambda x: x - a).x[0],
         lambda a: optimize.minimize_scalar(lambda x: abs(x - a)).x,
+        lambda a: optimize.minimize(lambda x: (x[0] - a) ** 2, [0.1], bounds=[(0, 0.3)]).x[0],
         lambda a: optimize.minimize(well, [9.0], ([a, a],), options={"maxiter": 1}).x[0],
         lambda a: optimize.minimize(well, [1.0], ([a, a],)).hess_inv[0, 0],
     ],
 )
 def test_an_answer_without_a_derivative_raises(program):
     with pytest.raises(xg.GradientError, match="no derivative"):
-        gradient(program, 0.3)
+        xg.grad(program)(0.3)
     with pytest.raises(xg.GradientError, match="no derivative"):
-        xg.jvp(xg.lift(program), (0.3,), (1.0,))
+        xg.jvp(program, (0.3,), (1.0,))
 
 
 def test_a_root_has_derivatives_of_every_order():

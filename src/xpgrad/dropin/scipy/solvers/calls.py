@@ -1,7 +1,6 @@
 """Run one of SciPy's solvers on plain numbers, and find the rule that differentiates its answer."""
 
 import copy
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,8 +28,11 @@ Rule = Callable[["SolverCall"], Any]
 RULES: dict[str, tuple[str, Rule]] = {}  # by the solver's name: its package, and its rule
 
 # A function of SciPy's that has one of these parameters iterates until it meets a tolerance.
-_ITERATION_LIMITS = {"maxiter", "max_iter", "maxfun", "max_nodes", "maxlevel", "max_subdivisions"}
-_OTHER_ITERATIONS = {"OdeSolver.__init__", "fmin_slsqp", "kmeans", "nsum", "quadratic_assignment"}
+_ITERATION_LIMITS = {
+    "max_iter", "max_nfev", "max_nodes", "max_subdivisions", "maxcount", "maxfev", "maxfun",
+    "maxiter", "maxlevel", "maxterms",
+}  # fmt: skip
+_OTHERS = {"OdeSolver.__init__", "fmin_slsqp", "kmeans", "quadratic_assignment"}
 _PASSED_ON = ("args", "kwargs")  # SciPy only hands these to the callbacks
 _CONSTRAINTS = ("Bounds", "LinearConstraint", "NonlinearConstraint")
 
@@ -45,20 +47,17 @@ def rule(package: str, *names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-@functools.lru_cache(maxsize=4096)
 def solver_for(function: Function) -> Function | None:
     """What lifted code calls in place of a Python function of SciPy's, if that is a solver."""
     package, found = RULES.get(function.__qualname__, ("", None))
-    if found is None or not str(function.__module__).startswith(package):
-        is_iteration = not _ITERATION_LIMITS.isdisjoint(inspect.signature(function).parameters)
-        if not (is_iteration or function.__qualname__ in _OTHER_ITERATIONS):
-            return None
-        if substitute_for(function) is not None:
-            return None
-        found = None
-    return lambda *args, **kwargs: (found or SolverCall.solve)(
-        SolverCall(function, args, kwargs, has_rule=found is not None)
-    )
+    if found is not None and str(function.__module__).startswith(package):
+        return lambda *args, **kwargs: found(SolverCall(function, args, kwargs, has_rule=True))
+    code = function.__code__
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    is_iteration = _ITERATION_LIMITS.intersection(parameters) or function.__qualname__ in _OTHERS
+    if not is_iteration or substitute_for(function) is not None:
+        return None
+    return lambda *args, **kwargs: SolverCall(function, args, kwargs, has_rule=False).solve()
 
 
 class SolverCall:

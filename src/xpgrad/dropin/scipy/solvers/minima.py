@@ -21,6 +21,7 @@ from xpgrad.dropin.scipy.solvers.calls import (
 )
 from xpgrad.dropin.scipy.solvers.linear_maps import times
 from xpgrad.dropin.scipy.solvers.roots import tolerance_for
+from xpgrad.dropin.scipy.solvers.watching import tracking_tangents
 from xpgrad.dropin.shadows import find_tensors
 from xpgrad.dropin.unwrapping import as_number
 from xpgrad.tensors import registry
@@ -83,10 +84,11 @@ def _independent(normals: np.ndarray, candidates: Sequence[int]) -> list[int]:
 
 def _active_set(
     objective: VectorMap, slacks: VectorMap, is_equation: np.ndarray, x: Tensor
-) -> tuple[list[int], np.ndarray]:
-    """The active constraints and their multipliers, from a quadratic model of the problem at x.
+) -> tuple[list[int], np.ndarray, np.ndarray]:
+    """The active constraints, their multipliers, and the idle ones that touch x all the same.
 
     Closeness is only a first guess, as solvers stop short of a bound or just beside an idle one.
+    A quadratic model of the problem at x decides.
     """
     gradient, slack, n = numbers_of(grad(objective)(x)), numbers_of(slacks(x)), x.size
     normals = numbers_of(jacobian(slacks)(x)) if len(slack) else np.zeros((0, n))
@@ -97,30 +99,26 @@ def _active_set(
     hessian = numbers_of(
         jacobian(grad(lambda x: objective(x) - slacks(x)[active] @ multipliers))(x)
     )
+    reach = 1 + abs(numbers_of(x)).max()
+    height = (
+        abs(gradient).max() * reach + abs(hessian).max() * reach**2 + 1e-300
+    )  # of the objective
     for _ in range(2 * len(slack) + 1):
         rows, m = normals[active], len(active)
         system = np.block([[hessian, rows.T], [rows, np.zeros((m, m))]])
         solution = np.linalg.solve(system, -np.r_[gradient, slack[active]])
         multipliers, after = -solution[n:], (slack + normals @ solution[:n]) / size
-        # A constraint's multiplier, as the distance that x would move without that constraint.
-        force = np.where(is_equation[active], np.inf, multipliers * size[active])
-        push = force / (abs(hessian).max() * (1 + abs(numbers_of(x)).max()) ** 2 + 1e-300)
-        after[active], after[is_equation] = np.inf, np.inf
-        if push.min(initial=0) < 0:
+        push = np.where(is_equation[active], np.inf, multipliers * size[active] / height)
+        after[active] = np.inf
+        if push.min(initial=1) < 1e-13:
             del active[push.argmin()]
-        elif after.min(initial=0) < -1e-13:
-            active = _independent(normals, [int(after.argmin()), *active])
+        elif after[~is_equation].min(initial=0) < -1e-12:
+            active = _independent(normals, [np.where(is_equation, 0, after).argmin(), *active])
         else:
-            _check_isolated(hessian, rows, push, after)
-            return active, multipliers
+            free = np.linalg.qr(rows.T, "complete")[0][:, m:]
+            np.linalg.cholesky(free.T @ hessian @ free)  # it raises at a saddle point or a maximum
+            return active, multipliers, np.flatnonzero(after < 1e-12)
     raise np.linalg.LinAlgError
-
-
-def _check_isolated(hessian: Any, normals: Any, push: np.ndarray, slack: np.ndarray) -> None:
-    if min(push.min(initial=1), slack.min(initial=1)) < 1e-13:
-        raise no_derivative("the minimum is at a kink, where a bound or constraint just touches it")
-    free = np.linalg.qr(normals.T, "complete")[0][:, len(normals) :]
-    np.linalg.cholesky(free.T @ hessian @ free)  # it raises at a saddle point or a maximum
 
 
 def _minimum(
@@ -138,7 +136,7 @@ def _minimum(
     slacks, is_equation = _slacks(constraints, start)
     try:
         with no_grad(), np.errstate(all="ignore"):
-            active, multipliers = _active_set(objective, slacks, is_equation, start)
+            active, multipliers, touching = _active_set(objective, slacks, is_equation, start)
     except np.linalg.LinAlgError:
         raise no_derivative(f"the solver did not converge, or {NOT_SIMPLE}") from None
 
@@ -148,7 +146,13 @@ def _minimum(
         return grad(lambda z: objective(z[:n]) - slacks(z[:n])[active] @ z[n:])(unknowns)
 
     unknowns = concat([start, tensor_of(multipliers)])
-    return shaped(implicit_vector(conditions, unknowns, tolerance_for(has_converged))[:n])
+    if not len(touching):
+        return shaped(implicit_vector(conditions, unknowns, tolerance_for(has_converged))[:n])
+    with tracking_tangents() as tangents:
+        x = implicit_vector(conditions, unknowns, tolerance_for(has_converged))[:n]
+        if (abs(tangents.derivatives(slacks(x)[touching])[1:]) > 1e-9).any():
+            raise no_derivative("it is at a kink, where a bound or constraint starts to act")
+    return shaped(x)
 
 
 def _bounds(bounds: Any, are_pairs: bool = True) -> list[Constraint]:
@@ -196,7 +200,7 @@ def _minimize(call: SolverCall) -> Any:
     given = given if isinstance(given, list | tuple) else [] if given is None else [given]
     constraints = _bounds(bounds, are_pairs=call.name != "minimize_scalar")
     constraints += [_constraint(call, item) for item in given]
-    x = _minimum(objective, found.x, constraints, found.success)
+    x = _minimum(objective, found.x, constraints, found.get("success", True))
     return with_fields(found, x, x=x, fun=_value_at(objective, x, found.fun))
 
 

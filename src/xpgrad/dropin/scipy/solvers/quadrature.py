@@ -158,8 +158,8 @@ class Gauss:
     add up the traced integrand by Gauss's rule, to the same degree as SciPy's."""
 
     def __init__(self, call: SolverCall, tangents: Tangents) -> None:
-        self.tangents, self.epsabs = tangents, float(call["epsabs"])
-        self.options = {name: call[name] for name in ("epsrel", "norm", "limit")}
+        self.tangents = tangents
+        self.options = {name: call[name] for name in ("epsabs", "epsrel", "norm", "limit")}
 
     def by_leaves(self) -> "Gauss":
         return self

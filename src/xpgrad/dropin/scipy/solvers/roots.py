@@ -72,9 +72,16 @@ def fixed_point(call: SolverCall) -> Any:
     return _root(call, lambda x: tensor_of(f(x.copy())) - x, found)
 
 
-@rule("optimize")
-def find_root(call: SolverCall) -> Any:
-    """`elementwise.find_root` cuts `args` down to the unfinished elements, so they are plain."""
+@rule("optimize", "bracket_root", "_bracket_root")
+def _bracket(call: SolverCall) -> Any:
+    """A bracket serves to find a root, and does not move it."""
+    found = call.solve(args=call.plain(call["args"]))
+    return found if call.source is None else with_fields(found, call.source)
+
+
+@rule("optimize", "find_root", "_chandrupatla")  # the distributions call the private name
+def _elementwise_root(call: SolverCall) -> Any:
+    """SciPy cuts `args` down to the unfinished elements, so they are plain."""
     found = call.solve(args=call.plain(call["args"]))
     x = _root(call, call.callback(args=tuple(call["args"])), found.x, found.success)
-    return with_fields(found, x, x=x, f_x=found.f_x) if isinstance(x, Tensor) else found
+    return with_fields(found, x, x=x) if isinstance(x, Tensor) else found
