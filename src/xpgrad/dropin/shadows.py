@@ -15,9 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.autodiff.batching import BatchBox
+from xpgrad.autodiff.batching import BatchBox, BatchTrace
+from xpgrad.autodiff.forward import ForwardTrace
 from xpgrad.autodiff.modes import paused_below, running
-from xpgrad.autodiff.reverse import TAPE
+from xpgrad.autodiff.reverse import TAPE, ReverseTrace
 from xpgrad.core.boxes import Box, Trace, Value, innermost
 from xpgrad.core.devices import host
 from xpgrad.core.errors import GradientError
@@ -97,6 +98,8 @@ class Shadow:
         self.address, self.shape, self.dtype = _address(root), root.shape, root.dtype
         self.thread, key = threading.get_ident(), id(root)
         self.root = weakref.ref(root, lambda _: SHADOWS.pop(key, None))
+        # Borrowed memory, such as a file's, outlives its array and can be reached through others.
+        self.borrowed = None if root.flags.owndata else root
         self.tensor = wrap_mutable(None)
         self.tensor._cell = cell = _MirroredCell(to_device(np.array(memory), value.device))
         self.tensor._is_real, cell.root, cell.written = False, self.root, ((), ())
@@ -133,7 +136,7 @@ class Shadow:
         return self.views[layout]
 
     def end(self, root: np.ndarray, value: Value) -> bool:
-        """Leave the array on its own. False if other code has written to it meanwhile."""
+        """Detach the shadow from its array. Gives False if other code has written to the array."""
         del SHADOWS[id(root)]
         cell: Any = self.tensor._cell
         cell.root, memory = lambda: None, root.ravel("K")
@@ -170,10 +173,18 @@ def root_of(array: np.ndarray) -> np.ndarray:
 def shadow_or_self(x: Any) -> Any:
     """The tensor that holds an array's contents, if one does. Anything else is left as it is."""
     if SHADOWS and isinstance(x, np.ndarray):
-        shadow = SHADOWS.get(id(x if x.base is None else root_of(x)))
-        if shadow is not None and x.size:
+        root = x if x.base is None else root_of(x)
+        if (shadow := SHADOWS.get(id(root))) is not None and x.size:
             return shadow.view(x)
+        if root.base is not None and any(_overlap(root, s.borrowed) for s in [*SHADOWS.values()]):
+            raise _cannot_hold("a buffer or a file that has been opened as two separate arrays")
     return x
+
+
+def _overlap(a: np.ndarray, b: Any) -> bool:
+    if isinstance(a, np.memmap) and isinstance(b, np.memmap) and a.filename == b.filename:
+        return a.offset < b.offset + b.nbytes and b.offset < a.offset + a.nbytes
+    return b is not None and np.may_share_memory(a, b)
 
 
 def writable(array: np.ndarray, value: Tensor) -> Any:
@@ -253,8 +264,10 @@ def drop_abandoned() -> None:
     """Forget this thread's shadows of calls that Ctrl-C stopped before they could be released."""
     for key, shadow in list(SHADOWS.items()):
         owner = shadow.owner
-        is_running = isinstance(owner, Trace) and (owner in running.get() or owner.level < 0)
-        if shadow.thread == threading.get_ident() and (not is_running or owner.finished):  # type: ignore[union-attr]
+        has_ended = not isinstance(owner, Trace) or owner.finished
+        if type(owner) in (ReverseTrace, ForwardTrace, BatchTrace):
+            has_ended = has_ended or owner not in running.get()
+        if has_ended and shadow.thread == threading.get_ident():
             SHADOWS.pop(key, None)
 
 

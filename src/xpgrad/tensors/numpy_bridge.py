@@ -42,10 +42,10 @@ numpy_call: ContextVar[NumpyCall | None] = ContextVar("numpy_call", default=None
 
 
 class LiftedCall(Protocol):
-    """The outermost running call of a lifted function: see `dropin/lift/caches.py`."""
+    """The outermost running call of a lifted function: see `dropin/lift/dict_lookups.py`."""
 
     def note_hash(self, x: Tensor, caller: FrameType) -> None:
-        """Hear that a number which is being differentiated is about to be a key."""
+        """Record that `caller` hashes `x`, a number that is being differentiated."""
 
 
 lifted_call: ContextVar[LiftedCall | None] = ContextVar("lifted_call", default=None)

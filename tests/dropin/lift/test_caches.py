@@ -81,6 +81,13 @@ def by_object(cache, t):
     return cache.setdefault(Point(t), math.sin(t))
 
 
+def by_closure(cache, t):
+    if t not in cache:
+        sine = math.sin(t)
+        cache[t] = lambda: sine
+    return cache[t]()
+
+
 class Sines(dict):
     def __missing__(self, t):
         self[t] = math.sin(t)
@@ -93,6 +100,7 @@ class Sines(dict):
     [
         *((dict, sine) for sine in (by_in, by_get, by_try, by_object)),
         *((collections.OrderedDict, sine) for sine in (by_in, by_get, by_object)),
+        (dict, by_closure),
         (Sines, lambda cache, t: cache[t]),
         (lambda: functools.lru_cache(lambda t: math.sin(t)), lambda cache, t: cache(t)),
     ],
@@ -101,7 +109,10 @@ def test_a_cache_gives_each_value_its_own_derivative(kind, sine, is_warm):
     cache = kind()
 
     def program(x):
-        return sum(w * sine(cache, t) for w, t in enumerate([*x, 0.5, x[0]], 1))
+        return sum(
+            w * sine(cache, t)
+            for w, t in zip([1, 4, 2, 3, 5], [x[0], 0.5, *x[1:], x[0]], strict=True)
+        )
 
     if is_warm:
         program(TIED)
@@ -126,6 +137,18 @@ def test_a_cache_that_is_not_filled_again_raises():
     cache = {0.5: math.sin(0.5)}
     with pytest.raises(xg.GradientError, match="cache"):
         xg.grad(lambda x: cache.get(x[0]) or x[1])(TIED)
+
+
+def test_cache_clear_is_honoured():
+    scale = [1.0]
+    scaled = functools.cache(lambda t: scale[0] * t)
+
+    def program(t):
+        first, scale[0] = scaled(t), 10.0
+        scaled.cache_clear()
+        return first + scaled(t)
+
+    assert xg.grad(program)(0.5) == 11
 
 
 def test_a_recursive_lru_cache_still_saves_work():
@@ -203,6 +226,15 @@ def test_comparing_the_input_is_still_a_branch():
 def test_a_number_that_passes_through_text_raises(through_text):
     with pytest.raises(xg.GradientError, match="text"):
         xg.grad(lambda x: through_text(x[0] / 7) * x[1])(TIED)
+
+
+def test_a_number_that_passes_through_a_file_raises(tmp_path):
+    def program(x):
+        (path := tmp_path / "input").write_text(f"{x[0] / 7} 1")
+        return np.loadtxt(path)[0] * x[1]
+
+    with pytest.raises(xg.GradientError, match="text"):
+        xg.grad(program)(TIED)
 
 
 def test_text_and_other_parsed_numbers_are_harmless():

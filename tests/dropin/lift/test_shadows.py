@@ -179,3 +179,26 @@ def test_a_write_by_address_is_noticed():
 
     with pytest.raises(xg.GradientError, match="also written to"):
         xg.grad(program)(X)
+
+
+def test_a_second_array_of_the_same_memory_raises(tmp_path):
+    memory = bytearray(24)
+    np.zeros(3).tofile(path := tmp_path / "numbers")
+    for make in (lambda: np.frombuffer(memory), lambda: np.memmap(path, float)):
+
+        def program(x, make=make):
+            make()[:] = x
+            return make()[0] * x[1]
+
+        with pytest.raises(xg.GradientError, match="two separate arrays"):
+            xg.grad(program)(X)
+
+
+def test_a_derivative_that_is_lost_in_a_thread_fails_the_transform():
+    def program(x):
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            term = pool.submit(lambda: ctypes.c_double(x[0]).value)
+        return x[1] if term.exception() else x[1] + term.result()
+
+    with pytest.raises(xg.GradientError, match="c_double"):
+        xg.grad(program)(X)

@@ -14,16 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.dropin.lift.access import (
-    get_attribute,
-    get_item,
-    is_in,
-    iterable,
-    set_attribute,
-    set_item,
-)
-from xpgrad.dropin.lift.caches import dict_of
+from xpgrad.dropin.lift.access import get_item, is_in, iterable, set_item
+from xpgrad.dropin.lift.attributes import get_attribute, set_attribute
 from xpgrad.dropin.lift.callees import callee, substitutes
+from xpgrad.dropin.lift.dict_lookups import dict_of
 from xpgrad.dropin.lift.inlining import hook, rewritten, special_method
 from xpgrad.dropin.lift.opaque_calls import call_showing
 from xpgrad.dropin.lift.operators import OPERATORS

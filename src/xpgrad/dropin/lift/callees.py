@@ -21,9 +21,9 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core.user_code import package_of
-from xpgrad.dropin.lift import caches, numpy_calls
+from xpgrad.dropin.lift import caches, dict_lookups, numpy_calls
 from xpgrad.dropin.lift.access import get_item, iterable
-from xpgrad.dropin.lift.inline_caches import Site
+from xpgrad.dropin.lift.inline_caches import Site, cached
 from xpgrad.dropin.lift.inlining import (
     Function,
     class_attribute,
@@ -38,9 +38,10 @@ from xpgrad.dropin.lift.opaque_calls import (
     call_compiled,
     call_showing,
     constructors,
+    opaque_callee,
     substituted,
-    unfollowed,
 )
+from xpgrad.dropin.lift.text import checked
 from xpgrad.dropin.numpy.protocols import is_known
 from xpgrad.dropin.shadows import SHADOWS, find_tensors, shadow_or_self
 from xpgrad.dropin.unwrapping import ATOMS, CONTAINERS
@@ -54,16 +55,9 @@ _COMPAT_LINALG = "array_api_compat.numpy.linalg"  # SciPy and other packages ven
 
 _CACHE = type(functools.cache(print))
 _GETTERS = (operator.itemgetter, operator.attrgetter, operator.methodcaller)
-_LASTING = (
-    FunctionType,
-    BuiltinFunctionType,
-    np.ufunc,
-    numpy_calls.DISPATCHER,
-    type,
-    ABCMeta,
-    _CACHE,
-)
-_CALL_AS_IT_IS = functools.partial(operator.call)
+# Callees that a call site may keep. Other callables are made anew for each call, or may change.
+_LASTING = {FunctionType, BuiltinFunctionType, np.ufunc, type(np.sum), type, ABCMeta, _CACHE}
+_CALL_AS_IT_IS = functools.partial(operator.call)  # marks a callee as resolved
 _ARRAYS = (Tensor, np.ndarray, np.generic)
 
 
@@ -106,10 +100,12 @@ def cache_callee(function: Any, site: Site) -> Any:
         if is_plain and not site.arguments:
             return function
         return functools.partial(numpy_calls.call_method, owner, function)
+    if type(owner) in CONTAINERS and not _compiled_member(type(owner), function.__name__)[0]:
+        return function
     target = callee(function)
     if type(function) in _LASTING and (owner is None or isinstance(owner, ModuleType | Random)):
-        is_for_good = id(function) in SUBSTITUTES or id(function) in _resolved
-        (site if is_for_good else site.filled()).callee = function, target
+        is_permanent = id(function) in SUBSTITUTES or id(function) in _resolved
+        (site if is_permanent else site.filled()).callee = function, target
         if id(function) in SUBSTITUTES or getattr(target, "func", None) is numpy_calls.call:
             site.native = function
     return target
@@ -127,7 +123,8 @@ def cache_method(method: MethodType, site: Site) -> tuple[Any, Any]:
 @hook
 def plain_owners(name: str) -> set[type]:
     """The built-in containers whose method of this name runs as it is."""
-    methods = {kind: vars(kind).get(name) for kind in CONTAINERS}
+    kinds = (kind for kind in CONTAINERS if not kind.__dictoffset__)  # no instance can override
+    methods = {kind: class_attribute(kind, name) for kind in kinds}
     methods = {kind: f for kind, f in methods.items() if type(f) is MethodDescriptorType}
     return {kind for kind, f in methods.items() if id(f) not in SUBSTITUTES or f in _DICT_READS}
 
@@ -138,15 +135,16 @@ def dict_read(method: Any) -> Any:
 
 
 _DICT_READS: dict[Any, Function] = {
-    dict.get: caches.get, dict.setdefault: caches.setdefault, dict.pop: caches.pop,
-    OrderedDict.setdefault: caches.setdefault, OrderedDict.pop: caches.pop,
-    dict.__contains__: caches.contains, dict.__getitem__: caches.look_up,
+    dict.get: dict_lookups.get, dict.setdefault: dict_lookups.setdefault, dict.pop: dict_lookups.pop,
+    OrderedDict.setdefault: dict_lookups.setdefault, OrderedDict.pop: dict_lookups.pop,
+    dict.__contains__: dict_lookups.contains, dict.__getitem__: dict_lookups.look_up,
 }  # fmt: skip
 SUBSTITUTES.update({id(method): substitute for method, substitute in _DICT_READS.items()})
+substitutes(_CACHE.cache_clear)(caches.clear_cached)
 
 
 def _remembered(function: Any, target: Function) -> Function:
-    """Keep the target for good if the function is a module's own, and so lives on anyway."""
+    """Cache the target permanently if the function is a module's attribute, and so never freed."""
     module = sys.modules.get(getattr(function, "__module__", None) or "numpy")
     if getattr(module, "__dict__", {}).get(function.__name__) is function:
         _resolved[id(function)] = target
@@ -169,7 +167,7 @@ def _callable_object(function: Any) -> Function:
 def _python_function(function: Any) -> Function:
     package = package_of(function)
     if package == "xpgrad" and not should_rewrite(function):
-        return _remembered(function, unfollowed(function, package))
+        return _remembered(function, opaque_callee(function, package))
     if function.__name__ == "array_namespace":
         return functools.partial(_array_namespace, function)
     if function.__name__ == "solve" and str(function.__module__).endswith(_COMPAT_LINALG):
@@ -181,7 +179,7 @@ def _python_function(function: Any) -> Function:
     if package in ("numpy", "scipy"):
         return functools.partial(_call_library, function)
     if not should_rewrite(function):
-        return unfollowed(function, package)
+        return opaque_callee(function, package)
     rewritten(function.__code__).co_consts[-1].is_users = True
     return rewrite(function)
 
@@ -196,7 +194,7 @@ def _method_or_compiled(function: Any) -> Function:
         return functools.partial(numpy_calls.call_method, owner, function)
     if isinstance(owner, np.ufunc) or (kind is BuiltinFunctionType and is_known(function)):
         return functools.partial(numpy_calls.call, function)
-    if kind is MethodType and type(owner).__module__.startswith("numpy.random"):
+    if kind is MethodType and str(type(owner).__module__).startswith("numpy.random"):
         return MethodType(functools.partial(_draw, function.__func__), owner)
     if type(owner).__name__ == "SuperLU":  # SciPy's sparse factors, which name no module
         return functools.partial(call_compiled, function)
@@ -207,21 +205,27 @@ def _method_or_compiled(function: Any) -> Function:
     home = getattr(function, "__objclass__", None)
     if home in (np.ndarray, np.generic):
         return functools.partial(_call_unbound, function)
-    return unfollowed(function, package_of(home or function))
+    return opaque_callee(function, package_of(home or function))
 
 
 def _compiled_method(function: Any, owner: Any) -> Function:
     if owner is itertools.chain:  # from_iterable
         return lambda parts: function(map(iterable, iterable(parts)))
-    members = (vars(base).get(function.__name__) for base in type(owner).__mro__)
-    unbound = next(
-        (x for x in members if x and type(x) is not FunctionType), None
-    )  # as for super()
-    if id(unbound) in SUBSTITUTES:
-        return MethodType(SUBSTITUTES[id(unbound)], owner)
-    home = getattr(function, "__objclass__", None) or getattr(unbound, "__objclass__", None)
-    home = home or _compiled_base(owner if isinstance(owner, type) else type(owner))
-    return unfollowed(function, "" if home is memoryview else package_of(home))
+    substitute, package = _compiled_member(type(owner), function.__name__)
+    if substitute is not None:
+        return MethodType(substitute, owner)
+    if package is None:  # a class method
+        package = package_of(_compiled_base(owner if isinstance(owner, type) else type(owner)))
+    return opaque_callee(function, package)
+
+
+@cached
+def _compiled_member(kind: type, name: str) -> tuple[Function | None, str | None]:
+    """A compiled method's substitute and package. Overrides are skipped, as `super()` does."""
+    members = (vars(base).get(name) for base in kind.__mro__)
+    unbound = next((x for x in members if x and type(x) is not FunctionType), None)
+    home = getattr(unbound, "__objclass__", None)
+    return SUBSTITUTES.get(id(unbound)), home and ("" if home is memoryview else package_of(home))
 
 
 def _draw(function: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -241,7 +245,7 @@ def _array_namespace(function: Any, /, *arrays: Any, **options: Any) -> Any:
 
 
 def _call_unbound(method: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """As in np.ndarray.sum(x)."""
+    """A method that is called through its class, as in `np.ndarray.sum(x)`."""
     bound = getattr(x, method.__name__) if isinstance(x, Tensor) else method.__get__(x)
     return callee(bound)(*args, **kwargs)
 
@@ -256,7 +260,7 @@ def _class(kind: type) -> Function:
     base = _compiled_base(kind)
     is_inherited = FunctionType not in map(type, constructors(kind))
     is_inherited &= package_of(base) in INDIFFERENT
-    return kind if is_inherited and base is not object else unfollowed(kind, package_of(kind))
+    return kind if is_inherited and base is not object else opaque_callee(kind, package_of(kind))
 
 
 def _compiled_base(kind: type) -> type:
@@ -294,10 +298,10 @@ def _get(getter: Any, whole: Any, /) -> Any:
     return parts[0] if len(parts) == 1 else tuple(parts)
 
 
-def _is_inert(item: Any) -> bool:
-    """Whether no tensor can be reached from here."""
+def _is_plain(item: Any) -> bool:
+    """Whether the argument can hold no tensor."""
     if type(item) in (tuple, list):
-        return ATOMS.issuperset(map(type, item)) or all(map(_is_inert, item))
+        return ATOMS.issuperset(map(type, item)) or all(map(_is_plain, item))
     if type(item) is np.ndarray:
         return item.dtype.kind != "O" and shadow_or_self(item) is item
     return type(item) in ATOMS or isinstance(item, np.dtype)
@@ -305,8 +309,8 @@ def _is_inert(item: Any) -> bool:
 
 def _call_library(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """NumPy's and SciPy's Python functions need no hooks for plain arguments."""
-    if _is_inert((*args, *kwargs.values())):
-        return function(*args, **kwargs)
+    if _is_plain((*args, *kwargs.values())):
+        return checked(function(*args, **kwargs), args)
     if package_of(function) == "scipy":
         from xpgrad.dropin.scipy.solvers import solver_for
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from xpgrad.autodiff.modes import running
 from xpgrad.core.sticky_errors import adviser, reraise_sticky, sticky
-from xpgrad.dropin.lift.caches import CallState, is_remembered, remembered_result
+from xpgrad.dropin.lift.caches import is_remembered, remembered_result
+from xpgrad.dropin.lift.dict_lookups import CallState
 from xpgrad.dropin.lift.hidden_reads import check_callers
 from xpgrad.dropin.lift.inline_caches import clear_caches
 from xpgrad.dropin.lift.inlining import HOOKS, Function, lifted_line

@@ -14,7 +14,7 @@ from xpgrad.dropin import shadows, unwrapping
 Lookup = TypeVar("Lookup", bound=Callable[..., Any])
 
 _NO_CALLEE = (object(), None)
-UNCHANGING = ("builtins", "numpy", "xpgrad")  # the modules of classes that need no clearing
+_HEAP_TYPE = 1 << 9  # CPython's flag for a class that was made at run time
 _filled_sites: set["Site"] = set()
 _filled_lookups: set[Any] = set()
 
@@ -45,12 +45,17 @@ ITERABLES = Site(types=unwrapping.CONTAINERS)
 TESTED = Site(types=unwrapping.ATOMS | unwrapping.CONTAINERS)
 
 
+def may_change(kind: type) -> bool:
+    """Whether a class may be modified or freed, so that what is cached for it must be dropped."""
+    return bool(kind.__flags__ & _HEAP_TYPE) and kind.__module__ != "xpgrad"
+
+
 def cached(lookup: Lookup) -> Lookup:
     """`functools.cache` for a lookup in classes, until the next `clear_caches`."""
 
     @functools.cache
     def noting(*args: Any) -> Any:
-        if any(isinstance(x, type) and x.__module__ not in UNCHANGING for x in args):
+        if any(isinstance(x, type) and may_change(x) for x in args):
             _filled_lookups.add(noting)
         return lookup(*args)
 

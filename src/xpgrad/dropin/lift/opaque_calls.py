@@ -1,6 +1,8 @@
 """Calls of code that gets no hooks: compiled code, xpgrad, and packages that are not rewritten."""
 
+import contextvars
 import functools
+import io
 import sys
 import threading
 from types import FunctionType, MethodType, ModuleType
@@ -15,7 +17,7 @@ from xpgrad.dropin.lift.hidden_reads import refuse_hidden
 from xpgrad.dropin.lift.inline_caches import NUMBERS
 from xpgrad.dropin.lift.inlining import Function, class_attribute
 from xpgrad.dropin.lift.random_calls import draw
-from xpgrad.dropin.lift.text import checked, for_display
+from xpgrad.dropin.lift.text import checked, for_display, for_text
 from xpgrad.dropin.numpy.operands import map_tensors
 from xpgrad.dropin.numpy.registry import name_of
 from xpgrad.dropin.shadows import SHADOWS, find_tensors, with_shadows
@@ -37,14 +39,15 @@ INDIFFERENT = {
     "dataclasses", "enum", "functools", "importlib", "inspect", "itertools", "operator", "queue",
     "sys", "traceback", "types", "typing", "cytoolz", "optree", "tree",
 }  # fmt: skip
-# These return what the user's function does.
+# Modules whose functions return what a user's function returned, such as the transforms.
 _PASSING_ON = ("xpgrad.transforms", "xpgrad.compiler", "xpgrad.dropin")
 _EVALUATING = ("query", "eval")  # they look up `@name` in their caller's frame
 _LOGGING = ("debug", "info", "warning", "error", "exception", "critical", "log")
 _DISPLAYING = {"IPython", "logging", "matplotlib", "pprint"}
 
 
-def unfollowed(function: Any, package: str) -> Function:
+def opaque_callee(function: Any, package: str) -> Function:
+    """What lifted code calls in place of a function of this package that is not rewritten."""
     if package == "xpgrad" or package_of(type(function)) == "xpgrad":
         is_python = type(function) is FunctionType
         module = function.__globals__["__name__"] if is_python else type(function).__module__
@@ -126,7 +129,7 @@ def call_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _call_python(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call Python code that has no hooks. Tensors raise if it takes their numbers."""
     if _starts_thread(function, args):
-        return function(*map(_handed_over, args), **{k: _handed_over(x) for k, x in kwargs.items()})
+        return function(*map(_for_thread, args), **{k: _for_thread(x) for k, x in kwargs.items()})
     args, kwargs = with_shadows(args), with_shadows(kwargs)
     _check_hidden(function, args, kwargs)
     try:
@@ -145,6 +148,21 @@ def _starts_thread(function: Any, args: Any) -> bool:
     return is_pool or function is threading.Thread
 
 
+def _for_thread(argument: Any) -> Any:
+    """A lifted callback, whose lost derivatives also fail the call that started the thread."""
+    if (callback := _handed_over(argument)) is argument or not callable(callback):
+        return callback
+    parent = contextvars.copy_context()
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return callback(*args, **kwargs)
+        except GradientError as error:
+            raise parent.copy().run(sticky, error) from None
+
+    return run
+
+
 def _check_hidden(function: Any, args: Any, kwargs: Any) -> None:
     if SHADOWS:
         refuse_hidden(name_of(function), (function, *args, *kwargs.values()))
@@ -159,4 +177,6 @@ def call_showing(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call something that only displays, or checks, the numbers."""
     if package_of(function) == "logging" and getattr(function, "__name__", "") in _LOGGING:
         kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1  # so that it names the user's line
+    if function is print and isinstance(kwargs.get("file"), io.StringIO):
+        args = tuple(map(for_text, args))
     return function(*map(for_display, args), **{name: for_display(x) for name, x in kwargs.items()})

@@ -9,7 +9,7 @@ import numpy as np
 
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import sticky
-from xpgrad.dropin.lift.caches import call_state
+from xpgrad.dropin.lift.dict_lookups import call_state
 from xpgrad.dropin.lift.inlining import hook, lifted_line
 from xpgrad.dropin.shadows import find_tensors, shadow_or_self
 from xpgrad.dropin.unwrapping import ATOMS, concrete_value, has_numbers, is_captured
