@@ -1,6 +1,7 @@
 """Hooks for items, `in`, `with` and iteration."""
 
 import functools
+import operator
 from collections.abc import Iterator
 from types import GeneratorType
 from typing import Any
@@ -11,8 +12,10 @@ from xpgrad.core.devices import host
 from xpgrad.dropin.lift import dict_lookups
 from xpgrad.dropin.lift.attributes import get_attribute
 from xpgrad.dropin.lift.hidden_reads import check_operand, may_wrap_array
+from xpgrad.dropin.lift.inline_caches import TypeTable
 from xpgrad.dropin.lift.inlining import (
     Function,
+    class_attribute,
     expects_python_errors,
     hook,
     special_method,
@@ -38,7 +41,9 @@ from xpgrad.tensors.numpy_bridge import is_real_tensor
 from xpgrad.tensors.tensor import Tensor
 
 _ARRAYS = (np.ndarray, Tensor)
-_ITERATORS = frozenset({GeneratorType, enumerate, map, zip, type({}.items()), type({}.values())})
+_ITERATORS = (GeneratorType, enumerate, map, zip, type({}.items()), type({}.values()))
+_PLAIN_ITERS = [class_attribute(kind, "__iter__") for kind in (*CONTAINERS, *_ITERATORS)]
+_IS_PLAIN_ITERABLE = TypeTable(lambda kind: class_attribute(kind, "__iter__") in _PLAIN_ITERS)
 
 hook(shadow_or_self)
 
@@ -59,17 +64,24 @@ def get_item(whole: Any, key: Any) -> Any:
         kind = type(whole := shadow_or_self(whole))
     if kind is Tensor:
         return _tensor_item(whole, key)
-    if kind is np.ndarray or kind in PLAIN_CONTAINERS:
-        if type(key) is int or _is_plain_key(key):
-            return whole[key]
-    elif method := special_method(kind, "__getitem__"):
-        return method(whole, key)
-    return _other_item(whole, key)
+    is_plain = kind is np.ndarray or kind in PLAIN_CONTAINERS
+    if is_plain and (type(key) is int or _is_plain_key(key)):
+        return whole[key]
+    return _ITEM_GETTERS[kind](whole, key)
+
+
+def _item_getter(kind: type) -> Function:
+    native = class_attribute(kind, "__getitem__")
+    if native is dict.__getitem__:
+        return dict_lookups.look_up
+    is_sequence = native is tuple.__getitem__ or native is list.__getitem__
+    return operator.getitem if is_sequence else special_method(kind, "__getitem__") or _other_item
+
+
+_ITEM_GETTERS = TypeTable(_item_getter)
 
 
 def _other_item(whole: Any, key: Any) -> Any:
-    if getattr(type(whole), "__getitem__", None) is dict.__getitem__:
-        return dict_lookups.look_up(whole, key)
     if type(whole) is np.flatiter:
         whole = get_attribute(whole.base, "flat")
     if isinstance(whole := shadow_or_self(whole), np.ndarray):
@@ -140,7 +152,7 @@ def not_in(item: Any, whole: Any) -> bool:
 def iterable(items: Any) -> Any:
     """The same items. An array's are read one by one, as the loop may give it a shadow."""
     kind = type(items)
-    if kind in CONTAINERS or kind in _ITERATORS:
+    if _IS_PLAIN_ITERABLE[kind]:
         return items
     if isinstance(items, Tensor):
         is_plain = items._is_real is None or not items.ndim
@@ -174,8 +186,10 @@ def _advancing(advance: Function) -> Iterator[Any]:
 @hook
 def context_manager(manager: Any) -> Any:
     """The manager of a `with` block, with hooks in its `__enter__` and `__exit__`."""
-    methods = [special_method(type(manager), name) for name in ("__enter__", "__exit__")]
-    return _Managed(manager, *methods) if all(methods) else manager
+    if type(manager) is np.errstate or not (enter := special_method(type(manager), "__enter__")):
+        return manager
+    leave = special_method(type(manager), "__exit__")
+    return manager if leave is None else _Managed(manager, enter, leave)
 
 
 class _Managed:

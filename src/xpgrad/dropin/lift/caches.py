@@ -30,11 +30,11 @@ from xpgrad.tensors.to_python import is_followed
 
 def call_cached(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call an `lru_cache`. Traced calls get a cache of their own, whose keys have derivatives."""
-    given = (*args, *kwargs.values())
-    tensors = [] if ATOMS.issuperset(map(type, given)) else values_in(given, 3)
-    tensors = [x for x in tensors if isinstance(x, Tensor) and is_traced(x)]
-    run = function.__wrapped__
-    if not tensors and not (SHADOWS and reaches_shadow([run])):
+    given, run = (*args, *kwargs.values()) if kwargs else args, function.__wrapped__
+    tensors = (
+        [] if ATOMS.issuperset(map(type, given)) else [*filter(is_traced, values_in(given, 3))]
+    )
+    if not tensors and not (SHADOWS and _reads_shadow(run, *SHADOWS)):
         result = function(*args, **kwargs)
         if type(result) in ATOMS or not any(map(is_remembered, values_in(result, 2))):
             return result
@@ -43,6 +43,13 @@ def call_cached(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if key not in (memo := call_state().memo.setdefault(function, {})):
         memo[key] = HOOKS["callee"](run)(*args, **kwargs), values, given
     return memo[key][0]
+
+
+def _reads_shadow(*key: Any) -> bool:
+    """`reaches_shadow` for a function, worked out once for each set of shadows."""
+    if key not in (memo := call_state().memo):
+        memo[key] = reaches_shadow(key[:1])
+    return memo[key]
 
 
 def clear_cached(function: Any) -> None:

@@ -23,7 +23,7 @@ import numpy as np
 from xpgrad.core.user_code import package_of
 from xpgrad.dropin.lift import caches, dict_lookups, numpy_calls
 from xpgrad.dropin.lift.access import get_item, iterable
-from xpgrad.dropin.lift.inline_caches import Site, cached
+from xpgrad.dropin.lift.inline_caches import Site, TypeTable, cached
 from xpgrad.dropin.lift.inlining import (
     Function,
     class_attribute,
@@ -41,6 +41,7 @@ from xpgrad.dropin.lift.opaque_calls import (
     opaque_callee,
     substituted,
 )
+from xpgrad.dropin.lift.rewriting import has_hooks
 from xpgrad.dropin.lift.text import checked
 from xpgrad.dropin.numpy.protocols import is_known
 from xpgrad.dropin.shadows import SHADOWS, find_tensors, shadow_or_self
@@ -57,6 +58,7 @@ _CACHE = type(functools.cache(print))
 _GETTERS = (operator.itemgetter, operator.attrgetter, operator.methodcaller)
 # Callees that a call site may keep. Other callables are made anew for each call, or may change.
 _LASTING = {FunctionType, BuiltinFunctionType, np.ufunc, type(np.sum), type, ABCMeta, _CACHE}
+_LASTING |= {functools.partial, *_GETTERS}
 _CALL_AS_IT_IS = functools.partial(operator.call)  # marks a callee as resolved
 _ARRAYS = (Tensor, np.ndarray, np.generic)
 
@@ -94,21 +96,37 @@ def callee(function: Any) -> Any:
 @hook
 def cache_callee(function: Any, site: Site) -> Any:
     """`callee`, noted in the call's site. Bound methods are not kept: their owners may be large."""
-    owner = function.__self__ if type(function) is BuiltinFunctionType else None
+    kind = type(function)
+    if kind is FunctionType and has_hooks(function.__code__):  # lifted code has defined it
+        site.filled().callee = entry = function, rewrite(function)
+        return entry[1]
+    if kind not in _LASTING:
+        method = _CALL_METHODS[kind]
+        return callee(function) if method is None else MethodType(method, function)
+    owner = function.__self__ if kind is BuiltinFunctionType else None
     if type(owner) is np.ndarray:
         is_plain = not owner.dtype.hasobject and (not SHADOWS or shadow_or_self(owner) is owner)
         if is_plain and not site.arguments:
             return function
         return functools.partial(numpy_calls.call_method, owner, function)
-    if type(owner) in CONTAINERS and not _compiled_member(type(owner), function.__name__)[0]:
-        return function
+    if type(owner) in CONTAINERS:
+        substitute = _compiled_member(type(owner), function.__name__)[0]
+        return function if substitute is None else MethodType(substitute, owner)
     target = callee(function)
-    if type(function) in _LASTING and (owner is None or isinstance(owner, ModuleType | Random)):
+    if owner is None or isinstance(owner, ModuleType | Random):
         is_permanent = id(function) in SUBSTITUTES or id(function) in _resolved
         (site if is_permanent else site.filled()).callee = function, target
         if id(function) in SUBSTITUTES or getattr(target, "func", None) is numpy_calls.call:
             site.native = function
     return target
+
+
+def _call_method(kind: type) -> Function | None:
+    method = class_attribute(kind, "__call__")
+    return callee(method) if should_rewrite(method) else None
+
+
+_CALL_METHODS = TypeTable(_call_method)
 
 
 @hook
@@ -135,11 +153,12 @@ def dict_read(method: Any) -> Any:
 
 
 _DICT_READS: dict[Any, Function] = {
-    dict.get: dict_lookups.get, dict.setdefault: dict_lookups.setdefault, dict.pop: dict_lookups.pop,
-    OrderedDict.setdefault: dict_lookups.setdefault, OrderedDict.pop: dict_lookups.pop,
-    dict.__contains__: dict_lookups.contains, dict.__getitem__: dict_lookups.look_up,
-}  # fmt: skip
+    getattr(kind, name): substitute
+    for kind in (dict, OrderedDict)
+    for name, substitute in dict_lookups.METHODS.items()
+}
 SUBSTITUTES.update({id(method): substitute for method, substitute in _DICT_READS.items()})
+substitutes(np.errstate)(np.errstate)
 substitutes(_CACHE.cache_clear)(caches.clear_cached)
 
 
@@ -159,8 +178,8 @@ def _callable_object(function: Any) -> Function:
         return functools.partial(_get, function)
     if kind is _CACHE:
         return functools.partial(caches.call_cached, function)
-    if should_rewrite(method := class_attribute(kind, "__call__")):
-        return MethodType(callee(method), function)
+    if (method := _CALL_METHODS[kind]) is not None:
+        return MethodType(method, function)
     return _method_or_compiled(function)
 
 
@@ -255,6 +274,8 @@ def _class(kind: type) -> Function:
         return functools.partial(numpy_calls.call, kind)
     if (call := class_attribute(type(kind), "__call__")) is not type.__dict__["__call__"]:
         return MethodType(callee(call), kind)
+    if package_of(kind.__new__).startswith("namedtuple_") and kind.__init__ is object.__init__:  # type: ignore[misc]
+        return kind
     if any(map(should_rewrite, constructors(kind))):
         return _constructor(kind)
     base = _compiled_base(kind)

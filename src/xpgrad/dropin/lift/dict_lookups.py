@@ -7,7 +7,7 @@ as missing. The code must then store an equal result, which shows that the dict 
 
 import gc
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cached_property
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, cast
@@ -260,3 +260,9 @@ def _agree(first: Any, second: Any) -> bool:
 def assigns(frame: FrameType | None) -> bool:
     """Whether the frame's code assigns to an item, an attribute or an outer variable."""
     return frame is not None and frame.f_code.co_consts[-1].stores
+
+
+METHODS: dict[str, Callable[..., Any]] = {
+    "get": get, "setdefault": setdefault, "pop": pop, "__contains__": contains,
+    "__getitem__": look_up,
+}  # fmt: skip

@@ -41,6 +41,7 @@ ATOMS = Site(types=unwrapping.ATOMS)
 NUMBERS = Site(types=unwrapping.ATOMS - {str, bytes, range})
 OPERANDS = Site(types=shadows.PLAIN_OPERANDS)
 INDEXED = Site(types=shadows.PLAIN_CONTAINERS)
+KEYS = Site(types=unwrapping.ATOMS - {slice})
 ITERABLES = Site(types=unwrapping.CONTAINERS)
 TESTED = Site(types=unwrapping.ATOMS | unwrapping.CONTAINERS)
 
@@ -60,6 +61,21 @@ def cached(lookup: Lookup) -> Lookup:
         return lookup(*args)
 
     return cast(Lookup, noting)
+
+
+class TypeTable(dict[type, Any]):
+    """`cached` for a function of one class. Indexing it takes half the time of a call."""
+
+    def __init__(self, lookup: Callable[[type], Any]) -> None:
+        self.lookup, self.cache_clear = lookup, self.clear
+
+    def __missing__(self, kind: type) -> Any:
+        self[kind] = found = self.lookup(kind)
+        if may_change(kind):
+            _filled_lookups.add(self)
+        return found
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
 
 
 def clear_caches() -> None:

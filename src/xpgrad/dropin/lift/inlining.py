@@ -49,11 +49,10 @@ def should_rewrite(function: Any) -> bool:
 
 def rewritten(code: CodeType) -> CodeType:
     """The newest version with hooks of this code, which may itself have been rewritten."""
-    if not has_hooks(code):
-        if id(code) not in _by_original:
-            _by_original[id(code)] = Rewriter(code, HOOKS, rewritten).rewrite()
-            weakref.finalize(code, _by_original.pop, id(code), None).atexit = False
-        code = _by_original[id(code)]
+    if id(code) not in _by_original and not has_hooks(code):
+        _by_original[id(code)] = Rewriter(code, HOOKS, rewritten).rewrite()
+        weakref.finalize(code, _by_original.pop, id(code), None).atexit = False
+    code = _by_original.get(id(code), code)
     return code.co_consts[-1].faster or code
 
 
@@ -67,8 +66,7 @@ def count_call(mark: Mark) -> None:
 
 def rewrite(function: Any) -> Function:
     """A copy of the function with hooks. It shares the function's globals, closure and defaults."""
-    code = rewritten(function.__code__)
-    if code is function.__code__:
+    if (code := rewritten(function.__code__)) is function.__code__:
         return function
     copy = FunctionType(
         code, function.__globals__, function.__name__, function.__defaults__, function.__closure__

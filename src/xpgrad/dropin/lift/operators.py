@@ -76,9 +76,15 @@ class _Binary:
         elif left in _UNSHADOWED and right in _UNSHADOWED:
             if not SHADOWS or (shadow_or_self(a) is a and shadow_or_self(b) is b):
                 return self.native(a, b)
+        elif left in CONTAINERS and right in _BUILT_IN and self.name != "mod":
+            if left not in (list, tuple) or not a or type(a[0]) is not Tensor:
+                return self.native(a, b)
         elif method := _own_operator(left, right, self.methods[0]):
             result = method(a, b)
             return self.apply(a, b) if result is NotImplemented else result
+        return self.checking_equality(a, b)
+
+    def checking_equality(self, a: Any, b: Any) -> Any:
         result = self.apply(a, b)
         if self.name in ("eq", "ne") and _is_everywhere(result, self.name == "eq", (a, b)):
             check_equal(a, b)
@@ -92,8 +98,6 @@ class _Binary:
             return self.on_arrays(a, b)
         if type(a) in (str, bytes) and self.name == "mod":
             return a % ({k: for_text(x) for k, x in b.items()} if type(b) is dict else for_text(b))
-        if type(a) in _BUILT_IN and type(b) in _BUILT_IN:
-            return self.native(a, b)
         for attempt in (self.with_library_operand, self.with_special_methods):
             if (result := attempt(a, b)) is not NotImplemented:
                 return result

@@ -24,6 +24,7 @@ _IF_FALSE, _IF_TRUE = (f"POP_JUMP{'_FORWARD' * _IS_311}_IF_{flag}" for flag in (
 _ITERATING = ("GET_ITER", "GET_YIELD_FROM_ITER", "LIST_EXTEND", "UNPACK_SEQUENCE", "UNPACK_EX")
 _FORMATTING = ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE")
 _DICT_READS = ("get", "pop", "setdefault", "__getitem__", "__contains__")
+_SHORT = 12  # instructions; code this short is quick to rewrite
 
 Step = tuple[Any, ...] | Instr | Label  # a new instruction is given as (name, argument)
 Guard = tuple[int, Site]  # an operand's depth in the stack, and the types that need no hook
@@ -63,10 +64,10 @@ class Rewriter:
         self.method_calls: dict[int, str] = {}  # the names of the methods that `_method` loads
 
     def rewrite(self, is_hot: bool = False) -> CodeType:
-        """The code with hooks. Fast paths make rewriting slow, so code without a loop counts its
-        calls instead, until it `is_hot`."""
+        """The code with hooks. Fast paths make rewriting slow, so long code without a loop counts
+        its calls instead, until it `is_hot`."""
         loops = any(isinstance(x, Instr) and "BACKWARD" in x.name for x in self.items)
-        self.is_hot, mark = is_hot or loops, Mark(self.code)
+        self.is_hot, mark = is_hot or loops or len(self.items) <= _SHORT, Mark(self.code)
         mark.stores = any(map(_is_store, self.items))
         rewritten: list[Any] = []
         for position, old in enumerate(self.items):
@@ -151,6 +152,9 @@ class Rewriter:
                 return self._either(guards, [old], [*key, *self._hook("get_item", 2)])
             case "STORE_SUBSCR" | "STORE_SLICE":
                 slow = [*key, *self._hook("set_item", 3), ("POP_TOP",)]
+                if not is_slice:  # a list or a dict takes any value
+                    plain = [(2, sites.ITERABLES), (2, sites.INDEXED), (1, sites.KEYS)]
+                    slow = self._either(plain, [old.copy()], slow)
                 return self._either([(3 + is_slice, sites.ATOMS), *guards], [old], slow)
             case "MAP_ADD":
                 slow = [("COPY", arg + 2), *self._hook("add_entry", 3), ("POP_TOP",)]
@@ -222,8 +226,9 @@ class Rewriter:
                 return [*self._resolve(above, above + 2 - _NULL_IS_BELOW), *call]
             case "CALL_FUNCTION_EX":
                 above = 1 + (arg & 1 if old.require_arg() else 1)  # the keywords, or NULL
-                callee = self._hook_at("callee", above + 2 - _NULL_IS_BELOW)
-                return [*self._hook_at("iterable", above), *callee, old]
+                unpacked = self._hook_at("iterable", above)
+                callee = self._resolve(None, above + 2 - _NULL_IS_BELOW)
+                return [*self._either([(above, sites.ITERABLES)], [], unpacked), *callee, old]
         return None
 
     def _operand(self, old: Instr, name: str, arg: Any) -> list[Step] | None:
@@ -252,19 +257,19 @@ class Rewriter:
         steps += [("COPY", arguments + 2), ("LOAD_CONST", operator.call), ("IS_OP", 0)]
         return [*steps, (_IF_FALSE, end), *self._resolve(arguments, arguments + 1), end]
 
-    def _resolve(self, arguments: int, depth: int) -> list[Step]:
+    def _resolve(self, arguments: int | None, depth: int) -> list[Step]:
         """Replace the callee, at this depth in the stack, by what runs in its place."""
         if not self.is_hot:
             return self._hook_at("callee", depth)
         site, miss, resolved, general, end = (
-            Site(arguments=arguments),
+            Site(arguments=1 if arguments is None else arguments),
             Label(),
             Label(),
             Label(),
             Label(),
         )
         steps: list[Step] = []
-        if 0 < arguments <= 3:  # as in math.sin(0.5)
+        if arguments and arguments <= 3:  # as in math.sin(0.5)
             steps += [("COPY", depth), ("LOAD_CONST", site), _load("native"), ("IS_OP", 0)]
             for operand in range(1, arguments + 1):
                 steps += [(_IF_FALSE, general), *_type_test(operand, sites.NUMBERS)]
