@@ -41,7 +41,7 @@ from xpgrad.tensors.numpy_bridge import is_real_tensor
 from xpgrad.tensors.tensor import Tensor
 
 _ARRAYS = (np.ndarray, Tensor)
-_ITERATORS = (GeneratorType, enumerate, map, zip, type({}.items()), type({}.values()))
+_ITERATORS: list[type] = [GeneratorType, enumerate, map, zip, type({}.items()), type({}.values())]
 _PLAIN_ITERS = [class_attribute(kind, "__iter__") for kind in (*CONTAINERS, *_ITERATORS)]
 _IS_PLAIN_ITERABLE = TypeTable(lambda kind: class_attribute(kind, "__iter__") in _PLAIN_ITERS)
 
