@@ -14,6 +14,7 @@ LIBRARIES = frozenset({
 })  # fmt: skip
 
 _STANDARD_FOLDERS = (os.path.dirname(traceback.__file__) + os.sep, "<frozen")
+OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _HEAP_TYPE = 1 << 9  # CPython's flag for a class that was made at run time
 
 
@@ -70,7 +71,12 @@ UNKNOWN_LINE = SourceLine("<library code>", 0)
 
 def user_line(frames: Iterable[tuple[FrameType, int]] | None = None) -> SourceLine | None:
     """The innermost line outside library code: on the call stack, or among `frames`."""
-    for frame, number in traceback.walk_stack(sys._getframe()) if frames is None else frames:
+    if frames is None:  # a capture asks for every op, so skip xpgrad's own frames quickly
+        start = sys._getframe()
+        while start.f_back and start.f_code.co_filename.startswith(OUR_FOLDER):
+            start = start.f_back
+        frames = traceback.walk_stack(start)
+    for frame, number in frames:
         if not is_library(frame):
             return SourceLine(frame.f_code.co_filename, number)
     return None

@@ -151,6 +151,27 @@ SOURCES = {
     "event": in_object(
         threading.Event, lambda e: 3 if e.is_set() else 1, lambda e, n: n > 1 and e.set()
     ),
+    "context default": in_object(
+        lambda: contextvars.ContextVar("settings", default=Settings()),  # noqa: B039
+        lambda v: v.get().scale,
+        lambda v, n: set_scale(v.get(), n),
+    ),
+    "weak values": in_attribute(
+        lambda s: functools.partial(lambda d: d[0].scale, weakref.WeakValueDictionary({0: s}))
+    ),
+    "record": in_object(
+        lambda: np.zeros(1, [("scale", float)])[0], lambda r: r["scale"], set_first
+    ),
+    "metaclass": in_object(
+        lambda: type("Meta", (type,), {})("Kind", (), {}),
+        lambda kind: kind.scale,
+        lambda kind, n: set_scale(type(kind), n),
+    ),
+    "attribute dict": in_object(
+        type("Options", (dict,), {"__getattr__": lambda self, key: self[key]}),
+        lambda options: options.scale,
+        lambda options, n: options.update(scale=n),
+    ),
     "log level": in_object(
         lambda: logging.getLogger("purity"), lambda log: log.level, lambda log, n: log.setLevel(n)
     ),

@@ -81,6 +81,67 @@ def test_results_share_memory_with_each_other_and_with_arguments(array, replays)
     assert len(replays) >= 3
 
 
+def test_retained_gradients_of_a_result_and_of_its_view(replays):
+    def scenario(wrap):
+        w = xg.ones(3).requires_grad_()
+
+        @wrap
+        def forward(x):
+            hidden = w * x
+            return hidden, (tail := hidden[1:]), (tail * tail).sum()
+
+        for i in range(6):
+            hidden, tail, loss = forward(np.array([1.0, 2.0, i]))
+            hidden.retain_grad(), tail.retain_grad()
+            loss.backward()
+            yield hidden.grad, tail.grad, w.grad
+
+    agree(scenario)
+    assert replays
+
+
+def test_a_gradient_that_depends_on_arrays_alone_is_a_tensor(replays):
+    def scenario(wrap):
+        w = xg.ones(2).requires_grad_()
+
+        @wrap
+        def step(x):
+            w.grad = None
+            (w * x).sum().backward()
+            return w.grad[1:]
+
+        for i in range(7):
+            step(np.full(2, i + 1.0))[0] += 1
+            yield w.grad
+
+    agree(scenario)
+    assert replays
+
+
+@eager_is_fine
+def test_a_read_only_argument_refuses_the_write():
+    @xg.compile
+    def incremented(x):
+        try:
+            x += 1
+        except ValueError:
+            return x * 5
+        return x
+
+    for call in range(9):
+        x = np.ones(1)
+        x.flags.writeable = call < 5
+        assert incremented(x).item() == (2 if call < 5 else 5)
+
+
+@eager_is_fine
+@pytest.mark.parametrize("view", [np.diagonal, np.real, lambda x: np.broadcast_to(x, (3, 2, 2))])
+def test_computed_views_of_an_argument(view):
+    f = xg.compile(view)
+    for _ in range(5):
+        assert np.shares_memory(f(x := np.ones((2, 2), complex)), x)
+
+
 def test_a_result_that_is_a_view_of_a_parameter(replays):
     def scenario(wrap):
         w = nn.Parameter([1.0, 2.0, 3.0])

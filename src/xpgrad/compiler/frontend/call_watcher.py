@@ -74,8 +74,8 @@ def can_watch() -> bool:
 
 
 class CallWatcher:
-    def __init__(self, guards: Guards) -> None:
-        self.guards = guards
+    def __init__(self, guards: Guards, is_needed: bool = True) -> None:
+        self.guards, self.is_needed = guards, is_needed
         self.impurity = ""  # as a reason to stay eager
         self._profiler: Any = None
         self._unwatched: FrameType | None = None
@@ -84,6 +84,8 @@ class CallWatcher:
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call the function. A profiler that is running goes on afterwards."""
+        if not self.is_needed:
+            return function(*args, **kwargs)
         profiler = self._profiler = sys.getprofile()
         hook = self._chained if callable(profiler) else self._on_event
         context, collects = contextvars.copy_context(), gc.isenabled()

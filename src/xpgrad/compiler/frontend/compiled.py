@@ -13,7 +13,7 @@ from xpgrad.compiler.frontend.call_watcher import can_watch
 from xpgrad.compiler.frontend.explain import Explanation
 from xpgrad.compiler.frontend.guards.base import Guards
 from xpgrad.compiler.frontend.guards.builder import build_guards
-from xpgrad.compiler.frontend.policy import MAX_VARIANTS, Policy, Stage
+from xpgrad.compiler.frontend.policy import MAX_VARIANTS, ON_COURSE, Policy, Stage
 from xpgrad.compiler.frontend.python_source import Unguardable
 from xpgrad.compiler.frontend.variant import (
     MISSED,
@@ -103,7 +103,7 @@ class Compiled:
         policy, earlier, broken = self._policy, None, list[tuple[int, str]]()
         if policy.is_paused() or not can_watch():
             return MISSED
-        for waiting in self._waiting:
+        for waiting in self._waiting[: policy.lookback()]:
             if (guard := waiting.broken_guard(function, args, kwargs)) is None:
                 earlier, broken = waiting, []
                 break
@@ -131,7 +131,7 @@ class Compiled:
             self._policy.note_unguardable(str(error))
             return MISSED
         self._policy.note_guards(guards.size())
-        variant = Variant(guards)
+        variant = Variant(guards, is_known_pure=earlier is not None and earlier.stage in ON_COURSE)
         # Code that is impure gets real arrays, never tensors. A plain call shows whether it is.
         is_probe = bool(guards.arguments) and not earlier and not self._was_pure
         try:
@@ -144,16 +144,17 @@ class Compiled:
             raise
         self._was_pure = not variant.fallback_reason
         self._policy.recordings += not is_probe
-        if not is_probe or variant.fallback_reason:
-            self._keep(variant, earlier, guards)
+        self._keep(variant, earlier, guards)
         return result
 
     def _keep(self, variant: Variant, earlier: Variant | None, guards: Guards) -> None:
         """Compile a recording that agrees with the earlier one. Any other waits for the next."""
         self._waiting = [x for x in self._waiting if x is not earlier]
         difference = variant.fallback_reason
-        if earlier and not (difference := difference or variant.difference_from(earlier, guards)):
-            return self._compile(variant)
+        if earlier and earlier.stage is not Stage.PROBED and not difference:
+            difference = variant.difference_from(earlier, guards)
+            if not difference:
+                return self._compile(variant)
         if difference:
             variant.stage = Stage.UNSUPPORTED if variant.fallback_reason else Stage.UNSTABLE
             self._policy.cause = difference

@@ -14,10 +14,14 @@ MAX_WAIT = 64  # calls between two retries, while the guards do not grow
 class Stage(enum.Enum):
     """The life of a variant."""
 
+    PROBED = "a plain call was pure, so tensors may replace its arrays"
     RECORDED_ONCE = "waits for a second recording that agrees"
     UNSTABLE = "differs from the last recording under the same guards"
     UNSUPPORTED = "did something that a replay cannot do"
     COMPILED = "has a program"
+
+
+ON_COURSE = (Stage.PROBED, Stage.RECORDED_ONCE)  # a watched call under these guards was pure
 
 
 class Policy:
@@ -41,10 +45,14 @@ class Policy:
         self.fall_back(f"its calls are of more than {MAX_VARIANTS} kinds: {self.cause}", "crowded")
         return True
 
+    def lookback(self) -> int:
+        """How many waiting recordings to try. After many misses, each try would only cost time."""
+        return MAX_VARIANTS if self._misses < MAX_WAIT else 1
+
     def allows_recording(self, earlier: Stage | None, failed_guard: str = "") -> bool:
         """Count a miss. `earlier` is the stage of the recording whose guards hold, if any do."""
         self._misses += 1
-        if self._misses <= MAX_FAILED_RECORDINGS or earlier is Stage.RECORDED_ONCE:
+        if self._misses <= MAX_FAILED_RECORDINGS or earlier in ON_COURSE:
             return True
         cause = f"{failed_guard} keeps changing" if failed_guard else self.cause
         self.fall_back(f"it does not settle: {cause}", "unstable")

@@ -4,7 +4,6 @@ import copy
 import gc
 import hashlib
 import sys
-import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from xpgrad.autodiff.reverse import ReverseBox
 from xpgrad.compiler.capture import Capture, CaptureBox, unrecorded
 from xpgrad.compiler.frontend.guards.arrays import is_own_leaf
 from xpgrad.compiler.frontend.guards.base import Guards
+from xpgrad.compiler.frontend.guards.hyperparameters import ERRSTATE
 from xpgrad.compiler.frontend.inputs import unbox_cell
 from xpgrad.compiler.frontend.python_source import Script, is_atom, tuple_of
 from xpgrad.core import dtypes
@@ -27,13 +27,14 @@ from xpgrad.core.devices import host
 from xpgrad.core.graph import Graph, ScalarInput, Var
 from xpgrad.core.op import Op
 from xpgrad.core.trees import tree_leaves
-from xpgrad.core.user_code import UNKNOWN_LINE, is_library, package_of, user_line
+from xpgrad.core.user_code import OUR_FOLDER, UNKNOWN_LINE, is_library, user_line
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.indexing import Cell, write
 from xpgrad.ops.pointwise import add, isfinite
 from xpgrad.ops.scatter import duplicate
 from xpgrad.ops.searching import DataShaped
 from xpgrad.tensors.generator import Generator
+from xpgrad.tensors.tape import run_backward
 from xpgrad.tensors.tensor import Tensor, wrap
 from xpgrad.tensors.views import View
 
@@ -81,6 +82,7 @@ class StepCapture(Capture):
         self._numbers: dict[Any, tuple[CaptureBox, ...]] = {}
         self._constants: dict[tuple[str, bytes], Var] = {}
         self._finite_sum: Value = None
+        self._errstate: object = None  # the last that was checked
         self._is_repeating = False
 
     def close(self) -> None:
@@ -127,8 +129,10 @@ class StepCapture(Capture):
         return super().process(op, args, params)
 
     def _record(self, op: Op | ExtraKernel, function: Any, /, *args: Value, **params: Any) -> Any:
-        if not {*np.geterr().values()} <= {"ignore", "warn"}:
-            self._fall_back_here("np.errstate asks NumPy to report floating-point errors")
+        if ERRSTATE.get() is not self._errstate:
+            self._errstate = ERRSTATE.get()
+            if not {*np.geterr().values()} <= {"ignore", "warn"}:
+                self._fall_back_here("np.errstate asks NumPy to report floating-point errors")
         try:
             out = super()._record(op, function, *args, **params)
         except (ValueError, IndexError, ArithmeticError) as error:  # other values may not raise
@@ -138,7 +142,7 @@ class StepCapture(Capture):
         sources = [x for x in args if self.owns(x)]
         sources = sources[:1] if op is write and self.owns(args[0]) else sources  # as `x[i] = y`
         if sources and not any(x.is_real for x in sources) and not _is_in_tensor_function():
-            for box in tree_leaves(out):
+            for box in (out,) if type(out) is CaptureBox else tree_leaves(out):
                 if self.owns(box):
                     box.is_real = False
         return out
@@ -264,17 +268,15 @@ class StepCapture(Capture):
 
 
 def _is_in_tensor_function() -> bool:
-    """Whether the user's code has called a function such as `xg.sin`, which returns tensors."""
-    entered = ""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if package_of(frame) != "xpgrad":
-            is_ours = entered.startswith(("xpgrad.tensors.functions.", "xpgrad.nn."))
-            return is_ours and not is_library(frame)
-        if frame.f_globals["__name__"] == "xpgrad.tensors.tape":  # gradients are tensors
+    """Whether the user's code has called `backward()`, or a function such as `xg.sin`."""
+    entered, frame = "", sys._getframe()
+    while frame.f_back and (code := frame.f_code).co_filename.startswith(OUR_FOLDER):
+        if code is run_backward.__code__:
             return True
-        if frame.f_code.co_name != "_call_ours":  # by which lifted code calls such a function
+        if code.co_name != "_call_ours":  # by which lifted code calls such a function
             entered = frame.f_globals["__name__"]
-    return False
+        frame = frame.f_back
+    return entered.startswith(("xpgrad.tensors.functions.", "xpgrad.nn.")) and not is_library(frame)
 
 
 @contextmanager

@@ -108,7 +108,8 @@ class Variant:
     replay: Callable[..., Any]
     program: Program
 
-    def __init__(self, guards: Guards) -> None:
+    def __init__(self, guards: Guards, is_known_pure: bool) -> None:
+        self._is_known_pure = is_known_pure  # then recording need not watch calls, which is slow
         self.guards, self.stage = guards.script, Stage.RECORDED_ONCE
         self.fallback_reason = ""  # why it cannot be replayed
         self.was_disturbed = False  # by another thread
@@ -116,7 +117,7 @@ class Variant:
 
     def probe(self, guards: Guards, function: Function, args: Args, kwargs: Kwargs) -> Any:
         """Make a plain call, and only watch whether it is pure."""
-        watcher = CallWatcher(guards)
+        watcher, self.stage = CallWatcher(guards), Stage.PROBED
         result = watcher.run(function, args, kwargs)
         self.fallback_reason = (
             watcher.impurity or guards.violation() or needs_arrays(result, guards)
@@ -127,7 +128,7 @@ class Variant:
         self, guards: Guards, function: Function, args: Args, kwargs: Kwargs, lift: bool
     ) -> Any:
         """Record a call, and return its result."""
-        capture, watcher = StepCapture(guards), CallWatcher(guards)
+        capture, watcher = StepCapture(guards), CallWatcher(guards, not self._is_known_pure)
         try:
             called = lifted(function) if lift and guards.arguments else function
             result = self._call(guards, capture, watcher, called, args, kwargs)

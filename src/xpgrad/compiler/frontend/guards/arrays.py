@@ -82,12 +82,13 @@ def visit_tensor(guards: Guards, x: Tensor, name: str, label: str) -> None:
         slot = guards.views[id(x)] = _slot(view.alias, label, f"{name}._borrow()")
         slot.cell, slot.cell_name, slot.view = cell, guards.cells[id(cell)].cell_name, view
     slot.guard(script)
-    if x.ndim:
+    is_internal = id(x) in guards.runtime.tensors and x._grad is None
+    if x.ndim and not is_internal:
         script.require(
             f"{name}._strides {'==' if x._strides else 'is'} {x._strides}",
             f"the memory order of {label}",
         )
-    else:
+    elif not x.ndim:
         script.require(f"{name}._is_mutable is {x._is_mutable}", label)
     extra = {key: value for key, value in vars(x).items() if key not in TENSOR_STATE}
     guards.tensors.append(TensorInput(x, name, slot, x._grad, extra))
@@ -98,7 +99,10 @@ def visit_tensor(guards: Guards, x: Tensor, name: str, label: str) -> None:
             guards.visit(hooks, f"{watch}.hooks", f"the hooks of {label}")
         else:
             script.require(f"not {watch}.hooks", f"the hooks of {label}")
-    guards.visit(x._grad, f"{name}._grad", f"{label}.grad")
+    if x._grad is not None and not guards.is_named("grad"):
+        guards.runtime.tensors.add(id(x._grad))
+    if not is_internal:
+        guards.visit(x._grad, f"{name}._grad", f"{label}.grad")
     _visit_user_attributes(guards, x, name, label, extra)
 
 

@@ -35,6 +35,8 @@ class RuntimeState:
     # For a parameter's optimizer state: its variable, its step count's variable, and the count.
     counts: dict[int, tuple[str, str, int]] = field(default_factory=dict)
     dicts: set[int] = field(default_factory=set)  # containers that only the optimizer may read
+    # Gradients and optimizer state that only xpgrad reads, whatever their `.grad` and strides.
+    tensors: set[int] = field(default_factory=set)
     changing: list[str] = field(default_factory=list)  # dicts to restore if a replay fails
 
 
