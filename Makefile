@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Each process has one core, on which OpenMP's and OpenBLAS's threads would only wait for each other.
 PYTEST_IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses logical --maxprocesses 4
-KERNEL_TESTS := -m pytest -q tests/adapters/test_kernels.py $(addprefix tests/compiler/cpu/test_generated.py::, \
+KERNEL_TESTS := -m pytest -q tests/adapters/test_kernels.py tests/adapters/test_decoding.py \
+	tests/quantization/test_products.py $(addprefix tests/compiler/cpu/test_generated.py::, \
 	test_layers_need_no_python test_reductions_over_every_choice_of_axes_in_several_parts \
 	test_an_epilogue_follows_winograd_through_groups_planes_and_its_fallback)
 

@@ -38,7 +38,7 @@ from xpgrad.tensors.functions.random import get_rng_state, initial_seed, manual_
 from xpgrad.tensors.tape import enable_grad, is_grad_enabled, no_grad
 
 if _typing.TYPE_CHECKING:
-    from xpgrad import amp, autograd, cuda, distributed, nn, optim, random, viz
+    from xpgrad import amp, autograd, cuda, distributed, nn, optim, quantization, random, viz
     from xpgrad.formats.checkpoint import load, save
     from xpgrad.viz.anomaly import detect_anomaly
     from xpgrad.viz.profiler import profile
@@ -50,7 +50,7 @@ newaxis = None
 
 _SUBMODULES = (
     "amp", "autograd", "cuda", "data", "distributed", "fft", "linalg", "nn", "onnx", "optim",
-    "random", "special", "viz",
+    "quantization", "random", "special", "viz",
 )  # fmt: skip
 _FUNCTIONS = {
     **dict.fromkeys(("bincount", "convolve", "diag", "median"), "xpgrad.dropin.numpy.extras"),

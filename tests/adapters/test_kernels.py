@@ -596,6 +596,10 @@ def test_these_tests_reach_every_c_kernel(monkeypatch):
     monkeypatch.setattr(native, "_library", Recorder())
     for case in CASES:
         run(case, case.draw()[1], np.ones)
+    images = np.ones((1, 1, 3), np.float32)  # tests/quantization checks these kernels' values
+    layers = xg.nn.Sequential(xg.nn.Conv1d(1, 1, 2), xg.nn.Linear(2, 2))
+    xg.quantization.quantize(layers, calibration=[images])(images)
+    xg.quantization.quantize(xg.nn.Embedding(2, 2))([0])
     test_sgd((5,), 0, False, 0.0)
     test_adam((5,), False, 0.0, 1.0)
     test_adaptive_updates((5,), 0.0)

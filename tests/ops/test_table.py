@@ -75,10 +75,9 @@ def test_every_op_has_a_row(other_device, monkeypatch):
             problem = Problem(case.function, case.reference, case.arrays(), other_device)
             xg.jvp(problem.gradients, problem.tensors(), problem.tangents())
     traced.add("channel_moments")  # a statistic: batch norm hands it a constant
-    # Special functions and collectives have tables of their own, in the folders of these names.
-    ops = {
-        name: op for name, op in OPS.items() if not name.startswith(("special.", "distributed."))
-    }
+    # Special functions, collectives and quantized layers have tests in folders of their own.
+    elsewhere = "special.", "distributed.", "quantized_", "dequantize"
+    ops = {name: op for name, op in OPS.items() if not name.startswith(elsewhere)}
     assert set(ops) - called - traced == set()
     assert {name for name, op in ops.items() if op.differentiable} - traced == set()
 

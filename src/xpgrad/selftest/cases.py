@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import xpgrad as xg
-from xpgrad import optim
+from xpgrad import nn, optim
 from xpgrad.core.adapters import KernelKey
 from xpgrad.core.boxes import Array
 from xpgrad.nn import functional as F
 from xpgrad.ops import recurrent
 from xpgrad.ops.pointwise import Pointwise
+from xpgrad.quantization import quantize
+from xpgrad.tensors.generator import Generator, drawing_from
 from xpgrad.tensors.tensor import Tensor, apply
 
 LARGE = (130, 264)  # some kernels leave smaller arrays to NumPy or CuPy
@@ -118,11 +120,36 @@ def _recurrent() -> Iterator[Case]:
         yield case._replace(arrays=tuple(x / 3 for x in case.arrays))
 
 
+def _quantized(layer: nn.Module, bits: int, x: Tensor, *samples: Tensor) -> Tensor:
+    calibration = [sample.to("cpu") for sample in samples] or None
+    return quantize(layer, bits, calibration=calibration).to(x.device, x.dtype)(x)
+
+
+def _embedded(table: nn.Module, rows: Tensor) -> Tensor:
+    return quantize(table).to(rows.device)(rows)
+
+
+def _quantized_layers() -> Iterator[Case]:
+    """The inputs are whole numbers that span a byte, so that rounding them loses nothing."""
+    rng = np.random.default_rng(0)
+    with drawing_from(Generator().manual_seed(0)), xg.use("cpu"):
+        table, linear, conv = nn.Embedding(20, 9), nn.Linear(64, 40), nn.Conv2d(3, 20, 3, padding=1)
+    x = rng.integers(-127, 128, (19, 64)).astype(float)
+    x[:, ::32] = 127
+    for bits in (4, 8, 16):
+        for rows in (3, 19):
+            yield _case(f"linear in {bits} bits", partial(_quantized, linear, bits), x[:rows])
+    yield _case("int8 embedding", partial(_embedded, table), np.arange(20), has_gradient=False)
+    images, ends = x.reshape(-1)[:600].reshape(2, 3, 10, 10), np.resize([-128, 127], (3, 2, 2))
+    yield _case("int8 conv2d", partial(_quantized, conv, 8), images, ends, has_gradient=False)
+
+
 def cases_for(kernels: Iterable[KernelKey]) -> Iterator[Case]:
     """All cases. An elementwise op gets one only if it is among `kernels`."""
     yield from _ufuncs(kernels)
     yield from _layers()
     yield from _recurrent()
+    yield from _quantized_layers()
     for name in OPTIMIZERS:
         yield _case(name, partial(_trained, name), LARGE, LARGE, has_gradient=False)
     yield _case("matmul", xg.matmul, (3, 70, 64), (3, 64, 80))

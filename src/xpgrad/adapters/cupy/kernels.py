@@ -11,6 +11,7 @@ from xpgrad.adapters.cupy import (
     pointwise,
     pooling,
     products,
+    quantized,
     random,
     recurrent,
     softmax,
@@ -18,6 +19,6 @@ from xpgrad.adapters.cupy import (
 
 MODULES = (
     attention, batch_norm, concat, conv, indexing, layer_norm, optimizer_steps, pointwise, pooling,
-    products, random, recurrent, softmax,
+    products, quantized, random, recurrent, softmax,
 )  # fmt: skip
 KERNELS = {key: kernel for module in MODULES for key, kernel in module.KERNELS.items()}

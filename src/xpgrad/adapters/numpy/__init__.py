@@ -45,6 +45,7 @@ def load() -> Adapter:
         numpy_kernels,
         pooling,
         products,
+        quantized,
         recurrent,
         relu_family,
         softmax,
@@ -53,7 +54,7 @@ def load() -> Adapter:
     adapter = NumpyAdapter()
     for module in (numpy_kernels, elementwise, conv, products, recurrent, softmax, flat_kernels):
         adapter.kernels |= module.KERNELS
-    for module in (batch_norm, relu_family, pooling):
+    for module in (batch_norm, relu_family, pooling, quantized):
         adapter.kernels |= module.KERNELS
     adapter.kernels["special"] = kernel_from("scipy.special")
     return adapter

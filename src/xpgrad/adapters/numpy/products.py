@@ -17,6 +17,7 @@ from xpgrad.ops.composite import Needs
 
 FEW = 4  # up to this many rows or columns, BLAS beats packing the operands
 SMALL_PRODUCT = 1 << 18
+SMALL_WEIGHT = 1 << 16  # for one row and fewer weights, NumPy's cheaper call outweighs threads
 
 
 def _product(a: ndarray, b: ndarray, bias: ndarray = ABSENT) -> ndarray:
@@ -50,7 +51,7 @@ def _stacked(x: ndarray, stack: tuple[int, ...]) -> ndarray:
 def affine(x: ndarray, weight: ndarray, bias: OptArray) -> ndarray:
     if not accepts(x, weight, bias):
         return NotImplemented
-    if x.size == x.shape[-1]:
+    if weight.size < SMALL_WEIGHT and x.size == x.shape[-1]:
         return x @ weight.T if bias is None else x @ weight.T + bias
     return _product(x, weight.T, ABSENT if bias is None else dense(bias))
 

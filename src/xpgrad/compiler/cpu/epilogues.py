@@ -7,7 +7,8 @@ from dataclasses import replace
 from xpgrad.compiler.cpu.calls import CCall, Nest
 from xpgrad.compiler.cpu.views import StridedView
 
-PRODUCTS = ("contract", "winograd")  # the kernels that call `finish_part`
+# The kernels that call `finish_part`.
+PRODUCTS = ("contract", "winograd", "quantized_linear", "quantized_convolution")
 REACH = 12  # a product may be moved past this many calls to reach its loop
 SMALL = 1 << 14  # smaller results stay in the cache anyway
 

@@ -14,6 +14,7 @@ from xpgrad.core.dtypes import float32
 from xpgrad.core.graph import Instruction, Var
 from xpgrad.ops.composite import Composite
 from xpgrad.ops.linear import matrix_product
+from xpgrad.ops.quantized import dequantize
 from xpgrad.ops.threefry import random_bits
 
 
@@ -42,7 +43,7 @@ class KernelLowering:
                 call.only_reads = frozenset(x.buffer for x in views)
         elif len(calls) == 1 and args[0].is_whole and args[1].buffer is not args[0].buffer:
             calls[0].reuses = [(results[0].buffer, args[0].buffer)]
-        if "convolution" in instr.name:
+        if instr.name.startswith(("convolution", "transposed_convolution")):
             place = 2 if instr.name.endswith("backward") else 1
             calls = self._packed_once(calls, instr.args[place], args[place])
         return copies + calls, results
@@ -72,4 +73,4 @@ def _may_be_in_c(instr: Instruction) -> bool:
         return False
     is_fused = isinstance(instr.op, Composite | ExtraKernel)
     has_kernel = is_fused or instr.op in (*UPDATES, matrix_product)
-    return instr.op is random_bits or (has_kernel and instr.reads[0].dtype == float32)
+    return instr.op in (random_bits, dequantize) or (has_kernel and instr.reads[0].dtype == float32)

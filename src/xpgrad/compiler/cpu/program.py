@@ -12,6 +12,7 @@ import numpy as np
 from xpgrad.adapters.numpy import buffer_pool
 from xpgrad.adapters.numpy.build import BuildError
 from xpgrad.adapters.numpy.native import library
+from xpgrad.adapters.numpy.products import SMALL_WEIGHT
 from xpgrad.compiler.cpu.buffer_assignment import Placement
 from xpgrad.compiler.cpu.call_table import PYTHON_FLOAT, PYTHON_INT, READ, WRITTEN, CallTable
 from xpgrad.compiler.cpu.calls import CCall
@@ -118,7 +119,7 @@ def _is_better_expanded(instr: Instruction) -> bool:
     if x.dtype == float64:
         return instr.name not in ("batch_norm", "channel_moments")  # no wider dtype to sum in
     return instr.name.startswith(ALWAYS_EXPANDED) or (
-        instr.name == "affine" and x.size == x.shape[-1]
+        instr.name == "affine" and instr.args[1].size < SMALL_WEIGHT and x.size == x.shape[-1]
     )
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from xpgrad.core.boxes import ArrayLike, Value
+from xpgrad.core.boxes import ArrayLike, Shape, Value
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import Sizes
 from xpgrad.nn.functional.operands import as_float, cast_checked, cast_like, narrowed, widened
@@ -27,16 +27,18 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _images(x: Value, w: Value, dims: int, groups: int, name: str, is_transposed: bool) -> Value:
-    """Check the input against the weight, and give it a batch axis if it has none."""
+def check_images(
+    x: Value, shape: Shape, dims: int, groups: int, name: str, is_transposed: bool = False
+) -> Value:
+    """Check the input against the weight's shape, and give it a batch axis if it has none."""
     images = as_batch(x, dims, name)
-    if w.ndim != dims + 2 or groups < 1 or w.shape[0] % groups:
-        raise ShapeError(f"{name} cannot use a weight of shape {w.shape} with groups={groups}.")
-    channels = w.shape[0] if is_transposed else w.shape[1] * groups
+    if len(shape) != dims + 2 or groups < 1 or shape[0] % groups:
+        raise ShapeError(f"{name} cannot use a weight of shape {shape} with groups={groups}.")
+    channels = shape[0] if is_transposed else shape[1] * groups
     if images.shape[1] != channels:
         hint = f" Move the channels with xg.moveaxis(x, -1, {-1 - dims})."
         raise ShapeError(
-            f"{name} with a weight of shape {tuple(w.shape)} needs {channels} channels before "
+            f"{name} with a weight of shape {tuple(shape)} needs {channels} channels before "
             f"{SIDES[dims]}, but got shape {tuple(x.shape)}.{hint * (x.shape[-1] == channels)}"
         )
     return images
@@ -57,7 +59,7 @@ def conv(
     """Slide filters of shape (outputs, inputs / groups, *kernel_size) over the input."""
     name, w = f"conv{dims}d", as_float(weight, allow_complex=True)
     x = cast_like(input, w)
-    images = _images(x, w, dims, groups, name, False)
+    images = check_images(x, w.shape, dims, groups, name)
     window = make_window(dims, w.shape[2:], stride, padding, dilation)
     check_fit(images.shape[2:], window, name)
     if padding_mode != "zeros":
@@ -84,7 +86,7 @@ def conv_transpose(
     """
     name, w = f"conv_transpose{dims}d", as_float(weight, allow_complex=True)
     x = cast_like(input, w)
-    images = _images(x, w, dims, groups, name, True)
+    images = check_images(x, w.shape, dims, groups, name, True)
     window = make_window(dims, w.shape[2:], stride, per_axis(padding, dims, "padding", 0), dilation)
     extra = per_axis(output_padding, dims, "output_padding", 0)
     if any(

@@ -36,11 +36,11 @@ def linear(input: ArrayLike, weight: ArrayLike, bias: ArrayLike = None) -> Tenso
     if w.ndim != 2:
         raise ShapeError(f"linear needs a weight of shape (outputs, inputs), not {w.shape}.")
     if x.shape[-1:] != w.shape[1:]:
-        raise _wrong_features(tuple(x.shape), *w.shape)
+        raise wrong_features(tuple(x.shape), *w.shape)
     return wrap(dense.affine(x, w, cast_checked(bias, w, (w.shape[0],), "The bias of linear")))
 
 
-def _wrong_features(shape: Shape, outputs: int, inputs: int) -> ShapeError:
+def wrong_features(shape: Shape, outputs: int, inputs: int) -> ShapeError:
     message = (
         f"Linear({inputs}, {outputs}) needs {inputs} features in the last dimension, "
         f"but got shape {shape}."
@@ -135,28 +135,47 @@ def scaled_dot_product_attention(
     check_probability(dropout_p)
     q = as_float(query)
     k, v = cast_like(key, q), cast_like(value, q)
-    if enable_gqa:
-        k, v = _share_heads(k, q), _share_heads(v, q)
-    scores = _scores_shape(tuple(q.shape), tuple(k.shape), tuple(v.shape))
+    shapes = [_shared_shape(x, q) if enable_gqa else tuple(x.shape) for x in (k, v)]
+    scores = _scores_shape(tuple(q.shape), *shapes)
     mask = None if attn_mask is None else _mask(on_device(attn_mask, q), q, scores)
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
-    causal = bool(is_causal)
+    operands = [q, k, v, mask]
+    if enable_gqa and not q.shape[-3] == k.shape[-3] == v.shape[-3]:
+        groups = math.lcm(k.shape[-3], v.shape[-3])
+        operands = [_in_groups(x, groups) for x in operands]
+    out = _attend(operands, math.prod(scores), dropout_p, scale, bool(is_causal))
+    return wrap(reshape(out, (*scores[:-1], v.shape[-1])) if out.ndim > len(scores) else out)
+
+
+def _attend(
+    operands: list[Value], scores: int, dropout_p: float, scale: float, causal: bool
+) -> Value:
+    q, k, v, mask = operands
     if not dropout_p:
-        return wrap(dense.attention(q, k, v, mask, scale=scale, causal=causal))
-    if dropout_p < 1 and (place := reserved_words(math.prod(scores))):
+        return dense.attention(q, k, v, mask, scale=scale, causal=causal)
+    if dropout_p < 1 and (place := reserved_words(scores)):
         dropout = dense.DropoutOp(float(dropout_p), *place)
-        return wrap(
-            dense.dropped_attention(q, k, v, mask, scale=scale, causal=causal, dropout=dropout)
-        )
+        return dense.dropped_attention(q, k, v, mask, scale=scale, causal=causal, dropout=dropout)
     (q, half), (k, _), (v, _) = map(widened, (q, k, v))
     out = matmul(drop(dense.attention_weights(q, k, mask, scale, causal), dropout_p), v)
-    return wrap(out if half is None else cast(out, half))
+    return out if half is None else cast(out, half)
 
 
-def _share_heads(x: Value, q: Value) -> Value:
+def _shared_shape(x: Value, q: Value) -> Shape:
+    """The shape of keys or values, as if each of the query's heads had its own."""
     if min(x.ndim, q.ndim) < 3 or q.shape[-3] % x.shape[-3]:
         raise ShapeError(f"The heads of shape {x.shape} do not divide the query's, in {q.shape}.")
-    return wrap(x).repeat(q.shape[-3] // x.shape[-3], -3)._share()
+    return (*x.shape[:-3], q.shape[-3], *x.shape[-2:])
+
+
+def _in_groups(x: Value, groups: int) -> Value:
+    """Split the heads into (groups, heads of a group), so that keys and values just broadcast."""
+    if x is None or x.ndim < 3:
+        return x
+    if 1 < x.shape[-3] < groups:  # keys and values have different numbers of heads
+        x = wrap(x).repeat(groups // x.shape[-3], -3)._share()
+    outer = min(groups, x.shape[-3])
+    return reshape(x, (*x.shape[:-3], outer, x.shape[-3] // outer, *x.shape[-2:]))
 
 
 def _scores_shape(q: Shape, k: Shape, v: Shape) -> Shape:

@@ -135,6 +135,52 @@ static int forward_blocks(const void *job, idx start, idx stop) {
     return 0;
 }
 
+/* A single query, as in decoding, would fill only one lane. So here the lanes hold keys. */
+static int forward_queries(const void *job, idx start, idx stop) {
+    const Job *j = job;
+    float *scores = scratch(SCORES, sizeof(float) * j->keys);
+    if (!scores) return 1;
+    for (idx task = start; task < stop; task++) {
+        const idx head = task / j->queries, query = task % j->queries;
+        const idx keys = j->causal ? min(j->keys, query + 1) : j->keys;
+        const Matrix k = rows_from(&j->k, head, 0), v = rows_from(&j->v, head, 0);
+        const float *q = rows_from(&j->q, head, query).data;
+        EACH_VECTOR(keys)
+            PUT(scores, j->scale * dot_rows(q, k.data + at * k.rows.step[0], k.rows.step[0],
+                                            min(left, LANES), k.columns.length));
+        if (j->has_mask) {
+            const Matrix mask = rows_from(&j->mask, head, query);
+            for (idx key = 0; key < keys; key++) {
+                const float entry = mask.data[key * mask.columns.step[0]];
+                scores[key] = !j->mask_keeps ? scores[key] + entry : entry ? scores[key] : -INF;
+            }
+        }
+        const float peak = row_max(scores, keys);
+        const float sum = row_exp(scores, scores, peak == -INF ? 0 : peak, keys);
+        EACH_VECTOR(keys) PUT(scores, AT(scores) * (sum == 0 ? 0 : 1 / sum));
+        /* The result is one row of a matrix product, whose right operand needs no packing. */
+        float *out = rows_from(&j->out, head, query).data;
+        for (idx column = 0; column < v.columns.length; column += 4 * LANES) {
+            vec totals[4] = {0};
+            idx counts[4];
+            UNROLL for (int i = 0; i < 4; i++)
+                counts[i] = max(v.columns.length - column - i * LANES, 0);
+            for (idx first = 0; first < keys; first += FLUSH_KEYS) {
+                vec recent[4] = {0};
+                for (idx key = first; key < min(first + FLUSH_KEYS, keys); key++) {
+                    const float *row = v.data + key * v.rows.step[0] + column;
+                    UNROLL for (int i = 0; i < 4; i++)
+                        recent[i] += scores[key] * load_some(row + i * LANES, counts[i], 0);
+                }
+                UNROLL for (int i = 0; i < 4; i++) totals[i] += recent[i];
+            }
+            UNROLL for (int i = 0; i < 4; i++)
+                store_some(out + column + i * LANES, counts[i], totals[i]);
+        }
+    }
+    return 0;
+}
+
 /* With weights P: dV = P^T G, dP = G V^T, dS = scale P (dP - sum(P dP)), dQ = dS K, dK = dS^T Q. */
 static int backward_block(const Job *j, const Block *b, int accumulate) {
     const Matrix q = rows_from(&j->q, b->head, b->first), g = rows_from(&j->g, b->head, b->first);
@@ -200,6 +246,10 @@ KERNEL attention(const Array *out, const Array *q, const Array *k, const Array *
                  const Array *mask, int mask_keeps, double scale, int causal) {
     Job j = job_for(q, k, v, mask, mask_keeps, scale, causal);
     j.out = stack_of(out);
+    if (j.queries <= FEW_ROWS && is_dense(&j.q.first.columns) && is_dense(&j.k.first.columns) &&
+        is_dense(&j.v.first.columns))
+        return parallel(forward_queries, &j, j.q.heads.length * j.queries,
+                        2 * j.keys * (j.q.first.columns.length + j.v.first.columns.length));
     return parallel(forward_blocks, &j, j.q.heads.length * j.blocks, block_cost(&j));
 }
 

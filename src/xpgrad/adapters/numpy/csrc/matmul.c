@@ -63,6 +63,28 @@ __attribute__((noinline)) void multiply_panel(const Tile *tile) {
     }
 }
 
+vec dot_rows(const float *x, const float *matrix, idx step, idx count, idx length) {
+    vec sums[LANES];
+    UNROLL for (int first = 0; first < LANES; first += 4) {
+        const float *rows[4];
+        UNROLL for (int i = 0; i < 4; i++)
+            rows[i] = matrix + min(first + i, count - 1) * step, sums[first + i] = splat(0);
+        EACH_VECTOR(length) {
+            const vec factors = AT(x);
+            UNROLL for (int i = 0; i < 4; i++) {
+                __builtin_prefetch(rows[i] + at + 4 * step); /* for the next four rows */
+                sums[first + i] += factors * AT(rows[i]);
+            }
+        }
+    }
+    /* Each round halves the number of vectors, by adding up the two halves of each. */
+    UNROLL for (int half = LANES / 2; half; half /= 2)
+        UNROLL for (int i = 0; i < half; i++)
+            sums[i] = SHUFFLE(sums[i], sums[i + half], FIRST_HALVES) +
+                      SHUFFLE(sums[i], sums[i + half], SECOND_HALVES);
+    return sums[0];
+}
+
 /* Pack b[depth, columns] into panels of `depth` short rows, zero-padded to whole vectors. */
 static void pack_right(float *packed, const Matrix *b, idx first_row, idx depth, idx first_column,
                        idx columns) {

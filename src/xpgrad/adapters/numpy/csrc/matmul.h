@@ -13,6 +13,7 @@
 #define PANEL (WIDEST * LANES)
 #define TALLEST 8
 
+#define FEW_ROWS 3 /* up to here, dot products beat tiles */
 #define DEPTH_BLOCK 384
 #define COLUMN_BLOCK 256
 #define ROW_BLOCK 48
@@ -37,6 +38,9 @@ INLINE Matrix transposed(Matrix m) { return (Matrix){m.data, m.columns, m.rows};
  * thread's previous call had the same label, the packed copy of b is reused. */
 int multiply(const Matrix *c, const Matrix *a, const Matrix *b, const float *bias, int accumulate,
              Span rows, Span columns, Span depth, idx label);
+
+/* Lane i is the dot product of x and row i of a matrix, for `count` rows that are `step` apart. */
+vec dot_rows(const float *x, const float *matrix, idx step, idx count, idx length);
 
 /* On the pool, c = a b + bias. */
 int multiply_on_pool(Matrix c, Matrix a, Matrix b, const float *bias);

@@ -6,6 +6,7 @@
 #define TASK_ROWS 768
 #define KEPT_ROWS 96 /* rows per task, where tasks can reuse a packed b */
 #define TASKS_PER_THREAD 4
+#define LONGEST_DOT (1 << 16) /* longer sums are split, for accuracy and for the threads */
 
 /* Products c = a b, split into tasks by batch, depth (the summed axis), row and column. */
 typedef struct {
@@ -68,11 +69,32 @@ static int add_partials(const void *job, idx start, idx stop) {
     return 0;
 }
 
+/* With so few rows, packing b would cost more than the product. If b's columns are dense, as a
+ * linear layer's are, each result is a dot product, and b streams from memory once. */
+static int dot_columns(const void *job, idx start, idx stop) {
+    const Product *p = job;
+    const idx rows = p->c.rows.length, columns = p->c.columns.length, depth = p->a.columns.length;
+    const Span own = {start * LANES, min(stop * LANES, columns)};
+    for (idx column = own.start; column < own.stop; column += LANES)
+        for (idx row = 0; row < rows; row++) {
+            const idx count = min(LANES, columns - column), step = p->b.columns.step[0];
+            const vec sums = dot_rows(p->a.data + offset_at(&p->a.rows, row),
+                                      p->b.data + column * step, step, count, depth);
+            store_some(p->c.data + offset_at(&p->c.rows, row) + column, count,
+                       p->bias ? sums + load_some(p->bias + column, count, 0) : sums);
+        }
+    finish_part(p->epilogue, (Span){0, rows}, own);
+    return 0;
+}
+
 static int split_and_run(Product p) {
     p.depth_parts = 1;
     const idx members = p.c_stack.length, rows = p.c.rows.length, columns = p.c.columns.length;
     const idx depth = p.a.columns.length, size = members * rows * columns;
     if (!size) return 0;
+    if (members == 1 && rows <= FEW_ROWS && depth <= LONGEST_DOT && is_dense(&p.a.columns) &&
+        is_dense(&p.b.rows) && p.b.columns.ndim == 1)
+        return parallel(dot_columns, &p, ceil_div(columns, LANES), 2 * LANES * depth);
 
     /* Splitting the depth changes the rounding, so it must not depend on the thread count. */
     while (p.depth_parts * members < 16 && p.depth_parts * size <= 1 << 20 &&

@@ -24,6 +24,7 @@
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 INLINE vec splat(float x) { return x - (vec){0}; } /* unlike adding 0, this keeps -0.0 */
@@ -118,7 +119,6 @@ INLINE vec exp_parts(vec x, vec *scale) {
     x = pick(underflows, splat(0), x);
     vec shifted = x * 1.44269504f + rounder, n = shifted - rounder;
     vec r = x - n * 0.693359375f + n * 2.12194440e-4f; /* log 2 in two pieces */
-    typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
     *scale = (vec)((ivec)(((uvec)shifted + 127) << 23) & ~underflows);
     vec series = r * (1.f / 5040) + 1.f / 720;
     series = ((series * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6;
