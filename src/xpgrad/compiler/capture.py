@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from xpgrad.compiler.shape_rules import result_shapes
 from xpgrad.core.adapters import ExtraKernel
-from xpgrad.core.boxes import CAPTURE_LEVEL, Box, Trace, Value, is_number
+from xpgrad.core.boxes import CAPTURE_LEVEL, Box, Shape, Trace, Value, is_number
 from xpgrad.core.capture_api import capturing
 from xpgrad.core.errors import CaptureError
 from xpgrad.core.graph import Graph, Instruction, Var
 from xpgrad.core.op import Op
 from xpgrad.core.sticky_errors import sticky
+from xpgrad.core.symbols import Scope, computed, hint, map_symbols, pin, symbols_in
 from xpgrad.core.trees import tree_map
 from xpgrad.core.user_code import user_line
 from xpgrad.ops.creation import transfer
@@ -84,6 +86,11 @@ class CaptureBox(Box):
     def __init__(self, value: Value, trace: Trace, var: Var) -> None:
         self.value, self.trace, self.var, self.is_real = value, trace, var, True
 
+    @property
+    def shape(self) -> Shape:
+        """Symbolic lengths, as long as the capture records."""
+        return tuple(self.value.shape) if self.trace.finished else self.var.shape
+
 
 class Capture(Trace):
     """The trace that appends each op to `graph`."""
@@ -94,6 +101,7 @@ class Capture(Trace):
         super().__init__()
         self.name, self.level, self.expands = name, CAPTURE_LEVEL, expands
         self.graph = Graph()
+        self.scope: Scope | None = None  # if numbers and lengths may be symbols
         self.known: dict[int, tuple[Var, Value]] = {}  # raw arrays by id, kept alive here
 
     def close(self) -> None:
@@ -126,15 +134,22 @@ class Capture(Trace):
     ) -> Any:
         if any(isinstance(x, Box) and x.trace is not self for x in args):  # of an earlier capture
             args = tuple([x.value if isinstance(x, Box) and x.trace.finished else x for x in args])
-        out = unrecorded(function, *map(self._unboxed, args), **params)
+        values, settings = [*map(self._unboxed, args)], params
+        if symbols := self.scope and symbols_in((args, params)):
+            values, settings = map_symbols(hint, (values, params))
+        out = unrecorded(function, *values, **settings)
+        if symbols and is_number(out):
+            return unrecorded(computed, partial(function, **map_symbols(pin, params)), *args)
         if out is NotImplemented or is_number(out):
             return out
         variables = tree_map(Var.like, out)
         operands = tuple(map(self.operand, args))
+        if self.scope is not None:
+            _infer_shapes(Instruction(op, operands, params, variables))
         self.graph.steps.append(
             Instruction(op, operands, params, variables, str(user_line() or ""))
         )
-        if op is random_bits or any(map(self.owns, args)):
+        if op is random_bits or symbols or any(map(self.owns, args)):
             return tree_map(self.box, out, variables)
         tree_map(lambda x, var: self.known.update({id(x): (var, x)}), out, variables)
         return out
@@ -191,6 +206,21 @@ class Capture(Trace):
     def lets_read(self) -> bool:
         """Whether this thread may read the value in one of the boxes."""
         return False
+
+
+def _infer_shapes(step: Instruction) -> None:
+    """Give the results symbolic shapes. Where no rule can, fix the operands' lengths instead."""
+    symbols = symbols_in([step.args, step.params, [x.shape for x in step.reads]])
+    if not symbols:
+        return
+    shapes = result_shapes(step.op, step.args, step.params, step.out)
+    if map_symbols(hint, shapes) != [x.shape for x in step.results]:
+        for symbol in symbols:
+            pin(symbol)
+        return
+    for x, shape in zip(step.results, shapes, strict=True):
+        # Lengths 0 and 1 change what broadcasts and what is empty, so they are never symbols.
+        x.shape = tuple([n if n > 1 else 1 if n == 1 else 0 for n in shape])
 
 
 class _RecordingKernels(Mapping[Op | ExtraKernel, Callable[..., Any]]):

@@ -68,7 +68,7 @@ def _can_take(x: Var | float, dtype: DType) -> bool:
     """A run-time scalar arrives as a float64, and an integer constant has to fit its dtype."""
     if isinstance(x, ScalarInput):
         return x.dtype == float64 and is_floating(dtype)
-    return not isinstance(x, int) or dtype.kind not in "iu" or dtypes.holds(dtype, x)
+    return type(x) is not int or dtype.kind not in "iu" or dtypes.holds(dtype, x)
 
 
 def operand_dtypes(step: Instruction) -> tuple[DType, ...] | None:
@@ -89,7 +89,7 @@ def _type_name(x: Var | float) -> str:
     """A cache key. A dtype would not do, since float64 equals Python's `float`."""
     if isinstance(x, ScalarInput):
         return "Python float"
-    return x.dtype.name if isinstance(x, Var) else f"Python {type(x).__name__}"
+    return x.dtype.name if isinstance(x, Var) else f"Python {x.__class__.__name__}"
 
 
 @cache

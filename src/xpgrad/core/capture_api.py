@@ -74,6 +74,17 @@ def repeated_on_replay(method: Method) -> Method:
     return cast(Method, call)
 
 
+def cached_unless_capturing(function: Method) -> Method:
+    """An LRU cache for a function of shapes. A capture bypasses it, as a symbol can be no key."""
+    cached = functools.lru_cache(maxsize=1024)(function)
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        return (function if capturing.get() else cached)(*args)
+
+    return cast(Method, call)
+
+
 def fall_back(reason: str) -> None:
     """Keep the function that is being recorded eager. `reason` reads like "it shuffles data"."""
     if (capture := capturing.get()) is not None:

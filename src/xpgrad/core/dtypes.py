@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from xpgrad.core.symbols import SymFloat, SymInt, hint, register_scalars
+
 DType: TypeAlias = np.dtype[Any]
 DTypeLike: TypeAlias = Any  # whatever `as_dtype` accepts
 
@@ -18,7 +20,8 @@ ALL = (
     bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64,
     float16, float32, float64, complex64, complex128,
 )  # fmt: skip
-PYTHON_NUMBERS = frozenset((bool, int, float, complex))
+PYTHON_NUMBERS = frozenset((bool, int, float, complex, SymInt, SymFloat))
+register_scalars((np.int32, np.int64, np.float32, np.float64), np.array)
 
 _public: dict[Any, DType] = {}
 
@@ -89,13 +92,13 @@ def holds(dtype: DType, number: int) -> bool:
 
 def promote(*values: Any) -> DType:
     """The common dtype, by NumPy's rules. Python numbers take the precision of the arrays."""
-    return np.result_type(*(v if type(v) in PYTHON_NUMBERS else dtype_of(v) for v in values))
+    return np.result_type(*(hint(v) if type(v) in PYTHON_NUMBERS else dtype_of(v) for v in values))
 
 
 def loop_dtypes(function: str, values: Sequence[Any]) -> tuple[DType, ...]:
     """The dtypes in which NumPy's `function` would take these operands, then its result's."""
     operands = (
-        bool_ if type(v) is bool else type(v) if type(v) in PYTHON_NUMBERS else dtype_of(v)
+        bool_ if type(v) is bool else v.__class__ if type(v) in PYTHON_NUMBERS else dtype_of(v)
         for v in values
     )
     return tuple(getattr(np, function).resolve_dtypes((*operands, None)))

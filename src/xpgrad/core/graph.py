@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from xpgrad.core.adapters import Device, ExtraKernel, device_of
 from xpgrad.core.boxes import Shape, Value
 from xpgrad.core.dtypes import DType, dtype_of
 from xpgrad.core.op import Op
+from xpgrad.core.symbols import evaluated, names_in, symbols_in
 from xpgrad.core.trees import Tree, tree_leaves, tree_map
 
 
@@ -73,6 +74,16 @@ class Instruction:
     def results(self) -> list[Var]:
         return [self.out] if isinstance(self.out, Var) else tree_leaves(self.out)
 
+    def at(self, numbers: Mapping[str, Any]) -> Instruction:
+        """The instruction with its arguments and parameters evaluated for these symbols' values."""
+        args, params = evaluated((self.args, self.params), numbers)
+        return Instruction(self.op, args, params, self.out, self.origin)
+
+    @property
+    def has_symbols(self) -> bool:
+        """Whether an argument or a parameter holds a symbol. The variables' shapes do not count."""
+        return bool(symbols_in((self.args, self.params)))
+
     def run(self, values: dict[Var, Value]) -> None:
         """Read the arguments from `values`, and store the results there."""
         op = self.op
@@ -92,13 +103,37 @@ class Graph:
     constants: dict[Var, Value] = field(default_factory=dict)
     steps: list[Instruction] = field(default_factory=list)
     outputs: Any = None
+    # The names in the graph's symbols. A call passes their values after the inputs.
+    symbols: Sequence[str] = ()
+    least: Mapping[str, int] = field(default_factory=dict)  # lower bounds for some of those
+
+    def with_symbols(self) -> Graph:
+        """The graph, with `symbols` listing the names that it uses."""
+        settings = [(step.args, step.params) for step in self.steps]
+        names = names_in([settings, [x.shape for x in self.variables()]])
+        return replace(self, symbols=sorted(names))
+
+    def at(self, numbers: Mapping[str, Any]) -> Graph:
+        """The graph with all symbols evaluated, given a value for each name."""
+        new = {x: replace(x, shape=evaluated(x.shape, numbers)) for x in self.variables()}
+        steps = [step.at(numbers) for step in self.steps]
+        for step in steps:
+            step.args = tuple([new[x] if isinstance(x, Var) else x for x in step.args])
+            step.out = tree_map(new.__getitem__, step.out)
+        constants = {new[x]: value for x, value in self.constants.items()}
+        outputs = tree_map(new.__getitem__, self.outputs)
+        return Graph([new[x] for x in self.inputs], constants, steps, outputs)
 
     def variables(self) -> list[Var]:
         return [*self.inputs, *self.constants, *(x for step in self.steps for x in step.results)]
 
     def check(self, inputs: Sequence[Value]) -> None:
         """Raise unless these values have the shapes and dtypes of the inputs."""
-        if len(inputs) != len(self.inputs) or not all(map(_fits, inputs, self.inputs)):
+        expected, count = self.inputs, len(self.inputs)
+        if self.symbols:
+            inputs, numbers = inputs[:count], dict(zip(self.symbols, inputs[count:], strict=True))
+            expected = [replace(x, shape=evaluated(x.shape, numbers)) for x in expected]
+        if len(inputs) != count or not all(map(_fits, inputs, expected)):
             given = ("number" if type(x) in (int, float) else repr(Var.like(x)) for x in inputs)
             wanted = ("number" if isinstance(x, ScalarInput) else repr(x) for x in self.inputs)
             raise ValueError(f"The graph takes [{', '.join(wanted)}], not [{', '.join(given)}].")
@@ -114,12 +149,14 @@ class Graph:
         for x, last in {x: s for s in self.steps for x in (*s.results, *s.reads)}.items():
             if x not in kept:
                 dying[last].append(x)
+        symbolic = {step for step in self.steps if self.symbols and step.has_symbols}
 
         def run(*inputs: Value) -> Any:
             self.check(inputs)
-            values = self.constants | dict(zip(self.inputs, inputs, strict=True))
+            values = self.constants | dict(zip(self.inputs, inputs, strict=False))
+            numbers = dict(zip(self.symbols, inputs[len(self.inputs) :], strict=True))
             for step, variables in dying.items():
-                step.run(values)
+                (step.at(numbers) if step in symbolic else step).run(values)
                 for x in variables:
                     del values[x]
             return tree_map(values.__getitem__, self.outputs)

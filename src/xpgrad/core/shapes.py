@@ -7,6 +7,7 @@ from typing import Any
 
 from xpgrad.core.boxes import Shape, ShapeLike
 from xpgrad.core.errors import AxisError, ShapeError
+from xpgrad.core.symbols import as_index
 
 Sizes = int | Sequence[int]  # a layer's setting: one number for all axes, or one for each
 
@@ -14,16 +15,24 @@ Sizes = int | Sequence[int]  # a layer's setting: one number for all axes, or on
 def as_shape(shape: ShapeLike) -> Shape:
     """A tuple of ints from one integer or a sequence of them."""
     if isinstance(shape, Iterable) and getattr(shape, "ndim", 1) != 0:
-        return tuple(map(operator.index, shape))
-    return (operator.index(shape),)
+        return tuple([n if type(n) is int else as_index(n) for n in shape])
+    return (as_index(shape),)
 
 
 def new_shape(shape: ShapeLike) -> Shape:
     """`as_shape` for a new array, so that negative lengths are errors."""
     shape = as_shape(shape)
-    if min(shape, default=0) < 0:
+    if has_negative(shape):
         raise ShapeError(f"The shape {shape} has a negative length.")
     return shape
+
+
+def has_negative(shape: Shape) -> bool:
+    """Unlike `min(shape) < 0`, this compares no two lengths, which would guard their order."""
+    for length in shape:  # noqa: SIM110  (a loop is faster than `any`)
+        if length < 0:
+            return True
+    return False
 
 
 def as_axis(axis: Any, ndim: int) -> int:
@@ -66,6 +75,6 @@ def fill_in(shape: Shape, before: Shape) -> Shape:
     size, filled = math.prod(before), shape
     if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0:
         filled = tuple([size // known if length == -1 else length for length in shape])
-    if math.prod(filled) != size or (filled and min(filled) < 0):
+    if math.prod(filled) != size or has_negative(filled):
         raise ShapeError(f"Cannot reshape {tuple(before)}, which has {size} elements, to {shape}.")
     return filled

@@ -44,8 +44,8 @@ def _taps(window: Window, positions: Shape) -> Iterator[Path]:
     """For each tap of the window, the strided slice of the padded images that the tap reads."""
     for tap in itertools.product(*map(range, window.size)):
         axes = zip(tap, window.dilation, window.stride, positions, strict=True)
-        spans = (range(i * gap, i * gap + count * step, step) for i, gap, step, count in axes)
-        yield (Slice((slice(None), slice(None), *map(within_bounds, spans), ...)),)
+        spans = (within_bounds(i * gap, count, step) for i, gap, step, count in axes)
+        yield (Slice((slice(None), slice(None), *spans, ...)),)
 
 
 def unfold(x: Value, window: Window, fill: float) -> Value:

@@ -9,6 +9,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.adapters import device_of
 from xpgrad.core.boxes import Shape, Value
 from xpgrad.core.errors import ShapeError
+from xpgrad.core.symbols import hint, map_symbols
 from xpgrad.ops.creation import count_up
 from xpgrad.ops.indexing import permute_dims, read, reshape
 from xpgrad.ops.linear import matmul, total
@@ -32,7 +33,8 @@ class Term(NamedTuple):
 
 def einsum(subscripts: str, operands: Sequence[Value], optimize: object) -> Value:
     shapes = tuple(tuple(x.shape) for x in operands)
-    inputs, output, order = _plan(subscripts, shapes, optimize)
+    # Any order of the products is right at all lengths, and the ops check the shapes again.
+    inputs, output, order = _plan(subscripts, map_symbols(hint, shapes), optimize)
     dtype = dtypes.promote(*operands)
     terms = [_diagonals(Term(cast(x, dtype), s)) for x, s in zip(operands, inputs, strict=True)]
     for positions in order:
@@ -47,7 +49,7 @@ def einsum(subscripts: str, operands: Sequence[Value], optimize: object) -> Valu
 
 def only_rearranges(subscripts: str, shape: Shape) -> bool:
     """Whether this einsum of one operand is a transpose or a diagonal, with no sum."""
-    (letters,), output, _ = _plan(subscripts, (shape,), "auto")
+    (letters,), output, _ = _plan(subscripts, (map_symbols(hint, shape),), "auto")
     return bool(output) and set(letters) == set(output)
 
 
@@ -60,9 +62,6 @@ def _plan(
     try:
         order, info = opt_einsum.contract_path(subscripts, *shapes, shapes=True, optimize=optimize)
         inputs = info.input_subscripts.split(",")
-        for letters, shape in zip(inputs, shapes, strict=True):
-            if len(set(zip(letters, shape, strict=True))) > len(set(letters)):
-                raise ValueError("A letter that repeats in one operand needs equal lengths.")
         if len(set(info.output_subscript)) < len(info.output_subscript):
             raise ValueError("A letter repeats in the output.")
     except (ValueError, IndexError) as error:
@@ -77,6 +76,8 @@ def _diagonals(term: Term) -> Term:
         axes = [axis for axis, other in enumerate(letters) if other == letter]
         if len(axes) > 1:
             rest = [axis for axis in range(len(letters)) if axis not in axes]
+            if any(value.shape[axis] != value.shape[axes[0]] for axis in axes):
+                raise ShapeError(f"einsum needs equal lengths for {letter!r}, not {value.shape}.")
             along = count_up(length=value.shape[axes[0]], device=device_of(value))
             value = read(permute_dims(value, axes + rest), *[along] * len(axes), path=())
             letters = letter + letters.replace(letter, "")

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from xpgrad.core.adapters import device_of
 from xpgrad.core.boxes import Array, Namespace, Shape, Value, shape_of
 from xpgrad.core.op import Op, Parents
+from xpgrad.core.symbols import hint
 from xpgrad.ops.creation import count_up, full_like
 from xpgrad.ops.scatter import assign, duplicate, flat_positions, gather, scatter
-from xpgrad.ops.view_steps import Path, Permute, Reshape, Slice, moving, within_bounds
+from xpgrad.ops.view_steps import Path, Permute, Reshape, Slice, moving, selected, within_bounds
 
 
 class SparseCotangent(NamedTuple):
@@ -44,8 +45,8 @@ class Cell:
         array, it is cheaper to give up `exclusive` and copy once at the next write.
         """
         if self.exclusive:
-            self.copied += math.prod(part.shape)
-            self.exclusive = self.copied < math.prod(self.value.shape)
+            self.copied += hint(math.prod(part.shape))
+            self.exclusive = self.copied < hint(math.prod(self.value.shape))
         return read(part, path=(), copy=True) if self.exclusive else part
 
     def replace(self, value: Value, exclusive: bool = False) -> None:
@@ -222,7 +223,8 @@ def identity(x: Value) -> Value:
 def reshape(x: Value, shape: Shape) -> Value:
     """Reshape to a shape that is given in full, with no -1."""
     before = x.shape
-    return x if before == shape else read(x, path=(Reshape(before, shape),))
+    is_same = len(before) == len(shape) and before == shape  # `==` alone would guard symbols
+    return x if is_same else read(x, path=(Reshape(before, shape),))
 
 
 def permute_dims(x: Value, axes: Sequence[int]) -> Value:
@@ -242,7 +244,7 @@ def matrix_transpose(x: Value) -> Value:
 def narrow(x: Value, axis: int, span: slice) -> Value:
     """`x[span]` along one axis."""
     axis %= x.ndim
-    key = (*[slice(None)] * axis, within_bounds(range(x.shape[axis])[span]), ...)
+    key = (*[slice(None)] * axis, within_bounds(*selected(span, x.shape[axis])), ...)
     return read(x, path=(Slice(key),))
 
 

@@ -159,7 +159,8 @@ def reverse(x: Value) -> Value:
 def concat(arrays: Sequence[Value], axis: int) -> Value:
     shapes = [tuple(x.shape) for x in arrays]
     axis %= len(shapes[0])
-    if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
+    others = [(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes]
+    if others.count(others[0]) < len(others):
         distinct = list(dict.fromkeys(shapes))
         raise ShapeError(f"concat needs shapes that differ only in axis {axis}, not {distinct}.")
     dtype = dtypes.promote(*arrays)
@@ -168,9 +169,9 @@ def concat(arrays: Sequence[Value], axis: int) -> Value:
 
 
 def stack(arrays: Sequence[Value], axis: int) -> Value:
-    shapes = list(dict.fromkeys(tuple(x.shape) for x in arrays))
-    if len(shapes) > 1:
-        raise ShapeError(f"stack needs arrays of one shape, not {shapes}.")
+    shapes = [tuple(x.shape) for x in arrays]
+    if shapes.count(shapes[0]) < len(shapes):
+        raise ShapeError(f"stack needs arrays of one shape, not {list(dict.fromkeys(shapes))}.")
     axis %= len(shapes[0]) + 1
     shape = (*shapes[0][:axis], 1, *shapes[0][axis:])
     return concat([reshape(x, shape) for x in arrays], axis)

@@ -20,11 +20,12 @@ from xpgrad.core.dtypes import DType, dtype_of, native_dtype
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.op import Op, Parents
 from xpgrad.core.shapes import broadcast_shapes
+from xpgrad.core.symbols import SymFloat, SymInt
 from xpgrad.ops.indexing import align_batch
 from xpgrad.ops.singular import SingularOp, flagged, may_contain
 
 POSITIONS = {"a": 0, "b": 1, "c": 2, "d": 3, "out": -1}
-REAL_NUMBERS = (float, int)
+REAL_NUMBERS = (float, int, SymFloat, SymInt)
 
 
 class Rule:

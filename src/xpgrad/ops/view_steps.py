@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from xpgrad.core.boxes import Array, Namespace, Shape
+from xpgrad.core.symbols import SYMBOLS, as_index
 from xpgrad.ops.scatter import assign
 
 
@@ -19,6 +20,11 @@ class Slice:
     def put_back(self, xp: Namespace, whole: Array, part: Array) -> Array:
         return assign(whole, part, key=self.key, add=False)
 
+    def shape_after(self, shape: Shape) -> Shape:
+        pairs = zip(self.key[:-1], shape, strict=False)
+        kept = [selected(item, length)[1] for item, length in pairs if type(item) is slice]
+        return (*kept, *shape[len(self.key) - 1 :])
+
     def batched(self, size: int) -> "Slice":
         return Slice((slice(None), *self.key))
 
@@ -33,6 +39,9 @@ class Reshape:
 
     def put_back(self, xp: Namespace, whole: Array, part: Array) -> Array:
         return xp.reshape(part, self.before)
+
+    def shape_after(self, shape: Shape) -> Shape:
+        return self.after
 
     def batched(self, size: int) -> "Reshape":
         return Reshape((size, *self.before), (size, *self.after))
@@ -51,6 +60,9 @@ class Permute:
     def put_back(self, xp: Namespace, whole: Array, part: Array) -> Array:
         return self.inverse().take(xp, part)
 
+    def shape_after(self, shape: Shape) -> Shape:
+        return tuple([shape[axis] for axis in self.axes])
+
     def batched(self, size: int) -> "Permute":
         return Permute((0, *(axis + 1 for axis in self.axes)))
 
@@ -62,12 +74,33 @@ ViewStep: TypeAlias = Slice | Reshape | Permute
 Path: TypeAlias = tuple[ViewStep, ...]
 
 
-def within_bounds(positions: range) -> slice:
+def selected(span: slice, length: int) -> tuple[int, int, int]:
+    """The first position that a slice selects on an axis, the number of positions, and the step."""
+    if SYMBOLS.isdisjoint((type(length), type(span.start), type(span.stop), type(span.step))):
+        positions = range(length)[span]
+        return positions.start, len(positions), positions.step
+    step = 1 if span.step is None else as_index(span.step)
+    if step == 0:
+        raise ValueError("slice step cannot be zero")
+    first, last = (0, length) if step > 0 else (-1, length - 1)
+
+    def clamped(bound: Any, default: int) -> int:
+        if bound is None:
+            return default
+        bound = as_index(bound)
+        return max(bound + length, first) if bound < 0 else min(bound, last)
+
+    start = clamped(span.start, first if step > 0 else last)
+    stop = clamped(span.stop, last if step > 0 else first)
+    return start, max((stop - start + step - (1 if step > 0 else -1)) // step, 0), step
+
+
+def within_bounds(start: int, count: int, step: int) -> slice:
     """An in-bounds slice for these positions, as the standard leaves other slices undefined."""
-    if not positions:
+    if not count:
         return slice(0, 0)
-    stop = positions[-1] + (1 if positions.step > 0 else -1)
-    return slice(positions[0], stop if stop >= 0 else None, positions.step)
+    stop = start + (count - 1) * step + (1 if step > 0 else -1)
+    return slice(start, stop if step > 0 or stop >= 0 else None, step)
 
 
 def moving(source: tuple[int, ...], destination: tuple[int, ...], ndim: int) -> Permute:

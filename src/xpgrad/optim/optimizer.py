@@ -12,6 +12,7 @@ from xpgrad.core.adapters import OWNERS, ExtraKernel, device_of
 from xpgrad.core.boxes import Value, innermost
 from xpgrad.core.capture_api import capturing, fall_back
 from xpgrad.core.errors import ShapeError
+from xpgrad.core.symbols import hint, map_symbols
 from xpgrad.core.trees import tree_map
 from xpgrad.nn.functional.operands import wide_dtype
 from xpgrad.nn.module import Module, copy_for
@@ -153,7 +154,7 @@ class Optimizer:
             state = states.get(parameter, {})
             if joins := many in getattr(OWNERS.get(type(value)), "kernels", ()):
                 waiting[parameter] = dict(state)
-            rest, params = self._call(state, value, group)
+            rest, params = self._call(state, value, self._plain(group) if capture else group)
             if capture is not None:
                 rest = capture.hyperparameter_inputs(self, group, state, rest)
             if state:
@@ -168,6 +169,11 @@ class Optimizer:
             for (parameter, state, _), result in zip(calls, results, strict=True):
                 self._store(parameter, state, result)
                 del waiting[parameter]
+
+    def _plain(self, group: Group) -> Group:
+        """The group without symbols in the settings that a compiled step takes as inputs."""
+        inputs = {*self._tunable} - {"momentum"}  # zero or not decides whether there is a buffer
+        return group | {name: map_symbols(hint, group[name]) for name in inputs}
 
     def _store(self, parameter: Tensor, state: State, result: tuple[Value, ...]) -> None:
         is_wide = result[0].dtype is not parameter._borrow().dtype

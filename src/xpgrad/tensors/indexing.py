@@ -12,13 +12,14 @@ from xpgrad.core.devices import host
 from xpgrad.core.dtypes import bool_, dtype_of
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import broadcast_shapes, broadcasts_to
+from xpgrad.core.symbols import INTEGERS, SymInt, as_index
 from xpgrad.ops.creation import to_device
 from xpgrad.ops.indexing import read, reshape
 from xpgrad.ops.linear import broadcast_to
 from xpgrad.ops.pointwise import cast, where
 from xpgrad.ops.scatter import flat_positions
 from xpgrad.ops.searching import as_positions, nonzero
-from xpgrad.ops.view_steps import Reshape, Slice, ViewStep, moving, within_bounds
+from xpgrad.ops.view_steps import Reshape, Slice, ViewStep, moving, selected, within_bounds
 from xpgrad.tensors.from_python import NotAnArrayError, is_array, snapshot
 from xpgrad.tensors.memory_order import axis_order, lay_out
 from xpgrad.tensors.tensor import Tensor, convert, wrap
@@ -133,9 +134,11 @@ def _items(key: Any, tensor: Tensor) -> list[Any]:
     """The key's entries as ints, slices, None, `...`, and integer or boolean values."""
     items = list(key) if isinstance(key, tuple) else [key]
     for position, item in enumerate(items):
-        if isinstance(item, np.integer) or (isinstance(item, Tensor) and _is_scalar(item)):
+        if isinstance(item, np.integer):
+            items[position] = as_index(item)
+        elif isinstance(item, Tensor) and _is_scalar(item):
             items[position] = int(item)
-        elif not (type(item) in (int, slice) or item is None or item is ...):
+        elif not (type(item) in (int, SymInt, slice) or item is None or item is ...):
             items[position] = _index_array(item, tensor)
     return items
 
@@ -204,15 +207,15 @@ def _select(items: list[Any], shape: Shape, tensor: Tensor) -> Selection:
     kept: Shape
     for position, item in enumerate(items):
         axis, kept = len(key), ()
-        if type(item) is int:
+        if type(item) in INTEGERS:
             if not -shape[axis] <= item < shape[axis]:
                 raise IndexError(f"Index {item} is out of range for axis {axis} of shape {shape}.")
             key.append(item)
             fancy.append((position, len(expanded)))
         elif type(item) is slice:
-            positions = range(shape[axis])[item]
-            key.append(within_bounds(positions))
-            kept = (len(positions),)
+            start, count, step = selected(item, shape[axis])
+            key.append(within_bounds(start, count, step))
+            kept = (count,)
         elif item is None:
             expanded.append(1)
         else:
@@ -228,7 +231,7 @@ def _select(items: list[Any], shape: Shape, tensor: Tensor) -> Selection:
     expanded += shape[len(key) :]
 
     path: list[ViewStep] = []
-    if any(item != slice(None) for item in key):
+    if any(type(item) is not slice or item.start is not None for item in key):
         path.append(Slice((*key, ...)))
     if len(expanded) > len(sliced):
         path.append(Reshape(tuple(sliced), tuple(expanded)))

@@ -16,6 +16,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from xpgrad.core.boxes import ArrayLike, Shape
+from xpgrad.core.capture_api import cached_unless_capturing, capturing
+from xpgrad.core.symbols import hint, map_symbols
 from xpgrad.tensors.views import Layout, c_layout, reshaped
 
 if TYPE_CHECKING:
@@ -78,7 +80,7 @@ def axis_order(x: ArrayLike, order: str | None = "K") -> list[int]:
 
 def lay_out(x: Tensor, axes: Sequence[int]) -> Tensor:
     """Mark the new tensor `x` as dense, with these axes from slowest to fastest."""
-    if (strides := _dense_strides(x.shape, tuple(axes))) != x._strides:
+    if (strides := dense_strides(x.shape, tuple(axes))) != x._strides:
         x._strides = strides
     return x
 
@@ -102,11 +104,14 @@ def like_ufunc(x: Tensor, *operands: ArrayLike) -> Tensor:
     else:
         return x
     arrays = [y for y in operands if getattr(y, "ndim", 0) > 1]
-    return lay_out(x, _common_order(tuple([(y.shape, strides_of(y)) for y in arrays]), x.ndim))
+    layouts = tuple([(y.shape, strides_of(y)) for y in arrays])
+    if capturing.get():  # the order of the strides does not depend on lengths above 1
+        layouts = map_symbols(hint, layouts)
+    return lay_out(x, _common_order(layouts, x.ndim))
 
 
-@functools.lru_cache(maxsize=1024)
-def _dense_strides(shape: Shape, axes: tuple[int, ...]) -> Strides | None:
+@cached_unless_capturing
+def dense_strides(shape: Shape, axes: tuple[int, ...]) -> Strides | None:
     long = [axis for axis in axes if shape[axis] > 1]
     if long == sorted(long) or 0 in shape:
         return None

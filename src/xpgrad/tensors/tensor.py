@@ -19,8 +19,9 @@ from xpgrad.core.capture_api import capturing
 from xpgrad.core.devices import DeviceLike, default_device, host
 from xpgrad.core.dtypes import PYTHON_NUMBERS, DType, DTypeLike, as_dtype, dtype_of
 from xpgrad.core.errors import DeviceError
+from xpgrad.core.symbols import SYMBOLS, symbols_in
 from xpgrad.ops import elementary, linear, pointwise
-from xpgrad.ops.creation import to_device
+from xpgrad.ops.creation import full, to_device
 from xpgrad.ops.indexing import Cell, identity
 from xpgrad.ops.view_steps import Permute, ViewStep
 from xpgrad.tensors import memory_order, numpy_bridge, pandas_checks, pytorch_hints, registry
@@ -66,6 +67,8 @@ def values_of(*operands: ArrayLike) -> list[Value]:
         values.append(operand)
     if anchor is not None and not has_other_types:
         return values
+    if Size in map(type, operands):  # `x.size` is as weak as any other int
+        return values_of(*[int(x) if type(x) is Size else x for x in operands])
     anchor = next(filter(is_array, operands), None) if anchor is None else anchor
     device = default_device() if anchor is None else device_of(anchor)
     for position, operand in enumerate(operands):
@@ -91,6 +94,11 @@ def convert(data: ArrayLike, device: Device | None = None, dtype: DType | None =
     if is_array(data):
         return as_array(data)
     device = device or default_device()
+    if type(data) in SYMBOLS:
+        dtype = dtype or np.result_type(data.value)
+        return full(shape=(), fill=data, dtype=dtype, device=device)
+    if isinstance(data, list | tuple) and capturing.get() and symbols_in(data):
+        return linear.stack([convert(item, device, dtype) for item in data], 0)
     if isinstance(data, list | tuple) and (anchor := _first_array(data)) is not None:
         device = device_of(anchor._borrow() if isinstance(anchor, Tensor) else as_array(anchor))
         return linear.stack([convert(item, device, dtype) for item in data], 0)
@@ -235,7 +243,8 @@ class Tensor:
     @property
     def size(self) -> int:
         """The number of elements."""
-        return Size(math.prod(self.shape))
+        size = math.prod(self.shape)
+        return Size(size) if type(size) is int else size
 
     @property
     def dtype(self) -> DType:

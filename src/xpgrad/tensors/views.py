@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from xpgrad.autodiff.modes import NOTHING_PAUSED, paused_below, run_paused
 from xpgrad.autodiff.reverse import TAPE, ReverseBox
-from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.boxes import Box, Shape, Value
+from xpgrad.core.capture_api import cached_unless_capturing
+from xpgrad.core.symbols import SYMBOLS, hint, symbols_in
 from xpgrad.ops.indexing import Cell, read
-from xpgrad.ops.view_steps import Path, Permute, Reshape, Slice, ViewStep
+from xpgrad.ops.view_steps import Path, Permute, Reshape, Slice, ViewStep, selected
 
 
 def move_retain_grad(old: Value, new: Value) -> None:
@@ -118,15 +119,26 @@ class View:
         for view in self.lineage():
             if layout is not None and view.step is not None:
                 layout = layout_after(view.step, layout)
+            if layout is not None and isinstance(view.alias, Box):
+                layout = _with_lengths(layout, view.alias.shape)
         return layout
 
 
 Layout = list[tuple[int, int]]  # the length and the stride of each axis
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_unless_capturing
 def c_layout(shape: Shape) -> Layout:
     return [(length, math.prod(shape[axis + 1 :])) for axis, length in enumerate(shape)]
+
+
+def _with_lengths(layout: Layout, shape: Shape) -> Layout:
+    """A view that is an input of `xg.compile` has symbolic lengths, which its base has not."""
+    if SYMBOLS.isdisjoint(map(type, shape)) or symbols_in(layout):
+        return layout
+    if layout == c_layout(tuple(map(hint, shape))):
+        return c_layout(shape)
+    return [(length, stride) for length, (_, stride) in zip(shape, layout, strict=True)]
 
 
 def layout_after(step: ViewStep | ReadOnlyStep, layout: Layout) -> Layout | None:
@@ -136,7 +148,7 @@ def layout_after(step: ViewStep | ReadOnlyStep, layout: Layout) -> Layout | None
         return reshaped(layout, step.after)
     if isinstance(step, Slice):
         kept = [
-            (len(range(length)[item]), stride * (item.step or 1))
+            (selected(item, length)[1], stride * (item.step or 1))
             for item, (length, stride) in zip(step.key[:-1], layout, strict=False)
             if isinstance(item, slice)
         ]

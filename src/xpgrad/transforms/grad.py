@@ -183,7 +183,7 @@ def vmap(
 
         positional = _map_with_axes(argument, in_axes, args, "in_axes")
         named = _map_with_axes(argument, 0, kwargs, "in_axes")
-        if len(set(sizes)) != 1:
+        if not sizes or sizes.count(sizes[0]) < len(sizes):
             raise ShapeError(
                 f"vmap needs mapped axes of one length, but their lengths are {sizes}."
             )

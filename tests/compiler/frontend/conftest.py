@@ -18,7 +18,7 @@ def replays(monkeypatch, request):
             return super().__call__(*inputs)
 
     def build(graph, donated=None):
-        return Counted(optimize(graph), dict(donated or {}))
+        return Counted(graph if graph.symbols else optimize(graph), dict(donated or {}))
 
     if "generated" not in request.node.name:
         monkeypatch.setattr(compiled, "build", build)

@@ -229,7 +229,7 @@ def test_accumulation_with_a_counter_in_python(replays):
             yield turn, model.state_dict()
 
     agree(scenario)
-    assert len(replays) == 6
+    assert len(replays) == 9
 
 
 GAIN = 2.0

@@ -40,7 +40,7 @@ def counting():
     def f(x):
         nonlocal count
         count += 1
-        return x * count
+        return x * len(f"{count}")
 
     return f
 
@@ -76,18 +76,6 @@ def hiding():
     return lambda x: box.put(hidden := box.get()) or x * hidden
 
 
-def reading_the_rate():
-    w = nn.Parameter([1.0, 2.0, 3.0])
-    optimizer = optim.SGD([w], 0.1)
-    scheduler = optim.lr_scheduler.StepLR(optimizer, 5)
-
-    def f(x):
-        scheduler.step()
-        return x * optimizer.param_groups[0]["lr"]
-
-    return f
-
-
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
@@ -98,7 +86,6 @@ def reading_the_rate():
         (filling, "array keeps changing"),
         (queueing, "calls SimpleQueue.put"),
         (hiding, "calls SimpleQueue.get"),
-        (reading_the_rate, "keeps changing"),
     ],
 )
 def test_a_step_that_cannot_be_replayed_stays_eager_and_says_why(make, cause):

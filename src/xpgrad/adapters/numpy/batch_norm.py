@@ -122,11 +122,11 @@ def group_norm_backward(
 ) -> Grads:  # fmt: skip
     if not accepts(g):
         return NotImplemented
-    layout, totals = ChannelLayout.of(x), empty((len(x), 2, x.shape[1]))
+    layout, totals = ChannelLayout.of(x), empty((x.shape[0], 2, x.shape[1]))
     x, g = layout.pack(x), layout.pack(g)
     out, options = empty(x.shape), (layout.has_planes, groups, eps)
     call("group_norm", out, totals, g, x, optional(weight), ABSENT, *options)
-    return [layout.unpack(out), *column_sums(totals.reshape(len(x), -1)).reshape(2, -1)]
+    return [layout.unpack(out), *column_sums(totals.reshape(x.shape[0], -1)).reshape(2, -1)]
 
 
 KERNELS: Kernels = {

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.adapters.numpy.native import FLOAT32, recorder
+from xpgrad.core.symbols import hint
 
 SMALLEST = 1 << 16  # malloc reuses smaller blocks well enough
 HEADROOM = 1.5  # the pool holds at most this multiple of its peak usage
@@ -131,6 +132,6 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any] = FLOAT32) -> np.ndarray:
 
 def empty_in_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
     """An array whose axes lie in memory in the order of these strides."""
-    order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
+    order = sorted(range(len(shape)), key=lambda axis: -abs(hint(strides[axis])))
     laid_out = empty(tuple([shape[axis] for axis in order]))
     return laid_out.transpose(sorted(range(len(shape)), key=order.__getitem__))

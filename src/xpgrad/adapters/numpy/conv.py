@@ -21,6 +21,7 @@ from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call
 from xpgrad.adapters.numpy.softmax import column_sums, optional
 from xpgrad.core.adapters import Kernels
 from xpgrad.core.boxes import Shape
+from xpgrad.core.symbols import hint
 from xpgrad.ops import conv_pool
 from xpgrad.ops.composite import Needs
 from xpgrad.ops.conv_pool import Window
@@ -52,14 +53,17 @@ def _windows(images: ndarray, geometry: Sequence[AxisGeometry], groups: int) -> 
     axes = list(zip(geometry, pitches[1:-1], strict=True))
     shape = (
         groups,
-        len(images),
+        images.shape[0],
         *(w.positions for w in geometry),
         *(w.taps for w in geometry),
         channels,
     )
     steps, gaps = ([getattr(w, name) * pitch for w, pitch in axes] for name in ("step", "gap"))
     start = sum(w.start * pitch for w, pitch in axes)
-    return ndarray(shape, FLOAT32, images, start, (4 * channels, pitches[0], *steps, *gaps, 4))
+    strides = (4 * channels, pitches[0], *steps, *gaps, 4)
+    if type(images) is not ndarray:  # see `compiler/cpu/symbolic_arrays.py`
+        return images.strided(shape, start, strides)  # type: ignore[attr-defined]
+    return ndarray(shape, FLOAT32, images, start, strides)
 
 
 def _dense_strides(shape: Shape) -> list[int]:
@@ -80,7 +84,7 @@ def _input_windows(x: ndarray, window: Window, groups: int, apart: bool = False)
         return _windows(_padded(channels_last(x), window.padding), geometry, groups)
     padded = _padded(_by_group(channels_last(x), groups), window.padding)
     patches = _windows(padded.reshape(-1, *padded.shape[2:]), geometry, 1)
-    return patches.reshape(groups, len(x), *patches.shape[2:])
+    return patches.reshape(groups, x.shape[0], *patches.shape[2:])
 
 
 def _filters(weight: ndarray, groups: int, transposed: bool) -> ndarray:
@@ -96,7 +100,7 @@ def _operands(patches: ndarray, weight: ndarray, groups: int) -> tuple[ndarray, 
     the filters. With few windows the copy costs more than it saves.
     """
     dims = weight.ndim - 2
-    if math.prod(patches.shape[1 : dims + 2]) > FEW_WINDOWS or not weight.flags.c_contiguous:
+    if hint(math.prod(patches.shape[1 : dims + 2])) > FEW_WINDOWS or not weight.flags.c_contiguous:
         return patches, _filters(weight, groups, False)
     split = weight.reshape(groups, -1, *weight.shape[1:])
     by_channel = patches.transpose(*range(dims + 2), -1, *range(dims + 2, patches.ndim - 1))
@@ -112,7 +116,7 @@ def convolution(
         return NotImplemented
     if conv_grouped.suits(weight.shape, groups):
         return conv_grouped.convolution(x, weight, bias, window)[0]
-    result = (len(x), *window.positions(x.shape[2:]), len(weight))
+    result = (x.shape[0], *window.positions(x.shape[2:]), len(weight))
     if conv_winograd.suits(result, x.shape[1], window, groups):
         return conv_winograd.convolve(result, x, _filters(weight, groups, False), bias, window)
     out = empty(result)
@@ -126,10 +130,10 @@ def transposed_convolution(
 ) -> ndarray:
     if not accepts(x, weight, bias):
         return NotImplemented
-    shape = (len(x), groups * weight.shape[1], *size)
+    shape = (x.shape[0], groups * weight.shape[1], *size)
     if conv_grouped.suits(weight.shape, groups):
         return conv_grouped.transposed_convolution(x, weight, bias, window, shape)[0]
-    if conv_winograd.suits(result := (len(x), *size, shape[1]), x.shape[1], window, groups):
+    if conv_winograd.suits(result := (x.shape[0], *size, shape[1]), x.shape[1], window, groups):
         return conv_winograd.transposed(result, x, _filters(weight, groups, True), bias, window)
     axes = [pixel_classes(length, window, axis) for axis, length in enumerate(size)]
     padding = [
@@ -137,7 +141,7 @@ def transposed_convolution(
         for classes, n in zip(axes, x.shape[2:], strict=True)
     ]
     padded = _padded(channels_last(x), padding)
-    filters, out = _filters(weight, groups, True), empty((len(x), *size, shape[1]))
+    filters, out = _filters(weight, groups, True), empty((x.shape[0], *size, shape[1]))
     for combination in itertools.product(*axes):
         pixels, taps, geometry = zip(*combination, strict=True)
         part = out[(slice(None), *pixels)]

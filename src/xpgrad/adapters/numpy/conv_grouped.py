@@ -100,7 +100,7 @@ def convolution(
     index, positions = _weight_indices(weight.shape, False), window.positions(x.shape[2:])
     starts = (-before for before, _ in window.padding)
     sides = list(map(AxisGeometry, starts, positions, window.stride, window.size, window.dilation))
-    out = empty((len(x), *positions, len(weight))) if wanted else None
+    out = empty((x.shape[0], *positions, len(weight))) if wanted else None
     other = None if other is None else _images(other, len(weight))
     d_filters = _run(out, _images(x, len(weight)), sides, _taken(weight, index), bias, other, False)
     gradient = None
@@ -116,7 +116,7 @@ def transposed_convolution(
 ) -> tuple[Array, Array]:  # fmt: skip
     """`shape` is that of the result."""
     index, images = _weight_indices(weight.shape, True), _images(x, len(weight))
-    out: Array = empty((len(x), *shape[2:], len(weight))) if wanted else None
+    out: Array = empty((x.shape[0], *shape[2:], len(weight))) if wanted else None
     other = None if other is None else _images(other, len(weight))
     gradient: Array = None if other is None else copy_into(empty(weight.shape), 0)
     shift = bias if shape[1] == len(weight) else None

@@ -14,6 +14,7 @@ from xpgrad.adapters.numpy.layouts import OptArray, channels_first, channels_las
 from xpgrad.adapters.numpy.native import call
 from xpgrad.adapters.numpy.softmax import optional
 from xpgrad.core.boxes import Shape
+from xpgrad.core.symbols import hint
 from xpgrad.ops.conv_pool import Window
 
 MIN_TILES = 48  # with fewer, transforming the filters costs more than the method saves
@@ -25,7 +26,7 @@ def suits(result: Shape, inputs: int, window: Window, groups: int) -> bool:
     steps = {*window.stride, *window.dilation}
     if window.size[-2:] != (3, 3) or len(window.size) > 3 or steps != {1}:
         return False
-    *planes, height, width, outputs = result
+    *planes, height, width, outputs = map(hint, result)
     tiles, unit = -(-height // 4) * -(-width // 4), groups * CHANNEL_UNIT
     is_whole = inputs % unit == outputs % unit == 0
     return is_whole and math.prod(planes) * tiles >= MIN_TILES and height * width >= 8 * tiles
@@ -37,14 +38,14 @@ def _flat(x: ndarray, groups: int, planes: int, taps: int, before: int) -> ndarr
     if x.ndim == 4:
         return dense(images)
     split = images.reshape(*images.shape[:-1], groups, -1)
-    out = empty((len(x), planes, *split.shape[2:-1], taps, split.shape[-1]))
+    out = empty((x.shape[0], planes, *split.shape[2:-1], taps, split.shape[-1]))
     for tap in range(taps):
         shift, seen = tap - before, out[..., tap, :]
         start, stop = (min(max(edge - shift, 0), planes) for edge in (0, x.shape[2]))
         copy_into(seen[:, :start], 0)
         copy_into(seen[:, start:stop], split[:, start + shift : stop + shift])
         copy_into(seen[:, stop:], 0)
-    return out.reshape(len(x) * planes, *x.shape[3:], -1)
+    return out.reshape(x.shape[0] * planes, *x.shape[3:], -1)
 
 
 def _convolve(

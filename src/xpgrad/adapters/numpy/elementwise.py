@@ -14,6 +14,7 @@ from xpgrad.adapters.numpy.layouts import Grads
 from xpgrad.adapters.numpy.native import FLOAT32, accepts, call
 from xpgrad.core.adapters import Kernels
 from xpgrad.core.boxes import Value
+from xpgrad.core.shapes import broadcast_shapes
 from xpgrad.ops import activations, creation, elementary, pointwise, scatter
 from xpgrad.ops.composite import Needs
 
@@ -24,9 +25,9 @@ def mapped(name: str, *operands: Value) -> ndarray:
     """Run the C function `map_<name>`. The result is laid out like an operand of its shape."""
     if not accepts(*[x for x in operands if type(x) not in (int, float)]):
         return NotImplemented
-    arrays = [np.asarray(x, FLOAT32) for x in operands]
+    arrays = list(map(_as_float32, operands))
     shapes = {x.shape for x in arrays}
-    shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+    shape = shapes.pop() if len(shapes) == 1 else broadcast_shapes(*shapes)
     for model in arrays:
         if model.shape == shape and 0 not in model.strides:
             out = empty(shape) if model.flags.c_contiguous else empty_in_order(shape, model.strides)
@@ -36,6 +37,10 @@ def mapped(name: str, *operands: Value) -> ndarray:
     return map_into(out, name, *arrays)
 
 
+def _as_float32(x: Value) -> ndarray:
+    return x if isinstance(x, ndarray) and x.dtype == FLOAT32 else np.asarray(x, FLOAT32)
+
+
 def map_into(out: ndarray, name: str, *operands: ndarray) -> ndarray:
     call(f"map_{name}", out, *operands, *operands[:1] * (3 - len(operands)))
     return out
@@ -43,7 +48,7 @@ def map_into(out: ndarray, name: str, *operands: ndarray) -> ndarray:
 
 def copy_into(out: ndarray, x: ndarray | float) -> ndarray:
     """`out[...] = x`, in C, so that a compiled program can replay it."""
-    return map_into(out, "copy", np.asarray(x, FLOAT32))
+    return map_into(out, "copy", _as_float32(x))
 
 
 def dense(x: ndarray) -> ndarray:

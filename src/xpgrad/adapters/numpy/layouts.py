@@ -2,6 +2,8 @@
 
 from numpy import ndarray
 
+from xpgrad.core.symbols import hint
+
 OptArray = ndarray | None  # an optional argument, or a gradient that is not needed
 Grads = list[OptArray]  # what a backward kernel returns: a gradient for each argument
 
@@ -18,5 +20,5 @@ def memory_order(x: ndarray) -> tuple[list[int], list[int]]:
     """The axes from the slowest to the fastest, and the permutation that undoes that order."""
     order = list(range(x.ndim))
     if not x.flags.c_contiguous and 0 not in x.strides:
-        order.sort(key=lambda axis: -abs(x.strides[axis]))
+        order.sort(key=lambda axis: -abs(hint(x.strides[axis])))
     return order, sorted(range(x.ndim), key=order.__getitem__)

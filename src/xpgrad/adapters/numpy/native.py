@@ -61,7 +61,7 @@ def accepts(*arrays: Any) -> bool:
     """Whether the C kernels can take these arguments: non-empty float32 arrays, or None."""
     for array in arrays:
         if array is not None and not (
-            type(array) is np.ndarray
+            array.__class__ is np.ndarray
             and (array.dtype is FLOAT32 or array.dtype == FLOAT32)
             and array.size
             and array.ndim <= MAX_DIMS

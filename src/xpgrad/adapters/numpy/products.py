@@ -11,6 +11,7 @@ from xpgrad.adapters.numpy.layouts import Grads, OptArray
 from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call, recorder
 from xpgrad.adapters.numpy.softmax import column_sums
 from xpgrad.core.adapters import Kernels
+from xpgrad.core.shapes import broadcast_shapes
 from xpgrad.ops import dense as layers
 from xpgrad.ops import linear
 from xpgrad.ops.composite import Needs
@@ -33,12 +34,17 @@ def matrix_product(a: ndarray, b: ndarray) -> ndarray:
     if a.dtype != FLOAT32:
         return np.matmul(a, b) if a.dtype.char in "dFD" else NotImplemented
     rows, columns = a.shape[-2], b.shape[-1]
-    if min(rows, columns) <= FEW or max(a.size * columns, b.size * rows) < SMALL_PRODUCT:
+    work = a.size * columns, b.size * rows
+    if type(sum(work)) is not int:  # a compiled program with symbolic lengths, which may be large
+        is_small = any(type(n) is int and n <= FEW for n in (rows, columns))
+    else:
+        is_small = min(rows, columns) <= FEW or max(work) < SMALL_PRODUCT
+    if is_small:
         tracer = recorder.get()
         return np.matmul(a, b) if tracer is None else tracer.matmul(a, b)
     if not accepts(a, b):
         return np.matmul(a, b)
-    stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    stack = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     out = empty((*stack, rows, columns))
     call("contract", out, _stacked(a, stack), _stacked(b, stack), ABSENT, len(stack))
     return out
@@ -71,13 +77,14 @@ def affine_backward(
 
 def _attention_operands(q: ndarray, k: ndarray, v: ndarray, mask: OptArray) -> tuple[Any, ...]:
     """The arguments of both C kernels: q, k and v broadcast to one batch shape, and the mask."""
-    stack = np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    stack = broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     keeps = mask is not None and mask.dtype == bool
     if mask is None:
         mask = ABSENT
     else:
-        distinct = np.asarray(mask)[tuple(slice(None if s else 1) for s in mask.strides)]
-        mask = np.broadcast_to(np.asarray(distinct, FLOAT32), (*stack, q.shape[-2], k.shape[-2]))
+        distinct = mask[tuple(slice(None if s else 1) for s in mask.strides)]
+        weights = distinct.astype(FLOAT32, copy=False)
+        mask = np.broadcast_to(weights, (*stack, q.shape[-2], k.shape[-2]))
     return _stacked(q, stack), _stacked(k, stack), _stacked(v, stack), mask, keeps
 
 

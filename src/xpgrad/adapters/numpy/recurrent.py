@@ -63,7 +63,7 @@ def backward(
         matrix_product(d_input, w_ih).reshape(x.shape) if needs[0] else None,
         *d_state,
         matrix_product(d_input.T, as_rows(x)) if needs[-4] else None,
-        matrix_product(d_hidden.T, as_rows(hidden[: len(x)])) if needs[-3] else None,
+        matrix_product(d_hidden.T, as_rows(hidden[: x.shape[0]])) if needs[-3] else None,
         d_bias,
         column_sums(d_hidden) if kind == GRU and needs[-1] else d_bias,
     ]

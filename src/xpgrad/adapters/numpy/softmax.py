@@ -39,7 +39,12 @@ def class_loss(logits: ndarray, labels: ndarray, *, ignored: int, smoothing: flo
         return NotImplemented
     out = empty(labels.shape)
     call(
-        "class_loss", out, dense(logits), np.ascontiguousarray(labels, np.int64), ignored, smoothing
+        "class_loss",
+        out,
+        dense(logits),
+        labels.astype(np.int64, "C", copy=False),
+        ignored,
+        smoothing,
     )
     return out
 
@@ -50,11 +55,11 @@ def class_loss_backward(
 ) -> Grads:  # fmt: skip
     if not accepts(g):
         return NotImplemented
-    out, labels = empty(logits.shape), np.ascontiguousarray(labels, np.int64)
+    out, labels = empty(logits.shape), labels.astype(np.int64, "C", copy=False)
     call(
         "class_loss_backward",
         out,
-        np.ascontiguousarray(g),
+        g.astype(g.dtype, "C", copy=False),
         dense(logits),
         labels,
         ignored,

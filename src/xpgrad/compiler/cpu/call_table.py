@@ -14,6 +14,7 @@ from xpgrad.compiler.cpu.loops import address_of, number
 from xpgrad.compiler.cpu.printer import print_program
 from xpgrad.compiler.cpu.views import StridedView
 from xpgrad.core.dtypes import float64, uint64
+from xpgrad.core.symbols import SYMBOLS, hint
 
 KINDS = {
     ctypes.py_object: "a",
@@ -26,9 +27,12 @@ READ, WRITTEN, PYTHON_FLOAT, PYTHON_INT = range(4)  # the kinds of slot
 
 
 class CallTable:
-    def __init__(self, placement: Placement, kinds: Collection[int], arena: np.ndarray) -> None:
-        self.placement, self.arena_address = placement, arena.ctypes.data
-        self.words: list[int] = []
+    """The words that depend on symbols, or on the arena's address, are filled in by `fill`."""
+
+    def __init__(self, placement: Placement, kinds: Collection[int]) -> None:
+        self.placement = placement
+        self.words: list[Any] = []
+        self.in_arena: list[int] = []  # the words that hold an offset into the arena
         self.inner: list[int] = []  # the words that hold the index of another word
         self.patches: list[int] = []  # a word, a slot and an offset, for each address that changes
         self.constants: dict[Any, int] = {}  # keeps the constants alive, so their addresses hold
@@ -50,10 +54,24 @@ class CallTable:
         counts = [len(placement.slots), len(self.patches) // 3, id(np.ndarray), id(float), id(int)]
         as_integer = address_of(ctypes.pythonapi.PyLong_AsUnsignedLongLongMask)
         start = self.put([_Index(0), entries, slots, self.put(self.patches), *counts, as_integer])
-        self.memory = np.array(self.words, np.int64)
+        # The distinct symbols, and for each word that holds one, its number among them.
+        places = [i for i, word in enumerate(self.words) if type(word) in SYMBOLS]
+        distinct = {self.words[i].text: self.words[i] for i in places}
+        numbers = {text: number for number, text in enumerate(distinct)}
+        self.symbols, self.places = list(distinct.values()), np.array(places, int)
+        self.sources = np.array([numbers[self.words[i].text] for i in places], int)
+        self.memory = np.array(list(map(hint, self.words)), np.int64)
+        self.arena_words = np.array(self.in_arena, int)
+        self.arena_offsets = self.memory[self.arena_words]
         self.memory[self.inner] = self.memory[self.inner] * 8 + self.memory.ctypes.data
         self.address = self.memory.ctypes.data + 8 * start
-        self.words = self.inner = self.patches = []
+        self.words = self.inner = self.patches = self.in_arena = []
+
+    def fill(self, values: list[int], arena: np.ndarray) -> None:
+        """Enter the values of `symbols`, and the arena's address."""
+        self.memory[self.arena_words] = self.arena_offsets
+        self.memory[self.places] = np.array(values, np.int64)[self.sources]
+        self.memory[self.arena_words] += arena.ctypes.data
 
     def put(self, items: list[Any]) -> "_Index":
         """Append words, and return the index of the first. A view is written as its address."""
@@ -73,7 +91,8 @@ class CallTable:
                 self.constants[buffer] = buffer.contents.ctypes.data
             return self.constants[buffer] + view.offset
         if buffer in self.placement.offsets:
-            return self.arena_address + self.placement.offsets[buffer] + view.offset
+            self.in_arena.append(len(self.words))
+            return self.placement.offsets[buffer] + view.offset
         self.patches += len(self.words), self.placement.slot_of[buffer], view.offset
         return 0
 
@@ -99,7 +118,9 @@ class CallTable:
                     if isinstance(x, StridedView)
                     else number(x, float64 if kind == "d" else uint64)
                 )
-            args.append(arrays[x] if kind == "a" else x if kind in "du" else int(x))
+            args.append(
+                arrays[x] if kind == "a" else x if kind in "du" or type(x) in SYMBOLS else int(x)
+            )
         words = self.put([self.function(library(), call.function), *args])
         entry = self.function(self.code, f"call_{signature}"), words
         if call.epilogue and call.epilogue.nest:

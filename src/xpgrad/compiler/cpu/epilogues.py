@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 
 from xpgrad.compiler.cpu.calls import CCall, Nest
-from xpgrad.compiler.cpu.views import StridedView
+from xpgrad.compiler.cpu.views import StridedView, is_below
 
 # The kernels that call `finish_part`.
 PRODUCTS = ("contract", "winograd", "quantized_linear", "quantized_convolution")
@@ -16,7 +16,7 @@ SMALL = 1 << 14  # smaller results stay in the cache anyway
 def with_epilogues(calls: list[CCall]) -> list[CCall]:
     found: list[CCall] = []
     for call in calls:
-        if call.nest and math.prod(call.nest.lengths) >= SMALL:
+        if call.nest and not is_below(math.prod(call.nest.lengths), SMALL):
             for place in reversed(range(max(len(found) - REACH, 0), len(found))):
                 if joined := _joined(found[place], found[place + 1 :], call):
                     del found[place]

@@ -40,7 +40,7 @@ class KernelLowering:
         calls, results = found
         if instr.op not in UPDATES:
             for call in calls:
-                call.only_reads = frozenset(x.buffer for x in views)
+                call.only_reads |= frozenset(x.buffer for x in views)
         elif len(calls) == 1 and args[0].is_whole and args[1].buffer is not args[0].buffer:
             calls[0].reuses = [(results[0].buffer, args[0].buffer)]
         if instr.name.startswith(("convolution", "transposed_convolution")):
@@ -56,7 +56,7 @@ class KernelLowering:
             for i, x in enumerate(call.args):
                 if isinstance(x, StridedView) and x.buffer in earlier:
                     call.args[i] = x._replace(buffer=earlier[x.buffer])
-            out, source = call.args[:2]
+            out, source = (call.nest.arrays if call.nest else call.args)[:2]
             if call.function == "map_copy" and source.buffer is view.buffer and out.is_whole:
                 first = self.packed.setdefault((weight, source, out.strides), out.buffer)
                 earlier[out.buffer] = first

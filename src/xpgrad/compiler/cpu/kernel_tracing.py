@@ -14,10 +14,12 @@ from numpy.lib.array_utils import byte_bounds
 from xpgrad.adapters.numpy.native import recorder
 from xpgrad.compiler.cpu.calls import CCall
 from xpgrad.compiler.cpu.expressions import inner_loop
+from xpgrad.compiler.cpu.symbolic_arrays import SymbolicArray
 from xpgrad.compiler.cpu.views import MemoryBlock, StridedView, allocated, constant
 from xpgrad.core.boxes import Shape
 from xpgrad.core.dtypes import DType
 from xpgrad.core.graph import Instruction, ScalarInput
+from xpgrad.core.symbols import symbols_in
 from xpgrad.core.trees import tree_leaves, tree_map
 
 MARKED = 1 << 12  # elements filled at each end of a dummy; the untouched pages cost no memory
@@ -32,7 +34,11 @@ def trace_kernel(
 ) -> tuple[list[CCall], list[StridedView]] | None:
     """The C calls and the views of the results, or None if the instruction needs Python."""
     first, second = _Recorder(is_blank=True), _Recorder(is_blank=False)
+    views = [x[1:4] if isinstance(x, StridedView) else x for x in operands]
     try:
+        if symbols_in((views, instr.params)):
+            symbolic = _SymbolicRecorder(is_blank=True)
+            return symbolic.calls, symbolic.run(instr, wrapper, operands)
         results = first.run(instr, wrapper, operands)
         second.run(instr, wrapper, operands)
     except (_NotReplayable, ArithmeticError, AttributeError, IndexError, TypeError, ValueError):
@@ -94,7 +100,7 @@ class _Recorder:
         loop = inner_loop(np.matmul, a.dtype, b.dtype, a.dtype)
         if loop is None or (a.ndim, b.ndim) != (2, 2):
             raise _NotReplayable
-        out = self.empty((len(a), b.shape[1]), a.dtype)
+        out = self.empty((a.shape[0], b.shape[1]), a.dtype)
         self.call("numpy_product", [a[None], b[None], out[None], *loop])
         return out
 
@@ -117,3 +123,13 @@ class _Recorder:
         assert view.buffer.contents is not None
         self.log.append((view.buffer.contents.tobytes(), *view[1:]))
         return view
+
+
+class _SymbolicRecorder(_Recorder):
+    """Its dummies have no contents that NumPy could compute with, so one run is enough."""
+
+    def dummy(self, view: StridedView) -> Any:
+        return SymbolicArray(view, self.calls)
+
+    def view_of(self, array: Any, may_be_table: bool = True) -> StridedView:
+        return array.view if type(array) is SymbolicArray else super().view_of(array, may_be_table)

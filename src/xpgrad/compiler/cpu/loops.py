@@ -4,6 +4,7 @@ import ctypes
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import floordiv
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,13 @@ from xpgrad.adapters.numpy.native import library
 from xpgrad.compiler.cpu.calls import CCall, Nest
 from xpgrad.compiler.cpu.expressions import scalar_expr
 from xpgrad.compiler.cpu.printer import LoopLine, LoopOperand, LoopStore, print_loop
-from xpgrad.compiler.cpu.views import StridedView, allocated, constant, merged
+from xpgrad.compiler.cpu.views import StridedView, allocated, constant, is_below, merged
 from xpgrad.compiler.expressions import REDUCTIONS
 from xpgrad.compiler.passes.fusion import Loop, reduces
 from xpgrad.core.boxes import Shape
 from xpgrad.core.dtypes import DType, float32, float64, int64
 from xpgrad.core.graph import Var
+from xpgrad.core.symbols import SYMBOLS, computed, hint
 
 PART_WORK = 1 << 14  # the least work, in elements times instructions, for one thread's part
 MAX_PARTS = 32
@@ -29,7 +31,11 @@ _printed = lru_cache(maxsize=4096)(print_loop)
 
 
 def number(value: Any, dtype: DType) -> StridedView:
-    return _number(repr(value), value, dtype)
+    if type(value) not in SYMBOLS:
+        return _number(repr(value), value, dtype)
+    view = constant(np.zeros((), dtype))
+    view.buffer.symbol = value
+    return view
 
 
 @lru_cache(maxsize=1024)
@@ -49,7 +55,7 @@ def order_for(shape: Shape, operands: Sequence[StridedView]) -> list[int]:
         return list(range(len(shape)))
     votes: dict[tuple[int, ...], int] = {tuple(range(len(shape))): 0}
     for x in operands:
-        extent = math.prod(n for n, stride in zip(shape, x.strides, strict=True) if stride)
+        extent = math.prod(hint(n) for n, stride in zip(shape, x.strides, strict=True) if stride)
         votes[tuple(x.order)] = votes.get(tuple(x.order), 0) + extent
     return list(max(votes, key=votes.__getitem__))
 
@@ -118,10 +124,10 @@ def _as_bits(x: StridedView) -> StridedView:
 
 
 def _is_transposed(x: StridedView, order: Sequence[int]) -> bool:
-    if x.dtype != float32 or x.size < TRANSPOSING_PAYS or len(x.shape) > 12:
+    if x.dtype != float32 or is_below(x.size, TRANSPOSING_PAYS) or len(x.shape) > 12:
         return False
     runs = x.permuted(order).runs
-    return abs(runs[-1][1]) > 4 and any(stride == 4 for _, stride in runs)
+    return any(stride == 4 for _, stride in runs) and abs(hint(runs[-1][1])) > 4
 
 
 def _calls(
@@ -142,14 +148,16 @@ def _calls(
     arrays, size = inputs + written, math.prod(shape)
     axes = merged(tuple(shape[i] for i in order), [[x.strides[i] for i in order] for x in arrays])
     axes = [(1, [0] * len(arrays))] * (2 - len(axes)) + axes
-    if axes[-1][0] < NARROW and axes[-2][0] >= 4 * NARROW:  # long strided rows beat very short ones
+    # Long strided rows beat very short ones.
+    if is_below(axes[-1][0], NARROW) and not is_below(axes[-2][0], 4 * NARROW):
         axes[-2:] = axes[-1], axes[-2]
     lengths = [length for length, _ in axes]
-    split = next((i for i, n in enumerate(lengths) if n >= 16), lengths.index(max(lengths)))
+    longest = max(range(len(axes)), key=lambda i: hint(lengths[i]))
+    split = next((i for i, n in enumerate(lengths) if not is_below(n, 16)), longest)
     work = size * (1 + len(lines) // 4 + len(addresses))
-    parts = max(1, min(work // PART_WORK, lengths[split], MAX_PARTS))
     shared = [x for i, x in gathered.items() if not axes[split][1][len(inputs) + i]]
-    parts = min([parts, *(max(1, size // (16 * x.size)) for x in shared)])
+    limits = work // PART_WORK, lengths[split], *(size // (16 * x.size) for x in shared)
+    parts = computed(max, 1, computed(min, MAX_PARTS, *limits))
     part_steps, before, after = [0] * len(arrays), [], []
     for i, x in gathered.items():
         copies, pitch = parts if x in shared else 1, -(-x.buffer.size // 64) * 64
@@ -169,10 +177,10 @@ def _calls(
         LoopStore(value, access, how)
         for (value, _, how), access in zip(targets, accesses[len(inputs) :], strict=True)
     ]
-    scale = "single" if size == 1 else "small" if size < FEW else "large"
+    scale = "single" if size == 1 else "small" if is_below(size, FEW) else "large"
     body = _printed(tuple(accesses[: len(inputs)]), tuple(lines), tuple(stores), scale)
     strides = [strides for _, strides in axes]
-    threading = split, parts, part_steps, work // parts
+    threading = split, parts, part_steps, computed(floordiv, work, parts)
     nest = Nest(body, arrays, addresses, lengths, strides, *threading, bool(gathered))
     call = CCall(
         nest=nest, only_reads=frozenset({x.buffer for x in inputs} - {x.buffer for x in written})

@@ -15,13 +15,15 @@ from xpgrad.compiler.passes.effects import can_fail, overwritten
 from xpgrad.core.boxes import Shape
 from xpgrad.core.dtypes import float32, float64, int64
 from xpgrad.core.graph import Graph, Var
+from xpgrad.core.shapes import broadcast_shapes
+from xpgrad.core.symbols import hint
 from xpgrad.ops.creation import full
 from xpgrad.ops.indexing import write
 from xpgrad.ops.view_steps import Path
 
 LOWERED_OPS = (
     "fused", "read", "write", "full", "broadcast", "duplicate", "concat", "check_range", "expect",
-    "matmul",
+    "matmul", "count_up",
 )  # fmt: skip
 
 
@@ -64,6 +66,8 @@ class Lowering:
 
     def in_python(self, args: list[Any]) -> list[StridedView]:
         models = {x.shape: x.order for x in reversed(args) if isinstance(x, StridedView)}
+        if self.instr.name.endswith(".forward"):  # the backward kernel needs residuals in C order
+            models = {}
         results = [allocated(x.shape, x.dtype, models.get(x.shape)) for x in self.instr.results]
         if self.instr.op is write:  # `write` works in place
             results = args[:1]
@@ -83,6 +87,11 @@ class Lowering:
     def full(self, *, shape: Shape, fill: Any, dtype: Any, device: Any) -> list[StridedView]:
         return [constant(full(shape=(), fill=fill, dtype=dtype, device=device)).broadcast(shape)]
 
+    def count_up(self, *, length: int, device: Any) -> list[StridedView]:
+        out = allocated(self.instr.out.shape, int64)
+        self.calls.append(CCall("count_up", [out]))
+        return [out]
+
     def broadcast(self, x: StridedView, *, shape: Shape) -> list[StridedView]:
         return [x.broadcast(shape)]
 
@@ -91,7 +100,7 @@ class Lowering:
 
     def concat(self, *pieces: StridedView, axis: int, lengths: Shape) -> list[StridedView]:
         whole, start = self.instr.out, 0
-        out = allocated(whole.shape, whole.dtype, max(pieces, key=lambda x: x.size).order)
+        out = allocated(whole.shape, whole.dtype, max(pieces, key=lambda x: hint(x.size)).order)
         for piece, length in zip(pieces, lengths, strict=True):
             key = (*[slice(None)] * axis, slice(start, start + length), ...)
             self.calls += copying(out.sliced(key), piece)
@@ -148,7 +157,7 @@ class Lowering:
         for view_step in path:
             part = part and part.viewed(view_step)
         is_number = not isinstance(update, StridedView)
-        if is_number and x.dtype in C_TYPES and np.result_type(x.dtype, update) == x.dtype:
+        if is_number and x.dtype in C_TYPES and np.result_type(x.dtype, hint(update)) == x.dtype:
             update = number(update, x.dtype)
         if part is None or not isinstance(update, StridedView):
             return None
@@ -179,7 +188,7 @@ class Lowering:
         """Flat, range-checked positions for the indices, cached so that backward reuses them."""
         key = (*self.instr.args[-len(indices) :], *shape[: len(indices)])
         if key not in self.located:
-            out = allocated(np.broadcast_shapes(*(index.shape for index in indices)), int64)
+            out = allocated(broadcast_shapes(*(index.shape for index in indices)), int64)
             for axis, index in enumerate(indices):
                 arguments = [out, self.dense(index.broadcast(out.shape)), shape[axis], axis == 0]
                 self.calls.append(CCall("locate", arguments, can_fail=True))

@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from operator import call as called
 from typing import Any
 
@@ -29,6 +29,7 @@ from xpgrad.compiler.passes.simplify import simplify
 from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import float32, float64, ignore_fp_errors
 from xpgrad.core.graph import Graph, Instruction, ScalarInput, Var
+from xpgrad.core.symbols import Scope, evaluated
 from xpgrad.core.trees import tree_fill, tree_leaves
 
 MAX_LINES = 1500  # lines of distinct loops, which take the C compiler a second or two
@@ -39,10 +40,16 @@ ALWAYS_EXPANDED = (
 
 
 class CpuProgram(Program):
-    """A graph's C program. It is generated at the first call, for those inputs' memory layouts."""
+    """A graph's C program. It is generated at the first call, for those inputs' memory layouts.
 
-    def __init__(self, graph: Graph, donated: dict[int, int]) -> None:
+    If the graph has symbols, the table of calls is computed from their values. The compiler's own
+    tests of a symbol become guards in `scope`, and `accepts` says whether those hold.
+    """
+
+    def __init__(self, graph: Graph, donated: dict[int, int], scope: Scope | None = None) -> None:
         super().__init__(graph, donated)
+        self._scope = scope
+        self._evaluate: Any = scope and scope.function([])  # the guards of the passes so far
         self._native: Any = None  # False if the graph runs as NumPy calls instead
         self._busy = threading.Lock()
 
@@ -55,12 +62,17 @@ class CpuProgram(Program):
                 self._busy.release()
         return super().__call__(*inputs)
 
+    def accepts(self, values: Sequence[Any]) -> bool:
+        if self._native:
+            return self._native.evaluate(*values) is not None
+        return self._evaluate(*values) is not None
+
     def describe(self) -> Description:
         if not (native := self._native or self._generate(None)):
             return super().describe()
         source = f"{native.table.source}\n{native.table.listing()}"
         instrs = [call.instr for _, call in native.in_python]
-        return Description(native.graph, "generated C", source, native.placement.arena_size, instrs)
+        return Description(native.graph, "generated C", source, native.arena_bytes, instrs)
 
     def _generate(self, inputs: Sequence[Value] | None) -> Any:
         if self._native is not None:
@@ -70,7 +82,7 @@ class CpuProgram(Program):
             self.graph.check(inputs)
             for i, x in enumerate(inputs):
                 if type(x) is np.ndarray:
-                    views[i] = allocated(x.shape, views[i].dtype, like(x).order)
+                    views[i] = allocated(views[i].shape, views[i].dtype, like(x).order)
         with ignore_fp_errors():
             graph = _fused(self.graph, self.donated)
             lowered = Lowering(graph, views)
@@ -81,7 +93,11 @@ class CpuProgram(Program):
         outputs = [lowered.views[x] for x in tree_leaves(graph.outputs)]
         placement = Placement(with_epilogues(lowered.calls), views, outputs, self.donated)
         try:
-            self._native = _Native(graph, placement, self.donated)
+            self._native = (
+                _Native(graph, placement, self.donated)
+                if self._scope is None
+                else _SymbolicNative(graph, placement, self.donated, self._scope)
+            )
         except BuildError as error:
             self._native = False
             message = f"A compiled function runs on NumPy calls, which is slower: {error}"
@@ -126,15 +142,27 @@ def _is_better_expanded(instr: Instruction) -> bool:
 class _Native:
     def __init__(self, graph: Graph, placement: Placement, donated: dict[int, int]) -> None:
         self.graph, self.placement = graph, placement
-        self.makers = [_maker(x) for x in placement.slots[len(graph.inputs) :]]
         self.kinds = [_kind(x, i in donated) for i, x in enumerate(graph.inputs)]
-        self.arena = buffer_pool.pool.lasting(self.placement.arena_size)
-        self.table = CallTable(
-            self.placement, self.kinds + [WRITTEN] * len(self.makers), self.arena
-        )
+        self.results = placement.slots[len(graph.inputs) :]
+        self.table = CallTable(placement, self.kinds + [WRITTEN] * len(self.results))
+        self.arena, self.arena_bytes = np.empty(0, np.uint8), 0
         self.in_python = [(i, x) for i, x in enumerate(self.placement.calls) if x.is_python]
         self.is_flat = graph.outputs == tree_leaves(graph.outputs)
         self.replay, self.bind = library().replay, library().bind_values
+        if not graph.symbols:
+            self.allocate(placement.arena_size, [])
+
+    def allocate(self, arena_bytes: int, words: list[int]) -> None:
+        """Provide the arena, complete the table, and prepare to make the results."""
+        if arena_bytes > self.arena.size:  # growing by half at least makes growth rare
+            self.arena = buffer_pool.pool.lasting(max(arena_bytes, self.arena.size * 3 // 2))
+        self.arena_bytes = arena_bytes
+        self.table.fill(words, self.arena)
+        self.makers = [_maker(self.sized(x)) for x in self.results]
+
+    def sized(self, x: Any) -> Any:
+        """A view, an offset or an instruction, with numbers in place of its symbols."""
+        return x
 
     def run(self, inputs: Sequence[Value]) -> Any:
         if len(inputs) != len(self.kinds):
@@ -157,7 +185,7 @@ class _Native:
 
     def fitted(self, slot: int, value: Value, inputs: Sequence[Value]) -> Value:
         """Convert an input to the type and memory layout that the program was generated for."""
-        view, is_number = self.placement.slots[slot], self.kinds[slot] >= PYTHON_FLOAT
+        view, is_number = self.sized(self.placement.slots[slot]), self.kinds[slot] >= PYTHON_FLOAT
         if is_number and isinstance(value, int | float):
             return float(value) if self.kinds[slot] == PYTHON_FLOAT else int(value)
         given = (value.shape, value.dtype) if isinstance(value, np.ndarray | np.generic) else None
@@ -169,19 +197,20 @@ class _Native:
         return copy
 
     def array(self, view: StridedView, values: list[Value]) -> Value:
-        if view.buffer.contents is not None:
-            return view.on(view.buffer.contents)
-        if view.buffer in self.placement.offsets:
-            return view.on(self.arena, self.placement.offsets[view.buffer])
-        slot = self.placement.slot_of[view.buffer]
-        whole, value = self.placement.slots[slot], values[slot]
+        buffer, view = view.buffer, self.sized(view)
+        if buffer.contents is not None:
+            return view.on(buffer.contents)
+        if buffer in self.placement.offsets:
+            return view.on(self.arena, self.sized(self.placement.offsets[buffer]))
+        slot = self.placement.slot_of[buffer]
+        whole, value = self.sized(self.placement.slots[slot]), values[slot]
         return value if view[1:] == whole[1:] else view.on(value.transpose(whole.order))
 
     def by_adapter(self, call: CCall, values: list[Value]) -> list[Value]:
         assert call.instr is not None
         pairs = zip(call.instr.args, call.operands, strict=True)
         known = {x: self.array(view, values) for x, view in pairs if isinstance(x, Var)}
-        call.instr.run(known)
+        self.sized(call.instr).run(known)
         return [known[x] for x in call.instr.results]
 
     def fail(self, number: int, values: list[Value]) -> None:
@@ -192,6 +221,37 @@ class _Native:
         raise MemoryError(f"The kernel {call.function} could not get its working memory.")
 
 
+class _SymbolicNative(_Native):
+    """Before a call with other values than the last, this computes the table's words anew."""
+
+    def __init__(
+        self, graph: Graph, placement: Placement, donated: dict[int, int], scope: Scope
+    ) -> None:
+        super().__init__(graph, placement, donated)
+        self.scalars = [x for x in self.table.constants if x.symbol is not None]
+        self.names = list(scope.variables)
+        self.values: Sequence[Any] | None = None  # those that the table is filled in for
+        wanted = [*scope.variables.values(), *(x.symbol for x in self.scalars), *self.table.symbols]
+        self.evaluate = lru_cache(64, typed=True)(scope.function([*wanted, placement.arena_size]))
+
+    def sized(self, x: Any) -> Any:
+        return x.at(self.numbers) if type(x) is Instruction else evaluated(x, self.numbers)
+
+    def run(self, inputs: Sequence[Value]) -> Any:
+        values = inputs[len(self.kinds) :]
+        if self.scalars or values != self.values:  # 0.0 == -0.0, so scalars are always entered
+            self.values, find = None, self.evaluate.__wrapped__ if self.scalars else self.evaluate
+            *found, arena_bytes = find(*values)
+            rest = iter(found)
+            self.numbers = dict(zip(self.names, rest, strict=False))
+            for buffer, number in zip(self.scalars, rest, strict=False):
+                with ignore_fp_errors():
+                    buffer.contents[0] = number
+            self.allocate(arena_bytes, list(rest))
+            self.values = values
+        return super().run(inputs[: len(self.kinds)])
+
+
 def _kind(x: Var, is_donated: bool) -> int:
     if isinstance(x, ScalarInput):
         return PYTHON_FLOAT if x.dtype == float64 else PYTHON_INT
@@ -200,7 +260,7 @@ def _kind(x: Var, is_donated: bool) -> int:
 
 def _maker(view: StridedView) -> Callable[[], np.ndarray]:
     """A function that gives a new array, laid out as this view is."""
-    if view.buffer.size >= buffer_pool.SMALLEST:
+    if view.size * view.dtype.itemsize >= buffer_pool.SMALLEST:
         return lambda: view.on(buffer_pool.empty((view.size,), view.dtype))
     if view.is_dense:
         return partial(np.empty, view.shape, view.dtype)

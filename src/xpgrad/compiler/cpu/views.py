@@ -11,7 +11,8 @@ import numpy as np
 
 from xpgrad.core.boxes import Shape
 from xpgrad.core.dtypes import DType
-from xpgrad.ops.view_steps import Permute, Reshape, Slice, ViewStep
+from xpgrad.core.symbols import hint
+from xpgrad.ops.view_steps import Permute, Reshape, Slice, ViewStep, selected
 
 
 @dataclass(eq=False, slots=True)
@@ -20,6 +21,7 @@ class MemoryBlock:
 
     size: int
     contents: np.ndarray | None = None
+    symbol: Any = None  # if `contents` is one number that each call computes anew
 
 
 class StridedView(NamedTuple):
@@ -39,7 +41,7 @@ class StridedView(NamedTuple):
     def order(self) -> list[int]:
         """The axes from the largest stride to the smallest. Broadcast axes keep their positions."""
         moving = [i for i, n in enumerate(self.shape) if n > 1 and self.strides[i]]
-        by_stride = iter(sorted(moving, key=lambda i: -abs(self.strides[i])))
+        by_stride = iter(sorted(moving, key=lambda i: -abs(hint(self.strides[i]))))
         return [next(by_stride) if i in moving else i for i in range(len(self.shape))]
 
     @property
@@ -82,12 +84,14 @@ class StridedView(NamedTuple):
     def sliced(self, key: tuple[Any, ...]) -> StridedView:
         offset, shape, strides = self.offset, [], []
         for axis, (length, stride) in enumerate(zip(self.shape, self.strides, strict=True)):
-            chosen = range(length)[key[axis]] if axis < len(key) - 1 else range(length)
-            if isinstance(chosen, range):
-                shape.append(len(chosen))
-                strides.append(stride * (chosen.step if len(chosen) > 1 else 1))
-                chosen = chosen.start if chosen else 0
-            offset += chosen * stride
+            item = key[axis] if axis < len(key) - 1 else slice(None)
+            if type(item) is slice:
+                start, count, step = selected(item, length)
+                shape.append(count)
+                strides.append(stride * (step if count > 1 else 1))
+                offset += start * stride if count else 0
+            else:
+                offset += (item + length if item < 0 else item) * stride
         return StridedView(self.buffer, offset, tuple(shape), tuple(strides), self.dtype)
 
     def reshaped(self, shape: Shape) -> StridedView | None:
@@ -109,6 +113,11 @@ class StridedView(NamedTuple):
         own = [0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True)]
         strides = ([0] * len(shape) + own)[len(own) :]
         return StridedView(self.buffer, self.offset, tuple(shape), tuple(strides), self.dtype)
+
+
+def is_below(size: int, limit: int) -> bool:
+    """For choices that only tune speed. A symbolic size counts as large, and so needs no guard."""
+    return type(size) is int and size < limit
 
 
 def merged(shape: Shape, strides: Sequence[Sequence[int]]) -> list[tuple[int, list[int]]]:

@@ -56,8 +56,10 @@ def _compiled(code: str) -> RawKernel:
 class LaunchSequence:
     """Runs a graph's steps. `donations` maps an output's position to the input it may overwrite."""
 
-    def __init__(self, graph: Graph, donations: dict[int, int], gpu: Device) -> None:
-        self.graph, self.donations, self.gpu = graph, donations, gpu
+    def __init__(
+        self, graph: Graph, donations: dict[int, int], gpu: Device, any_size: bool
+    ) -> None:
+        self.graph, self.donations, self.gpu, self.any_size = graph, donations, gpu, any_size
         self.outputs: list[Var] = tree_leaves(graph.outputs)
         self.number_places = [i for i, x in enumerate(graph.inputs) if isinstance(x, ScalarInput)]
         variables = [graph.inputs[i] for i in self.number_places]
@@ -105,13 +107,13 @@ class LaunchSequence:
     def _fused(self, loop: Loop, arrays: list[Array]) -> list[Array]:
         key = loop, *[(x.strides, x.data.ptr % PACK_BYTES) for x in arrays]
         if key not in self.printed:  # this cache also keeps the kernels alive for the CUDA graph
-            launch = print_loop(loop, [_operand(x, len(loop.shape)) for x in arrays])
+            launch = print_loop(loop, [_operand(x, len(loop.shape)) for x in arrays], self.any_size)
             codes = [k.source.partition("\n")[2] for k in (launch, launch.finish) if k]
             self.printed[key] = launch, list(map(_compiled, codes))
         (launch, kernels), like = self.printed[key], self.numbers.memory
         outs = [empty_in(launch.order or None, like, x.shape, x.dtype) for x in loop.body.outputs]
         if launch.finish is None:
-            kernels[0](launch.grid, launch.block, (*outs, *arrays))
+            kernels[0](launch.grid, launch.block, (*outs, *arrays, *launch.sizes))
             return outs
         reduced = {step.results[0] for step in loop.body.steps if reduces(step)}
         parts = {
@@ -120,9 +122,10 @@ class LaunchSequence:
             if x in reduced
         }
         results = [parts.get(i, out) for i, out in enumerate(outs)]
-        kernels[0](launch.grid, launch.block, (*results, *arrays))
+        kernels[0](launch.grid, launch.block, (*results, *arrays, *launch.sizes))
         finish = launch.finish
-        kernels[1](finish.grid, finish.block, (*[outs[i] for i in parts], *parts.values()))
+        arrays = [*(outs[i] for i in parts), *parts.values()]
+        kernels[1](finish.grid, finish.block, (*arrays, *finish.sizes))
         return outs
 
     def _update(self, step: Instruction, values: dict[Var, Value]) -> None:

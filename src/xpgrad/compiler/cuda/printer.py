@@ -8,6 +8,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from xpgrad.adapters.cupy.launch import PACK_BYTES, THREADS, power_of_two
 from xpgrad.compiler.cuda.expressions import C_TYPES, computed, converted, literal, scalar_expr
 from xpgrad.compiler.cuda.passes import for_gpu
@@ -51,6 +53,7 @@ class KernelLaunch(NamedTuple):
     block: tuple[int, int]
     order: Shape
     finish: "KernelLaunch | None"
+    sizes: tuple[np.integer, ...]  # further arguments, if lengths and strides are not in the source
 
 
 class _Axis(NamedTuple):
@@ -96,7 +99,8 @@ def accumulator(result: DType) -> DType:
     return {"b": int32, "i": uint64}.get(result.kind, computed(result))
 
 
-def print_loop(loop: Loop, operands: Sequence[Operand]) -> KernelLaunch:
+def print_loop(loop: Loop, operands: Sequence[Operand], any_size: bool = False) -> KernelLaunch:
+    """With `any_size`, lengths and strides are arguments, so one kernel serves many shapes."""
     names = {x: f"x{i}" for i, x in enumerate(loop.body.inputs)}
     lines: list[str] = []
     reductions = {}
@@ -117,7 +121,7 @@ def print_loop(loop: Loop, operands: Sequence[Operand]) -> KernelLaunch:
         lines.append(f"const {C_TYPES[computed(out.dtype)]} {names[out]} = {value};")
     results = [reductions.get(x) or Result(names[x], x.dtype, x.dtype) for x in loop.body.outputs]
     title = " ".join(step.name for step in loop.body.steps)
-    return _launch(title, loop.shape, loop.axes or (), operands, lines, results)
+    return _launch(title, loop.shape, loop.axes or (), operands, lines, results, any_size)
 
 
 def _dense(shape: Sequence[int], order: Sequence[int]) -> Shape:
@@ -159,7 +163,7 @@ def _pack_size(arrays: list[Operand], inner: _Axis) -> int:
 
 def _launch(
     title: str, shape: Shape, reduced: Shape, operands: Sequence[Operand], lines: list[str],
-    results: list[Result],
+    results: list[Result], any_size: bool,
 ) -> KernelLaunch:  # fmt: skip
     order = _order(shape, operands)
     small = [1 if axis in reduced else length for axis, length in enumerate(shape)]
@@ -192,14 +196,15 @@ def _launch(
         reductions = [
             x._replace(value=f"x{i}", given=accumulator(x.dtype)) for i, x in enumerate(reductions)
         ]
-        finish = _launch("finish", (parts, size), (0,), partial, [], reductions)
+        finish = _launch("finish", (parts, size), (0,), partial, [], reductions, any_size)
         results = [x._replace(dtype=accumulator(x.dtype)) if x.reduction else x for x in results]
-    kernel = _Kernel(axes, counts, n, arrays, results)
+    kernel = _Kernel(axes, counts, n, arrays, results, [] if any_size else None)
     heading = (
         f"// {title}, over {shape}, in {blocks} x {parts} blocks of {block[0]} x {block[1]} threads"
     )
     source = "\n".join([heading, *kernel.lines(lines, places, terms, size * (parts > 1)), ""])
-    return KernelLaunch(source, grid, block, order, finish)
+    kind = np.int32 if kernel.index_type() == "int" else np.int64
+    return KernelLaunch(source, grid, block, order, finish, tuple(map(kind, kernel.sizes or ())))
 
 
 class _Kernel(NamedTuple):
@@ -208,8 +213,16 @@ class _Kernel(NamedTuple):
     n: int
     arrays: list[Operand]  # the results, and then the operands
     results: list[Result]
+    sizes: list[int] | None  # the values of the arguments n0, n1, ..., or None to print numbers
+
+    def size(self, number: int) -> str:
+        if self.sizes is None:
+            return str(number)
+        self.sizes.append(number)
+        return f"n{len(self.sizes) - 1}"
 
     def lines(self, steps: list[str], places: int, terms: int, part_size: int) -> list[str]:
+        end = self.size(places)
         operands = self.arrays[len(self.results) :]
         parameters = [
             f"{C_TYPES[x.dtype]} *__restrict__ out{i}" for i, x in enumerate(self.results)
@@ -227,7 +240,7 @@ class _Kernel(NamedTuple):
         ]
         body += self.indices("place", False)
         if not reductions:
-            body += [f"if (place >= {places}) return;", *self.pack(steps)]
+            body += [f"if (place >= {end}) return;", *self.pack(steps)]
         else:
             for i, x in reductions:
                 start = (
@@ -238,19 +251,20 @@ class _Kernel(NamedTuple):
                 )
             body += [
                 f"for ({index} term = blockIdx.y * blockDim.{along} + threadIdx.{along};",
-                f"     place < {places} && term < {terms};",
+                f"     place < {end} && term < {self.size(terms)};",
                 f"     term += gridDim.y * blockDim.{along}) {{",
                 *_indented(self.indices("term", True) + self.pack(steps)),
                 "}",
             ]
-            part = f" + blockIdx.y * {part_size}" if part_size else ""
+            part = f" + blockIdx.y * {self.size(part_size)}" if part_size else ""
             for i, x in reductions:
                 combine = COMBINERS[x.reduction][0]
                 body += [
                     f"const auto all{i} = reduce_along_{along}(total{i}, {combine}{{}});",
-                    f"if (threadIdx.{along} == 0 && place < {places}) "
+                    f"if (threadIdx.{along} == 0 && place < {end}) "
                     f"store(out{i}{self.offset(i)}{part}, all{i});",
                 ]
+        parameters += [f"{index} n{k}" for k in range(len(self.sizes or ()))]
         opening = f"__global__ void __launch_bounds__(THREADS, 1) fused({', '.join(parameters)}) {{"
         return [opening, *_indented(body), "}"]
 
@@ -265,14 +279,16 @@ class _Kernel(NamedTuple):
         lines = []
         for k in (k for k in own if any(self.axes[k].strides)):
             faster = math.prod(self.counts[j] for j in own if j > k)
-            code = flat + f" / {faster}" * (faster > 1) + f" % {self.counts[k]}" * (k != own[0])
+            code = f"{flat} / {self.size(faster)}" if faster > 1 else flat
+            code += f" % {self.size(self.counts[k])}" if k != own[0] else ""
             code += f" * {self.n}" * (k == len(self.axes) - 1 and self.n > 1)
             lines.append(f"const {self.index_type()} i{k} = {code};")
         return lines
 
     def offset(self, array: int) -> str:
         strides = [axis.strides[array] for axis in self.axes]
-        return "".join(f" + i{k}" + f" * {s}" * (s != 1) for k, s in enumerate(strides) if s)
+        moving = [(k, stride) for k, stride in enumerate(strides) if stride]
+        return "".join(f" + i{k}" if s == 1 else f" + i{k} * {self.size(s)}" for k, s in moving)
 
     def pack(self, steps: list[str]) -> list[str]:
         """Code that loads a pack of each operand, computes each element (lane), and stores."""
@@ -287,7 +303,8 @@ class _Kernel(NamedTuple):
                 before.append(f"const auto pack{i} = load<{self.n}>({start});")
                 lanes.append(f"const {kind} x{i} = pack{i}[lane];")
             else:
-                lanes.append(f"const {kind} x{i} = load<1>({start} + lane * {inner})[0];")
+                address = f"{start} + lane * {self.size(inner)}"
+                lanes.append(f"const {kind} x{i} = load<1>({address})[0];")
         lanes += steps
         for i, y in enumerate(self.results):
             if y.reduction:

@@ -33,9 +33,11 @@ UNCAPTURABLE = ("argsort", "fft")
 class CudaProgram(Program):
     """The first call launches kernels one by one, which compiles them. The second is captured."""
 
-    def __init__(self, graph: Graph, donated: dict[int, int], gpu: Device) -> None:
+    def __init__(
+        self, graph: Graph, donated: dict[int, int], gpu: Device, any_size: bool = False
+    ) -> None:
         super().__init__(graph, donated)
-        self.gpu, self._lock = gpu, threading.Lock()
+        self.gpu, self._lock, self._any_size = gpu, threading.Lock(), any_size
         first, rest = _split(graph, gpu)
         self._first = Program(first, {}) if first.outputs else None
         self._rest = for_gpu(rest, {graph.inputs[i] for i in donated}, gpu)
@@ -55,7 +57,9 @@ class CudaProgram(Program):
         with self._lock, cupy.cuda.Device(int(self.gpu.handle)), ignore_fp_errors():
             if self._replay is None:
                 self.graph.check(inputs)
-                self._replay = _Replay(LaunchSequence(self._rest, self._donations, self.gpu))
+                self._replay = _Replay(
+                    LaunchSequence(self._rest, self._donations, self.gpu, self._any_size)
+                )
             values = [*inputs, *(self._first(*inputs) if self._first else ())]
             outputs = dict(zip(self._places, self._replay(values), strict=True))
         for k, place in self._elsewhere.items():

@@ -15,8 +15,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from xpgrad.compiler.bytecode_names import format_attributes
 from xpgrad.compiler.frontend.guards.base import Guards
-from xpgrad.compiler.frontend.guards.bytecode_names import format_attributes
 from xpgrad.compiler.frontend.guards.purity import is_pure, is_pure_module, module_of
 from xpgrad.compiler.frontend.guards.snapshots import context_value
 from xpgrad.core.user_code import is_library, package_of, user_line

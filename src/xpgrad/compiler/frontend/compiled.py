@@ -10,7 +10,9 @@ from typing import Any
 
 from xpgrad.autodiff.modes import running
 from xpgrad.compiler.frontend.call_watcher import can_watch
+from xpgrad.compiler.frontend.changing import History
 from xpgrad.compiler.frontend.explain import Explanation
+from xpgrad.compiler.frontend.generalize import Generalizer
 from xpgrad.compiler.frontend.guards.base import Guards
 from xpgrad.compiler.frontend.guards.builder import build_guards
 from xpgrad.compiler.frontend.policy import MAX_VARIANTS, ON_COURSE, Policy, Stage
@@ -61,7 +63,9 @@ class Compiled:
     def __init__(self, function: Function, lift: bool = True) -> None:
         functools.update_wrapper(self, function, updated=())
         self._name = getattr(function, "__qualname__", type(function).__name__)
-        self._variants: list[Variant] = []  # the most recently used comes first
+        self._variants: list[Variant] = []  # in the order in which they are tried
+        self._latest: Variant | None = None  # the one that ran last
+        self._history = History()
         self._waiting: list[Variant] = []  # not compiled. Threads replace these lists whole.
         self._policy = Policy(self._name)
         self._lift, self._was_pure = lift, False
@@ -70,18 +74,23 @@ class Compiled:
         function = self.__wrapped__
         if running.get():  # a transform, or another recording, must see each op
             return function(*args, **kwargs)
-        variants = self._variants
-        for variant in variants:
+        for variant in self._variants:
             if (result := variant.replay(function, args, kwargs)) is MISSED:
                 continue
             if type(result) is ReplayFailure:
                 if variant.broken_guard(function, args, kwargs):
                     continue
                 return self._after_failure(result.error, args, kwargs)
-            if variant is not variants[0]:
-                self._variants = [variant, *(x for x in variants if x is not variant)]
+            if variant is not self._latest:
+                self._prefer(variant)
             return result
         return self._miss(function, args, kwargs)
+
+    def _prefer(self, variant: Variant) -> None:
+        """Try the most recently used variants first, but those for fixed numbers before others."""
+        others = [x for x in self._variants if x is not variant][: MAX_VARIANTS - 1]
+        self._variants = sorted([variant, *others], key=lambda x: x.is_symbolic)
+        self._latest = variant
 
     def _after_failure(self, error: Exception, args: Args, kwargs: Kwargs) -> Any:
         """Run eagerly, so that the error's message and the state afterwards are eager code's."""
@@ -111,6 +120,10 @@ class Compiled:
         if earlier and earlier.stage is Stage.UNSUPPORTED:
             policy.fall_back(earlier.fallback_reason)
             return MISSED
+        if earlier and earlier.stage is Stage.SYMBOLIC:
+            self._waiting = [x for x in self._waiting if x is not earlier]
+            self._compile(earlier)
+            return self(*args, **kwargs)
         stage = earlier.stage if earlier else None
         if not policy.allows_recording(stage, broken[0][1] if broken else ""):
             return MISSED
@@ -134,6 +147,10 @@ class Compiled:
         variant = Variant(guards, is_known_pure=earlier is not None and earlier.stage in ON_COURSE)
         # Code that is impure gets real arrays, never tensors. A plain call shows whether it is.
         is_probe = bool(guards.arguments) and not earlier and not self._was_pure
+        self._history.note(guards, args, kwargs)
+        generalizer = None
+        if not earlier and not is_probe:
+            generalizer = Generalizer(self._history, guards, function, args, kwargs)
         try:
             if is_probe:
                 result = variant.probe(guards, function, args, kwargs)
@@ -144,6 +161,10 @@ class Compiled:
             raise
         self._was_pure = not variant.fallback_reason
         self._policy.recordings += not is_probe
+        if generalizer is not None:
+            variant = generalizer.variant(variant, result, self._lift) or variant
+            self._policy.recordings += generalizer.recordings
+            self._policy.obstacle = generalizer.obstacle or self._policy.obstacle
         self._keep(variant, earlier, guards)
         return result
 
@@ -166,12 +187,12 @@ class Compiled:
         alike = (x for x in self._variants if x.donated == variant.donated)
         shared = next((x.program for x in alike if same_graph(x.graph, variant.graph)), None)
         variant.link(shared or without_autocast(build, variant.graph, variant.donated))
-        self._variants = [variant, *self._variants][:MAX_VARIANTS]
+        self._prefer(variant)
         self._policy.note_program()
 
     def explain(self) -> Explanation:
         """The graph before and after the passes, the generated code, and why it last recorded."""
-        return without_autocast(Explanation.of, self._policy, self._variants)
+        return without_autocast(Explanation.of, self._policy, self._variants, self._latest)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         is_method = instance is not None and hasattr(self.__wrapped__, "__get__")

@@ -5,6 +5,8 @@ recorded at first use. Where one node would act differently, as with `create_gra
 original nodes are rebuilt instead.
 """
 
+import copy
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -27,10 +29,13 @@ from xpgrad.core.boxes import Box, Value, innermost, is_number
 from xpgrad.core.capture_api import capturing
 from xpgrad.core.graph import Var
 from xpgrad.core.op import Op
+from xpgrad.core.symbols import evaluated, names_in
 from xpgrad.ops.indexing import read
 from xpgrad.ops.singular import Flagged, flagged
 
 MAX_CUTS = 4  # each part of a tape needs a program of its own
+# With symbols, each set of values has its own tape, which gets a program if it keeps coming.
+MAX_SIZES, PATIENCE = 4, 16
 
 
 def _node(op: Op, like: Value, parents: Any, saved: Any, params: Any) -> Node:
@@ -70,6 +75,21 @@ class OpenTape:
         is_whole = all(node.op is None or node.saved is not None for node in inner)
         self.is_one_node = is_whole and not _nested(roots, inner) and _meet(roots, inner)
         self.programs: dict[tuple[int, ...], Any] = {}
+        self.symbols = sorted(names_in([(x.shape, x.saved, x.params) for x in self.nodes]))
+        self.patience = 0  # backward passes to run node by node, before a program is recorded
+        self._sized = functools.lru_cache(MAX_SIZES)(self._evaluated)
+
+    def at(self, values: tuple[Any, ...]) -> "OpenTape":
+        """The tape for these values of its symbols."""
+        return self._sized(values, repr(values))  # the text tells 0.0 from -0.0
+
+    def _evaluated(self, values: tuple[Any, ...], text: str) -> "OpenTape":
+        numbers, tape = dict(zip(self.symbols, values, strict=True)), copy.copy(self)
+        tape.nodes, tape.programs, tape.patience = [], {}, PATIENCE
+        for x in self.nodes:
+            tape.nodes.append(node := _node(x.op, x, x.parents, None, None))
+            node.shape, node.saved, node.params = evaluated((x.shape, x.saved, x.params), numbers)
+        return tape
 
     def _numbered(self, value: Value) -> Any:
         if value is None or is_number(value):
@@ -119,7 +139,8 @@ class OpenTape:
         indices = tuple(sorted(given))
         values = [*(given[i] for i in indices), *saved]
         is_traced = capturing.get() or any(isinstance(x, Box) for x in values)
-        if is_traced or paused_below.get() == NOTHING_PAUSED:
+        self.patience -= 1
+        if is_traced or paused_below.get() == NOTHING_PAUSED or self.patience >= 0:
             return self._by_nodes(indices, values, parents)
         if indices not in self.programs:
             return self._record(indices, values, parents)

@@ -23,13 +23,13 @@ class Explanation(str):
     description: Description | None = None
 
     @classmethod
-    def of(cls, policy: Policy, variants: Sequence[Variant]) -> Self:
+    def of(cls, policy: Policy, variants: Sequence[Variant], last: Variant | None) -> Self:
         counts = f"{len(variants)} compiled variant(s), from {policy.recordings} recording(s)"
         lines = [f"{policy.name}: {counts}."]
         lines += [f"It last recorded because {policy.cause}."] * bool(policy.cause)
         lines += [f"It runs eagerly because {policy.eager_reason}."] * bool(policy.eager_reason)
-        if variants:
-            last = variants[0]
+        lines += [f"A number that changes is no input: {policy.obstacle}."] * bool(policy.obstacle)
+        if last is not None:
             details = len(last.guards.conditions), last.graph, last.program.describe()
             self = cls("\n".join(lines + _program_lines(*details)))
             self.guards, self.graph, self.description = details

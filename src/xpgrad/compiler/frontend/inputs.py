@@ -112,3 +112,4 @@ class TensorInput:
     slot: Slot
     grad: Tensor | None
     attributes: dict[str, Any]
+    strides_guard: int  # the line that checks its memory order

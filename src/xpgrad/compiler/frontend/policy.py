@@ -16,6 +16,7 @@ class Stage(enum.Enum):
 
     PROBED = "a plain call was pure, so tensors may replace its arrays"
     RECORDED_ONCE = "waits for a second recording that agrees"
+    SYMBOLIC = "was recorded with symbols, and waits for a call that passes its guards"
     UNSTABLE = "differs from the last recording under the same guards"
     UNSUPPORTED = "did something that a replay cannot do"
     COMPILED = "has a program"
@@ -32,6 +33,7 @@ class Policy:
         self.recordings = 0
         self.cause = ""  # of the last recording
         self.eager_reason = ""
+        self.obstacle = ""  # why a number that changes did not become an input
         self._programs = self._misses = self._pause = 0
         self._next_retry = 0  # a number of misses
         self._first_size = 0  # of the guards, at the first of these misses
@@ -55,6 +57,7 @@ class Policy:
         if self._misses <= MAX_FAILED_RECORDINGS or earlier in ON_COURSE:
             return True
         cause = f"{failed_guard} keeps changing" if failed_guard else self.cause
+        cause += f", and {self.obstacle}" * bool(self.obstacle)
         self.fall_back(f"it does not settle: {cause}", "unstable")
         return self._misses >= self._next_retry
 

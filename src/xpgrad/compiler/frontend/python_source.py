@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core.adapters import Device
+from xpgrad.core.symbols import SYMBOLS, names_in
 
 SINGLETONS = (NoneType, bool, EllipsisType, enum.Enum)
 PLAIN = frozenset((int, float, complex, str, bytes, range, NoneType, bool))
@@ -57,10 +58,14 @@ class Script:
     def constant(self, value: Any) -> str:
         if value is None or type(value) is bool:
             return repr(value)
+        if type(value) in SYMBOLS:
+            return f"({value.text})"
         name = f"{self.prefix.upper()}{len(self.constants)}"
         if isinstance(value, type | np.dtype):
             name = self._shared.setdefault(id(value), name)
         self.constants[name] = value
+        if type(value) is not list and (names := sorted(names_in(value))):
+            return f"evaluated({name}, dict({', '.join(f'{x}={x}' for x in names)}))"
         return name
 
     def add(self, line: str, label: str = "") -> None:
@@ -83,6 +88,11 @@ class Script:
     def require(self, condition: str, label: str) -> None:
         self.conditions[len(self.lines)] = condition
         self.add(f"if not ({condition}): raise LookupError", label)
+
+    def replace(self, line: int, condition: str) -> None:
+        """Require this condition in place of the one in that line."""
+        self.conditions[line] = condition
+        self.lines[line] = f"if not ({condition}): raise LookupError"
 
     def compact(self, otherwise: str, skipped: Container[int]) -> Iterator[str]:
         """The lines, with consecutive conditions joined into one `if` that runs `otherwise`."""

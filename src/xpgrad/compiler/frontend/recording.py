@@ -26,6 +26,7 @@ from xpgrad.core.capture_api import capturing
 from xpgrad.core.devices import host
 from xpgrad.core.graph import Graph, ScalarInput, Var
 from xpgrad.core.op import Op
+from xpgrad.core.symbols import hint, spelled, symbols_in
 from xpgrad.core.trees import tree_leaves
 from xpgrad.core.user_code import OUR_FOLDER, UNKNOWN_LINE, is_library, user_line
 from xpgrad.ops.creation import full_like
@@ -70,6 +71,7 @@ class StepCapture(Capture):
     def __init__(self, guards: Guards | None) -> None:
         super().__init__("xg.compile", None)
         self.guards: Any = guards
+        self.scope = guards.scope if guards else None
         self.script = Script("h")
         self.sources: dict[Var, str] = {}  # for each input that is a number, its variable
         self.reads_until = 0  # the lines of `script` before this one run ahead of the program
@@ -141,7 +143,8 @@ class StepCapture(Capture):
             raise
         sources = [x for x in args if self.owns(x)]
         sources = sources[:1] if op is write and self.owns(args[0]) else sources  # as `x[i] = y`
-        if sources and not any(x.is_real for x in sources) and not _is_in_tensor_function():
+        is_made_of_arrays = not any(x.is_real for x in sources) and (sources or self.scope)
+        if is_made_of_arrays and not _is_in_tensor_function():
             for box in (out,) if type(out) is CaptureBox else tree_leaves(out):
                 if self.owns(box):
                     box.is_real = False
@@ -190,11 +193,11 @@ class StepCapture(Capture):
         return tuple(boxes)
 
     def draw(self, generator: Any, blocks: int) -> tuple[Value, ...]:
-        position = super().draw(generator, blocks)
         if (name := self.guards.runtime.objects.get(id(generator))) is None:
-            return position  # the step made this generator, so its seed and offset are constants
+            return super().draw(generator, blocks)  # the step made it, so its position is constant
+        position = super().draw(generator, hint(blocks))
         self._will_change(name)
-        return self._read(f"{name}._advance({blocks})", position)
+        return self._read(f"{name}._advance({spelled(blocks)})", position)
 
     def _will_change(self, name: str) -> None:
         self.changes_at.append(len(self.script.lines))
@@ -223,18 +226,19 @@ class StepCapture(Capture):
         """The arguments of an update, with inputs in place of its hyperparameters."""
         runtime = self.guards.runtime
         source, counted = runtime.groups.get(id(group)), runtime.counts.get(id(state))
-        if source is None and counted is None:
+        changing = [x.text for x in symbols_in([group[name] for name in optimizer._tunable])]
+        if source is None and counted is None and not changing:
             return args
         if (owner := runtime.objects.get(id(optimizer))) is None:
             self.fall_back("it steps an optimizer that shares its state with another")
             return args
         step = state.get("step", 0)
         count = str(step) if counted is None else f"{counted[1]} + {step - counted[2]}"
-        numbers = optimizer._numbers(group, step)
+        numbers = optimizer._numbers(optimizer._plain(group), step)
         if repr(args[-len(numbers) :]) != repr(numbers):
             self.fall_back("it takes an optimizer's first step")
             return args
-        key = id(group), count, repr(numbers)
+        key = id(group), count, repr(numbers), *changing
         if source is None or key not in self._numbers:
             if source is not None:
                 now = tuple_of(f"{source}[{name!r}]" for name in optimizer._tunable)

@@ -26,6 +26,7 @@ from xpgrad.compiler.frontend.recording import StepCapture
 from xpgrad.core.boxes import Value
 from xpgrad.core.graph import Var
 from xpgrad.core.op import Op
+from xpgrad.core.symbols import SYMBOLS, hint, map_symbols
 from xpgrad.core.user_code import is_library_class, package_of
 from xpgrad.dropin.shadows import shadow_or_self
 from xpgrad.ops.indexing import Cell
@@ -34,6 +35,7 @@ from xpgrad.tensors.detached import Source, Steps, source_of, steps_of
 from xpgrad.tensors.from_python import is_array
 from xpgrad.tensors.memory_order import strides_of
 from xpgrad.tensors.tensor import Tensor
+from xpgrad.tensors.views import ReadOnlyStep
 
 
 class ResultWriter:
@@ -100,7 +102,7 @@ class ResultWriter:
             if id(x) in known:
                 self.named.add(known[id(x)][1])
                 return known[id(x)][1]
-        if is_atom(x) or isinstance(x, type | types.ModuleType):
+        if is_atom(x) or type(x) in SYMBOLS or isinstance(x, type | types.ModuleType):
             return self.script.constant(x)
         if isinstance(x, Tensor):
             name = self._new_tensor(x, label, self.arguments.is_array(x))
@@ -183,7 +185,8 @@ class ResultWriter:
             parents = tuple_of([self.node(node) for node in tape.take_parents()])
             saved = tuple_of([self.array(value) for value in tape.take_saved()])
             names = {root: self.roots[root] for root in roots}
-            call = f"open_tapes[{len(self.tapes)}]({parents}, {saved})"
+            sized = f".at({tuple_of(tape.symbols)})" if tape.symbols else ""
+            call = f"open_tapes[{len(self.tapes)}]{sized}({parents}, {saved})"
             self.first.add(f"{tuple_of(names.values())} = {call}")
             self.outside |= names
             self.tapes.append(tape)
@@ -258,6 +261,8 @@ class ResultWriter:
             if id(view) not in self._views:
                 if (node := tape_node(view.alias)) and node.watch and node not in self.outside:
                     self.fall_back("it returns or keeps a view whose gradient it hooks or retains")
+                if self.guards.scope and isinstance(view.step, ReadOnlyStep):
+                    self.fall_back("it returns or keeps a read-only view")  # which hides its shape
                 paused = view.paused if view.paused == ALL_PAUSED else min(view.paused, TAPE_PAUSED)
                 made = f"View({parent}, {constant(view.step)}, {paused})"
                 name = self._views[id(view)] = self.values.let(made)
@@ -278,5 +283,5 @@ def link_detached(x: Tensor, anchor: Tensor, steps: Steps, is_current: bool) -> 
 def freed_like(node: Node, op: Op) -> Node:
     """A copy of a node that backward() has freed. It has no state, so all replays share it."""
     freed = Node(node)
-    freed.op = op
+    freed.op, freed.shape = op, map_symbols(hint, node.shape)
     return freed

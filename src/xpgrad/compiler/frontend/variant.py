@@ -4,6 +4,7 @@ import copy
 import sys
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -46,12 +47,15 @@ from xpgrad.compiler.frontend.recording import (
 from xpgrad.compiler.frontend.results import link_detached
 from xpgrad.compiler.frontend.side_effects import SideEffects
 from xpgrad.compiler.interpreter import Program
+from xpgrad.compiler.symbolic_builtins import symbolic_builtins
 from xpgrad.core.autocast import caster
 from xpgrad.core.boxes import innermost
 from xpgrad.core.devices import default_device
 from xpgrad.core.graph import Graph, Instruction
 from xpgrad.core.sticky_errors import reraise_sticky
+from xpgrad.core.symbols import evaluated
 from xpgrad.core.user_code import UNKNOWN_LINE, user_line
+from xpgrad.dropin.lift.callees import callee
 from xpgrad.ops.indexing import Cell, read
 from xpgrad.ops.scatter import duplicate
 from xpgrad.ops.view_steps import ViewStep
@@ -99,7 +103,7 @@ HELPERS = {
         Attributes, Cell, ReverseBox, GuardFailed, cached_results, default_device, fingerprint,
         has_contents, overlaps, as_type, innermost, View, restore_dicts, same, same_items,
         view_steps, wrap_mutable, sys.getrefcount,
-        context_value, link_detached, cache_entries, tape_node, with_node, wrap,
+        context_value, evaluated, link_detached, cache_entries, tape_node, with_node, wrap,
     )
 }  # fmt: skip
 
@@ -113,6 +117,8 @@ class Variant:
         self.guards, self.stage = guards.script, Stage.RECORDED_ONCE
         self.fallback_reason = ""  # why it cannot be replayed
         self.was_disturbed = False  # by another thread
+        self.communicates = False
+        self.is_symbolic = guards.scope is not None
         self._check: Function | None = None
 
     def probe(self, guards: Guards, function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -131,17 +137,19 @@ class Variant:
         capture, watcher = StepCapture(guards), CallWatcher(guards, not self._is_known_pure)
         try:
             called = lifted(function) if lift and guards.arguments else function
+            if self.is_symbolic:
+                called = symbolic_builtins(None if called is function else callee)(called)
             result = self._call(guards, capture, watcher, called, args, kwargs)
             if not capture.fallback_reason and capture.has_leaked():
                 capture.fall_back("it keeps a tensor in a place that xg.compile cannot follow")
             if capture.was_disturbed:
                 capture.fall_back("another thread uses its tensors while it runs")
             self.fallback_reason, self.borrowed = capture.fallback_reason, capture.borrowed
-            self.was_disturbed = capture.was_disturbed
+            self.was_disturbed, self.communicates = capture.was_disturbed, capture.communicates
             return result
         except Exception as error:
             has_effects = watcher.impurity or capture.script.lines or capture.communicates
-            if not guards.arguments or has_effects or guards.has_changes():
+            if self.is_symbolic or not guards.arguments or has_effects or guards.has_changes():
                 raise
             where = user_line(reversed(list(traceback.walk_tb(error.__traceback__))))
             self.fallback_reason = f"it needs real arrays at {where or UNKNOWN_LINE} ({error})"
@@ -166,6 +174,8 @@ class Variant:
                     result = watcher.run(function, *replaced)
                 capture.fall_back(watcher.impurity or guards.violation())
                 capture.add_final_checks()
+                if guards.scope:
+                    guards.scope.is_recording = False
                 effects = SideEffects(guards, capture, arguments, result)
             self._plan(guards, capture, effects)
             return arguments.restored(result)
@@ -185,6 +195,9 @@ class Variant:
                 slots[var].guard(guards.script)
                 sources[var] = slots[var].array_name
         donations = plan_donations(guards, effects, graph)
+        if guards.scope:
+            guards.add_symbol_guards()
+            graph = self.graph = replace(graph.with_symbols(), least=guards.scope.least)
         sources |= donations.sources
         index = {var: i for variables in (graph.inputs, outputs) for i, var in enumerate(variables)}
         self.donated = {index[slot.var]: index[var] for slot, var in donations.slots.items()}
@@ -201,7 +214,8 @@ class Variant:
             )
             undo = [" restore_dicts(saved)"]
         names = [*effects.outputs.values(), *"_" * len(capture.checks)]
-        call = f"[{', '.join(names)}] = program{tuple_of(sources[x] for x in graph.inputs)}"
+        given = tuple_of([*(sources[x] for x in graph.inputs), *graph.symbols])
+        call = f"[{', '.join(names)}] = program{given}"
         failed = " raise" if capture.communicates else " return ReplayFailure(error)"
         self.lines = [
             *before,
@@ -261,6 +275,8 @@ def same_graph(a: Graph, b: Graph) -> bool:
     pairs = zip(a.constants.values(), b.constants.values(), strict=False)
     devices = ([x.device for x in graph.inputs] for graph in (a, b))
     if len(a.steps) != len(b.steps) or next(devices) != next(devices) or str(a) != str(b):
+        return False
+    if a.least != b.least:
         return False
     return all(
         has_contents(np.asarray(x) if isinstance(x, np.generic) else x, np.asarray(host_copy(y)))

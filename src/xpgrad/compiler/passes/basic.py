@@ -32,6 +32,7 @@ def fold_constants(
         if (
             instr.op is not random_bits
             and all(x in constants for x in instr.reads)
+            and not (graph.symbols and instr.has_symbols)
             and allowed(instr)
         ):
             with ignore_fp_errors():

@@ -7,18 +7,20 @@ from typing import Any
 import numpy as np
 
 from xpgrad.compiler.passes.basic import rewrite
+from xpgrad.compiler.shape_rules import result_shapes
 from xpgrad.core.adapters import Kernels
-from xpgrad.core.boxes import Box, Trace, Value
+from xpgrad.core.boxes import Box, Shape, Trace, Value
 from xpgrad.core.dtypes import float64, ignore_fp_errors
 from xpgrad.core.graph import Graph, Instruction, Var
 from xpgrad.core.op import Op
+from xpgrad.core.symbols import hint
 from xpgrad.core.trees import tree_leaves, tree_map
 from xpgrad.ops import activations, elementary, losses, norms, relu_family
 from xpgrad.ops.composite import Needs
 from xpgrad.ops.dense import affine
 from xpgrad.ops.elementary import absolute, exp, maximum, sqrt, square
 from xpgrad.ops.indexing import narrow, read, reshape
-from xpgrad.ops.linear import concatenation, matrix_product, stack, total
+from xpgrad.ops.linear import stack, total
 from xpgrad.ops.pointwise import (
     add,
     cast,
@@ -50,10 +52,14 @@ def expand(graph: Graph, wanted: Callable[[Instruction], bool]) -> Graph:
 
 
 class AbstractValue(Box):
-    """A box for a graph variable. Its value has the shape and dtype, but only one real element."""
+    """A box for a graph variable. Its value has the dtype, but only one element."""
 
     __slots__ = ("var",)
     var: Var
+
+    @property
+    def shape(self) -> Shape:
+        return self.var.shape
 
 
 class AbstractTrace(Trace):
@@ -66,37 +72,21 @@ class AbstractTrace(Trace):
 
     def box(self, var: Var) -> AbstractValue:
         box = AbstractValue()
-        box.value = np.broadcast_to(np.ones((), var.dtype), var.shape)
+        box.value = np.ones((1,) * var.ndim, var.dtype)
         box.trace, box.var = self, var
         return box
 
     def process(self, op: Op, args: tuple[Value, ...], params: dict[str, Any]) -> Value:
-        values = [x.value if self.owns(x) else x for x in args]
-        samples = [np.ones((1,) * x.ndim, x.dtype) if self.owns(x) else x for x in args]
+        samples = [x.value if self.owns(x) else hint(x) for x in args]
         with ignore_fp_errors():
-            dtype = (values[0] if op is read else op(*samples, **params)).dtype
-        out = Var(_result_shape(op, values, params), dtype, self.whole.reads[0].device)
+            dtype = (samples[0] if op is read else op(*samples, **params)).dtype
         operands = tuple(x.var if self.owns(x) else x for x in args)
+        out = Var(result_shapes(op, operands, params)[0], dtype, self.whole.reads[0].device)
         instr = Instruction(op, operands, params, out, self.whole.origin)
         if op in FORMULAS and self.wanted(instr):
             return FORMULAS[op](*args, **params)
         self.steps.append(instr)
         return self.box(out)
-
-
-def _result_shape(op: Op, values: list[Any], params: dict[str, Any]) -> tuple[int, ...]:
-    shapes = list(map(np.shape, values))
-    if op is read:
-        return read(*values, **params).shape
-    if op is matrix_product:
-        return (*np.broadcast_shapes(shapes[0][:-2], shapes[1][:-2]), shapes[0][-2], shapes[1][-1])
-    if op is concatenation:
-        return tuple(
-            sum(n) if i == params["axis"] else n[0] for i, n in enumerate(zip(*shapes, strict=True))
-        )
-    if "axes" in params:
-        return tuple(1 if axis in params["axes"] else n for axis, n in enumerate(shapes[0]))
-    return np.broadcast_shapes(*shapes)
 
 
 def _sigmoid(x: Value) -> Value:

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple, TypeVar
 
+from xpgrad.core.symbols import computed, hint
+
 Key = TypeVar("Key", bound=Hashable)
 
 
@@ -18,6 +20,8 @@ class Life(NamedTuple):
 
 def place(lives: Mapping[Key, Life], alignment: int = 64) -> tuple[dict[Key, int], int]:
     """Each buffer's offset, and the arena's size. A buffer takes the smallest gap that fits."""
+    if any(type(life.size) is not int for life in lives.values()):
+        return _place_in_blocks(lives, alignment)
     sizes = {key: -(-life.size // alignment) * alignment for key, life in lives.items()}
     born, dead = defaultdict(list), defaultdict(list)
     for key in sorted(lives, key=lambda key: -sizes[key]):
@@ -31,6 +35,31 @@ def place(lives: Mapping[Key, Life], alignment: int = 64) -> tuple[dict[Key, int
         for key in dead[moment]:
             gaps.give_back(offsets[key], offsets[key] + sizes[key])
     return offsets, gaps.end
+
+
+def _place_in_blocks(lives: Mapping[Key, Life], alignment: int) -> tuple[dict[Key, int], int]:
+    """`place` for symbolic sizes, where a gap that fits now may not fit at other lengths.
+
+    The arena is a row of blocks. Each holds one buffer at a time, and is as large as its largest.
+    """
+    blocks: list[list[Key]] = []
+    for key, life in sorted(lives.items(), key=lambda item: item[1].first):
+        free = [block for block in blocks if lives[block[-1]].last < life.first]
+        if not free:
+            blocks.append(free_block := [])
+        else:
+            free_block = min(free, key=lambda x: abs(hint(lives[x[0]].size) - hint(life.size)))
+        free_block.append(key)
+
+    def end_of(start: int, *sizes: int) -> int:
+        return start - (-max(sizes) // alignment) * alignment
+
+    offsets: dict[Key, int] = {}
+    end = 0
+    for block in blocks:
+        offsets |= dict.fromkeys(block, end)
+        end = computed(end_of, end, *{str(lives[x].size): lives[x].size for x in block}.values())
+    return offsets, end
 
 
 class _Gaps:

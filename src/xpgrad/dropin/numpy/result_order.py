@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core.boxes import ArrayLike, Shape
+from xpgrad.core.symbols import hint
 from xpgrad.core.trees import tree_map
 from xpgrad.tensors.memory_order import axis_order, lay_out, like_copy
 from xpgrad.tensors.tensor import Tensor
@@ -38,7 +39,7 @@ def in_numpys_order(func: Any, result: Any, args: tuple[Any, ...], kwargs: dict[
             return like_copy(y if y._view is None else y.copy(), arrays[0], order)
         if y._view is not None or kwargs or len(args) != len(arrays) + 1:
             return y
-        operands = [(tuple(min(n, 2) for n in x.shape), tuple(axis_order(x))) for x in arrays]
+        operands = [(tuple(min(hint(n), 2) for n in x.shape), tuple(axis_order(x))) for x in arrays]
         return lay_out(y, _einsum_order(args[0], tuple(operands)))
 
     return tree_map(laid_out, result)

@@ -94,7 +94,7 @@ def conv_transpose(
     ):
         raise ValueError(f"output_padding={output_padding} must be below the stride or dilation.")
     size = tuple(map(sum, zip(window.least_image(images.shape[2:]), extra, strict=True)))
-    if min(*size, *images.shape[2:]) < 1:
+    if any(n < 1 for n in (*size, *images.shape[2:])):
         raise ShapeError(f"With padding={padding}, {name} leaves nothing of shape {x.shape}.")
     images = pad(images, [(0, n // step) for n, step in zip(extra, window.stride, strict=True)], 0)
     b = cast_checked(bias, w, (w.shape[1] * groups,), f"The bias of {name}")

@@ -179,13 +179,15 @@ def _in_groups(x: Value, groups: int) -> Value:
 
 
 def _scores_shape(q: Shape, k: Shape, v: Shape) -> Shape:
-    problem = f"Attention got query {q}, key {k} and value {v}."
+    def problem() -> str:
+        return f"Attention got query {q}, key {k} and value {v}."
+
     if min(map(len, (q, k, v))) < 2 or q[-1] != k[-1] or k[-2] != v[-2]:
-        raise ShapeError(f"{problem} It needs (..., L, E), (..., S, E) and (..., S, F).")
+        raise ShapeError(f"{problem()} It needs (..., L, E), (..., S, E) and (..., S, F).")
     try:
         return (*broadcast_shapes(q[:-2], k[:-2], v[:-2]), q[-2], k[-2])
     except ShapeError as error:
-        raise ShapeError(f"{problem} {error}") from None
+        raise ShapeError(f"{problem()} {error}") from None
 
 
 def _mask(mask: Value, q: Value, scores: Shape) -> Value:

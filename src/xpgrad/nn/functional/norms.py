@@ -9,6 +9,7 @@ from xpgrad.core.dtypes import dtype_of, is_half
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.op import Op
 from xpgrad.core.shapes import Sizes, as_shape
+from xpgrad.core.symbols import hint
 from xpgrad.nn.functional.operands import (
     as_float,
     cast_checked,
@@ -78,7 +79,7 @@ def _over_last_axes(
 def _per_channel(x: Value, anchor: Value, name: str, *parameters: Any) -> list[Value]:
     if x.ndim < 2:
         raise ShapeError(f"{name} needs (batch, channels, ...), not shape {tuple(x.shape)}.")
-    what = f"For input of shape {tuple(x.shape)}, each parameter of {name}"
+    what = f"For input of shape {tuple(map(hint, x.shape))}, each parameter of {name}"
     return [cast_checked(p, anchor, (x.shape[1],), what) for p in parameters]
 
 

@@ -12,6 +12,7 @@ from xpgrad.core.boxes import ArrayLike, Box, ShapeLike, is_number
 from xpgrad.core.devices import DeviceLike, as_device
 from xpgrad.core.dtypes import DType, DTypeLike, as_dtype, dtype_of
 from xpgrad.core.shapes import new_shape
+from xpgrad.core.symbols import INTEGERS, SYMBOLS, hint
 from xpgrad.ops import creation
 from xpgrad.ops.pointwise import cast, stop_gradient
 from xpgrad.ops.scatter import duplicate
@@ -113,7 +114,7 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
     """The common dtype of these, by NumPy's promotion rules."""
     return np.result_type(*(
         x if is_number(x) else dtype_of(x) if isinstance(x, Tensor) or is_array(x) else as_dtype(x)
-        for x in arrays_and_dtypes
+        for x in map(hint, arrays_and_dtypes)
     ))  # fmt: skip
 
 
@@ -124,8 +125,9 @@ def full(
     """A tensor in which every element is `fill_value`."""
     shape = new_shape(shape)
     if is_number(fill_value):
-        dtype = np.result_type(fill_value) if dtype is None else as_dtype(dtype)
-        fill = np.asarray(fill_value, dtype).item()
+        dtype = dtypes.promote(fill_value) if dtype is None else as_dtype(dtype)
+        is_symbol = type(fill_value) in SYMBOLS
+        fill = fill_value if is_symbol else np.asarray(fill_value, dtype).item()
         result = wrap_mutable(
             creation.full(shape=shape, fill=fill, dtype=dtype, device=as_device(device))
         )
@@ -204,9 +206,11 @@ def arange(
     bounds = (0, start) if stop is None else (start, stop)
     start, stop, step = (x if is_number(x) else _host_scalar(x) for x in (*bounds, step))
     place = as_device(device)
-    if all(type(x) is int for x in (start, stop, step)) and step:
-        steps = wrap_mutable(creation.count_up(length=len(range(start, stop, step)), device=place))
-        return asarray(steps if (start, step) == (0, 1) else start + step * steps, dtype)
+    if all(type(x) in INTEGERS for x in (start, stop, step)) and step:
+        length = max(-((start - stop) // step), 0)
+        steps = wrap_mutable(creation.count_up(length=length, device=place))
+        is_plain = type(start) is int and (start, step) == (0, 1)
+        return asarray(steps if is_plain else start + step * steps, dtype)
     return asarray(np.arange(start, stop, step), dtype, device=place)
 
 

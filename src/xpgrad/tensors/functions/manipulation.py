@@ -126,7 +126,7 @@ def broadcast_shapes(*given: Any) -> Shape:
 def broadcast_to(x: ArrayLike, /, shape: ShapeLike) -> Tensor:
     """A read-only view in a larger shape."""
     x, shape = as_tensor(x), as_shape(shape)
-    if not broadcasts_to(x.shape, shape) or min(shape, default=0) < 0:
+    if not broadcasts_to(x.shape, shape) or shapes.has_negative(shape):
         raise ShapeError(f"Cannot broadcast shape {x.shape} to {shape}.")
 
     def stretched(layout: Layout) -> Layout:
@@ -180,7 +180,7 @@ concatenate = concat
 def stack(arrays: ArrayLike, /, axis: int = 0) -> Tensor:
     """Join arrays of one shape along a new axis."""
     tensors = _to_join(arrays, "stack")
-    if any(x._strides for x in tensors) and len({x.shape for x in tensors}) == 1:
+    if any(x._strides for x in tensors) and all(x.shape == tensors[0].shape for x in tensors):
         return concat([expand_dims(x, axis) for x in tensors], axis)
     return wrap(linear.stack([x._share() for x in tensors], as_axis(axis, tensors[0].ndim + 1)))
 

@@ -10,6 +10,11 @@ KERNEL check_range(const Array *indices, idx size, idx ignored, int ignores) {
 
 KERNEL expect(const Array *flag, int value) { return (*(const char *)flag->data != 0) != value; }
 
+KERNEL count_up(const Array *out) {
+    for (idx i = 0; i < out->shape[0]; i++) ((idx *)out->data)[i] = i;
+    return 0;
+}
+
 /* Add one more index array to flat C-order positions: position = position * size + index. */
 KERNEL locate(const Array *positions, const Array *indices, idx size, int is_first) {
     idx *out = positions->data;

@@ -91,7 +91,7 @@ def visit_tensor(guards: Guards, x: Tensor, name: str, label: str) -> None:
     elif not x.ndim:
         script.require(f"{name}._is_mutable is {x._is_mutable}", label)
     extra = {key: value for key, value in vars(x).items() if key not in TENSOR_STATE}
-    guards.tensors.append(TensorInput(x, name, slot, x._grad, extra))
+    guards.tensors.append(TensorInput(x, name, slot, x._grad, extra, len(script.lines) - 1))
     if is_own_leaf(x, slot):
         watch = script.let(f"{slot.node_name}.watch")
         script.require(f"{watch}.receiver() is {name}", label)

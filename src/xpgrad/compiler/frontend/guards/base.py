@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from xpgrad.compiler.frontend.guards.bytecode_names import REFLECTIVE
+from xpgrad.compiler.bytecode_names import REFLECTIVE
 from xpgrad.compiler.frontend.guards.snapshots import (
     ABSENT,
     Attributes,
@@ -17,6 +17,7 @@ from xpgrad.compiler.frontend.guards.snapshots import (
 from xpgrad.compiler.frontend.inputs import Slot, TensorInput
 from xpgrad.compiler.frontend.python_source import Script, is_atom
 from xpgrad.core.boxes import Array
+from xpgrad.core.symbols import Symbol
 from xpgrad.core.user_code import package_of
 from xpgrad.nn.hooks import Hooked
 from xpgrad.nn.module import Module
@@ -66,6 +67,8 @@ class Guards:
         self.lines: dict[str, str] = {}  # for each name, a file and line that mention it
         self.impure_builtins: list[tuple[str, str]] = []  # labels, and the functions' names
         self._namespaces: dict[int, DictSnapshot] = {}
+        self.scope: Any = None  # of the symbols, if the call is recorded with any
+        self.bound: set[str] = set()  # the symbols that the guards have given a value
         self.classes: set[tuple[type, bool]] = set()
         self.mutable: list[str] = []  # the variables that must hold distinct objects
 
@@ -80,6 +83,27 @@ class Guards:
 
     def require_identical(self, x: Any, expression: str, label: str) -> None:
         self.script.require(f"{expression} is {self.script.constant(x)}", label)
+
+    def bind(self, symbol: Symbol, expression: str, label: str) -> None:
+        """Give the symbol the value of the expression, or check it against the value it has."""
+        name, script = symbol.text, self.script
+        if name in self.bound:
+            return script.require(f"same({expression}, {name})", label)
+        self.bound.add(name)
+        script.add(f"{name} = {expression}", label)
+        if name in symbol.scope.least:
+            script.require(f"{name} >= {symbol.scope.least[name]}", label)
+        else:
+            script.require(f"type({name}) is {script.constant(symbol.__class__)}", label)
+
+    def add_symbol_guards(self) -> None:
+        """Add the lines that compute the other symbols, and check what Python learned of them."""
+        self.script.constants |= self.scope.constants
+        for line in self.scope.lines:
+            if guard := self.scope.guards.get(line):
+                self.script.require(line, f"the outcome of a test at {guard.line}")
+            else:
+                self.script.add(line, "a number")
 
     def size(self) -> int:
         """Roughly how many values are guarded."""

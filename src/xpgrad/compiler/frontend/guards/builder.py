@@ -22,10 +22,10 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.compiler.bytecode_names import REFLECTIVE
 from xpgrad.compiler.frontend.guards import hyperparameters
 from xpgrad.compiler.frontend.guards.arrays import pin_shared_arguments, visit_array, visit_tensor
 from xpgrad.compiler.frontend.guards.base import Guards
-from xpgrad.compiler.frontend.guards.bytecode_names import REFLECTIVE
 from xpgrad.compiler.frontend.guards.code import (
     is_library_function,
     visit_builtin,
@@ -42,6 +42,7 @@ from xpgrad.compiler.frontend.guards.snapshots import (
 from xpgrad.compiler.frontend.python_source import SINGLETONS, Unguardable, is_atom
 from xpgrad.core.adapters import Adapter
 from xpgrad.core.op import Op
+from xpgrad.core.symbols import SYMBOLS
 from xpgrad.core.user_code import is_library, is_library_class, package_of
 from xpgrad.tensors.from_python import is_array
 from xpgrad.tensors.tensor import Tensor
@@ -115,6 +116,8 @@ class GuardBuilder(Guards):
         if issubclass(kind, (*SINGLETONS, *INERT)) or kind is object:
             self.require_identical(x, expression, label)
             self._inert(x, expression, label)
+        elif kind in SYMBOLS:
+            self.bind(x, expression, label)
         elif is_atom(x):
             name, constant = script.let(expression, label), script.constant(x)
             script.require(f"{name} is {constant} or same({name}, {constant})", label)

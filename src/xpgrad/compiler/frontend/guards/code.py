@@ -6,8 +6,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from xpgrad.compiler.bytecode_names import names_in
 from xpgrad.compiler.frontend.guards.base import MODULE_STATE, Guards
-from xpgrad.compiler.frontend.guards.bytecode_names import names_in
 from xpgrad.compiler.frontend.guards.purity import is_pure, is_pure_module
 from xpgrad.compiler.frontend.guards.snapshots import (
     ABSENT,

@@ -36,8 +36,13 @@ class DictSnapshot:
         return {key: x for key, x in now.items() if x is not self.before.get(key, ABSENT)}
 
     def store(self, key: Any, value: object) -> None:
-        if self.owner is None:
+        """Set an entry, or delete it if the value is `ABSENT`."""
+        if self.owner is None and value is ABSENT:
+            del self.entries[key]  # type: ignore[attr-defined]
+        elif self.owner is None:
             self.entries[key] = value  # type: ignore[index]
+        elif value is ABSENT:
+            delattr(self.owner, key)
         else:
             setattr(self.owner, key, value)
 
