@@ -31,6 +31,12 @@ def lifted(function: Callable[..., object]) -> Callable[..., object]:
     return _lift_package().lifted(function) if is_known else function
 
 
+def with_labels(tensor: Tensor, labelled: object) -> object:
+    from xpgrad.dropin.wrappers import TracedWrapper
+
+    return TracedWrapper(tensor, labelled)
+
+
 def render_html(x: object) -> str | None:
     from xpgrad.viz import display
 
@@ -38,3 +44,4 @@ def render_html(x: object) -> str | None:
 
 
 registry.dropin, registry.lifted, registry.render_html = dropin, lifted, render_html
+registry.with_labels = with_labels

@@ -31,6 +31,7 @@ class NumpyCall:
     """A running transform that was given no tensor: its function expects NumPy's values."""
 
     labels: dict[Shape, Any] = field(default_factory=dict)  # the axes of pandas' objects, by shape
+    converted: dict[int, Tensor] = field(default_factory=dict)  # results of np.asarray, by id
 
     def note(self, data: Any) -> None:
         self.labels[data.shape] = data.axes

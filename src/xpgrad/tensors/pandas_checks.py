@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import sticky
 from xpgrad.core.user_code import package_of
 from xpgrad.tensors.numpy_bridge import numpy_call
@@ -18,6 +19,10 @@ if TYPE_CHECKING:
     from xpgrad.tensors.tensor import Tensor
 
 _REDUCTIONS = ("all", "any", "cumprod", "cumsum", "max", "mean", "min", "prod", "std", "sum", "var")
+
+
+class UnlikePandasError(GradientError, TypeError):
+    """The derivative would be that of another computation than pandas does."""
 
 
 def check_pandas_operand(data: Any) -> None:
@@ -45,9 +50,41 @@ def check_reduction(x: Tensor, name: str, args: tuple[Any, ...], keywords: dict[
         raise _unlike_pandas(f".{name}() has axis=0 in pandas and None in NumPy. Pass axis=")
 
 
+def _labels_of(x: Any) -> list[Any]:
+    """The axes of the pandas object that `x` may represent."""
+    call = numpy_call.get()
+    if call is None or not call.labels or isinstance(x, np.ndarray) or id(x) in call.converted:
+        return []
+    return call.labels.get(x.shape, [])
+
+
+def without_labels(x: Tensor) -> Tensor:
+    """The result of `np.asarray(x)`, which is indexed by position."""
+    if _labels_of(x) and (call := numpy_call.get()):
+        x = x[...]
+        call.converted[id(x)] = x
+    return x
+
+
+def check_key(x: Any, key: object) -> None:
+    """Raise if pandas would take `key` for labels, and so pick other elements than a tensor."""
+    if not (axes := _labels_of(x)) or not isinstance(key, int | np.integer | list | np.ndarray):
+        return
+    keys = np.ravel(key)
+    if keys.dtype.kind not in "iu" or not keys.size or not np.isin(keys, axes[-1]).all():
+        return
+    if len(axes) == 2 or not axes[0].is_unique or (axes[0].get_indexer(keys) != keys).any():
+        raise _unlike_pandas(f"pandas takes [{key}] for a label, and tensors for a position")
+
+
+def check_iteration(x: Tensor) -> None:
+    if len(axes := _labels_of(x)) == 2 and axes[1].dtype.kind in "iuf":
+        raise _unlike_pandas("a loop gets the labels of a DataFrame, and the rows of a tensor")
+
+
 def _unlike_pandas(difference: str) -> Exception:
     message = (
         f"A Series or a DataFrame that meets a traced value becomes a tensor. But {difference}. "
         "To compute as NumPy does, call .to_numpy() on it first."
     )
-    return sticky(TypeError(message))
+    return sticky(UnlikePandasError(message))

@@ -23,6 +23,7 @@ UFUNCS: dict[np.ufunc, Callable[..., Any]] = {}  # the array function for each c
 # Set by `xpgrad/lazy_links.py`, so that the packages behind them load on first use.
 dropin: Callable[[], NumpyDispatch]
 lifted: Callable[[Callable[..., Any]], Callable[..., Any]]  # see `dropin/lift/entry.py`
+with_labels: Callable[[Any, Any], Any]  # a tensor in place of a DataArray: see `dropin/wrappers`
 render_html: Callable[[Any], str | None]  # how a notebook shows a tensor or a module
 
 

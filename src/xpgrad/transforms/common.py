@@ -77,6 +77,8 @@ class TransformCall:
     def value(self, leaf: ArrayLike) -> Value:
         if self.numpy_call is not None and hasattr(leaf, "iloc"):
             self.numpy_call.note(leaf)
+        if hasattr(type(leaf), "as_tensor"):  # a traced masked array, matrix or DataArray
+            leaf = leaf.as_tensor()
         return unborrowed(strip_finished_traces(as_tensor(leaf, self.device)._share()))
 
     def differentiable(self, leaf: ArrayLike) -> Value:
@@ -142,7 +144,8 @@ def as_argument(leaf: ArrayLike, box: Box) -> Tensor:
     is_storage = leaf._is_mutable if isinstance(leaf, Tensor) else is_array(leaf)
     argument = wrap_mutable(box) if is_storage else wrap(box)
     argument._is_weak_scalar = leaf._is_weak_scalar if isinstance(leaf, Tensor) else is_number(leaf)
-    return marked_like(leaf, memory_order.keep(argument, leaf))
+    argument = marked_like(leaf, memory_order.keep(argument, leaf))
+    return registry.with_labels(argument, leaf) if hasattr(leaf, "dims") else argument
 
 
 def marked_like(leaf: ArrayLike, argument: Tensor) -> Tensor:

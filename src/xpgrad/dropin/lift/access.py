@@ -38,6 +38,7 @@ from xpgrad.dropin.unwrapping import (
 )
 from xpgrad.tensors.functions.creation import asarray
 from xpgrad.tensors.numpy_bridge import is_real_tensor
+from xpgrad.tensors.pandas_checks import check_iteration, check_key
 from xpgrad.tensors.tensor import Tensor
 
 _ARRAYS = (np.ndarray, Tensor)
@@ -94,6 +95,7 @@ def _other_item(whole: Any, key: Any) -> Any:
 def _tensor_item(x: Tensor, key: Any) -> Any:
     if x._is_weak_scalar and expects_python_errors():
         return empty_example(x)[key]  # raises the TypeError of indexing a Python float
+    check_key(x, key)
     part = x[key]
     if x._is_real is not None:
         part._is_real = x._is_real
@@ -115,6 +117,7 @@ def set_item(value: Any, whole: Any, key: Any) -> None:
     elif isinstance(whole, _ARRAYS):
         if isinstance(whole, Tensor) and _is_numpy_scalar(whole):
             empty_example(whole)[key] = 0  # raises the TypeError of writing to a NumPy scalar
+        check_key(whole, key)
         target, value = destination(whole, value)
         target[key] = value
     elif kind is np.flatiter:
@@ -155,6 +158,7 @@ def iterable(items: Any) -> Any:
     if _IS_PLAIN_ITERABLE[kind]:
         return items
     if isinstance(items, Tensor):
+        check_iteration(items)
         is_plain = items._is_real is None or not items.ndim
         return items if is_plain else map(functools.partial(get_item, items), range(len(items)))
     if isinstance(items, np.ndarray):

@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core.user_code import package_of
+from xpgrad.dropin import wrappers
 from xpgrad.dropin.lift import caches, dict_lookups, numpy_calls
 from xpgrad.dropin.lift.access import get_item, iterable
 from xpgrad.dropin.lift.inline_caches import Site, TypeTable, cached
@@ -333,9 +334,22 @@ def _call_library(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if _is_plain((*args, *kwargs.values())):
         return checked(function(*args, **kwargs), args)
     if package_of(function) == "scipy":
-        from xpgrad.dropin.scipy.solvers import solver_for
+        return _call_scipy(function, args, kwargs)
+    if function.__module__.startswith("numpy.ma") and wrappers.has_traced(
+        (*args, *kwargs.values())
+    ):
+        if function.__name__ == "__call__":  # most of np.ma's functions are objects
+            function, args = args[0], args[1:]
+        return wrappers.call(function, *args, **kwargs)
+    return rewrite(function)(*args, **kwargs)
 
-        if (solver := solver_for(function)) is not None:
-            return solver(*args, **kwargs)
-    result = substituted(function, args, kwargs)
-    return rewrite(function)(*args, **kwargs) if result is NotImplemented else result
+
+def _call_scipy(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    from xpgrad.dropin.scipy.shortcuts import call_scipy
+    from xpgrad.dropin.scipy.solvers import solver_for
+
+    if (solver := solver_for(function)) is not None:
+        return solver(*args, **kwargs)
+    if (result := substituted(function, args, kwargs)) is not NotImplemented:
+        return result
+    return call_scipy(function, rewrite(function), args, kwargs)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core.devices import host
+from xpgrad.dropin import wrappers
 from xpgrad.dropin.lift.access import iterable
 from xpgrad.dropin.lift.caches import check_equal
 from xpgrad.dropin.lift.entry import lifted
@@ -35,7 +36,7 @@ from xpgrad.dropin.unwrapping import (
 )
 from xpgrad.tensors.functions.creation import asarray
 from xpgrad.tensors.numpy_bridge import is_real_tensor
-from xpgrad.tensors.pandas_checks import check_reduction
+from xpgrad.tensors.pandas_checks import check_reduction, without_labels
 from xpgrad.tensors.tensor import Tensor
 
 _WRITING = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
@@ -150,6 +151,8 @@ def _call(function: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
         count = named.get("count", given[2] if len(given) > 2 else -1)
         items = itertools.islice(iterable(given[0]), count if count >= 0 else None)
         given = (list(items), *given[1:])
+    if wrappers.applies((*given, *named.values())):
+        return wrappers.call(function, *given, **named)
     args, kwargs, tensors = arguments([*map(_as_array, given)], named)
     if function in _CALLING_BACK:  # the callback may bring tensors in
         return like_operands(apply_function(function, tuple(map(_callback, args)), kwargs), tensors)
@@ -174,6 +177,8 @@ def _call(function: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
     if is_conversion and any(map(is_real_tensor, tensors)) and isinstance(result, Tensor):
         result, tensors = result[...] if result._is_mutable else result.copy(), []
         result._is_real = False
+    elif is_conversion and isinstance(result, Tensor):
+        result = without_labels(result)
     return _finished(result, (*given, *named.values()), (*args, *kwargs.values()), tensors)
 
 
@@ -242,6 +247,8 @@ def call_method(owner: Any, method: Any, /, *given: Any, **named: Any) -> Any:
 
 def _call_method(owner: Any, method: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
     name = method.__name__
+    if wrappers.applies((owner, *given)):
+        return wrappers.call(wrappers.method_named(name), owner, *given, **named)
     args, kwargs, tensors = arguments((owner, *given), named)
     if not tensors or (owner.dtype.kind == "O" and name in ("tolist", "copy", "ravel", "reshape")):
         return checked(method(*given, **named), [owner])

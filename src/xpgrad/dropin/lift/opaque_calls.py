@@ -29,6 +29,7 @@ from xpgrad.dropin.unwrapping import (
     is_traced,
     untraced_to_numpy,
 )
+from xpgrad.dropin.wrappers import TracedWrapper
 from xpgrad.tensors.numpy_bridge import is_real_tensor
 from xpgrad.tensors.to_python import is_followed
 
@@ -99,6 +100,8 @@ def _handed_over(argument: Any) -> Any:
 def _call_ours(function: Any, makes_tensors: bool, /, *args: Any, **kwargs: Any) -> Any:
     if SHADOWS:
         args, kwargs = with_shadows(args), with_shadows(kwargs)
+    if makes_tensors and TracedWrapper in map(type, args):
+        args = tuple([x.as_tensor() if type(x) is TracedWrapper else x for x in args])
     result = function(*args, **kwargs)
     # An installed library may have taken xpgrad's namespace in place of NumPy's.
     if not makes_tensors or is_installed(sys._getframe(1).f_code.co_filename):

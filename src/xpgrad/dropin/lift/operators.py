@@ -13,6 +13,7 @@ from xpgrad.core.boxes import Box, innermost
 from xpgrad.core.devices import host
 from xpgrad.core.dtypes import PYTHON_NUMBERS
 from xpgrad.core.user_code import package_of
+from xpgrad.dropin import wrappers
 from xpgrad.dropin.lift.caches import check_equal
 from xpgrad.dropin.lift.hidden_reads import check_operand
 from xpgrad.dropin.lift.inline_caches import cached
@@ -51,6 +52,7 @@ _MAY_RAISE = ("truediv", "floordiv", "mod", "pow")  # for Python's numbers, wher
 _NUMERIC = (Tensor, np.ndarray, np.generic, int, float, complex)
 _UNSHADOWED = ATOMS | {np.ndarray}  # operands that need no hook, unless they have a shadow
 _BUILT_IN = ATOMS | CONTAINERS
+_ORDINARY = ATOMS | {np.ndarray, Tensor}
 _SPARSE_MODULES = ("scipy.sparse", "xpgrad.dropin.scipy")
 
 OPERATORS: dict[Any, Function] = {}  # the substitutes for `operator.add` and the like
@@ -94,6 +96,9 @@ class _Binary:
         if _is_number(a) and _is_number(b) and (type(a) is Tensor or type(b) is Tensor):
             result = self.on_numbers(a, b)
             return result if is_traced(result) or paused_below.get() else untraced_to_numpy(result)
+        if not (type(a) in _ORDINARY and type(b) in _ORDINARY) and wrappers.applies((a, b)):
+            result = wrappers.operate(self.name, self.in_place, a, b)
+            return self.on_arrays(a, wrappers.numbers_of(b)) if result is NotImplemented else result
         if isinstance(a, _NUMERIC) and isinstance(b, _NUMERIC):
             return self.on_arrays(a, b)
         if type(a) in (str, bytes) and self.name == "mod":

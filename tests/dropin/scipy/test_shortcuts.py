@@ -1,0 +1,134 @@
+"""Derivatives at the special values where SciPy takes a shortcut."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import linalg, special, stats
+from scipy.spatial.transform import Rotation
+from scipy.stats._distr_params import distcont
+
+import xpgrad as xg
+
+X = np.array([0.3, 0.7, 2.0])
+E = np.exp(-X)
+A = np.array([[0.1, 0.5, -0.3], [0.2, 0.4, 0.7], [-0.6, 0.3, 0.2]])
+TURN = Rotation.from_rotvec([0.1, 0.4, -0.2])
+
+
+def from_the_right(f, t, step=2e-3):
+    """The first two derivatives, from a polynomial through f at t and five points beyond it."""
+    values = np.array([np.ravel(f(t + k * step)) for k in range(6)])
+    _, first, second, *_ = np.linalg.solve(np.vander(np.arange(6.0), increasing=True), values)
+    return first / step, 2 * second / step**2
+
+
+def derivatives(f, t):
+    f = xg.lift(f)
+    found = xg.jacobian(f)(t), xg.jacobian(f, mode="forward")(t), xg.hessian(f)(t)
+    return [np.ravel(each) for each in found]
+
+
+@pytest.mark.parametrize(
+    ("f", "first", "second"),
+    [
+        (lambda a: stats.skewnorm.logpdf(X, a), X * np.sqrt(2 / np.pi), -2 * X**2 / np.pi),
+        (lambda c: stats.genpareto.logpdf(X, c), X**2 / 2 - X, X**2 - 2 * X**3 / 3),
+        (lambda c: stats.genextreme(c).logcdf(X), X**2 * E / 2, X**3 * E * (2 / 3 - X / 4)),
+        (lambda s: stats.pearson3.logpdf(X, s), (X**3 - 3 * X) / 6, X**2 / 4 - X**4 / 8 - 1 / 24),
+        (lambda p: stats.yeojohnson(X, p), np.log1p(X) ** 2 / 2, np.log1p(X) ** 3 / 3),
+        (lambda p: stats.yeojohnson(-X, p + 2), np.log1p(X) ** 2 / 2, -np.log1p(X) ** 3 / 3),
+        (lambda n: special.binom(n, 2), -0.5, 1),
+        (lambda z: special.poch(z - 1, 3), -1, 0),
+    ],
+)  # fmt: skip
+def test_closed_forms_at_zero(f, first, second):
+    reverse, forward, hessian = derivatives(f, 0.0)
+    assert_allclose([reverse, forward], [np.ravel(first)] * 2, rtol=1e-6, atol=1e-8)
+    assert_allclose(hessian, second, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda t: stats.genextreme(t, loc=1 + t, scale=2 + t).logpdf(X),
+        lambda t: stats.genextreme.logpdf(X, np.array([t, 0.5, -t])),
+        lambda t: stats.vonmises.logpdf(X, t),
+        lambda t: stats.boxcox_llf(t, X),
+        lambda t: stats.pmean(X, t),
+        lambda t: (TURN**t).as_matrix(),
+        lambda t: (TURN ** (1 + t)).as_matrix(),
+        lambda t: Rotation.from_rotvec(t * X).as_matrix(),
+        lambda t: Rotation.from_matrix(TURN.as_matrix() + t * A).as_matrix(),
+        lambda t: np.stack(linalg.polar(np.eye(3) + t * A)),
+        lambda t: linalg.polar(np.eye(2, 3) + t * A[:2], side="left")[0],
+    ],
+)
+def test_where_a_fit_starts(f):
+    reverse, forward, hessian = derivatives(f, 0.0)
+    first, second = from_the_right(f, 0.0)
+    assert_allclose([reverse, forward], [first] * 2, rtol=1e-6, atol=1e-7)
+    assert_allclose(hessian, second, rtol=1e-4, atol=1e-5)
+
+
+def test_the_value_stays_scipys_and_the_dtype_the_users():
+    def f(a):
+        return stats.skewnorm.logpdf(X, a).sum()
+
+    value, gradient = xg.value_and_grad(xg.lift(f))(np.float32(0))
+    assert_allclose(value, f(0.0), rtol=1e-15)
+    assert gradient.dtype == np.float32
+    assert_allclose(gradient, 3 * np.sqrt(2 / np.pi), rtol=1e-6)
+
+
+def test_a_harmless_tie_keeps_the_exact_derivative():
+    gradient = xg.grad(xg.lift(lambda s: stats.expon.logpdf([0.0, 3.0], scale=s).sum()))(2.0)
+    assert_allclose(gradient, -1 + 3 / 4, rtol=1e-15)
+
+
+def test_checking_uses_up_no_random_numbers():
+    def f(loc, rng):
+        return stats.genextreme.rvs(0 * loc, loc=loc, size=3, random_state=rng).sum()
+
+    plain, traced = np.random.default_rng(0), np.random.default_rng(0)
+    f(1.0, plain)
+    assert_allclose(xg.grad(xg.lift(f))(1.0, traced), 3)
+    assert plain.random() == traced.random()
+
+
+def special_shapes():
+    for name, shapes in dict(distcont).items():
+        for i in range(len(shapes)):
+            for value in (0.0, 1.0):
+                at = [*map(float, shapes[:i]), value, *map(float, shapes[i + 1 :])]
+                # SciPy's own values of these two take seconds.
+                if name not in ("levy_stable", "studentized_range") and not np.isnan(
+                    getattr(stats, name).support(*at)[0]
+                ):
+                    yield pytest.param(getattr(stats, name), at, i, id=f"{name}-{i}-{value}")
+
+
+with np.errstate(all="ignore"):
+    SPECIAL_SHAPES = list(special_shapes())
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("distribution", "shapes", "i"), SPECIAL_SHAPES)
+def test_no_distribution_is_silently_wrong(distribution, shapes, i):
+    rng = np.random.default_rng(len(distribution.name))
+    quantiles = rng.uniform(0.2, 0.8, 2)
+    points = distribution.ppf(quantiles, *shapes)
+    for method, x in (("logpdf", points), ("cdf", points), ("ppf", quantiles)):
+
+        def f(t, method=method, x=x):
+            return getattr(distribution, method)(x, *shapes[:i], shapes[i] + t, *shapes[i + 1 :])
+
+        try:
+            got = xg.jacobian(xg.lift(f))(0.0)
+        except (xg.GradientError, TypeError) as error:
+            assert (
+                "rule" in str(error) or "custom_vjp" in str(error) or "differentiat" in str(error)
+            )
+            continue
+        sides = [from_the_right(f, 0.0, step)[0] for step in (2e-3, -2e-3, 2e-4)]
+        sides = [side for side in (*sides, np.mean(sides[:2], 0)) if np.isfinite(side).all()]
+        assert not sides or any(np.allclose(got, s, rtol=1e-3, atol=1e-5) for s in sides), method
