@@ -12,7 +12,7 @@ import pytest
 from support.lifted_programs import PROGRAMS, START, TABLE
 
 import xpgrad as xg
-from xpgrad.dropin.lift import inlining
+from xpgrad.dropin.lift import rewritten_functions
 from xpgrad.dropin.shadows import SHADOWS
 
 
@@ -39,7 +39,7 @@ def test_a_program_has_the_gradient_of_the_plain_function(name):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_fast_paths_change_nothing(name, monkeypatch):
-    monkeypatch.setattr(inlining, "HOT_CALLS", 1)
+    monkeypatch.setattr(rewritten_functions, "HOT_CALLS", 1)
     xg.grad(PROGRAMS[name])(START)
     assert_gradient(PROGRAMS[name])
 

@@ -10,7 +10,7 @@ import sys
 
 from xpgrad.dropin.lift import builtin_calls, library_calls, math_calls, nditer  # noqa: F401
 from xpgrad.dropin.lift.entry import lifted
-from xpgrad.dropin.lift.inlining import Function
+from xpgrad.dropin.lift.rewritten_functions import Function
 from xpgrad.tensors.registry import NEWEST_LIFTED_PYTHON as NEWEST_PYTHON
 
 

@@ -13,7 +13,7 @@ from xpgrad.core.sticky_errors import advice, sticky
 from xpgrad.core.user_code import is_installed, package_of
 from xpgrad.dropin.lift.hidden_reads import check_operand
 from xpgrad.dropin.lift.inline_caches import Site, cached, clear_caches, may_change
-from xpgrad.dropin.lift.inlining import (
+from xpgrad.dropin.lift.rewritten_functions import (
     Function,
     class_attribute,
     expects_python_errors,
@@ -38,7 +38,7 @@ from xpgrad.tensors.tensor import Tensor, as_tensor
 
 _VIEWS = frozenset({"T", "mT", "real", "imag", "flat"})
 _MEMORY = frozenset({"ctypes", "data", "__array_interface__", "__array_struct__"})
-# An untraced result, such as a mask, is a NumPy value. Code may still ask it for these.
+# An untraced result, such as a mask, is a NumPy value. These attributes still work on such a value.
 _TENSORS_ONLY = frozenset({"array", "detach", "numpy", "requires_grad", "to"})
 _DIFFERING = _MEMORY - {"data"} | {"__class__", "device"}
 
@@ -123,7 +123,7 @@ def _tensor_attribute(name: str, x: Tensor) -> Any:
 
 def _numpy_attribute(name: str, x: Tensor) -> Any:
     """The attributes in which a NumPy value or a Python number differs from a tensor."""
-    if name == "device" and x.device == host():  # libraries pass it on to NumPy
+    if name == "device" and x.device == host():  # libraries pass the device on to NumPy
         caller = next(lifted_frames(), sys._getframe())
         if not is_real_tensor(x) or is_installed(caller.f_code.co_filename):
             return "cpu"
@@ -175,7 +175,7 @@ def _set_view(array: np.ndarray, name: str, value: Any) -> None:
 
 
 def _set_code(owner: Any, name: str, value: Any) -> None:
-    """A new method or new defaults outdate the cached copies of functions."""
+    """Assign to a class or a function. A new method or default outdates the rewritten copies."""
     setattr(owner, name, value)
     if name.startswith("__") or hasattr(value, "__get__"):
         clear_caches()

@@ -9,18 +9,18 @@ import operator
 import sys
 import types
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from xpgrad.dropin.lift.access import get_item, is_in, iterable, set_item
 from xpgrad.dropin.lift.attributes import get_attribute, set_attribute
 from xpgrad.dropin.lift.callees import callee, substitutes
 from xpgrad.dropin.lift.dict_lookups import dict_of
-from xpgrad.dropin.lift.inlining import hook, rewritten, special_method
+from xpgrad.dropin.lift.items import get_item, is_in, iterable, set_item
 from xpgrad.dropin.lift.opaque_calls import call_showing
 from xpgrad.dropin.lift.operators import OPERATORS
+from xpgrad.dropin.lift.rewritten_functions import Function, hook, rewritten, special_method
 from xpgrad.dropin.lift.text import check_source, checked, for_text
 from xpgrad.dropin.shadows import shadow_or_self
 from xpgrad.dropin.unwrapping import (
@@ -136,7 +136,7 @@ class _MatchingAll(type):
 
 
 class _Anything(float, metaclass=_MatchingAll):
-    """Matches every subject and, as `case float(x)` does, binds it."""
+    """A class pattern that matches any subject and binds it, as `case float(x)` does."""
 
 
 @hook
@@ -174,22 +174,22 @@ def _hash(x: Any, /) -> int:
 # Functions that call, iterate or format on their caller's behalf
 
 
-def _handing(original: Any, hand: Callable[[Any], Any], function_at: int | None = None) -> None:
-    """Pass each argument through `hand`, and the one that is a function through `callee`."""
-    plain = ATOMS if hand is for_text else ATOMS | CONTAINERS
+def _preparing(original: Any, prepare: Function, function_at: int | None = None) -> None:
+    """Substitute a built-in by one that runs `prepare` on its arguments, and lifts its callback."""
+    plain = ATOMS if prepare is for_text else ATOMS | CONTAINERS
 
     @substitutes(original)
     def call(*args: Any, **kwargs: Any) -> Any:
         if function_at is None and not kwargs and plain.issuperset(map(type, args)):
             return original(*args)
-        handed = [callee(x) if i == function_at else hand(x) for i, x in enumerate(args)]
+        prepared = [callee(x) if i == function_at else prepare(x) for i, x in enumerate(args)]
         if len(args) == 1 and original in (max, min):
-            handed = [iterable(args[0])]
+            prepared = [iterable(args[0])]
         if original in _KEYED:
             kwargs |= {name: callee(kwargs[name]) for name in ("key", "func") if name in kwargs}
-        elif hand is for_text:
+        elif prepare is for_text:
             kwargs = {name: for_text(x) for name, x in kwargs.items()}
-        return original(*handed, **kwargs)
+        return original(*prepared, **kwargs)
 
 
 _SEARCHES = bisect.bisect_left, bisect.bisect_right
@@ -203,20 +203,20 @@ for _original in (
     getattr(itertools, "batched", zip), list.extend, set.update, collections.deque.extend,
     collections.deque.extendleft,
 ):  # fmt: skip
-    _handing(_original, iterable)
+    _preparing(_original, iterable)
 for _original in (
     bool, bytearray, bytes, int, max, memoryview, min, list.sort, operator.countOf,
     operator.indexOf, operator.truth, *_SEARCHES,
 ):  # fmt: skip
-    _handing(_original, shadow_or_self)
+    _preparing(_original, shadow_or_self)
 for _original in (ascii, format, repr, str, str.format):
-    _handing(_original, for_text)
+    _preparing(_original, for_text)
 for _original in (
     filter, map, itertools.dropwhile, itertools.filterfalse, itertools.starmap, itertools.takewhile,
 ):  # fmt: skip
-    _handing(_original, iterable, function_at=0)
-_handing(functools.reduce, shadow_or_self, function_at=0)
-_handing(itertools.accumulate, iterable, function_at=1)
+    _preparing(_original, iterable, function_at=0)
+_preparing(functools.reduce, shadow_or_self, function_at=0)
+_preparing(itertools.accumulate, iterable, function_at=1)
 
 
 @substitutes(dict)
@@ -250,7 +250,7 @@ def _reversed(items: Any, /) -> Any:
     return iter(iterable(items[::-1])) if type(items) is np.ndarray else reversed(items)
 
 
-def _running_text(original: Any) -> None:
+def _rewriting_source(original: Any) -> None:
     @substitutes(original)
     def run(source: Any, /, globals: Any = None, locals: Any = None, **options: Any) -> Any:
         if globals is None:
@@ -264,5 +264,5 @@ def _running_text(original: Any) -> None:
         return original(code, globals, locals, **options)
 
 
-_running_text(builtins.eval)
-_running_text(builtins.exec)
+_rewriting_source(builtins.eval)
+_rewriting_source(builtins.exec)

@@ -16,7 +16,7 @@ from xpgrad.dropin.lift.dict_lookups import (
     values_in,
 )
 from xpgrad.dropin.lift.hidden_reads import reaches_shadow
-from xpgrad.dropin.lift.inlining import (
+from xpgrad.dropin.lift.rewritten_functions import (
     HOOKS,
     lifted_frames,
 )

@@ -23,17 +23,8 @@ import numpy as np
 from xpgrad.core.user_code import package_of
 from xpgrad.dropin import wrappers
 from xpgrad.dropin.lift import caches, dict_lookups, numpy_calls
-from xpgrad.dropin.lift.access import get_item, iterable
 from xpgrad.dropin.lift.inline_caches import Site, TypeTable, cached
-from xpgrad.dropin.lift.inlining import (
-    Function,
-    class_attribute,
-    hook,
-    rewrite,
-    rewritten,
-    should_rewrite,
-    was_rewritten_for_user,
-)
+from xpgrad.dropin.lift.items import get_item, iterable
 from xpgrad.dropin.lift.opaque_calls import (
     INDIFFERENT,
     call_compiled,
@@ -43,6 +34,15 @@ from xpgrad.dropin.lift.opaque_calls import (
     substituted,
 )
 from xpgrad.dropin.lift.rewriting import has_hooks
+from xpgrad.dropin.lift.rewritten_functions import (
+    Function,
+    class_attribute,
+    hook,
+    rewrite,
+    rewritten,
+    should_rewrite,
+    was_rewritten_for_user,
+)
 from xpgrad.dropin.lift.text import checked
 from xpgrad.dropin.numpy.protocols import is_known
 from xpgrad.dropin.shadows import SHADOWS, find_tensors, shadow_or_self

@@ -17,14 +17,14 @@ import numpy as np
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import sticky
 from xpgrad.core.user_code import package_of
-from xpgrad.dropin.lift.inlining import (
+from xpgrad.dropin.lift.rewriting import has_hooks
+from xpgrad.dropin.lift.rewritten_functions import (
     hook,
     is_in_try,
     lifted_frames,
     lifted_line,
     special_method,
 )
-from xpgrad.dropin.lift.rewriting import has_hooks
 from xpgrad.dropin.shadows import PLAIN_CONTAINERS, find_tensors
 from xpgrad.dropin.unwrapping import ATOMS, DICTS, concrete_value
 from xpgrad.tensors.numpy_bridge import derivative_key, lifted_call

@@ -11,7 +11,7 @@ from xpgrad.dropin.lift.caches import is_remembered, remembered_result
 from xpgrad.dropin.lift.dict_lookups import CallState
 from xpgrad.dropin.lift.hidden_reads import check_callers
 from xpgrad.dropin.lift.inline_caches import clear_caches
-from xpgrad.dropin.lift.inlining import HOOKS, Function, lifted_line
+from xpgrad.dropin.lift.rewritten_functions import HOOKS, Function, lifted_line
 from xpgrad.dropin.shadows import PLAIN_OPERANDS, SHADOWS, drop_abandoned, release, with_shadows
 from xpgrad.dropin.unwrapping import is_traced
 from xpgrad.tensors.numpy_bridge import lifted_call, tensors_are_arrays

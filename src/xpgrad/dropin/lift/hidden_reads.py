@@ -15,8 +15,8 @@ from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import advice, sticky
 from xpgrad.core.user_code import is_library, is_library_class, package_of
 from xpgrad.dropin.lift.inline_caches import cached
-from xpgrad.dropin.lift.inlining import NEVER_REWRITTEN, class_attribute
 from xpgrad.dropin.lift.rewriting import has_hooks
+from xpgrad.dropin.lift.rewritten_functions import NEVER_REWRITTEN, class_attribute
 from xpgrad.dropin.shadows import SHADOWS, root_of
 from xpgrad.dropin.unwrapping import ATOMS, is_traced
 from xpgrad.tensors.tensor import Tensor

@@ -1,4 +1,4 @@
-"""What lets rewritten code skip its hooks: the types and callees that are known to need none.
+"""Inline caches: the types and callees for which rewritten code can skip its hooks.
 
 An operand's type is tested in the bytecode itself, against a `Site`. Most of what is cached here
 refers to the user's classes and functions, so it is dropped when the outermost lifted call ends.
@@ -25,9 +25,9 @@ class Site:
     __slots__ = ("arguments", "callee", "kind", "name", "native", "types")
 
     def __init__(self, name: str = "", types: Any = None, arguments: int = 0) -> None:
-        self.name, self.arguments = name, arguments  # of the attribute, or of the call
+        self.name, self.arguments = name, arguments  # an attribute's name, a call's count
         self.types = set() if types is None else types  # operands that need no hook
-        self.kind: type | None = None  # the last of them
+        self.kind: type | None = None  # the type that was added last
         self.native: object = self  # a callee that needs no hook if it is given only numbers
         self.callee: tuple[object, Any] = _NO_CALLEE  # the last callee, and what to call instead
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from xpgrad.dropin.lift import numpy_calls
-from xpgrad.dropin.lift.access import get_item, iterable
 from xpgrad.dropin.lift.callees import callee, substitutes
-from xpgrad.dropin.lift.inlining import rewrite
+from xpgrad.dropin.lift.items import get_item, iterable
+from xpgrad.dropin.lift.rewritten_functions import rewrite
 from xpgrad.dropin.shadows import find_tensors
 from xpgrad.dropin.unwrapping import as_number
 from xpgrad.tensors.tensor import Tensor, as_tensor

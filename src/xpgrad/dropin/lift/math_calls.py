@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.dropin.lift.access import iterable
 from xpgrad.dropin.lift.callees import substitutes
+from xpgrad.dropin.lift.items import iterable
 from xpgrad.dropin.lift.operators import OPERATORS
 from xpgrad.dropin.numpy.operands import map_tensors
 from xpgrad.dropin.shadows import find_tensors

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from xpgrad.dropin.lift import numpy_calls
-from xpgrad.dropin.lift.access import get_item, set_item
 from xpgrad.dropin.lift.callees import substitutes
+from xpgrad.dropin.lift.items import get_item, set_item
 from xpgrad.dropin.lift.opaque_calls import call_compiled
 
 _FLAGS = {"c_index", "f_index", "multi_index", "refs_ok", "zerosize_ok"}

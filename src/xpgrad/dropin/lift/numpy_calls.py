@@ -12,12 +12,12 @@ import numpy as np
 
 from xpgrad.core.devices import host
 from xpgrad.dropin import wrappers
-from xpgrad.dropin.lift.access import iterable
 from xpgrad.dropin.lift.caches import check_equal
 from xpgrad.dropin.lift.entry import lifted
 from xpgrad.dropin.lift.hidden_reads import check_operand
 from xpgrad.dropin.lift.inline_caches import NUMBERS
-from xpgrad.dropin.lift.inlining import special_method
+from xpgrad.dropin.lift.items import iterable
+from xpgrad.dropin.lift.rewritten_functions import special_method
 from xpgrad.dropin.lift.text import checked
 from xpgrad.dropin.numpy.operands import array_of, map_tensors
 from xpgrad.dropin.numpy.protocols import apply_function, apply_ufunc
@@ -67,7 +67,9 @@ def arguments(args: Any, kwargs: dict[str, Any]) -> Arguments:
     return items[: len(args)], dict(zip(kwargs, items[len(args) :], strict=True)), tensors
 
 
-def _prepared(args: list[Any], kwargs: dict[str, Any], tensors: list[Tensor], written: Any) -> None:
+def _prepare_arguments(
+    args: list[Any], kwargs: dict[str, Any], tensors: list[Tensor], written: Any
+) -> None:
     """Give shadows to the arrays that are written to, and move the rest to the tensors' device."""
     traced, device = next(filter(is_traced, tensors), None), tensors[0].device
 
@@ -93,7 +95,7 @@ def _out_position(function: Any) -> list[int]:
     return [i for i, p in enumerate(parameters) if p.name == "out" and p.kind != p.KEYWORD_ONLY]
 
 
-def _finished(result: Any, given: Any, handed: Any, tensors: list[Tensor]) -> Any:
+def _as_returned(result: Any, given: Any, handed: Any, tensors: list[Tensor]) -> Any:
     """A function that returns its argument, as with out=, returns the caller's own array."""
     for original, passed in zip(given, handed, strict=True):
         if result is passed and isinstance(original, np.ndarray) and original.dtype.kind != "O":
@@ -138,7 +140,7 @@ def call(function: Any, /, *given: Any, **named: Any) -> Any:
 
 @functools.cache
 def _inputs_of(function: Any) -> int:
-    """How many leading arguments are only read. It is -1 for functions that need more care."""
+    """How many leading arguments a function only reads, or -1 if it needs the general path."""
     if type(function) is np.ufunc:
         return function.nin
     if type(function) is not DISPATCHER or function in {*_WRITING, *_CALLING_BACK, *_COMPARING}:
@@ -153,13 +155,13 @@ def _call(function: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
         given = (list(items), *given[1:])
     if wrappers.applies((*given, *named.values())):
         return wrappers.call(function, *given, **named)
-    args, kwargs, tensors = arguments([*map(_as_array, given)], named)
+    args, kwargs, tensors = arguments([*map(_via_array_method, given)], named)
     if function in _CALLING_BACK:  # the callback may bring tensors in
         return like_operands(apply_function(function, tuple(map(_callback, args)), kwargs), tensors)
     if not tensors:
         return checked(function(*given, **named), given)
     if function in (np.array, np.asarray) and _wants_objects(*args, **kwargs):
-        return _objects(args[0])
+        return _object_array(args[0])
     ufunc = getattr(function, "__self__", function)
     is_conversion = not isinstance(ufunc, np.ufunc | DISPATCHER)  # such as np.asarray
     if is_conversion and all(
@@ -169,24 +171,26 @@ def _call(function: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
     if isinstance(ufunc, np.ufunc):
         method = "__call__" if ufunc is function else function.__name__
         written = {"at": [0], "__call__": range(ufunc.nin, ufunc.nargs)}.get(method, ())
-        _prepared(args, kwargs, tensors, written)
-        result = apply_ufunc(ufunc, method, tuple(_weakened(args)), dict(kwargs))
+        _prepare_arguments(args, kwargs, tensors, written)
+        result = apply_ufunc(ufunc, method, tuple(_cast_numbers(args)), dict(kwargs))
     else:
-        _prepared(args, kwargs, tensors, [0] if function in _WRITING else _out_position(function))
+        _prepare_arguments(
+            args, kwargs, tensors, [0] if function in _WRITING else _out_position(function)
+        )
         result = apply_function(function, tuple(args), dict(kwargs))
     if is_conversion and any(map(is_real_tensor, tensors)) and isinstance(result, Tensor):
         result, tensors = result[...] if result._is_mutable else result.copy(), []
         result._is_real = False
     elif is_conversion and isinstance(result, Tensor):
         result = without_labels(result)
-    return _finished(result, (*given, *named.values()), (*args, *kwargs.values()), tensors)
+    return _as_returned(result, (*given, *named.values()), (*args, *kwargs.values()), tensors)
 
 
 def _wants_objects(data: Any = None, dtype: Any = None, *rest: Any, **options: Any) -> bool:
     return data is not None and dtype is not None and np.dtype(dtype) == object and not options
 
 
-def _objects(data: Any) -> np.ndarray:
+def _object_array(data: Any) -> np.ndarray:
     """`np.array(data, dtype=object)`. NumPy finds the shape, also of rows that differ in length."""
     objects = np.array(map_tensors(concrete_value, data), dtype=object)
     for place in np.ndindex(objects.shape):
@@ -194,12 +198,12 @@ def _objects(data: Any) -> np.ndarray:
     return objects
 
 
-def _as_array(x: Any) -> Any:
-    """The tensor that an object's own `__array__` gives, if it gives one. Otherwise the object."""
+def _via_array_method(x: Any) -> Any:
+    """The result of `x.__array__()` if that is a tensor, and otherwise `x`."""
     if type(x) in ATOMS or isinstance(x, Tensor | np.ndarray):
         return x
     if type(x) in (list, tuple):
-        return x if not x or not hasattr(x[0], "__array__") else type(x)(map(_as_array, x))
+        return x if not x or not hasattr(x[0], "__array__") else type(x)(map(_via_array_method, x))
     overrides = hasattr(x, "__array_ufunc__") or hasattr(x, "__array_function__")
     if overrides or (method := special_method(type(x), "__array__")) is None:
         return check_operand(x)
@@ -207,7 +211,7 @@ def _as_array(x: Any) -> Any:
     return array if isinstance(array, Tensor) else x
 
 
-def _weakened(args: list[Any]) -> list[Any]:
+def _cast_numbers(args: list[Any]) -> list[Any]:
     """Cast tensors that represent Python numbers, so that they do not widen the result's dtype."""
     if not any(isinstance(x, Tensor) and x._is_weak_scalar for x in args):
         return args
@@ -253,7 +257,9 @@ def _call_method(owner: Any, method: Any, given: tuple[Any, ...], named: dict[st
     if not tensors or (owner.dtype.kind == "O" and name in ("tolist", "copy", "ravel", "reshape")):
         return checked(method(*given, **named), [owner])
     is_written = name in _WRITING_METHODS
-    _prepared(args, kwargs, tensors, [0] if is_written else _out_position(getattr(np, name, None)))
+    _prepare_arguments(
+        args, kwargs, tensors, [0] if is_written else _out_position(getattr(np, name, None))
+    )
     x, *rest = args
     if is_written and isinstance(x, np.ndarray):
         return method(*map_tensors(concrete_value, rest), **map_tensors(concrete_value, kwargs))
@@ -265,11 +271,11 @@ def _call_method(owner: Any, method: Any, given: tuple[Any, ...], named: dict[st
     if name == "__deepcopy__" and type(x) is Tensor and is_traced(x):
         return x.copy("K")
     result = getattr(x, name)(*rest, **kwargs)
-    if (
-        x is owner and not is_traced(x) and x._is_real is None
-    ):  # a tensor that the code made for itself
-        return result
-    return _finished(result, (owner, *given, *named.values()), (*args, *kwargs.values()), tensors)
+    if x is owner and not is_traced(x) and x._is_real is None:
+        return result  # the code made this tensor with xpgrad's functions
+    return _as_returned(
+        result, (owner, *given, *named.values()), (*args, *kwargs.values()), tensors
+    )
 
 
 def _as_lists(x: Tensor) -> Any:

@@ -15,8 +15,8 @@ from xpgrad.dropin.lift import numpy_calls
 from xpgrad.dropin.lift.entry import lifted
 from xpgrad.dropin.lift.hidden_reads import refuse_hidden
 from xpgrad.dropin.lift.inline_caches import NUMBERS
-from xpgrad.dropin.lift.inlining import Function, class_attribute
 from xpgrad.dropin.lift.random_calls import draw
+from xpgrad.dropin.lift.rewritten_functions import Function, class_attribute
 from xpgrad.dropin.lift.text import checked, for_display, for_text
 from xpgrad.dropin.numpy.operands import map_tensors
 from xpgrad.dropin.numpy.registry import name_of

@@ -17,7 +17,7 @@ from xpgrad.dropin import wrappers
 from xpgrad.dropin.lift.caches import check_equal
 from xpgrad.dropin.lift.hidden_reads import check_operand
 from xpgrad.dropin.lift.inline_caches import cached
-from xpgrad.dropin.lift.inlining import (
+from xpgrad.dropin.lift.rewritten_functions import (
     HOOKS,
     Function,
     class_attribute,
@@ -47,7 +47,7 @@ _ARITHMETIC = {
 }  # fmt: skip
 _MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
 _DIFFERENTIABLE = ("add", "sub", "mul", "truediv", "pow", "matmul")
-_MAY_RAISE = ("truediv", "floordiv", "mod", "pow")  # for Python's numbers, where NumPy's warn
+_MAY_RAISE = ("truediv", "floordiv", "mod", "pow")  # Python's numbers raise, and NumPy's only warn
 
 _NUMERIC = (Tensor, np.ndarray, np.generic, int, float, complex)
 _UNSHADOWED = ATOMS | {np.ndarray}  # operands that need no hook, unless they have a shadow
@@ -141,7 +141,7 @@ class _Binary:
     def with_library_operand(self, a: Any, b: Any) -> Any:
         """Operators with a Fraction, a DataFrame or a sparse matrix, which tensors do not know."""
         has_tensor = isinstance(a, Tensor) or isinstance(b, Tensor)
-        if has_tensor and Fraction in (type(a), type(b)):  # beside a float, it counts as one
+        if has_tensor and Fraction in (type(a), type(b)):  # Python does the same beside a float
             return self.apply(*(float(x) if type(x) is Fraction else x for x in (a, b)))
         if self.name == "matmul" and hasattr(a, "iloc") and isinstance(shadow_or_self(b), Tensor):
             return shadow_or_self(b).__rmatmul__(a)  # pandas defers in every other operator
@@ -165,7 +165,7 @@ class _Binary:
             left = writable(a, traced)
         if not isinstance(left, Tensor) and not isinstance(right, Tensor):  # tensors in a list
             left, right = (left, as_tensor(right)) if right is not b else (as_tensor(left), right)
-        result = self.native(_beside(left, right), _beside(right, left))
+        result = self.native(_prepare_operand(left, right), _prepare_operand(right, left))
         if result is left:
             return a
         is_numpy = left is not a or right is not b or any(x._is_real is False for x in tensors)
@@ -234,7 +234,7 @@ def _is_number(x: Any) -> bool:
     return x._is_weak_scalar if isinstance(x, Tensor) else type(x) in PYTHON_NUMBERS
 
 
-def _beside(x: Any, other: Any) -> Any:
+def _prepare_operand(x: Any, other: Any) -> Any:
     """Prepare an operand: a number gets the other's dtype, and a plain array its device."""
     if _is_number(x):
         if isinstance(x, Tensor) and x.dtype.kind in "fc" and hasattr(other, "dtype"):

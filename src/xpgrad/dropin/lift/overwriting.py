@@ -9,7 +9,7 @@ from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import explain_nan, sticky
 from xpgrad.core.trees import tree_leaves
 from xpgrad.core.user_code import package_of
-from xpgrad.dropin.lift.inlining import lifted_frames
+from xpgrad.dropin.lift.rewritten_functions import lifted_frames
 from xpgrad.dropin.numpy.operands import map_tensors
 from xpgrad.dropin.scipy.registry import store, with_rule
 from xpgrad.dropin.shadows import host_numbers

@@ -10,7 +10,7 @@ import numpy as np
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import sticky
 from xpgrad.dropin.lift.dict_lookups import call_state
-from xpgrad.dropin.lift.inlining import hook, lifted_line
+from xpgrad.dropin.lift.rewritten_functions import hook, lifted_line
 from xpgrad.dropin.shadows import find_tensors, shadow_or_self
 from xpgrad.dropin.unwrapping import ATOMS, concrete_value, has_numbers, is_captured
 from xpgrad.tensors.numpy_bridge import is_real_tensor

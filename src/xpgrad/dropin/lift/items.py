@@ -13,7 +13,7 @@ from xpgrad.dropin.lift import dict_lookups
 from xpgrad.dropin.lift.attributes import get_attribute
 from xpgrad.dropin.lift.hidden_reads import check_operand, may_wrap_array
 from xpgrad.dropin.lift.inline_caches import TypeTable
-from xpgrad.dropin.lift.inlining import (
+from xpgrad.dropin.lift.rewritten_functions import (
     Function,
     class_attribute,
     expects_python_errors,
@@ -153,7 +153,7 @@ def not_in(item: Any, whole: Any) -> bool:
 
 @hook
 def iterable(items: Any) -> Any:
-    """The same items. An array's are read one by one, as the loop may give it a shadow."""
+    """What a loop iterates over. An array is read row by row, as it may get a shadow meanwhile."""
     kind = type(items)
     if _IS_PLAIN_ITERABLE[kind]:
         return items
