@@ -172,6 +172,41 @@ def test_random_events_between_steps(seed, replays):
     assert seed == "generated" or len(replays) > 12
 
 
+class Sequences(nn.Module):
+    def __init__(self):
+        self.embed, self.lstm = nn.Embedding(5, 4), nn.LSTM(4, 4, batch_first=True)
+        self.encoder = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+        self.conv = nn.Sequential(nn.Conv1d(3, 2, 1), nn.BatchNorm1d(2), nn.Flatten())
+
+    def forward(self, tokens):
+        x = self.embed(tokens) + np.arange(tokens.shape[1], dtype="float32")[:, None]
+        return self.conv(self.lstm(self.encoder(x, src_key_padding_mask=tokens == 9))[0])
+
+
+@pytest.mark.parametrize("lift", [True, False])
+def test_a_step_of_training_on_numpy_batches(lift, replays):
+    def scenario(wrap):
+        model, rng = Sequences(), np.random.default_rng(0)
+        optimizer, scaler = optim.SGD(model.parameters(), 0.1), amp.GradScaler(init_scale=4.0)
+
+        def step(tokens, labels):
+            optimizer.zero_grad()
+            loss = F.cross_entropy(logits := model(tokens), labels)
+            scaler.scale(loss).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 4.0)
+            scaler.step(optimizer)
+            scaler.update()
+            return loss.detach(), (logits.argmax(1) == labels).mean(), labels.max()
+
+        step = wrap(step, lift=lift) if wrap is xg.compile else step
+        for _ in range(6):
+            yield step(rng.integers(5, size=(2, 3)), rng.integers(8, size=2))
+        yield model.state_dict()
+
+    agree(scenario)
+    assert len(replays) == 3
+
+
 def test_generated_code_spares_gradients_that_are_kept():
     def scenario(wrap):
         model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3))

@@ -75,6 +75,8 @@ class _ArgumentCell(Cell):
 
 
 class ArrayArguments:
+    """The tensors that replace one call's arrays. With no array arguments, it does nothing."""
+
     def __init__(self, guards: Guards, capture: StepCapture) -> None:
         self.guards, self.capture = guards, capture
         # The arguments come first. A tensor may have borrowed the memory of one.

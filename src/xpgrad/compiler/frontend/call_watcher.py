@@ -74,9 +74,11 @@ def can_watch() -> bool:
 
 
 class CallWatcher:
+    """Runs a function under a profile hook, and leaves the verdict in `impurity`."""
+
     def __init__(self, guards: Guards, is_needed: bool = True) -> None:
         self.guards, self.is_needed = guards, is_needed
-        self.impurity = ""  # as a reason to stay eager
+        self.impurity = ""  # a reason to stay eager
         self._profiler: Any = None
         self._unwatched: FrameType | None = None
         self._xpgrad_modules = {"xpgrad"}  # these two sets only save time
@@ -109,7 +111,7 @@ class CallWatcher:
         return result
 
     def _chained(self, frame: FrameType, *event: Any) -> None:
-        if frame.f_code is not CallWatcher.run.__code__:  # it must see calls and returns in pairs
+        if frame.f_code is not CallWatcher.run.__code__:  # keep its calls and returns paired
             self._profiler(frame, *event)
         self._on_event(frame, *event)
 
@@ -124,9 +126,8 @@ class CallWatcher:
             self._builtin_call(frame, arg)
 
     def _builtin_call(self, caller: FrameType, function: Any) -> None:
-        if (
-            key := (function.__module__, function.__qualname__)
-        ) in self._pure_builtins or self.impurity:
+        key = function.__module__, function.__qualname__
+        if key in self._pure_builtins or self.impurity:
             return
         if function.__qualname__ == "ContextVar.get":  # as in np.get_printoptions
             is_known = id(function.__self__) in self.guards.seen or package_of(caller) == "xpgrad"
@@ -145,7 +146,7 @@ class CallWatcher:
         if (module, code.co_name) in UNWATCHED:
             self._unwatched = frame
         elif (owner := _owner(module)) is Owner.XPGRAD:
-            self._xpgrad_modules.update({module} - {module for module, _ in UNWATCHED})
+            self._xpgrad_modules.update({module} - {name for name, _ in UNWATCHED})
         elif owner is Owner.USER:
             if (id(frame.f_globals), code.co_name, code.co_firstlineno) in self.guards.code:
                 return
@@ -158,13 +159,14 @@ class CallWatcher:
             is_environ = code.co_qualname.startswith(("getenv", "_Environ", "_createenviron"))
             if not (module == "os" and is_environ and id(os.environ) in self.guards.seen):
                 self._library_call(module, f"{module}.{code.co_qualname}", frame.f_back)
+                self._unwatched = frame  # the verdict covers all that it calls
 
     def _library_call(self, module: str, name: str, caller: FrameType) -> None:
+        """Report a call of unknown code, unless a pure library makes it for its own needs."""
         is_forwarded = _module(caller) == f"{LIFT}opaque_calls" and name != "_getframe"
         is_direct = is_forwarded or _owner(_module(caller)) is Owner.USER
-        if (is_direct and not name.endswith(NEW_LOCKS)) or package_of(module).lstrip(
-            "_"
-        ) not in HOUSEKEEPING:
+        is_housekeeping = package_of(module).lstrip("_") in HOUSEKEEPING
+        if not is_housekeeping or (is_direct and not name.endswith(NEW_LOCKS)):
             line = user_line(traceback.walk_stack(caller))
             self._report(f"it calls {name} at {line}, which may have side effects or hidden state")
 

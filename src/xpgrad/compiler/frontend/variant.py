@@ -12,11 +12,7 @@ import numpy as np
 
 from xpgrad.autodiff.modes import paused_below
 from xpgrad.autodiff.reverse import TAPE, Node, ReverseBox
-from xpgrad.compiler.frontend.array_arguments import (
-    ArrayArguments,
-    as_type,
-    needs_arrays,
-)
+from xpgrad.compiler.frontend.array_arguments import ArrayArguments, as_type, needs_arrays
 from xpgrad.compiler.frontend.call_watcher import CallWatcher
 from xpgrad.compiler.frontend.donation import plan_donations
 from xpgrad.compiler.frontend.guards.base import Guards
@@ -62,7 +58,7 @@ from xpgrad.ops.view_steps import ViewStep
 from xpgrad.tensors.from_python import is_array
 from xpgrad.tensors.generator import current_generator
 from xpgrad.tensors.registry import lifted
-from xpgrad.tensors.tensor import wrap, wrap_mutable
+from xpgrad.tensors.tensor import wrap_mutable
 from xpgrad.tensors.views import ReadOnlyStep, View
 
 Function = Callable[..., Any]
@@ -92,6 +88,7 @@ def restore_dicts(saved: Any) -> None:
         entries.update(before)
 
 
+# The names that generated code uses.
 HELPERS = {
     "ABSENT": ABSENT, "MISSED": MISSED, "ReplayFailure": ReplayFailure, "TAPE": TAPE,
     "deepcopy": copy.deepcopy, "paused_below": paused_below, "caster": caster,
@@ -100,10 +97,10 @@ HELPERS = {
 } | {
     helper.__name__: helper
     for helper in (
-        Attributes, Cell, ReverseBox, GuardFailed, cached_results, default_device, fingerprint,
-        has_contents, overlaps, as_type, innermost, View, restore_dicts, same, same_items,
-        view_steps, wrap_mutable, sys.getrefcount,
-        context_value, evaluated, link_detached, cache_entries, tape_node, with_node, wrap,
+        Attributes, Cell, GuardFailed, ReverseBox, View, as_type, cache_entries, cached_results,
+        context_value, default_device, fingerprint, sys.getrefcount, has_contents, innermost,
+        link_detached, overlaps, restore_dicts, same, same_items, tape_node, view_steps,
+        evaluated, with_node, wrap_mutable,
     )
 }  # fmt: skip
 
@@ -125,15 +122,15 @@ class Variant:
         """Make a plain call, and only watch whether it is pure."""
         watcher, self.stage = CallWatcher(guards), Stage.PROBED
         result = watcher.run(function, args, kwargs)
-        self.fallback_reason = (
-            watcher.impurity or guards.violation() or needs_arrays(result, guards)
-        )
+        impurity = watcher.impurity or guards.violation()
+        self.fallback_reason = impurity or needs_arrays(result, guards)
         return result
 
     def record(
         self, guards: Guards, function: Function, args: Args, kwargs: Kwargs, lift: bool
     ) -> Any:
-        """Record a call, and return its result."""
+        """Record a call, and return its result. If only the swap of arrays made it fail, before
+        it changed anything, the plain function answers."""
         capture, watcher = StepCapture(guards), CallWatcher(guards, not self._is_known_pure)
         try:
             called = lifted(function) if lift and guards.arguments else function
@@ -186,6 +183,7 @@ class Variant:
             arguments.write_back()
 
     def _plan(self, guards: Guards, capture: StepCapture, effects: SideEffects) -> None:
+        """Make the graph, and the lines of `replay` that follow the guards."""
         slots, host = effects.slots, capture.script
         outputs = [*effects.outputs, *capture.checks]
         graph = self.graph = finish_graph(capture, [*slots, *capture.sources], outputs)

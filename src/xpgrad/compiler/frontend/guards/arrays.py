@@ -84,10 +84,8 @@ def visit_tensor(guards: Guards, x: Tensor, name: str, label: str) -> None:
     slot.guard(script)
     is_internal = id(x) in guards.runtime.tensors and x._grad is None
     if x.ndim and not is_internal:
-        script.require(
-            f"{name}._strides {'==' if x._strides else 'is'} {x._strides}",
-            f"the memory order of {label}",
-        )
+        test = f"== {x._strides}" if x._strides else "is None"
+        script.require(f"{name}._strides {test}", f"the memory order of {label}")
     elif not x.ndim:
         script.require(f"{name}._is_mutable is {x._is_mutable}", label)
     extra = {key: value for key, value in vars(x).items() if key not in TENSOR_STATE}

@@ -156,7 +156,8 @@ def _state(
     snapshot, items = guards.open_dict(state, name, label)
     for key, item in items:
         if key != "step" or type(count := state[key]) is not int:
-            guards.runtime.tensors.update([id(state[key])] * (not guards.is_named("state")))
+            if not guards.is_named("state"):
+                guards.runtime.tensors.add(id(state[key]))
             guards.visit(state[key], item, f"{label}[{key!r}]")
             continue
         snapshot.runtime_keys.add(key)
