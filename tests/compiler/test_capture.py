@@ -13,8 +13,7 @@ import xpgrad as xg
 from xpgrad import nn
 from xpgrad.compiler.capture import capture
 from xpgrad.compiler.passes.basic import fold_constants, prune
-from xpgrad.formats.onnx.dims import Length, Mismatch, fit
-from xpgrad.formats.onnx.dynamic_batch import for_any_batch, with_batch
+from xpgrad.core.symbols import Scope
 from xpgrad.nn import functional as F
 
 
@@ -174,20 +173,12 @@ def test_captures_do_not_nest():
         capture(lambda: capture(lambda: 1.0), name="outer")
 
 
-def test_lengths_are_fitted_exactly():
-    batches = [2, 3, 5, 6]
-    for length in Length(-1, 150_528_001), Length(0, -1, 12), Length(3, 0, 1):
-        assert fit(batches, *map(length.at, batches)) == length
-    for seen in ([1, 1, 2, 3], [8, 27, 125, 216], [0.5, 1 / 3, 0.2, 1 / 6]):
-        with pytest.raises(Mismatch):
-            fit(batches, *seen)
-
-
 def test_one_graph_serves_every_batch_size():
     def function(x):
         return (x[:, None] - x).reshape(len(x) ** 2, 3).mean(axis=0) + x[1:].T.reshape(-1, 3)
 
-    general = for_any_batch(lambda x: capture(function, x), [np.ones((3, 3))], [0])
-    assert "float64[batch - 1, 3]" in str(general)
+    scope = Scope()
+    general = capture(function, np.ones((5, 3)), scope=scope, shapes=[(scope.input(5), 3)])
+    assert "float64[s0 - 1, 3]" in str(general)
     x = np.random.default_rng(0).standard_normal((40, 3))
-    np.testing.assert_allclose(with_batch(general, 40).run(x), function(x), atol=1e-12)
+    np.testing.assert_allclose(general.at(scope.values_at([40])).run(x), function(x), atol=1e-12)

@@ -1,5 +1,6 @@
 """Exported models pass ONNX's checker, and give our outputs in ONNX Runtime."""
 
+import math
 import re
 from functools import partial
 
@@ -279,7 +280,9 @@ def written(x):
         lambda x: x[np.arange(len(x)), x.argmin(axis=1)],
         lambda x: xg.concat([x, np.ones((len(x), 2))], axis=1),
         lambda x: x + np.tile(np.arange(3), (len(x), 1)) + np.arange(len(x))[:, None],
-        lambda x: x / np.float32(len(x)) + np.prod(x.shape),
+        lambda x: x / len(x) + np.prod(x.shape),
+        lambda x: x[::2] * len(x) ** 0.5 / math.sqrt(len(x) // 2 + len(x) % 3 + 1),
+        lambda x: np.eye(len(x)) @ x,
         lambda x: np.einsum("bi,bj->bij", np.tanh(x), x),
         lambda x: xg.sort(x, axis=0)[1:],
         lambda x: F.normalize(x) + F.one_hot(x.argmax(axis=1), 3),
@@ -386,14 +389,15 @@ class Counter(nn.Module):
         (lambda x: x / x.max().item(), xg.CaptureError, r"\.item\(\)"),
         (lambda x: x[x > 0], xg.CaptureError, "depends on the data"),
         (Counter(), xg.CaptureError, "buffer calls"),
-        (lambda x: xg.stack(list(x)), xg.CaptureError, "Python loop over the batch"),
-        (lambda x: x.reshape(2, 3), xg.CaptureError, "fails at other sizes.*Cannot reshape"),
-        (lambda x: x * len(x) ** 0.5, xg.CaptureError, r"in multiply \(.*test_onnx"),
-        (lambda x: x[::2], xg.CaptureError, "every batch size"),
-        (lambda x: x[:100].sum(), xg.CaptureError, "at batch size 1031"),
-        (lambda x: x * 2 if len(x) == 1 else x, xg.CaptureError, "at batch size 1 "),
-        (lambda x: x * 2 if len(x) > 64 else x, xg.CaptureError, "at batch size 1031"),
-        (lambda x: np.eye(len(x)) @ x, xg.CaptureError, "not with NumPy's"),
+        (lambda x: xg.stack(list(x)), xg.CaptureError, r"very value of one at .*test_onnx.py:\d+"),
+        (lambda x: x.reshape(2, 3), xg.CaptureError, "runs only at the lengths"),
+        (lambda x: x * math.gamma(len(x)), NotImplementedError, "gamma of a free length"),
+        (lambda x: x[:100].sum(), xg.CaptureError, "'batch': 101"),
+        (lambda x: x * 2 if len(x) == 1 else x, xg.CaptureError, "'batch': 1}.*test_onnx"),
+        (lambda x: x * 2 if len(x) > 5000 else x, xg.CaptureError, "'batch': 5001"),
+        (lambda x: x * 2 if len(x) > 10**9 else x, xg.CaptureError, "because of a test"),
+        (lambda x: x * 2 if len(x) % 7 == 3 else x, xg.CaptureError, "because of a test"),
+        (lambda x: np.tri(len(x)) @ x, xg.CaptureError, "very value"),
         (lambda x: None, TypeError, "returns no tensor"),
         (lambda x: "cat", TypeError, "must return arrays"),
     ],
@@ -418,6 +422,9 @@ def test_an_op_on_weights_alone_needs_no_translation(path):
         ({"dynamic_batch": True, "batch_axes": [0]}, r"each of the inputs \['x', 'y'\]"),
         ({"dynamic_batch": True, "batch_axes": [0, 1]}, "one batch size"),
         ({"dynamic_batch": True, "batch_axes": 2}, "Axis 2"),
+        ({"dynamic_axes": {"z": [0]}}, r"\['z'\], which are not among"),
+        ({"dynamic_axes": {"x": {0: "n"}, "y": {1: "n"}}}, "named 'n' need one length"),
+        ({"dynamic_axes": {"x": [0]}, "dynamic_batch": True}, "not both"),
         ({"input_names": "xy"}, "a list with a name for each"),
         ({"output_names": ["x"]}, "distinct names"),
     ],
@@ -432,7 +439,51 @@ def test_a_list_of_arguments_is_refused(path):
         xg.onnx.export(nn.Linear(3, 2), [floats(2, 3)], path)
 
 
-def test_weights_beyond_the_formats_limit_are_refused(path):
-    vast = xg.asarray(np.broadcast_to(np.float32(1), (2**15, 2**15)))
-    with pytest.raises(ValueError, match=r"4\.00 GiB"):
-        xg.onnx.export(lambda rows: vast[rows], (np.array([1]),), path)
+def test_weights_beyond_the_formats_limit_go_in_a_second_file(path, monkeypatch):
+    monkeypatch.setattr(translation, "LARGEST_FILE", 5000)
+    model = nn.Sequential(nn.Linear(33, 50), nn.Linear(50, 41))
+    for _ in range(2):
+        check(path, model, batch_of(2, 33))
+    assert path.stat().st_size < 2000 and path.with_name("model.onnx.data").stat().st_size > 14000
+
+
+def test_a_text_encoder_with_any_batch_and_any_length(path):
+    model = Language().eval()
+
+    def encode(tokens, mask):
+        assert tokens.shape == mask.shape and tokens.shape[1] <= 50
+        return (model(tokens)["logits"][:, 1:] * mask[..., None]).sum(1) / tokens.shape[1]
+
+    def make(*shape):
+        return np.random.default_rng(0).integers(11, size=shape), floats(*shape)
+
+    both = {0: "batch", -1: "length"}
+    axes = {"tokens": both, "mask": both, "output": {0: "rows"}}
+    xg.onnx.export(encode, make(1, 4), path, dynamic_axes=axes)
+    for shape in (1, 1), (4, 4), (3, 50), (9, 1):
+        assert_agrees(opened(path), encode, *make(*shape))
+    saved = onnx.load(path).graph
+    dims = [
+        [d.dim_param for d in x.type.tensor_type.shape.dim] for x in (*saved.input, *saved.output)
+    ]
+    assert dims == [["batch", "length"], ["batch", "length"], ["rows", ""]]
+    constants = {x.name for x in saved.initializer}
+    assert sum(x.op_type == "MatMul" and x.input[1] in constants for x in saved.node) >= 4
+
+
+@pytest.mark.parametrize("layer", ["Conv2d(2,3,3,2,1)", "ConvTranspose2d(2,3,3,2)", "MaxPool2d(2)"])
+def test_images_of_any_size(path, layer):
+    model = eval(layer, vars(nn))
+    xg.onnx.export(
+        model, floats(1, 2, 8, 8), path, dynamic_axes={"x": [0, 2, 3]}, input_names=["x"]
+    )
+    for shape in (1, 2, 2, 3), (3, 2, 9, 14):
+        assert_agrees(opened(path), model, floats(*shape))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64", "uint64"])
+def test_shifts(path, dtype):
+    x = np.array([[0], [1], [-1], [-77], [100]]).astype(dtype)
+    counts = np.array([0, 1, 7, 8, 31, 63, 64, 100], dtype)
+    xg.onnx.export(lambda x, n: (x << n, x >> n), (x, counts), path)
+    np.testing.assert_array_equal(opened(path)(x, counts), [x << counts, x >> counts], strict=True)

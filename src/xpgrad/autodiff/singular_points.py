@@ -18,6 +18,7 @@ from xpgrad.core.adapters import device_of
 from xpgrad.core.boxes import Value, innermost
 from xpgrad.core.capture_api import capturing
 from xpgrad.core.dtypes import dtype_of
+from xpgrad.core.symbols import spelled
 from xpgrad.ops import elementary, indexing, reductions
 from xpgrad.ops.checks import anywhere, noise_like
 from xpgrad.ops.creation import full_like, to_device
@@ -68,7 +69,7 @@ def _is_any_singular(graph: TrialPasses, nodes: list[Node]) -> bool:
     masks: dict[object, Value] = {}  # joined by shape, so that a compiled step has few reductions
     for node in nodes:
         if not node.op.is_kink or graph.is_differentiated(node):
-            key = (mask := _mask(node)).shape, device_of(mask)
+            key = *map(spelled, (mask := _mask(node)).shape), device_of(mask)
             masks[key] = logical_or(masks[key], mask) if key in masks else mask
     flags = [
         indexing.reshape(reductions.any_of(x, axes=tuple(range(x.ndim))), ())

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from xpgrad.compiler.shape_rules import result_shapes
+from xpgrad.compiler.symbolic_builtins import symbolic_builtins
 from xpgrad.core.adapters import ExtraKernel
 from xpgrad.core.boxes import CAPTURE_LEVEL, Box, Shape, Trace, Value, is_number
 from xpgrad.core.capture_api import capturing
@@ -40,12 +41,15 @@ def capture(
     *inputs: Value,
     name: str = "capture",
     expands: Expands | None = None,
+    scope: Scope | None = None,
+    shapes: Sequence[Shape] = (),
 ) -> Graph:
     """The graph of a function of tensors, from one call on these raw arrays.
 
     Any other array that the function uses becomes a constant, so state that is to change between
     replays must be among the inputs. Where `expands(op, args, params)` is true of an op that has a
-    formula, the graph gets the formula's steps. Errors call the capture `name`.
+    formula, the graph gets the formula's steps. Errors call the capture `name`. With a `scope`,
+    `shapes` gives each input's shape with symbols for the lengths that may change.
 
     >>> import numpy as np, xpgrad as xg
     >>> print(capture(xg.grad(lambda x: xg.sin(x) * 3), np.array(1.0)))  # doctest: +ELLIPSIS
@@ -58,6 +62,10 @@ def capture(
     trace = Capture(name, expands)
     graph = trace.graph
     graph.inputs = list(map(Var.like, inputs))
+    if scope is not None:
+        trace.scope, function = scope, symbolic_builtins()(function)
+        for var, shape in zip(graph.inputs, shapes, strict=True):
+            var.shape = shape
     arguments = [
         wrap_mutable(CaptureBox(x, trace, var)) for x, var in zip(inputs, graph.inputs, strict=True)
     ]
@@ -75,7 +83,9 @@ def capture(
     finally:
         capturing.reset(token)
         trace.close()
-    return graph
+        if scope is not None:
+            scope.is_recording = False
+    return graph if scope is None else graph.with_symbols()
 
 
 class CaptureBox(Box):

@@ -19,6 +19,7 @@ Rule = Callable[..., Any]
 
 LIKE_FIRST_OPERAND = (
     "duplicate", "transfer", "write", "cumsum", "cumprod", "argsort", "check_range", "expect",
+    "under_norm",
     "gelu", "softmax", "log_softmax", "leaky_relu", "hardtanh", "hardsigmoid", "hardswish", "elu",
     "softplus", "silu", "mish", "huber", "layer_norm", "rms_norm", "group_norm", "batch_norm",
 )  # fmt: skip
@@ -55,7 +56,7 @@ def _pool(x: Var, *, window: Any) -> Shape:
     return (*x.shape[:2], *window.positions(x.shape[2:]))
 
 
-def _convolution(x: Var, weight: Var, bias: Any, *, window: Any, groups: int) -> Shape:
+def _convolution(x: Var, weight: Var, *_: Any, window: Any, groups: int = 1) -> Shape:
     return _replaced(_pool(x, window=window), 1, weight.shape[0])
 
 
@@ -98,6 +99,9 @@ RULES: dict[str, Rule] = {
     "attention": _attention,
     "attention.forward": lambda *args, **_: [out := _attention(*args), out[:-1]],
     "attention.backward": lambda g, *args, **_: [(*g.shape[:-2], *x.shape[-2:]) for x in args[:3]],
+    "quantized_linear": lambda x, *_, bits, outputs: (*x.shape[:-1], outputs),
+    "quantized_convolution": lambda x, *rest, window: _convolution(x, rest[-1], window=window),
+    "dequantize": lambda _, __, rows, bits, shape: (*rows.shape, shape[1]) if rows else shape,
     "convolution": _convolution,
     "transposed_convolution": _transposed,
     "resample": lambda x, places, weights, axis: _replaced(x.shape, axis, places.shape[0]),
@@ -106,7 +110,7 @@ RULES: dict[str, Rule] = {
     "lstm_cell": lambda from_input, from_hidden, c: (2, *c.shape),
     "gru_cell": lambda from_input, from_hidden, h: h.shape,
     **dict.fromkeys(("cholesky", "inv"), lambda a, **_: a.shape),
-    "solve": lambda a, b: (*_stack(a, b), *b.shape[-2:]),
+    "solve": lambda a, b, **_: (*_stack(a, b), *b.shape[-2:]),
 }
 
 

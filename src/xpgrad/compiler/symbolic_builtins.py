@@ -60,14 +60,18 @@ def _from_lengths(function: Function, otherwise: Function) -> Function:
 
 
 @functools.cache
-def _replacements(resolve: Callable[[Function], Function] | None) -> dict[int, Any]:
+def _replacements() -> dict[int, Any]:
     """What replaces each function and each module, by id."""
+    from xpgrad.dropin.lift.callees import SUBSTITUTES, callee
+
     in_math = {name: x for name, x in vars(math).items() if isinstance(x, type(len))}
     in_numpy = {name: getattr(np, name) for name in TAKING_LENGTHS}
     found: dict[int, Any] = {}
     plain: list[Any] = [len, int, float, type, *in_math.values()]
     for wrap, group in ((_keeping_symbols, plain), (_from_lengths, [*in_numpy.values()])):
-        found |= {id(x): wrap(x, resolve(x) if resolve else x) for x in group}
+        for x in group:
+            found[id(x)] = wrap(x, x)
+            SUBSTITUTES[id(found[id(x)])] = wrap(x, callee(x))  # for calls from lifted code
     for real, members in ((math, in_math), (np, in_numpy)):
         found[id(real)] = module = types.ModuleType(real.__name__)
         vars(module).update(vars(real), **{name: found[id(x)] for name, x in members.items()})
@@ -75,11 +79,9 @@ def _replacements(resolve: Callable[[Function], Function] | None) -> dict[int, A
 
 
 @contextmanager
-def symbolic_builtins(resolve: Callable[[Function], Function] | None = None) -> Iterator[None]:
-    """Replace the names in each module whose code runs in this block.
-
-    Without a symbol among its arguments, the user's call of `f` goes to `resolve(f)`.
-    """
+def symbolic_builtins() -> Iterator[None]:
+    """Replace the names in each module whose code runs in this block."""
+    replacements = _replacements()
     before: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
     seen: set[tuple[types.CodeType, int]] = set()
     passed: dict[int, set[str]] = {}  # for each module, the names that it uses as values
@@ -111,7 +113,7 @@ def symbolic_builtins(resolve: Callable[[Function], Function] | None = None) -> 
             old = namespace.get(name, _ABSENT)
             meant = vars(builtins).get(name) if old is _ABSENT else old
             is_alias = isinstance(meant, type) and name not in CLASSES
-            new = _replacements(resolve if is_users else None).get(id(meant))
+            new = replacements.get(id(meant))
             if new is not None and not is_alias and (is_users or meant is not np):
                 before[id(namespace), name], namespace[name] = (namespace, old), new
 

@@ -15,6 +15,7 @@ call `__index__` or `__float__`, which add a guard.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import operator
 import sys
@@ -34,6 +35,11 @@ POLYNOMIAL_OPERATORS = {
     operator.sub: polynomials.subtract,
     operator.mul: polynomials.multiply,
 }
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(line: str, mode: str) -> Any:
+    return compile(line, "<symbols>", mode)
 
 
 class Guard(NamedTuple):
@@ -131,6 +137,23 @@ class Scope:
         if any(m and (c < 0 or not self.least.keys() >= {*m}) for m, c in p.items()):
             return -math.inf
         return sum(c * math.prod(map(self.least.__getitem__, m)) for m, c in p.items())
+
+    def values_at(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        """The value of each variable for these inputs, whatever the guards say."""
+        values = dict(zip(self.inputs, inputs, strict=True))
+        for name, (function, operands) in self.definitions.items():
+            values[name] = function(*evaluated(operands, values))
+        return values
+
+    def broken_guard(self, inputs: Sequence[Any]) -> Guard | None:
+        """The first guard that does not hold for these inputs."""
+        names = self.constants | dict(zip(self.inputs, inputs, strict=True))
+        for line in self.lines:
+            if line not in self.guards:
+                exec(_compiled(line, "exec"), names)
+            elif not eval(_compiled(line, "eval"), names):
+                return self.guards[line]
+        return None
 
     def function(self, results: Sequence[Any]) -> Callable[..., Any]:
         """A function from the inputs' values to those of `results`, or to None if a guard fails."""

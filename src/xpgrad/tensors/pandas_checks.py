@@ -40,7 +40,7 @@ def check_pandas_operand(data: Any) -> None:
 def check_reduction(x: Tensor, name: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     """Raise for a method with other defaults in pandas, if `x` has a pandas operand's shape."""
     call = numpy_call.get()
-    if call is None or name not in _REDUCTIONS or x.shape not in call.labels:
+    if call is None or not call.labels or name not in _REDUCTIONS or x.shape not in call.labels:
         return
     if package_of(sys._getframe(2)) in ("numpy", "scipy", "xpgrad"):  # the method's caller
         return

@@ -51,7 +51,6 @@ from xpgrad.core.graph import Graph, Instruction
 from xpgrad.core.sticky_errors import reraise_sticky
 from xpgrad.core.symbols import evaluated
 from xpgrad.core.user_code import UNKNOWN_LINE, user_line
-from xpgrad.dropin.lift.callees import callee
 from xpgrad.ops.indexing import Cell, read
 from xpgrad.ops.scatter import duplicate
 from xpgrad.ops.view_steps import ViewStep
@@ -135,7 +134,7 @@ class Variant:
         try:
             called = lifted(function) if lift and guards.arguments else function
             if self.is_symbolic:
-                called = symbolic_builtins(None if called is function else callee)(called)
+                called = symbolic_builtins()(called)
             result = self._call(guards, capture, watcher, called, args, kwargs)
             if not capture.fallback_reason and capture.has_leaked():
                 capture.fall_back("it keeps a tensor in a place that xg.compile cannot follow")

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.boxes import Shape
 from xpgrad.core.dtypes import DType, bool_, float32, int32, int64, is_floating
 from xpgrad.core.graph import Var
 from xpgrad.formats.onnx.builder import Builder, VarOrNumber, translates
-from xpgrad.formats.onnx.dims import Dims
 from xpgrad.ops.view_steps import Path, Permute, Reshape, Slice
 
 END = 2**63 - 1  # as a slice's stop, with either sign, it means the end of the axis
@@ -17,7 +17,7 @@ REDUCTIONS = {"sum": "ReduceSum", "prod": "ReduceProd", "max": "ReduceMax", "min
 
 
 @translates("full")
-def _full(b: Builder, *, shape: Dims, fill: VarOrNumber, dtype: DType, device: object) -> str:
+def _full(b: Builder, *, shape: Shape, fill: VarOrNumber, dtype: DType, device: object) -> str:
     return b.Expand(fill, shape)
 
 
@@ -27,12 +27,12 @@ def _count_up(b: Builder, *, length: Any, device: object) -> str:
 
 
 @translates("broadcast")
-def _broadcast(b: Builder, x: Var, *, shape: Dims) -> str:
+def _broadcast(b: Builder, x: Var, *, shape: Shape) -> str:
     return b.Expand(x, shape)
 
 
 @translates("concat")
-def _concat(b: Builder, *arrays: Var, axis: int, lengths: Dims) -> str:
+def _concat(b: Builder, *arrays: Var, axis: int, lengths: Shape) -> str:
     return b.Concat(*arrays, axis=axis)
 
 
@@ -55,7 +55,7 @@ def _slice(b: Builder, x: str, view_step: Slice) -> str:
         elif item != slice(None):
             step = item.step or 1
             stop = item.stop if item.stop is not None else END if step > 0 else -END
-            spans.append((item.start or 0, stop, axis, step))
+            spans.append((0 if item.start is None else item.start, stop, axis, step))
     if spans:
         x = b.Slice(x, *zip(*spans, strict=True))
     for axis, index in reversed(dropped):

@@ -6,17 +6,19 @@ from contextlib import ExitStack
 from typing import Any
 
 from xpgrad.core.boxes import Shape, Value
-from xpgrad.core.errors import CaptureError, ShapeError
-from xpgrad.core.graph import Graph
+from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_axis
-from xpgrad.formats.onnx.dynamic_batch import UNFIT, Axes, NoGeneralGraph, for_any_batch, resized
 from xpgrad.formats.onnx.example import Example
+from xpgrad.formats.onnx.free_axes import UNFIT, FreeAxes, resized
 from xpgrad.nn import MultiheadAttention, RNNBase
 
 MAX_GUESSES = 32
+BATCH = "batch"
+
+Axes = Sequence[int | None]  # the batch axis of each input
 
 
-def with_dynamic_batch(example: Example, batch_axes: Any) -> Graph:
+def free_batch(example: Example, batch_axes: Any) -> FreeAxes:
     axes = _guessed(example) if batch_axes is None else _given(example, batch_axes)
     pairs = zip(example.inputs, axes, strict=True)
     sizes = {x.shape[axis] for x, axis in pairs if axis is not None}
@@ -25,11 +27,11 @@ def with_dynamic_batch(example: Example, batch_axes: Any) -> Graph:
             f"dynamic_batch needs one batch size, of 1 or more, at the axes {list(axes)} of the "
             f"inputs, which have the shapes {[tuple(x.shape) for x in example.inputs]}."
         )
-    try:
-        return for_any_batch(example.record, example.inputs, axes)
-    except NoGeneralGraph as error:
-        advice = f"The batch axes were {list(axes)}: pass batch_axes, or dynamic_batch=False."
-        raise CaptureError(f"{error} {advice}") from error.__cause__
+    return _as_free(axes)
+
+
+def _as_free(axes: Axes) -> FreeAxes:
+    return [{} if axis is None else {axis: BATCH} for axis in axes]
 
 
 def _given(example: Example, axes: Any) -> Axes:
@@ -56,7 +58,9 @@ def _guessed(example: Example) -> Axes:
     unlike, running = next(size for size in itertools.count(2) if size not in lengths), []
     for axes in guesses if len(guesses) > 1 else ():
         try:
-            seen = _batch_of_time_first_layers(example, resized(inputs, axes, unlike))
+            seen = _batch_of_time_first_layers(
+                example, resized(inputs, _as_free(axes), {BATCH: unlike})
+            )
         except UNFIT:
             continue
         if not usual or seen != usual:

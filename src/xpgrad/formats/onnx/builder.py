@@ -2,17 +2,17 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from functools import partial, reduce
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from xpgrad.core.boxes import is_number
 from xpgrad.core.devices import host
-from xpgrad.core.dtypes import DType, ignore_fp_errors, int64
+from xpgrad.core.dtypes import DType, float64, ignore_fp_errors, int64
 from xpgrad.core.graph import Graph, Instruction, Var
-from xpgrad.formats.onnx.dims import BATCH, Length, varies
+from xpgrad.core.symbols import SYMBOLS, Scope, Symbol, symbols_in
 from xpgrad.ops.creation import to_device
 
 # Maps an op's name to a function of the builder and the instruction's arguments and parameters. The
@@ -20,7 +20,17 @@ from xpgrad.ops.creation import to_device
 TRANSLATIONS: dict[str, Callable[..., str]] = {}
 # For an op with a formula: when its translation applies. Otherwise the formula is exported.
 CONDITIONS: dict[str, Callable[..., bool]] = {}
-VarOrNumber = Any  # an operand of an instruction: a `Var`, a Python number or a `Length`
+PAGE = 4096  # bytes. Smaller arrays always stay in the model's file.
+# ONNX's operator for each function of numbers, by the function's name. All compute in float64.
+FUNCTIONS = {
+    "truediv": "Div", "true_divide": "Div", "divide": "Div", "multiply": "Mul", "subtract": "Sub",
+    **dict.fromkeys(("float", "index", "prod"), "Identity"),
+    **{name: name.title() for name in (
+        "add", "sub", "mul", "pow", "neg", "abs", "sqrt", "exp", "log", "sin", "floor", "ceil",
+        "round",
+    )},
+}  # fmt: skip
+VarOrNumber = Any  # an operand of an instruction: a `Var`, a Python number or a symbol
 
 
 def translates(*names: str, when: Callable[..., bool] | None = None) -> Callable[[Any], Any]:
@@ -38,6 +48,24 @@ def element_type(dtype: DType) -> int:
     return helper.np_dtype_to_tensor_dtype(dtype)
 
 
+class ExternalData(NamedTuple):
+    """A file beside the model, for weights that do not fit in the model's 2 GiB."""
+
+    file: BinaryIO
+    location: str
+
+    def tensor(self, array: np.ndarray, name: str) -> Any:
+        self.file.write(bytes(-self.file.tell() % PAGE))  # so that a runtime can map the array
+        kind = element_type(array.dtype)
+        tensor = TensorProto(name=name, dims=array.shape, data_type=kind)
+        tensor.data_location = TensorProto.EXTERNAL
+        entries = {"location": self.location, "offset": self.file.tell(), "length": array.nbytes}
+        for key, value in entries.items():
+            tensor.external_data.add(key=key, value=str(value))
+        self.file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return tensor
+
+
 class Builder:
     """`b.Add(x, 1)` adds a node of ONNX's operator Add, and returns the name of its result.
 
@@ -45,7 +73,15 @@ class Builder:
     lengths, or a number, which takes the dtype of the current instruction's result.
     """
 
-    def __init__(self, graph: Graph, names: dict[Var, str], taken: Sequence[str]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        names: dict[Var, str],
+        taken: Sequence[str],
+        scope: Scope,
+        data: ExternalData | None,
+    ) -> None:
+        self.scope, self.data = scope, data
         self.graph, self.names, self.taken = graph, dict(names), {*names.values(), *taken}
         self.nodes: list[Any] = []
         self.initializers: list[Any] = []
@@ -83,7 +119,9 @@ class Builder:
             return self.stored.get(x) or self.names[x]
         if isinstance(x, list | tuple):
             return self._lengths(x)
-        return self.cast(x, self.out.dtype) if _is_scalar(x) else self.constant(x)
+        return (
+            self.cast(x, self.out.dtype) if is_number(x) or type(x) in SYMBOLS else self.constant(x)
+        )
 
     def array(self, x: Var) -> np.ndarray:
         """The contents of a constant."""
@@ -94,13 +132,15 @@ class Builder:
         key = name or (array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest())
         if key not in self.stored:
             self.stored[key] = name or self._fresh("constant")
-            self.initializers.append(numpy_helper.from_array(array, self.stored[key]))
+            is_external = self.data is not None and array.nbytes >= PAGE
+            make: Any = self.data.tensor if self.data and is_external else numpy_helper.from_array
+            self.initializers.append(make(array, self.stored[key]))
         return self.stored[key]
 
     def cast(self, x: Any, dtype: DType) -> str:
-        """A variable, a number or a `Length` in this dtype."""
-        if isinstance(x, Length):
-            return self.converted(self.Squeeze(self._length(x)), int64, dtype)
+        """A variable, a number or a symbol in this dtype."""
+        if type(x) in SYMBOLS:
+            return self.converted(self._symbol(x), _dtype_of(x), dtype)
         if is_number(x):
             with ignore_fp_errors():  # as in an op, 1e10 is infinite in float16
                 return self.constant(np.asarray(x, dtype))
@@ -110,33 +150,57 @@ class Builder:
         return name if source == dtype else self.Cast(name, to=element_type(dtype))
 
     def _lengths(self, lengths: Sequence[Any]) -> str:
-        if not varies(lengths):
+        if not symbols_in(lengths):
             return self.constant(np.array(lengths, int64))
-        parts = [self._length(n) if isinstance(n, Length) else [n] for n in lengths]
+        parts = [[n] if type(n) is int else self.Unsqueeze(self._symbol(n), [0]) for n in lengths]
         return parts[0] if len(parts) == 1 else self.Concat(*parts, axis=0)  # type: ignore[return-value]
 
-    def _length(self, length: Length) -> str:
-        """Emit nodes that compute `length` from an input's shape, as a vector of one element."""
-        if length not in self.stored:
-            if length == BATCH:
-                source = next(x for x in self.graph.inputs if BATCH in x.shape)
-                axis = source.shape.index(BATCH)
-                name = self.Shape(source, start=axis, end=axis + 1)
-            else:
-                batch, factor = self._length(BATCH), [length.linear]
-                rate = (
-                    self.Add(self.Mul(batch, [length.square]), factor) if length.square else factor
+    def _symbol(self, x: Symbol) -> str:
+        """Emit nodes that compute the symbol from the inputs' shapes, as a scalar."""
+        if (key := ("symbol", x.text)) in self.stored:
+            return self.stored[key]
+        if x.text in self.scope.inputs:
+            axes = ((var, i, n) for var in self.graph.inputs for i, n in enumerate(var.shape))
+            var, axis = next((var, i) for var, i, n in axes if str(n) == x.text)
+            name = self.Squeeze(self.Shape(var, start=axis, end=axis + 1))
+        elif x.text in self.scope.definitions:
+            name = self.converted(
+                self._call(*self.scope.definitions[x.text]), float64, _dtype_of(x)
+            )
+        else:
+            terms = []
+            for monomial, coefficient in x.terms.items():
+                factors = [self._symbol(self.scope.variables[name]) for name in monomial]
+                factors += (
+                    [self.cast(coefficient, int64)] if coefficient != 1 or not factors else []
                 )
-                name = self.Mul(batch, rate)
-                name = self.Add(name, [length.constant]) if length.constant else name
-            self.stored[length] = name
-        return self.stored[length]
+                terms.append(reduce(self.Mul, factors))
+            name = reduce(self.Add, terms)
+        return self.stored.setdefault(key, name)
+
+    def _call(self, function: Callable[..., Any], operands: Sequence[Any]) -> str:
+        """A function of numbers, in float64, which holds any length exactly."""
+        name, args = function.__name__, [self.cast(_as_python(x), float64) for x in operands]
+        if name in ("floordiv", "mod"):
+            quotient = self.Floor(self.Div(*args))
+            return (
+                quotient if name == "floordiv" else self.Sub(args[0], self.Mul(quotient, args[1]))
+            )
+        if name in ("int", "trunc"):  # the caller's cast to int64 truncates
+            return args[0]
+        if name not in FUNCTIONS or len(args) > 1 + (name not in ("log", "round")):
+            raise NotImplementedError(f"{name} of a free length has no ONNX translation.")
+        return self.node(FUNCTIONS[name], *args)
 
     def reshape(self, x: Any, shape: Sequence[Any]) -> str:
-        if sum(map(varies, shape)) == 1 and 0 not in shape:
-            return self.Reshape(x, [-1 if varies(n) else n for n in shape])
+        if len(symbols_in(shape)) == 1 and 0 not in shape:
+            return self.Reshape(x, [n if type(n) is int else -1 for n in shape])
         return self.Reshape(x, shape, allowzero=1)
 
 
-def _is_scalar(x: object) -> bool:
-    return is_number(x) or isinstance(x, Length)
+def _dtype_of(x: Symbol) -> DType:
+    return int64 if isinstance(x.value, int | np.integer) else float64
+
+
+def _as_python(x: Any) -> Any:
+    return x.item() if type(x) not in SYMBOLS and isinstance(x, np.generic) else x

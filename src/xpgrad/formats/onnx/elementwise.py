@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core import dtypes
-from xpgrad.core.dtypes import DType, bool_, int32, is_floating
+from xpgrad.core.dtypes import DType, bool_, int32, int64, is_floating, uint64
 from xpgrad.formats.onnx.builder import TRANSLATIONS, Builder, VarOrNumber, translates
-from xpgrad.formats.onnx.dims import at_size
 from xpgrad.ops.activations import ERFC_SERIES, FLOAT32_TERMS
 
 OPERATORS = {
@@ -33,7 +32,7 @@ ON_BOOLEANS = {
 def _promoted(formula: Callable[..., str], b: Builder, *args: Any) -> str:
     """Translate as `formula(b, dtype, *operands)`, where the operands have that dtype."""
     name, op = b.instr.name, b.instr.op
-    dtype, *_, result = dtypes.loop_dtypes(op.promotes_like, at_size(1, args))  # type: ignore[union-attr]
+    dtype, *_, result = dtypes.loop_dtypes(op.promotes_like, args)  # type: ignore[union-attr]
     if name in ON_BOOLEANS and result == bool_:
         return b.node(ON_BOOLEANS[name], *(b.cast(x, bool_) for x in args))
     if dtype != bool_:
@@ -130,6 +129,20 @@ def _trunc(b: Builder, dtype: DType, x: str) -> str:
     return b.Where(b.Less(x, 0), b.Ceil(x), b.Floor(x)) if is_floating(dtype) else x
 
 
+def _shift(direction: str, b: Builder, dtype: DType, x: str, count: str) -> str:
+    """ONNX shifts only unsigned integers. So a negative x is inverted around a right shift."""
+    x, count = (b.converted(name, dtype, int64) for name in (x, count))
+    zero, width = b.cast(0, int64), b.cast(8 * dtype.itemsize, int64)
+    fill = zero
+    if direction == "RIGHT" and dtype.kind == "i":
+        fill = b.Where(b.Less(x, zero), b.cast(-1, int64), zero)
+    fits = b.And(b.GreaterOrEqual(count, zero), b.Less(count, width))  # else no bit of x is left
+    operands = b.BitwiseXor(x, fill), b.Where(fits, count, zero)
+    bits = b.BitShift(*(b.converted(y, int64, uint64) for y in operands), direction=direction)
+    kept = b.Where(fits, b.converted(bits, uint64, int64), zero)
+    return b.converted(b.BitwiseXor(kept, fill), int64, dtype)
+
+
 def _chain(b: Builder, dtype: DType, x: str, y: str) -> str:
     return b.Where(b.Or(b.Equal(x, 0), b.Equal(y, 0)), 0, b.Mul(x, y))
 
@@ -164,6 +177,8 @@ for _formula in (
     _floor_divide, _trunc, _chain, _erfc, _binary_surprise,
 ):  # fmt: skip
     _pointwise(_formula.__name__[1:], _formula)
+_pointwise("bitwise_left_shift", partial(_shift, "LEFT"))
+_pointwise("bitwise_right_shift", partial(_shift, "RIGHT"))
 _pointwise("floor", partial(_rounding, "Floor"))
 _pointwise("ceil", partial(_rounding, "Ceil"))
 _pointwise("not_equal", lambda b, dtype, x, y: b.Not(b.Equal(x, y)))

@@ -50,7 +50,9 @@ class Example:
         """The name of each parameter and buffer, by the id of its array."""
         return {id(off_tape(x._borrow(), NAME)): name for name, x in self.state.items()}
 
-    def record(self, *inputs: Value) -> Graph:
+    def record(self, *inputs: Value, **symbols: Any) -> Graph:
+        """The graph of a call on these inputs. `symbols` are options of `capture`."""
+
         def call(*tensors: Tensor) -> Any:
             rest = iter(tensors)
             args, kwargs = tree_map(
@@ -59,8 +61,8 @@ class Example:
             return self.model(*args, **kwargs)
 
         with no_grad(), self._evaluating():
-            graph = prune(capture(call, *inputs, name=NAME, expands=needs_formula))
-        translatable(graph)  # raise now, before other batch sizes are tried
+            graph = prune(capture(call, *inputs, name=NAME, expands=needs_formula, **symbols))
+        translatable(graph)  # raise now, before other lengths are tried
         return graph
 
     @contextmanager

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.core.boxes import Box, Value
+from xpgrad.core.boxes import Box, Shape, Value
 from xpgrad.core.dtypes import bool_
 from xpgrad.core.graph import Var
 from xpgrad.formats.onnx.builder import Builder, translates
-from xpgrad.formats.onnx.dims import Dims, at_size
 from xpgrad.ops.conv_pool import Window
 
 # ONNX's order of the gates, as positions in PyTorch's.
@@ -28,7 +27,12 @@ def _fixed(*values: Value) -> bool:
 def _affine(b: Builder, x: Var, weight: Var, bias: Var | None) -> str:
     if x.ndim == 2:
         return b.Gemm(x, weight, bias, transB=1)
-    product = b.MatMul(x, b.Transpose(weight, perm=(1, 0)))
+    # ONNX Runtime's quantizer needs a constant operand. But a tied weight is stored only once.
+    uses = (step for step in b.graph.steps if weight in step.reads)
+    if weight in b.graph.constants and all(step.name == "affine" for step in uses):
+        product = b.MatMul(x, b.array(weight).T)
+    else:
+        product = b.MatMul(x, b.Transpose(weight, perm=(1, 0)))
     return product if bias is None else b.Add(product, bias)
 
 
@@ -83,7 +87,7 @@ def _convolution(
     return b.Conv(x, weight, bias, group=groups, **_sliding(window))
 
 
-def _left_over(image: Dims, window: Window, size: Dims) -> list[int]:
+def _left_over(image: Shape, window: Window, size: Shape) -> list[int]:
     """How far the result of a transposed convolution goes beyond its last window."""
     axes = zip(size, image, window.stride, window.extent(), window.padding, strict=True)
     return [
@@ -91,7 +95,7 @@ def _left_over(image: Dims, window: Window, size: Dims) -> list[int]:
     ]
 
 
-def _has_operator(x: Value, *_: Value, window: Window, groups: int, size: Dims) -> bool:
+def _has_operator(x: Value, *_: Value, window: Window, groups: int, size: Shape) -> bool:
     pairs = zip(_left_over(x.shape[2:], window, size), window.stride, strict=True)
     return all(0 <= extra < step for extra, step in pairs)
 
@@ -100,8 +104,7 @@ def _has_operator(x: Value, *_: Value, window: Window, groups: int, size: Dims) 
 def _transposed_convolution(
     b: Builder, x: Var, weight: Var, bias: Var | None, *, window: Window, groups: int, size: Any
 ) -> str:
-    image, size = at_size(1, (x.shape[2:], size))
-    extra = _left_over(image, window, size)
+    extra = _left_over(x.shape[2:], window, size)
     return b.ConvTranspose(x, weight, bias, group=groups, output_padding=extra, **_sliding(window))
 
 

@@ -1,8 +1,9 @@
 """Translate a graph into an ONNX model, one instruction at a time."""
 
 import math
+import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnx import helper
 
@@ -11,10 +12,16 @@ from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import dtype_of, float32
 from xpgrad.core.graph import Graph, Instruction, Var
 from xpgrad.core.op import Op
+from xpgrad.core.symbols import Scope, names_in
 from xpgrad.core.trees import tree_leaves
 from xpgrad.formats.onnx import arrays, elementwise, layers  # noqa: F401  (they fill the table)
-from xpgrad.formats.onnx.builder import CONDITIONS, TRANSLATIONS, Builder, element_type
-from xpgrad.formats.onnx.dims import varies
+from xpgrad.formats.onnx.builder import (
+    CONDITIONS,
+    TRANSLATIONS,
+    Builder,
+    ExternalData,
+    element_type,
+)
 
 OPSET, IR_VERSION = 20, 9
 LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the nodes
@@ -28,12 +35,37 @@ def needs_formula(op: Op, args: Sequence[Value], params: dict[str, Any]) -> bool
     return op.name in CONDITIONS and not CONDITIONS[op.name](*args, **params)
 
 
-def to_model(graph: Graph, inputs: list[str], outputs: list[str], weights: dict[int, str]) -> Any:
-    """The model, with these names for the graph's inputs and outputs, and for arrays by id."""
-    graph = translatable(graph)
+class Signature(NamedTuple):
+    """The names by which users know the model's inputs, outputs and free axes."""
+
+    inputs: list[str]
+    outputs: list[str]
+    symbols: dict[str, str]  # the name of the axis that each symbol stands for
+    axes: dict[str, dict[int, str]]  # the user's `dynamic_axes`, which may name the outputs' too
+
+    def declared(self, name: str, var: Var) -> Any:
+        given = {axis % var.ndim: x for axis, x in self.axes.get(name, {}).items() if var.ndim}
+        shape = [
+            n if type(n) is int else given.get(axis) or self._spelled(n)
+            for axis, n in enumerate(var.shape)
+        ]
+        return helper.make_tensor_value_info(name, element_type(var.dtype), shape)
+
+    def _spelled(self, length: Any) -> str | None:
+        """A formula of the free axes' names, or None, which ONNX reads as unknown."""
+        if not names_in(length) <= self.symbols.keys():
+            return None
+        return re.sub(r"s\d+", lambda match: self.symbols[match[0]], length.text)
+
+
+def to_model(
+    graph: Graph, scope: Scope, ends: Signature, weights: dict[int, str], data: ExternalData | None
+) -> Any:
+    """The model of a `translatable` graph. `weights` names arrays by their id."""
+    inputs, outputs = ends.inputs, ends.outputs
     names = {var: weights[id(x)] for var, x in graph.constants.items() if id(x) in weights}
     names = {var: name for var, name in names.items() if name not in (*inputs, *outputs)}
-    b = Builder(graph, names | dict(zip(graph.inputs, inputs, strict=True)), outputs)
+    b = Builder(graph, names | dict(zip(graph.inputs, inputs, strict=True)), outputs, scope, data)
     for instr in graph.steps:
         b.instr = instr
         b.names[instr.out] = TRANSLATIONS[instr.name](b, *instr.args, **instr.params)
@@ -41,9 +73,9 @@ def to_model(graph: Graph, inputs: list[str], outputs: list[str], weights: dict[
     for var, name in zip(results, outputs, strict=True):
         source = b.input(var)
         b.nodes.append(helper.make_node("Identity", [source], [name]))
-    ends = list(map(_declared, inputs, graph.inputs)), list(map(_declared, outputs, results))
+    declared = [*map(ends.declared, inputs, graph.inputs)], [*map(ends.declared, outputs, results)]
     return helper.make_model(
-        helper.make_graph(b.nodes, "model", *ends, b.initializers),
+        helper.make_graph(b.nodes, "model", *declared, b.initializers),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="xpgrad",
@@ -51,8 +83,6 @@ def to_model(graph: Graph, inputs: list[str], outputs: list[str], weights: dict[
 
 
 def _is_worth_storing(instr: Instruction) -> bool:
-    if varies(instr.args, instr.params):
-        return False
     is_filled = instr.name in ("full", "broadcast", "count_up")
     return not is_filled or math.prod(instr.out.shape) <= LARGEST_FILLED
 
@@ -73,14 +103,8 @@ def translatable(graph: Graph) -> Graph:
             raise NotImplementedError(
                 f"The op {instr.name}{where} has no ONNX translation for complex numbers."
             )
-    size = sum(math.prod(var.shape) * var.dtype.itemsize for var in graph.constants)
-    if size > LARGEST_FILE:
-        raise ValueError(
-            f"The weights take {size / 2**30:.2f} GiB, and an ONNX file holds under 2."
-        )
     return graph
 
 
-def _declared(name: str, var: Var) -> Any:
-    shape = [str(n) if varies(n) else n for n in var.shape]
-    return helper.make_tensor_value_info(name, element_type(var.dtype), shape)
+def needs_external_data(graph: Graph) -> bool:
+    return sum(var.size * var.dtype.itemsize for var in graph.constants) > LARGEST_FILE

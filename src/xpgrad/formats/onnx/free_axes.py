@@ -1,0 +1,182 @@
+"""One graph for all lengths of some axes, from a capture in which those lengths are symbols.
+
+An ONNX file has no guards, so each guard of the capture is examined at lengths that break it. That
+is fine if the model rejects such lengths, as an `assert` does. It is also fine if the guard is one
+of xpgrad's own, such as the test for a length of 1, and the graph still gives the model's results.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.devices import host
+from xpgrad.core.dtypes import ignore_fp_errors, is_floating
+from xpgrad.core.errors import CaptureError
+from xpgrad.core.graph import Graph, Var
+from xpgrad.core.symbols import Guard, Scope, hint
+from xpgrad.core.trees import tree_leaves
+from xpgrad.core.user_code import is_library
+from xpgrad.formats.onnx.example import Example
+from xpgrad.ops.creation import to_device
+
+UNFIT = (ValueError, IndexError, AssertionError, ZeroDivisionError)  # how code rejects a length
+SCANNED = (*range(1, 65), *(2**power for power in range(7, 21)))  # to find where guards break
+LARGEST_PROBE = 2**28  # bytes of input
+UNREACHABLE = 2**31 - 1  # a length
+
+FreeAxes = Sequence[Mapping[int, str]]  # for each input, the name of each free axis
+Lengths = dict[str, int]  # by the name of the axis
+
+
+class SymbolicGraph(NamedTuple):
+    graph: Graph
+    scope: Scope
+    axes: list[str]  # the name of each of the scope's inputs
+
+
+def resized(inputs: Sequence[Value], free: FreeAxes, lengths: Lengths) -> list[Value]:
+    """The inputs, with their entries along the free axes repeated or left out."""
+    results = []
+    for x, axes in zip(inputs, free, strict=True):
+        array = _on_host(x)
+        for axis, name in axes.items():
+            array = np.take(array, range(lengths[name]), axis, mode="wrap")
+        results.append(_like(x, array) if axes else x)
+    return results
+
+
+def with_free_axes(example: Example, free: FreeAxes) -> SymbolicGraph:
+    pairs = zip(example.inputs, free, strict=True)
+    own = {name: x.shape[axis] for x, axes in pairs for axis, name in axes.items()}
+    example.record(*example.inputs)  # an error that any length would give is raised as it is
+    found = _captured(example, free, own)
+    if found.scope.pinned:
+        raise _refusal(f"needs the very value of one at {found.scope.pinned_at}, as a loop does")
+    captured = {name: hint(x) for name, x in zip(own, found.scope.variables.values(), strict=False)}
+    probes = [(own, _broken(found, own)), (captured, None), *_probes(found, captured)]
+    working = [x for x, guard in probes if _check(example, free, found, x, guard)]
+    if all(lengths == own for lengths in working):
+        raise _refusal(f"runs only at the lengths {own}")
+    return found
+
+
+def _refusal(reason: str) -> CaptureError:
+    return CaptureError(f"No one graph serves every length of the free axes: the model {reason}.")
+
+
+def _captured(example: Example, free: FreeAxes, own: Lengths) -> SymbolicGraph:
+    """Capture at lengths that equal no others, where the model allows, and else at its own."""
+    taken = {n for x in (*example.inputs, *example.state.values()) for n in x.shape}
+    odd = (n for n in itertools.count(5, 2) if n not in taken)
+    tries = [dict(zip(own, odd, strict=False)), {name: 3 * n for name, n in own.items()}, own]
+    for lengths in tries:
+        scope = Scope()
+        symbols = {name: scope.input(n, least=1) for name, n in lengths.items()}
+        inputs = resized(example.inputs, free, lengths)
+        shapes: list[Shape] = [
+            tuple([symbols[axes[i]] if i in axes else n for i, n in enumerate(x.shape)])
+            for x, axes in zip(inputs, free, strict=True)
+        ]
+        try:
+            graph = example.record(*inputs, scope=scope, shapes=shapes)
+        except UNFIT:
+            if lengths is own:
+                raise
+        else:
+            break
+    return SymbolicGraph(graph, scope, list(own))
+
+
+def _broken(found: SymbolicGraph, lengths: Lengths) -> Guard | None:
+    return found.scope.broken_guard(list(lengths.values()))
+
+
+def _probes(found: SymbolicGraph, captured: Lengths) -> list[tuple[Lengths, Guard | None]]:
+    """For each guard, the two smallest sets of lengths that break it. Also two that break none."""
+    operands = (x for guard in found.scope.guards.values() for x in guard.operands)
+    limits = [int(x) for x in operands if type(x) in (int, float) and 1 < x < UNREACHABLE]
+    by_guard: dict[int, list[tuple[Lengths, Guard | None]]] = {}
+    for n in sorted({*SCANNED, *(x + step for x in limits for step in (-1, 0, 1))}):
+        for lengths in _variations(captured, n):
+            with suppress(ArithmeticError, ValueError):  # the model's arithmetic rejects these
+                guard = _broken(found, lengths)
+                by_guard.setdefault(id(guard), []).append((lengths, guard))
+    return [probe for probes in by_guard.values() for probe in probes[:2]]
+
+
+def _variations(lengths: Lengths, n: int) -> Iterator[Lengths]:
+    """The lengths with one of them set to `n`, or all, as long as that changes them."""
+    changed = [lengths | {name: n} for name in lengths]
+    changed += [dict.fromkeys(lengths, n)] * (len(lengths) > 1)
+    return (x for x in changed if x != lengths)
+
+
+def _check(
+    example: Example, free: FreeAxes, found: SymbolicGraph, lengths: Lengths, guard: Guard | None
+) -> bool:
+    """Raise if the graph differs from the model at these lengths. Return whether the model runs."""
+    size = sum(
+        math.prod(lengths[axes[i]] if i in axes else n for i, n in enumerate(x.shape))
+        for x, axes in zip(example.inputs, free, strict=True)
+    )
+    if 8 * size <= LARGEST_PROBE or guard is None:
+        inputs = resized(example.inputs, free, lengths)
+        try:
+            plain = example.record(*inputs)
+        except UNFIT:
+            return False
+        is_users = guard and (not is_library(guard.module) or ".lift." in guard.module)
+        if not is_users and _agree(found, lengths, plain, inputs):
+            return True
+    where = f", because of a test at {guard.line}" if guard else ""
+    raise _refusal(f"computes something else at the lengths {lengths}{where}")
+
+
+def _agree(found: SymbolicGraph, lengths: Lengths, plain: Graph, inputs: list[Value]) -> bool:
+    """Compare on the example and with noise added, since an example of zeros hides differences."""
+    rng = np.random.default_rng(0)
+    for values in (inputs, [_jittered(x, rng) for x in inputs]):
+        with ignore_fp_errors():
+            try:
+                wanted = tree_leaves(plain.run(*values))
+            except (ValueError, IndexError):  # the noise has left the function's domain
+                continue
+            try:
+                sized = found.graph.at(found.scope.values_at(list(lengths.values())))
+                results = tree_leaves(sized.run(*values))
+            except UNFIT:
+                return False
+        if len(results) != len(wanted) or not all(map(_close, results, wanted)):
+            return False
+    return True
+
+
+def _jittered(x: Value, rng: np.random.Generator) -> Value:
+    array = _on_host(x)
+    if not is_floating(array.dtype):
+        return x
+    return _like(x, np.asarray(array + rng.random(array.shape), array.dtype))
+
+
+def _close(a: Value, b: Value) -> bool:
+    """Axes of length 1 do not count, as `squeeze()` also removes a batch of one."""
+    a, b = (_on_host(x).squeeze() for x in (a, b))
+    if a.shape != b.shape or not is_floating(b.dtype):
+        return np.array_equal(a, b)
+    tolerance = 1e-2 if b.itemsize == 2 else 1e-4
+    a, b = a.astype(float), b.astype(float)
+    scale = np.abs(b[np.isfinite(b)]).max(initial=0)
+    return np.allclose(a, b, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def _on_host(x: Value) -> np.ndarray:
+    return np.asarray(to_device(x, host()))
+
+
+def _like(x: Value, array: np.ndarray) -> Value:
+    return to_device(array, Var.like(x).device)
