@@ -32,9 +32,10 @@ class Owner(enum.Enum):
 
 
 # Pure libraries use these for their own locks, caches and warnings.
-HOUSEKEEPING = frozenset(
-    {"atexit", "gc", "importlib", "inspect", "sys", "thread", "threading", "traceback", "warnings"}
-)
+HOUSEKEEPING = frozenset({
+    "atexit", "dis", "gc", "importlib", "inspect", "sys", "thread", "threading", "traceback",
+    "warnings",
+})  # fmt: skip
 NEW_LOCKS = ("RLock", "allocate_lock")  # NumPy's generators make them in C, as if the user did
 LIFT = "xpgrad.dropin.lift."
 # Functions whose calls are not judged, by module and name.
