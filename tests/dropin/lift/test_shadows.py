@@ -202,3 +202,11 @@ def test_a_derivative_that_is_lost_in_a_thread_fails_the_transform():
 
     with pytest.raises(xg.GradientError, match="c_double"):
         xg.grad(program)(X)
+
+
+def test_a_custom_rule_may_not_read_the_array_through_its_closure():
+    work = np.ones(3)
+    scaled = xg.custom_vjp(lambda t: t * work[0])
+    scaled.defvjp(lambda t: (scaled(t), None), lambda _, g: (g * work[0],))
+    with pytest.raises(xg.GradientError, match="can read a plain array"):
+        xg.grad(lambda x: np.copyto(work, x) or scaled(x[1]))(X)
