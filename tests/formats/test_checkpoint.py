@@ -282,7 +282,7 @@ def test_every_truncation_and_flipped_byte_is_refused(path):
 def test_files_that_cannot_be_read_say_why(path):
     with pytest.raises(FileNotFoundError, match="epoch_12"):
         xg.load(path)
-    with pytest.raises(IsADirectoryError):
+    with pytest.raises(xg.FormatError, match="a folder needs one"):
         xg.load(path.parent)
     safetensors.numpy.save_file({}, path, {"xpgrad.version": "2"})
     with pytest.raises(xg.FormatError, match=r"epoch_12.*version '2'.*upgrade"):
@@ -303,7 +303,7 @@ def test_files_that_cannot_be_read_say_why(path):
         (lambda file: np.save(file, np.ones(2)), "np.load"),
         (lambda file: file.write(b"version https://git-lfs.github.com/spec/v1\n"), "lfs pull"),
         (lambda file: file.write(b"<!doctype html>\n<html>"), "web page"),
-        (lambda file: file.write(b'{\n  "metadata": {}, "weight_map": {}}'), "each shard"),
+        (lambda file: file.write(b'{\n  "metadata": {}, "weight_map": {}}'), "end in .json"),
     ],
 )
 def test_a_file_of_another_kind_is_named(path, write, advice):

@@ -3,35 +3,21 @@
 import json
 import os
 import zlib
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from xpgrad.core.dtypes import as_dtype
 from xpgrad.core.errors import FormatError
+from xpgrad.formats import readers
 from xpgrad.formats.atomic import replacing
 from xpgrad.formats.tree_spec import Arrays, join_tree, on_default_device, split_tree
 
 VERSION = "1"
 # With three keys, a file in which one is damaged is still recognized as one of ours.
 VERSION_KEY, OUTLINE_KEY, CHECKSUM_KEY = KEYS = ("xpgrad.version", "xpgrad.tree", "xpgrad.crc32")
-READABLE = {
-    "BOOL", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64", "F16", "BF16", "F32", "F64", "C64"
-}  # fmt: skip
-OTHER_FILES = {  # by their first bytes
-    (b"PK\3\4", b"\x80\2\x8a", b"\x80\4\x95", b"\x80\5\x95"): (
-        "a zip archive or a pickle, as torch.save and np.savez write. Open it with that library, "
-        "and write it again with safetensors.torch.save_file or xg.save"
-    ),
-    (b"\x93NUMPY",): "a NumPy array: use np.load",
-    (b"version https://git-lfs",): "a pointer of Git LFS: fetch the weights with git lfs pull",
-    (b"<!DOCTYPE", b"<!doctype", b"<html"): "a web page: download the file that it links to",
-    (b'{\n  "', b'{\r\n  "', b'{"metadata"'): (
-        "JSON. If it is the index of a model in shards, load each shard and join the dicts"
-    ),
-}
 
 
 def save(tree: Any, path: str | os.PathLike[str]) -> None:
@@ -61,19 +47,22 @@ def save(tree: Any, path: str | os.PathLike[str]) -> None:
             raise OSError(f"Cannot save {path}: {error}") from None
 
 
-def load(path: str | os.PathLike[str]) -> Any:
-    """The tree that `save` kept, or a dict of the tensors in any other safetensors file.
+def load(path: str | os.PathLike[str], *, mmap: bool = False) -> Any:
+    """The tree that `save` kept, or a dict of the tensors in another writer's file.
 
-    Tensors go to the default device. Nothing in the file is run as code.
+    That may be safetensors, a model in shards (its index or its folder), or NumPy's .npz. Tensors
+    go to the default device, and nothing in the file is run as code. With `mmap`, safetensors are
+    mapped into memory and not read: docs/checkpoints.md says when that is safe.
     """
-    path = _as_path(path, "load(path)")
+    file = Path(_as_path(path, "load(path)"))
     try:
-        metadata, arrays = _read(path)
-        if not any(key in metadata for key in KEYS):
-            return {name: on_default_device(arrays.pop(name)) for name in list(arrays)}
-        return join_tree(_verified_outline(metadata, arrays), arrays)
+        file = readers.model_file_in(file) if file.is_dir() else file
+        # Bytes 4 to 7 of a safetensors file, whatever its name, are the zeros of a length.
+        if file.suffix == ".json" and readers.first_bytes(file)[4:8] != bytes(4):
+            return _load_shards(file, mmap)
+        return _load_file(file, mmap)
     except FormatError as error:
-        raise FormatError(f"Cannot load {path}: {error}.") from None
+        raise FormatError(f"Cannot load {file}: {error}.") from None
 
 
 def _as_path(path: Any, call: str) -> str:
@@ -82,21 +71,28 @@ def _as_path(path: Any, call: str) -> str:
     return os.fspath(path)
 
 
-def _read(path: str) -> tuple[dict[str, str], Arrays]:
-    with open(path, "rb") as raw:  # open() gives the clearest error for a bad path
-        start = raw.read(64)
-    try:
-        # A memory map would double the memory in use, and crash if the file shrank meanwhile.
-        with safe_open(path, "numpy", backend="pread") as file:
-            metadata = file.metadata() or {}
-            _check_version(metadata.get(VERSION_KEY, VERSION))
-            names = file.keys()
-            return metadata, {name: _read_array(file, name) for name in names}
-    except SafetensorError as error:
-        for signs, kind in OTHER_FILES.items():
-            if start.startswith(signs):
-                raise FormatError(f"it is not safetensors, but {kind}") from None
-        raise FormatError(f"it is damaged, cut short, or not safetensors ({error})") from None
+def _load_file(file: Path, is_mapped: bool) -> Any:
+    if readers.first_bytes(file).startswith(readers.ZIP_STARTS):
+        metadata, arrays = dict[str, str](), readers.read_npz(file)
+    else:
+        metadata, arrays = readers.read_safetensors(file, is_mapped)
+    if not any(key in metadata for key in KEYS):
+        return {name: on_default_device(arrays.pop(name)) for name in list(arrays)}
+    _check_version(metadata.get(VERSION_KEY, VERSION))
+    return join_tree(_verified_outline(metadata, arrays), arrays)
+
+
+def _load_shards(index: Path, is_mapped: bool) -> dict[str, Any]:
+    files, shards = readers.read_index(index), dict[Path, Any]()
+    for name, file in files.items():
+        try:
+            if file not in shards:
+                shards[file] = _load_file(file, is_mapped)
+        except FormatError as error:
+            raise FormatError(f"its shard {file.name} fails, as {error}") from None
+        if not isinstance(shards[file], dict) or name not in shards[file]:
+            raise FormatError(f"its shard {file.name} lacks {name!r}")
+    return {name: shards[file][name] for name, file in files.items()}
 
 
 def _check_version(version: str) -> None:
@@ -105,18 +101,6 @@ def _check_version(version: str) -> None:
         raise FormatError(
             f"it has format version {version!r}, and this release reads {VERSION!r}: {cause}"
         )
-
-
-def _read_array(file: Any, name: str) -> np.ndarray:
-    dtype = file.get_slice(name).get_dtype()
-    if dtype not in READABLE:
-        raise FormatError(f"{name!r} has the dtype {dtype}, which xpgrad does not support")
-    if dtype == "BF16":
-        as_dtype("bfloat16")  # imports ml_dtypes, which registers the dtype with NumPy
-    try:
-        return file.get_tensor(name)
-    except (ValueError, OverflowError) as error:
-        raise FormatError(f"{name!r} has a shape that no array can have ({error})") from None
 
 
 def _verified_outline(metadata: dict[str, str], arrays: Arrays) -> str:

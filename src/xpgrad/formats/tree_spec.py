@@ -12,7 +12,7 @@ from xpgrad.core.devices import default_device
 from xpgrad.core.errors import FormatError
 from xpgrad.nn.module import Parameter
 from xpgrad.ops.creation import to_device
-from xpgrad.tensors.from_python import is_array
+from xpgrad.tensors.from_python import from_pytorch_state, is_array
 from xpgrad.tensors.functions.creation import asarray
 from xpgrad.tensors.tensor import Tensor, wrap_mutable
 
@@ -66,7 +66,7 @@ class _Splitter:
                 raise _unsupported(place, "a masked array", "Save its data and its mask apart.")
             return self._entry("array", np.asarray(value), place)
         if is_array(value):
-            return self._entry("array", asarray(value).numpy(), place)
+            return self._entry("array", asarray(from_pytorch_state(value)).numpy(), place)
         advice = "Use tensors, arrays, numbers, str, bytes and None, in dicts, lists and tuples."
         if hasattr(value, "state_dict"):
             advice = "Save its .state_dict() instead."

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.boxes import ArrayLike, Shape
 from xpgrad.core.errors import ShapeError
+from xpgrad.nn.parameter import Parameter
 from xpgrad.tensors.functions import elementwise as fn
 from xpgrad.tensors.functions import random
 from xpgrad.tensors.functions.creation import arange, eye, zeros
@@ -20,6 +22,8 @@ __all__ = [
     "normal_", "ones_", "orthogonal_", "sparse_", "trunc_normal_", "uniform_", "xavier_normal_",
     "xavier_uniform_", "zeros_",
 ]  # fmt: skip
+
+is_skipping = ContextVar("is_skipping", default=False)  # set by `nn.utils.skip_init`
 
 _PIECE = 2**18  # elements per draw; even, since the generator makes its numbers in pairs
 _LINEAR = ["linear", "sigmoid", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in "123")]
@@ -59,6 +63,8 @@ def _fill_random(
     shape = _shape(tensor)
     if not dtypes.is_inexact(tensor.dtype):
         raise TypeError(f"Random initial values need a floating-point tensor, not {tensor.dtype}.")
+    if is_skipping.get() and isinstance(tensor, Parameter):
+        return tensor
     wide = tensor.dtype in (dtypes.float64, dtypes.complex128)
     dtype = dtypes.float64 if wide else dtypes.float32
     with drawing_from(generator):

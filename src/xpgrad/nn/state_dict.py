@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xpgrad.core.boxes import Value
 from xpgrad.core.errors import ShapeError
+from xpgrad.tensors.from_python import from_pytorch_state
 from xpgrad.tensors.functions.creation import asarray, tensor
 from xpgrad.tensors.tape import off_tape
 from xpgrad.tensors.tensor import Tensor, wrap
@@ -67,11 +69,8 @@ def load(root: Module, given: Mapping[str, Any], strict: bool, assign: bool) -> 
     if strict and any(keys):
         errors.append(
             f"Missing keys: {keys.missing_keys}. Unexpected keys: {keys.unexpected_keys}. "
-            "Pass strict=False to load the rest."
+            + _advice(keys, state, targets)
         )
-        present = {id(x) for key, x in targets.items() if key in state}
-        if tied := [key for key in keys.missing_keys if id(targets.get(key)) in present]:
-            errors.append(f"That also fills {tied}, as weights that are tied to others.")
     if errors:
         raise RuntimeError(f"The state does not fit {owner}. {' '.join(errors)}")
     _load_tensors({key: x for key, x in targets.items() if key in state}, state, owner, assign)
@@ -83,10 +82,41 @@ def load(root: Module, given: Mapping[str, Any], strict: bool, assign: bool) -> 
     return keys
 
 
+def _advice(keys: IncompatibleKeys, state: StateDict, targets: dict[str, Tensor]) -> str:
+    """What to do about keys that do not match. Under a wrong prefix, strict=False loads nothing."""
+    if prefix := _extra_prefix(keys.unexpected_keys, keys.missing_keys):
+        return (
+            f"The state's keys have the prefix {prefix!r}, as from a wrapped model. Remove it: "
+            f"{{key.removeprefix({prefix!r}): x for key, x in state.items()}}."
+        )
+    if prefix := _extra_prefix(keys.missing_keys, keys.unexpected_keys):
+        return f"The state's keys lack the prefix {prefix!r}: load it into model.{prefix[:-1]}."
+    present = {id(x) for key, x in targets.items() if key in state}
+    tied = [key for key in keys.missing_keys if id(targets.get(key)) in present]
+    advice = "Pass strict=False to load the rest."
+    return (
+        f"{advice} That also fills {tied}, as weights that are tied to others." if tied else advice
+    )
+
+
+def _extra_prefix(longer: list[str], shorter: list[str]) -> str:
+    """A prefix such as "module." that turns most `shorter` keys into `longer` ones, or ""."""
+    wanted = set(shorter)
+    counts = Counter(
+        key[: dot + 1]
+        for key in map(str, longer)
+        for dot, letter in enumerate(key)
+        if letter == "." and key[dot + 1 :] in wanted
+    )
+    return next((prefix for prefix, count in counts.most_common(1) if 2 * count > len(wanted)), "")
+
+
 def _load_tensors(targets: dict[str, Tensor], state: StateDict, owner: str, assign: bool) -> None:
     """Convert all values before storing any, so that an error changes nothing."""
     loaded: dict[int, tuple[str, Value]] = {}
     for key, target in targets.items():
+        if id(target) in loaded and state[loaded[id(target)][0]] is state[key]:
+            continue  # a tied weight, given as one tensor under both names
         array = off_tape(copy_for(state[key], target, key, owner, assign)._share(), "Loading")
         if id(target) in loaded:
             _warn_if_tied_differ(*loaded[id(target)], key, array)
@@ -118,7 +148,7 @@ def _store(target: Tensor, array: Value, assign: bool) -> None:
 def copy_for(saved: Any, target: Tensor, key: str, owner: str, as_it_is: bool = False) -> Tensor:
     """A copy of a saved value, converted to the dtype and device of `target` unless `as_it_is`."""
     try:
-        source = tensor(saved)
+        source = tensor(from_pytorch_state(saved))
     except TypeError as error:
         raise TypeError(f"{key} in the state is not an array. {error}") from None
     if source.shape != target.shape:

@@ -4,12 +4,12 @@ import weakref
 from typing import Any
 
 import numpy as np
-from array_api_compat import is_array_api_obj
+from array_api_compat import is_array_api_obj, is_torch_array
 
 from xpgrad.core.adapters import OWNERS, owner_of
 from xpgrad.core.boxes import Array, ArrayLike
 from xpgrad.core.capture_api import capturing
-from xpgrad.core.dtypes import DType, is_numeric
+from xpgrad.core.dtypes import DType, as_dtype, is_numeric
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.sticky_errors import sticky
 from xpgrad.ops.scatter import duplicate
@@ -56,6 +56,20 @@ def as_array(data: ArrayLike, dtype: DType | None = None) -> Any:
     if not (array.dtype.isnative and array.flags.aligned):
         array = array.astype(array.dtype.newbyteorder("="))
     return array
+
+
+def from_pytorch_state(value: ArrayLike) -> ArrayLike:
+    """Make a PyTorch tensor one that DLPack can hand to NumPy. Any other value passes unchanged.
+
+    DLPack refuses a tensor that requires grad, and NumPy reads no bfloat16 from it.
+    """
+    if not is_torch_array(value):
+        return value
+    import torch
+
+    if value.dtype != torch.bfloat16:
+        return value.detach()
+    return value.detach().cpu().view(torch.int16).numpy().view(as_dtype("bfloat16"))
 
 
 def refuse_matrix(data: ArrayLike) -> None:
