@@ -9,7 +9,7 @@ KERNEL_TESTS := -m pytest -q tests/adapters/test_kernels.py tests/adapters/test_
 	test_an_epilogue_follows_winograd_through_groups_planes_and_its_fallback)
 
 .PHONY: demo test test-portable lint asan vector-widths compile-check wheel-check bench bench-distributed pretrained-check cuda-check mpi-check gpu-check browser-check picture
-.PHONY: lapack-check cc-check newest-check oldest-check
+.PHONY: serve-check lapack-check cc-check newest-check oldest-check
 
 demo: $(VENV)/.examples
 	@$(BIN)/python examples/digits.py
@@ -72,6 +72,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python benchmarks/pretrained.py
 	$(BIN)/python benchmarks/loading.py
+	$(BIN)/python benchmarks/serving.py
 
 bench-distributed: $(VENV)/.mpi-check
 	$(BIN)/python benchmarks/distributed.py
@@ -88,6 +89,10 @@ cuda-check: $(VENV)/.cuda-check
 # Starts 2 and 3 ranks on loopback, with PyPI's MPICH.
 mpi-check: $(VENV)/.mpi-check
 	$(BIN)/python -m pytest -q tests/distributed/launches.py
+
+# Starts servers on loopback, and talks to them with Triton's client.
+serve-check: $(VENV)/.serve-check
+	$(BIN)/python -m pytest -q tests/serving/on_loopback.py
 
 # Clicks through saved graphs and steppers. Needs Chromium or Chrome on the PATH, or CHROMIUM=path.
 browser-check: $(VENV)/.browser-check
@@ -118,6 +123,6 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("xpgrad needs Python 3.11 or newer: run make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.bench $(VENV)/.cc-check $(VENV)/.examples $(VENV)/.test $(VENV)/.lint $(VENV)/.cuda-check $(VENV)/.mpi-check $(VENV)/.notebooks $(VENV)/.browser-check $(VENV)/.viz: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.bench $(VENV)/.cc-check $(VENV)/.examples $(VENV)/.test $(VENV)/.lint $(VENV)/.cuda-check $(VENV)/.mpi-check $(VENV)/.notebooks $(VENV)/.browser-check $(VENV)/.serve-check $(VENV)/.viz: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	@touch $@

@@ -114,7 +114,7 @@ def read_config(source: str) -> Config:
 
 
 def load_model(source: str, config: Config) -> GPT2:
-    model, state = GPT2(config), {}
+    model, state = nn.utils.skip_init(GPT2, config), {}
     for key, weight in xg.load(file_of(source, "model.safetensors")).items():
         if not key.endswith((".attn.bias", ".attn.masked_bias", "lm_head.weight")):  # not learned
             # GPT-2 stores its linear layers as (inputs, outputs).
@@ -132,11 +132,7 @@ def generate(
     tokens = xg.tensor([prompt], device=model.wte.weight.device)
     for _ in range(count):
         logits = model(tokens, cache, last=1)[0, 0]
-        if temperature:
-            likeliest = (-logits).argsort()[:top_k]
-            token = likeliest[xg.random.categorical(logits[likeliest] / temperature)]
-        else:
-            token = logits.argmax()
+        token = xg.random.categorical(logits, temperature=temperature, top_k=top_k)
         yield token.item()
         tokens = token.reshape(1, 1)
 

@@ -30,6 +30,7 @@ from xpgrad.tensors.functions.products import *
 from xpgrad.tensors.functions.selection import *
 from xpgrad.tensors.functions.sets import *
 from xpgrad.tensors.functions.statistics import *
+from xpgrad.tensors.functions.top_k import *
 from xpgrad.transforms.grad import *
 from xpgrad.tensors.pytorch_hints import PYTORCH_FUNCTIONS as _PYTORCH_FUNCTIONS
 from xpgrad.tensors.functions.inspection import NamespaceInfo as __array_namespace_info__
@@ -40,6 +41,7 @@ from xpgrad.tensors.tape import enable_grad, is_grad_enabled, no_grad
 if _typing.TYPE_CHECKING:
     from xpgrad import amp, autograd, cuda, distributed, nn, optim, quantization, random, viz
     from xpgrad.formats.checkpoint import load, save
+    from xpgrad.serving.server import serve
     from xpgrad.viz.anomaly import detect_anomaly
     from xpgrad.viz.profiler import profile
 
@@ -60,6 +62,7 @@ _FUNCTIONS = {
     "load": "xpgrad.formats.checkpoint",
     "profile": "xpgrad.viz.profiler",
     "save": "xpgrad.formats.checkpoint",
+    "serve": "xpgrad.serving.server",
 }
 
 

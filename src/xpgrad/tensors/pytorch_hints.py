@@ -30,6 +30,7 @@ PYTORCH_METHODS = {
     "long": ".astype(xg.int64)",
     "gather": "xg.take_along_axis(x, indices, axis)",
     "masked_fill": "xg.where(mask, value, x)",
+    "topk": "xg.topk(x, k, axis)",
     "mm": "x @ y",
     "pow": "x ** y",
     "zero_": "x[...] = 0",
@@ -48,6 +49,7 @@ PYTORCH_FUNCTIONS = {
     "rand": "xg.random.random(size)",
     "randn": "xg.random.normal(size=size)",
     "randint": "xg.random.integers",
+    "multinomial": "xg.random.categorical(logits) or xg.random.choice",
     "randperm": "xg.random.permutation",
 }
 PYTORCH_KEYWORDS = {"dim": "axis", "keepdim": "keepdims"}

@@ -21,8 +21,9 @@ from xpgrad.ops.threefry import random_bits
 from xpgrad.tensors.from_python import is_array
 from xpgrad.tensors.functions import elementwise as fn
 from xpgrad.tensors.functions.creation import arange, asarray
-from xpgrad.tensors.functions.manipulation import moveaxis
-from xpgrad.tensors.functions.selection import searchsorted, take
+from xpgrad.tensors.functions.manipulation import broadcast_to, moveaxis
+from xpgrad.tensors.functions.selection import searchsorted, take, take_along_axis
+from xpgrad.tensors.functions.top_k import topk
 from xpgrad.tensors.generator import Generator, current_generator, default_generator
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 
@@ -250,13 +251,61 @@ def _gumbel(shape: Shape, device: Device) -> Tensor:
     return -fn.log(-fn.log(inside))
 
 
-def categorical(logits: ArrayLike, axis: int = -1, size: ShapeLike = None) -> Tensor:
-    """Class numbers, drawn with the probabilities softmax(logits) along an axis.
+def categorical(
+    logits: ArrayLike, axis: int = -1, size: ShapeLike = None, *, temperature: float = 1.0,
+    top_k: int | None = None, top_p: float = 1.0,
+) -> Tensor:  # fmt: skip
+    """Class numbers, drawn with the probabilities softmax(logits / temperature) along an axis.
 
+    `top_k` keeps the k likeliest classes. Of those, `top_p` keeps the likeliest until their share
+    reaches p, and any that tie with the last. Temperature 0 takes the likeliest class.
     The result has the shape of the other axes, or `size`, to which that must broadcast.
     """
-    logits = moveaxis(logits, axis, -1).detach()
+    if not (0 <= temperature < math.inf and 0 < top_p <= 1 and (top_k is None or top_k >= 1)):
+        raise ValueError(
+            "Sampling needs a finite temperature >= 0, top_k >= 1 or None, and 0 < top_p <= 1, "
+            f"but got {temperature}, {top_k} and {top_p}."
+        )
+    logits, classes = moveaxis(logits, axis, -1).detach(), None
     peak = logits.max(-1)
     _require(fn.isfinite(peak), peak, "The largest logit of each row must be finite")
-    noise = _gumbel((*_shape(size, peak), logits.shape[-1]), logits.device)
-    return (logits - peak[..., None] + noise).argmax(-1)
+    shape = _shape(size, peak)
+    if temperature == 0:
+        return +broadcast_to(logits.argmax(-1), shape)
+    if top_k is not None and top_k < logits.shape[-1]:
+        logits, classes = topk(logits, top_k)
+    with dtypes.ignore_fp_errors():  # at a tiny temperature, the unlikely classes reach -inf
+        scores = (logits.astype(dtypes.float64) - peak[..., None]) / temperature
+    if top_p < 1:
+        drawn = _from_nucleus(fn.exp(scores), top_p, shape)
+    else:
+        drawn = (scores + _gumbel((*shape, scores.shape[-1]), scores.device)).argmax(-1)
+    return drawn if classes is None else +_at(classes, drawn)[..., 0]
+
+
+def _at(rows: Tensor, positions: Tensor) -> Tensor:
+    """One element of each row, with the last axis kept. The rows broadcast to the positions."""
+    rows = broadcast_to(rows, (*positions.shape, rows.shape[-1]))
+    return take_along_axis(rows, positions[..., None])
+
+
+def _from_nucleus(weights: Tensor, top_p: float, shape: Shape) -> Tensor:
+    """Top-p sampling by rejection, which needs no sort.
+
+    A draw is accepted if the likelier classes have less than `top_p` of the weight. Otherwise no
+    class that is as unlikely can be accepted, so the next round draws among the likelier ones.
+    """
+    limit = top_p * weights.sum(-1)
+    result: Any = None
+    while True:
+        totals = weights.cumsum(-1)
+        point = random((*shape, 1), device=weights.device) * totals[..., -1:]
+        drawn = (totals > point).argmax(-1)
+        weights = fn.where(weights > _at(weights, drawn), weights, 0.0)
+        is_inside = weights.sum(-1) < limit
+        if result is None:
+            result, accepted = drawn, is_inside
+        else:
+            result, accepted = fn.where(accepted, result, drawn), accepted | is_inside
+        if _everywhere(accepted):
+            return result

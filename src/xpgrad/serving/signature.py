@@ -1,0 +1,158 @@
+"""Trial calls that find the shapes that a model takes, and whether requests may share a batch."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from xpgrad.core.shapes import as_axis
+from xpgrad.serving.model import ServedModel
+from xpgrad.serving.protocol import Arrays, RequestError, Spec
+
+
+@dataclass
+class Signature:
+    inputs: dict[str, Spec]
+    outputs: dict[str, Spec]
+    max_rows: int | None  # the longest axis 0 that a request may have, or None if that is fixed
+    can_batch: bool
+
+    def check_rows(self, inputs: Arrays) -> None:
+        if self.max_rows is None:
+            return
+        rows = {name: len(x) for name, x in inputs.items()}
+        if len(set(rows.values())) > 1 or count_rows(inputs) > self.max_rows:
+            raise RequestError(
+                f"The inputs need the same number of rows, at most {self.max_rows}, not {rows}."
+            )
+
+
+def find_signature(
+    model: ServedModel, max_batch_size: int, dynamic_axes: Mapping[str, Sequence[int]]
+) -> Signature:
+    """Call the model on other lengths and values than the example's, to see what may vary."""
+    example = model.example
+    trials = [example, _resized(example, dynamic_axes)] if dynamic_axes else [example]
+    calls = [(inputs, model(inputs)) for inputs in trials]
+    try:
+        if len({len(x) for x in example.values()}) > 1:
+            raise ValueError("the inputs differ in length")
+        batches = [(batch, model(batch)) for batch in (with_rows(example, n) for n in (2, 3))]
+    except Exception as error:
+        obstacle, max_rows = f"the model does not run on a batch along axis 0 ({error})", None
+    else:
+        calls += batches
+        obstacle = _batching_obstacle(model, batches)
+        max_rows = max(max_batch_size, count_rows(example))
+    if obstacle and max_batch_size > 1:
+        message = f"xg.serve runs each request alone, because {obstacle}."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    inputs, outputs = (_specs(side) for side in zip(*calls, strict=True))
+    return Signature(inputs, outputs, max_rows, can_batch=max_batch_size > 1 and not obstacle)
+
+
+def count_rows(arrays: Arrays) -> int:
+    return len(np.atleast_1d(next(iter(arrays.values()))))
+
+
+def with_rows(arrays: Arrays, count: int) -> Arrays:
+    return {name: x.take(range(count), 0, mode="wrap") for name, x in arrays.items()}
+
+
+def joined(parts: Sequence[Arrays]) -> Arrays:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _resized(example: Arrays, dynamic_axes: Mapping[str, Sequence[int]]) -> Arrays:
+    """The example with another length on each dynamic axis: shorter, as it may be the longest."""
+    resized = dict(example)
+    for name, axes in dynamic_axes.items():
+        if name not in example:
+            raise ValueError(f"dynamic_axes names {name!r}, but the inputs are {[*example]}.")
+        for axis in axes:
+            length = example[name].shape[as_axis(axis, example[name].ndim)]
+            resized[name] = resized[name].take(range(length - 1 or 2), axis, mode="wrap")
+    return resized
+
+
+def _specs(calls: Sequence[Arrays]) -> dict[str, Spec]:
+    """A length that differs between the calls is -1."""
+    specs = {}
+    for name, first in calls[0].items():
+        lengths = zip(*(call[name].shape for call in calls), strict=False)
+        specs[name] = Spec(
+            first.dtype.name, tuple(n[0] if len(set(n)) == 1 else -1 for n in lengths)
+        )
+    return specs
+
+
+def _batching_obstacle(model: ServedModel, batches: list[tuple[Arrays, Arrays]]) -> str:
+    """Why requests cannot share a batch, or "". A row's results must not depend on other rows."""
+    for inputs, outputs in batches:
+        for name, x in outputs.items():
+            if x.shape[:1] != (count_rows(inputs),):
+                return f"{name} does not have a row for each row of the inputs"
+    rows = variations(with_rows(model.example, 1))
+    rows.append({name: x[-1:] for name, x in model.example.items()})
+    for row in rows[:2]:
+        results = []
+        for other in rows:
+            for place, batch in enumerate(([row, other], [other, row])):
+                if pair := tried(model, joined(batch)):
+                    results.append({name: x[place : place + 1] for name, x in pair.items()})
+        for result in results[1:]:
+            if name := first_difference(results[0], result):
+                return f"a row of {name} depends on the other rows, or on chance"
+    return ""
+
+
+def variations(example: Arrays) -> list[Arrays]:
+    """The example, and inputs like it with other values: ordinary, large, negative and NaN."""
+    generator = np.random.default_rng(0)
+
+    def varied(x: np.ndarray, scale: float) -> np.ndarray:
+        if x.dtype.kind not in "biu":
+            return np.asarray(scale * generator.random(x.shape)).astype(x.dtype)
+        if scale < 0:  # differs from the example everywhere, which a random draw need not
+            return np.asarray(x == 0).astype(x.dtype)
+        # Integers may be indices or a mask, so they stay in the example's range.
+        return generator.integers(0, max(x.max(initial=0), 1), x.shape, x.dtype, endpoint=True)
+
+    scales = (1, 1e4, -1e4, np.nan)
+    return [example, *({name: varied(x, scale) for name, x in example.items()} for scale in scales)]
+
+
+def tried(model: ServedModel, inputs: Arrays) -> Arrays | None:
+    """The results for made-up inputs, or None if the model refuses them."""
+    try:
+        with np.errstate(all="ignore"):
+            return model(inputs)
+    except Exception:
+        return None
+
+
+def first_difference(expected: Arrays, actual: Arrays, tolerance: float = 1e-4) -> str:
+    """The name of an output that differs by more than rounding, or ""."""
+    for name, x in expected.items():
+        if name not in actual or actual[name].shape != x.shape:
+            return name
+        a, b = x.astype(np.float64), actual[name].astype(np.float64)
+        allowed = 0 if x.dtype.kind in "biu" else tolerance * abs(a[np.isfinite(a)]).max(initial=0)
+        if not np.allclose(a, b, rtol=0, atol=allowed, equal_nan=True):
+            return name
+    return ""
+
+
+def reference_calls(model: ServedModel) -> list[tuple[Arrays, Arrays]]:
+    """Inputs and their repeatable results, by which a worker checks its copy of the model."""
+    calls = []
+    for inputs in variations(model.example)[:2]:
+        first, second = tried(model, inputs), tried(model, inputs)
+        if (
+            first
+            and second
+            and all(x.tobytes() == second[name].tobytes() for name, x in first.items())
+        ):
+            calls.append((inputs, first))
+    return calls
