@@ -12,8 +12,8 @@ DTYPES, BITS = (float32, float16, bfloat16), (4, 8, 16)
 TILE_ROWS = 4  # as in quantized.cu
 FEW_ROWS = 16  # with more, arithmetic is the limit, so the weight is dequantized for cuBLAS
 
-LINEAR = Kernel("quantized.cu", "quantized_linear", DTYPES, BITS)
-DEQUANTIZE = Kernel("quantized.cu", "dequantize", DTYPES, BITS)
+LINEAR = Kernel("quantized.cu", "quantized_linear", BITS, DTYPES)
+DEQUANTIZE = Kernel("quantized.cu", "dequantize", BITS, DTYPES)
 
 
 def _steps_and_groups(codes: Array, scales: Array, bits: int) -> tuple[int, int]:
@@ -27,7 +27,7 @@ def dequantize(
     if count := out.size // shape[1]:
         arrays = out, aligned(codes), dense(scales), dense(rows)
         args = (*arrays, count, shape[1], *_steps_and_groups(codes, scales, bits))
-        DEQUANTIZE[dtype, bits]((blocks_for(count * codes.shape[1]),), (THREADS,), args)
+        DEQUANTIZE[bits, dtype]((blocks_for(count * codes.shape[1]),), (THREADS,), args)
     return out
 
 
@@ -41,7 +41,7 @@ def linear(x: Array, codes: Array, scales: Array, bias: Array, *, bits: int, out
     out = empty(x, (*x.shape[:-1], outputs))
     arrays = out, dense(x), aligned(codes), dense(scales), dense(bias)
     args = (*arrays, rows, inputs, outputs, *_steps_and_groups(codes, scales, bits))
-    LINEAR[x.dtype, bits]((len(codes), -(-rows // TILE_ROWS)), (THREADS,), args)
+    LINEAR[bits, x.dtype]((len(codes), -(-rows // TILE_ROWS)), (THREADS,), args)
     return out
 
 

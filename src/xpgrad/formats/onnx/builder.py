@@ -87,6 +87,7 @@ class Builder:
         self.initializers: list[Any] = []
         self.stored: dict[Any, str] = {}  # ONNX names of constants and lengths already emitted
         self.instr: Instruction
+        self.opset = 20  # a translation may raise it
 
     def __getattr__(self, operator: str) -> Callable[..., str]:
         return partial(self.node, operator)

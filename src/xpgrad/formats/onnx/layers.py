@@ -70,7 +70,7 @@ def _batch_norm(
     return b.BatchNormalization(x, weight, bias, centre, variance, epsilon=eps)
 
 
-def _sliding(window: Window) -> dict[str, Any]:
+def sliding(window: Window) -> dict[str, Any]:
     before, after = zip(*window.padding, strict=True)
     return {
         "kernel_shape": window.size,
@@ -84,7 +84,7 @@ def _sliding(window: Window) -> dict[str, Any]:
 def _convolution(
     b: Builder, x: Var, weight: Var, bias: Var | None, *, window: Window, groups: int
 ) -> str:
-    return b.Conv(x, weight, bias, group=groups, **_sliding(window))
+    return b.Conv(x, weight, bias, group=groups, **sliding(window))
 
 
 def _left_over(image: Shape, window: Window, size: Shape) -> list[int]:
@@ -105,12 +105,12 @@ def _transposed_convolution(
     b: Builder, x: Var, weight: Var, bias: Var | None, *, window: Window, groups: int, size: Any
 ) -> str:
     extra = _left_over(x.shape[2:], window, size)
-    return b.ConvTranspose(x, weight, bias, group=groups, output_padding=extra, **_sliding(window))
+    return b.ConvTranspose(x, weight, bias, group=groups, output_padding=extra, **sliding(window))
 
 
 @translates("max_pool", "average_pool")
 def _pool(b: Builder, x: Any, *, window: Window) -> str:
-    is_max, settings = b.instr.name == "max_pool", _sliding(window)
+    is_max, settings = b.instr.name == "max_pool", sliding(window)
     if any(max(border) >= n for border, n in zip(window.padding, window.size, strict=True)):
         # ONNX Runtime refuses a border as wide as the window, which ceil_mode can make.
         x = b.Pad(x, settings.pop("pads"), -math.inf if is_max else 0, list(range(2, x.ndim)))

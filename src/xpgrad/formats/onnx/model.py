@@ -14,7 +14,7 @@ from xpgrad.core.graph import Graph, Instruction, Var
 from xpgrad.core.op import Op
 from xpgrad.core.symbols import Scope, names_in
 from xpgrad.core.trees import tree_leaves
-from xpgrad.formats.onnx import arrays, elementwise, layers  # noqa: F401  (they fill the table)
+from xpgrad.formats.onnx import arrays, elementwise, layers, quantized  # noqa: F401  (they fill the table)
 from xpgrad.formats.onnx.builder import (
     CONDITIONS,
     TRANSLATIONS,
@@ -23,13 +23,15 @@ from xpgrad.formats.onnx.builder import (
     element_type,
 )
 
-OPSET, IR_VERSION = 20, 9
+IR_VERSIONS = {20: 9, 21: 10}  # the version of the file format, for each opset
 LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 LARGEST_FILLED = 4096  # beyond this many elements, zeros and the like are made when the model runs
 
 
 def needs_formula(op: Op, args: Sequence[Value], params: dict[str, Any]) -> bool:
     """Whether a composite op lacks a translation here, and must be exported as its formula."""
+    if op.name == "dequantize":  # its operands are integers
+        return False
     if op.name not in TRANSLATIONS or dtype_of(args[0]) != float32:
         return True
     return op.name in CONDITIONS and not CONDITIONS[op.name](*args, **params)
@@ -76,13 +78,15 @@ def to_model(
     declared = [*map(ends.declared, inputs, graph.inputs)], [*map(ends.declared, outputs, results)]
     return helper.make_model(
         helper.make_graph(b.nodes, "model", *declared, b.initializers),
-        opset_imports=[helper.make_opsetid("", OPSET)],
-        ir_version=IR_VERSION,
+        opset_imports=[helper.make_opsetid("", b.opset)],
+        ir_version=IR_VERSIONS[b.opset],
         producer_name="xpgrad",
     )
 
 
 def _is_worth_storing(instr: Instruction) -> bool:
+    if instr.name == "dequantize" and instr.args[2] is None:  # the whole weight, as floats
+        return False
     is_filled = instr.name in ("full", "broadcast", "count_up")
     return not is_filled or math.prod(instr.out.shape) <= LARGEST_FILLED
 

@@ -35,7 +35,7 @@ INLINE Pack<float, 32 / BITS> weights_at(const Code<BITS> *codes, const unsigned
 
 // x W^T + bias, for few rows. A block has one strip of outputs and TILE_ROWS rows. Its threads take
 // consecutive words, and dequantize them in registers.
-template <class T, int BITS>
+template <int BITS, class T>
 __global__ void quantized_linear(T *out, const T *x, const Code<BITS> *codes, const unsigned short *scales,
                                  const T *bias, i64 rows, i64 inputs, i64 outputs, i64 steps,
                                  i64 groups) {
@@ -62,7 +62,7 @@ __global__ void quantized_linear(T *out, const T *x, const Code<BITS> *codes, co
 }
 
 // The `count` rows of W that `rows` lists, or its first `count` rows if that pointer is null.
-template <class T, int BITS>
+template <int BITS, class T>
 __global__ void dequantize(T *out, const Code<BITS> *codes, const unsigned short *scales, const i64 *rows,
                            i64 count, i64 inputs, i64 steps, i64 groups) {
     GRID_LOOP(item, count * steps) {
