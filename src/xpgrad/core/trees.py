@@ -42,7 +42,10 @@ def tree_leaves(tree: Tree) -> list[Any]:
         return [] if tree is None else [tree]
     leaves: list[Any] = []
     for child in tree.values() if isinstance(tree, dict) else tree:
-        leaves += tree_leaves(child)
+        if issubclass(type(child), BRANCHES):
+            leaves += tree_leaves(child)
+        elif child is not None:
+            leaves.append(child)
     return leaves
 
 

@@ -32,6 +32,7 @@ from xpgrad.dropin.unwrapping import (
 from xpgrad.dropin.wrappers import TracedWrapper
 from xpgrad.tensors.numpy_bridge import is_real_tensor
 from xpgrad.tensors.to_python import is_followed
+from xpgrad.transforms.custom_vjp import custom_vjp
 
 # Modules that are called as they are: they take any object, or look at their caller's frame.
 INDIFFERENT = {
@@ -100,6 +101,8 @@ def _handed_over(argument: Any) -> Any:
 def _call_ours(function: Any, makes_tensors: bool, /, *args: Any, **kwargs: Any) -> Any:
     if SHADOWS:
         args, kwargs = with_shadows(args), with_shadows(kwargs)
+        if type(function) is custom_vjp or getattr(function, "__name__", "") == "functional_call":
+            _check_hidden(function, args, kwargs)  # these run the user's code without hooks
     if makes_tensors and TracedWrapper in map(type, args):
         args = tuple([x.as_tensor() if type(x) is TracedWrapper else x for x in args])
     result = function(*args, **kwargs)
