@@ -1,11 +1,13 @@
 """The kernels for one token at a time: matrix-vector products, and attention with few queries."""
 
+import re
 import tracemalloc
 
 import numpy as np
 import pytest
 
 import xpgrad as xg
+from xpgrad.adapters.numpy import native
 from xpgrad.nn import functional as F
 
 
@@ -77,3 +79,24 @@ def test_grouped_attention_does_not_copy_the_keys(monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < k.size * 4 / 2
+
+
+def test_a_compiled_step_reads_its_cache_in_place():
+    def decoder():
+        cache = xg.zeros((2, 4096, 64), xg.float32)
+
+        def step(x):
+            cache[:, 4000:4001] = x
+            out = F.scaled_dot_product_attention(x, cache[:, :4001], cache[:, :4001]) * 2
+            return out, cache[:, 4000]  # this slice must keep its value after the next write
+
+        return lambda x: [part.copy() for part in step(x)]
+
+    compiled, plain = xg.compile(decoder()), decoder()
+    inputs = [xg.tensor(normal(2, 1, 64, seed=seed)) for seed in range(6)]
+    for found, expected in zip([*map(compiled, inputs)], map(plain, inputs), strict=True):
+        for ours, theirs in zip(found, expected, strict=True):
+            np.testing.assert_allclose(ours.numpy(), theirs.numpy(), 0, 1e-6)
+    if native.library():
+        arena = re.search(r"The arena has ([\d,]+)", str(compiled.explain()))
+        assert int(arena[1].replace(",", "")) < 4001 * 64

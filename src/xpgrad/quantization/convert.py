@@ -13,11 +13,11 @@ from xpgrad.core.errors import ShapeError
 from xpgrad.ops.quantized import STRIP
 from xpgrad.quantization import layers
 from xpgrad.quantization.calibration import Calibration, calibrate, folded, input_grid
-from xpgrad.quantization.rounding import Packed, check_format, finite_on_host, pack
+from xpgrad.quantization.rounding import Packed, aligned, check_format, finite_on_host, pack
 from xpgrad.tensors.functions.creation import asarray, zeros
 from xpgrad.tensors.functions.manipulation import moveaxis
 from xpgrad.tensors.tape import no_grad
-from xpgrad.tensors.tensor import Tensor
+from xpgrad.tensors.tensor import Tensor, wrap
 
 DENSE = {
     nn.Linear: layers.QuantizedLinear,
@@ -108,6 +108,9 @@ def load_quantized(model: nn.Module, state: Mapping[str, Any]) -> nn.Module:
                 ) from None
     model = _copy_with(model, replaced)
     model.load_state_dict(state)
+    for codes, _, _ in shared.values():
+        if isinstance(codes.array, np.ndarray):
+            codes.data = wrap(aligned(codes.array))
     return model
 
 
@@ -221,7 +224,10 @@ def _quantized_conv(conv: nn.Module, name: str, found: Calibration) -> nn.Module
 def _copy_with(model: nn.Module, replaced: dict[int, nn.Module]) -> nn.Module:
     """A deep copy in which these modules, by id, are replaced wherever the model refers to them."""
     memo: dict[int, Any] = dict(replaced)
+    scalars: dict[Any, Tensor] = {}  # shared, as a compiled model checks each tensor at each call
     for layer in replaced.values():
+        if isinstance(layer, layers.QuantizedLayer):
+            layer.like = scalars.setdefault((layer.like.dtype, layer.like.device), layer.like)
         if isinstance(layer, layers.QuantizedLinear):
             layer.bias = copy.deepcopy(layer.bias, memo)
     return copy.deepcopy(model, memo)

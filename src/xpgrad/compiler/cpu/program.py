@@ -23,7 +23,7 @@ from xpgrad.compiler.cpu.views import StridedView, allocated, like
 from xpgrad.compiler.interpreter import Description, Program
 from xpgrad.compiler.passes.basic import prune
 from xpgrad.compiler.passes.decompose import expand
-from xpgrad.compiler.passes.effects import claim_memory, is_view, must_run
+from xpgrad.compiler.passes.effects import claim_memory, is_view, must_run, read_in_place
 from xpgrad.compiler.passes.fusion import MAX_STEPS, fuse, fused
 from xpgrad.compiler.passes.simplify import simplify
 from xpgrad.core.boxes import Value
@@ -107,7 +107,7 @@ class CpuProgram(Program):
 
 def _fused(graph: Graph, donated: dict[int, int]) -> Graph:
     """Decompose and fuse. If that gives too much C, retry with shorter loops, which repeat more."""
-    graph = prune(simplify(expand(graph, _is_better_expanded)), must_run)
+    graph = prune(simplify(read_in_place(expand(graph, _is_better_expanded))), must_run)
     for most_steps in (MAX_STEPS, 6, 2, 1):
         found = fuse(graph, fits, most_steps)
         bodies = {

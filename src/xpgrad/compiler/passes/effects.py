@@ -84,6 +84,28 @@ def updates_last(graph: Graph) -> Graph:
     return replace(graph, steps=before + after)
 
 
+def read_in_place(graph: Graph) -> Graph:
+    """Turn the copy of a slice into a view, if nothing overwrites its base or returns the slice.
+
+    Eager code copies a slice of an array that it writes to, such as a cache of keys, in case of
+    another write.
+    """
+    base: dict[Var, Var] = {}
+    for instr in graph.steps:
+        if instr.op is read and len(instr.args) == 1:
+            base[instr.out] = base.get(instr.args[0], instr.args[0])
+    written = [instr.args[place] for instr in graph.steps for place in overwritten(instr)]
+    changed, returned = {base.get(x, x) for x in written}, set(tree_leaves(graph.outputs))
+    steps = []
+    for instr in reversed(graph.steps):
+        if not returned.isdisjoint(instr.results):
+            returned.update(() if has_own_memory(instr) else instr.reads)
+        elif instr.op is read and instr.out in base and base[instr.out] not in changed:
+            instr = replace(instr, params={"path": instr.params["path"]})
+        steps.append(instr)
+    return replace(graph, steps=steps[::-1])
+
+
 def claim_memory(graph: Graph, donated: Collection[Var]) -> Graph:
     """Let instructions work in place, inserting a copy where the old value is still needed.
 
