@@ -88,6 +88,13 @@ def test_char_gpt_names_a_bad_input(run, tmp_path, contents, cause):
     assert cause in complaint(run("char_gpt.py", "input.txt", "--prompt=az"))
 
 
+def test_the_epidemics_error_bars_cover_the_truth(run):
+    rows = re.findall(r": (\S+) \+- (\S+) \(truly (\S+)\)", output(run("fit_ode.py")))
+    assert len(rows) == 3
+    for found, error, true in rows:
+        assert abs(float(found) - float(true)) < 3 * float(error) < float(true)
+
+
 def test_the_simulations_parameters_are_found(run):
     pairs = re.findall(r": (\S+) \(truly (\S+)\)", output(run("fit_simulation.py")))
     assert len(pairs) == 3

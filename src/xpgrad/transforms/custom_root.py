@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.autodiff.forward import ForwardBox
+from xpgrad.autodiff.modes import running
 from xpgrad.autodiff.reverse import TAPE, ReverseBox
 from xpgrad.core.boxes import Box
 from xpgrad.core.dtypes import ignore_fp_errors, is_inexact
@@ -68,7 +69,8 @@ def custom_root(
     with no_grad():
         found = solve(f, initial_guess)
     root, aux = found if has_aux else (found, None)
-    root = implicit_root(f, root, tangent_solve)
+    if running.get() or count_orders(_ravel(f(_unravel(root, _ravel(root)._constant())))):
+        root = implicit_root(f, root, tangent_solve)
     return (root, aux) if has_aux else root
 
 
@@ -76,8 +78,7 @@ def implicit_root(
     f: Function, root: Tree, tangent_solve: Function | None = None, tolerance: float = TOLERANCE
 ) -> Tree:
     """A root that has been found already, with its derivatives."""
-    if not count_orders(_ravel(f(_unravel(root, start := _ravel(root)._constant())))):
-        return root
+    start = _ravel(root)._constant()
 
     def of_vectors(function: Function) -> VectorMap:
         return lambda x: _ravel(function(_unravel(root, x)))

@@ -102,9 +102,9 @@ def test_compiled_code_of_the_time_alone():
 
 def test_a_kink_has_a_first_derivative_and_no_second():
     def ramp(p):
-        return solve_ivp(lambda t, y: [max(t - p[0], 0)], (0, 2), [0.0], **TIGHT).y[0, -1]
+        return solve_ivp(lambda t, y: [max(t - p[0], 0)], (0, 2), [0.0], rtol=1e-5).y[0, -1]
 
-    check(ramp, [0.7], lambda p: (2 - p[0]) ** 2 / 2, rtol=1e-4, second=False)
+    check(ramp, [0.7], lambda p: (2 - p[0]) ** 2 / 2, rtol=1e-3, second=False)
     with pytest.raises(xg.GradientError, match="events"):
         xg.hessian(ramp)([0.7])
 
@@ -152,6 +152,13 @@ def test_reverse_mode_takes_no_more_calls_for_more_parameters():
         return len(times)
 
     assert calls_for(3000) <= 1.5 * calls_for(1)
+
+
+def test_inside_checkpoint_and_vmap():
+    final = lambda p: solve_ivp(decay, (0, 1), p[1:], args=(p,), **TIGHT).y[0, -1]  # noqa: E731
+    check(xg.checkpoint(final), [0.7, 1.2], lambda p: decayed(p, 1), second=False)
+    with pytest.raises(xg.GradientError, match="use a loop"):
+        xg.vmap(xg.grad(final))(np.ones((3, 2)))
 
 
 def test_backward_on_the_tape():

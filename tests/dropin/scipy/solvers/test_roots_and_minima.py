@@ -162,6 +162,8 @@ def test_a_distribution_fitted_to_traced_data():
     [
         lambda a: optimize.brentq(lambda x: x - a + np.sign(x - a), -5, 5),
         lambda a: optimize.brentq(lambda x: (x - a) ** 3, -5, 6, maxiter=500),
+        lambda a: optimize.brentq(lambda x: 1.0 if x > a else -1.0, -5, 5),
+        lambda a: optimize.minimize_scalar(lambda x: x if x > a else 9 - x, bounds=(0, 5)).x,
         lambda a: optimize.fsolve(lambda x: x**2 + a, 1.0)[0],
         lambda a: optimize.minimize(lambda x: (x[0] - a) ** 4, [2.0]).x[0],
         lambda a: optimize.minimize(lambda x: (x[0] + x[1] - a) ** 2, [2.0, 1.0]).x[0],

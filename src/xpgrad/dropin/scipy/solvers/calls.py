@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.autodiff.batching import BatchBox
 from xpgrad.core.boxes import Box, Value
 from xpgrad.core.dtypes import is_inexact
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import explain_nan, sticky
 from xpgrad.dropin.numpy.operands import array_of, concrete
 from xpgrad.dropin.scipy.registry import Function, original, substitute_for
-from xpgrad.dropin.scipy.solvers.watching import Branch, logging_branches
+from xpgrad.dropin.scipy.solvers.watching import Branch, BranchLog, logging_branches
 from xpgrad.dropin.scipy.traced_sparse import as_traced, holds_traced_sparse, is_any_sparse
 from xpgrad.dropin.shadows import find_tensors, shadow_or_self
 from xpgrad.dropin.unwrapping import ATOMS, concrete_value, has_numbers
@@ -22,6 +23,7 @@ from xpgrad.ops.pointwise import Unpromoted, not_equal, where
 from xpgrad.tensors import registry
 from xpgrad.tensors.tensor import Tensor, apply, wrap
 from xpgrad.tensors.to_python import is_followed
+from xpgrad.transforms.custom_root import count_orders
 
 Rule = Callable[["SolverCall"], Any]
 
@@ -67,6 +69,7 @@ class SolverCall:
         self.solver, self.name, self.has_rule = solver, solver.__qualname__, has_rule
         self.bound = inspect.signature(solver).bind(*args, **kwargs)
         self.source: Tensor | None = None  # a traced value that SciPy was to get, if there is one
+        self.has_switched = False
 
     def __getitem__(self, key: str | int) -> Any:
         return self.get(list(self.bound.signature.parameters)[key] if type(key) is int else key)
@@ -95,8 +98,7 @@ class SolverCall:
             if is_options or name not in _PASSED_ON or not self.has_rule:
                 arguments[name] = self.plain(item)
         bound = inspect.BoundArguments(self.bound.signature, arguments)
-        with logging_branches(None):  # the trial points of this solver say nothing to an outer one
-            return self.solver(*bound.args, **bound.kwargs)
+        return self.solver(*bound.args, **bound.kwargs)
 
     def plain(self, item: Any) -> Any:
         """The argument with plain numbers in place of tensors. Sets `source` on finding one."""
@@ -109,7 +111,9 @@ class SolverCall:
         if type(item) is dict:
             return {k: x if k in _PASSED_ON else self.plain(x) for k, x in item.items()}
         if type(item) is np.ndarray:
-            return self.plain(item.tolist()) if item.dtype == object else item
+            return (
+                self.plain(item.tolist()) if item.dtype == object else np.require(item, None, "W")
+            )
         return self._plain_object(item)
 
     def _plain_object(self, item: Any) -> Any:
@@ -127,16 +131,25 @@ class SolverCall:
         return _PlainCallback(item, self) if callable(item) else item
 
     def _numbers(self, x: Tensor) -> Any:
-        if is_followed(x) and has_numbers(x):
+        if has_numbers(x):
+            self._note(x)
+        elif isinstance(x._constant()._borrow(), BatchBox):
+            message = f"SciPy's {self.name} cannot run under xg.vmap: use a loop."
+            raise sticky(GradientError(message))
+        return concrete_value(x)
+
+    def _note(self, x: Tensor) -> None:
+        if is_followed(x) and count_orders(x):
             if not self.has_rule:
                 raise self.refusal("it iterates until traced values meet a tolerance")
             self.source = x.copy()
-        return concrete_value(x)
 
     def note_branches(self, branches: Sequence[Branch]) -> None:
         """A callback that returns plain numbers may still have switched on a traced value."""
         for x in (x for branch in branches for x in branch.args if isinstance(x, Box)):
-            self.source = wrap(x) if self.source is None else self.source
+            self.has_switched = True
+            if self.source is None:
+                self._note(wrap(x))
 
     def refusal(self, reason: str) -> GradientError:
         message = (
@@ -154,7 +167,10 @@ class _PlainCallback:
         self.__wrapped__, self._lifted, self._call = function, registry.lifted(function), call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call.plain(self._lifted(*args, **kwargs))
+        with logging_branches(BranchLog(with_kinks=False)) as log:
+            result = self._lifted(*args, **kwargs)
+        self._call.note_branches(log)
+        return self._call.plain(result)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)

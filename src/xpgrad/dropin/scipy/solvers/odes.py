@@ -22,9 +22,7 @@ from xpgrad.dropin.scipy.solvers.switches import (
     shift_of_zero,
 )
 from xpgrad.dropin.scipy.solvers.watching import (
-    BranchLog,
     Tangents,
-    logging_branches,
     tracking_tangents,
 )
 from xpgrad.dropin.unwrapping import as_number
@@ -144,7 +142,7 @@ class Trajectory:
                 polynomials.append(step.polynomial())
                 t, y, slope, start = after, step.y, step.slope, last
                 times.append(t)
-            growth = 0.9 * max(error, 1e-10) ** (-1 / method.order)
+            growth = 0.8 * max(error, 1e-10) ** (-1 / method.order)
             length, was_rejected = (
                 length * np.clip(growth, 0.2, 1 if was_rejected else 5),
                 error > 1,
@@ -225,10 +223,7 @@ def _for_scipy(call: SolverCall, args: tuple[Any, ...], times: list[float], plac
 
     def function(*given: Any) -> Any:
         times.append(given[place])
-        with logging_branches(BranchLog(with_kinks=False) if call.source is None else None) as log:
-            slope = plain(*given[:2])
-        call.note_branches(log or ())
-        return slope
+        return plain(*given[:2])
 
     return function
 

@@ -107,7 +107,8 @@ class Quadpack:
         elif isinstance(value, ForwardBox):
             parts = [((), value.value), ((value.trace,), value.tangent)]
         else:
-            parts = [((), value.value), *self._gradients(value)]  # type: ignore[arg-type]
+            gradients = self._gradients(value) if isinstance(value, ReverseBox) else ()
+            parts = [((), value.value), *gradients]
         for step, part in parts:
             for path, array in self._partials(part):
                 yield ((step, *path) if step else path), array

@@ -1,5 +1,6 @@
 """Root finders and `fixed_point`: the answer x satisfies f(x) = 0."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from xpgrad.dropin.scipy.registry import Function
 from xpgrad.dropin.scipy.solvers.calls import SolverCall, rule, tensor_of, with_fields, with_items
 from xpgrad.tensors.tensor import Tensor
-from xpgrad.transforms.custom_root import TOLERANCE, implicit_root
+from xpgrad.transforms.custom_root import TOLERANCE, count_orders, implicit_root
 
 FAILED_TOLERANCE = 1e-6  # solvers often report failure at an answer that rounding cannot improve
 
@@ -18,7 +19,7 @@ def tolerance_for(has_converged: Any) -> float:
 
 def _root(call: SolverCall, f: Function, x: Any, has_converged: Any = True) -> Any:
     """The root with its derivatives, or as it is if f depends on nothing traced."""
-    if call.source is None:
+    if call.source is None or not (call.has_switched or count_orders(tensor_of(f(copy.copy(x))))):
         return x
     return implicit_root(lambda x: tensor_of(f(x)), x, tolerance=tolerance_for(has_converged))
 

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpgrad.autodiff.batching import BatchBox
 from xpgrad.autodiff.forward import ForwardBox, ForwardTrace
 from xpgrad.autodiff.modes import paused_below, running
 from xpgrad.autodiff.reverse import TAPE, Node, ReverseBox, ReverseTrace
@@ -113,9 +112,9 @@ class Tangents:
                 yield np.reshape(value, (-1, *x.shape))
                 return
             yield from rows(value.value, order)
-            if order + 1 < below_order and not isinstance(value, BatchBox):
-                is_forward = isinstance(value, ForwardBox)
-                yield from rows(value.tangent if is_forward else self.of(value), order + 1)  # type: ignore[attr-defined,arg-type]
+            if order + 1 < below_order and isinstance(value, ForwardBox | ReverseBox):
+                tangent = value.tangent if isinstance(value, ForwardBox) else self.of(value)
+                yield from rows(tangent, order + 1)
 
         return np.concatenate(list(rows(x._borrow(), 0)))
 
