@@ -51,6 +51,8 @@ def rule(package: str, *names: str) -> Callable[[Rule], Rule]:
 
 def solver_for(function: Function) -> Function | None:
     """What lifted code calls in place of a Python function of SciPy's, if that is a solver."""
+    if hasattr(function, "__wrapped__"):  # lift follows the decorator, which may rename arguments
+        return None
     package, found = RULES.get(function.__qualname__, ("", None))
     if found is not None and str(function.__module__).startswith(package):
         return lambda *args, **kwargs: found(SolverCall(function, args, kwargs, has_rule=True))
