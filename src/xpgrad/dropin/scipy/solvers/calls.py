@@ -11,6 +11,7 @@ from xpgrad.autodiff.batching import BatchBox
 from xpgrad.core.boxes import Box, Value
 from xpgrad.core.dtypes import is_inexact
 from xpgrad.core.errors import GradientError
+from xpgrad.core.op import Op
 from xpgrad.core.sticky_errors import explain_nan, sticky
 from xpgrad.dropin.numpy.operands import array_of, concrete
 from xpgrad.dropin.scipy.registry import Function, original, substitute_for
@@ -19,7 +20,7 @@ from xpgrad.dropin.scipy.traced_sparse import as_traced, holds_traced_sparse, is
 from xpgrad.dropin.shadows import find_tensors, shadow_or_self
 from xpgrad.dropin.unwrapping import ATOMS, concrete_value, has_numbers
 from xpgrad.ops.checks import refuse_where
-from xpgrad.ops.pointwise import Unpromoted, not_equal, where
+from xpgrad.ops.pointwise import not_equal, where
 from xpgrad.tensors import registry
 from xpgrad.tensors.tensor import Tensor, apply, wrap
 from xpgrad.tensors.to_python import is_followed
@@ -34,7 +35,7 @@ _ITERATION_LIMITS = {
     "max_iter", "max_nfev", "max_nodes", "max_subdivisions", "maxcount", "maxfev", "maxfun",
     "maxiter", "maxlevel", "maxterms",
 }  # fmt: skip
-_OTHERS = {"OdeSolver.__init__", "fmin_slsqp", "kmeans", "quadratic_assignment"}
+_OTHER_ITERATIONS = {"OdeSolver.__init__", "fmin_slsqp", "kmeans", "quadratic_assignment"}
 _PASSED_ON = ("args", "kwargs")  # SciPy only hands these to the callbacks
 _CONSTRAINTS = ("Bounds", "LinearConstraint", "NonlinearConstraint")
 
@@ -58,8 +59,9 @@ def solver_for(function: Function) -> Function | None:
         return lambda *args, **kwargs: found(SolverCall(function, args, kwargs, has_rule=True))
     code = function.__code__
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    is_iteration = _ITERATION_LIMITS.intersection(parameters) or function.__qualname__ in _OTHERS
-    if not is_iteration or substitute_for(function) is not None:
+    if _ITERATION_LIMITS.isdisjoint(parameters) and function.__qualname__ not in _OTHER_ITERATIONS:
+        return None
+    if substitute_for(function) is not None:
         return None
     return lambda *args, **kwargs: SolverCall(function, args, kwargs, has_rule=False).solve()
 
@@ -71,7 +73,7 @@ class SolverCall:
         self.solver, self.name, self.has_rule = solver, solver.__qualname__, has_rule
         self.bound = inspect.signature(solver).bind(*args, **kwargs)
         self.source: Tensor | None = None  # a traced value that SciPy was to get, if there is one
-        self.has_switched = False
+        self.has_switched = False  # whether a callback has compared a traced value
 
     def __getitem__(self, key: str | int) -> Any:
         return self.get(list(self.bound.signature.parameters)[key] if type(key) is int else key)
@@ -112,10 +114,10 @@ class SolverCall:
             return type(item)(map(self.plain, item))
         if type(item) is dict:
             return {k: x if k in _PASSED_ON else self.plain(x) for k, x in item.items()}
+        if type(item) is np.ndarray and item.dtype == object:
+            return self.plain(item.tolist())
         if type(item) is np.ndarray:
-            return (
-                self.plain(item.tolist()) if item.dtype == object else np.require(item, None, "W")
-            )
+            return np.require(item, requirements="W")  # some solvers write to a callback's result
         return self._plain_object(item)
 
     def _plain_object(self, item: Any) -> Any:
@@ -202,26 +204,32 @@ def traced_like(value: Any, source: Tensor) -> Tensor:
     return apply(where, True, value, source.astype(value.real.dtype))
 
 
-class _Undefined(Unpromoted):
-    """The identity, with a derivative that raises if it is needed."""
+class _Undefined(Op):
+    """The identity, with a derivative that raises if it is needed. It is not registered."""
 
-    def vjp(self, g: Value, saved: Any, parents: Any, /, **params: Any) -> list[Value]:
-        refuse_where(not_equal(g, 0), params["reason"])
+    def __init__(self, reason: str) -> None:
+        self.name, self.reason = "undefined_derivative", reason
+
+    def portable(self, xp: Any, /, x: Any) -> Any:
+        return x
+
+    def batch(self, values: list[Value], batched: list[bool], /) -> Value:
+        return self(values[0])
+
+    def vjp(self, g: Value, saved: Any, parents: Any, /) -> list[Value]:
+        refuse_where(not_equal(g, 0), self.reason)
         return [None]
 
-    def jvp(self, tangents: list[Value], values: Any, /, **params: Any) -> Value:
-        explain_nan(GradientError(params["reason"]))
-        return float("nan") * np.ones(())
-
-
-_undefined = _Undefined("undefined_derivative", 1, kernel=lambda xp, x, reason: x)
+    def jvp(self, tangents: list[Value], values: Any, /) -> Value:
+        explain_nan(GradientError(self.reason))
+        return np.array(np.nan)
 
 
 def undefined(value: Any, source: Tensor, reason: str) -> Any:
     """A by-product that depends on `source` in an unknown way, and must not pass as a constant."""
     if not isinstance(value, Tensor | np.ndarray | float) or np.result_type(value).kind not in "fc":
         return value
-    return apply(_undefined, traced_like(value, source), reason=reason)
+    return apply(_Undefined(reason), traced_like(value, source))
 
 
 def with_fields(found: Any, source: Tensor, **fields: Any) -> Any:

@@ -113,7 +113,8 @@ def _active_set(
         if push.min(initial=1) < 1e-13:
             del active[push.argmin()]
         elif after[~is_equation].min(initial=0) < -1e-12:
-            active = _independent(normals, [np.where(is_equation, 0, after).argmin(), *active])
+            violated = int(np.where(is_equation, 0, after).argmin())
+            active = _independent(normals, [violated, *active])
         else:
             free = np.linalg.qr(rows.T, "complete")[0][:, m:]
             np.linalg.cholesky(free.T @ hessian @ free)  # it raises at a saddle point or a maximum

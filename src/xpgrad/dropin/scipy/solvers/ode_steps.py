@@ -89,7 +89,7 @@ class Radau:
     """
 
     order = 6
-    nodes = (np.sort(np.polynomial.Legendre([0, 0, 0, 0, -1, 1]).roots().real).astype(float) + 1) / 2
+    nodes: np.ndarray = np.sort(np.polynomial.Legendre([0, 0, 0, 0, -1, 1], [0, 1]).roots().real)
     powers = np.arange(1, 6)
     to_powers = np.linalg.inv(nodes[:, None] ** powers)  # from the stages' changes in y
     weights = np.linalg.inv(powers * nodes[:, None] ** (powers - 1) @ to_powers)

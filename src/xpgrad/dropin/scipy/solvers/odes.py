@@ -5,6 +5,7 @@ with plain step sizes that hold both the solution and its sensitivities to the u
 Forward mode through those steps solves the sensitivity equations, and reverse mode their adjoint.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,10 +22,7 @@ from xpgrad.dropin.scipy.solvers.switches import (
     sample,
     shift_of_zero,
 )
-from xpgrad.dropin.scipy.solvers.watching import (
-    Tangents,
-    tracking_tangents,
-)
+from xpgrad.dropin.scipy.solvers.watching import Tangents, tracking_tangents
 from xpgrad.dropin.unwrapping import as_number
 from xpgrad.tensors.functions.manipulation import broadcast_to, concat, stack
 from xpgrad.tensors.tensor import Tensor
@@ -48,6 +46,12 @@ class Run(NamedTuple):
     atol: float
 
 
+class Point(NamedTuple):
+    t: float
+    y: Tensor
+    key: tuple[bytes, ...]  # the branches that the right-hand side took there
+
+
 class RightHandSide:
     """The user's function f(t, y) on traced values. It notes where it was called."""
 
@@ -55,7 +59,7 @@ class RightHandSide:
         margin = min(1e-13 * max(abs(start), abs(end)), abs(end - start) / 2)
         self.span = min(start, end) + margin, max(start, end) - margin  # f may jump at either end
         self.function, self.with_kinks = record(function, self.span[0], y) or function, False
-        self.points: list[tuple[float, Tensor, tuple[bytes, ...]]] = []  # t, y and the branches
+        self.points: list[Point] = []
 
     def sample(self, t: float, y: Tensor, shift: Any = 0.0) -> Sample:
         time = float(min(max(t, self.span[0]), self.span[1])) + shift
@@ -65,27 +69,26 @@ class RightHandSide:
     def __call__(self, t: float, y: Tensor, shift: Any = 0.0) -> Tensor:
         found = self.sample(t, y, shift)
         if count_orders(y):
-            self.points.append((t, y, found.key))
+            self.points.append(Point(t, y, found.key))
         slope = found.value.astype(y.dtype, copy=False)
         return slope if slope.shape == y.shape else broadcast_to(slope.reshape(-1), y.shape)
 
     def drift(self, t: float, y: Tensor, shift: Tensor) -> Tensor:
         return drift(lambda elapsed, state: self(t, state, elapsed), y, shift)
 
-    def check_step(self, start: Any, tangents: Tangents, skipped: float) -> None:
-        """Raise if the function jumps, by a traced value, between `start` and a later point."""
-        others = [point for point in self.points if point[2] != start[2]]
-        for t, y, _ in {point[2]: point for point in others}.values():
+    def on_line(self, start: Point, end: Point, x: float) -> Sample:
+        x = min(max(x, 0.0), 1.0)
+        t, y = start.t + x * (end.t - start.t), start.y + x * (end.y - start.y)
+        return self.sample(t, y)._replace(at=x)
 
-            def on_line(x: float, t: float = t, y: Tensor = y) -> Sample:
-                x = min(max(x, 0.0), 1.0)
-                state = start[1] + x * (y - start[1])
-                return self.sample(start[0] + x * (t - start[0]), state)._replace(at=x)
-
-            left, right = on_line(skipped), on_line(1.0)
+    def check_step(self, start: Point, tangents: Tangents, skipped: float) -> None:
+        """Raise if a traced value makes the function jump between `start` and a later point."""
+        for end in {point.key: point for point in self.points if point.key != start.key}.values():
+            at = functools.partial(self.on_line, start, end)
+            left, right = at(skipped), at(1.0)
             while left.key != right.key and left.at < 1:
-                if not (switch := Switch(on_line, left, right, 1e-8)).is_harmless(tangents):
-                    raise no_derivative(_JUMP.format(start[0] + switch.at * (t - start[0])))
+                if not (switch := Switch(at, left, right, 1e-8)).is_harmless(tangents):
+                    raise no_derivative(_JUMP.format(start.t + switch.at * (end.t - start.t)))
                 left = switch.after
 
 
@@ -123,7 +126,7 @@ class Trajectory:
         y = traced_like(y, slope)
         if not numbers_of(slope).any():  # at rest, SciPy's steps say nothing about the time scale
             self.max_step = min(self.max_step, abs(self.end - t) / 16)
-        start, was_rejected = (t, y, f.sample(t, y).key), False
+        start, was_rejected = Point(t, y, f.sample(t, y).key), False
         while t != self.end:
             extra = len(times) - len(self.scipy_times)
             # At rest SciPy notices no stiffness, but the sensitivities may then need many steps.
@@ -143,10 +146,8 @@ class Trajectory:
                 t, y, slope, start = after, step.y, step.slope, last
                 times.append(t)
             growth = 0.8 * max(error, 1e-10) ** (-1 / method.order)
-            length, was_rejected = (
-                length * np.clip(growth, 0.2, 1 if was_rejected else 5),
-                error > 1,
-            )
+            length *= np.clip(growth, 0.2, 1 if was_rejected else 5)
+            was_rejected = error > 1
         if not polynomials:
             times, polynomials = [t, t + 1], [concat([y[None], np.zeros((DEGREE, len(y)))])]
         self.times, self.polynomials = np.array(times), stack(polynomials)
@@ -206,7 +207,8 @@ class DenseOutput:
         return values + perturbation(self._trajectory.interpolate(times)).T.reshape(values.shape)
 
 
-def _shifts(times: Any) -> dict[int, Tensor]:
+def _shifts(times: Tensor) -> dict[int, Tensor]:
+    """For each traced time, a zero that has its derivatives."""
     return dict(enumerate(perturbation(times))) if count_orders(times) else {}
 
 
@@ -245,9 +247,8 @@ def solve_ivp(call: SolverCall) -> Any:
     events = call.get("events", ())
     for k, event in enumerate([events] if callable(events) else events):
         if len(times := found.t_events[k]):
-            shifts = dict(
-                enumerate(trajectory.event_shift(call.callback(event, args), t) for t in times)
-            )
+            condition = call.callback(event, args)
+            shifts = {i: trajectory.event_shift(condition, t) for i, t in enumerate(times)}
             found.t_events[k] = _with_shifts(times, shifts)
             found.y_events[k] = found.y_events[k] + trajectory.at(times, shifts)
             if found.status == 1 and times[-1] == end:

@@ -26,8 +26,8 @@ from xpgrad.tensors.tensor import Tensor, wrap
 
 Function = Callable[[float], Tensor]
 
-# Names one array inside nested boxes. Each step is a trace, with a node and a unit for a gradient:
-# 1 for its real part, and 1j for its imaginary part.
+# Names one array inside nested boxes, by the traces on the way to it. A gradient's step also has
+# the parameter's node, and 1 for the real part or 1j for the imaginary part.
 Path = tuple[tuple[Any, ...], ...]
 
 
@@ -70,7 +70,11 @@ class Quadpack:
                 shapes.update({path: array.shape for path, array in partials[t].items()})
             return partials[t]
 
-        self._integrate(lambda t: float(f(t)._constant().real.sum()) + 0 * len(at(t)), low, high)
+        def real_part(t: float) -> float:
+            at(t)
+            return float(f(t)._constant().real.sum())
+
+        self._integrate(real_part, low, high)  # this finds which partial derivatives there are
         total, done = tensor_of(0.0), 0
         while done < len(shapes):
             path, shape = list(shapes.items())[done]
@@ -80,10 +84,8 @@ class Quadpack:
             ]
             if None in integrals:
                 return None
-            total, done = (
-                total + path[0][0] * _boxed(path[1:], np.reshape(integrals, shape)),
-                done + 1,
-            )
+            total = total + path[0][0] * _boxed(path[1:], np.reshape(integrals, shape))
+            done += 1
         return total
 
     def _integrate(self, f: Any, low: float, high: float) -> float | None:
@@ -92,10 +94,8 @@ class Quadpack:
             epsabs = min(epsabs, quad(f, low, high, full_output=1, limit=1)[1] / 1000)
         value, error, _, *failure = quad(f, low, high, (), 1, epsabs, self.epsrel, **self.options)
         is_close = error <= max(self.epsabs, 1e-6 * abs(value), 1e-13)
-        has_failed = failure and (
-            not is_close or ("divergent" in failure[0][:40] and error > 1e-13)
-        )
-        return None if has_failed or not np.isfinite(value) else value
+        diverges = failure and "probably divergent" in failure[0] and error > 1e-13
+        return None if diverges or (failure and not is_close) or not np.isfinite(value) else value
 
     def _partials(self, value: Value) -> Iterator[tuple[Path, np.ndarray]]:
         """The value and each of its derivatives, as plain arrays."""
