@@ -30,7 +30,9 @@ def install(tmp_path, monkeypatch):
         (COLAB, '"xpgrad[cuda12]", to match the installed cupy-cuda12x'),
         (COLAB[1:], '"xpgrad[cuda12]", to match the installed nvidia-cuda-runtime-cu12'),
         (CUDA13[1:], '"xpgrad[cuda13]", to match the installed nvidia-cuda-runtime'),
-        (["cupy-14.2"], '"xpgrad[cuda13]", or "xpgrad[cuda12]" for a driver older'),
+        (["cupy-14.2"], "or a Volta GPU, after uninstalling cupy"),
+        (["cupy-14.2", *COLAB[1:]], "nvidia-cuda-runtime-cu12, after uninstalling cupy"),
+        (["cupy_cuda11x-13.6"], "or a Volta GPU, after uninstalling cupy-cuda11x"),
         ([], '"xpgrad[cuda13]", or "xpgrad[cuda12]" for a driver older'),
     ],
 )
@@ -38,6 +40,14 @@ def test_advice_follows_what_is_installed(names, advice, install):
     install(names)
     assert advice in packages.install_advice()
     assert not packages.conflicts()
+
+
+def test_another_packages_damaged_metadata_is_not_read(install, tmp_path):
+    install(COLAB)
+    (tmp_path / "emptied-1.0.dist-info").mkdir()
+    (tmp_path / "garbled-1.0.dist-info").mkdir()
+    (tmp_path / "garbled-1.0.dist-info/METADATA").write_bytes(b"Name: caf\xe9\n")
+    assert "to match the installed cupy-cuda12x" in packages.install_advice()
 
 
 def test_the_self_test_names_two_cupys_and_two_cudas(install):
