@@ -41,7 +41,7 @@ from xpgrad.tensors.tape import enable_grad, is_grad_enabled, no_grad
 if _typing.TYPE_CHECKING:
     from xpgrad import amp, autograd, cuda, distributed, nn, optim, quantization, random, viz
     from xpgrad.formats.checkpoint import load, save
-    from xpgrad.serving.server import serve
+    from xpgrad.serving.serve import serve
     from xpgrad.viz.anomaly import detect_anomaly
     from xpgrad.viz.profiler import profile
 
@@ -62,7 +62,7 @@ _FUNCTIONS = {
     "load": "xpgrad.formats.checkpoint",
     "profile": "xpgrad.viz.profiler",
     "save": "xpgrad.formats.checkpoint",
-    "serve": "xpgrad.serving.server",
+    "serve": "xpgrad.serving.serve",
 }
 
 

@@ -242,5 +242,6 @@ def test_state_in_a_modules_globals_is_served_or_refused(tmp_path):
     with serving(program.format("helper.model"), tmp_path) as server:
         assert server.infer(2) == (200, [10])
     with serving(program.format("lambda x: helper.model(x)"), tmp_path) as server:
+        assert server.infer(2)[0] == 503
         assert server.process.wait(60) == 1
     assert "output differs in the worker" in (tmp_path / "log").read_text()

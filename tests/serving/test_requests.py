@@ -20,7 +20,7 @@ from xpgrad.serving.protocol import (
 )
 from xpgrad.serving.signature import find_signature
 
-ROW = np.zeros((1, 3), np.float32)
+ROW, DROPOUT = np.zeros((1, 3), np.float32), nn.Dropout()
 
 
 def parse(dtype="int8", raw=b"", message=(), **changes):
@@ -145,6 +145,18 @@ def test_modules_are_tried_in_evaluation_mode_and_left_as_they_were():
     with evaluating(pickled(ServedModel(model, (ROW,)))[1]):
         assert signature_of(model, ROW).can_batch
     assert [layer.training for layer in parts["net"]] == [False, True, True]
+
+
+@xg.compile
+def compiled_by_name(x):
+    return DROPOUT(x)
+
+
+def test_compiled_models_keep_their_names_and_are_copied_whole():
+    assert list(signature_of(xg.compile(nn.Linear(3, 2)), ROW).inputs) == ["input"]
+    assert list(ServedModel(compiled_by_name, (ROW,)).example) == ["x"]
+    for model in (compiled_by_name, lambda x: compiled_by_name(x)):
+        assert pickled(ServedModel(model, (ROW,)))[1] == [DROPOUT]
 
 
 def test_what_cannot_be_served_is_refused_before_listening():

@@ -1,5 +1,5 @@
 """`xg.serve`: a model behind the Open Inference Protocol. docs/serving.md is the manual.
 
-Start at `server.py`. A request is parsed by `protocol.py`, joins a batch in `batching.py`, and runs
-in the process of `worker.py`. `signature.py` finds out beforehand which shapes the model takes.
+Start at `serve.py`. A request arrives in `server.py`, is parsed by `protocol.py`, joins a batch in
+`batching.py`, and runs in the process of `worker.py`.
 """

@@ -30,6 +30,7 @@ class Batcher:
     ) -> None:
         self.worker, self.max_rows, self.timeout = worker, max_rows, timeout
         self.queue: deque[Job] = deque()
+        self.unanswered: set[Job] = set()  # the queue, and the batch that is running
         self.arrival = asyncio.Event()
         self.batch_rows = Histogram(
             "xpgrad_batch_rows", "Rows in each call of the model",
@@ -41,10 +42,12 @@ class Batcher:
         answer = asyncio.get_running_loop().create_future()
         job = Job(inputs, answer, count_rows(inputs), [x.shape[1:] for x in inputs.values()])
         self.queue.append(job)
+        self.unanswered.add(job)
         self.arrival.set()
         try:
             return await answer
         finally:
+            self.unanswered.remove(job)
             if answer.cancelled() and job in self.queue:  # the client has gone
                 self.queue.remove(job)
 
@@ -62,6 +65,11 @@ class Batcher:
             if batch := self._take_batch():
                 await self._answer(batch)
             is_busy = len(batch) + len(self.queue) > 1
+
+    def close(self) -> None:
+        for job in self.unanswered:
+            if not job.answer.done():
+                job.answer.set_exception(RequestError("The server is shutting down.", 503))
 
     async def _next_arrival(self, seconds: float) -> bool:
         self.arrival.clear()

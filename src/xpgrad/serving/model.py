@@ -11,6 +11,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from xpgrad.compiler.frontend.compiled import Compiled, CompiledModule
 from xpgrad.core.adapters import Device
 from xpgrad.core.trees import tree_leaves, tree_map
 from xpgrad.formats.io_names import leaf_names, parameter_names
@@ -34,6 +35,11 @@ class ServedModel:
     """Calls a model with a request's arrays in the places of the example's."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        self.lift = True
+        if isinstance(function, CompiledModule):
+            function = function._compiled
+        if isinstance(function, Compiled):  # the worker compiles, and names come from the original
+            function, self.lift = function.__wrapped__, function._lift
         self.function, self.example = function, Arrays()
         weights = function.parameters() if isinstance(function, Module) else ()
         device = next((weight.device for weight in weights), None)
@@ -87,6 +93,8 @@ def pickled(model: ServedModel) -> tuple[bytes, list[Module]]:
         def reducer_override(self, value: object) -> Any:
             if isinstance(value, Module):
                 modules.append(value)
+            if isinstance(value, Compiled):  # by its name, the worker could not find it
+                return Compiled, (value.__wrapped__, value._lift)
             return super().reducer_override(value)
 
     pickler = Pickler(stream := io.BytesIO())

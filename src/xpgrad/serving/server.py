@@ -1,4 +1,4 @@
-"""`serve`: the HTTP routes, the limits and the API key, and the server's start and shutdown."""
+"""The HTTP server: its routes, limits and API key, and its start and shutdown."""
 
 import asyncio
 import hmac
@@ -7,65 +7,20 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any
 
-try:
-    import prometheus_client as prometheus
-    from aiohttp import web
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(f'xg.serve needs {error.name}: pip install "xpgrad[serve]"') from None
+import prometheus_client as prometheus
+from aiohttp import web
 
-from xpgrad.adapters.numpy.native import get_num_threads
-from xpgrad.core.devices import default_device
 from xpgrad.serving.batching import Batcher
-from xpgrad.serving.model import ServedModel, evaluating, pickled
 from xpgrad.serving.protocol import JSON_LENGTH, RequestError, format_response, parse_request
-from xpgrad.serving.signature import Signature, find_signature, reference_calls
-from xpgrad.serving.worker import Setup, Worker
+from xpgrad.serving.signature import Signature
+from xpgrad.serving.worker import Worker
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-
-
-def serve(
-    model: Callable[..., Any],
-    example_args: Any,
-    *,
-    name: str = "model",
-    host: str = "127.0.0.1",
-    port: int = 8000,
-    max_batch_size: int = 16,
-    dynamic_axes: Mapping[str, Sequence[int]] | None = None,
-    api_key: str | None = None,
-    max_body_bytes: int = 32 * 2**20,
-    max_queue: int = 128,
-    timeout: float = 60.0,
-) -> None:
-    """Answer HTTP requests with a module or a function, compiled, until SIGTERM or Ctrl-C.
-
-    The arrays in the tuple `example_args` become the inputs, with the batch along axis 0.
-    Concurrent requests run as one batch. The protocol is the Open Inference Protocol (KServe v2).
-    """
-    if isinstance(example_args, list):
-        raise TypeError("xg.serve takes the example's arguments as a tuple: (x,) or (x, y).")
-    settings = Settings(
-        name, host, port, api_key, max_batch_size, max_body_bytes, max_queue, timeout
-    )
-    served = ServedModel(
-        model, example_args if isinstance(example_args, tuple) else (example_args,)
-    )
-    pickles, modules = pickled(served)
-    with evaluating(modules):
-        served(served.example)  # refuses a model with state, before made-up inputs can reach that
-    with evaluating(modules):
-        signature = find_signature(served, max_batch_size, dynamic_axes or {})
-        references = reference_calls(served)
-    rows = sorted({1, 2, max_batch_size}) if signature.can_batch else []
-    worker = Worker(pickles, Setup(references, rows, default_device(), get_num_threads()))
-    asyncio.run(Server(settings, signature, worker).run())
 
 
 @dataclass
@@ -110,7 +65,10 @@ class Server:
 
     async def run(self) -> None:
         runner = web.AppRunner(
-            self._application(), access_log=None, handler_cancellation=True, shutdown_timeout=5
+            self._application(),
+            access_log=None,
+            handler_cancellation=True,
+            shutdown_timeout=self.settings.timeout,
         )
         await runner.setup()
         site = web.TCPSite(runner, self.settings.host, self.settings.port, backlog=1024)
@@ -123,13 +81,15 @@ class Server:
         tasks = [asyncio.create_task(job) for job in (self.batcher.run(), self._drain(site))]
         try:
             with _stopped_by_signals(self.stopping):
-                (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0].pop().result()
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()  # raises if the batcher has failed
         except RequestError as error:
             raise RuntimeError(f"xg.serve could not start its worker: {error}") from None
         finally:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
+            self.batcher.close()
             await self.worker.stop()
             await runner.cleanup()
 
@@ -142,7 +102,7 @@ class Server:
 
     def _application(self) -> web.Application:
         application = web.Application(
-            middlewares=[self._errors_as_json], client_max_size=self.settings.max_body_bytes
+            middlewares=[self._handle], client_max_size=self.settings.max_body_bytes
         )
         application.add_routes([
             web.get("/v2", self._server_metadata),
@@ -156,7 +116,8 @@ class Server:
         return application
 
     @web.middleware
-    async def _errors_as_json(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Around every route: check the API key, turn errors into JSON, and count the answer."""
         try:
             self._check_access(request)
             response = await handler(request)

@@ -9,6 +9,7 @@ import numpy as np
 from xpgrad.core.shapes import as_axis
 from xpgrad.serving.model import ServedModel
 from xpgrad.serving.protocol import Arrays, RequestError, Spec
+from xpgrad.tensors.generator import Generator, drawing_from
 
 
 @dataclass
@@ -144,15 +145,17 @@ def first_difference(expected: Arrays, actual: Arrays, tolerance: float = 1e-4) 
     return ""
 
 
+def seeded(model: ServedModel, inputs: Arrays) -> Arrays:
+    """The results with the same random numbers in every process, or {} if the model raises."""
+    with drawing_from(Generator().manual_seed(0)):
+        return tried(model, inputs) or {}
+
+
 def reference_calls(model: ServedModel) -> list[tuple[Arrays, Arrays]]:
     """Inputs and their repeatable results, by which a worker checks its copy of the model."""
     calls = []
     for inputs in variations(model.example)[:2]:
-        first, second = tried(model, inputs), tried(model, inputs)
-        if (
-            first
-            and second
-            and all(x.tobytes() == second[name].tobytes() for name, x in first.items())
-        ):
+        first, second = seeded(model, inputs), seeded(model, inputs)
+        if first and not first_difference(first, second, tolerance=0):
             calls.append((inputs, first))
     return calls

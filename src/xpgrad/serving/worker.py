@@ -20,7 +20,7 @@ from xpgrad.core.adapters import Device
 from xpgrad.core.devices import use
 from xpgrad.serving.model import ServedModel
 from xpgrad.serving.protocol import Arrays, RequestError
-from xpgrad.serving.signature import first_difference, tried, with_rows
+from xpgrad.serving.signature import first_difference, seeded, tried, with_rows
 
 # Unlike multiprocessing, this does not run the user's script again, so that needs no main guard.
 # Ctrl-C and service managers signal every process, but the worker must finish the queued requests.
@@ -154,13 +154,13 @@ def _prepared(setup: Setup, pickles: bytes) -> ServedModel:
     for module in modules:
         module.eval()
     for inputs, expected in setup.reference_calls:
-        if name := first_difference(expected, model(inputs), tolerance=1e-3):
+        if name := first_difference(expected, seeded(model, inputs), tolerance=1e-3):
             raise ValueError(
                 f"{name} differs in the worker process, which imports modules afresh. Keep the "
                 "model's weights and settings in the module or function that is served, and not "
                 "in another module's globals."
             )
-    model.function = compile(model.function)
+    model.function = compile(model.function, lift=model.lift)
     for inputs in [with_rows(model.example, n) for n in setup.warm_up_rows] or [model.example]:
         for _ in range(CALLS_TO_COMPILE):
             tried(model, inputs)
