@@ -20,9 +20,11 @@ BATCHES = {"resnet18": [1, 16], "distilgpt2": [4]}
 
 def resnet18(lib: ModuleType, batch: int) -> Callable[[], Any]:
     if lib.__name__ == "torch":
-        import twins
+        import torch_references
 
-        model = twins.loaded(twins.ResNet18(), hf_hub_download(RESNET, "model.safetensors"))
+        model = torch_references.loaded(
+            torch_references.ResNet18(), hf_hub_download(RESNET, "model.safetensors")
+        )
     else:
         import resnet
 
@@ -40,9 +42,11 @@ def distilgpt2(lib: ModuleType, batch: int) -> Callable[[], Any]:
     """A step of AdamW. Dropout is off, so that the two libraries' losses can be compared."""
     config = json.loads(Path(hf_hub_download(GPT, "config.json")).read_bytes())
     if lib.__name__ == "torch":
-        import twins
+        import torch_references
 
-        model = twins.loaded(twins.GPT2(config), hf_hub_download(GPT, "model.safetensors"))
+        model = torch_references.loaded(
+            torch_references.GPT2(config), hf_hub_download(GPT, "model.safetensors")
+        )
     else:
         import gpt2
 

@@ -8,7 +8,7 @@ from support.cuda_products import compare, routes
 import xpgrad as xg
 from xpgrad.adapters.cupy import attention_tiled, blas
 from xpgrad.nn import functional as F
-from xpgrad.ops.dense import DropoutOp, attention, dropped_attention
+from xpgrad.ops.dense import DropoutSpec, attention, dropped_attention
 
 
 def as_heads(x):
@@ -59,7 +59,7 @@ def test_attention_in_tiles(shapes, causal, route, order, monkeypatch):
 def test_dropout_draws_the_mask_of_the_cpu(shapes, causal, dtype, monkeypatch):
     monkeypatch.setattr(attention_tiled, "TILE_BYTES", 0)
     monkeypatch.setattr(attention_tiled, "MIN_QUERIES", 4)
-    options = {"scale": 0.4, "causal": causal, "dropout": DropoutOp(0.3, 2**64 - 5, 2**32 - 9)}
+    options = {"scale": 0.4, "causal": causal, "dropout": DropoutSpec(0.3, 2**64 - 5, 2**32 - 9)}
     compare(dropped_attention, *operands(shapes, dtype, as_heads), None, roundings=3, **options)
 
 

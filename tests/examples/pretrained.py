@@ -1,4 +1,4 @@
-"""The two pretrained examples and their PyTorch twins, and the comparisons between them."""
+"""The two pretrained examples and their PyTorch references, and the comparisons between them."""
 
 import importlib.util
 from pathlib import Path
@@ -19,7 +19,7 @@ def imported(script):
 
 
 gpt2, resnet = imported("examples/gpt2.py"), imported("examples/resnet.py")
-twins = imported("benchmarks/twins.py")
+references = imported("benchmarks/torch_references.py")
 
 
 def assert_close(ours, theirs, tolerance=1e-4):
@@ -45,9 +45,9 @@ def compare_training(ours, theirs, inputs, labels):
 
 
 @torch.no_grad()
-def greedy(twin, prompt, count):
+def greedy(reference, prompt, count):
     """The likeliest tokens, each from a pass over the whole text."""
     tokens = list(prompt)
     for _ in range(count):
-        tokens.append(twin(torch.tensor([tokens]))[0, -1].argmax().item())
+        tokens.append(reference(torch.tensor([tokens]))[0, -1].argmax().item())
     return tokens[len(prompt) :]

@@ -8,7 +8,15 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from examples.pretrained import ROOT, assert_close, compare_training, gpt2, greedy, resnet, twins
+from examples.pretrained import (
+    ROOT,
+    assert_close,
+    compare_training,
+    gpt2,
+    greedy,
+    references,
+    resnet,
+)
 from huggingface_hub import hf_hub_download
 from PIL import Image
 from tokenizers import Tokenizer
@@ -36,7 +44,7 @@ def assert_exports(model, inputs, path):
 def test_resnet_equals_pytorch(training):
     ours = resnet.load_model()[0].train(training)
     path = hf_hub_download(resnet.WEIGHTS, "model.safetensors")
-    theirs = twins.loaded(twins.ResNet18(), path).train(training)
+    theirs = references.loaded(references.ResNet18(), path).train(training)
     compare_training(ours, theirs, np.stack(list(map(resnet.read_image, PHOTOS))), np.array([3, 7]))
 
 
@@ -63,7 +71,9 @@ def test_resnet_learns_to_tell_two_photos_apart_from_their_corners(tmp_path):
 
 def test_gpt2_equals_pytorch():
     config = gpt2.read_config(gpt2.WEIGHTS)
-    theirs = twins.loaded(twins.GPT2(config), gpt2.file_of(gpt2.WEIGHTS, "model.safetensors"))
+    theirs = references.loaded(
+        references.GPT2(config), gpt2.file_of(gpt2.WEIGHTS, "model.safetensors")
+    )
     tokenizer = Tokenizer.from_file(gpt2.file_of(gpt2.WEIGHTS, "tokenizer.json")).compile()
     tokens = tokenizer.encode(PROMPT).ids
     tokens += greedy(theirs, tokens, 16)

@@ -1,4 +1,4 @@
-"""The pretrained examples against their PyTorch twins, offline, on small random weights."""
+"""The pretrained examples against their PyTorch references, offline, on small random weights."""
 
 import json
 import sys
@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from examples.pretrained import assert_close, compare_training, gpt2, greedy, resnet, twins
+from examples.pretrained import assert_close, compare_training, gpt2, greedy, references, resnet
 from PIL import Image
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -20,36 +20,36 @@ CONFIG = {
 }  # fmt: skip
 
 
-def shaken(twin):
+def shaken(reference):
     """With no vector left at 0 or 1, which would hide a mix-up."""
     torch.manual_seed(0)
-    for x in twin.state_dict().values():
+    for x in reference.state_dict().values():
         if x.ndim == 1:
             x += 0.2 * torch.rand_like(x)
         elif x.ndim:
             x.normal_(0, x[0].numel() ** -0.5)
-    return twin.eval()
+    return reference.eval()
 
 
 @pytest.fixture
 def small_gpt2(tmp_path):
-    """A twin, saved in `tmp_path` as the hub has it."""
-    twin = shaken(twins.GPT2(CONFIG))
+    """A reference, saved in `tmp_path` as the hub has it."""
+    reference = shaken(references.GPT2(CONFIG))
     stored_mask = {"transformer.h.0.attn.bias": torch.ones(1, 1, 12, 12).tril()}
-    save_file(twin.state_dict() | stored_mask, tmp_path / "model.safetensors")
+    save_file(reference.state_dict() | stored_mask, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     tokenizer = Tokenizer(models.WordLevel({chr(ord("a") + i): i for i in range(26)}, "a"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     (tmp_path / "tokenizer.json").write_text(tokenizer.to_str())
-    return twin
+    return reference
 
 
 @pytest.fixture
 def small_resnet(tmp_path):
-    twin = shaken(twins.ResNet18(classes=6, width=4))
-    state = {key: x.numpy() for key, x in twin.state_dict().items()}
+    reference = shaken(references.ResNet18(classes=6, width=4))
+    state = {key: x.numpy() for key, x in reference.state_dict().items()}
     xg.save({"model": state, "classes": list("abcdef")}, tmp_path / "small.safetensors")
-    return twin
+    return reference
 
 
 @pytest.fixture

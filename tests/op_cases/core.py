@@ -321,7 +321,7 @@ def _dropped_attention(q, k, v):
 
 def _seeded_attention(q, k, v):
     values = (x._share() for x in (q, k, v))
-    options = {"scale": 2**-0.5, "causal": False, "dropout": dense.DropoutOp(0.4, 7, 3)}
+    options = {"scale": 2**-0.5, "causal": False, "dropout": dense.DropoutSpec(0.4, 7, 3)}
     return wrap(dense.dropped_attention(*values, None, **options))
 
 

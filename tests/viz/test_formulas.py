@@ -13,8 +13,8 @@ from xpgrad.ops import activations, dense, losses, norms, relu_family
 from xpgrad.ops.pointwise import Pointwise
 from xpgrad.tensors.tensor import apply, wrap
 from xpgrad.viz import rule_formulas
+from xpgrad.viz.array_preview import Preview
 from xpgrad.viz.stepper import _is_summed
-from xpgrad.viz.values import Preview
 
 NUMPY = vars(np) | {
     **{

@@ -48,7 +48,7 @@ class _WeightCache:
         return ReverseBox(copy, TAPE, node)
 
 
-class _Caster:
+class _PolicyCaster:
     def __init__(self, targets: dict[str, DType], cache: _WeightCache | None) -> None:
         self.targets, self.cache = targets, cache
 
@@ -99,7 +99,7 @@ def _default_dtype(libraries: list[str]) -> DType:
 
 def _targets() -> dict[str, DType]:
     active = caster.get()
-    return active.targets if isinstance(active, _Caster) else {}
+    return active.targets if isinstance(active, _PolicyCaster) else {}
 
 
 class autocast:
@@ -138,7 +138,7 @@ class autocast:
                 targets[library] = self._dtype or inherited
         cache = (getattr(outer, "cache", None) or _WeightCache()) if self._caches else None
         _outer.set((*_outer.get(), outer))
-        caster.set(_Caster(targets, cache) if targets else None)
+        caster.set(_PolicyCaster(targets, cache) if targets else None)
         return self
 
     def __exit__(self, *exception: object) -> None:

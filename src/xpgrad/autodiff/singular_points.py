@@ -104,7 +104,7 @@ def _pointwise_terms(graph: TrialPasses, nodes: list[Node]) -> Seeds:
 
 
 def _may_lose_term(graph: TrialPasses, nodes: list[Node], sources: list[Node]) -> bool:
-    if not any(map(graph.is_differentiated, nodes)):  # this test is quick, and usually settles it
+    if not any(map(graph.is_differentiated, nodes)):  # a quick test for the usual case
         probes = [seed for node in nodes for seed in _nan_terms(node, _mask(node))]
         if not graph.reaches_target([seed for seed in probes if seed[0] in graph.reached]):
             return False
@@ -163,7 +163,7 @@ def _limits(graph: TrialPasses, nodes: list[Node], sources: list[Node]) -> Seeds
                 terms.append((parent, limit.times(c, saved) if limit else chain(c, saved[i])))
             elif (x := saved[-1] if saved[i] is None else saved[i]) is not None:
                 term = multiply(c, limit.times(1, saved)) if limit else 0
-                term = add(term, without_derivative(x))  # it is right only to first order
+                term = add(term, without_derivative(x))  # the term holds only to first order
                 terms.append((parent, where(lost, term, 0)))
     return terms
 

@@ -35,7 +35,7 @@ def keep_nan(op: Pointwise, tangents: list[Value], values: list[Value], tangent:
         return tangent
     traced = [t for t in tangents if t is not None]
     bad = [logical_not(isfinite(t)) for t in traced]
-    if op is chain:  # its first factor is a cotangent, whose zeros do discard
+    if op is chain:  # a zero cotangent, its first factor, cancels even an infinite second one
         masks = bad[:1] if len(bad) == 2 else []
     elif op in (multiply, divide):  # x * sqrt(x) has a derivative, but sqrt(x) * sqrt(x) loses it
         masks = [logical_and(*bad), *map(isnan, traced)] if len(bad) == 2 else []

@@ -15,10 +15,10 @@ class Targets:
 
     for_user: bool = False  # conjugate the cotangents, and run the hooks
     inputs: Collection[Node] | None = None  # or else the gradients of just these nodes
-    needed: Collection[Node] = ()  # with `inputs`: they, and the nodes on the way to them
+    needed: Collection[Node] = ()  # `inputs`, and the nodes between them and the results
 
     def visit(self, node: Node, g: Value, gradients: dict[Node, Value]) -> Value:
-        """Handle a leaf or a watched node. Returns the cotangent to pass on, or None to stop."""
+        """Run the hooks of `node` and keep its gradient if wanted. Returns `g`, or None to stop."""
         gradient = g = g.value if type(g) is Cell else g
         if self.for_user:
             gradient = conjugate(g)

@@ -25,7 +25,7 @@ class Description:
     runs_on: str = "array calls"
     source: str = ""
     arena_bytes: int = 0
-    adapter_steps: list[Instruction] = field(default_factory=list)  # those left to Python
+    adapter_steps: list[Instruction] = field(default_factory=list)  # instructions run from Python
 
     @property
     def groups(self) -> list[Loop]:

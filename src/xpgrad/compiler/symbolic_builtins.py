@@ -52,7 +52,7 @@ def _from_lengths(function: Function, otherwise: Function) -> Function:
         if function is np.prod:
             return computed(np.prod, math.prod(*args, **kwargs))
         made = getattr(functions, function.__name__)(*args, **kwargs)
-        if not any(type(x) is Tensor for x in args):  # which tells it from the user's tensors
+        if not any(type(x) is Tensor for x in args):  # NumPy would return a plain array here
             made._is_real = made._borrow().is_real = False
         return made
 
@@ -106,9 +106,8 @@ def symbolic_builtins() -> Iterator[None]:
             kept &= passed[id(namespace)]
         elif package_of(module) != "xpgrad" or module in OWN_MODULES:
             return
-        for name in kept:
-            if (id(namespace), name) in before:
-                restore(namespace, name)
+        for name in [name for name in kept if (id(namespace), name) in before]:
+            restore(namespace, name)
         for name in {*code.co_names} - kept:
             old = namespace.get(name, _ABSENT)
             meant = vars(builtins).get(name) if old is _ABSENT else old

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from xpgrad.core.adapters import Device, ExtraKernel, device_of
-from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.boxes import Box, Shape, Trace, Value
 from xpgrad.core.dtypes import DType, dtype_of
 from xpgrad.core.op import Op
 from xpgrad.core.symbols import evaluated, names_in, symbols_in
@@ -37,6 +37,15 @@ class Var:
 
     def __repr__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+class VarBox(Box):
+    """A value together with the variable that names it in a graph that is being recorded."""
+
+    __slots__ = ("var",)
+
+    def __init__(self, value: Value, trace: Trace) -> None:
+        self.value, self.trace, self.var = value, trace, Var.like(value)
 
 
 class ScalarInput(Var):

@@ -15,7 +15,7 @@ LIBRARIES = frozenset({
 
 _STANDARD_FOLDERS = (os.path.dirname(traceback.__file__) + os.sep, "<frozen")
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_HEAP_TYPE = 1 << 9  # CPython's flag for a class that was made at run time
+HEAP_TYPE = 1 << 9  # CPython's flag for a class that was made at run time
 
 
 def package_of(thing: object) -> str:
@@ -53,7 +53,7 @@ def is_library(thing: object) -> bool:
 def is_library_class(kind: type) -> bool:
     """`is_library` for a class. One from `exec` or `make_dataclass` is the user's, although its
     `__module__` names a standard module."""
-    if kind.__module__ in ("builtins", "types") and kind.__flags__ & _HEAP_TYPE:
+    if kind.__module__ in ("builtins", "types") and kind.__flags__ & HEAP_TYPE:
         return False
     return is_library(kind.__module__)
 

@@ -34,8 +34,8 @@ Parts = Iterable[tuple[object, object]]  # an object's attributes or items, with
 _Searched = tuple[object, int, Parts | None]  # a container, its length and its records' classes
 
 
-class _Node(NamedTuple):
-    parent: "_Node | None"
+class _Reached(NamedTuple):
+    parent: "_Reached | None"
     key: object
     item: Any
 
@@ -54,7 +54,7 @@ class GeneratorSearch:
         found, types = {}, generator_types()
         seen: dict[int, object] = {id(self): self}
         plain_data: dict[int, _Searched] = {}
-        waiting = deque(_Node(None, name, root) for name, root in roots.items())
+        waiting = deque(_Reached(None, name, root) for name, root in roots.items())
         while waiting:
             item = (node := waiting.popleft()).item
             if id(item) in seen:
@@ -73,12 +73,12 @@ class GeneratorSearch:
                 parts = parts if old_size == size else _classes_of_records(item)
                 plain_data[id(item)] = item, size, parts or []
             parts = _parts(item) if parts is None else parts
-            waiting.extend(_Node(node, k, x) for k, x in parts if type(x) not in _LEAVES)
+            waiting.extend(_Reached(node, k, x) for k, x in parts if type(x) not in _LEAVES)
         self.plain_data = plain_data
         return found
 
 
-def _ancestry(node: _Node | None) -> Iterator[_Node]:
+def _ancestry(node: _Reached | None) -> Iterator[_Reached]:
     while node is not None:
         yield node
         node = node.parent

@@ -18,7 +18,7 @@ from xpgrad.data.datasets import as_indices
 from xpgrad.data.fetch import Exhausted
 from xpgrad.data.pickling import unpack_batch
 from xpgrad.data.seeding import derived, draw_seed
-from xpgrad.data.worker import Failure, Job, Task
+from xpgrad.data.worker import Failure, Task, WorkerJob
 from xpgrad.data.worker_pool import WorkerPool, worker_exception
 
 if TYPE_CHECKING:
@@ -156,7 +156,7 @@ class ParallelEpoch(Epoch):
             raise RuntimeError("The workers of this epoch have stopped. Begin another epoch.")
         pool, loader._idle_pool = loader._idle_pool, None
         if pool is None or pool.owner != os.getpid() or len(pool.unanswered) != count:
-            job = Job(self.reader, loader.worker_init_fn, loader._search)
+            job = WorkerJob(self.reader, loader.worker_init_fn, loader._search)
             seed = derived(self.seed, self.progress.taken)
             pool = WorkerPool(loader._context(), job, count, seed)
         self.pool = pool

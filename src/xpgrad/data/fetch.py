@@ -34,7 +34,7 @@ class Reader:
             if self.is_batched:
                 return self._batch_at(indices)
             return self.collate(by_position(self.dataset)[indices])
-        except StopIteration as error:  # if it got through, the epoch would end silently
+        except StopIteration as error:  # uncaught, this would end the epoch silently
             raise RuntimeError("The dataset or the collate_fn raised StopIteration.") from error
 
     def _next_samples(self) -> Any:

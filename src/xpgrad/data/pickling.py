@@ -21,7 +21,7 @@ def pack_job(job: object, *, while_starting: bool = False) -> bytes:
     """Pickle a job for a worker that is not forked. Classes that it cannot import go by value."""
     file, classes = io.BytesIO(), {}
 
-    class Pickler(cloudpickle.Pickler):
+    class JobPickler(cloudpickle.Pickler):
         def reducer_override(self, item: Any) -> Any:
             reduced = super().reducer_override(item)
             if isinstance(item, type) and reduced is not NotImplemented:
@@ -30,8 +30,8 @@ def pack_job(job: object, *, while_starting: bool = False) -> bytes:
 
     if while_starting:  # add multiprocessing's own reducers, for shared arrays and connections
         reducers = ForkingPickler(file).dispatch_table
-        Pickler.dispatch_table = ChainMap(cloudpickle.Pickler.dispatch_table, reducers)
-    pickler = Pickler(file)
+        JobPickler.dispatch_table = ChainMap(cloudpickle.Pickler.dispatch_table, reducers)
+    pickler = JobPickler(file)
     pickler.dump(job)
     pickler.dump(dict(classes))  # the same pickler, so that these load as the job's own classes
     _sent_classes.update(classes)

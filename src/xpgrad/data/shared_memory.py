@@ -135,9 +135,8 @@ class Receiver:
 
 def _give_back(returned: deque[tuple[int, bool]], number: int, loan: object, forks: int) -> None:
     _lent.discard(loan)
-    returned.append(
-        (number, forks == _forks)
-    )  # a child that was forked meanwhile may still read it
+    is_reusable = forks == _forks  # a child that was forked meanwhile may still read the segment
+    returned.append((number, is_reusable))
 
 
 def _count_fork() -> None:

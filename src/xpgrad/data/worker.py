@@ -39,7 +39,7 @@ class WorkerInfo:
     dataset: Any
 
 
-class Job(NamedTuple):
+class WorkerJob(NamedTuple):
     reader: Reader
     init: Callable[[int], object] | None
     search: GeneratorSearch
@@ -71,7 +71,7 @@ def get_worker_info() -> WorkerInfo | None:
     return _info
 
 
-def serve(pipe: Connection, job: Job | None, number: int, count: int, seed: int) -> None:
+def serve(pipe: Connection, job: WorkerJob | None, number: int, count: int, seed: int) -> None:
     """A worker's main loop. If `job` is None, the first message in the pipe is the pickled job."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the main process handles Ctrl-C
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # drop a handler inherited from the parent
@@ -86,7 +86,7 @@ def serve(pipe: Connection, job: Job | None, number: int, count: int, seed: int)
             returned, task = message
             sender.take_back(returned)
             try:
-                worker = worker or _Worker(job or unpack_job(packed), number, count, seed)
+                worker = worker or _BatchWorker(job or unpack_job(packed), number, count, seed)
                 packed = b""
                 label, parts = worker.answer(pickle.loads(task))
             except Exhausted:
@@ -124,8 +124,8 @@ def _fingerprint(access: GeneratorAccess) -> str:
     return hashlib.blake2b(repr(access.get_state()).encode()).hexdigest()
 
 
-class _Worker:
-    def __init__(self, job: Job, number: int, count: int, seed: int) -> None:
+class _BatchWorker:
+    def __init__(self, job: WorkerJob, number: int, count: int, seed: int) -> None:
         global _info, _was_asked
         self.reader = job.reader
         self.epoch: int | None = None

@@ -11,7 +11,7 @@ from typing import Any
 
 from xpgrad.data.pickling import PackedOnStart, pack_job, unpack_batch
 from xpgrad.data.shared_memory import Receiver
-from xpgrad.data.worker import GRACE_SECONDS, Failure, Job, Task, serve
+from xpgrad.data.worker import GRACE_SECONDS, Failure, Task, WorkerJob, serve
 
 CHECK_SECONDS = 0.25  # poll for dead workers, whose pipes a child process may be keeping open
 
@@ -21,7 +21,7 @@ _pipes: weakref.WeakSet[Any] = weakref.WeakSet()
 class WorkerPool:
     """Worker processes that each answer their tasks in order. They stop when the pool is freed."""
 
-    def __init__(self, context: Any, job: Job, count: int, seed: int) -> None:
+    def __init__(self, context: Any, job: WorkerJob, count: int, seed: int) -> None:
         self.processes: list[Any] = []
         self.receivers: list[Receiver] = []
         self.unanswered = [0] * count  # for each worker, the number of unanswered tasks
@@ -34,7 +34,7 @@ class WorkerPool:
             self.close()
             raise
 
-    def _start(self, context: Any, job: Job, count: int, seed: int) -> None:
+    def _start(self, context: Any, job: WorkerJob, count: int, seed: int) -> None:
         is_forked, packed = context.get_start_method() == "fork", b""
         if not is_forked:
             with contextlib.suppress(RuntimeError, pickle.PicklingError):  # see PackedOnStart

@@ -95,7 +95,7 @@ class _RequestGroup(list[Request]):
 
     def __init__(self, requests: Iterator[Request], buffers: tuple[Array, ...]) -> None:
         super().__init__(requests)
-        self.buffers = buffers  # MPI writes to them until it is done, even if the caller has failed
+        self.buffers = buffers  # kept alive: MPI writes to them even if the caller has failed
 
     def Test(self) -> bool:
         return all(request.Test() for request in self)

@@ -113,7 +113,7 @@ def _backward(
         own = {id(p): p for p in wrapper._replicated if id(p) not in claimed}
         claimed.update(own)
         is_reached = any(tape.node_of(p) in leaves for p in own.values())
-        if is_reached and capture and capture.is_unguarded(wrapper):  # it would miss no_sync()
+        if is_reached and capture and capture.is_unguarded(wrapper):  # replay ignores no_sync
             fall_back("it trains a wrapped model without going through DistributedDataParallel")
         if is_reached and wrapper.require_backward_grad_sync:
             trainable = [item for item in wrapper._trainable() if id(item[1]) in own]

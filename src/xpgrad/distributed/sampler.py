@@ -129,7 +129,7 @@ class DistributedSampler(Sampler[int]):
 
 
 def _reseed(loader: DataLoader[Any], rank: int, saved: list[dict[str, Any]]) -> None:
-    """Reseed an added rank's generators, except those whose state all saved ranks shared."""
+    """Give a rank that the checkpoint lacks new seeds, unless the saved ranks shared one state."""
     for name, stream in global_generators().items():
         states = [repr(state.get(name)) for state in saved]
         if name in saved[0] and (len(states) == 1 or len(set(states)) > 1):

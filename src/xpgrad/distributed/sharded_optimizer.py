@@ -223,18 +223,18 @@ class ShardedOptimizer(Optimizer):
                         f"{name} has shape {shape} in the state, but {parameter.shape} in the "
                         "optimizer."
                     )
-        shards, rest, cut = self._sharded(list(saved)), {}, {}
+        shards, rest, sliced = self._sharded(list(saved)), {}, {}
         for parameter, span, _ in (piece for shard in shards for piece in shard.pieces):
             number, state = saved[parameter]
-            cut[parameter] = {
+            sliced[parameter] = {
                 name: tensor(asarray(state[name]).reshape(-1)[span]).to(
                     inner._state_like(parameter)
                 )
                 for name in self._split_names(state)
             }
-            rest[number] = {name: x for name, x in state.items() if name not in cut[parameter]}
+            rest[number] = {name: x for name, x in state.items() if name not in sliced[parameter]}
         inner.load_state_dict({**state_dict, "state": rest})
-        for parameter, moments in cut.items():
+        for parameter, moments in sliced.items():
             inner.state[parameter].update(moments)
         self._shards = shards
 

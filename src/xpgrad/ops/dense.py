@@ -30,7 +30,7 @@ def attention(q: Value, k: Value, v: Value, mask: Value, *, scale: float, causal
     return matmul(attention_weights(q, k, mask, scale, causal), v)
 
 
-class DropoutOp(NamedTuple):
+class DropoutSpec(NamedTuple):
     """Attention dropout: the probability, and the seed and offset of the mask's random bits."""
 
     p: float
@@ -48,7 +48,7 @@ class DropoutOp(NamedTuple):
 
 @FusedOpWithResiduals
 def dropped_attention(
-    q: Value, k: Value, v: Value, mask: Value, *, scale: float, causal: bool, dropout: DropoutOp
+    q: Value, k: Value, v: Value, mask: Value, *, scale: float, causal: bool, dropout: DropoutSpec
 ) -> Value:
     """Attention with dropout on the weights. Backward can redraw the mask instead of storing it."""
     weights = attention_weights(q, k, mask, scale, causal)

@@ -230,7 +230,7 @@ class Unpromoted(Pointwise):
 
 
 class ScaleGradient(Singular, Unpromoted):
-    """The identity on `a`, with the derivative `b`. A `b` of NaN is singular wherever a = 0."""
+    """Returns `a`, and multiplies its gradient by `b`. With b = NaN, it marks a = 0 as singular."""
 
     def may_be_singular(self, values: list[Value], traced: Parents) -> bool:
         return values[1] is math.nan

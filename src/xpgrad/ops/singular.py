@@ -16,7 +16,7 @@ class Flagged(list[Value]):
     """The saved values of a node that may be at a singular point."""
 
 
-FLAGGED = weakref.WeakValueDictionary[int, Flagged]()  # while it is empty, backward need not look
+FLAGGED = weakref.WeakValueDictionary[int, Flagged]()  # if empty, backward skips the search
 
 
 def flagged(saved: list[Value]) -> Flagged:

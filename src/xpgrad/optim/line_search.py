@@ -74,7 +74,8 @@ def strong_wolfe(
             break
         length, margin = _cubic_minimum(low, high, left, right), MARGIN * (right - left)
         inner = min(max(length, left + margin), right - margin)
-        if inner != length and (crowded or length in (left, right)):  # avoid stalling at an end
+        # A trial on an end of the bracket, or a second one near an end, would barely narrow it.
+        if inner != length and (crowded or length in (left, right)):
             length = inner
         point, crowded, trials = probe(length), inner != length, trials + 1
         if not is_lower(point, low):

@@ -312,7 +312,7 @@ def state_array(state: State, name: str, value: Value, fill: float = 0) -> Value
     kept = state.get(name)
     if kept is None:
         kept = state[name] = full_like(wrap(value), fill, dtype=wide_dtype(dtypes.dtype_of(value)))
-        kept._cell.exclusive = True  # it is new, so a kernel may write to it without a copy
+        kept._cell.exclusive = True  # a new array, which a kernel may overwrite
     array = claim(kept)
     a, b = (array, value) if capturing.get() is None else (innermost(array), innermost(value))
     if type(a) is type(b) and a.device == b.device:

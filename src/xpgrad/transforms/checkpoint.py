@@ -9,7 +9,7 @@ from xpgrad.autodiff.modes import paused_below
 from xpgrad.autodiff.reverse import ReverseTrace
 from xpgrad.core.boxes import ArrayLike, Box, Trace, Value, is_number
 from xpgrad.core.dtypes import dtype_of, is_inexact
-from xpgrad.core.graph import Graph, Instruction, Var
+from xpgrad.core.graph import Graph, Instruction, Var, VarBox
 from xpgrad.core.op import Op
 from xpgrad.core.trees import tree_fill, tree_leaves, tree_map
 from xpgrad.ops.indexing import write
@@ -19,13 +19,6 @@ from xpgrad.tensors.memory_order import keep
 from xpgrad.tensors.tape import strip_finished_traces
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 from xpgrad.transforms.common import Function, as_argument, lifted_for
-
-
-class _VarBox(Box):
-    __slots__ = ("var",)
-
-    def __init__(self, value: Value, trace: Trace) -> None:
-        self.value, self.trace, self.var = value, trace, Var.like(value)
 
 
 class _GraphTrace(Trace):
@@ -38,8 +31,8 @@ class _GraphTrace(Trace):
         self.inputs: dict[Var, Value] = {}
         self.steps: list[Instruction] = []
 
-    def new_input(self, value: Value) -> _VarBox:
-        box = _VarBox(value, self)
+    def new_input(self, value: Value) -> VarBox:
+        box = VarBox(value, self)
         self.inputs[box.var] = value
         return box
 
@@ -53,11 +46,11 @@ class _GraphTrace(Trace):
         )
         if op is write and operands[0] in self.inputs:  # the rerun needs that input unchanged
             params = {**params, "reuse": False}
-        out = tree_map(lambda y: _VarBox(y, self), op(*values, **params))
+        out = tree_map(lambda y: VarBox(y, self), op(*values, **params))
         self.steps.append(Instruction(op, operands, params, tree_map(lambda y: y.var, out)))
         return out
 
-    def collapse(self, results: list[_VarBox]) -> list[Value]:
+    def collapse(self, results: list[VarBox]) -> list[Value]:
         """The results' values, with one reverse-mode node in place of all the ops' nodes."""
         inputs = tuple(map(strip_finished_traces, self.inputs.values()))
         traces = [x.trace for x in inputs if isinstance(x, Box)]

@@ -103,7 +103,7 @@ def grad(
 ) -> Function:
     """The gradient of a function that returns one real number, by the arguments in `argnums`.
 
-    Like every transform, it lifts a function that is given no tensor, unless `lift` is False.
+    If no argument is a tensor, `function` may be plain NumPy code: see `xg.lift`.
 
     >>> grad(lambda x: (x**3).sum())(np.array([1.0, 2.0]))
     array([ 3., 12.])
@@ -200,15 +200,15 @@ def _map_with_axes(function: Function, axes: Tree, tree: Tree, name: str) -> Any
     if not isinstance(axes, tuple | list | dict):
         return tree_map(functools.partial(function, axes), tree, is_leaf=is_numbers)
     try:
-        branches = tree_map(_Branch, tree, axes, is_leaf=lambda node: node is not tree)
-        if isinstance(branches, _Branch) or branches is None:
+        branches = tree_map(_Subtree, tree, axes, is_leaf=lambda node: node is not tree)
+        if isinstance(branches, _Subtree) or branches is None:
             raise ValueError("There is a single array.")
     except ValueError as error:
         raise ValueError(f"{name}={axes} does not fit the structure. {error}") from None
     return tree_map(lambda pair: _map_with_axes(function, pair.axes, pair.tree, name), branches)
 
 
-class _Branch:
+class _Subtree:
     def __init__(self, tree: Tree, axes: Tree) -> None:
         self.tree, self.axes = tree, axes
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from xpgrad.viz.array_preview import spell
 from xpgrad.viz.drawing import text_width
 from xpgrad.viz.markup import Markup, shortened, tag
-from xpgrad.viz.values import spell
 
 COLOURS = ("#1c7ed6", "#e8590c", "#2f9e44", "#ae3ec9", "#c99a06", "#0ca6a6", "#e64980", "#868e96")
 LEFT, TOP, PLOT_HEIGHT = 64, 28, 200

@@ -19,9 +19,9 @@ from xpgrad.ops.linear import total
 from xpgrad.ops.pointwise import convert, divide
 from xpgrad.ops.view_steps import Permute, Reshape
 from xpgrad.tensors.tensor import Tensor
+from xpgrad.viz.array_preview import Preview, spell
 from xpgrad.viz.observers import name_of
-from xpgrad.viz.recording import BackwardRecord, Constant, Scope, parents_of, record_of
-from xpgrad.viz.values import Preview, spell
+from xpgrad.viz.recording import BackwardRecord, Constant, Enclosure, parents_of, record_of
 
 SIGNS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "pow": "**"}
 
@@ -63,8 +63,8 @@ def op_title(op: Any, params: Mapping[str, Any], arguments: int) -> str:
     if arguments > 1:
         return "index"
     words = {Reshape: "reshape", Permute: "transpose"}
-    cuts = {words.get(type(cut), "slice") for cut in params["path"]}
-    return cuts.pop() if len(cuts) == 1 else "copy" if params.get("copy") else "view"
+    kinds = {words.get(type(step), "slice") for step in params["path"]}
+    return kinds.pop() if len(kinds) == 1 else "copy" if params.get("copy") else "view"
 
 
 def with_numbers(title: str, args: Any) -> str:
@@ -94,7 +94,7 @@ class TapeDiagram:
         self.root = Item("graph", "module")
         self.items: dict[Node | Constant, Item] = {}
         self.names = _labels(names)
-        self._boxes: dict[Scope | None, Item] = {None: self.root}
+        self._boxes: dict[Enclosure | None, Item] = {None: self.root}
         self._gradients = watched.gradients if watched else {}
         self._leaves: dict[Node, dict[Item, Item]] = {}  # a leaf has an item in each module
         self._read_in = {x: it.scope for n in nodes if (it := record_of(n)) for x in parents_of(n)}
@@ -115,7 +115,7 @@ class TapeDiagram:
             return self.names.get(id(source.array), "")
         return source.note.name if _is_parameter(source) else self.names.get(id(source), "")
 
-    def _box(self, scope: Scope | None) -> Item:
+    def _box(self, scope: Enclosure | None) -> Item:
         if scope not in self._boxes:
             assert scope is not None
             title, detail = (scope.name, scope.kind) if scope.name else (scope.kind, "")
@@ -164,7 +164,7 @@ class TapeDiagram:
             return False
         if item.box is not self._boxes.get(kept.scope if kept else None):
             return False
-        is_same = all(type(cut) is Reshape for cut in node.params["path"])
+        is_same = all(type(step) is Reshape for step in node.params["path"])
         lengths = [[n for n in x.shape if n != 1] for x in (source, node)]
         if not is_same or (source.shape != node.shape and not _reduces(source)):
             return False
@@ -189,7 +189,7 @@ class TapeDiagram:
             node, f"{name} = {title}" if name else title, "op", kept.out if kept else None
         )
         item.detail = with_numbers(title, args) if parents else "freed by backward()"
-        if kept:  # without its folder, as pictures are shared
+        if kept:  # show the file's name without its folder, since people share pictures
             item.tip += f"\n{Path(node.note.line.file).name}:{node.note.line.number}"
         for parent, arg in zip(parents, args, strict=False):
             if isinstance(arg, Constant):

@@ -6,9 +6,9 @@ from xpgrad.core.boxes import innermost
 from xpgrad.nn.module import Module
 from xpgrad.tensors.tape import node_of
 from xpgrad.tensors.tensor import Tensor
+from xpgrad.viz.array_preview import Preview
 from xpgrad.viz.markup import Markup, Page, shortened, tag
 from xpgrad.viz.observers import name_of
-from xpgrad.viz.values import Preview
 
 MAX_OPEN_ROWS = 24
 
@@ -32,9 +32,8 @@ def tensor_html(tensor: Tensor) -> str | None:
     head = tag(
         "div.xg-head", tag("b", type(tensor).__name__), [tag("span.xg-chip", x) for x in facts]
     )
-    shown = (
-        Preview(value).html() if tensor.ndim else tag("div", repr(tensor))
-    )  # with all its digits
+    # A scalar is shown by its repr, which has more digits than a preview.
+    shown = Preview(value).html() if tensor.ndim else tag("div", repr(tensor))
     return _Panel(head, shown)._repr_html_()
 
 

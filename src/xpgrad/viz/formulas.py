@@ -46,7 +46,7 @@ class Formulas(NamedTuple):
     where: list[str]
 
 
-class Symbol(Box):
+class FormulaBox(Box):
     """A symbolic array: it carries the text of the expression that computed it."""
 
     __slots__ = ("binding", "text")
@@ -62,12 +62,12 @@ class Printer(Trace):
         if op.formula is not None:
             return op.formula(*args, **params)
         value = op(*(x.value if self.owns(x) else x for x in args), **params)
-        return Symbol(value, self, *_expression(op.name, args))
+        return FormulaBox(value, self, *_expression(op.name, args))
 
 
 def _operand(x: Value, binding: int = COMPARISON) -> str:
     """The text of an operand, in brackets if it binds less tightly than this."""
-    if isinstance(x, Symbol):
+    if isinstance(x, FormulaBox):
         text, own = x.text, x.binding
     else:
         number = x if is_number(x) else np.asarray(x).flat[0].item()
@@ -104,8 +104,8 @@ def _derived(node: Node, args: list[Any]) -> Formulas:
     printer, op, parents = Printer(), node.op, parents_of(node)
     names = list("abcdef"[: len(args)])
 
-    def symbol(name: str, like: Any) -> Symbol:
-        return Symbol(np.full((), 0.5).astype(like.dtype), printer, name)
+    def symbol(name: str, like: Any) -> FormulaBox:
+        return FormulaBox(np.full((), 0.5).astype(like.dtype), printer, name)
 
     kept = record_of(node)
     assert kept is not None

@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from xpgrad.viz.array_preview import spell
 from xpgrad.viz.charts import PLOT_HEIGHT, TOP, Series, chart, legend
 from xpgrad.viz.diagram import op_title
 from xpgrad.viz.drawing import text_width
 from xpgrad.viz.markup import Drawing, Markup, shortened, svg, tag
-from xpgrad.viz.recording import Scope, backward_pass, history, record_of, result_node
-from xpgrad.viz.values import spell
+from xpgrad.viz.recording import Enclosure, backward_pass, history, record_of, result_node
 
 PANEL, MAX_LABELS, MAX_NODES = 440, 24, 200_000
 
@@ -26,7 +26,7 @@ def _measure(loss: Any) -> list[LayerRecord]:
     nodes = history(result_node(loss, "layers", recorded=True), MAX_NODES, "layers")
     gradients = backward_pass(nodes, "layers").gradients
     records = {node.order: (node, kept) for node in nodes if (kept := record_of(node))}
-    innermost: dict[Scope, None] = {}
+    innermost: dict[Enclosure, None] = {}
     for _, kept in records.values():
         scope = kept.scope
         while scope and not scope.is_module:

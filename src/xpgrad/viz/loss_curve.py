@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from xpgrad.tensors.tensor import Tensor
+from xpgrad.viz.array_preview import spell
 from xpgrad.viz.charts import PLOT_HEIGHT, TOP, Series, chart, legend, ticks
 from xpgrad.viz.markup import Drawing, Markup, shortened, svg
-from xpgrad.viz.values import spell
 
 WIDTH, MAX_POINTS = 640, 600
 PAUSE = 0.25  # seconds between two drawings

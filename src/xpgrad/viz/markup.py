@@ -52,7 +52,7 @@ def asset(name: str) -> Markup:
 def svg(width: float, height: float, label: str, *children: Any) -> Markup:
     box = f"0 0 {width:.0f} {height:.0f}"
     size = {"viewBox": box, "width": round(width), "height": round(height), "aria_label": label}
-    size["style"] = f"min-width:{0.7 * width:.0f}px"  # it shrinks to fit, but stays legible
+    size["style"] = f"min-width:{0.7 * width:.0f}px"  # below this width, text is illegible
     return tag("svg.xg", *children, xmlns="http://www.w3.org/2000/svg", role="group", **size)
 
 

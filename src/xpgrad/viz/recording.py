@@ -23,6 +23,7 @@ from xpgrad.ops.linear import unbroadcast
 from xpgrad.ops.pointwise import cast
 from xpgrad.tensors.tape import node_of
 from xpgrad.tensors.tensor import Tensor
+from xpgrad.viz.array_preview import Preview
 from xpgrad.viz.observers import (
     Call,
     ModuleNames,
@@ -33,16 +34,15 @@ from xpgrad.viz.observers import (
     unwrapped,
     watching_rules,
 )
-from xpgrad.viz.values import Preview
 
 
 @dataclass(eq=False)
-class Scope:
+class Enclosure:
     """A box of the picture: one call of a module, or a heavy op that ran as its formula."""
 
     name: str
     kind: str
-    parent: Scope | None
+    parent: Enclosure | None
     is_module: bool = False
     has_modules: bool = False
     order: int | None = None  # of the node that holds a module's first output
@@ -54,7 +54,7 @@ class Constant:
 
     array: Value
     preview: Preview
-    scope: Scope | None
+    scope: Enclosure | None
 
 
 @dataclass(eq=False)
@@ -64,7 +64,7 @@ class Record:
     args: list[Any]
     out: Preview
     saved: list[Value]
-    scope: Scope | None
+    scope: Enclosure | None
     seed: Value = None  # the result, if it is a scalar, from which a backward pass can start
     backward: BackwardRecord | None = None  # the latest backward pass that started at this op
 
@@ -129,7 +129,7 @@ class record(Observer):
     """
 
     def __init__(self) -> None:
-        self._scope: Scope | None = None
+        self._scope: Enclosure | None = None
         self._names = ModuleNames()
         self._constants: dict[int, Constant] = {}
         self._leaves: dict[Value, Preview] = {}
@@ -139,7 +139,7 @@ class record(Observer):
         self._names, self._constants, self._leaves = ModuleNames(), {}, {}
 
     @contextmanager
-    def _within(self, scope: Scope | None) -> Iterator[None]:
+    def _within(self, scope: Enclosure | None) -> Iterator[None]:
         outer, self._scope = self._scope, scope
         try:
             yield
@@ -172,7 +172,9 @@ class record(Observer):
         for x in (*args, *kwargs.values()):
             if isinstance(x, Tensor) and not x.requires_grad:
                 self._constant(innermost(x._share()))
-        scope = Scope(self._names.of(module), type(module).__name__, self._scope, is_module=True)
+        scope = Enclosure(
+            self._names.of(module), type(module).__name__, self._scope, is_module=True
+        )
         if self._scope is not None:
             self._scope.has_modules = True
         with self._within(scope):
@@ -189,7 +191,7 @@ class record(Observer):
         scope = self._scope
         now = op is read or op is write  # a later write may reuse these two ops' memory
         preview = [self._argument(x, now and not place) for place, x in enumerate(args)]
-        with self._within(Scope(name_of(op), "", scope) if op.formula else scope):
+        with self._within(Enclosure(name_of(op), "", scope) if op.formula else scope):
             out = call(trace, op, args, params)
         results = [y for y in (out if type(out) is tuple else [out]) if TAPE.owns(y)]
         if type(out) is tuple and results and type(results[0].node.op) is ResultOf:
@@ -219,7 +221,9 @@ class record(Observer):
         return gradients
 
 
-def _keep(node: Any, args: list[Any], out: Preview, scope: Scope | None, box: Value = None) -> None:
+def _keep(
+    node: Any, args: list[Any], out: Preview, scope: Enclosure | None, box: Value = None
+) -> None:
     seed = innermost(box) if all(n == 1 for n in node.shape) else None
     note_on(node).record = Record(args, out, node.saved, scope, seed)
     node.note.parents = node.parents

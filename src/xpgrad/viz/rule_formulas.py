@@ -166,12 +166,12 @@ def _concat(args: Sequence[Any], axis: int, lengths: Sequence[int]) -> RuleText:
     return RuleText("", [f"g[{':, ' * axis}{start}:{stop}]" for start, stop in bounds])
 
 
-def _view_step(cut: Any) -> str:
-    if isinstance(cut, Reshape):
-        return f".reshape({cut.after})"
-    if isinstance(cut, Permute):
-        return f".transpose{cut.axes}"
-    key = [_span(x) if isinstance(x, slice) else str(x) for x in cut.key[:-1]]
+def _view_step(step: Any) -> str:
+    if isinstance(step, Reshape):
+        return f".reshape({step.after})"
+    if isinstance(step, Permute):
+        return f".transpose{step.axes}"
+    key = [_span(x) if isinstance(x, slice) else str(x) for x in step.key[:-1]]
     return f"[{', '.join(key) or '...'}]"
 
 
@@ -191,8 +191,8 @@ def _index_names(count: int) -> list[str]:
 def _read(args: Sequence[Any], path: Sequence[Any], copy: bool = False) -> RuleText:
     indices = _index_names(len(args) - 1)
     part, names = _part(path, indices), " ".join(["a", *indices])
-    if not indices and all(isinstance(cut, Reshape | Permute) for cut in path):
-        back = _part([cut.inverse() for cut in reversed(path)], [])
+    if not indices and all(isinstance(step, Reshape | Permute) for step in path):
+        back = _part([step.inverse() for step in reversed(path)], [])
         return RuleText(f"a{part}", [f"g{back}"], names=names)
     return RuleText(f"a{part}", [f"zeros, with g added at {part}"], names=names)
 

@@ -9,6 +9,7 @@ from typing import Any
 from xpgrad.autodiff.reverse import Node
 from xpgrad.core.op import OPS
 from xpgrad.ops.pointwise import Pointwise
+from xpgrad.viz.array_preview import Preview
 from xpgrad.viz.diagram import TapeDiagram, op_title
 from xpgrad.viz.drawing import Picture
 from xpgrad.viz.formulas import formulas
@@ -23,10 +24,9 @@ from xpgrad.viz.recording import (
     record_of,
     result_node,
 )
-from xpgrad.viz.values import Preview
 
 MAX_NODES = 3000
-MAX_ARGUMENTS = 8  # that one step shows
+MAX_ARGUMENTS = 8  # the most arguments that the stepper shows for one op
 FEW_NODES = 12  # with no more than these, every box starts open
 BESIDE_THE_PANEL = 480  # pixels
 SUMMING = (  # ops that broadcast an argument, whose gradient is therefore a sum

@@ -12,11 +12,11 @@ from xpgrad.core.adapters import Kernels
 from xpgrad.core.boxes import Array, Shape
 from xpgrad.core.dtypes import bool_, float32
 from xpgrad.ops import dense
-from xpgrad.ops.dense import DropoutOp
+from xpgrad.ops.dense import DropoutSpec
 
 # cuDNN compiles a plan for each length, which generating text token by token would never reuse.
 MIN_QUERIES = 16
-NO_DROPOUT = DropoutOp(0.0, 0, 0)
+NO_DROPOUT = DropoutSpec(0.0, 0, 0)
 
 
 def _accepts(q: Array, k: Array, v: Array, mask: Array) -> bool:
@@ -65,7 +65,7 @@ def _suits_cudnn(q: Array, v: Array, mask: Array) -> bool:
 
 def attention_forward(
     q: Array, k: Array, v: Array, mask: Array,
-    *, scale: float, causal: bool, dropout: DropoutOp = NO_DROPOUT,
+    *, scale: float, causal: bool, dropout: DropoutSpec = NO_DROPOUT,
 ) -> Array:  # fmt: skip
     """The result, and what cuDNN's backward needs: the result again, and each row's logsumexp."""
     if not _accepts(q, k, v, mask):
@@ -87,7 +87,7 @@ def attention(q: Array, k: Array, v: Array, mask: Array, **settings: Any) -> Arr
 
 def attention_backward(
     g: Array, q: Array, k: Array, v: Array, mask: Array, out: Array, sums: Array,
-    *, scale: float, causal: bool, needs: Needs, dropout: DropoutOp = NO_DROPOUT,
+    *, scale: float, causal: bool, needs: Needs, dropout: DropoutSpec = NO_DROPOUT,
 ) -> list[Array]:  # fmt: skip
     if needs[3] or not accepts(g, q):
         return NotImplemented

@@ -14,7 +14,7 @@ from xpgrad.adapters.cupy.operands import empty, wide
 from xpgrad.adapters.cupy.products import multiply_into
 from xpgrad.core.boxes import Array, Shape
 from xpgrad.core.dtypes import DType, bool_
-from xpgrad.ops.dense import DropoutOp
+from xpgrad.ops.dense import DropoutSpec
 
 TILE_BYTES = 64 << 20
 MIN_QUERIES = 128  # per tile, even beyond TILE_BYTES, since smaller products leave the GPU idle
@@ -55,7 +55,7 @@ def _narrow(scores: Array, dtype: DType) -> Array:
 
 def _launch(
     kernel: RawKernel, arrays: tuple[Array, ...], mask: Array, place: Shape, causal: bool,
-    dropout: DropoutOp,
+    dropout: DropoutSpec,
 ) -> None:  # fmt: skip
     _, heads, count, keys = arrays[0].shape
     rows, group_threads = arrays[0].size // keys, max(8, power_of_two(keys / 4, THREADS))
@@ -69,7 +69,7 @@ def _launch(
 
 
 def attend(
-    q: Array, k: Array, v: Array, mask: Array, scale: float, causal: bool, dropout: DropoutOp
+    q: Array, k: Array, v: Array, mask: Array, scale: float, causal: bool, dropout: DropoutSpec
 ) -> Array:
     q, k, v = map(multipliable, (q, k, v))
     out = heads_like(q, v.shape[-1])
@@ -85,7 +85,7 @@ def attend(
 
 def attend_backward(
     g: Array, q: Array, k: Array, v: Array, mask: Array, scale: float, causal: bool,
-    dropout: DropoutOp,
+    dropout: DropoutSpec,
 ) -> list[Array]:  # fmt: skip
     g, q, k, v = map(multipliable, (g, q, k, v))
     tiles = list(_tiles(q, k, causal))

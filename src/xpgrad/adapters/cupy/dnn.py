@@ -17,10 +17,10 @@ ALIGNMENT = 16  # bytes. The frontend tells cuDNN that every address is a multip
 TYPE_NAMES = {float32: "FLOAT", float16: "HALF", bfloat16: "BFLOAT16"}
 
 CudnnGraph: TypeAlias = Any  # the frontend's `pygraph`
-Node: TypeAlias = Any  # a tensor in that graph
+Edge: TypeAlias = Any  # a tensor in that graph
 TensorSpec = tuple[Shape, Shape, DType]  # shape, strides in bytes, dtype
 # Adds an operation to a graph, given its input tensors and settings, and returns its outputs.
-Operation = Callable[..., Sequence[Node]]
+Operation = Callable[..., Sequence[Edge]]
 
 _lock = threading.Lock()  # a handle serves one thread at a time
 _captured: dict[int, object] = {}  # plans stay alive, as a CUDA graph may launch their kernels
@@ -53,29 +53,29 @@ def _geometry(window: Window) -> dict[str, Shape]:
 # cuDNN finds the number of groups from the channels of the image and of the filters.
 
 
-def convolve(graph: CudnnGraph, x: Node, weight: Node, window: Window) -> Sequence[Node]:
+def convolve(graph: CudnnGraph, x: Edge, weight: Edge, window: Window) -> Sequence[Edge]:
     return [graph.conv_fprop(image=x, weight=weight, **_geometry(window))]
 
 
-def input_gradient(graph: CudnnGraph, g: Node, weight: Node, window: Window) -> Sequence[Node]:
+def input_gradient(graph: CudnnGraph, g: Edge, weight: Edge, window: Window) -> Sequence[Edge]:
     return [graph.conv_dgrad(loss=g, filter=weight, **_geometry(window))]
 
 
-def weight_gradient(graph: CudnnGraph, x: Node, g: Node, window: Window) -> Sequence[Node]:
+def weight_gradient(graph: CudnnGraph, x: Edge, g: Edge, window: Window) -> Sequence[Edge]:
     return [graph.conv_wgrad(image=x, loss=g, **_geometry(window))]
 
 
 def attend(
-    graph: CudnnGraph, q: Node, k: Node, v: Node, scale: float, causal: bool
-) -> Sequence[Node]:
+    graph: CudnnGraph, q: Edge, k: Edge, v: Edge, scale: float, causal: bool
+) -> Sequence[Edge]:
     """The result, and each query's logsumexp of its scores, which backward needs."""
     return graph.sdpa(q=q, k=k, v=v, attn_scale=scale, use_causal_mask=causal, generate_stats=True)
 
 
 def attend_backward(
-    graph: CudnnGraph, q: Node, k: Node, v: Node, out: Node, g: Node, sums: Node, scale: float,
+    graph: CudnnGraph, q: Edge, k: Edge, v: Edge, out: Edge, g: Edge, sums: Edge, scale: float,
     causal: bool,
-) -> Sequence[Node]:  # fmt: skip
+) -> Sequence[Edge]:  # fmt: skip
     return graph.sdpa_backward(
         q=q, k=k, v=v, o=out, dO=g, stats=sums, attn_scale=scale, use_causal_mask=causal
     )

@@ -68,7 +68,7 @@ def convolution_backward(
         if needs[0]:
             inside, windows = _framed(x[chunk], window)
             seen = (rows @ filters).reshape(windows.shape)
-            for tap in itertools.product(*map(range, window.size)):  # one at a time: they overlap
+            for tap in itertools.product(*map(range, window.size)):  # in turn, as windows overlap
                 key: Any = (..., *tap, slice(None))
                 windows[key] += seen[key]
             dx[chunk] = inside

@@ -8,12 +8,7 @@ from numpy import ndarray
 
 from xpgrad.adapters.numpy.buffer_pool import empty
 from xpgrad.adapters.numpy.elementwise import dense
-from xpgrad.adapters.numpy.layouts import (
-    Grads,
-    channels_first,
-    channels_last,
-    memory_order,
-)
+from xpgrad.adapters.numpy.layouts import Grads, channels_first, channels_last, memory_order
 from xpgrad.adapters.numpy.native import FLOAT32, accepts, call
 from xpgrad.core.adapters import Kernels
 from xpgrad.ops import conv_pool

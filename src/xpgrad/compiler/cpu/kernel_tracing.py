@@ -33,7 +33,7 @@ def trace_kernel(
     instr: Instruction, wrapper: Callable[..., Any], operands: Sequence[Any]
 ) -> tuple[list[CCall], list[StridedView]] | None:
     """The C calls and the views of the results, or None if the instruction needs Python."""
-    first, second = _Recorder(is_blank=True), _Recorder(is_blank=False)
+    first, second = _CallRecorder(is_blank=True), _CallRecorder(is_blank=False)
     views = [x[1:4] if isinstance(x, StridedView) else x for x in operands]
     try:
         if symbols_in((views, instr.params)):
@@ -46,7 +46,7 @@ def trace_kernel(
     return (first.calls, results) if first.log == second.log else None
 
 
-class _Recorder:
+class _CallRecorder:
     def __init__(self, is_blank: bool) -> None:
         self.is_blank = is_blank
         self.calls: list[CCall] = []
@@ -125,7 +125,7 @@ class _Recorder:
         return view
 
 
-class _SymbolicRecorder(_Recorder):
+class _SymbolicRecorder(_CallRecorder):
     """Its dummies have no contents that NumPy could compute with, so one run is enough."""
 
     def dummy(self, view: StridedView) -> Any:

@@ -198,7 +198,7 @@ def _launch(
         ]
         finish = _launch("finish", (parts, size), (0,), partial, [], reductions, any_size)
         results = [x._replace(dtype=accumulator(x.dtype)) if x.reduction else x for x in results]
-    kernel = _Kernel(axes, counts, n, arrays, results, [] if any_size else None)
+    kernel = _LoopPlan(axes, counts, n, arrays, results, [] if any_size else None)
     heading = (
         f"// {title}, over {shape}, in {blocks} x {parts} blocks of {block[0]} x {block[1]} threads"
     )
@@ -207,7 +207,7 @@ def _launch(
     return KernelLaunch(source, grid, block, order, finish, tuple(map(kind, kernel.sizes or ())))
 
 
-class _Kernel(NamedTuple):
+class _LoopPlan(NamedTuple):
     axes: list[_Axis]
     counts: list[int]  # the axes' lengths. The last is counted in packs.
     n: int

@@ -55,7 +55,7 @@ class History:
                 if (key := repr((is_length, value, values))) not in shared:
                     shared[key] = scope.input(value, 2 if is_length else None)
                 found[place] = shared[key]
-            elif not any(_is_same(value, x) for x in values):  # it may never come again
+            elif not any(_is_same(value, x) for x in values):  # a new value, which may never recur
                 return {}
         return found if self.failures <= MAX_FAILURES and len(shared) <= MAX_SYMBOLS else {}
 

@@ -28,7 +28,7 @@ def place(lives: Mapping[Key, Life], alignment: int = 64) -> tuple[dict[Key, int
         born[lives[key].first].append(key)
         dead[lives[key].last].append(key)
     offsets: dict[Key, int] = {}
-    gaps = _Gaps()
+    gaps = _FreeList()
     for moment in sorted({*born, *dead}):
         for key in born[moment]:
             offsets[key] = gaps.take(sizes[key])
@@ -62,7 +62,7 @@ def _place_in_blocks(lives: Mapping[Key, Life], alignment: int) -> tuple[dict[Ke
     return offsets, end
 
 
-class _Gaps:
+class _FreeList:
     """The free list of an arena that grows at its end."""
 
     def __init__(self) -> None:

@@ -23,16 +23,8 @@ from xpgrad.dropin.lift.rewritten_functions import (
     should_rewrite,
     special_method,
 )
-from xpgrad.dropin.shadows import (
-    destination,
-    shadow_or_self,
-)
-from xpgrad.dropin.unwrapping import (
-    as_number,
-    concrete_value,
-    empty_example,
-    is_traced,
-)
+from xpgrad.dropin.shadows import destination, shadow_or_self
+from xpgrad.dropin.unwrapping import as_number, concrete_value, empty_example, is_traced
 from xpgrad.tensors.numpy_bridge import is_real_tensor, represented_type
 from xpgrad.tensors.tensor import Tensor, as_tensor
 

@@ -16,11 +16,8 @@ from xpgrad.dropin.lift.dict_lookups import (
     values_in,
 )
 from xpgrad.dropin.lift.hidden_reads import reaches_shadow
-from xpgrad.dropin.lift.rewritten_functions import (
-    HOOKS,
-    lifted_frames,
-)
-from xpgrad.dropin.numpy.discrete import is_input
+from xpgrad.dropin.lift.rewritten_functions import HOOKS, lifted_frames
+from xpgrad.dropin.numpy.nondifferentiable import is_input
 from xpgrad.dropin.shadows import SHADOWS, find_tensors
 from xpgrad.dropin.unwrapping import ATOMS, has_numbers, is_traced
 from xpgrad.tensors.numpy_bridge import derivative_key
@@ -83,7 +80,7 @@ def check_equal(a: Any, b: Any) -> None:
         if sum(map(np.size, numbers_in(other))) == size:
             if size > 1 or is_remembered(other):
                 raise sticky(remembered_result())
-            call_state().found_input_equal = True  # for one number, that may be chance
+            call_state().found_input_equal = True  # a single number may be equal by chance
 
 
 def remembered_result() -> Exception:

@@ -34,7 +34,7 @@ from xpgrad.tensors.to_python import is_followed
 Entry = tuple[int, int]  # a dict's id and a key's hash
 
 _ABSENT, _SUSPECT = object(), object()
-_with_traced_keys: set["CallState"] = set()  # while there is one, lookups go through the hooks
+_with_traced_keys: set["CallState"] = set()  # if any, dict lookups go through the hooks
 
 
 class CallState:

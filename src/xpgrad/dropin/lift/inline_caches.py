@@ -9,12 +9,12 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from xpgrad.core.user_code import HEAP_TYPE
 from xpgrad.dropin import shadows, unwrapping
 
 Lookup = TypeVar("Lookup", bound=Callable[..., Any])
 
 _NO_CALLEE = (object(), None)
-_HEAP_TYPE = 1 << 9  # CPython's flag for a class that was made at run time
 _filled_sites: set["Site"] = set()
 _filled_lookups: set[Any] = set()
 
@@ -48,7 +48,7 @@ TESTED = Site(types=unwrapping.ATOMS | unwrapping.CONTAINERS)
 
 def may_change(kind: type) -> bool:
     """Whether a class may be modified or freed, so that what is cached for it must be dropped."""
-    return bool(kind.__flags__ & _HEAP_TYPE) and kind.__module__ != "xpgrad"
+    return bool(kind.__flags__ & HEAP_TYPE) and kind.__module__ != "xpgrad"
 
 
 def cached(lookup: Lookup) -> Lookup:

@@ -8,7 +8,7 @@ import numpy as np
 
 from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.dtypes import ignore_fp_errors, is_inexact
-from xpgrad.dropin.numpy.operands import array_of, deliver, inexact, operand
+from xpgrad.dropin.numpy.operands import array_of, inexact, into_out, operand
 from xpgrad.dropin.numpy.registry import implements
 from xpgrad.dropin.numpy.ufuncs import call
 from xpgrad.tensors.functions import elementwise
@@ -31,25 +31,27 @@ def clip(
     if options:  # replace a missing bound by x, which then clips nothing
         bounds = (x if bound is None else bound for bound in (low, high))
         return call(CLIP, elementwise.clip, x, *bounds, out=out, **options)
-    return deliver(elementwise.clip(x, *(b if b is None else operand(b) for b in (low, high))), out)
+    return into_out(
+        elementwise.clip(x, *(b if b is None else operand(b) for b in (low, high))), out
+    )
 
 
 @implements(np.round, np.around)
 def round(a: ArrayLike, decimals: int = 0, out: Any = None) -> Any:
-    return deliver(elementwise.round(array_of(a), decimals), out)
+    return into_out(elementwise.round(array_of(a), decimals), out)
 
 
 @implements(np.fix)
 def fix(x: ArrayLike, out: Any = None) -> Any:
-    return deliver(elementwise.trunc(array_of(x)), out)
+    return into_out(elementwise.trunc(array_of(x)), out)
 
 
 implements(np.real)(lambda val: val.real if isinstance(val, Tensor) else array_of(val).real)
 implements(np.imag)(lambda val: array_of(val).imag)
 implements(np.iscomplex)(lambda x: array_of(x).imag != 0)
 implements(np.isreal)(lambda x: array_of(x).imag == 0)
-implements(np.isposinf)(lambda x, out=None: deliver(array_of(x) == math.inf, out))
-implements(np.isneginf)(lambda x, out=None: deliver(array_of(x) == -math.inf, out))
+implements(np.isposinf)(lambda x, out=None: into_out(array_of(x) == math.inf, out))
+implements(np.isneginf)(lambda x, out=None: into_out(array_of(x) == -math.inf, out))
 
 
 @implements(np.angle)
@@ -83,7 +85,7 @@ def nan_to_num(
         result = where(x == math.inf, limits.max if posinf is None else posinf, result)
         result = where(x == -math.inf, limits.min if neginf is None else neginf, result)
     in_place = not copy and x.ndim and isinstance(given, Tensor | np.ndarray)
-    return deliver(result.astype(x.dtype, copy=False), given if in_place else None)
+    return into_out(result.astype(x.dtype, copy=False), given if in_place else None)
 
 
 @implements(np.isclose)

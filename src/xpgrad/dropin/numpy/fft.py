@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core.boxes import ArrayLike
-from xpgrad.dropin.numpy.operands import array_of, deliver
+from xpgrad.dropin.numpy.operands import array_of, into_out
 from xpgrad.dropin.numpy.registry import implements
 from xpgrad.tensors.functions import fft
 from xpgrad.tensors.tensor import Tensor
@@ -18,7 +18,7 @@ def _along_one(transform: Transform) -> Transform:
     def function(
         a: ArrayLike, n: Any = None, axis: int = -1, norm: str | None = None, out: Any = None
     ) -> Any:
-        return deliver(transform(array_of(a), n=n, axis=axis, norm=norm), out)
+        return into_out(transform(array_of(a), n=n, axis=axis, norm=norm), out)
 
     return function
 
@@ -27,7 +27,7 @@ def _along_several(transform: Transform, default: Any) -> Transform:
     def function(
         a: ArrayLike, s: Any = None, axes: Any = default, norm: str | None = None, out: Any = None
     ) -> Any:
-        return deliver(transform(array_of(a), s=s, axes=axes, norm=norm), out)
+        return into_out(transform(array_of(a), s=s, axes=axes, norm=norm), out)
 
     return function
 

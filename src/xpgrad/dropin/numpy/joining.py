@@ -15,7 +15,7 @@ from xpgrad.dropin.numpy.operands import (
     check_cast,
     check_dropped_zeros,
     concrete,
-    deliver,
+    into_out,
 )
 from xpgrad.dropin.numpy.registry import implements
 from xpgrad.dropin.numpy.shapes import atleast_1d, atleast_2d, atleast_3d
@@ -39,7 +39,7 @@ def concatenate(
     arrays: ArrayLike, /, axis: int | None = 0, out: Any = None, *, dtype: DTypeLike = None,
     casting: str = "same_kind",
 ) -> Any:  # fmt: skip
-    return deliver(manipulation.concat(_parts(arrays, dtype, casting), axis), out, casting)
+    return into_out(manipulation.concat(_parts(arrays, dtype, casting), axis), out, casting)
 
 
 @implements(np.stack)
@@ -47,7 +47,7 @@ def stack(
     arrays: ArrayLike, axis: int = 0, out: Any = None, *, dtype: DTypeLike = None,
     casting: str = "same_kind",
 ) -> Any:  # fmt: skip
-    return deliver(manipulation.stack(_parts(arrays, dtype, casting), axis), out, casting)
+    return into_out(manipulation.stack(_parts(arrays, dtype, casting), axis), out, casting)
 
 
 @implements(np.vstack)
@@ -98,7 +98,7 @@ def block(arrays: ArrayLike) -> Tensor:
         x = array_of(blocks)
         return x.reshape((1,) * (ndim - x.ndim) + x.shape)
 
-    return deliver(join(arrays, depths.pop()))
+    return into_out(join(arrays, depths.pop()))
 
 
 @implements(np.unstack)

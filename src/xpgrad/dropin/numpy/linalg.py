@@ -10,7 +10,7 @@ from numpy.linalg import LinAlgError
 from xpgrad.core.boxes import ArrayLike, Axes
 from xpgrad.core.dtypes import ignore_fp_errors
 from xpgrad.core.sticky_errors import sticky
-from xpgrad.dropin.numpy.operands import array_of, deliver
+from xpgrad.dropin.numpy.operands import array_of, into_out
 from xpgrad.dropin.numpy.registry import implements
 from xpgrad.ops.checks import anywhere
 from xpgrad.ops.linalg.base import hermitian_from
@@ -47,7 +47,7 @@ def adjoint(x: Tensor) -> Tensor:
     return x.conj().mT if x.dtype.kind == "c" else x.mT
 
 
-def somewhere(mask: Tensor) -> bool:
+def any_true(mask: Tensor) -> bool:
     """`mask.any()` as a Python bool. Under vmap, it is true if it is for any example."""
     return anywhere(mask._share())
 
@@ -111,7 +111,7 @@ def _is_lower(uplo: str) -> bool:
 
 
 def has_real_spectrum(a: Tensor, values: Tensor) -> bool:
-    return a.dtype.kind != "c" and not somewhere(values.imag != 0)
+    return a.dtype.kind != "c" and not any_true(values.imag != 0)
 
 
 @implements(np.linalg.eig)
@@ -246,7 +246,7 @@ def multi_dot(arrays: ArrayLike, *, out: Any = None) -> Any:
         raise LinAlgError(f"multi_dot needs matrices, or a vector at either end, not {shapes}.")
     chain = [first[None] if first.ndim == 1 else first, *middle]
     chain.append(last[:, None] if last.ndim == 1 else last)
-    return deliver(_cheapest_product(chain).reshape(first.shape[:-1] + last.shape[1:]), out)
+    return into_out(_cheapest_product(chain).reshape(first.shape[:-1] + last.shape[1:]), out)
 
 
 def _cheapest_product(chain: list[Tensor]) -> Tensor:

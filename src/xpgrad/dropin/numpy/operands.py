@@ -71,7 +71,7 @@ def read_only_view(x: Tensor, name: str, function: Callable[[Tensor], Tensor]) -
     return x._make_view(ReadOnlyStep(name, lambda value: function(wrap_mutable(value))._share()))
 
 
-def table(numbers: Any, like: Tensor) -> Tensor:
+def on_device_of(numbers: Any, like: Tensor) -> Tensor:
     """Move a constant that NumPy has computed to the device of `like`."""
     return asarray(np.asarray(numbers), device=like.device)
 
@@ -153,7 +153,7 @@ def for_plain_array(target: Any, tree: Tree) -> Any:
     return map_tensors(checked, tree)
 
 
-def deliver(result: Tensor, out: Any = None, casting: str = "same_kind") -> Any:
+def into_out(result: Tensor, out: Any = None, casting: str = "same_kind") -> Any:
     """Write the result to `out` if given. Otherwise return a tensor that aliases no input."""
     if out is None or out is ...:
         return +result if result._is_mutable else like_copy(wrap(result._share()), result)

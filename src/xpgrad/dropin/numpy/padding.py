@@ -7,7 +7,7 @@ import numpy as np
 
 from xpgrad.core.boxes import ArrayLike
 from xpgrad.dropin.numpy.creation import linspace
-from xpgrad.dropin.numpy.operands import array_of, concrete, deliver, first_tensor, table
+from xpgrad.dropin.numpy.operands import array_of, concrete, first_tensor, into_out, on_device_of
 from xpgrad.dropin.numpy.quantiles import median
 from xpgrad.dropin.numpy.registry import implements
 from xpgrad.tensors.functions import elementwise, statistics
@@ -59,7 +59,7 @@ def pad(array: ArrayLike, pad_width: ArrayLike, mode: Any = "constant", **kwargs
     for axis, (width, option) in enumerate(zip(widths, options, strict=True)):
         if any(width):
             x = moveaxis(_pad_first_axis(moveaxis(x, axis, 0), width, mode, option), 0, axis)
-    return deliver(x)
+    return into_out(x)
 
 
 def _pad_first_axis(x: Tensor, width: tuple[int, int], mode: Any, option: Any) -> Tensor:
@@ -93,8 +93,10 @@ def _odd_reflection(x: Tensor, even: Tensor, width: tuple[int, int], mode: str) 
     half = len(x) - (mode == "reflect")
     periods, phase = np.divmod(np.arange(-width[0], len(x) + width[1]), 2 * half)
     column = (-1, *[1] * (x.ndim - 1))
-    turned = elementwise.where(table(phase >= len(x), x).reshape(column), 2 * x[-1] - even, even)
-    steps = table(2 * periods, x).astype(x.dtype).reshape(column)
+    turned = elementwise.where(
+        on_device_of(phase >= len(x), x).reshape(column), 2 * x[-1] - even, even
+    )
+    steps = on_device_of(2 * periods, x).astype(x.dtype).reshape(column)
     return turned + steps * elementwise.where(steps == 0, 0, x[-1] - x[0])
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.dtypes import DTypeLike
 from xpgrad.core.errors import ShapeError
-from xpgrad.dropin.numpy.operands import array_of, check_cast, deliver
+from xpgrad.dropin.numpy.operands import array_of, check_cast, into_out
 from xpgrad.dropin.numpy.registry import implements
 from xpgrad.tensors.functions import products
 from xpgrad.tensors.functions.manipulation import moveaxis, stack
@@ -18,8 +18,8 @@ from xpgrad.tensors.tensor import Tensor
 def dot(a: ArrayLike, b: ArrayLike, out: Any = None) -> Any:
     a, b = array_of(a), array_of(b)
     if not a.ndim or not b.ndim:
-        return deliver(a * b, out)
-    return deliver(a @ b if b.ndim <= 2 else products.tensordot(a, b, ([-1], [-2])), out)
+        return into_out(a * b, out)
+    return into_out(a @ b if b.ndim <= 2 else products.tensordot(a, b, ([-1], [-2])), out)
 
 
 @implements(np.vdot)
@@ -35,7 +35,7 @@ def inner(a: ArrayLike, b: ArrayLike, /) -> Tensor:
 
 @implements(np.outer)
 def outer(a: ArrayLike, b: ArrayLike, out: Any = None) -> Any:
-    return deliver(array_of(a).reshape(-1, 1) * array_of(b).reshape(-1), out)
+    return into_out(array_of(a).reshape(-1, 1) * array_of(b).reshape(-1), out)
 
 
 @implements(np.tensordot)
@@ -84,4 +84,4 @@ def einsum(
             arguments[i] = x.astype(dtype, copy=False)
     is_named = isinstance(optimize, str | list) and optimize
     result = products.einsum(*arguments, optimize=optimize if is_named else "auto")
-    return result if out is None else deliver(result, out, casting)
+    return result if out is None else into_out(result, out, casting)

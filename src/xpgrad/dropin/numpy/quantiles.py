@@ -9,7 +9,14 @@ import numpy as np
 from xpgrad.core.boxes import ArrayLike, Axes
 from xpgrad.core.dtypes import ignore_fp_errors, is_inexact
 from xpgrad.core.errors import ShapeError
-from xpgrad.dropin.numpy.operands import array_of, concrete, constant, deliver, inexact, table
+from xpgrad.dropin.numpy.operands import (
+    array_of,
+    concrete,
+    constant,
+    inexact,
+    into_out,
+    on_device_of,
+)
 from xpgrad.dropin.numpy.reductions import axes_of, kept
 from xpgrad.dropin.numpy.registry import implements
 from xpgrad.tensors.functions.creation import full, result_type
@@ -34,7 +41,7 @@ def _places(q: ArrayLike, counts: Tensor, method: str) -> Tensor:
     levels = np.ravel(constant(q, f'np.quantile with method="{method}"'))
     sizes, which = np.unique(concrete(counts[..., 0], "np.nanquantile"), return_inverse=True)
     places = [np.quantile(np.arange(n, dtype=float), levels, method=method) for n in sizes]  # type: ignore[call-overload]
-    return table(np.reshape(places, (len(sizes), len(levels)))[which], counts)
+    return on_device_of(np.reshape(places, (len(sizes), len(levels)))[which], counts)
 
 
 def _weighted_places(q: ArrayLike, weights: Tensor, order: Tensor, missing: Tensor) -> Tensor:
@@ -42,7 +49,7 @@ def _weighted_places(q: ArrayLike, weights: Tensor, order: Tensor, missing: Tens
     ranks = np.broadcast_to(np.arange(ordered.shape[-1], dtype=float), ordered.shape)
     levels = np.ravel(concrete(q, "np.quantile"))
     found = np.quantile(ranks, levels, -1, method="inverted_cdf", weights=ordered)
-    return table(np.moveaxis(found, 0, -1), order)
+    return on_device_of(np.moveaxis(found, 0, -1), order)
 
 
 def _quantiles(
@@ -55,7 +62,9 @@ def _quantiles(
     order, missing = argsort(rows), isnan(rows)  # NaN sorts last
     counts = (~missing).sum(-1, keepdims=True)
     is_nan = counts == 0 if skips_nan else counts < rows.shape[-1]
-    counts = counts.clip(1) if skips_nan else table([rows.shape[-1]], x).reshape((1,) * rows.ndim)
+    counts = (
+        counts.clip(1) if skips_nan else on_device_of([rows.shape[-1]], x).reshape((1,) * rows.ndim)
+    )
     if weights is None:
         places = _places(q, counts, method)
     else:
@@ -112,7 +121,7 @@ def _quantile(whole: int, skips_nan: bool) -> Callable[..., Any]:
         weights = None if weights is None else spread_weights(weights, x, axis)
         axes = axes_of(x, axis)
         result = _quantiles(x, q, axes, method, weights, skips_nan)
-        return deliver(kept(result, x, axes) if keepdims else result, out)
+        return into_out(kept(result, x, axes) if keepdims else result, out)
 
     return quantile
 
@@ -136,7 +145,7 @@ def _median(skips_nan: bool) -> Callable[..., Any]:
             rows = _as_rows(x, axes)
             middle = argsort(rows)[..., (rows.shape[-1] - 1) // 2 : rows.shape[-1] // 2 + 1]
             result = where(isnan(rows).any(-1), math.nan, take_along_axis(rows, middle).mean(-1))
-        return deliver(kept(result, x, axes) if keepdims else result, out, "unsafe")
+        return into_out(kept(result, x, axes) if keepdims else result, out, "unsafe")
 
     return median
 

@@ -9,7 +9,7 @@ import numpy as np
 from xpgrad.core.boxes import ArrayLike, Axes
 from xpgrad.core.dtypes import DTypeLike, ignore_fp_errors, is_half, is_inexact
 from xpgrad.core.shapes import as_axes, as_shape
-from xpgrad.dropin.numpy.operands import array_of, deliver, inexact, mask_of
+from xpgrad.dropin.numpy.operands import array_of, inexact, into_out, mask_of
 from xpgrad.dropin.numpy.registry import implements
 from xpgrad.tensors.functions import elementwise, selection, statistics
 from xpgrad.tensors.functions.creation import asarray, full
@@ -60,7 +60,7 @@ def _total(of: Function, combine: Function, neutral: bool, skips_nan: bool) -> F
         result = of(x, axes_of(x, axis), dtype=dtype, keepdims=keepdims)
         if initial is not None:
             result = combine(result, asarray(initial, result.dtype))
-        return deliver(result, out, "unsafe")
+        return into_out(result, out, "unsafe")
 
     return total
 
@@ -91,7 +91,7 @@ def _extreme(of: Function, combine: Function, worst: float, skips_nan: bool) -> 
             result = combine(of(_filled(x, where, initial), axes, keepdims=keepdims), initial)
         else:
             result = full(x.any(axes, keepdims=keepdims).shape, initial, x.dtype)
-        return deliver(result, out, "unsafe")
+        return into_out(result, out, "unsafe")
 
     return extreme
 
@@ -118,7 +118,7 @@ if hasattr(np, "minmax"):  # from NumPy 2.6
 @implements(np.ptp)
 def ptp(a: ArrayLike, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Any:
     x = array_of(a)
-    return deliver(max(x, axis, keepdims=keepdims) - min(x, axis, keepdims=keepdims), out)
+    return into_out(max(x, axis, keepdims=keepdims) - min(x, axis, keepdims=keepdims), out)
 
 
 def _truth(of: Function, neutral: bool) -> Function:
@@ -127,7 +127,7 @@ def _truth(of: Function, neutral: bool) -> Function:
         where: ArrayLike = True,
     ) -> Any:  # fmt: skip
         x = _filled(array_of(a), where, neutral)
-        return deliver(of(x, axes_of(x, axis), keepdims=keepdims), out)
+        return into_out(of(x, axes_of(x, axis), keepdims=keepdims), out)
 
     return truth
 
@@ -161,9 +161,9 @@ def _average(skips_nan: bool) -> Function:
         x = array_of(a)
         axes, where = axes_of(x, axis), _present(x, where) if skips_nan else where
         if where is True:
-            return deliver(statistics.mean(x, axes, dtype=dtype, keepdims=keepdims), out, "unsafe")
+            return into_out(statistics.mean(x, axes, dtype=dtype, keepdims=keepdims), out, "unsafe")
         result = _mean(inexact(asarray(x, dtype)), axes, where, keepdims)
-        return deliver(asarray(result, dtype), out, "unsafe")
+        return into_out(asarray(result, dtype), out, "unsafe")
 
     return mean
 
@@ -192,7 +192,7 @@ def _spread(skips_nan: bool, takes_root: bool) -> Function:
             if skips_nan:
                 result = _filled(result, _count(x, axes, where, keepdims) > ddof, math.nan)
         result = elementwise.sqrt(result) if takes_root else result
-        return deliver(asarray(result, dtype), out, "unsafe")
+        return into_out(asarray(result, dtype), out, "unsafe")
 
     return spread
 
@@ -213,7 +213,7 @@ def _position(of: Function, worst: float | None) -> Function:
             if not present.any(axis).all():
                 raise ValueError("A slice has nothing but NaN, and so no extreme.")
             x = _filled(x, present, worst)
-        return deliver(of(x, axis, keepdims=keepdims), out)
+        return into_out(of(x, axis, keepdims=keepdims), out)
 
     return position
 
@@ -230,7 +230,7 @@ def _running(of: Function, for_nan: int | None) -> Function:
     ) -> Any:
         x = array_of(a)
         x = x if for_nan is None else _filled(x, _present(x, True), for_nan)
-        return deliver(of(x, axis, dtype=dtype), out, "unsafe")
+        return into_out(of(x, axis, dtype=dtype), out, "unsafe")
 
     return running
 
@@ -243,9 +243,9 @@ implements(np.nancumprod)(_running(statistics.cumprod, 1))
 
 @implements(np.cumulative_sum)
 def cumulative_sum(x: ArrayLike, /, *, out: Any = None, **options: Any) -> Any:
-    return deliver(statistics.cumulative_sum(array_of(x), **options), out, "unsafe")
+    return into_out(statistics.cumulative_sum(array_of(x), **options), out, "unsafe")
 
 
 @implements(np.cumulative_prod)
 def cumulative_prod(x: ArrayLike, /, *, out: Any = None, **options: Any) -> Any:
-    return deliver(statistics.cumulative_prod(array_of(x), **options), out, "unsafe")
+    return into_out(statistics.cumulative_prod(array_of(x), **options), out, "unsafe")

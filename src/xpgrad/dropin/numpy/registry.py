@@ -8,7 +8,7 @@ import numpy as np
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
-REFUSALS: dict[Any, str] = {}
+UNSUPPORTED: dict[Any, str] = {}
 
 
 def implements(*originals: Any) -> Callable[[Function], Function]:
@@ -22,7 +22,7 @@ def implements(*originals: Any) -> Callable[[Function], Function]:
 
 
 def refuses(reason: str, *originals: Any) -> None:
-    REFUSALS.update(dict.fromkeys(originals, reason))
+    UNSUPPORTED.update(dict.fromkeys(originals, reason))
 
 
 def name_of(original: Any) -> str:

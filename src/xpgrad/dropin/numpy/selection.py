@@ -12,7 +12,7 @@ from xpgrad.core.shapes import as_axis, as_shape
 from xpgrad.dropin.numpy.joining import with_axis
 from xpgrad.dropin.numpy.operands import (
     array_of,
-    deliver,
+    into_out,
     is_known_true,
     mask_of,
     operand,
@@ -50,7 +50,7 @@ def take(
     a: ArrayLike, indices: ArrayLike, axis: int | None = None, out: Any = None, mode: str = "raise"
 ) -> Any:
     x, axis = with_axis(a, axis)
-    return deliver(along(x, axis, positions(indices, x.shape[axis], mode)), out)
+    return into_out(along(x, axis, positions(indices, x.shape[axis], mode)), out)
 
 
 @implements(np.take_along_axis)
@@ -108,7 +108,7 @@ def choose(a: ArrayLike, choices: Any, out: Any = None, mode: str = "raise") -> 
         raise ValueError(f"np.choose has {len(options)} choices, and an index is out of range.")
     which = elementwise.where(which < 0, len(options), which)  # out of range, so indexing raises
     which, *options = broadcast_arrays(which, *(asarray(x, dtype) for x in options))
-    return deliver(take_along_axis(stack(options), which[None], 0)[0], out)
+    return into_out(take_along_axis(stack(options), which[None], 0)[0], out)
 
 
 @implements(np.select)
@@ -189,7 +189,7 @@ def trace(
     a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike = None,
     out: Any = None,
 ) -> Any:  # fmt: skip
-    return deliver(diagonal(a, offset, axis1, axis2).sum(-1, dtype=dtype), out, "unsafe")
+    return into_out(diagonal(a, offset, axis1, axis2).sum(-1, dtype=dtype), out, "unsafe")
 
 
 @implements(np.diag)

@@ -10,7 +10,7 @@ from xpgrad.core.boxes import ArrayLike, Axes
 from xpgrad.core.shapes import as_axes, as_axis, as_shape
 from xpgrad.core.shapes import new_shape as checked_shape
 from xpgrad.core.sticky_errors import sticky
-from xpgrad.dropin.numpy.operands import array_of, deliver, read_only_view
+from xpgrad.dropin.numpy.operands import array_of, into_out, read_only_view
 from xpgrad.dropin.numpy.registry import implements
 from xpgrad.tensors.flat import cycled
 from xpgrad.tensors.functions import manipulation
@@ -155,7 +155,7 @@ def rot90(m: ArrayLike, k: int = 1, axes: Any = (0, 1)) -> Tensor:
 
 @implements(np.roll)
 def roll(a: ArrayLike, shift: Any, axis: Axes = None) -> Tensor:
-    return deliver(manipulation.roll(array_of(a), shift, axis))
+    return into_out(manipulation.roll(array_of(a), shift, axis))
 
 
 @implements(np.tile)

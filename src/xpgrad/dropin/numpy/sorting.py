@@ -6,7 +6,7 @@ import numpy as np
 
 from xpgrad.core.boxes import ArrayLike
 from xpgrad.dropin.numpy.joining import concatenate, with_axis
-from xpgrad.dropin.numpy.operands import array_of, concrete, table
+from xpgrad.dropin.numpy.operands import array_of, concrete, on_device_of
 from xpgrad.dropin.numpy.registry import implements
 from xpgrad.tensors.functions import selection, sets
 from xpgrad.tensors.functions.creation import result_type
@@ -98,7 +98,7 @@ def unique(
         values, True, return_inverse, return_counts, axis, equal_nan=equal_nan
     )  # type: ignore[call-overload]
     x, axis = with_axis(ar, axis)
-    extras = [table(extra, x) for extra in [first] * bool(return_index) + rest]
+    extras = [on_device_of(extra, x) for extra in [first] * bool(return_index) + rest]
     return (along(x, axis, first), *extras) if extras else along(x, axis, first)
 
 
@@ -135,7 +135,7 @@ def intersect1d(
     first, second = concrete((a, b), "np.intersect1d")
     _, in_a, in_b = np.intersect1d(first, second, assume_unique, True)
     common = a.reshape(-1)[in_a].astype(result_type(a, b))
-    return (common, table(in_a, a), table(in_b, a)) if return_indices else common
+    return (common, on_device_of(in_a, a), on_device_of(in_b, a)) if return_indices else common
 
 
 @implements(np.setdiff1d)

@@ -10,7 +10,7 @@ from xpgrad.core.dtypes import DTypeLike, ignore_fp_errors
 from xpgrad.core.errors import ShapeError
 from xpgrad.dropin.numpy.creation import linspace
 from xpgrad.dropin.numpy.joining import concatenate
-from xpgrad.dropin.numpy.operands import array_of, concrete, inexact, is_known_true, table
+from xpgrad.dropin.numpy.operands import array_of, concrete, inexact, is_known_true, on_device_of
 from xpgrad.dropin.numpy.quantiles import spread_weights
 from xpgrad.dropin.numpy.reductions import axes_of
 from xpgrad.dropin.numpy.registry import implements
@@ -98,7 +98,7 @@ def _add_up(bins: ArrayLike, weights: Tensor, length: int) -> Tensor:
 @implements(np.bincount)
 def bincount(x: ArrayLike, /, weights: ArrayLike = None, minlength: int = 0) -> Tensor:
     bins = array_of(x)
-    counts = table(np.bincount(concrete(x, "np.bincount"), minlength=minlength), bins)
+    counts = on_device_of(np.bincount(concrete(x, "np.bincount"), minlength=minlength), bins)
     if weights is None:
         return counts
     weights = array_of(weights)
@@ -109,7 +109,7 @@ def bincount(x: ArrayLike, /, weights: ArrayLike = None, minlength: int = 0) -> 
 
 def _edges(found: np.ndarray, x: Tensor, bins: ArrayLike, limits: Any) -> Tensor:
     """NumPy's bin edges, made differentiable in the tensors from which they were computed."""
-    edges = table(found, x)
+    edges = on_device_of(found, x)
     if not isinstance(bins, str) and np.ndim(bins):
         return array_of(bins).astype(edges.dtype, copy=False)
     if limits is None and not x.size:

@@ -14,8 +14,8 @@ from xpgrad.dropin.numpy import reductions
 from xpgrad.dropin.numpy.operands import (
     array_of,
     concrete,
-    deliver,
     for_plain_array,
+    into_out,
     mask_of,
     operand,
 )
@@ -58,7 +58,7 @@ def reduce(
     x = x.astype(_result_dtype(ufunc, x, axis, dtype), copy=False)
     if ufunc in REDUCTIONS:
         result = REDUCTIONS[ufunc](x, axis, keepdims=keepdims, initial=initial, where=where)
-        return deliver(result.astype(x.dtype, copy=False), out, "unsafe")
+        return into_out(result.astype(x.dtype, copy=False), out, "unsafe")
     axes = reductions.axes_of(x, axis)
     rest = tuple(length for i, length in enumerate(x.shape) if i not in axes)
 
@@ -84,7 +84,7 @@ def reduce(
         for i in range(1, len(rows)):
             step = function(result, rows[i])
             result = step if where is True else elementwise.where(masks[i - 1], step, result)
-    return deliver(reductions.kept(result, x, axes) if keepdims else result, out, "unsafe")
+    return into_out(reductions.kept(result, x, axes) if keepdims else result, out, "unsafe")
 
 
 def _scan(function: Function, x: Tensor) -> Tensor:
@@ -109,7 +109,7 @@ def accumulate(
         x = _scan(function, x)
     elif len(x):
         x = stack(list(itertools.accumulate(x, function)))
-    return deliver(moveaxis(x, 0, axis), out, "unsafe")
+    return into_out(moveaxis(x, 0, axis), out, "unsafe")
 
 
 def _ranks(groups: np.ndarray) -> np.ndarray:
@@ -147,7 +147,7 @@ def reduceat(
             for i, n in zip(starts, lengths, strict=True)
         ]
         result = stack(parts) if parts else x[:0]
-    return deliver(moveaxis(result, 0, axis), out, "unsafe")
+    return into_out(moveaxis(result, 0, axis), out, "unsafe")
 
 
 def outer(

@@ -12,7 +12,7 @@ from xpgrad.core.devices import default_device
 from xpgrad.core.dtypes import ignore_fp_errors
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_shape, broadcasts_to
-from xpgrad.dropin.numpy.operands import concrete, deliver, mask_of, operand, table
+from xpgrad.dropin.numpy.operands import concrete, into_out, mask_of, on_device_of, operand
 from xpgrad.dropin.numpy.registry import IMPLEMENTATIONS, implements
 from xpgrad.tensors.functions import elementwise, products
 from xpgrad.tensors.functions.creation import asarray
@@ -86,12 +86,12 @@ def _store(result: Tensor, out: Any, mask: ArrayLike, casting: Any) -> Any:
             raise ShapeError(f"out= has shape {out.shape}, but the result has {result.shape}.")
         result = broadcast_to(result, out.shape)
     if mask is True:
-        return deliver(result, out, casting)
+        return into_out(result, out, casting)
     if out is None or out is ...:
         return where(mask, result, False)
     if np.can_cast(result.dtype, out.dtype, casting):
         result = result.astype(out.dtype, copy=False)
-    return deliver(where(mask, result, out), out, casting)
+    return into_out(where(mask, result, out), out, casting)
 
 
 def _over_axes(
@@ -181,7 +181,7 @@ def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
 
 @formula("frexp")
 def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
-    exponent = table(np.frexp(concrete(x, "np.frexp"))[1], x)
+    exponent = on_device_of(np.frexp(concrete(x, "np.frexp"))[1], x)
     return ldexp(x, -exponent), exponent
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.dropin.numpy.registry import REFUSALS, refuses
+from xpgrad.dropin.numpy.registry import UNSUPPORTED, refuses
 
 TEXT = "it works on text"
 RECORDS = "tensors have no structured dtypes"
@@ -37,4 +37,4 @@ MODULES = {"numpy.char": TEXT, "numpy.strings": TEXT, "numpy.lib.recfunctions": 
 def reason_against(original: Any) -> str | None:
     if isinstance(owner := getattr(original, "__self__", None), np.ufunc):
         original = owner
-    return REFUSALS.get(original) or MODULES.get(getattr(original, "__module__", ""))
+    return UNSUPPORTED.get(original) or MODULES.get(getattr(original, "__module__", ""))

@@ -8,7 +8,7 @@ import numpy as np
 
 from xpgrad.core.boxes import ArrayLike
 from xpgrad.dropin.numpy.fft import fftshift, ifftshift
-from xpgrad.dropin.numpy.operands import inexact, table
+from xpgrad.dropin.numpy.operands import inexact, on_device_of
 from xpgrad.dropin.scipy.registry import replaces
 from xpgrad.ops.fourier import OPPOSITE
 from xpgrad.tensors.functions import fft
@@ -87,7 +87,7 @@ def _cosines_or_sines(
     if norm == "ortho" if orthogonalize is None else orthogonalize:
         before[halved] *= math.sqrt(2)
         after[TYPES[name, TRANSPOSED[kind]][3]] /= math.sqrt(2)
-    first, last = (table(y.astype(np.result_type(x.dtype, 1j)), x) for y in (before, after))
+    first, last = (on_device_of(y.astype(np.result_type(x.dtype, 1j)), x) for y in (before, after))
     spectrum = fft.fft(wrap(fft.resized(x._share(), n)) * first, n=2 * period)
     return +moveaxis((spectrum[..., :n] * last).real, -1, axis)
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core.boxes import ArrayLike
-from xpgrad.dropin.numpy.linalg import somewhere
+from xpgrad.dropin.numpy.linalg import any_true
 from xpgrad.dropin.numpy.operands import array_of, first_tensor, inexact
 from xpgrad.dropin.scipy.interpolate import design, evaluate_spline, is_outside
 from xpgrad.dropin.scipy.registry import Unsupported, operands, original, replaces
@@ -17,7 +17,7 @@ from xpgrad.tensors.tensor import Tensor
 
 
 @replaces("interpolate")
-@replaces("interpolate._fitpack_impl")  # where UnivariateSpline finds it
+@replaces("interpolate._fitpack_impl")  # the module that UnivariateSpline calls
 def splev(x: ArrayLike, tck: Any, der: int = 0, ext: int = 0) -> Any:
     """Outside the knots, `ext` asks for extrapolation, zero, an error or the edge's value."""
     if not isinstance(tck, tuple | list):  # a BSpline, whose own code is followed
@@ -29,7 +29,7 @@ def splev(x: ArrayLike, tck: Any, der: int = 0, ext: int = 0) -> Any:
         raise ValueError(f"splev takes der from 0 to {k} and ext from 0 to 3, not {der}, {ext}.")
     points = (x := inexact(x)).reshape(-1)
     outside = is_outside(t, k, points)
-    if ext == 2 and somewhere(outside):
+    if ext == 2 and any_true(outside):
         raise ValueError("Found x value not in the domain")
     points = points.clip(t[k], t[-k - 1]) if ext == 3 and der == 0 else points
     values = evaluate_spline(t, c[:, None], k, points, der, True)[:, 0]
@@ -105,7 +105,7 @@ def _surface(tck: Any, x: Tensor, y: Tensor, dx: int, dy: int) -> Tensor:
 
 def _grid(x: ArrayLike, y: ArrayLike) -> tuple[Tensor, Tensor]:
     x, y = inexact(x).reshape(-1), inexact(y).reshape(-1)
-    if somewhere(x[1:] < x[:-1]) or somewhere(y[1:] < y[:-1]):
+    if any_true(x[1:] < x[:-1]) or any_true(y[1:] < y[:-1]):
         raise ValueError("x and y must be increasing when they span a grid.")
     return x[:, None], y
 

@@ -12,7 +12,7 @@ from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import sticky
 from xpgrad.core.trees import tree_leaves, tree_map
-from xpgrad.dropin.numpy.linalg import somewhere
+from xpgrad.dropin.numpy.linalg import any_true
 from xpgrad.dropin.numpy.operands import array_of, constant, from_host
 from xpgrad.dropin.shadows import destination
 from xpgrad.tensors.functions.elementwise import isfinite
@@ -132,7 +132,7 @@ def operands(call: str, check_finite: bool, *arrays: ArrayLike) -> list[Tensor]:
     """Convert arguments to tensors of one LAPACK dtype. `check_finite` is as in SciPy."""
     tensors = [array_of(x) for x in arrays]
     tensors = [x.astype(np.float32) if x.dtype == np.float16 else x for x in tensors]
-    if check_finite and any(somewhere(~isfinite(x)) for x in tensors):
+    if check_finite and any(any_true(~isfinite(x)) for x in tensors):
         raise ValueError(f"{call}: array must not contain infs or NaNs")
     return in_common_dtype(call, *tensors)
 

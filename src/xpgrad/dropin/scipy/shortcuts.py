@@ -19,7 +19,12 @@ from xpgrad.core.capture_api import capturing
 from xpgrad.core.dtypes import dtype_of, is_inexact
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import sticky
-from xpgrad.dropin.scipy.limits import OneSidedLimit, best_nodes, one_sided_limit, weights_at_zero
+from xpgrad.dropin.scipy.extrapolation import (
+    OneSidedLimit,
+    best_nodes,
+    one_sided_limit,
+    weights_at_zero,
+)
 from xpgrad.dropin.scipy.nested_arrays import arrays_in, with_arrays
 from xpgrad.dropin.unwrapping import concrete_value, has_numbers
 from xpgrad.ops import pointwise as ops

@@ -7,7 +7,7 @@ import numpy as np
 
 from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.shapes import as_axes
-from xpgrad.dropin.numpy.linalg import somewhere
+from xpgrad.dropin.numpy.linalg import any_true
 from xpgrad.dropin.numpy.operands import array_of, inexact
 from xpgrad.dropin.scipy.linalg_solvers import at_least
 from xpgrad.dropin.scipy.registry import Unsupported, original, replaces, with_rule
@@ -179,7 +179,7 @@ def _feed_back(a: Tensor, x: Tensor) -> Tensor:
 def lfilter(b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int = -1, zi: ArrayLike = None) -> Any:
     given = [at_least(1, array_of(y)) for y in (b, a, x, zi) if y is not None]
     b, a, x, *state = (y.astype(result_type(*given, 1.0)) for y in given)
-    if a.ndim != 1 or b.ndim != 1 or not a.size or not b.size or somewhere(a[0] == 0):
+    if a.ndim != 1 or b.ndim != 1 or not a.size or not b.size or any_true(a[0] == 0):
         raise ValueError(
             f"b and a must be vectors with a[0] != 0, not shapes {b.shape}, {a.shape}."
         )
@@ -200,7 +200,7 @@ def lfilter(b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int = -1, zi: ArrayL
 @scipy_signal
 def sosfilt(sos: ArrayLike, x: ArrayLike, axis: int = -1, zi: ArrayLike = None) -> Any:
     sections, finals = at_least(2, array_of(sos)), []
-    if sections.ndim != 2 or sections.shape[1] != 6 or somewhere(sections[:, 3] != 1):
+    if sections.ndim != 2 or sections.shape[1] != 6 or any_true(sections[:, 3] != 1):
         raise ValueError(
             f"sos needs 6 columns, with ones in column 3. Its shape is {sections.shape}."
         )

@@ -13,12 +13,7 @@ from xpgrad.core.dtypes import DTypeLike
 from xpgrad.core.errors import ShapeError
 from xpgrad.dropin.numpy.operands import array_of, concrete
 from xpgrad.dropin.scipy.registry import Unsupported, original, replaces, with_rule
-from xpgrad.dropin.scipy.sparse import (
-    constant_solve,
-    is_sparse,
-    solve_with,
-    sparse_product,
-)
+from xpgrad.dropin.scipy.sparse import constant_solve, is_sparse, solve_with, sparse_product
 from xpgrad.dropin.scipy.traced_sparse import (
     FORMATS,
     TracedSparse,

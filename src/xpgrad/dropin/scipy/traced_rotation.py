@@ -13,7 +13,7 @@ import numpy as np
 from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import sticky
-from xpgrad.dropin.numpy.linalg import somewhere
+from xpgrad.dropin.numpy.linalg import any_true
 from xpgrad.dropin.numpy.operands import inexact
 from xpgrad.dropin.scipy.registry import original, replaces
 from xpgrad.tensors.functions import linalg
@@ -118,7 +118,7 @@ class TracedRotation:
         if i != k:
             a, b, c, d = a - c, b + d, c + a, d - b
         middle = 2 * atan2(hypot(c, d), hypot(a, b))
-        if somewhere(sin(middle) < 1e-7):
+        if any_true(sin(middle) < 1e-7):
             raise sticky(GradientError("Euler angles have no derivative at a gimbal lock."))
         first, last = atan2(b, a) - atan2(d, c), atan2(b, a) + atan2(d, c)
         angles = [first, middle, last] if i == k else [first, middle - math.pi / 2, last * sign]
@@ -159,7 +159,7 @@ def apply(self: Any, vectors: ArrayLike, inverse: bool = False) -> Tensor:
 @replaces("Rotation")
 def from_quat(cls: Any, quat: ArrayLike, *, scalar_first: bool = False) -> TracedRotation:
     q = roll(_checked(quat, 4), -1 if scalar_first else 0, -1)
-    if somewhere(_dot(q, q) == 0):
+    if any_true(_dot(q, q) == 0):
         raise ValueError("Found zero norm quaternions in `quat`.")
     return _rotation(q / sqrt(_dot(q, q)))
 
@@ -195,7 +195,7 @@ def from_matrix(cls: Any, matrix: ArrayLike) -> TracedRotation:
     if np.lib.NumpyVersion(sys.modules["scipy"].__version__) < "1.15.3":
         _refuse("from_matrix")  # older releases do not look for the nearest rotation
     m = _checked(matrix, 3, 3)
-    if somewhere(linalg.det(m.detach()) <= 0):
+    if any_true(linalg.det(m.detach()) <= 0):
         raise ValueError("Non-positive determinant (left-handed or null coordinate frame).")
     for _ in range(8):  # Newton's method finds the nearest rotation, and is smooth unlike an SVD
         m = m / linalg.det(m)[..., None, None] ** (1 / 3)

@@ -8,7 +8,7 @@ from typing import Any
 from xpgrad.core.boxes import Shape, Value
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_axis
-from xpgrad.formats.onnx.example import Example
+from xpgrad.formats.onnx.example_call import Example
 from xpgrad.formats.onnx.free_axes import UNFIT, FreeAxes, resized
 from xpgrad.nn import MultiheadAttention, RNNBase
 

@@ -10,9 +10,10 @@ from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_axis
 from xpgrad.core.symbols import Scope
 from xpgrad.formats.atomic import replacing
+from xpgrad.formats.io_names import leaf_names
 from xpgrad.formats.onnx.batch_axes import free_batch
 from xpgrad.formats.onnx.builder import ExternalData
-from xpgrad.formats.onnx.example import NAME, Example, leaf_names
+from xpgrad.formats.onnx.example_call import NAME, Example
 from xpgrad.formats.onnx.free_axes import FreeAxes, with_free_axes
 from xpgrad.formats.onnx.model import Signature, needs_external_data, to_model, translatable
 

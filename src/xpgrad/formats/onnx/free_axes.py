@@ -21,7 +21,7 @@ from xpgrad.core.graph import Graph, Var
 from xpgrad.core.symbols import Guard, Scope, hint
 from xpgrad.core.trees import tree_leaves
 from xpgrad.core.user_code import is_library
-from xpgrad.formats.onnx.example import Example
+from xpgrad.formats.onnx.example_call import Example
 from xpgrad.ops.creation import to_device
 
 UNFIT = (ValueError, IndexError, AssertionError, ZeroDivisionError)  # how code rejects a length

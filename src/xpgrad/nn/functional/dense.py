@@ -154,7 +154,7 @@ def _attend(
     if not dropout_p:
         return dense.attention(q, k, v, mask, scale=scale, causal=causal)
     if dropout_p < 1 and (place := reserved_words(scores)):
-        dropout = dense.DropoutOp(float(dropout_p), *place)
+        dropout = dense.DropoutSpec(float(dropout_p), *place)
         return dense.dropped_attention(q, k, v, mask, scale=scale, causal=causal, dropout=dropout)
     (q, half), (k, _), (v, _) = map(widened, (q, k, v))
     out = matmul(drop(dense.attention_weights(q, k, mask, scale, causal), dropout_p), v)

@@ -22,13 +22,7 @@ from xpgrad.ops.linalg.base import (
     product,
     real,
 )
-from xpgrad.ops.linalg.degenerate import (
-    CLOSE,
-    SLIGHT,
-    SpectralOp,
-    in_column,
-    missing_where,
-)
+from xpgrad.ops.linalg.degenerate import CLOSE, SLIGHT, SpectralOp, in_column, missing_where
 from xpgrad.ops.linalg.determinants import slogdet
 from xpgrad.ops.linalg.eigh_svd import values_alone
 from xpgrad.ops.linalg.solving import inv

@@ -31,14 +31,7 @@ from xpgrad.ops.linalg.degenerate import (
     with_complement,
 )
 from xpgrad.ops.linear import matmul
-from xpgrad.ops.pointwise import (
-    add,
-    logical_or,
-    multiply,
-    stop_gradient,
-    subtract,
-    where,
-)
+from xpgrad.ops.pointwise import add, logical_or, multiply, stop_gradient, subtract, where
 
 
 class HermitianEigen(SpectralOp):

@@ -7,7 +7,7 @@ import functools
 import types
 from typing import Any
 
-from xpgrad.core.user_code import package_of
+from xpgrad.core.user_code import HEAP_TYPE, package_of
 
 # A leading underscore is ignored, so "operator" covers its C module `_operator` too.
 PURE_PACKAGES = frozenset({
@@ -25,8 +25,6 @@ IMPURE_NAMES = frozenset({
     "__import__", "__subclasses__", "breakpoint", "datetime64", "fromfile", "globals", "input",
     "now", "print", "today", "tofile", "utcnow",
 })  # fmt: skip
-
-_HEAP_TYPE = 1 << 9  # CPython's flag for a class that was made at run time
 
 
 @functools.cache
@@ -58,7 +56,7 @@ def has_unknown_c_code(kind: type) -> bool:
 
 def _is_compiled(kind: type) -> bool:
     members = (types.MethodDescriptorType, types.WrapperDescriptorType, types.BuiltinFunctionType)
-    return not kind.__flags__ & _HEAP_TYPE or any(
+    return not kind.__flags__ & HEAP_TYPE or any(
         type(x) in members and getattr(x, "__objclass__", getattr(x, "__self__", None)) is kind
         for x in vars(kind).values()
     )

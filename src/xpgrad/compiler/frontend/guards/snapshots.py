@@ -106,7 +106,7 @@ def has_contents(array: Array, contents: np.ndarray) -> bool:
 def _cache_parts(function: Any) -> tuple[dict[Any, Any], list[Any]]:
     """The table of a `functools.lru_cache`, and the other objects that the cache refers to."""
     parts = [x for x in gc.get_referents(function) if x is not vars(function)]
-    table = next(x for x in reversed(parts) if type(x) is dict)  # it comes after the results
+    table = next(x for x in reversed(parts) if type(x) is dict)  # a result may be a dict too
     return table, [x for x in parts if x is not table]
 
 
@@ -117,7 +117,7 @@ def cache_entries(function: Any) -> list[Any]:
 
 
 def cached_results(function: Any) -> list[Any]:
-    """The mutable objects in the cache, sorted by id, as a bounded cache reorders them."""
+    """The mutable results in an `lru_cache`. They are sorted, since a hit changes their order."""
     table, others = _cache_parts(function)
     kept = table.values() if function.cache_parameters()["maxsize"] is None else others
     return sorted((x for x in kept if not is_atom(x) and not isinstance(x, type)), key=id)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.core.boxes import Box, Trace, Value, is_number
+from xpgrad.core.boxes import Trace, Value, is_number
 from xpgrad.core.errors import CaptureError
-from xpgrad.core.graph import Graph, Instruction, Var
+from xpgrad.core.graph import Graph, Instruction, VarBox
 from xpgrad.core.op import Op
 from xpgrad.core.sticky_errors import sticky
 from xpgrad.core.trees import tree_map
@@ -20,13 +20,6 @@ from xpgrad.ops.indexing import write
 from xpgrad.ops.pointwise import stop_gradient
 from xpgrad.tensors.tensor import Tensor, wrap, wrap_mutable
 from xpgrad.transforms.common import TransformCall
-
-
-class _VarBox(Box):
-    __slots__ = ("var",)
-
-    def __init__(self, value: Value, trace: Trace) -> None:
-        self.value, self.trace, self.var = value, trace, Var.like(value)
 
 
 class _Recorder(Trace):
@@ -42,7 +35,7 @@ class _Recorder(Trace):
         if value is None or is_number(value):
             return value
         if not self.owns(value):
-            value = _VarBox(value, self)
+            value = VarBox(value, self)
             self.graph.constants[value.var] = value.value
         return value.var
 
@@ -58,7 +51,7 @@ class _Recorder(Trace):
         operands = tuple(map(self.operand, args))
         key = op, *operands, repr((params, operands))
         if key not in self.known:  # y[0] is often read many times
-            out = self.known[key] = tree_map(lambda y: _VarBox(y, self), op(*values, **params))
+            out = self.known[key] = tree_map(lambda y: VarBox(y, self), op(*values, **params))
             self.graph.steps.append(
                 Instruction(op, operands, params, tree_map(lambda y: y.var, out))
             )
@@ -68,7 +61,7 @@ class _Recorder(Trace):
 def record(f: Function, t: float, y: np.ndarray) -> Callable[[Any, Tensor], Tensor] | None:
     """f(t, y) as a replay of its ops, or None if it compares or reads the numbers of t or y."""
     trace = _Recorder()
-    boxes = _VarBox(np.array(t), trace), _VarBox(y, trace)
+    boxes = VarBox(np.array(t), trace), VarBox(y, trace)
     time, state = wrap(boxes[0]), wrap_mutable(boxes[1])
     time._is_weak_scalar = True
     try:

@@ -1,8 +1,7 @@
 """The example call that is exported: its named inputs, and capturing it without side effects."""
 
 import inspect
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,6 +12,7 @@ from xpgrad.core.boxes import Value
 from xpgrad.core.errors import CaptureError
 from xpgrad.core.graph import Graph
 from xpgrad.core.trees import tree_leaves, tree_map
+from xpgrad.formats.io_names import leaf_names, parameter_names
 from xpgrad.formats.onnx.model import needs_formula, translatable
 from xpgrad.nn.containers import ModuleList
 from xpgrad.nn.local_attributes import overriding
@@ -39,7 +39,7 @@ class Example:
             return as_tensor(leaf, device) if hasattr(leaf, "shape") or is_numbers(leaf) else leaf
 
         self.arguments = args, kwargs = tree_map(tensor, (args, kwargs), is_leaf=is_numbers)
-        named = [*zip(_parameter_names(model), args, strict=False), *kwargs.items()]
+        named = [*zip(parameter_names(model), args, strict=False), *kwargs.items()]
         names = (name for stem, tree in named for name in leaf_names(stem, tree))
         leaves = zip(names, tree_leaves(self.arguments), strict=True)
         tensors = [(name, x) for name, x in leaves if isinstance(x, Tensor)]
@@ -102,21 +102,3 @@ def _modules_in(model: Any) -> list[Module]:
         variables = inspect.getclosurevars(function)
         candidates = [*variables.nonlocals.values(), *variables.globals.values()]
     return [x for x in candidates if isinstance(x, Module)]
-
-
-def _parameter_names(model: Callable[..., Any]) -> Iterator[str]:
-    """A name for each positional argument: that of its parameter, if it has one."""
-    function, names = model.forward if isinstance(model, Module) else model, []
-    if inspect.isfunction(function) or inspect.ismethod(function):
-        parameters = inspect.signature(function).parameters.values()
-        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    return itertools.chain(names, (f"input_{i}" for i in itertools.count(len(names))))
-
-
-def leaf_names(stem: str, tree: Any) -> Iterator[str]:
-    """A name for each leaf: the stem and the keys that lead to it, joined by underscores."""
-    if isinstance(tree, dict | tuple | list):
-        for key, branch in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from leaf_names(f"{stem}_{key}", branch)
-    elif tree is not None:
-        yield stem
