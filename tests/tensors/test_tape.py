@@ -249,6 +249,18 @@ def test_zero_grad_in_another_thread_is_not_undone(set_to_none):
     in_threads(clear, lambda: [w.sum().backward() for _ in range(300)])
 
 
+@pytest.mark.filterwarnings("ignore:xg.compile runs")
+@pytest.mark.parametrize("part", ["forward", "step"])
+def test_threads_lose_no_gradient_through_compile(part):
+    w = xg.ones(5_000, requires_grad=True)
+    forward, step = xg.compile(lambda: (w * w).sum()), xg.compile(lambda: (w * w).sum().backward())
+    run = step if part == "step" else lambda: forward().backward()
+    for _ in range(3):
+        w.grad = None
+        in_threads(*[lambda: [run() for _ in range(40)]] * 4)
+        assert w.grad[0].item() == 320
+
+
 def test_data_writes_reach_the_leaf_and_not_what_the_tape_saved():
     x = leaf()
     loss = (x * x).sum()
@@ -435,6 +447,8 @@ def test_a_leaf_that_was_converted_after_the_forward_pass_gets_its_gradient():
 
 def test_an_interrupt_at_any_point_of_backward_leaves_the_tape_recording():
     def interrupt(frame, event, argument):
+        if event == "c_call" and argument.__name__ == "__exit__":
+            return  # Python runs no signal handler between a `with` block and its lock's release
         if next(events) == moment:
             raise KeyboardInterrupt
 
@@ -448,3 +462,7 @@ def test_an_interrupt_at_any_point_of_backward_leaves_the_tape_recording():
         except KeyboardInterrupt:
             assert xg.is_grad_enabled()
     assert moment > 50
+    other = threading.Thread(target=xg.ones(1, requires_grad=True).backward, daemon=True)
+    other.start()
+    other.join(30)
+    assert not other.is_alive(), "an interrupt left the gradient lock held"

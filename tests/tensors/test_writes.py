@@ -326,3 +326,13 @@ def test_an_index_for_each_example_gives_a_view():
     for x, i, value, gradient in zip(batch, indices, values, gradients, strict=True):
         np.testing.assert_allclose(value, writes_through_rows(x, i))
         np.testing.assert_allclose(gradient, xg.grad(writes_through_rows)(x, i))
+
+
+def test_a_computed_index_gives_a_view_under_compile():
+    def pick(x):
+        return writes_through_rows(x, x[0].argmax()), x[x[0].argmax()]
+
+    compiled = xg.compile(pick)
+    for x in np.random.default_rng(0).normal(size=(8, 3, 3)):
+        for ours, expected in zip(compiled(xg.tensor(x)), pick(x), strict=True):
+            np.testing.assert_allclose(ours.numpy(), expected)

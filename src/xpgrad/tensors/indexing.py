@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpgrad.autodiff.batching import BatchBox
 from xpgrad.core.adapters import Device, device_of, mixed_devices
 from xpgrad.core.boxes import ArrayLike, Box, Shape, Value
 from xpgrad.core.devices import host
@@ -58,7 +57,7 @@ def get_item(tensor: Tensor, key: Any) -> Tensor:
 
 def _has_only_scalars(key: Any, chosen: Selection) -> bool:
     """Whether all index arrays are traced integers, for which NumPy would return a view."""
-    if not all(type(index) is BatchBox and not index.ndim for index in chosen.indices):
+    if not all(isinstance(index, Box) and not index.ndim for index in chosen.indices):
         return False
     items = key if isinstance(key, tuple) else (key,)
     return not any(isinstance(x, Tensor) and x._is_mutable for x in items)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
-import threading
 import weakref
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
@@ -23,19 +21,11 @@ from xpgrad.core.sticky_errors import advice, sticky
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.indexing import Cell
 from xpgrad.ops.pointwise import add
+from xpgrad.tensors import gradient_lock
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap, wrap_mutable
 
 # The grad modes to restore, as a linked list. Not an attribute: threads may share one `no_grad()`.
 _outer_modes: ContextVar[Any] = ContextVar("outer_modes", default=None)
-
-# Held while `.grad` changes, so that no update from another thread's backward() is lost.
-gradient_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # so that a child process never starts with the lock held
-    os.register_at_fork(
-        before=gradient_lock.acquire,
-        after_in_parent=gradient_lock.release,
-        after_in_child=gradient_lock.release,
-    )
 
 # Called as `(seeds, retain=, create_graph=)`. Returns the gradients to add to `.grad`, by node.
 BackwardPass = Callable[..., dict[Node, Value]]
@@ -215,12 +205,11 @@ def set_data(tensor: Tensor, data: ArrayLike) -> None:
 def set_grad(tensor: Tensor, gradient: ArrayLike) -> None:
     if gradient is not None:
         gradient = _gradient_for(tensor, gradient, ".grad")
-    with gradient_lock:
-        tensor._grad = gradient
+    gradient_lock.call(setattr, tensor, "_grad", gradient)
 
 
 def clear_gradients(tensors: Iterable[Tensor], set_to_none: bool) -> None:
-    with gradient_lock:
+    def clear() -> None:
         for tensor in tensors:
             if set_to_none or (gradient := tensor._grad) is None:
                 tensor._grad = None
@@ -228,6 +217,8 @@ def clear_gradients(tensors: Iterable[Tensor], set_to_none: bool) -> None:
                 gradient[...] = 0
             else:
                 tensor._grad = wrap_mutable(full_like(tensor._borrow(), 0))
+
+    gradient_lock.call(clear)
 
 
 def _gradient_for(tensor: Tensor, gradient: ArrayLike, name: str) -> Tensor:
@@ -320,8 +311,9 @@ def run_backward(
         for wrapper in tuple(_backward_wrappers.values()):
             run = functools.partial(wrapper, run)
         gradients = run([seed], retain=retain, create_graph=create_graph)
-        with gradient_lock:
-            _accumulate(gradients)  # last, so that a failed pass changes no gradient
+        gradient_lock.call(
+            _accumulate, gradients
+        )  # last, so that a failed pass changes no gradient
 
     run_paused(NOTHING_PAUSED if create_graph else TAPE_PAUSED, differentiate)
 

@@ -29,6 +29,7 @@ from xpgrad.compiler.frontend.variant import (
 )
 from xpgrad.compiler.program import build
 from xpgrad.nn.module import Module
+from xpgrad.tensors import gradient_lock
 
 LOCK_TIMEOUT = 30  # seconds to wait for another thread's recording, which may wait for us
 
@@ -102,7 +103,8 @@ class Compiled:
         result = MISSED
         if _recording.acquire(timeout=LOCK_TIMEOUT):
             try:
-                result = self._record_or_fall_back(function, args, kwargs)
+                with gradient_lock.reserved():
+                    result = self._record_or_fall_back(function, args, kwargs)
             finally:
                 _recording.release()
         return function(*args, **kwargs) if result is MISSED else result

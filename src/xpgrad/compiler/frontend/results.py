@@ -123,6 +123,8 @@ class ResultWriter:
         """Name the tensor. `finish` defines it, once it is known what shares its memory."""
         if id(x) in self.made:
             return self.made[id(x)][1]
+        if x._view and any(getattr(view.step, "indices", ()) for view in x._view.lineage()):
+            x._cell, x._view = Cell(x._share()), None  # `y[i]`, whose `i` changes with each call
         name = f"t{len(self.tensors)}"
         self.made[id(x)] = x, name
         self.tensors.append(x)

@@ -36,6 +36,7 @@ class SideEffects(ResultWriter):
         # Each replaced `.grad`: the old tensor, the new value, and the new tensor's variable.
         self.gradients: list[tuple[TensorInput, Var, str]] = []
         self._found = {id(found.tensor): found for found in guards.tensors}
+        self.changes_gradients = any(map(self._has_new_gradient, guards.tensors))
 
         for slot in guards.cells.values():
             self._cell(slot)
@@ -53,6 +54,12 @@ class SideEffects(ResultWriter):
                 self.script.add(f"{name}['step'] = {count} + {steps}")
         self.result = self.describe(result, "its result")
         self.finish()
+
+    def _has_new_gradient(self, found: TensorInput) -> bool:
+        if found.grad is None or found.tensor._grad is not found.grad:
+            return found.tensor._grad is not found.grad
+        slot = self.guards.cells.get(id(found.grad._cell))
+        return slot is None or slot.cell.version != slot.version
 
     def _cell(self, slot: Slot) -> None:
         if slot.cell.version == slot.version:

@@ -54,6 +54,7 @@ from xpgrad.core.user_code import UNKNOWN_LINE, user_line
 from xpgrad.ops.indexing import Cell, read
 from xpgrad.ops.scatter import duplicate
 from xpgrad.ops.view_steps import ViewStep
+from xpgrad.tensors import gradient_lock
 from xpgrad.tensors.from_python import is_array
 from xpgrad.tensors.generator import current_generator
 from xpgrad.tensors.registry import lifted
@@ -107,6 +108,7 @@ HELPERS = {
 class Variant:
     replay: Callable[..., Any]
     program: Program
+    needs_lock = False
 
     def __init__(self, guards: Guards, is_known_pure: bool) -> None:
         self._is_known_pure = is_known_pure  # then recording need not watch calls, which is slow
@@ -230,6 +232,9 @@ class Variant:
         scripts = host, effects.first, effects.values, effects.script
         self.constants = {name: x for script in scripts for name, x in script.constants.items()}
         self.tapes = effects.tapes
+        # Threads may share a step that only adds to `.grad`. One with an optimizer needs no lock.
+        is_whole_step = guards.runtime.groups or capture.communicates
+        self.needs_lock = effects.changes_gradients and not is_whole_step
 
     def broken_guard(
         self, function: Function, args: Args, kwargs: Kwargs
@@ -266,6 +271,8 @@ class Variant:
         linked = {"program": call, "open_tapes": self.tapes}
         constants = HELPERS | self.guards.constants | self.constants | linked
         self.replay = define([*guards, *self.lines], constants)
+        if self.needs_lock:
+            self.replay = partial(gradient_lock.call, self.replay)
 
 
 def same_graph(a: Graph, b: Graph) -> bool:
