@@ -1,1 +1,1 @@
-"""Faster kernels for particular libraries. `core.adapters` loads each package by name."""
+"""Faster kernels for particular libraries, which `core.adapters` loads. Start at `numpy/`."""

@@ -51,7 +51,7 @@ def lost_terms(seeds: Seeds, targets: Targets, create_graph: bool) -> Seeds:
     spectral = [node for node in suspects if _has_used_ties(graph, node)]
     if spectral:
         live = graph.perturbed(spectral, spectral)
-        # A second derivative by one node cannot pass through another singular node.
+        # `_spectral_curvature` is valid only if the graph has no other singular node.
         is_alone = len(spectral) == 1 and not terms and not graph.is_differentiated(spectral[0])
         for node in filter(live.__contains__, spectral):
             curvature = partial(_spectral_curvature, graph, node) if is_alone else None
@@ -65,7 +65,7 @@ def _mask(node: Node) -> Value:
 
 
 def _is_any_singular(graph: TrialPasses, nodes: list[Node]) -> bool:
-    """This waits for a GPU once. A compiled step gets one guard, that the answer stays no."""
+    """Whether any node is at a singular point. One combined test costs one GPU wait or guard."""
     masks: dict[object, Value] = {}  # joined by shape, so that a compiled step has few reductions
     for node in nodes:
         if not node.op.is_kink or graph.is_differentiated(node):
@@ -112,7 +112,8 @@ def _may_lose_term(graph: TrialPasses, nodes: list[Node], sources: list[Node]) -
 
 
 def _losses(graph: TrialPasses, nodes: list[Node], sources: list[Node]) -> dict[Node, Value]:
-    """Masks per node: a term may be lost; the cotangent is 0; it passed no other singular point."""
+    """Three masks per node: a term may be lost, the cotangent is 0, and no other singular point
+    lies on the way from the loss."""
     plain, beside = graph.plain(set(nodes)), graph.perturbed(set(nodes), set(sources))
     found = {}
     for node in filter(beside.__contains__, plain):
@@ -124,7 +125,7 @@ def _losses(graph: TrialPasses, nodes: list[Node], sources: list[Node]) -> dict[
 
 
 def _is_real_kink(node: Node) -> bool:
-    """Like abs of a real number, whose curvature is 0 on both sides, whatever the cotangent."""
+    """Whether the op is abs or copysign of real numbers, with no curvature on either side of 0."""
     is_abs = node.op in (elementary.absolute, elementary.copysign)
     return is_abs and all(dtype_of(x).kind != "c" for x in node.parents or () if x is not None)
 

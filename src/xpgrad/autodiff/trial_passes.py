@@ -37,7 +37,7 @@ Cotangents = dict[Node, Value]
 Weights = Callable[[Cotangents], list[tuple[Value, Value]]]  # pairs cotangents with a vector each
 Step = Callable[[Node, Value, list[Value]], Sequence[Value]]
 
-# Besides the pointwise ops, those whose derivative can be zero by arithmetic.
+# The ops, besides pointwise ones, whose derivative can happen to be zero at some inputs.
 SMOOTH = {
     linear.matrix_product, reductions.product, reductions.cumulative_prod, activations.softmax,
     activations.log_softmax, activations.class_loss, losses.squared_distance, losses.huber,
@@ -143,7 +143,7 @@ class TrialPasses:
         return None
 
     def reaches_target(self, seeds: Seeds) -> bool:
-        """Whether a NaN in the seeds gets to a leaf. That of a norm's zero vector does not."""
+        """Whether a NaN in the seeds reaches a leaf, or some rule on the way masks it out."""
         is_unknown = False
 
         def rule(node: Node, g: Value, saved: list[Value], parents: Parents) -> Sequence[Value]:

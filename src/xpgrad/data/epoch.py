@@ -86,9 +86,7 @@ class Epoch:
         progress = self.progress
         for indices in self.indices:
             if self.reader.is_batched and indices is not None:
-                indices = list(
-                    as_indices(indices)
-                )  # a copy, as the sampler may fill its list again
+                indices = list(as_indices(indices))  # a copy: the sampler may reuse its list
             with contextlib.suppress(TypeError, ValueError):  # a sampler may yield keys of any type
                 if (keys := np.asarray(indices)).dtype.kind in "iuSU":
                     progress.checksum = zlib.crc32(keys.tobytes(), progress.checksum)

@@ -77,7 +77,7 @@ class _MirroredCell(Cell):
 
 
 def host_numbers(value: Value) -> Any:
-    """The ndarray in a value, or None. Under vmap it is the last example's, as after a loop."""
+    """Unbox a value to its ndarray, or None. Of a vmap batch, take the last example."""
     examples = 0
     while isinstance(value, Box):
         examples, value = examples + isinstance(value, BatchBox), value.value
@@ -98,7 +98,7 @@ class Shadow:
         self.address, self.shape, self.dtype = _address(root), root.shape, root.dtype
         self.thread, key = threading.get_ident(), id(root)
         self.root = weakref.ref(root, lambda _: SHADOWS.pop(key, None))
-        # Borrowed memory, such as a file's, outlives its array and can be reached through others.
+        # An array that does not own its memory, as for a mapped file, is kept alive here.
         self.borrowed = None if root.flags.owndata else root
         self.tensor = wrap_mutable(None)
         self.tensor._cell = cell = _MirroredCell(to_device(np.array(memory), value.device))
@@ -123,7 +123,7 @@ class Shadow:
             return self.tensor
         if array.dtype != self.dtype or type(array) not in (np.ndarray, np.memmap):
             raise _cannot_hold(f"an array that is also viewed as {type(array)} of {array.dtype}")
-        is_traced = isinstance(self.tensor._cell.value, Box)  # then a view records no_grad
+        is_traced = isinstance(self.tensor._cell.value, Box)  # a traced view depends on grad mode
         layout = _address(array), array.shape, array.strides, is_traced, paused_below.get()
         if layout not in self.views:
             if len(self.views) >= MAX_VIEWS_KEPT:
@@ -188,7 +188,7 @@ def _overlap(a: np.ndarray, b: Any) -> bool:
 
 
 def writable(array: np.ndarray, value: Tensor) -> Any:
-    """The shadow that takes the traced `value` in place of `array`. It is made if need be."""
+    """Find or make the shadow of `array`, so that the traced `value` can be written to it."""
     if not array.flags.writeable:
         raise ValueError("assignment destination is read-only")
     if (target := shadow_or_self(array)) is not array:
@@ -306,7 +306,7 @@ def _is_passed_on(value: Value, owner: object) -> bool:
 
 
 def _outliving(value: Value) -> Value:
-    """The value without ended traces. After vmap it is the last example's, as after a loop."""
+    """Unbox finished traces. Of a vmap batch, keep the last example, as a Python loop would."""
     if not isinstance(value, Box) or not value.trace.finished:
         return value
     inner = _outliving(value.value)

@@ -47,7 +47,7 @@ def is_captured(x: object) -> bool:
 
 
 def is_captured_nonfinite(x: Tensor) -> bool:
-    """Where Python would have raised, a graph computes NaN or infinity. Its runs check for that."""
+    """Whether a captured `x` is NaN or infinite, where Python's math might have raised instead."""
     capture = capturing.get()
     if capture is None or not is_captured(x):
         return False
@@ -90,7 +90,7 @@ def as_number(x: Tensor, dtype: Any = None) -> Any:
     dtype = dtype or {"f": float, "c": complex}.get(dtype_of(value).kind, dtype_of(value))
     number = wrap(cast(value, np.dtype(dtype)))
     number._is_weak_scalar = True
-    is_unbounded = number.dtype.kind in "iu" and is_captured(number)  # no graph has Python's int
+    is_unbounded = number.dtype.kind in "iu" and is_captured(number)  # int64 could overflow
     return number if is_traced(number) and not is_unbounded else concrete_value(number)
 
 
@@ -119,7 +119,7 @@ def like_operands(result: Any, operands: Sequence[Tensor]) -> Any:
 
 
 def as_real(result: Any, operands: Sequence[object]) -> Any:
-    """Mark the new tensors in a result as real ones: see `is_real_tensor`."""
+    """Mark the new tensors in a result, so that lifted code sees them as tensors, not as arrays."""
     if id(result) in map(id, operands):
         return result
     for x in result if issubclass(type(result), BRANCHES) else (result,):

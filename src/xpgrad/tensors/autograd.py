@@ -119,7 +119,7 @@ class _DependsOn(Op):
 
 
 def _depending_on(source: Node, gradient: Value) -> Value:
-    """Link a gradient to its input. A ReLU's is piecewise constant, yet has a derivative: zero."""
+    """Make `gradient` depend on `source`, so that even a constant one can be differentiated."""
     own, value = (gradient.node, gradient.value) if TAPE.owns(gradient) else (None, gradient)
     node = Node(value)
     node.op, node.parents, node.saved, node.params = _DEPENDS_ON, [own, source], [], {}

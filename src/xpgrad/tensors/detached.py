@@ -79,7 +79,7 @@ def _view(cell: Cell, steps: Steps, paused: int) -> Tensor:
 
 
 def _swap_numbers(target: Tensor, numbers: Tensor) -> None:
-    """Change the target's value and keep its derivative, by adding a zero that carries it."""
+    """Set `target` to `numbers + (target - stop_gradient(target))`, which keeps its derivative."""
     old = target._share()
     finite = where(isfinite(old), old, False)
     zero = subtract(finite, stop_gradient(finite)) if target.dtype.kind != "b" else False

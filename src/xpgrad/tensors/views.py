@@ -133,7 +133,7 @@ def c_layout(shape: Shape) -> Layout:
 
 
 def _with_lengths(layout: Layout, shape: Shape) -> Layout:
-    """A view that is an input of `xg.compile` has symbolic lengths, which its base has not."""
+    """Put the symbolic lengths that `xg.compile` gave `shape` in place of the layout's own."""
     if SYMBOLS.isdisjoint(map(type, shape)) or symbols_in(layout):
         return layout
     if layout == c_layout(tuple(map(hint, shape))):

@@ -31,9 +31,8 @@ def held(n: int) -> int:
 def row_grid(rows: int, width: int, n: int) -> tuple[tuple[int], tuple[int, int]]:
     """The grid and the block. A row gets the fewest threads that can hold it in registers."""
     group_threads = power_of_two(width / held(n), MAX_GROUP_THREADS)
-    group_threads = max(
-        group_threads, power_of_two(width / n, 8)
-    )  # neighbours should read neighbouring packs
+    # Neighbouring threads should read neighbouring memory.
+    group_threads = max(group_threads, power_of_two(width / n, 8))
     per_block = max(1, THREADS // group_threads)
     return (-(-rows // per_block),), (group_threads, per_block)
 

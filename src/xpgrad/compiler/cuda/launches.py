@@ -157,9 +157,8 @@ class LaunchSequence:
                 outputs[k] = _copy_of(x)
             elif k not in targets:
                 taken.add(_memory(x))
-        copy_all(
-            (target, outputs[k]) for k, target in targets.items()
-        )  # last, when no output views an input
+        # Overwrite the donated inputs last, when no output is a view of one any more.
+        copy_all((target, outputs[k]) for k, target in targets.items())
         return [targets.get(k, x) for k, x in enumerate(outputs)]
 
 

@@ -64,7 +64,7 @@ def needs_arrays(result: object, guards: Guards) -> str:
 
 
 class _ArgumentCell(Cell):
-    """The cell of an argument whose writes cannot wait: it overlaps others, or is read-only."""
+    """Reports each write at once, for an argument that overlaps another or is read-only."""
 
     __slots__ = ("on_write",)
     on_write: Callable[[Value], None]
@@ -85,11 +85,11 @@ class ArrayArguments:
         self.overlaps = [pair for pair in self.overlaps if min(pair) < len(guards.arguments)]
         self.shared = {self.slots[i] for pair in self.overlaps for i in pair}
         self.tensors = {key: self._tensor(slot) for key, slot in guards.arguments.items()}
-        # By the id of its cell: each argument and its variable.
+        # From the id of a tensor's cell to the array that it replaces, and the array's variable.
         self.by_cell = {id(x._cell): guards.seen[key] for key, x in self.tensors.items()}
         self.base_strides: dict[int, Strides | None] = {}  # of each cell that new arrays share
         self._swapped: list[tuple[Any, Any, Any]] = []  # a container, the old item and the new
-        self._done: dict[int, Any] = {}  # by id: an object and what has become of it
+        self._done: dict[int, Any] = {}  # by id: each object and its replacement
         self._bases: dict[int, Array] = {}  # by the id of a cell, the array that replaces it
 
     def _tensor(self, slot: Slot) -> Tensor:

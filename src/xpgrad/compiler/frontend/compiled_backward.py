@@ -34,7 +34,7 @@ from xpgrad.ops.indexing import read
 from xpgrad.ops.singular import Flagged, flagged
 
 MAX_CUTS = 4  # each part of a tape needs a program of its own
-# With symbols, each set of values has its own tape, which gets a program if it keeps coming.
+# Each set of symbolic lengths has its own tape, which is compiled after PATIENCE backward passes.
 MAX_SIZES, PATIENCE = 4, 16
 
 
@@ -225,7 +225,7 @@ class _Arrays(list[Value]):
 
 
 class _CompiledBackward(Op):
-    """The op of the one node. With several results, their cotangents are collected in `given`."""
+    """The op of the single tape node that stands for a whole compiled call."""
 
     def __init__(self) -> None:
         self.name = "a compiled function"

@@ -17,9 +17,8 @@ def share_repeats(graph: Graph) -> Graph:
     earlier: dict[Hashable, Instruction] = {}
 
     def rule(instr: Instruction) -> Any:
-        if instr.op is full or overwritten(
-            instr
-        ):  # a shared result would need a copy to be written
+        # Sharing a result that is later written to would cost a copy.
+        if instr.op is full or overwritten(instr):
             return [instr]
         if communicates(instr):
             return [instr]

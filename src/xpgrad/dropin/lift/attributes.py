@@ -30,7 +30,7 @@ from xpgrad.tensors.tensor import Tensor, as_tensor
 
 _VIEWS = frozenset({"T", "mT", "real", "imag", "flat"})
 _MEMORY = frozenset({"ctypes", "data", "__array_interface__", "__array_struct__"})
-# An untraced result, such as a mask, is a NumPy value. These attributes still work on such a value.
+# Lifted code gets an ndarray for an untraced result, and may use these tensor attributes on it.
 _TENSORS_ONLY = frozenset({"array", "detach", "numpy", "requires_grad", "to"})
 _DIFFERING = _MEMORY - {"data"} | {"__class__", "device"}
 

@@ -67,7 +67,7 @@ def is_remembered(x: object) -> bool:
 
 
 def check_equal(a: Any, b: Any) -> None:
-    """`a` was found equal to `b`. Raise if that is a cache which compares its input to the last."""
+    """Called when `a == b`. Raises if the code seems to reuse a result for an equal input."""
     for x, other in (a, b), (b, a):
         inputs = find_tensors(x)[1]
         if not inputs or not all(is_followed(y) and is_input(y, len(inputs)) for y in inputs):

@@ -96,7 +96,10 @@ def callee(function: Any) -> Any:
 
 @hook
 def cache_callee(function: Any, site: Site) -> Any:
-    """`callee`, noted in the call's site. Bound methods are not kept: their owners may be large."""
+    """Look up what runs in place of `function`, and cache that at the call site.
+
+    A bound method is not cached, since that would keep its owner alive.
+    """
     kind = type(function)
     if kind is FunctionType and has_hooks(function.__code__):  # lifted code has defined it
         site.filled().callee = entry = function, rewrite(function)

@@ -41,7 +41,7 @@ class CallState:
     """What one outermost lifted call remembers about keys and text."""
 
     has_traced_keys = False
-    found_input_equal = False  # to a number that the function may have remembered
+    found_input_equal = False  # whether an input equalled a number that may be in a cache
     formatted: frozenset[str] | set[str] = frozenset()  # see `text.py`
 
     # For each number, the derivatives that it had as a key.
@@ -131,7 +131,7 @@ class _Probe:
 
 
 def _find(table: dict[Any, Any], key: Any) -> Any:
-    """The entry for `key`, or _ABSENT, or _SUSPECT if it may come from an equal, other key."""
+    """The entry for `key`. _SUSPECT if its key may have had this value but another derivative."""
     result, state = dict.get(table, key, _ABSENT), call_state()
     if result is _ABSENT or not state.has_traced_keys:
         return result
@@ -172,7 +172,7 @@ def contains(table: dict[Any, Any], key: Any) -> bool:
 
 
 def look_up(table: dict[Any, Any], key: Any) -> Any:
-    """`table[key]`. Where nothing handles a missing key, constants come from a plain table."""
+    """`table[key]`. A suspect entry counts as missing if the caller can compute it again."""
     found, missing = _find(table, key), special_method(type(table), "__missing__")
     if found is _SUSPECT:
         frame, entry = next(lifted_frames(), None), (id(table), hash(key))
@@ -189,7 +189,7 @@ def look_up(table: dict[Any, Any], key: Any) -> Any:
 
 
 def get(table: dict[Any, Any], key: Any, default: Any = None, /) -> Any:
-    """`table.get(key)`. A number as the default marks a table or a counter, and not a cache."""
+    """`table.get(key)`. A suspect constant is trusted if `default` is a number, as in a counter."""
     if (found := _find(table, key)) is _SUSPECT:
         if numbers_in(default) and not differentiated_in(dict.__getitem__(table, key)):
             return dict.__getitem__(table, key)

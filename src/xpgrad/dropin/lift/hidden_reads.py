@@ -82,7 +82,7 @@ def may_wrap_array(kind: type) -> bool:
 
 
 def check_operand(x: Any) -> Any:
-    """`x`, unless it is a memoryview, a Series or the like of an array with a shadow."""
+    """Return `x`, but raise if it is a memoryview or Series that would bypass an array's shadow."""
     if SHADOWS and may_wrap_array(type(x)):
         refuse_hidden(f"A {type(x).__name__}", [x])
     return x

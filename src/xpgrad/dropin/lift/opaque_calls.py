@@ -116,7 +116,7 @@ def _call_ours(function: Any, makes_tensors: bool, /, *args: Any, **kwargs: Any)
 
 
 def call_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """No tensor gets through: C code may trust its Python wrapper to have made it an ndarray."""
+    """Call C code, or xpgrad's version of it. C gets no tensor, as it may assume an ndarray."""
     is_safe = not SHADOWS or type(getattr(function, "__self__", None)) is ModuleType
     if is_safe and not kwargs and NUMBERS.types.issuperset(map(type, args)):
         return function(*args)
@@ -133,7 +133,7 @@ def call_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _call_python(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call Python code that has no hooks. Tensors raise if it takes their numbers."""
+    """Call Python code that is not rewritten. It raises if it converts a traced tensor to NumPy."""
     if _starts_thread(function, args):
         return function(*map(_for_thread, args), **{k: _for_thread(x) for k, x in kwargs.items()})
     args, kwargs = with_shadows(args), with_shadows(kwargs)
@@ -155,7 +155,7 @@ def _starts_thread(function: Any, args: Any) -> bool:
 
 
 def _for_thread(argument: Any) -> Any:
-    """A lifted callback, whose lost derivatives also fail the call that started the thread."""
+    """Lift a thread's callback, and pass its gradient errors on to the thread that started it."""
     if (callback := _handed_over(argument)) is argument or not callable(callback):
         return callback
     parent = contextvars.copy_context()

@@ -67,7 +67,7 @@ class _Binary:
         self.keeps_trace = not in_place and name in _DIFFERENTIABLE
 
     def hook(self, a: Any, b: Any) -> Any:
-        """The operator. The common cases come first, and `apply` handles every case."""
+        """Compute `a + b`, or another operator: common cases here, and the rest in `apply`."""
         left, right = type(a), type(b)
         if left is Tensor and self.keeps_trace and _is_traced_array(a):
             if right in PYTHON_NUMBERS or _is_plain_operand(b, a):
@@ -219,7 +219,7 @@ def _is_plain_operand(other: Any, x: Tensor) -> bool:
 
 @cached
 def _own_operator(left: type, right: type, name: str) -> Function | None:
-    """The left operand's rewritten method, if the right operand cannot come first."""
+    """The rewritten `left.__add__` or the like, if Python is sure to try that method first."""
     comes_first = (left is right or right in ATOMS) and package_of(left) != "scipy"
     return special_method(left, name) if comes_first else None
 

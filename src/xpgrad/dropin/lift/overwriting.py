@@ -56,7 +56,7 @@ def _numbers(x: Tensor) -> np.ndarray:
 
 
 def _copy_like(numbers: np.ndarray, like: Any) -> np.ndarray:
-    """A copy with the memory order of `like`, and with gaps if that has them."""
+    """A copy with the memory order of `like`, which is contiguous only if `like` is."""
     flags = like.flags
     if not flags.c_contiguous and not flags.f_contiguous:
         return np.stack([numbers, numbers], -1)[..., 0]

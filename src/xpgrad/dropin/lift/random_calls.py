@@ -41,7 +41,7 @@ def draw(method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _gamma(draw: Any, /, shape: Any, scale: Any = 1.0, size: Any = None) -> Any:
-    """By the scale alone: NumPy's rejection sampling is not smooth in the shape."""
+    """A gamma draw, differentiable in `scale` only: rejection sampling is not smooth in `shape`."""
     if is_traced(first_tensor([shape])):
         return NotImplemented
     shape, scale = map_tensors(concrete_value, shape), as_tensor(scale)

@@ -47,7 +47,7 @@ def for_text(x: Any) -> Any:
 
 
 def _digits(number: Any) -> str:
-    """Enough digits to know a number again. Text with fewer counts as the user's own rounding."""
+    """Five digits, by which a traced number is recognised if it is parsed back from text."""
     return f"{abs(number.real):.5g}"
 
 

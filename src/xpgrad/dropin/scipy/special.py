@@ -26,9 +26,8 @@ def logsumexp(
     weights = weights.astype(a.dtype) if b is None or type(b) in (int, float) else weights
     peak = xp.where(weights != 0, a.detach(), -math.inf).max(axis, keepdims=True)
     peak = xp.where(xp.isfinite(peak), peak, 0)
-    is_dropped = (weights == 0) & ~(
-        a - peak < math.log(np.finfo(a.dtype).max)
-    )  # as 0 * inf would be NaN
+    # Drop a term with weight 0 whose exp overflows, since 0 * inf would be NaN.
+    is_dropped = (weights == 0) & ~(a - peak < math.log(np.finfo(a.dtype).max))
     total = (weights * xp.exp(xp.where(is_dropped, 0, a - peak))).sum(axis, keepdims=True)
     with ignore_fp_errors():
         results = xp.log(abs(total) if return_sign else total) + peak, xp.sign(total.detach())

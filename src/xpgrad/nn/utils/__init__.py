@@ -1,4 +1,4 @@
-"""Gradient clipping, weight and spectral norm, `skip_init`, and in `rnn` packed sequences."""
+"""Gradient clipping (start with `gradients.py`), weight norm, `skip_init` and packed sequences."""
 
 from xpgrad.nn.default_init import skip_init as skip_init
 from xpgrad.nn.utils import rnn as rnn

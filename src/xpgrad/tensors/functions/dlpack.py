@@ -25,9 +25,7 @@ def from_dlpack(x: ArrayLike, /, *, device: DeviceLike = None, copy: bool | None
         kind, _ = x.__dlpack_device__()
         if kind in (CUDA, CUDA_MANAGED):
             x = adapter_named("cupy").xp.from_dlpack(x)
-        elif (
-            kind != CPU and device is not None
-        ):  # only the array's own library can copy it to the host
+        elif kind != CPU and device is not None:  # only its own library can copy it to the host
             x = host().adapter.xp.from_dlpack(x, device="cpu", copy=copy)
         else:
             x = host().adapter.xp.from_dlpack(x)

@@ -66,7 +66,7 @@ Cached = type(functools.cache(id))
 
 
 def build_guards(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Guards:
-    """A pass may find code that names more attributes, so repeat until no name is new."""
+    """Guard a call. A pass may find code that mentions new attributes, so repeat until stable."""
     names: frozenset[str] = frozenset()
     pinned: frozenset[int] = frozenset()
     while True:
@@ -96,7 +96,7 @@ class GuardBuilder(Guards):
             self.visit(kwargs[key], name, f"argument {key}", is_argument=True)
         self.visit(function, "function", getattr(function, "__name__", "self"))
         for label, builtin in self.impure_builtins:
-            # A direct call raises an event. One by `map`, `partial` or a hook's table does not.
+            # The profile hook sees a direct call, but not one that `map` or `partial` makes.
             if (key := label.rpartition(".")[2]) in self.passed or key not in self.lines:
                 reason = f"it passes on {builtin} as {self.located(label)}"
                 self.watched.append((lambda: False, reason))
@@ -142,7 +142,7 @@ class GuardBuilder(Guards):
             self._by_type(x, script.let(expression, label), label, is_argument)
 
     def _inert(self, x: Any, expression: str, label: str) -> None:
-        """Identity is enough, except for the user's code in enums and ops, and for input files."""
+        """Check more than the identity of an enum or op that has user code, or of an input file."""
         if isinstance(x, enum.Enum | Op):
             visit_class(self, type(x), is_called=False)
             for key, item in vars(x).items():
@@ -156,7 +156,7 @@ class GuardBuilder(Guards):
         return "closed" in self.names or (not file.closed and file.readable())
 
     def _library_function(self, x: Any) -> None:
-        """Note what a library's function reads, where the step's own code does not name that."""
+        """Guard what a library function reads implicitly, as `os.getenv` reads `os.environ`."""
         self.named.update({x.__name__} & {*REFLECTIVE, "replace"})
         if x is os.getenv:
             self.visit(os.environ, self.script.constant(os.environ), "os.environ")
@@ -243,7 +243,7 @@ class GuardBuilder(Guards):
             self.visit_attributes(x, name, label)
 
     def _hidden_uses(self, x: Any, label: str) -> None:
-        """C code can be used without a call event: by an operator, or by calling the object."""
+        """Guard objects that run C code unseen by the profile hook, as a defaultdict does."""
         kind = type(x)
         if kind in (operator.attrgetter, operator.methodcaller):
             self.named.update(re.findall(r"\w+", repr(x).partition("(")[2]))

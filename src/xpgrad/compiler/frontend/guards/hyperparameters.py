@@ -73,7 +73,7 @@ def visit(guards: Guards, x: Any, name: str, label: str) -> bool:
 
 
 def _inner_optimizer(optimizer: Optimizer) -> Optimizer:
-    """The optimizer that holds the settings and the state, which a wrapper has inside."""
+    """The optimizer inside a wrapper such as a sharded optimizer, or else `optimizer` itself."""
     entries = vars(optimizer)
     return optimizer if "param_groups" in entries else entries.get("_optimizer", optimizer)
 
