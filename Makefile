@@ -68,6 +68,7 @@ wheel-check: $(VENV)/.lint
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/compiled.py
+	$(BIN)/python benchmarks/lengths.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python benchmarks/pretrained.py

@@ -2,6 +2,10 @@
 
 import math
 import random
+import threading
+import types
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,6 +14,7 @@ from numpy.testing import assert_allclose
 import xpgrad as xg
 from xpgrad import nn, optim
 from xpgrad.compiler import dynamic, program
+from xpgrad.compiler.frontend.variant import Variant
 from xpgrad.core.trees import tree_leaves
 from xpgrad.nn import functional as F
 
@@ -87,6 +92,40 @@ def test_floats_keep_their_type_and_sign(values):
 def test_a_number_that_python_needs_stays_eager_and_right(function):
     with pytest.warns(RuntimeWarning, match="argument 1 keeps changing, and"):
         same_as_eager(lambda: function, [(floats(3), i) for i in range(30)], None)
+
+
+STEP, SETTINGS = 0, {"betas": (0.5, 0.5), "rates": [1.0]}
+SETTINGS["itself"] = SETTINGS
+
+
+def test_numbers_in_globals_and_containers():
+    @xg.compile
+    def step(x):
+        global STEP
+        STEP += 1
+        return x * STEP + SETTINGS["betas"][1] - SETTINGS["rates"][0]
+
+    first = STEP
+    for i in range(1, 12):
+        SETTINGS["betas"], SETTINGS["rates"][0] = (0.5, i / 2), i / 4
+        assert step(xg.ones(1)).item() == first + i + i / 4
+        assert type(STEP) is int and first + i == STEP
+    assert (step.explain().variants, step.explain().recordings) == (1, 3)
+
+
+@pytest.mark.parametrize("key", [lambda i: i, lambda i: i // 3, lambda i: ("step", i % 4)])
+def test_a_changing_number_as_a_key_stays_a_plain_number(key):
+    plain, table = {}, {}
+
+    def count(entries, x, i):
+        entries[key(i)] = entries.get(key(i), 0) + i
+        return x * entries[key(i)]
+
+    compiled = xg.compile(count)
+    warnings.filterwarnings("ignore", "xg.compile.*does not settle")
+    for i in range(12):
+        assert compiled(table, xg.ones(1), i) == count(plain, xg.ones(1), i)
+        assert repr(table) == repr(plain)
 
 
 def test_the_size_is_as_weak_as_any_int():
@@ -249,6 +288,36 @@ def test_cuda_graphs_for_different_lengths_share_their_kernels(device):
     assert len(sources) == 1
 
 
+def test_the_second_recording_loses_no_write_of_another_thread(monkeypatch):
+    shared = types.SimpleNamespace(weight=0.5, served=0, log=[], calls=0)
+    record, done = Variant.record, threading.Event()
+
+    def serve():
+        shared.served += 1
+        shared.log.append(xg.ones(1) * shared.weight)
+
+    def disturbed(variant, *args):
+        if variant.is_symbolic:
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(serve).result()
+        return record(variant, *args)
+
+    @xg.compile
+    def step(x):
+        shared.calls += 1
+        return x * shared.weight
+
+    monkeypatch.setattr(Variant, "record", disturbed)
+    threading.Thread(target=done.wait, daemon=True).start()
+    try:
+        for shared.weight in (0.5, 1.5):
+            assert step(xg.ones(1)).item() == shared.weight
+    finally:
+        done.set()
+    assert (shared.served, shared.calls, shared.log[0].item()) == (1, 2, 1.5)
+    assert type(shared.weight) is float
+
+
 def test_recording_leaves_no_symbol_and_no_replaced_builtin():
     log = []
     step = xg.compile(lambda x, i: (log.clear(), log.append(math.sqrt(len(x) + i)))[1])
@@ -314,13 +383,11 @@ def check_random_program(seed, count, device=None):
     return same_as_eager(lambda: function, calls, None)
 
 
-@pytest.mark.filterwarnings("ignore:xg.compile.*(does not settle|kinds)")
 @pytest.mark.parametrize("seed", range(10))
 def test_random_programs_at_random_lengths(seed):
     assert check_random_program(seed, 30).variants
 
 
-@pytest.mark.filterwarnings("ignore:xg.compile.*(does not settle|kinds)")
 @pytest.mark.parametrize("seed", [10, 11])
 def test_generated_random_programs_at_random_lengths(seed, device):
     assert check_random_program(seed, 16, device).variants

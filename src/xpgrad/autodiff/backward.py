@@ -115,7 +115,9 @@ class Pending:
             _SPECIAL_COTANGENTS[kind](self, node, cotangent)
             return
         if kind is not Cell and (
-            cotangent.shape != node.shape or cotangent.dtype is not node.dtype
+            cotangent.ndim != len(node.shape)  # first, so that no two symbols are compared in vain
+            or cotangent.shape != node.shape
+            or cotangent.dtype is not node.dtype
         ):
             cotangent = cast(unbroadcast(cotangent, node.shape), dtype_of(node))
         if node in sums:

@@ -19,6 +19,7 @@ import functools
 import math
 import operator
 import sys
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -42,6 +43,10 @@ def _compiled(line: str, mode: str) -> Any:
     return compile(line, "<symbols>", mode)
 
 
+class Pinned(BaseException):
+    """Ends a recording that can serve only one value of an input. `except Exception` lets it by."""
+
+
 class Guard(NamedTuple):
     """Where a condition arose, and the numbers that it compares."""
 
@@ -57,8 +62,9 @@ class Scope:
     `a != b` adds no guard, as the compiler's code for unequal lengths also serves equal ones.
     """
 
-    def __init__(self, is_recording: bool = True) -> None:
-        self.is_recording = is_recording
+    def __init__(self, is_recording: bool = True, stops_when_pinned: bool = False) -> None:
+        self.is_recording, self.stops_when_pinned = is_recording, stops_when_pinned
+        self.thread = threading.get_ident() if is_recording else None  # the one that records
         self.variables: dict[str, Any] = {}  # the symbol of each name
         self.inputs: list[str] = []
         self.least: dict[str, int] = {}  # known lower bounds
@@ -214,18 +220,24 @@ class Symbol:
     An integer is a polynomial of the scope's variables. Any other number is one variable.
     """
 
-    __slots__ = ("scope", "terms", "text", "value")
+    __slots__ = ("_hash", "scope", "terms", "text", "value")
     __class__ = property(lambda self: type(self.value))  # for `isinstance(n, int)`
 
     def __init__(self, scope: Scope, terms: Polynomial, value: Any) -> None:
         self.scope, self.terms, self.value = scope, terms, value
         self.text = polynomials.spelled(terms)
+        self._hash: int | None = None
 
     def at(self, values: Mapping[str, Any]) -> Any:
         """The number, or the symbol of another scope, for these values of the variables."""
         if self.text in values:
             return values[self.text]
-        return sum(math.prod(map(values.__getitem__, m), start=c) for m, c in self.terms.items())
+        total = 0
+        for monomial, term in self.terms.items():
+            for name in monomial:
+                term = term * values[name]
+            total = total + term
+        return total
 
     def _operate(self, function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
         a, b = self.scope.adopt(a), self.scope.adopt(b)
@@ -287,7 +299,9 @@ class Symbol:
         return operator.index(pin(self))
 
     def __hash__(self) -> int:
-        return hash(pin(self) if self.scope.is_recording else self.text)
+        if self._hash is None:  # a dict's key must keep its hash when the recording ends
+            self._hash = hash(pin(self) if self.scope.is_recording else self.text)
+        return self._hash
 
     def __repr__(self) -> str:
         return repr(pin(self)) if self.scope.is_recording else self.text
@@ -362,6 +376,11 @@ def pin(x: Any) -> Any:
     if type(x) not in SYMBOLS:
         return x
     scope = x.scope
+    if scope.thread not in (
+        None,
+        threading.get_ident(),
+    ):  # it found `x` in an object that is shared
+        return x.value
     if not scope.is_recording:
         raise TypeError(f"The number {x.text} is not known until the program runs.")
     if type(x) is SymInt:
@@ -372,6 +391,8 @@ def pin(x: Any) -> Any:
     if type(x) is not SymInt or names_in(x).isdisjoint(scope.definitions):
         scope.pinned |= scope.inputs_of(x)
         scope.pinned_at = scope.pinned_at or str(user_line())
+        if scope.stops_when_pinned:
+            raise Pinned
     return x.value
 
 

@@ -135,7 +135,8 @@ def _summed(xp: Namespace, function: Callable[..., Array], x: Array, **options: 
 
 
 def broadcast_to(x: Value, shape: Shape) -> Value:
-    return x if x.shape == shape else broadcast(x, shape=shape)
+    is_same = x.ndim == len(shape) and x.shape == shape  # `==` alone would guard symbols
+    return x if is_same else broadcast(x, shape=shape)
 
 
 def unbroadcast(x: Value, shape: Shape) -> Value:

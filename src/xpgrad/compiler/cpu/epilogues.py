@@ -52,8 +52,10 @@ def _commute(first: CCall, second: CCall) -> bool:
 def _over_matrix(nest: Nest, result: StridedView) -> Nest | None:
     """The nest, reshaped to the rows and columns of `result`; None unless it reads that densely."""
     columns = result.shape[-1]
+    places = [i for i, x in enumerate(nest.arrays) if x.buffer is result.buffer]
     if (
         nest.reduces
+        or not places
         or not (result.is_dense and result.is_whole)
         or math.prod(nest.lengths) != result.size
     ):
@@ -63,7 +65,6 @@ def _over_matrix(nest: Nest, result: StridedView) -> Nest | None:
         strides = [[stride * columns for stride in strides[1]], strides[1]]
     elif nest.lengths != lengths:
         return None
-    places = [i for i, x in enumerate(nest.arrays) if x.buffer is result.buffer]
     accesses = {(nest.arrays[i].offset, strides[0][i], strides[1][i]) for i in places}
     is_dense = accesses == {(0, 4 * columns, 4)}
     return replace(nest, lengths=lengths, strides=strides) if is_dense else None

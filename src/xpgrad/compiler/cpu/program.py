@@ -29,7 +29,7 @@ from xpgrad.compiler.passes.simplify import simplify
 from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import float32, float64, ignore_fp_errors
 from xpgrad.core.graph import Graph, Instruction, ScalarInput, Var
-from xpgrad.core.symbols import Scope, evaluated
+from xpgrad.core.symbols import Scope
 from xpgrad.core.trees import tree_fill, tree_leaves
 
 MAX_LINES = 1500  # lines of distinct loops, which take the C compiler a second or two
@@ -235,7 +235,12 @@ class _SymbolicNative(_Native):
         self.evaluate = lru_cache(64, typed=True)(scope.function([*wanted, placement.arena_size]))
 
     def sized(self, x: Any) -> Any:
-        return x.at(self.numbers) if type(x) is Instruction else evaluated(x, self.numbers)
+        if type(x) is not StridedView:
+            return x if type(x) is int else x.at(self.numbers)
+        numbers: Any = (x.offset, *x.shape, *x.strides)
+        offset, *both = [n if type(n) is int else n.at(self.numbers) for n in numbers]
+        ndim = len(x.shape)
+        return StridedView(x.buffer, offset, tuple(both[:ndim]), tuple(both[ndim:]), x.dtype)
 
     def run(self, inputs: Sequence[Value]) -> Any:
         values = inputs[len(self.kinds) :]
@@ -262,6 +267,6 @@ def _maker(view: StridedView) -> Callable[[], np.ndarray]:
     """A function that gives a new array, laid out as this view is."""
     if view.size * view.dtype.itemsize >= buffer_pool.SMALLEST:
         return lambda: view.on(buffer_pool.empty((view.size,), view.dtype))
-    if view.is_dense:
+    if len(view.shape) < 2 or view.is_dense:
         return partial(np.empty, view.shape, view.dtype)
-    return lambda: np.ndarray(view.shape, view.dtype, strides=view.strides)
+    return lambda: np.ndarray(view.shape, view.dtype, None, 0, view.strides)

@@ -14,7 +14,7 @@ from xpgrad.compiler.frontend.policy import Stage
 from xpgrad.compiler.frontend.recording import missed_tensor
 from xpgrad.compiler.frontend.state import State, agree
 from xpgrad.compiler.frontend.variant import Args, Function, Kwargs, Variant
-from xpgrad.core.symbols import Scope
+from xpgrad.core.symbols import Pinned, Scope
 
 
 class Generalizer:
@@ -34,14 +34,14 @@ class Generalizer:
         if self.before is None or plain.fallback_reason or plain.communicates:
             return None
         history, after, excluded = self.history, State(self.guards), set[Place]()
-        while symbols := history.symbols(scope := Scope(), excluded):
+        while symbols := history.symbols(scope := Scope(stops_when_pinned=True), excluded):
             try:
-                self.before.restore()
+                self.before.restore(after)
                 variant = self._recorded(scope, symbols, plain, [result, after.contents()], lift)
-            except Exception as error:
+            except (Exception, Pinned) as error:
                 variant, self.obstacle = None, f"with a symbol in its place it raises {error!r}"
             finally:
-                after.restore()
+                after.restore(self.before)
             if pinned := {place for place, x in symbols.items() if x.text in scope.pinned}:
                 self.obstacle = f"Python needs its value at {scope.pinned_at}"
                 history.pinned.update(pinned)

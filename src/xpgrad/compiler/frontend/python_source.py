@@ -47,8 +47,9 @@ class Unguardable(Exception):
 class Script:
     """Lines of Python and their constants. A line's label names what it guards, for messages."""
 
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, is_guards: bool = False) -> None:
         self.prefix = prefix
+        self.is_guards = is_guards  # whose constants are the user's own objects, never templates
         self.lines: list[str] = []
         self.labels: list[str] = []
         self.constants: dict[str, Any] = {}
@@ -64,7 +65,7 @@ class Script:
         if isinstance(value, type | np.dtype):
             name = self._shared.setdefault(id(value), name)
         self.constants[name] = value
-        if type(value) is not list and (names := sorted(names_in(value))):
+        if not self.is_guards and (names := sorted(names_in(value))):
             return f"evaluated({name}, dict({', '.join(f'{x}={x}' for x in names)}))"
         return name
 

@@ -1,16 +1,17 @@
 """A snapshot of all that a step can change, so that one call can be run twice."""
 
+import threading
 from collections import deque
 from typing import Any
 
 import numpy as np
 
 from xpgrad.compiler.frontend.guards.base import Guards
-from xpgrad.compiler.frontend.guards.snapshots import ABSENT, has_contents, host_copy
+from xpgrad.compiler.frontend.guards.snapshots import ABSENT, DictSnapshot, has_contents, host_copy
 from xpgrad.compiler.frontend.python_source import is_atom, same
 from xpgrad.core.boxes import innermost
 from xpgrad.core.dtypes import ignore_fp_errors, is_inexact
-from xpgrad.core.symbols import hint
+from xpgrad.core.symbols import hint, map_symbols, symbols_in
 from xpgrad.tensors.from_python import is_array
 from xpgrad.tensors.tensor import Tensor
 
@@ -29,8 +30,8 @@ class State:
         self.views = [(view, view.alias, view.version) for view in views]
         owners = [x.tensor for x in guards.tensors]
         owners += [guards.seen[key][0] for key in guards.runtime.objects]
-        self.attributes = [(vars(x), vars(x).copy()) for x in owners]
-        self.dicts = [
+        snapshots = [*guards.dicts, *(DictSnapshot(vars(x), "", "") for x in owners)]
+        self.dicts: list[tuple[DictSnapshot, Any]] = [
             (
                 x,
                 {
@@ -38,29 +39,43 @@ class State:
                     for key in (x.entries if x.is_whole else x.before)
                 },
             )
-            for x in guards.dicts
+            for x in snapshots
         ]
+        self.compared = len(guards.dicts)
         self.lists = [(x.items, list(x.items)) for x in guards.lists]
         self.arrays = [(x.array, x.array.copy()) for x in guards.arguments.values()]
 
-    def restore(self) -> None:
-        for cell, value, version in self.cells:
-            cell.value, cell.version, cell.exclusive = value, version, False
+    def restore(self, other: "State") -> None:
+        """Go back to this state. `other` is the one at the other end of the plain call.
+
+        If there are other threads, what that call did not change is theirs to change meanwhile.
+        Those parts only lose their symbols.
+        """
+        is_alone = threading.active_count() == 1
+
+        for (cell, value, version), (_, _, other_version) in zip(
+            self.cells, other.cells, strict=True
+        ):
+            if is_alone or version != other_version:
+                cell.value, cell.version, cell.exclusive = value, version, False
         for view, alias, version in self.views:
             view.alias, view.version = alias, version
-        for entries, saved in self.attributes:
-            entries.update(saved)
-            for key in entries.keys() - saved.keys():
-                del entries[key]
-        for snapshot, saved in self.dicts:
-            added = [key for key in snapshot.entries if key not in saved] * snapshot.is_whole
-            for key, item in (dict.fromkeys(added, ABSENT) | saved).items():
-                if snapshot.entries.get(key, ABSENT) is not item:
+        for (snapshot, saved), (_, others) in zip(self.dicts, other.dicts, strict=True):
+            for key in filter(symbols_in, list(snapshot.entries)):
+                snapshot.store(key, ABSENT)  # an assignment would keep the symbol as the key
+            for key in {**saved, **(snapshot.entries if snapshot.is_whole else {})}:
+                now = snapshot.entries.get(key, ABSENT)
+                item = saved.get(key, ABSENT)
+                if not is_alone and item is others.get(key, ABSENT):
+                    item = now if isinstance(now, list | dict) else map_symbols(hint, now)
+                if item is not now:
                     snapshot.store(key, item)
-        for items, old in self.lists:
-            if list(map(id, items)) != list(map(id, old)):
+        for (items, saved), (_, others) in zip(self.lists, other.lists, strict=True):
+            is_theirs = not is_alone and _has_same_items(saved, others)
+            new = map_symbols(hint, list(items)) if is_theirs else saved
+            if not _has_same_items(new, items):
                 items.clear()
-                (items.update if isinstance(items, set) else items.extend)(old)
+                (items.update if isinstance(items, set) else items.extend)(new)
         for array, saved in self.arrays:
             if not has_contents(array, host_copy(saved)):
                 array[...] = saved
@@ -69,9 +84,13 @@ class State:
         """What `agree` should compare."""
         return [
             [innermost(value) for _, value, _ in self.cells],
-            [saved.get("_grad") for _, saved in self.attributes],
-            [saved for _, saved in (*self.dicts, *self.lists, *self.arrays)],
+            [saved.get("_grad") for _, saved in self.dicts[self.compared :]],
+            [saved for _, saved in (*self.dicts[: self.compared], *self.lists, *self.arrays)],
         ]
+
+
+def _has_same_items(a: Any, b: Any) -> bool:
+    return list(map(id, a)) == list(map(id, b))
 
 
 def agree(a: Any, b: Any, entered: set[tuple[int, int]]) -> bool:

@@ -50,7 +50,7 @@ class Guards:
         # They are guarded by value, and are not inputs.
         self.pinned = set(pinned)
         self.is_reflective = not names.isdisjoint(REFLECTIVE)
-        self.script = Script("g")
+        self.script = Script("g", is_guards=True)
         self.seen: dict[int, tuple[Any, str]] = {}  # by id: each object, and its variable
         self.tensors: list[TensorInput] = []
         self.cells: dict[int, Slot] = {}
