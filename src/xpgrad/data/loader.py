@@ -196,7 +196,7 @@ class DataLoader(Generic[Sample]):
         return own if shared is None else shared._loader_state(self, own)
 
     def _shared_sampler(self) -> Any:
-        """The `DistributedSampler`, if there is one. It adapts a state to any number of ranks."""
+        """The `DistributedSampler` or None. It saves and restores the position of all ranks."""
         sampler = self._order.sampler if type(self._order) is BatchSampler else self._order
         return sampler if hasattr(sampler, "_loader_state") else None
 

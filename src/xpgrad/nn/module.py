@@ -371,7 +371,7 @@ class _Children(Mapping[str, Module]):
     def __len__(self) -> int:
         return len(self._module._own(Module))
 
-    def items(self) -> Any:  # a dict's own views can also be reversed
+    def items(self) -> Any:  # a real dict view, so that `reversed` works on it
         return dict(self._module._own(Module)).items()
 
     def keys(self) -> Any:

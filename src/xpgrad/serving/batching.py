@@ -102,7 +102,7 @@ class Batcher:
             is_lost = isinstance(error, WorkerLostError)
             # A worker may have been killed from outside, so a single job gets a second try.
             if len(batch) > 1 or (is_lost and error.status == 500 and not is_retry):
-                # Halving finds a bad job in few calls, but would lose a worker at each step.
+                # Bisect to find the bad job. If it crashes workers, try the jobs one by one.
                 step = 1 if is_lost else (len(batch) + 1) // 2
                 for start in range(0, len(batch), step):
                     await self._answer(batch[start : start + step], is_retry=is_lost)

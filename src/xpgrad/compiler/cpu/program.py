@@ -230,7 +230,7 @@ class _SymbolicNative(_Native):
         super().__init__(graph, placement, donated)
         self.scalars = [x for x in self.table.constants if x.symbol is not None]
         self.names = list(scope.variables)
-        self.values: Sequence[Any] | None = None  # those that the table is filled in for
+        self.values: Sequence[Any] | None = None  # the symbols' values in the table now
         wanted = [*scope.variables.values(), *(x.symbol for x in self.scalars), *self.table.symbols]
         self.evaluate = lru_cache(64, typed=True)(scope.function([*wanted, placement.arena_size]))
 

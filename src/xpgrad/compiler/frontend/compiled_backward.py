@@ -33,9 +33,9 @@ from xpgrad.core.symbols import evaluated, names_in
 from xpgrad.ops.indexing import read
 from xpgrad.ops.singular import Flagged, flagged
 
-MAX_CUTS = 4  # each part of a tape needs a program of its own
-# Each set of symbolic lengths has its own tape, which is compiled after PATIENCE backward passes.
-MAX_SIZES, PATIENCE = 4, 16
+MAX_TAPE_SPLITS = 4  # each part of a tape needs a program of its own
+# Each set of symbolic lengths has its own tape, which is compiled after WARM_UP backward passes.
+MAX_SIZES, WARM_UP = 4, 16
 
 
 def _node(op: Op, like: Value, parents: Any, saved: Any, params: Any) -> Node:
@@ -76,7 +76,7 @@ class OpenTape:
         self.is_one_node = is_whole and not _nested(roots, inner) and _meet(roots, inner)
         self.programs: dict[tuple[int, ...], Any] = {}
         self.symbols = sorted(names_in([(x.shape, x.saved, x.params) for x in self.nodes]))
-        self.patience = 0  # backward passes to run node by node, before a program is recorded
+        self.warm_up = 0  # backward passes to run node by node, before a program is recorded
         self._sized = functools.lru_cache(MAX_SIZES)(self._evaluated)
 
     def at(self, values: tuple[Any, ...]) -> "OpenTape":
@@ -85,7 +85,7 @@ class OpenTape:
 
     def _evaluated(self, values: tuple[Any, ...], text: str) -> "OpenTape":
         numbers, tape = dict(zip(self.symbols, values, strict=True)), copy.copy(self)
-        tape.nodes, tape.programs, tape.patience = [], {}, PATIENCE
+        tape.nodes, tape.programs, tape.warm_up = [], {}, WARM_UP
         for x in self.nodes:
             tape.nodes.append(node := _node(x.op, x, x.parents, None, None))
             node.shape, node.saved, node.params = evaluated((x.shape, x.saved, x.params), numbers)
@@ -139,8 +139,8 @@ class OpenTape:
         indices = tuple(sorted(given))
         values = [*(given[i] for i in indices), *saved]
         is_traced = capturing.get() or any(isinstance(x, Box) for x in values)
-        self.patience -= 1
-        if is_traced or paused_below.get() == NOTHING_PAUSED or self.patience >= 0:
+        self.warm_up -= 1
+        if is_traced or paused_below.get() == NOTHING_PAUSED or self.warm_up >= 0:
             return self._by_nodes(indices, values, parents)
         if indices not in self.programs:
             return self._record(indices, values, parents)
@@ -187,7 +187,7 @@ def split_at_results(roots: list[Node], outside: Iterable[Node]) -> list[list[No
     """
     stops = set(outside)
     nested = sorted(_nested(roots, _reached(roots, stops)), key=lambda node: -node.order)
-    if not nested or len(nested) > MAX_CUTS:
+    if not nested or len(nested) > MAX_TAPE_SPLITS:
         return [roots] if roots else []
     groups = [*([root] for root in nested), [root for root in roots if root not in nested]]
     parts = [_reached(group, stops | set(nested)) for group in groups]

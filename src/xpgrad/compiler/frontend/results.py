@@ -264,7 +264,7 @@ class ResultWriter:
                 if (node := tape_node(view.alias)) and node.watch and node not in self.outside:
                     self.fall_back("it returns or keeps a view whose gradient it hooks or retains")
                 if self.guards.scope and isinstance(view.step, ReadOnlyStep):
-                    self.fall_back("it returns or keeps a read-only view")  # which hides its shape
+                    self.fall_back("it returns or keeps a read-only view")  # its shape is no symbol
                 paused = view.paused if view.paused == ALL_PAUSED else min(view.paused, TAPE_PAUSED)
                 made = f"View({parent}, {constant(view.step)}, {paused})"
                 name = self._views[id(view)] = self.values.let(made)

@@ -113,7 +113,7 @@ class Variant:
     def __init__(self, guards: Guards, is_known_pure: bool) -> None:
         self._is_known_pure = is_known_pure  # then recording need not watch calls, which is slow
         self.guards, self.stage = guards.script, Stage.RECORDED_ONCE
-        self.fallback_reason = ""  # why it cannot be replayed
+        self.fallback_reason = ""  # why this variant cannot be replayed
         self.was_disturbed = False  # by another thread
         self.communicates = False
         self.is_symbolic = guards.scope is not None

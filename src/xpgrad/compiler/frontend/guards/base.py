@@ -42,10 +42,10 @@ class RuntimeState:
 
 
 class Guards:
-    """`names` are the attributes that the step's code mentions: only those need guards."""
+    """The guards of one call. Only attributes in `names`, which its code mentions, need one."""
 
     def __init__(self, names: frozenset[str], pinned: frozenset[int]) -> None:
-        self.names, self.named = names, set[str]()  # from earlier passes, and from this one
+        self.names, self.named = names, set[str]()  # found by earlier passes, and by this pass
         # Ids of array arguments and optimizer dicts that the step also reaches by another path.
         # They are guarded by value, and are not inputs.
         self.pinned = set(pinned)
@@ -117,7 +117,7 @@ class Guards:
         return f"{label} at {line}" if line else label
 
     def distrust(self, label: str, what: str) -> None:
-        """Stay eager if the step names this value, as no call event would show its use."""
+        """Stay eager if the code mentions this value, since the profile hook cannot see its use."""
         attribute = label.rpartition(".")[2].partition("[")[0]
         if "." not in label or self.is_named(attribute):
             self.watched.append((lambda: False, f"it uses {self.located(label)}, {what}"))
