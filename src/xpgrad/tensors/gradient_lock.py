@@ -13,7 +13,8 @@ _reserved_by: set[int] = set()  # the id of a thread, or nothing
 
 if hasattr(os, "register_at_fork"):  # so that a child process never starts with the lock held
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release)
-    os.register_at_fork(after_in_child=lambda: (_reserved_by.clear(), _lock.release()))
+    os.register_at_fork(after_in_child=_reserved_by.clear)
+    os.register_at_fork(after_in_child=_lock.release)
 
 
 def call(function: Callable[..., object], *args: object) -> object:

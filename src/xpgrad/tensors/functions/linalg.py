@@ -1,12 +1,12 @@
 """The solvers and factorizations of the standard's `linalg` extension."""
 
 import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import Value, is_number
+from xpgrad.core.boxes import ArrayLike, Value, is_number
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import broadcast_shapes
 from xpgrad.ops.checks import anywhere
@@ -59,7 +59,7 @@ def check_matrix(x: Tensor, call: str, square: bool = False) -> Tensor:
     return x
 
 
-def in_common_dtype(call: str, *arrays: Any) -> list[Tensor]:
+def in_common_dtype(call: str, *arrays: ArrayLike) -> list[Tensor]:
     """Tensors of one dtype that LAPACK has. Integers count as float64."""
     tensors = as_tensors(arrays)
     for x in tensors:
@@ -69,7 +69,7 @@ def in_common_dtype(call: str, *arrays: Any) -> list[Tensor]:
     return [x.astype(dtype, copy=False) for x in tensors]
 
 
-def _matrix(x: Any, call: str, square: bool = False) -> Value:
+def _matrix(x: ArrayLike, call: str, square: bool = False) -> Value:
     return check_matrix(in_common_dtype(call, x)[0], call, square)._share()
 
 
@@ -87,7 +87,7 @@ def _check_sides(call: str, a: Tensor, b: Tensor) -> None:
         )
 
 
-def _solve(call: str, x1: Any, x2: Any, lower: bool | None) -> Tensor:
+def _solve(call: str, x1: ArrayLike, x2: ArrayLike, lower: bool | None) -> Tensor:
     a, b = in_common_dtype(call, x1, x2)
     _check_sides(call, check_matrix(a, call, square=True), b)
     if b.ndim > 1:
@@ -96,7 +96,7 @@ def _solve(call: str, x1: Any, x2: Any, lower: bool | None) -> Tensor:
     return wrap(reshape(x, x.shape[:-1]))
 
 
-def solve(x1: Any, x2: Any, /) -> Tensor:
+def solve(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """The x for which x1 @ x = x2. Only an `x2` of one dimension counts as a vector.
 
     >>> solve([[2.0, 0.0], [1.0, 1.0]], [2.0, 3.0])
@@ -105,73 +105,73 @@ def solve(x1: Any, x2: Any, /) -> Tensor:
     return _solve("solve", x1, x2, None)
 
 
-def solve_triangular(x1: Any, x2: Any, /, *, upper: bool) -> Tensor:
+def solve_triangular(x1: ArrayLike, x2: ArrayLike, /, *, upper: bool) -> Tensor:
     """`solve` for the upper or the lower triangle of `x1`. The rest of it is not read."""
     return _solve("solve_triangular", x1, x2, not upper)
 
 
-def inv(x: Any, /) -> Tensor:
+def inv(x: ArrayLike, /) -> Tensor:
     """The inverse."""
     return wrap(solving.inv(_matrix(x, "inv", square=True)))
 
 
-def det(x: Any, /) -> Tensor:
+def det(x: ArrayLike, /) -> Tensor:
     """The determinant. Its derivatives are right for a singular matrix too."""
     return wrap(determinants.det(_matrix(x, "det", square=True)))
 
 
-def slogdet(x: Any, /) -> SlogdetResult:
+def slogdet(x: ArrayLike, /) -> SlogdetResult:
     """The determinant's sign, and the logarithm of its magnitude."""
     sign, size = determinants.slogdet(_matrix(x, "slogdet", square=True))
     return SlogdetResult(wrap(sign), wrap(size))
 
 
-def cholesky(x: Any, /, *, upper: bool = False) -> Tensor:
+def cholesky(x: ArrayLike, /, *, upper: bool = False) -> Tensor:
     """The lower triangular L with L @ L^H = x, or L^H. It reads only that triangle of `x`."""
     low = triangular.cholesky(hermitian_from(_matrix(x, "cholesky", square=True), not upper))
     return wrap(adjoint(low) if upper else low)
 
 
-def qr(x: Any, /, *, mode: str = "reduced") -> QRResult:
+def qr(x: ArrayLike, /, *, mode: str = "reduced") -> QRResult:
     """Q with orthonormal columns, square if `mode` is "complete", and upper triangular R."""
     if mode not in ("reduced", "complete"):
         raise ValueError(f'The mode of qr must be "reduced" or "complete", not {mode!r}.')
     return QRResult(*map(wrap, triangular.qr(_matrix(x, "qr"), mode=mode)))
 
 
-def eigh(x: Any, /) -> EighResult:
+def eigh(x: ArrayLike, /) -> EighResult:
     """The ascending eigenvalues and the eigenvectors. Reads only the lower triangle of `x`."""
     return eigh_of_triangle(x, lower=True)
 
 
-def eigh_of_triangle(x: Any, lower: bool) -> EighResult:
+def eigh_of_triangle(x: ArrayLike, lower: bool) -> EighResult:
     a = hermitian_from(_matrix(x, "eigh", square=True), lower)
     values, vectors = eigh_svd.eigh(a, lower=lower)
     return EighResult(wrap(values), wrap(vectors))
 
 
-def eigvalsh(x: Any, /) -> Tensor:
+def eigvalsh(x: ArrayLike, /) -> Tensor:
     """The eigenvalues that `eigh` gives."""
     return wrap(eigh_svd.eigvalsh(hermitian_from(_matrix(x, "eigvalsh", square=True), True)))
 
 
-def eig(x: Any, /) -> EigResult:
+def eig(x: ArrayLike, /) -> EigResult:
     """The eigenvalues and the right eigenvectors of any square matrix, as complex numbers."""
     return EigResult(*map(wrap, eigen.eig(_matrix(x, "eig", square=True))))
 
 
-def eigvals(x: Any, /) -> Tensor:
+def eigvals(x: ArrayLike, /) -> Tensor:
     """The eigenvalues of any square matrix, as complex numbers."""
     return wrap(eigen.eigvals(_matrix(x, "eigvals", square=True)))
 
 
-def svd(x: Any, /, *, full_matrices: bool = True) -> SVDResult:
+def svd(x: ArrayLike, /, *, full_matrices: bool = True) -> SVDResult:
     """x = U diag(S) Vh, with descending S. U and Vh are square if `full_matrices` is set."""
     u, s, vh = eigh_svd.svd(_matrix(x, "svd"), full_matrices=bool(full_matrices))
     return SVDResult(wrap(u), wrap(s), wrap(vh))
 
 
-def svdvals(x: Any, /) -> Tensor:
+def svdvals(x: ArrayLike, /) -> Tensor:
     """The singular values, largest first."""
     return wrap(eigh_svd.svdvals(_matrix(x, "svdvals")))
 
@@ -180,7 +180,7 @@ def default_rtol(x: Value) -> float:
     return max(x.shape[-2:]) * epsilon(x)
 
 
-def pinv(x: Any, /, *, rtol: Any = None) -> Tensor:
+def pinv(x: ArrayLike, /, *, rtol: ArrayLike = None) -> Tensor:
     """The pseudo-inverse, without singular values up to `rtol` times the largest.
 
     The default is max(M, N) times the machine epsilon. The derivative holds the rank constant.
@@ -198,7 +198,7 @@ def pinv(x: Any, /, *, rtol: Any = None) -> Tensor:
     )
 
 
-def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Tensor, ...]:
+def lstsq(a: ArrayLike, b: ArrayLike, rcond: float | None = None) -> tuple[Tensor, ...]:
     """As in NumPy: the shortest x that minimizes |a @ x - b|, the squared residuals if a is tall
     and of full rank, that rank, and the singular values. `rcond` is the `rtol` of `pinv`."""
     a, b = in_common_dtype("lstsq", a, b)
@@ -226,7 +226,7 @@ def least_squares(a: Tensor, b: Tensor, rcond: float) -> tuple[Tensor, ...]:
     return x, (misfit * misfit.conj()).real.sum(0), rank, s
 
 
-def matrix_rank(x: Any, /, *, rtol: Any = None) -> Tensor:
+def matrix_rank(x: ArrayLike, /, *, rtol: ArrayLike = None) -> Tensor:
     """How many singular values `pinv` keeps."""
     a = stop_gradient(_matrix(x, "matrix_rank"))
     s = wrap(eigh_svd.svdvals(a))
@@ -234,7 +234,7 @@ def matrix_rank(x: Any, /, *, rtol: Any = None) -> Tensor:
     return (s > share[..., None] * wrap(peak(s._share(), (-1,)))).sum(-1)
 
 
-def matrix_power(x: Any, n: int, /) -> Tensor:
+def matrix_power(x: ArrayLike, n: int, /) -> Tensor:
     """x @ x @ ... @ x, by repeated squaring. A negative `n` inverts `x` first."""
     x = check_matrix(as_tensor(x), "matrix_power", square=True)
     try:

@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import Value
+from xpgrad.core.boxes import ArrayLike, Axes, Value
+from xpgrad.core.dtypes import DTypeLike
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_axes, as_axis
 from xpgrad.ops.indexing import identity, narrow
@@ -18,17 +19,19 @@ from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 from xpgrad.tensors.views import ReadOnlyStep
 
 
-def _inexact(x: Any) -> Tensor:
+def _inexact(x: ArrayLike) -> Tensor:
     x = as_tensor(x)
     return x if dtypes.is_inexact(x.dtype) else x.astype(dtypes.float64)
 
 
-def _largest(sizes: Tensor, axes: Any, keepdims: bool = False) -> Tensor:
+def _largest(sizes: Tensor, axes: Axes, keepdims: bool = False) -> Tensor:
     """The maximum of magnitudes, which is 0 if there are none."""
     return (sizes.max if sizes.size else sizes.sum)(axes, keepdims=keepdims)
 
 
-def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Tensor:
+def vector_norm(
+    x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2
+) -> Tensor:
     """sum(|x|^ord)^(1/ord) over some axes, or over all. At zero, its gradient is zero.
 
     >>> vector_norm([3.0, 4.0])
@@ -57,7 +60,7 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: flo
     return ((abs(x) ** power).sum(axes, keepdims=keepdims) ** (1 / power)).astype(x.real.dtype)
 
 
-def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Tensor:
+def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: Any = "fro") -> Tensor:
     """A norm of each matrix: "fro", "nuc", or the operator norm of order 1, 2 or inf.
 
     A negative order takes the smallest where the positive one takes the largest.
@@ -79,18 +82,18 @@ def _diagonal(x: Value, offset: int) -> Value:
     return identity(base.diagonal(narrow(x, -1 if offset > 0 else -2, slice(abs(offset), None))))
 
 
-def diagonal(x: Any, /, *, offset: int = 0) -> Tensor:
+def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Tensor:
     """A diagonal of each matrix, above the main one if `offset` is positive. A read-only view."""
     x = check_matrix(as_tensor(x), "diagonal")
     return x._make_view(ReadOnlyStep("diagonal", partial(_diagonal, offset=offset)))
 
 
-def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
+def trace(x: ArrayLike, /, *, offset: int = 0, dtype: DTypeLike = None) -> Tensor:
     """The sum of a diagonal of each matrix."""
     return diagonal(x, offset=offset).sum(-1, dtype=dtype)
 
 
-def outer(x1: Any, x2: Any, /) -> Tensor:
+def outer(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """The matrix of the products x1[i] * x2[j]."""
     a, b = as_tensors((x1, x2))
     if a.ndim != 1 or b.ndim != 1:
@@ -98,7 +101,7 @@ def outer(x1: Any, x2: Any, /) -> Tensor:
     return a[:, None] * b
 
 
-def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
+def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Tensor:
     """The cross product of vectors of length 3 that lie along an axis."""
     a, b = as_tensors((x1, x2))
     if any(x.shape[as_axis(axis, x.ndim)] != 3 for x in (a, b)):
