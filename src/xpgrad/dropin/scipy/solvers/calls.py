@@ -73,7 +73,7 @@ class SolverCall:
         self.solver, self.name, self.has_rule = solver, solver.__qualname__, has_rule
         self.bound = inspect.signature(solver).bind(*args, **kwargs)
         self.source: Tensor | None = None  # a traced value that SciPy was to get, if there is one
-        self.has_switched = False  # whether a callback has compared a traced value
+        self.has_traced_callback = False  # whether a callback returned or compared a traced value
 
     def __getitem__(self, key: str | int) -> Any:
         return self.get(list(self.bound.signature.parameters)[key] if type(key) is int else key)
@@ -151,9 +151,9 @@ class SolverCall:
     def note_branches(self, branches: Sequence[Branch]) -> None:
         """A callback that returns plain numbers may still have switched on a traced value."""
         for x in (x for branch in branches for x in branch.args if isinstance(x, Box)):
-            self.has_switched = True
-            if self.source is None:
+            if not self.has_traced_callback:
                 self._note(wrap(x))
+                self.has_traced_callback = self.source is not None
 
     def refusal(self, reason: str) -> GradientError:
         message = (
@@ -171,10 +171,13 @@ class _PlainCallback:
         self.__wrapped__, self._lifted, self._call = function, registry.lifted(function), call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with logging_branches(BranchLog(with_kinks=False)) as log:
+        call, before = self._call, self._call.source
+        with logging_branches(None if call.has_traced_callback else BranchLog(False)) as log:
             result = self._lifted(*args, **kwargs)
-        self._call.note_branches(log)
-        return self._call.plain(result)
+        call.note_branches(log or ())
+        result = call.plain(result)
+        call.has_traced_callback |= call.source is not before
+        return result
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)

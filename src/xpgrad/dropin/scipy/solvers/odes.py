@@ -145,7 +145,7 @@ class Trajectory:
                 polynomials.append(step.polynomial())
                 t, y, slope, start = after, step.y, step.slope, last
                 times.append(t)
-            growth = 0.8 * max(error, 1e-10) ** (-1 / method.order)
+            growth = 0.9 * max(error, 1e-10) ** (-1 / method.order)
             length *= np.clip(growth, 0.2, 1 if was_rejected else 5)
             was_rejected = error > 1
         if not polynomials:

@@ -19,7 +19,9 @@ def tolerance_for(has_converged: Any) -> float:
 
 def _root(call: SolverCall, f: Function, x: Any, has_converged: Any = True) -> Any:
     """The root with its derivatives, or as it is if f depends on nothing traced."""
-    if call.source is None or not (call.has_switched or count_orders(tensor_of(f(copy.copy(x))))):
+    if call.source is None or not (
+        call.has_traced_callback or count_orders(tensor_of(f(copy.copy(x))))
+    ):
         return x
     return implicit_root(lambda x: tensor_of(f(x)), x, tolerance=tolerance_for(has_converged))
 
