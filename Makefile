@@ -31,7 +31,7 @@ lint: $(VENV)/.lint
 asan: $(VENV)/.test
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 \
 	CC=gcc XPGRAD_NATIVE=1 XPGRAD_CFLAGS="-g -O1 -fsanitize=address" \
-	$(BIN)/python $(KERNEL_TESTS) --capture=sys
+	$(BIN)/python $(KERNEL_TESTS) tests/compiler/loops --capture=sys
 
 # On x86-64, also the kernels that CPUs with 256-bit and 128-bit vectors would get.
 vector-widths: $(VENV)/.test
@@ -42,7 +42,7 @@ endif
 
 # Compiled programs against eager code, on the whole op table and on more random programs.
 compile-check: $(VENV)/.test
-	XPGRAD_EXHAUSTIVE=1 $(BIN)/python -m pytest -q tests/compiler/cpu/test_generated.py tests/compiler/frontend/test_compile.py
+	XPGRAD_EXHAUSTIVE=1 $(BIN)/python -m pytest -q tests/compiler/cpu/test_generated.py tests/compiler/frontend/test_compile.py tests/compiler/loops
 
 # The linear algebra, with random signs, bases and orders wherever LAPACK has a choice.
 lapack-check: $(VENV)/.test
@@ -60,7 +60,7 @@ newest-check oldest-check:
 	$(PYTHON) -m venv --clear $(VENV)/$@
 	$(VENV)/$@/bin/python -m pip install --quiet --editable ".[versions-check]" $(VERSIONS)
 	OMP_NUM_THREADS=1 $(VENV)/$@/bin/python -m pytest -q --numprocesses logical --maxprocesses 4 \
-		tests/dropin tests/compiler/frontend tests/data/test_workers.py tests/data/test_resuming.py
+		tests/dropin tests/compiler/frontend tests/compiler/loops tests/data/test_workers.py tests/data/test_resuming.py
 
 wheel-check: $(VENV)/.lint
 	bash .ci/wheel-check $(BIN)/python
@@ -71,6 +71,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/lengths.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/simulations.py
 	$(BIN)/python benchmarks/pretrained.py
 	$(BIN)/python benchmarks/quantized.py
 	$(BIN)/python benchmarks/loading.py

@@ -1,12 +1,13 @@
 """Registers `dropin` and `viz` with `Tensor` and `Module`, which lie below and cannot import them.
 
-Both packages load on first use, so that `import xpgrad` stays quick.
+Both packages, and native loops, load on first use, so that `import xpgrad` stays quick.
 """
 
 import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 from xpgrad.tensors import Tensor, registry
 
@@ -37,6 +38,12 @@ def with_labels(tensor: Tensor, labelled: object) -> object:
     return TracedWrapper(tensor, labelled)
 
 
+def native_loop(header: Any) -> object:
+    from xpgrad.compiler.loops.entry import NativeLoop
+
+    return NativeLoop(header)
+
+
 def render_html(x: object) -> str | None:
     from xpgrad.viz import display
 
@@ -44,4 +51,5 @@ def render_html(x: object) -> str | None:
 
 
 registry.dropin, registry.lifted, registry.render_html = dropin, lifted, render_html
+registry.native_loop = native_loop
 registry.with_labels = with_labels

@@ -3,6 +3,7 @@
 from typing import Any
 
 from xpgrad.autodiff.modes import is_differentiated, paused_below
+from xpgrad.autodiff.reverse import next_order
 from xpgrad.autodiff.singular_tangents import keep_nan, mark_singular
 from xpgrad.core.boxes import Box, Trace, Value
 from xpgrad.core.dtypes import dtype_of, ignore_fp_errors
@@ -32,6 +33,7 @@ class ForwardTrace(Trace):
             return op.formula(*args, **params)
         tangents = [arg.tangent if self.owns(arg) else None for arg in args]
         out = op(*values, **params)
+        next_order()  # which counts ops, for `dropin/lift/loop_headers.py`
         with ignore_fp_errors():
             values += out if type(out) is tuple else [out]
             tangent = op.jvp(tangents, values, **params)

@@ -61,6 +61,11 @@ class ActiveCapture(Protocol):
 # The capture that records this thread's ops, including ops with no box among their arguments.
 capturing: ContextVar[ActiveCapture | None] = ContextVar("capturing", default=None)
 
+# The one reason to stay eager that deserves no warning, as a graph would have to unroll the loop.
+HAS_NATIVE_LOOP = "it has a long loop, which runs natively by itself"
+# For `explain()`: while a compiled function runs, its hot loops add themselves as keys.
+hot_loops: ContextVar[dict[object, None] | None] = ContextVar("hot_loops", default=None)
+
 
 def repeated_on_replay(method: Method) -> Method:
     """Mark a method that only changes numbers in `self`: a compiled step calls it on each run."""

@@ -24,6 +24,7 @@ UFUNCS: dict[np.ufunc, Callable[..., Any]] = {}  # the array function for each c
 dropin: Callable[[], NumpyDispatch]
 lifted: Callable[[Callable[..., Any]], Callable[..., Any]]  # see `dropin/lift/entry.py`
 with_labels: Callable[[Any, Any], Any]  # a tensor in place of a DataArray: see `dropin/wrappers`
+native_loop: Callable[[Any], Any]  # see `compiler/loops/entry.py`
 render_html: Callable[[Any], str | None]  # how a notebook shows a tensor or a module
 
 

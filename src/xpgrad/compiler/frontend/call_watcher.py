@@ -43,6 +43,7 @@ UNWATCHED = frozenset({
     ("importlib._bootstrap", "_find_and_load"),  # happens only once
     (f"{LIFT}rewriting", "__init__"),  # likewise
     (f"{LIFT}rewriting", "rewrite"),
+    (f"{LIFT}loop_headers", "at_header"),  # reports a native loop itself
     ("importlib._bootstrap", "_handle_fromlist"),  # an import statement
     ("importlib._bootstrap", "_lock_unlock_module"),
     ("importlib._bootstrap", "parent"),

@@ -28,6 +28,7 @@ from xpgrad.compiler.frontend.variant import (
     without_autocast,
 )
 from xpgrad.compiler.program import build
+from xpgrad.core.capture_api import hot_loops
 from xpgrad.nn.module import Module
 from xpgrad.tensors import gradient_lock
 
@@ -85,7 +86,11 @@ class Compiled:
             if variant is not self._latest:
                 self._prefer(variant)
             return result
-        return self._miss(function, args, kwargs)
+        token = hot_loops.set(self._policy.loops)
+        try:
+            return self._miss(function, args, kwargs)
+        finally:
+            hot_loops.reset(token)
 
     def _prefer(self, variant: Variant) -> None:
         """Try the most recently used variants first, but those for fixed numbers before others."""

@@ -29,6 +29,7 @@ class Explanation(str):
         lines += [f"It last recorded because {policy.cause}."] * bool(policy.cause)
         lines += [f"It runs eagerly because {policy.eager_reason}."] * bool(policy.eager_reason)
         lines += [f"A number that changes is no input: {policy.obstacle}."] * bool(policy.obstacle)
+        lines += map(str, policy.loops)
         if last is not None:
             details = len(last.guards.conditions), last.graph, last.program.describe()
             self = cls("\n".join(lines + _program_lines(*details)))

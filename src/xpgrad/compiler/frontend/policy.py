@@ -4,6 +4,7 @@ import enum
 import sys
 import warnings
 
+from xpgrad.core.capture_api import HAS_NATIVE_LOOP
 from xpgrad.core.user_code import package_of
 
 MAX_VARIANTS = 16  # and as many recordings that wait for a second one
@@ -37,7 +38,8 @@ class Policy:
         self._programs = self._misses = self._pause = 0
         self._next_retry = 0  # a number of misses
         self._first_size = 0  # of the guards, at the first of these misses
-        self._warned: set[str] = set()
+        self._warned = {HAS_NATIVE_LOOP}
+        self.loops: dict[object, None] = {}
 
     def is_paused(self) -> bool:
         """Whether to skip this call, because new variants keep evicting old ones."""

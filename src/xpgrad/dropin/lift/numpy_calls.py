@@ -19,6 +19,7 @@ from xpgrad.dropin.lift.inline_caches import NUMBERS
 from xpgrad.dropin.lift.items import iterable
 from xpgrad.dropin.lift.rewritten_functions import special_method
 from xpgrad.dropin.lift.text import checked
+from xpgrad.dropin.lift.unread_items import JOINING, joined
 from xpgrad.dropin.numpy.operands import array_of, map_tensors
 from xpgrad.dropin.numpy.protocols import apply_function, apply_ufunc
 from xpgrad.dropin.numpy.registry import IMPLEMENTATIONS
@@ -149,6 +150,8 @@ def _inputs_of(function: Any) -> int:
 
 
 def _call(function: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    if function in JOINING and given and "dtype" not in named and len(given) == 1:
+        given = (joined(given[0]),)
     if function is np.fromiter and given and isinstance(given[0], Iterable):  # it may yield tensors
         count = named.get("count", given[2] if len(given) > 2 else -1)
         items = itertools.islice(iterable(given[0]), count if count >= 0 else None)

@@ -5,6 +5,7 @@ names, line numbers and try blocks are kept. Code that runs often also gets fast
 `a + b` becomes `a + b if type(a) in PLAIN and type(b) in PLAIN else hook(a, b)`.
 """
 
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Mapping
@@ -15,14 +16,17 @@ from bytecode import BinaryOp, Bytecode, FreeVar, Instr, Label
 
 from xpgrad.dropin.lift import inline_caches as sites
 from xpgrad.dropin.lift.inline_caches import Site
+from xpgrad.dropin.lift.loop_headers import Header, at_header
 
 # Beside its callee, a call has a slot for `self` or NULL. Until 3.12, a NULL lies below the callee.
 _NULL_IS_BELOW = sys.version_info < (3, 13)
 _IS_311 = sys.version_info < (3, 12)
 _IF_FALSE, _IF_TRUE = (f"POP_JUMP{'_FORWARD' * _IS_311}_IF_{flag}" for flag in ("FALSE", "TRUE"))
+_ITERATOR_DEPTH = 1 if sys.version_info < (3, 15) else 2  # from 3.15 on, an index lies above it
 
 _ITERATING = ("GET_ITER", "GET_YIELD_FROM_ITER", "LIST_EXTEND", "UNPACK_SEQUENCE", "UNPACK_EX")
 _FORMATTING = ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE")
+_STORING = ("STORE_FAST", "STORE_DEREF")
 _DICT_READS = ("get", "pop", "setdefault", "__getitem__", "__contains__")
 _SHORT = 12  # instructions; code this short is quick to rewrite
 
@@ -70,10 +74,11 @@ class Rewriter:
         self.is_hot, mark = is_hot or loops or len(self.items) <= _SHORT, Mark(self.code)
         mark.stores = any(map(_is_store, self.items))
         rewritten: list[Any] = []
+        headers = self._loop_headers(mark.original) if loops else {}
         for position, old in enumerate(self.items):
             self.position = position
             if not isinstance(old, Instr):  # a label, or an end of a try block
-                rewritten.append(old)
+                rewritten += headers.get(position, [old])
                 self.previous = Instr("NOP") if isinstance(old, Label) else self.previous
             elif old.name in ("KW_NAMES", "PRECALL"):
                 self.prefixes.append(old)
@@ -99,12 +104,52 @@ class Rewriter:
                 return steps
         return [old]
 
+    def _loop_headers(self, original: CodeType) -> dict[int, list[Any]]:
+        """By the position of each label that a loop jumps back to, what replaces the label."""
+        labels = {x: k for k, x in enumerate(self.items) if isinstance(x, Label)}
+        named = [(k, x) for k, x in enumerate(self.items) if isinstance(x, Instr)]
+        ends = {labels[self.items[k].arg]: k for k, x in named if "BACKWARD" in x.name}
+        headers = {}
+        for start, end in ends.items() if original.co_flags & inspect.CO_OPTIMIZED else ():
+            first = self.items[start + 1]
+            place = getattr(first, "location", None)
+            if place is None or place.col_offset is None or first.name == "SEND":
+                continue
+            if is_for := first.name == "FOR_ITER":  # a `break` may come after the last jump back
+                end = max(end, labels[first.arg])
+            stores = [x for k, x in named if start < k < end and x.name in _STORING]
+            by_name = {str(getattr(x.arg, "name", x.arg)): x for x in stores}
+            header = Header(original, (place.lineno, place.col_offset), is_for, set(by_name))
+            steps: list[Any] = [
+                ("LOAD_CONST", None),
+                ("LOAD_CONST", header),
+                ("STORE_ATTR", "last"),
+            ]
+            steps += [self.items[start], *self._at_header(header, by_name)]
+            headers[start] = [Instr(*x, location=place) if type(x) is tuple else x for x in steps]
+        return headers
+
+    def _at_header(self, header: Header, stores: dict[str, Instr]) -> list[Step]:
+        """Call `at_header` unless it is paused, and assign the variables that it gives."""
+        end, unchanged = Label(), Label()
+        steps: list[Step] = [
+            ("LOAD_CONST", header), _load("pause"), ("LOAD_CONST", False), *_apply(next, 2),
+            *_to_bool(), (_IF_TRUE, end),
+            ("COPY", _ITERATOR_DEPTH) if header.is_for else ("LOAD_CONST", None),
+            ("LOAD_CONST", header), *_apply(at_header, 2),
+            ("COPY", 1), *_to_bool(), (_IF_FALSE, unchanged),
+        ]  # fmt: skip
+        for name, store in stores.items():
+            skip = Label()
+            steps += [("LOAD_CONST", name), ("COPY", 2), ("CONTAINS_OP", 0), (_IF_FALSE, skip)]
+            steps += [("COPY", 1), ("LOAD_CONST", name), *_apply(operator.getitem, 2)]
+            steps += [(store.name, store.arg), skip]
+        return [*steps, unchanged, ("POP_TOP",), end]
+
     # Building blocks
 
     def _hook(self, hook: str, operands: int = 1) -> list[Step]:
-        """Replace the top operands by the hook's result. The first goes in the slot for `self`."""
-        swaps: list[Step] = [("SWAP", depth) for depth in range(operands + 1, 1, -1)]
-        return [("LOAD_CONST", self.hooks[hook]), *swaps, *_call_with(operands - 1)]
+        return _apply(self.hooks[hook], operands)
 
     def _hook_at(self, hook: str, depth: int) -> list[Step]:
         """Replace the operand at this depth by the hook's result."""
@@ -304,6 +349,16 @@ class Rewriter:
             elif not item.is_final():
                 pending.append((position + 1, depth))
         return calls
+
+
+def _apply(function: Callable[..., Any], operands: int) -> list[Step]:
+    """Replace the top operands by the function's result. The first goes in the slot for `self`."""
+    swaps: list[Step] = [("SWAP", depth) for depth in range(operands + 1, 1, -1)]
+    return [("LOAD_CONST", function), *swaps, *_call_with(operands - 1)]
+
+
+def _to_bool() -> list[Step]:
+    return [] if _NULL_IS_BELOW else [("TO_BOOL",)]
 
 
 def _call_with(arguments: int) -> list[Step]:

@@ -1,0 +1,455 @@
+"""The operators, built-in functions and NumPy functions that native loops know."""
+
+import ast
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from xpgrad.compiler.loops import arithmetic, indexing, ir, library
+from xpgrad.compiler.loops.arithmetic import cast, converted, elementwise, operand
+from xpgrad.compiler.loops.inputs import range_of
+from xpgrad.compiler.loops.ir import Operand, UnsupportedError
+from xpgrad.compiler.loops.lists import is_active
+from xpgrad.compiler.loops.objects import Objects, counting, zipped
+from xpgrad.compiler.loops.printer import LIBM
+from xpgrad.compiler.loops.values import (
+    Array,
+    Index,
+    Items,
+    Lazy,
+    Scalar,
+    Stream,
+    Symbolic,
+    View,
+    c_strides,
+    integer,
+    stored,
+    truth,
+)
+from xpgrad.core.dtypes import DType, bool_, float64, int64
+
+_OPERATORS: dict[type, str] = {
+    ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide", ast.Pow: "pow",
+    ast.FloorDiv: "floor_divide", ast.Mod: "remainder", ast.BitAnd: "bitwise_and",
+    ast.BitOr: "bitwise_or", ast.BitXor: "bitwise_xor", ast.USub: "negative",
+    ast.Invert: "bitwise_invert", ast.Eq: "equal", ast.NotEq: "not_equal", ast.Lt: "less",
+    ast.LtE: "less_equal", ast.Gt: "greater", ast.GtE: "greater_equal",
+}  # fmt: skip
+_IN_MATH = [*LIBM.split(), "sqrt", "atan2", "hypot", "copysign", "pow"]
+_UFUNCS = [
+    *_OPERATORS.values(), *_IN_MATH, "abs", "square", "maximum", "minimum", "sign", "isnan",
+    "isinf", "isfinite", "floor", "ceil", "trunc", "logical_and", "logical_or", "logical_not",
+]  # fmt: skip
+_METHODS = (
+    "sum mean max min any all dot copy reshape ravel transpose clip cumsum argmax argmin trace"
+)
+
+# By the function, or by a method's name. Each takes `Objects` before the call's own arguments.
+RULES: dict[Any, Callable[..., Symbolic]] = {}
+
+
+def _rule(*functions: Any) -> Callable[[Callable[..., Symbolic]], Callable[..., Symbolic]]:
+    def register(rule: Callable[..., Symbolic]) -> Callable[..., Symbolic]:
+        RULES.update(dict.fromkeys(functions, rule))
+        return rule
+
+    return register
+
+
+def call(
+    objects: Objects, function: Symbolic, args: list[Symbolic], kwargs: dict[str, Symbolic]
+) -> Symbolic:
+    name = function if isinstance(function, str) else getattr(function, "__name__", "an object")
+    if function == "at" and isinstance(args[0], np.ufunc) and args[0] is np.add:
+        function, args = np.add.at, args[1:]
+    elif isinstance(function, str) and function != "append":
+        is_numpy = isinstance(args[0], Array) or (isinstance(args[0], Scalar) and args[0].is_numpy)
+        ir.check(is_numpy, f"it uses .{name} of something that is no array")
+    if (rule := RULES.get(function)) is None:
+        raise UnsupportedError(f"it calls {name}")
+    if function not in (len, "append", zip, enumerate, reversed):
+        args = list(map(objects.plain, args))
+    try:
+        inspect.signature(rule).bind(objects, *args, **kwargs)
+    except TypeError:
+        raise UnsupportedError(f"it calls {name} with unusual arguments") from None
+    return rule(objects, *args, **kwargs)
+
+
+def operate(operator: ast.AST, *args: Symbolic) -> Symbolic:
+    if not any(isinstance(x, Array) for x in args) and not all(isinstance(x, Scalar) for x in args):
+        raise UnsupportedError("it applies an operator to a list or an object")
+    if isinstance(operator, ast.MatMult):
+        return arithmetic.matmul(*args)
+    if (name := _OPERATORS.get(type(operator))) is None:
+        raise UnsupportedError(f"it uses the operator {type(operator).__name__}")
+    return elementwise(getattr(np, name), name, *args, is_operator=True)
+
+
+def in_place(operator: ast.AST, target: Symbolic, other: Symbolic) -> Symbolic:
+    result = operate(operator, target, other)
+    if not isinstance(target, View):
+        return result
+    fits = np.can_cast(result.dtype, target.dtype, "same_kind") and not isinstance(
+        operator, ast.MatMult
+    )
+    ir.check(bool(fits), "a result does not fit in place")
+    indexing.write(target, result)
+    return target
+
+
+def _is_varying(x: Symbolic) -> bool:
+    is_constant = isinstance(x, Scalar) and not isinstance(x.value, ir.Reg)
+    return isinstance(x, Scalar | Array) and x.dtype.kind == "f" and not is_constant
+
+
+def compare(operator: ast.AST, a: Symbolic, b: Symbolic) -> Symbolic:
+    is_negated = isinstance(operator, ast.IsNot | ast.NotEq)
+    if isinstance(operator, ast.Is | ast.IsNot) and (a is None or b is None):
+        return Scalar.of((a is b) != is_negated)
+    is_constant = all(x is None or isinstance(x, str | np.dtype | type) for x in (a, b))
+    if isinstance(operator, ast.Eq | ast.NotEq) and is_constant:
+        return Scalar.of(bool(a == b) != is_negated)
+    if isinstance(operator, ast.Eq | ast.NotEq) and a is not b and all(map(_is_varying, (a, b))):
+        # This may be a cache that compares its input to the last one, which lifted code checks.
+        differs = ir.apply("not_equal", *(cast(_scalar(x).value, float64) for x in (a, b)))
+        is_traced = ir.apply("logical_or", *(is_active(_scalar(x).value) for x in (a, b)))
+        is_safe = ir.apply("logical_or", differs, ir.apply("logical_not", is_traced))
+        ir.check(is_safe, "a traced number equals another variable")
+    return operate(operator, a, b)
+
+
+# Numbers
+
+
+def _scalar(x: Symbolic) -> Scalar:
+    if isinstance(x, Scalar | Array) and not x.ndim:
+        return x if isinstance(x, Scalar) else Scalar(stored(x).element([]), x.dtype, True)
+    raise UnsupportedError("it takes an array or an object for a number")
+
+
+def _as(dtype: DType, is_numpy: bool, _: Objects, x: Symbolic, /) -> Scalar:
+    return Scalar(cast(_scalar(x).value, dtype), dtype, is_numpy)
+
+
+def _math(name: str, _: Objects | None, *args: Symbolic) -> Scalar:
+    ir.check(len(args) == getattr(np, name, np.rint).nin, f"it calls {name} with unusual arguments")
+    return Scalar.of(
+        arithmetic.compute(name, [cast(_scalar(x).value, float64) for x in args], float64)
+    )
+
+
+def _rounded(name: str, _: Objects, x: Symbolic, /) -> Scalar:
+    value = _scalar(x).value
+    value = ir.apply(name, value, dtype=x.dtype) if x.dtype.kind == "f" else value
+    return Scalar.of(cast(value, int64))
+
+
+def _ufunc(name: str, _: Objects, *args: Symbolic) -> Symbolic:
+    ir.check(len(args) == getattr(np, name).nin, f"it calls {name} with an output")
+    return elementwise(getattr(np, name), name, *args)
+
+
+for _name in _UFUNCS:
+    RULES[getattr(np, _name)] = functools.partial(_ufunc, _name)
+for _name in (*_IN_MATH, "isnan", "isinf", "isfinite"):
+    RULES[getattr(math, _name)] = functools.partial(_math, _name)
+for _function in (math.floor, math.ceil, math.trunc, round):
+    RULES[_function] = functools.partial(_rounded, _function.__name__)
+for _kind in (float, int, bool, np.float64, np.float32, np.int64, np.int32):
+    RULES[_kind] = functools.partial(_as, np.dtype(_kind), _kind.__module__ == "numpy")
+RULES[math.fabs] = functools.partial(_math, "abs")
+RULES[abs] = lambda _, x, /: elementwise(np.abs, "abs", _array_or_number(x), is_operator=True)
+RULES[np.where] = lambda _, condition, a, b, /: arithmetic.where(condition, a, b)
+RULES[np.matmul] = lambda _, a, b, /: arithmetic.matmul(a, b)
+RULES[np.dot] = RULES[np.matmul]
+RULES["item"] = lambda _, x, /: _as(np.dtype(type(x.dtype.type().item())), False, _, x)
+
+
+def _array_or_number(x: Symbolic) -> Symbolic:
+    return x if isinstance(x, Array) else _scalar(x)
+
+
+def _extreme(comparison: ast.AST, objects: Objects, *args: Symbolic) -> Symbolic:
+    """Python's `min` and `max` keep the first of equal items."""
+    items = objects.unpack(args[0]) if len(args) == 1 else list(map(stored, args))
+    ir.check(len(items) > 0, "it takes the extreme of no items")
+
+    def better(best: Symbolic, item: Symbolic) -> Symbolic:
+        return objects.control.choose(
+            truth(operate(comparison, item, best)), lambda: item, lambda: best
+        )
+
+    return functools.reduce(better, items)
+
+
+RULES[min], RULES[max] = (functools.partial(_extreme, x) for x in (ast.Lt(), ast.Gt()))
+
+
+@_rule(sum)
+def _sum(objects: Objects, items: Symbolic, /) -> Symbolic:
+    if isinstance(items, Array) and items.dtype.kind == "f" and items.ndim:
+        ir.check(ir.apply("less", 0, items.shape[0]), "it sums an empty array")
+        return arithmetic.total(items, [0])
+    return functools.reduce(
+        functools.partial(operate, ast.Add()), objects.unpack(items), Scalar.of(0)
+    )
+
+
+# Sequences
+
+
+@_rule(range)
+def _range(_: Objects, first: Symbolic, stop: Symbolic = ..., step: Symbolic = ..., /) -> Stream:
+    start, end = (0, integer(first)) if stop is ... else (integer(first), integer(stop))
+    return range_of(start, end, 1 if step is ... else integer(step))
+
+
+@_rule(len)
+def _len(objects: Objects, x: Symbolic, /) -> Scalar:
+    ir.check(not getattr(x, "is_iterator", False), "it takes the length of an iterator")
+    return Scalar.of(objects.stream(x).count)
+
+
+@_rule(reversed)
+def _reversed(objects: Objects, x: Symbolic, /) -> Stream:
+    last, items = ir.add(_len(objects, x).value, -1), objects.stream(x)
+    return Stream(items.count, lambda k: items.item(ir.apply("subtract", last, k)))
+
+
+RULES[zip] = lambda objects, first, /, *rest: zipped(list(map(objects.stream, (first, *rest))))
+RULES[enumerate] = lambda objects, items, /, start=...: zipped(
+    [counting(0 if start is ... else integer(start)), objects.stream(items)]
+)
+RULES[tuple] = lambda objects, items, /: Items(objects.unpack(items))
+RULES[list] = lambda objects, items, /: Items(objects.unpack(items), list)
+RULES["append"] = lambda objects, owner, item, /: objects.append(owner, item)
+
+
+# Making arrays
+
+
+def _dtype(x: Symbolic, default: Any) -> Any:
+    if x is None:
+        return default
+    if not isinstance(x, np.dtype) and x not in (
+        float,
+        int,
+        bool,
+        *(d.type for d in arithmetic.DTYPES),
+    ):
+        raise UnsupportedError("it names an unusual dtype")
+    return np.dtype(x)
+
+
+def _integers(x: Symbolic) -> list[Operand]:
+    return list(map(integer, x.items if isinstance(x, Items) else [x]))
+
+
+@_rule(np.full)
+def _full(_: Objects, shape: Symbolic, fill_value: Symbolic, dtype: Symbolic = None) -> Lazy:
+    fill, lengths = stored(converted(_scalar(fill_value), _dtype(dtype, None))), _integers(shape)
+    for length in lengths:
+        ir.check(ir.apply("less_equal", 0, length), "a length is negative")
+    value = fill.element([])
+    return Lazy(lengths, fill.dtype, lambda _: value)
+
+
+def _filled(fill: int, _: Objects, shape: Symbolic, dtype: Symbolic = None) -> Lazy:
+    return _full(_, shape, Scalar.of(fill), _dtype(dtype, float64))
+
+
+def _filled_like(fill: int, _: Objects, a: Symbolic, dtype: Symbolic = None) -> Lazy:
+    like = stored(converted(a)) if isinstance(a := stored(operand(a)), Scalar) else a
+    kind = _dtype(dtype, like.dtype)
+    return Lazy(like.shape, kind, lambda _: cast(fill, kind), is_c_order=like.is_c_order)
+
+
+for _name, _fill in {"zeros": 0, "empty": 0, "ones": 1}.items():
+    RULES[getattr(np, _name)] = functools.partial(_filled, _fill)
+    RULES[getattr(np, f"{_name}_like")] = functools.partial(_filled_like, _fill)
+
+
+@_rule(np.eye, np.identity)
+def _eye(_: Objects, n: Symbolic, /) -> Lazy:
+    ir.check(ir.apply("less_equal", 0, length := integer(n)), "a length is negative")
+    return Lazy((length, length), float64, lambda index: cast(ir.apply("equal", *index), float64))
+
+
+@_rule(np.arange)
+def _arange(objects: Objects, first: Symbolic, stop: Symbolic = ..., /) -> Lazy:
+    numbers = _range(objects, first, stop)
+    ir.check(
+        all(x.dtype == int64 for x in (first, stop) if x is not ...),
+        "it counts in an unusual dtype",
+    )
+    return Lazy([numbers.count], int64, lambda index: numbers.item(index[0]).value)
+
+
+@_rule(np.array)
+def _array(_: Objects, x: Symbolic, /, dtype: Symbolic = None) -> Symbolic:
+    if isinstance(x, Items) and dtype is None:
+        return operand(x)
+    return converted(operand(x), _dtype(dtype, None))
+
+
+@_rule("astype")
+def _astype(_: Objects, x: Symbolic, /, dtype: Symbolic) -> Symbolic:
+    kind = _dtype(dtype, float64)
+    return _as(kind, True, _, x) if isinstance(x, Scalar) else converted(x, kind)
+
+
+@_rule(np.asarray)
+def _asarray(_: Objects, x: Symbolic, /, dtype: Symbolic = None) -> Symbolic:
+    return x if isinstance(x, Array) and _dtype(dtype, x.dtype) == x.dtype else _array(_, x, dtype)
+
+
+@_rule("copy")
+def _copy(_: Objects, x: Symbolic, /) -> Symbolic:
+    return x if isinstance(x, Scalar) else Lazy(x.shape, x.dtype, x.element, [x], is_aligned=True)
+
+
+RULES[np.copy] = lambda _, a: converted(operand(a))
+RULES["fill"] = lambda _, x, value, /: indexing.write(_view(x), _scalar(value))
+RULES[np.stack] = lambda objects, arrays: arithmetic.stack(
+    [operand(x) for x in objects.unpack(arrays)]
+)
+RULES[np.concatenate] = lambda objects, arrays, /: arithmetic.stack(
+    [operand(x) for x in objects.unpack(arrays)], is_flat=True
+)
+
+
+@_rule(np.add.at)
+def _add_at(_: Objects, a: Symbolic, indices: Symbolic, b: Symbolic, /) -> None:
+    ir.check(_view(a).dtype == float64, "it calls add.at on something other than float64")
+    indexing.set_item(a, indices, b, adds=True)
+
+
+# Shapes
+
+
+def _view(x: Symbolic) -> View:
+    if not isinstance(x := operand(x), Array):
+        raise UnsupportedError("it takes a number for an array")
+    return stored(x)
+
+
+def _axes(x: Symbolic, axis: Symbolic) -> list[int]:
+    axes = list(range(x.ndim)) if axis is None else _integers(axis)
+    return [indexing.checked(ir.constant(k, "an axis"), x.ndim) for k in axes]
+
+
+RULES["shape"] = lambda _, x: Items(list(map(Scalar.of, stored(x).shape)))
+RULES["ndim"] = lambda _, x: Scalar.of(x.ndim)
+RULES["size"] = lambda _, x: Scalar.of(ir.times(*x.shape))
+RULES["dtype"] = lambda _, x: stored(converted(x)).dtype if isinstance(x, Scalar) else x.dtype
+
+
+@_rule(np.transpose, "T")
+def _transpose(_: Objects, a: Symbolic, /) -> View:
+    x = _view(a)
+    return View(x.pointer, x.offset, x.shape[::-1], x.strides[::-1], x.ndim < 2)
+
+
+@_rule(np.flip)
+def _flip(_: Objects, m: Symbolic, axis: Symbolic = None) -> View:
+    axes = _axes(x := _view(m), axis)
+    ir.check(0 < len(axes) == len({*axes}), "it flips no axis, or one twice")
+    steps = [slice(None, None, Scalar.of(-1) if k in axes else None) for k in range(x.ndim)]
+    return indexing.get_item(x, Items(steps))
+
+
+@_rule(np.reshape)
+def _reshape(_: Objects, a: Symbolic, shape: Symbolic, /) -> View:
+    x, lengths = _view(a), _integers(shape)
+    ir.check(x.is_contiguous and x.is_c_order, "it reshapes an array that may not be contiguous")
+    size = ir.times(*x.shape)
+    if lengths.count(-1) == 1:
+        known = ir.times(*(n for n in lengths if n != -1))
+        ir.check(ir.apply("less", 0, known), "a reshape is ambiguous")
+        lengths[lengths.index(-1)] = ir.apply("floor_divide", size, known)
+    for length in lengths:
+        ir.check(ir.apply("less_equal", 0, length), "a length is negative")
+    wanted = ir.times(*(ir.convert(n, float64) for n in lengths), 1.0)  # which cannot wrap around
+    ir.check(ir.apply("equal", wanted, ir.convert(size, float64)), "a reshape changes the size")
+    return replace(x, shape=tuple(lengths), strides=c_strides(lengths), is_whole=False)
+
+
+RULES["reshape"] = lambda _, x, first, /, *rest: _reshape(
+    _, x, Items([first, *rest]) if rest else first
+)
+RULES[np.ravel] = lambda _, a: _reshape(_, a, Scalar.of(-1))
+RULES["flatten"] = lambda _, x, /: _copy(_, _reshape(_, _copy(_, x), Scalar.of(-1)))
+
+
+@_rule(np.roll)
+def _roll(_: Objects, a: Symbolic, shift: Symbolic, axis: Symbolic = None) -> Lazy:
+    axes, shifts = _axes(x := _view(a), axis), _integers(shift)
+    fits = len(axes) == len(shifts) == len({*axes}) and (axis is not None or x.ndim == 1)
+    ir.check(fits, "it rolls a flattened array, or one axis twice")
+    by_axis = {k: ir.apply("remainder", n, x.shape[k]) for k, n in zip(axes, shifts, strict=True)}
+
+    def element(index: Index) -> Operand:
+        moved = [ir.apply("subtract", i, by_axis.get(k, 0)) for k, i in enumerate(index)]
+        return x.element(
+            [indexing.from_end(i, x.shape[k]) if k in axes else i for k, i in enumerate(moved)]
+        )
+
+    return Lazy(x.shape, x.dtype, element, [x], is_c_order=x.is_c_order)
+
+
+# Reductions
+
+
+def _reduce(
+    name: str, objects: Objects, a: Symbolic, axis: Symbolic = None, *, keepdims: Symbolic = None
+) -> Symbolic:
+    x = converted(a) if isinstance(a := operand(a), Scalar) else a
+    axes = _axes(x, axis)
+    ir.check(len(axes) == len({*axes}), "it reduces over one axis twice")
+    if name in ("max", "min"):
+        result = arithmetic.extreme(f"{name}imum", x, axes)
+    elif name in ("any", "all"):
+        count = arithmetic.total(converted(x, bool_), axes)
+        limit = 0 if name == "any" else ir.add(ir.times(*(x.shape[k] for k in axes)), -1)
+        result = operate(ast.Gt(), count, Scalar.of(limit))
+    else:
+        ir.check(x.dtype.kind != "u", "it sums unsigned integers")
+        result = arithmetic.total(
+            x, axes, float64 if name == "mean" and x.dtype.kind != "f" else None
+        )
+    if name == "mean":
+        result = operate(ast.Div(), result, Scalar.of(ir.times(*(x.shape[k] for k in axes))))
+    if result.ndim > 1 and not x.is_c_order:
+        result = replace(stored(result), is_c_order=False)
+    if keepdims is None or not ir.constant(truth(keepdims), "keepdims") or not x.ndim:
+        return result
+    shape = [Scalar.of(1 if k in axes else n) for k, n in enumerate(x.shape)]
+    return _reshape(
+        objects, converted(result) if isinstance(result, Scalar) else result, Items(shape)
+    )
+
+
+for _name in ("sum", "mean", "max", "min", "any", "all"):
+    RULES[getattr(np, _name)] = functools.partial(_reduce, _name)
+RULES[np.amax], RULES[np.amin] = RULES[np.max], RULES[np.min]
+
+
+def _inlined(name: str, objects: Objects, *args: Symbolic, **kwargs: Symbolic) -> Symbolic:
+    ir.check(name != "norm" or len(args) == 1, "it takes an unusual norm")
+    arrays = [operand(x) if isinstance(x, Items) else x for x in args]
+    return objects.call(objects.written_in_python(name), arrays, kwargs)
+
+
+for _name, _function in inspect.getmembers(library, inspect.isfunction):
+    if not _name.startswith("_"):
+        RULES[getattr(np, _name, None) or getattr(np.linalg, _name)] = functools.partial(
+            _inlined, _name
+        )
+for _name in _METHODS.split():
+    RULES.setdefault(_name, RULES[getattr(np, _name)])

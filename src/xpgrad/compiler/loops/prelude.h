@@ -1,0 +1,90 @@
+/* What the C of every native loop starts with. runtime.py declares the same structures. */
+#include <fenv.h>
+#include <math.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT __attribute__((visibility("default")))
+#endif
+#define RARE(condition) __builtin_expect(!!(condition), 0)
+
+typedef int64_t idx;
+typedef struct { void *data; idx bytes, is_ours; } Buffer;
+typedef struct {
+    Buffer *buffers, *adjoints;
+    Buffer tape;
+    idx used, budget;  /* bytes of the tape. With a budget of 0, the run never pauses. */
+    idx is_nested, done, steps, elements, polls;
+    void *(*release_gil)(void), (*take_gil)(void *), *thread;
+    int (*check_signals)(void);
+} Run;
+
+enum { INTERRUPTED = -1, OUT_OF_MEMORY = -2, NOT_FINITE = -3 };
+enum { POLL_EVERY = 1 << 18, POLLS_PER_RUN = 256, CHUNK = 256 };
+
+static __attribute__((noinline)) int grow(Buffer *buffer, idx bytes) {
+    if (bytes < 2 * buffer->bytes) bytes = 2 * buffer->bytes;
+    void *data = buffer->is_ours ? realloc(buffer->data, bytes) : malloc(bytes);
+    if (!data) return 1;
+    if (!buffer->is_ours && buffer->bytes) memcpy(data, buffer->data, buffer->bytes);
+    *buffer = (Buffer){data, bytes, 1};
+    return 0;
+}
+
+EXPORT void release(Buffer *buffers, idx count) {
+    for (idx i = 0; i < count; i++)
+        if (buffers[i].is_ours) free(buffers[i].data);
+}
+
+/* Lets Python run its signal handlers, so that Ctrl-C stops the loop. */
+static __attribute__((noinline)) int interrupted(Run *run) {
+    int overflowed = fetestexcept(FE_OVERFLOW);
+    run->take_gil(run->thread);
+    int failed = run->check_signals();
+    run->thread = run->release_gil();
+    run->polls++;
+    if (overflowed) feraiseexcept(FE_OVERFLOW);
+    return failed;
+}
+
+#define POLL(work) \
+    if (RARE((fuel -= (work)) < 0)) { fuel = POLL_EVERY; if (interrupted(run)) return INTERRUPTED; }
+#define RESERVE(buffer, size) \
+    if (RARE((size) > (buffer).bytes) && grow(&(buffer), size)) return OUT_OF_MEMORY;
+#define TAPE_ROOM(cells) \
+    if (RARE((cells) > end - top)) { \
+        idx used = top - (idx *)run->tape.data; \
+        if (grow(&run->tape, 8 * (used + (cells)))) return OUT_OF_MEMORY; \
+        top = (idx *)run->tape.data + used, end = (idx *)run->tape.data + run->tape.bytes / 8; \
+    }
+#define TAPE_USED (8 * (top - (idx *)run->tape.data))
+#define SHOULD_PAUSE (budget && (TAPE_USED > budget || run->polls > POLLS_PER_RUN))
+
+/* Python's // and %. The caller has flagged a zero divisor, which must not trap here. */
+static inline idx remainder_i(idx a, idx b) {
+    idx rest = b == 0 || b == -1 ? 0 : a % b;
+    return rest && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+static inline idx floor_divide_i(idx a, idx b) {
+    return b == 0 ? 0 : b == -1 ? -a : a / b - (a % b && (a < 0) != (b < 0));
+}
+static inline double remainder_f(double a, double b) {
+    double rest = fmod(a, b);
+    return rest == 0 ? copysign(0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
+}
+static inline double floor_divide_f(double a, double b) {
+    double rest = fmod(a, b), quotient = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0));
+    return quotient == 0 ? copysign(0, a / b) : floor(quotient) + (quotient - floor(quotient) > 0.5);
+}
+
+static int call(int (*pass)(Run *), Run *run) {
+    run->thread = run->release_gil();
+    feclearexcept(FE_OVERFLOW);
+    int status = pass(run);
+    run->take_gil(run->thread);
+    return status;
+}

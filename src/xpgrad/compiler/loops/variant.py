@@ -1,0 +1,237 @@
+"""One translation of a loop: its guards, its program, and how to run it on the user's objects."""
+
+from __future__ import annotations
+
+import ast
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from xpgrad.autodiff.forward import ForwardBox
+from xpgrad.autodiff.reverse import TAPE, ReverseBox
+from xpgrad.compiler.capture import unrecorded
+from xpgrad.compiler.loops import ir
+from xpgrad.compiler.loops.inputs import Inputs, Object
+from xpgrad.compiler.loops.ir import UnsupportedError
+from xpgrad.compiler.loops.results import Encoded, Encoder, Results, extent, layout_of
+from xpgrad.compiler.loops.runtime import Buffers, Kernel, LoopOp, Run
+from xpgrad.compiler.loops.snapshot import (
+    FLOAT_RESULTS,
+    INTEGER_RESULTS,
+    INTEGERS,
+    MARKS,
+    MISSING,
+    Snapshot,
+)
+from xpgrad.compiler.loops.translator import Translator
+from xpgrad.compiler.loops.values import UNBOUND
+from xpgrad.core.boxes import Box, Shape, Trace, Value, innermost
+from xpgrad.core.capture_api import HAS_NATIVE_LOOP, fall_back
+from xpgrad.core.dtypes import float64, int64
+from xpgrad.ops.pointwise import Singular
+from xpgrad.ops.singular import FLAGGED, Flagged
+from xpgrad.tensors.from_python import snapshot as copy_once
+
+MAX_RESTARTS = 200
+_regular = weakref.WeakKeyDictionary[Trace, set[int]]()  # nodes that follow no singular point
+
+
+@dataclass
+class Outcome:
+    iterations: int
+    variables: dict[str, object]
+    saved_seconds: float  # a rough estimate, from counts alone
+    exit: tuple[str, str] | None  # the line and the reason, if an iteration was left to Python
+
+
+def _differentiating(value: Value) -> list[Trace]:
+    """The running traces that take derivatives of a value, newest first."""
+    traces = []
+    while isinstance(value, Box):
+        traces += [value.trace] * (
+            type(value) in (ReverseBox, ForwardBox) and not value.trace.finished
+        )
+        value = value.value
+    return traces
+
+
+def _follows_singular_point(value: Value, is_nested: bool) -> bool:
+    """Whether the value comes from a point such as sqrt(0), whose limit needs every later op."""
+    while isinstance(value, Box):
+        if getattr(value.trace, "met_singular_point", False):
+            return True
+        if type(value) is ReverseBox and FLAGGED:
+            regular, found = _regular.setdefault(value.trace, set()), set()
+            pending: list[Any] = [value.node]
+            while pending:
+                if (node := pending.pop()) is None or node.order in regular or node.order in found:
+                    continue
+                if type(node.saved) is Flagged and unrecorded(_is_singular, node, is_nested):
+                    return True
+                found.add(node.order)
+                pending += node.parents or ()
+            regular |= found if value.trace is not TAPE else set()
+        value = value.value
+    return False
+
+
+def _is_singular(node: Any, is_nested: bool) -> bool:
+    if not isinstance(node.op, Singular):
+        return True
+    matters = is_nested or not node.op.is_kink
+    return matters and bool(np.any(node.op.is_singular(list(map(innermost, node.saved)))))
+
+
+class Variant:
+    def __init__(
+        self,
+        code: CodeType,
+        loop: ast.For | ast.While,
+        has_passed_test: bool,
+        roots: tuple[object, ...],
+    ) -> None:
+        facts: set[Hashable] = set()
+        for _ in range(MAX_RESTARTS):
+            with ir.building(ir.Builder(facts=facts)) as builder:
+                try:
+                    self._translate(Inputs(Snapshot(*roots)), code, loop, has_passed_test)
+                except ir.RestartError:
+                    continue
+                except UnsupportedError as error:
+                    error.origin = error.origin or builder.origin
+                    raise
+            self.kernels: dict[frozenset[int], Kernel] = {}
+            return
+        raise UnsupportedError("it uses too many lists")
+
+    def _translate(self, inputs: Inputs, code: CodeType, loop: Any, has_passed_test: bool) -> None:
+        builder, encoder = ir.builder.get(), Encoder(inputs)
+        for number, dtype in enumerate((int64, int64, float64, int64)):
+            inputs.pointer(number, dtype)
+        builder.marks = inputs.pointer(MARKS, int64) if "marks" in builder.facts else None
+        translator = Translator(inputs, code, loop)
+        self.variables: dict[str, Encoded] = {}
+        self.stores: list[tuple[Object, Any, Encoded]] = []
+        with ir.inside(ir.Block()) as main:
+            encoder.put(translator.translate(has_passed_test))
+            for key, value in translator.control.state.items():
+                owner, name = key
+                if owner is None or value is UNBOUND or value is translator.control.initial(key):
+                    continue
+                if owner is translator.outermost:
+                    self.variables[str(name)] = encoder.encode(value)
+                elif isinstance(owner, Object) and owner.kind != "list":
+                    self.stores.append((owner, name, encoder.encode(value)))
+            self.lists = [
+                (
+                    x.index,
+                    b.is_read,
+                    b.is_changed,
+                    encoder.put(b.values, b.tags, *map(ir.load, b.counts)),
+                )
+                for x, b in translator.objects.lists.buffered.items()
+            ]
+        self.reads, self.counts, self.views = inputs.reads, encoder.counts, encoder.views
+        self.program = ir.Program(ir.Block([*inputs.block, *main]))
+
+    def matches(self, roots: tuple[object, ...]) -> Snapshot | None:
+        snapshot = Snapshot(*roots)
+        return snapshot if all(snapshot.read(*read) == seen for read, seen in self.reads) else None
+
+    def _kernel(self, traced: frozenset[int]) -> Kernel:
+        if traced not in self.kernels:
+            kernel = Kernel(self.program, self.program.activity(traced))
+            twins = (known for known in self.kernels.values() if known.active == kernel.active)
+            self.kernels[traced] = next(twins, kernel)
+        return self.kernels[traced]
+
+    def run(self, snapshot: Snapshot) -> Outcome:
+        given = dict(enumerate(snapshot.buffers))
+        given[INTEGERS] = np.array(snapshot.integers, int64)
+        given[MARKS] = np.zeros(self.program.count, int64)
+        given[FLOAT_RESULTS], given[INTEGER_RESULTS] = map(np.zeros, self.counts, (float64, int64))
+        traces = {n: found for n, x in given.items() if (found := _differentiating(x))}
+        kernel, every = (
+            self._kernel(frozenset(traces)),
+            {t for found in traces.values() for t in found},
+        )
+        is_taping = len(every) == 1 and any(type(x) is ReverseBox for x in given.values())
+        for storage in snapshot.storages.values():
+            value = given[storage.number]
+            is_leaf = TAPE.owns(value) and value.node.op is None
+            if storage.number in kernel.written and (is_leaf or not storage.is_writeable):
+                raise UnsupportedError("it may write to a read-only array")
+            if every and isinstance(storage.owner, np.ndarray):  # which the user may change later
+                given[storage.number] = unrecorded(copy_once, value)
+        raw = {n: np.asarray(innermost(x)) for n, x in given.items()}
+        is_nested = len(every) > 1 or TAPE in every
+        if any(_follows_singular_point(given[n], is_nested) for n in traces):
+            raise UnsupportedError("an input comes from a singular point, such as sqrt(0)")
+        run, left = Run(kernel, raw, is_taping, may_pause=True, is_nested=is_nested), None
+        done = raw[INTEGERS][0] = run.state.done
+        if run.status:
+            left = (
+                kernel.exits[run.status - 1]
+                if run.status > 0
+                else ("", "a number is not finite, or a derivative is singular")
+            )
+            del run
+            if not done or (run := Run(kernel, raw, is_taping, is_nested=is_nested)).status:
+                return Outcome(0, {}, -2e-9 * sum(x.nbytes for x in raw.values()), left)
+        saved = 2e-5 * run.state.steps + 1e-8 * run.state.elements
+        saved -= 1e-9 * sum(x.nbytes for x in raw.values())
+        return Outcome(
+            done, self._commit(snapshot, run, given, raw, is_taping) if done else {}, saved, left
+        )
+
+    def _commit(
+        self, snapshot: Snapshot, run: Run, given: dict[int, Value], raw: Buffers, is_taping: bool
+    ) -> dict[str, object]:
+        fall_back(HAS_NATIVE_LOOP)
+        kernel, integers = run.kernel, run.buffers[INTEGER_RESULTS].tolist()
+        layouts = [layout_of(integers[place]) for place in self.views]
+        layouts = [x for x in layouts if x[0] in kernel.dtypes]  # an unbound variable has any
+        shapes: dict[int, Shape] = {n: raw[n].shape for n in kernel.written | {MARKS}}
+        for layout in layouts:
+            if (number := layout[0]) not in raw:
+                size = min(extent(layout), run.table[number, 1] // kernel.dtypes[number].itemsize)
+                shapes[number] = max(shapes.get(number, (0,)), (int(size),))
+        for _, _, is_changed, place in self.lists:
+            values, tags, *counts = integers[place]
+            shapes |= {values: (counts[0],), tags: (counts[1],)} if is_changed else {}
+        outputs: dict[int, Value] = {n: run.contents(n, shape) for n, shape in shapes.items()}
+        if traced := {n: shapes[n] for n in shapes if n in kernel.differentiable}:
+            fixed = {n: x for n, x in raw.items() if n not in kernel.differentiable}
+            op = LoopOp(
+                kernel, fixed, traced, outputs[INTEGER_RESULTS], tuple(map(outputs.get, traced))
+            )
+            op.run = run if is_taping and run.keep_tape() else None
+            inputs = (given[n] if isinstance(given[n], Box) else raw[n] for n in kernel.inputs)
+            outputs |= zip(traced, op(*inputs), strict=True)
+        return self._write_back(Results(snapshot, outputs, layouts))
+
+    def _write_back(self, results: Results) -> dict[str, object]:
+        objects = results.snapshot.objects
+        results.write_arrays()
+        alive = {*results.storages, *(layout[0] for layout in results.layouts)}
+        marks = {mark: n for n in alive if (mark := int(results.values[MARKS][n]))}
+        for k, (index, is_read, is_changed, place) in enumerate(self.lists, start=1):
+            if is_changed:
+                values, tags, *_ = results.integers[place]
+                known = {mark - (k << 40): n for mark, n in marks.items() if mark >> 40 == k}
+                items: Any = objects[index]
+                items[0 if is_read else len(items) :] = results.items(
+                    values, results.values[tags], known, items
+                )
+        for owner, name, encoded in self.stores:
+            target: Any = objects[owner.index]
+            if owner.kind == "dict":
+                target[name] = results.decode(encoded)
+            else:
+                setattr(target, name or "cell_contents", results.decode(encoded))
+        variables = {name: results.decode(encoded) for name, encoded in self.variables.items()}
+        return {name: x for name, x in variables.items() if x is not MISSING}
