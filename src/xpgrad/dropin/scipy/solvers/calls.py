@@ -145,7 +145,7 @@ class SolverCall:
     def _note(self, x: Tensor) -> None:
         if is_followed(x) and count_orders(x):
             if not self.has_rule:
-                raise self.refusal("it iterates until traced values meet a tolerance")
+                raise self.no_derivative_error("it iterates until traced values meet a tolerance")
             self.source = x.copy()
 
     def note_branches(self, branches: Sequence[Branch]) -> None:
@@ -155,7 +155,7 @@ class SolverCall:
                 self._note(wrap(x))
                 self.has_traced_callback = self.source is not None
 
-    def refusal(self, reason: str) -> GradientError:
+    def no_derivative_error(self, reason: str) -> GradientError:
         message = (
             f"SciPy's {self.name} cannot be differentiated: {reason}. Use a solver that has a rule "
             "(docs/solvers.md lists them), or state the derivative with xg.custom_root or "
@@ -183,7 +183,7 @@ class _PlainCallback:
         return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker process gets the bare function. A traced value in it cannot be pickled."""
+        """A worker process gets the unwrapped function. A traced value in it cannot be pickled."""
         return copy.copy, (self.__wrapped__,)
 
 

@@ -94,7 +94,7 @@ def eigsh(call: SolverCall) -> Any:
         values, vectors = plain, vectors[:, np.argsort(values)[order]]
     if call.source is not None:
         if call["mode"] == "buckling":
-            raise call.refusal("its mode is 'buckling'")
+            raise call.no_derivative_error("its mode is 'buckling'")
         plain = snapshot(call, a), snapshot(call, m)
         products = (lambda x: times(a, x)), (lambda x: times(m, x))
         values, vectors = _eigenpairs(*products, plain, values, vectors)

@@ -1,8 +1,8 @@
 """`quad` and `quad_vec`. `dblquad`, `tplquad` and `nquad` are Python code that calls `quad`.
 
-The range is cut wherever the integrand switches on a traced value. On each smooth piece, Leibniz's
-rule gives the derivative: the integral of the integrand's derivative, plus a term for each end
-that moves.
+The range is split wherever the integrand switches on a traced value. On each smooth piece,
+Leibniz's rule gives the derivative: the integral of the integrand's derivative, plus a term for
+each end that moves.
 """
 
 import functools
@@ -70,20 +70,20 @@ class Integrand:
         """A tensor with the derivatives of the integral. Its value is of no use."""
         low, high = sorted(ends := (End.of(a), End.of(b)), key=lambda end: end.at)
         inner = [end for end in map(End.of, points) if low.at < end.at < high.at]
-        cuts = [low, *sorted(inner, key=lambda end: end.at), high]
-        total = sum(itertools.starmap(self.piece, itertools.pairwise(cuts)))
+        ends_in_order = [low, *sorted(inner, key=lambda end: end.at), high]
+        total = sum(itertools.starmap(self.piece, itertools.pairwise(ends_in_order)))
         log_inner_solve(frozenset(x.key for x in self.samples.values()), self.branches()[:1])
         return total if low is ends[0] else -total
 
     def piece(self, low: End, high: End) -> Any:
         inside: Any = 0.0
-        if (cut := self._switch(low.at, high.at)) is None and low.at < high.at:
+        if (split := self._switch(low.at, high.at)) is None and low.at < high.at:
             if not (self._is_regular(low, high) and self._is_regular(high, low)):
                 return self._with_fixed_ends(low, high)
             inside = self.quadrature(self, low.at, high.at)
-            cut = self._switch(low.at, high.at)  # among the samples that this has added
-        if cut is not None:
-            return self.piece(low, cut) + self.piece(cut, high)
+            split = self._switch(low.at, high.at)  # among the samples that this has added
+        if split is not None:
+            return self.piece(low, split) + self.piece(split, high)
         if inside is None:
             raise no_derivative("the integral of the integrand's derivative did not converge")
         return inside + self._swept(high, low) - self._swept(low, high)
@@ -177,7 +177,9 @@ def _weighted(call: SolverCall, f: Function) -> Function:
     """The integrand times `quad`'s weight function."""
     kind, wvar, a, b = call["weight"], call["wvar"], call["a"], call["b"]
     if kind == "cauchy":
-        raise call.refusal("the pole, a bound or a switch of a principal value is traced")
+        raise call.no_derivative_error(
+            "the pole, a bound or a switch of a principal value is traced"
+        )
     if kind in ("cos", "sin"):
         return lambda t: tensor_of(f(t)) * getattr(np, kind)(wvar * t)
 

@@ -88,7 +88,7 @@ def expm_multiply(call: SolverCall) -> Any:
     if call.source is None:
         return found
     if is_any_sparse(call["B"]):
-        raise call.refusal("B is sparse")
+        raise call.no_derivative_error("B is sparse")
     plain = snapshot(call, matrix)
     mean = 0.0 if is_operator(plain) else plain.trace() / plain.shape[0]
     if is_operator(plain):

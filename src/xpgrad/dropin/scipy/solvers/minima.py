@@ -193,7 +193,7 @@ def _minimize(call: SolverCall) -> Any:
     if call.source is None:
         return found
     if np.any(call.get("integrality")):
-        raise call.refusal("some of its variables are integers")
+        raise call.no_derivative_error("some of its variables are integers")
     options = call.get("minimizer_kwargs", {})
     jac, bounds, given = (call.get(k, options.get(k)) for k in ("jac", "bounds", "constraints"))
     f = call.callback(args=options.get("args") if call.name == "basinhopping" else None)
@@ -228,7 +228,9 @@ def linprog(call: SolverCall) -> Any:
     if call.source is None:
         return found
     if np.any(call.get("integrality")) or not found.success:
-        raise call.refusal("it found no solution, or some of its variables are integers")
+        raise call.no_derivative_error(
+            "it found no solution, or some of its variables are integers"
+        )
     bounds = call.get("bounds", (0, None))
     constraints = _bounds(bounds if np.ndim(bounds[0]) else [bounds])
     if call["A_ub"] is not None:
