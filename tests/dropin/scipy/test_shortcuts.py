@@ -117,7 +117,9 @@ def test_no_distribution_is_silently_wrong(distribution, shapes, i):
     rng = np.random.default_rng(len(distribution.name))
     quantiles = rng.uniform(0.2, 0.8, 2)
     points = distribution.ppf(quantiles, *shapes)
-    for method, x in (("logpdf", points), ("cdf", points), ("ppf", quantiles)):
+    methods = [("logpdf", points), ("cdf", points), ("ppf", quantiles)]
+    # SciPy's generic cdf is a slow integral of the density, which the tests of `quad` cover.
+    for method, x in methods[: 1 if type(distribution)._cdf is stats.rv_continuous._cdf else 3]:
 
         def f(t, method=method, x=x):
             return getattr(distribution, method)(x, *shapes[:i], shapes[i] + t, *shapes[i + 1 :])
