@@ -1,4 +1,4 @@
-"""int8 ResNet-18 and MiniLM beside ONNX Runtime's int8, on published weights.
+"""int8 ResNet-18 and MiniLM beside ONNX Runtime's int8, and the bandwidth of linear layers.
 
 ONNX Runtime quantizes the exported float32 model with its own tools: ResNet-18 statically, on the
 same batches, and MiniLM dynamically. Errors are relative to float32's result.
@@ -123,14 +123,42 @@ def theirs(runtime: ModuleType, name: str, batch: int) -> Callable[[], np.ndarra
     return lambda: session.run(None, {"x": x})[0]
 
 
+def streaming(_: ModuleType, bits: int | None) -> Callable[[], int]:
+    """One row through 512 MB of float32 layers. With no `bits`, NumPy reads as much in one product.
+
+    The call returns the bytes that it has read.
+    """
+    x = np.ones(1024, np.float32)
+    if bits is None:
+        matrix = np.ones((128 * 1024, 1024), np.float32)
+        return lambda: len(matrix @ x) * x.nbytes
+    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(128))).requires_grad_(False)
+    model = model if bits == 32 else xg.quantization.quantize(model, bits)
+    size = sum(weight.array.nbytes for weight in model.state_dict().values())
+    compiled, row = xg.compile(model), xg.tensor(x)
+    return lambda: size if compiled(row).size else 0
+
+
+def print_bandwidth() -> None:
+    widths = [None, 32, 16, 8, 4]
+    results = race_entrants([("xpgrad", streaming, (bits,)) for bits in widths])
+    rates = [x.first_results[-1] / x.seconds for x in results]
+    print("| Bits | ms | GB/s | Share of NumPy's bandwidth |\n|--:|--:|--:|--:|")
+    for bits, x, rate in [*zip(widths, results, rates, strict=True)][1:]:
+        print(f"| {bits} | {x.seconds * 1e3:.1f} | {rate / 1e9:.1f} | {rate / rates[0]:.0%} |")
+    print()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(BATCHES), help=", ".join(BATCHES))
+    names = parser.parse_args().models
+    print_bandwidth()
     print(
         "| Model | Batch | float32, ms | int8, ms | ONNX Runtime, ms | Ratio | Error | Its error |"
     )
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
-    for name in parser.parse_args().models:
+    for name in names:
         for batch in BATCHES[name]:
             entrants: list[Any] = [("xpgrad", ours, (name, batch, bits)) for bits in (32, 8)]
             wide, *small = race_entrants([*entrants, ("onnxruntime", theirs, (name, batch))])

@@ -135,6 +135,8 @@ def test_bad_arguments():
         (lambda: quantize(Vision(), calibration=[]), "no batches"),
         (lambda: quantize(Vision(), calibration=images()), "list of batches"),
         (lambda: quantize(Vision(), calibration=[images() * np.nan]), "input of first was NaN"),
+        (lambda: quantize(Vision(), calibration=[(images(), 1)]), "leave out any labels"),
+        (lambda: quantize(nn.Linear(3, 2), 8.0).weight.data.__setitem__(0, 1), "read-only"),
         (lambda: quantize(np.sin), "nn.Module"),
         (lambda: quantize(nn.Linear(3, 2))(np.ones(4)), "needs 3 features"),
     ]:

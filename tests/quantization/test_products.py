@@ -1,4 +1,4 @@
-"""The quantized ops against NumPy and PyTorch on the rounded weights, on every kernel."""
+"""The quantized ops against NumPy on the rounded weights, on every kernel."""
 
 import numpy as np
 import pytest
@@ -180,3 +180,14 @@ def test_compiled_programs_need_no_python(bits):
     assert "Steps that run through the adapter:\n  none" in str(compiled.explain())
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours.numpy(), theirs.numpy(), 1e-5, 1e-5)
+
+
+@needs_c
+def test_one_program_serves_every_batch_size():
+    x = xg.random.normal(size=(9, 3, 6, 6)).astype(xg.float32)
+    layers = nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(288, 4)
+    small = quantize(nn.Sequential(*layers), calibration=[x]).requires_grad_(False)
+    compiled = xg.compile(small)
+    for size in range(2, 10):
+        np.testing.assert_array_equal(compiled(x[:size].copy()).numpy(), small(x[:size]).numpy())
+    assert "Steps that run through the adapter:\n  none" in str(compiled.explain())

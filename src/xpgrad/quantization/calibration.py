@@ -41,7 +41,7 @@ def calibrate(
         if x.size:  # NumPy's minimum and maximum keep NaN, which is refused later
             low, high = np.minimum(low, x.min().item()), np.maximum(high, x.max().item())
             found.ranges[id(conv)] = float(low), float(high)
-        latest[id(out)] = out, conv
+            latest[id(out)] = out, conv
 
     def after_norm(norm: nn.Module, args: Any, kwargs: Any, out: Tensor) -> None:
         if args and (source := latest.get(id(args[0]))) and args[0].ndim == source[1].weight.ndim:
@@ -51,6 +51,7 @@ def calibrate(
         batch = None
         with _hooked([(x, after_conv) for x in convs] + [(x, after_norm) for x in norms]):
             for batch in batches:
+                pairs.clear()  # only those of the last batch are checked below
                 expected = _run(model, batch)
                 latest.clear()
         if batch is None:
@@ -79,7 +80,11 @@ def _can_fold(model: nn.Module, pairs: Pairs, batch: Any, expected: list[np.ndar
 
 def _run(model: nn.Module, batch: Any) -> list[np.ndarray]:
     args = batch if isinstance(batch, tuple | list) else [batch]
-    out = model(**batch) if isinstance(batch, Mapping) else model(*args)
+    try:
+        out = model(**batch) if isinstance(batch, Mapping) else model(*args)
+    except TypeError as error:
+        error.add_note("A calibration batch is the model's arguments: leave out any labels.")
+        raise
     return [x.to("cpu").numpy() for x in tree_leaves(out) if isinstance(x, Tensor)]
 
 

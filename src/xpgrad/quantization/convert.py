@@ -189,7 +189,8 @@ def _tied_layers(model: nn.Module, chosen: Named) -> list[Named]:
 
 def _bits_for(tied: Named, bits: int) -> int:
     """At 4 bits, an embedding and the output layer tied to it would lose too much accuracy."""
-    return max(bits, 8) if any(isinstance(layer, nn.Embedding) for _, layer in tied) else bits
+    has_table = any(isinstance(layer, nn.Embedding) for _, layer in tied)
+    return int(max(bits, 8) if has_table else bits)
 
 
 def _quantized_convs(model: nn.Module, chosen: Named, batches: Any) -> dict[int, nn.Module]:

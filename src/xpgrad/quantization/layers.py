@@ -20,6 +20,7 @@ from xpgrad.quantization.rounding import Packed, fake_quantize
 from xpgrad.tensors.functions.creation import ones, zeros
 from xpgrad.tensors.functions.manipulation import moveaxis
 from xpgrad.tensors.tensor import Tensor, wrap
+from xpgrad.tensors.writes import frozen
 
 Layout = tuple[Shape, DType]
 
@@ -38,8 +39,8 @@ class QuantizedLayer(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """The dequantized weight, made anew at each use, for code that reads it directly."""
-        return self._rows(None)
+        """The dequantized weight, read-only and made anew each time, for code that reads it."""
+        return frozen(self._rows(None))
 
     def _rows(self, indices: Value) -> Tensor:
         rows = dequantize(*self._stored(), indices, bits=self.bits, shape=self.shape)
@@ -126,7 +127,7 @@ class QuantizedConv(QuantizedLayer):
 
     @property
     def weight(self) -> Tensor:
-        return moveaxis(self._rows(None).reshape(self.shape[0], *self.kernel_size, -1), -1, 1)
+        return moveaxis(super().weight.reshape(self.shape[0], *self.kernel_size, -1), -1, 1)
 
     def forward(self, input: ArrayLike) -> Tensor:
         like, window, dims = self.like._share(), self.window, len(self.stride)

@@ -38,8 +38,10 @@ def _flops(op: Op, args: Sequence[Value], out: Value) -> int:
     """Two for each multiply-add of a product, and one for each element that another op works on."""
     name = op.name
     sizes = [math.prod(x.shape) for x in (*args, *tree_leaves(out)) if hasattr(x, "shape")]
-    if name in ("matmul", "affine"):
+    if name in ("matmul", "affine", "quantized_linear"):
         return 2 * sizes[-1] * args[0].shape[-1]
+    if name == "quantized_convolution":  # each step of the codes has 4 weights
+        return 2 * sizes[-1] * 4 * args[2].shape[1]
     if name in ("convolution", "transposed_convolution"):
         return 2 * sizes[-1 if name == "convolution" else 0] * math.prod(args[1].shape[1:])
     if name in ("attention", "dropped_attention"):

@@ -16,8 +16,8 @@ from xpgrad.adapters.numpy import conv_grouped, conv_im2col, conv_winograd
 from xpgrad.adapters.numpy.buffer_pool import empty
 from xpgrad.adapters.numpy.conv_geometry import AxisGeometry, pixel_classes
 from xpgrad.adapters.numpy.elementwise import as_rows, copy_into, dense, map_into
-from xpgrad.adapters.numpy.layouts import Grads, OptArray, channels_first, channels_last
-from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call
+from xpgrad.adapters.numpy.layouts import Grads, OptArray, channels_first, channels_last, strided
+from xpgrad.adapters.numpy.native import ABSENT, accepts, call
 from xpgrad.adapters.numpy.softmax import column_sums, optional
 from xpgrad.core.adapters import Kernels
 from xpgrad.core.boxes import Shape
@@ -48,7 +48,7 @@ def _padded(images: ndarray, padding: Sequence[tuple[int, int]]) -> ndarray:
 
 
 def _windows(images: ndarray, geometry: Sequence[AxisGeometry], groups: int) -> ndarray:
-    """A view of shape (groups, batch, *positions, *taps, channels). NumPy checks its bounds."""
+    """A view of shape (groups, batch, *positions, *taps, channels)."""
     channels, pitches = images.shape[-1] // groups, _dense_strides(images.shape)
     axes = list(zip(geometry, pitches[1:-1], strict=True))
     shape = (
@@ -60,10 +60,7 @@ def _windows(images: ndarray, geometry: Sequence[AxisGeometry], groups: int) -> 
     )
     steps, gaps = ([getattr(w, name) * pitch for w, pitch in axes] for name in ("step", "gap"))
     start = sum(w.start * pitch for w, pitch in axes)
-    strides = (4 * channels, pitches[0], *steps, *gaps, 4)
-    if type(images) is not ndarray:  # see `compiler/cpu/symbolic_arrays.py`
-        return images.strided(shape, start, strides)  # type: ignore[attr-defined]
-    return ndarray(shape, FLOAT32, images, start, strides)
+    return strided(images, shape, start, (4 * channels, pitches[0], *steps, *gaps, 4))
 
 
 def _dense_strides(shape: Shape) -> list[int]:

@@ -2,6 +2,7 @@
 
 from numpy import ndarray
 
+from xpgrad.core.boxes import Shape
 from xpgrad.core.symbols import hint
 
 OptArray = ndarray | None  # an optional argument, or a gradient that is not needed
@@ -14,6 +15,13 @@ def channels_last(x: ndarray) -> ndarray:
 
 def channels_first(x: ndarray) -> ndarray:
     return x.transpose(0, -1, *range(1, x.ndim - 1))
+
+
+def strided(x: ndarray, shape: Shape, offset: int, strides: Shape) -> ndarray:
+    """A view of the memory of `x`, which is dense. NumPy checks its bounds."""
+    if type(x) is not ndarray:  # see `compiler/cpu/symbolic_arrays.py`
+        return x.strided(shape, offset, strides)  # type: ignore[attr-defined]
+    return ndarray(shape, x.dtype, x, offset, strides)
 
 
 def memory_order(x: ndarray) -> tuple[list[int], list[int]]:

@@ -8,7 +8,7 @@ from numpy import ndarray
 from xpgrad.adapters.numpy import products
 from xpgrad.adapters.numpy.buffer_pool import empty
 from xpgrad.adapters.numpy.elementwise import dense
-from xpgrad.adapters.numpy.layouts import Grads, OptArray, channels_first, channels_last
+from xpgrad.adapters.numpy.layouts import Grads, OptArray, channels_first, channels_last, strided
 from xpgrad.adapters.numpy.native import ABSENT, accepts, call
 from xpgrad.adapters.numpy.softmax import optional
 from xpgrad.core.adapters import Kernels
@@ -78,8 +78,8 @@ def convolution(
         for factors in (window.stride, window.dilation)
     )
     strides = (padded.strides[0], *steps, *gaps, 1)
-    windows = ndarray((batch, *positions, *window.size, channels), int8, memory, 0, strides)
-    out, weight = empty((batch, *positions, len(bias))), map(_integers, (codes, scales, sums))
+    windows = strided(memory, (batch, *positions, *window.size, channels), 0, strides)
+    out, weight = empty((batch, *positions, bias.shape[0])), map(_integers, (codes, scales, sums))
     call("quantized_convolution", out, windows, image_scales, grid, *weight, dense(bias))
     return channels_first(out)
 

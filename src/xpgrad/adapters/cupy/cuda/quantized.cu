@@ -15,8 +15,8 @@ INLINE float from_bfloat16(u32 bits) { return __int_as_float(bits << 16); }
 
 // The weights in one step of one output.
 template <int BITS>
-INLINE Pack<float, 32 / BITS> weights_at(const Code<BITS> *codes, const unsigned short *scales, i64 output,
-                                         i64 step, i64 steps, i64 groups) {
+INLINE Pack<float, 32 / BITS> weights_at(const Code<BITS> *codes, const unsigned short *scales,
+                                         i64 output, i64 step, i64 steps, i64 groups) {
     const i64 strip = output / STRIP, lane = output % STRIP;
     const u32 word = reinterpret_cast<const u32 *>(codes)[(strip * steps + step) * STRIP + lane];
     Pack<float, 32 / BITS> out;
@@ -36,9 +36,9 @@ INLINE Pack<float, 32 / BITS> weights_at(const Code<BITS> *codes, const unsigned
 // x W^T + bias, for few rows. A block has one strip of outputs and TILE_ROWS rows. Its threads take
 // consecutive words, and dequantize them in registers.
 template <int BITS, class T>
-__global__ void quantized_linear(T *out, const T *x, const Code<BITS> *codes, const unsigned short *scales,
-                                 const T *bias, i64 rows, i64 inputs, i64 outputs, i64 steps,
-                                 i64 groups) {
+__global__ void quantized_linear(T *out, const T *x, const Code<BITS> *codes,
+                                 const unsigned short *scales, const T *bias, i64 rows, i64 inputs,
+                                 i64 outputs, i64 steps, i64 groups) {
     const int lane = threadIdx.x % STRIP, slice = threadIdx.x / STRIP;
     const i64 output = i64(blockIdx.x) * STRIP + lane, first = i64(blockIdx.y) * TILE_ROWS;
     auto sums = splat<TILE_ROWS>(0.f);
@@ -47,7 +47,8 @@ __global__ void quantized_linear(T *out, const T *x, const Code<BITS> *codes, co
         UNROLL for (int r = 0; r < TILE_ROWS; r++) {
             UNROLL for (int i = 0; i < 32 / BITS; i++) {
                 const i64 k = step * (32 / BITS) + i;
-                if (first + r < rows && k < inputs) sums[r] += w[i] * float(x[(first + r) * inputs + k]);
+                if (first + r < rows && k < inputs)
+                    sums[r] += w[i] * float(x[(first + r) * inputs + k]);
             }
         }
     }
@@ -63,8 +64,8 @@ __global__ void quantized_linear(T *out, const T *x, const Code<BITS> *codes, co
 
 // The `count` rows of W that `rows` lists, or its first `count` rows if that pointer is null.
 template <int BITS, class T>
-__global__ void dequantize(T *out, const Code<BITS> *codes, const unsigned short *scales, const i64 *rows,
-                           i64 count, i64 inputs, i64 steps, i64 groups) {
+__global__ void dequantize(T *out, const Code<BITS> *codes, const unsigned short *scales,
+                           const i64 *rows, i64 count, i64 inputs, i64 steps, i64 groups) {
     GRID_LOOP(item, count * steps) {
         const i64 row = item / steps, step = item % steps, k = step * (32 / BITS);
         const auto w = weights_at<BITS>(codes, scales, rows ? rows[row] : row, step, steps, groups);

@@ -49,7 +49,7 @@ INLINE ivec dot_bytes(ivec sum, ivec weights, ivec x) {
 }
 #define dot_nibbles dot_bytes
 
-#elif defined(X86) /* This instruction adds pairs in 16 bits, which small weights cannot overflow. */
+#elif defined(X86) /* maddubs adds pairs in 16 bits, which small weights cannot overflow */
 #define BYTE_SHIFT 128
 INLINE ivec dot_nibbles(ivec sum, ivec weights, ivec x) {
     const X86_VECTOR pairs = X86(maddubs_epi16)((X86_VECTOR)weights, (X86_VECTOR)x);

@@ -10,7 +10,7 @@
 #define STEP_BYTES (4 * STRIP)
 #define BYTE_GROUP 128 /* with 8-bit weights, the activations that share a scale */
 #define SLAB_BYTES (1 << 19) /* converted rows per thread, which should stay in the L2 cache */
-#define PREFETCH_BYTES 1024
+#define PREFETCH_BYTES (PANEL > STRIP ? 1024 : 4096) /* 4 KB over all strips of a tile */
 #define ROUNDER 12582912.0f /* adding 1.5 * 2^23 leaves the nearest integer in the low bits */
 
 typedef struct {
@@ -58,8 +58,6 @@ INLINE vec weight_scales(const Weight *w, idx column, idx group) {
     const uint16_t *at = w->scales + (column / STRIP * w->groups + group) * STRIP + column % STRIP;
     return (vec)(__builtin_convertvector(*(const halves *)at, uvec) << 16);
 }
-
-/* Multiplying */
 
 /* Add the products of `count` steps, from step number `at` on, to the integer sums. */
 INLINE void sum_steps(ivec sums[][WIDEST], const uint8_t *const *w, const int8_t *const *x, idx at,
@@ -161,7 +159,8 @@ INLINE void tiles(const Job *p, idx row, idx stop, idx column, const int bits) {
 
 static int multiply_blocks(const void *job, idx start, idx stop) {
     const Job copy = *(const Job *)job, *p = &copy; /* no store can change a local copy */
-    const idx blocks = ceil_div(p->last - p->first, ROW_BLOCK), panels = ceil_div(p->columns, PANEL);
+    const idx blocks = ceil_div(p->last - p->first, ROW_BLOCK);
+    const idx panels = ceil_div(p->columns, PANEL);
     const int by_panel = p->columns > p->last - p->first; /* read the larger operand only once */
     for (idx task = start; task < stop; task++) {
         const idx row = p->first + ROW_BLOCK * (by_panel ? task % blocks : task / panels);
@@ -200,7 +199,8 @@ static int multiply_rows(Job p, Task convert) {
 
 INLINE ivec larger(ivec a, ivec b) { return (ivec)pick(a > b, (vec)a, (vec)b); }
 
-/* Round `count` activations to bytes from -127 to 127. NaN and infinity spread to the scale. */
+/* Round `count` activations to bytes from -127 to 127. NaN and infinity spread to the scale.
+ * `added` is the number that the dot product will find added to each weight. */
 INLINE Group round_group(int8_t *out, const float *x, idx count, int added) {
     ivec peak = {0}; /* as integers, magnitudes keep their order, and NaN is the largest */
     EACH_VECTOR(count) peak = larger(peak, (ivec)magnitude(AT(x)));
@@ -214,7 +214,8 @@ INLINE Group round_group(int8_t *out, const float *x, idx count, int added) {
         memcpy(out + at, &codes, LANES);
         sum += shifted - ROUNDER;
     }
-    return (Group){largest * (1.f / 127), largest < INF ? -added * (int32_t)sum_of_lanes(sum) : 0};
+    const int32_t total = largest < INF ? (int32_t)sum_of_lanes(sum) : 0;
+    return (Group){largest * (1.f / 127), -added * total};
 }
 
 static int convert_rows(const void *job, idx start, idx stop) {
@@ -328,8 +329,9 @@ static Axis byte_axis(const Array *array, int first, int count) {
     return axis_of(&(Array){.shape = array->shape, .strides = strides}, first, count);
 }
 
-/* Round dense channels-last images into `inside`, a view of `padded`, whose borders get the code of
- * 0.0. `grid` holds the scale and that code. A byte cannot be NaN, so the image's scale becomes NaN. */
+/* Round dense channels-last images into `inside`, a view of `padded`, whose borders get the code
+ * of 0.0. `grid` holds the scale and that code. A byte cannot be NaN, so a NaN pixel makes the
+ * scale of its image NaN. */
 KERNEL round_images(const Array *padded, const Array *inside, const Array *image_scales,
                     const Array *images, const Array *grid) {
     const float scale = ((float *)grid->data)[0], zero = ((float *)grid->data)[1];
@@ -341,21 +343,24 @@ KERNEL round_images(const Array *padded, const Array *inside, const Array *image
     return parallel(round_lines, &p, lines.length, 2 * p.length);
 }
 
-/* im2col. Copies are of whole vectors, and what they write past a run is overwritten by the next. */
+/* im2col. A run of neighbouring bytes is copied in whole vectors, and the next run overwrites the
+ * excess. */
 static int gather_windows(const void *job, idx start, idx stop) {
     const Job copy = *(const Job *)job, *p = &copy;
     const Axis *taps = &p->x.columns;
-    const idx depth = taps->length, run = taps->step[taps->ndim - 1] == 1 ? taps->size[taps->ndim - 1] : 1;
+    const idx depth = taps->length, inner = taps->ndim - 1;
+    const idx run = taps->step[inner] == 1 ? taps->size[inner] : 1;
     idx *sources = scratch(SCORES, sizeof(idx) * (depth / run + stop - start));
     if (!sources) return 1;
     idx *corners = sources + depth / run;
     for (idx k = 0; k < depth / run; k++) sources[k] = offset_at(taps, k * run);
     list_offsets(corners, &p->x.rows, p->first + start, stop - start);
     for (idx i = start, per_image = p->rows / p->images; i < stop; i++) {
+        const int8_t *window = p->pixels + corners[i - start];
         int8_t *out = p->slab + i * p->pitch, *to = out;
         for (const idx *source = sources; source < corners; source++, to += run)
             for (idx at = 0; at < run; at += sizeof(ivec))
-                *(unaligned_ivec *)(to + at) = load_words(p->pixels + corners[i - start] + *source + at);
+                *(unaligned_ivec *)(to + at) = load_words(window + *source + at);
         for (idx at = depth; at < p->value_bytes; at += sizeof(ivec))
             *(unaligned_ivec *)(out + at) = (ivec){0};
         ivec sum = {0};
