@@ -134,3 +134,10 @@ def test_no_distribution_is_silently_wrong(distribution, shapes, i):
         sides = [from_the_right(f, 0.0, step)[0] for step in (2e-3, -2e-3, 2e-4)]
         sides = [side for side in (*sides, np.mean(sides[:2], 0)) if np.isfinite(side).all()]
         assert not sides or any(np.allclose(got, s, rtol=1e-3, atol=1e-5) for s in sides), method
+
+
+def test_a_second_derivative_on_the_tape_is_checked_too():
+    # At x = 2 the first derivative by the shape is 0, as the shortcut has it. The second is not.
+    shape = xg.tensor(0.0, requires_grad=True)
+    xg.grad(xg.lift(lambda c: stats.genpareto.logpdf(2.0, c)))(shape).backward()
+    assert_allclose(shape.grad.item(), -4 / 3, rtol=1e-4)

@@ -33,6 +33,7 @@ from xpgrad.ops.elementary import absolute
 from xpgrad.tensors.functions.elementwise import where
 from xpgrad.tensors.tensor import Tensor, as_tensor
 from xpgrad.tensors.to_python import is_followed
+from xpgrad.transforms.custom_root import count_orders
 from xpgrad.transforms.grad import jvp
 
 Function = Callable[..., Any]
@@ -111,8 +112,9 @@ class TiedCall:
             for i, y in enumerate(self.outputs)
             if is_inexact(np.result_type(getattr(y, "dtype", y)))
         ]
-        # Under one transform alone, nothing can ask for a second derivative.
-        self.orders = 1 if len(running.get()) == 1 else 2
+        # The second derivative is checked only if a second transform, or the tape, can ask for it.
+        orders = map(count_orders, filter(_is_differentiated, self.inputs))
+        self.orders = 1 if len(running.get()) == 1 and max(orders, default=1) <= 1 else 2
 
     def checked_result(self, first: int) -> Any:
         traced = [i for i, x in enumerate(self.inputs) if i >= first and _is_differentiated(x)]
