@@ -1,5 +1,7 @@
 """Masked arrays, matrices and labelled arrays as operands, against their own libraries."""
 
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -93,3 +95,51 @@ def test_integer_labels_are_not_taken_for_positions():
     assert xg.grad(lambda p: (p * frame.to_numpy())[1].sum())(2.0) == 7
     assert_allclose(xg.grad(lambda d: np.asarray(d)[0].sum())(frame), [[1, 1], [0, 0]])
     assert_allclose(xg.grad(lambda d: d[:1].sum(axis=None))(frame), [[1, 1], [0, 0]])
+
+
+def test_a_copy_is_independent():
+    def f(p):
+        matrix = SQUARE * p
+        other = copy.copy(matrix)
+        other += matrix
+        return matrix.sum() + 10 * other.sum()
+
+    assert xg.grad(f)(0.0) == 21 * SQUARE.sum()
+
+
+def test_an_update_of_a_view_reaches_its_base():
+    def f(p):
+        matrix = SQUARE * p
+        row = matrix[0]
+        row += 100
+        return matrix[0, 1] * (matrix > 100).sum()
+
+    assert xg.grad(f)(0.5) == 2
+
+
+def test_a_fill_value_can_be_set_and_a_coordinate_read():
+    def f(p):
+        masked = SEEN * p
+        masked.fill_value = 2.0
+        return (masked.filled() * p).sum() + p * (A * p)["x"].sum().item()
+
+    assert xg.grad(f)(1.0) == 2 * 7 + 2 * 2 + 60
+
+
+@pytest.mark.parametrize(
+    ("array", "change"),
+    [
+        (SEEN, lambda x: setattr(x, "mask", True)),
+        (SEEN, lambda x: x.mask.fill(True)),
+        (SQUARE, lambda x: setattr(x, "shape", (1, 9))),
+        (A, lambda x: setattr(x, "values", x.values * 2)),
+        (A, lambda x: x.values.fill(9.0)),
+    ],
+)
+def test_no_change_to_an_array_is_ignored(array, change):
+    def f(p):
+        change(scaled := array * p)
+        return p * int((scaled > 3).sum())
+
+    with pytest.raises((xg.GradientError, ValueError), match=r"ordinary array|read-only"):
+        xg.grad(f)(1.0)

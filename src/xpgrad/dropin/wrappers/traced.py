@@ -1,5 +1,6 @@
 """`TracedWrapper`, and the two runs of a call."""
 
+import copy
 import operator
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -21,6 +22,7 @@ from xpgrad.tensors.tensor import Tensor, as_tensor
 
 _PACKAGES = ("numpy", "astropy", "unyt", "quantities")  # their subclasses redefine arithmetic
 _WRITING = ("at", "copyto", "fill", "place", "put", "putmask", "sort")
+_ASSIGNABLE = ("attrs", "fill_value", "name")  # they change no element
 _ATTRIBUTES: dict[str, Function] = {
     **dict.fromkeys(("A", "A1", "data", "values", "value"), lambda x: x),
     **{name: operator.attrgetter(name) for name in ("T", "real", "imag")},
@@ -81,6 +83,21 @@ class TracedWrapper:
     def __repr__(self) -> str:
         return repr(self._plain)
 
+    def __copy__(self) -> Any:
+        return call(copy.copy, self)
+
+    def __getitem__(self, key: object) -> Any:
+        is_coordinate = isinstance(key, str)
+        return self._plain[key] if is_coordinate else call(operator.getitem, self, key)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name.startswith("_"):
+            vars(self)[name] = value
+        elif name in _ASSIGNABLE and not has_traced([value]):
+            setattr(self._plain, name, value)
+        else:
+            raise _unsupported(f"Assigning to .{name}", self._plain)
+
     def __setitem__(self, key: object, value: object) -> None:
         raise _unsupported("Writing in place", self._plain)
 
@@ -94,12 +111,15 @@ class TracedWrapper:
             return _result(_ATTRIBUTES[name](self._tensor), member)
         if name in ("data", "flat", "loc", "variable", "mT"):
             raise _unsupported(f".{name}", self._plain)
+        if type(member) is np.ndarray:  # a write to the mask would not reach the tensor
+            member = member.view()
+            member.flags.writeable = False
         return member
 
     def _update(self, function: Function, other: Any) -> "TracedWrapper":
         """`self += other` and the like, which other names for this array see too."""
         result = call(function, self, other)
-        self._tensor[...], self._plain = result._tensor, result._plain
+        self._tensor[...], self._plain[...] = result._tensor, result._plain
         return self
 
 
@@ -112,7 +132,7 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"
     _define(_name, lambda a, b, f=_function: call(f, a, b))
     _define(f"r{_name}", lambda b, a, f=_function: call(f, a, b))
     _define(f"i{_name}", lambda a, b, f=_function: a._update(f, b))
-for _name in ("neg", "pos", "abs", "getitem", "lt", "le", "eq", "ne", "gt", "ge"):
+for _name in ("neg", "pos", "abs", "lt", "le", "eq", "ne", "gt", "ge"):
     _define(_name, lambda *args, name=_name: call(getattr(operator, name), *args))
 
 
@@ -146,6 +166,10 @@ def call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         raise _unsupported("Writing in place", special)
     expected = function(*plain.args, **plain.kwargs)
     if not any(np.asarray(x).dtype.kind in "fc" for x in tree_leaves(expected)):
+        # This result comes from the plain numbers alone, and a write to `.values` skips those.
+        wrapped = (x for x in leaves if type(x) is TracedWrapper)
+        if not all(_agree(concrete_value(x._tensor), x._plain) for x in wrapped):
+            raise _unsupported("Writing in place", special)
         return expected
     rule = on_labelled if hasattr(special, "dims") else on_matrices
     rule = on_masked if isinstance(special, np.ma.MaskedArray) else rule
