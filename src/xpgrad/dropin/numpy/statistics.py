@@ -20,6 +20,7 @@ from xpgrad.tensors import indexing
 from xpgrad.tensors.functions.creation import full, result_type, zeros
 from xpgrad.tensors.functions.elementwise import sqrt
 from xpgrad.tensors.functions.manipulation import stack
+from xpgrad.tensors.functions.selection import searchsorted
 from xpgrad.tensors.functions.statistics import diff
 from xpgrad.tensors.tensor import Tensor
 
@@ -124,8 +125,10 @@ def _histogram(
 ) -> Tensor:
     """Count into bins. An extra bin at both ends of each axis collects the outliers."""
     places = []
-    for values, bounds in concrete(list(zip(columns, edges, strict=True)), "A histogram"):
-        places.append(np.searchsorted(bounds, values, "right") - (values == bounds[-1]))
+    for values, bounds in zip(columns, edges, strict=True):
+        found = searchsorted(bounds, values, side="right"), values == bounds[-1]
+        place, is_on_last_edge = concrete(found, "A histogram")
+        places.append(place - is_on_last_edge)
     shape = [len(bounds) + 1 for bounds in edges]
     totals = _add_up(np.ravel_multi_index(places, shape), weights, math.prod(shape))
     totals = +totals.reshape(shape)[(slice(1, -1),) * len(shape)]

@@ -150,3 +150,11 @@ def test_an_iteration_without_a_rule_raises(program):
     with pytest.raises(xg.GradientError, match="meet a tolerance"):
         xg.grad(program)(0.5)
     assert xg.grad(lambda x: x * program(0.5))(1.0) == pytest.approx(program(0.5))
+
+
+def test_a_jump_between_the_bins_of_a_histogram_is_not_missed():
+    def area(p):
+        return integrate.quad(lambda t: 1.0 * np.histogram([t / p], [1, 9])[0][0], 0, 1)[0]
+
+    with pytest.raises(xg.GradientError, match="jumps"):
+        xg.grad(area)(0.7)

@@ -191,3 +191,16 @@ def test_a_root_has_derivatives_of_every_order():
         on_tape.backward(create_graph=True)
         on_tape, leaf.grad = leaf.grad, None
         assert on_tape.item() == pytest.approx(exact)
+
+
+@each("container", [list, np.array, lambda items: np.add(items, 0, out=np.zeros(2))])
+@each(
+    "solve",
+    [
+        lambda args: optimize.newton(lambda x, a, b: a * x - b, 1.0, args=args),
+        lambda args: optimize.least_squares(lambda x, a, b: a * x - b, [1.0], args=args).x[0],
+        lambda args: optimize.brentq(lambda x, both: both[0] * x - both[1], 0, 9, args=args),
+    ],
+)
+def test_args_that_are_no_tuple_are_passed_as_scipy_does(solve, container):
+    assert xg.grad(lambda p: solve(container([p, 2.0])))(0.5) == pytest.approx(-8)

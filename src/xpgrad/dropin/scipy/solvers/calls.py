@@ -37,6 +37,11 @@ _ITERATION_LIMITS = {
 }  # fmt: skip
 _OTHER_ITERATIONS = {"OdeSolver.__init__", "fmin_slsqp", "kmeans", "quadratic_assignment"}
 _PASSED_ON = ("args", "kwargs")  # SciPy only hands these to the callbacks
+# These solvers pass an `args` that is no tuple on as one argument. The others unpack it.
+_WRAP_ARGS = {
+    "basinhopping", "bisect", "brenth", "brentq", "fsolve", "leastsq", "minimize",
+    "minimize_scalar", "quad", "quad_vec", "ridder", "root", "root_scalar", "toms748",
+}  # fmt: skip
 _CONSTRAINTS = ("Bounds", "LinearConstraint", "NonlinearConstraint")
 
 
@@ -72,6 +77,9 @@ class SolverCall:
     def __init__(self, solver: Function, args: Any, kwargs: dict[str, Any], has_rule: bool) -> None:
         self.solver, self.name, self.has_rule = solver, solver.__qualname__, has_rule
         self.bound = inspect.signature(solver).bind(*args, **kwargs)
+        extra = shadow_or_self(self.bound.arguments.get("args"))
+        if has_rule and self.name not in _WRAP_ARGS and np.iterable(extra):
+            self.bound.arguments["args"] = tuple(extra)
         self.source: Tensor | None = None  # a traced value that SciPy was to get, if there is one
         self.has_traced_callback = False  # whether a callback returned or compared a traced value
 

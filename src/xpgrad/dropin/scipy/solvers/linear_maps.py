@@ -40,9 +40,8 @@ def snapshot(call: SolverCall, matrix: Any) -> Any:
     if not is_operator(matrix):
         plain = call.plain(matrix)
         return plain.tocsr(copy=True) if is_any_sparse(plain) else np.array(plain)
-    probe = (
-        np.random.default_rng(0).uniform(1, 2, matrix.shape[1]).astype(matrix.dtype.type(1) * 1.0)
-    )
+    dtype = np.result_type(matrix.dtype, 1.0)
+    probe = np.random.default_rng(0).uniform(1, 2, matrix.shape[1]).astype(dtype)
     try:  # Record the ops of one product. Their transpose is the adjoint's product.
         with no_grad():
             image, adjoint = vjp(lambda x: times(matrix, x), tensor_of(probe))
