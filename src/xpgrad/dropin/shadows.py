@@ -242,16 +242,23 @@ def _gather(item: Any, tensors: list[Tensor]) -> Any:
     return item
 
 
-def with_shadows(tree: Any, depth: int = 0) -> Any:
+def with_shadows(tree: Any, seen: dict[int, Any] | None = None, depth: int = 0) -> Any:
     """Tuples, lists and dicts with shadows in place of their arrays, for code that has no hooks."""
     if not SHADOWS or depth > 64 or not isinstance(tree, tuple | list | dict):
         return shadow_or_self(tree)
     if ATOMS.issuperset(map(type, tree.values() if isinstance(tree, dict) else tree)):
         return tree
-    old = dict(tree.items() if isinstance(tree, dict) else enumerate(tree))
-    new = {key: with_shadows(item, depth + 1) for key, item in old.items()}
-    if all(new[key] is item for key, item in old.items()):
-        return tree
+    seen = {} if seen is None else seen
+    if id(tree) not in seen:  # a container may be held twice, or hold itself
+        seen[id(tree)] = tree, tree  # the original is kept, so that its id stays taken
+        old = dict(tree.items() if isinstance(tree, dict) else enumerate(tree))
+        new = {key: with_shadows(item, seen, depth + 1) for key, item in old.items()}
+        if any(new[key] is not item for key, item in old.items()):
+            seen[id(tree)] = tree, _with_items(tree, new)
+    return seen[id(tree)][1]
+
+
+def _with_items(tree: Any, new: dict[Any, Any]) -> Any:
     if isinstance(tree, tuple):
         return getattr(type(tree), "_make", tuple)(new.values())
     tree = copy.copy(tree)

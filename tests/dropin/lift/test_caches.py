@@ -3,8 +3,10 @@
 import collections
 import dataclasses
 import functools
+import gc
 import json
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -243,3 +245,29 @@ def test_text_and_other_parsed_numbers_are_harmless():
         return float("1.25") * x[0]
 
     assert xg.grad(program)(TIED).tolist() == [1.25, 0, 0]
+
+
+def test_an_lru_cache_tells_a_traced_argument_from_none():
+    @functools.cache
+    def either(a, b):
+        return 2 * a if b is None else 5 * b
+
+    assert xg.grad(lambda x: either(x, None) + either(None, x))(0.7) == 7
+
+
+def test_a_call_that_fails_as_it_ends_frees_its_keys():
+    kept, tables = np.zeros(1), []
+
+    class Table(dict):
+        pass
+
+    @xg.lift
+    def program(x):
+        table = Table()
+        table[float(x[0])] = kept[0] = x[0]
+        tables.append(weakref.ref(table))
+
+    with pytest.raises(xg.GradientError, match="outlives"):
+        program(xg.tensor([0.7], requires_grad=True))
+    gc.collect()
+    assert tables[0]() is None

@@ -1,6 +1,7 @@
 """An array that is given traced values holds its real numbers, and loses no derivative."""
 
 import bisect
+import collections
 import concurrent.futures
 import ctypes
 import dataclasses
@@ -96,6 +97,30 @@ class Holder:
     def __iter__(self):
         return iter(self.array)
 
+    def first(self, scale=1):
+        return scale * self.array[0]
+
+
+class Row(list):
+    def __iter__(self):
+        return reversed(self)
+
+
+class Vector(tuple):
+    def __new__(cls, items):
+        return super().__new__(cls, items)
+
+
+class Queue(collections.deque):
+    def __init__(self, items):
+        super().__init__(items)
+
+
+def extended(array):
+    row = Row()
+    row.extend(array)
+    return row[0]
+
 
 def entered(array):
     with Holder(array) as value:
@@ -118,6 +143,15 @@ def in_a_thread(array):
         lambda a: dataclasses.asdict(Holder(a))["array"][0],
         lambda a: functools.cache(lambda: a[0])(),
         lambda a: dict(enumerate(a))[1] + dict([a[:2]]).popitem()[1],
+        lambda a: operator.methodcaller("dot", a)(X),
+        lambda a: operator.methodcaller("first", scale=2)(Holder(a)),
+        lambda a: min(set().union(a)),
+        lambda a: max(dict.fromkeys(a)) + min(collections.Counter(a)),
+        lambda a: collections.namedtuple("Point", "x y z")._make(a).y + collections.UserList(a)[0],
+        lambda a: Row(a)[0] + Vector(a)[1] + Queue(a)[2],
+        lambda a: next(enumerate(iterable=a))[1] + collections.deque(iterable=a)[1],
+        lambda a: next(itertools.starmap(operator.mul, [a[:2]])),
+        extended,
         entered,
         in_a_thread,
     ],
@@ -210,3 +244,13 @@ def test_a_custom_rule_may_not_read_the_array_through_its_closure():
     scaled.defvjp(lambda t: (scaled(t), None), lambda _, g: (g * work[0],))
     with pytest.raises(xg.GradientError, match="can read a plain array"):
         xg.grad(lambda x: np.copyto(work, x) or scaled(x[1]))(X)
+
+
+def test_containers_that_hold_each_other_are_visited_once():
+    def program(x):
+        array, root = np.zeros(1), {}
+        array[0] = x
+        root["children"] = [{"parent": root}, {"parent": root}]
+        return xg.lift(lambda: (array, root))()[0][0]
+
+    assert xg.grad(program)(0.7) == 1

@@ -185,38 +185,50 @@ def _preparing(original: Any, prepare: Function, function_at: int | None = None)
         prepared = [callee(x) if i == function_at else prepare(x) for i, x in enumerate(args)]
         if len(args) == 1 and original in (max, min):
             prepared = [iterable(args[0])]
-        if original in _KEYED:
-            kwargs |= {name: callee(kwargs[name]) for name in ("key", "func") if name in kwargs}
-        elif prepare is for_text:
-            kwargs = {name: for_text(x) for name, x in kwargs.items()}
+        for name, x in kwargs.items():
+            kwargs[name] = (
+                for_text(x) if prepare is for_text else _KEYWORDS.get(name, shadow_or_self)(x)
+            )
         return original(*prepared, **kwargs)
 
 
-_SEARCHES = bisect.bisect_left, bisect.bisect_right
-_KEYED = (max, min, sorted, list.sort, itertools.accumulate, itertools.groupby, *_SEARCHES)
+_KEYWORDS: dict[str, Function] = {"func": callee, "iterable": iterable, "key": callee}
 
 for _original in (
     all, any, enumerate, frozenset, list, set, sorted, tuple, zip, collections.deque,
     itertools.chain, itertools.combinations, itertools.combinations_with_replacement,
     itertools.compress, itertools.cycle, itertools.groupby, itertools.islice, itertools.pairwise,
     itertools.permutations, itertools.product, itertools.tee, itertools.zip_longest,
-    getattr(itertools, "batched", zip), list.extend, set.update, collections.deque.extend,
-    collections.deque.extendleft,
+    getattr(itertools, "batched", zip),
 ):  # fmt: skip
     _preparing(_original, iterable)
 for _original in (
     bool, bytearray, bytes, int, max, memoryview, min, list.sort, operator.countOf,
-    operator.indexOf, operator.truth, *_SEARCHES,
+    operator.indexOf, operator.truth, bisect.bisect_left, bisect.bisect_right, tuple.__new__,
+    list.__init__, set.__init__, collections.deque.__init__, set.union, frozenset.union,
+    set.symmetric_difference, frozenset.symmetric_difference, set.symmetric_difference_update,
 ):  # fmt: skip
     _preparing(_original, shadow_or_self)
 for _original in (ascii, format, repr, str, str.format):
     _preparing(_original, for_text)
-for _original in (
-    filter, map, itertools.dropwhile, itertools.filterfalse, itertools.starmap, itertools.takewhile,
-):  # fmt: skip
+for _original in (filter, map, itertools.dropwhile, itertools.filterfalse, itertools.takewhile):
     _preparing(_original, iterable, function_at=0)
 _preparing(functools.reduce, shadow_or_self, function_at=0)
 _preparing(itertools.accumulate, iterable, function_at=1)
+
+
+def _extending(method: Function) -> None:
+    """Substitute a method that adds an iterable's items. The container itself is left as it is."""
+    substitutes(method)(lambda container, /, *parts: method(container, *map(iterable, parts)))
+
+
+for _original in (list.extend, set.update, collections.deque.extend, collections.deque.extendleft):
+    _extending(_original)
+
+
+@substitutes(itertools.starmap)
+def _starmap(function: Function, rows: Any, /) -> Any:
+    return itertools.starmap(callee(function), map(iterable, iterable(rows)))
 
 
 @substitutes(dict)

@@ -57,7 +57,9 @@ def clear_cached(function: Any) -> None:
 def _without_tensors(item: Any) -> Hashable:
     if type(item) is tuple:
         return tuple(map(_without_tensors, item))
-    return None if is_traced(item) else item if type(item) in ATOMS else id(item)
+    if is_traced(item):
+        return Tensor  # the rest of the key has its value and derivative
+    return type(item), item if type(item) in ATOMS else id(item)
 
 
 def is_remembered(x: object) -> bool:

@@ -28,6 +28,7 @@ from xpgrad.dropin.lift.items import get_item, iterable
 from xpgrad.dropin.lift.opaque_calls import (
     INDIFFERENT,
     call_compiled,
+    call_iterating,
     call_showing,
     constructors,
     opaque_callee,
@@ -285,6 +286,8 @@ def _class(kind: type) -> Function:
     base = _compiled_base(kind)
     is_inherited = FunctionType not in map(type, constructors(kind))
     is_inherited &= package_of(base) in INDIFFERENT
+    if is_inherited and base in CONTAINERS and kind is not base:
+        return functools.partial(call_iterating, kind)
     return kind if is_inherited and base is not object else opaque_callee(kind, package_of(kind))
 
 
@@ -313,9 +316,10 @@ def _constructor(kind: Any) -> Function:
 
 
 def _get(getter: Any, whole: Any, /) -> Any:
-    if type(getter) is operator.methodcaller:
-        return getter(shadow_or_self(whole))
     kind, keys = getter.__reduce__()
+    if type(getter) is operator.methodcaller:  # with keywords, `kind` is a partial with the name
+        name, *args = *getattr(kind, "args", ()), *keys
+        return callee(callee(getattr)(whole, name))(*args, **getattr(kind, "keywords", {}))
     if kind is operator.itemgetter:
         parts = [get_item(whole, key) for key in keys]
     else:

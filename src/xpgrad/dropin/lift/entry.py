@@ -60,10 +60,12 @@ def _call_outermost(function: Function, args: Any, kwargs: Any) -> Any:
         for token in tokens:
             token.var.reset(token)
         clear_caches()
-        if SHADOWS or np.ndarray not in PLAIN_OPERANDS:
-            release(state, failed)
-        if state.has_traced_keys:
-            state.end(failed)
+        try:
+            if SHADOWS or np.ndarray not in PLAIN_OPERANDS:
+                release(state, failed)
+        finally:
+            if state.has_traced_keys:
+                state.end(failed)
     if SHADOWS:
         check_callers(sys._getframe(1), function)
     is_stale = is_remembered(result) or (state.found_input_equal and not is_traced(result))

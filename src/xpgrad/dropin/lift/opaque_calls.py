@@ -20,7 +20,7 @@ from xpgrad.dropin.lift.rewritten_functions import Function, class_attribute
 from xpgrad.dropin.lift.text import checked, for_display, for_text
 from xpgrad.dropin.numpy.operands import map_tensors
 from xpgrad.dropin.numpy.registry import name_of
-from xpgrad.dropin.shadows import SHADOWS, find_tensors, with_shadows
+from xpgrad.dropin.shadows import SHADOWS, find_tensors, shadow_or_self, with_shadows
 from xpgrad.dropin.unwrapping import (
     as_real,
     concrete_value,
@@ -41,6 +41,8 @@ INDIFFERENT = {
     "dataclasses", "enum", "functools", "importlib", "inspect", "itertools", "operator", "queue",
     "sys", "traceback", "types", "typing", "cytoolz", "optree", "tree",
 }  # fmt: skip
+# Their callables of these names iterate over an argument, so that must be an array's shadow.
+_ITERATING = ("Counter", "UserList", "_make", "fromkeys")
 # Modules whose functions return what a user's function returned, such as the transforms.
 _PASSING_ON = ("xpgrad.transforms", "xpgrad.compiler", "xpgrad.dropin")
 _EVALUATING = ("query", "eval")  # they look up `@name` in their caller's frame
@@ -54,6 +56,8 @@ def opaque_callee(function: Any, package: str) -> Function:
         is_python = type(function) is FunctionType
         module = function.__globals__["__name__"] if is_python else type(function).__module__
         return functools.partial(_call_ours, function, not module.startswith(_PASSING_ON))
+    if package in INDIFFERENT and getattr(function, "__name__", "") in _ITERATING:
+        return functools.partial(call_iterating, function)
     if package in INDIFFERENT or (package == "pandas" and name_of(function).endswith(_EVALUATING)):
         return function
     if package in _DISPLAYING:
@@ -62,6 +66,11 @@ def opaque_callee(function: Any, package: str) -> Function:
     is_python = any(type(part) is FunctionType for part in code)
     is_python |= type(class_attribute(type(function), "__call__")) is FunctionType
     return functools.partial(_call_python if is_python else call_compiled, function)
+
+
+def call_iterating(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Call something that reads an array's elements one by one, as `dict.fromkeys` does."""
+    return function(*map(shadow_or_self, args), **kwargs)
 
 
 def constructors(kind: type) -> tuple[Any, ...]:
