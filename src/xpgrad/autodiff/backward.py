@@ -6,7 +6,7 @@ from heapq import heappop, heappush
 from typing import Any
 
 from xpgrad.autodiff.modes import tracing
-from xpgrad.autodiff.results import ResultCotangents
+from xpgrad.autodiff.multiple_results import ResultCotangents
 from xpgrad.autodiff.reverse import TAPE, Node, Parents, ReverseBox, ReverseTrace
 from xpgrad.autodiff.targets import Targets
 from xpgrad.core.adapters import device_of
@@ -76,7 +76,7 @@ def pull_back(
     while seeds:
         pending.add(*seeds.pop())
     while pending.queue:
-        node = heappop(pending.queue)[1]  # all its users are newer, so its sum is complete
+        node = heappop(pending.queue)[1]  # every op that used this node has been visited
         g, op, parents, saved = pending.sums.pop(node), node.op, node.parents, node.saved
         if op is None or node.watch:  # a leaf, or a node with hooks
             if (g := targets.visit(node, g, gradients)) is None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from xpgrad.autodiff.borrowed import BORROWED, unborrow_constants, unborrowed
 from xpgrad.autodiff.modes import paused_below
-from xpgrad.autodiff.results import ResultOf
+from xpgrad.autodiff.multiple_results import ResultOf
 from xpgrad.core.boxes import Box, Trace, Value
 from xpgrad.core.dtypes import dtype_of, is_inexact
 from xpgrad.core.op import Op

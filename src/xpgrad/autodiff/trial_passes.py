@@ -9,7 +9,7 @@ from dataclasses import replace
 from xpgrad.autodiff.backward import Seeds, apply_rule, boxed_again, pull_back
 from xpgrad.autodiff.batching import BatchBox
 from xpgrad.autodiff.modes import is_differentiated, paused_below, run_paused
-from xpgrad.autodiff.results import ResultOf
+from xpgrad.autodiff.multiple_results import ResultOf
 from xpgrad.autodiff.reverse import TAPE, Node, Parents, ReverseTrace
 from xpgrad.autodiff.targets import Targets
 from xpgrad.core.boxes import Box, Value, is_number

@@ -65,7 +65,7 @@ def can_fuse(
 
 
 def _can_take(x: Var | float, dtype: DType) -> bool:
-    """A run-time scalar arrives as a float64, and an integer constant has to fit its dtype."""
+    """Whether `x` can be an operand of `dtype`: run-time scalars are floats, and ints must fit."""
     if isinstance(x, ScalarInput):
         return x.dtype == float64 and is_floating(dtype)
     return type(x) is not int or dtype.kind not in "iu" or dtypes.holds(dtype, x)

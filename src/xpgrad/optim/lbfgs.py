@@ -7,7 +7,7 @@ from typing import Any
 from xpgrad.core.trees import tree_map
 from xpgrad.nn.functional.operands import wide_dtype
 from xpgrad.nn.module import copy_for
-from xpgrad.optim.line_search import Point, strong_wolfe
+from xpgrad.optim.line_search import Trial, strong_wolfe
 from xpgrad.optim.optimizer import Optimizer, State
 from xpgrad.optim.settings import Group, Params, check_not_negative
 from xpgrad.tensors.functions.creation import zeros_like
@@ -85,13 +85,13 @@ class LBFGS(Optimizer):
             evaluations, state["func_evals"] = evaluations + 1, state.get("func_evals", 0) + 1
             return loss, as_tensor(loss).item(), self._gradient()
 
-        def probe(length: float) -> Point:
+        def probe(length: float) -> Trial:
             try:
                 self._move_to(origin + length * direction)
                 _, loss, gradient = evaluate()
             finally:  # so that an error or Ctrl-C leaves no trial point behind
                 self._move_to(origin)
-            return Point(length, loss, (gradient @ direction).item(), gradient)
+            return Trial(length, loss, (gradient @ direction).item(), gradient)
 
         first, loss, gradient = evaluate()
         for iteration in range(1, group["max_iter"] + 1):
@@ -106,7 +106,7 @@ class LBFGS(Optimizer):
             if group["line_search_fn"]:
                 length, loss, _, gradient = strong_wolfe(
                     probe,
-                    Point(0.0, loss, slope, gradient),
+                    Trial(0.0, loss, slope, gradient),
                     length,
                     budget=group["max_eval"] - evaluations,
                     must_move=iteration == 1,

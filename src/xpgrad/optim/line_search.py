@@ -12,7 +12,7 @@ MARGIN = 0.1  # the fraction of the bracket, at each end, in which trials are av
 MAX_TRIALS = 25  # the limit for a search with `must_move`, which may exceed its budget
 
 
-class Point(NamedTuple):
+class Trial(NamedTuple):
     """A point on the line: how far along it lies, and the loss and its derivatives there."""
 
     length: float
@@ -21,7 +21,7 @@ class Point(NamedTuple):
     gradient: Any
 
 
-def _cubic_minimum(a: Point, b: Point, least: float, most: float) -> float:
+def _cubic_minimum(a: Trial, b: Trial, least: float, most: float) -> float:
     """Where the cubic through both points and slopes is lowest, or else the bounds' middle."""
     span = b.length - a.length
     bend = a.slope + b.slope - 3 * (b.loss - a.loss) / span
@@ -34,24 +34,24 @@ def _cubic_minimum(a: Point, b: Point, least: float, most: float) -> float:
 
 
 def strong_wolfe(
-    probe: Callable[[float], Point],
-    start: Point,
+    probe: Callable[[float], Trial],
+    start: Trial,
     length: float,
     *,
     budget: int,
     must_move: bool,
     resolution: float,
-) -> Point:
+) -> Trial:
     """A point that is clearly lower and flatter than the start, or the best within the budget.
 
     The search tries `length`, and then at most `budget` more. A loss of NaN counts as too high.
     """
 
-    def is_lower(point: Point, rival: Point | None) -> bool:
+    def is_lower(point: Trial, rival: Trial | None) -> bool:
         enough = point.loss <= start.loss + DECREASE * point.length * start.slope
         return enough and math.isfinite(point.slope) and (rival is None or point.loss < rival.loss)
 
-    def is_flat(point: Point) -> bool:
+    def is_flat(point: Trial) -> bool:
         return abs(point.slope) <= -CURVATURE * start.slope
 
     # Bracketing: lengthen the step until a minimum lies between two points.

@@ -8,7 +8,7 @@ import numpy as np
 from xpgrad.autodiff.backward import is_view
 from xpgrad.autodiff.batching import BatchBox
 from xpgrad.autodiff.modes import paused_below
-from xpgrad.autodiff.results import ResultOf
+from xpgrad.autodiff.multiple_results import ResultOf
 from xpgrad.autodiff.reverse import TAPE
 from xpgrad.core.adapters import Device, device_of
 from xpgrad.core.boxes import Array, Box, innermost

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Self
 
 from xpgrad.autodiff import backward
-from xpgrad.autodiff.results import ResultCotangents
+from xpgrad.autodiff.multiple_results import ResultCotangents
 from xpgrad.autodiff.reverse import Node, ReverseTrace
 from xpgrad.compiler.frontend.compiled import Compiled
 from xpgrad.core.boxes import Value

@@ -10,7 +10,7 @@ from typing import Any
 
 from xpgrad.autodiff.backward import backward
 from xpgrad.autodiff.modes import TAPE_PAUSED, run_paused
-from xpgrad.autodiff.results import ResultCotangents, ResultOf
+from xpgrad.autodiff.multiple_results import ResultCotangents, ResultOf
 from xpgrad.autodiff.reverse import TAPE, Node, ReverseTrace
 from xpgrad.core.boxes import Value, innermost
 from xpgrad.core.dtypes import dtype_of

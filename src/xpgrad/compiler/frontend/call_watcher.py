@@ -83,7 +83,7 @@ class CallWatcher:
         self.impurity = ""  # a reason to stay eager
         self._profiler: Any = None
         self._unwatched: FrameType | None = None
-        self._xpgrad_modules = {"xpgrad"}  # these two sets only save time
+        self._xpgrad_modules = {"xpgrad"}  # this and the next cache earlier verdicts
         self._pure_builtins = set[tuple[str, str]]()
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -108,7 +108,7 @@ class CallWatcher:
         for variable, value in contextvars.copy_context().items():
             before = context.run(context_value, variable)
             is_same = before is value or (type(value) is tuple and value == before)
-            if not is_same and variable.name != "decimal_context":  # which its first use sets
+            if not is_same and variable.name != "decimal_context":  # set on first use
                 self._report(f"it sets the context variable {variable.name}")
         return result
 

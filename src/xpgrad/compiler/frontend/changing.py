@@ -11,11 +11,11 @@ from xpgrad.compiler.frontend.python_source import is_atom, tuple_of
 from xpgrad.core.symbols import SYMBOLS, Scope, can_be_symbol, hint, map_symbols, spelled
 from xpgrad.tensors.memory_order import axis_order, dense_strides
 
-Place = tuple[Any, ...]  # names a number or a length, in the same way in every call
-Visitor = Callable[[Place, Any], Any]  # returns what is to be in that place
+Place = tuple[Any, ...]  # a key that says where in the arguments or the state a number or length is
+Visitor = Callable[[Place, Any], Any]  # given a place and its number, returns the replacement
 
 LENGTH = "length"  # the first item of a length's place
-REMEMBERED = 16  # calls
+REMEMBERED = 16  # how many recorded calls a `History` keeps
 MAX_SYMBOLS = 64
 MAX_FAILURES = 2
 

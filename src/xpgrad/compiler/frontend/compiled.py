@@ -66,7 +66,7 @@ class Compiled:
         functools.update_wrapper(self, function, updated=())
         self._name = getattr(function, "__qualname__", type(function).__name__)
         self._variants: list[Variant] = []  # in the order in which they are tried
-        self._latest: Variant | None = None  # the one that ran last
+        self._latest: Variant | None = None  # the variant that ran last
         self._history = History()
         self._waiting: list[Variant] = []  # not compiled. Threads replace these lists whole.
         self._policy = Policy(self._name)
@@ -171,7 +171,7 @@ class Compiled:
         if generalizer is not None:
             variant = generalizer.variant(variant, result, self._lift) or variant
             self._policy.recordings += generalizer.recordings
-            self._policy.obstacle = generalizer.obstacle or self._policy.obstacle
+            self._policy.symbol_problem = generalizer.problem or self._policy.symbol_problem
         self._keep(variant, earlier, guards)
         return result
 

@@ -28,7 +28,8 @@ class Explanation(str):
         lines = [f"{policy.name}: {counts}."]
         lines += [f"It last recorded because {policy.cause}."] * bool(policy.cause)
         lines += [f"It runs eagerly because {policy.eager_reason}."] * bool(policy.eager_reason)
-        lines += [f"A number that changes is no input: {policy.obstacle}."] * bool(policy.obstacle)
+        if policy.symbol_problem:
+            lines.append(f"A number that changes is no input: {policy.symbol_problem}.")
         lines += map(str, policy.loops)
         if last is not None:
             details = len(last.guards.conditions), last.graph, last.program.describe()

@@ -27,7 +27,7 @@ class Generalizer:
         self.function, self.args, self.kwargs = function, args, kwargs
         self.before = State(guards) if history.symbols(Scope(), set()) else None
         self.recordings = 0
-        self.obstacle = ""  # why there is no variant
+        self.problem = ""  # why there is no variant
 
     def variant(self, plain: Variant, result: Any, lift: bool) -> Variant | None:
         """A variant that takes the changing numbers as inputs, if there can be one."""
@@ -39,15 +39,15 @@ class Generalizer:
                 self.before.restore(after)
                 variant = self._recorded(scope, symbols, plain, [result, after.contents()], lift)
             except (Exception, Pinned) as error:
-                variant, self.obstacle = None, f"with a symbol in its place it raises {error!r}"
+                variant, self.problem = None, f"with a symbol in its place it raises {error!r}"
             finally:
                 after.restore(self.before)
             if pinned := {place for place, x in symbols.items() if x.text in scope.pinned}:
-                self.obstacle = f"Python needs its value at {scope.pinned_at}"
+                self.problem = f"Python needs its value at {scope.pinned_at}"
                 history.pinned.update(pinned)
                 excluded |= pinned
                 continue
-            history.failures += -1 if variant else bool(self.obstacle)
+            history.failures += -1 if variant else bool(self.problem)
             history.proven.update(symbols if variant else ())
             return variant
         return None
@@ -64,9 +64,9 @@ class Generalizer:
         self.recordings += 1
         variant = Variant(guards, is_known_pure=True)
         result = variant.record(guards, self.function, args, kwargs, lift)
-        self.obstacle = variant.fallback_reason
+        self.problem = variant.fallback_reason
         is_alike = agree(expected, [result, State(self.guards).contents()], set())
         if not is_alike or missed_tensor(plain.borrowed, variant.borrowed, guards):
-            self.obstacle = self.obstacle or "with a symbol in its place it computes something else"
+            self.problem = self.problem or "with a symbol in its place it computes something else"
         variant.stage, variant.borrowed = Stage.SYMBOLIC, []
-        return None if self.obstacle else variant
+        return None if self.problem else variant

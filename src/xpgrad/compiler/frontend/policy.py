@@ -34,7 +34,7 @@ class Policy:
         self.recordings = 0
         self.cause = ""  # of the last recording
         self.eager_reason = ""
-        self.obstacle = ""  # why a number that changes did not become an input
+        self.symbol_problem = ""  # why a number that changes did not become an input
         self._programs = self._misses = self._pause = 0
         self._next_retry = 0  # a number of misses
         self._first_size = 0  # of the guards, at the first of these misses
@@ -59,7 +59,7 @@ class Policy:
         if self._misses <= MAX_FAILED_RECORDINGS or earlier in ON_COURSE:
             return True
         cause = f"{failed_guard} keeps changing" if failed_guard else self.cause
-        cause += f", and {self.obstacle}" * bool(self.obstacle)
+        cause += f", and {self.symbol_problem}" * bool(self.symbol_problem)
         self.fall_back(f"it does not settle: {cause}", "unstable")
         return self._misses >= self._next_retry
 

@@ -108,7 +108,7 @@ class StepCapture(Capture):
         return True
 
     def _is_other_thread(self) -> bool:
-        """Another thread may be working for the step, so its use of a box voids the recording."""
+        """Whether another thread is using one of our boxes, which voids the recording."""
         is_other = capturing.get() is not self
         self.was_disturbed |= is_other
         return is_other
@@ -155,8 +155,8 @@ class StepCapture(Capture):
             return super().operand(value)
         var, copied = Var.like(value), unrecorded(duplicate, value)  # the user may change `value`
         if type(value) is np.ndarray:
-            # Equal constants are one variable. Whether they are one object is a matter of chance,
-            # as snapshots are found by address, and two recordings must not differ by that.
+            # Merge constants by content. Equal arrays may or may not be the same object, and two
+            # recordings of one function must give the same graph either way.
             key = repr(var), hashlib.sha256(value.tobytes()).digest()
             var = self._constants.setdefault(key, var)
         self.graph.constants.setdefault(var, copied)
@@ -173,7 +173,7 @@ class StepCapture(Capture):
         return value
 
     def guard_finite(self, value: CaptureBox) -> bool:
-        """The numbers are summed, so that a program needs only one check for them all."""
+        """Whether `value` is finite. A replay checks all such values at once, by their sum."""
         self._finite_sum = value if self._finite_sum is None else add(self._finite_sum, value)
         return bool(unrecorded(isfinite, value.value))
 
@@ -277,7 +277,7 @@ def _is_in_tensor_function() -> bool:
     while frame.f_back and (code := frame.f_code).co_filename.startswith(OUR_FOLDER):
         if code is run_backward.__code__:
             return True
-        if code.co_name != "_call_ours":  # by which lifted code calls such a function
+        if code.co_name != "_call_ours":  # skip lifting's wrapper
             entered = frame.f_globals["__name__"]
         frame = frame.f_back
     return entered.startswith(("xpgrad.tensors.functions.", "xpgrad.nn.")) and not is_library(frame)

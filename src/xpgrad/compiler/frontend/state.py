@@ -61,15 +61,7 @@ class State:
         for view, alias, version in self.views:
             view.alias, view.version = alias, version
         for (snapshot, saved), (_, others) in zip(self.dicts, other.dicts, strict=True):
-            for key in filter(symbols_in, list(snapshot.entries)):
-                snapshot.store(key, ABSENT)  # an assignment would keep the symbol as the key
-            for key in {**saved, **(snapshot.entries if snapshot.is_whole else {})}:
-                now = snapshot.entries.get(key, ABSENT)
-                item = saved.get(key, ABSENT)
-                if not is_alone and item is others.get(key, ABSENT):
-                    item = now if isinstance(now, list | dict) else map_symbols(hint, now)
-                if item is not now:
-                    snapshot.store(key, item)
+            _restore_dict(snapshot, saved, others, is_alone)
         for (items, saved), (_, others) in zip(self.lists, other.lists, strict=True):
             is_theirs = not is_alone and _has_same_items(saved, others)
             new = map_symbols(hint, list(items)) if is_theirs else saved
@@ -87,6 +79,20 @@ class State:
             [saved.get("_grad") for _, saved in self.dicts[self.compared :]],
             [saved for _, saved in (*self.dicts[: self.compared], *self.lists, *self.arrays)],
         ]
+
+
+def _restore_dict(
+    snapshot: DictSnapshot, saved: dict[Any, Any], others: dict[Any, Any], is_alone: bool
+) -> None:
+    for key in filter(symbols_in, list(snapshot.entries)):
+        snapshot.store(key, ABSENT)  # an assignment would keep the symbol as the key
+    for key in {**saved, **(snapshot.entries if snapshot.is_whole else {})}:
+        now = snapshot.entries.get(key, ABSENT)
+        item = saved.get(key, ABSENT)
+        if not is_alone and item is others.get(key, ABSENT):
+            item = now if isinstance(now, list | dict) else map_symbols(hint, now)
+        if item is not now:
+            snapshot.store(key, item)
 
 
 def _has_same_items(a: Any, b: Any) -> bool:

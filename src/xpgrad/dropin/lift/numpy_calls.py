@@ -58,7 +58,7 @@ _READING_METHODS = frozenset({
 })  # fmt: skip
 _NUMBERS, _SEQUENCES = NUMBERS.types, (list, tuple)
 
-DISPATCHER = type(np.sum)  # of the functions that take part in `__array_function__`
+DISPATCHER = type(np.sum)  # the class of functions that support `__array_function__`
 Arguments = tuple[list[Any], dict[str, Any], list[Tensor]]
 
 

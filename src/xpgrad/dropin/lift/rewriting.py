@@ -256,7 +256,7 @@ class Rewriter:
             ("UNPACK_SEQUENCE", 2), ("JUMP_FORWARD", end),
             other, ("LOAD_CONST", operator.call), ("SWAP", 2), end,
         ]  # fmt: skip
-        owners = self.hooks["plain_owners"](name)  # as in `items.append(x)`
+        owners = self.hooks["plain_owners"](name)  # built-in containers need no hook here
         return self._either([(1, Site(types=owners))], [old], steps) if owners else steps
 
     def _callee(self, old: Instr, name: str, arg: Any) -> list[Step] | None:
@@ -277,7 +277,7 @@ class Rewriter:
         return None
 
     def _operand(self, old: Instr, name: str, arg: Any) -> list[Step] | None:
-        """Instructions that stay, while a hook replaces their operand."""
+        """Keep the instruction `old`, but first pass its operand through a hook."""
         if name == "MATCH_CLASS":
             return [*self._hook("class_pattern", 3), ("UNPACK_SEQUENCE", 3), old]
         if name == "BEFORE_WITH" or (name == "LOAD_SPECIAL" and not arg.name.startswith("A")):
@@ -400,7 +400,7 @@ def _is_store(item: Any) -> bool:
 
 
 def _is_decorator(call: Instr, previous: Instr) -> bool:
-    """A decorator's call has its argument in the callee's slot, and its line is above that."""
+    """Whether `call` applies a decorator, in which case its argument is in the callee's slot."""
     if previous.name == "MAKE_FUNCTION":
         return True
     if previous.name != "CALL" or call.location is None or previous.location is None:

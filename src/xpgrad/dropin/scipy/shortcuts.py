@@ -19,7 +19,7 @@ from xpgrad.core.capture_api import capturing
 from xpgrad.core.dtypes import dtype_of, is_inexact
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import sticky
-from xpgrad.dropin.scipy.extrapolation import (
+from xpgrad.dropin.scipy.derivative_limits import (
     OneSidedLimit,
     best_nodes,
     one_sided_limit,

@@ -15,7 +15,7 @@ from xpgrad.formats.onnx.batch_axes import free_batch
 from xpgrad.formats.onnx.builder import ExternalData
 from xpgrad.formats.onnx.example_call import NAME, Example
 from xpgrad.formats.onnx.free_axes import FreeAxes, with_free_axes
-from xpgrad.formats.onnx.model import Signature, needs_external_data, to_model, translatable
+from xpgrad.formats.onnx.model import ModelEnds, needs_external_data, to_model, translatable
 
 
 def export(
@@ -69,7 +69,7 @@ def export(
             location = f"{Path(path).name}.data"
             data_draft = files.enter_context(replacing(Path(path).with_name(location)))
             data = ExternalData(files.enter_context(data_draft.open("wb")), location)
-        ends = Signature(inputs, outputs, dict(zip(scope.inputs, axes, strict=True)), named)
+        ends = ModelEnds(inputs, outputs, dict(zip(scope.inputs, axes, strict=True)), named)
         onnx_model = to_model(graph, scope, ends, example.weight_names(), data)
         draft.write_bytes(onnx_model.SerializeToString())
 

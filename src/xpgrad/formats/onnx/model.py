@@ -37,7 +37,7 @@ def needs_formula(op: Op, args: Sequence[Value], params: dict[str, Any]) -> bool
     return op.name in CONDITIONS and not CONDITIONS[op.name](*args, **params)
 
 
-class Signature(NamedTuple):
+class ModelEnds(NamedTuple):
     """The names by which users know the model's inputs, outputs and free axes."""
 
     inputs: list[str]
@@ -61,7 +61,7 @@ class Signature(NamedTuple):
 
 
 def to_model(
-    graph: Graph, scope: Scope, ends: Signature, weights: dict[int, str], data: ExternalData | None
+    graph: Graph, scope: Scope, ends: ModelEnds, weights: dict[int, str], data: ExternalData | None
 ) -> Any:
     """The model of a `translatable` graph. `weights` names arrays by their id."""
     inputs, outputs = ends.inputs, ends.outputs

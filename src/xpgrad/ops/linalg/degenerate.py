@@ -71,8 +71,8 @@ REPEATED = (
 class Divisor:
     """A divisor that counts as zero where it is tiny relative to `scale`.
 
-    Given `rate`, its derivative in some direction, it serves L'Hôpital's rule instead: `into` then
-    divides by the rate where the divisor is zero, and gives 0 elsewhere.
+    `into(x)` is x / value, and 0 where the divisor is zero. For L'Hôpital's rule, pass its
+    derivative as `rate`: `into(x)` is then x / rate where the divisor is zero, and 0 elsewhere.
     """
 
     def __init__(self, value: Value, scale: Value, rate: Value = None) -> None:
