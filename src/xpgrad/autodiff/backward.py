@@ -54,7 +54,7 @@ def backward(
 
 
 def lost_terms(seeds: Seeds, targets: Targets, create_graph: bool) -> Seeds:
-    """More seeds, if the graph has a singular point such as sqrt(0). Most graphs have none."""
+    """Cotangents that the chain rule would lose at a singular point, such as sqrt(0), if any."""
     if not FLAGGED:
         return []
     from xpgrad.autodiff import singular_points  # which itself runs backward passes

@@ -38,7 +38,7 @@ class ServedModel:
         self.lift = True
         if isinstance(function, CompiledModule):
             function = function._compiled
-        if isinstance(function, Compiled):  # the worker compiles, and names come from the original
+        if isinstance(function, Compiled):  # unwrap it: the worker process compiles it again
             function, self.lift = function.__wrapped__, function._lift
         self.function, self.example = function, Arrays()
         weights = function.parameters() if isinstance(function, Module) else ()

@@ -190,7 +190,7 @@ class LoopOp(Op):
     outputs: dict[int, Shape]
     integers: np.ndarray  # the loop's integer results, which every later run must repeat
     results: tuple[Array, ...] | None = None  # of the run that has taken place already
-    run: Run | None = None  # the same, if it has kept its tape
+    run: Run | None = None  # that earlier run, if it has kept its tape
     name = "native_loop"
 
     def forward(self, arrays: Sequence[Array], is_taping: bool) -> Run:
