@@ -11,11 +11,11 @@ from xpgrad import nn, optim
 from xpgrad.core.adapters import KernelKey
 from xpgrad.core.boxes import Array
 from xpgrad.nn import functional as F
-from xpgrad.ops import recurrent
+from xpgrad.ops import quantized, recurrent
 from xpgrad.ops.pointwise import Pointwise
 from xpgrad.quantization import quantize
 from xpgrad.tensors.generator import Generator, drawing_from
-from xpgrad.tensors.tensor import Tensor, apply
+from xpgrad.tensors.tensor import Tensor, apply, values_of, wrap
 
 LARGE = (130, 264)  # some kernels leave smaller arrays to NumPy or CuPy
 ACTIVATIONS = (
@@ -120,28 +120,33 @@ def _recurrent() -> Iterator[Case]:
         yield case._replace(arrays=tuple(x / 3 for x in case.arrays))
 
 
-def _quantized(layer: nn.Module, bits: int, x: Tensor, *samples: Tensor) -> Tensor:
-    calibration = [sample.to("cpu") for sample in samples] or None
-    return quantize(layer, bits, calibration=calibration).to(x.device, x.dtype)(x)
-
-
-def _embedded(table: nn.Module, rows: Tensor) -> Tensor:
-    return quantize(table).to(rows.device)(rows)
+def _quantized_linear(bits: int, x: Tensor, bias: Tensor, *weight: Tensor) -> Tensor:
+    stored = [*values_of(*weight), None][:2]  # bfloat16 codes have no scales
+    inputs, biases = values_of(x, bias)
+    return wrap(quantized.quantized_linear(inputs, *stored, biases, bits=bits, outputs=len(bias)))
 
 
 def _quantized_layers() -> Iterator[Case]:
     """The inputs are whole numbers that span a byte, so that rounding them loses nothing."""
-    rng = np.random.default_rng(0)
-    with drawing_from(Generator().manual_seed(0)), xg.use("cpu"):
-        table, linear, conv = nn.Embedding(20, 9), nn.Linear(64, 40), nn.Conv2d(3, 20, 3, padding=1)
-    x = rng.integers(-127, 128, (19, 64)).astype(float)
+    x = np.random.default_rng(0).integers(-127, 128, (19, 64)).astype(float)
     x[:, ::32] = 127
-    for bits in (4, 8, 16):
+    images, ends = x.reshape(-1)[:600].reshape(2, 3, 10, 10), np.resize([-128, 127], (3, 3, 3))
+    with drawing_from(Generator().manual_seed(0)), xg.use("cpu"):
+        layers = [quantize(nn.Linear(64, 40, bias=False), bits) for bits in (4, 8, 16)]
+        conv = quantize(nn.Conv2d(3, 20, 3, padding=1), calibration=[ends])
+    for layer in layers:
+        weight = [part.numpy() for part in layer.state_dict().values()]
         for rows in (3, 19):
-            yield _case(f"linear in {bits} bits", partial(_quantized, linear, bits), x[:rows])
-    yield _case("int8 embedding", partial(_embedded, table), np.arange(20), has_gradient=False)
-    images, ends = x.reshape(-1)[:600].reshape(2, 3, 10, 10), np.resize([-128, 127], (3, 2, 2))
-    yield _case("int8 conv2d", partial(_quantized, conv, 8), images, ends, has_gradient=False)
+            name, linear = (
+                f"{rows} rows in {layer.bits} bits",
+                partial(_quantized_linear, layer.bits),
+            )
+            yield _case(name, linear, x[:rows], (40,), *weight)
+    parts = [getattr(conv, name).numpy() for name in ("grid", "codes", "scales", "sums")]
+    lookup = partial(apply, quantized.dequantize, bits=8, shape=conv.shape)
+    yield _case("int8 embedding", lookup, *parts[1:3], np.arange(20), has_gradient=False)
+    convolve = partial(apply, quantized.quantized_convolution, window=conv.window)
+    yield _case("int8 conv2d", convolve, images, *parts, (20,), has_gradient=False)
 
 
 def cases_for(kernels: Iterable[KernelKey]) -> Iterator[Case]:
