@@ -1,12 +1,13 @@
 """An array that is given traced values holds its real numbers, and loses no derivative."""
 
 import bisect
-import collections
+import collections.abc
 import concurrent.futures
 import ctypes
 import dataclasses
 import functools
 import itertools
+import math
 import operator
 import pickle
 import struct
@@ -101,6 +102,29 @@ class Holder:
         return scale * self.array[0]
 
 
+class Indexed:
+    def __init__(self, array):
+        self.array = array
+
+    def __len__(self):
+        return len(self.array)
+
+    def __getitem__(self, i):
+        return self.array[i]
+
+    def __float__(self):
+        return float(self.array[0])
+
+
+class Listed(Indexed, collections.abc.Sequence):
+    pass
+
+
+class Named(Indexed, collections.abc.Mapping):
+    def __iter__(self):
+        return iter(range(len(self)))
+
+
 class Row(list):
     def __iter__(self):
         return reversed(self)
@@ -151,6 +175,8 @@ def in_a_thread(array):
         lambda a: Row(a)[0] + Vector(a)[1] + Queue(a)[2],
         lambda a: next(enumerate(iterable=a))[1] + collections.deque(iterable=a)[1],
         lambda a: next(itertools.starmap(operator.mul, [a[:2]])),
+        lambda a: sum(Indexed(a)) + max(Listed(a)) + next(reversed(Listed(a))),
+        lambda a: Named(a).get(0) + sum(Named(a).values()) + dict(Named(a))[1],
         extended,
         entered,
         in_a_thread,
@@ -254,3 +280,14 @@ def test_containers_that_hold_each_other_are_visited_once():
         return xg.lift(lambda: (array, root))()[0][0]
 
     assert xg.grad(program)(0.7) == 1
+
+
+@pytest.mark.parametrize("convert", [np.sum, np.float64, math.sin, complex, reversed])
+def test_compiled_code_may_not_reach_the_array_through_a_special_method(convert):
+    def program(x):
+        array = np.zeros(3)
+        array[:] = x
+        return convert(Indexed(array))
+
+    with pytest.raises(xg.GradientError, match="special method of Indexed"):
+        xg.grad(program)(X)

@@ -9,7 +9,7 @@ import operator
 import sys
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ import numpy as np
 from xpgrad.dropin.lift.attributes import get_attribute, set_attribute
 from xpgrad.dropin.lift.callees import callee, substitutes
 from xpgrad.dropin.lift.dict_lookups import dict_of
+from xpgrad.dropin.lift.hidden_reads import check_converted
 from xpgrad.dropin.lift.items import get_item, is_in, iterable, set_item
 from xpgrad.dropin.lift.opaque_calls import call_showing
 from xpgrad.dropin.lift.operators import OPERATORS
@@ -65,6 +66,7 @@ def _complex(*args: Any, **kwargs: Any) -> Any:
     parts = {**dict(zip(("real", "imag"), args, strict=False)), **kwargs}
     real, imag = shadow_or_self(parts.get("real", 0)), shadow_or_self(parts.get("imag", 0))
     if not isinstance(real, Tensor) and not isinstance(imag, Tensor):
+        check_converted(real, "__complex__", "__float__")
         return checked(complex(*args, **kwargs), args)
     return as_number(real + 1j * imag, complex)
 
@@ -84,7 +86,7 @@ def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
 @substitutes(divmod)
 def _divmod(a: Any, b: Any, /) -> Any:
     if not isinstance(shadow_or_self(a), Tensor) and not isinstance(shadow_or_self(b), Tensor):
-        return divmod(a, b)
+        return divmod(check_converted(a, "__divmod__"), b)
     return OPERATORS[operator.floordiv](a, b), OPERATORS[operator.mod](a, b)
 
 
@@ -233,6 +235,8 @@ def _starmap(function: Function, rows: Any, /) -> Any:
 
 @substitutes(dict)
 def _dict(pairs: Any = (), /, **named: Any) -> dict[Any, Any]:
+    if isinstance(pairs, Mapping) and not isinstance(pairs, dict):
+        pairs = [(key, get_item(pairs, key)) for key in pairs]
     if hasattr(pairs, "keys") or not isinstance(pairs, Iterable):
         return dict(pairs, **named)
     rows = [x if type(x) is tuple else tuple(iterable(x)) for x in iterable(pairs)]
@@ -259,7 +263,10 @@ def _next(iterator: Any, /, *default: Any) -> Any:
 
 @substitutes(reversed)
 def _reversed(items: Any, /) -> Any:
-    return iter(iterable(items[::-1])) if type(items) is np.ndarray else reversed(items)
+    if type(items) is np.ndarray:
+        return iter(iterable(items[::-1]))
+    method = special_method(type(items), "__reversed__")
+    return reversed(check_converted(items, "__getitem__")) if method is None else method(items)
 
 
 def _rewriting_source(original: Any) -> None:

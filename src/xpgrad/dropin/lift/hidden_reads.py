@@ -16,7 +16,7 @@ from xpgrad.core.sticky_errors import advice, sticky
 from xpgrad.core.user_code import is_library, is_library_class, package_of
 from xpgrad.dropin.lift.inline_caches import cached
 from xpgrad.dropin.lift.rewriting import has_hooks
-from xpgrad.dropin.lift.rewritten_functions import NEVER_REWRITTEN, class_attribute
+from xpgrad.dropin.lift.rewritten_functions import NEVER_REWRITTEN, class_attribute, special_method
 from xpgrad.dropin.shadows import SHADOWS, root_of
 from xpgrad.dropin.unwrapping import ATOMS, is_traced
 from xpgrad.tensors.tensor import Tensor
@@ -85,6 +85,13 @@ def check_operand(x: Any) -> Any:
     """Return `x`, but raise if it is a memoryview or Series that would bypass an array's shadow."""
     if SHADOWS and may_wrap_array(type(x)):
         refuse_hidden(f"A {type(x).__name__}", [x])
+    return x
+
+
+def check_converted(x: Any, *methods: str) -> Any:
+    """Return `x`, but raise if C code could reach a shadow through one of these special methods."""
+    if SHADOWS and any(special_method(type(x), name) for name in methods):
+        refuse_hidden(f"A special method of {type(x).__name__}", [x])
     return x
 
 

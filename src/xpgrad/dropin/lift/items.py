@@ -1,6 +1,8 @@
 """Hooks for items, `in`, `with` and iteration."""
 
+import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Iterator
 from types import GeneratorType
@@ -166,7 +168,8 @@ def iterable(items: Any) -> Any:
     if kind is np.flatiter and items.base.dtype.kind in "fc":
         return (get_item(items, i) for i in range(items.index, len(items)))
     if (method := special_method(kind, "__iter__")) is None:
-        return check_operand(items)
+        read = special_method(kind, "__getitem__") if not hasattr(kind, "__iter__") else None
+        return check_operand(items) if read is None else _by_index(functools.partial(read, items))
     iterator = method(items)
     advance = special_method(type(iterator), "__next__")
     return iterator if advance is None else _advancing(functools.partial(advance, iterator))
@@ -176,6 +179,12 @@ def _rows(array: np.ndarray) -> Iterator[Any]:
     root = root_of(array)
     for i, row in enumerate(array):
         yield get_item(array, i) if SHADOWS and id(root) in SHADOWS else row
+
+
+def _by_index(read: Function) -> Iterator[Any]:
+    """How Python iterates over an object that has only `__getitem__`."""
+    with contextlib.suppress(IndexError):
+        yield from map(read, itertools.count())
 
 
 def _advancing(advance: Function) -> Iterator[Any]:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.dropin.lift.callees import substitutes
+from xpgrad.dropin.lift.hidden_reads import check_converted
 from xpgrad.dropin.lift.items import iterable
 from xpgrad.dropin.lift.operators import OPERATORS
 from xpgrad.dropin.numpy.operands import map_tensors
@@ -60,6 +61,14 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
 _NEVER_RAISING = {"atan", "atan2", "copysign", "erf", "erfc", "fabs", "hypot", "tanh"}
 
 
+def _prepared(name: str, argument: Any) -> Any:
+    if name in _TAKING_SEQUENCES:
+        return argument if isinstance(argument, Tensor) else list(iterable(argument))
+    if name in _PIECEWISE_CONSTANT:
+        return argument
+    return check_converted(argument, "__float__", "__complex__")
+
+
 def _substitute(module: ModuleType, name: str) -> None:
     original, dtype = getattr(module, name), complex if module is cmath else float
 
@@ -72,11 +81,9 @@ def _substitute(module: ModuleType, name: str) -> None:
     def call(*args: Any, **kwargs: Any) -> Any:
         if not kwargs and ATOMS.issuperset(map(type, args)):
             return original(*args)
-        if name in _TAKING_SEQUENCES:
-            args = tuple(x if isinstance(x, Tensor) else list(iterable(x)) for x in args)
-        args, tensors = find_tensors(args)
+        args, tensors = find_tensors(tuple(_prepared(name, x) for x in args))
         if not tensors and not kwargs:
-            return original(*args, **kwargs)
+            return original(*args)
         if name in ("ceil", "floor", "trunc"):  # as ops, so that a solver sees where they jump
             args = (getattr(np, name)(*args),)
         if name in _PIECEWISE_CONSTANT or all(map(has_numbers, tensors)):

@@ -14,7 +14,7 @@ from xpgrad.core.devices import host
 from xpgrad.dropin import wrappers
 from xpgrad.dropin.lift.caches import check_equal
 from xpgrad.dropin.lift.entry import lifted
-from xpgrad.dropin.lift.hidden_reads import check_operand
+from xpgrad.dropin.lift.hidden_reads import check_converted, check_operand
 from xpgrad.dropin.lift.inline_caches import NUMBERS
 from xpgrad.dropin.lift.items import iterable
 from xpgrad.dropin.lift.rewritten_functions import special_method
@@ -208,8 +208,10 @@ def _via_array_method(x: Any) -> Any:
     if type(x) in (list, tuple):
         return x if not x or not hasattr(x[0], "__array__") else type(x)(map(_via_array_method, x))
     overrides = hasattr(x, "__array_ufunc__") or hasattr(x, "__array_function__")
-    if overrides or (method := special_method(type(x), "__array__")) is None:
+    if overrides:
         return check_operand(x)
+    if (method := special_method(type(x), "__array__")) is None:
+        return check_operand(check_converted(x, "__float__", "__getitem__"))
     array = shadow_or_self(method(x))
     return array if isinstance(array, Tensor) else x
 
