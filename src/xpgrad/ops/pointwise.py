@@ -186,6 +186,12 @@ comparison_watcher: ContextVar[Callable[[Value, Value], None] | None] = ContextV
 )
 
 
+def note_comparison(a: Value, b: Value = 0) -> None:
+    """Tell the watcher of a comparison that no op makes, such as a truth test's with 0."""
+    if (watch := comparison_watcher.get()) is not None:
+        watch(a, b)
+
+
 class Comparison(Pointwise):
     """Integers compare exactly, as in NumPy, even where no dtype holds both sides."""
 
@@ -256,6 +262,8 @@ def cast(x: Value, dtype: DType) -> Value:
     """`x` in another dtype. A complex number loses its imaginary part."""
     if dtype_of(x) == dtype:
         return x
+    if dtype.kind == "b":
+        note_comparison(x)
     if dtype.kind in "iu" and dtype_of(x).kind == "f" and isinstance(x, Box) and x.trace.level >= 0:
         return convert(trunc(x), dtype=dtype)  # a solver that watches for jumps must see this one
     return convert(x if dtypes.is_inexact(dtype) else stop_gradient(x), dtype=dtype)

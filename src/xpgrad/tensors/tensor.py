@@ -477,6 +477,7 @@ class Tensor:
     __trunc__ = __int__
 
     def __bool__(self) -> bool:
+        pointwise.note_comparison(self._borrow())
         return bool(to_python.only_element(self._constant(), "A truth test"))
 
     def __index__(self) -> int:

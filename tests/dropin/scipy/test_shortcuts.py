@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import linalg, special, stats
+from scipy import interpolate, linalg, signal, spatial, special, stats
 from scipy.spatial.transform import Rotation
 from scipy.stats._distr_params import distcont
 
@@ -32,6 +32,7 @@ def derivatives(f, t):
     ("f", "first", "second"),
     [
         (lambda a: stats.skewnorm.logpdf(X, a), X * np.sqrt(2 / np.pi), -2 * X**2 / np.pi),
+        (lambda a: stats.skewnorm.cdf(X, a), -np.exp(-X**2 / 2) / np.pi, 0),
         (lambda c: stats.genpareto.logpdf(X, c), X**2 / 2 - X, X**2 - 2 * X**3 / 3),
         (lambda c: stats.genextreme(c).logcdf(X), X**2 * E / 2, X**3 * E * (2 / 3 - X / 4)),
         (lambda s: stats.pearson3.logpdf(X, s), (X**3 - 3 * X) / 6, X**2 / 4 - X**4 / 8 - 1 / 24),
@@ -55,6 +56,14 @@ def test_closed_forms_at_zero(f, first, second):
         lambda t: stats.vonmises.logpdf(X, t),
         lambda t: stats.boxcox_llf(t, X),
         lambda t: stats.pmean(X, t),
+        lambda t: stats.skewnorm.ppf(E, t) + 2 * stats.skewnorm.isf(E, t),
+        lambda t: stats.tukeylambda.logpdf(X / 2, t),
+        lambda t: stats.genextreme.rvs(t, size=2, random_state=np.random.default_rng(0)),
+        lambda t: np.random.seed(0) or stats.genextreme(t).rvs(2),
+        lambda t: signal.lsim(([[-1.0]], [[1.0]], [[1.0]], [[0.0]]), t * X, np.arange(3.0))[1],
+        lambda t: spatial.geometric_slerp([1.0, 0], [np.cos(t), np.sin(t)], [0.3]),
+        lambda t: interpolate.BarycentricInterpolator(X, E)(0.7 + t),
+        lambda t: np.linalg.norm(X, 1 + t) + np.linalg.norm(X, 2 + t),
         lambda t: (TURN**t).as_matrix(),
         lambda t: (TURN ** (1 + t)).as_matrix(),
         lambda t: Rotation.from_rotvec(t * X).as_matrix(),
@@ -78,6 +87,15 @@ def test_the_value_stays_scipys_and_the_dtype_the_users():
     assert_allclose(value, f(0.0), rtol=1e-15)
     assert gradient.dtype == np.float32
     assert_allclose(gradient, 3 * np.sqrt(2 / np.pi), rtol=1e-6)
+
+
+def test_a_transfer_function_does_not_lose_a_leading_zero():
+    def gain(a):
+        return signal.TransferFunction([a, 1], [1, 2]).num[0]
+
+    assert xg.grad(gain)(0.5) == 1
+    with pytest.raises(xg.GradientError, match="would drop zeros"):
+        xg.grad(gain)(0.0)
 
 
 def test_a_harmless_tie_keeps_the_exact_derivative():

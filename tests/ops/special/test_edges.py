@@ -199,6 +199,8 @@ STATS_ARGUMENTS = {
     "_binom_cdf _binom_pmf _binom_sf _nbinom_cdf _nbinom_pmf _nbinom_sf": (K, N, P),
     "_nbinom_kurtosis_excess _nbinom_mean _nbinom_skewness _nbinom_variance": (N, P),
     "_skewnorm_cdf": (K, P, N, -P),
+    "_skewnorm_isf _skewnorm_ppf": (P, K, N, -P),
+    "tklmbda": (P, P),
     "_log1mexp": (-2 * P,),
 }
 

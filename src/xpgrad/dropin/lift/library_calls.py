@@ -11,8 +11,9 @@ from xpgrad.dropin.lift import numpy_calls
 from xpgrad.dropin.lift.callees import callee, substitutes
 from xpgrad.dropin.lift.items import get_item, iterable
 from xpgrad.dropin.lift.rewritten_functions import rewrite
+from xpgrad.dropin.numpy.operands import map_tensors
 from xpgrad.dropin.shadows import find_tensors
-from xpgrad.dropin.unwrapping import as_number
+from xpgrad.dropin.unwrapping import as_number, concrete_value
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
 
@@ -28,7 +29,7 @@ def _vectorized(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     flat = {key: callee(array.ravel)() for key, array in arrays.items()}
     places = np.broadcast_arrays(*(np.arange(x.size).reshape(x.shape) for x in arrays.values()))
     if not places or not places[0].size:
-        return self(*args, **kwargs)
+        return self(*map_tensors(concrete_value, args), **map_tensors(concrete_value, kwargs))
     function, results = callee(self.pyfunc), []
     for place in zip(*(p.ravel().tolist() for p in places), strict=True):
         given = named | {k: callee(flat[k].item)(i) for k, i in zip(flat, place, strict=True)}

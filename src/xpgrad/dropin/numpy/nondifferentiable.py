@@ -15,6 +15,7 @@ from xpgrad.core.sticky_errors import sticky
 from xpgrad.dropin.numpy.elementwise import isclose
 from xpgrad.dropin.numpy.operands import array_of, concrete, from_host, map_tensors
 from xpgrad.dropin.numpy.registry import implements, name_of
+from xpgrad.ops.pointwise import note_comparison
 from xpgrad.tensors.functions.selection import searchsorted
 from xpgrad.tensors.layout import places_in_cell
 from xpgrad.tensors.tensor import Tensor
@@ -66,6 +67,8 @@ def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Tensor:
 def array_equal(a1: ArrayLike, a2: ArrayLike, equal_nan: bool = False) -> bool:
     is_equal = _on_values(np.array_equal, a1, a2, equal_nan)
     followed = [x for x in (a1, a2) if isinstance(x, Tensor) and is_followed(x)]
+    if is_equal and followed:
+        note_comparison(array_of(a1)._share(), array_of(a2)._share())
     if is_equal and len(followed) == 1 and is_input(followed[0]):
         message = (
             "np.array_equal found the input equal to a constant, as a cache does. What the code "

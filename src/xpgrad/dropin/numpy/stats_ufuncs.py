@@ -1,14 +1,18 @@
 """Formulas for the private ufuncs that the distributions of `scipy.stats` call."""
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
+from xpgrad.dropin.numpy.operands import concrete
 from xpgrad.tensors.functions import elementwise as xp
-from xpgrad.tensors.functions.special import distributions, scipy_backed
+from xpgrad.tensors.functions.special import distributions, formulas, scipy_backed
 from xpgrad.tensors.functions.special import primitives as special
 from xpgrad.tensors.functions.special.operands import formula
-from xpgrad.tensors.tensor import Tensor
+from xpgrad.tensors.tensor import Tensor, as_tensor
+from xpgrad.transforms.custom_root import newton_steps
+from xpgrad.transforms.grad import grad
 
 
 def _over_beta(x: Tensor, i: Tensor, j: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -34,6 +38,18 @@ def _cauchy_ppf(p: Tensor, centre: Tensor, scale: Tensor) -> Tensor:
     return centre + scale * xp.where(abs(p - 0.5) < 0.25, xp.tan(math.pi * (p - 0.5)), tail)
 
 
+def _inverse(name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """SciPy's ufunc `name`, which finds the x where function(x, *parameters) equals y."""
+
+    def inverse(y: Tensor, *parameters: Tensor) -> Tensor:
+        ufunc = getattr(sys.modules["scipy.special._ufuncs"], name)
+        x = as_tensor(ufunc(*concrete((y, *parameters), name)), y.device)
+        slope = grad(lambda x: function(x, *parameters).sum())(x).detach()
+        return newton_steps(lambda x: function(x, *parameters) - y, x, lambda r: r / slope)
+
+    return inverse
+
+
 _FORMULAS: dict[str, Callable[..., Any]] = {
     "_beta_pdf": lambda x, a, b: _over_beta(x, a - 1, b - 1, a, b),
     "_beta_ppf": lambda q, a, b: special.betaincinv(a, b, q),
@@ -51,6 +67,9 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "_cauchy_isf": lambda q, centre, scale: _cauchy_ppf(q, centre, -scale),
     "_ncx2_pdf": _ncx2_pdf,
     "_skewnorm_cdf": _skewnorm_cdf,
+    "_skewnorm_ppf": _inverse("_skewnorm_ppf", _skewnorm_cdf),
+    "_skewnorm_isf": _inverse("_skewnorm_isf", lambda x, c, s, a: _skewnorm_cdf(-x, -c, s, -a)),
+    "tklmbda": _inverse("tklmbda", lambda p, a: formulas.boxcox(p, a) - formulas.boxcox1p(-p, a)),
     "_log1mexp": lambda x: xp.where(x < -1, xp.log1p(-xp.exp(x)), xp.log(-xp.expm1(x))),
 }
 FORMULAS = {name: formula(body) for name, body in _FORMULAS.items()}

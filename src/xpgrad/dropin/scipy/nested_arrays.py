@@ -36,6 +36,9 @@ def _map_arrays(function: Callable[[Any], Any], x: Any, depth: int = MAX_DEPTH) 
         return x
     for name, item in getattr(x, "__dict__", {}).items():
         vars(new)[name] = inner(item)
+    state = None if isinstance(x, list | tuple) else object.__getstate__(x)
+    for name, item in state[1].items() if type(state) is tuple else ():  # its __slots__
+        object.__setattr__(new, name, inner(item))
     return new
 
 

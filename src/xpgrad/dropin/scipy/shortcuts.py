@@ -83,11 +83,13 @@ def call_scipy(
     has_callback = any(type(x) in _CALLBACKS for x in (*args, *kwargs.values()))
     if has_callback or original.__name__ == "__init__" or ops.comparison_watcher.get() is not None:
         return rewritten(*args, **kwargs)
-    watcher = TieWatcher()
+    watcher, arguments, state = TieWatcher(), (args, kwargs), None
+    if original.__name__ in ("rvs", "sample"):  # keep the generators as they are before the draws
+        arguments, state = with_arrays(arguments, arrays_in(arguments)), np.random.get_state()
     result = watcher.run(rewritten, args, kwargs)
     if not watcher.found:
         return result
-    return TiedCall(original, rewritten, (args, kwargs), result).checked_result(first)
+    return TiedCall(original, rewritten, arguments, result, state).checked_result(first)
 
 
 def _is_differentiated(x: object) -> bool:
@@ -102,9 +104,9 @@ class TiedCall:
     """A call of SciPy's in which a comparison found a tie."""
 
     def __init__(
-        self, original: Function, rewritten: Function, arguments: Any, result: Any
+        self, original: Function, rewritten: Function, arguments: Any, result: Any, state: Any
     ) -> None:
-        self.original, self.rewritten = original, rewritten
+        self.original, self.rewritten, self.random_state = original, rewritten, state
         self.arguments, self.result = arguments, result
         self.inputs, self.outputs = arrays_in(arguments), arrays_in(result)
         self.floats = [
@@ -172,7 +174,7 @@ class TiedCall:
         totals: dict[int, Any] = dict.fromkeys(self.floats, 0.0)
         nodes, accurate = best_nodes(sides), np.all([side.is_accurate for side in sides], axis=0)
         for t, weight in zip(nodes, weights_at_zero(nodes), strict=True):
-            args, kwargs = with_arrays(self.arguments, _moved(inputs, position, t * direction))
+            args, kwargs = self._moved(inputs, position, t * direction)
             outputs = arrays_in(
                 call_scipy(self.original, self.rewritten, args, kwargs, position + 1)
             )
@@ -188,12 +190,19 @@ class TiedCall:
                 outputs[i] = new.astype(old.dtype, copy=False)
         return with_arrays(self.result, outputs)
 
+    def _moved(self, inputs: list[Any], position: int, shift: Any) -> Any:
+        """The arguments for another run, with one input shifted and the same random draws."""
+        if self.random_state is not None:
+            np.random.set_state(self.random_state)
+        moved = [*inputs[:position], inputs[position] + shift, *inputs[position + 1 :]]
+        return with_arrays(self.arguments, moved)
+
     def _flat(self, outputs: list[Any]) -> np.ndarray:
         return np.concatenate([np.ravel(outputs[i]) for i in self.floats])
 
     def _plain(self, position: int, direction: Any, t: float, size: int) -> np.ndarray:
         """SciPy's own result beside the point, or NaN outside the function's domain."""
-        args, kwargs = with_arrays(self.arguments, _moved(self.numbers, position, t * direction))
+        args, kwargs = self._moved(self.numbers, position, t * direction)
         try:
             return self._flat(arrays_in(self.original(*args, **kwargs))).reshape(size)
         except Exception:
@@ -201,7 +210,7 @@ class TiedCall:
 
     def _our_derivatives(self, position: int, direction: Any, size: int) -> np.ndarray:
         def along(t: Tensor) -> list[Tensor]:
-            moved = with_arrays(self.arguments, _moved(self.numbers, position, t * direction))
+            moved = self._moved(self.numbers, position, t * direction)
             outputs = arrays_in(TieWatcher(found=True).run(self.rewritten, *moved))
             return [as_tensor(outputs[i]) for i in self.floats]
 
@@ -228,7 +237,3 @@ def _direction(x: Any) -> Any:
     """A move that separates equal elements and stays in most domains: toward 0, or up from 0."""
     lengths = np.random.default_rng(0).uniform(0.5, 1, np.shape(x))
     return lengths * np.where(abs(x) > SMALL, np.where(np.isfinite(x), -x, 0), 1)
-
-
-def _moved(inputs: list[Any], position: int, shift: Any) -> list[Any]:
-    return [*inputs[:position], inputs[position] + shift, *inputs[position + 1 :]]

@@ -8,9 +8,10 @@ import numpy as np
 from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.shapes import as_axes
 from xpgrad.dropin.numpy.linalg import any_true
-from xpgrad.dropin.numpy.operands import array_of, inexact
+from xpgrad.dropin.numpy.operands import array_of, check_dropped_zeros, inexact
 from xpgrad.dropin.scipy.linalg_solvers import at_least
 from xpgrad.dropin.scipy.registry import Unsupported, original, replaces, with_rule
+from xpgrad.ops.pointwise import comparison_watcher
 from xpgrad.tensors.functions import fft
 from xpgrad.tensors.functions.creation import result_type, zeros
 from xpgrad.tensors.functions.elementwise import where
@@ -20,6 +21,14 @@ from xpgrad.tensors.tensor import Tensor
 scipy_signal = replaces("signal")
 
 MAX_DIRECT_TERMS = 256  # beyond this, method="auto" goes through Fourier transforms
+
+
+@scipy_signal
+def normalize(b: ArrayLike, a: ArrayLike) -> Any:
+    """SciPy drops a numerator's leading zeros. Within another call, `shortcuts.py` handles that."""
+    if comparison_watcher.get() is None and (x := array_of(b)).ndim and x.shape[-1] > 1:
+        check_dropped_zeros(x[: 0 if any_true(x[..., 0] != 0) else None], "scipy.signal.normalize")
+    return NotImplemented
 
 
 def extended(x: Tensor, widths: Any, mode: str = "constant", fill: Any = 0) -> Tensor:

@@ -16,6 +16,7 @@ from xpgrad.tensors.functions.elementwise import sqrt, square
 from xpgrad.tensors.functions.linalg import check_matrix, svdvals
 from xpgrad.tensors.functions.manipulation import as_tensors, moveaxis, stack
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
+from xpgrad.tensors.to_python import is_followed
 from xpgrad.tensors.views import ReadOnlyStep
 
 
@@ -47,12 +48,13 @@ def vector_norm(
         return abs(x).min(axes, keepdims=keepdims)
     if ord == 0:
         return (x != 0).sum(axes, keepdims=keepdims).astype(x.real.dtype)
-    if ord == 1:
+    is_fixed = not (isinstance(ord, Tensor) and is_followed(ord))
+    if is_fixed and ord == 1:
         return abs(x).sum(axes, keepdims=keepdims)
     if dtypes.is_half(x.dtype):  # the powers would overflow long before the norm does
         wide = vector_norm(x.astype(dtypes.float32), axis=axes, keepdims=keepdims, ord=ord)
         return wide.astype(x.dtype)
-    if ord == 2:
+    if is_fixed and ord == 2:
         squares = square(x.real) + square(x.imag) if x.dtype.kind == "c" else square(x)
         return sqrt(squares.sum(axes, keepdims=keepdims))
     x = wrap(under_norm(x._share(), axes=axes))

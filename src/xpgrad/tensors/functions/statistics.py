@@ -13,7 +13,7 @@ from xpgrad.core.op import Op
 from xpgrad.core.shapes import as_axes, as_axis
 from xpgrad.ops import elementary, linear, reductions
 from xpgrad.ops.indexing import reshape
-from xpgrad.ops.pointwise import add, cast, divide, subtract
+from xpgrad.ops.pointwise import add, cast, divide, note_comparison, subtract
 from xpgrad.ops.searching import along_axis
 from xpgrad.tensors.functions.manipulation import along, broadcast_to, concat
 from xpgrad.tensors.memory_order import axis_order, lay_out, like_ufunc
@@ -85,11 +85,13 @@ def min(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor
 
 def any(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether some element is true."""
+    note_comparison(convert(x))
     return _reduce(reductions.any_of, x, axis, keepdims)
 
 
 def all(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether every element is true."""
+    note_comparison(convert(x))
     return _reduce(reductions.all_of, x, axis, keepdims)
 
 
