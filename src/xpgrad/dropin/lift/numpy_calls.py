@@ -41,15 +41,9 @@ from xpgrad.tensors.pandas_checks import check_reduction, without_labels
 from xpgrad.tensors.tensor import Tensor
 
 _WRITING = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
-_WRITING_METHODS = (
-    "fill",
-    "put",
-    "__setitem__",
-    "__iadd__",
-    "__isub__",
-    "__imul__",
-    "__itruediv__",
-)
+_WRITING_METHODS = frozenset({
+    "fill", "put", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__",
+})  # fmt: skip
 _CALLING_BACK = {np.apply_along_axis, np.apply_over_axes, np.fromfunction, np.piecewise}
 _COMPARING = (np.allclose, np.array_equal, np.array_equiv)
 _READING_METHODS = frozenset({

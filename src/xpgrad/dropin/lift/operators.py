@@ -125,18 +125,15 @@ class _Binary:
         left, right = [(a, method, b) for method in self.methods], [(b, self.mirrored, a)]
         if isinstance(a, _NUMERIC):
             return right if _defers(a, b) else []
-        if class_attribute(type(a), self.methods[-1]) and not special_method(
-            type(a), self.methods[-1]
-        ):
+        kind, forward = type(a), self.methods[-1]
+        if class_attribute(kind, forward) and not special_method(kind, forward):
             return left[:-1]
-        if type(a) is type(b):
+        if kind is type(b):
             return left
-        overrides = class_attribute(type(b), self.mirrored) is not class_attribute(
-            type(a), self.mirrored
-        )
-        return (
-            [*left[:-1], *right, left[-1]] if isinstance(b, type(a)) and overrides else left + right
-        )
+        inherited = class_attribute(kind, self.mirrored)
+        if isinstance(b, kind) and class_attribute(type(b), self.mirrored) is not inherited:
+            return [*left[:-1], *right, left[-1]]  # a subclass's own `__radd__` precedes `__add__`
+        return left + right
 
     def with_library_operand(self, a: Any, b: Any) -> Any:
         """Operators with a Fraction, a DataFrame or a sparse matrix, which tensors do not know."""
@@ -185,11 +182,8 @@ class _Binary:
             (has_numbers(a) and has_numbers(b)) or is_captured_nonfinite(self.native(a, b))
         ):
             try:
-                a = (
-                    a + 0j
-                    if type(self.native(concrete_value(a), concrete_value(b))) is complex
-                    else a
-                )
+                if type(self.native(concrete_value(a), concrete_value(b))) is complex:
+                    a = a + 0j
             except ArithmeticError:
                 if expects_python_errors():
                     raise

@@ -78,9 +78,10 @@ class Spline:
             pairs = enumerate(zip([0, *weights], [*weights, 0], strict=True))
             weights = [((t + k - j) * left + (1 - t + j) * right) / k for j, (left, right) in pairs]
         indices = stack([cell + j - self.order // 2 for j in range(self.order + 1)])
-        return self._folded(indices.astype(np.int64), size), stack(weights)
+        return self._within_image(indices.astype(np.int64), size), stack(weights)
 
-    def _folded(self, indices: Tensor, size: int) -> Tensor:
+    def _within_image(self, indices: Tensor, size: int) -> Tensor:
+        """Map indices beyond the edges to the pixels that the boundary mode repeats there."""
         if self.mode in ("nearest", "grid-constant") or size == 1:
             return indices.clip(0, size - 1)
         if self.mode == "grid-wrap":

@@ -118,8 +118,6 @@ def svds(call: SolverCall) -> Any:
         s, vh = s + perturbation(w**0.5), v.conj().T
         u = u + perturbation(times(a, v) / s)
     rows, columns = np.shape(a)
-    u, vh = (
-        None if wanted == "vh" and rows > columns else u,
-        None if wanted == "u" and rows <= columns else vh,
-    )
+    u = None if wanted == "vh" and rows > columns else u
+    vh = None if wanted == "u" and rows <= columns else vh
     return (u, s, vh) if wanted else s

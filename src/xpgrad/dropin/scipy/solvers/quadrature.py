@@ -24,15 +24,15 @@ from xpgrad.ops.indexing import Cell
 from xpgrad.tensors.functions.manipulation import stack
 from xpgrad.tensors.tensor import Tensor, wrap
 
-Function = Callable[[float], Tensor]
+RealFunction = Callable[[float], Tensor]
 
 # Names one array inside nested boxes, by the traces on the way to it. A gradient's step also has
 # the parameter's node, and 1 for the real part or 1j for the imaginary part.
-Path = tuple[tuple[Any, ...], ...]
+PartialKey = tuple[tuple[Any, ...], ...]
 
 
 class Quadrature(Protocol):
-    def __call__(self, f: Function, low: float, high: float) -> Tensor | None:
+    def __call__(self, f: RealFunction, low: float, high: float) -> Tensor | None:
         """A tensor with the integral's derivatives, or None if they did not converge."""
 
     def by_leaves(self) -> "Quadrature":
@@ -53,11 +53,11 @@ class Quadpack:
         other.start = math.inf
         return other
 
-    def __call__(self, f: Function, low: float, high: float) -> Tensor | None:
-        partials: dict[float, dict[Path, np.ndarray]] = {}
-        shapes: dict[Path, tuple[int, ...]] = {}  # another branch may add more parameters
+    def __call__(self, f: RealFunction, low: float, high: float) -> Tensor | None:
+        partials: dict[float, dict[PartialKey, np.ndarray]] = {}
+        shapes: dict[PartialKey, tuple[int, ...]] = {}  # another branch may add more parameters
 
-        def at(t: float) -> dict[Path, np.ndarray]:
+        def at(t: float) -> dict[PartialKey, np.ndarray]:
             if t not in partials:
                 value = f(t).reshape(())
                 parts = {1: value.real, 1j: value.imag} if value.dtype.kind == "c" else {1: value}
@@ -97,7 +97,7 @@ class Quadpack:
         diverges = failure and "probably divergent" in failure[0] and error > 1e-13
         return None if diverges or (failure and not is_close) or not np.isfinite(value) else value
 
-    def _partials(self, value: Value) -> Iterator[tuple[Path, np.ndarray]]:
+    def _partials(self, value: Value) -> Iterator[tuple[PartialKey, np.ndarray]]:
         """The value and each of its derivatives, as plain arrays."""
         if not isinstance(value, Box):
             yield (), np.asarray(value)
@@ -137,7 +137,7 @@ class Quadpack:
                 yield (box.trace, node, 1j), rows.imag._share()
 
 
-def _boxed(path: Path, array: np.ndarray) -> Tensor:
+def _boxed(path: PartialKey, array: np.ndarray) -> Tensor:
     """Zeros that have `array` as the derivative that `path` names."""
     if not path:
         return tensor_of(array)
@@ -165,7 +165,7 @@ class Gauss:
     def by_leaves(self) -> "Gauss":
         return self
 
-    def __call__(self, f: Function, low: float, high: float) -> Tensor | None:
+    def __call__(self, f: RealFunction, low: float, high: float) -> Tensor | None:
         if np.isinf(low) and np.isinf(high):
             halves = self(f, low, 0.0), self(f, 0.0, high)
             return None if any(x is None for x in halves) else sum(halves)  # type: ignore[arg-type,return-value]
