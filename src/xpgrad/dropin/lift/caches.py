@@ -59,7 +59,7 @@ def _without_tensors(item: Any) -> Hashable:
         return tuple(map(_without_tensors, item))
     if is_traced(item):
         return Tensor  # the rest of the key has its value and derivative
-    return type(item), item if type(item) in ATOMS else id(item)
+    return id(type(item)), item if type(item) in ATOMS else id(item)
 
 
 def is_remembered(x: object) -> bool:

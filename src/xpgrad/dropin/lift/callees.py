@@ -318,7 +318,7 @@ def _constructor(kind: Any) -> Function:
 def _get(getter: Any, whole: Any, /) -> Any:
     kind, keys = getter.__reduce__()
     if type(getter) is operator.methodcaller:  # with keywords, `kind` is a partial with the name
-        name, *args = *getattr(kind, "args", ()), *keys
+        name, *args = getattr(kind, "args", ()) + keys
         return callee(callee(getattr)(whole, name))(*args, **getattr(kind, "keywords", {}))
     if kind is operator.itemgetter:
         parts = [get_item(whole, key) for key in keys]

@@ -10,22 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpgrad.dropin.scipy.registry import Function
-from xpgrad.dropin.scipy.solvers.calls import (
-    numbers_of,
-    tensor_of,
-)
+from xpgrad.dropin.scipy.solvers.calls import numbers_of, tensor_of
 from xpgrad.dropin.scipy.solvers.roots import tolerance_for
 from xpgrad.dropin.scipy.solvers.watching import tracking_tangents
 from xpgrad.dropin.unwrapping import as_number
 from xpgrad.tensors.functions.manipulation import broadcast_to, concat
 from xpgrad.tensors.tape import no_grad
 from xpgrad.tensors.tensor import Tensor
-from xpgrad.transforms.custom_root import (
-    NOT_SIMPLE,
-    VectorMap,
-    implicit_vector,
-    no_derivative,
-)
+from xpgrad.transforms.custom_root import NOT_SIMPLE, VectorMap, implicit_vector, no_derivative
 from xpgrad.transforms.grad import grad
 from xpgrad.transforms.jacobians import jacobian
 

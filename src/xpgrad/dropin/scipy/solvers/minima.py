@@ -21,9 +21,7 @@ from xpgrad.dropin.shadows import find_tensors
 from xpgrad.tensors import registry
 from xpgrad.tensors.functions import linalg
 from xpgrad.tensors.tensor import Tensor
-from xpgrad.transforms.custom_root import (
-    perturbation,
-)
+from xpgrad.transforms.custom_root import perturbation
 from xpgrad.transforms.jacobians import jacobian
 
 Rule = Callable[[SolverCall, Any], Any]  # from the call and SciPy's answer to the traced answer
@@ -204,6 +202,5 @@ def curve_fit(call: SolverCall, found: Any) -> Any:
         return with_items(found, x)
     sensitivity = _jacobian(call, residuals, x)
     variance = 1 if call["absolute_sigma"] else 2 * cost(x) / (ydata.size - x.size)
-    return with_items(
-        found, x, found[1] + perturbation(linalg.inv(sensitivity.T @ sensitivity) * variance)
-    )
+    covariance = linalg.inv(sensitivity.T @ sensitivity) * variance
+    return with_items(found, x, found[1] + perturbation(covariance))
