@@ -11,5 +11,7 @@ def every_loop_is_hot(monkeypatch):
     monkeypatch.setattr(loop_headers, "HOT_OPS", 0)
     monkeypatch.setenv("XPGRAD_NATIVE_LOOPS", "strict")
     for header in loop_headers.HEADERS:  # rewritten code outlives a test
+        kept = header.exit_position
         header.__init__(header.code, header.position, header.is_for, header.names)
+        header.exit_position = kept
     loop_headers.HEADERS.clear()

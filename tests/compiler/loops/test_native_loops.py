@@ -144,6 +144,31 @@ def test_each_step_reads_the_last_item_of_a_list():
     check(f, iterations=9)
 
 
+def test_while_loops_end_where_pythons_do():
+    def f(x):
+        y, n = x[0], 0
+        while y < 5 and n < 99:
+            y, n = y * 1.3 + x[1], n + 1
+        else:
+            y = y * x[2]
+        while not y < 0.1 or n < 9:
+            n += 1
+            if n % 2:
+                continue
+            y = y * x[1]
+        if y > 0:
+            while True:
+                y = y + x[0]
+                if y > 2:
+                    break
+        else:
+            y = -y
+        return y * n
+
+    check(f)
+    assert native_iterations() > 15
+
+
 def test_higher_derivatives_and_vmap():
     def compare(function, x=X):
         np.testing.assert_allclose(function(x), op_by_op(function, x), rtol=1e-9, atol=1e-12)

@@ -290,23 +290,13 @@ def matmul(a: Symbolic, b: Symbolic) -> Symbolic:
     if len(shape) == 3:
         work = ir.times(*(ir.convert(length, float64) for length in shape))
         ir.check(ir.apply("less_equal", work, MAX_PRODUCT), "it multiplies large matrices")
-    # An operand that is read many times goes onto the tape once, as a whole.
+    # A new array goes onto the tape once, and not each time that the product reads an element.
     is_large = any(isinstance(length, Reg) for length in shape)
-    flags = [is_large and other.ndim == 2 for other in (b, a)]
-    views = [stored(x) if is_stretched(x, shape) else x for x in (a, b)]
-    views = [copy_of(x) if flag else x for x, flag in zip(views, flags, strict=True)]
-
-    def factor(k: int, index: Index) -> Operand:
-        if flags[k]:
-            return cast(ir.load(views[k].pointer, views[k].position(index), is_kept=True), dtype)
-        return cast(views[k].element(index), dtype)
+    a, b = (stored(x) if is_stretched(x, shape) else x for x in (a, b))
+    a, b = (copy_of(x) if is_large and other.ndim == 2 else x for x, other in ((a, b), (b, a)))
 
     def element(index: Index) -> Operand:
-        pair = [factor(0, index[: a.ndim]), factor(1, index[a.ndim - 1 :])]
-        return compute("multiply", pair, dtype)
+        pair = a.element(index[: a.ndim]), b.element(index[a.ndim - 1 :])
+        return compute("multiply", [cast(x, dtype) for x in pair], dtype)
 
-    result = total(Lazy(shape, dtype, element, views), [a.ndim - 1])
-    for x, flag in zip(views, flags, strict=True):
-        if flag:
-            ir.emit(ir.KEEP, x.pointer, ir.times(*x.shape))
-    return result
+    return total(Lazy(shape, dtype, element, [a, b]), [a.ndim - 1])

@@ -114,15 +114,14 @@ class Control:
     def repeat(
         self, items: Stream, body: Callable[[Symbolic], object], name: Hashable,
         is_dead: Callable[[Key], bool] = lambda key: False, is_outermost: bool = False,
-    ) -> Operand:  # fmt: skip
-        """Run the body for each item, until it breaks or returns. Gives the number of trips."""
+    ) -> None:  # fmt: skip
+        """Run the body for each item, until it breaks or returns."""
 
         def iteration(k: Operand) -> None:
             body(items.item(k))
             self.end_jump(CONTINUE)
 
         flush()
-        trips = None
         if name in ir.builder.get().facts:
             count = ir.constant(items.count, "the length of a loop that must be unrolled")
             ir.check(count <= MAX_UNROLLED, "a long loop would have to be unrolled")
@@ -130,16 +129,15 @@ class Control:
         else:
             outer, self.running = self.running, self.running + [name] * (not is_outermost)
             try:
-                trips = self._loop(items.count, iteration, None if is_outermost else name, is_dead)
+                self._loop(items.count, iteration, None if is_outermost else name, is_dead)
             finally:
                 self.running = outer
         items.finish()
-        return trips
 
     def _loop(
         self, count: Operand, iteration: Callable[[Operand], None], name: Hashable,
         is_dead: Callable[[Key], bool],
-    ) -> Reg:  # fmt: skip
+    ) -> None:  # fmt: skip
         """Translate the body again until the templates can hold all that it carries over."""
         before = {key: UNBOUND if is_dead(key) else x for key, x in self.state.items()}
         templates: State = {}
@@ -160,7 +158,8 @@ class Control:
                     merging.store(template, self.get(key))
                 stops = self.jumped("not_equal", NO_JUMP)
                 if name is None:
-                    stops = ir.emit(ir.QUERY, out=Reg(bool_), text="SHOULD_PAUSE")
+                    pauses = ir.emit(ir.QUERY, out=Reg(bool_), text="SHOULD_PAUSE")
+                    stops = ir.apply("logical_or", stops, pauses)
                 if stops is not False:
                     ir.emit(ir.STOP, stops)
             break
@@ -168,10 +167,9 @@ class Control:
             merging.store(template, self.get(key, before), is_initial=name is None)
         ir.builder.get().origin = origin
         options = {"counter": counter, "is_users": True, "is_outermost": name is None}
-        trips = ir.emit(ir.LOOP, count, out=Reg(int64), blocks=[body], **options)
+        ir.emit(ir.LOOP, count, out=Reg(int64), blocks=[body], **options)
         dead = {key: UNBOUND for key in self.state if is_dead(key)}
         self.state = before | dead | {key: merging.load(x) for key, x in templates.items()}
-        return trips
 
     def _widen(self, templates: State, start: State, is_dead: Callable[[Key], bool]) -> bool:
         is_wider = False

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.compiler.loops import ir
-from xpgrad.compiler.loops.ir import Block, Operand, Program, Reg, Site, Slot
+from xpgrad.compiler.loops.ir import Block, Operand, Program, Reg, Slot
 from xpgrad.core.boxes import Box, Trace, Value
 from xpgrad.core.dtypes import bool_, ignore_fp_errors
 from xpgrad.core.graph import Instruction
@@ -128,14 +128,16 @@ class Reversal:
         self.program, self.active = program, active
         self.slots: dict[Reg, Slot] = {}  # adjoints of slots, and of registers in outer blocks
         self.free: dict[int, set[Reg]] = {}  # by a backward block's id, what it reads from outside
-        self.reloaded: set[Site] = set()  # the sites whose buffers backward reads again
+        self.kept: set[Reg] = set()  # the pointers to arrays that can go onto the tape whole
+        self.reloaded: set[Reg] = set()  # the pointers through which backward reads again
 
     def reverse(self, block: Block) -> tuple[Block, Block]:
         """The forward and the backward version of a block."""
-        forward = Block(is_vector=block.is_vector)
+        forward, keeps = Block(is_vector=block.is_vector), self._keeps(block)
+        self.kept |= {step.args[0] for step in keeps}
         sums: dict[Reg, Operand] = {step.out: None for step in block if step.out is not None}
         with ir.inside(Block(is_vector=block.is_vector)) as backward:
-            for step in reversed(block):
+            for step in reversed([*block, *keeps]):
                 if "blocks" in step.params:
                     step = self._control(step)
                 elif step.op is ir.KEEP:
@@ -145,12 +147,33 @@ class Reversal:
                 elif step.out in self.active and step.out.element is None:
                     self._value(step, sums)
                 forward.insert(0, step)
-        for step in [step for step in forward if step.op is ir.KEEP]:
-            if not self.program.targets[step.args[0]] & self.reloaded:
+        for step in keeps:
+            self.kept.remove(step.args[0])
+            if step.args[0] not in self.reloaded:
                 forward.remove(step)
                 backward.remove(step)
         self._restore(forward, backward)
         return forward, backward
+
+    def _keeps(self, block: Block) -> list[Instruction]:
+        """An instruction to save each large array that the block makes and then only reads."""
+        last_store, first_load = dict[Reg, int](), dict[Reg, int]()
+        for k, step in enumerate(block):
+            for inner in ir.walk(Block([step])):
+                if inner.op is ir.LOAD:
+                    first_load.setdefault(inner.args[0], k)
+                elif inner.op in (ir.STORE, ir.ADD_TO):
+                    last_store[inner.args[0]] = k
+        made = {step.out: step.params["site"] for step in block if step.op is ir.BUFFER}
+        return [
+            replace(step, op=ir.KEEP)
+            for step in block
+            if step.op is ir.RESERVE
+            and (site := made.get(pointer := step.args[0]))
+            and site.dtype.kind == "f"
+            and not (site.is_small or site.is_input or site in self.program.escaping)
+            and last_store.get(pointer, 0) < first_load.get(pointer, 0)
+        ]
 
     def _control(self, step: Instruction) -> Instruction:
         forward, backward = zip(*map(self.reverse, step.params["blocks"]), strict=True)
@@ -218,7 +241,7 @@ class Reversal:
                 return False
             sites = self.program.targets[step.args[0]]
             is_fixed = all(site.is_input for site in sites) and not sites & self.program.written
-            return is_fixed or bool(step.params.get("is_kept"))
+            return is_fixed or step.args[0] in self.kept
         if isinstance(step.op, ir.Statement):
             return step.op is ir.BUFFER and not step.args
         return step.out.dtype.kind != "f" or step.name in _CHEAP
@@ -244,4 +267,4 @@ class Reversal:
         self.free[id(backward)] = needed - set(forward.saved)
         for step in backward:
             if step.op is ir.LOAD and not step.params.get("is_adjoint"):
-                self.reloaded |= self.program.targets.get(step.args[0], set())
+                self.reloaded.add(step.args[0])

@@ -132,9 +132,10 @@ class NativeLoop:
             raise UnsupportedError("it is a comprehension")
         try:
             function = source.definition(code, code.co_filename)
-            variant = Variant(
-                code, *source.find_loop(function, *header.position, header.is_for), roots
-            )
+            loop, has_passed_test = source.find_loop(function, *header.position, header.is_for)
+            jump = header.exit_position
+            can_end = has_passed_test and jump is not None and source.is_test_of(loop, *jump)
+            variant = Variant(code, loop, (has_passed_test, can_end), roots)
         except UnsupportedError:
             raise
         except Exception as error:  # code that Python rejects too, such as `len(1, 2)[0]`

@@ -22,6 +22,7 @@ from xpgrad.core.op import OPS, Op
 from xpgrad.ops.pointwise import Comparison, Logical
 
 SMALL = 16  # lengths up to this one are constants of the C code, and longer ones are inputs
+MAX_LOCAL = 64  # arrays up to this size are C variables, unless they outlive their block
 FOREVER = 2**62  # the count of a while loop
 
 
@@ -82,6 +83,10 @@ class Site:
     copies: int = 1
     size: int | None = None  # if it is a constant
     is_input: bool = False
+
+    @property
+    def is_small(self) -> bool:
+        return self.size is not None and self.size <= MAX_LOCAL
 
 
 class Block(list[Instruction]):
@@ -221,12 +226,12 @@ def times(*factors: Operand) -> Operand:
     return apply("multiply", times(*factors[:-1]), factors[-1])
 
 
-def load(place: Any, index: Operand = 0, **params: Any) -> Reg:
+def load(place: Any, index: Operand = 0) -> Reg:
     if isinstance(place, Slot):
         return emit(LOAD, place, 0, out=Reg(place.dtype, place.element))
     if builder.get().blocks[-1].is_vector:  # such a block stores only after its loads
-        return _once(LOAD, (place, index), place.element, -1, **params)
-    return emit(LOAD, place, index, out=Reg(place.element), **params)
+        return _once(LOAD, (place, index), place.element, -1)
+    return emit(LOAD, place, index, out=Reg(place.element))
 
 
 def check(condition: Operand, reason: str, later: bool = False) -> None:

@@ -12,7 +12,6 @@ from xpgrad.compiler.loops.ir import Block, Operand, Program, Reg, Site, Slot
 from xpgrad.core.dtypes import DType, float32, int64
 from xpgrad.core.graph import Instruction
 
-MAX_LOCAL = 64  # arrays up to this size are C variables, unless they outlive their block
 LIBM = "exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
 _FLOATS = FOR_FLOATS | {name: name + "{f}({0})" for name in LIBM.split()}
 _FLOATS |= {name: name + "{f}({0}, {1})" for name in ("pow", "atan2", "hypot")}
@@ -47,14 +46,10 @@ class Printer:
         self.program, self.active = program, active
         self.exits: list[tuple[str, str]] = []  # the line and the reason for each positive status
         self.names: dict[Any, str] = {}
-        self.reloaded: set[Site] = set()
-        kept = [step.args[0] for step in program.steps if step.op is ir.KEEP]
-        self.on_heap = program.escaping.union(*map(program.targets.__getitem__, kept))
         with ir.building(ir.Builder()):
             passes = [with_singular_checks(program.block, active) if checks else program.block]
             if is_taping:
-                reversal = Reversal(program, active)
-                passes, self.reloaded = list(reversal.reverse(passes[0])), reversal.reloaded
+                passes = list(Reversal(program, active).reverse(passes[0]))
         functions = map(self._function, ("forward", "backward"), passes)
         self.source = "\n".join([Path(__file__).with_name("prelude.h").read_text(), *functions])
 
@@ -78,8 +73,7 @@ class Printer:
 
     def _local(self, pointer: Reg) -> Site | None:
         site, *others = self.program.targets[pointer]
-        is_small = site.size is not None and site.size <= MAX_LOCAL
-        return site if is_small and not others and site not in self.on_heap else None
+        return site if site.is_small and not others and site not in self.program.escaping else None
 
     def _base(self, step: Instruction) -> str:
         pointer = step.args[0]
@@ -155,7 +149,7 @@ class Printer:
         cells = f"({size} + 7) / 8"
         if self.is_backward:
             self.lines.append(f"top -= {cells}; {data} = top;")
-        elif self.program.targets[step.args[0]] & self.reloaded:
+        else:
             self.lines.append(f"TAPE_ROOM({cells}) memcpy(top, {data}, {size}); top += {cells};")
 
     def _print_check(self, step: Instruction) -> None:

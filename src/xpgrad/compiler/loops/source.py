@@ -105,6 +105,10 @@ def find_loop(function: Definition, line: int, column: int, is_for: bool) -> tup
     raise UnsupportedError("it is a comprehension, or a while loop with try or with")
 
 
+def is_test_of(loop: ast.While, line: int, column: int) -> bool:
+    return contains(loop.test, line, column) or (line, column) == (loop.lineno, loop.col_offset)
+
+
 def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     """These nodes and those below them, without entering another scope."""
     for node in nodes:

@@ -77,8 +77,11 @@ class Translator:
         )
         self.node: ast.AST = loop
 
-    def translate(self, has_passed_test: bool) -> Operand:
-        """Whole iterations of the loop. One that ends the loop is left to Python."""
+    def translate(self, has_passed_test: bool, can_end: bool) -> None:
+        """Whole iterations of the loop. One that breaks or returns is left to Python.
+
+        So is a while loop's last, unless the hook at its header `can_end` the loop.
+        """
         loop, control = self.loop, self.control
         self._locate(loop)
 
@@ -86,20 +89,23 @@ class Translator:
             if isinstance(loop, ast.For):
                 self.assign(loop.target, item)
             elif not has_passed_test:
-                ir.check(truth(self.value(loop.test)), "")
+                ir.check(self._test(loop.test), "")
             self.block(loop.body)
             control.end_jump(CONTINUE)
             ir.check(control.jumped("equal", NO_JUMP), "")
             control.state |= {JUMP: NO_JUMP, RESULT: UNBOUND}
             if isinstance(loop, ast.While) and has_passed_test:
-                ir.check(truth(self.value(loop.test)), "")
+                goes_on = self._test(loop.test)
+                ir.check(can_end or goes_on, "")
+                jump = ir.apply(
+                    "where", can_end and ir.apply("logical_not", goes_on), BREAK.value, 0
+                )
+                control.state[JUMP] = Scalar.of(jump)
 
         items = self.objects.iterator(self.inputs.read(self.root, "key", "iterator"))
         limit = ir.load(self.inputs.pointer(0, int64), 0)
         items = Stream(ir.apply("minimum", items.count, limit), items.item)
-        return control.repeat(
-            items, iteration, loop, self._dead_in(loop, self.scope), is_outermost=True
-        )
+        control.repeat(items, iteration, loop, self._dead_in(loop, self.scope), is_outermost=True)
 
     def _locate(self, node: Any) -> None:
         if self.scope.function.filename != functions.library.__file__:

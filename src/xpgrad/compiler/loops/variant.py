@@ -15,6 +15,7 @@ from xpgrad.autodiff.forward import ForwardBox
 from xpgrad.autodiff.reverse import TAPE, ReverseBox
 from xpgrad.compiler.capture import unrecorded
 from xpgrad.compiler.loops import ir
+from xpgrad.compiler.loops.control import NO_JUMP
 from xpgrad.compiler.loops.inputs import Inputs, Object
 from xpgrad.compiler.loops.ir import UnsupportedError
 from xpgrad.compiler.loops.results import Encoded, Encoder, Results, extent, layout_of
@@ -32,6 +33,7 @@ from xpgrad.compiler.loops.values import UNBOUND
 from xpgrad.core.boxes import Box, Shape, Trace, Value, innermost
 from xpgrad.core.capture_api import HAS_NATIVE_LOOP, fall_back
 from xpgrad.core.dtypes import float64, int64
+from xpgrad.dropin.lift.loop_headers import ENDED
 from xpgrad.ops.pointwise import Singular
 from xpgrad.ops.singular import FLAGGED, Flagged
 from xpgrad.tensors.from_python import snapshot as copy_once
@@ -91,14 +93,14 @@ class Variant:
         self,
         code: CodeType,
         loop: ast.For | ast.While,
-        has_passed_test: bool,
+        modes: tuple[bool, bool],
         roots: tuple[object, ...],
     ) -> None:
         facts: set[Hashable] = set()
         for _ in range(MAX_RESTARTS):
             with ir.building(ir.Builder(facts=facts)) as builder:
                 try:
-                    self._translate(Inputs(Snapshot(*roots)), code, loop, has_passed_test)
+                    self._translate(Inputs(Snapshot(*roots)), code, loop, modes)
                 except ir.RestartError:
                     continue
                 except UnsupportedError as error:
@@ -108,7 +110,9 @@ class Variant:
             return
         raise UnsupportedError("it uses too many lists")
 
-    def _translate(self, inputs: Inputs, code: CodeType, loop: Any, has_passed_test: bool) -> None:
+    def _translate(
+        self, inputs: Inputs, code: CodeType, loop: Any, modes: tuple[bool, bool]
+    ) -> None:
         builder, encoder = ir.builder.get(), Encoder(inputs)
         for number, dtype in enumerate((int64, int64, float64, int64)):
             inputs.pointer(number, dtype)
@@ -117,7 +121,8 @@ class Variant:
         self.variables: dict[str, Encoded] = {}
         self.stores: list[tuple[Object, Any, Encoded]] = []
         with ir.inside(ir.Block()) as main:
-            encoder.put(translator.translate(has_passed_test))
+            translator.translate(*modes)
+            self.has_ended = encoder.put(translator.control.jumped("not_equal", NO_JUMP))
             for key, value in translator.control.state.items():
                 owner, name = key
                 if owner is None or value is UNBOUND or value is translator.control.initial(key):
@@ -234,4 +239,5 @@ class Variant:
             else:
                 setattr(target, name or "cell_contents", results.decode(encoded))
         variables = {name: results.decode(encoded) for name, encoded in self.variables.items()}
+        variables[ENDED] = results.integers[self.has_ended.start] or MISSING
         return {name: x for name, x in variables.items() if x is not MISSING}

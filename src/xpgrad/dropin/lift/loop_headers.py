@@ -21,6 +21,7 @@ HOT_OPS = 10_000  # these take about as long in Python as the C compiler takes f
 OPS_PER_ENTRY = 20  # what one native run counts as, for the loops around it
 ELEMENTS_PER_OP, MAX_WEIGHT = 2000, 10  # an op counts as several in a function with large arrays
 MAX_PAUSE = 1024
+ENDED = ""  # among the variables that the hook gives, if a while loop's test has become false
 READING_LOCALS = {"locals", "vars", "eval", "exec", "f_locals", "_getframe", "currentframe"}
 _RANGE = type(iter(range(0)))
 
@@ -34,6 +35,7 @@ class Header:
         self, code: CodeType, position: tuple[int, int], is_for: bool, names: set[str]
     ) -> None:
         self.code, self.position, self.is_for, self.names = code, position, is_for, names
+        self.exit_position: Any = None  # of a jump past the loop, which the hook can take too
         self.pause: Iterator[bool] = iter(())
         self.last: int | None = None  # the count of ops at the last header of this run of the loop
         self.work = self.run_work = self.weight = self.idle = self.failures = (

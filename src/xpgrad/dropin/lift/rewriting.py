@@ -16,7 +16,7 @@ from bytecode import BinaryOp, Bytecode, FreeVar, Instr, Label
 
 from xpgrad.dropin.lift import inline_caches as sites
 from xpgrad.dropin.lift.inline_caches import Site
-from xpgrad.dropin.lift.loop_headers import Header, at_header
+from xpgrad.dropin.lift.loop_headers import ENDED, Header, at_header
 
 # Beside its callee, a call has a slot for `self` or NULL. Until 3.12, a NULL lies below the callee.
 _NULL_IS_BELOW = sys.version_info < (3, 13)
@@ -125,11 +125,20 @@ class Rewriter:
                 ("LOAD_CONST", header),
                 ("STORE_ATTR", "last"),
             ]
-            steps += [self.items[start], *self._at_header(header, by_name)]
+            test = self.items[start - 1]  # up to 3.13, the jump that skips a whole while loop
+            leave = None if is_for or "POP_JUMP" not in getattr(test, "name", "") else test
+            if (
+                leave
+                and isinstance(leave.arg, Label)
+                and labels[leave.arg] > start
+                and leave.location
+            ):
+                header.exit_position = leave.location.lineno, leave.location.col_offset
+            steps += [self.items[start], *self._at_header(header, by_name, leave and leave.arg)]
             headers[start] = [Instr(*x, location=place) if type(x) is tuple else x for x in steps]
         return headers
 
-    def _at_header(self, header: Header, stores: dict[str, Instr]) -> list[Step]:
+    def _at_header(self, header: Header, stores: dict[str, Instr], leave: Any) -> list[Step]:
         """Call `at_header` unless it is paused, and assign the variables that it gives."""
         end, unchanged = Label(), Label()
         steps: list[Step] = [
@@ -144,6 +153,14 @@ class Rewriter:
             steps += [("LOAD_CONST", name), ("COPY", 2), ("CONTAINS_OP", 0), (_IF_FALSE, skip)]
             steps += [("COPY", 1), ("LOAD_CONST", name), *_apply(operator.getitem, 2)]
             steps += [(store.name, store.arg), skip]
+        if header.exit_position:
+            steps += [
+                ("LOAD_CONST", ENDED),
+                ("COPY", 2),
+                ("CONTAINS_OP", 0),
+                (_IF_FALSE, unchanged),
+            ]
+            steps += [("POP_TOP",), ("JUMP_FORWARD", leave)]
         return [*steps, unchanged, ("POP_TOP",), end]
 
     # Building blocks
