@@ -92,7 +92,7 @@ class Writer:
             *leaves, "($V + $V)", "($V * $S)", "($V * $V)", "np.sin($V)", "np.roll($V, t)",
             "np.where($V > 0.21, $V, $S)", "np.maximum($V, 0.11)", "$V[PLACES]", "$V.copy()",
             "np.clip($V, -0.4, 0.6)", "($V[:, None] * u[:3]).sum(axis=1)",
-            "np.concatenate([$V[2:], $V[:2]])", "np.outer($V, v[:4]) @ u[:4]", depth=depth,
+            "np.concatenate([$V[2:], $V[:2]])", "(np.outer($V, v[:4]) @ u[:4])", depth=depth,
         )  # fmt: skip
 
     def condition(self, depth):

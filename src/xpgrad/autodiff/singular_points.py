@@ -17,7 +17,7 @@ from xpgrad.autodiff.trial_passes import Cotangents, TrialPasses, apply, constan
 from xpgrad.core.adapters import device_of
 from xpgrad.core.boxes import Value, innermost
 from xpgrad.core.capture_api import capturing
-from xpgrad.core.dtypes import dtype_of
+from xpgrad.core.dtypes import dtype_of, ignore_fp_errors
 from xpgrad.core.symbols import spelled
 from xpgrad.ops import elementary, indexing, reductions
 from xpgrad.ops.checks import anywhere, noise_like
@@ -101,6 +101,18 @@ def _pointwise_terms(graph: TrialPasses, nodes: list[Node]) -> Seeds:
             found = _limits(graph, group, sources)
             terms, graph.seeds = terms + found, graph.seeds + found
     return terms
+
+
+def needs_later_ops(nodes: list[Node], is_nested: bool) -> bool:
+    """Whether the derivative at one of these flagged nodes may depend on how its result is used."""
+    if not all(isinstance(node.op, Singular) for node in nodes):
+        return True
+    nodes = [n for n in nodes if (is_nested or not n.op.is_kink) and anywhere(_mask(n))]
+    if is_nested or not nodes:
+        return bool(nodes)
+    with ignore_fp_errors():
+        probes = [seed for node in nodes for seed in _nan_terms(node, _mask(node))]
+        return TrialPasses(probes, Targets(), False).reaches_target(probes)
 
 
 def _may_lose_term(graph: TrialPasses, nodes: list[Node], sources: list[Node]) -> bool:

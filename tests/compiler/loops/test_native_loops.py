@@ -63,6 +63,7 @@ def test_numpy_functions():
             counts = np.bincount(np.array([0, 2, t]), weights=v, minlength=4)
             total += np.diff(counts) @ np.flip(v) + v[np.argmax(v)] * np.linalg.det(m)
             total += np.stack([v, x]).reshape(-1)[4] + np.full(2, v[0]).sum() * np.any(v > 0)
+            np.fill_diagonal(m, m.std() + np.var(m, axis=0).prod() + np.logaddexp(v[0], v[1]))
         return total
 
     check(f, iterations=3)
@@ -144,6 +145,19 @@ def test_each_step_reads_the_last_item_of_a_list():
     check(f, iterations=9)
 
 
+def test_a_view_of_an_appended_array_stays_a_view():
+    def f(x):
+        path, head = [], x
+        for t in range(3):
+            y = np.sin(x + t)
+            path.append(y)
+            head = y[:2]
+        head *= x[0]
+        return np.sum(np.array(path) ** 2)
+
+    check(f, iterations=3)
+
+
 def test_while_loops_end_where_pythons_do():
     def f(x):
         y, n = x[0], 0
@@ -186,6 +200,17 @@ def test_higher_derivatives_and_vmap():
         return y.sum()
 
     compare(xg.vmap(xg.grad(smooth)), np.stack([X, 2 * X]))
+
+
+def test_the_norm_of_a_zero_vector_stays_native():
+    def f(x):
+        points = np.outer(x, x[:2]) * (1 + np.linalg.norm(x - x))
+        for _ in range(4):
+            gaps = points[:, None] - points
+            points = points + 0.1 * np.cos(np.sqrt(np.sum(gaps**2, axis=2))) @ points
+        return points.sum()
+
+    check(f, iterations=4)
 
 
 def test_singular_points_keep_their_limits():
@@ -286,6 +311,18 @@ def test_a_short_loop_builds_nothing_and_a_long_one_runs_natively(monkeypatch):
     assert not loop_headers.HEADERS
     assert xg.grad(newton)(X, 100_000)[1] == pytest.approx(0.5 / math.sqrt(X[1]))
     assert native_iterations() > 99_000
+
+
+def test_an_inner_loop_takes_over_where_one_iteration_exceeds_the_budget(monkeypatch):
+    def f(x):
+        total = 0.0
+        for _ in range(2):
+            total += pendulum(x, 300_000)
+        return total + x[0]
+
+    monkeypatch.setenv("XPGRAD_LOOP_MEMORY_MB", "4")
+    np.testing.assert_allclose(xg.grad(f)(X) @ X, xg.jvp(f, (X,), (X,))[1])
+    assert "one iteration needs more tape than the budget" in reasons()
 
 
 def test_tapes_stay_within_the_budget(monkeypatch):

@@ -96,15 +96,36 @@ def _tangent(step: Instruction, tangent: Callable[..., Any], active: set[Any], c
     return _rule(op.jvp, given, [*args, step.out]) or 0.0
 
 
-def with_singular_checks(block: Block, active: set[Any]) -> Block:
+def sums_of_squares(program: Program) -> set[Any]:
+    """The registers and places whose derivative is zero wherever their value is."""
+    needs: dict[Any, list[Any]] = {site: [None] * site.is_input for site in program.sites}
+    for step in program.steps:
+        if step.op in (ir.STORE, ir.ADD_TO):
+            for place in program.targets.get(step.args[0]) or [step.args[0]]:
+                needs.setdefault(place, []).append(step.args[2])
+        elif step.op is ir.LOAD:
+            needs[step.out] = list(program.targets.get(step.args[0]) or [step.args[0]])
+        elif step.name == "square" or (step.name == "multiply" and step.args[0] is step.args[1]):
+            needs[step.out] = []
+        elif step.name in ("add", "convert"):
+            needs[step.out] = list(step.args)
+    while others := [x for x in needs if any(y != 0 and y not in needs for y in needs[x])]:
+        for x in others:
+            del needs[x]
+    return set(needs)
+
+
+def with_singular_checks(block: Block, active: set[Any], squares: set[Any]) -> Block:
     """Leave points such as sqrt(0) to Python, whose backward pass finds their limits.
 
-    A kink, as in abs(0), matters only to higher derivatives.
+    A kink, as in abs(0) or the root of one of the `squares`, matters only to higher derivatives.
     """
     with ir.inside(Block(is_vector=block.is_vector)) as new:
         for step in block:
             if "blocks" in step.params:
-                blocks = [with_singular_checks(inner, active) for inner in step.params["blocks"]]
+                blocks = [
+                    with_singular_checks(inner, active, squares) for inner in step.params["blocks"]
+                ]
                 step = replace(step, params=step.params | {"blocks": blocks})
             new.append(step)
             op = step.op
@@ -112,7 +133,7 @@ def with_singular_checks(block: Block, active: set[Any]) -> Block:
                 continue
             if any(step.args[position] in active for position, _ in op.points):
                 is_singular = _rule(op.is_singular, [*step.args, step.out])
-                if op.is_kink:
+                if op.is_kink or (op.name == "sqrt" and step.args[0] in squares):
                     is_nested = ir.emit(ir.QUERY, out=Reg(bool_), text="is_nested")
                     is_singular = ir.apply("logical_and", is_singular, is_nested)
                 if is_singular is not False:

@@ -55,6 +55,8 @@ def remaining(iterator: Any, seen: set[int]) -> tuple[Any, ...]:
     position = (state or [0])[0] or 0
     if kind is _RANGE:
         return "range", args[0][position:]
+    if type(args[0]) not in (list, tuple, np.ndarray):
+        raise UnsupportedError(f"it loops over a {type(args[0]).__name__}")
     return "items", range(position, len(args[0])), args[0]
 
 

@@ -45,10 +45,8 @@ _UFUNCS = [
     *_OPERATORS.values(), *_IN_MATH, "abs", "square", "maximum", "minimum", "sign", "isnan",
     "isinf", "isfinite", "floor", "ceil", "trunc", "logical_and", "logical_or", "logical_not",
 ]  # fmt: skip
-_METHODS = (
-    "sum mean max min any all dot copy reshape ravel transpose clip cumsum argmax argmin trace"
-)
-
+_METHODS = "sum mean var std prod max min any all argmax argmin cumsum "
+_METHODS += "dot trace copy reshape ravel transpose clip"
 # By the function, or by a method's name. Each takes `Objects` before the call's own arguments.
 RULES: dict[Any, Callable[..., Symbolic]] = {}
 

@@ -143,3 +143,32 @@ def bincount(x: NDArray[np.int64], weights: Matrix, minlength: int = 0) -> Matri
     for i in range(len(x)):
         result[x[i]] += weights[i]
     return result
+
+
+def var(a: Matrix, axis: int | None = None) -> Matrix:
+    return np.mean((a - np.mean(a, axis=axis, keepdims=True)) ** 2, axis=axis)
+
+
+def std(a: Matrix, axis: int | None = None) -> Matrix:
+    return np.sqrt(var(a, axis))
+
+
+def prod(a: Matrix) -> float:
+    if a.ndim != 1 or a.dtype != np.float64:
+        raise ValueError
+    result = np.float64(1.0)
+    for factor in a:
+        result *= factor
+    return result
+
+
+def logaddexp(x: Matrix, y: Matrix) -> Matrix:
+    larger, smaller = np.where(x > y, x, y), np.where(x > y, y, x)
+    return larger + np.log1p(np.exp(smaller - larger))
+
+
+def fill_diagonal(a: Matrix, val: float) -> None:
+    if a.ndim != 2 or a.dtype != np.float64:
+        raise ValueError
+    for i in range(min(a.shape)):
+        a[i, i] = np.float64(val)

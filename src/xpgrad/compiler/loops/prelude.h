@@ -23,7 +23,7 @@ typedef struct {
     int (*check_signals)(void);
 } Run;
 
-enum { INTERRUPTED = -1, OUT_OF_MEMORY = -2, NOT_FINITE = -3 };
+enum { INTERRUPTED = -1, OUT_OF_MEMORY = -2, NOT_FINITE = -3, TAPE_FULL = -4 };
 enum { POLL_EVERY = 1 << 18, POLLS_PER_RUN = 256, CHUNK = 256 };
 
 static __attribute__((noinline)) int grow(Buffer *buffer, idx bytes) {
@@ -52,7 +52,11 @@ static __attribute__((noinline)) int interrupted(Run *run) {
 }
 
 #define POLL(work) \
-    if (RARE((fuel -= (work)) < 0)) { fuel = POLL_EVERY; if (interrupted(run)) return INTERRUPTED; }
+    if (RARE((fuel -= (work)) < 0)) { \
+        fuel = POLL_EVERY; \
+        if (interrupted(run)) return INTERRUPTED; \
+        if (budget && TAPE_USED > 4 * budget + (1 << 20)) return TAPE_FULL; \
+    }
 #define RESERVE(buffer, size) \
     if (RARE((size) > (buffer).bytes) && grow(&(buffer), size)) return OUT_OF_MEMORY;
 #define TAPE_ROOM(cells) \

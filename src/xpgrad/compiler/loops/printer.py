@@ -7,7 +7,7 @@ from typing import Any
 from xpgrad.compiler.cpu.expressions import C_TYPES, FOR_FLOATS
 from xpgrad.compiler.expressions import FOR_ALL, FOR_INTEGERS
 from xpgrad.compiler.loops import ir
-from xpgrad.compiler.loops.derivatives import Reversal, with_singular_checks
+from xpgrad.compiler.loops.derivatives import Reversal, sums_of_squares, with_singular_checks
 from xpgrad.compiler.loops.ir import Block, Operand, Program, Reg, Site, Slot
 from xpgrad.core.dtypes import DType, float32, int64
 from xpgrad.core.graph import Instruction
@@ -47,7 +47,10 @@ class Printer:
         self.exits: list[tuple[str, str]] = []  # the line and the reason for each positive status
         self.names: dict[Any, str] = {}
         with ir.building(ir.Builder()):
-            passes = [with_singular_checks(program.block, active) if checks else program.block]
+            passes = [program.block]
+            if checks:
+                squares = sums_of_squares(program) if is_taping else set()
+                passes = [with_singular_checks(program.block, active, squares)]
             if is_taping:
                 passes = list(Reversal(program, active).reverse(passes[0]))
         functions = map(self._function, ("forward", "backward"), passes)

@@ -144,6 +144,7 @@ class Results:
         if key not in arrays:
             number, offset, shape, strides = layout
             is_alone = all(layout_key(*x) == key for x in self.layouts if x[0] == number)
+            is_alone &= number not in self.flats
             if number not in self.storages and is_alone and (0 in shape or _is_plain(layout)):
                 arrays[key] = _array_of(self.values[number], 0, shape)
             elif isinstance(flat := self._flat(number), Tensor):

@@ -5,6 +5,7 @@ Forward keeps its tape while all tapes fit the memory budget. Otherwise backward
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -27,7 +28,11 @@ from xpgrad.ops.indexing import read
 from xpgrad.ops.linear import stack
 from xpgrad.ops.view_steps import Slice
 
-OUT_OF_MEMORY = -2
+OUT_OF_MEMORY, NOT_FINITE, TAPE_FULL = -2, -3, -4  # as in prelude.h
+REASONS = {
+    NOT_FINITE: "a number is not finite, or a derivative is singular",
+    TAPE_FULL: "one iteration needs more tape than the budget",
+}
 Buffers = dict[int, np.ndarray]  # by number
 _library = functools.lru_cache(maxsize=64)(load_generated)
 _spare_tapes: list[tuple[int, int]] = []  # addresses and sizes. New memory is slow to touch.
@@ -125,8 +130,8 @@ class Run:
         release = self.functions["release"]
         self.release = weakref.finalize(self, lambda: release(table.ctypes.data, len(table)))
         if is_taping:
-            for spare in (_spare_tapes.pop() for _ in _spare_tapes[:1]):
-                state.tape, state.tape_bytes, state.tape_is_ours = *spare, 1
+            with contextlib.suppress(IndexError):
+                state.tape, state.tape_bytes, state.tape_is_ours = *_spare_tapes.pop(), 1
             weakref.finalize(self, _free_tape, state, release).atexit = False
         self.status = self.functions["forward"](state)
         if self.status == OUT_OF_MEMORY:
@@ -163,6 +168,7 @@ class Run:
                     adjoints[n][: seed.size] = seed.reshape(-1)
         tables = [_table(len(sizes), buffers) for buffers in (self.buffers, adjoints)]
         state = _State.from_buffer_copy(self.state)
+        state.budget = 0
         state.buffers, state.adjoints = (table.ctypes.data for table in tables)
         self.functions["backward"](state)
         return adjoints

@@ -176,7 +176,12 @@ class Snapshot:
             root = root_of(x)
             if not (x.dtype in DTYPES and x.dtype == root.dtype and x.flags.aligned):
                 return None
-            if root.flags.forc and root.flags.owndata and id(root) not in SHADOWS:
+            if (
+                type(root) is np.ndarray
+                and root.flags.forc
+                and root.flags.owndata
+                and id(root) not in SHADOWS
+            ):
                 storage = self._storage(root, root if root.flags.c_contiguous else root.T)
                 return self._array(given, storage, x, x.strides, x.flags.writeable)
             return None

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.autodiff import singular_points
 from xpgrad.autodiff.forward import ForwardBox
 from xpgrad.autodiff.reverse import TAPE, ReverseBox
 from xpgrad.compiler.capture import unrecorded
@@ -19,7 +20,7 @@ from xpgrad.compiler.loops.control import NO_JUMP
 from xpgrad.compiler.loops.inputs import Inputs, Object
 from xpgrad.compiler.loops.ir import UnsupportedError
 from xpgrad.compiler.loops.results import Encoded, Encoder, Results, extent, layout_of
-from xpgrad.compiler.loops.runtime import Buffers, Kernel, LoopOp, Run
+from xpgrad.compiler.loops.runtime import REASONS, TAPE_FULL, Buffers, Kernel, LoopOp, Run
 from xpgrad.compiler.loops.snapshot import (
     FLOAT_RESULTS,
     INTEGER_RESULTS,
@@ -34,7 +35,6 @@ from xpgrad.core.boxes import Box, Shape, Trace, Value, innermost
 from xpgrad.core.capture_api import HAS_NATIVE_LOOP, fall_back
 from xpgrad.core.dtypes import float64, int64
 from xpgrad.dropin.lift.loop_headers import ENDED
-from xpgrad.ops.pointwise import Singular
 from xpgrad.ops.singular import FLAGGED, Flagged
 from xpgrad.tensors.from_python import snapshot as copy_once
 
@@ -67,25 +67,22 @@ def _follows_singular_point(value: Value, is_nested: bool) -> bool:
         if getattr(value.trace, "met_singular_point", False):
             return True
         if type(value) is ReverseBox and FLAGGED:
-            regular, found = _regular.setdefault(value.trace, set()), set()
+            regular, found = _regular.setdefault(value.trace, set()), {}
             pending: list[Any] = [value.node]
             while pending:
-                if (node := pending.pop()) is None or node.order in regular or node.order in found:
-                    continue
-                if type(node.saved) is Flagged and unrecorded(_is_singular, node, is_nested):
-                    return True
-                found.add(node.order)
-                pending += node.parents or ()
-            regular |= found if value.trace is not TAPE else set()
+                if (
+                    (node := pending.pop())
+                    and node.order not in regular
+                    and node.order not in found
+                ):
+                    found[node.order] = node
+                    pending += node.parents or ()
+            flagged = [node for node in found.values() if type(node.saved) is Flagged]
+            if flagged and unrecorded(singular_points.needs_later_ops, flagged, is_nested):
+                return True
+            regular.update(found if value.trace is not TAPE else ())
         value = value.value
     return False
-
-
-def _is_singular(node: Any, is_nested: bool) -> bool:
-    if not isinstance(node.op, Singular):
-        return True
-    matters = is_nested or not node.op.is_kink
-    return matters and bool(np.any(node.op.is_singular(list(map(innermost, node.saved)))))
 
 
 class Variant:
@@ -173,22 +170,20 @@ class Variant:
             if every and isinstance(storage.owner, np.ndarray):  # which the user may change later
                 given[storage.number] = unrecorded(copy_once, value)
         raw = {n: np.asarray(innermost(x)) for n, x in given.items()}
+        size = sum(x.nbytes for x in raw.values())
         is_nested = len(every) > 1 or TAPE in every
         if any(_follows_singular_point(given[n], is_nested) for n in traces):
             raise UnsupportedError("an input comes from a singular point, such as sqrt(0)")
         run, left = Run(kernel, raw, is_taping, may_pause=True, is_nested=is_nested), None
         done = raw[INTEGERS][0] = run.state.done
         if run.status:
-            left = (
-                kernel.exits[run.status - 1]
-                if run.status > 0
-                else ("", "a number is not finite, or a derivative is singular")
-            )
+            left = kernel.exits[run.status - 1] if run.status > 0 else ("", REASONS[run.status])
+            lost = 2e-9 * (run.state.tape_bytes * (run.status == TAPE_FULL) + size)
             del run
             if not done or (run := Run(kernel, raw, is_taping, is_nested=is_nested)).status:
-                return Outcome(0, {}, -2e-9 * sum(x.nbytes for x in raw.values()), left)
+                return Outcome(0, {}, -lost, left)
         saved = 2e-5 * run.state.steps + 1e-8 * run.state.elements
-        saved -= 1e-9 * sum(x.nbytes for x in raw.values())
+        saved -= 1e-9 * size
         return Outcome(
             done, self._commit(snapshot, run, given, raw, is_taping) if done else {}, saved, left
         )
@@ -203,7 +198,9 @@ class Variant:
         shapes: dict[int, Shape] = {n: raw[n].shape for n in kernel.written | {MARKS}}
         for layout in layouts:
             if (number := layout[0]) not in raw:
-                size = min(extent(layout), run.table[number, 1] // kernel.dtypes[number].itemsize)
+                size = run.table[number, 1] // kernel.dtypes[number].itemsize
+                if not run.buffers[MARKS][number]:  # a list's item may be more than this view
+                    size = min(extent(layout), size)
                 shapes[number] = max(shapes.get(number, (0,)), (int(size),))
         for _, _, is_changed, place in self.lists:
             values, tags, *counts = integers[place]
