@@ -18,6 +18,7 @@ _PADDING = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL")
 # What follows `getattr` in `getattr(a.b, "name")`, with or without a simple default.
 _LOAD = r"LOAD_(?:FAST|FAST_BORROW|DEREF|GLOBAL|CONST|SMALL_INT) (?:LOAD_ATTR )*"
 _CONSTANT_GETATTR = re.compile(rf"{_LOAD}LOAD_CONST (?:{_LOAD})?CALL\b")
+_IDENTITY_TEST = re.compile(r"POP_JUMP\w+NONE|\w+ IS_OP")
 
 
 class MentionedNames(NamedTuple):
@@ -63,8 +64,8 @@ def _own_names(code: CodeType) -> MentionedNames:
     calls = {_start(x) for x in instructions if x.opname.startswith("CALL")}
     for index, instruction in enumerate(instructions):
         kind, name = instruction.opname, instruction.argval
+        following = " ".join(x.opname for x in instructions[index + 1 : index + 12])
         if kind == "LOAD_GLOBAL" and name == "getattr":
-            following = " ".join(x.opname for x in instructions[index + 1 : index + 12])
             name = "hasattr" if _CONSTANT_GETATTR.match(following) else name
         if kind.endswith(("_GLOBAL", "_GLOBALS")) or kind == "LOAD_NAME":
             names.globals.add(name)
@@ -74,6 +75,8 @@ def _own_names(code: CodeType) -> MentionedNames:
             names.attributes.add(name)
         elif kind == "MATCH_CLASS" and name:  # positional patterns read `__match_args__`
             names.attributes.add("getattr")
+        if kind == "LOAD_ATTR" and name == "base" and _IDENTITY_TEST.match(following):
+            names.attributes.add("owndata")  # `x.base is None` asks the same
         if instruction.opcode in dis.hasname or kind == "LOAD_DEREF":
             names.lines.setdefault(name, _start(instruction)[0] or code.co_firstlineno)
             is_called = _start(instruction) in calls or kind == "IMPORT_FROM"

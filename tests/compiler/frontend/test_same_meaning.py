@@ -476,3 +476,28 @@ def test_random_programs_with_hidden_state_sets_and_aliasing(seed, replays):
 
     agree(scenario, [xg.compile, *lifted])
     assert replays or seed % 2
+
+
+@pytest.mark.filterwarnings("ignore:xg.compile runs")
+@pytest.mark.parametrize(
+    "ask", [lambda x: x.base is None, lambda x: x.flags.owndata, lambda x: x.flags.writeable]
+)
+def test_the_flags_of_an_argument(ask):
+    def scenario(wrap):
+        f = wrap(lambda x: (x * (1 if ask(x) else 3), np.cov(x), np.tensordot(x, x, 1)))
+        for x in [np.ones(2)] * 5 + [np.ones(4)[:2], np.frombuffer(np.ones(2).tobytes())] * 3:
+            yield f(x)
+
+    agree(scenario)
+
+
+@pytest.mark.parametrize("read", [lambda x: len(str(x)), lambda x: len(f"{x}")])
+def test_a_namespace_that_is_read_as_a_whole(read):
+    def scenario(wrap):
+        settings = SimpleNamespace()
+        f = wrap(lambda x: x * read(settings))
+        for value in [1] * 5 + [100]:
+            settings.a = value
+            yield f(xg.ones(1))
+
+    agree(scenario)

@@ -40,7 +40,7 @@ def outer(a: ArrayLike, b: ArrayLike, out: Any = None) -> Any:
 
 @implements(np.tensordot)
 def tensordot(a: ArrayLike, b: ArrayLike, axes: Any = 2) -> Tensor:
-    return products.tensordot(array_of(a), array_of(b), axes)
+    return products.tensordot(array_of(a), array_of(b), axes)[...]  # never a scalar
 
 
 @implements(np.kron)

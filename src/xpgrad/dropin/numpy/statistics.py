@@ -73,7 +73,7 @@ def cov(
         lost = 1 if aweights is None else (weights * array_of(aweights)).sum() / count
         freedom = (count - ddof * lost).clip(0)
     with ignore_fp_errors():
-        return +((x @ (x if weights is None else x * weights).T.conj()) / freedom).squeeze()
+        return ((x @ (x if weights is None else x * weights).T.conj()) / freedom).squeeze()
 
 
 @implements(np.corrcoef)

@@ -39,6 +39,10 @@ def visit_array(guards: Guards, x: Array, name: str, label: str, is_argument: bo
         if isinstance(x, np.ndarray):  # the layout decides whether `ravel` gives a view
             layout = "flags.c_contiguous" if x.flags.c_contiguous else f"strides == {x.strides}"
             script.require(f"{name}.{layout}", f"the strides of {label}")
+            for flag in guards.names & {"owndata", "writeable"}:  # a recorded tensor has both
+                if not getattr(x.flags, flag):
+                    raise Unguardable(f"it may read the {flag} flag of {label}")
+                script.require(f"{name}.flags.{flag}", f"the flags of {label}")
         return
     guards.enter(x, name)
     guards.arrays.append((x, name))

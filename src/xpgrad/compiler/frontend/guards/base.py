@@ -191,6 +191,9 @@ class Guards:
         """Guard the attributes that the step names, or all if a library's methods may read them."""
         owners = [kind for kind in type(x).__mro__ if kind not in (Module, Hooked)]
         is_whole = any(package_of(c.__module__) in ("xpgrad", "numpy", "scipy") for c in owners)
+        if types.SimpleNamespace in owners:  # if it is passed on, `str` or `==` may read it all
+            key = label.rpartition(".")[2]
+            is_whole |= not key.isidentifier() or f"({key})" in self.names
         for kind in owners:
             for key, member in vars(kind).items() if "__slots__" in vars(kind) else ():
                 if type(member) is types.MemberDescriptorType and (is_whole or self.is_named(key)):

@@ -81,6 +81,7 @@ def visit_function(guards: Guards, x: types.FunctionType, name: str, label: str)
     names = names_in(code)
     guards.named |= names.attributes
     guards.passed |= names.passed
+    guards.named |= {f"({key})" for key in names.passed}  # for `visit_attributes`
     guards.code.update((id(x.__globals__), *key) for key in names.code)
     guards.lines |= {key: f"{code.co_filename}:{line}" for key, line in names.lines.items()}
     guards.visit(x.__defaults__, f"{name}.__defaults__", f"the defaults of {label}")
