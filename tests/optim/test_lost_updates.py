@@ -155,3 +155,11 @@ def test_a_fractional_milestone_counts():
     stored = pickle.loads(pickle.dumps(stored))
     assert [stored.step() or stored.get_last_lr()[0] for _ in range(3)] == [1, 0.5, 0.125]
     assert [schedule.step() or schedule.get_last_lr()[0] for _ in range(3)] == [1, 0.5, 0.125]
+
+
+def test_a_setting_that_is_assigned_to_the_optimizer_takes_effect():
+    w = xg.ones(1).requires_grad_()
+    optimizer = xg.optim.SGD([w], lr=1.0)
+    optimizer.lr, w.grad = 0.25, xg.ones(1)
+    optimizer.step()
+    assert w.item() == 0.75

@@ -14,6 +14,7 @@ from xpgrad.core.capture_api import capturing, fall_back
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.symbols import hint, map_symbols
 from xpgrad.core.trees import tree_map
+from xpgrad.core.user_code import is_library_class
 from xpgrad.nn.functional.operands import wide_dtype
 from xpgrad.nn.module import Module, copy_for
 from xpgrad.ops.pointwise import cast, negative
@@ -53,6 +54,13 @@ class Optimizer:
             raise ValueError("The optimizer got no parameters.")
         for group in entries if isinstance(entries[0], dict) else [{"params": entries}]:
             self.add_param_group(group)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`optimizer.lr = x` sets every group's. A user's subclass keeps its attributes apart."""
+        if name in vars(self).get("defaults", ()) and is_library_class(type(self)):
+            for group in self.param_groups:
+                group[name] = value
+        super().__setattr__(name, value)
 
     def add_param_group(self, param_group: Group) -> None:
         """Add parameters with settings of their own."""
