@@ -233,3 +233,31 @@ def test_quantization_aware_training(bits):
         train(model.parameters(), lambda: F.cross_entropy(model(TOKENS)[0], [1, 2, 3, 4]), 9) < 0.1
     )
     assert error(quantize(model, bits).double()(TOKENS), model(TOKENS)) < 1e-5
+
+
+@pytest.mark.parametrize("bits", [16, 8, 4])
+def test_a_state_of_a_nearby_size_is_refused(bits):
+    saved, x = quantize(nn.Linear(32, 12, bias=False), bits), np.ones(32)
+    state = saved.state_dict()
+    for other in nn.Linear(31, 12, bias=False), nn.Linear(32, 14, bias=False):
+        with pytest.raises(xg.ShapeError, match=r"weight_shape has shape \(12, 32, 0\)"):
+            load_quantized(other, state)
+        with pytest.raises(xg.ShapeError, match="weight_shape"):
+            quantize(other, bits).load_state_dict(state)
+    del state["weight_shape"]
+    assert (load_quantized(nn.Linear(32, 12, bias=False), state)(x) == saved(x)).all()
+
+
+def test_a_quantized_state_that_does_not_fit_gets_the_right_advice():
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 2))
+    state = quantize(model).state_dict()
+    with pytest.raises(RuntimeError, match="The state is quantized"):
+        model.load_state_dict(state)
+    for target in model, quantize(model):
+        with pytest.raises(RuntimeError, match=r"have the prefix 'module\.'"):
+            load_quantized(target, {f"module.{key}": x for key, x in state.items()})
+
+
+def test_calibration_on_zeros_is_refused():
+    with pytest.raises(ValueError, match="input of 0 was always zero"):
+        quantize(nn.Sequential(nn.Conv1d(2, 2, 1)), calibration=[np.zeros((1, 2, 3))])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections import Counter
 from collections.abc import Mapping
@@ -84,7 +85,11 @@ def load(root: Module, given: Mapping[str, Any], strict: bool, assign: bool) -> 
 
 def _advice(keys: IncompatibleKeys, state: StateDict, targets: dict[str, Tensor]) -> str:
     """What to do about keys that do not match. Under a wrong prefix, strict=False loads nothing."""
-    if prefix := _extra_prefix(keys.unexpected_keys, keys.missing_keys):
+    # A quantized layer saves its weight under the name "codes".
+    weights = {re.sub(r"\bcodes$", "weight", str(key)) for key in keys.unexpected_keys}
+    if weights.intersection(keys.missing_keys):
+        return "The state is quantized: use xg.quantization.load_quantized(model, state)."
+    if prefix := _extra_prefix([*weights.union(keys.unexpected_keys)], keys.missing_keys):
         return (
             f"The state's keys have the prefix {prefix!r}, as from a wrapped model. Remove it: "
             f"{{key.removeprefix({prefix!r}): x for key, x in state.items()}}."

@@ -111,6 +111,10 @@ def input_grid(low: float, high: float, name: str) -> list[float]:
     """The scale and zero point with which the codes from -128 to 127 cover this range."""
     if not math.isfinite(high - low):
         raise ValueError(f"During calibration, the input of {name} was NaN or infinite.")
+    if high == low:  # every later input would be clipped to zero
+        raise ValueError(
+            f"During calibration, the input of {name} was always zero. Calibrate on real data."
+        )
     scale = max((high - low) / 255, 1e-30)
     return [scale, round(-low / scale) - 128]
 

@@ -225,10 +225,13 @@ def _quantized_conv(conv: nn.Module, name: str, found: Calibration) -> nn.Module
 def _copy_with(model: nn.Module, replaced: dict[int, nn.Module]) -> nn.Module:
     """A deep copy in which these modules, by id, are replaced wherever the model refers to them."""
     memo: dict[int, Any] = dict(replaced)
-    scalars: dict[Any, Tensor] = {}  # shared, as a compiled model checks each tensor at each call
+    markers: dict[Any, Tensor] = {}  # shared, as a compiled model checks each tensor at each call
     for layer in replaced.values():
         if isinstance(layer, layers.QuantizedLayer):
-            layer.like = scalars.setdefault((layer.like.dtype, layer.like.device), layer.like)
+            layer.like, layer.weight_shape = (
+                markers.setdefault((x.shape, x.dtype, x.device), x)
+                for x in (layer.like, layer.weight_shape)
+            )
         if isinstance(layer, layers.QuantizedLinear):
             layer.bias = copy.deepcopy(layer.bias, memo)
     return copy.deepcopy(model, memo)

@@ -28,11 +28,15 @@ Layout = tuple[Shape, DType]
 class QuantizedLayer(nn.Module):
     """A frozen weight of `shape` (outputs, inputs), in the buffers `codes` and `scales`."""
 
+    _optional_state = ("weight_shape",)
+
     def __init__(self, layer: nn.Module, packed: Packed) -> None:
         weight, self.bits, self.training = layer.weight, packed.bits, layer.training
         self.shape = weight.shape[0], math.prod(weight.shape[1:])
         self.register_buffer("codes", packed.codes)
         self.register_buffer("scales", packed.scales)
+        # Padded codes fit layers of nearby sizes too. This empty array lets loading check sizes.
+        self.register_buffer("weight_shape", zeros((*weight.shape, 0), uint8, device=weight.device))
         # The codes are integers, so this scalar follows `to()` and gives the dtype of the results.
         self.register_buffer("like", zeros((), weight.dtype, device=weight.device), False)
         self._stored()

@@ -28,7 +28,7 @@ def test_topk_is_the_start_of_a_stable_sort(seed):
 def test_topk_under_transforms_and_on_other_libraries():
     x = np.random.default_rng(0).random((3, 500))
     expected = np.argsort(-x)[:, :2]
-    gradient = xg.grad(lambda x: xg.topk(x, 2).values.sum())(x)
+    gradient = xg.grad(lambda x: xg.topk(x, k=2).values.sum())(x)
     assert (gradient == (x >= np.sort(x)[:, -2:-1])).all()
     assert (xg.vmap(lambda row: xg.topk(row, 2).indices)(x) == expected).all()
     assert xg.topk(array_api_strict.asarray(x), 2).indices.tolist() == expected.tolist()

@@ -22,7 +22,7 @@ class TopK(NamedTuple):
     indices: Tensor
 
 
-def topk(x: ArrayLike, k: int, /, axis: int = -1, *, largest: bool = True) -> TopK:
+def topk(x: ArrayLike, /, k: int, axis: int = -1, *, largest: bool = True) -> TopK:
     """The k largest (or smallest) elements along an axis, in order, and their positions.
 
     Of equal elements the first comes first. NaN counts as the largest, as in PyTorch.
