@@ -15,6 +15,7 @@ import xpgrad as xg
 from xpgrad import nn, optim
 from xpgrad.compiler import dynamic, program
 from xpgrad.compiler.frontend.variant import Variant
+from xpgrad.compiler.symbolic_builtins import symbolic_builtins
 from xpgrad.core.trees import tree_leaves
 from xpgrad.nn import functional as F
 
@@ -92,6 +93,55 @@ def test_floats_keep_their_type_and_sign(values):
 def test_a_number_that_python_needs_stays_eager_and_right(function):
     with pytest.warns(RuntimeWarning, match="argument 1 keeps changing, and"):
         same_as_eager(lambda: function, [(floats(3), i) for i in range(30)], None)
+
+
+@pytest.mark.filterwarnings("ignore:xg.compile")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, i: x * math.sqrt(8 - i),
+        lambda x, i: x * (1 / (i - 11)),
+        lambda x, i: xg.full(2, i * 30, xg.uint8),
+        lambda x, i: xg.einsum("i,ij->j", x, xg.ones((7, 2))),
+    ],
+)
+def test_an_error_that_the_step_catches_is_not_replayed_for_other_values(function):
+    def step(x, i):
+        try:
+            return function(x, i)
+        except (ValueError, ArithmeticError):
+            return x.sum()
+
+    same_as_eager(lambda: step, [(floats(i), i) for i in (12, 11, 7, 6, 7)], None)
+
+
+SHARED_WITH_A_THREAD = """
+from math import sqrt
+
+class Checks:
+    @staticmethod
+    def is_float(x):
+        return isinstance(x, float) and type.mro(bool)[0] is bool
+
+def step(x, i):
+    return x * int(i) * float(i) * sqrt(i), type(i)
+"""
+
+
+def test_other_threads_can_use_and_rebind_the_names_that_keep_symbols():
+    names = {"__name__": "script", "replaced": threading.Event(), "waiting": threading.Event()}
+    exec(SHARED_WITH_A_THREAD, names)
+    top_level = (
+        "waiting.set(); replaced.wait(); sqrt = None; ok = isinstance(1, int), Checks.is_float(1.0)"
+    )
+    other = threading.Thread(target=exec, args=(top_level, names))
+    other.start()
+    names["waiting"].wait()
+    with symbolic_builtins():
+        names["step"](1, 4)
+        names["replaced"].set()
+        other.join()
+    assert (names["ok"], names["sqrt"]) == ((True, True), None)
 
 
 STEP, SETTINGS = 0, {"betas": (0.5, 0.5), "rates": [1.0]}

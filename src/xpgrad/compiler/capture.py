@@ -18,7 +18,7 @@ from xpgrad.core.errors import CaptureError
 from xpgrad.core.graph import Graph, Instruction, Var
 from xpgrad.core.op import Op
 from xpgrad.core.sticky_errors import sticky
-from xpgrad.core.symbols import Scope, computed, hint, map_symbols, pin, symbols_in
+from xpgrad.core.symbols import Scope, at_hints, computed, hint, map_symbols, pin, symbols_in
 from xpgrad.core.trees import tree_map
 from xpgrad.core.user_code import user_line
 from xpgrad.ops.creation import transfer
@@ -144,10 +144,9 @@ class Capture(Trace):
     ) -> Any:
         if any(isinstance(x, Box) and x.trace is not self for x in args):  # of an earlier capture
             args = tuple([x.value if isinstance(x, Box) and x.trace.finished else x for x in args])
-        values, settings = [*map(self._unboxed, args)], params
-        if symbols := self.scope and symbols_in((args, params)):
-            values, settings = map_symbols(hint, (values, params))
-        out = unrecorded(function, *values, **settings)
+        symbols = self.scope and symbols_in((args, params))
+        run = partial(at_hints, function) if symbols else function
+        out = unrecorded(run, *map(self._unboxed, args), **params)
         if symbols and is_number(out):
             return unrecorded(computed, partial(function, **map_symbols(pin, params)), *args)
         if out is NotImplemented or is_number(out):

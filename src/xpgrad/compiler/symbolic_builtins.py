@@ -6,11 +6,13 @@ symbols, its modules get globals of the same names that do the same, but keep th
 
 import builtins
 import functools
+import gc
 import math
 import sys
 import threading
+import traceback
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,8 +26,8 @@ from xpgrad.tensors.tensor import Tensor
 
 Function = Callable[..., Any]
 CLASSES = ("int", "float", "type")  # replaced only where code just calls them
-OWN_MODULES = (__name__, "xpgrad.core.symbols", "xpgrad.core.polynomials")
-TAKING_SETTINGS = ("xpgrad.nn.", "xpgrad.optim.lr_scheduler.")  # these call `float` on them
+SYMBOL_MODULES = (__name__, "xpgrad.core.symbols", "xpgrad.core.polynomials")
+TAKING_SETTINGS = ("xpgrad.nn.", "xpgrad.optim.lr_scheduler.")  # as in `float(dropout_rate)`
 TAKING_LENGTHS = ("zeros", "ones", "empty", "full", "arange", "eye", "tile", "broadcast_to", "prod")
 _ABSENT = object()
 
@@ -40,11 +42,13 @@ def _keeping_symbols(function: Function, otherwise: Function) -> Function:
             return args[0].__class__
         return args[0] if function is args[0].__class__ else computed(function, *args)
 
+    # Another thread may call `int.from_bytes` while `call` has the name `int`.
+    vars(call).update({name: getattr(function, name) for name in dir(function) if name[0] != "_"})
     return call
 
 
 def _from_lengths(function: Function, otherwise: Function) -> Function:
-    """A NumPy function that takes lengths. Given a symbol, it makes a tensor for the array."""
+    """A NumPy function that takes lengths. Given a symbol, it returns a tensor, not an array."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if not symbols_in((args, kwargs)):
@@ -78,43 +82,61 @@ def _replacements() -> dict[int, Any]:
     return found
 
 
+class _ModuleGlobals:
+    """The globals of one module, and the replacements that are now among them."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.namespace, module = namespace, str(namespace.get("__name__"))
+        self.is_users = not is_library(module)
+        self.is_patched = self.is_users or (
+            package_of(module) == "xpgrad" and module not in SYMBOL_MODULES
+        )
+        # The classes that must stay real, because code uses them as values and not only calls them.
+        self.kept = set(() if self.is_users or module.startswith(TAKING_SETTINGS) else CLASSES)
+        self.has_checked_threads = False
+        self.seen: set[types.CodeType] = set()
+        self.replaced: dict[str, tuple[object, object]] = {}  # the old and the new value of a name
+
+    def patch_for(self, code: types.CodeType) -> None:
+        """Replace the names that this code, which is about to run, looks up."""
+        if not self.is_patched or code in self.seen:
+            return
+        self.seen.add(code)
+        if classes := {*code.co_names}.intersection(CLASSES) - self.kept:
+            self.kept |= classes & names_in(code).passed
+            if classes - self.kept and not self.has_checked_threads:
+                self.kept |= _passed_by_other_threads(self.namespace).intersection(CLASSES)
+                self.has_checked_threads = True
+            self.restore(self.kept)
+        for name in {*code.co_names} - self.kept:
+            old = self.namespace.get(name, _ABSENT)
+            meant = vars(builtins).get(name) if old is _ABSENT else old
+            is_alias = isinstance(meant, type) and name not in CLASSES
+            new = _replacements().get(id(meant))
+            if new is not None and not is_alias and (self.is_users or meant is not np):
+                self.replaced[name], self.namespace[name] = (old, new), new
+
+    def restore(self, names: Iterable[str]) -> None:
+        for name in self.replaced.keys() & names:
+            old, new = self.replaced.pop(name)
+            if self.namespace.get(name) is not new:
+                continue  # other code has assigned to the name since, and that must last
+            if old is _ABSENT:
+                self.namespace.pop(name, None)
+            else:
+                self.namespace[name] = old
+
+
 @contextmanager
 def symbolic_builtins() -> Iterator[None]:
     """Replace the names in each module whose code runs in this block."""
-    replacements = _replacements()
-    before: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
-    seen: set[tuple[types.CodeType, int]] = set()
-    passed: dict[int, set[str]] = {}  # for each module, the names that it uses as values
-
-    def restore(namespace: dict[str, Any], name: str) -> None:
-        if (old := before.pop((id(namespace), name))[1]) is _ABSENT:
-            del namespace[name]
-        else:
-            namespace[name] = old
+    _replacements()  # this imports modules, which must not happen inside the trace function
+    modules: dict[int, _ModuleGlobals] = {}
 
     def on_call(frame: types.FrameType, event: str, arg: object) -> None:
-        code, namespace = frame.f_code, frame.f_globals
-        if (code, id(namespace)) in seen:
-            return
-        seen.add((code, id(namespace)))
-        module, kept = str(namespace.get("__name__")), set(CLASSES)
-        is_users = not is_library(module)
-        if is_users or module.startswith(TAKING_SETTINGS):
-            if id(namespace) not in passed:
-                passed[id(namespace)] = _passed_by_other_threads(namespace)
-            passed[id(namespace)] |= names_in(code).passed
-            kept &= passed[id(namespace)]
-        elif package_of(module) != "xpgrad" or module in OWN_MODULES:
-            return
-        for name in [name for name in kept if (id(namespace), name) in before]:
-            restore(namespace, name)
-        for name in {*code.co_names} - kept:
-            old = namespace.get(name, _ABSENT)
-            meant = vars(builtins).get(name) if old is _ABSENT else old
-            is_alias = isinstance(meant, type) and name not in CLASSES
-            new = replacements.get(id(meant))
-            if new is not None and not is_alias and (is_users or meant is not np):
-                before[id(namespace), name], namespace[name] = (namespace, old), new
+        if (key := id(frame.f_globals)) not in modules:
+            modules[key] = _ModuleGlobals(frame.f_globals)
+        modules[key].patch_for(frame.f_code)
 
     tracer = sys.gettrace()
     sys.settrace(on_call)
@@ -122,13 +144,20 @@ def symbolic_builtins() -> Iterator[None]:
         yield
     finally:
         sys.settrace(tracer)
-        for (_, name), (namespace, _) in list(before.items()):
-            restore(namespace, name)
+        for module in modules.values():
+            module.restore(module.replaced)
 
 
 def _passed_by_other_threads(namespace: dict[str, Any]) -> set[str]:
-    """Another thread may run any function of the module, and needs the real `int` as a value."""
-    members = list(namespace.values()) if threading.active_count() > 1 else []
-    members += [x for kind in members if type(kind) is type for x in vars(kind).values()]
-    functions = (x for x in members if type(x) is types.FunctionType and x.__globals__ is namespace)
-    return {name for x in functions for name in names_in(x.__code__).passed}
+    """The names that other threads may use as values, as `isinstance(n, int)` uses `int`.
+
+    Those threads can call any function of the module, and may be running its top-level code.
+    """
+    stacks = sys._current_frames()
+    del stacks[threading.get_ident()]
+    if not stacks:
+        return set()
+    frames = (frame for top in stacks.values() for frame, _ in traceback.walk_stack(top))
+    codes = [frame.f_code for frame in frames if frame.f_globals is namespace]
+    codes += [x.__code__ for x in gc.get_referrers(namespace) if type(x) is types.FunctionType]
+    return {name for code in codes for name in names_in(code).passed}

@@ -21,6 +21,7 @@ import operator
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 from xpgrad.core import polynomials
@@ -39,12 +40,12 @@ POLYNOMIAL_OPERATORS = {
 
 
 @functools.lru_cache(maxsize=1024)
-def _compiled(line: str, mode: str) -> Any:
+def _compiled(line: str, mode: str) -> CodeType:
     return compile(line, "<symbols>", mode)
 
 
 class Pinned(BaseException):
-    """Ends a recording that can serve only one value of an input. `except Exception` lets it by."""
+    """Ends a recording that can serve only one value of an input. Users' code won't catch it."""
 
 
 class Guard(NamedTuple):
@@ -77,7 +78,7 @@ class Scope:
         self._names: dict[Any, str] = {}
 
     def input(self, value: Any, least: int | None = None) -> Any:
-        """A new symbol. With `least`, the caller sees to it that no value is smaller."""
+        """A new symbol. With `least`, the caller guarantees that no value is smaller."""
         symbol = self._variable(value)
         self.inputs.append(symbol.text)
         if least is not None:
@@ -104,7 +105,7 @@ class Scope:
         """The result of a pure function of numbers. A result that is no number is guarded."""
         operands = tuple([self.adopt(x) for x in operands])
         call = f"{self.spell(function)}({', '.join(map(self.spell, operands))})"
-        value = function(*map(hint, operands))
+        value = at_hints(function, *operands)
         if type(value).__name__ == "bool":  # Python's or NumPy's
             self.require(call if value else f"not {call}", operands)
             return value
@@ -376,11 +377,8 @@ def pin(x: Any) -> Any:
     if type(x) not in SYMBOLS:
         return x
     scope = x.scope
-    if scope.thread not in (
-        None,
-        threading.get_ident(),
-    ):  # it found `x` in an object that is shared
-        return x.value
+    if scope.thread not in (None, threading.get_ident()):
+        return x.value  # another thread has found `x` in an object that the recording uses
     if not scope.is_recording:
         raise TypeError(f"The number {x.text} is not known until the program runs.")
     if type(x) is SymInt:
@@ -394,6 +392,21 @@ def pin(x: Any) -> Any:
         if scope.stops_when_pinned:
             raise Pinned
     return x.value
+
+
+def at_hints(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the function with the symbols' present values. If it raises, pin the symbols.
+
+    Code that catches the error has learnt something about those values, which needs a guard.
+    """
+    values, settings = map_symbols(hint, (args, kwargs))
+    try:
+        return function(*values, **settings)
+    except Exception:
+        for symbol in symbols_in((args, kwargs)):
+            if symbol.scope.is_recording:
+                pin(symbol)
+        raise
 
 
 def computed(function: Callable[..., Any], *numbers: Any) -> Any:

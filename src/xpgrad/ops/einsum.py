@@ -9,7 +9,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.adapters import device_of
 from xpgrad.core.boxes import Shape, Value
 from xpgrad.core.errors import ShapeError
-from xpgrad.core.symbols import hint, map_symbols
+from xpgrad.core.symbols import at_hints
 from xpgrad.ops.creation import count_up
 from xpgrad.ops.indexing import permute_dims, read, reshape
 from xpgrad.ops.linear import matmul, total
@@ -34,7 +34,7 @@ class Term(NamedTuple):
 def einsum(subscripts: str, operands: Sequence[Value], optimize: object) -> Value:
     shapes = tuple(tuple(x.shape) for x in operands)
     # Any order of the products is right at all lengths, and the ops check the shapes again.
-    inputs, output, order = _plan(subscripts, map_symbols(hint, shapes), optimize)
+    inputs, output, order = at_hints(_plan, subscripts, shapes, optimize)
     dtype = dtypes.promote(*operands)
     terms = [_diagonals(Term(cast(x, dtype), s)) for x, s in zip(operands, inputs, strict=True)]
     for positions in order:
@@ -49,7 +49,7 @@ def einsum(subscripts: str, operands: Sequence[Value], optimize: object) -> Valu
 
 def only_rearranges(subscripts: str, shape: Shape) -> bool:
     """Whether this einsum of one operand is a transpose or a diagonal, with no sum."""
-    (letters,), output, _ = _plan(subscripts, (map_symbols(hint, shape),), "auto")
+    (letters,), output, _ = at_hints(_plan, subscripts, (shape,), "auto")
     return bool(output) and set(letters) == set(output)
 
 

@@ -9,7 +9,7 @@ from xpgrad.core.boxes import Shape, Value
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_axis
 from xpgrad.formats.onnx.example_call import Example
-from xpgrad.formats.onnx.free_axes import UNFIT, FreeAxes, resized
+from xpgrad.formats.onnx.free_axes import REJECTIONS, FreeAxes, resized
 from xpgrad.nn import MultiheadAttention, RNNBase
 
 MAX_GUESSES = 32
@@ -61,7 +61,7 @@ def _guessed(example: Example) -> Axes:
             seen = _batch_of_time_first_layers(
                 example, resized(inputs, _as_free(axes), {BATCH: unlike})
             )
-        except UNFIT:
+        except REJECTIONS:
             continue
         if not usual or seen != usual:
             return axes

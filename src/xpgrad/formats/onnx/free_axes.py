@@ -7,7 +7,7 @@ of xpgrad's own, such as the test for a length of 1, and the graph still gives t
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -24,10 +24,11 @@ from xpgrad.core.user_code import is_library
 from xpgrad.formats.onnx.example_call import Example
 from xpgrad.ops.creation import to_device
 
-UNFIT = (ValueError, IndexError, AssertionError, ZeroDivisionError)  # how code rejects a length
+REJECTIONS = (ValueError, IndexError, AssertionError, ZeroDivisionError)  # of a length, by code
 SCANNED = (*range(1, 65), *(2**power for power in range(7, 21)))  # to find where guards break
+SCANNED_CLOSELY = range(65, 4097)  # for a test of the user's that holds at all of those
 LARGEST_PROBE = 2**28  # bytes of input
-UNREACHABLE = 2**31 - 1  # a length
+UNREACHABLE = 2**31 - 1  # no input has an axis this long
 
 FreeAxes = Sequence[Mapping[int, str]]  # for each input, the name of each free axis
 Lengths = dict[str, int]  # by the name of the axis
@@ -56,16 +57,18 @@ def with_free_axes(example: Example, free: FreeAxes) -> SymbolicGraph:
     example.record(*example.inputs)  # an error that any length would give is raised as it is
     found = _captured(example, free, own)
     if found.scope.pinned:
-        raise _refusal(f"needs the very value of one at {found.scope.pinned_at}, as a loop does")
+        raise _no_graph_error(
+            f"needs the exact value of one at {found.scope.pinned_at}, as a loop does"
+        )
     captured = {name: hint(x) for name, x in zip(own, found.scope.variables.values(), strict=False)}
     probes = [(own, _broken(found, own)), (captured, None), *_probes(found, captured)]
     working = [x for x, guard in probes if _check(example, free, found, x, guard)]
     if all(lengths == own for lengths in working):
-        raise _refusal(f"runs only at the lengths {own}")
+        raise _no_graph_error(f"runs only at the lengths {own}")
     return found
 
 
-def _refusal(reason: str) -> CaptureError:
+def _no_graph_error(reason: str) -> CaptureError:
     return CaptureError(f"No one graph serves every length of the free axes: the model {reason}.")
 
 
@@ -84,7 +87,7 @@ def _captured(example: Example, free: FreeAxes, own: Lengths) -> SymbolicGraph:
         ]
         try:
             graph = example.record(*inputs, scope=scope, shapes=shapes)
-        except UNFIT:
+        except REJECTIONS:
             if lengths is own:
                 raise
         else:
@@ -98,15 +101,25 @@ def _broken(found: SymbolicGraph, lengths: Lengths) -> Guard | None:
 
 def _probes(found: SymbolicGraph, captured: Lengths) -> list[tuple[Lengths, Guard | None]]:
     """For each guard, the two smallest sets of lengths that break it. Also two that break none."""
-    operands = (x for guard in found.scope.guards.values() for x in guard.operands)
+    operands = [x for guard in found.scope.guards.values() for x in guard.operands]
+    operands += [x for _, numbers in found.scope.definitions.values() for x in numbers]
     limits = [int(x) for x in operands if type(x) in (int, float) and 1 < x < UNREACHABLE]
     by_guard: dict[int, list[tuple[Lengths, Guard | None]]] = {}
-    for n in sorted({*SCANNED, *(x + step for x in limits for step in (-1, 0, 1))}):
-        for lengths in _variations(captured, n):
+
+    def scan(numbers: Iterable[int]) -> None:
+        for lengths in (x for n in numbers for x in _variations(captured, n)):
             with suppress(ArithmeticError, ValueError):  # the model's arithmetic rejects these
                 guard = _broken(found, lengths)
                 by_guard.setdefault(id(guard), []).append((lengths, guard))
+
+    scan(sorted({*SCANNED, *(x + step for x in limits for step in (-1, 0, 1))}))
+    if any(_is_users(x) and id(x) not in by_guard for x in found.scope.guards.values()):
+        scan(SCANNED_CLOSELY)
     return [probe for probes in by_guard.values() for probe in probes[:2]]
+
+
+def _is_users(guard: Guard) -> bool:
+    return not is_library(guard.module) or ".lift." in guard.module
 
 
 def _variations(lengths: Lengths, n: int) -> Iterator[Lengths]:
@@ -128,13 +141,12 @@ def _check(
         inputs = resized(example.inputs, free, lengths)
         try:
             plain = example.record(*inputs)
-        except UNFIT:
+        except REJECTIONS:
             return False
-        is_users = guard and (not is_library(guard.module) or ".lift." in guard.module)
-        if not is_users and _agree(found, lengths, plain, inputs):
+        if not (guard and _is_users(guard)) and _agree(found, lengths, plain, inputs):
             return True
     where = f", because of a test at {guard.line}" if guard else ""
-    raise _refusal(f"computes something else at the lengths {lengths}{where}")
+    raise _no_graph_error(f"computes something else at the lengths {lengths}{where}")
 
 
 def _agree(found: SymbolicGraph, lengths: Lengths, plain: Graph, inputs: list[Value]) -> bool:
@@ -149,7 +161,7 @@ def _agree(found: SymbolicGraph, lengths: Lengths, plain: Graph, inputs: list[Va
             try:
                 sized = found.graph.at(found.scope.values_at(list(lengths.values())))
                 results = tree_leaves(sized.run(*values))
-            except UNFIT:
+            except REJECTIONS:
                 return False
         if len(results) != len(wanted) or not all(map(_close, results, wanted)):
             return False
