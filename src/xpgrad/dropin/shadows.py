@@ -166,7 +166,8 @@ def root_of(array: np.ndarray) -> np.ndarray:
     while base is not None:
         if isinstance(base, np.ndarray):
             array = base
-        base = base.obj if type(base) is memoryview else getattr(base, "base", None)
+        inner = base.obj if type(base) is memoryview else getattr(base, "base", None)
+        base = None if inner is base else inner  # a Cython array is its own base
     return array
 
 

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+import scipy
 from numpy.testing import assert_allclose
 from scipy import interpolate, linalg, signal, spatial, special, stats
-from scipy.spatial.transform import Rotation
+from scipy.spatial.transform import Rotation, RotationSpline
 from scipy.stats._distr_params import distcont
 
 import xpgrad as xg
@@ -56,6 +57,9 @@ def test_closed_forms_at_zero(f, first, second):
         lambda t: stats.vonmises.logpdf(X, t),
         lambda t: stats.boxcox_llf(t, X),
         lambda t: stats.pmean(X, t),
+        lambda t: signal.StateSpace([[-1.0]], [[1.0]], [[1.0]], [[t]]).freqresp(X)[1].real,
+        lambda t: stats.skewnorm.logpdf(0.0, t, loc=2 * t, scale=1 + t),
+        lambda t: np.log(stats.skewnorm.pdf([0.1, 0.2, 9.0], t)),
         lambda t: stats.skewnorm.ppf(E, t) + 2 * stats.skewnorm.isf(E, t),
         lambda t: stats.tukeylambda.logpdf(X / 2, t),
         lambda t: stats.genextreme.rvs(t, size=2, random_state=np.random.default_rng(0)),
@@ -89,13 +93,30 @@ def test_the_value_stays_scipys_and_the_dtype_the_users():
     assert_allclose(gradient, 3 * np.sqrt(2 / np.pi), rtol=1e-6)
 
 
-def test_a_transfer_function_does_not_lose_a_leading_zero():
+@pytest.mark.parametrize(("order", "slope"), [(1, 1), (-1, -4)])
+def test_a_transfer_function_does_not_lose_a_leading_zero(order, slope):
     def gain(a):
-        return signal.TransferFunction([a, 1], [1, 2]).num[0]
+        return signal.TransferFunction(*([a, 1], [1, 2])[::order]).num[0]
 
-    assert xg.grad(gain)(0.5) == 1
-    with pytest.raises(xg.GradientError, match="would drop zeros"):
-        xg.grad(gain)(0.0)
+    assert xg.grad(gain)(0.5) == slope
+    assert np.isnan(xg.grad(gain)(0.0))
+    assert xg.grad(lambda k: signal.TransferFunction([0, k], [1, 2]).num[0])(3.0) == 1
+
+
+def test_a_scaled_rotation_beside_an_exact_one():
+    def f(t):
+        return Rotation.from_matrix([np.eye(3), 2 * TURN.as_matrix()] + t * A).as_quat().sum()
+
+    assert_allclose(xg.grad(f)(0.0), from_the_right(f, 0.0)[0], rtol=1e-5)
+
+
+@pytest.mark.skipif(scipy.__version__ < "1.17", reason="RotationSpline needs a Python Rotation")
+def test_a_result_in_cythons_own_memory():
+    def f(t):
+        spline = RotationSpline([0, 1], Rotation.from_rotvec([0 * X, t * X]))
+        return spline(0.3).as_rotvec()[0]
+
+    assert_allclose(xg.grad(f)(0.0), 0.3 * X[0], rtol=1e-6)
 
 
 def test_a_harmless_tie_keeps_the_exact_derivative():

@@ -72,7 +72,11 @@ def _extrapolate(
     # An element that hardly changes is measured against the typical element.
     sizes = abs(changes).max(axis=0)
     finite = sizes[np.isfinite(sizes)]
-    sizes = sizes + (np.median(finite) if finite.size else 0) + rounding / GOAL + 1e-300
+    # The exception is a tail of a density, which is tiny but moves steadily, unlike rounding noise.
+    is_steady = abs(np.sign(np.diff(changes.real, axis=0)).sum(0)) == len(NODES) - 1
+    is_tail = is_steady & (abs(changes[0]) < 100 * abs(at_zero))
+    typical = np.where(is_tail, 0, np.median(finite) if finite.size else 0)
+    sizes = sizes + typical + rounding / GOAL + 1e-300
     relative_error = np.where(error < JUMP * sizes, error / sizes, np.nan)
     powers = np.array([[step], [step**2]])
     uncertainty = np.array([[10], [100]]) * (relative_error + 10 * GOAL) * sizes / abs(powers)

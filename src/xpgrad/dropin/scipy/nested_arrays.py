@@ -4,6 +4,7 @@ import copy
 import functools
 import random
 from collections.abc import Callable
+from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,9 @@ def _is_scipy_object(x: object) -> bool:
     is_python = (
         hasattr(x, "__dict__") and not isinstance(x, type) and not hasattr(kind, "_parse_args")
     )
-    return is_python and package_of(kind) in ("scipy", "xpgrad") and kind.__new__ is object.__new__
+    makers = (vars(base).get("__new__") for base in kind.__mro__[:-1])
+    is_compiled = BuiltinFunctionType in map(type, makers)
+    return is_python and package_of(kind) in ("scipy", "xpgrad") and not is_compiled
 
 
 def arrays_in(tree: Any) -> list[Any]:

@@ -18,7 +18,7 @@ from xpgrad.core.boxes import Box, Value, innermost, is_number
 from xpgrad.core.capture_api import capturing
 from xpgrad.core.dtypes import dtype_of, is_inexact
 from xpgrad.core.errors import GradientError
-from xpgrad.core.sticky_errors import sticky
+from xpgrad.core.sticky_errors import reraise_sticky, sticky
 from xpgrad.dropin.scipy.derivative_limits import (
     OneSidedLimit,
     best_nodes,
@@ -37,6 +37,7 @@ from xpgrad.transforms.custom_root import count_orders
 from xpgrad.transforms.grad import jvp
 
 Function = Callable[..., Any]
+Direction = dict[int, np.ndarray]  # how each input moves, by its position among the call's arrays
 
 _CALLBACKS = (FunctionType, MethodType, functools.partial)
 SMALL = 1e-4  # a number below this may count as zero...
@@ -134,24 +135,22 @@ class TiedCall:
 
     def _corrected(self, traced: list[int]) -> Any:
         expected = self._flat([concrete_value(y) for y in self.outputs])
-        at_zero = self._plain(0, 0.0, 0.0, expected.size)
+        at_zero = self._plain({}, 0.0, expected.size)
         if not np.allclose(at_zero, expected, rtol=1e-3, atol=1e-6, equal_nan=True):
             return self.result  # the call is random, or changes its arguments
-        for position in traced:
-            direction = _direction(self.numbers[position])
-            if sides := self._contradiction(position, direction, at_zero):
-                return self._from_limit(position, direction, sides)
+        directions = [{i: _direction(self.numbers[i], i)} for i in traced]
+        if self.orders > 1 and len(traced) > 1:  # only a mixed derivative may be wrong
+            directions.append({i: move for each in directions for i, move in each.items()})
+        for direction in directions:
+            if sides := self._contradiction(direction, at_zero):
+                return self._from_limit(direction, sides)
         return self.result
 
-    def _contradiction(
-        self, position: int, direction: Any, at_zero: np.ndarray
-    ) -> list[OneSidedLimit]:
+    def _contradiction(self, direction: Direction, at_zero: np.ndarray) -> list[OneSidedLimit]:
         """The sides to take a limit from, if they differ from us where there is no kink."""
-        ours, sides, differs = self._our_derivatives(position, direction, at_zero.size), [], []
+        ours, sides, differs = self._our_derivatives(direction, at_zero.size), [], []
         for sign in (1, -1):
-            side = one_sided_limit(
-                lambda t: self._plain(position, direction, t, at_zero.size), at_zero, sign
-            )
+            side = one_sided_limit(lambda t: self._plain(direction, t, at_zero.size), at_zero, sign)
             agrees = (
                 abs(ours - side.derivatives[: self.orders]) <= side.uncertainty[: self.orders]
             ).all(0)
@@ -168,15 +167,15 @@ class TiedCall:
             raise self._error("for which xpgrad has no rule")
         return usable
 
-    def _from_limit(self, position: int, direction: Any, sides: list[OneSidedLimit]) -> Any:
+    def _from_limit(self, direction: Direction, sides: list[OneSidedLimit]) -> Any:
         """The result's own values, with derivatives that are extrapolated from nearby points."""
         inputs = list(map(_in_double, self.inputs))
         totals: dict[int, Any] = dict.fromkeys(self.floats, 0.0)
         nodes, accurate = best_nodes(sides), np.all([side.is_accurate for side in sides], axis=0)
         for t, weight in zip(nodes, weights_at_zero(nodes), strict=True):
-            args, kwargs = self._moved(inputs, position, t * direction)
+            args, kwargs = self._moved(inputs, direction, t)
             outputs = arrays_in(
-                call_scipy(self.original, self.rewritten, args, kwargs, position + 1)
+                call_scipy(self.original, self.rewritten, args, kwargs, max(direction) + 1)
             )
             totals = {i: total + weight * outputs[i] for i, total in totals.items()}
         outputs, start = list(self.outputs), 0
@@ -190,27 +189,27 @@ class TiedCall:
                 outputs[i] = new.astype(old.dtype, copy=False)
         return with_arrays(self.result, outputs)
 
-    def _moved(self, inputs: list[Any], position: int, shift: Any) -> Any:
-        """The arguments for another run, with one input shifted and the same random draws."""
+    def _moved(self, inputs: list[Any], direction: Direction, t: Any) -> Any:
+        """The arguments for another run, moved along the direction, with the same random draws."""
         if self.random_state is not None:
             np.random.set_state(self.random_state)
-        moved = [*inputs[:position], inputs[position] + shift, *inputs[position + 1 :]]
+        moved = [x + t * direction[i] if i in direction else x for i, x in enumerate(inputs)]
         return with_arrays(self.arguments, moved)
 
     def _flat(self, outputs: list[Any]) -> np.ndarray:
         return np.concatenate([np.ravel(outputs[i]) for i in self.floats])
 
-    def _plain(self, position: int, direction: Any, t: float, size: int) -> np.ndarray:
+    def _plain(self, direction: Direction, t: float, size: int) -> np.ndarray:
         """SciPy's own result beside the point, or NaN outside the function's domain."""
-        args, kwargs = self._moved(self.numbers, position, t * direction)
+        args, kwargs = self._moved(self.numbers, direction, t)
         try:
             return self._flat(arrays_in(self.original(*args, **kwargs))).reshape(size)
         except Exception:
             return np.full(size, np.nan)
 
-    def _our_derivatives(self, position: int, direction: Any, size: int) -> np.ndarray:
+    def _our_derivatives(self, direction: Direction, size: int) -> np.ndarray:
         def along(t: Tensor) -> list[Tensor]:
-            moved = self._moved(self.numbers, position, t * direction)
+            moved = self._moved(self.numbers, direction, t)
             outputs = arrays_in(TieWatcher(found=True).run(self.rewritten, *moved))
             return [as_tensor(outputs[i]) for i in self.floats]
 
@@ -218,7 +217,8 @@ class TiedCall:
             return jvp(along, (t,), (1.0,))[1]
 
         try:
-            rows = [first(0.0)] if self.orders == 1 else jvp(first, (0.0,), (1.0,))
+            with reraise_sticky():  # an error in this trial is not the user's
+                rows = [first(0.0)] if self.orders == 1 else jvp(first, (0.0,), (1.0,))
         except GradientError:
             return np.full((self.orders, size), np.nan)
         return np.stack(
@@ -233,7 +233,7 @@ class TiedCall:
         return sticky(GradientError(message))
 
 
-def _direction(x: Any) -> Any:
+def _direction(x: Any, seed: int) -> Any:
     """A move that separates equal elements and stays in most domains: toward 0, or up from 0."""
-    lengths = np.random.default_rng(0).uniform(0.5, 1, np.shape(x))
+    lengths = np.random.default_rng(seed).uniform(0.5, 1, np.shape(x))
     return lengths * np.where(abs(x) > SMALL, np.where(np.isfinite(x), -x, 0), 1)

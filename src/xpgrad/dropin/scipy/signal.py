@@ -8,15 +8,16 @@ import numpy as np
 from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.shapes import as_axes
 from xpgrad.dropin.numpy.linalg import any_true
-from xpgrad.dropin.numpy.operands import array_of, check_dropped_zeros, inexact
+from xpgrad.dropin.numpy.operands import array_of, inexact
 from xpgrad.dropin.scipy.linalg_solvers import at_least
 from xpgrad.dropin.scipy.registry import Unsupported, original, replaces, with_rule
-from xpgrad.ops.pointwise import comparison_watcher
+from xpgrad.ops.pointwise import comparison_watcher, without_derivative
+from xpgrad.tensors import registry
 from xpgrad.tensors.functions import fft
 from xpgrad.tensors.functions.creation import result_type, zeros
 from xpgrad.tensors.functions.elementwise import where
 from xpgrad.tensors.functions.manipulation import along, broadcast_to, concat, flip, moveaxis, stack
-from xpgrad.tensors.tensor import Tensor
+from xpgrad.tensors.tensor import Tensor, wrap
 
 scipy_signal = replaces("signal")
 
@@ -25,9 +26,13 @@ MAX_DIRECT_TERMS = 256  # beyond this, method="auto" goes through Fourier transf
 
 @scipy_signal
 def normalize(b: ArrayLike, a: ArrayLike) -> Any:
-    """SciPy drops a numerator's leading zeros. Within another call, `shortcuts.py` handles that."""
-    if comparison_watcher.get() is None and (x := array_of(b)).ndim and x.shape[-1] > 1:
-        check_dropped_zeros(x[: 0 if any_true(x[..., 0] != 0) else None], "scipy.signal.normalize")
+    """SciPy drops leading zeros, so the derivative by one is NaN. Within another call of SciPy's,
+    `shortcuts.py` finds that derivative."""
+    pair = [array_of(b), array_of(a)]
+    for i, x in enumerate(pair if comparison_watcher.get() is None else ()):
+        if x.ndim and x.shape[-1] > 1 and not any_true(x[..., 0] != 0):
+            pair[i] = x[..., 1:] + wrap(without_derivative(x[..., :1]._share()))
+            return registry.lifted(original("signal", "normalize"))(*pair)
     return NotImplemented
 
 
