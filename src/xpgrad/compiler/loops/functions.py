@@ -15,6 +15,7 @@ from xpgrad.compiler.loops.arithmetic import cast, converted, elementwise, opera
 from xpgrad.compiler.loops.inputs import range_of
 from xpgrad.compiler.loops.ir import Operand, UnsupportedError
 from xpgrad.compiler.loops.lists import is_active
+from xpgrad.compiler.loops.merging import widened
 from xpgrad.compiler.loops.objects import Objects, counting, zipped
 from xpgrad.compiler.loops.printer import LIBM
 from xpgrad.compiler.loops.values import (
@@ -119,6 +120,8 @@ def compare(operator: ast.AST, a: Symbolic, b: Symbolic) -> Symbolic:
         is_traced = ir.apply("logical_or", *(is_active(_scalar(x).value) for x in (a, b)))
         is_safe = ir.apply("logical_or", differs, ir.apply("logical_not", is_traced))
         ir.check(is_safe, "a traced number equals another variable")
+    if all(isinstance(x, Scalar) for x in (a, b)) and {a.dtype, b.dtype} == {int64, float64}:
+        widened(a if a.dtype == int64 else b)  # Python compares an int with a float exactly
     return operate(operator, a, b)
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from xpgrad.compiler.loops import indexing, ir, values
 from xpgrad.compiler.loops.control import MAX_UNROLLED, Control, Key
 from xpgrad.compiler.loops.inputs import Function, Inputs, Method, Object
@@ -32,6 +34,14 @@ _STORAGE = {
 
 def _is(x: Symbolic, *kinds: str) -> bool:
     return isinstance(x, Object) and x.kind in kinds
+
+
+def _has_method(x: Symbolic, name: str) -> bool:
+    """Whether `x.name` is a method of a number, an array, a list or a ufunc, and so is no data."""
+    if isinstance(x, Scalar | Array):
+        return callable(getattr(np.ndarray, name, None))
+    is_list = _is(x, "list") or (isinstance(x, Items) and x.kind is list)
+    return (is_list and name == "append") or (isinstance(x, np.ufunc) and name == "at")
 
 
 def zipped(streams: list[Stream]) -> Stream:
@@ -89,12 +99,10 @@ class Objects:
         if isinstance(owner, Items) and name in getattr(owner.kind, "_fields", ()):
             return bound(owner.items[owner.kind._fields.index(name)])  # type: ignore[attr-defined]
         if not _is(owner, "instance", "type"):
-            method = Method(name, owner)
-            return (
-                self.call(method, [], {})
-                if name in ("shape", "ndim", "size", "T", "dtype")
-                else method
-            )
+            if name in ("shape", "ndim", "size", "T", "dtype"):
+                return self.call(Method(name, owner), [], {})
+            ir.check(_has_method(owner, name), f"it uses the attribute {name}")
+            return Method(name, owner)
         shared, key = self._attribute_key(owner, name)
         if key is not None and (own := self.control.get(key)) is not UNBOUND:
             return bound(own)

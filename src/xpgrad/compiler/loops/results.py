@@ -99,15 +99,19 @@ class Results:
         self.storages = {storage.number: storage for storage in snapshot.storages.values()}
         self.flats: dict[int, Tensor | np.ndarray] = {}
 
-    def write_arrays(self) -> None:
+    def write_arrays(self, before: dict[int, np.ndarray]) -> None:
         for number, storage in self.storages.items():
             if number not in self.values:
                 continue
+            value = self.values[number]
             if isinstance(storage.owner, Cell):
-                store(self._tensor_of(storage.owner), self.values[number])
-            else:
-                value = self.values[number]
-                set_item(wrap(value) if isinstance(value, Box) else value, storage.memory, ...)
+                store(self._tensor_of(storage.owner), value)
+            elif isinstance(value, Box):
+                set_item(wrap(value), storage.memory, ...)
+            else:  # only what has changed, as other threads may have written to the rest
+                bits = f"u{value.itemsize}"
+                is_changed = value.view(bits) != before[number].view(bits)
+                np.copyto(storage.memory, value, where=is_changed)
 
     def _tensor_of(self, cell: Cell) -> Tensor:
         whole = wrap_mutable(None)

@@ -124,6 +124,7 @@ class Snapshot:
         self.storages: dict[int, Storage] = {}
         self.arrays: dict[Hashable, object] = {}  # the user's arrays, by buffer and layout
         self.first_seen: dict[int, int] = {}
+        self.seconds = 0.0  # an estimate of what it costs to read the lists, item by item
 
     def read(self, parent: int, how: str, key: Hashable, is_constant: bool) -> Description:
         self.objects.append(x := READERS[how](self.objects[parent], key))
@@ -168,6 +169,7 @@ class Snapshot:
         self.buffers.append(np.array(items, float) if values is items else stack(values, 0))
         self.buffers.append(np.array(tags, np.int64) | IS_UNCHANGED)
         self.integers.append(len(items))
+        self.seconds += len(items) * (2e-7 if values is items else 1e-5)
         return ("numbers",)
 
     def _tensor_or_array(self, given: Any) -> Description | None:

@@ -35,6 +35,7 @@ from xpgrad.core.boxes import Box, Shape, Trace, Value, innermost
 from xpgrad.core.capture_api import HAS_NATIVE_LOOP, fall_back
 from xpgrad.core.dtypes import float64, int64
 from xpgrad.dropin.lift.loop_headers import ENDED
+from xpgrad.ops.indexing import Cell
 from xpgrad.ops.singular import FLAGGED, Flagged
 from xpgrad.tensors.from_python import snapshot as copy_once
 
@@ -167,10 +168,11 @@ class Variant:
             is_leaf = TAPE.owns(value) and value.node.op is None
             if storage.number in kernel.written and (is_leaf or not storage.is_writeable):
                 raise UnsupportedError("it may write to a read-only array")
-            if every and isinstance(storage.owner, np.ndarray):  # which the user may change later
+            needs_copy = every or storage.number in kernel.written
+            if needs_copy and isinstance(storage.owner, np.ndarray):  # which the user may change
                 given[storage.number] = unrecorded(copy_once, value)
         raw = {n: np.asarray(innermost(x)) for n, x in given.items()}
-        size = sum(x.nbytes for x in raw.values())
+        cost = 1e-9 * sum(x.nbytes for x in raw.values()) + snapshot.seconds
         is_nested = len(every) > 1 or TAPE in every
         if any(_follows_singular_point(given[n], is_nested) for n in traces):
             raise UnsupportedError("an input comes from a singular point, such as sqrt(0)")
@@ -178,12 +180,12 @@ class Variant:
         done = raw[INTEGERS][0] = run.state.done
         if run.status:
             left = kernel.exits[run.status - 1] if run.status > 0 else ("", REASONS[run.status])
-            lost = 2e-9 * (run.state.tape_bytes * (run.status == TAPE_FULL) + size)
+            lost = 2 * cost + 2e-9 * run.state.tape_bytes * (run.status == TAPE_FULL)
+            lost += 2e-8 * run.state.steps + 1e-9 * run.state.elements  # an overflow shows last
             del run
             if not done or (run := Run(kernel, raw, is_taping, is_nested=is_nested)).status:
                 return Outcome(0, {}, -lost, left)
-        saved = 2e-5 * run.state.steps + 1e-8 * run.state.elements
-        saved -= 1e-9 * size
+        saved = 2e-5 * run.state.steps + 1e-8 * run.state.elements - cost
         return Outcome(
             done, self._commit(snapshot, run, given, raw, is_taping) if done else {}, saved, left
         )
@@ -211,14 +213,18 @@ class Variant:
             op = LoopOp(
                 kernel, fixed, traced, outputs[INTEGER_RESULTS], tuple(map(outputs.get, traced))
             )
+            for storage in snapshot.storages.values():
+                if isinstance(storage.owner, Cell):  # the op keeps the value, so a write must copy
+                    storage.owner.exclusive = False
             op.run = run if is_taping and run.keep_tape() else None
             inputs = (given[n] if isinstance(given[n], Box) else raw[n] for n in kernel.inputs)
             outputs |= zip(traced, op(*inputs), strict=True)
-        return self._write_back(Results(snapshot, outputs, layouts))
+        results = Results(snapshot, outputs, layouts)
+        results.write_arrays(raw)
+        return self._write_back(results)
 
     def _write_back(self, results: Results) -> dict[str, object]:
         objects = results.snapshot.objects
-        results.write_arrays()
         alive = {*results.storages, *(layout[0] for layout in results.layouts)}
         marks = {mark: n for n in alive if (mark := int(results.values[MARKS][n]))}
         for k, (index, is_read, is_changed, place) in enumerate(self.lists, start=1):

@@ -1,0 +1,119 @@
+"""Native loops beside the rest of a program: later writes, threads, attributes and long lists."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from support.loop_programs import native_iterations, op_by_op
+
+import xpgrad as xg
+from xpgrad.compiler.loops import runtime, variant
+
+X = np.array([0.3, 0.7, 0.2])
+DATA = np.sin(np.arange(24.0))
+
+
+def check(function):
+    value, gradient = xg.value_and_grad(function)(X)
+    np.testing.assert_allclose(value, function(X.copy()))
+    np.testing.assert_allclose(gradient, op_by_op(xg.grad(function), X))
+
+
+@pytest.mark.parametrize("megabytes", ["1024", "0"])
+def test_writes_during_and_after_a_loop_leave_its_inputs_to_backward(monkeypatch, megabytes):
+    def f(x):
+        rates, u = DATA * x[1], np.ones(24) * x[0]
+        rates[3] = u[3] = 2.0  # now nothing shares the arrays, so further writes are in place
+        for _ in range(4):
+            u[:] = np.sin(u * rates)
+        rates[1:] = 3.0
+        return u @ rates
+
+    monkeypatch.setenv("XPGRAD_LOOP_MEMORY_MB", megabytes)
+    check(f)
+    assert native_iterations() >= 2
+
+
+class Spring(NamedTuple):
+    damping: float
+
+    @property
+    def is_damped(self):
+        return self.damping > 0
+
+
+SPRING = Spring(0.0)
+check.jacobian = None
+
+
+@pytest.mark.parametrize(
+    "is_on",
+    [
+        lambda y: SPRING.is_damped,
+        lambda y: y.imag,
+        lambda y: check.jacobian is not None,
+        lambda y: 2**53 + 1 > 2.0**53,
+    ],
+)
+def test_a_condition_has_pythons_value(is_on):
+    def f(x):
+        total = x[0]
+        for y in DATA[:4]:
+            total = total * x[1] if is_on(y) else total + x[2]
+        return total
+
+    check(f)
+
+
+def spy_on_runs(monkeypatch, action):
+    def run(*args, **kwargs):
+        result = runtime.Run(*args, **kwargs)
+        action()
+        return result
+
+    monkeypatch.setattr(variant, "Run", run)
+
+
+def test_what_another_thread_writes_during_a_native_run_stays(monkeypatch):
+    counts = np.zeros(2)
+
+    def f(x):
+        total = x[0]
+        for _ in range(5):
+            total *= x[1]
+            counts[0] += 1
+        return total
+
+    spy_on_runs(monkeypatch, lambda: counts[1:].fill(7))
+    xg.grad(f)(X)
+    assert counts.tolist() == [5, 7]
+
+
+def test_a_short_loop_stops_reading_a_long_list_at_each_entry(monkeypatch):
+    def f(x):
+        history = [x[0]] * 500
+        for t in range(100):
+            total = len(str(t))
+            for lag in range(1, 6):
+                total = total + x[1] * history[-lag] / 9
+            history.append(total)
+        return history[-1]
+
+    runs = []
+    spy_on_runs(monkeypatch, lambda: runs.append(1))
+    check(f)
+    assert 0 < len(runs) < 20
+
+
+def test_a_long_loop_that_overflows_late_is_not_tried_at_each_step(monkeypatch):
+    def f(x):
+        u = np.ones(50_000) * x[0]
+        for t in range(100):
+            u = u * (1e300 if t > 97 else 1.0) + x[1]
+        return u[0]
+
+    runs = []
+    spy_on_runs(monkeypatch, lambda: runs.append(1))
+    with pytest.warns(RuntimeWarning, match="overflow"):
+        assert xg.value_and_grad(f)(X)[0] == np.inf
+    assert 0 < len(runs) < 15
