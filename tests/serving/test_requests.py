@@ -179,3 +179,15 @@ def test_what_cannot_be_served_is_refused_before_listening():
     for option, value in ("api_key", ""), ("name", "a/b"), ("max_queue", 0):
         with pytest.raises(ValueError, match=option):
             xg.serve(nn.ReLU(), (ROW,), port=0, **{option: value})
+
+
+def test_a_result_that_loses_its_batch_axis_for_a_lone_row_is_not_batched():
+    with pytest.warns(RuntimeWarning, match="does not have a row for each row"):
+        assert not find_signature(ServedModel(lambda x: x.squeeze(), (ROW,)), 16, {}).can_batch
+
+
+@pytest.mark.parametrize("bits", [16, 8, 4])
+def test_a_quantized_model_is_batched(bits):
+    layers = nn.Linear(3, 40), nn.LayerNorm(40), nn.Linear(40, 5)
+    model = xg.quantization.quantize(nn.Sequential(*layers), bits)
+    assert find_signature(ServedModel(model, (ROW,)), 16, {}).can_batch

@@ -90,11 +90,11 @@ def _specs(calls: Sequence[Arrays]) -> dict[str, Spec]:
 
 def _batching_obstacle(model: ServedModel, batches: list[tuple[Arrays, Arrays]]) -> str:
     """Why requests cannot share a batch, or "". A row's results must not depend on other rows."""
-    for inputs, outputs in batches:
+    rows = variations(with_rows(model.example, 1))
+    for inputs, outputs in [*batches, (rows[0], tried(model, rows[0]) or {})]:
         for name, x in outputs.items():
             if x.shape[:1] != (count_rows(inputs),):
                 return f"{name} does not have a row for each row of the inputs"
-    rows = variations(with_rows(model.example, 1))
     rows.append({name: x[-1:] for name, x in model.example.items()})
     for row in rows[:2]:
         results = []
