@@ -77,7 +77,8 @@ def test_a_zero_from_arithmetic_gives_the_limit_or_nan(name):
     f, x, side = LIMITS[name]
     expected = one_sided(f, x, side)
     assert_allclose(xg.grad(f)(x)[0], expected, rtol=2e-3)
-    assert np.isnan(forward_gradient(f)(x)[0])
+    forward = expected if name in ("square", "arccos") else np.nan
+    assert_allclose(forward_gradient(f)(x)[0], forward, rtol=2e-3)
 
 
 @pytest.mark.parametrize("mode", ["reverse", "forward"])
@@ -140,7 +141,7 @@ SQUARES = {  # smooth at zero, and each beside the same function without a kink
 def test_the_hessian_of_a_squared_kink(name, modes):
     f, smooth = SQUARES[name]
     found, expected = derivative(f, *modes)(np.zeros(3)), xg.hessian(smooth)(np.zeros(3))
-    if modes[0] == "forward" and name not in ("abs", "cos-abs", "huber", "l1"):
+    if modes[0] == "forward" and name in ("copysign", "spectrum", "cosh-norm", "hypot"):
         assert np.isnan(found[0, 0])  # a tangent cannot know that the norm will be squared
     else:
         assert_allclose(found, expected, atol=1e-12)
@@ -204,3 +205,25 @@ def test_looking_for_a_limit_calls_no_hook():
     root.register_hook(seen.append)
     xg.cos(root).sum().backward()
     assert (len(seen), x.grad.item()) == (1, pytest.approx(-0.5))
+
+
+def test_a_step_that_was_recorded_at_one_singular_point_notices_another():
+    compiled = xg.compile(xg.grad(lambda x: np.cos(np.sqrt(x[0])) + np.cos(np.sqrt(x[1]))))
+    for _ in range(5):
+        compiled(np.array([0.0, 1.0]))
+    assert_allclose(compiled(np.zeros(2)), [-0.5, -0.5])
+
+
+@pytest.mark.parametrize("squared", [np.square, lambda y: y**2, lambda y: y * y])
+def test_forward_mode_finds_the_limit_for_the_square_of_a_root(squared):
+    def angles(points):
+        unit = points / np.linalg.norm(points, axis=1, keepdims=True)
+        return squared(np.arccos(np.clip(unit @ unit.T, -1, 1))).sum()
+
+    points, angle = np.array([[1.0, 0.0], [0.6, 0.8]]), np.arccos(0.6)
+    found = xg.jacobian(angles, mode="forward")(points)
+    assert_allclose(found, 4 * angle * np.array([[0, -1], [-0.8, 0.6]]), atol=1e-6)
+    assert xg.jvp(lambda x: squared(np.sqrt(3 * x)), (0.0,), (1.0,))[1] == 3
+    assert xg.jvp(lambda x: squared(np.arccos(x)), (1.0,), (1.0,))[1] == -2
+    found = xg.jvp(lambda x: squared(x ** np.array([0.5, 1, 2])), (0.0,), (1.0,))[1]
+    assert found.tolist() == [1, 0, 0]

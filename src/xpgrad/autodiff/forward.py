@@ -4,7 +4,13 @@ from typing import Any
 
 from xpgrad.autodiff.modes import is_differentiated, paused_below
 from xpgrad.autodiff.reverse import next_order
-from xpgrad.autodiff.singular_tangents import keep_nan, mark_singular
+from xpgrad.autodiff.singular_tangents import (
+    Root,
+    is_square,
+    keep_nan,
+    mark_singular,
+    square_tangent,
+)
 from xpgrad.core.boxes import Box, Trace, Value
 from xpgrad.core.dtypes import dtype_of, ignore_fp_errors
 from xpgrad.core.op import Op
@@ -15,7 +21,8 @@ from xpgrad.ops.singular import SingularOp
 
 
 class ForwardBox(Box):
-    __slots__ = ("tangent",)
+    __slots__ = ("root", "tangent")
+    root: Root  # set only on a result such as sqrt(x), if it may be at its singular point
 
     def __init__(self, value: Value, trace: Trace, tangent: Value) -> None:
         self.value, self.trace, self.tangent = value, trace, tangent
@@ -47,9 +54,21 @@ class ForwardTrace(Trace):
                 self.met_singular_point |= not op.is_kink
             if self.met_singular_point and tangent is not None and isinstance(op, Pointwise):
                 tangent = keep_nan(op, tangents, values, tangent)
+                return self._after_singular_point(op, args, values, tangent)
         return (
             tuple(map(self._box, out, tangent)) if type(out) is tuple else self._box(out, tangent)
         )
+
+    def _after_singular_point(
+        self, op: Pointwise, args: tuple[Value, ...], values: list[Value], tangent: Value
+    ) -> Value:
+        """Box the result. The square of a root gets its limit in place of 0 * inf."""
+        if self.owns(x := args[0]) and hasattr(x, "root") and is_square(op, args):
+            tangent = square_tangent(x.root, tangent)
+        box = self._box(values[-1], tangent)
+        if self.owns(x) and isinstance(op, Singular) and op.limits and not op.is_kink:
+            box.root = op, x.tangent, values
+        return box
 
     def _box(self, out: Value, tangent: Value) -> Value:
         if tangent is None:

@@ -92,7 +92,10 @@ def _uncaptured(function: Callable[..., Value], *args: Value) -> Value:
 
 def _pointwise_terms(graph: TrialPasses, nodes: list[Node]) -> Seeds:
     """First the ops with infinite derivatives, then the kinks, whose terms build on theirs."""
-    nodes = _uncaptured(lambda: [n for n in nodes if anywhere(_mask(n))])
+    is_singular = _uncaptured(lambda: {node: anywhere(_mask(node)) for node in nodes})
+    if capturing.get() is not None:  # this adds a guard that the other nodes stay regular
+        _is_any_singular(graph, [node for node in nodes if not is_singular[node]])
+    nodes = [node for node in nodes if is_singular[node]]
     poles = [node for node in nodes if not node.op.is_kink]
     kinks = [node for node in nodes if node.op.is_kink and graph.is_differentiated(node)]
     terms: Seeds = []

@@ -7,8 +7,8 @@ as 0, which is right only if the op discards the element, or if its zero is a co
 import math
 from functools import reduce
 
-from xpgrad.core.boxes import Value
-from xpgrad.ops.elementary import SELECTING
+from xpgrad.core.boxes import Value, is_number
+from xpgrad.ops.elementary import SELECTING, power, square
 from xpgrad.ops.pointwise import (
     Pointwise,
     Singular,
@@ -27,6 +27,22 @@ from xpgrad.ops.pointwise import (
     where,
     without_derivative,
 )
+
+Root = tuple[Singular, Value, list[Value]]  # an op, its argument's tangent, and its values
+
+
+def is_square(op: Pointwise, args: tuple[Value, ...]) -> bool:
+    if op is power:
+        return is_number(args[1]) and bool(args[1] == 2)
+    return op is square or (op is multiply and args[0] is args[1])
+
+
+def square_tangent(root: Root, tangent: Value) -> Value:
+    """The tangent of a root's square, with the limit where the root is singular and 0."""
+    op, inner, values = root
+    limit = multiply(op.limits[0].times(inner, values), 2)
+    limit = add(limit, without_derivative(values[0]))  # the limit holds only to first order
+    return where(logical_and(op.is_singular(values), equal(values[-1], 0)), limit, tangent)
 
 
 def keep_nan(op: Pointwise, tangents: list[Value], values: list[Value], tangent: Value) -> Value:
