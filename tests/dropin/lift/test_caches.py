@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import gc
 import json
+import logging
 import math
 import weakref
 
@@ -271,3 +272,76 @@ def test_a_call_that_fails_as_it_ends_frees_its_keys():
         program(xg.tensor([0.7], requires_grad=True))
     gc.collect()
     assert tables[0]() is None
+
+
+def test_a_log_line_does_not_stop_an_equal_constant_from_being_parsed(tmp_path):
+    (path := tmp_path / "settings").write_text('{"start": 0.5}')
+
+    def program(x):
+        print(f"at {x[0]}", str(x))
+        logging.getLogger("fit").debug("at %s", f"{x[0]:.8f}")
+        return json.loads(path.read_text())["start"] * x[0]
+
+    assert xg.grad(program)(TIED).tolist() == [0.5, 0, 0]
+    assert xg.grad(lambda x: len(f"{x}") * float("0.5") * x)(0.5) == 1.5
+
+
+def test_text_that_is_kept_or_printed_to_a_file_is_still_traced(tmp_path):
+    def kept(x):
+        text = f"{x}"
+        print(text, f"{x}")
+        return float(text) * x
+
+    def printed(x):
+        with (tmp_path / "input").open("w") as file:
+            print(x, file=file)
+        return np.loadtxt(tmp_path / "input") * x
+
+    for program in kept, printed:
+        with pytest.raises(xg.GradientError, match="text"):
+            xg.grad(program)(0.5)
+
+
+@pytest.mark.parametrize("as_key", [str, lambda t: f"{t:.12f}", lambda t: ("cube", repr(t))])
+def test_a_cache_that_is_keyed_by_text_keeps_derivatives(as_key):
+    cache = {}
+
+    def cube(t):
+        if (key := as_key(t)) not in cache:
+            cache[key] = t**3
+        return cache[key]
+
+    def program(x):
+        return cube(x[0]) + 2 * cube(x[1])
+
+    program(np.ones(2))
+    for _ in range(2):
+        assert xg.grad(program)(np.ones(2)).tolist() == [3, 6]
+
+
+def test_code_that_fills_its_own_arrays_is_not_taken_for_a_cache():
+    lower = np.zeros(3)
+
+    def program(x):
+        weights = np.ones(3)
+        weights[x == lower] = 2
+        return weights @ x if np.allclose(x, lower) else x.sum()
+
+    assert xg.grad(program)(np.zeros(3)).tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("as_key", [float, str])
+def test_grouping_by_equal_keys_is_not_taken_for_a_cache(as_key):
+    def program(x):
+        groups, totals = {}, collections.defaultdict(float)
+        for t in x:
+            groups.setdefault(as_key(t), []).append(t)
+            totals[as_key(t)] += t
+        return sum(map(np.prod, groups.values())) + sum(t * t for t in totals.values())
+
+    assert xg.grad(program)(np.array([2.0, 2.0, 3.0])).tolist() == [10, 10, 7]
+
+
+def test_a_table_with_text_keys_is_not_taken_for_a_cache():
+    table = {"0.5": 2.5}
+    assert xg.grad(lambda x: table.get(f"{x:.1f}") * x)(0.5) == 2.5

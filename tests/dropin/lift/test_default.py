@@ -2,6 +2,8 @@
 
 import logging
 import math
+import pickle
+import statistics
 import sys
 
 import numpy as np
@@ -190,3 +192,28 @@ def test_code_that_looks_at_its_callers_frame_finds_the_users(caplog):
 
     assert xg.grad(program)(1.0) == 2
     assert caplog.records[0].funcName == "program"
+
+
+def test_a_comparison_of_floats_has_numpys_methods():
+    assert xg.grad(lambda x: x * (x > 0).astype(float) + x * (x > 0).all())(1.0) == 2
+
+
+def test_numba_gets_the_bytecode_that_the_user_wrote():
+    numba = {"__name__": "numba.decorators"}  # like Numba's, this decorator reads the constants
+    exec("def njit(function): return function.__code__.co_consts", numba)
+
+    def program(x):
+        @numba["njit"]
+        def constants(n):
+            return abs(n) + 2.5
+
+        return (lambda: x)() * len(constants) * constants[-1]
+
+    assert xg.grad(program)(1.0) == program(1.0)
+
+
+def test_a_function_can_be_pickled():
+    def program(x):
+        return x * pickle.loads(pickle.dumps(statistics.mean))([1, 3])
+
+    assert xg.grad(program)(1.0) == 2

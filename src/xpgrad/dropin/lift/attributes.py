@@ -63,6 +63,8 @@ def _getter(kind: type, name: str) -> Function | None:
         return lambda x: getattr(
             x if expects_python_errors() else as_tensor(shadow_or_self(x)), name
         )
+    if kind is bool and hasattr(np.bool, name) and not hasattr(bool, name):  # `(x > 0).astype`
+        return lambda x: getattr(x if expects_python_errors() else np.bool(x), name)
     getter = _descriptor_getter(kind, name)
     if (fallback := special_method(kind, "__getattr__")) is None:
         return getter

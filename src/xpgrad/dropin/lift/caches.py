@@ -1,6 +1,7 @@
 """Caches other than dicts: `functools.lru_cache`, and code that remembers its last result."""
 
 from collections.abc import Hashable
+from types import EllipsisType, FrameType
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,6 @@ from xpgrad.core.boxes import Box
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import sticky
 from xpgrad.dropin.lift.dict_lookups import (
-    assigns,
     call_state,
     differentiated_in,
     numbers_in,
@@ -75,14 +75,20 @@ def check_equal(a: Any, b: Any) -> None:
         if not inputs or not all(is_followed(y) and is_input(y, len(inputs)) for y in inputs):
             continue
         frame, size = next(lifted_frames(), None), sum(y.size for y in inputs)
-        if frame is None or not assigns(frame) or differentiated_in(other) or type(other) is int:
+        if frame is None or differentiated_in(other) or type(other) is int:
             continue
         if id(other) in map(id, frame.f_code.co_consts) or not all(map(has_numbers, inputs)):
             continue
-        if sum(map(np.size, numbers_in(other))) == size:
+        if _may_keep(frame, other) and sum(map(np.size, numbers_in(other))) == size:
             if size > 1 or is_remembered(other):
                 raise sticky(remembered_result())
             call_state().found_input_equal = True  # a single number may be equal by chance
+
+
+def _may_keep(frame: FrameType, other: object) -> bool:
+    """Whether the code may store its input as `other`. Filling a local array does not count."""
+    owners = [name and frame.f_locals.get(name, ...) for name in frame.f_code.co_consts[-1].stores]
+    return any(x is other or not isinstance(x, np.ndarray | Tensor | EllipsisType) for x in owners)
 
 
 def remembered_result() -> Exception:

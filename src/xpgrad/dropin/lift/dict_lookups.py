@@ -6,10 +6,11 @@ as missing. The code must then store an equal result, which shows that the dict 
 """
 
 import gc
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from functools import cached_property
-from types import FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, cast
 
 import numpy as np
@@ -32,7 +33,9 @@ from xpgrad.tensors.tensor import Tensor
 from xpgrad.tensors.to_python import is_followed
 
 Entry = tuple[int, int]  # a dict's id and a key's hash
+Place = tuple[CodeType, int]  # code, and the offset of an instruction in it
 
+_DECIMAL = re.compile(r"(?:\d+\.\d*|\.\d+|\d+(?=[eE][-+]?\d))(?:[eE][-+]?\d+)?")
 _ABSENT, _SUSPECT = object(), object()
 _with_traced_keys: set["CallState"] = set()  # if any, dict lookups go through the hooks
 
@@ -42,8 +45,10 @@ class CallState:
 
     has_traced_keys = False
     found_input_equal = False  # whether an input equalled a number that may be in a cache
-    formatted: frozenset[str] | set[str] = frozenset()  # see `text.py`
 
+    # For the digits of each number in text: its derivative, by the instruction that formatted it.
+    formatted = cached_property(lambda self: dict[str, dict[Place, Hashable]]())
+    just_formatted = cached_property(lambda self: list[tuple[str, Place]]())  # since the last print
     # For each number, the derivatives that it had as a key.
     hashed = cached_property(lambda self: dict[Any, set[Hashable]]())
     # For each entry, what was stored under each of the equal keys, by their derivatives.
@@ -60,6 +65,9 @@ class CallState:
         if not is_ours and not has_hooks(caller.f_code):
             raise sticky(_mixed_up("Code that is not lifted uses"))
         self.hashed.setdefault(concrete_value(x), set()).add(derivative_key(x._borrow()))
+        self.watch_dicts()
+
+    def watch_dicts(self) -> None:
         self.has_traced_keys = True
         _with_traced_keys.add(self)
         PLAIN_CONTAINERS.difference_update(DICTS)
@@ -110,7 +118,25 @@ def differentiated_in(item: Any) -> list[Tensor]:
 
 
 def _derivatives(key: Any) -> Hashable:
-    return tuple(derivative_key(x._borrow()) for x in differentiated_in(key))
+    return *(derivative_key(x._borrow()) for x in differentiated_in(key)), *_text_derivatives(key)
+
+
+def digits(number: Any) -> str:
+    """Five digits, by which a traced number is recognised in text."""
+    return f"{abs(number.real):.5g}"
+
+
+def decimals_in(text: str) -> list[float]:
+    return [float(number) for number in _DECIMAL.findall(text)]
+
+
+def _text_derivatives(key: Any) -> list[Hashable]:
+    """The derivatives of the traced numbers that a key such as `str(x)` spells out."""
+    noted = call_state().formatted
+    parts = (key if type(key) is tuple else (key,)) if noted else ()
+    texts = [x for x in parts if type(x) is str and not x.isidentifier()]
+    found = [noted.get(digits(number)) for text in texts for number in decimals_in(text)]
+    return [next(reversed(places.values())) for places in found if places]
 
 
 class _Probe:
@@ -135,6 +161,10 @@ def _find(table: dict[Any, Any], key: Any) -> Any:
     result, state = dict.get(table, key, _ABSENT), call_state()
     if result is _ABSENT or not state.has_traced_keys:
         return result
+    if (is_text := bool(_text_derivatives(key))) and not assigns(next(lifted_frames(), None)):
+        return result  # a table, which the code only reads
+    if not state.hashed and not is_text:
+        return result
     own, versions = _derivatives(key), state.versions.get((id(table), hash(key)), {})
     if own in versions and (versions[own] is result or _agree(versions[own], result)):
         return versions[own]
@@ -142,6 +172,7 @@ def _find(table: dict[Any, Any], key: Any) -> Any:
     stored = differentiated_in(probe.found)
     # A dict keeps the first of two equal keys, and the second one's value.
     is_only_key = all(len(state.hashed.get(concrete_value(x), ())) < 2 for x in stored)
+    is_only_key &= not is_text  # stored text does not tell where it came from
     if not versions and is_only_key and _derivatives(probe.found) == own:
         return result
     writer = next((found for found, x in versions.items() if x is result), stored)
@@ -178,7 +209,9 @@ def look_up(table: dict[Any, Any], key: Any) -> Any:
         frame, entry = next(lifted_frames(), None), (id(table), hash(key))
         is_tested = entry in call_state().tested or entry in call_state().skipped
         may_compute = missing or is_tested or (frame and is_in_try(frame))
-        if may_compute or differentiated_in(dict.get(table, key)):
+        is_grouping = getattr(table, "default_factory", None) in (list, set, int, float)
+        may_compute = may_compute or bool(differentiated_in(dict.get(table, key)))
+        if is_tested or (may_compute and not is_grouping):
             found, error = _ABSENT, _skip(table, key)
             if missing is None:
                 raise error
@@ -198,6 +231,8 @@ def get(table: dict[Any, Any], key: Any, default: Any = None, /) -> Any:
 
 
 def setdefault(table: dict[Any, Any], key: Any, default: Any = None, /) -> Any:
+    if type(default) in (list, set) and not default:  # the code groups items by key
+        return _base(table).setdefault(table, key, default)
     if (found := get(table, key, _ABSENT)) is _ABSENT:
         _base(table).__setitem__(table, key, found := default)
         _note(table, key, found)
@@ -222,7 +257,7 @@ def store(table: dict[Any, Any], key: Any, value: Any) -> None:
 
 
 def _note(table: dict[Any, Any], key: Any, value: Any) -> None:
-    if (state := call_state()).has_traced_keys:
+    if (state := call_state()).has_traced_keys and (state.hashed or _text_derivatives(key)):
         entry = id(table), hash(key)
         state.memo[id(table)] = table  # kept, so that no other dict gets its id
         state.versions.setdefault(entry, {})[_derivatives(key)] = value
@@ -259,7 +294,7 @@ def _agree(first: Any, second: Any) -> bool:
 
 def assigns(frame: FrameType | None) -> bool:
     """Whether the frame's code assigns to an item, an attribute or an outer variable."""
-    return frame is not None and frame.f_code.co_consts[-1].stores
+    return frame is not None and bool(frame.f_code.co_consts[-1].stores)
 
 
 METHODS: dict[str, Callable[..., Any]] = {

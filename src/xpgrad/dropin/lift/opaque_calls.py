@@ -2,7 +2,6 @@
 
 import contextvars
 import functools
-import io
 import sys
 import threading
 from types import FunctionType, MethodType, ModuleType
@@ -14,10 +13,11 @@ from xpgrad.core.user_code import is_installed, package_of
 from xpgrad.dropin.lift import numpy_calls
 from xpgrad.dropin.lift.entry import lifted
 from xpgrad.dropin.lift.hidden_reads import refuse_hidden
-from xpgrad.dropin.lift.inline_caches import NUMBERS
+from xpgrad.dropin.lift.inline_caches import NUMBERS, clear_caches
 from xpgrad.dropin.lift.random_calls import draw
+from xpgrad.dropin.lift.rewriting import has_hooks
 from xpgrad.dropin.lift.rewritten_functions import Function, class_attribute
-from xpgrad.dropin.lift.text import checked, for_display, for_text
+from xpgrad.dropin.lift.text import checked, for_display, for_text, forget_shown
 from xpgrad.dropin.numpy.operands import map_tensors
 from xpgrad.dropin.numpy.registry import name_of
 from xpgrad.dropin.shadows import SHADOWS, find_tensors, shadow_or_self, with_shadows
@@ -62,6 +62,8 @@ def opaque_callee(function: Any, package: str) -> Function:
         return function
     if package in _DISPLAYING:
         return functools.partial(call_showing, function)
+    if package == "numba" and type(function) is FunctionType:
+        return functools.partial(_call_numba, function)
     code = constructors(function) if isinstance(function, type) else (function,)
     is_python = any(type(part) is FunctionType for part in code)
     is_python |= type(class_attribute(type(function), "__call__")) is FunctionType
@@ -136,9 +138,15 @@ def call_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if any(is_followed(x) or not (has_numbers(x) or is_captured(x)) for x in tensors):
         raise _refused(function)
     handed, named = map_tensors(concrete_value, handed), map_tensors(concrete_value, named)
-    handed, named = [*map(_handed_over, handed)], {k: _handed_over(x) for k, x in named.items()}
+    if not _is_pickling(function):
+        handed, named = [*map(_handed_over, handed)], {k: _handed_over(x) for k, x in named.items()}
     _check_hidden(function, handed, named)
     return checked(function(*handed, **named), args)
+
+
+def _is_pickling(function: Any) -> bool:
+    """Pickle saves a function by its name, so it must get the function and not a lifted copy."""
+    return getattr(function, "__name__", "") in ("dump", "dumps")
 
 
 def _call_python(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -154,6 +162,16 @@ def _call_python(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(error, GradientError) or not any(map(is_traced, tensors)):
             raise
         raise _refused(function) from error
+
+
+def _call_numba(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Numba compiles bytecode, so a function that lifted code has defined gets its own back."""
+    for item in args:
+        for member in vars(item).values() if isinstance(item, type) else (item,):
+            if type(member) is FunctionType and has_hooks(member.__code__):
+                member.__code__ = member.__code__.co_consts[-1].original
+                clear_caches()
+    return _call_python(function, *args, **kwargs)
 
 
 def _starts_thread(function: Any, args: Any) -> bool:
@@ -192,6 +210,8 @@ def call_showing(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call something that only displays, or checks, the numbers."""
     if package_of(function) == "logging" and getattr(function, "__name__", "") in _LOGGING:
         kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1  # so that it names the user's line
-    if function is print and isinstance(kwargs.get("file"), io.StringIO):
+    if function is print and kwargs.get("file") not in (None, sys.stdout, sys.stderr):
         args = tuple(map(for_text, args))
+    else:
+        forget_shown()
     return function(*map(for_display, args), **{name: for_display(x) for name, x in kwargs.items()})

@@ -6,11 +6,12 @@ names, line numbers and try blocks are kept. Code that runs often also gets fast
 """
 
 import inspect
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Mapping
 from types import CodeType, MethodType
-from typing import Any
+from typing import Any, cast
 
 from bytecode import BinaryOp, Bytecode, FreeVar, Instr, Label
 
@@ -40,7 +41,8 @@ class Mark:
     def __init__(self, original: CodeType) -> None:
         self.original = original.replace()  # a copy, so that the original can be freed
         self.calls, self.is_users = 0, False  # set once the function needs no other handling
-        self.stores = False  # whether the code assigns to anything but its own variables
+        # For each assignment other than to a local variable: `a` in `a[i] = x` if local, else None.
+        self.stores: set[str | None] = set()
         self.faster: CodeType | None = None  # the version with fast paths, if this one has none
 
 
@@ -72,7 +74,7 @@ class Rewriter:
         its calls instead, until it `is_hot`."""
         loops = any(isinstance(x, Instr) and "BACKWARD" in x.name for x in self.items)
         self.is_hot, mark = is_hot or loops or len(self.items) <= _SHORT, Mark(self.code)
-        mark.stores = any(map(_is_store, self.items))
+        mark.stores = _stores([x for x in self.items if isinstance(x, Instr)])
         rewritten: list[Any] = []
         headers = self._loop_headers(mark.original) if loops else {}
         for position, old in enumerate(self.items):
@@ -280,7 +282,8 @@ class Rewriter:
         call: list[Step] = [*self.prefixes, old]
         match name:
             case "CALL" if _NULL_IS_BELOW and arg == 0 and _is_decorator(old, self.previous):
-                return call
+                is_certain = old.location is not None and old.location.col_offset is not None
+                return [*self._hook_at("callee", 2), *call] if is_certain else call
             case "CALL" | "CALL_KW":
                 above = arg + (name == "CALL_KW")
                 if self.position in self.method_calls:
@@ -407,9 +410,22 @@ def _null(is_method: bool) -> list[Step]:
     return [("PUSH_NULL",), ("SWAP", 2)] if _NULL_IS_BELOW else [("PUSH_NULL",)]
 
 
-def _is_store(item: Any) -> bool:
-    if not isinstance(item, Instr):
-        return False
+def _stores(items: list[Instr]) -> set[str | None]:
+    def start(x: Instr) -> object:  # in the source, `a[i]` starts where `a` does
+        return x.location and (x.location.lineno, x.location.col_offset)
+
+    is_owner = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_FAST_CHECK")
+    pairs = itertools.pairwise(items)
+    owners = {
+        start(x): x.arg for x, then in pairs if x.name in is_owner and "ATTR" not in then.name
+    }
+    return {
+        cast(str, owners.get(start(x))) if x.name in ("STORE_SUBSCR", "STORE_SLICE") else None
+        for x in filter(_is_store, items)
+    }
+
+
+def _is_store(item: Instr) -> bool:
     is_nonlocal = item.name == "STORE_DEREF" and isinstance(item.arg, FreeVar)
     is_store = item.name in ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR", "STORE_GLOBAL")
     name = item.arg[1] if isinstance(item.arg, tuple) and item.name == "LOAD_ATTR" else item.arg
@@ -418,9 +434,7 @@ def _is_store(item: Any) -> bool:
 
 def _is_decorator(call: Instr, previous: Instr) -> bool:
     """Whether `call` applies a decorator, in which case its argument is in the callee's slot."""
-    if previous.name == "MAKE_FUNCTION":
-        return True
-    if previous.name != "CALL" or call.location is None or previous.location is None:
+    if previous.name not in ("CALL", "MAKE_FUNCTION") or not call.location or not previous.location:
         return False
     return (call.location.end_lineno or 0) < (previous.location.lineno or 0)
 

@@ -1,25 +1,25 @@
 """Traced numbers in text. They print as NumPy's do, and reading them back in raises."""
 
+import functools
 import io
 import os
-import re
+import sys
+from types import CodeType
 from typing import Any
 
 import numpy as np
 
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import sticky
-from xpgrad.dropin.lift.dict_lookups import call_state
-from xpgrad.dropin.lift.rewritten_functions import hook, lifted_line
+from xpgrad.dropin.lift.dict_lookups import call_state, decimals_in, digits
+from xpgrad.dropin.lift.rewritten_functions import hook, lifted_frames, lifted_line
 from xpgrad.dropin.shadows import find_tensors, shadow_or_self
 from xpgrad.dropin.unwrapping import ATOMS, concrete_value, has_numbers, is_captured
-from xpgrad.tensors.numpy_bridge import is_real_tensor
+from xpgrad.tensors.numpy_bridge import derivative_key, is_real_tensor, lifted_call
 from xpgrad.tensors.tensor import Tensor
 from xpgrad.tensors.to_python import is_followed
 
 MAX_NOTED = 1000  # elements of one array; NumPy abbreviates longer ones
-
-_DECIMAL = re.compile(r"(?:\d+\.\d*|\.\d+|\d+(?=[eE][-+]?\d))(?:[eE][-+]?\d+)?")
 
 
 def for_display(x: Any) -> Any:
@@ -40,20 +40,43 @@ def for_text(x: Any) -> Any:
         return x
     for tensor in find_tensors(x)[1]:
         if is_followed(tensor) and (has_numbers(tensor) or is_captured(tensor)):
-            state = call_state()
-            state.formatted = noted = set() if not state.formatted else state.formatted
-            noted |= set(map(_digits, np.ravel(concrete_value(tensor))[:MAX_NOTED]))
+            _note(tensor)
     return for_display(x)
 
 
-def _digits(number: Any) -> str:
-    """Five digits, by which a traced number is recognised if it is parsed back from text."""
-    return f"{abs(number.real):.5g}"
+def _note(tensor: Tensor) -> None:
+    state, derivative = call_state(), derivative_key(tensor._borrow())
+    frame = next(lifted_frames(), None) or sys._getframe()
+    place = frame.f_code, frame.f_lasti
+    for number in map(digits, np.ravel(concrete_value(tensor))[:MAX_NOTED]):
+        places = state.formatted.setdefault(number, {})
+        places.pop(place, None)  # the newest goes last
+        places[place] = derivative
+        state.just_formatted.append((number, place))
+    if state is lifted_call.get():
+        state.watch_dicts()  # the text may become the key of a cache
+
+
+def forget_shown() -> None:
+    """Forget the numbers that the running `print` or logging call formatted in its arguments."""
+    state, frame = call_state(), next(lifted_frames(), None)
+    while state.just_formatted and frame is not None:
+        number, place = state.just_formatted.pop()
+        if place[0] is frame.f_code and _is_inside(*place, frame.f_lasti):
+            state.formatted[number].pop(place, None)
+
+
+@functools.lru_cache
+def _is_inside(code: CodeType, inner: int, outer: int) -> bool:
+    """Whether the source of the instruction at one offset is part of that at another."""
+    positions = list(code.co_positions())
+    a, b = positions[inner // 2], positions[outer // 2]  # first and last line, then the columns
+    return None not in a + b and a != b and b[::2] <= a[::2] and a[1::2] <= b[1::2]
 
 
 def check_parsed(numbers: Any) -> None:
     """Raise if numbers that were read from text are traced ones that were written as text."""
-    if (noted := call_state().formatted) and not noted.isdisjoint(map(_digits, _floats(numbers))):
+    if any(map(call_state().formatted.get, map(digits, _floats(numbers)))):
         message = (
             f"At {lifted_line()}: a number that is being differentiated was turned into text and "
             "read back, which loses its derivative. Pass on the number, or format "
@@ -65,7 +88,7 @@ def check_parsed(numbers: Any) -> None:
 def check_source(text: str) -> None:
     """`check_parsed` for the numbers in Python source."""
     if call_state().formatted:
-        check_parsed([float(number) for number in _DECIMAL.findall(text)])
+        check_parsed(decimals_in(text))
 
 
 def _floats(item: Any) -> list[Any]:
@@ -91,5 +114,8 @@ def is_text(x: Any) -> bool:
 def checked(result: Any, args: Any) -> Any:
     """The result of a call that may have parsed its first argument."""
     if args and call_state().formatted and is_text(args[0]):
-        check_parsed(result)
+        frame = next(lifted_frames(), None)
+        is_literal = frame is not None and id(args[0]) in map(id, frame.f_code.co_consts)
+        if not is_literal or os.path.exists(str(args[0])):  # a literal may name a file
+            check_parsed(result)
     return result
