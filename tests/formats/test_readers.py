@@ -46,6 +46,7 @@ def test_shards_open_by_their_index_or_folder(index, mmap):
     ("places", "cause"),
     [
         ({"z": "1.safetensors"}, "1.safetensors lacks 'z'"),
+        ({"b": ".."}, "same folder"),
         ({"b": "../1.safetensors"}, "same folder"),
         ({"b": "model.safetensors.index.json"}, "shard model.* not safetensors"),
         ({"b": 3}, "no index"),

@@ -245,3 +245,17 @@ def test_state_in_a_modules_globals_is_served_or_refused(tmp_path):
         assert server.infer(2)[0] == 503
         assert server.process.wait(60) == 1
     assert "output differs in the worker" in (tmp_path / "log").read_text()
+
+
+def test_a_function_that_remembers_requests_is_not_served(tmp_path):
+    program = """
+import numpy, xpgrad
+seen = []
+def model(x):
+    seen.append(x.sum())
+    return x + sum(seen)
+xpgrad.serve(model, numpy.zeros((1, 2)), port=0)
+"""
+    with serving(program, tmp_path) as server:
+        assert server.process.wait(60) == 1
+    assert "depends on the model's previous call" in (tmp_path / "log").read_text()

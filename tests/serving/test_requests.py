@@ -18,7 +18,8 @@ from xpgrad.serving.protocol import (
     format_response,
     parse_request,
 )
-from xpgrad.serving.signature import find_signature
+from xpgrad.serving.signature import check_stateless, find_signature
+from xpgrad.serving.worker import for_client
 
 ROW, DROPOUT = np.zeros((1, 3), np.float32), nn.Dropout()
 
@@ -159,6 +160,36 @@ def test_compiled_models_keep_their_names_and_are_copied_whole():
         assert pickled(ServedModel(model, (ROW,)))[1] == [DROPOUT]
 
 
+def test_a_model_that_remembers_a_request_is_refused_and_a_random_one_is_not():
+    class Stream(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell, self.hidden = nn.GRUCell(3, 2), None
+
+        def forward(self, x):
+            self.hidden = self.cell(x, self.hidden)
+            return self.hidden
+
+    with pytest.raises(ValueError, match="output depends on the model's previous call"):
+        check_stateless(pickled(ServedModel(Stream(), (ROW,)))[0])
+    generator = np.random.default_rng(0)
+    for function in (lambda x: x + generator.random(), lambda x: x + np.random.random()):
+        check_stateless(pickled(ServedModel(function, (ROW,)))[0])
+
+
+@pytest.mark.parametrize(
+    ("error", "told"),
+    [
+        (FileNotFoundError(2, "No such file", "weights/a.npy"), "No such file"),
+        (ValueError("Cannot load /srv/models/a.npz now"), "Cannot load <path> now"),
+        (RuntimeError(r"at 'C:\models\a.py'"), "at '<path>'"),
+        (ValueError("needs a/b/c, x / y and (n)/2/3"), "needs a/b/c, x / y and (n)/2/3"),
+    ],
+)
+def test_a_client_is_told_no_path_of_the_servers(error, told):
+    assert for_client(error) == f"The model raised {type(error).__name__}: {told}"
+
+
 def test_what_cannot_be_served_is_refused_before_listening():
     class Counter(nn.Module):
         def __init__(self):
@@ -176,6 +207,8 @@ def test_what_cannot_be_served_is_refused_before_listening():
         xg.serve(lambda x: x + lock.locked(), (ROW,), port=0)
     with pytest.raises(TypeError, match="no datatype for output"):
         xg.serve(lambda x: x * 1j, (ROW,), port=0)
+    with pytest.raises(ValueError, match="Two outputs would both be named 'output_a_b'"):
+        xg.serve(lambda x: {"a_b": x, "a": {"b": -x}}, (ROW,), port=0)
     for option, value in ("api_key", ""), ("name", "a/b"), ("max_queue", 0):
         with pytest.raises(ValueError, match=option):
             xg.serve(nn.ReLU(), (ROW,), port=0, **{option: value})

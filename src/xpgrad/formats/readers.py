@@ -98,6 +98,8 @@ def read_index(index: Path) -> dict[str, Path]:
     """The shard that holds each tensor, in order of name. Shards lie beside their index."""
     try:
         places = json.loads(index.read_bytes())["weight_map"]
+        if ".." in places.values():  # `with_name` refuses every other way out of the folder
+            raise ValueError("Invalid name '..'")
         return {name: index.with_name(file) for name, file in sorted(places.items())}
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise FormatError(

@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import pickle
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -49,7 +50,7 @@ class ServedModel:
         stems = zip(parameter_names(function), args, strict=False)
         names = (name for stem, tree in stems for name in leaf_names(stem, tree))
 
-        def as_input(leaf: Any) -> Any:
+        def as_input(leaf: object) -> object:
             name = next(names)
             if not hasattr(leaf, "shape"):
                 return leaf
@@ -64,7 +65,7 @@ class ServedModel:
             raise TypeError("xg.serve needs at least one array among the example's arguments.")
 
     def __call__(self, inputs: Arrays) -> Arrays:
-        def filled(leaf: Any) -> Any:
+        def filled(leaf: object) -> object:
             if not isinstance(leaf, Input):
                 return leaf
             array = inputs[leaf.name].copy()  # the model may write to its arguments
@@ -72,13 +73,17 @@ class ServedModel:
 
         with no_grad():
             result = self.function(*tree_map(filled, self.args))
-        named = zip(leaf_names("output", result), tree_leaves(result), strict=True)
-        if not (outputs := {name: _on_host(leaf, name).copy() for name, leaf in named}):
+        outputs = Arrays()
+        for name, leaf in zip(leaf_names("output", result), tree_leaves(result), strict=True):
+            if name in outputs:
+                raise ValueError(f"Two outputs would both be named {name!r}.")
+            outputs[name] = _on_host(leaf, name).copy()
+        if not outputs:
             raise TypeError("The model returns no array, so there is nothing to serve.")
         return outputs
 
 
-def _on_host(value: Any, name: str) -> np.ndarray:
+def _on_host(value: object, name: str) -> np.ndarray:
     array = as_tensor(value).numpy() if hasattr(value, "shape") else np.asarray(value)
     if array.dtype.name not in DATATYPES:
         raise TypeError(f"The protocol has no datatype for {name}, which is {array.dtype}.")
@@ -105,6 +110,15 @@ def pickled(model: ServedModel) -> tuple[bytes, list[Module]]:
     except Exception as error:
         raise TypeError(f"xg.serve cannot copy the model to its worker process: {error}") from error
     return stream.getvalue(), modules
+
+
+def unpickled(pickles: bytes) -> ServedModel:
+    """A copy of the model, in evaluation mode, from the bytes that `pickled` made."""
+    unpickler = pickle.Unpickler(io.BytesIO(pickles))
+    model, modules = unpickler.load(), unpickler.load()
+    for module in modules:
+        module.eval()
+    return model
 
 
 @contextmanager

@@ -46,10 +46,10 @@ def serve(
     )
     pickles, modules = pickled(served)
     with evaluating(modules):
-        served(served.example)  # refuses a model with state, before made-up inputs can reach that
+        served(served.example)  # if this changes a buffer, raise before made-up inputs reach it
     with evaluating(modules):
+        references = reference_calls(served)  # first: the NaN of later trials could hide a state
         signature = find_signature(served, max_batch_size, dynamic_axes or {})
-        references = reference_calls(served)
     rows = sorted({1, 2, max_batch_size}) if signature.can_batch else []
     worker = Worker(pickles, Setup(references, rows, default_device(), get_num_threads()))
     asyncio.run(Server(settings, signature, worker).run())

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from xpgrad.core.shapes import as_axis
-from xpgrad.serving.model import ServedModel
+from xpgrad.serving.model import ServedModel, unpickled
 from xpgrad.serving.protocol import Arrays, RequestError, Spec
 from xpgrad.tensors.generator import Generator, drawing_from
+
+REFERENCE_CALLS = 2
 
 
 @dataclass
@@ -41,16 +43,16 @@ def find_signature(
             raise ValueError("the inputs differ in length")
         batches = [(batch, model(batch)) for batch in (with_rows(example, n) for n in (2, 3))]
     except Exception as error:
-        obstacle, max_rows = f"the model does not run on a batch along axis 0 ({error})", None
+        reason, max_rows = f"the model does not run on a batch along axis 0 ({error})", None
     else:
         calls += batches
-        obstacle = _batching_obstacle(model, batches)
+        reason = _why_not_to_batch(model, batches)
         max_rows = max(max_batch_size, count_rows(example))
-    if obstacle and max_batch_size > 1:
-        message = f"xg.serve runs each request alone, because {obstacle}."
+    if reason and max_batch_size > 1:
+        message = f"xg.serve runs each request alone, because {reason}."
         warnings.warn(message, RuntimeWarning, stacklevel=3)
     inputs, outputs = (_specs(side) for side in zip(*calls, strict=True))
-    return Signature(inputs, outputs, max_rows, can_batch=max_batch_size > 1 and not obstacle)
+    return Signature(inputs, outputs, max_rows, can_batch=max_batch_size > 1 and not reason)
 
 
 def count_rows(arrays: Arrays) -> int:
@@ -88,7 +90,7 @@ def _specs(calls: Sequence[Arrays]) -> dict[str, Spec]:
     return specs
 
 
-def _batching_obstacle(model: ServedModel, batches: list[tuple[Arrays, Arrays]]) -> str:
+def _why_not_to_batch(model: ServedModel, batches: list[tuple[Arrays, Arrays]]) -> str:
     """Why requests cannot share a batch, or "". A row's results must not depend on other rows."""
     rows = variations(with_rows(model.example, 1))
     for inputs, outputs in [*batches, (rows[0], tried(model, rows[0]) or {})]:
@@ -154,8 +156,26 @@ def seeded(model: ServedModel, inputs: Arrays) -> Arrays:
 def reference_calls(model: ServedModel) -> list[tuple[Arrays, Arrays]]:
     """Inputs and their repeatable results, by which a worker checks its copy of the model."""
     calls = []
-    for inputs in variations(model.example)[:2]:
+    for inputs in variations(model.example)[:REFERENCE_CALLS]:
         first, second = seeded(model, inputs), seeded(model, inputs)
         if first and not first_difference(first, second, tolerance=0):
             calls.append((inputs, first))
     return calls
+
+
+def check_stateless(pickles: bytes) -> None:
+    """Raise if results depend on the call before. Fresh copies tell that from mere randomness.
+
+    Only the worker calls this: in the user's process, cloudpickle would redefine their classes.
+    """
+    one, other = variations(unpickled(pickles).example)[:2]
+    results = []
+    for earlier in (one, one, other):
+        seeded(copy := unpickled(pickles), earlier)
+        results.append(seeded(copy, other))
+    is_random = first_difference(results[0], results[1])
+    if not is_random and (name := first_difference(results[0], results[2])):
+        raise ValueError(
+            f"{name} depends on the model's previous call, so one request would affect the next. "
+            "Pass that state in as an input, and return its new value."
+        )

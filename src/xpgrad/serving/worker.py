@@ -5,9 +5,9 @@ builds each one from checked arrays, so no pickle comes from a client.
 """
 
 import asyncio
-import io
 import os
 import pickle
+import re
 import sys
 import traceback
 from contextlib import suppress
@@ -18,11 +18,18 @@ from xpgrad.adapters.numpy.native import set_num_threads
 from xpgrad.compiler.frontend.compiled import compile
 from xpgrad.core.adapters import Device
 from xpgrad.core.devices import use
-from xpgrad.serving.model import ServedModel
+from xpgrad.serving.model import ServedModel, unpickled
 from xpgrad.serving.protocol import Arrays, RequestError
-from xpgrad.serving.signature import first_difference, seeded, tried, with_rows
+from xpgrad.serving.signature import (
+    REFERENCE_CALLS,
+    check_stateless,
+    first_difference,
+    seeded,
+    tried,
+    with_rows,
+)
 
-# Unlike multiprocessing, this does not run the user's script again, so that needs no main guard.
+# Unlike multiprocessing, this does not run the user's script again, so no main guard is needed.
 # Ctrl-C and service managers signal every process, but the worker must finish the queued requests.
 PROGRAM = """
 import os, signal
@@ -36,6 +43,7 @@ main(*pipes)
 """
 PREFIX_BYTES = 8  # each message starts with its length
 CALLS_TO_COMPILE = 4
+ABSOLUTE_PATH = re.compile(r"""(?<![\w)\]])(?:[A-Za-z]:)?(?:[/\\]+[^\s/\\'"]+){2,}""")
 
 
 @dataclass
@@ -68,15 +76,9 @@ class Worker:
         await self.stop()
         pipe = asyncio.subprocess.PIPE
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        command = sys.executable, "-Pu", "-c", PROGRAM
         self.process = await asyncio.create_subprocess_exec(
-            sys.executable,
-            "-Pu",
-            "-c",
-            PROGRAM,
-            stdin=pipe,
-            stdout=pipe,
-            env=environment,
-            limit=2**22,
+            *command, stdin=pipe, stdout=pipe, env=environment, limit=2**22
         )
         await self._exchange(pickle.dumps(self.setup), self.model)
         self.is_started = True
@@ -139,20 +141,22 @@ def main(requests: BinaryIO, replies: BinaryIO) -> None:
             is_bad_input = isinstance(error, ValueError | IndexError)
             if not is_bad_input:
                 traceback.print_exc()
-            cause = str(error).partition("Traceback (most recent call last)")[0]
-            reply(
-                400 if is_bad_input else 500,
-                f"The model raised {type(error).__name__}: {cause:.500}",
-            )
+            reply(400 if is_bad_input else 500, for_client(error))
+
+
+def for_client(error: Exception) -> str:
+    """The model's error, without the tracebacks and the server's file paths that it may quote."""
+    cause = (error.strerror if isinstance(error, OSError) else None) or str(error)
+    cause = cause[:500].partition("Traceback (most recent call last)")[0]
+    return f"The model raised {type(error).__name__}: {ABSOLUTE_PATH.sub('<path>', cause)}"
 
 
 def _prepared(setup: Setup, pickles: bytes) -> ServedModel:
     use(setup.device)
     set_num_threads(setup.threads)
-    unpickler = pickle.Unpickler(io.BytesIO(pickles))
-    model, modules = unpickler.load(), unpickler.load()
-    for module in modules:
-        module.eval()
+    if len(setup.reference_calls) < REFERENCE_CALLS:  # a call did not repeat its results
+        check_stateless(pickles)
+    model = unpickled(pickles)
     for inputs, expected in setup.reference_calls:
         if name := first_difference(expected, seeded(model, inputs), tolerance=1e-3):
             raise ValueError(
