@@ -1,6 +1,8 @@
 """What all transforms share: boxing the arguments, running the function, unboxing the results."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from contextvars import copy_context
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -103,6 +105,16 @@ class TransformCall:
 
     def run(self, trace: Trace, function: Function, args: Any, kwargs: Any, has_aux: bool) -> Any:
         """Run the function under `trace`. Returns its result as a tree of values, and its aux."""
+        before = copy_context()
+        try:
+            return self._run(trace, function, args, kwargs, has_aux)
+        except KeyboardInterrupt:  # Ctrl-C can fall between setting a mode and its `try`
+            for variable in copy_context():
+                with suppress(LookupError):
+                    variable.set(before.run(variable.get))
+            raise
+
+    def _run(self, trace: Trace, function: Function, args: Any, kwargs: Any, has_aux: bool) -> Any:
         device_token, call_token = block_device.set(self.device), numpy_call.set(self.numpy_call)
         try:
             with tracing(trace), reraise_sticky(trace):

@@ -217,3 +217,13 @@ def test_a_function_can_be_pickled():
         return x * pickle.loads(pickle.dumps(statistics.mean))([1, 3])
 
     assert xg.grad(program)(1.0) == 2
+
+
+def test_ctrl_c_leaves_no_mode_switched_on():
+    def interrupted(x):
+        xg.no_grad().__enter__()  # as if Ctrl-C came before the block's `try`
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        xg.grad(interrupted)(1.0)
+    assert (xg.tensor(1.0, requires_grad=True) * 2).requires_grad
