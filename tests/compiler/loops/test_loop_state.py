@@ -67,11 +67,11 @@ def test_a_condition_has_pythons_value(is_on):
 
 def spy_on_runs(monkeypatch, action):
     def run(*args, **kwargs):
-        result = runtime.Run(*args, **kwargs)
+        result = runtime.NativeRun(*args, **kwargs)
         action()
         return result
 
-    monkeypatch.setattr(variant, "Run", run)
+    monkeypatch.setattr(variant, "NativeRun", run)
 
 
 def test_what_another_thread_writes_during_a_native_run_stays(monkeypatch):

@@ -310,7 +310,11 @@ def test_a_short_loop_builds_nothing_and_a_long_one_runs_natively(monkeypatch):
     xg.grad(newton)(X, 30)
     assert not loop_headers.HEADERS
     assert xg.grad(newton)(X, 100_000)[1] == pytest.approx(0.5 / math.sqrt(X[1]))
-    assert native_iterations() > 99_000
+    assert (before := native_iterations()) > 99_000
+    xg.jvp(lambda x: newton(x, 30), (X,), (X,))  # forward mode needs other C
+    assert native_iterations() == before
+    xg.jvp(lambda x: newton(x, 100_000), (X,), (X,))
+    assert native_iterations() > before + 99_000
 
 
 def test_an_inner_loop_takes_over_where_one_iteration_exceeds_the_budget(monkeypatch):

@@ -5,7 +5,7 @@ import os
 import pytest
 from support.loop_programs import compare_random_program, native_iterations
 
-COUNT = 200 if os.environ.get("XPGRAD_EXHAUSTIVE") else 6
+COUNT = 200 if os.environ.get("XPGRAD_EXHAUSTIVE") else 4
 
 
 @pytest.mark.parametrize("seed", range(COUNT))

@@ -12,16 +12,16 @@ import numpy as np
 
 from xpgrad.compiler.cpu.expressions import C_TYPES
 from xpgrad.compiler.loops import ir
-from xpgrad.compiler.loops.ir import Operand, Reg, Slot, UnsupportedError
+from xpgrad.compiler.loops.ir import Operand, Reg, ScalarSlot, UnsupportedError
 from xpgrad.compiler.loops.printer import LIBM
 from xpgrad.compiler.loops.values import (
     Array,
+    ArrayView,
     Index,
     Items,
     Lazy,
     Scalar,
     Symbolic,
-    View,
     allocate,
     broadcast_shape,
     copy_of,
@@ -209,7 +209,7 @@ def converted(x: Scalar | Array, dtype: DType | None = None) -> Lazy:
     return mapped(lambda element: cast(element, dtype), [x], dtype)
 
 
-def stack(parts: Sequence[Scalar | Array], is_flat: bool = False) -> View:
+def stack(parts: Sequence[Scalar | Array], is_flat: bool = False) -> ArrayView:
     """`np.stack` along the first axis, or with `is_flat`, `np.concatenate`."""
     if len({x.ndim for x in parts}) != 1 or parts[0].ndim < is_flat:
         raise UnsupportedError("it joins nothing, or arrays of different dimensions")
@@ -230,7 +230,7 @@ def stack(parts: Sequence[Scalar | Array], is_flat: bool = False) -> View:
     return new
 
 
-def _fill(shape: Index, dtype: DType, value: Operand) -> View:
+def _fill(shape: Index, dtype: DType, value: Operand) -> ArrayView:
     return stored(Lazy(shape, dtype, lambda _: value))
 
 
@@ -243,7 +243,7 @@ def total(x: Array, axes: Sequence[int], dtype: DType | None = None) -> Symbolic
     )
     take(x)
     out = _fill([x.shape[k] for k in kept], wide, 0) if kept else None
-    place = Slot(wide) if out is None else out.pointer
+    place = ScalarSlot(wide) if out is None else out.pointer
     if out is None:
         ir.emit(ir.STORE, place, 0, 0)
     with each(x.shape) as index:

@@ -12,7 +12,7 @@ from xpgrad.compiler.loops.values import UNBOUND, Scalar, Stream, Symbolic, flus
 from xpgrad.core.dtypes import bool_, int64
 
 Key = tuple[Any, Hashable]  # a scope or one of the user's objects, and a name in it
-State = dict[Key, Symbolic]
+Bindings = dict[Key, Symbolic]
 Action = Callable[[], object]
 
 # `break`, `continue` and `return` set a variable, and the statements after them test it.
@@ -25,17 +25,17 @@ MAX_INSTRUCTIONS = 100_000  # counting those of attempts that are thrown away
 class Control:
     def __init__(self, initial: Callable[[Key], Symbolic]) -> None:
         self.initial = initial
-        self.state: State = {JUMP: NO_JUMP, RESULT: UNBOUND}
+        self.state: Bindings = {JUMP: NO_JUMP, RESULT: UNBOUND}
         self.running: list[Hashable] = []  # the names of the inner loops around this point
 
-    def get(self, key: Key, state: State | None = None) -> Symbolic:
+    def get(self, key: Key, state: Bindings | None = None) -> Symbolic:
         state = self.state if state is None else state
         return state[key] if key in state else self.initial(key)
 
     def jumped(self, comparison: str, jump: Scalar) -> Operand:
         return ir.apply(comparison, self.state[JUMP].value, jump.value)
 
-    def _attempt(self, action: Action, before: State, may_exit: bool) -> tuple[Block, Any]:
+    def _attempt(self, action: Action, before: Bindings, may_exit: bool) -> tuple[Block, Any]:
         """A block for the action, and the state after it, or else why it is unsupported."""
         self.state = dict(before)
         with ir.inside(Block()) as block:
@@ -112,9 +112,13 @@ class Control:
         self.state[JUMP] = Scalar.of(ir.apply("where", has_ended, 0, self.state[JUMP].value))
 
     def repeat(
-        self, items: Stream, body: Callable[[Symbolic], object], name: Hashable,
-        is_dead: Callable[[Key], bool] = lambda key: False, is_outermost: bool = False,
-    ) -> None:  # fmt: skip
+        self,
+        items: Stream,
+        body: Callable[[Symbolic], object],
+        name: Hashable,
+        is_dead: Callable[[Key], bool] = lambda key: False,
+        is_outermost: bool = False,
+    ) -> None:
         """Run the body for each item, until it breaks or returns."""
 
         def iteration(k: Operand) -> None:
@@ -135,12 +139,15 @@ class Control:
         items.finish()
 
     def _loop(
-        self, count: Operand, iteration: Callable[[Operand], None], name: Hashable,
+        self,
+        count: Operand,
+        iteration: Callable[[Operand], None],
+        name: Hashable,
         is_dead: Callable[[Key], bool],
-    ) -> None:  # fmt: skip
+    ) -> None:
         """Translate the body again until the templates can hold all that it carries over."""
         before = {key: UNBOUND if is_dead(key) else x for key, x in self.state.items()}
-        templates: State = {}
+        templates: Bindings = {}
         while True:
             if ir.builder.get().size > MAX_INSTRUCTIONS:
                 raise UnsupportedError("it is too long")
@@ -171,7 +178,7 @@ class Control:
         dead = {key: UNBOUND for key in self.state if is_dead(key)}
         self.state = before | dead | {key: merging.load(x) for key, x in templates.items()}
 
-    def _widen(self, templates: State, start: State, is_dead: Callable[[Key], bool]) -> bool:
+    def _widen(self, templates: Bindings, start: Bindings, is_dead: Callable[[Key], bool]) -> bool:
         is_wider = False
         for key, value in self.state.items():
             if is_dead(key) or (key not in templates and value is self.get(key, start)):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.compiler.loops import ir
-from xpgrad.compiler.loops.ir import Block, Operand, Program, Reg, Slot
+from xpgrad.compiler.loops.ir import Block, LoopProgram, Operand, Reg, ScalarSlot
 from xpgrad.core.boxes import Box, Trace, Value
 from xpgrad.core.dtypes import bool_, ignore_fp_errors
 from xpgrad.core.graph import Instruction
@@ -55,13 +55,13 @@ def _rule(rule: Callable[..., Value], *args: Any) -> Any:
         return trace.unboxed(rule(*map(trace.boxed, args)))
 
 
-def tangent_program(program: Program, active: set[Any]) -> Program:
+def tangent_program(program: LoopProgram, active: set[Any]) -> LoopProgram:
     """The program with tangents too. That of buffer `n` is buffer `n + program.count`."""
     tangents: dict[Any, Any] = {}
 
     def tangent(x: Operand) -> Operand:
-        if isinstance(x, Slot) and x in active and x not in tangents:
-            tangents[x] = Slot(x.dtype, x.element)
+        if isinstance(x, ScalarSlot) and x in active and x not in tangents:
+            tangents[x] = ScalarSlot(x.dtype, x.element)
         return tangents.get(x, 0.0)
 
     def extend(block: Block) -> Block:
@@ -75,8 +75,8 @@ def tangent_program(program: Program, active: set[Any]) -> Program:
                     tangents[step.out] = _tangent(step, tangent, active, program.count)
         return new
 
-    with ir.building(ir.Builder()):
-        return Program(extend(program.block), 2 * program.count)
+    with ir.building(ir.BlockBuilder()):
+        return LoopProgram(extend(program.block), 2 * program.count)
 
 
 def _tangent(step: Instruction, tangent: Callable[..., Any], active: set[Any], count: int) -> Any:
@@ -96,7 +96,7 @@ def _tangent(step: Instruction, tangent: Callable[..., Any], active: set[Any], c
     return _rule(op.jvp, given, [*args, step.out]) or 0.0
 
 
-def sums_of_squares(program: Program) -> set[Any]:
+def sums_of_squares(program: LoopProgram) -> set[Any]:
     """The registers and places whose derivative is zero wherever their value is."""
     needs: dict[Any, list[Any]] = {site: [None] * site.is_input for site in program.sites}
     for step in program.steps:
@@ -145,9 +145,11 @@ class Reversal:
     """Each active place has an adjoint place. A load's adjoint adds to it, and a store's takes its
     value and leaves zero."""
 
-    def __init__(self, program: Program, active: set[Any]) -> None:
+    def __init__(self, program: LoopProgram, active: set[Any]) -> None:
         self.program, self.active = program, active
-        self.slots: dict[Reg, Slot] = {}  # adjoints of slots, and of registers in outer blocks
+        self.slots: dict[
+            Reg, ScalarSlot
+        ] = {}  # adjoints of slots, and of registers in outer blocks
         self.free: dict[int, set[Reg]] = {}  # by a backward block's id, what it reads from outside
         self.kept: set[Reg] = set()  # the pointers to arrays that can go onto the tape whole
         self.reloaded: set[Reg] = set()  # the pointers through which backward reads again
@@ -207,7 +209,7 @@ class Reversal:
     def _adjoint(self, place: Reg) -> Reg:
         if place.element is not None:
             return place
-        return self.slots.setdefault(place, Slot(place.dtype))
+        return self.slots.setdefault(place, ScalarSlot(place.dtype))
 
     def _contribute(self, x: Operand, g: Operand, sums: dict[Reg, Operand]) -> None:
         if x not in self.active or not isinstance(g, Reg):
@@ -220,7 +222,9 @@ class Reversal:
 
     def _store(self, step: Instruction, sums: dict[Reg, Operand]) -> None:
         place, index, value = step.args
-        if place not in self.active or (isinstance(place, Slot) and place.element is not None):
+        if place not in self.active or (
+            isinstance(place, ScalarSlot) and place.element is not None
+        ):
             return
         out = Reg(place.dtype if place.element is None else place.element)
         g = ir.emit(ir.LOAD, self._adjoint(place), index, out=out, is_adjoint=True)
@@ -249,7 +253,7 @@ class Reversal:
         for step in reversed(block):
             if step.out is None or step.out in needed:
                 kept.append(step)
-                needed.update(x for x in step.reads if not isinstance(x, Slot))
+                needed.update(x for x in step.reads if not isinstance(x, ScalarSlot))
                 for inner in step.params.get("blocks", ()):
                     needed |= self.free[id(inner)]
                 needed -= {step.out, step.params.get("counter")}
@@ -258,7 +262,7 @@ class Reversal:
 
     def _can_repeat(self, step: Instruction) -> bool:
         if step.op is ir.LOAD:
-            if isinstance(step.args[0], Slot):
+            if isinstance(step.args[0], ScalarSlot):
                 return False
             sites = self.program.targets[step.args[0]]
             is_fixed = all(site.is_input for site in sites) and not sites & self.program.written

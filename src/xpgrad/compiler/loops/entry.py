@@ -20,7 +20,7 @@ from xpgrad.adapters.numpy import native
 from xpgrad.adapters.numpy.build import BuildError
 from xpgrad.compiler.loops import library, source
 from xpgrad.compiler.loops.ir import UnsupportedError
-from xpgrad.compiler.loops.variant import Outcome, Variant
+from xpgrad.compiler.loops.variant import LoopVariant, Outcome
 from xpgrad.core.autocast import caster
 from xpgrad.core.capture_api import capturing
 from xpgrad.dropin.lift import items
@@ -29,6 +29,7 @@ from xpgrad.ops.pointwise import comparison_watcher
 from xpgrad.tensors import Tensor
 
 MAX_VARIANTS = 6
+MAX_MISSES = 3  # in one run. The first iterations often change types, as from `cost = 0`.
 ENTRY_SECONDS, MAX_CREDIT = 3e-4, 0.03  # a loop that loses more than its credit stays in Python
 _RANGE: Any = type(iter(range(0)))
 _FORWARD: Any = type(iter([])), type(iter(())), type(iter(np.empty(0)))
@@ -74,7 +75,21 @@ def _tensor_of(iterator: Any) -> Tensor | None:
     return function.args[0] if is_lifted else None
 
 
+def _sources(iterator: Any) -> list[Any]:
+    """The iterators inside `zip` and `enumerate`."""
+    if type(iterator) not in (zip, enumerate):
+        return [iterator]
+    return [
+        x for inner in iterator.__reduce__()[1] if type(inner) is not int for x in _sources(inner)
+    ]
+
+
 def _advance(iterator: Any, count: int) -> None:
+    sources = _sources(iterator)
+    if all(type(x) is GeneratorType and len(remaining(x, set())[1]) == count for x in sources):
+        for rows in sources:  # making each row would take longer than the loop did
+            rows.close()
+        return
     if _tensor_of(iterator) is not None:
         iterator = iterator.__reduce__()[1][1]
     collections.deque(itertools.islice(iterator, count), maxlen=0)
@@ -84,20 +99,27 @@ class NativeLoop:
     """The translations of one loop, and what `explain()` says of it."""
 
     def __init__(self, header: Header) -> None:
-        self.header, self.credit = header, MAX_CREDIT
-        self.variants: list[Variant] = []
+        self.header, self.credit, self.misses = header, MAX_CREDIT, 0
+        self.variants: list[LoopVariant] = []
 
     def advance(self, frame: FrameType, iterator: Any, is_hot: bool) -> dict[str, object] | None:
         """Run iterations, and give the variables that they assign. None if none has run."""
         header = self.header
-        if not (is_hot or self.variants) or not _is_allowed(is_hot):
+        self.misses = self.misses if header.run_work else 0
+        may_match = self.variants and self.misses < MAX_MISSES
+        if not (is_hot or may_match) or not _is_allowed(is_hot):
             return None
+        header.work = 0 if is_hot else header.work
         try:
             outcome = self._run(frame, iterator, is_hot)
         except (UnsupportedError, BuildError) as error:
             header.note(getattr(error, "origin", ""), str(error))
             header.back_off()
             return None
+        if outcome is None:
+            self.misses += 1
+            return None
+        header.failures = 0 if outcome.saved_seconds > MAX_CREDIT else header.failures
         self.credit = min(self.credit + outcome.saved_seconds - ENTRY_SECONDS, MAX_CREDIT)
         if outcome.exit is not None and outcome.exit[1]:
             header.note(*outcome.exit)
@@ -111,22 +133,21 @@ class NativeLoop:
             _advance(iterator, outcome.iterations)
         return outcome.variables
 
-    def _run(self, frame: FrameType, iterator: Any, is_hot: bool) -> Outcome:
+    def _run(self, frame: FrameType, iterator: Any, is_hot: bool) -> Outcome | None:
         rest = None if iterator is None else remaining(iterator, set())
         roots = variables_of(frame), {"iterator": rest, "library": library}, _Globals(frame)
         for variant in self.variants:
             if (snapshot := variant.matches(roots)) is not None:
-                return variant.run(snapshot)
+                return variant.run(snapshot, is_hot)
         if not is_hot:
-            return Outcome(0, {}, 0.0, None)
+            return None
         variant = self._translate(roots)
-        self.header.work = 0
         if (snapshot := variant.matches(roots)) is None:
             raise UnsupportedError("its objects change while it is translated")
         self.variants = [variant, *self.variants[: MAX_VARIANTS - 1]]
-        return variant.run(snapshot)
+        return variant.run(snapshot, is_hot)
 
-    def _translate(self, roots: tuple[object, ...]) -> Variant:
+    def _translate(self, roots: tuple[object, ...]) -> LoopVariant:
         header, code = self.header, self.header.code
         if not READING_LOCALS.isdisjoint(code.co_names):
             raise UnsupportedError("its function may look up variables by name")
@@ -137,7 +158,7 @@ class NativeLoop:
             loop, has_passed_test = source.find_loop(function, *header.position, header.is_for)
             jump = header.exit_position
             can_end = has_passed_test and jump is not None and source.is_test_of(loop, *jump)
-            variant = Variant(code, loop, (has_passed_test, can_end), roots)
+            variant = LoopVariant(code, loop, (has_passed_test, can_end), roots)
         except UnsupportedError:
             raise
         except Exception as error:  # code that Python rejects too, such as `len(1, 2)[0]`

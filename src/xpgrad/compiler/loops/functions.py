@@ -20,13 +20,13 @@ from xpgrad.compiler.loops.objects import Objects, counting, zipped
 from xpgrad.compiler.loops.printer import LIBM
 from xpgrad.compiler.loops.values import (
     Array,
+    ArrayView,
     Index,
     Items,
     Lazy,
     Scalar,
     Stream,
     Symbolic,
-    View,
     c_strides,
     integer,
     stored,
@@ -92,7 +92,7 @@ def operate(operator: ast.AST, *args: Symbolic) -> Symbolic:
 
 def in_place(operator: ast.AST, target: Symbolic, other: Symbolic) -> Symbolic:
     result = operate(operator, target, other)
-    if not isinstance(target, View):
+    if not isinstance(target, ArrayView):
         return result
     fits = np.can_cast(result.dtype, target.dtype, "same_kind") and not isinstance(
         operator, ast.MatMult
@@ -334,7 +334,7 @@ def _add_at(_: Objects, a: Symbolic, indices: Symbolic, b: Symbolic, /) -> None:
 # Shapes
 
 
-def _view(x: Symbolic) -> View:
+def _view(x: Symbolic) -> ArrayView:
     if not isinstance(x := operand(x), Array):
         raise UnsupportedError("it takes a number for an array")
     return stored(x)
@@ -352,13 +352,13 @@ RULES["dtype"] = lambda _, x: stored(converted(x)).dtype if isinstance(x, Scalar
 
 
 @_rule(np.transpose, "T")
-def _transpose(_: Objects, a: Symbolic, /) -> View:
+def _transpose(_: Objects, a: Symbolic, /) -> ArrayView:
     x = _view(a)
-    return View(x.pointer, x.offset, x.shape[::-1], x.strides[::-1], x.ndim < 2)
+    return ArrayView(x.pointer, x.offset, x.shape[::-1], x.strides[::-1], x.ndim < 2)
 
 
 @_rule(np.flip)
-def _flip(_: Objects, m: Symbolic, axis: Symbolic = None) -> View:
+def _flip(_: Objects, m: Symbolic, axis: Symbolic = None) -> ArrayView:
     axes = _axes(x := _view(m), axis)
     ir.check(0 < len(axes) == len({*axes}), "it flips no axis, or one twice")
     steps = [slice(None, None, Scalar.of(-1) if k in axes else None) for k in range(x.ndim)]
@@ -366,7 +366,7 @@ def _flip(_: Objects, m: Symbolic, axis: Symbolic = None) -> View:
 
 
 @_rule(np.reshape)
-def _reshape(_: Objects, a: Symbolic, shape: Symbolic, /) -> View:
+def _reshape(_: Objects, a: Symbolic, shape: Symbolic, /) -> ArrayView:
     x, lengths = _view(a), _integers(shape)
     ir.check(x.is_contiguous and x.is_c_order, "it reshapes an array that may not be contiguous")
     size = ir.times(*x.shape)

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 
 from xpgrad.compiler.loops import ir
 from xpgrad.compiler.loops.arithmetic import cast, mapped, operand
-from xpgrad.compiler.loops.ir import Operand, Slot
+from xpgrad.compiler.loops.ir import Operand, ScalarSlot
 from xpgrad.compiler.loops.values import (
     Array,
+    ArrayView,
     Index,
     Items,
     Lazy,
     Scalar,
     Symbolic,
-    View,
     allocate,
     constant_integer,
     copy_of,
@@ -62,10 +62,10 @@ def slice_bounds(key: slice, length: Operand) -> tuple[Operand, Operand, int]:
 
 
 @dataclass
-class _Selection:
+class _IndexedPart:
     """The elements that index arrays or a mask choose. They may repeat."""
 
-    base: View
+    base: ArrayView
     shape: tuple[Operand, ...]
     position: Callable[[Index], Operand]
     is_leading: bool
@@ -77,7 +77,7 @@ def _axes_used(part: Symbolic) -> int:
     return part is not None and part is not ...
 
 
-def _parts(x: View, key: Symbolic) -> list[Symbolic]:
+def _parts(x: ArrayView, key: Symbolic) -> list[Symbolic]:
     parts = key.items if isinstance(key, Items) and key.kind is not list else [key]
     parts = [operand(part) if isinstance(part, Items) else part for part in parts]
     missing, gaps = x.ndim - sum(map(_axes_used, parts)), [p is ... for p in parts]
@@ -86,7 +86,7 @@ def _parts(x: View, key: Symbolic) -> list[Symbolic]:
     return [*parts[:at], *[slice(None)] * missing, *parts[at + 1 :]]
 
 
-def _locate(x: View, key: Symbolic) -> View | _Selection:
+def _locate(x: ArrayView, key: Symbolic) -> ArrayView | _IndexedPart:
     parts, offset, axis = _parts(x, key), x.offset, 0
     axes: list[tuple[Operand, Operand]] = []
     arrays, first = [], None
@@ -108,7 +108,7 @@ def _locate(x: View, key: Symbolic) -> View | _Selection:
     is_row = all(isinstance(part, Scalar) or part == slice(None) for part in parts)
     is_row &= not any(isinstance(part, Scalar) for part in parts[x.ndim - len(axes) :])
     shape, strides = tuple(n for n, _ in axes), tuple(stride for _, stride in axes)
-    view = View(
+    view = ArrayView(
         x.pointer, offset, shape, strides, x.is_c_order or len(axes) < 2, x.is_contiguous and is_row
     )
     if first is None:
@@ -124,14 +124,14 @@ def _locate(x: View, key: Symbolic) -> View | _Selection:
             offsets.element(index[first:end]), view.position([*index[:first], *index[end:]])
         )
 
-    return _Selection(view, (*shape[:first], *offsets.shape, *shape[first:]), position, not first)
+    return _IndexedPart(view, (*shape[:first], *offsets.shape, *shape[first:]), position, not first)
 
 
 def _has_ellipsis(key: Symbolic) -> bool:
     return any(part is ... for part in (key.items if isinstance(key, Items) else [key]))
 
 
-def _offsets(key: Array, lengths: Index, strides: Index) -> View:
+def _offsets(key: Array, lengths: Index, strides: Index) -> ArrayView:
     """A new array with the offset of each element that an index array or a mask chooses."""
     ir.check(key.ndim > 0 and key.dtype.kind != "f", "an index array is 0-d, or holds floats")
     take(key)
@@ -143,7 +143,7 @@ def _offsets(key: Array, lengths: Index, strides: Index) -> View:
         return offsets
     for mine, theirs in zip(key.shape, lengths, strict=True):
         ir.check(ir.apply("equal", mine, theirs), "a mask has another shape than its array")
-    offsets, count = allocate([ir.times(*key.shape)], int64), Slot(int64)
+    offsets, count = allocate([ir.times(*key.shape)], int64), ScalarSlot(int64)
     ir.emit(ir.STORE, count, 0, 0)
     with each(key.shape, is_vector=False) as index:  # each offset is stored, to avoid a branch
         ir.emit(ir.STORE, offsets.pointer, ir.load(count), ir.add(*map(ir.times, index, strides)))
@@ -153,7 +153,7 @@ def _offsets(key: Array, lengths: Index, strides: Index) -> View:
 
 def get_item(array: Array, key: Symbolic) -> Symbolic:
     part = _locate(x := stored(array), key)
-    if isinstance(part, View):
+    if isinstance(part, ArrayView):
         return part if part.ndim or _has_ellipsis(key) else Scalar(part.element([]), x.dtype, True)
 
     def element(index: Index) -> Operand:
@@ -164,20 +164,20 @@ def get_item(array: Array, key: Symbolic) -> Symbolic:
 
 def set_item(array: Array, key: Symbolic, value: Symbolic, adds: bool = False) -> None:
     part, value = _locate(stored(array), key), operand(value)
-    if isinstance(part, View) and not adds:
+    if isinstance(part, ArrayView) and not adds:
         write(part, value)
         return
     take(value)
     flush()
     value = copy_of(value) if isinstance(value, Array) else value
-    target = part if isinstance(part, View) else part.base
+    target = part if isinstance(part, ArrayView) else part.base
     _prepare(target, part.shape, value)
     with each(part.shape, is_vector=False) as index:
         element = cast(element_at(value, index), target.dtype)
         ir.emit(ir.ADD_TO if adds else ir.STORE, target.pointer, part.position(index), element)
 
 
-def _prepare(target: View, shape: Index, value: Scalar | Array) -> None:
+def _prepare(target: ArrayView, shape: Index, value: Scalar | Array) -> None:
     ir.check(value.ndim <= len(shape), "an array is stored in a smaller one")
     for mine, theirs in zip(value.shape[::-1], shape[::-1], strict=False):
         ir.check(
@@ -187,11 +187,11 @@ def _prepare(target: View, shape: Index, value: Scalar | Array) -> None:
         ir.check(ir.apply("equal", ir.load(marks, target.pointer), 0), "an array changes in a list")
 
 
-def write(target: View, value: Scalar | Array) -> None:
+def write(target: ArrayView, value: Scalar | Array) -> None:
     """`target[...] = value`. As in NumPy, all of `value` is read before any of it can change."""
     reads = take(value)
     flush()
-    if isinstance(value, View) and value.is_like(target):
+    if isinstance(value, ArrayView) and value.is_like(target):
         return
     _prepare(target, target.shape, value)
     own = [

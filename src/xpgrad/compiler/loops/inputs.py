@@ -9,16 +9,16 @@ from typing import Any
 
 from xpgrad.compiler.loops import ir
 from xpgrad.compiler.loops.indexing import range_length
-from xpgrad.compiler.loops.ir import Operand, Reg, Site
+from xpgrad.compiler.loops.ir import BufferSite, Operand, Reg
 from xpgrad.compiler.loops.snapshot import INTEGERS, Description, Snapshot
 from xpgrad.compiler.loops.values import (
     UNBOUND,
+    ArrayView,
     Items,
     Scalar,
     Stream,
     Symbolic,
     Unknown,
-    View,
     c_strides,
     integer,
 )
@@ -43,7 +43,7 @@ class Function:
 
 
 @dataclass(eq=False)
-class Method:
+class BoundMethod:
     function: Symbolic
     owner: Symbolic
 
@@ -69,7 +69,7 @@ class Inputs:
 
     def pointer(self, number: int, dtype: DType) -> Reg:
         if number not in self.pointers:
-            site = Site(dtype, number, is_input=True)
+            site = BufferSite(dtype, number, is_input=True)
             with ir.inside(self.block):
                 self.pointers[number] = ir.emit(ir.BUFFER, out=Reg(int64, dtype), site=site)
         return self.pointers[number]
@@ -84,7 +84,7 @@ class Inputs:
             read = parent.index, how, key, is_constant or path in state.facts
             self.reads.append((read, description := snapshot.read(*read)))
             found = Object(description[0], len(snapshot.objects) - 1, path, description[1:])
-            with ir.building(ir.Builder([self.block], state.origin, facts=state.facts)):
+            with ir.building(ir.BlockBuilder([self.block], state.origin, facts=state.facts)):
                 self.values[path] = self._value(found, first)
         return self.values[path]
 
@@ -120,9 +120,14 @@ class Inputs:
         return UNBOUND if x.kind == "missing" else self._object(x)
 
     def _view(
-        self, first: int, dtype: DType, number: int, lengths: tuple[int | None, ...],
-        has_unit_stride: bool, flags: tuple[bool, bool, bool],
-    ) -> View:  # fmt: skip
+        self,
+        first: int,
+        dtype: DType,
+        number: int,
+        lengths: tuple[int | None, ...],
+        has_unit_stride: bool,
+        flags: tuple[bool, bool, bool],
+    ) -> ArrayView:
         shape = tuple(
             self._integer(first + 1 + k) if n is None else n for k, n in enumerate(lengths)
         )
@@ -132,7 +137,7 @@ class Inputs:
             strides = tuple(self._integer(first + 1 + len(shape) + k) for k in range(len(shape)))
             strides = (*strides[:-1], 1) if has_unit_stride else strides
         offset = 0 if is_whole else self._integer(first)
-        return View(self.pointer(number, dtype), offset, shape, strides, *flags)
+        return ArrayView(self.pointer(number, dtype), offset, shape, strides, *flags)
 
     def _object(self, x: Object) -> Symbolic:
         def attributes(*names: str) -> list[Symbolic]:
@@ -148,7 +153,7 @@ class Inputs:
             case "slice", _:
                 return slice(*attributes("start", "stop", "step"))
             case "method", _:
-                return Method(*attributes("__func__", "__self__"))
+                return BoundMethod(*attributes("__func__", "__self__"))
             case "staticmethod", _:
                 return x
             case (("list" | "dict" | "cell" | "type" | "instance"), (first, *_)):

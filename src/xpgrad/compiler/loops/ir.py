@@ -67,7 +67,7 @@ class Reg(Var):
         self.element = element
 
 
-class Slot(Reg):
+class ScalarSlot(Reg):
     """A scalar variable, which starts as zero."""
 
 
@@ -75,7 +75,7 @@ Operand = Any  # a `Reg`, or a Python number
 
 
 @dataclass(eq=False)
-class Site:
+class BufferSite:
     """An input, or a place in the code that makes arrays. It owns `copies` buffers."""
 
     dtype: DType
@@ -98,7 +98,7 @@ class Block(list[Instruction]):
 
 
 @dataclass
-class Builder:
+class BlockBuilder:
     """The blocks that are being written, innermost last."""
 
     blocks: list[Block] = field(default_factory=lambda: [Block()])
@@ -113,7 +113,7 @@ class RestartError(Exception):
     """Translation has learnt a fact, such as that a loop must be unrolled, and starts again."""
 
 
-builder: ContextVar[Builder] = ContextVar("builder")
+builder: ContextVar[BlockBuilder] = ContextVar("builder")
 
 
 def assume(*facts: Hashable) -> None:
@@ -133,7 +133,7 @@ def inside(block: Block) -> Iterator[Block]:
 
 
 @contextmanager
-def building(new: Builder) -> Iterator[Builder]:
+def building(new: BlockBuilder) -> Iterator[BlockBuilder]:
     token = builder.set(new)
     try:
         yield new
@@ -227,7 +227,7 @@ def times(*factors: Operand) -> Operand:
 
 
 def load(place: Any, index: Operand = 0) -> Reg:
-    if isinstance(place, Slot):
+    if isinstance(place, ScalarSlot):
         return emit(LOAD, place, 0, out=Reg(place.dtype, place.element))
     if builder.get().blocks[-1].is_vector:  # such a block stores only after its loads
         return _once(LOAD, (place, index), place.element, -1)
@@ -278,18 +278,18 @@ def walk(block: Block) -> Iterator[Instruction]:
             yield from walk(inner)
 
 
-class Program:
+class LoopProgram:
     """A finished block, with the buffers to which each of its pointers may point."""
 
     def __init__(self, block: Block, count: int = 0) -> None:
         """`count` is the number of buffers, or 0 if those that are no inputs lack numbers yet."""
         self.block, self.steps, self.count = block, list(walk(block)), count
-        self.targets: dict[Var, set[Site]] = defaultdict(set)
+        self.targets: dict[Var, set[BufferSite]] = defaultdict(set)
         copies = []
         for step in self.steps:
             if step.op is BUFFER:
                 self.targets[step.out].add(step.params["site"])
-            elif step.op in (LOAD, STORE) and isinstance(slot := step.args[0], Slot):
+            elif step.op in (LOAD, STORE) and isinstance(slot := step.args[0], ScalarSlot):
                 pair = (step.out, slot) if step.op is LOAD else (slot, step.args[2])
                 copies += [pair] * (slot.element is not None)
         self.sites = [step.params["site"] for step in self.steps if step.op is BUFFER]

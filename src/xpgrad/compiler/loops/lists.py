@@ -10,10 +10,10 @@ from xpgrad.compiler.loops import ir
 from xpgrad.compiler.loops.arithmetic import cast
 from xpgrad.compiler.loops.indexing import checked
 from xpgrad.compiler.loops.inputs import Inputs, Object
-from xpgrad.compiler.loops.ir import Operand, Reg, Slot, UnsupportedError
+from xpgrad.compiler.loops.ir import Operand, Reg, ScalarSlot, UnsupportedError
 from xpgrad.compiler.loops.merging import bound, widened
 from xpgrad.compiler.loops.snapshot import IS_INTEGER, IS_NUMPY, IS_TRACED, TAGS
-from xpgrad.compiler.loops.values import Items, Scalar, Symbolic, View, each, integer
+from xpgrad.compiler.loops.values import ArrayView, Items, Scalar, Symbolic, each, integer
 from xpgrad.core.dtypes import bool_, float64, int64
 
 TUPLE, ARRAY = 16, 32  # headers. The length follows, or else the dimensions and the shape.
@@ -23,7 +23,7 @@ TUPLE, ARRAY = 16, 32  # headers. The length follows, or else the dimensions and
 class Buffered:
     values: Reg
     tags: Reg
-    counts: tuple[Slot, Slot]  # of values and of tags
+    counts: tuple[ScalarSlot, ScalarSlot]  # of values and of tags
     is_read: bool  # then the buffers hold the whole list, and otherwise only what is appended
     is_changed: bool = False
 
@@ -68,11 +68,11 @@ class Lists:
                 if is_read:
                     values, tags, count = bound(self.inputs.read(x, "numbers"))
                 else:
-                    sites, count = map(ir.Site, (float64, int64)), 0
+                    sites, count = map(ir.BufferSite, (float64, int64)), 0
                     values, tags = (
                         ir.emit(ir.BUFFER, out=Reg(int64, s.dtype), site=s) for s in sites
                     )
-                counts = Slot(int64), Slot(int64)
+                counts = ScalarSlot(int64), ScalarSlot(int64)
                 for slot in counts:
                     ir.emit(ir.STORE, slot, 0, count)
             self.buffered[x] = Buffered(values, tags, counts, is_read)
@@ -105,7 +105,7 @@ class Lists:
             self._push(buffers, 1, TUPLE, len(item.items))
             for part in item.items:
                 self.append(x, part)
-        elif isinstance(item, View) and not buffers.is_read:
+        elif isinstance(item, ArrayView) and not buffers.is_read:
             self._append_array(buffers, item)
         else:
             for which, value in enumerate(_encoded(item)):
@@ -122,7 +122,7 @@ class Lists:
         for k, item in enumerate(items):
             ir.emit(ir.STORE, (buffers.values, buffers.tags)[which], ir.add(start, k), item)
 
-    def _append_array(self, buffers: Buffered, x: View) -> None:
+    def _append_array(self, buffers: Buffered, x: ArrayView) -> None:
         """The list gets a copy, which is right as long as the array does not change afterwards.
 
         So its buffer is marked, until it is used for a new array. The mark also tells which item
@@ -140,6 +140,6 @@ class Lists:
             buffers, 1, ir.add(ARRAY, _tag((is_active(x.pointer), IS_TRACED))), x.ndim, *x.shape
         )
         start = self._room(buffers, 0, ir.times(*x.shape))
-        copy = View(buffers.values, start, x.shape, x.strides)
+        copy = ArrayView(buffers.values, start, x.shape, x.strides)
         with each(x.shape) as index:
             ir.emit(ir.STORE, copy.pointer, copy.position(index), cast(x.element(index), float64))

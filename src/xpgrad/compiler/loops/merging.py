@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 from xpgrad.compiler.loops import ir
 from xpgrad.compiler.loops.arithmetic import MAX_EXACT
-from xpgrad.compiler.loops.ir import Operand, Reg, Slot
-from xpgrad.compiler.loops.values import UNBOUND, Items, Scalar, Symbolic, Unknown, View
+from xpgrad.compiler.loops.ir import Operand, Reg, ScalarSlot
+from xpgrad.compiler.loops.values import UNBOUND, ArrayView, Items, Scalar, Symbolic, Unknown
 from xpgrad.core.dtypes import DType, bool_, float64, int64
 
 MIXED = Unknown("a variable holds different objects or types on different paths")
@@ -27,7 +27,7 @@ class Maybe:
 def _parts(x: Symbolic) -> list[tuple[Operand, DType]]:
     if isinstance(x, Scalar):
         return [(x.value, x.dtype), (x.is_numpy, bool_), (x.is_integer, bool_)]
-    if isinstance(x, View):
+    if isinstance(x, ArrayView):
         return [(part, int64) for part in (x.pointer, x.offset, *x.shape, *x.strides)]
     return []
 
@@ -48,8 +48,8 @@ def _mapped(function: Callable[[Operand], Operand], x: Symbolic) -> Symbolic:
 
 
 def _slot(a: Operand, b: Operand, dtype: DType) -> Operand:
-    is_kept = isinstance(a, Slot) or ir.same(a, b)
-    return a if is_kept else Slot(dtype, getattr(a, "element", None))
+    is_kept = isinstance(a, ScalarSlot) or ir.same(a, b)
+    return a if is_kept else ScalarSlot(dtype, getattr(a, "element", None))
 
 
 def join(a: Symbolic, b: Symbolic) -> Symbolic:
@@ -72,12 +72,12 @@ def _join_parts(a: Symbolic, b: Symbolic) -> Symbolic:
     first = a
     if isinstance(a, Scalar) and {a.dtype, b.dtype} == {int64, float64}:
         a, b = (
-            x if x.dtype == float64 else Scalar(Slot(float64), float64, x.is_numpy, True)
+            x if x.dtype == float64 else Scalar(ScalarSlot(float64), float64, x.is_numpy, True)
             for x in (a, b)
         )
     if a.dtype != b.dtype or a.ndim != b.ndim:
         return MIXED
-    for flag in ("is_c_order", "is_contiguous", "is_whole") if isinstance(a, View) else ():
+    for flag in ("is_c_order", "is_contiguous", "is_whole") if isinstance(a, ArrayView) else ():
         if getattr(a, flag) and not getattr(b, flag):
             a = replace(a, **{flag: False})
     parts = [_slot(x, y, dtype) for (x, dtype), (y, _) in zip(_parts(a), _parts(b), strict=True)]
@@ -91,19 +91,19 @@ def _join_unbound(a: Symbolic, b: Symbolic) -> Symbolic:
         value = _mapped(_as_slot, y if x is UNBOUND else x)
     else:
         value = x if y is UNBOUND else join(x, y)
-    if isinstance(a, Maybe) and isinstance(a.is_bound, Slot):
+    if isinstance(a, Maybe) and isinstance(a.is_bound, ScalarSlot):
         return a if value is x else Maybe(value, a.is_bound)
-    return Maybe(_mapped(_as_slot, value), Slot(bool_))
+    return Maybe(_mapped(_as_slot, value), ScalarSlot(bool_))
 
 
 def _as_slot(x: Operand) -> Operand:
-    return Slot(x.dtype, x.element) if isinstance(x, Reg) else x
+    return ScalarSlot(x.dtype, x.element) if isinstance(x, Reg) else x
 
 
 def store(template: Symbolic, x: Symbolic, is_initial: bool = False) -> None:
     if isinstance(template, Maybe):
         is_bound = x.is_bound if isinstance(x, Maybe) else x is not UNBOUND
-        if isinstance(template.is_bound, Slot):
+        if isinstance(template.is_bound, ScalarSlot):
             ir.emit(ir.STORE, template.is_bound, 0, is_bound)
         if x is not UNBOUND:
             store(template.value, x.value if isinstance(x, Maybe) else x, is_initial)
@@ -113,7 +113,7 @@ def store(template: Symbolic, x: Symbolic, is_initial: bool = False) -> None:
     elif _parts(template):
         x = x if x.dtype == template.dtype else widened(x)
         for (slot, _), (part, _) in zip(_parts(template), _parts(x), strict=True):
-            if isinstance(slot, Slot):
+            if isinstance(slot, ScalarSlot):
                 ir.emit(ir.STORE, slot, 0, part, is_initial=is_initial)
 
 
@@ -126,7 +126,7 @@ def widened(x: Scalar) -> Scalar:
 
 
 def load(template: Symbolic) -> Symbolic:
-    return _mapped(lambda x: ir.load(x) if isinstance(x, Slot) else x, template)
+    return _mapped(lambda x: ir.load(x) if isinstance(x, ScalarSlot) else x, template)
 
 
 def bound(x: Symbolic) -> Symbolic:

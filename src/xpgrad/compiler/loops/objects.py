@@ -7,7 +7,7 @@ import numpy as np
 
 from xpgrad.compiler.loops import indexing, ir, values
 from xpgrad.compiler.loops.control import MAX_UNROLLED, Control, Key
-from xpgrad.compiler.loops.inputs import Function, Inputs, Method, Object
+from xpgrad.compiler.loops.inputs import BoundMethod, Function, Inputs, Object
 from xpgrad.compiler.loops.ir import Operand, Reg, UnsupportedError
 from xpgrad.compiler.loops.lists import Lists
 from xpgrad.compiler.loops.merging import bound
@@ -77,7 +77,7 @@ class Objects:
     def truth(self, x: Symbolic) -> Operand:
         if _is(x, "list", "tuple"):
             return ir.apply("less", 0, self.lists.length(x))
-        return isinstance(x, Function | Method) or values.truth(x)
+        return isinstance(x, Function | BoundMethod) or values.truth(x)
 
     # Attributes
 
@@ -100,9 +100,9 @@ class Objects:
             return bound(owner.items[owner.kind._fields.index(name)])  # type: ignore[attr-defined]
         if not _is(owner, "instance", "type"):
             if name in ("shape", "ndim", "size", "T", "dtype"):
-                return self.call(Method(name, owner), [], {})
+                return self.call(BoundMethod(name, owner), [], {})
             ir.check(_has_method(owner, name), f"it uses the attribute {name}")
-            return Method(name, owner)
+            return BoundMethod(name, owner)
         shared, key = self._attribute_key(owner, name)
         if key is not None and (own := self.control.get(key)) is not UNBOUND:
             return bound(own)
@@ -112,12 +112,12 @@ class Objects:
             return self.call(self.inputs.read(shared, "attribute", "fget"), [owner], {})
         ir.check(not callable(shared), f"the attribute {name} is a library's function")
         is_method = isinstance(shared, Function) and owner.kind == "instance"
-        return Method(shared, owner) if is_method else bound(shared)
+        return BoundMethod(shared, owner) if is_method else bound(shared)
 
-    def special(self, owner: Object, name: str) -> Method:
+    def special(self, owner: Object, name: str) -> BoundMethod:
         if not isinstance(method := self.inputs.read(owner, "class", name), Function):
             raise UnsupportedError(f"an object has no {name} that is written in Python")
-        return Method(method, owner)
+        return BoundMethod(method, owner)
 
     def set_attribute(self, owner: Symbolic, name: str, value: Symbolic) -> None:
         key = (

@@ -8,7 +8,7 @@ from xpgrad.compiler.cpu.expressions import C_TYPES, FOR_FLOATS
 from xpgrad.compiler.expressions import FOR_ALL, FOR_INTEGERS
 from xpgrad.compiler.loops import ir
 from xpgrad.compiler.loops.derivatives import Reversal, sums_of_squares, with_singular_checks
-from xpgrad.compiler.loops.ir import Block, Operand, Program, Reg, Site, Slot
+from xpgrad.compiler.loops.ir import Block, BufferSite, LoopProgram, Operand, Reg, ScalarSlot
 from xpgrad.core.dtypes import DType, float32, int64
 from xpgrad.core.graph import Instruction
 
@@ -39,14 +39,16 @@ def _literal(x: float, dtype: DType) -> str:
     return f"({C_TYPES[dtype]})({text})"
 
 
-class Printer:
+class LoopPrinter:
     """`source` defines `forward`, and with `is_taping` also `backward`."""
 
-    def __init__(self, program: Program, active: set[Any], is_taping: bool, checks: bool) -> None:
+    def __init__(
+        self, program: LoopProgram, active: set[Any], is_taping: bool, checks: bool
+    ) -> None:
         self.program, self.active = program, active
         self.exits: list[tuple[str, str]] = []  # the line and the reason for each positive status
         self.names: dict[Any, str] = {}
-        with ir.building(ir.Builder()):
+        with ir.building(ir.BlockBuilder()):
             passes = [program.block]
             if checks:
                 squares = sums_of_squares(program) if is_taping else set()
@@ -67,14 +69,14 @@ class Printer:
         return "\n".join([f"static int {name}_pass(Run *run) {{", *body, "return 0;\n}", export])
 
     def _name(self, x: Operand, dtype: DType = int64) -> str:
-        if not isinstance(x, Reg | Site):
+        if not isinstance(x, Reg | BufferSite):
             return _literal(x, dtype)
         name = self.names.setdefault(x, f"v{len(self.names)}")
-        if isinstance(x, Slot):
+        if isinstance(x, ScalarSlot):
             self.variables[name] = f"{C_TYPES[x.dtype]} {name} = 0;"
         return name
 
-    def _local(self, pointer: Reg) -> Site | None:
+    def _local(self, pointer: Reg) -> BufferSite | None:
         site, *others = self.program.targets[pointer]
         return site if site.is_small and not others and site not in self.program.escaping else None
 
@@ -90,7 +92,7 @@ class Printer:
         return self.hoisted.get(base, base)
 
     def _place(self, step: Instruction) -> str:
-        if isinstance(step.args[0], Slot):
+        if isinstance(step.args[0], ScalarSlot):
             return self._name(step.args[0])
         return f"{self._base(step)}[{self._name(step.args[1])}]"
 
@@ -127,7 +129,7 @@ class Printer:
 
     def _print_store(self, step: Instruction, sign: str = "=") -> None:
         place, _, value = step.args
-        is_slot = isinstance(place, Slot)
+        is_slot = isinstance(place, ScalarSlot)
         value = self._name(value, place.dtype if is_slot else place.element)
         self.lines.append(f"{self._place(step)} {sign} {value};")
 
@@ -217,7 +219,9 @@ class Printer:
             if x not in sums and (x.args[1] in indirect or self._may_overlap(x, steps))
         }
         for x, name in (sums | later).items():
-            kind = C_TYPES[x.args[0].dtype if isinstance(x.args[0], Slot) else x.args[0].element]
+            kind = C_TYPES[
+                x.args[0].dtype if isinstance(x.args[0], ScalarSlot) else x.args[0].element
+            ]
             self.lines.append(f"{kind} {name}" + (" = 0;" if x in sums else "[CHUNK];"))
         span = f"for (idx {i} = 0; {i} < {n}; {i}++) {{"
         if later:
@@ -255,7 +259,7 @@ class Printer:
             is_access = step.op in (ir.LOAD, ir.STORE, ir.ADD_TO)
             if (
                 is_access
-                and not isinstance(step.args[0], Slot)
+                and not isinstance(step.args[0], ScalarSlot)
                 and "(" in (base := self._base(step))
             ):
                 self.hoisted[base] = name = f"base{len(self.hoisted)}"
@@ -274,15 +278,19 @@ class Printer:
         )
 
     def _vector_body(
-        self, body: Block, i: str, steps: list[Instruction], targets: dict[Instruction, str],
+        self,
+        body: Block,
+        i: str,
+        steps: list[Instruction],
+        targets: dict[Instruction, str],
         closes: bool = True,
-    ) -> None:  # fmt: skip
+    ) -> None:
         for x in body.saved if self.is_backward else ():
             self._define(x, f"{self._name(x)}s[{i}]")
         for step in steps:
             if step in targets:
                 place, _, value = step.args
-                dtype = place.dtype if isinstance(place, Slot) else place.element
+                dtype = place.dtype if isinstance(place, ScalarSlot) else place.element
                 self.lines.append(f"{targets[step]} {self._name(value, dtype)};")
             else:
                 self._step(step)

@@ -31,7 +31,7 @@ from xpgrad.compiler.loops.snapshot import (
     Snapshot,
     layout_key,
 )
-from xpgrad.compiler.loops.values import Items, Scalar, Symbolic, View
+from xpgrad.compiler.loops.values import ArrayView, Items, Scalar, Symbolic
 from xpgrad.core.boxes import Box, Shape, Value, innermost
 from xpgrad.core.dtypes import float64, int64
 from xpgrad.dropin.lift.items import set_item
@@ -67,7 +67,7 @@ class Encoder:
         if isinstance(x, Scalar):
             place = self.put(x.value, is_float=x.dtype.kind == "f")
             return "number", self.put(x.is_numpy, x.is_integer, is_active(x.value)), place, x.dtype
-        if isinstance(x, View) and (x.is_c_order or x.ndim < 2):
+        if isinstance(x, ArrayView) and (x.is_c_order or x.ndim < 2):
             self.views.append(self.put(x.pointer, x.offset, *x.shape, *x.strides))
             return "view", self.views[-1]
         if isinstance(x, Items) and x.kind is tuple:

@@ -18,8 +18,8 @@ import numpy as np
 
 from xpgrad.adapters.numpy.build import load_generated
 from xpgrad.compiler.loops.derivatives import tangent_program
-from xpgrad.compiler.loops.ir import Program
-from xpgrad.compiler.loops.printer import Printer
+from xpgrad.compiler.loops.ir import LoopProgram
+from xpgrad.compiler.loops.printer import LoopPrinter
 from xpgrad.compiler.loops.snapshot import INTEGER_RESULTS
 from xpgrad.core.boxes import Array, Namespace, Shape, Value
 from xpgrad.core.errors import GradientError
@@ -36,14 +36,14 @@ REASONS = {
 Buffers = dict[int, np.ndarray]  # by number
 _library = functools.lru_cache(maxsize=64)(load_generated)
 _spare_tapes: list[tuple[int, int]] = []  # addresses and sizes. New memory is slow to touch.
-_tapes: weakref.WeakSet[Run] = weakref.WeakSet()
+_tapes: weakref.WeakSet[NativeRun] = weakref.WeakSet()
 
 
 def memory_budget() -> int:
     return int(float(os.environ.get("XPGRAD_LOOP_MEMORY_MB", "1024")) * 2**20)
 
 
-class _State(ctypes.Structure):
+class _RunFields(ctypes.Structure):
     """`Run` in prelude.h."""
 
     _fields_ = tuple(
@@ -63,14 +63,16 @@ _PYTHON = {
         "check_signals": "PyErr_CheckSignals",
     }.items()
 }  # fmt: skip
-_PASS = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.POINTER(_State))  # raises what a signal handler did
+_PASS = ctypes.PYFUNCTYPE(
+    ctypes.c_int, ctypes.POINTER(_RunFields)
+)  # raises what a signal handler did
 _RELEASE = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 
 
-class Kernel:
+class LoopKernel:
     """A program with its active inputs. It builds each version of the C when that is first used."""
 
-    def __init__(self, program: Program, active: set[Any], is_tangent: bool = False) -> None:
+    def __init__(self, program: LoopProgram, active: set[Any], is_tangent: bool = False) -> None:
         self.program, self.active, self.is_tangent = program, active, is_tangent
         self.dtypes = {s.number + k: s.dtype for s in program.sites for k in range(s.copies)}
         self.written = {site.number for site in program.written if site.is_input}
@@ -82,7 +84,7 @@ class Kernel:
 
     def functions(self, is_taping: bool) -> dict[str, Any]:
         if is_taping not in self.built:
-            printer = Printer(self.program, self.active, is_taping, checks=not self.is_tangent)
+            printer = LoopPrinter(self.program, self.active, is_taping, checks=not self.is_tangent)
             library, self.exits = _library(printer.source), printer.exits
             kinds = {"forward": _PASS, "release": _RELEASE}
             kinds |= {"backward": _PASS} if is_taping else {}
@@ -90,10 +92,10 @@ class Kernel:
         return self.built[is_taping]
 
     @functools.cached_property
-    def tangent(self) -> Kernel:
+    def tangent(self) -> LoopKernel:
         program = tangent_program(self.program, self.active)
         traced = [*self.inputs, *(n + self.program.count for n in self.inputs)]
-        return Kernel(program, program.activity(traced), is_tangent=True)
+        return LoopKernel(program, program.activity(traced), is_tangent=True)
 
 
 def _table(count: int, buffers: Buffers) -> np.ndarray:
@@ -103,20 +105,24 @@ def _table(count: int, buffers: Buffers) -> np.ndarray:
     return table
 
 
-def _free_tape(state: _State, release: Any) -> None:
+def _free_tape(state: _RunFields, release: Any) -> None:
     if state.tape_bytes + sum(size for _, size in _spare_tapes) <= memory_budget() // 2:
         _spare_tapes.extend([(state.tape, state.tape_bytes)] * state.tape_is_ours)
     else:
-        release(ctypes.addressof(state) + _State.tape.offset, 1)
+        release(ctypes.addressof(state) + _RunFields.tape.offset, 1)
 
 
-class Run:
+class NativeRun:
     """One forward pass. It leaves the given buffers as they are."""
 
     def __init__(
-        self, kernel: Kernel, given: Buffers, is_taping: bool, may_pause: bool = False,
+        self,
+        kernel: LoopKernel,
+        given: Buffers,
+        is_taping: bool,
+        may_pause: bool = False,
         is_nested: bool = False,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.kernel, self.functions = kernel, kernel.functions(is_taping)
         self.buffers = {
             n: np.array(x, order="C")
@@ -125,7 +131,7 @@ class Run:
             for n, x in given.items()
         }
         self.table = table = _table(kernel.program.count, self.buffers)
-        self.state = state = _State(table.ctypes.data, is_nested=is_nested, **_PYTHON)
+        self.state = state = _RunFields(table.ctypes.data, is_nested=is_nested, **_PYTHON)
         state.budget = max(memory_budget() // 4, 1) * may_pause
         release = self.functions["release"]
         self.release = weakref.finalize(self, lambda: release(table.ctypes.data, len(table)))
@@ -167,7 +173,7 @@ class Run:
                 if seed is not None:
                     adjoints[n][: seed.size] = seed.reshape(-1)
         tables = [_table(len(sizes), buffers) for buffers in (self.buffers, adjoints)]
-        state = _State.from_buffer_copy(self.state)
+        state = _RunFields.from_buffer_copy(self.state)
         state.budget = 0
         state.buffers, state.adjoints = (table.ctypes.data for table in tables)
         self.functions["backward"](state)
@@ -191,16 +197,16 @@ def _or_zeros(values: Sequence[Value], likes: Sequence[tuple[Shape, Any]]) -> li
 class LoopOp(Op):
     """Some iterations of a loop, from the buffers `kernel.inputs` to the buffers `outputs`."""
 
-    kernel: Kernel
+    kernel: LoopKernel
     fixed: Buffers  # the inputs without derivatives
     outputs: dict[int, Shape]
     integers: np.ndarray  # the loop's integer results, which every later run must repeat
     results: tuple[Array, ...] | None = None  # of the run that has taken place already
-    run: Run | None = None  # that earlier run, if it has kept its tape
+    run: NativeRun | None = None  # that earlier run, if it has kept its tape
     name = "native_loop"
 
-    def forward(self, arrays: Sequence[Array], is_taping: bool) -> Run:
-        run = Run(
+    def forward(self, arrays: Sequence[Array], is_taping: bool) -> NativeRun:
+        run = NativeRun(
             self.kernel, self.fixed | dict(zip(self.kernel.inputs, arrays, strict=True)), is_taping
         )
         if run.status or not np.array_equal(run.buffers[INTEGER_RESULTS], self.integers):

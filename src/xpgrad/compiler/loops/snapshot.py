@@ -132,7 +132,10 @@ class Snapshot:
         if kind in _CONSTANTS or isinstance(x, np.dtype) or (is_constant and kind is int):
             return "constant", kind, x
         if kind is Tensor or kind is np.ndarray:
-            return self._tensor_or_array(x) or ("unknown", "an array that is not plain NumPy")
+            return self._tensor_or_array(x) or (
+                "unknown",
+                "an array that is complex, a real tensor or not in plain memory",
+            )
         if kind in (int, float) or (isinstance(x, np.generic) and x.dtype in DTYPES):
             return self._number(x, is_constant)
         if kind is Numbers:

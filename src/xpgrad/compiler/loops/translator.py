@@ -23,7 +23,7 @@ from xpgrad.compiler.loops.control import (
     Control,
     Key,
 )
-from xpgrad.compiler.loops.inputs import Function, Inputs, Method, Object
+from xpgrad.compiler.loops.inputs import BoundMethod, Function, Inputs, Object
 from xpgrad.compiler.loops.ir import Operand, UnsupportedError
 from xpgrad.compiler.loops.objects import Objects
 from xpgrad.compiler.loops.values import (
@@ -43,13 +43,13 @@ MAX_DEPTH = 12  # of inlined calls
 
 
 @dataclass(eq=False)
-class Scope:
+class CallScope:
     """The variables of one call. Other names belong to `parent`, or else to `function`."""
 
     names: source.Names
     definition: source.Definition
     function: Function
-    parent: Scope | None = None
+    parent: CallScope | None = None
     calls: tuple[Hashable, ...] = ()  # the calls that lead here
     has_closures: bool = False
 
@@ -59,7 +59,7 @@ class Closure:
     """A function that the loop defines."""
 
     definition: source.Definition
-    scope: Scope
+    scope: CallScope
     defaults: list[Symbolic] = field(default_factory=list)
 
 
@@ -72,7 +72,7 @@ class Translator:
         self.cells = {*code.co_cellvars, *code.co_freevars}
         function = Function(code, code.co_filename, Object("frame", 2, (2,)))
         names = frozenset(code.co_varnames) | self.cells
-        self.scope = self.outermost = Scope(
+        self.scope = self.outermost = CallScope(
             names, source.definition(code, code.co_filename), function
         )
         self.node: ast.AST = loop
@@ -111,7 +111,7 @@ class Translator:
         if self.scope.function.filename != functions.library.__file__:
             ir.builder.get().origin = f"{self.scope.function.filename}:{node.lineno}"
 
-    def _dead_in(self, loop: ast.AST, scope: Scope) -> Callable[[Key], bool]:
+    def _dead_in(self, loop: ast.AST, scope: CallScope) -> Callable[[Key], bool]:
         live = source.liveness(scope.definition).at[loop]
         return lambda key: key[0] is scope and key[1] not in live
 
@@ -341,7 +341,7 @@ class Translator:
         """Give each item of a comprehension to `use`."""
         outer = self.scope
         names = source.assigned(part.target for part in node.generators)
-        scope = Scope(names, outer.definition, outer.function, outer, outer.calls)
+        scope = CallScope(names, outer.definition, outer.function, outer, outer.calls)
 
         def clause(k: int, iterable: Symbolic) -> None:
             part, name = node.generators[k], (*outer.calls, node.generators[k])
@@ -390,7 +390,7 @@ class Translator:
         return merging.bound(control.state.pop(key))
 
     def _lambda(self, node: source.Definition) -> Closure:
-        scope: Scope | None = self.scope
+        scope: CallScope | None = self.scope
         while scope is not None:
             scope.has_closures, scope = True, scope.parent
         ir.check(not node.args.kwonlyargs, "it defines a function with keyword-only arguments")
@@ -420,7 +420,7 @@ class Translator:
     def call(
         self, function: Symbolic, args: list[Symbolic], kwargs: dict[str, Symbolic]
     ) -> Symbolic:
-        if isinstance(function, Method):
+        if isinstance(function, BoundMethod):
             return self.call(function.function, [function.owner, *args], kwargs)
         if isinstance(function, Object) and function.kind == "instance":
             return self.call(self.objects.special(function, "__call__"), args, kwargs)
@@ -447,7 +447,7 @@ class Translator:
             parent is None or not any(isinstance(x, ast.Global) for x in own), "it uses global"
         )
         shared = [x.names for x in own if isinstance(x, ast.Global | ast.Nonlocal)]
-        scope = Scope(
+        scope = CallScope(
             source.assigned(body).union(given).difference(*shared), node, home, parent, calls
         )
         self.control.state |= {(scope, name): stored(x) for name, x in given.items()}
@@ -459,7 +459,7 @@ class Translator:
         ir.check(has_returned, "a function returns None on some paths")
         return merging.bound(result)
 
-    def _within(self, scope: Scope, action: Callable[[], None]) -> None:
+    def _within(self, scope: CallScope, action: Callable[[], None]) -> None:
         outer, self.scope = self.scope, scope
         try:
             action()
@@ -469,9 +469,12 @@ class Translator:
             self.control.state = {k: x for k, x in self.control.state.items() if k[0] is not scope}
 
     def _arguments(
-        self, function: Function | Closure, spec: ast.arguments, args: list[Symbolic],
+        self,
+        function: Function | Closure,
+        spec: ast.arguments,
+        args: list[Symbolic],
         kwargs: dict[str, Symbolic],
-    ) -> dict[str, Symbolic]:  # fmt: skip
+    ) -> dict[str, Symbolic]:
         names = [x.arg for x in (*spec.posonlyargs, *spec.args)]
         given, keywords = dict(zip(names, args, strict=False)), [x.arg for x in spec.kwonlyargs]
         allowed = {*names[len(spec.posonlyargs) :], *keywords} - {*given}

@@ -55,7 +55,7 @@ class Array:
 
 
 @dataclass(frozen=True, eq=False)
-class View(Array):
+class ArrayView(Array):
     """An array in a buffer."""
 
     pointer: Reg
@@ -77,7 +77,7 @@ class View(Array):
     def element(self, index: Index) -> Operand:
         return ir.load(self.pointer, self.position(index))
 
-    def is_like(self, other: View) -> bool:
+    def is_like(self, other: ArrayView) -> bool:
         mine, theirs = ((x.pointer, x.offset, *x.shape, *x.strides) for x in (self, other))
         return len(mine) == len(theirs) and all(map(ir.same, mine, theirs))
 
@@ -90,12 +90,17 @@ class Lazy(Array):
     """
 
     def __init__(
-        self, shape: Index, dtype: DType, element: Callable[[Index], Operand],
-        operands: Sequence[Symbolic] = (), is_aligned: bool = False, is_c_order: bool = True,
-    ) -> None:  # fmt: skip
+        self,
+        shape: Index,
+        dtype: DType,
+        element: Callable[[Index], Operand],
+        operands: Sequence[Symbolic] = (),
+        is_aligned: bool = False,
+        is_c_order: bool = True,
+    ) -> None:
         self.shape, self.dtype, self.compute = tuple(shape), dtype, element
         self.is_c_order = is_c_order or self.ndim < 2
-        self.stored: View | None = None
+        self.stored: ArrayView | None = None
         self.reads = [
             (view, is_aligned and flag and x.ndim == self.ndim)
             for x in operands
@@ -107,14 +112,14 @@ class Lazy(Array):
         return self.compute(index) if self.stored is None else self.stored.element(index)
 
 
-def take(x: Symbolic) -> list[tuple[View, bool]]:
+def take(x: Symbolic) -> list[tuple[ArrayView, bool]]:
     """Note that `x` is being used, and give the views that it reads."""
     if isinstance(x, Lazy) and x.stored is None:
         pending = ir.builder.get().pending
         pending[:] = [other for other in pending if other is not x]
         return x.reads
     x = x.stored if isinstance(x, Lazy) else x
-    return [(x, True)] if isinstance(x, View) else []
+    return [(x, True)] if isinstance(x, ArrayView) else []
 
 
 def stored(x: Symbolic) -> Symbolic:
@@ -136,17 +141,17 @@ def c_strides(shape: Index) -> tuple[Operand, ...]:
     return tuple(ir.times(*shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def allocate(shape: Index, dtype: DType, is_c_order: bool = True) -> View:
+def allocate(shape: Index, dtype: DType, is_c_order: bool = True) -> ArrayView:
     """A new array, of which the caller stores every element."""
     extent = ir.times(*(ir.convert(length, float64) for length in shape), 1.0)
     ir.check(ir.apply("less", extent, MAX_ELEMENTS), "an array is too large")
     size = ir.times(*shape)
-    site = ir.Site(dtype, size=None if isinstance(size, Reg) else size)
+    site = ir.BufferSite(dtype, size=None if isinstance(size, Reg) else size)
     pointer = ir.emit(ir.BUFFER, out=Reg(int64, dtype), site=site)
     ir.emit(ir.RESERVE, pointer, size)
     if (marks := ir.builder.get().marks) is not None:
         ir.emit(ir.STORE, marks, pointer, 0)
-    return View(pointer, 0, tuple(shape), c_strides(shape), is_c_order, True, True)
+    return ArrayView(pointer, 0, tuple(shape), c_strides(shape), is_c_order, True, True)
 
 
 @contextmanager
@@ -160,7 +165,7 @@ def each(shape: Index, is_vector: bool = True) -> Iterator[list[Operand]]:
         ]
 
 
-def copy_of(x: Array, is_c_order: bool = True) -> View:
+def copy_of(x: Array, is_c_order: bool = True) -> ArrayView:
     new = allocate(x.shape, x.dtype, is_c_order)
     with each(x.shape) as index:
         ir.emit(ir.STORE, new.pointer, new.position(index), x.element(index))

@@ -20,7 +20,7 @@ from xpgrad.compiler.loops.control import NO_JUMP
 from xpgrad.compiler.loops.inputs import Inputs, Object
 from xpgrad.compiler.loops.ir import UnsupportedError
 from xpgrad.compiler.loops.results import Encoded, Encoder, Results, extent, layout_of
-from xpgrad.compiler.loops.runtime import REASONS, TAPE_FULL, Buffers, Kernel, LoopOp, Run
+from xpgrad.compiler.loops.runtime import REASONS, TAPE_FULL, Buffers, LoopKernel, LoopOp, NativeRun
 from xpgrad.compiler.loops.snapshot import (
     FLOAT_RESULTS,
     INTEGER_RESULTS,
@@ -86,7 +86,7 @@ def _follows_singular_point(value: Value, is_nested: bool) -> bool:
     return False
 
 
-class Variant:
+class LoopVariant:
     def __init__(
         self,
         code: CodeType,
@@ -96,7 +96,7 @@ class Variant:
     ) -> None:
         facts: set[Hashable] = set()
         for _ in range(MAX_RESTARTS):
-            with ir.building(ir.Builder(facts=facts)) as builder:
+            with ir.building(ir.BlockBuilder(facts=facts)) as builder:
                 try:
                     self._translate(Inputs(Snapshot(*roots)), code, loop, modes)
                 except ir.RestartError:
@@ -104,7 +104,7 @@ class Variant:
                 except UnsupportedError as error:
                     error.origin = error.origin or builder.origin
                     raise
-            self.kernels: dict[frozenset[int], Kernel] = {}
+            self.kernels: dict[frozenset[int], LoopKernel] = {}
             return
         raise UnsupportedError("it uses too many lists")
 
@@ -139,20 +139,21 @@ class Variant:
                 for x, b in translator.objects.lists.buffered.items()
             ]
         self.reads, self.counts, self.views = inputs.reads, encoder.counts, encoder.views
-        self.program = ir.Program(ir.Block([*inputs.block, *main]))
+        self.program = ir.LoopProgram(ir.Block([*inputs.block, *main]))
 
     def matches(self, roots: tuple[object, ...]) -> Snapshot | None:
         snapshot = Snapshot(*roots)
         return snapshot if all(snapshot.read(*read) == seen for read, seen in self.reads) else None
 
-    def _kernel(self, traced: frozenset[int]) -> Kernel:
+    def _kernel(self, traced: frozenset[int]) -> LoopKernel:
         if traced not in self.kernels:
-            kernel = Kernel(self.program, self.program.activity(traced))
+            kernel = LoopKernel(self.program, self.program.activity(traced))
             twins = (known for known in self.kernels.values() if known.active == kernel.active)
             self.kernels[traced] = next(twins, kernel)
         return self.kernels[traced]
 
-    def run(self, snapshot: Snapshot) -> Outcome:
+    def run(self, snapshot: Snapshot, may_build: bool) -> Outcome | None:
+        """None if these derivatives need other C, and the loop is not hot enough to wait."""
         given = dict(enumerate(snapshot.buffers))
         given[INTEGERS] = np.array(snapshot.integers, int64)
         given[MARKS] = np.zeros(self.program.count, int64)
@@ -163,6 +164,8 @@ class Variant:
             {t for found in traces.values() for t in found},
         )
         is_taping = len(every) == 1 and any(type(x) is ReverseBox for x in given.values())
+        if not may_build and is_taping not in kernel.built:
+            return None
         for storage in snapshot.storages.values():
             value = given[storage.number]
             is_leaf = TAPE.owns(value) and value.node.op is None
@@ -176,14 +179,14 @@ class Variant:
         is_nested = len(every) > 1 or TAPE in every
         if any(_follows_singular_point(given[n], is_nested) for n in traces):
             raise UnsupportedError("an input comes from a singular point, such as sqrt(0)")
-        run, left = Run(kernel, raw, is_taping, may_pause=True, is_nested=is_nested), None
+        run, left = NativeRun(kernel, raw, is_taping, may_pause=True, is_nested=is_nested), None
         done = raw[INTEGERS][0] = run.state.done
         if run.status:
             left = kernel.exits[run.status - 1] if run.status > 0 else ("", REASONS[run.status])
             lost = 2 * cost + 2e-9 * run.state.tape_bytes * (run.status == TAPE_FULL)
             lost += 2e-8 * run.state.steps + 1e-9 * run.state.elements  # an overflow shows last
             del run
-            if not done or (run := Run(kernel, raw, is_taping, is_nested=is_nested)).status:
+            if not done or (run := NativeRun(kernel, raw, is_taping, is_nested=is_nested)).status:
                 return Outcome(0, {}, -lost, left)
         saved = 2e-5 * run.state.steps + 1e-8 * run.state.elements - cost
         return Outcome(
@@ -191,7 +194,12 @@ class Variant:
         )
 
     def _commit(
-        self, snapshot: Snapshot, run: Run, given: dict[int, Value], raw: Buffers, is_taping: bool
+        self,
+        snapshot: Snapshot,
+        run: NativeRun,
+        given: dict[int, Value],
+        raw: Buffers,
+        is_taping: bool,
     ) -> dict[str, object]:
         fall_back(HAS_NATIVE_LOOP)
         kernel, integers = run.kernel, run.buffers[INTEGER_RESULTS].tolist()
