@@ -172,7 +172,7 @@ def test_a_changing_number_as_a_key_stays_a_plain_number(key):
         return x * entries[key(i)]
 
     compiled = xg.compile(count)
-    warnings.filterwarnings("ignore", "xg.compile.*does not settle")
+    warnings.filterwarnings("ignore", "xg.compile.*recording too often")
     for i in range(12):
         assert compiled(table, xg.ones(1), i) == count(plain, xg.ones(1), i)
         assert repr(table) == repr(plain)

@@ -87,7 +87,7 @@ def test_steps_without_the_libraries(route):
     assert ("one CUDA graph" in run.step.explain()) == (route == "cublas")
 
 
-def test_a_settled_step_is_one_graph_that_updates_in_place(emulated, monkeypatch):
+def test_a_compiled_step_is_one_graph_that_updates_in_place(emulated, monkeypatch):
     run = Run(gpt, xg.compile)
     run.train(7)
     addresses = [p._borrow().value.data.ptr for p in run.model.parameters()]

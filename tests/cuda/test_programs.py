@@ -146,7 +146,7 @@ def test_many_copies_of_any_size_and_layout(order):
         np.testing.assert_array_equal(to.get(), source.get())
 
 
-def test_an_input_that_has_settled_loses_its_buffer(emulated, monkeypatch):
+def test_an_input_that_stops_changing_loses_its_buffer(emulated, monkeypatch):
     monkeypatch.setattr("xpgrad.compiler.cuda.program.STABLE_CALLS", 2)
     states = [cupy.zeros(3) for _ in range(3)]
     program = program_for(lambda x: x + 1, states[0], donated={0: 0})

@@ -164,6 +164,34 @@ def test_batch_norm_is_folded_only_where_that_keeps_the_result(reuses):
     assert error(small.eval()(images()), model.eval()(images())) < 0.02
 
 
+class Branching(nn.Module):
+    def __init__(self):
+        self.conv = nn.Conv2d(3, 4, 3)
+        self.norms = nn.ModuleList([nn.BatchNorm2d(4), nn.BatchNorm2d(4), nn.Identity()])
+        self.norms[0].running_var[...], self.norms[1].running_var[...] = 9, 0.1
+
+    def forward(self, x, branch, decodes=False):
+        hidden = self.norms[branch](self.conv(x))
+        return F.conv_transpose2d(hidden, self.conv.weight) if decodes else hidden
+
+
+@pytest.mark.parametrize("calls", [[(0,), (1,)], [(2,), (0,)], [(0,), (2,), (0,)], [(0, True)]])
+def test_batch_norm_stays_if_any_batch_uses_its_convolution_otherwise(calls):
+    model, x = Branching().eval(), np.random.default_rng(0).random((2, 3, 8, 8))
+    small = quantize(model, calibration=[(x, *call) for call in calls])
+    assert all(error(small(x, *call), model(x, *call)) < 0.02 for call in calls)
+
+
+def test_layers_that_are_called_twice_with_other_partners_do_not_fold():
+    first, second = nn.Conv2d(3, 3, 1), nn.Conv2d(3, 3, 1)
+    wide, narrow = nn.BatchNorm2d(3), nn.BatchNorm2d(3)
+    wide.running_var[...], narrow.running_var[...] = 9, 0.1
+    x = np.random.default_rng(0).random((2, 3, 4, 4))
+    for layers in [(first, wide, second, wide), (first, wide, first, narrow)]:
+        model = nn.Sequential(*layers).eval()
+        assert error(quantize(model, calibration=[x])(x), model(x)) < 0.03
+
+
 @every_width
 @pytest.mark.parametrize("make", [Language, Vision])
 def test_saving_and_loading(bits, make, tmp_path):

@@ -11,6 +11,7 @@ import numpy as np
 from xpgrad import nn
 from xpgrad.core.trees import tree_leaves
 from xpgrad.nn.functional.operands import wide_dtype
+from xpgrad.nn.local_attributes import overriding
 from xpgrad.tensors.functions.creation import zeros
 from xpgrad.tensors.functions.elementwise import sqrt
 from xpgrad.tensors.tensor import Tensor, as_tensor
@@ -29,11 +30,45 @@ class Calibration:
 def calibrate(
     model: nn.Module, convs: list[nn.Module], norms: list[nn.Module], batches: Iterable[Any]
 ) -> Calibration:
-    """Run the batches in evaluation mode. The model is left as it was."""
-    found, pairs = Calibration(), dict[int, tuple[nn.Module, nn.Module]]()
-    latest: dict[
-        int, tuple[Tensor, nn.Module]
-    ] = {}  # by id: a convolution's result, and that layer
+    """Run the batches in evaluation mode. The model is left as it was.
+
+    A convolution and a batch norm can fold only if that is right in each batch that calls either.
+    """
+    found, count = Calibration(), 0
+    partners: dict[int, nn.Module | None] = {}  # by a layer's id: what it folds with, if anything
+    with overriding([(x, {"training": x.training}) for x in model.modules()]):
+        model.eval()
+        for batch in batches:
+            count += 1
+            expected, called, pairs = _observed(model, convs, norms, batch, found)
+            pairs = [
+                (conv, norm)
+                for conv, norm in pairs
+                if partners.get(id(conv), norm) is norm and partners.get(id(norm), conv) is conv
+            ]
+            if not _can_fold(model, pairs, batch, expected):
+                pairs = [pair for pair in pairs if _can_fold(model, [pair], batch, expected)]
+            partners |= dict.fromkeys(called)
+            for conv, norm in pairs:
+                partners[id(conv)], partners[id(norm)] = norm, conv
+    if not count:
+        raise ValueError("calibration has no batches. Pass a few, as in calibration=[images].")
+    for conv in convs:
+        if (partner := partners.get(id(conv))) is not None and partners[id(partner)] is conv:
+            found.norms[id(conv)] = partner
+    return found
+
+
+def _observed(
+    model: nn.Module, convs: list[nn.Module], norms: list[nn.Module], batch: Any, found: Calibration
+) -> tuple[list[np.ndarray], set[int], Pairs]:
+    """Run one batch, and widen the ranges in `found`.
+
+    Returns the results, the ids of the layers that ran, and the pairs that may be able to fold.
+    """
+    called = set[int]()
+    pairs: dict[int, tuple[nn.Module, nn.Module]] = {}  # by the id of the norm
+    sources: dict[int, tuple[Tensor, nn.Module]] = {}  # by id: a result, and its convolution
 
     def after_conv(conv: nn.Module, args: Any, kwargs: Any, out: Tensor) -> None:
         x = as_tensor([*args, *kwargs.values()][0])
@@ -41,38 +76,31 @@ def calibrate(
         if x.size:  # NumPy's minimum and maximum keep NaN, which is refused later
             low, high = np.minimum(low, x.min().item()), np.maximum(high, x.max().item())
             found.ranges[id(conv)] = float(low), float(high)
-            latest[id(out)] = out, conv
+            sources[id(out)] = out, conv
+            called.add(id(conv))
 
     def after_norm(norm: nn.Module, args: Any, kwargs: Any, out: Tensor) -> None:
-        if args and (source := latest.get(id(args[0]))) and args[0].ndim == source[1].weight.ndim:
-            pairs[id(source[1])] = source[1], norm
+        called.update([id(norm)] if out.size else [])
+        if args and (source := sources.get(id(args[0]))) and args[0].ndim == source[1].weight.ndim:
+            pairs[id(norm)] = source[1], norm
 
-    with _evaluating(model):
-        batch = None
-        with _hooked([(x, after_conv) for x in convs] + [(x, after_norm) for x in norms]):
-            for batch in batches:
-                pairs.clear()  # only those of the last batch are checked below
-                expected = _run(model, batch)
-                latest.clear()
-        if batch is None:
-            raise ValueError("calibration has no batches. Pass a few, as in calibration=[images].")
-        foldable = [*pairs.values()]
-        if not _can_fold(model, foldable, batch, expected):
-            foldable = [pair for pair in foldable if _can_fold(model, [pair], batch, expected)]
-    found.norms = {id(conv): norm for conv, norm in foldable}
-    return found
+    with _hooked([(x, after_conv) for x in convs] + [(x, after_norm) for x in norms]):
+        return _run(model, batch), called, [*pairs.values()]
 
 
 def _can_fold(model: nn.Module, pairs: Pairs, batch: Any, expected: list[np.ndarray]) -> bool:
     """Whether the results stay the same with each batch norm moved into its convolution.
 
     They do not if anything else reads a convolution's result, or a norm has another source too.
+    Folding also changes the weights. To find other code that reads those, they are negated here,
+    and the convolution's result is negated back, which is exact.
     """
     hooks: list[Any] = []
     for conv, norm in pairs:
-        hooks += [(conv, lambda _, args, kwargs, out, norm=norm: norm.forward(out))]
+        hooks += [(conv, lambda _, args, kwargs, out, norm=norm: norm.forward(-out))]
         hooks += [(norm, lambda _, args, kwargs, out: [*args, *kwargs.values()][0])]
-    with _hooked(hooks):
+    negated = [(conv, {name: -x for name, x in conv._own(Tensor)}) for conv, _ in pairs]
+    with _hooked(hooks), overriding(negated):
         found = _run(model, batch) if pairs else []
     same = (np.array_equal(a, b, equal_nan=True) for a, b in zip(found, expected, strict=False))
     return len(found) == len(expected) > 0 and all(same)
@@ -94,17 +122,6 @@ def _hooked(hooks: list[tuple[nn.Module, Callable[..., Any]]]) -> Iterator[None]
         for layer, hook in hooks:
             stack.callback(layer.register_forward_hook(hook, with_kwargs=True).remove)
         yield
-
-
-@contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        model.eval()
-        yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
 
 
 def input_grid(low: float, high: float, name: str) -> list[float]:

@@ -60,7 +60,7 @@ class Policy:
             return True
         cause = f"{failed_guard} keeps changing" if failed_guard else self.cause
         cause += f", and {self.symbol_problem}" * bool(self.symbol_problem)
-        self.fall_back(f"it does not settle: {cause}", "unstable")
+        self.fall_back(f"it needs a new recording too often: {cause}", "unstable")
         return self._misses >= self._next_retry
 
     def note_guards(self, size: int) -> None:
