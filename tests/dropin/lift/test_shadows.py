@@ -115,6 +115,16 @@ class Indexed:
     def __float__(self):
         return float(self.array[0])
 
+    @property
+    def head(self):
+        return self.array[0]
+
+
+class Doubled(Indexed):
+    @property
+    def head(self):
+        return 2 * super().head
+
 
 class Listed(Indexed, collections.abc.Sequence):
     pass
@@ -169,7 +179,7 @@ def in_a_thread(array):
         lambda a: dict(enumerate(a))[1] + dict([a[:2]]).popitem()[1],
         lambda a: operator.methodcaller("dot", a)(X),
         lambda a: operator.methodcaller("first", scale=2)(Holder(a)),
-        lambda a: min(set().union(a)),
+        lambda a: max({*a}) + min(set().union(a)),
         lambda a: max(dict.fromkeys(a)) + min(collections.Counter(a)),
         lambda a: collections.namedtuple("Point", "x y z")._make(a).y + collections.UserList(a)[0],
         lambda a: Row(a)[0] + Vector(a)[1] + Queue(a)[2],
@@ -177,6 +187,7 @@ def in_a_thread(array):
         lambda a: next(itertools.starmap(operator.mul, [a[:2]])),
         lambda a: sum(Indexed(a)) + max(Listed(a)) + next(reversed(Listed(a))),
         lambda a: Named(a).get(0) + sum(Named(a).values()) + dict(Named(a))[1],
+        lambda a: {**Named(a)}[1] + Doubled(a).head,
         extended,
         entered,
         in_a_thread,

@@ -65,6 +65,8 @@ def _getter(kind: type, name: str) -> Function | None:
         )
     if kind is bool and hasattr(np.bool, name) and not hasattr(bool, name):  # `(x > 0).astype`
         return lambda x: getattr(x if expects_python_errors() else np.bool(x), name)
+    if kind is super:
+        return functools.partial(_inherited_attribute, name)
     getter = _descriptor_getter(kind, name)
     if (fallback := special_method(kind, "__getattr__")) is None:
         return getter
@@ -90,6 +92,23 @@ def _descriptor_getter(kind: type, name: str) -> Function | None:
     if hasattr(found, "__set__"):
         return lambda x: get(found, x, kind)
     return lambda x: getattr(x, name) if name in getattr(x, "__dict__", ()) else get(found, x, kind)
+
+
+@hook
+def make_super(function: Function, kind: type, owner: object) -> object:
+    """From Python 3.12 on, one instruction both calls `super` and reads its attribute."""
+    return function(kind, owner)
+
+
+def _inherited_attribute(name: str, proxy: Any) -> Any:
+    """`super().name`, with hooks in a base class's property."""
+    bases = type(proxy.__self__).__mro__
+    if proxy.__thisclass__ in bases:  # not so in a class method
+        later = bases[bases.index(proxy.__thisclass__) + 1 :]
+        found = next((vars(base)[name] for base in later if name in vars(base)), None)
+        if type(found) is property and should_rewrite(found.fget):
+            return rewrite(found.fget)(proxy.__self__)
+    return getattr(proxy, name)
 
 
 def _array_attribute(name: str, array: np.ndarray) -> Any:

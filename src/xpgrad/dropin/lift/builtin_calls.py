@@ -9,7 +9,7 @@ import operator
 import sys
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from xpgrad.dropin.lift.attributes import get_attribute, set_attribute
 from xpgrad.dropin.lift.callees import callee, substitutes
 from xpgrad.dropin.lift.dict_lookups import dict_of
 from xpgrad.dropin.lift.hidden_reads import check_converted
-from xpgrad.dropin.lift.items import get_item, is_in, iterable, set_item
+from xpgrad.dropin.lift.items import get_item, is_in, iterable, mapping, set_item
 from xpgrad.dropin.lift.opaque_calls import call_showing
 from xpgrad.dropin.lift.operators import OPERATORS
 from xpgrad.dropin.lift.rewritten_functions import Function, hook, rewritten, special_method
@@ -75,7 +75,7 @@ def _complex(*args: Any, **kwargs: Any) -> Any:
 def _round(number: Any, ndigits: int | None = None) -> Any:
     if isinstance(number := shadow_or_self(number), Tensor):
         np.round(number, ndigits or 0)  # a solver learns from this op where the result jumps
-    return round(concrete_value(number), ndigits)
+    return round(concrete_value(check_converted(number, "__round__")), ndigits)
 
 
 @substitutes(pow)
@@ -235,10 +235,8 @@ def _starmap(function: Function, rows: Any, /) -> Any:
 
 @substitutes(dict)
 def _dict(pairs: Any = (), /, **named: Any) -> dict[Any, Any]:
-    if isinstance(pairs, Mapping) and not isinstance(pairs, dict):
-        pairs = [(key, get_item(pairs, key)) for key in pairs]
     if hasattr(pairs, "keys") or not isinstance(pairs, Iterable):
-        return dict(pairs, **named)
+        return dict(mapping(pairs), **named)
     rows = [x if type(x) is tuple else tuple(iterable(x)) for x in iterable(pairs)]
     return dict_of(rows, **named)
 

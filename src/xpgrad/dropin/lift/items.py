@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import GeneratorType
 from typing import Any
 
@@ -173,6 +173,14 @@ def iterable(items: Any) -> Any:
     iterator = method(items)
     advance = special_method(type(iterator), "__next__")
     return iterator if advance is None else _advancing(functools.partial(advance, iterator))
+
+
+@hook
+def mapping(table: Any) -> Any:
+    """What `{**table}` and `dict(table)` copy. Python would read a Mapping without hooks."""
+    if isinstance(table, dict) or not isinstance(table, Mapping):
+        return table
+    return {key: get_item(table, key) for key in iterable(table)}
 
 
 def _rows(array: np.ndarray) -> Iterator[Any]:

@@ -25,7 +25,9 @@ _IS_311 = sys.version_info < (3, 12)
 _IF_FALSE, _IF_TRUE = (f"POP_JUMP{'_FORWARD' * _IS_311}_IF_{flag}" for flag in ("FALSE", "TRUE"))
 _ITERATOR_DEPTH = 1 if sys.version_info < (3, 15) else 2  # from 3.15 on, an index lies above it
 
-_ITERATING = ("GET_ITER", "GET_YIELD_FROM_ITER", "LIST_EXTEND", "UNPACK_SEQUENCE", "UNPACK_EX")
+_ITERATING = (
+    "GET_ITER", "GET_YIELD_FROM_ITER", "LIST_EXTEND", "SET_UPDATE", "UNPACK_SEQUENCE", "UNPACK_EX",
+)  # fmt: skip
 _FORMATTING = ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE")
 _STORING = ("STORE_FAST", "STORE_DEREF")
 _DICT_READS = ("get", "pop", "setdefault", "__getitem__", "__contains__")
@@ -242,7 +244,7 @@ class Rewriter:
                     return self._method(old, arg)
                 return [*self._get_attribute(arg), *_null(is_method)]
             case "LOAD_SUPER_ATTR":
-                return [(name, (False, *arg[1:])), *_null(arg[0])]
+                return [*self._hook("make_super", 3), *self._get_attribute(arg[2]), *_null(arg[0])]
         return None
 
     def _get_attribute(self, name: str) -> list[Step]:
@@ -305,6 +307,8 @@ class Rewriter:
         if name in _FORMATTING:
             depth = 2 if name == "FORMAT_WITH_SPEC" or (name == "FORMAT_VALUE" and arg & 4) else 1
             hook, guard = "for_text", (depth, sites.ATOMS)
+        elif name in ("DICT_MERGE", "DICT_UPDATE"):
+            hook, guard = "mapping", (1, sites.ITERABLES)
         elif name in _ITERATING:
             hook, guard = "iterable", (1, sites.ITERABLES)
         elif name in ("UNARY_NOT", "TO_BOOL") or _is_truth_test(old, self.previous):
