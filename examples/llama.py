@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -151,8 +152,8 @@ class Writer:
     def generate(self, prompt: list[int], count: int) -> Iterator[int]:
         if (room := len(self.model.cos) - len(prompt)) <= 0:
             raise ValueError(f"the chat has {len(prompt)} tokens, and needs a larger --context")
-        while self.cached != prompt[:-1][: len(self.cached)]:
-            self.cached.pop()
+        pairs = zip(self.cached, prompt[:-1], strict=False)
+        self.cached = [old for old, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
         new = prompt[len(self.cached) :]
         for _ in range(min(count, room)):
             run = self.step if len(new) == 1 else self.model  # a prompt is too rare to compile

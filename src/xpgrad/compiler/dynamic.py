@@ -21,7 +21,7 @@ from xpgrad.ops.creation import full, to_device
 from xpgrad.ops.linear import broadcast
 
 MAX_PLANS = 8  # symbolic C programs, each valid for some range of lengths
-MAX_COUNTED = 4096
+MAX_COUNTED = 4096  # calls, of which `DynamicProgram.calls` keeps a tally by their values
 # Lengths that keep coming get a program of their own. On a GPU that is the only way to a CUDA
 # graph. On the CPU it gains little, so it takes more calls, and a quarter of all calls.
 MAX_FIXED, CPU_CALLS, GPU_CALLS = 32, 64, 2
@@ -71,7 +71,7 @@ class DynamicProgram(Program):
 
     def _choose(self, key: Values, values: Values) -> Program | None:
         """The program for these values, or None to run the graph op by op."""
-        if self.total > MAX_COUNTED:  # forget old habits, and keep the counter small
+        if self.total > MAX_COUNTED:  # halve the counts, so that recent calls weigh more
             halved = {old: count // 2 for old, count in self.calls.items() if count > 1}
             self.calls, self.total = Counter(halved), self.total // 2
         if not values or self._is_frequent(self.calls[key]):

@@ -17,6 +17,7 @@ from xpgrad.tensors.functions.elementwise import sqrt
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
 Pairs = list[tuple[nn.Module, nn.Module]]  # a convolution, and the batch norm that follows it
+Hooks = list[tuple[nn.Module, Callable[..., Any]]]
 
 
 @dataclass
@@ -88,14 +89,14 @@ def _observed(
         return _run(model, batch), called, [*pairs.values()]
 
 
-def _can_fold(model: nn.Module, pairs: Pairs, batch: Any, expected: list[np.ndarray]) -> bool:
+def _can_fold(model: nn.Module, pairs: Pairs, batch: object, expected: list[np.ndarray]) -> bool:
     """Whether the results stay the same with each batch norm moved into its convolution.
 
     They do not if anything else reads a convolution's result, or a norm has another source too.
     Folding also changes the weights. To find other code that reads those, they are negated here,
     and the convolution's result is negated back, which is exact.
     """
-    hooks: list[Any] = []
+    hooks: Hooks = []
     for conv, norm in pairs:
         hooks += [(conv, lambda _, args, kwargs, out, norm=norm: norm.forward(-out))]
         hooks += [(norm, lambda _, args, kwargs, out: [*args, *kwargs.values()][0])]
@@ -106,7 +107,7 @@ def _can_fold(model: nn.Module, pairs: Pairs, batch: Any, expected: list[np.ndar
     return len(found) == len(expected) > 0 and all(same)
 
 
-def _run(model: nn.Module, batch: Any) -> list[np.ndarray]:
+def _run(model: nn.Module, batch: object) -> list[np.ndarray]:
     args = batch if isinstance(batch, tuple | list) else [batch]
     try:
         out = model(**batch) if isinstance(batch, Mapping) else model(*args)
@@ -117,7 +118,7 @@ def _run(model: nn.Module, batch: Any) -> list[np.ndarray]:
 
 
 @contextlib.contextmanager
-def _hooked(hooks: list[tuple[nn.Module, Callable[..., Any]]]) -> Iterator[None]:
+def _hooked(hooks: Hooks) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for layer, hook in hooks:
             stack.callback(layer.register_forward_hook(hook, with_kwargs=True).remove)

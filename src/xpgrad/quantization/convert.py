@@ -143,7 +143,7 @@ def _named(model: nn.Module, remove_duplicate: bool = True) -> Named:
     return [(f"{name}." if name else "", module) for name, module in found]
 
 
-def _listed(exclude: Exclusions) -> list[Any]:
+def _listed(exclude: Exclusions) -> list[str | type | nn.Module]:
     return [exclude] if isinstance(exclude, str | type | nn.Module) else list(exclude)
 
 
@@ -193,7 +193,9 @@ def _bits_for(tied: Named, bits: int) -> int:
     return int(max(bits, 8) if has_table else bits)
 
 
-def _quantized_convs(model: nn.Module, chosen: Named, batches: Any) -> dict[int, nn.Module]:
+def _quantized_convs(
+    model: nn.Module, chosen: Named, batches: Iterable[object]
+) -> dict[int, nn.Module]:
     if hasattr(batches, "shape") or isinstance(batches, Mapping):
         raise TypeError("calibration is a list of batches. For one batch, pass calibration=[x].")
     convs = [(name, layer) for name, layer in chosen if type(layer) in CONVS]

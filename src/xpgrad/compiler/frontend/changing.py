@@ -26,7 +26,7 @@ class History:
     def __init__(self) -> None:
         self.calls: deque[dict[Place, Any]] = deque(maxlen=REMEMBERED)
         self.changed: set[Place] = set()
-        self.pinned: Counter[Place] = Counter()  # how often Python has needed the very value
+        self.pinned: Counter[Place] = Counter()  # how often Python has needed the exact value
         self.proven: set[Place] = set()  # these have been symbols in a program
         self.failures = 0  # of recordings with symbols, less the successes
 

@@ -2,7 +2,7 @@
 
 The caller gets the result and the side effects of the first, plain recording. The second starts
 from the same state, and is undone afterwards. So a symbol never reaches the user's program, and if
-some code cannot cope with one, the only loss is that the plain recording must do.
+some code cannot cope with one, the plain recording is kept instead.
 """
 
 from typing import Any

@@ -296,7 +296,7 @@ def _from_nucleus(weights: Tensor, top_p: float, shape: Shape) -> Tensor:
     class that is as unlikely can be accepted, so the next round draws among the likelier ones.
     """
     limit = top_p * weights.sum(-1)
-    result: Any = None
+    result: Tensor | None = None
     while True:
         totals = weights.cumsum(-1)
         point = random((*shape, 1), device=weights.device) * totals[..., -1:]
