@@ -117,3 +117,21 @@ def test_a_long_loop_that_overflows_late_is_not_tried_at_each_step(monkeypatch):
     with pytest.warns(RuntimeWarning, match="overflow"):
         assert xg.value_and_grad(f)(X)[0] == np.inf
     assert 0 < len(runs) < 15
+
+
+@pytest.mark.parametrize(
+    "compute", [lambda a: np.floor(a), lambda a: np.int32(3) * a, lambda a: np.arctan2(-a, -1)]
+)
+def test_a_variable_that_is_an_int_at_times_computes_as_one(compute):
+    def f(x):
+        a, total = 0.5, x[0]
+        for t in range(4):
+            a = 0 if t % 2 else 0.5
+            result, total = compute(a), total * x[1]
+        results.append(result)
+        return total
+
+    results = []
+    xg.grad(f)(X)
+    assert repr(results) == repr([compute(0)])
+    assert native_iterations()

@@ -37,6 +37,7 @@ DTYPES = set(C_TYPES) - {uint64}
 MAX_PRODUCT = 100**3  # multiplications in a product of matrices. Beyond this, BLAS is quicker.
 MAX_EXACT = 2.0**53  # a float64 holds every integer up to this one
 
+_NARROW = {dtype for dtype in DTYPES if dtype.kind in "iu"} - {int64}
 _DIVIDING = {"divide", "floor_divide", "remainder", "reciprocal"}
 _MAY_FAIL = {*LIBM.split(), *_DIVIDING, "sqrt", "pow"}
 _MAY_OVERFLOW = {"add", "subtract", "multiply", "negative", "square", "abs", "floor_divide"}
@@ -136,10 +137,10 @@ def all_integers(operands: Sequence[Symbolic]) -> Operand:
 
 
 def _require_floats(operands: Sequence[Symbolic], dtype: DType) -> None:
-    """An array's dtype cannot depend on whether a variable holds an int or a float."""
+    """A result's dtype cannot depend on whether a variable holds an int or a float."""
     if dtype.kind == "f" and any(x.dtype.kind == "f" for x in operands):
         is_float = ir.apply("logical_not", all_integers(operands))
-        ir.check(is_float, "an array's dtype changes as the loop runs")
+        ir.check(is_float, "a result's dtype changes as the loop runs")
 
 
 def mapped(function: Callable[..., Operand], operands: Sequence[Symbolic], dtype: DType) -> Lazy:
@@ -179,9 +180,12 @@ def elementwise(ufunc: np.ufunc, name: str, *args: Symbolic, is_operator: bool =
     if any(x.ndim for x in operands):
         _require_floats(operands, out)
         return mapped(function, operands, out)
+    if name in ("floor", "ceil", "trunc") or any(x.dtype in _NARROW for x in operands):
+        _require_floats(operands, out)
     result = function(*(stored(x).element([]) for x in operands))
     is_integer = out == float64 and name in _KEEPING_INTEGERS and all_integers(operands)
     if is_integer is not False:
+        result = ir.add(result, ir.apply("where", is_integer, 0.0, -0.0))  # no integer is -0.0
         is_exact = ir.apply("less", ir.apply("abs", result), MAX_EXACT)
         if name == "pow":
             is_exact = ir.apply(
