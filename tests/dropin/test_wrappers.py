@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
-from scipy import sparse
+from scipy import optimize, sparse
 
 import xpgrad as xg
 
@@ -34,6 +34,8 @@ PROGRAMS = [
     lambda p: np.abs(SEEN * p).filled(2.0).prod() + (SEEN * p)[0, 2],
     lambda p: np.ma.masked_where(p > 1.5, p * p).mean() + np.ma.array(p, mask=[1, 0, 0]).sum(),
     lambda p: np.diff(np.cumsum(SEEN * p, axis=0).T, axis=1).sum(),
+    lambda p: np.nansum(SEEN * p) + np.ma.where(p > 1, SEEN * p, p**2).sum(),
+    lambda p: np.average(SEEN * p) + np.ma.average(SEEN[0], weights=p),
     updated,
     lambda p: np.sum(np.asarray(p[:, None] / SUMS) ** 2),
     lambda p: ((p * SQUARE) * SUMS)[0, 0] + (SQUARE * p[0]).T[1].sum(),
@@ -58,6 +60,11 @@ def test_values_and_derivatives_are_the_librarys(f):
     assert_allclose(xg.hessian(f)(P).sum(1), along, 1e-5, 1e-5)
 
 
+def test_a_solver_takes_labelled_residuals():
+    slope = xg.grad(lambda y: optimize.least_squares(lambda k: k * A - y, 1.0).x[0])
+    assert_allclose(slope(P), A.values / 21)
+
+
 def test_labelled_inputs_keep_their_dimensions():
     other = B.fillna(0)
     by_a, by_b = xg.grad(lambda a, b: (a * b).sum(), (0, 1))(A, other)
@@ -73,6 +80,8 @@ def test_labelled_inputs_keep_their_dimensions():
         lambda p: np.asarray(SEEN * p)[0, 0],
         lambda p: np.add(p, 1, out=SEEN.copy()).sum(),
         lambda p: (p * A).cumprod().sum(),
+        lambda p: float((p * A).weighted(A).mean()),
+        lambda p: float((p * A).rolling(x=2).mean().sum()),
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -88,10 +97,14 @@ def test_integer_labels_are_not_taken_for_positions():
         (lambda p: (p * frame)[[1]].sum(axis=None), 2.0),
         (lambda p: sum(sum(label) for label in p * frame), 2.0),
         (lambda p: (p * shuffled)[0], 2.0),
+        (lambda p: (frame[::-1] @ p)[0], np.ones(2)),
+        (lambda p: (p * frame[::-1]).sum(axis=1)[0], 2.0),
+        (lambda p: (p * frame[[1, 0]]).mean(axis=0)[0], 2.0),
     ):
         with pytest.raises(xg.GradientError, match="label"):
             xg.grad(f)(x)
     assert xg.grad(lambda p: (p * pd.Series([1.0, 2.0]))[1])(2.0) == 2
+    assert xg.grad(lambda p: np.where(shuffled > 0, p * shuffled, 0)[0])(2.0) == 1
     assert xg.grad(lambda p: (p * frame.to_numpy())[1].sum())(2.0) == 7
     assert_allclose(xg.grad(lambda d: np.asarray(d)[0].sum())(frame), [[1, 1], [0, 0]])
     assert_allclose(xg.grad(lambda d: d[:1].sum(axis=None))(frame), [[1, 1], [0, 0]])

@@ -36,7 +36,7 @@ class NumpyCall:
     def note(self, data: Any) -> None:
         self.labels[data.shape] = data.axes
         for axis in data.axes:  # a sum or a product makes a Series of a DataFrame
-            self.labels.setdefault(axis.shape, [])
+            self.labels.setdefault(axis.shape, [axis] if axis is data.index else [])
 
 
 numpy_call: ContextVar[NumpyCall | None] = ContextVar("numpy_call", default=None)

@@ -48,6 +48,8 @@ def check_reduction(x: Tensor, name: str, args: tuple[Any, ...], keywords: dict[
         raise _unlike_pandas(f".{name}() has ddof=1 in pandas and 0 in NumPy. Pass ddof=")
     if x.ndim == 2 and not args and "axis" not in keywords:
         raise _unlike_pandas(f".{name}() has axis=0 in pandas and None in NumPy. Pass axis=")
+    if len(axes := _labels_of(x)) == 2 and (args or [keywords["axis"]])[0] in (0, -2):
+        call.labels[axes[1].shape] = [axes[1]]  # the result is labelled by the columns
 
 
 def _labels_of(x: Any) -> list[Any]:

@@ -178,7 +178,7 @@ def _call(function: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
     if is_conversion and any(map(is_real_tensor, tensors)) and isinstance(result, Tensor):
         result, tensors = result[...] if result._is_mutable else result.copy(), []
         result._is_real = False
-    elif is_conversion and isinstance(result, Tensor):
+    elif (is_conversion or function is np.where) and isinstance(result, Tensor):
         result = without_labels(result)
     return _as_returned(result, (*given, *named.values()), (*args, *kwargs.values()), tensors)
 

@@ -29,8 +29,8 @@ _REDUCTIONS: dict[str, dict[str, float]] = {
 # These give the right unmasked elements if the masked ones are 0.
 _SAME_WITH_ZEROS = {
     "asanyarray", "astype", "clip", "concatenate", "copy", "cumsum", "diff", "expand_dims",
-    "flatten", "getitem", "hstack", "ravel", "reshape", "squeeze", "stack", "swapaxes",
-    "transpose", "vstack",
+    "flatten", "getitem", "hstack", "nansum", "ravel", "reshape", "squeeze", "stack",
+    "swapaxes", "transpose", "vstack",
 }  # fmt: skip
 # These methods of xarray only pick or rearrange elements.
 _SELECTIONS = {
@@ -80,10 +80,13 @@ def on_masked(function: Function, numbers: Arguments, plain: Arguments, expected
     if name == "filled":
         fills = [*rest, *kwargs.values(), np.ma.asarray(plain.args[0]).fill_value]
         return where(mask, next(fill for fill in fills if fill is not None), x)
+    if name == "average" and not rest and kwargs.keys() <= {"weights"}:
+        weights = kwargs.get("weights")
+        return np.average(x, weights=where(mask, 0, 1.0 if weights is None else weights))
     if name == "compressed":
         return x[~mask]
     is_ma = str(getattr(function, "__module__", "")).startswith("numpy.ma")
-    is_aware = name in _SAME_WITH_ZEROS or (name == "dot" and is_ma)
+    is_aware = name in _SAME_WITH_ZEROS or (name in ("dot", "where") and is_ma)
     if not is_aware and any(map(np.ma.is_masked, tree_leaves(plain))):
         return None
     if is_ma and not hasattr(np, name):

@@ -165,6 +165,8 @@ def call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("out") is not None or name in _WRITING:
         raise _unsupported("Writing in place", special)
     expected = function(*plain.args, **plain.kwargs)
+    if package_of(type(expected)) == "xarray" and not has_own_rules(expected):
+        raise _unsupported(name, special)  # such as `weighted`, whose result holds plain numbers
     if not any(np.asarray(x).dtype.kind in "fc" for x in tree_leaves(expected)):
         # This result comes from the plain numbers alone, and a write to `.values` skips those.
         wrapped = (x for x in leaves if type(x) is TracedWrapper)

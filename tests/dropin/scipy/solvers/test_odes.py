@@ -117,6 +117,7 @@ def test_a_kink_has_a_first_derivative_and_no_second():
         lambda t, y, a: np.where(y > 0.3, 0.5, 1.0),
         lambda t, y, a: [1, 0, 2][int(t / a)],
         lambda t, y, a: math.floor(t / a),
+        lambda t, y, a: 1.0 * (np.maximum(a - t, 0) != 0),
         lambda t, y, a: (t - a) % 1,
         lambda t, y, a: np.digitize(t, [a, 5]),
     ],

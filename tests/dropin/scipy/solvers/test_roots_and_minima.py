@@ -204,3 +204,9 @@ def test_a_root_has_derivatives_of_every_order():
 )
 def test_args_that_are_no_tuple_are_passed_as_scipy_does(solve, container):
     assert xg.grad(lambda p: solve(container([p, 2.0])))(0.5) == pytest.approx(-8)
+
+
+def test_a_linear_fit_by_its_data():
+    t = np.array([1.0, 2.0, 4.0])
+    slope = xg.grad(lambda y: optimize.least_squares(lambda p: p * t - y, 1.0).x[0])
+    np.testing.assert_allclose(slope(np.array([1.0, 3.0, 2.0])), t / (t @ t))

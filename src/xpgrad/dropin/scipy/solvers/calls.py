@@ -116,7 +116,7 @@ class SolverCall:
         """The argument with plain numbers in place of tensors. Sets `source` on finding one."""
         if type(item) in ATOMS or isinstance(item, type):
             return item
-        if isinstance(item := shadow_or_self(item), Tensor):
+        if isinstance(item := shadow_or_self(_unlabelled(item)), Tensor):
             return self._numbers(item)
         if type(item) in (tuple, list):
             return type(item)(map(self.plain, item))
@@ -199,9 +199,14 @@ def is_operator(item: Any) -> bool:
     return any(kind.__name__ == "LinearOperator" for kind in type(item).__mro__)
 
 
+def _unlabelled(item: Any) -> Any:
+    """The tensor inside a traced DataArray or matrix. A solver ignores labels, as SciPy does."""
+    return item.as_tensor() if hasattr(type(item), "as_tensor") else item
+
+
 def tensor_of(item: Any) -> Tensor:
     """An argument or a callback's result as a floating-point tensor of its own."""
-    x = item if type(item) is Tensor else array_of(find_tensors(item)[0])
+    x = item if type(item) is Tensor else array_of(find_tensors(_unlabelled(item))[0])
     return wrap(x._share()) if is_inexact(x.dtype) else x.astype(np.float64)
 
 

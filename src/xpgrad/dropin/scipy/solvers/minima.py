@@ -142,7 +142,7 @@ def _cost(call: SolverCall, residuals: Function) -> Function:
 
 
 def _jacobian(call: SolverCall, residuals: Function, x: Tensor) -> Tensor:
-    matrix = jacobian(lambda x: tensor_of(residuals(x)).reshape(-1), mode="forward")(x)
+    matrix = tensor_of(jacobian(lambda x: tensor_of(residuals(x)).reshape(-1), mode="forward")(x))
     if call.get("loss", "linear") == "linear":
         return matrix
     return undefined(matrix, x, "With a robust loss, a fit's covariance has no derivative.")

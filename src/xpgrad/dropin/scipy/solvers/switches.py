@@ -66,13 +66,18 @@ class Switch:
         The arguments of other ops have jumped, as a result of those or of a switch on plain values.
         """
         found = []
-        for ops in zip(self.left.branches, self.right.branches, self.after.branches, strict=False):
+        samples = self.left, self.right, self.after
+        for i, ops in enumerate(zip(*(x.branches for x in samples), strict=False)):
             if len({(op.name, op.piece.shape) for op in ops}) > 1:
                 break
             if np.array_equal(ops[0].piece, ops[1].piece, equal_nan=True):
                 continue
             left, right, after = (np.r_[(0.0, *map(_flat, op.args))] for op in ops)
-            if ops[0].name == INNER_SOLVER or not _largest(right - left) > _largest(after - right):
+            beside = _largest(after - right)
+            if self.before.key == self.left.key:  # max(a - t, 0) moves on this side only
+                before = np.r_[(0.0, *map(_flat, self.before.branches[i].args))]
+                beside = max(beside, _largest(left - before))
+            if ops[0].name == INNER_SOLVER or not _largest(right - left) > beside:
                 found.append(ops[:2])
         return found
 

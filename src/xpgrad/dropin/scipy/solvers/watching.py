@@ -43,8 +43,9 @@ def _side(a: Any, b: Any = 0) -> Any:
 
 # Ops that jump are known by their result. These others are known by a function of their arguments.
 _JUMPS = {
-    "argmax", "argmin", "argsort", "ceil", "floor", "floor_divide", "greater", "greater_equal",
-    "less", "less_equal", "round", "searchsorted", "sign", "signbit", "trunc",
+    "argmax", "argmin", "argsort", "ceil", "equal", "floor", "floor_divide", "greater",
+    "greater_equal", "less", "less_equal", "not_equal", "round", "searchsorted", "sign", "signbit",
+    "trunc",
 }  # fmt: skip
 _HIDDEN_JUMPS: dict[str, Callable[..., Any]] = {
     "remainder": np.floor_divide,
