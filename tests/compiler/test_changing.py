@@ -73,6 +73,24 @@ def test_a_number_that_changes(function, variants):
     same_as_eager(lambda: function, [(floats(50), i) for i in range(40)], variants)
 
 
+def test_an_error_of_arithmetic_that_the_function_catches():
+    def scaled(x, n):
+        try:
+            return x * (1 / n)
+        except ZeroDivisionError:
+            return x * 7
+
+    same_as_eager(lambda: scaled, [(floats(3), n) for n in [2, 3, 4, 5, 0, 1] * 4], 2)
+
+
+def test_a_size_that_is_returned():
+    count = xg.compile(lambda x: (x * 2, x.size))
+    for make in (np.ones, xg.ones):
+        for n in range(2, 9):
+            size = count(make((n, 3)))[1]
+            assert size == 3 * n and (make is xg.ones or type(size) is int)
+
+
 @pytest.mark.parametrize("values", [np.linspace(1, 2, 9), [0.5, 1.5, 2.5, 0.0, -0.0, math.nan, 2]])
 def test_floats_keep_their_type_and_sign(values):
     calls = [(floats(3), x) for x in values]

@@ -244,7 +244,7 @@ class Tensor:
     def size(self) -> int:
         """The number of elements."""
         size = math.prod(self.shape)
-        return Size(size) if type(size) is int else size
+        return Size(size) if type(size) is int and self._is_real is not False else size
 
     @property
     def dtype(self) -> DType:

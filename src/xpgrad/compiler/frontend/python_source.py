@@ -12,9 +12,10 @@ import numpy as np
 
 from xpgrad.core.adapters import Device
 from xpgrad.core.symbols import SYMBOLS, names_in
+from xpgrad.tensors.pytorch_hints import Size
 
 SINGLETONS = (NoneType, bool, EllipsisType, enum.Enum)
-PLAIN = frozenset((int, float, complex, str, bytes, range, NoneType, bool))
+PLAIN = frozenset((int, Size, float, complex, str, bytes, range, NoneType, bool))
 
 
 def is_atom(value: Any) -> bool:

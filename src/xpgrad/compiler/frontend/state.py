@@ -13,6 +13,7 @@ from xpgrad.core.boxes import innermost
 from xpgrad.core.dtypes import ignore_fp_errors, is_inexact
 from xpgrad.core.symbols import hint, map_symbols, symbols_in
 from xpgrad.tensors.from_python import is_array
+from xpgrad.tensors.pytorch_hints import Size
 from xpgrad.tensors.tensor import Tensor
 
 TOLERANCE = 1e-3  # two runs call the same kernels, but a GPU may add in another order
@@ -103,6 +104,8 @@ def agree(a: Any, b: Any, entered: set[tuple[int, int]]) -> bool:
     """Whether two runs gave the same result up to rounding. `b` may hold symbols."""
     if a is (b := hint(b)) or (id(a), id(b)) in entered:
         return True
+    if type(a) is Size:  # a symbolic size is a plain int
+        return a == b
     if type(a) is not type(b) and not (_is_numpys(a) and _is_numpys(b)):
         return False
     if isinstance(a, Tensor):
