@@ -392,13 +392,16 @@ class Counter(nn.Module):
         (lambda x: xg.stack(list(x)), xg.CaptureError, r"exact value of one at .*test_onnx.py:\d+"),
         (lambda x: x.reshape(2, 3), xg.CaptureError, "runs only at the lengths"),
         (lambda x: x * math.gamma(len(x)), NotImplementedError, "gamma of a free length"),
-        (lambda x: x[:100].sum(), xg.CaptureError, "'batch': 101"),
+        (lambda x: x if len(x) else xg.ones(3), xg.CaptureError, "'batch': 0"),
+        (lambda x: x[1] * 2 if len(x) < 4 else x[1], xg.CaptureError, "because of a test"),
+        (lambda x: x * max(0.5, len(x) / 9), xg.CaptureError, "a test at .*test_onnx"),
+        (lambda x: x[:8] * (len(x) != 100), xg.CaptureError, "'batch': 100"),
         (lambda x: x * 2 if len(x) == 1 else x, xg.CaptureError, "'batch': 1}.*test_onnx"),
         (lambda x: x * 2 if len(x) > 5000 else x, xg.CaptureError, "'batch': 5001"),
         (lambda x: x * 2 if len(x) > 10**9 else x, xg.CaptureError, "because of a test"),
         (lambda x: x * 2 if len(x) % 7 == 3 else x, xg.CaptureError, "because of a test"),
         (lambda x: x * 2 if len(x) * 3 == 300 else x, xg.CaptureError, "'batch': 100}"),
-        (lambda x: x * 2 if len(x) % 9000 == 0 else x, xg.CaptureError, "'batch': 9000}"),
+        (lambda x: x * 2 if (len(x) + 1) % 9000 == 0 else x, xg.CaptureError, "'batch': 8999}"),
         (lambda x: np.tri(len(x)) @ x, xg.CaptureError, "exact value"),
         (lambda x: None, TypeError, "returns no tensor"),
         (lambda x: "cat", TypeError, "must return arrays"),
@@ -473,7 +476,41 @@ def test_a_text_encoder_with_any_batch_and_any_length(path):
     assert sum(x.op_type == "MatMul" and x.input[1] in constants for x in saved.node) >= 4
 
 
-@pytest.mark.parametrize("layer", ["Conv2d(2,3,3,2,1)", "ConvTranspose2d(2,3,3,2)", "MaxPool2d(2)"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[-3:] * 2,
+        lambda x: x[10:] * 2,
+        lambda x: x[:12].mean(0),
+        lambda x: x[:-12:-2] * 2,
+        lambda x: x[len(x) - 3 : 8 - len(x) : 3] * 2,
+        lambda x: x[: min(len(x), 4)] / max(len(x), 2),
+    ],
+)
+def test_bounds_are_clamped_when_the_file_runs(path, function):
+    check(path, function, batch_of(3), example=6, batches=(1, 2, 3, 10, 11, 13, 70))
+
+
+def test_a_cache_that_is_empty_in_the_example(path):
+    def attend(x, past):
+        keys = xg.concat([past, x])[-8:]
+        return F.scaled_dot_product_attention(x, keys, keys), keys
+
+    xg.onnx.export(attend, (floats(3, 4), floats(0, 4)), path, dynamic_axes={"x": [0], "past": [0]})
+    for new, old in (3, 0), (1, 0), (1, 5), (4, 20):
+        assert_agrees(opened(path), attend, floats(new, 4), floats(old, 4))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "Conv2d(2,3,3,2,1)",
+        "Conv2d(2,3,3,1,1,padding_mode='reflect')",
+        "ConvTranspose2d(2,3,3,2)",
+        "MaxPool2d(2)",
+        "lambda x: functional.avg_pool2d(x, x.shape[2:]) * functional.max_pool2d(x, x.shape[2:])",
+    ],
+)
 def test_images_of_any_size(path, layer):
     model = eval(layer, vars(nn))
     xg.onnx.export(

@@ -63,7 +63,7 @@ def capture(
     graph = trace.graph
     graph.inputs = list(map(Var.like, inputs))
     if scope is not None:
-        trace.scope, function = scope, symbolic_builtins()(function)
+        trace.scope, function = scope, symbolic_builtins(scope.is_exported)(function)
         for var, shape in zip(graph.inputs, shapes, strict=True):
             var.shape = shape
     arguments = [

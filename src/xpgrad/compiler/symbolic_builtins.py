@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.compiler.bytecode_names import names_in
-from xpgrad.core.symbols import SYMBOLS, computed, symbols_in
+from xpgrad.core.symbols import INTEGERS, SYMBOLS, computed, extreme, symbols_in
 from xpgrad.core.user_code import is_library, package_of
 from xpgrad.tensors.registry import functions
 from xpgrad.tensors.tensor import Tensor
@@ -44,6 +44,15 @@ def _keeping_symbols(function: Function, otherwise: Function) -> Function:
 
     # Another thread may call `int.from_bytes` while `call` has the name `int`.
     vars(call).update({name: getattr(function, name) for name in dir(function) if name[0] != "_"})
+    return call
+
+
+def _without_guard(function: Function, otherwise: Function) -> Function:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) < 2 or not INTEGERS.issuperset(map(type, args)):
+            return otherwise(*args, **kwargs)
+        return functools.reduce(functools.partial(extreme, function), args)
+
     return call
 
 
@@ -72,7 +81,8 @@ def _replacements() -> dict[int, Any]:
     in_numpy = {name: getattr(np, name) for name in TAKING_LENGTHS}
     found: dict[int, Any] = {}
     plain: list[Any] = [len, int, float, type, *in_math.values()]
-    for wrap, group in ((_keeping_symbols, plain), (_from_lengths, [*in_numpy.values()])):
+    groups = plain, [min, max], [*in_numpy.values()]
+    for wrap, group in zip((_keeping_symbols, _without_guard, _from_lengths), groups, strict=True):
         for x in group:
             found[id(x)] = wrap(x, x)
             SUBSTITUTES[id(found[id(x)])] = wrap(x, callee(x))  # for calls from lifted code
@@ -85,7 +95,7 @@ def _replacements() -> dict[int, Any]:
 class _ModuleGlobals:
     """The globals of one module, and the replacements that are now among them."""
 
-    def __init__(self, namespace: dict[str, Any]) -> None:
+    def __init__(self, namespace: dict[str, Any], is_exported: bool) -> None:
         self.namespace, module = namespace, str(namespace.get("__name__"))
         self.is_users = not is_library(module)
         self.is_patched = self.is_users or (
@@ -93,6 +103,9 @@ class _ModuleGlobals:
         )
         # The classes that must stay real, because code uses them as values and not only calls them.
         self.kept = set(() if self.is_users or module.startswith(TAKING_SETTINGS) else CLASSES)
+        self.unchanged: set[int] = set() if self.is_users else {id(np)}  # ids, never replaced
+        if not (self.is_users and is_exported):
+            self.unchanged |= {id(min), id(max)}
         self.has_checked_threads = False
         self.seen: set[types.CodeType] = set()
         self.replaced: dict[str, tuple[object, object]] = {}  # the old and the new value of a name
@@ -113,7 +126,7 @@ class _ModuleGlobals:
             meant = vars(builtins).get(name) if old is _ABSENT else old
             is_alias = isinstance(meant, type) and name not in CLASSES
             new = _replacements().get(id(meant))
-            if new is not None and not is_alias and (self.is_users or meant is not np):
+            if new is not None and not is_alias and id(meant) not in self.unchanged:
                 self.replaced[name], self.namespace[name] = (old, new), new
 
     def restore(self, names: Iterable[str]) -> None:
@@ -128,14 +141,14 @@ class _ModuleGlobals:
 
 
 @contextmanager
-def symbolic_builtins() -> Iterator[None]:
+def symbolic_builtins(is_exported: bool = False) -> Iterator[None]:
     """Replace the names in each module whose code runs in this block."""
     _replacements()  # this imports modules, which must not happen inside the trace function
     modules: dict[int, _ModuleGlobals] = {}
 
     def on_call(frame: types.FrameType, event: str, arg: object) -> None:
         if (key := id(frame.f_globals)) not in modules:
-            modules[key] = _ModuleGlobals(frame.f_globals)
+            modules[key] = _ModuleGlobals(frame.f_globals, is_exported)
         modules[key].patch_for(frame.f_code)
 
     tracer = sys.gettrace()

@@ -20,18 +20,19 @@ import math
 import operator
 import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
 from xpgrad.core import polynomials
 from xpgrad.core.polynomials import Polynomial
-from xpgrad.core.user_code import user_line
+from xpgrad.core.user_code import is_library, user_line
 
 COMPARISONS = {
     "<": (operator.lt, ">="), "<=": (operator.le, ">"), "==": (operator.eq, "!="),
     ">": (operator.gt, "<="), ">=": (operator.ge, "<"), "!=": (operator.ne, "=="),
 }  # fmt: skip
+WRAPPERS = (__name__, "xpgrad.compiler.symbolic_builtins")  # these test for their callers
 POLYNOMIAL_OPERATORS = {
     operator.add: polynomials.add,
     operator.sub: polynomials.subtract,
@@ -51,7 +52,7 @@ class Pinned(BaseException):
 class Guard(NamedTuple):
     """Where a condition arose, and the numbers that it compares."""
 
-    module: str
+    is_users: bool  # false for a test in xpgrad's own code
     line: str
     operands: tuple[Any, ...]
 
@@ -65,6 +66,7 @@ class Scope:
 
     def __init__(self, is_recording: bool = True, stops_when_pinned: bool = False) -> None:
         self.is_recording, self.stops_when_pinned = is_recording, stops_when_pinned
+        self.is_exported = False  # if so, the graph must do without guards, as in an ONNX file
         self.thread = threading.get_ident() if is_recording else None  # the one that records
         self.variables: dict[str, Any] = {}  # the symbol of each name
         self.inputs: list[str] = []
@@ -124,12 +126,15 @@ class Scope:
 
     def require(self, condition: str, operands: tuple[Any, ...]) -> None:
         if condition not in self.guards:
-            frame: Any = sys._getframe()
-            while frame.f_globals is globals():
-                frame = frame.f_back
-            line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-            self.guards[condition] = Guard(str(frame.f_globals.get("__name__")), line, operands)
             self.lines.append(condition)
+        elif not self.is_exported or self.guards[condition].is_users:
+            return  # export must also learn that the user's code repeats a test of ours
+        frame: Any = sys._getframe()
+        while (module := str(frame.f_globals.get("__name__"))) in WRAPPERS:
+            frame = frame.f_back
+        is_users = not is_library(module) or ".lift." in module
+        line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        self.guards[condition] = Guard(is_users, line, operands)
 
     def inputs_of(self, x: Any) -> set[str]:
         """The inputs on which the symbols in `x` depend."""
@@ -152,15 +157,14 @@ class Scope:
             values[name] = function(*evaluated(operands, values))
         return values
 
-    def broken_guard(self, inputs: Sequence[Any]) -> Guard | None:
-        """The first guard that does not hold for these inputs."""
+    def broken_guards(self, inputs: Sequence[Any]) -> Iterator[Guard]:
+        """The guards that do not hold for these inputs, in the order in which they arose."""
         names = self.constants | dict(zip(self.inputs, inputs, strict=True))
         for line in self.lines:
             if line not in self.guards:
                 exec(_compiled(line, "exec"), names)
             elif not eval(_compiled(line, "eval"), names):
-                return self.guards[line]
-        return None
+                yield self.guards[line]
 
     def function(self, results: Sequence[Any]) -> Callable[..., Any]:
         """A function from the inputs' values to those of `results`, or to None if a guard fails."""
@@ -413,6 +417,24 @@ def computed(function: Callable[..., Any], *numbers: Any) -> Any:
     """`function(*numbers)` for a pure function, as a symbol if any of the numbers is one."""
     symbol = next((x for x in numbers if type(x) in SYMBOLS), None)
     return function(*numbers) if symbol is None else symbol.scope.apply(function, *numbers)
+
+
+def is_exported(x: Any) -> bool:
+    return type(x) is SymInt and x.scope.is_exported
+
+
+def extreme(function: Callable[..., Any], a: Any, b: Any) -> Any:
+    """`min` or `max` of two integers. An exported graph computes it, with no guard."""
+    if not (is_exported(a) or is_exported(b)):
+        return function(a, b)
+    scope = (a if is_exported(a) else b).scope
+    for low, high in ((a, b), (b, a)):
+        if scope.lower_bound(polynomials.subtract(_terms(high), _terms(low))) >= 0:
+            return low if function is min else high
+    result = scope.apply(function, a, b)
+    if (least := function(scope.lower_bound(_terms(x)) for x in (a, b))) >= 0:
+        scope.least[result.text] = least
+    return result
 
 
 def as_index(x: Any) -> Any:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from xpgrad.core.boxes import Array, Namespace, Shape
-from xpgrad.core.symbols import SYMBOLS, as_index
+from xpgrad.core.symbols import SYMBOLS, as_index, extreme, is_exported
 from xpgrad.ops.scatter import assign
 
 
@@ -87,16 +87,22 @@ def selected(span: slice, length: int) -> tuple[int, int, int]:
     def clamped(bound: Any, default: int) -> int:
         if bound is None:
             return default
-        bound = as_index(bound)
-        return max(bound + length, first) if bound < 0 else min(bound, last)
+        if is_exported(bound := as_index(bound)):  # its sign may change, and cannot be tested
+            is_negative = extreme(min, extreme(max, -bound, 0), 1)
+            return extreme(min, extreme(max, bound + is_negative * length, first), last)
+        return extreme(max, bound + length, first) if bound < 0 else extreme(min, bound, last)
 
     start = clamped(span.start, first if step > 0 else last)
     stop = clamped(span.stop, last if step > 0 else first)
-    return start, max((stop - start + step - (1 if step > 0 else -1)) // step, 0), step
+    return start, extreme(max, (stop - start + step - (1 if step > 0 else -1)) // step, 0), step
 
 
 def within_bounds(start: int, count: int, step: int) -> slice:
     """An in-bounds slice for these positions, as the standard leaves other slices undefined."""
+    if is_exported(start) or is_exported(count):  # ONNX clamps bounds, so no test is needed
+        start = extreme(max, start, 0)
+        stop = start + count * step
+        return slice(start, stop if step > 0 else stop + extreme(min, stop, 0) * 2**31, step)
     if not count:
         return slice(0, 0)
     stop = start + (count - 1) * step + (1 if step > 0 else -1)

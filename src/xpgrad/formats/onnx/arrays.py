@@ -98,12 +98,13 @@ def _numeric(dtype: DType) -> DType:
 
 @translates(*REDUCTIONS)
 def _reduce(b: Builder, x: Var, *, axes: tuple[int, ...]) -> str:
+    return reduced(b, REDUCTIONS[b.instr.name], x, axes) if axes else b.cast(x, b.out.dtype)
+
+
+def reduced(b: Builder, operator: str, x: Var, axes: tuple[int, ...]) -> str:
     result = b.out.dtype
-    if not axes:
-        return b.cast(x, result)
-    operator = REDUCTIONS[b.instr.name]
     out = b.node(operator, b.cast(x, _numeric(result)), axes)
-    if b.instr.name in ("max", "min") and is_floating(result):  # ONNX Runtime may skip a NaN
+    if operator in ("ReduceMax", "ReduceMin") and is_floating(result):  # these may skip a NaN
         out = b.Where(_some(b, b.IsNaN(x), axes), math.nan, out)
     return b.converted(out, _numeric(result), result)
 

@@ -27,7 +27,7 @@ FUNCTIONS = {
     **dict.fromkeys(("float", "index", "prod"), "Identity"),
     **{name: name.title() for name in (
         "add", "sub", "mul", "pow", "neg", "abs", "sqrt", "exp", "log", "sin", "floor", "ceil",
-        "round",
+        "round", "min", "max",
     )},
 }  # fmt: skip
 VarOrNumber = Any  # an operand of an instruction: a `Var`, a Python number or a symbol
@@ -96,6 +96,8 @@ class Builder:
         names = list(map(self.input, inputs))
         while not names[-1]:  # ONNX Runtime can crash on a last input that is left out by name
             names.pop()
+        if symbols_in(attributes):
+            raise NotImplementedError(f"The settings of ONNX's {operator} cannot be free lengths.")
         results = [self._fresh(operator) for _ in range(outputs)]
         self.nodes.append(helper.make_node(operator, names, results, results[0], **attributes))
         return results[0] if outputs == 1 else results

@@ -88,9 +88,9 @@ def _free(example: Example, inputs: list[str], named: dict[str, dict[int, str]])
     for key, x in zip(inputs, example.inputs, strict=True):
         free.append({as_axis(axis, x.ndim): name for axis, name in named.get(key, {}).items()})
         for axis, name in free[-1].items():
-            if lengths.setdefault(name, x.shape[axis]) != x.shape[axis] or not x.shape[axis]:
+            if lengths.setdefault(name, x.shape[axis]) != x.shape[axis]:
                 raise ShapeError(
-                    f"The axes named {name!r} need one length, of 1 or more. But it is "
+                    f"The axes named {name!r} need one length. But it is "
                     f"{lengths[name]}, and {key} has the shape {tuple(x.shape)}."
                 )
     return free

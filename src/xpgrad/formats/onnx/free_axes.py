@@ -7,6 +7,7 @@ of xpgrad's own, such as the test for a length of 1, and the graph still gives t
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -20,12 +21,11 @@ from xpgrad.core.errors import CaptureError
 from xpgrad.core.graph import Graph, Var
 from xpgrad.core.symbols import Guard, Scope, hint
 from xpgrad.core.trees import tree_leaves
-from xpgrad.core.user_code import is_library
 from xpgrad.formats.onnx.example_call import Example
 from xpgrad.ops.creation import to_device
 
 REJECTIONS = (ValueError, IndexError, AssertionError, ZeroDivisionError)  # of a length, by code
-SCANNED = (*range(1, 65), *(2**power for power in range(7, 21)))  # to find where guards break
+SCANNED = (*range(65), *(2**power for power in range(7, 21)))  # to find where guards break
 SCANNED_CLOSELY = range(65, 4097)  # for a test of the user's that holds at all of those
 LARGEST_PROBE = 2**28  # bytes of input
 UNREACHABLE = 2**31 - 1  # no input has an axis this long
@@ -45,6 +45,8 @@ def resized(inputs: Sequence[Value], free: FreeAxes, lengths: Lengths) -> list[V
     results = []
     for x, axes in zip(inputs, free, strict=True):
         array = _on_host(x)
+        if not array.size:  # such as an empty key-value cache
+            array = np.zeros([n or int(i in axes) for i, n in enumerate(array.shape)], array.dtype)
         for axis, name in axes.items():
             array = np.take(array, range(lengths[name]), axis, mode="wrap")
         results.append(_like(x, array) if axes else x)
@@ -55,13 +57,28 @@ def with_free_axes(example: Example, free: FreeAxes) -> SymbolicGraph:
     pairs = zip(example.inputs, free, strict=True)
     own = {name: x.shape[axis] for x, axes in pairs for axis, name in axes.items()}
     example.record(*example.inputs)  # an error that any length would give is raised as it is
-    found = _captured(example, free, own)
+    refusals = []
+    for found in _captures(example, free, own):
+        try:
+            return _verified(example, free, own, found)
+        except CaptureError as error:  # perhaps the lengths were too short, as 7 is for `x[10:]`
+            refusals.append(error)
+    raise refusals[0]
+
+
+def _verified(
+    example: Example, free: FreeAxes, own: Lengths, found: SymbolicGraph
+) -> SymbolicGraph:
     if found.scope.pinned:
         raise _no_graph_error(
             f"needs the exact value of one at {found.scope.pinned_at}, as a loop does"
         )
     captured = {name: hint(x) for name, x in zip(own, found.scope.variables.values(), strict=False)}
-    probes = [(own, _broken(found, own)), (captured, None), *_probes(found, captured)]
+    probes = [
+        *((own, x) for x in _broken(found, own)[:1]),
+        (captured, None),
+        *_probes(found, captured),
+    ]
     working = [x for x, guard in probes if _check(example, free, found, x, guard)]
     if all(lengths == own for lengths in working):
         raise _no_graph_error(f"runs only at the lengths {own}")
@@ -72,14 +89,15 @@ def _no_graph_error(reason: str) -> CaptureError:
     return CaptureError(f"No one graph serves every length of the free axes: the model {reason}.")
 
 
-def _captured(example: Example, free: FreeAxes, own: Lengths) -> SymbolicGraph:
-    """Capture at lengths that equal no others, where the model allows, and else at its own."""
+def _captures(example: Example, free: FreeAxes, own: Lengths) -> Iterator[SymbolicGraph]:
+    """Capture at lengths that equal no others, where the model allows, and then at its own."""
     taken = {n for x in (*example.inputs, *example.state.values()) for n in x.shape}
     odd = (n for n in itertools.count(5, 2) if n not in taken)
     tries = [dict(zip(own, odd, strict=False)), {name: 3 * n for name, n in own.items()}, own]
     for lengths in tries:
         scope = Scope()
-        symbols = {name: scope.input(n, least=1) for name, n in lengths.items()}
+        scope.is_exported = True
+        symbols = {name: scope.input(n, least=0) for name, n in lengths.items()}
         inputs = resized(example.inputs, free, lengths)
         shapes: list[Shape] = [
             tuple([symbols[axes[i]] if i in axes else n for i, n in enumerate(x.shape)])
@@ -91,35 +109,46 @@ def _captured(example: Example, free: FreeAxes, own: Lengths) -> SymbolicGraph:
             if lengths is own:
                 raise
         else:
-            break
-    return SymbolicGraph(graph, scope, list(own))
+            yield SymbolicGraph(graph, scope, list(own))
 
 
-def _broken(found: SymbolicGraph, lengths: Lengths) -> Guard | None:
-    return found.scope.broken_guard(list(lengths.values()))
+def _broken(found: SymbolicGraph, lengths: Lengths) -> list[Guard | None]:
+    """The guards that these lengths break, or [None] for none. Lengths of 0 count for the user's
+    guards alone: ours only take shortcuts for empty arrays."""
+    broken: list[Guard] = []
+    with suppress(ArithmeticError, ValueError):  # the model's arithmetic rejects these lengths
+        broken.extend(found.scope.broken_guards(list(lengths.values())))
+        if not broken and all(lengths.values()):
+            return [None]
+    return [x for x in broken if x.is_users or all(lengths.values())]
 
 
 def _probes(found: SymbolicGraph, captured: Lengths) -> list[tuple[Lengths, Guard | None]]:
-    """For each guard, the two smallest sets of lengths that break it. Also two that break none."""
+    """For each guard, the two smallest lengths that break it. Also two that break none.
+
+    The model may reject those two for another reason, so the user's guards get all modest lengths.
+    """
     operands = [x for guard in found.scope.guards.values() for x in guard.operands]
     operands += [x for _, numbers in found.scope.definitions.values() for x in numbers]
     limits = [int(x) for x in operands if type(x) in (int, float) and 1 < x < UNREACHABLE]
-    by_guard: dict[int, list[tuple[Lengths, Guard | None]]] = {}
+    modest = max([64, *captured.values()])
+    tried: dict[int, set[int]] = defaultdict(set)  # the lengths, by the id of the guard
+    probes: dict[str, tuple[Lengths, Guard | None]] = {}
 
     def scan(numbers: Iterable[int]) -> None:
-        for lengths in (x for n in numbers for x in _variations(captured, n)):
-            with suppress(ArithmeticError, ValueError):  # the model's arithmetic rejects these
-                guard = _broken(found, lengths)
-                by_guard.setdefault(id(guard), []).append((lengths, guard))
+        for n, lengths in ((k, x) for k in numbers for x in _variations(captured, k)):
+            for rank, guard in enumerate(_broken(found, lengths)):
+                is_users, done = guard and guard.is_users, tried[id(guard)]
+                is_needed = n not in done and len(done) < 2 and (n <= modest or not rank)
+                if is_needed or (is_users and (n <= modest or not done)):
+                    done.add(n)
+                    if is_users or str(lengths) not in probes:
+                        probes[str(lengths)] = lengths, guard
 
     scan(sorted({*SCANNED, *(x + step for x in limits for step in (-1, 0, 1))}))
-    if any(_is_users(x) and id(x) not in by_guard for x in found.scope.guards.values()):
+    if any(x.is_users and not tried[id(x)] for x in found.scope.guards.values()):
         scan(SCANNED_CLOSELY)
-    return [probe for probes in by_guard.values() for probe in probes[:2]]
-
-
-def _is_users(guard: Guard) -> bool:
-    return not is_library(guard.module) or ".lift." in guard.module
+    return list(probes.values())
 
 
 def _variations(lengths: Lengths, n: int) -> Iterator[Lengths]:
@@ -143,7 +172,7 @@ def _check(
             plain = example.record(*inputs)
         except REJECTIONS:
             return False
-        if not (guard and _is_users(guard)) and _agree(found, lengths, plain, inputs):
+        if not (guard and guard.is_users) and _agree(found, lengths, plain, inputs):
             return True
     where = f", because of a test at {guard.line}" if guard else ""
     raise _no_graph_error(f"computes something else at the lengths {lengths}{where}")

@@ -11,6 +11,8 @@ import numpy as np
 from xpgrad.core.boxes import Box, Shape, Value
 from xpgrad.core.dtypes import bool_
 from xpgrad.core.graph import Var
+from xpgrad.core.symbols import symbols_in
+from xpgrad.formats.onnx.arrays import reduced
 from xpgrad.formats.onnx.builder import Builder, translates
 from xpgrad.ops.conv_pool import Window
 
@@ -111,6 +113,10 @@ def _transposed_convolution(
 @translates("max_pool", "average_pool")
 def _pool(b: Builder, x: Any, *, window: Window) -> str:
     is_max, settings = b.instr.name == "max_pool", sliding(window)
+    sides = zip(window.size, x.shape[2:], window.padding, strict=True)
+    if symbols_in(window.size) and all(a == n and not any(border) for a, n, border in sides):
+        axes = tuple(range(2, x.ndim))  # the window is the whole image, whose size is free
+        return reduced(b, "ReduceMax" if is_max else "ReduceMean", x, axes)
     if any(max(border) >= n for border, n in zip(window.padding, window.size, strict=True)):
         # ONNX Runtime refuses a border as wide as the window, which ceil_mode can make.
         x = b.Pad(x, settings.pop("pads"), -math.inf if is_max else 0, list(range(2, x.ndim)))

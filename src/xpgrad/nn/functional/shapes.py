@@ -64,7 +64,7 @@ def extended(x: Value, widths: Widths, mode: str) -> Value:
         if not length or widest > {"reflect": length - 1, "circular": length}.get(mode, widest):
             raise ShapeError(f"{mode} padding of {widest} exceeds a side of {length}.")
         spans = {
-            "reflect": (slice(before, 0, -1), slice(-2, -2 - after, -1)),
+            "reflect": (slice(1, before + 1), slice(-1 - after, -1)),
             "replicate": (slice(1), slice(-1, None)),
             "circular": (slice(length - before, None), slice(after)),
         }[mode]
@@ -72,6 +72,8 @@ def extended(x: Value, widths: Widths, mode: str) -> Value:
             linear.broadcast_to(narrow(x, axis, span), (*x.shape[:axis], n, *x.shape[axis + 1 :]))
             for span, n in zip(spans, (before, after), strict=True)
         )
+        if mode == "reflect":
+            first, last = (narrow(part, axis, slice(None, None, -1)) for part in (first, last))
         x = linear.concat([first, x, last], axis)
     return x
 
