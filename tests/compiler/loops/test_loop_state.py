@@ -135,3 +135,18 @@ def test_a_variable_that_is_an_int_at_times_computes_as_one(compute):
     xg.grad(f)(X)
     assert repr(results) == repr([compute(0)])
     assert native_iterations()
+
+
+def test_what_comes_from_a_plain_initial_state_stays_plain():
+    def f(x):
+        u, counts = DATA, []
+        for t in range(4):
+            u = np.sin(u * x[0])
+            rate, rates = DATA[1] * t, DATA**2
+            counts.append(rate)
+        draws = [np.random.default_rng(0).poisson(mean) for mean in (rate, rates, counts)]
+        return u.sum() * sum(np.sum(draw) for draw in draws)
+
+    check(f)
+    assert native_iterations() == 4
+    np.testing.assert_allclose(xg.hessian(f)(X), op_by_op(xg.hessian(f), X))

@@ -315,16 +315,24 @@ class LoopProgram:
             for inner in step.params.get("blocks", ()):
                 self._number(inner, pointers)
 
-    def activity(self, traced: Iterable[int]) -> set[Any]:
-        """The registers, slots and sites that depend on the inputs with these numbers."""
+    def traced_results(self, traced: Iterable[int]) -> set[Any]:
+        """The written sites, and the subjects of IS_ACTIVE, that Python gets with derivatives."""
+        asked = {step.params["of"] for step in self.steps if step.op is IS_ACTIVE}
+        return self.activity(traced, is_exact=True) & (asked | self.written)
+
+    def activity(self, traced: Iterable[int], is_exact: bool = False) -> set[Any]:
+        """The registers, slots and sites that depend on the inputs with these numbers.
+
+        Unless `is_exact`, all sites of an active pointer count, as each needs room for derivatives.
+        """
         flows = defaultdict(list)
         for step in self.steps:
             for source, result in _flows(step):
-                flows[source].append(result)
+                flows[source] += [result, *self.targets.get(result, ())]
         for pointer, sites in self.targets.items():
             for site in sites:
                 flows[site].append(pointer)
-                flows[pointer].append(site)
+                flows[pointer] += [] if is_exact else [site]
         numbers, active = set(traced), set()
         pending: list[Any] = [site for site in self.sites if site.number in numbers]
         while pending:

@@ -43,9 +43,14 @@ class LoopPrinter:
     """`source` defines `forward`, and with `is_taping` also `backward`."""
 
     def __init__(
-        self, program: LoopProgram, active: set[Any], is_taping: bool, checks: bool
+        self,
+        program: LoopProgram,
+        active: set[Any],
+        traced: set[Any],
+        is_taping: bool,
+        checks: bool,
     ) -> None:
-        self.program, self.active = program, active
+        self.program, self.traced = program, traced
         self.exits: list[tuple[str, str]] = []  # the line and the reason for each positive status
         self.names: dict[Any, str] = {}
         with ir.building(ir.BlockBuilder()):
@@ -168,7 +173,7 @@ class LoopPrinter:
         self._define(step.out, f"{step.params['text']} != 0")
 
     def _print_is_active(self, step: Instruction) -> None:
-        self._define(step.out, str(int(step.params["of"] in self.active)))
+        self._define(step.out, str(int(step.params["of"] in self.traced)))
 
     def _print_stop(self, step: Instruction) -> None:
         """`_print_loop` prints the jump, after the block's pushes."""

@@ -72,8 +72,12 @@ _RELEASE = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 class LoopKernel:
     """A program with its active inputs. It builds each version of the C when that is first used."""
 
-    def __init__(self, program: LoopProgram, active: set[Any], is_tangent: bool = False) -> None:
+    def __init__(
+        self, program: LoopProgram, active: set[Any], traced: set[Any], is_tangent: bool = False
+    ) -> None:
         self.program, self.active, self.is_tangent = program, active, is_tangent
+        self.traced = traced  # see `LoopProgram.traced_results`
+        self.outputs = {s.number + k for s in program.written & traced for k in range(s.copies)}
         self.dtypes = {s.number + k: s.dtype for s in program.sites for k in range(s.copies)}
         self.written = {site.number for site in program.written if site.is_input}
         sites = [site for site in program.sites if site in active]
@@ -84,7 +88,9 @@ class LoopKernel:
 
     def functions(self, is_taping: bool) -> dict[str, Any]:
         if is_taping not in self.built:
-            printer = LoopPrinter(self.program, self.active, is_taping, checks=not self.is_tangent)
+            printer = LoopPrinter(
+                self.program, self.active, self.traced, is_taping, checks=not self.is_tangent
+            )
             library, self.exits = _library(printer.source), printer.exits
             kinds = {"forward": _PASS, "release": _RELEASE}
             kinds |= {"backward": _PASS} if is_taping else {}
@@ -95,7 +101,7 @@ class LoopKernel:
     def tangent(self) -> LoopKernel:
         program = tangent_program(self.program, self.active)
         traced = [*self.inputs, *(n + self.program.count for n in self.inputs)]
-        return LoopKernel(program, program.activity(traced), is_tangent=True)
+        return LoopKernel(program, program.activity(traced), self.traced, is_tangent=True)
 
 
 def _table(count: int, buffers: Buffers) -> np.ndarray:

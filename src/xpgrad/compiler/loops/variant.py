@@ -147,9 +147,11 @@ class LoopVariant:
 
     def _kernel(self, traced: frozenset[int]) -> LoopKernel:
         if traced not in self.kernels:
-            kernel = LoopKernel(self.program, self.program.activity(traced))
-            twins = (known for known in self.kernels.values() if known.active == kernel.active)
-            self.kernels[traced] = next(twins, kernel)
+            sets = self.program.activity(traced), self.program.traced_results(traced)
+            equal = (
+                known for known in self.kernels.values() if (known.active, known.traced) == sets
+            )
+            self.kernels[traced] = next(equal, None) or LoopKernel(self.program, *sets)
         return self.kernels[traced]
 
     def run(self, snapshot: Snapshot, may_build: bool) -> Outcome | None:
@@ -216,7 +218,7 @@ class LoopVariant:
             values, tags, *counts = integers[place]
             shapes |= {values: (counts[0],), tags: (counts[1],)} if is_changed else {}
         outputs: dict[int, Value] = {n: run.contents(n, shape) for n, shape in shapes.items()}
-        if traced := {n: shapes[n] for n in shapes if n in kernel.differentiable}:
+        if traced := {n: shapes[n] for n in shapes if n in kernel.outputs}:
             fixed = {n: x for n, x in raw.items() if n not in kernel.differentiable}
             op = LoopOp(
                 kernel, fixed, traced, outputs[INTEGER_RESULTS], tuple(map(outputs.get, traced))
