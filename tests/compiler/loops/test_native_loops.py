@@ -3,6 +3,8 @@
 import importlib.util
 import math
 import signal
+import subprocess
+import sys
 import traceback
 import warnings
 from collections import namedtuple
@@ -294,6 +296,15 @@ def test_a_file_that_has_changed_since_its_import_is_not_believed(tmp_path):
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     path.write_text(text.replace("* 2", "* 3"))
     assert xg.grad(module.f)(X)[0] == 8 and "has changed" in reasons()[0]
+
+
+def test_a_program_given_on_the_command_line_runs_natively():
+    program = (
+        "import xpgrad as xg\ndef f(x):\n    for _ in range(20000):\n        x = x * 1.0\n"
+        "    return x\ng = xg.compile(xg.grad(f))\nprint(g(1.0), g.explain())"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program, "unused"], text=True)
+    assert printed.startswith("1.0") and "has run 19," in printed
 
 
 def test_a_short_loop_builds_nothing_and_a_long_one_runs_natively(monkeypatch):

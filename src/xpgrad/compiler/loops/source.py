@@ -9,6 +9,7 @@ import __future__
 import ast
 import functools
 import linecache
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from types import CodeType
@@ -78,7 +79,10 @@ def _definition(code: CodeType, text: str) -> Definition | None:
 
 @functools.lru_cache(maxsize=256)
 def definition(code: CodeType, filename: str) -> Definition:
-    if (found := _definition(code, "".join(linecache.getlines(filename)))) is None:
+    text = "".join(linecache.getlines(filename))
+    if filename == "<string>" and sys.argv[:1] == ["-c"] and len(sys.argv) <= len(sys.orig_argv):
+        text = sys.orig_argv[-len(sys.argv)]  # the program that `python -c` was given
+    if (found := _definition(code, text)) is None:
         raise UnsupportedError(f"the source of {code.co_name} is missing, or has changed")
     return found
 
