@@ -83,6 +83,26 @@ def test_an_error_of_arithmetic_that_the_function_catches():
     same_as_eager(lambda: scaled, [(floats(3), n) for n in [2, 3, 4, 5, 0, 1] * 4], 2)
 
 
+def test_slots_are_set_without_the_classes_own_setattr():
+    class Doubled:
+        __slots__ = ("value",)
+
+        def __setattr__(self, name, value):
+            object.__setattr__(self, name, 2 * value)
+
+    def make():
+        last = Doubled()
+        last.value = 1.0
+
+        def step(x, t):
+            old, last.value = last.value, t
+            return x * old
+
+        return step
+
+    same_as_eager(make, [(floats(3), t / 2) for t in [1] * 5 + [*range(9)]], 3)
+
+
 def test_a_size_that_is_returned():
     count = xg.compile(lambda x: (x * 2, x.size))
     for make in (np.ones, xg.ones):

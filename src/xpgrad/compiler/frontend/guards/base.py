@@ -207,7 +207,7 @@ class Guards:
                 self.visit(entries[key], item, f"{label}.{key}")
 
     def visit_attribute(self, x: Any, name: str, key: str, label: str) -> None:
-        snapshot = DictSnapshot(Attributes(x), name, label, owner=x, is_whole=False)
+        snapshot = DictSnapshot(Attributes(x), f"Attributes({name})", label, is_whole=False)
         value = snapshot.before[key] = snapshot.entries.get(key, ABSENT)
         self.dicts.append(snapshot)
         read = f"Attributes({name}).get({key!r}, ABSENT)" if value is ABSENT else f"{name}.{key}"

@@ -68,6 +68,12 @@ class Attributes(Mapping[str, Any]):
         except (AttributeError, ValueError):
             raise KeyError(name) from None
 
+    def __setitem__(self, name: str, value: object) -> None:
+        object.__setattr__(self.owner, name, value)  # the class's own method may convert or refuse
+
+    def __delitem__(self, name: str) -> None:
+        object.__delattr__(self.owner, name)
+
     def __iter__(self) -> Any:
         return iter(())
 
