@@ -508,6 +508,7 @@ def test_a_cache_that_is_empty_in_the_example(path):
         "Conv2d(2,3,3,1,1,padding_mode='reflect')",
         "ConvTranspose2d(2,3,3,2)",
         "MaxPool2d(2)",
+        "MaxPool2d(3,2,1,ceil_mode=True)",
         "lambda x: functional.avg_pool2d(x, x.shape[2:]) * functional.max_pool2d(x, x.shape[2:])",
     ],
 )

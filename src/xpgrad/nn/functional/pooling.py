@@ -8,6 +8,7 @@ from xpgrad.core.adapters import device_of
 from xpgrad.core.boxes import ArrayLike, Shape, Value
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import Sizes, as_shape
+from xpgrad.core.symbols import is_exported
 from xpgrad.nn.functional import resize_tables as tables
 from xpgrad.nn.functional.operands import as_float, as_indices, narrowed, widened
 from xpgrad.nn.functional.window_arguments import (
@@ -56,6 +57,9 @@ def _apply_ceil_mode(window: Window, image: Shape, ceil_mode: bool, name: str) -
         padding = []
         for axis, count in enumerate(window.positions(image)):
             (before, after), step = window.padding[axis], window.stride[axis]
+            if is_exported(image[axis]) and after + step <= window.extent()[axis]:
+                padding.append((before, after + step - 1))  # this rounds up for any length
+                continue
             overhang = count * step + window.extent()[axis] - (before + image[axis] + after)
             extends = overhang < step and count * step < before + image[axis]
             padding.append((before, after + overhang * extends))
