@@ -325,7 +325,7 @@ class LoopProgram:
 
         Unless `is_exact`, all sites of an active pointer count, as each needs room for derivatives.
         """
-        flows = defaultdict(list)
+        flows: dict[Any, list[Any]] = defaultdict(list)
         for step in self.steps:
             for source, result in _flows(step):
                 flows[source] += [result, *self.targets.get(result, ())]
