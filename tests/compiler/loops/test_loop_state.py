@@ -42,7 +42,14 @@ class Spring(NamedTuple):
         return self.damping > 0
 
 
-SPRING = Spring(0.0)
+class Gain(NamedTuple):
+    factor: float
+
+    def __mul__(self, signal):
+        return -self.factor * signal
+
+
+SPRING, GAIN = Spring(0.0), Gain(2.0)
 check.jacobian = None
 
 
@@ -50,6 +57,7 @@ check.jacobian = None
     "is_on",
     [
         lambda y: SPRING.is_damped,
+        lambda y: (GAIN * DATA)[1] > 0,
         lambda y: y.imag,
         lambda y: check.jacobian is not None,
         lambda y: 2**53 + 1 > 2.0**53,

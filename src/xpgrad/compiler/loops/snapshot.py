@@ -268,11 +268,10 @@ def _is_library(kind: type) -> bool:
 
 
 def _is_named_tuple(kind: type) -> bool:
-    return (
-        kind.__bases__ == (tuple,)
-        and "_fields" in vars(kind)
-        and not {"__getitem__", "__iter__"} & {*vars(kind)}
-    )
+    """Whether the class is a named tuple that defines no operator, length or truth of its own."""
+    methods = {name for name, x in vars(kind).items() if callable(x) and name.startswith("__")}
+    is_plain = methods.isdisjoint({*vars(np.ndarray)} - {"__new__", "__repr__", "__str__"})
+    return kind.__bases__ == (tuple,) and "_fields" in vars(kind) and is_plain
 
 
 def _is_injective(x: np.ndarray) -> bool:
