@@ -135,7 +135,7 @@ def _quantized_layers() -> Iterator[Case]:
         layers = [quantize(nn.Linear(64, 40, bias=False), bits) for bits in (4, 8, 16)]
         conv = quantize(nn.Conv2d(3, 20, 3, padding=1), calibration=[ends])
     for layer in layers:
-        weight = [part.numpy() for part in layer.state_dict().values()]
+        weight = [part.numpy() for part in (layer.codes, layer.scales) if part is not None]
         for rows in (3, 19):
             name, linear = (
                 f"{rows} rows in {layer.bits} bits",
