@@ -97,6 +97,7 @@ def test_integer_labels_are_not_taken_for_positions():
         (lambda p: (p * frame)[[1]].sum(axis=None), 2.0),
         (lambda p: sum(sum(label) for label in p * frame), 2.0),
         (lambda p: (p * shuffled)[0], 2.0),
+        (lambda p: p * (0 in p * shuffled), 2.0),
         (lambda p: (frame[::-1] @ p)[0], np.ones(2)),
         (lambda p: (p * frame[::-1]).sum(axis=1)[0], 2.0),
         (lambda p: (p * frame[[1, 0]]).mean(axis=0)[0], 2.0),

@@ -79,6 +79,11 @@ def check_key(x: Any, key: object) -> None:
         raise _unlike_pandas(f"pandas takes [{key}] for a label, and tensors for a position")
 
 
+def check_membership(x: Tensor) -> None:
+    if _labels_of(x):
+        raise _unlike_pandas("`in` searches the labels in pandas, and the values in a tensor")
+
+
 def check_iteration(x: Tensor) -> None:
     if len(axes := _labels_of(x)) == 2 and axes[1].dtype.kind in "iuf":
         raise _unlike_pandas("a loop gets the labels of a DataFrame, and the rows of a tensor")

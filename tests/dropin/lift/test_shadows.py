@@ -125,6 +125,9 @@ class Doubled(Indexed):
     def head(self):
         return 2 * super().head
 
+    def __invert__(self):
+        return 1 / self[1]
+
 
 class Listed(Indexed, collections.abc.Sequence):
     pass
@@ -188,6 +191,7 @@ def in_a_thread(array):
         lambda a: sum(Indexed(a)) + max(Listed(a)) + next(reversed(Listed(a))),
         lambda a: Named(a).get(0) + sum(Named(a).values()) + dict(Named(a))[1],
         lambda a: {**Named(a)}[1] + Doubled(a).head,
+        lambda a: ~Doubled(a),
         extended,
         entered,
         in_a_thread,

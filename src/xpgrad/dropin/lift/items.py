@@ -40,7 +40,7 @@ from xpgrad.dropin.unwrapping import (
 )
 from xpgrad.tensors.functions.creation import asarray
 from xpgrad.tensors.numpy_bridge import is_real_tensor
-from xpgrad.tensors.pandas_checks import check_iteration, check_key
+from xpgrad.tensors.pandas_checks import check_iteration, check_key, check_membership
 from xpgrad.tensors.tensor import Tensor
 
 _ARRAYS = (np.ndarray, Tensor)
@@ -145,6 +145,8 @@ def is_in(item: Any, whole: Any) -> bool:
         return bool(method(whole, item))
     if getattr(type(whole), "__contains__", None) is dict.__contains__:
         return dict_lookups.contains(whole, item)
+    if isinstance(whole, Tensor):
+        check_membership(whole)
     return item in shadow_or_self(whole)
 
 

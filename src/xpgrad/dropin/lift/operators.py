@@ -266,6 +266,7 @@ def _unary(name: str, native: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 HOOKS.update(NEGATIVE=_unary("__neg__", operator.neg), POSITIVE=_unary("__pos__", operator.pos))
+HOOKS["INVERT"] = _unary("__invert__", operator.invert)
 OPERATORS[abs] = _unary("__abs__", operator.abs)
 for _opcode, _name in _ARITHMETIC.items():
     HOOKS[_opcode] = _Binary(_name, f"r{_name}").hook

@@ -202,7 +202,7 @@ class Rewriter:
             case "COMPARE_OP":
                 cast: list[Step] = [("TO_BOOL",)] if arg.name.endswith("_CAST") else []
                 return self._either(both, [old], [*self._hook(arg.name[:2], 2), *cast])
-            case "UNARY_NEGATIVE" | "UNARY_POSITIVE" | "INTRINSIC_UNARY_POSITIVE":
+            case "UNARY_NEGATIVE" | "UNARY_INVERT" | "UNARY_POSITIVE" | "INTRINSIC_UNARY_POSITIVE":
                 return self._either(both[1:], [old], self._hook(name.rpartition("_")[2]))
             case "CONTAINS_OP":
                 slow = self._hook("not_in" if arg else "is_in", 2)
