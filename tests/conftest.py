@@ -13,6 +13,7 @@ collect_ignore = [
     "emulator",
     "stub_driver",
     "notebooks/execution.py",
+    "serving/on_loopback.py",
     "viz/in_browser.py",
 ]
 

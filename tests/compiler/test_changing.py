@@ -59,7 +59,9 @@ def _copied(x):
     ("function", "variants"),
     [
         (lambda x, i: x * (i / 7), 1),
-        (lambda x, i: x * math.exp(-i / 10) * np.cos(i) + float(i) + int(i / 2), 1),
+        (lambda x, i: x * math.exp(-i / 10) * np.cos(i), 1),
+        # In a module of its own: this one uses `int` as a value, and pytest may run other threads.
+        (eval("lambda x, i: x * float(i) + int(i / 2)", {"__name__": "script"}), 1),
         (lambda x, i: x * min(1, i / 20), 2),
         (lambda x, i: x * [1, 2, 3][i % 3], 3),
         (lambda x, i: x * (2 if type(i) is int else 3) + isinstance(i, int) * i, 1),

@@ -76,6 +76,7 @@ def test_closed_forms_at_zero(f, first, second):
         lambda t: linalg.polar(np.eye(2, 3) + t * A[:2], side="left")[0],
     ],
 )
+@pytest.mark.filterwarnings("ignore:Badly conditioned filter")  # SciPy's own, for D = 0
 def test_where_a_fit_starts(f):
     reverse, forward, hessian = derivatives(f, 0.0)
     first, second = from_the_right(f, 0.0)
