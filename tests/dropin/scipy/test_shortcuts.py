@@ -68,8 +68,6 @@ def test_closed_forms_at_zero(f, first, second):
         lambda t: spatial.geometric_slerp([1.0, 0], [np.cos(t), np.sin(t)], [0.3]),
         lambda t: interpolate.BarycentricInterpolator(X, E)(0.7 + t),
         lambda t: np.linalg.norm(X, 1 + t) + np.linalg.norm(X, 2 + t),
-        lambda t: (TURN**t).as_matrix(),
-        lambda t: (TURN ** (1 + t)).as_matrix(),
         lambda t: Rotation.from_rotvec(t * X).as_matrix(),
         lambda t: Rotation.from_matrix(TURN.as_matrix() + t * A).as_matrix(),
         lambda t: np.stack(linalg.polar(np.eye(3) + t * A)),
@@ -82,6 +80,14 @@ def test_where_a_fit_starts(f):
     first, second = from_the_right(f, 0.0)
     assert_allclose([reverse, forward], [first] * 2, rtol=1e-6, atol=1e-7)
     assert_allclose(hessian, second, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("n", [0.0, 1.0])
+def test_a_power_of_a_rotation(n):
+    generator = np.cross(np.eye(3), TURN.as_rotvec())  # TURN**t is expm(t * generator)
+    first = generator @ linalg.expm(n * generator)
+    expected = [first.ravel(), first.ravel(), (generator @ first).ravel()]
+    assert_allclose(derivatives(lambda t: (TURN**t).as_matrix(), n), expected, 1e-6, 1e-7)
 
 
 def test_the_value_stays_scipys_and_the_dtype_the_users():

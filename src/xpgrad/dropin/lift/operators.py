@@ -136,12 +136,22 @@ class _Binary:
         return left + right
 
     def with_library_operand(self, a: Any, b: Any) -> Any:
-        """Operators with a Fraction, a DataFrame or a sparse matrix, which tensors do not know."""
+        """Operators with a Fraction, a DataFrame, a Rotation or a sparse matrix."""
         has_tensor = isinstance(a, Tensor) or isinstance(b, Tensor)
         if has_tensor and Fraction in (type(a), type(b)):  # Python does the same beside a float
             return self.apply(*(float(x) if type(x) is Fraction else x for x in (a, b)))
         if self.name == "matmul" and hasattr(a, "iloc") and isinstance(shadow_or_self(b), Tensor):
             return shadow_or_self(b).__rmatmul__(a)  # pandas defers in every other operator
+        is_rotation = type(a).__name__ == "Rotation" and package_of(type(a)) == "scipy"
+        if (
+            has_tensor
+            and is_rotation
+            and self.name == "pow"
+            and not special_method(type(a), "__pow__")
+        ):
+            from xpgrad.dropin.scipy.traced_rotation import from_rotvec
+
+            return from_rotvec(None, b * a.as_rotvec())  # before SciPy 1.17, the class is compiled
         modules = type(a).__module__, type(b).__module__
         if not any(str(name).startswith(_SPARSE_MODULES) for name in modules):
             return NotImplemented

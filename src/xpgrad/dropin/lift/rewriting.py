@@ -8,6 +8,7 @@ names, line numbers and try blocks are kept. Code that runs often also gets fast
 import inspect
 import itertools
 import operator
+import re
 import sys
 from collections.abc import Callable, Mapping
 from types import CodeType, MethodType
@@ -121,7 +122,8 @@ class Rewriter:
                 continue
             if is_for := first.name == "FOR_ITER":  # a `break` may come after the last jump back
                 end = max(end, labels[first.arg])
-            stores = [x for k, x in named if start < k < end and x.name in _STORING]
+            body = (part for k, x in named if start < k < end for part in _unpaired(x))
+            stores = [x for x in body if x.name in _STORING]
             by_name = {str(getattr(x.arg, "name", x.arg)): x for x in stores}
             header = Header(original, (place.lineno, place.col_offset), is_for, set(by_name))
             steps: list[Any] = [
@@ -414,15 +416,23 @@ def _null(is_method: bool) -> list[Step]:
     return [("PUSH_NULL",), ("SWAP", 2)] if _NULL_IS_BELOW else [("PUSH_NULL",)]
 
 
+def _unpaired(item: Instr) -> list[Instr]:
+    """From Python 3.13 on, one instruction may load or store two variables. Split it in two."""
+    names = re.findall("(?:LOAD|STORE)_FAST", item.name)
+    if len(names) < 2:
+        return [item]
+    pairs = zip(names, cast(tuple[str, str], item.arg), strict=True)
+    return [Instr(name, variable, location=item.location) for name, variable in pairs]
+
+
 def _stores(items: list[Instr]) -> set[str | None]:
     def start(x: Instr) -> object:  # in the source, `a[i]` starts where `a` does
         return x.location and (x.location.lineno, x.location.col_offset)
 
     is_owner = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_FAST_CHECK")
-    pairs = itertools.pairwise(items)
-    owners = {
-        start(x): x.arg for x, then in pairs if x.name in is_owner and "ATTR" not in then.name
-    }
+    pairs = itertools.pairwise(part for x in items for part in _unpaired(x))
+    loads = [x for x, then in pairs if x.name in is_owner and "ATTR" not in then.name]
+    owners = {start(x): x.arg for x in reversed(loads)}
     return {
         cast(str, owners.get(start(x))) if x.name in ("STORE_SUBSCR", "STORE_SLICE") else None
         for x in filter(_is_store, items)
