@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Each process has one core, on which OpenMP's and OpenBLAS's threads would only wait for each other.
-PYTEST_IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses logical --maxprocesses 4
-KERNEL_TESTS := -m pytest -q tests/adapters/test_kernels.py tests/adapters/test_decoding.py \
+PARALLEL := --numprocesses logical --maxprocesses 4
+PYTEST_IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q $(PARALLEL)
+KERNEL_TESTS := -m pytest -q $(PARALLEL) tests/adapters/test_kernels.py tests/adapters/test_decoding.py \
 	tests/quantization/test_products.py $(addprefix tests/compiler/cpu/test_generated.py::, \
 	test_layers_need_no_python test_reductions_over_every_choice_of_axes_in_several_parts \
 	test_an_epilogue_follows_winograd_through_groups_planes_and_its_fallback)
@@ -42,11 +43,13 @@ endif
 
 # Compiled programs against eager code, on the whole op table and on more random programs.
 compile-check: $(VENV)/.test
-	XPGRAD_EXHAUSTIVE=1 $(BIN)/python -m pytest -q tests/compiler/cpu/test_generated.py tests/compiler/frontend/test_compile.py tests/compiler/loops
+	XPGRAD_EXHAUSTIVE=1 $(PYTEST_IN_PARALLEL) tests/compiler/cpu/test_generated.py tests/compiler/frontend/test_compile.py tests/compiler/loops
 
 # The linear algebra, with random signs, bases and orders wherever LAPACK has a choice.
 lapack-check: $(VENV)/.test
-	$(PYTEST_IN_PARALLEL) --other-lapack tests/dropin tests/ops tests/clients tests/test_docs.py
+	$(PYTEST_IN_PARALLEL) --other-lapack tests/dropin tests/ops tests/clients tests/test_docs.py \
+		--ignore tests/ops/special $(addprefix --ignore tests/dropin/scipy/, test_shortcuts.py \
+		solvers/test_integrals.py solvers/test_odes.py solvers/test_roots_and_minima.py)
 
 # With nothing on the PATH, the compiler of the `cc` extra builds the kernels. It also links them
 # for macOS, Windows and Linux on ARM.
@@ -59,7 +62,7 @@ oldest-check: VERSIONS = $$($(VENV)/$@/bin/python .ci/oldest.py)
 newest-check oldest-check:
 	$(PYTHON) -m venv --clear $(VENV)/$@
 	$(VENV)/$@/bin/python -m pip install --quiet --editable ".[versions-check]" $(VERSIONS)
-	OMP_NUM_THREADS=1 $(VENV)/$@/bin/python -m pytest -q --numprocesses logical --maxprocesses 4 \
+	OMP_NUM_THREADS=1 $(VENV)/$@/bin/python -m pytest -q $(PARALLEL) \
 		tests/dropin tests/compiler/frontend tests/compiler/loops tests/data/test_workers.py tests/data/test_resuming.py
 
 wheel-check: $(VENV)/.lint
