@@ -20,6 +20,12 @@ import os, signal, sys, time
 import xpgrad as xg
 from xpgrad import distributed, nn, optim
 """
+# Each rank gets its own temporary folder. In pytest's shared one, all ranks would delete the
+# folders of earlier runs at the same moment, and the rank that loses that race fails.
+PYTEST = """
+import sys, tempfile, pytest
+sys.exit(pytest.main(["--basetemp", tempfile.mkdtemp(dir=sys.argv[1]), *sys.argv[2:]]))
+"""
 
 
 def launch(ranks, *arguments, seconds=30, **options):
@@ -57,8 +63,8 @@ def run(tmp_path):
     ],
     ids=["2", "3", "nccl", "shared-GPU"],
 )
-def test_the_suite(ranks, options):
-    command = ["-m", "pytest", "-qx", "-pno:cacheprovider", HERE, *options]
+def test_the_suite(ranks, options, tmp_path):
+    command = ["-c", PYTEST, tmp_path, "-qx", "-pno:cacheprovider", HERE, *options]
     assert output(launch(ranks, *command, seconds=240)).count(" passed") == ranks
 
 
