@@ -212,6 +212,9 @@ class Capture(Trace):
     def is_unguarded(self, owner: object) -> bool:
         return False
 
+    def lets_branch(self) -> bool:
+        return False
+
     def lets_read(self) -> bool:
         """Whether this thread may read the value in one of the boxes."""
         return False

@@ -54,6 +54,9 @@ class ActiveCapture(Protocol):
     def fall_back(self, reason: str) -> None:
         """Finish this call, but do not compile it."""
 
+    def lets_branch(self) -> bool:
+        """Whether the user's code may test a traced value, which `guard_bool` then guards."""
+
     def lets_read(self) -> bool:
         """Whether this thread may read a traced value as plain numbers."""
 
@@ -61,8 +64,6 @@ class ActiveCapture(Protocol):
 # The capture that records this thread's ops, including ops with no box among their arguments.
 capturing: ContextVar[ActiveCapture | None] = ContextVar("capturing", default=None)
 
-# The one reason to stay eager that deserves no warning, as a graph would have to unroll the loop.
-HAS_NATIVE_LOOP = "it has a long loop, which runs natively by itself"
 # For `explain()`: while a compiled function runs, its hot loops add themselves as keys.
 hot_loops: ContextVar[dict[object, None] | None] = ContextVar("hot_loops", default=None)
 

@@ -478,7 +478,7 @@ class Tensor:
 
     def __bool__(self) -> bool:
         pointwise.note_comparison(self._borrow())
-        return bool(to_python.only_element(self._constant(), "A truth test"))
+        return to_python.truth(self._constant())
 
     def __index__(self) -> int:
         if self.ndim or self.dtype.kind not in "iu":

@@ -16,6 +16,7 @@ from xpgrad.core.capture_api import capturing
 from xpgrad.core.devices import host
 from xpgrad.core.errors import CaptureError, GradientError, ShapeError
 from xpgrad.core.sticky_errors import advice, sticky
+from xpgrad.ops.checks import anywhere
 from xpgrad.ops.creation import to_device
 from xpgrad.tensors import registry
 from xpgrad.tensors.tape import node_of, off_tape, strip_finished_traces
@@ -62,6 +63,15 @@ def only_element(tensor: Tensor, action: str) -> Any:
     if tensor.size != 1:
         raise ShapeError(f"{action} needs one element, but the tensor has shape {tensor.shape}.")
     return as_numpy(tensor, action).item()
+
+
+def truth(tensor: Tensor) -> bool:
+    """Under `xg.compile`, each outcome of the test gets a program of its own."""
+    if (capture := capturing.get()) is not None and tensor.size == 1:
+        value = strip_finished_traces(tensor._borrow())
+        if isinstance(value, Box) and value.trace is capture and capture.lets_branch():
+            return anywhere(value)
+    return bool(only_element(tensor, "A truth test"))
 
 
 def is_followed(tensor: Tensor) -> bool:

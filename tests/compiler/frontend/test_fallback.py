@@ -18,7 +18,6 @@ from xpgrad.compiler.frontend import compiled
     "function",
     [
         lambda x: x.sum().item(),
-        lambda x: x if x.sum() > 0 else -x,
         lambda x: x[x > 0],
         lambda x: np.asarray(x),
         lambda x: print(x),

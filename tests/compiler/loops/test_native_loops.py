@@ -377,6 +377,36 @@ def test_ctrl_c_stops_a_native_loop():
     assert xg.jvp(lambda x: f(x, 3), (X,), (X,))[1] == X[0]
 
 
+def test_compile_replays_a_native_loop_with_new_data():
+    def f(x, data):
+        levels, history = np.empty(len(data)), []
+        level = x[0]
+        for t in range(len(data)):
+            level = level * x[1] + data[t] if data[t] > 0 else np.sin(level * x[2])
+            levels[t] = level
+            history.append(level)
+        return levels @ np.array(history)
+
+    compiled = xg.compile(xg.value_and_grad(f))
+    for k, data in enumerate(np.random.default_rng(0).normal(size=(7, 30))):
+        before, expected = native_iterations(), op_by_op(xg.value_and_grad(f), X + k / 99, data)
+        np.testing.assert_allclose(np.hstack(compiled(X + k / 99, data)), np.hstack(expected))
+    assert native_iterations() == before and compiled.explain().variants == 1
+
+
+def test_compile_notices_another_number_of_steps():
+    def f(x):
+        y, steps = x[0], 0
+        while y < 50:
+            y, steps = y * (1 + x[1]), steps + 1
+        return y * steps
+
+    compiled = xg.compile(xg.grad(f))
+    for x in [X] * 4 + [2 * X, X, 3 * X]:
+        np.testing.assert_allclose(compiled(x), op_by_op(xg.grad(f), x))
+    assert compiled.explain().variants == 1 and "long loop" in compiled.explain().eager_reason
+
+
 def test_compile_keeps_a_native_loop_without_a_warning_and_explains_it():
     compiled = xg.compile(xg.grad(pendulum))
     with warnings.catch_warnings(action="error"):

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import types
+import weakref
 from typing import Any
 
 from xpgrad.autodiff.modes import running
@@ -17,6 +18,7 @@ from xpgrad.compiler.frontend.guards.base import Guards
 from xpgrad.compiler.frontend.guards.builder import build_guards
 from xpgrad.compiler.frontend.policy import MAX_VARIANTS, ON_COURSE, Policy, Stage
 from xpgrad.compiler.frontend.python_source import Unguardable
+from xpgrad.compiler.frontend.recording import expect
 from xpgrad.compiler.frontend.variant import (
     MISSED,
     Args,
@@ -32,6 +34,7 @@ from xpgrad.core.capture_api import hot_loops
 from xpgrad.nn.module import Module
 from xpgrad.tensors import gradient_lock
 
+MAX_BRANCHES = 4
 LOCK_TIMEOUT = 30  # seconds to wait for another thread's recording, which may wait for us
 
 _recording = threading.RLock()  # recording boxes tensors that other threads may share
@@ -56,6 +59,10 @@ def compile(function: Function, *, lift: bool = True) -> Any:
     return Compiled(function, lift)
 
 
+def _has_branches(variant: Variant) -> bool:
+    return any(step.op is expect for step in variant.graph.steps)
+
+
 class Compiled:
     """What `xg.compile` makes of a function."""
 
@@ -69,6 +76,8 @@ class Compiled:
         self._latest: Variant | None = None  # the variant that ran last
         self._history = History()
         self._waiting: list[Variant] = []  # not compiled. Threads replace these lists whole.
+        # For a waiting recording, the last ones under the same guards that chose other branches.
+        self._other_branches = weakref.WeakKeyDictionary[Variant, list[Variant]]()
         self._policy = Policy(self._name)
         self._lift, self._was_pure = lift, False
 
@@ -183,6 +192,15 @@ class Compiled:
             difference = variant.difference_from(earlier, guards)
             if not difference:
                 return self._compile(variant)
+            if _has_branches(variant) and not variant.fallback_reason:
+                others = self._other_branches.pop(earlier, [])
+                if any(not variant.difference_from(other, guards) for other in others):
+                    return self._compile(variant)
+                self._other_branches[variant] = [earlier, *others][:MAX_BRANCHES]
+        elif earlier and not difference and _has_branches(variant):
+            variant.stage = (
+                Stage.UNSTABLE
+            )  # the probe may have taken another branch, so watch again
         if difference:
             variant.stage = Stage.UNSUPPORTED if variant.fallback_reason else Stage.UNSTABLE
             self._policy.cause = difference

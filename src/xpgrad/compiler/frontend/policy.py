@@ -3,8 +3,8 @@
 import enum
 import sys
 import warnings
+from typing import Any
 
-from xpgrad.core.capture_api import HAS_NATIVE_LOOP
 from xpgrad.core.user_code import package_of
 
 MAX_VARIANTS = 16  # and as many recordings that wait for a second one
@@ -38,8 +38,8 @@ class Policy:
         self._programs = self._misses = self._pause = 0
         self._next_retry = 0  # a number of misses
         self._first_size = 0  # of the guards, at the first of these misses
-        self._warned = {HAS_NATIVE_LOOP}
-        self.loops: dict[object, None] = {}
+        self._warned = set[str]()
+        self.loops: dict[Any, None] = {}
 
     def is_paused(self) -> bool:
         """Whether to skip this call, because new variants keep evicting old ones."""
@@ -87,7 +87,8 @@ class Policy:
     def fall_back(self, reason: str, topic: str = "") -> None:
         """Warn at the caller's line that a call runs eagerly, once for each topic or reason."""
         self.eager_reason = reason
-        if (topic or reason) not in self._warned:
+        is_fast = any(loop.native_iterations for loop in self.loops)  # even when it runs eagerly
+        if (topic or reason) not in self._warned and not is_fast:
             self._warned.add(topic or reason)
             level, frame = 1, sys._getframe()
             while package_of(frame) == "xpgrad" and frame.f_back:

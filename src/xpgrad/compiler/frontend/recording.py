@@ -22,7 +22,7 @@ from xpgrad.compiler.frontend.python_source import Script, is_atom, tuple_of
 from xpgrad.core import dtypes
 from xpgrad.core.adapters import ExtraKernel
 from xpgrad.core.boxes import Box, Value, is_number
-from xpgrad.core.capture_api import HAS_NATIVE_LOOP, capturing
+from xpgrad.core.capture_api import capturing
 from xpgrad.core.devices import host
 from xpgrad.core.graph import Graph, ScalarInput, Var
 from xpgrad.core.op import Op
@@ -92,7 +92,7 @@ class StepCapture(Capture):
         self.guards, self._numbers, self.boxes, self.borrowed = None, {}, [], []
 
     def fall_back(self, reason: str) -> None:
-        if not self._is_repeating and (not self.fallback_reason or reason is HAS_NATIVE_LOOP):
+        if not self._is_repeating and not self.fallback_reason:
             self.fallback_reason = reason
 
     def _fall_back_here(self, reason: str) -> None:
@@ -101,6 +101,9 @@ class StepCapture(Capture):
 
     def is_unguarded(self, owner: object) -> bool:
         return self.guards is not None and id(owner) not in self.guards.seen
+
+    def lets_branch(self) -> bool:
+        return not self.fallback_reason
 
     def lets_read(self) -> bool:
         if not self._is_other_thread():

@@ -23,6 +23,7 @@ from xpgrad.compiler.loops.ir import UnsupportedError
 from xpgrad.compiler.loops.variant import LoopVariant, Outcome
 from xpgrad.core.autocast import caster
 from xpgrad.core.capture_api import capturing
+from xpgrad.core.errors import CaptureError
 from xpgrad.dropin.lift import items
 from xpgrad.dropin.lift.loop_headers import READING_LOCALS, Header, variables_of
 from xpgrad.ops.pointwise import comparison_watcher
@@ -101,14 +102,17 @@ class NativeLoop:
     def __init__(self, header: Header) -> None:
         self.header, self.credit, self.misses = header, MAX_CREDIT, 0
         self.variants: list[LoopVariant] = []
+        self.is_long = False  # whether a run has been too long for a graph to unroll
 
     def advance(self, frame: FrameType, iterator: Any, is_hot: bool) -> dict[str, object] | None:
         """Run iterations, and give the variables that they assign. None if none has run."""
         header = self.header
         self.misses = self.misses if header.run_work else 0
         may_match = self.variants and self.misses < MAX_MISSES
-        if not (is_hot or may_match) or not _is_allowed(is_hot):
+        if not (is_hot or may_match) or not _is_allowed(is_hot or self.is_long):
             return None
+        if self.variants and getattr(capturing.get(), "scope", None):
+            raise CaptureError("A native loop takes no symbols.")  # so xg.compile does without
         header.work = 0 if is_hot else header.work
         try:
             outcome = self._run(frame, iterator, is_hot)
@@ -119,6 +123,7 @@ class NativeLoop:
         if outcome is None:
             self.misses += 1
             return None
+        self.is_long |= outcome.saved_seconds > MAX_CREDIT / 10
         header.failures = 0 if outcome.saved_seconds > MAX_CREDIT else header.failures
         self.credit = min(self.credit + outcome.saved_seconds - ENTRY_SECONDS, MAX_CREDIT)
         if outcome.exit is not None and outcome.exit[1]:
@@ -177,13 +182,13 @@ class _Globals:
         self.__globals__, self.__builtins__ = frame.f_globals, frame.f_builtins
 
 
-def _is_allowed(is_hot: bool) -> bool:
+def _is_allowed(is_long: bool) -> bool:
     if os.environ.get("XPGRAD_NATIVE_LOOPS") == "0" or sys.maxsize < 2**62:
         return False
     if caster.get() is not None or comparison_watcher.get() is not None:
         return False
     capture = capturing.get()  # of those, only xg.compile's can give up its graph
-    if capture is not None and not (is_hot and hasattr(capture, "fallback_reason")):
+    if capture is not None and not (is_long and hasattr(capture, "fallback_reason")):
         return False
     return (
         {"ignore", "warn"} >= {*np.geterr().values()}

@@ -15,7 +15,7 @@ from xpgrad.autodiff import singular_points
 from xpgrad.autodiff.forward import ForwardBox
 from xpgrad.autodiff.reverse import TAPE, ReverseBox
 from xpgrad.compiler.capture import unrecorded
-from xpgrad.compiler.loops import ir
+from xpgrad.compiler.loops import ir, replay
 from xpgrad.compiler.loops.control import NO_JUMP
 from xpgrad.compiler.loops.inputs import Inputs, Object
 from xpgrad.compiler.loops.ir import UnsupportedError
@@ -32,7 +32,7 @@ from xpgrad.compiler.loops.snapshot import (
 from xpgrad.compiler.loops.translator import Translator
 from xpgrad.compiler.loops.values import UNBOUND
 from xpgrad.core.boxes import Box, Shape, Trace, Value, innermost
-from xpgrad.core.capture_api import HAS_NATIVE_LOOP, fall_back
+from xpgrad.core.capture_api import capturing, fall_back
 from xpgrad.core.dtypes import float64, int64
 from xpgrad.dropin.lift.loop_headers import ENDED
 from xpgrad.ops.indexing import Cell
@@ -191,6 +191,8 @@ class LoopVariant:
             if not done or (run := NativeRun(kernel, raw, is_taping, is_nested=is_nested)).status:
                 return Outcome(0, {}, -lost, left)
         saved = 2e-5 * run.state.steps + 1e-8 * run.state.elements - cost
+        if not is_taping or is_nested or kernel in replay.VARYING:
+            fall_back(replay.NOT_REPLAYED)
         return Outcome(
             done, self._commit(snapshot, run, given, raw, is_taping) if done else {}, saved, left
         )
@@ -203,7 +205,6 @@ class LoopVariant:
         raw: Buffers,
         is_taping: bool,
     ) -> dict[str, object]:
-        fall_back(HAS_NATIVE_LOOP)
         kernel, integers = run.kernel, run.buffers[INTEGER_RESULTS].tolist()
         layouts = [layout_of(integers[place]) for place in self.views]
         layouts = [x for x in layouts if x[0] in kernel.dtypes]  # an unbound variable has any
@@ -227,8 +228,15 @@ class LoopVariant:
                 if isinstance(storage.owner, Cell):  # the op keeps the value, so a write must copy
                     storage.owner.exclusive = False
             op.run = run if is_taping and run.keep_tape() else None
-            inputs = (given[n] if isinstance(given[n], Box) else raw[n] for n in kernel.inputs)
-            outputs |= zip(traced, op(*inputs), strict=True)
+            inputs = {n: x if isinstance(x, Box) else raw[n] for n, x in given.items()}
+            if getattr(capturing.get(), "fallback_reason", None) == "":
+                plain = {n: x.copy() for n, x in outputs.items() if n not in traced}
+                found = replay.recorded(op, inputs, plain, run.state.done)
+            else:
+                found = op(*map(inputs.get, kernel.inputs))
+            outputs |= zip(traced, found, strict=True)
+        else:
+            fall_back(replay.NOT_REPLAYED)
         results = Results(snapshot, outputs, layouts)
         results.write_arrays(raw)
         return self._write_back(results)

@@ -122,7 +122,7 @@ def cache_callee(function: Any, site: Site) -> Any:
         is_permanent = id(function) in SUBSTITUTES or id(function) in _resolved
         (site if is_permanent else site.filled()).callee = function, target
         if id(function) in SUBSTITUTES or getattr(target, "func", None) is numpy_calls.call:
-            site.native = function
+            site.native = None if function in numpy_calls.UNFILLED else function
     return target
 
 

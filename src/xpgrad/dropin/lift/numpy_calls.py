@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.capture_api import capturing
 from xpgrad.core.devices import host
 from xpgrad.dropin import wrappers
 from xpgrad.dropin.lift.caches import check_equal
@@ -45,6 +46,7 @@ _WRITING_METHODS = frozenset({
     "fill", "put", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__",
 })  # fmt: skip
 _CALLING_BACK = {np.apply_along_axis, np.apply_over_axes, np.fromfunction, np.piecewise}
+UNFILLED = (np.empty, np.empty_like)
 _COMPARING = (np.allclose, np.array_equal, np.array_equiv)
 _READING_METHODS = frozenset({
     "all", "any", "astype", "clip", "conj", "copy", "cumsum", "flatten", "max", "mean", "min",
@@ -120,7 +122,10 @@ def call(function: Any, /, *given: Any, **named: Any) -> Any:
     """Call a NumPy function, a ufunc or a method of one."""
     tensors = _simple_tensors((*given, *named.values()) if named else given)
     if tensors == [] and function not in _CALLING_BACK:
-        return function(*given, **named)
+        result = function(*given, **named)
+        if function in UNFILLED and capturing.get() and result.dtype.kind in "biufc":
+            result.fill(0)  # it becomes a constant, on which two recordings must agree
+        return result
     if tensors and "out" not in named and len(given) <= _inputs_of(function):
         if type(function) is np.ufunc and len(given) == function.nin:
             result = tensors[0].__array_ufunc__(function, "__call__", *given, **named)

@@ -4,6 +4,7 @@ An op for each would cost more than the whole loop. So an item reads its part on
 used, and `np.array(items)` reads a run of unused items with one op.
 """
 
+import gc
 import math
 from typing import Any
 
@@ -52,12 +53,19 @@ def unread_items(
     source: tuple[Value, Shape], starts: range, is_python: bool = False
 ) -> list[Tensor]:
     items, new = [], object.__new__
-    for start in starts:
-        item = new(Tensor)
-        item._cell = cell = new(UnreadCell)
-        cell.source, cell.copied = source, start
-        item._is_weak_scalar = is_python
-        items.append(item)
+    # So many new objects would set off full garbage collections, which take longer than the loop.
+    if pauses := len(starts) > 1000 and gc.isenabled():
+        gc.disable()
+    try:
+        for start in starts:
+            item = new(Tensor)
+            item._cell = cell = new(UnreadCell)
+            cell.source, cell.copied = source, start
+            item._is_weak_scalar = is_python
+            items.append(item)
+    finally:
+        if pauses:
+            gc.enable()
     return items
 
 
