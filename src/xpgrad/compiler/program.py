@@ -21,7 +21,7 @@ def build(
     lengths, and its GPU kernels are printed so that they all share them.
     """
     donated = dict(donated or {})
-    is_in_c = all(x.device is host() for x in graph.variables()) and library()
+    is_in_c = runs_in_c(graph)
     if graph.symbols:
         return DynamicProgram(graph, donated, build, _plan if is_in_c else None)
     graph = optimize(graph)
@@ -34,6 +34,10 @@ def build(
 
         return CudaProgram(graph, donated, gpus[-1], any_size)
     return Program(graph, donated)
+
+
+def runs_in_c(graph: Graph) -> bool:
+    return all(x.device is host() for x in graph.variables()) and bool(library())
 
 
 def _plan(graph: Graph, scope: Scope, donated: dict[int, int]) -> Program:

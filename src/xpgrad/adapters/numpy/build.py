@@ -49,6 +49,9 @@ def load_library() -> ctypes.CDLL:
     sources = {path.name: path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"))}
     library = _load(command, sources, platformdirs.user_cache_path("xpgrad"), _compile)
     _declare(library, b"".join(sources.values()).decode())
+    names = re.findall(r"\(\*(Py\w+)\)", sources["cpython.h"].decode())
+    addresses = [ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p) for name in names]
+    (ctypes.c_void_p * len(names)).in_dll(library, "python")[:] = addresses
     return library
 
 

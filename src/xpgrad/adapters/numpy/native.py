@@ -1,12 +1,15 @@
 """Access to the C kernels, and the size of their thread pool."""
 
+import ctypes
 import math
 import operator
 import os
 import sys
 import threading
 import warnings
+from collections.abc import Callable
 from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ import numpy as np
 
 MAX_THREADS = 1024
 MAX_DIMS = 12
+METH_FASTCALL = 0x80  # CPython passes the arguments as a C array
 FLOAT32 = np.dtype(np.float32)
 ABSENT = np.empty(0, FLOAT32)  # passed to a kernel for an optional array that is not given
 
@@ -75,6 +79,26 @@ def call(name: str, *args: Any) -> None:
         tracer.call(name, args)
     elif getattr(_library, name)(*args):
         raise MemoryError(f"The kernel {name} could not get its working memory.")
+
+
+def builtin(name: str, owner: object = None) -> Callable[..., Any]:
+    """A `BUILTIN` of the C sources as a function, which costs far less to call than a kernel.
+
+    The C code gets `owner` as `self`.
+    """
+    signature = ctypes.PYFUNCTYPE(
+        ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+    )
+    return signature(("PyCFunction_NewEx", ctypes.pythonapi))(_definition(name), owner, None)
+
+
+@cache
+def _definition(name: str) -> Any:
+    """CPython's `PyMethodDef`: a name, a function, flags and no docstring."""
+    function = ctypes.cast(library()[name], ctypes.c_void_p).value
+    definition = (ctypes.c_char_p * 4)(name.encode(), function, METH_FASTCALL, None)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # functions read it until the very end
+    return definition
 
 
 def get_num_threads() -> int:

@@ -52,8 +52,7 @@ class CallTable:
         typed = zip(placement.slots, kinds, strict=True)
         slots = self.put([word for x, kind in typed for word in self.slot(x, kind)])
         counts = [len(placement.slots), len(self.patches) // 3, id(np.ndarray), id(float), id(int)]
-        as_integer = address_of(ctypes.pythonapi.PyLong_AsUnsignedLongLongMask)
-        start = self.put([_Index(0), entries, slots, self.put(self.patches), *counts, as_integer])
+        start = self.put([_Index(0), entries, slots, self.put(self.patches), *counts])
         # The distinct symbols, and for each word that holds one, its number among them.
         places = [i for i, word in enumerate(self.words) if type(word) in SYMBOLS]
         distinct = {self.words[i].text: self.words[i] for i in places}

@@ -11,7 +11,7 @@ import numpy as np
 
 from xpgrad.adapters.numpy import buffer_pool
 from xpgrad.adapters.numpy.build import BuildError
-from xpgrad.adapters.numpy.native import library
+from xpgrad.adapters.numpy.native import builtin
 from xpgrad.adapters.numpy.products import SMALL_WEIGHT
 from xpgrad.compiler.cpu.buffer_assignment import Placement
 from xpgrad.compiler.cpu.call_table import PYTHON_FLOAT, PYTHON_INT, READ, WRITTEN, CallTable
@@ -148,7 +148,7 @@ class _Native:
         self.arena, self.arena_bytes = np.empty(0, np.uint8), 0
         self.in_python = [(i, x) for i, x in enumerate(self.placement.calls) if x.is_python]
         self.is_flat = graph.outputs == tree_leaves(graph.outputs)
-        self.replay, self.bind = library().replay, library().bind_values
+        self.replay, self.bind = builtin("replay"), builtin("bind_values")
         if not graph.symbols:
             self.allocate(placement.arena_size, [])
 

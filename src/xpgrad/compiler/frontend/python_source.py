@@ -14,6 +14,7 @@ from xpgrad.core.adapters import Device
 from xpgrad.core.symbols import SYMBOLS, names_in
 from xpgrad.tensors.pytorch_hints import Size
 
+PARAMETERS = ("function", "args", "kwargs")  # of every generated function
 SINGLETONS = (NoneType, bool, EllipsisType, enum.Enum)
 PLAIN = frozenset((int, Size, float, complex, str, bytes, range, NoneType, bool))
 
@@ -39,6 +40,14 @@ def same_items(items: Any, atoms: Sequence[Any]) -> bool:
     return len(items) == len(atoms) and (
         all(map(operator.is_, items, atoms)) or all(map(same, items, atoms))
     )
+
+
+def has_keys(mapping: Iterable[Any], keys: list[str]) -> bool:
+    return [*mapping] == keys
+
+
+def are_distinct(*objects: object) -> bool:
+    return len(set(map(id, objects))) == len(objects)
 
 
 class Unguardable(Exception):
@@ -111,8 +120,8 @@ def tuple_of(expressions: Iterable[str]) -> str:
 
 
 def define(lines: Sequence[str], constants: dict[str, Any]) -> Callable[..., Any]:
-    """Compile the lines as the body of a function of (function, args, kwargs)."""
-    source = "\n ".join(["def call(function, args, kwargs):", *lines])
+    """Compile the lines as the body of a function of `PARAMETERS`."""
+    source = "\n ".join([f"def call({', '.join(PARAMETERS)}):", *lines])
     namespace: dict[str, Any] = constants | {"__name__": __name__}
     exec(compile(source, "<xg.compile>", "exec"), namespace)
     return namespace.pop("call")

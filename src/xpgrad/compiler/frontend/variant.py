@@ -1,6 +1,7 @@
 """A variant: one recording's guards, and the generated function that replays it if they hold."""
 
 import copy
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -27,9 +28,17 @@ from xpgrad.compiler.frontend.guards.snapshots import (
     has_contents,
     host_copy,
 )
+from xpgrad.compiler.frontend.guards.table import HAS_GIL, GuardTable
 from xpgrad.compiler.frontend.inputs import tape_node, unbox_cell, view_steps, with_node
 from xpgrad.compiler.frontend.policy import Stage
-from xpgrad.compiler.frontend.python_source import define, same, same_items, tuple_of
+from xpgrad.compiler.frontend.python_source import (
+    are_distinct,
+    define,
+    has_keys,
+    same,
+    same_items,
+    tuple_of,
+)
 from xpgrad.compiler.frontend.recording import (
     GuardFailed,
     StepCapture,
@@ -43,6 +52,7 @@ from xpgrad.compiler.frontend.recording import (
 from xpgrad.compiler.frontend.results import link_detached
 from xpgrad.compiler.frontend.side_effects import SideEffects
 from xpgrad.compiler.interpreter import Program
+from xpgrad.compiler.program import runs_in_c
 from xpgrad.compiler.symbolic_builtins import symbolic_builtins
 from xpgrad.core.autocast import caster
 from xpgrad.core.boxes import innermost
@@ -100,7 +110,7 @@ HELPERS = {
         Attributes, Cell, GuardFailed, ReverseBox, View, as_type, cache_entries, cached_results,
         context_value, default_device, fingerprint, sys.getrefcount, has_contents, innermost,
         link_detached, overlaps, restore_dicts, same, same_items, tape_node, view_steps,
-        evaluated, with_node, wrap_mutable,
+        evaluated, with_node, wrap_mutable, are_distinct, has_keys,
     )
 }  # fmt: skip
 
@@ -265,11 +275,21 @@ class Variant:
     def link(self, program: Program) -> None:
         """Generate `replay`: the guards, the program's call and the side effects."""
         self.program, self.borrowed, self.stage = program, [], Stage.COMPILED
-        tests = self.guards.compact("return MISSED", self.skipped)
-        guards = ["try:", *(f" {line}" for line in tests), "except Exception: return MISSED"]
         call = program if caster.get() is None else partial(without_autocast, program)
         linked = {"program": call, "open_tapes": self.tapes}
         constants = HELPERS | self.guards.constants | self.constants | linked
+        if HAS_GIL and runs_in_c(self.graph):
+            table = GuardTable(self.guards, self.skipped, constants)
+            used = sorted(table.variables.keys() & set(re.findall(r"\w+", " ".join(self.lines))))
+            constants["check"] = table.function(used)
+            # `found` is deleted since donation counts the references to a gradient.
+            tests = [
+                "if (found := check(function, args, kwargs)) is None: return MISSED",
+                f"[{', '.join(used)}] = found; del found",
+            ]
+        else:
+            tests = [*self.guards.compact("return MISSED", self.skipped)]
+        guards = ["try:", *(f" {line}" for line in tests), "except Exception: return MISSED"]
         self.replay = define([*guards, *self.lines], constants)
         if self.needs_lock:
             self.replay = partial(gradient_lock.call, self.replay)

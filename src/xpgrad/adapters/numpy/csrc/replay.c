@@ -1,4 +1,5 @@
 /* Running a compiled program: a table of calls, which `compiler/cpu/call_table.py` lays out. */
+#include "cpython.h"
 #include "matmul.h"
 
 typedef struct {
@@ -29,7 +30,6 @@ typedef struct {
     const Patch *patches;
     idx slot_count, patch_count;
     const void *array_type, *float_type, *int_type;
-    unsigned long long (*as_integer)(const void *);
 } Program;
 
 /* The fields that follow those of `Array` in an ndarray, and the items of a Python list. */
@@ -43,16 +43,18 @@ enum { ALIGNED = 0x100, WRITEABLE = 0x400 };
 typedef struct {
     char object_header[OBJECT_HEADER];
     intptr_t length;
-    char **items;
+    Object **items;
 } List;
 
-static int bind_slot(const Program *p, Binding *slot, char *object) {
-    const void *type = ((const void **)(object + OBJECT_HEADER))[-1];
+INLINE uint64_t integer(Object *x) { return python.PyLong_AsUnsignedLongLongMask(x); }
+
+static int bind_slot(const Program *p, Binding *slot, Object *object) {
+    const void *type = object->type;
     if (slot->kind == PYTHON_FLOAT)
-        return slot->address = object + OBJECT_HEADER, type == p->float_type;
+        return slot->address = (char *)(object + 1), type == p->float_type;
     if (slot->kind == PYTHON_INT) {
         if (type != p->int_type) return 0;
-        slot->integer = p->as_integer(object), slot->address = (char *)&slot->integer;
+        slot->integer = integer(object), slot->address = (char *)&slot->integer;
         return 1;
     }
     if (type != p->array_type) return 0;
@@ -69,22 +71,26 @@ static int bind_slot(const Program *p, Binding *slot, char *object) {
     return (array->flags & flags) == flags;
 }
 
-/* Patch the values' addresses into the table. Returns 0, or 1 + the index of a mismatched value. */
-KERNEL bind_values(const Array *list, idx program) {
-    const Program *p = (const Program *)program;
+/* bind_values(values, program) patches the values' addresses into the table.
+ * Returns 0, or 1 + the index of a mismatched value. */
+BUILTIN(bind_values) {
+    Object **values = ((const List *)args[0])->items;
+    const Program *p = (const Program *)integer(args[1]);
     for (idx i = 0; i < p->slot_count; i++)
-        if (!bind_slot(p, p->slots + i, ((const List *)list)->items[i])) return 1 + i;
+        if (!bind_slot(p, p->slots + i, values[i])) return python.PyLong_FromLongLong(1 + i);
     for (const Patch *patch = p->patches; patch < p->patches + p->patch_count; patch++)
         p->words[patch->word] = p->slots[patch->slot].address + patch->offset;
-    return 0;
+    return python.PyLong_FromLongLong(0);
 }
 
-/* Returns 0, or 1 + the number of the call that failed. */
-KERNEL replay(idx program, idx start, idx stop) {
-    const Entry *entries = ((const Program *)program)->entries;
-    for (idx i = start; i < stop; i++)
-        if (entries[i].function(entries[i].words)) return 1 + i;
-    return 0;
+/* replay(program, start, stop) returns 0, or 1 + the number of the call that failed. */
+BUILTIN(replay) {
+    const Entry *entries = ((const Program *)integer(args[0]))->entries;
+    idx i = integer(args[1]), stop = integer(args[2]);
+    void *thread = python.PyEval_SaveThread(); /* other Python threads may run meanwhile */
+    while (i < stop && !entries[i].function(entries[i].words)) i++;
+    python.PyEval_RestoreThread(thread);
+    return python.PyLong_FromLongLong(i < stop ? 1 + i : 0);
 }
 
 /* A loop nest. The generated `function` runs the last two axes. Threads share the axis `split`. */

@@ -162,7 +162,7 @@ class Guards:
             script.require(f"not {name}", label)
             return ()
         if all(type(key) is str for key in keys):
-            script.require(f"[*{name}] == {script.constant(keys)}", label)
+            script.require(f"has_keys({name}, {script.constant(keys)})", label)
         else:
             self.visit_items(keys, name, label)
         return zip(keys, script.unpack(f"{name}.values()", len(keys), label), strict=True)

@@ -105,9 +105,9 @@ class GuardBuilder(Guards):
         pin_shared_arguments(self)
         label = "which of its tensors, arrays and objects are one and the same"
         cells = [slot.cell_name for slot in self.cells.values()]
-        for distinct in (cells, [f"id({name})" for name in self.mutable]):
+        for distinct in (cells, self.mutable):
             if len(distinct) > 1:
-                script.require(f"len({{{', '.join(distinct)}}}) == {len(distinct)}", label)
+                script.require(f"are_distinct({', '.join(distinct)})", label)
 
     def visit(self, x: Any, expression: str, label: str, is_argument: bool = False) -> None:
         script, kind = self.script, type(x)
