@@ -16,6 +16,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
@@ -50,7 +51,7 @@ def load_library() -> ctypes.CDLL:
     library = _load(command, sources, platformdirs.user_cache_path("xpgrad"), _compile)
     _declare(library, b"".join(sources.values()).decode())
     names = re.findall(r"\(\*(Py\w+)\)", sources["cpython.h"].decode())
-    addresses = [ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p) for name in names]
+    addresses: list[Any] = [ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p) for name in names]
     (ctypes.c_void_p * len(names)).in_dll(library, "python")[:] = addresses
     return library
 

@@ -96,7 +96,8 @@ def builtin(name: str, owner: object = None) -> Callable[..., Any]:
 def _definition(name: str) -> Any:
     """CPython's `PyMethodDef`: a name, a function, flags and no docstring."""
     function = ctypes.cast(library()[name], ctypes.c_void_p).value
-    definition = (ctypes.c_char_p * 4)(name.encode(), function, METH_FASTCALL, None)
+    fields: list[Any] = [name.encode(), function, METH_FASTCALL, None]
+    definition = (ctypes.c_char_p * 4)(*fields)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # functions read it until the very end
     return definition
 

@@ -151,7 +151,7 @@ def _are_plain(args: list[ast.expr]) -> bool:
 @cache
 def _slots() -> dict[str, list[int]]:
     """For an attribute's name, our classes that have such a slot, each with the slot's word."""
-    found = defaultdict(list)
+    found = defaultdict[str, list[int]](list)
     for kind in (Cell, ReverseBox, Node):
         for name in dir(kind):
             if type(getattr(kind, name)) is types.MemberDescriptorType:
