@@ -13,7 +13,7 @@ from xpgrad.core.op import Op, Parents
 from xpgrad.core.shapes import broadcast_shapes
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.indexing import align_batch, matrix_transpose, narrow, pad_batch, reshape
-from xpgrad.ops.pointwise import add, as_arrays, cast
+from xpgrad.ops.pointwise import add, as_arrays, cast, multiply
 
 
 class LinearOp(Op):
@@ -104,8 +104,8 @@ class MatrixProduct(Op):
     def vjp(self, g: Value, saved: list[Value], parents: Parents, /) -> list[Value]:
         a, b = saved
         return [
-            parents[0] and matmul(g, matrix_transpose(b)),
-            parents[1] and matmul(matrix_transpose(a), g),
+            parents[0] and _outer_or_matmul(g, matrix_transpose(b)),
+            parents[1] and _outer_or_matmul(matrix_transpose(a), g),
         ]
 
     def jvp(self, tangents: list[Value], values: list[Value], /) -> Value:
@@ -116,6 +116,12 @@ class MatrixProduct(Op):
 
     def batch(self, values: list[Value], batched: list[bool], /) -> Value:
         return matmul(*align_batch(values, batched))
+
+
+def _outer_or_matmul(a: Value, b: Value) -> Value:
+    """A column times a row sums nothing. As a pointwise op it is quicker, and can be fused."""
+    length = a.shape[-1]
+    return multiply(a, b) if type(length) is int and length == 1 else matmul(a, b)
 
 
 broadcast, total, cumulative_sum = BroadcastOp("broadcast"), Sum("sum"), CumulativeSum("cumsum")

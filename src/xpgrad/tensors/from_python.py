@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from array_api_compat import is_array_api_obj, is_torch_array
 
+from xpgrad.adapters.numpy.copies import copied, same_bits
 from xpgrad.core.adapters import OWNERS, owner_of
 from xpgrad.core.boxes import Array, ArrayLike
 from xpgrad.core.capture_api import capturing
@@ -100,14 +101,6 @@ def snapshot(array: Array) -> Any:
         return duplicate(array) if capturing.get() else np.array(array)  # skips the op's dispatch
     key = (array.ctypes.data, array.shape, array.strides, array.dtype)
     earlier = _snapshots.get(key)
-    if earlier is None or not _same_bits(earlier, array):
-        earlier = _snapshots[key] = np.array(array)
+    if earlier is None or not same_bits(earlier, array):
+        earlier = _snapshots[key] = copied(array, is_internal=True)
     return earlier
-
-
-def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
-    """Unlike ==, this tells 0.0 from -0.0, and finds NaN equal to itself."""
-    if a.dtype.kind == "c":
-        return _same_bits(a.real, b.real) and _same_bits(a.imag, b.imag)
-    bits = f"u{a.itemsize}" if a.itemsize <= 8 else f"V{a.itemsize}"
-    return bool((a.view(bits) == b.view(bits)).all())

@@ -10,10 +10,12 @@ from numpy import ndarray
 
 from xpgrad.adapters.numpy import numpy_kernels
 from xpgrad.adapters.numpy.buffer_pool import empty, empty_in_order
+from xpgrad.adapters.numpy.copies import HUGE_BYTES, copied
 from xpgrad.adapters.numpy.layouts import Grads
 from xpgrad.adapters.numpy.native import FLOAT32, accepts, call
 from xpgrad.core.adapters import Kernels
 from xpgrad.core.boxes import Value
+from xpgrad.core.dtypes import float64
 from xpgrad.core.shapes import broadcast_shapes
 from xpgrad.ops import activations, creation, elementary, pointwise, scatter
 from xpgrad.ops.composite import Needs
@@ -61,11 +63,22 @@ def as_rows(x: ndarray) -> ndarray:
     return dense(x).reshape(-1, x.shape[-1])
 
 
+def _pooled_result(*operands: Value) -> ndarray | None:
+    """Memory for a huge float64 result in C order, or None. NumPy's would cause page faults."""
+    arrays = [x for x in operands if type(x) not in (int, float)]
+    if any(type(x) not in (ndarray, np.float64) or x.dtype != float64 for x in arrays):
+        return None
+    if not all(x.flags.c_contiguous or 0 in x.strides for x in arrays):
+        return None
+    shape = broadcast_shapes(*[x.shape for x in arrays])
+    return empty(shape, float64) if 8 * math.prod(shape) >= HUGE_BYTES else None
+
+
 def _binary(name: str, otherwise: Callable[..., ndarray]) -> Callable[..., ndarray]:
     def kernel(a: Value, b: Value) -> ndarray:
         if (type(a) is ndarray and a.size >= LARGE) or (type(b) is ndarray and b.size >= LARGE):
             out = mapped(name, a, b)
-            return otherwise(a, b) if out is NotImplemented else out
+            return otherwise(a, b, out=_pooled_result(a, b)) if out is NotImplemented else out
         return otherwise(a, b)
 
     return kernel
@@ -93,8 +106,11 @@ def where(condition: Value, a: Value, b: Value) -> ndarray:
 
 def power(a: Value, b: Value) -> ndarray:
     """Squares and cubes by multiplication, since `np.power` is very slow for negative bases."""
-    if type(b) in (int, float) and b in (2, 3) and a.size >= LARGE and accepts(a):
-        return mapped("square" if b == 2 else "cube", a)
+    if type(b) in (int, float) and b in (2, 3) and a.size >= LARGE:
+        if accepts(a):
+            return mapped("square" if b == 2 else "cube", a)
+        if b == 2 and a.dtype == float64:
+            return np.square(a, out=_pooled_result(a))
     return np.power(a, b)
 
 
@@ -163,6 +179,6 @@ KERNELS: Kernels = {
     activations.masked_scale: masked_scale,
     activations.masked_scale.backward: masked_scale_backward,
     creation.full: full,
-    scatter.duplicate: _unary("copy", np.array),
+    scatter.duplicate: _unary("copy", copied),
     scatter.assign: assign,
 }

@@ -15,15 +15,21 @@ SHORT = 2048
 FEW_TERMS, FEW_ELEMENTS = 128, 16
 
 
-def chain(a: Value, b: Value) -> ndarray:
+def chain(a: Value, b: Value, out: ndarray | None = None) -> ndarray:
     """Multiply, and repair only on finding a NaN: masking first would cost many times more."""
-    product = np.multiply(a, b)
+    product = np.multiply(a, b, out)
     if product.size <= SHORT and product.dtype.char in "fd":
         flat = product if product.ndim == 1 else product.ravel("K")
         has_nan = math.isnan(flat.dot(flat))  # the quickest look that NumPy has at a small array
     else:
-        has_nan = np.isnan(product).any()
+        has_nan = not (_is_one_factor(a) or _is_one_factor(b)) and np.isnan(product).any()
     return np.where((a == 0) | (b == 0), product.dtype.type(0), product) if has_nan else product
+
+
+def _is_one_factor(x: Value) -> bool:
+    """Whether all elements are one finite number other than zero, as in the gradient of a sum."""
+    x = np.asarray(x)
+    return x.dtype.kind == "f" and x.size > 0 and not any(x.strides) and 0 < abs(x.flat[0]) < np.inf
 
 
 def total(x: ndarray, *, axes: tuple[int, ...]) -> ndarray:
@@ -84,6 +90,22 @@ def assign(x: ndarray, update: Value, *, key: tuple[Any, ...], add: bool) -> nda
     return x
 
 
+def searchsorted(table: ndarray, needles: ndarray, *, side: Any) -> ndarray:
+    """In an evenly spaced table, a division finds most places. Only the rest need a search."""
+    if table.ndim != 1 or not 2 < table.size < needles.size // 8 or needles.size < 16 * SHORT:
+        return NotImplemented
+    if table.dtype.char not in "fd" or needles.dtype != table.dtype:
+        return NotImplemented
+    with np.errstate(all="ignore"):
+        if not (steps := np.diff(table)).max() < 1.01 * steps.min():
+            return NotImplemented
+        guess = ((needles - table[0]) / steps.mean()).astype(np.int64).clip(0, table.size - 2)
+    is_wrong = ~((table[:-1].take(guess) < needles) & (needles < table[1:].take(guess)))
+    guess += 1
+    guess[is_wrong] = np.searchsorted(table, needles[is_wrong], side)
+    return guess
+
+
 def check_range(x: ndarray, *, size: int, what: str, ignored: int | None = None) -> ndarray:
     """A one-pass check, since negative indices are huge as unsigned. The portable kernel raises."""
     return x if x.size and x.view(np.uint64).max() < size else NotImplemented
@@ -100,4 +122,5 @@ KERNELS |= {
     linear.broadcast: broadcast,
     scatter.gather: gather,
     searching.check_range: check_range,
+    searching.searchsorted: searchsorted,
 }

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.adapters.numpy.copies import copied
 from xpgrad.compiler.capture import CaptureBox, unrecorded
 from xpgrad.compiler.frontend.guards.base import Guards
 from xpgrad.compiler.frontend.guards.overlap import overlaps
@@ -40,7 +41,7 @@ def as_type(array: Array, kind: type, strides: Strides | None) -> Any:
         return kind(array.item())
     if not isinstance(array, np.ndarray | np.generic):
         return duplicate(array)
-    return np.array(arranged(np.asarray(array), strides)) if strides else np.array(array, order="C")
+    return np.array(arranged(np.asarray(array), strides)) if strides else copied(array, "C")
 
 
 def plain_type(x: Tensor) -> type:

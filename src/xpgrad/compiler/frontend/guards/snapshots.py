@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.adapters.numpy.copies import same_bits
 from xpgrad.compiler.frontend.python_source import is_atom
 from xpgrad.core.boxes import Array
 from xpgrad.core.devices import host
@@ -101,12 +102,8 @@ def host_copy(array: Array) -> np.ndarray:
 def has_contents(array: Array, contents: np.ndarray) -> bool:
     """Whether the array equals `contents` bit for bit."""
     array = array if isinstance(array, np.ndarray) else to_device(array, host())
-    if array.shape != contents.shape or array.dtype != contents.dtype:
-        return False
-    if array.nbytes < 2**16 or array.itemsize not in (1, 2, 4, 8) or array.dtype.hasobject:
-        return array.tobytes() == contents.tobytes()
-    bits = f"u{array.itemsize}"
-    return bool((array.view(bits) == contents.view(bits)).all())
+    is_alike = array.shape == contents.shape and array.dtype == contents.dtype
+    return is_alike and same_bits(array, contents)
 
 
 def _cache_parts(function: Any) -> tuple[dict[Any, Any], list[Any]]:
