@@ -75,6 +75,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python benchmarks/simulations.py
+	$(BIN)/python benchmarks/odes.py
 	$(BIN)/python benchmarks/pretrained.py
 	$(BIN)/python benchmarks/quantized.py
 	$(BIN)/python benchmarks/loading.py

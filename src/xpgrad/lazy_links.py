@@ -44,6 +44,12 @@ def native_loop(header: Any) -> object:
     return NativeLoop(header)
 
 
+def standalone_loop(function: Callable[..., None]) -> object:
+    from xpgrad.compiler.loops.standalone import StandaloneLoop
+
+    return StandaloneLoop(function)
+
+
 def render_html(x: object) -> str | None:
     from xpgrad.viz import display
 
@@ -51,5 +57,5 @@ def render_html(x: object) -> str | None:
 
 
 registry.dropin, registry.lifted, registry.render_html = dropin, lifted, render_html
-registry.native_loop = native_loop
+registry.native_loop, registry.standalone_loop = native_loop, standalone_loop
 registry.with_labels = with_labels

@@ -25,6 +25,7 @@ dropin: Callable[[], NumpyDispatch]
 lifted: Callable[[Callable[..., Any]], Callable[..., Any]]  # see `dropin/lift/entry.py`
 with_labels: Callable[[Any, Any], Any]  # a tensor in place of a DataArray: see `dropin/wrappers`
 native_loop: Callable[[Any], Any]  # see `compiler/loops/entry.py`
+standalone_loop: Callable[[Any], Any]  # see `compiler/loops/standalone.py`
 render_html: Callable[[Any], str | None]  # how a notebook shows a tensor or a module
 
 

@@ -109,7 +109,7 @@ class NativeLoop:
         header = self.header
         self.misses = self.misses if header.run_work else 0
         may_match = self.variants and self.misses < MAX_MISSES
-        if not (is_hot or may_match) or not _is_allowed(is_hot or self.is_long):
+        if not (is_hot or may_match) or not is_allowed(is_hot or self.is_long):
             return None
         if self.variants and getattr(capturing.get(), "scope", None):
             raise CaptureError("A native loop takes no symbols.")  # so xg.compile does without
@@ -158,21 +158,25 @@ class NativeLoop:
             raise UnsupportedError("its function may look up variables by name")
         if code.co_name in ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"):
             raise UnsupportedError("it is a comprehension")
-        try:
-            function = source.definition(code, code.co_filename)
-            loop, has_passed_test = source.find_loop(function, *header.position, header.is_for)
-            jump = header.exit_position
-            can_end = has_passed_test and jump is not None and source.is_test_of(loop, *jump)
-            variant = LoopVariant(code, loop, (has_passed_test, can_end), roots)
-        except UnsupportedError:
-            raise
-        except Exception as error:  # code that Python rejects too, such as `len(1, 2)[0]`
-            if os.environ.get("XPGRAD_NATIVE_LOOPS") == "strict":
-                raise
-            raise UnsupportedError(f"translating it raises {error!r}") from error
+        function = source.definition(code, code.co_filename)
+        loop, has_passed_test = source.find_loop(function, *header.position, header.is_for)
+        jump = header.exit_position
+        can_end = has_passed_test and jump is not None and source.is_test_of(loop, *jump)
+        variant = translated(code, loop, (has_passed_test, can_end), roots)
         if not header.names.issuperset(variant.variables):
             raise UnsupportedError("it assigns a variable that its bytecode does not")
         return variant
+
+
+def translated(*arguments: Any) -> LoopVariant:
+    try:
+        return LoopVariant(*arguments)
+    except UnsupportedError:
+        raise
+    except Exception as error:  # code that Python rejects too, such as `len(1, 2)[0]`
+        if os.environ.get("XPGRAD_NATIVE_LOOPS") == "strict":
+            raise
+        raise UnsupportedError(f"translating it raises {error!r}") from error
 
 
 class _Globals:
@@ -182,7 +186,7 @@ class _Globals:
         self.__globals__, self.__builtins__ = frame.f_globals, frame.f_builtins
 
 
-def _is_allowed(is_long: bool) -> bool:
+def is_allowed(is_long: bool) -> bool:
     if os.environ.get("XPGRAD_NATIVE_LOOPS") == "0" or sys.maxsize < 2**62:
         return False
     if caster.get() is not None or comparison_watcher.get() is not None:

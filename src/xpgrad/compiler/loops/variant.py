@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import weakref
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -145,7 +145,7 @@ class LoopVariant:
         snapshot = Snapshot(*roots)
         return snapshot if all(snapshot.read(*read) == seen for read, seen in self.reads) else None
 
-    def _kernel(self, traced: frozenset[int]) -> LoopKernel:
+    def kernel(self, traced: frozenset[int]) -> LoopKernel:
         if traced not in self.kernels:
             sets = self.program.activity(traced), self.program.traced_results(traced)
             equal = (
@@ -154,19 +154,36 @@ class LoopVariant:
             self.kernels[traced] = next(equal, None) or LoopKernel(self.program, *sets)
         return self.kernels[traced]
 
-    def run(self, snapshot: Snapshot, may_build: bool) -> Outcome | None:
-        """None if these derivatives need other C, and the loop is not hot enough to wait."""
+    def buffers(self, snapshot: Snapshot) -> dict[int, Value]:
         given = dict(enumerate(snapshot.buffers))
         given[INTEGERS] = np.array(snapshot.integers, int64)
         given[MARKS] = np.zeros(self.program.count, int64)
         given[FLOAT_RESULTS], given[INTEGER_RESULTS] = map(np.zeros, self.counts, (float64, int64))
+        return given
+
+    def plain(self, given: dict[int, Value]) -> Buffers:
+        return {n: np.asarray(innermost(x)) for n, x in given.items()}
+
+    def _traces_any(self, names: Collection[str], kernel: LoopKernel) -> bool:
+        """Whether a traced value reaches one of these ops, or becomes an integer or a bool."""
+        return bool(names) and any(
+            (step.name in names or (step.name == "convert" and step.out.dtype.kind != "f"))
+            and not kernel.active.isdisjoint(step.reads)
+            for step in self.program.steps
+        )
+
+    def run(
+        self, snapshot: Snapshot, may_build: bool, refused: Collection[str] = ()
+    ) -> Outcome | None:
+        """None if the loop is not hot enough to wait for other C, or traces a `refused` op."""
+        given = self.buffers(snapshot)
         traces = {n: found for n, x in given.items() if (found := _differentiating(x))}
         kernel, every = (
-            self._kernel(frozenset(traces)),
+            self.kernel(frozenset(traces)),
             {t for found in traces.values() for t in found},
         )
         is_taping = len(every) == 1 and any(type(x) is ReverseBox for x in given.values())
-        if not may_build and is_taping not in kernel.built:
+        if (not may_build and is_taping not in kernel.built) or self._traces_any(refused, kernel):
             return None
         for storage in snapshot.storages.values():
             value = given[storage.number]
@@ -176,7 +193,7 @@ class LoopVariant:
             needs_copy = every or storage.number in kernel.written
             if needs_copy and isinstance(storage.owner, np.ndarray):  # which the user may change
                 given[storage.number] = unrecorded(copy_once, value)
-        raw = {n: np.asarray(innermost(x)) for n, x in given.items()}
+        raw = self.plain(given)
         cost = 1e-9 * sum(x.nbytes for x in raw.values()) + snapshot.seconds
         is_nested = len(every) > 1 or TAPE in every
         if any(_follows_singular_point(given[n], is_nested) for n in traces):

@@ -102,12 +102,15 @@ class SolverCall:
         args = args if isinstance(args, tuple) else () if args is None else (args,)
         return lambda *first, **kwargs: lifted(*first, *args, **kwargs)
 
-    def solve(self, **changes: Any) -> Any:
-        """SciPy's own answer, from the plain numbers of every argument and callback result."""
+    def solve(self, ready: str = "", /, **changes: Any) -> Any:
+        """SciPy's own answer, from the plain numbers of every argument and callback result.
+
+        The argument whose name is `ready` is plain already.
+        """
         arguments = self.bound.arguments | changes
         for name, item in arguments.items():
             is_options = self.bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
-            if is_options or name not in _PASSED_ON or not self.has_rule:
+            if name != ready and (is_options or name not in _PASSED_ON or not self.has_rule):
                 arguments[name] = self.plain(item)
         bound = inspect.BoundArguments(self.bound.signature, arguments)
         return self.solver(*bound.args, **bound.kwargs)

@@ -38,7 +38,7 @@ class Method(Protocol):
 
 
 @functools.cache
-def _dop853_tables() -> tuple[np.ndarray, ...]:
+def dop853_tables() -> tuple[np.ndarray, ...]:
     """SciPy's coefficients, with the three extra stages of the dense output after the other 13."""
     scipy = original("integrate", "DOP853")
     weights = np.zeros((16, 16))
@@ -58,7 +58,7 @@ class DormandPrince:
     order = 8
 
     def step(self, f: Field, t: float, y: Tensor, slope: Tensor, h: float) -> Step:
-        nodes, weights, errors, dense = _dop853_tables()
+        nodes, weights, errors, dense = dop853_tables()
         rows = [stack([y, slope])._share()]  # y, and then each stage's slope
 
         def stage(i: int) -> tuple[Tensor, Tensor]:
@@ -77,8 +77,17 @@ class DormandPrince:
         end = [stage(i) for i in range(1, 13)][-1]
         return Step(*end, h * errors @ wrap(rows[0])[1:], polynomial)
 
+    @staticmethod
+    @functools.cache
+    def summary() -> np.ndarray:
+        """From y and the slopes times h, to the polynomial, and then y, the new y and `errors`."""
+        _, weights, errors, dense = dop853_tables()
+        start, ends = np.zeros(16), [0, DEGREE + 1, DEGREE + 2]
+        rows = np.vstack([start, dense, start, weights[12], np.pad(errors, [(0, 0), (0, 3)])])
+        return np.c_[np.isin(np.arange(len(rows)), ends), rows]
+
     def error(self, norms: np.ndarray) -> np.ndarray:
-        fifth, third = norms.T
+        fifth, third = norms[..., 0], norms[..., 1]
         return fifth**2 / (np.hypot(fifth, third / 10) + 1e-300)
 
 

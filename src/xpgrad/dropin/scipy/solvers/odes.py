@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from xpgrad.autodiff.reverse import next_order
 from xpgrad.dropin.scipy.registry import Function
 from xpgrad.dropin.scipy.solvers.calls import SolverCall, numbers_of, rule, tensor_of, traced_like
+from xpgrad.dropin.scipy.solvers.native_odes import NativeField
 from xpgrad.dropin.scipy.solvers.ode_steps import DEGREE, DormandPrince, Method, Radau, Step
 from xpgrad.dropin.scipy.solvers.recording import record
 from xpgrad.dropin.scipy.solvers.switches import (
@@ -22,13 +24,14 @@ from xpgrad.dropin.scipy.solvers.switches import (
     sample,
     shift_of_zero,
 )
-from xpgrad.dropin.scipy.solvers.watching import Tangents, tracking_tangents
+from xpgrad.dropin.scipy.solvers.watching import BranchLog, Tangents, tracking_tangents
 from xpgrad.dropin.unwrapping import as_number
 from xpgrad.tensors.functions.manipulation import broadcast_to, concat, stack
 from xpgrad.tensors.tensor import Tensor
 from xpgrad.transforms.custom_root import count_orders, no_derivative, perturbation
 
 CALLS_PER_STEP = 24  # one step spans at most this many of SciPy's calls, to miss no narrow pulse
+MAX_REFINEMENTS = 12
 MAX_STEPS = 100_000  # beyond SciPy's own number of calls
 _JUMP = (
     "near t = {:.6g} the right-hand side (or its slope, for a second derivative) jumps where a "
@@ -44,6 +47,7 @@ class Run(NamedTuple):
     is_stiff: bool
     rtol: float
     atol: float
+    native: NativeField | None
 
 
 class Point(NamedTuple):
@@ -55,10 +59,10 @@ class Point(NamedTuple):
 class RightHandSide:
     """The user's function f(t, y) on traced values. It notes where it was called."""
 
-    def __init__(self, function: Function, start: float, end: float, y: np.ndarray) -> None:
+    def __init__(self, function: Function, start: float, end: float) -> None:
         margin = min(1e-13 * max(abs(start), abs(end)), abs(end - start) / 2)
         self.span = min(start, end) + margin, max(start, end) - margin  # f may jump at either end
-        self.function, self.with_kinks = record(function, self.span[0], y) or function, False
+        self.function, self.with_kinks = function, False
         self.points: list[Point] = []
 
     def sample(self, t: float, y: Tensor, shift: Any = 0.0) -> Sample:
@@ -107,13 +111,49 @@ class Trajectory:
         self.atol = numbers_of(call.get("atol", run.atol)) + 1e-300
         self.max_step = call.plain(call.get("max_step", call.get("hmax"))) or np.inf
         self.scipy_times = np.unique(self.direction * np.r_[run.times, end])
-        f = self.f = RightHandSide(function, self.start, self.end, numbers_of(y0))
+        f = self.f = RightHandSide(function, self.start, self.end)
         with tracking_tangents() as self.tangents:
             y0 = traced_like(y0, call.source)
-            f.with_kinks = orders_wanted(y0 + f(self.start, y0)) > 1
+            f.with_kinks = orders_wanted(y0 + (slope := f(self.start, y0))) > 1
             # From rest, sign(v) jumps in the first instant. That matters only if the start moves.
             self.skipped = 0.0 if count_orders(t0) else 1e-6
-            self._integrate(f.drift(self.start, y0, -perturbation(t0)), run.is_stiff)
+            y0 = f.drift(self.start, y0, -perturbation(t0))
+            if (native := run.native) and native.is_hot(len(run.times)) and not run.is_stiff:
+                if self._integrate_natively(native, traced_like(y0, slope)):
+                    return
+                native.back_off()
+            before = next_order()
+            f.function = record(function, f.span[0], numbers_of(y0)) or function
+            self._integrate(y0, run.is_stiff)
+            if native:
+                native.history.work += before - next_order()
+
+    def _integrate_natively(self, native: NativeField, y: Tensor) -> bool:
+        """Take steps about as long as SciPy's, and split those whose error is too large.
+
+        A right-hand side that may jump at a traced value needs `check_step`, and so is refused.
+        """
+        start, end = self.direction * self.start, self.direction * self.end
+        inner = self.scipy_times[(start < self.scipy_times) & (self.scipy_times < end)]
+        grid, refused = np.r_[start, inner[5::6], end], BranchLog(self.f.with_kinks).names
+        if start == end or y.dtype != float:
+            return False
+        parts = np.ceil(np.diff(grid) / min(self.max_step, (end - start) / 16))
+        for _ in range(MAX_REFINEMENTS):
+            if (ends := np.r_[0, np.cumsum(parts)])[-1] > 4 * len(inner) + 1000:
+                return False
+            grid = np.unique(np.interp(np.arange(ends[-1] + 1), ends, grid))
+            if (stages := native.stages(self.direction * grid, self.f.span, y, refused)) is None:
+                return False
+            found = DormandPrince.summary() @ stages
+            rows = self.tangents.derivatives(found)[:, :, DEGREE + 1 :]
+            if not np.isfinite(errors := self._errors(DormandPrince(), rows)).all():
+                return False
+            if errors.max() <= 1:
+                self.times, self.polynomials = self.direction * grid, found[:, : DEGREE + 1]
+                return True
+            parts = np.where(errors > 0.5, np.ceil(np.clip(errors**0.25, 2, 16)), 1)
+        return False
 
     def _longest_step(self, t: float, calls: int = CALLS_PER_STEP) -> float:
         ahead = int(np.searchsorted(self.scipy_times, self.direction * t, "right")) + calls
@@ -160,13 +200,16 @@ class Trajectory:
             step = method.step(self.f, t, y, slope, h)
         except (ArithmeticError, ValueError):  # a long step may leave the function's domain
             return None, np.inf
-        rows = abs(self.tangents.derivatives(concat([y[None], step.y[None], step.errors])))
+        rows = self.tangents.derivatives(concat([y[None], step.y[None], step.errors]))
         if not np.isfinite(rows[0]).all():
             return None, np.inf
-        rows = np.where(np.isfinite(rows), rows, 0)
-        size = rows[:, :2].max(1, keepdims=True)
-        scale = self.atol + self.rtol * size + 1e-16 * size.max()
-        return step, method.error(np.sqrt(np.mean((rows[:, 2:] / scale) ** 2, -1))).max()
+        return step, self._errors(method, np.where(np.isfinite(rows), rows, 0)[:, None])[0]
+
+    def _errors(self, method: Method, rows: np.ndarray) -> np.ndarray:
+        """The axes are the derivative, the step, the row (y, the new y, errors) and the state."""
+        size = abs(rows[:, :, :2]).max(2, keepdims=True)
+        scale = self.atol + self.rtol * size + 1e-16 * size.max((0, 3), keepdims=True)
+        return method.error(np.sqrt(np.mean(abs(rows[:, :, 2:] / scale) ** 2, -1))).max(0)
 
     def interpolate(self, t: Tensor) -> Tensor:
         """The state at each of the times, in rows."""
@@ -219,11 +262,21 @@ def _with_shifts(times: np.ndarray, shifts: dict[int, Tensor]) -> Any:
     return moving if count_orders(moving) else times
 
 
-def _for_scipy(call: SolverCall, args: tuple[Any, ...], times: list[float], place: int) -> Function:
+def _for_scipy(
+    call: SolverCall,
+    args: tuple[Any, ...],
+    times: list[float],
+    place: int,
+    native: NativeField | None,
+) -> Function:
     """The right-hand side with plain `args`, which is much faster. Argument `place` is the time."""
-    plain = call.callback(args=tuple(call.plain(x) if isinstance(x, Tensor) else x for x in args))
+    numbers = tuple(call.plain(x) if isinstance(x, Tensor) else x for x in args)
+    plain = call.plain(call.callback(args=numbers))
 
     def function(*given: Any) -> Any:
+        nonlocal plain, native
+        if native and times and call.source is not None:  # the first call has checked the result
+            plain, native = native.for_scipy(plain, given[1 - place]), None
         times.append(given[place])
         return plain(*given[:2])
 
@@ -233,7 +286,10 @@ def _for_scipy(call: SolverCall, args: tuple[Any, ...], times: list[float], plac
 @rule("integrate")
 def solve_ivp(call: SolverCall) -> Any:
     args, times = tuple(call["args"]) if np.iterable(call["args"]) else (), list[float]()
-    found, f = call.solve(fun=_for_scipy(call, args, times, 0)), call.callback(args=args)
+    native = None if call["vectorized"] else NativeField(call[0], args, True)
+    # An event's function could change what the right-hand side reads.
+    plain = _for_scipy(call, args, times, 0, None if call["events"] is not None else native)
+    found, f = call.solve("fun", fun=plain), call.callback(args=args)
     if call.source is None:
         return found
     if not found.success:
@@ -243,7 +299,7 @@ def solve_ivp(call: SolverCall) -> Any:
     if found.status == 1:  # a terminal event
         end = max(np.concatenate(found.t_events), key=lambda t: abs(t - numbers_of(t0)))
     function = (lambda t, y: f(t, y[:, None])) if call["vectorized"] else f
-    trajectory = Trajectory(call, function, t0, end, Run(times, found.njev > 0, 1e-3, 1e-6))
+    trajectory = Trajectory(call, function, t0, end, Run(times, found.njev > 0, 1e-3, 1e-6, native))
     events = call.get("events", ())
     for k, event in enumerate([events] if callable(events) else events):
         if len(times := found.t_events[k]):
@@ -266,13 +322,14 @@ def solve_ivp(call: SolverCall) -> Any:
 @rule("integrate")
 def odeint(call: SolverCall) -> Any:
     f, times = call.callback(), list[float]()
-    plain = _for_scipy(call, call["args"], times, 0 if call["tfirst"] else 1)
-    y, info = call.solve(func=plain, full_output=True)
+    native = NativeField(call[0], call["args"], bool(call["tfirst"]))
+    plain = _for_scipy(call, call["args"], times, 0 if call["tfirst"] else 1, native)
+    y, info = call.solve("func", func=plain, full_output=True)
     if call.source is not None:
         if times and info["message"] != "Integration successful.":
             raise no_derivative(f"the solver failed: {info['message'].rstrip('.')}")
         function, t = f if call["tfirst"] else lambda t, y: f(y, t), tensor_of(call["t"])
-        run = Run(times, bool(times) and info["nje"][-1] > 0, 1.49e-8, 1.49e-8)
+        run = Run(times, bool(times) and info["nje"][-1] > 0, 1.49e-8, 1.49e-8, native)
         trajectory = Trajectory(call, function, t[0], numbers_of(t)[-1], run)
         y = y + trajectory.at(numbers_of(t), _shifts(t))
     return (y, info) if call["full_output"] else y

@@ -1,7 +1,4 @@
-"""Record an ODE's right-hand side as a graph, which replays several times faster than lifted code.
-
-A compiled right-hand side would take the place of `Graph.runner` here.
-"""
+"""Record an ODE's right-hand side as a graph, which replays faster than lifted code runs."""
 
 from collections.abc import Callable
 from typing import Any
