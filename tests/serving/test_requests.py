@@ -124,6 +124,10 @@ def test_names_and_shapes():
         (lambda x: x / max(x.max(), 100), ROW, "other rows"),
         (lambda x: x + 0 * x.sum(), ROW, "other rows"),
         (lambda x: x + np.arange(len(x))[:, None], ROW, "other rows"),
+        (lambda x: -x if (x == 13).any() else x, ROW, "other rows"),
+        (lambda x: x + (x == 7).any(), np.ones(1, np.int8), "other rows"),
+        (lambda x: x / len(x), ROW, "number of rows"),
+        (lambda x: x * 2 if len(x) > 5 else x, ROW, "number of rows"),
         (lambda x: x.cumsum(0), np.ones(1, int), "other rows"),
         (nn.LSTM(3, 2), ROW[None], "a row for each"),
         (lambda x: x.sum(), ROW, "a row for each"),
@@ -134,6 +138,14 @@ def test_names_and_shapes():
 def test_a_model_that_mixes_rows_is_not_batched(model, example, cause):
     with pytest.warns(RuntimeWarning, match=cause):
         assert not signature_of(model, example).can_batch
+
+
+def test_a_model_may_report_its_batch_size_and_reject_values():
+    def model(x):
+        assert not (x == -1).any()
+        return x > 1e300, np.full(len(x), len(x))
+
+    assert signature_of(model, ROW.astype(float)).can_batch
 
 
 def test_modules_are_tried_in_evaluation_mode_and_left_as_they_were():

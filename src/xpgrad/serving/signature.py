@@ -1,5 +1,6 @@
 """Trial calls that find the shapes that a model takes, and whether requests may share a batch."""
 
+import copy
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,8 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from xpgrad.core.shapes import as_axis
+from xpgrad.core.trees import tree_map
+from xpgrad.dropin.lift import lift
+from xpgrad.ops.pointwise import comparison_watcher
 from xpgrad.serving.model import ServedModel, unpickled
 from xpgrad.serving.protocol import Arrays, RequestError, Spec
+from xpgrad.tensors.functions.creation import asarray
 from xpgrad.tensors.generator import Generator, drawing_from
 
 REFERENCE_CALLS = 2
@@ -46,7 +51,7 @@ def find_signature(
         reason, max_rows = f"the model does not run on a batch along axis 0 ({error})", None
     else:
         calls += batches
-        reason = _why_not_to_batch(model, batches)
+        reason = _why_not_to_batch(model, batches) or _depends_on_length(model, max_batch_size)
         max_rows = max(max_batch_size, count_rows(example))
     if reason and max_batch_size > 1:
         message = f"xg.serve runs each request alone, because {reason}."
@@ -98,6 +103,9 @@ def _why_not_to_batch(model: ServedModel, batches: list[tuple[Arrays, Arrays]]) 
             if x.shape[:1] != (count_rows(inputs),):
                 return f"{name} does not have a row for each row of the inputs"
     rows.append({name: x[-1:] for name, x in model.example.items()})
+    with np.errstate(all="ignore"):  # a number need not fit the input's dtype
+        for number in _compared_numbers(model):
+            rows.append({k: np.full(x.shape, number).astype(x.dtype) for k, x in rows[0].items()})
     for row in rows[:2]:
         results = []
         for other in rows:
@@ -107,6 +115,33 @@ def _why_not_to_batch(model: ServedModel, batches: list[tuple[Arrays, Arrays]]) 
         for result in results[1:]:
             if name := first_difference(results[0], result):
                 return f"a row of {name} depends on the other rows, or on chance"
+    return ""
+
+
+def _compared_numbers(model: ServedModel) -> set[float]:
+    """The numbers that the model compares arrays with, as in `if (ids == 2).any()`, and 0."""
+    seen: list[object] = [0]
+    probe = copy.copy(model)  # it gets tensors, whose comparisons can be watched
+    probe.function = lambda *args: lift(model.function)(
+        *tree_map(lambda x: asarray(x) if type(x) is np.ndarray else x, args)
+    )
+    token = comparison_watcher.set(lambda *pair: seen.extend(pair))
+    tried(probe, model.example)
+    comparison_watcher.reset(token)
+    return {float(x) for x in seen if isinstance(x, int | float)}
+
+
+def _depends_on_length(model: ServedModel, max_rows: int) -> str:
+    """As `_why_not_to_batch`, for `x / len(x)`. An output may report the batch's length itself."""
+    for row in variations(with_rows(model.example, 1))[:2]:
+        alone = tried(model, row) or {}
+        for count in sorted({2, max(max_rows - 1, 2), max(max_rows, 2)}):
+            batch = tried(model, with_rows(row, count)) or {}
+            for name, x in (with_rows(alone, count) if batch else {}).items():
+                is_length = np.all(x == 1) and np.all(batch.get(name) == count)
+                tolerance = 1e-4 if x.itemsize > 2 else 2e-2  # the length may choose the kernel
+                if not is_length and first_difference({name: x}, batch, tolerance):
+                    return f"{name} depends on the number of rows in the batch"
     return ""
 
 
@@ -171,8 +206,8 @@ def check_stateless(pickles: bytes) -> None:
     one, other = variations(unpickled(pickles).example)[:2]
     results = []
     for earlier in (one, one, other):
-        seeded(copy := unpickled(pickles), earlier)
-        results.append(seeded(copy, other))
+        seeded(fresh := unpickled(pickles), earlier)
+        results.append(seeded(fresh, other))
     is_random = first_difference(results[0], results[1])
     if not is_random and (name := first_difference(results[0], results[2])):
         raise ValueError(
