@@ -402,6 +402,8 @@ class Counter(nn.Module):
         (lambda x: x * 2 if len(x) % 7 == 3 else x, xg.CaptureError, "because of a test"),
         (lambda x: x * 2 if len(x) * 3 == 300 else x, xg.CaptureError, "'batch': 100}"),
         (lambda x: x * 2 if (len(x) + 1) % 9000 == 0 else x, xg.CaptureError, "'batch': 8999}"),
+        (lambda x: x * 2 if len(x) * 3 == 30000 else x, xg.CaptureError, "a test at .*test_onnx"),
+        (lambda x: x * 2 if len(x) / 8 == 777.0 else x, xg.CaptureError, "a test at .*test_onnx"),
         (lambda x: np.tri(len(x)) @ x, xg.CaptureError, "exact value"),
         (lambda x: None, TypeError, "returns no tensor"),
         (lambda x: "cat", TypeError, "must return arrays"),

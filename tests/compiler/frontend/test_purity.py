@@ -1,5 +1,6 @@
 """Steps with hidden state or side effects give what the plain function gives."""
 
+import abc
 import contextvars
 import cProfile
 import ctypes
@@ -357,3 +358,15 @@ def test_profilers_and_debuggers_go_on():
             install(before)
         assert (seen.count(("step", "call")), seen.count(("later", "call"))) == (2, 1)
         assert f.explain().variants == 1
+
+
+def test_a_class_that_is_registered_later_is_noticed():
+    class Setting:
+        pass
+
+    kind, setting = abc.ABCMeta("Doubling", (), {}), Setting()
+    step = xg.compile(lambda x: 2 * x if isinstance(setting, kind) else +x)
+    assert [step(xg.ones(1)).item() for _ in range(4)] == [1] * 4
+    assert not step.explain().eager_reason
+    kind.register(Setting)
+    assert step(xg.ones(1)).item() == 2

@@ -19,7 +19,7 @@ from xpgrad.core.devices import host
 from xpgrad.core.dtypes import ignore_fp_errors, is_floating
 from xpgrad.core.errors import CaptureError
 from xpgrad.core.graph import Graph, Var
-from xpgrad.core.symbols import Guard, Scope, hint
+from xpgrad.core.symbols import Guard, Scope, evaluated, hint
 from xpgrad.core.trees import tree_leaves
 from xpgrad.formats.onnx.example_call import Example
 from xpgrad.ops.creation import to_device
@@ -148,7 +148,20 @@ def _probes(found: SymbolicGraph, captured: Lengths) -> list[tuple[Lengths, Guar
     scan(sorted({*SCANNED, *(x + step for x in limits for step in (-1, 0, 1))}))
     if any(x.is_users and not tried[id(x)] for x in found.scope.guards.values()):
         scan(SCANNED_CLOSELY)
+    for guard in found.scope.guards.values():
+        if guard.is_users and not tried[id(guard)] and _sides_cross(found, captured, guard):
+            raise _no_graph_error(f"may compute something else, because of a test at {guard.line}")
     return list(probes.values())
+
+
+def _sides_cross(found: SymbolicGraph, captured: Lengths, guard: Guard) -> bool:
+    """Whether the sides of a test such as `3 * n == 30000` may be equal between scanned lengths."""
+    signs = set()
+    for lengths in (x for n in SCANNED for x in _variations(captured, n)):
+        with suppress(ArithmeticError, ValueError):
+            left, right = evaluated(guard.operands, found.scope.values_at([*lengths.values()]))
+            signs.add(np.sign(left - right))
+    return signs >= {-1, 1}
 
 
 def _variations(lengths: Lengths, n: int) -> Iterator[Lengths]:

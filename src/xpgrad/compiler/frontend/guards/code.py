@@ -1,5 +1,6 @@
 """Guards for code: functions, classes and Python modules."""
 
+import abc
 import builtins
 import sys
 import types
@@ -41,6 +42,9 @@ def visit_module(guards: Guards, module: types.ModuleType) -> None:
 
 def visit_class(guards: Guards, kind: type, is_called: bool) -> None:
     """Guard methods and class attributes, and the constructor too if `is_called`."""
+    if is_called and isinstance(kind, abc.ABCMeta):  # `register` changes what isinstance says
+        token = f"{guards.script.constant(abc.get_cache_token)}() == {abc.get_cache_token()}"
+        guards.script.require(token, "the registry of an abstract class")
     overridable = {key for base in kind.__mro__ if is_library_class(base) for key in vars(base)}
     for base in kind.__mro__:
         is_users = not is_library_class(base)
