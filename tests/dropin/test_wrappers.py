@@ -111,6 +111,20 @@ def test_integer_labels_are_not_taken_for_positions():
     assert_allclose(xg.grad(lambda d: d[:1].sum(axis=None))(frame), [[1, 1], [0, 0]])
 
 
+def test_arrays_that_only_have_a_pandas_operands_shape_are_indexed_by_position():
+    shuffled = pd.Series([1.0, 2, 4], [2, 0, 1])
+
+    def program(p):
+        scaled, work = p[0] * shuffled, np.zeros(3)
+        work[:] = scaled
+        return scaled.sum() + p[1] + (p**2)[2] + work[1] + (p * p).var() + (0.0 in p)
+
+    by_variance = 4 * P * (P**2 - (P**2).mean()) / 3
+    assert_allclose(xg.grad(program)(P), by_variance + np.array([9, 1, 2 * P[2]]))
+    with pytest.raises(xg.GradientError, match="label"):
+        xg.grad(lambda p: (p**2)[0] + (2 * np.sin(p + shuffled) * p)[0])(P)
+
+
 def test_a_copy_is_independent():
     def f(p):
         matrix = SQUARE * p

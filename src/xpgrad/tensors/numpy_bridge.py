@@ -14,7 +14,7 @@ import numpy as np
 from xpgrad.autodiff.backward import is_view
 from xpgrad.autodiff.forward import ForwardBox
 from xpgrad.autodiff.modes import running
-from xpgrad.autodiff.reverse import TAPE, ReverseBox
+from xpgrad.autodiff.reverse import TAPE, Node, ReverseBox, next_order
 from xpgrad.core.boxes import Box, Shape, Value
 from xpgrad.core.capture_api import capturing
 from xpgrad.core.devices import host
@@ -32,8 +32,11 @@ class NumpyCall:
 
     labels: dict[Shape, Any] = field(default_factory=dict)  # the axes of pandas' objects, by shape
     converted: dict[int, Tensor] = field(default_factory=dict)  # results of np.asarray, by id
+    first_order: int = 1  # graph nodes with a higher order were made before pandas took part
+    unlabelled: set[Node] = field(default_factory=set)  # nodes known to be free of pandas
 
     def note(self, data: Any) -> None:
+        self.first_order = self.first_order if self.labels else next_order()
         self.labels[data.shape] = data.axes
         for axis in data.axes:  # a sum or a product makes a Series of a DataFrame
             self.labels.setdefault(axis.shape, [axis] if axis is data.index else [])

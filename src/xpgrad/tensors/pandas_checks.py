@@ -10,10 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from xpgrad.autodiff.reverse import Node, ReverseBox
+from xpgrad.core.boxes import is_number
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import sticky
 from xpgrad.core.user_code import package_of
-from xpgrad.tensors.numpy_bridge import numpy_call
+from xpgrad.ops.indexing import Read, Write
+from xpgrad.ops.pointwise import Pointwise
+from xpgrad.tensors.numpy_bridge import NumpyCall, numpy_call
 
 if TYPE_CHECKING:
     from xpgrad.tensors.tensor import Tensor
@@ -38,9 +42,9 @@ def check_pandas_operand(data: Any) -> None:
 
 
 def check_reduction(x: Tensor, name: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-    """Raise for a method with other defaults in pandas, if `x` has a pandas operand's shape."""
+    """Raise for a method with other defaults in pandas, if `x` may come from pandas."""
     call = numpy_call.get()
-    if call is None or not call.labels or name not in _REDUCTIONS or x.shape not in call.labels:
+    if call is None or name not in _REDUCTIONS or not _may_come_from_pandas(x, call):
         return
     if package_of(sys._getframe(2)) in ("numpy", "scipy", "xpgrad"):  # the method's caller
         return
@@ -57,7 +61,26 @@ def _labels_of(x: Any) -> list[Any]:
     call = numpy_call.get()
     if call is None or not call.labels or isinstance(x, np.ndarray) or id(x) in call.converted:
         return []
-    return call.labels.get(x.shape, [])
+    return call.labels[x.shape] if _may_come_from_pandas(x, call) else []
+
+
+def _may_come_from_pandas(x: Tensor, call: NumpyCall) -> bool:
+    """Whether `x` has a pandas operand's shape, and its graph may have read such an operand."""
+    if x.shape not in call.labels or type(value := x._borrow()) is not ReverseBox:
+        return x.shape in call.labels
+    waiting, seen = [value.node], set[Node]()
+    while waiting:
+        parents = (node := waiting.pop()).parents or []
+        parents = parents[:1] if isinstance(node.op, Write) else parents  # only its target counts
+        if node.shape and node.order < call.first_order and node not in seen:
+            seen.add(node)
+            is_scaling = isinstance(node.op, Pointwise) and any(map(is_number, node.saved or ()))
+            is_harmless = isinstance(node.op, Read | Write) or (is_scaling and len(parents) == 2)
+            if not parents or (None in parents and not is_harmless):
+                return True
+            waiting += (parent for parent in parents if parent and parent not in call.unlabelled)
+    call.unlabelled |= seen
+    return False
 
 
 def without_labels(x: Tensor) -> Tensor:
