@@ -9,7 +9,7 @@ import copy
 import gc
 import threading
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -40,7 +40,7 @@ MAX_VIEWS_KEPT = 32
 SHADOWS: dict[int, "Shadow"] = {}  # by the id of the array that owns the memory
 
 # Operands and containers for which lifted code skips its hooks. ndarray is one of them only while
-# there is no shadow.
+# there is no shadow, and so is defaultdict, whose factory may read the array.
 PLAIN_OPERANDS = {*ATOMS, np.ndarray}
 PLAIN_CONTAINERS = {*CONTAINERS, np.ndarray}
 _changing = threading.RLock()
@@ -106,7 +106,7 @@ class Shadow:
         with _changing:
             SHADOWS[key] = self
             PLAIN_OPERANDS.discard(np.ndarray)
-            PLAIN_CONTAINERS.discard(np.ndarray)
+            PLAIN_CONTAINERS.difference_update((np.ndarray, defaultdict))
 
     def pass_to(self, box: Box) -> None:
         """A shadow is released when its transform ends. The tape never ends, so its shadows are
@@ -302,7 +302,7 @@ def release(owner: Trace | object, failed: bool) -> None:
     with _changing:
         if not SHADOWS:
             PLAIN_OPERANDS.add(np.ndarray)
-            PLAIN_CONTAINERS.add(np.ndarray)
+            PLAIN_CONTAINERS.update([np.ndarray] + [defaultdict] * (dict in PLAIN_CONTAINERS))
     if faults and not failed:
         raise sticky(GradientError(f"A plain array that was given traced values {faults[0]}."))
 

@@ -3,6 +3,7 @@
 import bisect
 import collections.abc
 import concurrent.futures
+import contextvars
 import ctypes
 import dataclasses
 import functools
@@ -13,6 +14,7 @@ import pickle
 import struct
 import sys
 import types
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -306,3 +308,84 @@ def test_compiled_code_may_not_reach_the_array_through_a_special_method(convert)
 
     with pytest.raises(xg.GradientError, match="special method of Indexed"):
         xg.grad(program)(X)
+
+
+class Doubler:
+    """Reads `array` wherever C code calls it back."""
+
+    def __init__(self):
+        self.array = np.zeros(1)
+
+    def twice(self, *_):
+        return 2 * self.array[0]
+
+    __getitem__, value = twice, property(twice)
+
+    def stream(self):
+        while True:
+            yield self.twice() + 0 * self.array[0]
+
+
+class Intercepting(Doubler):
+    def __getattribute__(self, name):
+        return 2 * self.array[0] if name == "value" else object.__getattribute__(self, name)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda d: collections.defaultdict(d.twice)["key"],
+        lambda d: collections.ChainMap({}, collections.defaultdict(d.twice))["key"],
+        lambda d: collections.ChainMap(d)["key"],
+        lambda d: types.MappingProxyType(d)["key"],
+        lambda d: next(itertools.groupby([0], d.twice))[0],
+        lambda d: contextvars.copy_context().run(d.twice),
+        lambda d: weakref.proxy(d).value,
+        lambda d: d.value,
+    ],
+)
+@pytest.mark.parametrize("kind", [Doubler, Intercepting])
+def test_python_that_c_code_calls_back_sees_the_derivative(read, kind):
+    def program(x):
+        doubler = kind()
+        doubler.array[0] = x
+        return read(doubler) + x
+
+    assert xg.grad(program)(0.7) == 3
+
+
+@pytest.mark.parametrize(
+    "make", [Doubler.stream, lambda d: map(d.twice, range(9)), lambda d: iter(d.twice, None)]
+)
+def test_an_iterator_from_outside_may_not_read_the_array(make):
+    def in_a_loop(x):
+        for step, value in enumerate(items):
+            doubler.array[0] = x
+            if step:
+                return value + x
+
+    def by_next(x):
+        doubler.array[0] = x
+        return next(items) + x
+
+    for program in in_a_loop, by_next:
+        items = make(doubler := Doubler())
+        with pytest.raises(xg.GradientError, match="iterator from outside"):
+            xg.grad(program)(0.7)
+
+
+def test_other_iterators_from_outside_work_beside_the_array():
+    def source():
+        return 10 * (yield 2.0)
+
+    def relay():
+        yield (yield from outside)
+
+    def program(x):
+        total[0] = x
+        for weight in weights:
+            total[0] *= weight
+        return total[0] * next(inner := relay()) * inner.send(0.5)
+
+    total, outside, weights = np.zeros(1), source(), (float(w) for w in (2, 3))
+    assert xg.grad(program)(0.7) == 60

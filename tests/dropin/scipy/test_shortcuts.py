@@ -187,3 +187,20 @@ def test_a_second_derivative_on_the_tape_is_checked_too():
     shape = xg.tensor(0.0, requires_grad=True)
     xg.grad(xg.lift(lambda c: stats.genpareto.logpdf(2.0, c)))(shape).backward()
     assert_allclose(shape.grad.item(), -4 / 3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("transform", [xg.grad, lambda f: xg.jacobian(f, mode="forward")])
+def test_a_percentile_at_a_data_point_gets_the_mean_slope(transform):
+    slope = transform(lambda p: stats.scoreatpercentile([1.0, 2, 3, 7, 9], p))(50.0)
+    assert_allclose(slope, (1 + 4) / 2 / 25, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["Polynomial", "Chebyshev", "Laguerre", "HermiteE"])
+@pytest.mark.parametrize("m", [0, 1, 2])
+def test_the_integral_of_a_lone_zero_coefficient(name, m):
+    def value(c):
+        return getattr(np.polynomial, name)(c).integ(m, k=[0.5] * m, lbnd=0.25)(2.0)
+
+    for start in 0.0, 3.0:
+        found, (slope,) = xg.value_and_grad(value)(np.array([start]))
+        assert_allclose([found, slope], [value([start]), value([2.0]) - value([1.0])])

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import weakref
 from types import FunctionType, NoneType
 from typing import Any
 
@@ -65,9 +66,12 @@ def _getter(kind: type, name: str) -> Function | None:
         )
     if kind is bool and hasattr(np.bool, name) and not hasattr(bool, name):  # `(x > 0).astype`
         return lambda x: getattr(x if expects_python_errors() else np.bool(x), name)
+    if kind in weakref.ProxyTypes:  # a bound method leads to the object behind the proxy
+        return lambda proxy: get_attribute(proxy.__sizeof__.__self__, name)
     if kind is super:
         return functools.partial(_inherited_attribute, name)
-    getter = _descriptor_getter(kind, name)
+    own = special_method(kind, "__getattribute__")
+    getter = _descriptor_getter(kind, name) if own is None else lambda x: own(x, name)
     if (fallback := special_method(kind, "__getattr__")) is None:
         return getter
     look_up = class_attribute(kind, "__getattribute__")

@@ -3,6 +3,7 @@
 import bisect
 import builtins
 import collections
+import contextvars
 import functools
 import itertools
 import operator
@@ -17,7 +18,7 @@ import numpy as np
 from xpgrad.dropin.lift.attributes import get_attribute, set_attribute
 from xpgrad.dropin.lift.callees import callee, substitutes
 from xpgrad.dropin.lift.dict_lookups import dict_of
-from xpgrad.dropin.lift.hidden_reads import check_converted
+from xpgrad.dropin.lift.hidden_reads import check_converted, check_step
 from xpgrad.dropin.lift.items import get_item, is_in, iterable, mapping, set_item
 from xpgrad.dropin.lift.opaque_calls import call_showing
 from xpgrad.dropin.lift.operators import OPERATORS
@@ -199,7 +200,7 @@ _KEYWORDS: dict[str, Function] = {"func": callee, "iterable": iterable, "key": c
 for _original in (
     all, any, enumerate, frozenset, list, set, sorted, tuple, zip, collections.deque,
     itertools.chain, itertools.combinations, itertools.combinations_with_replacement,
-    itertools.compress, itertools.cycle, itertools.groupby, itertools.islice, itertools.pairwise,
+    itertools.compress, itertools.cycle, itertools.islice, itertools.pairwise,
     itertools.permutations, itertools.product, itertools.tee, itertools.zip_longest,
     getattr(itertools, "batched", zip),
 ):  # fmt: skip
@@ -217,6 +218,8 @@ for _original in (filter, map, itertools.dropwhile, itertools.filterfalse, itert
     _preparing(_original, iterable, function_at=0)
 _preparing(functools.reduce, shadow_or_self, function_at=0)
 _preparing(itertools.accumulate, iterable, function_at=1)
+_preparing(itertools.groupby, iterable, function_at=1)
+_preparing(contextvars.Context.run, shadow_or_self, function_at=1)
 
 
 def _extending(method: Function) -> None:
@@ -246,13 +249,14 @@ def _iter(items: Any, /, *sentinel: Any) -> Any:
     if sentinel:
         return iter(callee(items), *sentinel)
     method = special_method(type(items), "__iter__")
-    return iter(iterable(items)) if method is None else method(items)
+    items = items if method or isinstance(items, types.GeneratorType) else iterable(items)
+    return (method or iter)(items)
 
 
 @substitutes(next)
 def _next(iterator: Any, /, *default: Any) -> Any:
     if (method := special_method(type(iterator), "__next__")) is None:
-        return next(iterator, *default)
+        return check_step(iterator, next(iterator, *default))
     try:
         return method(iterator)
     except StopIteration:

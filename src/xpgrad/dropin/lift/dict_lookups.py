@@ -7,7 +7,7 @@ as missing. The code must then store an equal result, which shows that the dict 
 
 import gc
 import re
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from types import CodeType, FrameType, FunctionType, ModuleType
@@ -20,13 +20,14 @@ from xpgrad.core.sticky_errors import sticky
 from xpgrad.core.user_code import package_of
 from xpgrad.dropin.lift.rewriting import has_hooks
 from xpgrad.dropin.lift.rewritten_functions import (
+    HOOKS,
     hook,
     is_in_try,
     lifted_frames,
     lifted_line,
     special_method,
 )
-from xpgrad.dropin.shadows import PLAIN_CONTAINERS, find_tensors
+from xpgrad.dropin.shadows import PLAIN_CONTAINERS, SHADOWS, find_tensors
 from xpgrad.dropin.unwrapping import ATOMS, DICTS, concrete_value
 from xpgrad.tensors.numpy_bridge import derivative_key, lifted_call
 from xpgrad.tensors.tensor import Tensor
@@ -75,7 +76,7 @@ class CallState:
     def end(self, failed: bool) -> None:
         _with_traced_keys.discard(self)
         if not _with_traced_keys:
-            PLAIN_CONTAINERS.update(DICTS)
+            PLAIN_CONTAINERS.update(DICTS - {defaultdict} if SHADOWS else DICTS)
         if self.skipped and not failed:
             raise next(iter(self.skipped.values()))[1]
 
@@ -217,6 +218,8 @@ def look_up(table: dict[Any, Any], key: Any) -> Any:
                 raise error
     if found is _ABSENT and missing is not None:
         return missing(table, key)
+    if found is _ABSENT and isinstance(table, defaultdict) and table.default_factory is not None:
+        table[key] = HOOKS["callee"](table.default_factory)()
     is_plain = found is _ABSENT or found is _SUSPECT or found is dict.get(table, key)
     return dict.__getitem__(table, key) if is_plain else found
 

@@ -4,9 +4,10 @@ Such code would find the right numbers in the array, but not their derivatives. 
 an argument is replaced by its shadow. This file finds those that are held inside other objects.
 """
 
+import functools
 import gc
 from collections.abc import Iterable
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,16 +15,20 @@ import numpy as np
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import advice, sticky
 from xpgrad.core.user_code import is_library, is_library_class, package_of
+from xpgrad.dropin.lift.dict_lookups import call_state
 from xpgrad.dropin.lift.inline_caches import cached
 from xpgrad.dropin.lift.rewriting import has_hooks
 from xpgrad.dropin.lift.rewritten_functions import NEVER_REWRITTEN, class_attribute, special_method
-from xpgrad.dropin.shadows import SHADOWS, root_of
+from xpgrad.dropin.shadows import SHADOWS, root_of, shadow_or_self
 from xpgrad.dropin.unwrapping import ATOMS, is_traced
 from xpgrad.tensors.tensor import Tensor
 
 MAX_DEPTH = 8  # references from an argument to an array
 
 _WRAPPING = NEVER_REWRITTEN - {"xpgrad"} | {"_ctypes", "array", "mmap"}
+# With the classes of itertools, these run the functions and iterators that they hold.
+_CALLING_ON = {map, filter, enumerate, type(iter(int, 1)), functools.partial}
+_NOT_FLOATS = {int, bool, str, type(None), FunctionType, MethodType}
 
 
 def reaches_shadow(objects: Iterable[object], names: set[str] | None = None) -> bool:
@@ -93,6 +98,40 @@ def check_converted(x: Any, *methods: str) -> Any:
     if SHADOWS and any(special_method(type(x), name) for name in methods):
         refuse_hidden(f"A special method of {type(x).__name__}", [x])
     return x
+
+
+def _callbacks(x: Any, depth: int = 4) -> list[tuple[object, CodeType]]:
+    """The functions and generators without hooks that the iterator `x` runs, and their code."""
+    kind = type(x)
+    if depth and (kind in _CALLING_ON or kind.__module__ == "itertools"):
+        return [found for part in gc.get_referents(x) for found in _callbacks(part, depth - 1)]
+    code = getattr(x, "__code__", None) if kind in (FunctionType, MethodType) else None
+    code, owner = (x.gi_code, x.gi_frame) if kind is GeneratorType else (code, x)
+    return [(x, code)] if code and owner and not has_hooks(code) and not is_library(owner) else []
+
+
+def check_step(iterator: Any, item: Any) -> Any:
+    """Return the iterator's item, but raise if code without hooks may have read it off a shadow."""
+    if SHADOWS and type(item) not in _NOT_FLOATS and shadow_or_self(item) is item:
+        memo, key = call_state().memo, (id(iterator), *SHADOWS)
+        if (callbacks := _callbacks(iterator)) and key not in memo:
+            names = {name for _, code in callbacks for name in code.co_names}
+            refuse_hidden("An iterator from outside the transform", callbacks, names)
+            memo[key] = iterator  # kept, so that its id stays taken
+    return item
+
+
+def checking_steps(x: Any) -> Any:
+    """`x`, with `check_step` at each step: the loop's body may be what makes the shadow."""
+    return _checked_steps(x) if _callbacks(x) else x
+
+
+def _checked_steps(x: Any, sent: Any = None) -> Any:
+    try:
+        while True:  # `yield from` may send values, and read the returned one
+            sent = yield check_step(x, x.send(sent) if sent is not None else next(x))
+    except StopIteration as end:
+        return end.value
 
 
 def check_callers(frame: FrameType | None, lifted: Any) -> None:

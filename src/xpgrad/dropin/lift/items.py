@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 import operator
 from collections.abc import Iterator, Mapping
-from types import GeneratorType
+from types import GeneratorType, MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from xpgrad.core.devices import host
 from xpgrad.dropin.lift import dict_lookups
 from xpgrad.dropin.lift.attributes import get_attribute
-from xpgrad.dropin.lift.hidden_reads import check_operand, may_wrap_array
+from xpgrad.dropin.lift.hidden_reads import check_operand, checking_steps, may_wrap_array
 from xpgrad.dropin.lift.inline_caches import TypeTable
 from xpgrad.dropin.lift.rewritten_functions import (
     Function,
@@ -77,6 +78,8 @@ def _item_getter(kind: type) -> Function:
     native = class_attribute(kind, "__getitem__")
     if native is dict.__getitem__:
         return dict_lookups.look_up
+    if kind is MappingProxyType:
+        return lambda proxy, key: get_item(gc.get_referents(proxy)[0], key)
     is_sequence = native is tuple.__getitem__ or native is list.__getitem__
     return operator.getitem if is_sequence else special_method(kind, "__getitem__") or _other_item
 
@@ -160,7 +163,7 @@ def iterable(items: Any) -> Any:
     """What a loop iterates over. An array is read row by row, as it may get a shadow meanwhile."""
     kind = type(items)
     if _IS_PLAIN_ITERABLE[kind]:
-        return items
+        return items if kind in CONTAINERS else checking_steps(items)
     if isinstance(items, Tensor):
         check_iteration(items)
         is_plain = items._is_real is None or not items.ndim
@@ -171,7 +174,9 @@ def iterable(items: Any) -> Any:
         return (get_item(items, i) for i in range(items.index, len(items)))
     if (method := special_method(kind, "__iter__")) is None:
         read = special_method(kind, "__getitem__") if not hasattr(kind, "__iter__") else None
-        return check_operand(items) if read is None else _by_index(functools.partial(read, items))
+        if read is None:
+            return checking_steps(check_operand(items))
+        return _by_index(functools.partial(read, items))
     iterator = method(items)
     advance = special_method(type(iterator), "__next__")
     return iterator if advance is None else _advancing(functools.partial(advance, iterator))

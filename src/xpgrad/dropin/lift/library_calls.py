@@ -12,9 +12,11 @@ from xpgrad.dropin.lift.callees import callee, substitutes
 from xpgrad.dropin.lift.items import get_item, iterable
 from xpgrad.dropin.lift.rewritten_functions import rewrite
 from xpgrad.dropin.numpy.operands import map_tensors
+from xpgrad.dropin.numpy.shapes import atleast_1d
 from xpgrad.dropin.shadows import find_tensors
 from xpgrad.dropin.unwrapping import as_number, concrete_value
 from xpgrad.tensors.tensor import Tensor, as_tensor
+from xpgrad.tensors.to_python import is_followed
 
 
 @substitutes(np.vectorize.__call__)
@@ -58,6 +60,22 @@ for _name in ("replace", "_replace", "asdict", "_asdict_inner", "astuple", "_ast
     if _original := getattr(dataclasses, _name, None):
         substitutes(_original)(lambda *args, _f=_original, **named: rewrite(_f)(*args, **named))
 substitutes(np.finfo)(lambda dtype: np.finfo(dtype.dtype if isinstance(dtype, Tensor) else dtype))
+
+
+def _integral(original: Any) -> None:
+    """np.polynomial's integrals skip a lone coefficient of 0. A second 0 above it prevents that."""
+
+    @substitutes(original)
+    def call(c: Any, m: Any = 1, k: Any = (), lbnd: Any = 0, scl: Any = 1, axis: int = 0) -> Any:
+        c, tensors = find_tensors(c)
+        if not any(map(is_followed, tensors)) or (c := atleast_1d(c)).shape[axis] > 1:
+            return rewrite(original)(c, m, k, lbnd, scl, axis)
+        padded = np.concatenate([c, 0 * c], axis)
+        return np.delete(rewrite(original)(padded, m, k, lbnd, scl, axis), -1, axis)
+
+
+for _series in ("Polynomial", "Chebyshev", "Legendre", "Laguerre", "Hermite", "HermiteE"):
+    _integral(getattr(np.polynomial, _series)._int)
 
 
 def _statistic(original: Any, formula: Callable[[Tensor], Tensor]) -> None:

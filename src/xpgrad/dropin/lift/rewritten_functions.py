@@ -19,7 +19,7 @@ HOOKS: dict[str, Function] = {}  # by the names under which the rewriter asks fo
 HOT_CALLS = 300  # after this many calls, a function is rewritten again, with fast paths
 
 # The only modules of the standard library that compute with their caller's numbers or functions,
-# apart from `collections.abc`, whose mixins call the user's `__getitem__`.
+# apart from the mappings and mixins of `collections`, which call the user's `__getitem__`.
 _REWRITTEN_STANDARD = {"contextlib", "copy", "functools", "heapq", "random", "statistics"}
 # These packages keep their numbers where no tensor can go, so rewriting would only cost time.
 NEVER_REWRITTEN = {
@@ -44,7 +44,9 @@ def should_rewrite(function: Any) -> bool:
         is_on_the_way = function.__name__ in ("__call__", "_call_with_hooks", "forward")
         return is_on_the_way and function.__module__ in _CALLING_FORWARD
     if is_standard(function.__code__.co_filename):
-        return package in _REWRITTEN_STANDARD or function.__module__ == "collections.abc"
+        is_mapping = function.__qualname__.startswith(("ChainMap.", "UserDict."))
+        is_mixin = function.__module__ == "collections.abc"
+        return package in _REWRITTEN_STANDARD or is_mapping or is_mixin
     return package not in NEVER_REWRITTEN
 
 

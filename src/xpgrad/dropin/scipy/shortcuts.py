@@ -160,6 +160,9 @@ class TiedCall:
             differs.append(~agrees & ~np.isnan(side.relative_error))
         gap = abs(sides[0].derivatives - sides[1].derivatives)
         is_kink = (gap > sides[0].uncertainty + sides[1].uncertainty)[: self.orders].any(0)
+        right, left = (side.derivatives[0].real for side in sides)
+        # A kink that rises on both sides, or falls on both, cannot have the derivative 0.
+        is_kink &= (ours[0] != 0) | (right * left <= 0) | ~(differs[0] & differs[1])
         is_wrong = (differs[0] | differs[1]) & ~is_kink
         if not is_wrong.any():
             return []
