@@ -273,3 +273,12 @@ def test_attention_drops_the_weights_that_dropout_would():
     expected = F.dropout(F.softmax(q @ k.mT / 3**0.5, -1), 0.4) @ v
     np.testing.assert_allclose(found.numpy(), expected.numpy())
     assert after == xg.get_rng_state()
+
+
+def test_inplace_writes_to_an_array_or_raises():
+    array = np.array([-1.0, 2.0])
+    assert F.relu(array, inplace=True).numpy().tolist() == array.tolist() == [0, 2]
+    with pytest.raises(ValueError, match="read-only"):
+        F.relu(np.broadcast_to(-1.0, 2), inplace=True)
+    with pytest.raises(TypeError, match="not a list"):
+        F.relu([-1.0], inplace=True)

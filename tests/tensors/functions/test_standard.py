@@ -29,6 +29,14 @@ def test_writes_on_either_side_of_dlpack_stay_there():
     assert np.shares_memory(shared, ours.array) and not shared.flags.writeable
 
 
+def test_a_write_that_would_miss_the_tensor_raises():
+    ours = xg.ones(2)
+    with pytest.raises(ValueError, match="read-only"):
+        np.from_dlpack(ours)[0] = 5
+    np.from_dlpack(ours, copy=True)[0] = 5
+    assert ours.tolist() == [1, 1]
+
+
 def test_dlpack_from_another_library():
     other_device = xg.asarray(array_api_strict.ones(1)).device
     tensor = xg.tensor([1.0, 2.0], device=other_device)

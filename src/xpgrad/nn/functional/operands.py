@@ -7,6 +7,7 @@ from xpgrad.core.boxes import ArrayLike, Shape, Value
 from xpgrad.core.dtypes import DType, dtype_of
 from xpgrad.core.errors import ShapeError
 from xpgrad.ops.pointwise import cast
+from xpgrad.tensors.from_python import is_array
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 
 
@@ -43,13 +44,15 @@ def narrowed(out: Tensor, half: DType | None) -> Tensor:
 
 
 def maybe_inplace(input: ArrayLike, result: Tensor, inplace: bool) -> Tensor:
-    """Return the result. With `inplace`, and a tensor as the input, store it in that tensor."""
-    if not inplace or not isinstance(input, Tensor):
+    """Return the result. With `inplace`, also store it in the input, a tensor or an array."""
+    if not inplace:
         return result
-    if input.dtype != result.dtype:
+    if not isinstance(input, Tensor) and not is_array(input):
+        raise TypeError(f"inplace=True needs a tensor or an array, not a {type(input).__name__}.")
+    if dtype_of(input) != result.dtype:
         raise TypeError(f"inplace=True cannot store a {result.dtype} result in {input.dtype}.")
-    input[...] = result
-    return input
+    input[...] = result if isinstance(input, Tensor) else result.array
+    return input if isinstance(input, Tensor) else result
 
 
 def on_device(data: ArrayLike, anchor: Value) -> Value:

@@ -42,9 +42,10 @@ def export(
     tensor: Tensor, stream: Any, max_version: tuple[int, int] | None,
     dl_device: tuple[int, int] | None, copy: bool | None,
 ) -> Any:  # fmt: skip
-    """A capsule with a copy: the tape may hold this memory, and consumers ignore "read-only".
+    """A capsule with a copy: the tape may hold this memory, and some consumers ignore "read-only".
 
-    Only `copy=False` shares the memory, marked read-only if the consumer's version has the mark.
+    Only `copy=False` shares the memory. Unless a copy was asked for, the capsule is read-only if
+    the consumer's version has that mark, so that a write that is meant for the tensor raises.
     """
     action = "Exporting through DLPack"
     constant = to_python.constant(tensor, action)
@@ -58,6 +59,8 @@ def export(
         array = to_device(array, host())
     if copy is not False:
         array = duplicate(array)
+        if copy is None and max_version is not None and max_version[0] >= 1:
+            array = to_python.read_only(array)
     elif tensor.device == host() and (max_version is None or max_version[0] < 1):
         array = host().adapter.xp.asarray(constant.detach().array)
     # Libraries from before DLPack 1.0 know neither keyword.
