@@ -150,6 +150,14 @@ def reasons():
     return [reason for header in loop_headers.HEADERS for _, reason in header.reasons]
 
 
+def check(function, x=(0.3, 0.7, 0.2), iterations=None, rtol=1e-9):
+    x, before = np.array(x), native_iterations()
+    value, gradient = xg.value_and_grad(function)(x)
+    assert iterations is None or native_iterations() - before == iterations, reasons()
+    np.testing.assert_allclose(value, function(x.copy()), rtol=rtol)
+    np.testing.assert_allclose(gradient, op_by_op(xg.grad(function), x), rtol=rtol, atol=rtol / 100)
+
+
 def compare_random_program(seed, exits):
     program, text = random_program(seed, exits)
     theta, reports = np.random.default_rng(seed).uniform(0.1, 0.9, 4), ([], [], [])

@@ -11,7 +11,7 @@ from collections import namedtuple
 
 import numpy as np
 import pytest
-from support.loop_programs import native_iterations, op_by_op, reasons
+from support.loop_programs import check, native_iterations, op_by_op, reasons
 
 import xpgrad as xg
 from xpgrad.compiler.loops import runtime
@@ -19,14 +19,6 @@ from xpgrad.dropin.lift import loop_headers
 
 X = np.array([0.3, 0.7, 0.2])
 Rates = namedtuple("Rates", "birth death")
-
-
-def check(function, x=X, iterations=None, rtol=1e-9):
-    before = native_iterations()
-    value, gradient = xg.value_and_grad(function)(x)
-    assert iterations is None or native_iterations() - before == iterations, reasons()
-    np.testing.assert_allclose(value, function(x.copy()), rtol=rtol)
-    np.testing.assert_allclose(gradient, op_by_op(xg.grad(function), x), rtol=rtol, atol=rtol / 100)
 
 
 def pendulum(x, steps=20):

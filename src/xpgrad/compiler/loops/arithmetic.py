@@ -12,6 +12,7 @@ import numpy as np
 
 from xpgrad.compiler.cpu.expressions import C_TYPES
 from xpgrad.compiler.loops import ir
+from xpgrad.compiler.loops.complex_numbers import ComplexRules
 from xpgrad.compiler.loops.ir import Operand, Reg, ScalarSlot, UnsupportedError
 from xpgrad.compiler.loops.printer import LIBM
 from xpgrad.compiler.loops.values import (
@@ -20,6 +21,7 @@ from xpgrad.compiler.loops.values import (
     Index,
     Items,
     Lazy,
+    Pair,
     Scalar,
     Symbolic,
     allocate,
@@ -28,12 +30,13 @@ from xpgrad.compiler.loops.values import (
     each,
     element_at,
     is_stretched,
+    parts_of,
     stored,
     take,
 )
-from xpgrad.core.dtypes import DType, bool_, float64, int64, uint64
+from xpgrad.core.dtypes import DType, bool_, complex64, complex128, float64, int64, uint64
 
-DTYPES = set(C_TYPES) - {uint64}
+DTYPES = set(C_TYPES) - {uint64} | {complex64, complex128}
 MAX_PRODUCT = 100**3  # multiplications in a product of matrices. Beyond this, BLAS is quicker.
 MAX_EXACT = 2.0**53  # a float64 holds every integer up to this one
 
@@ -62,6 +65,10 @@ def _is_within(x: Operand, dtype: DType) -> Operand:
 def cast(x: Operand, dtype: DType) -> Operand:
     if dtype not in DTYPES:
         raise UnsupportedError(f"it computes in {dtype}")
+    if dtype.kind == "c":
+        parts = (x.real, x.imag) if isinstance(x, Pair) else (x, 0.0)
+        return Pair(*(ir.convert(part, parts_of(dtype)) for part in parts))
+    ir.check(not isinstance(x, Pair), "it takes a complex number for a real one")
     if dtype.kind in "iu" and not (isinstance(x, Reg) and np.can_cast(x.dtype, dtype)):
         _flag(fits := _is_within(x, dtype))
         x = ir.apply("where", fits, x, 0)
@@ -81,6 +88,12 @@ def _power(base: Operand, exponent: Operand, dtype: DType) -> Operand:
 
 def compute(name: str, args: Sequence[Operand], dtype: DType) -> Operand:
     """One element of a ufunc's result, from operands of this dtype."""
+    if dtype.kind == "c":
+        part = parts_of(dtype)
+        rules = ComplexRules(lambda name, *x: compute(name, x, part), float(np.finfo(part).tiny))
+        return getattr(rules, name)(*args)
+    if name == "conjugate":
+        return args[0]
     name = _ON_BOOLS.get(name, name) if dtype == bool_ else name
     result = _power(*args, dtype) if name == "pow" else ir.apply(name, *args, dtype=dtype)  # type: ignore[call-arg]
     divisor = args[-1] if name in _DIVIDING | {"pow"} else 0
@@ -132,7 +145,7 @@ def result_dtype(operands: Sequence[Symbolic]) -> DType:
 
 
 def all_integers(operands: Sequence[Symbolic]) -> Operand:
-    flags = [x.dtype.kind != "f" or getattr(x, "is_integer", False) for x in operands]
+    flags = [x.dtype.kind in "biu" or getattr(x, "is_integer", False) for x in operands]
     return functools.reduce(functools.partial(ir.apply, "logical_and"), flags)
 
 
@@ -201,7 +214,9 @@ def where(condition: Symbolic, a: Symbolic, b: Symbolic) -> Lazy:
     _require_floats(operands[1:], dtype)
 
     def choose(flag: Operand, a: Operand, b: Operand) -> Operand:
-        return ir.apply("where", cast(flag, bool_), cast(a, dtype), cast(b, dtype), dtype=dtype)
+        pick = functools.partial(ir.apply, "where", cast(flag, bool_), dtype=parts_of(dtype))
+        a, b = cast(a, dtype), cast(b, dtype)
+        return Pair(pick(a.real, b.real), pick(a.imag, b.imag)) if dtype.kind == "c" else pick(a, b)
 
     return mapped(choose, operands, dtype)
 
@@ -230,31 +245,30 @@ def stack(parts: Sequence[Scalar | Array], is_flat: bool = False) -> ArrayView:
         with each(x.shape) as index:
             first, *others = index if is_flat else (0, *index)
             position = new.position([ir.add(*lengths[:k], first), *others])
-            ir.emit(ir.STORE, new.pointer, position, cast(x.element(index), dtype))
+            new.store(position, cast(x.element(index), dtype))
     return new
 
 
 def _fill(shape: Index, dtype: DType, value: Operand) -> ArrayView:
-    return stored(Lazy(shape, dtype, lambda _: value))
+    return stored(Lazy(shape, dtype, lambda _: cast(value, dtype)))
 
 
 def total(x: Array, axes: Sequence[int], dtype: DType | None = None) -> Symbolic:
     """The sum over these axes. Floats are added up in float64."""
-    dtype = dtype or (x.dtype if x.dtype.kind == "f" else int64)
-    wide, kept = (
-        float64 if dtype.kind == "f" else int64,
-        [k for k in range(x.ndim) if k not in axes],
-    )
+    dtype = dtype or (x.dtype if x.dtype.kind in "fc" else int64)
+    wide = {"f": float64, "c": complex128}.get(dtype.kind, int64)
+    kept = [k for k in range(x.ndim) if k not in axes]
     take(x)
-    out = _fill([x.shape[k] for k in kept], wide, 0) if kept else None
-    place = ScalarSlot(wide) if out is None else out.pointer
-    if out is None:
-        ir.emit(ir.STORE, place, 0, 0)
-    with each(x.shape) as index:
-        position = 0 if out is None else out.position([index[k] for k in kept])
-        ir.emit(ir.ADD_TO, place, position, cast(x.element(index), wide))
-    if out is None:
+    if not kept and wide != complex128:
+        ir.emit(ir.STORE, place := ScalarSlot(wide), 0, 0)
+        with each(x.shape) as index:
+            ir.emit(ir.ADD_TO, place, 0, cast(x.element(index), wide))
         return Scalar(cast(ir.load(place), dtype), dtype, True)
+    out = _fill([x.shape[k] for k in kept], wide, 0)
+    with each(x.shape) as index:
+        out.store(out.position([index[k] for k in kept]), cast(x.element(index), wide), ir.ADD_TO)
+    if not kept:
+        return Scalar(cast(out.element([]), dtype), dtype, True)
     return out if dtype == wide else converted(out, dtype)
 
 
@@ -287,7 +301,7 @@ def extreme(name: str, x: Array, axes: Sequence[int]) -> Symbolic:
 def matmul(a: Symbolic, b: Symbolic) -> Symbolic:
     a, b = operand(a), operand(b)
     dtype = np.result_type(a.dtype, b.dtype)
-    if not {a.ndim, b.ndim} <= {1, 2} or dtype not in (float64, np.float32, int64):
+    if not {a.ndim, b.ndim} <= {1, 2} or dtype not in (float64, np.float32, int64, complex128):
         raise UnsupportedError("it multiplies stacks of matrices, or small integers")
     ir.check(ir.apply("equal", a.shape[-1], b.shape[0]), "the shapes in a product differ")
     shape = (*a.shape, *b.shape[1:])

@@ -1,6 +1,7 @@
 """The operators, built-in functions and NumPy functions that native loops know."""
 
 import ast
+import cmath
 import functools
 import inspect
 import math
@@ -24,15 +25,17 @@ from xpgrad.compiler.loops.values import (
     Index,
     Items,
     Lazy,
+    Pair,
     Scalar,
     Stream,
     Symbolic,
     c_strides,
     integer,
+    parts_of,
     stored,
     truth,
 )
-from xpgrad.core.dtypes import DType, bool_, float64, int64
+from xpgrad.core.dtypes import DType, bool_, complex128, float64, int64
 
 _OPERATORS: dict[type, str] = {
     ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide", ast.Pow: "pow",
@@ -41,13 +44,15 @@ _OPERATORS: dict[type, str] = {
     ast.Invert: "bitwise_invert", ast.Eq: "equal", ast.NotEq: "not_equal", ast.Lt: "less",
     ast.LtE: "less_equal", ast.Gt: "greater", ast.GtE: "greater_equal",
 }  # fmt: skip
+_NUMBERS = float, int, bool, complex
 _IN_MATH = [*LIBM.split(), "sqrt", "atan2", "hypot", "copysign", "pow"]
 _UFUNCS = [
     *_OPERATORS.values(), *_IN_MATH, "abs", "square", "maximum", "minimum", "sign", "isnan",
     "isinf", "isfinite", "floor", "ceil", "trunc", "logical_and", "logical_or", "logical_not",
+    "conjugate",
 ]  # fmt: skip
 _METHODS = "sum mean var std prod max min any all argmax argmin cumsum "
-_METHODS += "dot trace copy reshape ravel transpose clip"
+_METHODS += "conj conjugate dot trace copy reshape ravel transpose clip"
 # By the function, or by a method's name. Each takes `Objects` before the call's own arguments.
 RULES: dict[Any, Callable[..., Symbolic]] = {}
 
@@ -66,7 +71,7 @@ def call(
     name = function if isinstance(function, str) else getattr(function, "__name__", "an object")
     if function == "at" and isinstance(args[0], np.ufunc) and args[0] is np.add:
         function, args = np.add.at, args[1:]
-    elif isinstance(function, str) and function != "append":
+    elif isinstance(function, str) and function not in ("append", "real", "imag"):
         is_numpy = isinstance(args[0], Array) or (isinstance(args[0], Scalar) and args[0].is_numpy)
         ir.check(is_numpy, f"it uses .{name} of something that is no array")
     if (rule := RULES.get(function)) is None:
@@ -162,7 +167,7 @@ for _name in (*_IN_MATH, "isnan", "isinf", "isfinite"):
     RULES[getattr(math, _name)] = functools.partial(_math, _name)
 for _function in (math.floor, math.ceil, math.trunc, round):
     RULES[_function] = functools.partial(_rounded, _function.__name__)
-for _kind in (float, int, bool, np.float64, np.float32, np.int64, np.int32):
+for _kind in (*_NUMBERS, np.float64, np.float32, np.int64, np.int32):
     RULES[_kind] = functools.partial(_as, np.dtype(_kind), _kind.__module__ == "numpy")
 RULES[math.fabs] = functools.partial(_math, "abs")
 RULES[abs] = lambda _, x, /: elementwise(np.abs, "abs", _array_or_number(x), is_operator=True)
@@ -170,6 +175,34 @@ RULES[np.where] = lambda _, condition, a, b, /: arithmetic.where(condition, a, b
 RULES[np.matmul] = lambda _, a, b, /: arithmetic.matmul(a, b)
 RULES[np.dot] = RULES[np.matmul]
 RULES["item"] = lambda _, x, /: _as(np.dtype(type(x.dtype.type().item())), False, _, x)
+
+
+def _part(name: str, _: Objects, x: Symbolic, /) -> Symbolic:
+    """`x.real` or `x.imag`, which is a view unless `x` is a temporary array."""
+    if (x := operand(x)).dtype.kind != "c":
+        ir.check(name == "real" and x.dtype != bool_, "it takes a part of a real number")
+        return x
+    if isinstance(x, Scalar):
+        return Scalar(getattr(x.value, name), parts_of(x.dtype), x.is_numpy)
+    if not isinstance(x, ArrayView):
+        return arithmetic.mapped(lambda z: getattr(z, name), [x], parts_of(x.dtype))
+    offset, *strides = (ir.times(n, 2) for n in (x.offset, *x.strides))
+    return ArrayView(
+        x.pointer, ir.add(offset, int(name == "imag")), x.shape, tuple(strides), x.is_c_order
+    )
+
+
+def _cmath(name: str, _: Objects, z: Symbolic, /) -> Scalar:
+    result = arithmetic.compute(name, [cast(_scalar(z).value, complex128)], complex128)
+    return Scalar(result, complex128 if isinstance(result, Pair) else float64)
+
+
+for _name in ("real", "imag"):
+    RULES[_name] = RULES[getattr(np, _name)] = functools.partial(_part, _name)
+for _name in ("exp", "log", "sqrt"):
+    RULES[getattr(cmath, _name)] = functools.partial(_cmath, _name)
+RULES[cmath.phase] = functools.partial(_cmath, "angle")
+RULES[np.iscomplexobj] = lambda _, x: Scalar.of(operand(x).dtype.kind == "c")
 
 
 def _array_or_number(x: Symbolic) -> Symbolic:
@@ -238,12 +271,7 @@ RULES["append"] = lambda objects, owner, item, /: objects.append(owner, item)
 def _dtype(x: Symbolic, default: Any) -> Any:
     if x is None:
         return default
-    if not isinstance(x, np.dtype) and x not in (
-        float,
-        int,
-        bool,
-        *(d.type for d in arithmetic.DTYPES),
-    ):
+    if not isinstance(x, np.dtype) and x not in (*_NUMBERS, *(d.type for d in arithmetic.DTYPES)):
         raise UnsupportedError("it names an unusual dtype")
     return np.dtype(x)
 
@@ -354,7 +382,9 @@ RULES["dtype"] = lambda _, x: stored(converted(x)).dtype if isinstance(x, Scalar
 @_rule(np.transpose, "T")
 def _transpose(_: Objects, a: Symbolic, /) -> ArrayView:
     x = _view(a)
-    return ArrayView(x.pointer, x.offset, x.shape[::-1], x.strides[::-1], x.ndim < 2)
+    return ArrayView(
+        x.pointer, x.offset, x.shape[::-1], x.strides[::-1], x.ndim < 2, is_complex=x.is_complex
+    )
 
 
 @_rule(np.flip)
@@ -421,9 +451,8 @@ def _reduce(
         result = operate(ast.Gt(), count, Scalar.of(limit))
     else:
         ir.check(x.dtype.kind != "u", "it sums unsigned integers")
-        result = arithmetic.total(
-            x, axes, float64 if name == "mean" and x.dtype.kind != "f" else None
-        )
+        is_counted = name == "mean" and x.dtype.kind in "bi"
+        result = arithmetic.total(x, axes, float64 if is_counted else None)
     if name == "mean":
         result = operate(ast.Div(), result, Scalar.of(ir.times(*(x.shape[k] for k in axes))))
     if result.ndim > 1 and not x.is_c_order:

@@ -108,9 +108,8 @@ def _locate(x: ArrayView, key: Symbolic) -> ArrayView | _IndexedPart:
     is_row = all(isinstance(part, Scalar) or part == slice(None) for part in parts)
     is_row &= not any(isinstance(part, Scalar) for part in parts[x.ndim - len(axes) :])
     shape, strides = tuple(n for n, _ in axes), tuple(stride for _, stride in axes)
-    view = ArrayView(
-        x.pointer, offset, shape, strides, x.is_c_order or len(axes) < 2, x.is_contiguous and is_row
-    )
+    flags = x.is_c_order or len(axes) < 2, x.is_contiguous and is_row, False, x.is_complex
+    view = ArrayView(x.pointer, offset, shape, strides, *flags)
     if first is None:
         return view
     places = [k for k, part in enumerate(parts) if isinstance(part, Array | Scalar)]
@@ -157,7 +156,7 @@ def get_item(array: Array, key: Symbolic) -> Symbolic:
         return part if part.ndim or _has_ellipsis(key) else Scalar(part.element([]), x.dtype, True)
 
     def element(index: Index) -> Operand:
-        return ir.load(x.pointer, part.position(index))
+        return x.load(part.position(index))
 
     return Lazy(part.shape, x.dtype, element, [x], is_c_order=part.is_leading and x.is_c_order)
 
@@ -174,7 +173,7 @@ def set_item(array: Array, key: Symbolic, value: Symbolic, adds: bool = False) -
     _prepare(target, part.shape, value)
     with each(part.shape, is_vector=False) as index:
         element = cast(element_at(value, index), target.dtype)
-        ir.emit(ir.ADD_TO if adds else ir.STORE, target.pointer, part.position(index), element)
+        target.store(part.position(index), element, ir.ADD_TO if adds else ir.STORE)
 
 
 def _prepare(target: ArrayView, shape: Index, value: Scalar | Array) -> None:
@@ -201,11 +200,12 @@ def write(target: ArrayView, value: Scalar | Array) -> None:
         value = copy_of(value)  # type: ignore[arg-type]
     else:
         for x, _ in reads:
-            may_be_same = x.pointer is not target.pointer and x.dtype == target.dtype
+            may_be_same = (
+                x.pointer is not target.pointer and x.pointer.element == target.pointer.element
+            )
             if may_be_same and any(p.source.op is ir.LOAD for p in (x.pointer, target.pointer)):  # type: ignore[union-attr]
                 ir.check(
                     ir.apply("not_equal", x.pointer, target.pointer), "two names share an array"
                 )
     with each(target.shape) as index:
-        element = cast(element_at(value, index), target.dtype)
-        ir.emit(ir.STORE, target.pointer, target.position(index), element)
+        target.store(target.position(index), cast(element_at(value, index), target.dtype))

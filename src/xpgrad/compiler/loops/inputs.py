@@ -15,12 +15,14 @@ from xpgrad.compiler.loops.values import (
     UNBOUND,
     ArrayView,
     Items,
+    PairSite,
     Scalar,
     Stream,
     Symbolic,
     Unknown,
     c_strides,
     integer,
+    parts_of,
 )
 from xpgrad.core.dtypes import DType, bool_, float64, int64
 
@@ -69,9 +71,10 @@ class Inputs:
 
     def pointer(self, number: int, dtype: DType) -> Reg:
         if number not in self.pointers:
-            site = BufferSite(dtype, number, is_input=True)
+            kind = PairSite if dtype.kind == "c" else BufferSite
+            site = kind(parts_of(dtype), number, is_input=True)
             with ir.inside(self.block):
-                self.pointers[number] = ir.emit(ir.BUFFER, out=Reg(int64, dtype), site=site)
+                self.pointers[number] = ir.emit(ir.BUFFER, out=Reg(int64, site.dtype), site=site)
         return self.pointers[number]
 
     def read(
@@ -102,11 +105,11 @@ class Inputs:
                 value = ir.convert(self._integer(first, x.path), dtype) if value is None else value
                 return Scalar(value, dtype, is_numpy)
             case "float", (dtype,):
-                value = ir.load(self.pointer(last, dtype), 0)
-                value.fact = "float"
-                return Scalar(
-                    value, dtype, dtype != float64 or ir.convert(self._integer(first), bool_)
-                )
+                view = ArrayView(self.pointer(last, dtype), 0, (), (), is_complex=dtype.kind == "c")
+                if isinstance(value := view.element([]), Reg):
+                    value.fact = "float"
+                is_numpy = parts_of(dtype) != float64 or ir.convert(self._integer(first), bool_)
+                return Scalar(value, dtype, is_numpy)
             case "numbers", _:
                 return (
                     self.pointer(last - 1, float64),
@@ -137,7 +140,8 @@ class Inputs:
             strides = tuple(self._integer(first + 1 + len(shape) + k) for k in range(len(shape)))
             strides = (*strides[:-1], 1) if has_unit_stride else strides
         offset = 0 if is_whole else self._integer(first)
-        return ArrayView(self.pointer(number, dtype), offset, shape, strides, *flags)
+        pointer = self.pointer(number, dtype)
+        return ArrayView(pointer, offset, shape, strides, *flags, dtype.kind == "c")
 
     def _object(self, x: Object) -> Symbolic:
         def attributes(*names: str) -> list[Symbolic]:

@@ -63,8 +63,12 @@ def det(a: Matrix) -> float:
     return _eliminate(a.copy(), np.zeros((len(a), 1)))
 
 
+def _squared(x: Matrix) -> Matrix:
+    return x.real * x.real + x.imag * x.imag if np.iscomplexobj(x) else x * x
+
+
 def norm(x: Matrix, axis: int | None = None, keepdims: bool = False) -> Matrix:
-    return np.sqrt(np.sum(x * x, axis=axis, keepdims=keepdims))
+    return np.sqrt(np.sum(_squared(x), axis=axis, keepdims=keepdims))
 
 
 def clip(a: Matrix, a_min: Matrix | None, a_max: Matrix | None) -> Matrix:
@@ -78,6 +82,10 @@ def clip(a: Matrix, a_min: Matrix | None, a_max: Matrix | None) -> Matrix:
     if not np.all(np.isfinite(a)):
         raise ValueError
     return a if a.ndim else a[()]
+
+
+def vdot(a: Matrix, b: Matrix) -> Matrix:
+    return np.conj(a.ravel()) @ b.ravel()
 
 
 def outer(a: Matrix, b: Matrix) -> Matrix:
@@ -146,7 +154,7 @@ def bincount(x: NDArray[np.int64], weights: Matrix, minlength: int = 0) -> Matri
 
 
 def var(a: Matrix, axis: int | None = None) -> Matrix:
-    return np.mean((a - np.mean(a, axis=axis, keepdims=True)) ** 2, axis=axis)
+    return np.mean(_squared(a - np.mean(a, axis=axis, keepdims=True)), axis=axis)
 
 
 def std(a: Matrix, axis: int | None = None) -> Matrix:

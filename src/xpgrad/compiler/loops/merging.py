@@ -10,7 +10,16 @@ from dataclasses import dataclass, replace
 from xpgrad.compiler.loops import ir
 from xpgrad.compiler.loops.arithmetic import MAX_EXACT
 from xpgrad.compiler.loops.ir import Operand, Reg, ScalarSlot
-from xpgrad.compiler.loops.values import UNBOUND, ArrayView, Items, Scalar, Symbolic, Unknown
+from xpgrad.compiler.loops.values import (
+    UNBOUND,
+    ArrayView,
+    Items,
+    Pair,
+    Scalar,
+    Symbolic,
+    Unknown,
+    parts_of,
+)
 from xpgrad.core.dtypes import DType, bool_, float64, int64
 
 MIXED = Unknown("a variable holds different objects or types on different paths")
@@ -26,7 +35,9 @@ class Maybe:
 
 def _parts(x: Symbolic) -> list[tuple[Operand, DType]]:
     if isinstance(x, Scalar):
-        return [(x.value, x.dtype), (x.is_numpy, bool_), (x.is_integer, bool_)]
+        values = [x.value.real, x.value.imag] if isinstance(x.value, Pair) else [x.value]
+        flags = [(x.is_numpy, bool_), (x.is_integer, bool_)]
+        return [(value, parts_of(x.dtype)) for value in values] + flags
     if isinstance(x, ArrayView):
         return [(part, int64) for part in (x.pointer, x.offset, *x.shape, *x.strides)]
     return []
@@ -34,7 +45,7 @@ def _parts(x: Symbolic) -> list[tuple[Operand, DType]]:
 
 def _with_parts(x: Symbolic, parts: list[Operand]) -> Symbolic:
     if isinstance(x, Scalar):
-        return Scalar(parts[0], x.dtype, *parts[1:])
+        return Scalar(Pair(*parts[:2]) if x.dtype.kind == "c" else parts[0], x.dtype, *parts[-2:])
     shape, strides = tuple(parts[2 : 2 + x.ndim]), tuple(parts[2 + x.ndim :])
     return replace(x, pointer=parts[0], offset=parts[1], shape=shape, strides=strides)
 

@@ -99,7 +99,7 @@ class Objects:
         if isinstance(owner, Items) and name in getattr(owner.kind, "_fields", ()):
             return bound(owner.items[owner.kind._fields.index(name)])  # type: ignore[attr-defined]
         if not _is(owner, "instance", "type"):
-            if name in ("shape", "ndim", "size", "T", "dtype"):
+            if name in ("shape", "ndim", "size", "T", "dtype", "real", "imag"):
                 return self.call(BoundMethod(name, owner), [], {})
             ir.check(_has_method(owner, name), f"it uses the attribute {name}")
             return BoundMethod(name, owner)

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.compiler.loops import ir
+from xpgrad.compiler.loops.complex_numbers import as_pairs, from_pairs
 from xpgrad.compiler.loops.inputs import Inputs
 from xpgrad.compiler.loops.ir import Operand, UnsupportedError
 from xpgrad.compiler.loops.lists import ARRAY, TUPLE, is_active
@@ -31,7 +32,7 @@ from xpgrad.compiler.loops.snapshot import (
     Snapshot,
     layout_key,
 )
-from xpgrad.compiler.loops.values import ArrayView, Items, Scalar, Symbolic
+from xpgrad.compiler.loops.values import ArrayView, Items, Scalar, Symbolic, parts_of
 from xpgrad.core.boxes import Box, Shape, Value, innermost
 from xpgrad.core.dtypes import float64, int64
 from xpgrad.dropin.lift.items import set_item
@@ -64,12 +65,16 @@ class Encoder:
     def encode(self, x: Symbolic) -> Encoded:
         if isinstance(x, Maybe):
             return "maybe", self.put(x.is_bound), self.encode(x.value)
+        if isinstance(x, Scalar) and x.dtype.kind == "c":
+            parts = (Scalar(y, parts_of(x.dtype), x.is_numpy) for y in (x.value.real, x.value.imag))
+            return "complex", *map(self.encode, parts)
         if isinstance(x, Scalar):
             place = self.put(x.value, is_float=x.dtype.kind == "f")
             return "number", self.put(x.is_numpy, x.is_integer, is_active(x.value)), place, x.dtype
         if isinstance(x, ArrayView) and (x.is_c_order or x.ndim < 2):
-            self.views.append(self.put(x.pointer, x.offset, *x.shape, *x.strides))
-            return "view", self.views[-1]
+            offset, *strides = (ir.times(n, 1 + x.is_complex) for n in (x.offset, *x.strides))
+            self.views.append(self.put(x.pointer, offset, *x.shape, *strides))
+            return "view", self.views[-1], x.is_complex
         if isinstance(x, Items) and x.kind is tuple:
             return "tuple", *map(self.encode, x.items)
         if x is None or isinstance(x, str):
@@ -93,8 +98,13 @@ def extent(layout: Layout) -> int:
 
 
 class Results:
-    def __init__(self, snapshot: Snapshot, values: dict[int, Value], layouts: list[Layout]) -> None:
-        self.snapshot, self.values, self.layouts = snapshot, values, layouts
+    def __init__(
+        self, snapshot: Snapshot, values: dict[int, Value], layouts: list[Layout], pairs: set[int]
+    ) -> None:
+        """`pairs` has the numbers of the buffers that hold complex numbers."""
+        self.snapshot, self.pairs = snapshot, pairs
+        self.values = {n: from_pairs(x) if n in pairs else x for n, x in values.items()}
+        self.layouts = list(map(self._in_elements, layouts))
         self.integers: list[int] = values[INTEGER_RESULTS].tolist()
         self.storages = {storage.number: storage for storage in snapshot.storages.values()}
         self.flats: dict[int, Tensor | np.ndarray] = {}
@@ -109,8 +119,9 @@ class Results:
             elif isinstance(value, Box):
                 set_item(wrap(value), storage.memory, ...)
             else:  # only what has changed, as other threads may have written to the rest
-                bits = f"u{value.itemsize}"
-                is_changed = value.view(bits) != before[number].view(bits)
+                old, new = before[number], as_pairs(value)
+                is_changed = new.view(bits := f"u{new.itemsize}") != old.view(bits)
+                is_changed = is_changed.any(-1) if number in self.pairs else is_changed
                 np.copyto(storage.memory, value, where=is_changed)
 
     def _tensor_of(self, cell: Cell) -> Tensor:
@@ -118,17 +129,34 @@ class Results:
         whole._cell, whole._is_real = cell, False
         return whole
 
-    def decode(self, encoded: Encoded) -> object:
+    def decode(self, encoded: Encoded) -> Any:
         match encoded:
             case "maybe", flag, inner:
                 return self.decode(inner) if self.integers[flag.start] else MISSING
             case "number", slice() as flags, place, dtype:
                 return self._number(self.integers[flags], place.start, dtype)
-            case "view", slice() as place:
-                return self.array(layout_of(self.integers[place]))
+            case "complex", *parts:
+                real, imag = map(self.decode, parts)
+                number = real + 1j * imag
+                if isinstance(number, Tensor):
+                    number._is_weak_scalar = all(
+                        getattr(x, "_is_weak_scalar", type(x) is float) for x in (real, imag)
+                    )
+                return number
+            case "view", slice() as place, is_complex:
+                layout = layout_of(self.integers[place])
+                array: Any = self.array(self._in_elements(layout))
+                is_part = not is_complex and array.dtype.kind == "c"
+                return (array.imag if layout[1] % 2 else array.real) if is_part else array
             case "tuple", *items:
                 return tuple(map(self.decode, items))
         return encoded[1]
+
+    def _in_elements(self, layout: Layout) -> Layout:
+        """A layout counts real numbers, of which a complex element has two."""
+        number, offset, shape, strides = layout
+        width = 2 if number in self.pairs else 1
+        return number, offset // width, shape, tuple(stride // width for stride in strides)
 
     def _number(self, flags: list[int], place: int, dtype: Any) -> object:
         is_numpy, is_integer, is_traced = flags

@@ -134,17 +134,17 @@ class Snapshot:
         if kind is Tensor or kind is np.ndarray:
             return self._tensor_or_array(x) or (
                 "unknown",
-                "an array that is complex, a real tensor or not in plain memory",
+                "an array that is a real tensor or not in plain memory",
             )
-        if kind in (int, float) or (isinstance(x, np.generic) and x.dtype in DTYPES):
+        if kind in (int, float, complex) or (isinstance(x, np.generic) and x.dtype in DTYPES):
             return self._number(x, is_constant)
         if kind is Numbers:
             return self._numbers(x.items) or ("unknown", "a list of more than numbers")  # type: ignore[attr-defined]
         return ("missing",) if x is MISSING else self._object(x)
 
     def _number(self, x: Any, is_constant: bool) -> Description:
-        is_numpy = type(x) not in (int, float)
-        if isinstance(x, float | np.floating):
+        is_numpy = type(x) not in (int, float, complex)
+        if isinstance(x, float | complex | np.inexact):
             return self._float(np.asarray(x), is_numpy)
         if abs(int(x)) >= 2**62:
             return "unknown", "an integer of more than 62 bits"
@@ -195,7 +195,7 @@ class Snapshot:
         if is_special or not _is_native(value) or (view and (view.paused or view.last_computed())):
             return None
         if not x._is_mutable and not x.ndim:
-            is_float = x.dtype.kind == "f"
+            is_float = x.dtype.kind in "fc"
             return self._float(x._share(), not x._is_weak_scalar) if is_float else None
         storage = self._storage(x._cell, value)
         part = storage.memory

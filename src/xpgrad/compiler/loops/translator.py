@@ -281,7 +281,7 @@ class Translator:
     def _constant(self, node: ast.Constant) -> Symbolic:
         if node.value is None or node.value is ... or type(node.value) is str:
             return node.value
-        ir.check(type(node.value) in (bool, int, float), "it uses bytes or a complex number")
+        ir.check(type(node.value) in (bool, int, float, complex), "it uses bytes")
         return Scalar.of(node.value)
 
     def _name(self, node: ast.Name) -> Symbolic:

@@ -22,6 +22,27 @@ MAX_ELEMENTS = 2.0**40
 
 
 @dataclass(frozen=True, eq=False)
+class Pair:
+    """The operands of a complex number."""
+
+    real: Operand
+    imag: Operand
+
+    def __bool__(self) -> bool:
+        raise UnsupportedError("it takes a complex number for a real one")
+
+    __float__ = __bool__
+
+
+class PairSite(ir.BufferSite):
+    """A site of complex arrays. Its dtype is that of their parts."""
+
+
+def parts_of(dtype: DType) -> DType:
+    return dtype.type(0).real.dtype
+
+
+@dataclass(frozen=True, eq=False)
 class Scalar:
     """A number. Its Python type may depend on the path taken, as after `s = 0` and `s += x`."""
 
@@ -35,6 +56,8 @@ class Scalar:
     def of(x: Operand, is_numpy: bool = False) -> Scalar:
         if type(x) is int and abs(x) >= 2**63:
             raise UnsupportedError("an integer needs more than 64 bits")
+        if type(x) is complex:
+            return Scalar(Pair(x.real, x.imag), np.dtype(complex), is_numpy)
         return Scalar(x, x.dtype if isinstance(x, Reg) else np.dtype(type(x)), is_numpy)
 
     def element(self, index: Index) -> Operand:
@@ -65,21 +88,32 @@ class ArrayView(Array):
     is_c_order: bool = True
     is_contiguous: bool = False
     is_whole: bool = False  # the very array that owns the buffer
+    is_complex: bool = False  # then positions count pairs of the buffer's elements
 
     @property
     def dtype(self) -> DType:  # type: ignore[override]
         assert self.pointer.element is not None
-        return self.pointer.element
+        return np.result_type(self.pointer.element, 1j) if self.is_complex else self.pointer.element
 
     def position(self, index: Index) -> Operand:
         return ir.add(self.offset, *map(ir.times, index, self.strides))
 
     def element(self, index: Index) -> Operand:
-        return ir.load(self.pointer, self.position(index))
+        return self.load(self.position(index))
+
+    def load(self, at: Operand) -> Operand:
+        if not self.is_complex:
+            return ir.load(self.pointer, at)
+        return Pair(*(ir.load(self.pointer, ir.add(ir.times(at, 2), k)) for k in range(2)))
+
+    def store(self, at: Operand, x: Operand, how: ir.Statement = ir.STORE) -> None:
+        for k, part in enumerate((x.real, x.imag) if self.is_complex else (x,)):
+            ir.emit(how, self.pointer, ir.add(ir.times(at, 1 + self.is_complex), k), part)
 
     def is_like(self, other: ArrayView) -> bool:
         mine, theirs = ((x.pointer, x.offset, *x.shape, *x.strides) for x in (self, other))
-        return len(mine) == len(theirs) and all(map(ir.same, mine, theirs))
+        is_alike = len(mine) == len(theirs) and self.dtype == other.dtype
+        return is_alike and all(map(ir.same, mine, theirs))
 
 
 class Lazy(Array):
@@ -145,13 +179,14 @@ def allocate(shape: Index, dtype: DType, is_c_order: bool = True) -> ArrayView:
     """A new array, of which the caller stores every element."""
     extent = ir.times(*(ir.convert(length, float64) for length in shape), 1.0)
     ir.check(ir.apply("less", extent, MAX_ELEMENTS), "an array is too large")
-    size = ir.times(*shape)
-    site = ir.BufferSite(dtype, size=None if isinstance(size, Reg) else size)
-    pointer = ir.emit(ir.BUFFER, out=Reg(int64, dtype), site=site)
+    is_complex = dtype.kind == "c"
+    size, kind = ir.times(*shape, 1 + is_complex), PairSite if is_complex else ir.BufferSite
+    site = kind(parts_of(dtype), size=None if isinstance(size, Reg) else size)
+    pointer = ir.emit(ir.BUFFER, out=Reg(int64, site.dtype), site=site)
     ir.emit(ir.RESERVE, pointer, size)
     if (marks := ir.builder.get().marks) is not None:
         ir.emit(ir.STORE, marks, pointer, 0)
-    return ArrayView(pointer, 0, tuple(shape), c_strides(shape), is_c_order, True, True)
+    return ArrayView(pointer, 0, tuple(shape), c_strides(shape), is_c_order, True, True, is_complex)
 
 
 @contextmanager
@@ -168,7 +203,7 @@ def each(shape: Index, is_vector: bool = True) -> Iterator[list[Operand]]:
 def copy_of(x: Array, is_c_order: bool = True) -> ArrayView:
     new = allocate(x.shape, x.dtype, is_c_order)
     with each(x.shape) as index:
-        ir.emit(ir.STORE, new.pointer, new.position(index), x.element(index))
+        new.store(new.position(index), x.element(index))
     return new
 
 

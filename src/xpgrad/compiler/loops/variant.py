@@ -16,6 +16,7 @@ from xpgrad.autodiff.forward import ForwardBox
 from xpgrad.autodiff.reverse import TAPE, ReverseBox
 from xpgrad.compiler.capture import unrecorded
 from xpgrad.compiler.loops import ir, replay
+from xpgrad.compiler.loops.complex_numbers import as_pairs
 from xpgrad.compiler.loops.control import NO_JUMP
 from xpgrad.compiler.loops.inputs import Inputs, Object
 from xpgrad.compiler.loops.ir import UnsupportedError
@@ -30,7 +31,7 @@ from xpgrad.compiler.loops.snapshot import (
     Snapshot,
 )
 from xpgrad.compiler.loops.translator import Translator
-from xpgrad.compiler.loops.values import UNBOUND
+from xpgrad.compiler.loops.values import UNBOUND, PairSite
 from xpgrad.core.boxes import Box, Shape, Trace, Value, innermost
 from xpgrad.core.capture_api import capturing, fall_back
 from xpgrad.core.dtypes import float64, int64
@@ -140,6 +141,8 @@ class LoopVariant:
             ]
         self.reads, self.counts, self.views = inputs.reads, encoder.counts, encoder.views
         self.program = ir.LoopProgram(ir.Block([*inputs.block, *main]))
+        sites = [site for site in self.program.sites if isinstance(site, PairSite)]
+        self.pairs = {site.number + k for site in sites for k in range(site.copies)}
 
     def matches(self, roots: tuple[object, ...]) -> Snapshot | None:
         snapshot = Snapshot(*roots)
@@ -162,7 +165,7 @@ class LoopVariant:
         return given
 
     def plain(self, given: dict[int, Value]) -> Buffers:
-        return {n: np.asarray(innermost(x)) for n, x in given.items()}
+        return {n: as_pairs(np.asarray(innermost(x))) for n, x in given.items()}
 
     def _traces_any(self, names: Collection[str], kernel: LoopKernel) -> bool:
         """Whether a traced value reaches one of these ops, or becomes an integer or a bool."""
@@ -193,6 +196,7 @@ class LoopVariant:
             needs_copy = every or storage.number in kernel.written
             if needs_copy and isinstance(storage.owner, np.ndarray):  # which the user may change
                 given[storage.number] = unrecorded(copy_once, value)
+        given = {n: as_pairs(x) for n, x in given.items()}
         raw = self.plain(given)
         cost = 1e-9 * sum(x.nbytes for x in raw.values()) + snapshot.seconds
         is_nested = len(every) > 1 or TAPE in every
@@ -231,6 +235,7 @@ class LoopVariant:
                 size = run.table[number, 1] // kernel.dtypes[number].itemsize
                 if not run.buffers[MARKS][number]:  # a list's item may be more than this view
                     size = min(extent(layout), size)
+                    size += size % 2 * (number in self.pairs)
                 shapes[number] = max(shapes.get(number, (0,)), (int(size),))
         for _, _, is_changed, place in self.lists:
             values, tags, *counts = integers[place]
@@ -254,7 +259,7 @@ class LoopVariant:
             outputs |= zip(traced, found, strict=True)
         else:
             fall_back(replay.NOT_REPLAYED)
-        results = Results(snapshot, outputs, layouts)
+        results = Results(snapshot, outputs, layouts, self.pairs)
         results.write_arrays(raw)
         return self._write_back(results)
 

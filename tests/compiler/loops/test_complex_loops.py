@@ -1,0 +1,41 @@
+"""Complex numbers in native loops, against plain NumPy and op-by-op gradients."""
+
+import cmath
+
+import numpy as np
+from support.loop_programs import check, op_by_op
+
+import xpgrad as xg
+
+X = np.array([0.3, 0.7, 0.2])
+
+
+def test_numbers():
+    def f(x):
+        z, c, plain = 0.1 + 0.2j, x[0] - 1j * x[1], 1j
+        for t in range(6):
+            z = z**2 / (2 - c) + cmath.exp(1j * x[2] * t) * np.conj(c) - np.sqrt(z + 3j) / 5
+            z = z / 2 if abs(z) > 1 else np.log(2 + z) * z.imag + cmath.phase(z) + 2**z / 9
+            plain *= 0.5 + 1j
+        return (z * plain).real + abs(z) * (type(plain) is complex and isinstance(z, complex))
+
+    check(f, iterations=6)
+
+
+def test_arrays_and_views_of_their_parts():
+    def f(x):
+        psi, log = np.exp(1j * x[0] * np.arange(20.0)), np.zeros((4, 20), complex)
+        fixed, gate, part = np.ones(3, complex), np.array([[1, 1j], [1j, 1]]) * x[2], x
+        for t in range(4):
+            psi = psi * np.exp(-1j * x[1] * np.abs(psi) ** 2) + 0.1 * np.roll(psi, 1)
+            psi[:2] = gate.T.conj() @ psi[2:4]
+            psi.imag[1:] += 0.1 * psi.real[:-1]
+            psi /= np.linalg.norm(psi) + np.var(psi) + np.mean(psi) * np.vdot(psi, log[0])
+            log[t] = np.where(psi.real > 0, psi, x[2])
+            fixed[t % 3] *= 2j
+            part = psi[::2].imag
+        psi *= 1 + 1j
+        return np.sum(np.abs(log + psi) ** 3) + part.sum() + (fixed @ psi[:3]).imag
+
+    check(f, iterations=4)
+    np.testing.assert_allclose(xg.jvp(f, (X,), (X,))[1], op_by_op(xg.grad(f), X) @ X)
