@@ -102,8 +102,8 @@ class ShardedOptimizer(Optimizer):
         if issubclass(optimizer_class, LBFGS):
             raise TypeError("LBFGS treats all parameters as one vector, so it cannot be sharded.")
         self._optimizer = optimizer_class(params, **defaults)
-        # Built-in updates are elementwise, so tensors can be split. A custom step may need norms.
-        self._splits = optimizer_class.step is Optimizer.step
+        # Updates of `_moments` are elementwise, so tensors can be split. Others may need norms.
+        self._splits = optimizer_class.step is Optimizer.step and bool(optimizer_class._moments)
         self._shards: list[Shard] = []
 
     @property

@@ -59,7 +59,7 @@ class Adam(Optimizer):
         return (
             state_array(state, "exp_avg", value),
             state_array(state, "exp_avg_sq", value),
-            state_array(state, "max_exp_avg_sq", value) if group["amsgrad"] else None,
+            state_array(state, "max_exp_avg_sq", value) if group.get("amsgrad") else None,
             *self._numbers(group, step),
         ), {}
 
