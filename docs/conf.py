@@ -33,7 +33,7 @@ html_show_search_summary = False  # excerpts would need a server
 html_static_path = ["site.css"]
 html_css_files = ["site.css"]
 
-NESTED = ["nn.functional", "nn.init", "nn.utils", "nn.utils.rnn"]
+NESTED = ["nn.functional", "nn.init", "nn.utils", "nn.utils.rnn", "nn.utils.parametrize"]
 NESTED += ["optim.lr_scheduler", "optim.swa_utils"]
 PUBLIC_MODULES = ["xpgrad", *sorted(f"xpgrad.{name}" for name in (*xpgrad._SUBMODULES, *NESTED))]
 

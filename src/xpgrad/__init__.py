@@ -10,6 +10,7 @@ from math import e, inf, nan, pi
 from xpgrad.adapters.numpy.native import get_num_threads, set_num_threads
 from xpgrad import lazy_links as _lazy_links, mpi_exit as _mpi_exit, pickle_paths as _pickle_paths
 from xpgrad.core.adapters import Device
+from xpgrad.core.default_dtype import get_default_dtype, set_default_dtype
 from xpgrad.core.devices import use
 from xpgrad.core.dtypes import bool_ as bool
 from xpgrad.core.dtypes import (
@@ -18,7 +19,12 @@ from xpgrad.core.dtypes import (
 )  # fmt: skip
 from xpgrad.core.errors import CaptureError, DeviceError, FormatError, GradientError, ShapeError
 from xpgrad.tensors import Tensor
-from xpgrad.tensors.functions.creation import *
+from xpgrad.tensors.functions.creation import (
+    astype, empty_like, full_like, ones_like, result_type, zeros_like,
+)  # fmt: skip
+from xpgrad.tensors.functions.public_creation import (
+    arange, asarray, empty, eye, full, linspace, ones, tensor, zeros,
+)  # fmt: skip
 from xpgrad.transforms.custom_root import custom_root
 from xpgrad.transforms.custom_vjp import *
 from xpgrad.tensors.functions.dlpack import *
@@ -35,7 +41,9 @@ from xpgrad.transforms.grad import *
 from xpgrad.tensors.pytorch_hints import PYTORCH_FUNCTIONS as _PYTORCH_FUNCTIONS
 from xpgrad.tensors.functions.inspection import NamespaceInfo as __array_namespace_info__
 from xpgrad.tensors.generator import Generator
-from xpgrad.tensors.functions.random import get_rng_state, initial_seed, manual_seed, set_rng_state
+from xpgrad.tensors.functions.random import (
+    get_rng_state, initial_seed, manual_seed, multinomial, set_rng_state,
+)  # fmt: skip
 from xpgrad.tensors.tape import enable_grad, is_grad_enabled, no_grad
 
 if _typing.TYPE_CHECKING:

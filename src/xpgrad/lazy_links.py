@@ -50,6 +50,12 @@ def standalone_loop(function: Callable[..., None]) -> object:
     return StandaloneLoop(function)
 
 
+def distributed() -> ModuleType:
+    import xpgrad.distributed
+
+    return xpgrad.distributed
+
+
 def render_html(x: object) -> str | None:
     from xpgrad.viz import display
 
@@ -58,4 +64,5 @@ def render_html(x: object) -> str | None:
 
 registry.dropin, registry.lifted, registry.render_html = dropin, lifted, render_html
 registry.native_loop, registry.standalone_loop = native_loop, standalone_loop
+registry.distributed = distributed
 registry.with_labels = with_labels

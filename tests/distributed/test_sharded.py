@@ -122,3 +122,15 @@ def test_bad_input_changes_nothing():
         ShardedOptimizer(model.parameters(), optim.Adam)
     with pytest.raises(TypeError, match="LBFGS"):
         ShardedOptimizer(optim.LBFGS, model.parameters())
+
+
+@pytest.mark.parametrize("kind", [optim.Muon, optim.Adafactor, optim.NAdam, optim.RAdam])
+def test_updates_that_need_whole_tensors(kind):
+    alone, wrapped = network(), distributed.DistributedDataParallel(network())
+    weights = [[p for p in model.parameters() if p.ndim == 2] for model in (alone, wrapped)]
+    plain, sharded = kind(weights[0]), distributed.ShardedOptimizer(kind, weights[1])
+    for number in range(3):
+        make_step(alone, plain)(*batch(number))
+        make_step(wrapped, sharded)(*share(batch(number)))
+        sharded.load_state_dict(sharded.state_dict())
+    assert_close(*weights)

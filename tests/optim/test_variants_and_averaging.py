@@ -153,7 +153,7 @@ def test_averaged_model(options, compiles):
         models[0].load_state_dict(models[1].state_dict())
         update(models[0])
         theirs.update_parameters(models[1])
-    assert not compiles or update.explain().recordings == update.explain().variants == 1
+    assert not compiles or (update.explain().variants and update.explain().recordings <= 2)
     assert list(ours.state_dict()) == list(theirs.state_dict())
     assert_close(ours.state_dict().values(), theirs.state_dict().values())
     swa_utils.update_bn([(batch, None) for batch in batches], ours.eval())

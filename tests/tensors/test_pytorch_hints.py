@@ -40,3 +40,10 @@ def test_a_transpose_that_changes_nothing_warns():
 def test_a_pytorch_habit_gets_our_spelling(habit, advice):
     with pytest.raises((TypeError, AttributeError), match=advice):
         habit(xg.ones((2, 3)))
+
+
+def test_hints_do_not_get_in_the_way():
+    x = xg.ones(2)
+    assert "chunk" not in dir(x) and "sum" in dir(x) and not hasattr(xg.Tensor, "chunk")
+    x.name = "mine"
+    assert x.name == "mine"

@@ -18,6 +18,7 @@ from xpgrad.nn.parameter import *
 from xpgrad.nn.pooling import *
 from xpgrad.nn.recurrent import *
 from xpgrad.nn.shapes import *
+from xpgrad.nn.sync_batch_norm import *
 from xpgrad.nn.transformer import *
 
 __all__ = ["functional", "init", "utils"]

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from xpgrad.core import dtypes
 from xpgrad.core.boxes import Shape
+from xpgrad.core.default_dtype import layer_dtype
 from xpgrad.core.devices import DeviceLike, as_device
 from xpgrad.core.dtypes import DTypeLike
 from xpgrad.core.shapes import new_shape
@@ -19,14 +20,14 @@ Built = TypeVar("Built")
 
 
 def constant(shape: Shape, fill: float, device: DeviceLike, dtype: DTypeLike) -> Tensor:
-    return full(shape, fill, dtypes.float32 if dtype is None else dtype, device=device)
+    return full(shape, fill, layer_dtype() if dtype is None else dtype, device=device)
 
 
 def blank(shape: Shape, device: DeviceLike, dtype: DTypeLike) -> Parameter:
     if not init.is_skipping.get():
         return Parameter(constant(shape, 0, device, dtype))
     # The library's own `zeros` takes no memory until it is written. Our fast kernel writes it all.
-    place, dtype = as_device(device), dtypes.float32 if dtype is None else dtypes.as_dtype(dtype)
+    place, dtype = as_device(device), layer_dtype() if dtype is None else dtypes.as_dtype(dtype)
     spec = {"shape": new_shape(shape), "fill": 0, "dtype": dtype, "device": place}
     return Parameter(wrap(place.adapter.run_portable(creation.full, (), spec)))
 

@@ -7,7 +7,6 @@ from xpgrad.core.errors import ShapeError
 from xpgrad.nn.local_attributes import overriding
 from xpgrad.nn.module import Module
 from xpgrad.nn.parameter import Parameter
-from xpgrad.nn.utils.reparametrization import computed_weights
 from xpgrad.tensors.functions.manipulation import stack
 from xpgrad.tensors.memory_order import keep
 from xpgrad.tensors.tensor import Tensor, as_tensor
@@ -57,9 +56,7 @@ def functional_call(
     overrides: dict[int, tuple[Module, dict[str, object]]] = {}
     for key, source in keys.items():
         owner, name = places[key]
-        if id(owner) not in overrides:  # weight_norm's result must stay in this thread too
-            overrides[id(owner)] = owner, computed_weights(owner)
-        overrides[id(owner)][1][name] = substitutes[source]
+        overrides.setdefault(id(owner), (owner, {}))[1][name] = substitutes[source]
     with overriding(overrides.values()):
         try:
             return module(*args, **(kwargs or {}))

@@ -1,4 +1,4 @@
-"""Warnings of common mistakes that would leave some of a model's weights untrained and unsaved."""
+"""Warnings of common mistakes that would leave some of a model's weights untrained, or slow."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ import dataclasses
 import itertools
 import sys
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from xpgrad.core import dtypes
 from xpgrad.nn.hooks import Hooked
 from xpgrad.nn.parameter import Parameter
 from xpgrad.tensors.tensor import Tensor
@@ -20,6 +22,21 @@ if TYPE_CHECKING:
 
 PLAIN = int, float, str, bool, type(None)
 MAX_SEARCHED = 1000  # items of one attribute, so that a growing log does not slow parameters()
+
+_reported: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+
+def warn_of_mixed_dtypes(root: Module, named: list[tuple[str, Tensor]]) -> None:
+    """Warn of float64 parameters beside float32 ones, once for each."""
+    wide = {name: p for name, p in named if p.dtype == dtypes.float64 and id(p) not in _reported}
+    if wide and any(p.dtype == dtypes.float32 for _, p in named):
+        _reported.update({id(p): p for p in wide.values()})
+        warnings.warn(
+            f"{type(root).__name__} mixes float32 parameters with float64 ones, such as "
+            f"{next(iter(wide))}, which slows it. Call xg.set_default_dtype(xg.float32) before "
+            "making it, or convert it with .float() or .double().",
+            stacklevel=4,
+        )
 
 
 def warn_of_hidden_parts(root: Module, stacklevel: int) -> None:

@@ -217,6 +217,7 @@ class Module(Hooked):
     ) -> Iterator[tuple[str, Parameter]]:
         if recurse:
             mistake_warnings.warn_of_hidden_parts(self, stacklevel=4)
+            mistake_warnings.warn_of_mixed_dtypes(self, [*self._named(Module._own_parameters)])
         return self._named(Module._own_parameters, prefix, recurse, remove_duplicate)
 
     def named_buffers(
@@ -270,10 +271,11 @@ class Module(Hooked):
                 return asarray(x, device=place)
             return asarray(x, wide_dtype(dtype) if is_accumulator else dtype, device=place)
 
+        mistake_warnings.warn_of_hidden_parts(self, stacklevel=3)
         # Convert all first, so that running out of memory leaves the model where it was.
         changes = [
             (p, moved(p.detach()), None if p.grad is None else moved(p.grad.detach()))
-            for p in self.parameters()
+            for _, p in self._named(Module._own_parameters)
         ]
         buffers = {
             id(buffer): moved(buffer, name in module._accumulators)

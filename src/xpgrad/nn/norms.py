@@ -121,7 +121,7 @@ class LocalResponseNorm(Functional, of=F.local_response_norm):
 class _ChannelNorm(Module):
     """The base of batch and instance norm, with parameters and running statistics per channel."""
 
-    _dims: int
+    _dims: int | None  # the number of axes after the channels, or None for any
     _optional_state = ("num_batches_tracked",)  # published weights often lack it
     _accumulators = ("running_mean", "running_var")
 
@@ -179,9 +179,10 @@ class _ChannelNorm(Module):
         return 1 / int(count) if capturing.get() is None else 1 / count.astype(dtypes.float64)
 
     def _shape_error(self, x: Tensor) -> ShapeError:
+        sides = SIDES[self._dims] if self._dims else "..."
         return ShapeError(
             f"{type(self).__name__}({self.num_features}) needs shape "
-            f"(batch, {self.num_features}, {SIDES[self._dims]}), but got {x.shape}."
+            f"(batch, {self.num_features}, {sides}), but got {x.shape}."
         )
 
 
@@ -193,8 +194,8 @@ class _BatchNorm(_ChannelNorm):
 
     def forward(self, input: ArrayLike) -> Tensor:
         x = self._input(input)
-        has_sides = x.ndim == self._dims + 2 or (self._dims, x.ndim) == (1, 2)
-        if not has_sides or x.shape[1] != self.num_features:
+        has_sides = self._dims in (None, x.ndim - 2) or (self._dims, x.ndim) == (1, 2)
+        if not has_sides or x.ndim < 2 or x.shape[1] != self.num_features:
             raise self._shape_error(x)
         from_batch = self.training or self.running_mean is None
         tracks = self.training and self.track_running_stats and self.running_mean is not None
@@ -202,14 +203,21 @@ class _BatchNorm(_ChannelNorm):
         running: tuple[Tensor | None, Tensor | None] = (None, None)
         if tracks or not from_batch:
             running = self.running_mean, self.running_var
-        out = F.batch_norm(x, *running, self.weight, self.bias, from_batch, momentum, self.eps)
+        out = self._normalize(x, running, from_batch, momentum)
         if tracks:
             self.num_batches_tracked += 1
         return out
 
+    def _normalize(
+        self, x: Tensor, running: tuple[Any, Any], from_batch: bool, step: Any
+    ) -> Tensor:
+        return F.batch_norm(x, *running, self.weight, self.bias, from_batch, step, self.eps)
+
 
 class _InstanceNorm(_ChannelNorm):
     """The formula of `LayerNorm`, for each channel of each example."""
+
+    _dims: int
 
     def __init__(
         self,

@@ -2,6 +2,7 @@
 
 from xpgrad.core import dtypes
 from xpgrad.core.boxes import ArrayLike
+from xpgrad.core.default_dtype import layer_dtype
 from xpgrad.ops.indexing import Cell
 from xpgrad.tensors.functions.creation import tensor
 from xpgrad.tensors.tape import off_tape
@@ -15,12 +16,12 @@ def _cell_for(data: ArrayLike, action: str) -> Cell:
 
 
 class Parameter(Tensor):
-    """A tensor that a module learns. It holds a copy of the data; Python numbers become float32."""
+    """A tensor that a module learns. It copies the data. Python numbers get the dtype of layers."""
 
     def __init__(self, data: ArrayLike = (), requires_grad: bool = True) -> None:
         if isinstance(data, list | tuple) or type(data) in dtypes.PYTHON_NUMBERS:
             data = tensor(data)
-            data = data.astype(dtypes.complex64 if data.dtype.kind == "c" else dtypes.float32)
+            data = data.astype(layer_dtype(data.dtype.kind))
         self._cell, self._is_mutable = _cell_for(data, "nn.Parameter"), True
         self.requires_grad_(requires_grad)
 

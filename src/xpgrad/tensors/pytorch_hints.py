@@ -5,43 +5,15 @@ import math
 import warnings
 from collections.abc import Callable
 from inspect import CO_VARARGS
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 from xpgrad.tensors import registry
 from xpgrad.tensors.numpy_bridge import lifted_call, numpy_call
 from xpgrad.tensors.pandas_checks import check_reduction
+from xpgrad.tensors.pytorch_names import SPELLINGS
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-PYTORCH_METHODS = {
-    "permute": ".transpose(axes)",
-    "unsqueeze": "xg.expand_dims(x, axis) or x[:, None]",
-    "expand": "xg.broadcast_to(x, shape)",
-    "contiguous": "the tensor as it is: any layout works",
-    "clone": ".copy()",
-    "clamp": ".clip(min, max)",
-    "numel": ".size",
-    "dim": ".ndim",
-    "t": ".T",
-    "cpu": '.to("cpu")',
-    "cuda": '.to("cuda")',
-    "float": ".astype(xg.float32)",
-    "double": ".astype(xg.float64)",
-    "long": ".astype(xg.int64)",
-    "gather": "xg.take_along_axis(x, indices, axis)",
-    "masked_fill": "xg.where(mask, value, x)",
-    "topk": "xg.topk(x, k, axis)",
-    "mm": "x @ y",
-    "pow": "x ** y",
-    "zero_": "x[...] = 0",
-    "copy_": "x[...] = value",
-    "fill_": "x[...] = value",
-    "add_": "x += value",
-    "sub_": "x -= value",
-    "mul_": "x *= value",
-    **{name: f"xg.{name}(x)" for name in ("abs", "exp", "log", "sqrt", "sin", "cos", "tanh")},
-    **{name: f"nn.functional.{name}" for name in ("relu", "sigmoid", "softmax")},
-}
 PYTORCH_FUNCTIONS = {
     "cat": "xg.concat(arrays, axis)",
     "clamp": "xg.clip",
@@ -49,7 +21,6 @@ PYTORCH_FUNCTIONS = {
     "rand": "xg.random.random(size)",
     "randn": "xg.random.normal(size=size)",
     "randint": "xg.random.integers",
-    "multinomial": "xg.random.categorical(logits) or xg.random.choice",
     "randperm": "xg.random.permutation",
 }
 PYTORCH_KEYWORDS = {"dim": "axis", "keepdim": "keepdims"}
@@ -73,15 +44,18 @@ class Size(int):
         raise TypeError(".size is the number of elements, as in NumPy: use .shape or .shape[axis].")
 
 
-def explain_pytorch_methods(kind: type) -> None:
-    """Add properties that raise a hint. A `__getattr__` would slow every attribute access."""
+class MissingMethod(str):
+    """A descriptor that raises a hint for its name. A `__getattr__` would slow every attribute."""
 
-    def refuse(name: str, tensor: Any) -> Any:
-        advice = PYTORCH_METHODS[name]
-        raise AttributeError(f"Tensors follow NumPy, and have no .{name}: use {advice}.")
+    def __get__(self, tensor: object, kind: type) -> NoReturn:
+        raise AttributeError(f"Tensors follow NumPy, and have no .{self}. Use: {SPELLINGS[self]}")
 
-    for name in PYTORCH_METHODS:
-        setattr(kind, name, property(functools.partial(refuse, name)))
+
+def explain_pytorch_methods(kind: Any) -> None:
+    missing = SPELLINGS.keys() - vars(kind).keys()
+    for name in sorted(missing):
+        setattr(kind, name, MissingMethod(name))
+    kind.__dir__ = lambda tensor: set(object.__dir__(tensor)) - missing  # for tab completion
 
 
 def numpy_method(name: str) -> Callable[..., Any]:

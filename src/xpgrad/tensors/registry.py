@@ -26,6 +26,7 @@ lifted: Callable[[Callable[..., Any]], Callable[..., Any]]  # see `dropin/lift/e
 with_labels: Callable[[Any, Any], Any]  # a tensor in place of a DataArray: see `dropin/wrappers`
 native_loop: Callable[[Any], Any]  # see `compiler/loops/entry.py`
 standalone_loop: Callable[[Any], Any]  # see `compiler/loops/standalone.py`
+distributed: Callable[[], ModuleType]  # `xg.distributed`, for `nn.SyncBatchNorm`
 render_html: Callable[[Any], str | None]  # how a notebook shows a tensor or a module
 
 

@@ -354,6 +354,8 @@ class Tensor:
 
     @data.setter
     def data(self, value: ArrayLike) -> None:
+        if type(self._cell) is writes.FrozenCell:
+            raise ValueError(writes.READ_ONLY)
         tape.set_data(self, value)
 
     def backward(

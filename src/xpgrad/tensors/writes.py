@@ -20,9 +20,15 @@ from xpgrad.tensors.tape import node_of, off_tape, strip_finished_traces
 from xpgrad.tensors.tensor import Tensor, wrap_mutable
 from xpgrad.tensors.views import ReadOnlyStep, View, move_retain_grad
 
+READ_ONLY = (
+    "This tensor is a read-only snapshot, from state_dict() or of a weight that weight_norm, "
+    "spectral_norm or a parametrization computes. Writing to it would not change the model. "
+    "Use load_state_dict(), or write to the .data of one of the parameters() or to a .copy()."
+)
+
 
 class FrozenCell(Cell):
-    """The cell of a `state_dict()` entry. A write raises, as it would not reach the model."""
+    """The cell of a `state_dict()` entry or a computed weight, where a write would be lost."""
 
     __slots__ = ()
 
@@ -64,10 +70,7 @@ def store_in_cell(
 ) -> None:
     cell, view = tensor._cell, tensor._view
     if type(cell) is FrozenCell:
-        raise ValueError(
-            "This tensor is a read-only snapshot from state_dict(), so writing to it would not "
-            "change the model. Use load_state_dict(), or write to parameter.data or to a .copy()."
-        )
+        raise ValueError(READ_ONLY)
     if device_of(value) != device_of(cell.value):
         raise mixed_devices("Assignment", (cell.value, value))
     old = strip_finished_traces(cell.value)

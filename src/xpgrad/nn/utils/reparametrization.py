@@ -1,4 +1,4 @@
-"""Weights that a module computes from other parameters before each call."""
+"""Weight norm and spectral norm, with PyTorch's keys such as `weight_g` and `weight_orig`."""
 
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -8,6 +8,7 @@ from xpgrad.nn import init
 from xpgrad.nn.functional import normalize
 from xpgrad.nn.module import Module
 from xpgrad.nn.parameter import Parameter
+from xpgrad.nn.utils.computed_weights import ComputedWeight
 from xpgrad.ops.norms import vector_norm
 from xpgrad.tensors.functions.creation import zeros
 from xpgrad.tensors.functions.manipulation import moveaxis
@@ -18,24 +19,21 @@ __all__ = ["remove_spectral_norm", "remove_weight_norm", "spectral_norm", "weigh
 Layer = TypeVar("Layer", bound=Module)
 
 
-@dataclass
-class _Reparametrization:
-    """A forward pre-hook that recomputes the module's attribute `name` from other parameters."""
+@dataclass(unsafe_hash=True)
+class _Reparametrization(ComputedWeight):
+    """A computed weight that is also a forward pre-hook, where spectral norm iterates."""
 
-    name: str
     dim: int | None
 
-    def weight(self, module: Module) -> Tensor:
-        raise NotImplementedError
-
     def __call__(self, module: Module, args: Any) -> None:
-        setattr(module, self.name, self.weight(module))
+        if self.name in vars(module):  # a pickle from an earlier release stores the weight
+            self.attach(module)
 
     def install(self, module: Layer, parts: dict[str, Tensor]) -> Layer:
         delattr(module, self.name)
         for suffix, part in parts.items():
             setattr(module, f"{self.name}_{suffix}", part)
-        setattr(module, self.name, self.weight(module).detach())
+        self.attach(module)
         module.register_forward_pre_hook(self)
         return module
 
@@ -45,22 +43,13 @@ class _Reparametrization:
         for key, (hook, _) in hooks.items():
             if type(hook) is cls and hook.name == name:
                 learns = getattr(module, f"{name}_{suffixes[0]}").requires_grad
+                hook.detach(module)
                 setattr(module, name, Parameter(hook.weight(module), learns))
                 for suffix in suffixes:
                     delattr(module, f"{name}_{suffix}")
                 del hooks[key]
                 return module
         raise ValueError(f"The {name} of {type(module).__name__} has no such norm to remove.")
-
-
-def computed_weights(module: Module) -> dict[str, object]:
-    """The attributes of this module that `weight_norm` and `spectral_norm` compute, by name."""
-    hooks = (hook for hook, _ in module._hooks_for("before forward"))
-    return {
-        hook.name: getattr(module, hook.name)
-        for hook in hooks
-        if isinstance(hook, _Reparametrization)
-    }
 
 
 class _WeightNorm(_Reparametrization):
@@ -89,7 +78,7 @@ def remove_weight_norm(module: Layer, name: str = "weight") -> Layer:
     return _WeightNorm.remove(module, name, ("v", "g"))
 
 
-@dataclass
+@dataclass(unsafe_hash=True)
 class _SpectralNorm(_Reparametrization):
     dim: int
     iterations: int

@@ -28,5 +28,5 @@ for _name in [name for name, kind in Tensor.__annotations__.items() if kind == "
 
 registry.UFUNCS[np.matmul] = products.matmul
 for _name in elementwise.__all__:
-    if isinstance(getattr(np, _name), np.ufunc):
+    if isinstance(getattr(np, _name, None), np.ufunc):
         registry.UFUNCS[getattr(np, _name)] = getattr(elementwise, _name)

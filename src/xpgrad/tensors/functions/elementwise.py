@@ -23,8 +23,9 @@ __all__ = [
     "floor_divide", "greater", "greater_equal", "hypot", "imag", "isfinite", "isinf", "isnan",
     "less", "less_equal", "log", "log1p", "log2", "log10", "logaddexp", "logical_and",
     "logical_not", "logical_or", "logical_xor", "maximum", "minimum", "multiply", "negative",
-    "nextafter", "not_equal", "positive", "pow", "real", "reciprocal", "remainder", "round", "sign",
-    "signbit", "sin", "sinh", "sqrt", "square", "subtract", "tan", "tanh", "trunc", "where",
+    "nextafter", "not_equal", "positive", "pow", "real", "reciprocal", "remainder", "round",
+    "rsqrt", "sign", "signbit", "sin", "sinh", "sqrt", "square", "subtract", "tan", "tanh", "trunc",
+    "where",
 ]  # fmt: skip
 
 
@@ -224,3 +225,8 @@ def clip(x: ArrayLike, /, min: ArrayLike = None, max: ArrayLike = None) -> Tenso
             replaced = pointwise.logical_or(replaced, pointwise.isnan(bound))
         value = pointwise.where(replaced, bound, value)
     return like_ufunc(wrap(value), x, min, max)
+
+
+def rsqrt(x: ArrayLike, /) -> Tensor:
+    """1 / sqrt(x)."""
+    return reciprocal(sqrt(x))

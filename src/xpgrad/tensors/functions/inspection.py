@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpgrad.core import dtypes
+from xpgrad.core import default_dtype, dtypes
 from xpgrad.core.adapters import Device, adapter_named
 from xpgrad.core.devices import DeviceLike, as_device, default_device, host
 from xpgrad.core.dtypes import DType, DTypeLike, as_dtype, dtype_of
@@ -109,8 +109,8 @@ class NamespaceInfo:
     def default_dtypes(self, *, device: DeviceLike = None) -> dict[str, DType]:
         as_device(device)  # only to check the argument: the defaults are the same everywhere
         return {
-            "real floating": dtypes.float64,
-            "complex floating": dtypes.complex128,
+            "real floating": default_dtype.tensor_dtype(),
+            "complex floating": default_dtype.tensor_dtype("c"),
             "integral": dtypes.int64,
             "indexing": dtypes.int64,
         }

@@ -20,11 +20,11 @@ from xpgrad.ops.indexing import narrow, reshape
 from xpgrad.ops.threefry import random_bits
 from xpgrad.tensors.from_python import is_array
 from xpgrad.tensors.functions import elementwise as fn
-from xpgrad.tensors.functions.creation import arange, asarray
+from xpgrad.tensors.functions.creation import arange, asarray, zeros_like
 from xpgrad.tensors.functions.manipulation import broadcast_to, moveaxis
 from xpgrad.tensors.functions.selection import searchsorted, take, take_along_axis
 from xpgrad.tensors.functions.top_k import topk
-from xpgrad.tensors.generator import Generator, current_generator, default_generator
+from xpgrad.tensors.generator import Generator, current_generator, default_generator, drawing_from
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 
 
@@ -281,6 +281,31 @@ def categorical(
     else:
         drawn = (scores + _gumbel((*shape, scores.shape[-1]), scores.device)).argmax(-1)
     return drawn if classes is None else +_at(classes, drawn)[..., 0]
+
+
+def multinomial(
+    input: ArrayLike, num_samples: int, replacement: bool = False, *,
+    generator: Generator | None = None,
+) -> Tensor:  # fmt: skip
+    """As in PyTorch, draw class numbers in proportion to the weights on the last axis."""
+    weights = as_tensor(input).detach().astype(dtypes.float64)
+    if not weights.ndim or num_samples < 1:
+        raise ValueError(f"Cannot draw {num_samples} from weights of shape {weights.shape}.")
+    _require((weights >= 0) & fn.isfinite(weights), input, "Weights must be finite and at least 0")
+    needed = 1 if replacement else num_samples
+    _require((weights > 0).sum(-1) >= needed, input, f"Each row needs {needed} weights above 0")
+    with drawing_from(generator), dtypes.ignore_fp_errors():
+        if not replacement:  # the Gumbel top-k trick, as in `choice`
+            return topk(fn.log(weights) + _gumbel(weights.shape, weights.device), num_samples)[1]
+        totals = weights.cumsum(-1)
+        points = random((*weights.shape[:-1], num_samples), device=weights.device)
+    # Bisect each row of `totals` for the first one above each point.
+    totals, length = totals / totals[..., -1:], operator.index(weights.shape[-1])
+    found = zeros_like(points, dtypes.int64)
+    for bit in reversed(range((length - 1).bit_length())):
+        further = fn.minimum(found + 2**bit, length)
+        found = fn.where(take_along_axis(totals, further - 1) <= points, further, found)
+    return found
 
 
 def _at(rows: Tensor, positions: Tensor) -> Tensor:

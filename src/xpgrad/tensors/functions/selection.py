@@ -1,7 +1,9 @@
 """Searching, sorting, and picking elements by position."""
 
+import operator
+
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import ArrayLike
+from xpgrad.core.boxes import ArrayLike, Shape
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.op import Op
 from xpgrad.core.shapes import as_axis
@@ -10,12 +12,13 @@ from xpgrad.ops.pointwise import cast
 from xpgrad.tensors.functions.creation import arange, zeros_like
 from xpgrad.tensors.functions.elementwise import where
 from xpgrad.tensors.functions.manipulation import along, as_tensors, broadcast_to, expand_dims, flip
+from xpgrad.tensors.indexing import set_item
 from xpgrad.tensors.memory_order import like_copy
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap, wrap_mutable
 
 __all__ = [
-    "argmax", "argmin", "argsort", "nonzero", "repeat", "searchsorted", "sort", "take",
-    "take_along_axis", "tril", "triu",
+    "argmax", "argmin", "argsort", "nonzero", "repeat", "scatter_add", "searchsorted", "sort",
+    "take", "take_along_axis", "tril", "triu",
 ]  # fmt: skip
 
 
@@ -107,12 +110,36 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) 
     indices = _integers(indices, x)
     if indices.ndim != x.ndim:
         raise ShapeError(f"Indices of shape {indices.shape} need as many axes as {x.shape} has.")
+    return x[_key_along(x.shape, indices, axis)]
+
+
+def _key_along(shape: Shape, indices: Tensor, axis: int) -> tuple[Tensor, ...]:
+    """An index with `indices` for one axis, and every position of `shape` for the others."""
     key = [
-        arange(length, device=x.device).reshape(length, *[1] * (x.ndim - other - 1))
-        for other, length in enumerate(x.shape)
+        arange(length, device=indices.device).reshape(length, *[1] * (len(shape) - other - 1))
+        for other, length in enumerate(shape)
     ]
     key[axis] = indices
-    return x[tuple(key)]
+    return tuple(key)
+
+
+def scatter_add(x: ArrayLike, /, axis: int, index: ArrayLike, src: ArrayLike) -> Tensor:
+    """A copy of `x`, to which for axis 0 each src[i, j] is added at [index[i, j], j].
+
+    >>> scatter_add([0, 0], 0, [1, 1, 0], [1, 2, 4]).tolist()
+    [4, 3]
+    """
+    x, axis = _with_axis(x, axis)
+    index, src = _integers(index, x), as_tensor(src, x.device)
+    if not index.ndim == src.ndim == x.ndim or any(map(operator.gt, index.shape, src.shape)):
+        raise ShapeError(
+            f"scatter_add into shape {x.shape} needs an index and a src with as many axes, and "
+            f"the index no larger, but got {index.shape} and {src.shape}."
+        )
+    result = x.astype(dtypes.promote(x, src))
+    used = src[tuple(map(slice, index.shape))]
+    set_item(result, _key_along(index.shape, index, axis), used, add=True)
+    return result
 
 
 def repeat(x: ArrayLike, repeats: ArrayLike, /, axis: int | None = None) -> Tensor:

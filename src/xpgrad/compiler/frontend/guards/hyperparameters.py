@@ -14,6 +14,7 @@ from xpgrad.amp.scaler import GradScaler
 from xpgrad.autodiff.modes import paused_below
 from xpgrad.compiler.frontend.guards.base import Guards
 from xpgrad.compiler.frontend.guards.code import visit_class
+from xpgrad.core import default_dtype
 from xpgrad.core.autocast import caster
 from xpgrad.core.devices import default_device
 from xpgrad.core.user_code import is_library, package_of
@@ -32,7 +33,7 @@ ERRSTATE = next(iter(_context))  # the context variable in which NumPy keeps its
 
 
 def guard_context(guards: Guards) -> None:
-    """Guard the ambient settings: grad mode, autocast, device, errstate and the generator."""
+    """Guard the ambient settings: grad mode, autocast, device, dtype, errstate and generator."""
     script, constant = guards.script, guards.script.constant
     script.require(f"{'not ' * (not paused_below.get())}paused_below.get()", "the grad mode")
     if (active := caster.get()) is None:
@@ -41,6 +42,8 @@ def guard_context(guards: Guards) -> None:
         script.require(f"caster.get().targets == {constant(vars(active)['targets'])}", "autocast")
     device, wanted = script.let("default_device()"), constant(default_device())
     script.require(f"{device} is {wanted} or {device} == {wanted}", "the default device")
+    chosen = f"{constant(default_dtype)}.chosen"
+    script.require(f"{chosen} is {constant(default_dtype.chosen)}", "the default dtype")
     before = default_device()
     guards.watched.append((lambda: default_device() == before, "it changes the default device"))
     is_same = f"{constant(ERRSTATE)}.get() is {constant(ERRSTATE.get())}"  # faster than geterr
