@@ -35,8 +35,8 @@ INLINE Matrix rows_from(const Stack *stack, idx head, idx row) {
 }
 
 static int product(Matrix c, Matrix a, Matrix b, int accumulate, idx rows, idx columns, idx depth) {
-    return multiply(&c, &a, &b, NULL, accumulate, (Span){0, rows}, (Span){0, columns},
-                    (Span){0, depth}, 0);
+    return multiply(&(Operands){c, a, b, .accumulate = accumulate},
+                    (Part){{0, rows}, {0, columns}, {0, depth}}, NULL, 0);
 }
 
 /* A block of queries, how many keys it attends to, and two scratch matrices of that size. */
@@ -163,7 +163,7 @@ static int forward_queries(const void *job, idx start, idx stop) {
         for (idx column = 0; column < v.columns.length; column += 4 * LANES) {
             vec totals[4] = {0};
             idx counts[4];
-            UNROLL for (int i = 0; i < 4; i++)
+    UNROLL for (int i = 0; i < 4; i++)
                 counts[i] = max(v.columns.length - column - i * LANES, 0);
             for (idx first = 0; first < keys; first += FLUSH_KEYS) {
                 vec recent[4] = {0};

@@ -5,29 +5,45 @@
  * The right operand is packed into panels. A tile of the result stays in registers meanwhile. */
 #include "matmul.h"
 
+#define STEPS (64 / LANES) /* along the depth, from one prefetch to the next */
+#define LAST_ROWS 192      /* the next block of b is prefetched during this many rows */
+
+/* Add the outer product of the left operand's column at `offset` and a row of the panel. */
+INLINE void add_outer_product(vec sums[][WIDEST], const float *const *left, idx offset,
+                              const float *panel, const int height, const int vectors) {
+    vec right[WIDEST];
+    UNROLL for (int j = 0; j < vectors; j++) right[j] = load(panel + j * LANES);
+    UNROLL for (int i = 0; i < height; i++) {
+        vec factor = splat(left[i][offset]);
+        UNROLL for (int j = 0; j < vectors; j++) sums[i][j] += factor * right[j];
+    }
+}
+
 INLINE void multiply_tile(const Tile *tile, const int height, const int vectors) {
     const float *left[TALLEST], *panel = tile->panel;
+    Prefetches *list = tile->prefetches;
     vec sums[TALLEST][WIDEST];
     UNROLL for (int i = 0; i < height; i++) {
         idx row = min(i, tile->rows - 1); /* a short tile repeats its last row */
         left[i] = tile->left + tile->left_rows[row];
         UNROLL for (int j = 0; j < vectors; j++) {
             sums[i][j] = splat(0);
-            __builtin_prefetch(tile->out + tile->out_rows[row] + j * LANES, 1);
+            if (!list) __builtin_prefetch(tile->out + tile->out_rows[row] + j * LANES, 1);
         }
     }
-#ifndef __SANITIZE_ADDRESS__
-#pragma GCC unroll 4
-#endif
-    for (const idx *k = tile->left_depth, *end = k + tile->depth; k < end; k++) {
-        vec right[WIDEST];
-        UNROLL for (int j = 0; j < vectors; j++) right[j] = load(panel + j * LANES);
-        panel += vectors * LANES;
-        UNROLL for (int i = 0; i < height; i++) {
-            vec factor = splat(left[i][*k]);
-            UNROLL for (int j = 0; j < vectors; j++) sums[i][j] += factor * right[j];
-        }
+    const idx *k = tile->left_depth, *end = k + tile->depth;
+    const uintptr_t cached = (uintptr_t)k, *addresses = list ? list->addresses : &cached;
+    idx position = list ? list->position : 0;
+    const idx pace = list ? list->pace : 0;
+    for (const idx *stop = end - tile->depth % STEPS; k < stop; k += STEPS, position += pace) {
+        fetch((const float *)addresses[position >> 16], 32);
+        UNROLL for (int step = 0; step < STEPS; step++, panel += vectors * LANES)
+            add_outer_product(sums, left, k[step], panel, height, vectors);
     }
+    if (list) list->position = position;
+#pragma GCC unroll 1
+    for (; k < end; k++, panel += vectors * LANES)
+        add_outer_product(sums, left, *k, panel, height, vectors);
     const idx rows = tile->rows, last = tile->columns - (vectors - 1) * LANES;
     const float *bias = tile->bias;
     const int accumulate = tile->accumulate;
@@ -86,9 +102,9 @@ vec dot_rows(const float *x, const float *matrix, idx step, idx count, idx lengt
 }
 
 /* Pack b[depth, columns] into panels of `depth` short rows, zero-padded to whole vectors. */
-static void pack_right(float *packed, const Matrix *b, idx first_row, idx depth, idx first_column,
+static __attribute__((noinline)) void pack_right(float *packed, const Matrix *b, idx first_row, idx depth, idx first_column,
                        idx columns) {
-    idx rows[DEPTH_BLOCK], across[COLUMN_BLOCK];
+    idx rows[DEPTH_BLOCK], across[2 * COLUMN_BLOCK];
     list_offsets(rows, &b->rows, first_row, depth);
     list_offsets(across, &b->columns, first_column, columns);
     const idx whole = columns / PANEL * PANEL,
@@ -125,70 +141,144 @@ static void pack_right(float *packed, const Matrix *b, idx first_row, idx depth,
 #undef PLACE
 }
 
-/* Copy a block of a transposed left operand, so that each tile's factors lie together. */
-static void pack_left(float *packed, const float *a, const idx *depth_offsets, idx depth,
+/* Copy a block of a transposed left operand, with ROW_BLOCK floats for each step of the depth. */
+static __attribute__((noinline)) void pack_left(float *packed, const float *a, const idx *depth_offsets, idx depth,
                       idx rows) {
-    const int height = TILE_ROWS(WIDEST);
-    for (idx k = 0; k < depth; k++) {
+    for (idx k = 0; k < depth; k++, packed += ROW_BLOCK) {
         const float *column = a + depth_offsets[k];
         fetch(a + depth_offsets[min(k + 16, depth - 1)], ROW_BLOCK);
-        idx i = 0;
-        for (; i + 8 <= rows && k + 1 < depth; i += height) /* the next k overwrites the excess */
-            memcpy(packed + i * depth + k * height, column + i, 4 * 8);
-        for (; i + height <= rows; i += height)
-            memcpy(packed + i * depth + k * height, column + i, 4 * height);
-        for (idx rest = i; rest < rows; rest++)
-            packed[i * depth + k * height + rest - i] = column[rest];
+        if (rows == ROW_BLOCK) memcpy(packed, column, 4 * ROW_BLOCK);
+        else EACH_VECTOR(rows) store(packed + at, AT(column));
     }
 }
 
-int multiply(const Matrix *c, const Matrix *a, const Matrix *b, const float *bias, int accumulate,
-             Span rows, Span columns, Span depth, idx label) {
-    static _Thread_local idx last_label;
-    float *left = scratch(PACKED_OPERANDS, sizeof(float) * (DEPTH_BLOCK * ROW_BLOCK + MAX_KEPT));
-    if (!left) return 1;
-    float *panels = left + DEPTH_BLOCK * ROW_BLOCK;
-    const int is_packed = label && label == last_label;
-    last_label = label;
-    const int height = TILE_ROWS(WIDEST);
-    const int packs_left = is_dense(&a->rows) && a->columns.step[a->columns.ndim - 1] >= FAR_APART;
-    const idx length = depth.stop - depth.start, blocks = max(ceil_div(length, DEPTH_BLOCK), 1);
-    const idx block = min(ceil_div(ceil_div(length, blocks), LANES) * LANES, DEPTH_BLOCK);
-    idx left_rows[ROW_BLOCK], out_rows[ROW_BLOCK], left_depth[DEPTH_BLOCK],
-        packed_depth[DEPTH_BLOCK];
+/* The first of the nearly equal pieces of `span`, which are at most `longest` long. */
+INLINE Span first_piece(Span span, idx longest, idx unit) {
+    if (length_of(span) <= longest) return span;
+    const idx pieces = ceil_div(length_of(span), longest);
+    return (Span){span.start, span.start + ceil_div(length_of(span), pieces * unit) * unit};
+}
 
-    for (idx j = columns.start; j < columns.stop; j += COLUMN_BLOCK) {
-        const idx width = min(COLUMN_BLOCK, columns.stop - j);
-        idx k = depth.start;
-        do { /* once even with no depth, to store the bias */
-            Tile tile = {a->data, left_rows, left_depth, .out_rows = out_rows};
-            tile.depth = min(block, depth.stop - k);
-            tile.accumulate = accumulate || k > depth.start;
-            float *right =
-                panels + (label ? (k - depth.start) * ceil_div(width, LANES) * LANES : 0);
-            if (!is_packed) pack_right(right, b, k, tile.depth, j, width);
-            list_offsets(left_depth, &a->columns, k, tile.depth);
-            if (packs_left) {
-                tile.left = left, tile.left_depth = packed_depth;
-                for (idx d = 0; d < tile.depth; d++) packed_depth[d] = d * height;
-                for (idx r = 0; r < ROW_BLOCK; r++)
-                    left_rows[r] = r / height * height * tile.depth + r % height;
-            }
-            for (idx i = rows.start; i < rows.stop; i += ROW_BLOCK) {
-                tile.rows = min(ROW_BLOCK, rows.stop - i);
-                list_offsets(out_rows, &c->rows, i, tile.rows);
-                if (packs_left) pack_left(left, a->data + i, left_depth, tile.depth, tile.rows);
-                else list_offsets(left_rows, &a->rows, i, tile.rows);
-                for (idx done = 0; done < width; done += PANEL) {
-                    tile.panel = right + done * tile.depth;
-                    tile.columns = min(PANEL, width - done);
-                    tile.out = c->data + j + done;
-                    tile.bias = bias ? bias + j + done : NULL;
-                    multiply_panel(&tile);
-                }
-            }
-            k += tile.depth;
-        } while (k < depth.stop);
+/* The block of `part` that starts at this row, column and depth. Where the left operand is packed,
+ * blocks are half as deep, so that its copy fits the first cache, and use it for more columns. */
+static Part block_at(const Operands *m, const Part *part, idx row, idx column, idx depth) {
+    const idx factor = packs_left(&m->a) ? 2 : 1;
+    return (Part){{row, min(row + ROW_BLOCK, part->rows.stop)},
+                  first_piece((Span){column, part->columns.stop}, COLUMN_BLOCK * factor, PANEL),
+                  first_piece((Span){depth, part->depth.stop}, DEPTH_BLOCK / factor, LANES)};
+}
+
+INLINE Part first_block(const Operands *m, const Part *part) {
+    return block_at(m, part, part->rows.start, part->columns.start, part->depth.start);
+}
+
+/* The block of `part` after this one, or an empty one. Rows change fastest, and columns slowest. */
+static Part next_block(const Operands *m, const Part *part, Part block) {
+    idx row = block.rows.stop, column = block.columns.start, depth = block.depth.start;
+    if (row == part->rows.stop) {
+        row = part->rows.start, depth = block.depth.stop;
+        if (depth == part->depth.stop) depth = part->depth.start, column = block.columns.stop;
+    }
+    return column == part->columns.stop ? (Part){0} : block_at(m, part, row, column, depth);
+}
+
+INLINE int is_empty(Part part) { return !length_of(part.rows) || !length_of(part.columns); }
+
+void prefetch_runs(Prefetches *list, const float *first, idx count, idx step, idx length) {
+    typedef uintptr_t Four __attribute__((vector_size(32), aligned(8), may_alias));
+    if (step == length) length *= count, count = min(count, 1);
+    const idx room = MAX_PREFETCHES - list->count;
+    const idx each = min(ceil_div(((uintptr_t)first & 63) + 4 * length, 128), room);
+    uintptr_t *to = list->addresses + list->count;
+    count = min(count, room / max(each, 1));
+    list->count += count * each;
+    for (Four run = (uintptr_t)first + (Four){0, 128, 256, 384}; count--; run += 4 * step) {
+        Four four = run;
+#pragma GCC unroll 1
+        for (idx i = 0; i < each; i += 4, four += 512) *(Four *)(to + i) = four;
+        to += each;
+    }
+}
+
+/* List m[rows, columns] if its rows or columns are dense, or only the `share` out of `whole`. */
+static void prefetch_matrix(Prefetches *list, const Matrix *m, Span rows, Span columns, Span share,
+                            idx whole) {
+    const int by_rows = is_dense(&m->columns);
+    const Axis *axis = by_rows ? &m->rows : &m->columns;
+    if (axis->ndim > 1 || !(by_rows || is_dense(&m->rows))) return;
+    const Span outer = by_rows ? rows : columns, inner = by_rows ? columns : rows;
+    const idx first = length_of(outer) * share.start / whole, step = axis->step[0];
+    prefetch_runs(list, m->data + (outer.start + first) * step + inner.start,
+                  length_of(outer) * share.stop / whole - first, step, length_of(inner));
+}
+
+/* List what is needed after `block`, and spread it evenly over the block's arithmetic. */
+static void plan_prefetches(Prefetches *list, const Operands *m, Part block, const Part *part,
+                            const Part *following, idx label, int is_packed) {
+    const Part later = first_block(m, following);
+    Part next = next_block(m, part, block);
+    if (is_empty(next)) next = later;
+    list->count = list->position = 0;
+    prefetch_matrix(list, &m->a, next.rows, next.depth, (Span){0, 1}, 1);
+    if (!label || next.depth.start == part->depth.start)
+        prefetch_matrix(list, &m->c, next.rows, next.columns, (Span){0, 1}, 1);
+    if (m->epilogue && block.depth.stop == part->depth.stop)
+        prefetch_epilogue(list, m->epilogue, m->c.data, block.rows, block.columns);
+
+    /* The next block of b, unless it is packed already. */
+    next = next_block(m, part, (Part){part->rows, block.columns, block.depth});
+    if (is_empty(next)) next = later, is_packed = label && later.columns.start == block.columns.start;
+    const idx rows = min(LAST_ROWS, length_of(part->rows)), start = part->rows.stop - rows;
+    const Span share = {max(block.rows.start - start, 0), max(block.rows.stop - start, 0)};
+    if (!is_packed) prefetch_matrix(list, &m->b, next.depth, next.columns, share, rows);
+
+    const idx tiles = ceil_div(length_of(block.rows), TILE_ROWS(WIDEST)) *
+                      ceil_div(length_of(block.columns), PANEL);
+    const idx chances = max(tiles * (length_of(block.depth) / STEPS), 1);
+    list->pace = min((list->count << 16) / chances, 1 << 16);
+    list->addresses[list->count] = (uintptr_t)list; /* read if the list is empty */
+}
+
+int multiply(const Operands *m, Part part, const Part *following, idx label) {
+    static _Thread_local idx last_label;
+    if (is_empty(part)) return 0;
+    struct {
+        float left[DEPTH_BLOCK * ROW_BLOCK], right[MAX_KEPT];
+        Prefetches prefetches;
+    } *room = scratch(PACKED_OPERANDS, sizeof *room);
+    if (!room) return 1;
+    const int is_packed = label && label == last_label, copies = packs_left(&m->a);
+    last_label = label;
+    idx left_rows[ROW_BLOCK], out_rows[ROW_BLOCK], left_depth[DEPTH_BLOCK], copy_depth[DEPTH_BLOCK];
+    for (idx r = 0; copies && r < ROW_BLOCK; r++) left_rows[r] = r;
+    for (idx k = 0; copies && k < DEPTH_BLOCK; k++) copy_depth[k] = k * ROW_BLOCK;
+    Tile tile = {copies ? room->left : m->a.data, left_rows, copies ? copy_depth : left_depth,
+                 .out_rows = out_rows, .prefetches = following ? &room->prefetches : NULL};
+
+    /* A part with no depth still has blocks, which store the bias. */
+    for (Part block = first_block(m, &part); !is_empty(block); block = next_block(m, &part, block)) {
+        const idx i = block.rows.start, j = block.columns.start, k = block.depth.start;
+        const idx width = length_of(block.columns);
+        tile.rows = length_of(block.rows), tile.depth = length_of(block.depth);
+        tile.accumulate = m->accumulate || k > part.depth.start;
+        float *right = room->right;
+        if (label) right += (k - part.depth.start) * ceil_div(width, LANES) * LANES;
+        if (i == part.rows.start) {
+            if (!is_packed) pack_right(right, &m->b, k, tile.depth, j, width);
+            list_offsets(left_depth, &m->a.columns, k, tile.depth);
+        }
+        list_offsets(out_rows, &m->c.rows, i, tile.rows);
+        if (copies) pack_left(room->left, m->a.data + i, left_depth, tile.depth, tile.rows);
+        else list_offsets(left_rows, &m->a.rows, i, tile.rows);
+        if (following) plan_prefetches(tile.prefetches, m, block, &part, following, label, is_packed);
+        for (idx done = 0; done < width; done += PANEL) {
+            tile.panel = right + done * tile.depth;
+            tile.columns = min(PANEL, width - done);
+            tile.out = m->c.data + j + done;
+            tile.bias = m->bias ? m->bias + j + done : NULL;
+            multiply_panel(&tile);
+        }
+        if (block.depth.stop == part.depth.stop) finish_part(m->epilogue, block.rows, block.columns);
     }
     return 0;
 }

@@ -6,6 +6,7 @@
 #define TASK_ROWS 768
 #define KEPT_ROWS 96 /* rows per task, where tasks can reuse a packed b */
 #define TASKS_PER_THREAD 4
+#define PACKING 16 /* packing an element takes as long as multiplying it this many times */
 #define LONGEST_DOT (1 << 16) /* longer sums are split, for accuracy and for the threads */
 
 /* Products c = a b, split into tasks by batch, depth (the summed axis), row and column. */
@@ -25,28 +26,30 @@ INLINE Span part_of(idx length, idx unit, idx parts, idx which) {
     return (Span){which * units / parts * unit, min((which + 1) * units / parts * unit, length)};
 }
 
+/* Tasks are numbered by member of the stack, then part of the depth, columns and rows. */
+static Part part_for(const Product *p, idx task) {
+    const idx block = task / p->row_parts, layer = block / p->column_parts;
+    return (Part){part_of(p->c.rows.length, 24, p->row_parts, task % p->row_parts),
+                  part_of(p->c.columns.length, PANEL, p->column_parts, block % p->column_parts),
+                  part_of(p->a.columns.length, LANES, p->depth_parts, layer % p->depth_parts)};
+}
+
 static int multiply_parts(const void *job, idx start, idx stop) {
     const Product *p = job;
     const idx rows = p->c.rows.length, columns = p->c.columns.length;
+    const idx layer_tasks = p->row_parts * p->column_parts;
     for (idx task = start; task < stop; task++) {
-        idx row_part = task % p->row_parts, block = task / p->row_parts;
-        idx column_part = block % p->column_parts, layer = block / p->column_parts;
-        idx depth_part = layer % p->depth_parts, member = layer / p->depth_parts;
-        Matrix a = p->a, b = p->b, c = p->c;
-        a.data += offset_at(&p->a_stack, member);
-        b.data += offset_at(&p->b_stack, member);
-        c.data += offset_at(&p->c_stack, member);
+        const idx layer = task / layer_tasks, member = layer / p->depth_parts;
+        Operands m = {p->c, p->a, p->b, .epilogue = p->partials ? NULL : p->epilogue};
+        m.a.data += offset_at(&p->a_stack, member);
+        m.b.data += offset_at(&p->b_stack, member);
+        m.c.data += offset_at(&p->c_stack, member);
         if (p->partials)
-            c.data = p->partials + layer * rows * columns, c.rows = line(rows, columns);
-        const float *bias = p->bias && !depth_part ? p->bias + member * columns : NULL;
-        if (multiply(&c, &a, &b, bias, 0, part_of(rows, 24, p->row_parts, row_part),
-                     part_of(columns, PANEL, p->column_parts, column_part),
-                     part_of(a.columns.length, LANES, p->depth_parts, depth_part),
-                     p->first_label ? p->first_label + block : 0))
-            return 1;
-        if (p->epilogue && !p->partials)
-            finish_part(p->epilogue, part_of(rows, 24, p->row_parts, row_part),
-                        part_of(columns, PANEL, p->column_parts, column_part));
+            m.c.data = p->partials + layer * rows * columns, m.c.rows = line(rows, columns);
+        if (p->bias && layer % p->depth_parts == 0) m.bias = p->bias + member * columns;
+        const Part following = (task + 1) % layer_tasks ? part_for(p, task + 1) : (Part){0};
+        const idx label = p->first_label ? p->first_label + task / p->row_parts : 0;
+        if (multiply(&m, part_for(p, task), &following, label)) return 1;
     }
     return 0;
 }
@@ -87,6 +90,26 @@ static int dot_columns(const void *job, idx start, idx stop) {
     return 0;
 }
 
+/* Make up to `wanted` tasks, by the split that should finish first. Smaller tasks balance the load
+ * better, but each packs its own operands. */
+static void split_further(Product *p, idx layers, idx wanted) {
+    const idx rows = p->c.rows.length, columns = p->c.columns.length;
+    const idx fewest_rows = p->row_parts, fewest_columns = p->column_parts;
+    const idx row_units = ceil_div(rows, 24), column_units = ceil_div(columns, PANEL);
+    const idx most = wanted > 1 ? wanted / layers + fewest_rows * fewest_columns : 0;
+    double least = INF;
+    for (idx down = fewest_rows; down <= min(row_units, most); down++)
+        for (idx across = fewest_columns; across <= min(column_units, most / down); across++) {
+            const idx height = ceil_div(row_units, down) * 24;
+            const idx width = ceil_div(column_units, across) * PANEL;
+            const idx packed = width + height / (packs_left(&p->a) ? 1 : 4);
+            /* If a core is slowed down, the others wait for part of its last task. */
+            const double rounds = ceil_div(layers * down * across, thread_count()) + 0.1;
+            const double time = rounds * (height * width + PACKING * packed);
+            if (time < least) least = time, p->row_parts = down, p->column_parts = across;
+        }
+}
+
 static int split_and_run(Product p) {
     p.depth_parts = 1;
     const idx members = p.c_stack.length, rows = p.c.rows.length, columns = p.c.columns.length;
@@ -107,22 +130,14 @@ static int split_and_run(Product p) {
     const idx work = size * max(depth, 1) / 32, layers = members * p.depth_parts;
     const idx wanted =
         thread_count() > 1 ? min(TASKS_PER_THREAD * thread_count(), work / 16384) : 1;
-    p.row_parts = ceil_div(rows, TASK_ROWS), p.column_parts = ceil_div(columns, COLUMN_BLOCK);
-    /* A thread tends to get neighbouring tasks. If those can reuse one packed block of b, tasks can
-     * be short at no cost, which balances the load. */
+    /* A thread gets neighbouring tasks. If those can reuse one packed block of b, tasks can be
+     * short at no cost, which balances the load. */
     const idx part_depth = ceil_div(ceil_div(depth, LANES), p.depth_parts) * LANES;
-    const idx kept_width = part_depth * COLUMN_BLOCK <= MAX_KEPT ? COLUMN_BLOCK : COLUMN_BLOCK / 2;
-    const int is_split_anyway = wanted > 1 && layers * p.row_parts * p.column_parts < 2 * wanted;
-    const idx widest =
-        ceil_div(min(columns, is_split_anyway ? kept_width : COLUMN_BLOCK), LANES) * LANES;
-    const int keeps = rows > KEPT_ROWS && part_depth * widest <= MAX_KEPT;
-    if (keeps) p.row_parts = ceil_div(rows, KEPT_ROWS), p.column_parts = ceil_div(columns, widest);
-    while (layers * p.row_parts * p.column_parts < wanted) {
-        idx height = rows / p.row_parts, width = columns / p.column_parts;
-        if (width >= 2 * PANEL && 2 * width >= height) p.column_parts *= 2;
-        else if (height >= 48) p.row_parts *= 2;
-        else break;
-    }
+    const idx widest = ceil_div(min(columns, COLUMN_BLOCK), LANES) * LANES;
+    const int keeps = rows > KEPT_ROWS && part_depth * widest <= MAX_KEPT && !packs_left(&p.a);
+    p.row_parts = ceil_div(rows, keeps ? KEPT_ROWS : TASK_ROWS);
+    p.column_parts = keeps ? ceil_div(columns, widest) : 1;
+    if (!keeps || layers * p.row_parts * p.column_parts < wanted) split_further(&p, layers, wanted);
     static _Atomic idx unused_label = 1;
     if (keeps) p.first_label = atomic_fetch_add(&unused_label, layers * p.column_parts);
     const idx tasks = layers * p.row_parts * p.column_parts;

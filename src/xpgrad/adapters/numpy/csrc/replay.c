@@ -158,6 +158,19 @@ void finish_part(const Loop *loop, Span rows, Span columns) {
     loop->function(at, down, across, rows.stop - rows.start, columns.stop - columns.start);
 }
 
+void prefetch_epilogue(Prefetches *list, const Loop *loop, const void *result, Span rows,
+                       Span columns) {
+    const idx *down = loop->rest + 2, *across = down + loop->arrays;
+    char *const *at = (char *const *)(across + 2 * loop->arrays);
+    for (idx a = 0; a < loop->arrays; a++) {
+        int is_new = across[a] == 4 && down[a] && at[a] != result;
+        for (idx other = 0; other < a; other++) is_new &= at[other] != at[a];
+        if (is_new)
+            prefetch_runs(list, (float *)(at[a] + rows.start * down[a]) + columns.start,
+                          rows.stop - rows.start, down[a] / 4, columns.stop - columns.start);
+    }
+}
+
 /* A reduction accumulates in a table with a row per part: of doubles, or of int64 for integers. */
 enum { SUM, LARGEST, SMALLEST };
 

@@ -23,8 +23,9 @@
 #endif
 
 #define CHUNK_COST 16384 /* less work than this is not worth handing over */
-#define MIN_CHUNKS 8 /* in smaller jobs, moving data between cores costs too much */
+#define MIN_CHUNKS 8     /* in smaller jobs, moving data between cores costs too much */
 #define CHUNKS_PER_THREAD 16
+#define MAX_QUEUES 64           /* beyond this many threads, some share a queue */
 #define SPIN_NANOSECONDS 500000 /* workers spin this long, to span the Python between kernels */
 #define GRACE_NANOSECONDS 50000
 
@@ -32,9 +33,13 @@ static struct {
     Task task;
     const void *job;
     idx count, chunks;
-    /* The unclaimed chunks, as first << 32 | end. The caller takes from the front and workers from
-     * the back, so that a core tends to meet the same data in one kernel after another. */
-    _Alignas(64) _Atomic uint64_t unclaimed;
+    /* Each thread's unclaimed chunks, as first << 32 | end. A thread takes its own from the front,
+     * and then the others' from the back. So it reads memory in order, which lets it prefetch, and
+     * tends to meet the same data in one kernel after another. */
+    struct {
+        _Alignas(64) _Atomic uint64_t chunks;
+    } unclaimed[MAX_QUEUES];
+    _Atomic int queues;
     _Alignas(64) _Atomic idx finished;
     _Atomic int failed, sleepers, wanted, caller_sleeps;
     int workers;
@@ -60,14 +65,23 @@ static void notify(pthread_cond_t *condition) {
     pthread_mutex_unlock(&pool.sleep_lock);
 }
 
-/* Claim and run one chunk, if any is left. The job stays alive until `finished` counts it. */
-static int run_one_chunk(int from_front) {
-    uint64_t span = pool.unclaimed;
+/* Claim a chunk from this queue. Returns -1 if it has none. */
+static idx claim(int queue, int from_front) {
+    _Atomic uint64_t *chunks = &pool.unclaimed[queue].chunks;
+    uint64_t span = *chunks;
     do {
-        if (!any_unclaimed(span)) return 0;
-    } while (!atomic_compare_exchange_weak(&pool.unclaimed, &span,
-                                           from_front ? span + (1ull << 32) : span - 1));
-    idx chunk = from_front ? span >> 32 : (uint32_t)span - 1;
+        if (!any_unclaimed(span)) return -1;
+    } while (
+        !atomic_compare_exchange_weak(chunks, &span, from_front ? span + (1ull << 32) : span - 1));
+    return from_front ? span >> 32 : (uint32_t)span - 1;
+}
+
+/* Claim and run one chunk, if any is left. The job stays alive until `finished` counts it. */
+static int run_one_chunk(int thread) {
+    idx chunk = -1;
+    for (int i = 0, queues = pool.queues; i < queues && chunk < 0; i++)
+        chunk = claim((thread + i) % queues, i == 0);
+    if (chunk < 0) return 0;
     idx start = chunk * pool.count / pool.chunks, stop = (chunk + 1) * pool.count / pool.chunks;
     const int failure = pool.task(pool.job, start, stop);
     if (failure) pool.failed |= failure;
@@ -82,10 +96,14 @@ static idx nanoseconds(void) {
     return now.tv_sec * (idx)1000000000 + now.tv_nsec;
 }
 
+static int has_work(int thread) {
+    return any_unclaimed(pool.unclaimed[thread % max(pool.queues, 1)].chunks);
+}
+
 static void wait_for_work(int number) {
     for (idx deadline = nanoseconds() + SPIN_NANOSECONDS; number < pool.wanted; sched_yield()) {
         for (int spin = 0; spin < 64; spin++) {
-            if (any_unclaimed(pool.unclaimed)) return;
+            if (has_work(number)) return;
             relax();
         }
         if (nanoseconds() > deadline) break;
@@ -93,14 +111,14 @@ static void wait_for_work(int number) {
     pthread_mutex_lock(&pool.sleep_lock);
     while (number >= pool.wanted) pthread_cond_wait(&pool.resized, &pool.sleep_lock);
     pool.sleepers++;
-    if (!any_unclaimed(pool.unclaimed)) pthread_cond_wait(&pool.wake, &pool.sleep_lock);
+    if (!has_work(number)) pthread_cond_wait(&pool.wake, &pool.sleep_lock);
     pool.sleepers--;
     pthread_mutex_unlock(&pool.sleep_lock);
 }
 
 static void *work(void *argument) {
     for (int number = (intptr_t)argument;;)
-        if (number >= pool.wanted || !run_one_chunk(0)) wait_for_work(number);
+        if (number >= pool.wanted || !run_one_chunk(number)) wait_for_work(number);
     return NULL;
 }
 
@@ -143,10 +161,13 @@ int parallel(Task task, const void *job, idx count, idx cost) {
     pool.chunks = chunks = min(chunks, CHUNKS_PER_THREAD * pool.wanted);
     pool.finished = 0;
     pool.failed = 0;
-    pool.unclaimed = chunks;
+    const int queues = pool.queues = min(min(pool.wanted, chunks), MAX_QUEUES);
+    for (int i = queues - 1; i >= 0; i--)
+        pool.unclaimed[i].chunks =
+            (uint64_t)(i * chunks / queues) << 32 | (i + 1) * chunks / queues;
     if (pool.sleepers) notify(&pool.wake);
     idx own = 0, start = nanoseconds();
-    while (run_one_chunk(1)) own++;
+    while (run_one_chunk(0)) own++;
     if (pool.finished < chunks) wait_for_workers((nanoseconds() - start) / max(own, 1));
     int failed = pool.failed;
     pthread_mutex_unlock(&pool.in_use);
@@ -190,7 +211,7 @@ void *scratch(enum Slot slot, size_t bytes) {
 static void reset_pool(void) {
     pool.workers = 0;
     pool.sleepers = pool.caller_sleeps = 0;
-    pool.unclaimed = 0;
+    for (int i = 0; i < MAX_QUEUES; i++) pool.unclaimed[i].chunks = 0;
     pthread_mutex_init(&pool.in_use, NULL);
     pthread_mutex_init(&pool.sleep_lock, NULL);
     pthread_cond_init(&pool.wake, NULL);
