@@ -48,6 +48,7 @@ from xpgrad.tensors.tape import enable_grad, is_grad_enabled, no_grad
 
 if _typing.TYPE_CHECKING:
     from xpgrad import amp, autograd, cuda, distributed, nn, optim, quantization, random, viz
+    from xpgrad import distributions
     from xpgrad.formats.checkpoint import load, save
     from xpgrad.serving.serve import serve
     from xpgrad.viz.anomaly import detect_anomaly
@@ -59,8 +60,8 @@ __array_api_version__ = "2025.12"
 newaxis = None
 
 _SUBMODULES = (
-    "amp", "autograd", "cuda", "data", "distributed", "fft", "linalg", "nn", "onnx", "optim",
-    "quantization", "random", "special", "viz",
+    "amp", "autograd", "cuda", "data", "distributed", "distributions", "fft", "linalg", "nn",
+    "onnx", "optim", "quantization", "random", "special", "viz",
 )  # fmt: skip
 _FUNCTIONS = {
     **dict.fromkeys(("bincount", "convolve", "diag", "median"), "xpgrad.dropin.numpy.extras"),
