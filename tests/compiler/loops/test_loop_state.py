@@ -1,5 +1,6 @@
 """Native loops beside the rest of a program: later writes, threads, attributes and long lists."""
 
+import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -95,6 +96,27 @@ def test_what_another_thread_writes_during_a_native_run_stays(monkeypatch):
     spy_on_runs(monkeypatch, lambda: counts[1:].fill(7))
     xg.grad(f)(X)
     assert counts.tolist() == [5, 7]
+
+
+@pytest.mark.parametrize("counts", [{0: 0}, np.zeros(1)])
+def test_a_counter_that_another_thread_raises_loses_nothing(monkeypatch, counts):
+    counts, others = counts.copy(), []
+
+    def f(x):
+        total = x[0]
+        for _ in range(5):
+            total *= x[1]
+            counts[0] += 1
+        return total
+
+    def count():
+        counts[0] += 100
+        others.append(100)
+
+    monkeypatch.setattr(threading, "active_count", lambda: 2)
+    spy_on_runs(monkeypatch, count)
+    xg.grad(f)(X)
+    assert others and counts[0] == 5 + sum(others)
 
 
 def test_a_short_loop_stops_reading_a_long_list_at_each_entry(monkeypatch):

@@ -36,7 +36,7 @@ from xpgrad.compiler.loops.values import (
 )
 from xpgrad.core.dtypes import DType, bool_, complex64, complex128, float64, int64, uint64
 
-DTYPES = set(C_TYPES) - {uint64} | {complex64, complex128}
+DTYPES: set[DType] = set(C_TYPES) - {uint64} | {complex64, complex128}
 MAX_PRODUCT = 100**3  # multiplications in a product of matrices. Beyond this, BLAS is quicker.
 MAX_EXACT = 2.0**53  # a float64 holds every integer up to this one
 

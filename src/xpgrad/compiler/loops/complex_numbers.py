@@ -11,7 +11,7 @@ import numpy as np
 from xpgrad.compiler.loops import ir
 from xpgrad.compiler.loops.ir import Operand, Reg, UnsupportedError
 from xpgrad.compiler.loops.values import Pair
-from xpgrad.core.boxes import Box, Value
+from xpgrad.core.boxes import Box, Shape, Value
 from xpgrad.ops.elementary import imag
 from xpgrad.ops.indexing import read, reshape
 from xpgrad.ops.linalg.base import real
@@ -31,9 +31,8 @@ def as_pairs(x: Value) -> Value:
     return np.asarray(x, order="C")[..., None].view(x.real.dtype)
 
 
-def from_pairs(x: Value) -> Value:
-    """The reverse of `as_pairs`. A flat buffer gives a flat array."""
-    x = reshape(x, (x.shape[0] // 2, 2)) if x.ndim == 1 else x
+def from_pairs(x: Value, shape: Shape) -> Value:
+    x = reshape(x, (*shape, 2))
     if not isinstance(x, Box):
         return x.view(np.result_type(x.dtype, 1j))[..., 0]
     first, second = (read(x, path=(Slice((..., k)),)) for k in range(2))

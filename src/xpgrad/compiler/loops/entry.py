@@ -184,6 +184,7 @@ class _Globals:
 
     def __init__(self, frame: FrameType) -> None:
         self.__globals__, self.__builtins__ = frame.f_globals, frame.f_builtins
+        self.frame = frame
 
 
 def is_allowed(is_long: bool) -> bool:

@@ -52,7 +52,7 @@ _UFUNCS = [
     "conjugate",
 ]  # fmt: skip
 _METHODS = "sum mean var std prod max min any all argmax argmin cumsum "
-_METHODS += "conj conjugate dot trace copy reshape ravel transpose clip"
+_METHODS += "dot trace copy reshape ravel transpose clip"
 # By the function, or by a method's name. Each takes `Objects` before the call's own arguments.
 RULES: dict[Any, Callable[..., Symbolic]] = {}
 
@@ -201,6 +201,9 @@ for _name in ("real", "imag"):
     RULES[_name] = RULES[getattr(np, _name)] = functools.partial(_part, _name)
 for _name in ("exp", "log", "sqrt"):
     RULES[getattr(cmath, _name)] = functools.partial(_cmath, _name)
+RULES["conj"] = RULES["conjugate"] = lambda _, x, /: (
+    _ufunc("conjugate", _, x) if x.dtype.kind == "c" else x
+)
 RULES[cmath.phase] = functools.partial(_cmath, "angle")
 RULES[np.iscomplexobj] = lambda _, x: Scalar.of(operand(x).dtype.kind == "c")
 

@@ -3,6 +3,8 @@
 Their derivatives are those of these loops. Where one raises, Python calls the real function.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -153,7 +155,7 @@ def bincount(x: NDArray[np.int64], weights: Matrix, minlength: int = 0) -> Matri
     return result
 
 
-def var(a: Matrix, axis: int | None = None) -> Matrix:
+def var(a: Matrix, axis: int | None = None) -> Any:
     return np.mean(_squared(a - np.mean(a, axis=axis, keepdims=True)), axis=axis)
 
 

@@ -70,10 +70,6 @@ class ReplayedLoop(Op):
         seeds = [np.zeros(*kind) if x is None else x for x, kind in pairs]
         return [*ReplayedAdjoint(self)(saved[-1], *saved[: len(self.inputs)], *seeds), *rest]
 
-    def jvp(self, tangents: list[Value], values: list[Value], /) -> tuple[Value, ...]:
-        fall_back(NOT_REPLAYED)
-        return None, *self.loop.jvp(tangents[: len(self.loop.kernel.inputs)], values)
-
 
 class ReplayedAdjoint(Op):
     """From the flag, the loop's buffers and its outputs' cotangents, to its inputs' cotangents."""

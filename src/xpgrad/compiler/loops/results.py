@@ -97,16 +97,24 @@ def extent(layout: Layout) -> int:
     )
 
 
+def differs(a: np.ndarray, b: np.ndarray) -> Any:
+    """Where the bits differ, so that a NaN equals itself."""
+    return a.view(bits := f"u{a.itemsize}") != b.view(bits)
+
+
 class Results:
     def __init__(
         self, snapshot: Snapshot, values: dict[int, Value], layouts: list[Layout], pairs: set[int]
     ) -> None:
         """`pairs` has the numbers of the buffers that hold complex numbers."""
         self.snapshot, self.pairs = snapshot, pairs
-        self.values = {n: from_pairs(x) if n in pairs else x for n, x in values.items()}
+        self.values = dict(values)
         self.layouts = list(map(self._in_elements, layouts))
         self.integers: list[int] = values[INTEGER_RESULTS].tolist()
         self.storages = {storage.number: storage for storage in snapshot.storages.values()}
+        for n in pairs & {*values}:
+            shape = values[n].shape[:-1] if n in self.storages else (values[n].shape[0] // 2,)
+            self.values[n] = from_pairs(values[n], shape)
         self.flats: dict[int, Tensor | np.ndarray] = {}
 
     def write_arrays(self, before: dict[int, np.ndarray]) -> None:
@@ -119,8 +127,7 @@ class Results:
             elif isinstance(value, Box):
                 set_item(wrap(value), storage.memory, ...)
             else:  # only what has changed, as other threads may have written to the rest
-                old, new = before[number], as_pairs(value)
-                is_changed = new.view(bits := f"u{new.itemsize}") != old.view(bits)
+                is_changed = differs(before[number], as_pairs(value))
                 is_changed = is_changed.any(-1) if number in self.pairs else is_changed
                 np.copyto(storage.memory, value, where=is_changed)
 
@@ -139,9 +146,7 @@ class Results:
                 real, imag = map(self.decode, parts)
                 number = real + 1j * imag
                 if isinstance(number, Tensor):
-                    number._is_weak_scalar = all(
-                        getattr(x, "_is_weak_scalar", type(x) is float) for x in (real, imag)
-                    )
+                    number._is_weak_scalar = getattr(real, "_is_weak_scalar", type(real) is float)
                 return number
             case "view", slice() as place, is_complex:
                 layout = layout_of(self.integers[place])

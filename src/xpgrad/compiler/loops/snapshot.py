@@ -201,7 +201,7 @@ class Snapshot:
         part = storage.memory
         for step in view.path() if view else ():
             part = step.take(np, part)
-        if not np.may_share_memory(part, storage.memory):
+        if part.dtype != value.dtype or not np.may_share_memory(part, storage.memory):
             return None
         return self._array(given, storage, part, strides_of(x) or part.strides, x.flags.writeable)
 

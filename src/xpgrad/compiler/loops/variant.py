@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import os
+import threading
 import weakref
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -20,7 +22,7 @@ from xpgrad.compiler.loops.complex_numbers import as_pairs
 from xpgrad.compiler.loops.control import NO_JUMP
 from xpgrad.compiler.loops.inputs import Inputs, Object
 from xpgrad.compiler.loops.ir import UnsupportedError
-from xpgrad.compiler.loops.results import Encoded, Encoder, Results, extent, layout_of
+from xpgrad.compiler.loops.results import Encoded, Encoder, Results, differs, extent, layout_of
 from xpgrad.compiler.loops.runtime import REASONS, TAPE_FULL, Buffers, LoopKernel, LoopOp, NativeRun
 from xpgrad.compiler.loops.snapshot import (
     FLOAT_RESULTS,
@@ -35,13 +37,16 @@ from xpgrad.compiler.loops.values import UNBOUND, PairSite
 from xpgrad.core.boxes import Box, Shape, Trace, Value, innermost
 from xpgrad.core.capture_api import capturing, fall_back
 from xpgrad.core.dtypes import float64, int64
-from xpgrad.dropin.lift.loop_headers import ENDED
+from xpgrad.dropin.lift.loop_headers import ENDED, variables_of
 from xpgrad.ops.indexing import Cell
 from xpgrad.ops.singular import FLAGGED, Flagged
 from xpgrad.tensors.from_python import snapshot as copy_once
 
 MAX_RESTARTS = 200
 _regular = weakref.WeakKeyDictionary[Trace, set[int]]()  # nodes that follow no singular point
+_committing = threading.RLock()
+if hasattr(os, "register_at_fork"):  # the thread that holds the lock is not in the child
+    os.register_at_fork(after_in_child=_committing._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 @dataclass
@@ -139,12 +144,14 @@ class LoopVariant:
                 )
                 for x, b in translator.objects.lists.buffered.items()
             ]
+        edits = any(is_read and is_changed for _, is_read, is_changed, _ in self.lists)
+        self.assigns_shared = bool(edits or self.stores or {*code.co_freevars} & {*self.variables})
         self.reads, self.counts, self.views = inputs.reads, encoder.counts, encoder.views
         self.program = ir.LoopProgram(ir.Block([*inputs.block, *main]))
         sites = [site for site in self.program.sites if isinstance(site, PairSite)]
         self.pairs = {site.number + k for site in sites for k in range(site.copies)}
 
-    def matches(self, roots: tuple[object, ...]) -> Snapshot | None:
+    def matches(self, roots: Sequence[object]) -> Snapshot | None:
         snapshot = Snapshot(*roots)
         return snapshot if all(snapshot.read(*read) == seen for read, seen in self.reads) else None
 
@@ -214,9 +221,29 @@ class LoopVariant:
         saved = 2e-5 * run.state.steps + 1e-8 * run.state.elements - cost
         if not is_taping or is_nested or kernel in replay.VARYING:
             fall_back(replay.NOT_REPLAYED)
-        return Outcome(
-            done, self._commit(snapshot, run, given, raw, is_taping) if done else {}, saved, left
-        )
+        with _committing:
+            if threading.active_count() > 1 and self._would_lose_writes(snapshot, run, raw):
+                return Outcome(0, {}, -1.0, ("", "another thread writes to the same objects"))
+            variables = self._commit(snapshot, run, given, raw, is_taping) if done else {}
+        return Outcome(done, variables, saved, left)
+
+    def _would_lose_writes(self, snapshot: Snapshot, run: NativeRun, raw: Buffers) -> bool:
+        """Whether a number that the run replaces may have changed since the run read it."""
+        arrays = {x.number: x for x in snapshot.storages.values()}
+        for n in run.kernel.written & {*arrays}:
+            theirs, ours = (
+                differs(raw[n], as_pairs(x)) for x in (arrays[n].memory, run.buffers[n])
+            )
+            if np.any(theirs & ours):
+                return True
+        if not self.assigns_shared:
+            return False
+        _, *roots = snapshot.objects[:3]
+        now = self.matches([variables_of(roots[1].frame), *roots])
+        if now is None or now.integers != snapshot.integers:
+            return True
+        numbers = self.plain({n: x for n, x in enumerate(now.buffers) if x is not None})
+        return any(differs(raw[n], x).any() for n, x in numbers.items() if n not in arrays)
 
     def _commit(
         self,

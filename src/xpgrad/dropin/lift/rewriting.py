@@ -317,7 +317,10 @@ class Rewriter:
             hook, guard = "shadow_or_self", (1, sites.TESTED)
         else:
             return None
-        return [*self._either([guard], [], self._hook_at(hook, guard[0])), old]
+        steps = self._either([guard], [], self._hook_at(hook, guard[0]))
+        if name == "GET_ITER" and _ITERATOR_DEPTH > 1 and not arg:
+            steps += _apply(iter, 1)  # or a list would get no iterator, which native loops advance
+        return [*steps, old]
 
     def _resolve_method(self, arguments: int) -> list[Step]:
         steps: list[Step] = []

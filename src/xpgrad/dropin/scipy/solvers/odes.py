@@ -15,7 +15,6 @@ from xpgrad.dropin.scipy.registry import Function
 from xpgrad.dropin.scipy.solvers.calls import SolverCall, numbers_of, rule, tensor_of, traced_like
 from xpgrad.dropin.scipy.solvers.native_odes import NativeField
 from xpgrad.dropin.scipy.solvers.ode_steps import DEGREE, DormandPrince, Method, Radau, Step
-from xpgrad.dropin.scipy.solvers.recording import record
 from xpgrad.dropin.scipy.solvers.switches import (
     Sample,
     Switch,
@@ -123,7 +122,6 @@ class Trajectory:
                     return
                 native.back_off()
             before = next_order()
-            f.function = record(function, f.span[0], numbers_of(y0)) or function
             self._integrate(y0, run.is_stiff)
             if native:
                 native.history.work += before - next_order()
