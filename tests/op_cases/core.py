@@ -20,7 +20,7 @@ from op_cases.table import (
     with_zeros,
 )
 from xpgrad.nn import functional as F
-from xpgrad.ops import activations, dense, optimizer_steps, pointwise, threefry
+from xpgrad.ops import activations, dense, elementary, optimizer_steps, pointwise, threefry
 from xpgrad.tensors.tensor import apply, wrap
 
 # Pointwise ops
@@ -80,6 +80,21 @@ same("number-branches", lambda xp, x: xp.where(x > 0, x, 2) + xp.maximum(0.1, x)
 same("astype-complex", lambda xp, x: x.astype(xp.result_type(x, 1j)) * 2j, real(3))
 same("astype-integer", lambda xp, x: x * x.astype(xp.int8), real(4))
 row("chain", lambda a, b: apply(pointwise.chain, a, b), np.multiply, with_zeros(4), real(4))
+row(
+    "tanh_backward",
+    lambda g, y: apply(elementary.tanh_backward, g, y),
+    lambda g, y: g * (1 - y**2),
+    with_zeros(2, 4),
+    real(4),
+)
+row(
+    "tanh_double_backward",
+    lambda *x: apply(elementary.tanh_double_backward, *x),
+    lambda h, g, y: -2 * h * g * y,
+    with_zeros(4),
+    real(4),
+    real(4),
+)
 row(
     "scale_gradient",
     lambda x: apply(pointwise.scale_gradient, apply(pointwise.scale_gradient, x, 4.0), 0.25),

@@ -39,9 +39,12 @@ Step = Callable[[Node, Value, list[Value]], Sequence[Value]]
 
 # The ops, besides pointwise ones, whose derivative can happen to be zero at some inputs.
 SMOOTH = {
+    elementary.tanh_backward, elementary.tanh_double_backward,
     linear.matrix_product, reductions.product, reductions.cumulative_prod, activations.softmax,
     activations.log_softmax, activations.class_loss, losses.squared_distance, losses.huber,
 }  # fmt: skip
+# The ops whose first argument is a cotangent. If that is zero, they discard the derivative.
+CHAIN_STEPS = {chain, elementary.tanh_backward, elementary.tanh_double_backward}
 SIMPLE = Pointwise, linear.LinearOp, linear.MatrixProduct, indexing.Read, reductions.Reduction
 
 
@@ -114,7 +117,7 @@ class TrialPasses:
             if op in SMOOTH or (isinstance(op, Pointwise) and op.name not in elementary.SELECTING):
                 origins = [*self.parents(node), node]
                 moves = [x in affected for x in origins]
-                moves[0] &= op is not chain or at_ties  # a zero cotangent discards the derivative
+                moves[0] &= op not in CHAIN_STEPS or at_ties
                 saved = [
                     _nudged(x, at_ties) if flag else x
                     for x, flag in zip(saved, moves, strict=False)
@@ -148,7 +151,7 @@ class TrialPasses:
 
         def rule(node: Node, g: Value, saved: list[Value], parents: Parents) -> Sequence[Value]:
             nonlocal is_unknown
-            if not isinstance(node.op, SIMPLE):
+            if not isinstance(node.op, SIMPLE) and node.op not in CHAIN_STEPS:
                 is_unknown = is_unknown or not hasattr(g, "shape") or anywhere(isnan(g))
             elif not is_unknown and anywhere(isnan(g)):
                 pairs = zip(apply(node, g, constants(saved)), parents, strict=False)

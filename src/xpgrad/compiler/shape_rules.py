@@ -79,7 +79,8 @@ def _residuals(x: Var, h: Var, *rest: Any, **_: Any) -> list[Shape]:
 RULES: dict[str, Rule] = {
     **dict.fromkeys(LIKE_FIRST_OPERAND, lambda x, *_, **__: x.shape),
     **dict.fromkeys(
-        ("tanh_backward", "relu_backward", "masked_scale", "logistic_loss"), _broadcast
+        ("tanh_backward", "tanh_double_backward", "relu_backward", "masked_scale", "logistic_loss"),
+        _broadcast,
     ),
     **dict.fromkeys(("sum", "prod", "max", "min", "any", "all"), _reduced),
     **dict.fromkeys(("full", "broadcast"), lambda *_, shape, **__: shape),

@@ -1,7 +1,8 @@
 """Ops that are defined by a formula of other ops, which an adapter may replace by a fused kernel.
 
 Transforms differentiate and batch the formula, so these ops need no rules of their own. Where an
-adapter has both a forward and a backward kernel, a plain first derivative uses the two.
+adapter has both a forward and a backward kernel, a plain first derivative uses the two. Where
+differentiating the formula takes many more ops than it should, an op adds a rule for reverse mode.
 """
 
 import functools
@@ -22,6 +23,7 @@ class Composite(Op):
     """An op that is defined by its formula. Optional arguments are passed as None."""
 
     formula: Callable[..., Value]
+    rule: Callable[..., list[Value]] | None = None
 
     def __init__(self, formula: Callable[..., Value]) -> None:
         super().__init__(formula.__name__)
@@ -29,6 +31,19 @@ class Composite(Op):
 
     def portable(self, xp: Namespace, /, *args: Array, **params: Any) -> Array:
         return self.formula(*args, **params)
+
+    def defvjp(self, rule: Callable[..., list[Value]]) -> None:
+        """Give the op a rule for reverse mode. It has a backward kernel's form, but calls ops."""
+        self.rule = rule
+
+    def save(self, values: list[Value], parents: Parents) -> list[Value]:
+        return values[:-1]
+
+    def fused_forward(self, values: list[Value], params: dict[str, Any]) -> Any:
+        return NotImplemented if self.rule is None else self(*values, **params)
+
+    def fused_backward(self, values: list[Value], params: dict[str, Any]) -> Any:
+        return NotImplemented if self.rule is None else self.rule(*values, **params)
 
 
 class FusedOp(Composite):
@@ -51,16 +66,15 @@ class FusedOp(Composite):
         super().__init__(widening)
         self.backward = ExtraKernel(self, "backward")
 
-    def save(self, values: list[Value], parents: Parents) -> list[Value]:
-        return values[:-1]
-
     def fused_forward(self, values: list[Value], params: dict[str, Any]) -> Any:
         kernels = _kernels_for(values)
         return kernels[self](*values, **params) if self.backward in kernels else NotImplemented
 
     def fused_backward(self, values: list[Value], params: dict[str, Any]) -> Any:
         kernel = _kernels_for(values).get(self.backward)
-        return NotImplemented if kernel is None else kernel(*values, **params)
+        if kernel is None or (cotangents := kernel(*values, **params)) is NotImplemented:
+            return super().fused_backward(values, params)
+        return cotangents
 
 
 def _is_half(x: Value) -> bool:

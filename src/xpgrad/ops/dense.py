@@ -8,7 +8,7 @@ from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import bool_, dtype_of
 from xpgrad.core.shapes import broadcast_shapes
 from xpgrad.ops.activations import masked_scale, softmax
-from xpgrad.ops.composite import FusedOp, FusedOpWithResiduals
+from xpgrad.ops.composite import FusedOp, FusedOpWithResiduals, Needs
 from xpgrad.ops.creation import count_up
 from xpgrad.ops.indexing import matrix_transpose, narrow, reshape
 from xpgrad.ops.linear import broadcast_to, matmul
@@ -22,6 +22,17 @@ def affine(x: Value, weight: Value, bias: Value) -> Value:
     """x W^T + b over the last axis of x."""
     out = matmul(x, matrix_transpose(weight))
     return out if bias is None else add(out, bias)
+
+
+@affine.defvjp
+def _affine_vjp(g: Value, x: Value, weight: Value, bias: Value, *, needs: Needs) -> list[Value]:
+    """Differentiating the formula instead would first compute x W^T again."""
+    rows = math.prod(x.shape[:-1])
+    d_weight = None
+    if needs[1]:
+        g_rows, x_rows = (reshape(y, (rows, y.shape[-1])) for y in (g, x))
+        d_weight = matmul(matrix_transpose(g_rows), x_rows)
+    return [matmul(g, weight) if needs[0] else None, d_weight, g if needs[2] else None]
 
 
 @FusedOpWithResiduals

@@ -6,7 +6,7 @@ from typing import Any
 from xpgrad.core.boxes import Array, Namespace, Value, is_number
 from xpgrad.core.dtypes import dtype_of, float64, promote
 from xpgrad.core.op import Op, Parents
-from xpgrad.ops.composite import Composite
+from xpgrad.ops.composite import Composite, Needs
 from xpgrad.ops.pointwise import (
     Pointwise,
     Singular,
@@ -85,6 +85,27 @@ def _sigmoid(xp: Namespace, x: Array) -> Array:
 @Composite
 def tanh_backward(g: Value, out: Value) -> Value:
     return chain(g, _one_minus_square(out))
+
+
+@tanh_backward.defvjp
+def _tanh_backward_vjp(h: Value, g: Value, out: Value, *, needs: Needs) -> list[Value]:
+    return [
+        tanh_backward(h, out) if needs[0] else None,
+        tanh_double_backward(h, g, out) if needs[1] else None,
+    ]
+
+
+@Composite
+def tanh_double_backward(h: Value, g: Value, out: Value) -> Value:
+    """h times the derivative of g (1 - out^2) by `out`, which is -2 h g out."""
+    return chain(chain(h, g), multiply(out, -2))
+
+
+@tanh_double_backward.defvjp
+def _tanh_double_backward_vjp(k: Value, *factors: Value, needs: Needs) -> list[Value]:
+    """The op is a product, so each factor's cotangent is k times the other two."""
+    others = [factors[:i] + factors[i + 1 :] for i in range(3)]
+    return [tanh_double_backward(k, *others[i]) if needs[i] else None for i in range(3)]
 
 
 class Power(Singular):

@@ -163,6 +163,7 @@ def cases_for(kernels: Iterable[KernelKey]) -> Iterator[Case]:
     yield _case("where", lambda x, y: xg.where(x > 0, x * y, xg.full_like(x, 2)), LARGE, LARGE)
     yield _case("root of zero", lambda x: xg.sqrt(xg.where(x > 0, 1 + x * x, 0)), LARGE)
     yield _case("searchsorted", xg.searchsorted, np.linspace(-1, 1, 9), LARGE, has_gradient=False)
+    yield _case("tanh's derivative", lambda x: xg.grad(lambda y: (x * xg.tanh(y)).sum())(x), LARGE)
     yield _case("writes", _written, LARGE, np.array([3, 1, 3]), (3, LARGE[1]))
     yield _case("casts", lambda x: x.astype("bfloat16").astype(x.dtype), (5, 7), has_gradient=False)
     yield _case("erf", xg.special.erf, (5, 7))

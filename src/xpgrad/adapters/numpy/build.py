@@ -59,7 +59,15 @@ def load_library() -> ctypes.CDLL:
 def load_generated(source: str) -> ctypes.CDLL:
     """Build a compiled program's C loops. They round each operation, as eager code does."""
     folder = platformdirs.user_cache_path("xpgrad") / "programs"
-    return _load([*_command(), *LOOP_FLAGS], source, folder, partial(_compile_generated, source))
+    command = [*_command(), *LOOP_FLAGS, *_gcc_loop_flags(*_command())]
+    return _load(command, source, folder, partial(_compile_generated, source))
+
+
+@cache
+def _gcc_loop_flags(*command: str) -> list[str]:
+    """GCC's partial redundancy elimination turns nested selects into branches, which it then
+    cannot vectorize. Clang has no such flag."""
+    return [] if "clang" in _run([*command, "--version"]) else ["-fno-tree-pre"]
 
 
 def _load(
@@ -164,7 +172,7 @@ def _compile_generated(source: str, command: list[str], folder: Path, key: str) 
 def _declare(library: ctypes.CDLL, source: str) -> None:
     """Parse each kernel's argument types from its C definition, and declare them to ctypes."""
     signatures = re.findall(r"^KERNEL (\w+)\(([^)]*)\)", source, re.MULTILINE)
-    maps = re.findall(r"^MAP\((\w+),", source, re.MULTILINE)
+    maps = re.findall(r"^MAP\w*\((\w+),", source, re.MULTILINE)
     signatures += [(f"map_{name}", "const Array *array, " * 4) for name in maps]
     any_type = "|".join(map(re.escape, ARGUMENT_TYPES))
     for name, arguments in signatures:

@@ -21,12 +21,13 @@ from xpgrad.ops import activations, creation, elementary, pointwise, scatter
 from xpgrad.ops.composite import Needs
 
 LARGE = 1 << 15  # below this many elements, NumPy's single pass is as quick as threads
+IN_FLOAT64 = ("chain", "tanh_backward", "tanh_double_backward")  # several passes each in NumPy
 
 
 def mapped(name: str, *operands: Value) -> ndarray:
     """Run the C function `map_<name>`. The result is laid out like an operand of its shape."""
     if not accepts(*[x for x in operands if type(x) not in (int, float)]):
-        return NotImplemented
+        return _mapped_float64(name, *operands) if name in IN_FLOAT64 else NotImplemented
     arrays = list(map(_as_float32, operands))
     shapes = {x.shape for x in arrays}
     shape = shapes.pop() if len(shapes) == 1 else broadcast_shapes(*shapes)
@@ -37,6 +38,16 @@ def mapped(name: str, *operands: Value) -> ndarray:
     else:
         out = empty(shape)
     return map_into(out, name, *arrays)
+
+
+def _mapped_float64(name: str, first: Value, *others: Value) -> ndarray:
+    """The float64 kernels take only dense arrays of one shape."""
+    for x in (first, *others):
+        if type(x) is not ndarray or x.dtype != "float64" or x.shape != first.shape:
+            return NotImplemented
+        if not (x.flags.c_contiguous and x.flags.aligned and accepts()):
+            return NotImplemented
+    return map_into(empty(first.shape, first.dtype), f"{name}_float64", first, *others)
 
 
 def _as_float32(x: Value) -> ndarray:
@@ -171,6 +182,7 @@ KERNELS: Kernels = {
     elementary.square: _unary("square", np.square),
     elementary.tanh: _unary("tanh", np.tanh),
     elementary.tanh_backward: partial(mapped, "tanh_backward"),
+    elementary.tanh_double_backward: partial(mapped, "tanh_double_backward"),
     elementary.sigmoid: partial(mapped, "sigmoid"),
     activations.relu: _unary("relu", lambda x: np.maximum(x, 0)),
     activations.relu_backward: partial(mapped, "relu_backward"),

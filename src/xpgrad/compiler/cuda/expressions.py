@@ -100,6 +100,9 @@ def _activation(step: Instruction) -> ScalarExpr | None:
     takes, wide = tuple(x.dtype for x in step.args), computed(dtype)
     if step.name == "masked_scale" and takes == (dtype, bool_):
         return ScalarExpr(takes, f"{{1}} ? {{0}} * {literal(step.params['scale'], wide)} : 0")
+    if step.name == "tanh_double_backward" and set(takes) == {dtype}:
+        chain = FOR_ALL["chain"]
+        return ScalarExpr(takes, chain.format(f"({chain})", "(-2 * {2})"))
     if set(takes) != {dtype} or name not in SETTINGS | AS_IN_THE_ADAPTER:
         return None
     function, settings = AS_IN_THE_ADAPTER.get(name), []

@@ -156,7 +156,7 @@ AS_DEFINED = (
     activations.softmax, activations.log_softmax, norms.layer_norm, norms.rms_norm, affine,
     relu_family.leaky_relu, relu_family.hardtanh, relu_family.hardsigmoid, relu_family.hardswish,
     relu_family.elu, relu_family.softplus, relu_family.silu, relu_family.mish, losses.huber,
-    losses.squared_distance,
+    losses.squared_distance, elementary.tanh_double_backward,
 )  # fmt: skip
 FORMULAS: Kernels = {
     **{op: op.formula for op in AS_DEFINED},

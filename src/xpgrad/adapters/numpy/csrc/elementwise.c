@@ -70,6 +70,7 @@ MAP(relu_backward, 1, pick(b <= 0, splat(0), a))
 MAP(sigmoid, 2, sigmoid(a))
 MAP(tanh, 2, hyperbolic_tangent(a))
 MAP(tanh_backward, 1, chain(a, (1 - b) * (1 + b)))
+MAP(tanh_double_backward, 1, chain(chain(a, b), -2 * c))
 MAP(gelu, 3, gelu(a))
 MAP(gelu_backward, 3, chain(a, d_gelu(b)))
 MAP(gelu_tanh, 3, a *tanh_gate(a))
@@ -77,3 +78,30 @@ MAP(gelu_tanh_backward, 3, chain(a, d_gelu_tanh(b)))
 MAP(scaled_difference, 1, (a - b) * c)
 MAP(logistic_loss, 3, logistic_loss(a, b))
 MAP(logistic_loss_backward, 2, chain(c, (1 - b) * sigmoid(a) - b * sigmoid(-a)))
+
+/* A few of these kernels in float64, for dense arrays of one shape. */
+#define MAP_DENSE(name, expression)                                                       \
+    static int elements_##name(const void *job, idx start, idx stop) {                    \
+        double *const *at = job, *restrict out = at[0];                                   \
+        for (idx i = start; i < stop; i++) {                                              \
+            __attribute__((unused)) double a = at[1][i], b = at[2][i], c = at[3][i];      \
+            out[i] = expression;                                                          \
+        }                                                                                 \
+        return 0;                                                                         \
+    }                                                                                     \
+    KERNEL map_##name(const Array *out, const Array *a, const Array *b, const Array *c) { \
+        double *at[] = {out->data, a->data, b->data, c->data};                            \
+        return parallel(elements_##name, at, size_of(out), 2);                            \
+    }
+
+/* `chain` with a bit mask, since GCC does not vectorize one select that feeds another. */
+INLINE double chain64(double a, double b) {
+    union { double value; int64_t bits; } product = {a * b};
+    const int64_t is_number = product.value == product.value;
+    product.bits &= -is_number | (-(int64_t)(a != 0) & -(int64_t)(b != 0));
+    return product.value;
+}
+
+MAP_DENSE(chain_float64, chain64(a, b))
+MAP_DENSE(tanh_backward_float64, chain64(a, (1 - b) * (1 + b)))
+MAP_DENSE(tanh_double_backward_float64, chain64(chain64(a, b), -2 * c))
