@@ -20,6 +20,7 @@ from xpgrad.adapters.numpy import (
     products,
 )
 from xpgrad.core.devices import host
+from xpgrad.core.op import OPS
 from xpgrad.ops import (
     activations,
     conv_pool,
@@ -340,6 +341,7 @@ def all_cases():
         for op in (elementary.tanh, elementary.sigmoid, elementary.square, activations.relu):
             yield Case(op, [shape])
         yield Case(pointwise.negative, [shape])
+        yield Case(elementary.tanh_double_backward, [shape] * 3)
         yield from (Case(elementary.power, [shape, exponent]) for exponent in (2, 3))
         condition = np.asarray(rng.random(shape[1:]) < 0.5)
         yield from (Case(pointwise.where, [condition, shape, other]) for other in (shape, -1.5))
@@ -583,6 +585,23 @@ def test_random_bits(blocks, seed, offset):
         np.testing.assert_array_equal(
             fast, threefry.random_bits(seed, offset, blocks=blocks, device=host())
         )
+
+
+@pytest.mark.parametrize("name", elementwise.IN_FLOAT64)
+def test_dense_float64_kernels(name):
+    op, count = OPS[name], 3 if name == "tanh_double_backward" else 2
+    special = [0.0, -0.0, 1.0, -1.0, 0.3, np.inf, np.nan]
+    arrays = np.tile(np.reshape(np.meshgrid(*[special] * count), (count, 1, -1)), (1, 301, 1))
+    with portable():
+        wanted = op(*arrays)
+    np.testing.assert_allclose(elementwise.mapped(name, *arrays), wanted, rtol=1e-15)
+    for other in (
+        arrays[-1][:, ::-1],
+        arrays[-1][0],
+        arrays[-1].astype("f"),
+        arrays[-1].astype(">d"),
+    ):
+        assert elementwise.mapped(name, *arrays[:-1], other) is NotImplemented
 
 
 def test_these_tests_reach_every_c_kernel(monkeypatch):

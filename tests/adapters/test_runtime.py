@@ -137,28 +137,28 @@ def test_python_threads_share_the_pool_while_it_is_resized():
 
 def test_a_buffer_is_reused_only_after_its_last_view_is_gone():
     pool, dtype = buffer_pool.BufferPool(), np.dtype("f")
-    first = pool.take(50_000, dtype)
+    first = pool.take((50_000,), dtype)
     address, view = first.ctypes.data, first.reshape(100, 500).T[3:]
     del first
-    second = pool.take(50_000, dtype)
+    second = pool.take((50_000,), dtype)
     assert not np.shares_memory(view, second)
     del view
-    assert pool.take(49_000, dtype).ctypes.data == address
+    assert pool.take((49_000,), dtype).ctypes.data == address
 
 
 def test_the_pool_holds_little_more_than_was_ever_in_use():
     pool = buffer_pool.BufferPool()
     for count in range(20_000, 1_000_000, 9_000):
-        pool.take(count, np.dtype("f"))
+        pool.take((count,), np.dtype("f"))
     assert pool.held <= 1.5 * 2**22  # the size class of the largest request
 
 
 def test_the_pool_lets_go_of_idle_blocks(monkeypatch):
     pool, now = buffer_pool.BufferPool(), [1000.0]
     monkeypatch.setattr(buffer_pool.time, "monotonic", lambda: now[0])
-    pool.take(10_000_000, np.dtype("f"))
+    pool.take((10_000_000,), np.dtype("f"))
     for _ in range(3):
-        pool.take(20_000, np.dtype("f"))
+        pool.take((20_000,), np.dtype("f"))
         now[0] += buffer_pool.IDLE_SECONDS + 1
     assert pool.held < 200_000
 
@@ -193,13 +193,13 @@ print(wide.dtype, wide.tolist(), moved.tolist())
 def test_the_pool_serves_a_signal_handler_that_interrupts_it():
     pool = buffer_pool.BufferPool()
     with pool.lock:
-        assert pool.take(50_000, np.dtype("f")).shape == (50_000,)
+        assert pool.take((50_000,), np.dtype("f")).shape == (50_000,)
 
 
 def test_the_pool_survives_a_loan_that_was_never_listed():
     pool = buffer_pool.BufferPool()
     pool.returned.append(object())
-    assert pool.take(50_000, np.dtype("f")).shape == (50_000,)
+    assert pool.take((50_000,), np.dtype("f")).shape == (50_000,)
 
 
 @pytest.mark.parametrize("order", [(0, 3, 1, 2), (3, 0, 2, 1), (0, 1, 2, 3)])

@@ -148,3 +148,22 @@ def test_a_partial_derivative_of_zero_is_no_error():
         xg.grad(lambda _: other.sum())(x),
     ):
         assert zeros.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("shape", [(3,), (4, 3), (2, 4, 3)])
+def test_high_derivatives_of_linear_layers_and_tanh(shape, dtype):
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(size=s).astype(dtype) for s in (shape, (5, 3), (5,), (1, 5))]
+
+    def gradients(lib):
+        x, w, b, v = leaves = [lib.tensor(a, requires_grad=True) for a in arrays]
+        u = lib.nn.functional.linear(lib.tanh(lib.nn.functional.linear(x, w, b)), v)
+        for _ in range(3):
+            (u,) = lib.autograd.grad(lib.sin(u).sum(), x, create_graph=True)
+        u.sum().backward()
+        return [leaf.grad.numpy() for leaf in leaves]
+
+    for ours, theirs in zip(gradients(xg), gradients(torch), strict=True):
+        assert ours.dtype == theirs.dtype
+        assert_allclose(ours, theirs, atol=1000 * np.finfo(dtype).eps * abs(theirs).max())

@@ -466,3 +466,27 @@ def test_an_interrupt_at_any_point_of_backward_leaves_the_tape_recording():
     other.start()
     other.join(30)
     assert not other.is_alive(), "an interrupt left the gradient lock held"
+
+
+@pytest.mark.parametrize("wrapper", [lambda f: f, xg.compile], ids=["eager", "compiled"])
+def test_backward_can_pass_again_where_no_array_was_saved(wrapper):
+    leaf = xg.tensor([1.0, 2.0], requires_grad=True)
+    x = (xg.concat([leaf, -leaf]).astype("float32") * 2 + 1).reshape(2, 2)[0]
+    for _ in range(3):
+        (slope,) = xg.autograd.grad((x**3).sum(), x, create_graph=True)
+        slope.sum().backward()
+    assert leaf.grad.tolist() == [3 * 36, 3 * 60]
+
+    @wrapper
+    def step(w):
+        linear, squares = (w * 3).sum(), (w * w).sum()
+        (linear + squares).backward()
+        return linear, squares
+
+    for _ in range(5):
+        leaf.grad = None
+        linear, squares = step(leaf)
+        linear.backward()
+        assert leaf.grad.tolist() == [8, 10] and float(linear) == 9
+        with pytest.raises(xg.GradientError, match="retain_graph"):
+            squares.backward()

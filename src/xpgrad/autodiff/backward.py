@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from heapq import heappop, heappush
+from types import NoneType
 from typing import Any
 
 from xpgrad.autodiff.modes import tracing
@@ -12,8 +13,9 @@ from xpgrad.autodiff.targets import Targets
 from xpgrad.core.adapters import device_of
 from xpgrad.core.autocast import caster
 from xpgrad.core.boxes import Value
-from xpgrad.core.dtypes import dtype_of, ignore_fp_errors
+from xpgrad.core.dtypes import PYTHON_NUMBERS, dtype_of, ignore_fp_errors
 from xpgrad.core.errors import GradientError
+from xpgrad.core.op import OPS
 from xpgrad.ops.checks import UncertainCotangent
 from xpgrad.ops.creation import full
 from xpgrad.ops.elementary import conjugate
@@ -26,6 +28,7 @@ Seeds = list[tuple[Node, Value]]  # where a pass starts: nodes, each with its co
 Rule = Callable[[Node, Value, list[Value], Parents], Sequence[Value]]
 
 MAX_VIEW_PATH = 8  # a sparse cotangent skips at most this many views on the way to their base
+NOT_ARRAYS = frozenset((*PYTHON_NUMBERS, NoneType))
 LEAVES, USER_GRADIENTS = Targets(), Targets(for_user=True)
 
 
@@ -91,8 +94,8 @@ def pull_back(
             cotangents = op.vjp(g, saved, parents, **node.params)
         else:
             cotangents = (rule or apply_rule)(node, g, saved, parents)
-        if not retain and not (op is read and is_view(node)):
-            node.saved = node.parents = None
+        if not retain and free_saved(node):
+            node.parents = None
         for position, cotangent in enumerate(cotangents):
             if cotangent is not None and parents[position] is not None:
                 pending.add(parents[position], cotangent)
@@ -115,8 +118,8 @@ class Pending:
             _SPECIAL_COTANGENTS[kind](self, node, cotangent)
             return
         if kind is not Cell and (
-            cotangent.ndim != len(node.shape)  # first, so that no two symbols are compared in vain
-            or cotangent.shape != node.shape
+            len(shape := cotangent.shape) != len(node.shape)  # first: `!=` would guard symbols
+            or shape != node.shape
             or cotangent.dtype is not node.dtype
         ):
             cotangent = cast(unbroadcast(cotangent, node.shape), dtype_of(node))
@@ -167,6 +170,33 @@ _SPECIAL_COTANGENTS: dict[type, Callable[[Pending, Node, Any], None]] = {
     ResultCotangents: Pending.add_results,
     UncertainCotangent: Pending.resolve,
 }
+
+
+class Spent(list[Value]):
+    """The saved values of a node that backward has passed. None is an array, so they are kept."""
+
+
+def free_saved(node: Node) -> bool:
+    """Free the node's arrays, and return whether it had any. If not, later passes may use it.
+
+    An op that is not registered, such as a user's, may keep arrays elsewhere.
+    """
+    saved, op = node.saved or (), node.op
+    has_arrays = not NOT_ARRAYS.issuperset(map(type, saved)) or OPS.get(op.name) is not op
+    node.saved = None if has_arrays else Spent(saved)
+    return has_arrays
+
+
+def is_freed(node: Node) -> bool:
+    """Whether an earlier pass has freed the node, or one that it reaches through spent nodes."""
+    waiting, seen = [node], set[Node]()
+    while waiting:
+        seen.add(node := waiting.pop())
+        if node.op is not None and node.saved is None:
+            return True
+        if type(node.saved) is Spent:
+            waiting += [x for x in node.parents or () if x is not None and x not in seen]
+    return False
 
 
 def is_view(node: Node) -> bool:

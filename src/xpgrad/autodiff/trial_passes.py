@@ -16,7 +16,7 @@ from xpgrad.core.boxes import Box, Value, is_number
 from xpgrad.core.capture_api import capturing
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import reraise_sticky
-from xpgrad.ops import activations, elementary, indexing, linear, losses, reductions
+from xpgrad.ops import activations, dense, elementary, indexing, linear, losses, reductions
 from xpgrad.ops.checks import anywhere, noise_like
 from xpgrad.ops.linalg.degenerate import SpectralOp
 from xpgrad.ops.pointwise import (
@@ -39,7 +39,7 @@ Step = Callable[[Node, Value, list[Value]], Sequence[Value]]
 
 # The ops, besides pointwise ones, whose derivative can happen to be zero at some inputs.
 SMOOTH = {
-    elementary.tanh_backward, elementary.tanh_double_backward,
+    elementary.tanh_backward, elementary.tanh_double_backward, dense.affine,
     linear.matrix_product, reductions.product, reductions.cumulative_prod, activations.softmax,
     activations.log_softmax, activations.class_loss, losses.squared_distance, losses.huber,
 }  # fmt: skip
@@ -151,7 +151,7 @@ class TrialPasses:
 
         def rule(node: Node, g: Value, saved: list[Value], parents: Parents) -> Sequence[Value]:
             nonlocal is_unknown
-            if not isinstance(node.op, SIMPLE) and node.op not in CHAIN_STEPS:
+            if not isinstance(node.op, SIMPLE) and node.op not in (*CHAIN_STEPS, dense.affine):
                 is_unknown = is_unknown or not hasattr(g, "shape") or anywhere(isnan(g))
             elif not is_unknown and anywhere(isnan(g)):
                 pairs = zip(apply(node, g, constants(saved)), parents, strict=False)

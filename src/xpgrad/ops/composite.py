@@ -68,7 +68,10 @@ class FusedOp(Composite):
 
     def fused_forward(self, values: list[Value], params: dict[str, Any]) -> Any:
         kernels = _kernels_for(values)
-        return kernels[self](*values, **params) if self.backward in kernels else NotImplemented
+        out = kernels[self](*values, **params) if self.backward in kernels else NotImplemented
+        if out is NotImplemented and not _is_half(values[0]):
+            return super().fused_forward(values, params)
+        return out
 
     def fused_backward(self, values: list[Value], params: dict[str, Any]) -> Any:
         kernel = _kernels_for(values).get(self.backward)

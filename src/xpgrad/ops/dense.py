@@ -11,7 +11,7 @@ from xpgrad.ops.activations import masked_scale, softmax
 from xpgrad.ops.composite import FusedOp, FusedOpWithResiduals, Needs
 from xpgrad.ops.creation import count_up
 from xpgrad.ops.indexing import matrix_transpose, narrow, reshape
-from xpgrad.ops.linear import broadcast_to, matmul
+from xpgrad.ops.linear import broadcast_to, matmul, outer_or_matmul
 from xpgrad.ops.pointwise import add, equal, greater_equal, less_equal, multiply, where
 from xpgrad.ops.reductions import all_of
 from xpgrad.ops.threefry import random_bits
@@ -27,12 +27,11 @@ def affine(x: Value, weight: Value, bias: Value) -> Value:
 @affine.defvjp
 def _affine_vjp(g: Value, x: Value, weight: Value, bias: Value, *, needs: Needs) -> list[Value]:
     """Differentiating the formula instead would first compute x W^T again."""
-    rows = math.prod(x.shape[:-1])
     d_weight = None
     if needs[1]:
-        g_rows, x_rows = (reshape(y, (rows, y.shape[-1])) for y in (g, x))
-        d_weight = matmul(matrix_transpose(g_rows), x_rows)
-    return [matmul(g, weight) if needs[0] else None, d_weight, g if needs[2] else None]
+        g_rows, x_rows = (reshape(y, (math.prod(y.shape[:-1]), y.shape[-1])) for y in (g, x))
+        d_weight = outer_or_matmul(matrix_transpose(g_rows), x_rows)
+    return [outer_or_matmul(g, weight) if needs[0] else None, d_weight, g if needs[2] else None]
 
 
 @FusedOpWithResiduals

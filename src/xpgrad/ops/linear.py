@@ -104,8 +104,8 @@ class MatrixProduct(Op):
     def vjp(self, g: Value, saved: list[Value], parents: Parents, /) -> list[Value]:
         a, b = saved
         return [
-            parents[0] and _outer_or_matmul(g, matrix_transpose(b)),
-            parents[1] and _outer_or_matmul(matrix_transpose(a), g),
+            parents[0] and outer_or_matmul(g, matrix_transpose(b)),
+            parents[1] and outer_or_matmul(matrix_transpose(a), g),
         ]
 
     def jvp(self, tangents: list[Value], values: list[Value], /) -> Value:
@@ -118,10 +118,10 @@ class MatrixProduct(Op):
         return matmul(*align_batch(values, batched))
 
 
-def _outer_or_matmul(a: Value, b: Value) -> Value:
+def outer_or_matmul(a: Value, b: Value) -> Value:
     """A column times a row sums nothing. As a pointwise op it is quicker, and can be fused."""
-    length = a.shape[-1]
-    return multiply(a, b) if type(length) is int and length == 1 else matmul(a, b)
+    *rows, length = a.shape
+    return multiply(a, b) if rows and type(length) is int and length == 1 else matmul(a, b)
 
 
 broadcast, total, cumulative_sum = BroadcastOp("broadcast"), Sum("sum"), CumulativeSum("cumsum")
@@ -202,6 +202,8 @@ def matmul(a: Value, b: Value) -> Value:
             f"matmul cannot multiply shapes {left} and {right}: "
             "the first needs as many columns as the second has rows."
         )
+    if len(left) == len(right) == 2:
+        return matrix_product(a, b)
     if len(right) == 1:
         return reshape(matmul(a, reshape(b, (*right, 1))), left[:-1])
     if len(right) == 2:  # one 2-D product, so the gradient of `b` needs no sum over the stack

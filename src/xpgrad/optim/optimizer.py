@@ -17,6 +17,7 @@ from xpgrad.core.trees import tree_map
 from xpgrad.core.user_code import is_library_class
 from xpgrad.nn.functional.operands import wide_dtype
 from xpgrad.nn.module import Module, copy_for
+from xpgrad.ops.indexing import Cell
 from xpgrad.ops.pointwise import cast, negative
 from xpgrad.optim.settings import Group, Params, reject_options
 from xpgrad.tensors.functions.creation import asarray, full_like, tensor
@@ -187,7 +188,11 @@ class Optimizer:
         is_wide = result[0].dtype is not parameter._borrow().dtype
         overwrite(parameter, cast(result[0], parameter.dtype) if is_wide else result[0])
         for name, moment in zip(self._moments, result[1:], strict=True):
-            if moment is not None:
+            if moment is None:
+                continue
+            if type(cell := state[name]._cell) is Cell and cell.exclusive and cell.value is moment:
+                cell.version += 1  # the kernel has updated the array in place
+            else:
                 overwrite(state[name], moment, exclusive=True)
 
     def _operands(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from xpgrad.autodiff.backward import apply_rule, backward, is_view
+from xpgrad.autodiff.backward import apply_rule, backward, free_saved
 from xpgrad.autodiff.modes import NOTHING_PAUSED, TAPE_PAUSED, run_paused
 from xpgrad.autodiff.reverse import TAPE, Node, Parents, ReverseBox
 from xpgrad.autodiff.targets import Targets, leading_to
@@ -103,8 +103,8 @@ def _pruned_rule(
     wanted = [parent if parent in needed else None for parent in parents]
     is_ours = OPS.get(node.op.name) is node.op  # a compiled function's rule needs all its parents
     cotangents = apply_rule(node, g, saved, wanted if is_ours else parents)
-    if not retain and not is_view(node):
-        node.saved = None
+    if not retain:
+        free_saved(node)
     return [x if parent else None for x, parent in zip(cotangents, wanted, strict=False)]
 
 

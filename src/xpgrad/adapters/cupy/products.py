@@ -83,7 +83,7 @@ def activated_affine(x: Array, weight: Array, bias: Array, activation: str) -> A
 
 
 def affine_backward(g: Array, x: Array, weight: Array, bias: Array, *, needs: Needs) -> list[Array]:
-    if not accepts(g, x):
+    if not (accepts(g, x, weight) and weight.size):
         return NotImplemented
     g = blas.multipliable(_rows(g))  # copy at most once for both products
     return [

@@ -9,6 +9,7 @@ import threading
 import time
 import weakref
 from collections import defaultdict, deque
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -32,23 +33,27 @@ class BufferPool:
         self.held = self.in_use = self.peak = 0
         self.next_sweep = 0.0
 
-    def take(self, count: int, dtype: np.dtype[Any]) -> np.ndarray:
-        """A vector of `count` elements. It is the `.base` of all its views, so it outlives them."""
+    def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+        """An array in a block. It is the `.base` of all its views, so it outlives them."""
         if self.lock.locked():  # waiting could deadlock inside a signal handler
-            return np.empty(count, dtype)
-        size = _size_class(count * dtype.itemsize)
+            return np.empty(shape, dtype)
+        size = _size_class(math.prod(shape) * dtype.itemsize)
         with self.lock:
             now = time.monotonic()
-            self._collect(now)
+            if self.returned:
+                self._collect(now)
             if now > self.next_sweep:
                 self._sweep(now)
-            block = self._reused(size) or self._fresh(size)
-            vector = np.frombuffer(block, dtype, count)
-            loan = weakref.ref(vector, self.returned.append)
+            # The most recently freed block is the likeliest to be in the CPU's cache.
+            free = self.free[size] or self._larger(size)
+            block = free.pop()[1] if free else self._fresh(size)
+            array = np.ndarray(shape, dtype, block)
+            loan = weakref.ref(array, self.returned.append)
             self.lent[id(loan)] = loan, block
             self.in_use += len(block)
-            self.peak = max(self.peak, self.in_use)
-        return vector
+            if self.in_use > self.peak:
+                self.peak = self.in_use
+        return array
 
     def _collect(self, now: float) -> None:
         while self.returned:
@@ -57,12 +62,10 @@ class BufferPool:
                 self.in_use -= len(listed[1])
                 self.free[len(listed[1])].append((now, listed[1]))
 
-    def _reused(self, size: int) -> mmap.mmap | None:
-        """The most recently freed block that fits, as it is likeliest to be in the CPU cache."""
-        if not self.free[size]:
-            fitting = (s for s, blocks in self.free.items() if blocks and size < s <= 2 * size)
-            size = min(fitting, default=size)
-        return self.free[size].pop()[1] if self.free[size] else None
+    def _larger(self, size: int) -> deque[tuple[float, mmap.mmap]]:
+        """The free blocks of the next larger size, up to twice this one."""
+        fitting = (s for s, blocks in self.free.items() if blocks and size < s <= 2 * size)
+        return self.free[min(fitting, default=size)]
 
     def _fresh(self, size: int) -> mmap.mmap:
         limit = HEADROOM * max(self.peak, self.in_use + size)
@@ -110,6 +113,7 @@ def _mapped(size: int) -> mmap.mmap:
     return block
 
 
+@lru_cache(256)
 def _size_class(size: int) -> int:
     """Round up to one of eight steps between neighbouring powers of two."""
     step = 1 << (size.bit_length() - 4)
@@ -124,10 +128,8 @@ if hasattr(os, "register_at_fork"):
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any] = FLOAT32) -> np.ndarray:
     if (tracer := recorder.get()) is not None:
         return tracer.empty(shape, dtype)
-    count = math.prod(shape)
-    if count * dtype.itemsize < SMALLEST:
-        return np.empty(shape, dtype)
-    return pool.take(count, dtype).reshape(shape)
+    is_small = math.prod(shape) * dtype.itemsize < SMALLEST
+    return np.empty(shape, dtype) if is_small else pool.take(shape, dtype)
 
 
 def empty_in_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:

@@ -23,7 +23,7 @@ def copied(x: ndarray, order: str = "K", is_internal: bool = False) -> ndarray:
     if not _is_large_block(x):
         return np.array(x, order=order)  # type: ignore[call-overload]
     is_pooled = is_internal and x.nbytes >= HUGE_BYTES
-    out = pool.take(x.size, x.dtype).reshape(x.shape) if is_pooled else np.empty_like(x)
+    out = pool.take(x.shape, x.dtype) if is_pooled else np.empty_like(x)
     if native._library:
         native._library.copy_bytes(out, x, x.nbytes)
     else:

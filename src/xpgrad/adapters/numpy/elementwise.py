@@ -12,7 +12,7 @@ from xpgrad.adapters.numpy import numpy_kernels
 from xpgrad.adapters.numpy.buffer_pool import empty, empty_in_order
 from xpgrad.adapters.numpy.copies import HUGE_BYTES, copied
 from xpgrad.adapters.numpy.layouts import Grads
-from xpgrad.adapters.numpy.native import FLOAT32, accepts, call
+from xpgrad.adapters.numpy.native import FLOAT32, accepts, are_dense, call
 from xpgrad.core.adapters import Kernels
 from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import float64
@@ -21,13 +21,17 @@ from xpgrad.ops import activations, creation, elementary, pointwise, scatter
 from xpgrad.ops.composite import Needs
 
 LARGE = 1 << 15  # below this many elements, NumPy's single pass is as quick as threads
-IN_FLOAT64 = ("chain", "tanh_backward", "tanh_double_backward")  # several passes each in NumPy
+IN_FLOAT64 = ("add", "chain", "tanh_backward", "tanh_double_backward")  # for dense arrays only
 
 
 def mapped(name: str, *operands: Value) -> ndarray:
     """Run the C function `map_<name>`. The result is laid out like an operand of its shape."""
+    if are_dense(FLOAT32, operands):
+        return map_into(empty(operands[0].shape), name, *operands)
+    if name in IN_FLOAT64 and are_dense(float64, operands):
+        return map_into(empty(operands[0].shape, float64), f"{name}_float64", *operands)
     if not accepts(*[x for x in operands if type(x) not in (int, float)]):
-        return _mapped_float64(name, *operands) if name in IN_FLOAT64 else NotImplemented
+        return NotImplemented
     arrays = list(map(_as_float32, operands))
     shapes = {x.shape for x in arrays}
     shape = shapes.pop() if len(shapes) == 1 else broadcast_shapes(*shapes)
@@ -38,16 +42,6 @@ def mapped(name: str, *operands: Value) -> ndarray:
     else:
         out = empty(shape)
     return map_into(out, name, *arrays)
-
-
-def _mapped_float64(name: str, first: Value, *others: Value) -> ndarray:
-    """The float64 kernels take only dense arrays of one shape."""
-    for x in (first, *others):
-        if type(x) is not ndarray or x.dtype != "float64" or x.shape != first.shape:
-            return NotImplemented
-        if not (x.flags.c_contiguous and x.flags.aligned and accepts()):
-            return NotImplemented
-    return map_into(empty(first.shape, first.dtype), f"{name}_float64", first, *others)
 
 
 def _as_float32(x: Value) -> ndarray:

@@ -10,7 +10,7 @@ from numpy import ndarray
 from xpgrad.adapters.numpy import numpy_kernels
 from xpgrad.adapters.numpy.buffer_pool import empty
 from xpgrad.adapters.numpy.elementwise import dense
-from xpgrad.adapters.numpy.native import ABSENT, accepts, call
+from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, are_dense, call
 from xpgrad.core.adapters import Kernels
 from xpgrad.core.boxes import Value
 from xpgrad.ops import optimizer_steps, scatter, threefry
@@ -20,17 +20,15 @@ MANY_UPDATES = 1024
 
 def _update(name: str, arrays: tuple[Any, ...], settings: tuple[Any, ...]) -> Any:
     """`arrays` has the parameter, its gradient, and then the state, of which some may be None."""
-    if not accepts(*arrays):
-        return NotImplemented
-    shape, operands, state = arrays[0].shape, [], []
-    for x in arrays:
-        if x is not None and x.shape != shape:
+    if not are_dense(FLOAT32, arrays):
+        if not accepts(*arrays) or any(
+            x is not None and x.shape != arrays[0].shape for x in arrays
+        ):
             return NotImplemented
-        state.append(x if x is None or x.flags.c_contiguous else dense(x))
-        operands.append(ABSENT if x is None else state[-1])
-    out = empty(shape)
-    call(name, out, *operands, *settings)
-    return out, *state[2:]
+        arrays = tuple([x if x is None else dense(x) for x in arrays])
+    out = empty(arrays[0].shape)
+    call(name, out, *[ABSENT if x is None else x for x in arrays], *settings)
+    return out, *arrays[2:]
 
 
 def sgd_update(*args: Any, nesterov: bool) -> Any:

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
@@ -74,6 +74,14 @@ def accepts(*arrays: Any) -> bool:
     return bool(_library or library())
 
 
+def are_dense(dtype: np.dtype[Any], arrays: Sequence[Any]) -> bool:
+    """A quick test for the usual case: non-empty arrays of one shape and this dtype, in C order.
+
+    Those after the first may be None.
+    """
+    return (_library or library()) and builtin("are_dense")(np.ndarray, None, dtype, *arrays)
+
+
 def call(name: str, *args: Any) -> None:
     if (tracer := recorder.get()) is not None:
         tracer.call(name, args)
@@ -81,11 +89,14 @@ def call(name: str, *args: Any) -> None:
         raise MemoryError(f"The kernel {name} could not get its working memory.")
 
 
-def builtin(name: str, owner: object = None) -> Callable[..., Any]:
-    """A `BUILTIN` of the C sources as a function, which costs far less to call than a kernel.
+@cache
+def builtin(name: str) -> Callable[..., Any]:
+    """A `BUILTIN` of the C sources as a function, which costs far less to call than a kernel."""
+    return bound_builtin(name, None)
 
-    The C code gets `owner` as `self`.
-    """
+
+def bound_builtin(name: str, owner: object) -> Callable[..., Any]:
+    """A `BUILTIN` whose C code gets `owner` as `self`."""
     signature = ctypes.PYFUNCTYPE(
         ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
     )

@@ -11,6 +11,7 @@ from xpgrad.adapters.numpy.layouts import Grads, OptArray
 from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, call, recorder
 from xpgrad.adapters.numpy.softmax import column_sums
 from xpgrad.core.adapters import Kernels
+from xpgrad.core.dtypes import float64
 from xpgrad.core.shapes import broadcast_shapes
 from xpgrad.ops import dense as layers
 from xpgrad.ops import linear
@@ -31,6 +32,8 @@ def _product(a: ndarray, b: ndarray, bias: ndarray = ABSENT) -> ndarray:
 def matrix_product(a: ndarray, b: ndarray) -> ndarray:
     if a.dtype != b.dtype:
         return NotImplemented
+    if a.dtype == float64 and type(a) is type(b) is ndarray and a.ndim == b.ndim == 2:
+        return np.matmul(a, b, out=empty((len(a), b.shape[1]), float64))  # with no page faults
     if a.dtype != FLOAT32:
         return np.matmul(a, b) if a.dtype.char in "dFD" else NotImplemented
     rows, columns = a.shape[-2], b.shape[-1]
@@ -56,16 +59,23 @@ def _stacked(x: ndarray, stack: tuple[int, ...]) -> ndarray:
 
 def affine(x: ndarray, weight: ndarray, bias: OptArray) -> ndarray:
     if not accepts(x, weight, bias):
-        return NotImplemented
+        return _affine_float64(x, weight, bias)
     if weight.size < SMALL_WEIGHT and x.size == x.shape[-1]:
         return x @ weight.T if bias is None else x @ weight.T + bias
     return _product(x, weight.T, ABSENT if bias is None else dense(bias))
 
 
+def _affine_float64(x: ndarray, weight: ndarray, bias: OptArray) -> ndarray:
+    if x.ndim != 2 or any(y is not None and y.dtype != float64 for y in (x, weight, bias)):
+        return NotImplemented
+    out = matrix_product(x, weight.T)
+    return out if bias is None else np.add(out, bias, out=out)
+
+
 def affine_backward(
     g: ndarray, x: ndarray, weight: ndarray, bias: OptArray, *, needs: Needs
 ) -> Grads:
-    if not accepts(g):
+    if not accepts(g, x, weight):
         return NotImplemented
     rows = g.reshape(-1, g.shape[-1])
     return [

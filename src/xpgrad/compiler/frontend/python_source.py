@@ -1,9 +1,8 @@
 """Builds Python functions line by line. Users' values enter as named constants, never as text."""
 
 import enum
-import itertools
 import operator
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import PurePath
 from types import EllipsisType, NoneType
 from typing import Any
@@ -104,15 +103,6 @@ class Script:
         """Require this condition in place of the one in that line."""
         self.conditions[line] = condition
         self.lines[line] = f"if not ({condition}): raise LookupError"
-
-    def compact(self, otherwise: str, skipped: Container[int]) -> Iterator[str]:
-        """The lines, with consecutive conditions joined into one `if` that runs `otherwise`."""
-        kept = (i for i in range(len(self.lines)) if i not in skipped)
-        for is_test, run in itertools.groupby(kept, self.conditions.__contains__):
-            if is_test:
-                yield f"if not (({') and ('.join(self.conditions[i] for i in run)})): {otherwise}"
-            else:
-                yield from (self.lines[i] for i in run)
 
 
 def tuple_of(expressions: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.autodiff.backward import is_view
+from xpgrad.autodiff.backward import is_freed, is_view
 from xpgrad.autodiff.modes import ALL_PAUSED, TAPE_PAUSED
 from xpgrad.autodiff.reverse import Node
 from xpgrad.compiler.capture import unrecorded
@@ -83,7 +83,7 @@ class ResultWriter:
             base: Any = node
             while is_view(base) and base not in self.outside and not base.watch:
                 base = base.parents[0]
-            if base.op is not None and base.saved is None and base not in self.outside:
+            if base not in self.outside and is_freed(base):
                 vars(base.op).pop("residuals", None)  # of a custom_vjp
                 return self.script.constant(freed_like(node, base.op))
             return self.roots.setdefault(node, f"r{len(self.roots)}")

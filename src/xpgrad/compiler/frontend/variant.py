@@ -288,7 +288,7 @@ class Variant:
                 f"[{', '.join(used)}] = found; del found",
             ]
         else:
-            tests = [*self.guards.compact("return MISSED", self.skipped)]
+            tests = [x for i, x in enumerate(self.guards.lines) if i not in self.skipped]
         guards = ["try:", *(f" {line}" for line in tests), "except Exception: return MISSED"]
         self.replay = define([*guards, *self.lines], constants)
         if self.needs_lock:

@@ -38,4 +38,12 @@ extern __attribute__((visibility("default"))) struct Python {
     intptr_t (*PyTuple_Size)(Object *);
 } python;
 
+/* The fields that follow those of `Array` in an ndarray. */
+typedef struct {
+    Array head;
+    const void *base, *dtype;
+    int flags;
+} WholeArray;
+enum { C_CONTIGUOUS = 1, ALIGNED = 0x100, WRITEABLE = 0x400 };
+
 INLINE Object *owned(Object *x) { return python.Py_IncRef(x), x; }

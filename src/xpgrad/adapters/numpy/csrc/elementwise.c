@@ -1,6 +1,22 @@
 /* Elementwise float32 kernels, each defined by one `MAP` line at the end of this file. */
 #include "broadcast_loop.h"
+#include "cpython.h"
 #include "simd.h"
+
+/* are_dense(ndarray, None, dtype, *arrays): see `native.are_dense`. */
+BUILTIN(are_dense) {
+    const Array *first = (const Array *)args[3];
+    int fits = args[3] != args[1];
+    for (Object **x = args + 3; fits && x < args + count; x++) {
+        const WholeArray *array = (const WholeArray *)*x;
+        if (*x == args[1]) continue;
+        fits = (*x)->type == args[0] && array->dtype == args[2] &&
+               array->flags & C_CONTIGUOUS && array->flags & ALIGNED &&
+               array->head.ndim == first->ndim;
+        for (int d = 0; fits && d < first->ndim; d++) fits = array->head.shape[d] == first->shape[d];
+    }
+    return python.PyLong_FromLongLong(fits && first->ndim <= MAX_DIMS && size_of(first));
+}
 
 /* The normal distribution function, from the series of `ops.activations` in powers of t. */
 INLINE vec normal_cdf(vec x, vec *bell) {
@@ -102,6 +118,7 @@ INLINE double chain64(double a, double b) {
     return product.value;
 }
 
+MAP_DENSE(add_float64, a + b)
 MAP_DENSE(chain_float64, chain64(a, b))
 MAP_DENSE(tanh_backward_float64, chain64(a, (1 - b) * (1 + b)))
 MAP_DENSE(tanh_double_backward_float64, chain64(chain64(a, b), -2 * c))

@@ -32,14 +32,7 @@ typedef struct {
     const void *array_type, *float_type, *int_type;
 } Program;
 
-/* The fields that follow those of `Array` in an ndarray, and the items of a Python list. */
-typedef struct {
-    Array head;
-    const void *base, *dtype;
-    int flags;
-} WholeArray;
-enum { ALIGNED = 0x100, WRITEABLE = 0x400 };
-
+/* The fields of a Python list. */
 typedef struct {
     char object_header[OBJECT_HEADER];
     intptr_t length;

@@ -17,7 +17,7 @@ from collections.abc import Callable, Container, Sequence
 from functools import cache
 from typing import Any
 
-from xpgrad.adapters.numpy.native import builtin
+from xpgrad.adapters.numpy.native import bound_builtin
 from xpgrad.autodiff.reverse import Node, ReverseBox
 from xpgrad.compiler.frontend.python_source import PARAMETERS, Script
 from xpgrad.ops.indexing import Cell
@@ -54,7 +54,7 @@ class GuardTable:
         results = [self.variables[name] for name in wanted]
         head = [*counts, id(dict), id(defaultdict), id(None), *reversed(self.constants)]
         table = array("q", [*head, *results, *self.words]).tobytes()
-        return builtin("check_guards", (table, self.constants))
+        return bound_builtin("check_guards", (table, self.constants))
 
     def constant(self, x: object) -> int:
         return self.constants.setdefault(id(x), (x, ~len(self.constants)))[1]
