@@ -10,7 +10,7 @@ KERNEL_TESTS := -m pytest -q $(PARALLEL) tests/adapters/test_kernels.py tests/ad
 	test_an_epilogue_follows_winograd_through_groups_planes_and_its_fallback)
 
 .PHONY: demo test test-portable lint asan vector-widths compile-check wheel-check bench bench-distributed pretrained-check cuda-check mpi-check gpu-check browser-check picture
-.PHONY: serve-check lapack-check cc-check newest-check oldest-check
+.PHONY: mpi-hosts-check serve-check lapack-check cc-check newest-check oldest-check
 
 demo: $(VENV)/.examples
 	@$(BIN)/python examples/digits.py
@@ -83,6 +83,7 @@ bench: $(VENV)/.bench
 
 bench-distributed: $(VENV)/.mpi-check
 	$(BIN)/python benchmarks/distributed.py
+	$(BIN)/python benchmarks/tables.py
 
 # Downloads ResNet-18 and distilgpt2 (400 MB) from the Hugging Face hub.
 pretrained-check: $(VENV)/.test
@@ -96,6 +97,10 @@ cuda-check: $(VENV)/.cuda-check
 # Starts 2 and 3 ranks on loopback, with PyPI's MPICH.
 mpi-check: $(VENV)/.mpi-check
 	$(BIN)/python -m pytest -q tests/distributed/launches.py
+
+# The same on two hosts, which are network namespaces. It needs root. See the script for Open MPI.
+mpi-hosts-check: $(VENV)/.mpi-check
+	tests/distributed/two_hosts.sh $(abspath $(BIN))/python
 
 # Starts servers on loopback, and talks to them with Triton's client.
 serve-check: $(VENV)/.serve-check

@@ -44,6 +44,7 @@ from xpgrad.tensors.generator import Generator
 from xpgrad.tensors.functions.random import (
     get_rng_state, initial_seed, manual_seed, multinomial, set_rng_state,
 )  # fmt: skip
+from xpgrad.tensors.sparse import SparseGradient
 from xpgrad.tensors.tape import enable_grad, is_grad_enabled, no_grad
 
 if _typing.TYPE_CHECKING:

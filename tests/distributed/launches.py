@@ -3,6 +3,7 @@
 import inspect
 import os
 import re
+import shlex
 import subprocess
 import sys
 import textwrap
@@ -15,10 +16,13 @@ import xpgrad as xg
 
 HERE = Path(__file__).parent
 LOOPBACK = ["-hosts", "127.0.0.1", "-iface", "lo", "-launcher", "fork"]
+MPIEXEC = shlex.split(os.environ.get("XPGRAD_MPIEXEC", ""))  # two_hosts.sh sets another launcher
+MPIEXEC = MPIEXEC or [Path(sys.executable).with_name("mpiexec"), *LOOPBACK]
 START = """
 import os, signal, sys, time
 import xpgrad as xg
 from xpgrad import distributed, nn, optim
+LAUNCHED_AS = int(os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK", 0)))
 """
 # Each rank gets its own temporary folder. In pytest's shared one, all ranks would delete the
 # folders of earlier runs at the same moment, and the rank that loses that race fails.
@@ -30,7 +34,7 @@ sys.exit(pytest.main(["--basetemp", tempfile.mkdtemp(dir=sys.argv[1]), *sys.argv
 
 def launch(ranks, *arguments, seconds=30, **options):
     """With 0 ranks, there is no launcher."""
-    mpiexec = [Path(sys.executable).with_name("mpiexec"), *LOOPBACK, "-n", str(ranks)]
+    mpiexec = [*MPIEXEC, "-n", str(ranks)]
     command = [*mpiexec * bool(ranks), sys.executable, *arguments]
     environment = os.environ | {"MPIEXEC_TIMEOUT": str(seconds + 10)}
     return subprocess.run(
@@ -75,7 +79,17 @@ def test_the_mock_of_nccl_has_cupys_names_and_signatures():
     for name in [name for name in vars(nccl) if name.startswith("NCCL_") or name == "available"]:
         assert getattr(nccl, name) == getattr(real, name)
     assert real.get_unique_id.__doc__.startswith("get_unique_id()")
-    for name in ("allReduce", "broadcast", "reduceScatter", "allGather", "__init__"):
+    for name in ("groupStart", "groupEnd"):
+        assert getattr(real, name).__doc__.startswith(f"{name}()")
+    for name in (
+        "allReduce",
+        "broadcast",
+        "reduceScatter",
+        "allGather",
+        "send",
+        "recv",
+        "__init__",
+    ):
         theirs = (
             real.NcclCommunicator if name == "__init__" else getattr(real.NcclCommunicator, name)
         )
@@ -100,7 +114,7 @@ TRAINING = """
     ("fault", "message"),
     [
         ("raise KeyError('on purpose')", r"KeyError: 'on purpose'\nRank 1 of 3 ends the job"),
-        ("os.kill(os.getpid(), signal.SIGKILL)", r"Killed \(signal 9\)"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "signal 9"),
         ("sys.exit('on purpose')", "on purpose"),
         ("os._exit(3)", ""),
         ("break", r"ranks 0, 2 came to backward\(\).* rank 1 came to the end of its script"),
@@ -116,18 +130,18 @@ def test_a_fault_ends_the_job_and_leaves_the_checkpoint(fault, message, run, tmp
 
 
 def test_a_rank_that_fails_before_it_joins(run):
-    job = run(2, "assert os.environ['PMI_RANK'] == '0', 'on purpose'", "distributed.barrier()")
+    job = run(2, "assert LAUNCHED_AS == 0, 'on purpose'", "distributed.barrier()")
     assert job.returncode != 0 and "on purpose" in job.stderr
 
 
 def test_a_rank_that_never_joins(run):
-    job = run(2, "if os.environ['PMI_RANK'] == '0': distributed.init(timeout=1)")
+    job = run(2, "if LAUNCHED_AS == 0: distributed.init(timeout=1)")
     assert job.returncode != 0 and "Timeout (0:00:01)" in job.stderr
 
 
-def test_another_librarys_launcher(run, monkeypatch):
-    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "4")
-    assert "started 4 processes, but MPI sees only this one" in run(1, "distributed.init()").stderr
+def test_another_librarys_launcher(run):
+    job = run(1, "os.environ['OMPI_COMM_WORLD_SIZE'] = '4'", "distributed.init()")
+    assert "started 4 processes, but MPI sees only this one" in job.stderr
 
 
 RESUMING = """
@@ -138,7 +152,7 @@ RESUMING = """
             return 36
 
         def __getitem__(self, i):
-            assert distributed.world_size() == int(os.environ.get("PMI_SIZE", 1))
+            assert distributed.world_size() == max(RANKS, 1)
             return xg.sin(xg.arange(3.0) + i)
 
     def main():
@@ -173,9 +187,9 @@ RESUMING = """
 
 
 def test_a_checkpoint_resumes_on_any_number_of_ranks(run, tmp_path):
-    output(run(0, "PATH, STOP = 'unbroken', 13", RESUMING))
+    output(run(0, "RANKS, PATH, STOP = 0, 'unbroken', 13", RESUMING))
     for ranks, stop in ((2, 2), (3, 6), (0, 8), (3, 13)):
-        output(run(ranks, f"PATH, STOP = 'resumed', {stop}", RESUMING))
+        output(run(ranks, f"RANKS, PATH, STOP = {ranks}, 'resumed', {stop}", RESUMING))
     unbroken, resumed = (xg.load(tmp_path / name) for name in ("unbroken", "resumed"))
     model = xg.nn.Linear(3, 5).double()
     model.load_state_dict(resumed["model"])
@@ -190,3 +204,39 @@ def test_char_gpt_learns_what_one_process_does():
     losses = [list(map(float, re.findall(r"loss (\d\S+)", text))) for text in (alone, three)]
     assert len(losses[0]) == 2 and losses[1] == pytest.approx(losses[0], abs=2e-3)
     assert three.count("--- sample") == three.count(" parameters\n") == 1
+
+
+def test_the_recommender_resumes_on_other_ranks_and_learns_what_one_process_does(tmp_path):
+    def train(ranks, steps, name):
+        script = HERE.parents[1] / "examples/recommender.py"
+        options = ["--users=101", "--items=50", "--batch=500", f"--steps={steps}"]
+        text = output(launch(ranks, script, *options, f"--checkpoint={tmp_path / name}"))
+        return float(text.split()[-1])
+
+    train(2, 20, "resumed")
+    assert train(3, 40, "resumed") == pytest.approx(loss := train(0, 40, "alone"), abs=2e-3)
+    assert loss < 0.35
+
+
+def test_no_rank_holds_the_whole_table_and_a_killed_save_leaves_the_old_file(run, tmp_path):
+    script = """
+        import re
+        from xpgrad.distributed import checkpoint
+
+        def peak():
+            return 1024 * int(re.findall(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[0])
+
+        small = distributed.ShardedEmbedding(9, 64)
+        distributed.save(small.state_dict(), "run")
+        before, table = peak(), nn.utils.skip_init(distributed.ShardedEmbedding, 2**19, 64)
+        distributed.save(table.state_dict(), "run")
+        saved = xg.load("run")
+        assert peak() - before < 2**26, "half the table; its unwritten zeros take no memory"
+        if distributed.rank() == 1:
+            checkpoint._on_host = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        print("saving again", flush=True)
+        distributed.save(small.state_dict(), "run")
+    """
+    job = run(2, script)
+    assert job.returncode != 0 and "saving again" in job.stdout, job.stderr
+    assert xg.load(tmp_path / "run", mmap=True)["weight"].shape == (2**19, 64)

@@ -24,6 +24,17 @@ CASES = {
         lambda x: distributed.all_gather(x[: RANK + 1, ...]),
         lambda xs: [np.concatenate([x[: i + 1] for i, x in enumerate(xs)])] * RANKS,
     ),
+    "all-to-all": (
+        lambda x: distributed.all_to_all(x.T, axis=-1),
+        lambda xs: [np.concatenate(part).T for part in np.split(xs, RANKS, axis=1)],
+    ),
+    "all-to-all-uneven": (
+        lambda x: distributed.all_to_all(x, [RANK] * LAST + [6 - RANK * LAST]),
+        lambda xs: [
+            np.concatenate([np.split(x, i * np.arange(1, RANKS))[r] for i, x in enumerate(xs)])
+            for r in range(RANKS)
+        ],
+    ),
     "scatter": (distributed.reduce_scatter, lambda xs: np.split(xs.sum(0), RANKS)),
     "scatter-mean": (
         lambda x: distributed.reduce_scatter(x.T, "mean", axis=1),
@@ -67,7 +78,9 @@ class CountingComm:
 
 @several_ranks
 @pytest.mark.parametrize("dtype", [float, complex])
-@pytest.mark.parametrize("name", ["sum", "broadcast", "gather", "gather-uneven", "scatter"])
+@pytest.mark.parametrize(
+    "name", ["sum", "broadcast", "gather", "gather-uneven", "scatter", "all-to-all"]
+)
 def test_large_buffers_go_in_parts(name, dtype, monkeypatch):
     ours, reference = CASES[name]
     xs = inputs() + 1j * inputs(1) if dtype is complex else inputs()

@@ -1,10 +1,11 @@
 """Joining a job, and saving for it."""
 
 import os
+import socket
 import sys
 
 import pytest
-from support.replicas import RANK, RANKS, several_ranks, shared_folder
+from support.replicas import RANK, several_ranks, shared_folder
 
 import xpgrad as xg
 from xpgrad import distributed
@@ -49,13 +50,14 @@ def test_torchrun_is_refused(unjoined):
 def test_ranks_share_the_machine(device):
     import threadpoolctl
 
-    assert distributed.local_rank() == RANK
-    share = max(1, len(os.sched_getaffinity(0)) // RANKS)
+    hosts = process_group.world().channel.gather("a test", socket.gethostname())
+    assert distributed.local_rank() == hosts[:RANK].count(hosts[RANK])
+    share = max(1, len(os.sched_getaffinity(0)) // hosts.count(hosts[RANK]))
     assert xg.get_num_threads() <= share
     pools = threadpoolctl.threadpool_info()
     assert [x["num_threads"] <= share for x in pools if "numpy" in x["filepath"]] == [True]
     if device.adapter.name == "cupy":
-        assert device == f"cuda:{RANK % xg.cuda.device_count()}"
+        assert device == f"cuda:{distributed.local_rank() % xg.cuda.device_count()}"
 
 
 def test_one_rank_saves_and_all_learn_of_a_failure(tmp_path, monkeypatch):

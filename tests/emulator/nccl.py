@@ -21,6 +21,28 @@ def get_unique_id():
     return os.urandom(128)
 
 
+_group = None  # the sends and receives since groupStart()
+
+
+def groupStart():
+    global _group
+    _group = []
+
+
+def groupEnd():
+    global _group
+    calls, _group = _group, None
+    if calls:
+        communicator, stream = calls[0][:2]
+
+        def exchange():
+            requests = [start(_array(*buffer), peer) for _, _, start, buffer, peer in calls]
+            for request in requests:
+                request.Wait()
+
+        communicator._defer(stream, exchange)
+
+
 def _array(address, count, datatype):
     dtype = np.dtype(_DTYPES[datatype])
     memory = runtime.memory_at(address) if count else np.empty(0, np.uint8)
@@ -40,7 +62,7 @@ class NcclCommunicator:
         if len(set(gpus)) < ndev:
             raise KernelFault("NCCL refuses two ranks on one GPU")
 
-    def _enqueue(self, stream, source, target, datatype, combine):
+    def _defer(self, stream, collective):
         stream = runtime.streams[stream]
         if runtime.getDevice() != self._gpu or stream.device_id != self._gpu:
             raise KernelFault("the collective is not on its communicator's GPU")
@@ -50,10 +72,22 @@ class NcclCommunicator:
 
         def work():
             with runtime.Device(self._gpu), np.errstate(all="ignore"):
-                parts = self._comm.allgather(_array(*source, datatype))
-                _array(*target, datatype)[...] = combine(parts)
+                collective()
 
         stream._deferred.append(work)
+
+    def _enqueue(self, stream, source, target, datatype, combine):
+        def collective():
+            parts = self._comm.allgather(_array(*source, datatype))
+            _array(*target, datatype)[...] = combine(parts)
+
+        self._defer(stream, collective)
+
+    def send(self, sendbuf, count, datatype, peer, stream):
+        _group.append((self, stream, self._comm.Isend, (sendbuf, count, datatype), peer))
+
+    def recv(self, recvbuf, count, datatype, peer, stream):
+        _group.append((self, stream, self._comm.Irecv, (recvbuf, count, datatype), peer))
 
     def allReduce(self, sendbuf, recvbuf, count, datatype, op, stream):
         assert op == NCCL_SUM

@@ -48,3 +48,23 @@ def test_joining_many_arrays_keeps_the_graph(join, count):
     for _ in range(5):
         compiled(xg.ones((2, 3), device="cuda"))
     assert compiled.explain().description.runs_on == "one CUDA graph"
+
+
+@pytest.mark.parametrize("name", ["SparseAdam", "SGD", "Adagrad"])
+def test_sparse_steps(name, log):
+    table, ids = nn.Embedding(99, 5, sparse=True, device="cuda"), xg.arange(12, device="cuda")
+    optimizer = getattr(xg.optim, name)(table.parameters())
+
+    def step(ids):
+        optimizer.zero_grad()
+        xg.sin(table(ids)).sum().backward()
+        nn.utils.clip_grad_norm_(table.parameters(), 1.0)
+        optimizer.step()
+
+    compiled = xg.compile(step)
+    for _ in range(8):
+        compiled(ids)
+    assert compiled.explain().description.runs_on == "one CUDA graph"
+    log.clear()
+    step(ids)
+    assert not log.waits

@@ -16,6 +16,7 @@ from xpgrad.ops.checks import anywhere
 from xpgrad.optim.optimizer import Optimizer
 from xpgrad.tensors.functions.elementwise import isfinite
 from xpgrad.tensors.functions.manipulation import stack
+from xpgrad.tensors.sparse import stored_values
 from xpgrad.tensors.tape import no_grad
 from xpgrad.tensors.tensor import Tensor
 
@@ -117,9 +118,13 @@ class GradScaler:
         flags, done = defaultdict(list), set(map(id, self._unscaled))
         with no_grad(), dtypes.ignore_fp_errors():
             for parameter in trained:
+                values = stored_values(parameter.grad)
                 if id(parameter.grad) not in done:
-                    parameter.grad *= self._factor(parameter.grad, -1)
-                flags[parameter.device].append(isfinite(parameter.grad).all())
+                    values *= self._factor(values, -1)
+                is_finite = isfinite(values).all()
+                if parameter._shard is not None:  # all ranks must skip the same steps
+                    is_finite = parameter._shard.all_gather(is_finite).all()
+                flags[parameter.device].append(is_finite)
         self._unscaled += tuple(parameter.grad for parameter in trained)
         self._finite[id(optimizer)] = [stack(found).all() for found in flags.values()]
 

@@ -23,6 +23,7 @@ from xpgrad.ops.indexing import Cell, SparseCotangent, read
 from xpgrad.ops.linear import unbroadcast
 from xpgrad.ops.pointwise import add, cast
 from xpgrad.ops.singular import FLAGGED
+from xpgrad.ops.sparse import RowGradient, SparseLookup
 
 Seeds = list[tuple[Node, Value]]  # where a pass starts: nodes, each with its cotangent
 Rule = Callable[[Node, Value, list[Value], Parents], Sequence[Value]]
@@ -125,7 +126,7 @@ class Pending:
             cotangent = cast(unbroadcast(cotangent, node.shape), dtype_of(node))
         if node in sums:
             so_far = sums[node]
-            so_far = so_far.value if type(so_far) is Cell else so_far
+            so_far = so_far.value if type(so_far) in (Cell, RowGradient) else so_far
             cotangent = add(so_far, cotangent.value if kind is Cell else cotangent)
         else:
             heappush(self.queue, (node.order, node))
@@ -134,15 +135,28 @@ class Pending:
     def add_sparse(self, node: Node, part: SparseCotangent) -> None:
         """Add straight into the base of a chain of views, so that no view needs a full array."""
         path = part.path
+        if type(path) is SparseLookup and self.targets.sparse and node.op is None:
+            self.add_rows(node, RowGradient.of(part.indices[0], part.value, node.shape[0]))
+            return
         while is_view(node) and not node.watch and len(path) < MAX_VIEW_PATH:
             path, node = node.params["path"] + path, node.parents[0]  # type: ignore[index]
         if node not in self.sums:
             device = device_of(part.value)
             zeros = full(shape=node.shape, fill=0, dtype=dtype_of(node), device=device)
             self.add(node, Cell(zeros, exclusive=True))
-        elif type(self.sums[node]) is not Cell:
-            self.sums[node] = Cell(self.sums[node])
+        elif type(so_far := self.sums[node]) is not Cell:
+            self.sums[node] = Cell(so_far.value if type(so_far) is RowGradient else so_far)
         self.sums[node].write(part.value, path, part.indices, add=True)
+
+    def add_rows(self, leaf: Node, gradient: RowGradient) -> None:
+        """Keep a table's gradient sparse, unless it has a dense term too."""
+        if leaf not in self.sums:
+            heappush(self.queue, (leaf.order, leaf))
+            self.sums[leaf] = gradient
+        elif type(self.sums[leaf]) is RowGradient:
+            self.sums[leaf] = self.sums[leaf].joined(gradient)
+        else:
+            self.add_sparse(leaf, SparseCotangent(gradient.values, (), [gradient.rows]))
 
     def add_results(self, node: Node, cotangents: ResultCotangents) -> None:
         if node not in self.sums:
@@ -155,7 +169,7 @@ class Pending:
     def resolve(self, node: Node, uncertain: UncertainCotangent) -> None:
         """Add the known part, once two trial passes show that the unknown part reaches no leaf."""
         if not self.probing:
-            targets = replace(self.targets, for_user=False)
+            targets = replace(self.targets, for_user=False, sparse=False)
             sample, control = (
                 pull_back([(node, probe)], retain=True, targets=targets, probing=True)
                 for probe in (uncertain.sample, uncertain.control)

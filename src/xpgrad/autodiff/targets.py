@@ -7,6 +7,7 @@ from xpgrad.autodiff.reverse import Node
 from xpgrad.core.boxes import Value
 from xpgrad.ops.elementary import conjugate
 from xpgrad.ops.indexing import Cell
+from xpgrad.ops.sparse import RowGradient
 
 
 @dataclass(frozen=True)
@@ -16,15 +17,16 @@ class Targets:
     for_user: bool = False  # conjugate the cotangents, and run the hooks
     inputs: Collection[Node] | None = None  # or else the gradients of just these nodes
     needed: Collection[Node] = ()  # `inputs`, and the nodes between them and the results
+    sparse: bool = False  # a table that has had only sparse lookups gets a `RowGradient`
 
     def visit(self, node: Node, g: Value, gradients: dict[Node, Value]) -> Value:
         """Run the hooks of `node` and keep its gradient if wanted. Returns `g`, or None to stop."""
         gradient = g = g.value if type(g) is Cell else g
         if self.for_user:
-            gradient = conjugate(g)
+            gradient = _conjugated(g)
             for hook in list(node.watch.hooks.values()) if node.watch else ():
                 gradient = hook(gradient)
-                g = conjugate(gradient)
+                g = _conjugated(gradient)
         if self.inputs is not None:
             if node in self.inputs:
                 gradients[node] = gradient
@@ -33,6 +35,10 @@ class Targets:
         if node.op is None or (node.watch and node.watch.receiver):
             gradients[node] = gradient
         return None if node.op is None else g
+
+
+def _conjugated(g: Value) -> Value:
+    return g if type(g) is RowGradient else conjugate(g)  # sparse gradients are real
 
 
 def leading_to(inputs: Collection[Node], results: Iterable[Node]) -> set[Node]:

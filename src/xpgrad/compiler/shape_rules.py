@@ -13,13 +13,14 @@ from xpgrad.core.graph import Var
 from xpgrad.core.op import Op
 from xpgrad.core.shapes import broadcast_shapes
 from xpgrad.ops.pointwise import Pointwise
+from xpgrad.ops.sparse import RowUpdate
 from xpgrad.ops.view_steps import Path
 
 Rule = Callable[..., Any]
 
 LIKE_FIRST_OPERAND = (
     "duplicate", "transfer", "write", "cumsum", "cumprod", "argsort", "check_range", "expect",
-    "under_norm",
+    "under_norm", "first_occurrences",
     "gelu", "softmax", "log_softmax", "leaky_relu", "hardtanh", "hardsigmoid", "hardswish", "elu",
     "softplus", "silu", "mish", "huber", "layer_norm", "rms_norm", "group_norm", "batch_norm",
 )  # fmt: skip
@@ -119,6 +120,8 @@ def result_shapes(op: Op | ExtraKernel, args: Sequence[Any], params: Any, out: A
     """A shape for each array in the op's result `out`, or None if there is no rule."""
     if rule := _broadcast if isinstance(op, Pointwise) else RULES.get(op.name):
         found = rule(*args, **params)
+    elif isinstance(op, RowUpdate):
+        found = [args[0].shape] * len(out)
     elif isinstance(op, ExtraKernel) and op.role == "backward":  # a gradient for each operand
         found = [getattr(x, "shape", ()) for x in args[1:]]
     else:

@@ -1,6 +1,6 @@
 """The two ways to move a flat buffer between ranks: MPI on the host, and NCCL on a GPU.
 
-Each collective works in place, and returns a function that waits for it.
+Each collective fills the buffers that it is given, and returns a function that waits for it.
 """
 
 import contextlib
@@ -83,6 +83,14 @@ class MpiLink:
 
         return self._start(what, requests(_bits(flat)), flat)
 
+    def all_to_all(self, what: str, outgoing: list[Array], incoming: list[Array]) -> Wait:
+        def requests() -> Iterator[Request]:
+            for rank, (theirs, ours) in enumerate(zip(incoming, outgoing, strict=True)):
+                yield from (self.comm.Irecv(x, rank) for x in _parts(_bits(theirs)))
+                yield from (self.comm.Isend(x, rank) for x in _parts(_bits(ours)))
+
+        return self._start(what, requests(), *outgoing, *incoming)
+
     def _start(self, what: str, requests: Iterator[Request], *buffers: Array) -> Wait:
         """`requests` is lazy: it calls MPI only once all ranks have announced this collective."""
         what = f"{what} on {self.device.adapter.name}"
@@ -161,6 +169,17 @@ class NcclLink:
         start, share, kind = flat.data.ptr, flat.nbytes // self.size, self.nccl.NCCL_UINT8
         own = start + self.rank * share
         return self._start(what, flat, self.comm.allGather, own, start, share, kind)
+
+    def all_to_all(self, what: str, outgoing: list[Array], incoming: list[Array]) -> Wait:
+        def exchange(stream: int) -> None:
+            self.nccl.groupStart()  # the calls of a group run at once, so none blocks another
+            for call, parts in ((self.comm.send, outgoing), (self.comm.recv, incoming)):
+                for rank, x in enumerate(parts):
+                    if x.size:
+                        call(x.data.ptr, x.nbytes, self.nccl.NCCL_UINT8, rank, stream)
+            self.nccl.groupEnd()
+
+        return self._start(what, (outgoing, incoming), exchange)
 
     def _sum(self, flat: Array) -> tuple[int, int, int]:
         """The count, the type and the operation. A complex number is two real ones."""

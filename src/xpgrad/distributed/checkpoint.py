@@ -1,11 +1,17 @@
 """`distributed.save`, which writes one checkpoint for all ranks."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from xpgrad.distributed.process_group import world
 from xpgrad.formats import checkpoint
+from xpgrad.formats.readers import PIECE_BYTES
+from xpgrad.formats.tree_spec import Place, StreamedTable
+from xpgrad.tensors.tensor import Tensor
 
 
 class ByRank(dict[int, Any]):
@@ -15,46 +21,97 @@ class ByRank(dict[int, Any]):
 def save(tree: Any, path: str | os.PathLike[str]) -> None:
     """`xg.save`, for all ranks to call: rank 0 writes its tree once, and the others wait for it.
 
-    If the write fails, all ranks raise. Each rank reads the file back with `xg.load`.
+    The shares of a `ShardedEmbedding` and of its optimizer's state go to rank 0 in small pieces,
+    and become whole tables in the file. If the write fails, all ranks raise. Each rank reads the
+    file back with `xg.load`.
     """
     if world().size == 1:
         checkpoint.save(tree, path)
         return
     channel, failure = world().channel, None
-    channel.barrier("save()")
-    everyones = channel.comm.gather(_by_rank(tree, ()))
+    parts = _by_rank(tree, ())
+    shares: dict[Place, Any] = {place: x for place, x in parts.items() if isinstance(x, Tensor)}
+    tables = channel.gather("save()", {place: _table(x) for place, x in shares.items()})
+    if any(theirs != tables[0] for theirs in tables):
+        raise ValueError("All ranks must save the same sharded tables, at the same places.")
+    everyones = channel.comm.gather({place: x for place, x in parts.items() if place not in shares})
+    spans = channel.comm.gather({place: x._shard[:2] for place, x in shares.items()})
+    if world().rank > 0:
+        while isinstance(message := _from_first_rank(None), tuple):
+            _send_rows(shares, *message)
+        if message is not None:
+            raise message
+        return
     try:
-        if world().rank == 0:
-            checkpoint.save(_merged(tree, (), everyones), path)
+        merged: dict[Place, Any] = {
+            place: {rank: x for theirs in everyones for rank, x in theirs.get(place, {}).items()}
+            for place in everyones[0]
+        }
+        for place, (shape, dtype) in tables[0].items():
+            rows = partial(_fetched_rows, shares, place, [theirs[place] for theirs in spans])
+            merged[place] = StreamedTable(shape, dtype, rows)
+        checkpoint.save(_replaced(tree, (), merged), path)
     except Exception as error:
         failure = error
-    channel.barrier("the end of save()")
-    reported = channel.comm.bcast(failure)
-    if reported is not None:
-        raise failure or reported
+    _from_first_rank(failure)
+    if failure is not None:
+        raise failure
 
 
-def _children(node: Any, place: tuple[Any, ...]) -> list[tuple[Any, Any]]:
+def _table(share: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    return (share._shard.length, *share.shape[1:]), share.dtype
+
+
+def _from_first_rank(message: Any) -> Any:
+    """Rank 0's next message: a tuple that asks for rows, or at the end its error or None."""
+    world().channel.barrier("the next step of save()")
+    return world().channel.comm.bcast(message)
+
+
+def _fetched_rows(
+    shares: dict[Place, Tensor], place: Place, spans: list[tuple[int, int]]
+) -> Iterator[np.ndarray]:
+    """On rank 0, all ranks' rows of a table, a piece at a time."""
+    step = max(1, PIECE_BYTES // max(1, shares[place].shape[1] * shares[place].itemsize))
+    for rank, (start, stop) in enumerate(spans):
+        for first in range(0, stop - start, step):
+            rows = slice(first, first + step)
+            if rank > 0:
+                _from_first_rank((place, rank, rows))
+            yield world().channel.comm.recv(source=rank) if rank else _on_host(shares[place], rows)
+
+
+def _send_rows(shares: dict[Place, Tensor], place: Place, rank: int, rows: slice) -> None:
+    if rank == world().rank:
+        world().channel.comm.send(_on_host(shares[place], rows), 0)
+
+
+def _on_host(share: Tensor, rows: slice) -> np.ndarray:
+    return np.ascontiguousarray(share[rows, ...].numpy())
+
+
+def _children(node: Any, place: Place) -> list[tuple[Any, Any]]:
     if len(place) >= 8:  # the depth limit stops at cycles, and still reaches a loader's state
         return []
     items: Any = node.items() if isinstance(node, Mapping) else ()
     items = enumerate(node) if isinstance(node, list | tuple) else items
-    return [(key, x) for key, x in items if isinstance(x, Mapping | list | tuple)]
+    return [(key, x) for key, x in items if isinstance(x, Mapping | list | tuple | Tensor)]
 
 
-def _by_rank(node: Any, place: tuple[Any, ...]) -> dict[tuple[Any, ...], Any]:
-    if isinstance(node, ByRank):
+def _by_rank(node: Any, place: Place) -> dict[Place, Any]:
+    """The parts of a tree that differ between ranks."""
+    if isinstance(node, ByRank) or (isinstance(node, Tensor) and node._shard is not None):
         return {place: node}
     found = (_by_rank(child, (*place, key)) for key, child in _children(node, place))
     return {key: part for parts in found for key, part in parts.items()}
 
 
-def _merged(node: Any, place: tuple[Any, ...], everyones: list[dict[Any, Any]]) -> Any:
-    if place in everyones[0]:
-        return {rank: x for theirs in everyones for rank, x in theirs.get(place, {}).items()}
-    if not any(wanted[: len(place)] == place for wanted in everyones[0]):
+def _replaced(node: Any, place: Place, merged: dict[Place, Any]) -> Any:
+    if place in merged:
+        return merged[place]
+    if not any(wanted[: len(place)] == place for wanted in merged):
         return node
     if isinstance(node, Mapping):
-        return {key: _merged(x, (*place, key), everyones) for key, x in node.items()}
-    items = [_merged(x, (*place, key), everyones) for key, x in enumerate(node)]
+        return {key: _replaced(x, (*place, key), merged) for key, x in node.items()}
+    items = [_replaced(x, (*place, key), merged) for key, x in enumerate(node)]
     return items if isinstance(node, list) else tuple(items)

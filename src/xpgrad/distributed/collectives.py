@@ -4,6 +4,7 @@ import dis
 import operator
 import sys
 import warnings
+from collections.abc import Sequence
 from functools import lru_cache
 from types import CodeType
 from typing import Any
@@ -83,6 +84,26 @@ def reduce_scatter(x: ArrayLike, op: str = "sum", axis: int = 0) -> Tensor:
         value = reshape(value, (size, length // size, *rest))
     part = _summed(ops.reduce_scatter if size > 1 else identity, value, op)
     return wrap(moveaxis(part._share(), 0, axis))
+
+
+def all_to_all(x: ArrayLike, lengths: Sequence[int] | None = None, axis: int = 0) -> Tensor:
+    """Cut `x` along `axis`, send part r to rank r, and join the parts that arrive, in rank order.
+
+    The parts have these `lengths`, which may differ between ranks. By default they are equal.
+    """
+    value, size = _axis_first(_operand(x, "all_to_all"), axis, "all_to_all"), world().size
+    length = operator.index(value.shape[0])
+    sent = tuple(map(operator.index, [length // size] * size if lengths is None else lengths))
+    if len(sent) != size or min(sent) < 0 or sum(sent) != length:
+        parts = "equal parts" if lengths is None else f"parts of lengths {sent}"
+        raise ShapeError(f"all_to_all cannot cut a length of {length} into {size} {parts}.")
+    if size == 1:
+        return wrap(moveaxis(identity(value), 0, axis))
+    table = innermost(ops.all_gather(np.array(sent), purpose="all_to_all, for lengths")).tolist()
+    received = tuple([row[world().rank] for row in table])
+    purpose = f"all_to_all with lengths {table}"  # so that a compiled step notices a change
+    value = ops.all_to_all(value, sent=sent, received=received, purpose=purpose)
+    return wrap(moveaxis(value, 0, axis))
 
 
 def _summed(add_up: Any, value: Value, op: str) -> Tensor:

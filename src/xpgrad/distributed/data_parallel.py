@@ -13,9 +13,10 @@ from xpgrad.core.capture_api import capturing, fall_back
 from xpgrad.core.errors import GradientError
 from xpgrad.distributed.buckets import BucketLayout, abandon, from_first_rank, in_buckets
 from xpgrad.distributed.collective_queue import named
-from xpgrad.distributed.gradient_averaging import Averaging, Bucket, last_users
+from xpgrad.distributed.gradient_averaging import Averaging, Bucket, last_users, sparse_mean
 from xpgrad.distributed.process_group import world
 from xpgrad.nn import state_dict
+from xpgrad.nn.dense import _EmbeddingBase
 from xpgrad.nn.module import Module
 from xpgrad.tensors import tape
 from xpgrad.tensors.tensor import Tensor
@@ -54,12 +55,12 @@ class DistributedDataParallel(Module):
         self.module, self.training = module, module.training
         self.broadcast_buffers, self.bucket_cap_mb = bool(broadcast_buffers), bucket_cap_mb
         self.require_backward_grad_sync = True
-        self._replicated = tuple(module.parameters())
+        self._replicated = tuple([p for p in module.parameters() if p._shard is None])
         self.register_state_dict_post_hook(_without_prefix)
         self.register_load_state_dict_pre_hook(_with_prefix)
         if world().size > 1:
             _check_same_model(self)
-            tensors = [*module.named_parameters(), *module.named_buffers()]
+            tensors = [*_replicated_in(module), *module.named_buffers()]
             _copy_first_rank(tensors, "DistributedDataParallel(), for the weights")
         self._register_backward()
 
@@ -86,7 +87,7 @@ class DistributedDataParallel(Module):
 
     def _trainable(self) -> Named:
         """The parameters that require grad, in the order in which backward tends to reach them."""
-        parameters = list(self.module._named(Module._own_parameters))
+        parameters = _replicated_in(self.module)
         known = set(map(id, self._replicated))
         if added := [name for name, parameter in parameters if id(parameter) not in known]:
             raise RuntimeError(
@@ -94,6 +95,11 @@ class DistributedDataParallel(Module):
                 "differ between ranks. Wrap the model again after changing it."
             )
         return [item for item in reversed(parameters) if item[1].requires_grad]
+
+
+def _replicated_in(module: Module) -> Named:
+    """The parameters of which every rank has a copy, unlike those of a `ShardedEmbedding`."""
+    return [item for item in module._named(Module._own_parameters) if item[1]._shard is None]
 
 
 def _backward(
@@ -107,6 +113,7 @@ def _backward(
     leaves = last_users([node for node, _ in seeds]) if _wrappers else {}
     buckets: list[Bucket] = []
     buffers: Named = []
+    tables: Named = []  # with sparse gradients, which fit in no bucket
     claimed: set[int] = set()
     capture = capturing.get()
     for wrapper in [x for reference in list(_wrappers) if (x := reference()) is not None]:
@@ -117,11 +124,13 @@ def _backward(
             fall_back("it trains a wrapped model without going through DistributedDataParallel")
         if is_reached and wrapper.require_backward_grad_sync:
             trainable = [item for item in wrapper._trainable() if id(item[1]) in own]
-            buckets += _make_buckets(
-                trainable, "backward(), for the gradients", wrapper.bucket_cap_mb
-            )
+            layers = (x for x in wrapper.module.modules() if isinstance(x, _EmbeddingBase))
+            sparse = {id(layer.weight) for layer in layers if layer.sparse}
+            tables += [item for item in trainable if id(item[1]) in sparse]
+            dense = [item for item in trainable if id(item[1]) not in sparse]
+            buckets += _make_buckets(dense, "backward(), for the gradients", wrapper.bucket_cap_mb)
             buffers += wrapper.module.named_buffers() if wrapper.broadcast_buffers else ()
-    if not buckets:
+    if not (buckets or tables):
         return backward(seeds, retain=retain, create_graph=create_graph)
     averaging = Averaging(buckets, leaves)
     if create_graph or any(Averaging in node.watched().hooks for node in averaging.nodes):
@@ -133,6 +142,9 @@ def _backward(
     with averaging.watching():
         gradients = backward(seeds, retain=retain, create_graph=False)
     averaging.finish()
+    for name, table in tables:
+        node = tape.required_node(table, "backward()")
+        table._grad = sparse_mean(name, table, gradients.pop(node, None))
     _copy_first_rank(buffers, "backward(), for the buffers")
     return {node: gradient for node, gradient in gradients.items() if node not in averaging.nodes}
 
@@ -156,7 +168,8 @@ def _check_same_model(wrapper: DistributedDataParallel) -> None:
         for name, x in tensors:
             frozen = "frozen " * (kind == "parameter" and not x.requires_grad)
             place = str(x.device).partition(":")[0]
-            yield f"the {frozen}{kind} {name} of shape {x.shape} and {x.dtype} on {place}"
+            shape = x.shape if x._shard is None else (x._shard.length, *x.shape[1:])
+            yield f"the {frozen}{kind} {name} of shape {shape} and {x.dtype} on {place}"
 
     ours = [
         f"bucket_cap_mb={wrapper.bucket_cap_mb}, broadcast_buffers={wrapper.broadcast_buffers}",

@@ -13,9 +13,12 @@ from xpgrad.autodiff.reverse import Node
 from xpgrad.core.boxes import Value, innermost
 from xpgrad.core.capture_api import fall_back
 from xpgrad.distributed.buckets import BucketLayout, finish_mean, start_mean
+from xpgrad.distributed.collectives import all_gather, all_reduce
 from xpgrad.distributed.process_group import world
 from xpgrad.ops.pointwise import add
+from xpgrad.ops.sparse import RowGradient
 from xpgrad.tensors import tape
+from xpgrad.tensors.sparse import SparseGradient, accumulated, no_gradient
 from xpgrad.tensors.tensor import Tensor, wrap, wrap_mutable
 
 Bucket = tuple[BucketLayout, list[Tensor]]
@@ -85,9 +88,9 @@ class Averaging:
         layout, parameters = self.buckets[number]
         gradients = []
         for parameter in parameters:
-            gradient = self.found.pop(id(parameter), None)
+            gradient = _dense(self.found.pop(id(parameter), None))
             if parameter._grad is not None:  # averaging an averaged .grad again changes nothing
-                earlier = tape.off_tape(parameter._grad._share(), "backward()")
+                earlier = tape.off_tape(_dense(parameter._grad._share()), "backward()")
                 gradient = earlier if gradient is None else add(earlier, gradient)
             gradients.append(gradient)
         ticket = start_mean(*gradients, layout=layout, number=number, device=layout.device)
@@ -105,12 +108,31 @@ class Averaging:
                 used = _used_anywhere(layout, flags)
             results += [x for x in zip(parameters, means, used, strict=True) if x[2]]
         for parameter, mean, _ in results:
-            if parameter._grad is None:
+            if parameter._grad is None or parameter._grad.is_sparse:
                 parameter._grad = wrap_mutable(mean)
             elif tape._is_part_of_a_buffer(parameter._grad):
                 parameter._grad[...] = wrap(mean)
             else:
                 tape.rebind(parameter._grad, mean)
+
+
+def _dense(gradient: Value) -> Value:
+    return gradient.value if type(gradient) is RowGradient else gradient
+
+
+def sparse_mean(name: str, table: Tensor, new: Value) -> Tensor | SparseGradient | None:
+    """The ranks' mean of `table.grad + new`. Each rank sends each of its distinct rows once."""
+    fall_back("it averages sparse gradients, whose lengths depend on the data")
+    own = table._grad if new is None else accumulated(table._grad, new)
+    is_sparse = None if own is None else own.is_sparse
+    kinds = set(world().channel.gather(f"backward(), for the gradient of {name}", is_sparse))
+    if kinds == {None}:
+        return None
+    own = no_gradient(table) if own is None else own
+    if False in kinds:  # some rank has used the table in another way too
+        return wrap_mutable(all_reduce(wrap(_dense(own._share())), "mean")._share())
+    rows, values = all_gather(own.indices()[0]), all_gather(own.values() / world().size)
+    return SparseGradient(rows, values, table.shape[0])
 
 
 def _used_anywhere(layout: BucketLayout, flags: Value) -> list[bool]:

@@ -4,6 +4,7 @@ Each is linear, and its transpose is again a collective. So `backward()` on all 
 gradient of the sum of their losses.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,8 @@ from xpgrad.distributed.process_group import world
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.indexing import moveaxis
 from xpgrad.ops.linear import LinearOp
+
+Lengths = tuple[int, ...]  # one for each rank
 
 
 class Collective(LinearOp):
@@ -94,6 +97,41 @@ class ReduceScatterOp(Collective):
         return self(moveaxis(values[0], 0, 1))
 
 
+class AllToAllOp(Collective):
+    """Each rank r gets the next `sent[r]` rows of `x`, and gives `received[r]` of the result."""
+
+    def portable(
+        self, xp: Namespace, /, x: Array, *, sent: Lengths, received: Lengths, purpose: str
+    ) -> Array:
+        link, dtype, width = link_for(device_of(x)), dtype_of(x), math.prod(x.shape[1:])
+        flat, out = (link.empty(sum(lengths) * width, dtype) for lengths in (sent, received))
+        link.put(flat, x)
+
+        def cut(buffer: Array, lengths: Lengths) -> list[Array]:
+            bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+            return [buffer[start * width : stop * width] for start, stop in bounds]
+
+        what = _described(f"{purpose}, with rows", x, x.shape[1:])
+        link.all_to_all(what, cut(flat, sent), cut(out, received))()
+        return xp.reshape(link.result(out, dtype), (sum(received), *x.shape[1:]))
+
+    def vjp(
+        self,
+        g: Value,
+        saved: Any,
+        parents: Any,
+        /,
+        *,
+        sent: Lengths,
+        received: Lengths,
+        purpose: str,
+    ) -> list[Value]:
+        return [self(g, sent=received, received=sent, purpose=f"the gradient of {purpose}")]
+
+    def batch(self, values: list[Value], batched: Any, /, **params: Any) -> Value:
+        return moveaxis(self(moveaxis(values[0], 0, 1), **params), 1, 0)
+
+
 class BarrierOp(Collective):
     """Wait for all ranks to come to `what`. The result is a dummy, as an op needs one."""
 
@@ -112,4 +150,4 @@ all_gather, reduce_scatter = (
     AllGatherOp("distributed.all_gather"),
     ReduceScatterOp("distributed.reduce_scatter"),
 )
-barrier = BarrierOp("distributed.barrier")
+all_to_all, barrier = AllToAllOp("distributed.all_to_all"), BarrierOp("distributed.barrier")

@@ -22,6 +22,7 @@ from xpgrad.tensors.tensor import Tensor, wrap_mutable
 from xpgrad.tensors.writes import frozen, overwrite
 
 GATHERING = "ShardedOptimizer.step(), for the parameters"
+TABLES_APART = "Give the table an optimizer of its own, such as optim.SparseAdam."
 
 
 @dataclass(eq=False)
@@ -131,6 +132,8 @@ class ShardedOptimizer(Optimizer):
                 loss = closure()
         placed = {id(p) for shard in self._shards for p in shard.parameters}
         trainable = [p for p in self._parameters() if p._grad is not None]
+        if any(p._grad.is_sparse for p in trainable):
+            raise TypeError(f"ShardedOptimizer cannot take a sparse gradient. {TABLES_APART}")
         self._shards += self._sharded([p for p in trainable if id(p) not in placed])
         shards = [s for s in self._shards if any(p._grad is not None for p in s.parameters)]
         for shard in shards:
@@ -146,6 +149,8 @@ class ShardedOptimizer(Optimizer):
 
     def _sharded(self, parameters: list[Tensor]) -> list[Shard]:
         """A shard for each dtype and device. Parameters join one at their first gradient."""
+        if any(p._shard is not None for p in parameters):
+            raise TypeError(f"A ShardedEmbedding is sharded already. {TABLES_APART}")
         kinds = defaultdict(list)
         for parameter in parameters:
             kinds[parameter.device, parameter.dtype].append(parameter)

@@ -1,8 +1,10 @@
 """Saving and loading trees as safetensors files. docs/checkpoints.md describes the format."""
 
 import json
+import math
 import os
 import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,16 @@ from safetensors.numpy import save_file
 from xpgrad.core.errors import FormatError
 from xpgrad.formats import readers
 from xpgrad.formats.atomic import replacing
-from xpgrad.formats.tree_spec import Arrays, join_tree, on_default_device, split_tree
+from xpgrad.formats.tree_spec import Arrays, StreamedTable, join_tree, on_default_device, split_tree
 
 VERSION = "1"
 # With three keys, a file in which one is damaged is still recognized as one of ours.
 VERSION_KEY, OUTLINE_KEY, CHECKSUM_KEY = KEYS = ("xpgrad.version", "xpgrad.tree", "xpgrad.crc32")
+MAX_HEADER_BYTES = 100_000_000
+LONG_HEADER = (
+    "safetensors allows 100 MB for names and plain values. Store long lists as arrays, and long "
+    "text as bytes."
+)
 
 
 def save(tree: Any, path: str | os.PathLike[str]) -> None:
@@ -32,19 +39,52 @@ def save(tree: Any, path: str | os.PathLike[str]) -> None:
     {'epoch': 3, 'weight': Tensor([1., 1.])}
     """
     path = _as_path(path, "save(tree, path)")
-    outline, arrays = split_tree(tree)
+    outline, arrays, sharded = split_tree(tree)
     text = json.dumps(outline, separators=(",", ":"))
-    metadata = {VERSION_KEY: VERSION, OUTLINE_KEY: text, CHECKSUM_KEY: _checksum(text, arrays)}
+    metadata = {VERSION_KEY: VERSION, OUTLINE_KEY: text}
+    if sharded:
+        numbers = [str(n) for n, name in enumerate(sorted(arrays)) if name in sharded]
+        metadata[readers.SHARDED_KEY] = " ".join(numbers)
     with replacing(path) as draft:
+        if any(isinstance(x, StreamedTable) for x in arrays.values()):
+            _write_in_pieces(arrays, draft, metadata)
+            return
         try:
-            save_file(arrays, draft, metadata)
+            save_file(arrays, draft, metadata | {CHECKSUM_KEY: _checksum(text, arrays)})
         except SafetensorError as error:
             if "header too large" in str(error):
-                raise ValueError(
-                    f"Cannot save {path}: safetensors allows 100 MB for names and plain values. "
-                    "Store long lists as arrays, and long text as bytes."
-                ) from None
+                raise ValueError(f"Cannot save {path}: {LONG_HEADER}") from None
             raise OSError(f"Cannot save {path}: {error}") from None
+
+
+def _write_in_pieces(arrays: dict[str, Any], path: Path, metadata: dict[str, str]) -> None:
+    """Write a safetensors file ourselves, since the library needs all its arrays in memory."""
+    codes, entries, end = {name: code for code, name in readers.DTYPES.items()}, {}, 0
+    for name in sorted(arrays, key=lambda name: -arrays[name].dtype.itemsize):  # keeps all aligned
+        x = arrays[name]
+        span = [end, end := end + math.prod(x.shape) * x.dtype.itemsize]
+        entries[name] = {"dtype": codes[x.dtype.name], "shape": x.shape, "data_offsets": span}
+
+    def header(checksum: str) -> bytes:
+        text = json.dumps({"__metadata__": metadata | {CHECKSUM_KEY: checksum}} | entries).encode()
+        text += b" " * (-len(text) % 8)
+        return len(text).to_bytes(8, "little") + text
+
+    if (data_start := len(header("0" * 8))) > MAX_HEADER_BYTES:
+        raise ValueError(f"Cannot save this tree: {LONG_HEADER}")
+    with path.open("wb") as file:
+
+        def written(name: str) -> Iterator[np.ndarray]:
+            x = arrays[name]
+            file.seek(data_start + entries[name]["data_offsets"][0])
+            for rows in x.pieces() if isinstance(x, StreamedTable) else [x]:
+                for piece in readers.pieces_of(rows):
+                    file.write(piece.data)
+                    yield piece
+
+        checksum = _checksum(metadata[OUTLINE_KEY], arrays, written)
+        file.seek(0)
+        file.write(header(checksum))
 
 
 def load(path: str | os.PathLike[str], *, mmap: bool = False) -> Any:
@@ -111,11 +151,14 @@ def _verified_outline(metadata: dict[str, str], arrays: Arrays) -> str:
     return metadata[OUTLINE_KEY]
 
 
-def _checksum(outline: str, arrays: Arrays) -> str:
+def _checksum(
+    outline: str, arrays: Arrays, bytes_of: Callable[[str], Iterator[np.ndarray]] | None = None
+) -> str:
     """CRC-32 of the outline, then of each array's name, dtype, shape and little-endian bytes."""
     crc = zlib.crc32(outline.encode())
     for name, array in sorted(arrays.items()):
         label = " ".join([name, array.dtype.name, *map(str, array.shape)])
-        data = array if np.little_endian else array.byteswap()
-        crc = zlib.crc32(data.reshape(-1).view(np.uint8).data, zlib.crc32(label.encode(), crc))
+        crc = zlib.crc32(label.encode(), crc)
+        for piece in bytes_of(name) if bytes_of else readers.pieces_of(array):
+            crc = zlib.crc32(piece.data, crc)
     return f"{crc:08x}"

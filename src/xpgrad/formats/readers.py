@@ -3,8 +3,10 @@
 import json
 import math
 import mmap
+import os
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +15,16 @@ from safetensors import SafetensorError, safe_open
 
 from xpgrad.core.dtypes import as_dtype
 from xpgrad.core.errors import FormatError
-from xpgrad.formats.tree_spec import STORABLE, Arrays
+from xpgrad.formats.tree_spec import STORABLE, Arrays, StaysOnHost
+from xpgrad.mpi_exit import PARENT_VARIABLE
 
 DTYPES = {
     "BOOL": "bool", "BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64",
     "C64": "complex64", "I8": "int8", "I16": "int16", "I32": "int32", "I64": "int64",
     "U8": "uint8", "U16": "uint16", "U32": "uint32", "U64": "uint64",
 }  # fmt: skip
+SHARDED_KEY = "xpgrad.sharded"  # the positions, in order of name, of the entries that were sharded
+PIECE_BYTES = 1 << 22
 ZIP_STARTS = (b"PK\3\4", b"PK\5\6")  # an archive with members, and an empty one
 PICKLE = (
     "a pickle, as torch.save writes. Open it with that library, and write it again with "
@@ -40,17 +45,22 @@ def first_bytes(path: Path) -> bytes:
 
 
 def read_safetensors(path: Path, is_mapped: bool) -> tuple[dict[str, str], Arrays]:
-    """The file's metadata, and its arrays in order of name."""
+    """The file's metadata, and its arrays in order of name.
+
+    A rank of a job maps the tables that were sharded, since it will read only its own rows.
+    """
     start = first_bytes(path)
     try:
         with safe_open(path, "numpy", backend="pread") as file:  # this checks the whole header
-            if is_mapped and np.little_endian:
-                return _mapped(path)
+            metadata = file.metadata() or {}
+            maps_tables = SHARDED_KEY in metadata and PARENT_VARIABLE in os.environ
+            if (is_mapped or maps_tables) and np.little_endian:
+                return _mapped(path, is_mapped, maps_tables)
             arrays = {}
             for name in file.keys():  # noqa: SIM118 (the file is no dict)
                 _dtype(name, file.get_slice(name).get_dtype())
                 arrays[name] = file.get_tensor(name)
-            return file.metadata() or {}, arrays
+            return metadata, arrays
     except SafetensorError as error:
         for signs, kind in OTHER_FILES.items():
             if start.startswith(signs):
@@ -69,18 +79,34 @@ def _dtype(name: str, code: str) -> np.dtype[Any]:
     return as_dtype(DTYPES[code])
 
 
-def _mapped(path: Path) -> tuple[dict[str, str], Arrays]:
+def _mapped(path: Path, maps_all: bool, maps_tables: bool) -> tuple[dict[str, str], Arrays]:
     """Arrays on the file's own pages. The map is copy-on-write, so no write reaches the file."""
     with path.open("rb") as file:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     data_start = 8 + int.from_bytes(memory[:8], "little")
     header = json.loads(memory[8:data_start])
     metadata, arrays = header.pop("__metadata__", None) or {}, {}
-    for name, entry in sorted(header.items()):
+    tables = metadata.get(SHARDED_KEY, "").split() if maps_tables else []
+    for number, (name, entry) in enumerate(sorted(header.items())):
         offset, shape = data_start + entry["data_offsets"][0], entry["shape"]
         array = np.frombuffer(memory, _dtype(name, entry["dtype"]), math.prod(shape), offset)
-        arrays[name] = (array if array.flags.aligned else array.copy()).reshape(shape)
+        is_table = str(number) in tables
+        array = array if array.flags.aligned and (maps_all or is_table) else array.copy()
+        arrays[name] = array.reshape(shape).view(StaysOnHost if is_table else np.ndarray)
     return metadata, arrays
+
+
+def pieces_of(array: np.ndarray) -> Iterator[np.ndarray]:
+    """The little-endian bytes of a C-ordered array. Mapped pages are released after each piece."""
+    data = (array if np.little_endian else array.byteswap()).reshape(-1).view(np.uint8)
+    owner: Any = array
+    while type(array) is StaysOnHost and isinstance(owner, np.ndarray):
+        owner = owner.base
+    memory = getattr(owner, "obj", None)  # a map is held through a memoryview
+    for start in range(0, data.size, PIECE_BYTES):
+        yield data[start : start + PIECE_BYTES]
+        if isinstance(memory, mmap.mmap) and hasattr(memory, "madvise"):
+            memory.madvise(mmap.MADV_DONTNEED)  # safe, as nothing has written to the map yet
 
 
 def model_file_in(folder: Path) -> Path:

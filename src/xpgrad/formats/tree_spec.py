@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from xpgrad.nn.module import Parameter
 from xpgrad.ops.creation import to_device
 from xpgrad.tensors.from_python import from_pytorch_state, is_array
 from xpgrad.tensors.functions.creation import asarray
+from xpgrad.tensors.sparse import SparseGradient
 from xpgrad.tensors.tensor import Tensor, wrap_mutable
 
 MAX_DEPTH = 100
@@ -26,15 +28,25 @@ Arrays = dict[str, np.ndarray]
 Place = tuple[Any, ...]  # the keys and positions that lead to a value
 
 
-def split_tree(tree: object) -> tuple[Json, Arrays]:
-    """The tree's outline, and its arrays in C order under distinct names."""
+@dataclass(frozen=True)
+class StreamedTable:
+    """A tensor that is too large to hold. `pieces()` gives its rows in order, some at a time."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    pieces: Callable[[], Iterator[np.ndarray]]
+
+
+def split_tree(tree: object) -> tuple[Json, dict[str, Any], list[str]]:
+    """The tree's outline, its arrays in C order by name, and the names of its sharded tables."""
     splitter = _Splitter(tree)
-    return splitter.outline(tree, ()), splitter.arrays
+    return splitter.outline(tree, ()), splitter.arrays, splitter.sharded
 
 
 class _Splitter:
     def __init__(self, tree: object) -> None:
-        self.arrays: Arrays = {}
+        self.arrays: dict[str, np.ndarray | StreamedTable] = {}
+        self.sharded: list[str] = []
         self.ancestors: set[int] = set()
         # Top-level keys keep their own names, whatever comes before them.
         self.reserved = set(tree) if isinstance(tree, Mapping) else set()
@@ -51,12 +63,24 @@ class _Splitter:
             return {"complex": [repr(value.real), repr(value.imag)]}
         if kind in (bytes, np.bytes_):
             return self._entry("bytes", np.frombuffer(value, np.uint8), place)
+        if isinstance(value, Tensor | SparseGradient) and value._shard and value._shard.ranks > 1:
+            advice = "Call distributed.save() on all ranks, with a state_dict()."
+            raise _unsupported(place, f"one rank's share, {value._shard}", advice)
+        if kind is SparseGradient:
+            return {
+                "sparse": self.outline([value.indices()[0], value.values(), value.shape[0]], place)
+            }
         if isinstance(value, Mapping | list | tuple):
             return self._container(value, place)
         return self._array(value, place)
 
     def _array(self, value: object, place: Place) -> Json:
+        if isinstance(value, StreamedTable):
+            self.sharded.append(name := self._name(place))
+            self.arrays[name] = value
+            return {"tensor": name, "requires_grad": False}
         if isinstance(value, Tensor):
+            self.sharded += [self._name(place)] if value._shard else []
             tag = "parameter" if isinstance(value, Parameter) else "tensor"
             return self._entry(tag, value.numpy(), place) | {"requires_grad": value.requires_grad}
         if isinstance(value, np.generic):
@@ -163,6 +187,8 @@ def _join(outline: Json, arrays: Arrays, depth_left: int) -> Any:
             return tuple(_join(items, arrays, depth_left))
         case {"dict": list(pairs)} if all(type(pair) is list for pair in pairs):
             return dict(_join(pair, arrays, depth_left) for pair in pairs)
+        case {"sparse": [{"tensor": _}, {"tensor": _}, int()] as parts}:
+            return _sparse_gradient(*_join(parts, arrays, depth_left))
         case {"int": str(digits)}:
             return int(digits, 16)
         case {"float": str(text)}:
@@ -170,6 +196,14 @@ def _join(outline: Json, arrays: Arrays, depth_left: int) -> Any:
         case {"complex": [str(real), str(imaginary)]}:
             return complex(float(real), float(imaginary))
     return _join_array(outline, arrays)
+
+
+def _sparse_gradient(rows: Tensor, values: Tensor, length: int) -> SparseGradient:
+    if values.ndim != 2 or rows.shape != values.shape[:1] or rows.dtype != dtypes.int64:
+        raise FormatError("the rows of a sparse gradient do not match its values")
+    if ((rows < 0) | (rows >= length)).any():
+        raise FormatError("a sparse gradient has a row outside its table")
+    return SparseGradient(rows, values, length)
 
 
 def _join_array(outline: Json, arrays: Arrays) -> object:
@@ -196,5 +230,11 @@ def _taken(name: str, outline: dict[str, Any], arrays: Arrays) -> np.ndarray:
     return array.view(np.complex128)[..., 0] if outline.get("pairs") else array
 
 
+class StaysOnHost(np.ndarray):
+    """A mapped table that may not fit on the default device. Ranks copy their rows from it."""
+
+
 def on_default_device(array: np.ndarray) -> Tensor:
+    if type(array) is StaysOnHost:
+        return wrap_mutable(np.asarray(array))
     return wrap_mutable(to_device(array, default_device()))

@@ -70,6 +70,8 @@ class Bilinear(Module):
 
 
 class _EmbeddingBase(Module):
+    sparse = False  # also for a pickle that lacks the attribute
+
     def __init__(
         self,
         num_embeddings: int,
@@ -84,12 +86,10 @@ class _EmbeddingBase(Module):
         device: DeviceLike = None,
         dtype: DTypeLike = None,
     ) -> None:
-        if sparse:
-            raise NotImplementedError("sparse=True is not supported: gradients are dense.")
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.padding_idx = None if padding_idx is None else padding_row(padding_idx, num_embeddings)
         self.max_norm, self.norm_type = max_norm, norm_type
-        self.scale_grad_by_freq = scale_grad_by_freq
+        self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
         shape = (num_embeddings, embedding_dim)
         self.weight = (
             default_init.blank(shape, device, dtype) if _weight is None else Parameter(_weight)
@@ -117,15 +117,15 @@ class _EmbeddingBase(Module):
             self.weight.data[self.padding_idx] = 0
 
     def extra_repr(self) -> str:
-        return f"{self.num_embeddings}, {self.embedding_dim}"
+        return f"{self.num_embeddings}, {self.embedding_dim}" + ", sparse=True" * self.sparse
 
 
 class Embedding(_EmbeddingBase):
-    """A table with a learned vector for each index."""
+    """A table with a learned vector for each index. `sparse` gives it an `xg.SparseGradient`."""
 
     def forward(self, input: ArrayLike) -> Tensor:
         options = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq
-        return F.embedding(input, self.weight, *options)
+        return F.embedding(input, self.weight, *options, self.sparse)
 
 
 class EmbeddingBag(_EmbeddingBase):
@@ -153,6 +153,6 @@ class EmbeddingBag(_EmbeddingBase):
     def forward(
         self, input: ArrayLike, offsets: ArrayLike = None, per_sample_weights: ArrayLike = None
     ) -> Tensor:
-        options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode, False
+        options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode, self.sparse
         bags = per_sample_weights, self.include_last_offset, self.padding_idx
         return F.embedding_bag(input, self.weight, offsets, *options, *bags)

@@ -273,10 +273,8 @@ class Module(Hooked):
 
         mistake_warnings.warn_of_hidden_parts(self, stacklevel=3)
         # Convert all first, so that running out of memory leaves the model where it was.
-        changes = [
-            (p, moved(p.detach()), None if p.grad is None else moved(p.grad.detach()))
-            for _, p in self._named(Module._own_parameters)
-        ]
+        values = [(p, moved(p.detach())) for _, p in self._named(Module._own_parameters)]
+        changes = [(p, x, None if p.grad is None else p.grad.detach().to(x)) for p, x in values]
         buffers = {
             id(buffer): moved(buffer, name in module._accumulators)
             for module in self.modules()

@@ -12,6 +12,7 @@ from xpgrad.core.boxes import Value
 from xpgrad.core.errors import ShapeError
 from xpgrad.tensors.from_python import from_pytorch_state
 from xpgrad.tensors.functions.creation import asarray, tensor
+from xpgrad.tensors.shards import own_rows
 from xpgrad.tensors.tape import off_tape
 from xpgrad.tensors.tensor import Tensor, wrap
 from xpgrad.tensors.writes import frozen, overwrite
@@ -122,7 +123,8 @@ def _load_tensors(targets: dict[str, Tensor], state: StateDict, owner: str, assi
     for key, target in targets.items():
         if id(target) in loaded and state[loaded[id(target)][0]] is state[key]:
             continue  # a tied weight, given as one tensor under both names
-        array = off_tape(copy_for(state[key], target, key, owner, assign)._share(), "Loading")
+        saved = own_rows(state[key], target._shard, key)
+        array = off_tape(copy_for(saved, target, key, owner, assign)._share(), "Loading")
         if id(target) in loaded:
             _warn_if_tied_differ(*loaded[id(target)], key, array)
         loaded[id(target)] = key, array

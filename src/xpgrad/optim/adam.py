@@ -1,4 +1,4 @@
-"""Adam and AdamW."""
+"""Adam, AdamW and SparseAdam."""
 
 import math
 from collections.abc import Mapping
@@ -6,8 +6,10 @@ from typing import Any
 
 from xpgrad.core.boxes import Value
 from xpgrad.ops.optimizer_steps import adam_update
+from xpgrad.ops.sparse import sparse_adam_update
 from xpgrad.optim.optimizer import OpArguments, Optimizer, State, state_array
 from xpgrad.optim.settings import Group, Params, check_not_negative, reject_options
+from xpgrad.tensors.tensor import Tensor
 
 
 class Adam(Optimizer):
@@ -51,8 +53,7 @@ class Adam(Optimizer):
 
     def _check(self, group: Group) -> None:
         check_not_negative(group, "lr", "eps", "weight_decay")
-        if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
-            raise ValueError(f"betas must be two numbers in [0, 1), not {group['betas']}.")
+        _check_betas(group)
 
     def _call(self, state: State, value: Value, group: Group) -> OpArguments:
         step = state["step"] = state.get("step", 0) + 1
@@ -99,3 +100,49 @@ class AdamW(Adam):
         super().load_state_dict(state_dict)
         for group in self.param_groups:  # keep AdamW's decay even if an Adam saved the state
             group["decoupled_weight_decay"] = True
+
+
+class SparseAdam(Optimizer):
+    """Adam for sparse gradients. Only the rows in a gradient change, in the table and its means."""
+
+    _sparse_op = sparse_adam_update
+    _moments = Adam._moments
+    _tunable = ("lr", "betas", "eps")
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "maximize": maximize})
+
+    def _check(self, group: Group) -> None:
+        check_not_negative(group, "lr", "eps")
+        _check_betas(group)
+
+    def _operands(self, parameter: Tensor, grad: Any, states: Any) -> tuple[Value, Value]:
+        if not grad.is_sparse:
+            raise TypeError(
+                f"SparseAdam got a dense gradient of shape {grad.shape}. Give it only tables that "
+                "are read by lookups with sparse=True alone, and give the rest to Adam."
+            )
+        return super()._operands(parameter, grad, states)
+
+    def _call(self, state: State, value: Value, group: Group) -> OpArguments:
+        step = state["step"] = state.get("step", 0) + 1
+        means = [state_array(state, name, value) for name in self._moments[:2]]
+        return (*means, None, *self._numbers(group, step)), {}
+
+    def _numbers(self, group: Group, step: int) -> tuple[float, ...]:
+        """As in PyTorch, both bias corrections go into the step size, so they leave out eps."""
+        beta1, beta2 = map(float, group["betas"])
+        step_size = float(group["lr"]) * math.sqrt(1 - beta2**step) / (1 - beta1**step)
+        return step_size, 1.0, beta1, beta2, float(group["eps"]), 0.0, 1.0
+
+
+def _check_betas(group: Group) -> None:
+    if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+        raise ValueError(f"betas must be two numbers in [0, 1), not {group['betas']}.")

@@ -5,8 +5,15 @@
 
 from xpgrad.core.boxes import Value
 from xpgrad.ops.optimizer_steps import adadelta_update, adagrad_update, rmsprop_update
+from xpgrad.ops.sparse import sparse_adagrad_update
 from xpgrad.optim.optimizer import OpArguments, Optimizer, State, state_array
-from xpgrad.optim.settings import Group, Params, check_not_negative, reject_options
+from xpgrad.optim.settings import (
+    Group,
+    Params,
+    check_no_sparse_decay,
+    check_not_negative,
+    reject_options,
+)
 
 
 class RMSprop(Optimizer):
@@ -52,7 +59,7 @@ class RMSprop(Optimizer):
 class Adagrad(Optimizer):
     """p -= lr * g / (sqrt(s) + eps), with the sum s of all g^2 so far."""
 
-    _op = adagrad_update
+    _op, _sparse_op = adagrad_update, sparse_adagrad_update
     _moments = ("sum",)
     _tunable = ("lr", "lr_decay", "eps", "weight_decay")
 
@@ -79,6 +86,7 @@ class Adagrad(Optimizer):
         check_not_negative(
             group, "lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps"
         )
+        check_no_sparse_decay(group)
 
     def _call(self, state: State, value: Value, group: Group) -> OpArguments:
         state["step"] = state.get("step", 0) + 1

@@ -19,8 +19,11 @@ from xpgrad.nn.functional.operands import wide_dtype
 from xpgrad.nn.module import Module, copy_for
 from xpgrad.ops.indexing import Cell
 from xpgrad.ops.pointwise import cast, negative
+from xpgrad.ops.sparse import RowGradient
 from xpgrad.optim.settings import Group, Params, reject_options
 from xpgrad.tensors.functions.creation import asarray, full_like, tensor
+from xpgrad.tensors.shards import own_rows
+from xpgrad.tensors.sparse import SparseGradient
 from xpgrad.tensors.tape import clear_gradients, enable_grad, off_tape
 from xpgrad.tensors.tensor import Tensor, wrap
 from xpgrad.tensors.writes import claim, frozen, overwrite
@@ -38,6 +41,7 @@ class Optimizer:
     """The base of optimizers. `params` holds tensors, or dicts of "params" and settings."""
 
     _op: Any = None  # the update of one parameter, from `ops.optimizer_steps`
+    _sparse_op: Any = None  # the same for a sparse gradient, from `ops.sparse`
     _moments: tuple[str, ...] = ()  # the state arrays that `_op` updates, in its order
     _tunable: tuple[str, ...] = ()  # settings that may change without recompiling a step
     _later_settings: tuple[str, ...] = ("maximize",)  # a state from an old PyTorch may lack these
@@ -86,8 +90,9 @@ class Optimizer:
             if id(parameter) in seen or id(parameter) in taken:
                 raise ValueError(f"A parameter of shape {parameter.shape} was given twice.")
             seen.add(id(parameter))
+        group["params"] = entries
         self._check(group)
-        self.param_groups.append(group | {"params": entries})
+        self.param_groups.append(group)
 
     def _already_held(self, entries: list[Tensor]) -> set[int]:
         """The ids of these tensors that are in a group. The groups are searched only on a hit."""
@@ -133,8 +138,10 @@ class Optimizer:
         for group, members in zip(self.param_groups, parameters, strict=True):
             self._check(group)  # check everything first, so that an error changes nothing
             for parameter in members:
-                if parameter._grad is not None:
-                    value, gradient = self._operands(parameter, parameter._grad, states)
+                if (grad := parameter._grad) is not None:
+                    if grad.is_sparse and self._moves_all_rows(group):
+                        grad = grad.to_dense()
+                    value, gradient = self._operands(parameter, grad, states)
                     updates.append((parameter, value, gradient, group))
         waiting: dict[Tensor, State] = {}
         try:
@@ -153,15 +160,21 @@ class Optimizer:
 
         `waiting` holds the old state of the parameters that such a kernel has yet to update.
         """
-        if self._op is None:
+        if self._op is None and self._sparse_op is None:
             raise NotImplementedError(f"{type(self).__name__} does not define step().")
-        many, capture = ExtraKernel(self._op, "many"), capturing.get()
+        kernels = {op: ExtraKernel(op, "many") for op in (self._op, self._sparse_op)}
+        capture = capturing.get()
         together: dict[tuple[Any, ...], list[Any]] = defaultdict(list)
         while updates:  # popping frees each old value as soon as it is replaced
             parameter, value, gradient, group = updates.pop()
+            op, rows = self._op, []
+            if type(gradient) is RowGradient:  # a copy of the table would cost more than the step
+                op, value, rows = self._sparse_op, claim(parameter), [gradient.rows]
+                gradient = gradient.values
+                overwrite(parameter, value, exclusive=True)  # if it was copied, free the old one
             gradient = negative(gradient) if group.get("maximize") else gradient
             state = states.get(parameter, {})
-            if joins := many in getattr(OWNERS.get(type(value)), "kernels", ()):
+            if joins := kernels[op] in getattr(OWNERS.get(type(value)), "kernels", ()):
                 waiting[parameter] = dict(state)
             rest, params = self._call(state, value, self._plain(group) if capture else group)
             if capture is not None:
@@ -169,14 +182,14 @@ class Optimizer:
             if state:
                 states[parameter] = state
             if joins:
-                key = device_of(value), *params.items()
-                together[key].append((parameter, state, (value, gradient, *rest)))
+                key = device_of(value), kernels[op], *params.items()
+                together[key].append((parameter, state, (value, gradient, *rows, *rest)))
             else:
-                self._store(parameter, state, self._op(value, gradient, *rest, **params))
-        for (device, *options), calls in together.items():
+                self._store(parameter, state, op(value, gradient, *rows, *rest, **params), op)
+        for (device, many, *options), calls in together.items():
             results = device.adapter.kernels[many]([call[2] for call in calls], **dict(options))
             for (parameter, state, _), result in zip(calls, results, strict=True):
-                self._store(parameter, state, result)
+                self._store(parameter, state, result, many.op)
                 del waiting[parameter]
 
     def _plain(self, group: Group) -> Group:
@@ -184,9 +197,10 @@ class Optimizer:
         inputs = {*self._tunable} - {"momentum"}  # zero or not decides whether there is a buffer
         return group | {name: map_symbols(hint, group[name]) for name in inputs}
 
-    def _store(self, parameter: Tensor, state: State, result: tuple[Value, ...]) -> None:
+    def _store(self, parameter: Tensor, state: State, result: tuple[Value, ...], op: Any) -> None:
         is_wide = result[0].dtype is not parameter._borrow().dtype
-        overwrite(parameter, cast(result[0], parameter.dtype) if is_wide else result[0])
+        value = cast(result[0], parameter.dtype) if is_wide else result[0]
+        overwrite(parameter, value, exclusive=op is self._sparse_op)
         for name, moment in zip(self._moments, result[1:], strict=True):
             if moment is None:
                 continue
@@ -196,10 +210,26 @@ class Optimizer:
                 overwrite(state[name], moment, exclusive=True)
 
     def _operands(
-        self, parameter: Tensor, grad: Tensor, states: Mapping[Tensor, State]
+        self, parameter: Tensor, grad: Tensor | SparseGradient, states: Mapping[Tensor, State]
     ) -> tuple[Value, Value]:
         """The arrays of a parameter and its gradient, after checking their shapes and dtypes."""
         value = off_tape(parameter._borrow(), "An optimizer")
+        if state := states.get(parameter):
+            for name in self._moments:
+                kept = state.get(name)
+                if kept is not None and kept._borrow().shape != value.shape:
+                    raise ShapeError(
+                        f"A parameter has shape {parameter.shape}, but its {name} has "
+                        f"{kept.shape}. Make a new optimizer after resizing a parameter."
+                    )
+        if isinstance(grad, SparseGradient):
+            if self._sparse_op is None:
+                raise TypeError(
+                    f"{type(self).__name__} cannot take the sparse gradient of the table of shape "
+                    f"{grad.shape}. Give that to SparseAdam, SGD or Adagrad, or set sparse=False."
+                )
+            values = off_tape(grad._summed()._borrow(), "An optimizer")
+            return value, RowGradient(grad._rows._borrow(), values, value.shape[0])
         gradient = off_tape(grad._borrow(), "An optimizer")
         if (dtype := dtypes.dtype_of(value)).kind == "c":
             raise TypeError("Optimizers take real parameters, not complex ones.")
@@ -209,15 +239,11 @@ class Optimizer:
         if dtype.itemsize == 2 and self._op and device_of(value).adapter.name == "numpy":
             # The C kernels take float32 only. On other devices, the op widens its operands.
             value, gradient = cast(value, dtypes.float32), cast(gradient, dtypes.float32)
-        if state := states.get(parameter):
-            for name in self._moments:
-                kept = state.get(name)
-                if kept is not None and kept._borrow().shape != value.shape:
-                    raise ShapeError(
-                        f"A parameter has shape {parameter.shape}, but its {name} has "
-                        f"{kept.shape}. Make a new optimizer after resizing a parameter."
-                    )
         return value, gradient
+
+    def _moves_all_rows(self, group: Group) -> bool:
+        """Whether a step also changes the rows that a sparse gradient does not list."""
+        return False
 
     def _state_like(self, parameter: Tensor) -> Tensor:
         """A tensor with the shape, the dtype and the device of this parameter's moments."""
@@ -244,7 +270,12 @@ class Optimizer:
             for group in self.param_groups
         ]
         whole = {"state": state, "param_groups": groups}
-        return tree_map(lambda x: frozen(x) if isinstance(x, Tensor) else x, whole)
+        saved = tree_map(lambda x: frozen(x) if isinstance(x, Tensor) else x, whole)
+        for parameter in (p for p in self._parameters() if p._shard is not None):
+            for item in saved["state"].get(numbers[id(parameter)], {}).values():
+                if isinstance(item, Tensor) and item.shape == parameter.shape:
+                    item._shard = parameter._shard
+        return saved
 
     def _saved_states(self, state_dict: Mapping[str, Any]) -> dict[Tensor, tuple[int, State]]:
         """Check that the saved groups match ours, and give each parameter's index and state."""
@@ -289,6 +320,8 @@ class Optimizer:
     def _restored(self, name: str, item: Any, parameter: Tensor) -> Any:
         if name == "step":
             return int(item)
+        if len(getattr(item, "shape", ())) == 2:
+            item = own_rows(item, parameter._shard, name)
         if name in self._moments and item is not None:
             return copy_for(item, self._state_like(parameter), name, "the optimizer").detach()
         if not hasattr(item, "shape"):

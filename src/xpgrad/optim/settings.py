@@ -21,3 +21,13 @@ def reject_options(**options: bool) -> None:
     for name, wanted in options.items():
         if wanted:
             raise NotImplementedError(f"{name}=True is not supported.")
+
+
+def check_no_sparse_decay(group: Group) -> None:
+    if group["weight_decay"] and any(
+        p._grad is not None and p._grad.is_sparse for p in group["params"]
+    ):
+        raise ValueError(
+            "weight_decay changes every row, so it cannot go with a sparse gradient. Give the "
+            "table a parameter group with weight_decay=0."
+        )

@@ -2,8 +2,15 @@
 
 from xpgrad.core.boxes import Value
 from xpgrad.ops.optimizer_steps import sgd_update
+from xpgrad.ops.sparse import sparse_sgd_update
 from xpgrad.optim.optimizer import OpArguments, Optimizer, State, state_array
-from xpgrad.optim.settings import Group, Params, check_not_negative, reject_options
+from xpgrad.optim.settings import (
+    Group,
+    Params,
+    check_no_sparse_decay,
+    check_not_negative,
+    reject_options,
+)
 
 
 class SGD(Optimizer):
@@ -12,7 +19,7 @@ class SGD(Optimizer):
     `foreach` and `fused` choose among PyTorch's implementations, and change nothing here.
     """
 
-    _op = sgd_update
+    _op, _sparse_op = sgd_update, sparse_sgd_update
     _moments = ("momentum_buffer",)
     _tunable = ("lr", "momentum", "dampening", "weight_decay")
 
@@ -43,8 +50,12 @@ class SGD(Optimizer):
 
     def _check(self, group: Group) -> None:
         check_not_negative(group, "lr", "momentum", "weight_decay")
+        check_no_sparse_decay(group)
         if group["nesterov"] and (not group["momentum"] or group["dampening"]):
             raise ValueError("nesterov=True needs a momentum above 0, and no dampening.")
+
+    def _moves_all_rows(self, group: Group) -> bool:
+        return bool(group["momentum"])
 
     def _call(self, state: State, value: Value, group: Group) -> OpArguments:
         is_first = state.get("momentum_buffer") is None

@@ -64,6 +64,14 @@ def _trained(name: str, parameter: Tensor, gradient: Tensor) -> Tensor:
     return parameter
 
 
+def _trained_rows(name: str, table: Tensor, rows: Tensor) -> Tensor:
+    optimizer = getattr(optim, name)([table.requires_grad_()], lr=0.5)
+    for _ in range(2):
+        xg.exp(F.embedding(rows, table, sparse=True) / 4).sum().backward()
+        optimizer.step()
+    return table
+
+
 def _written(x: Tensor, rows: Tensor, update: Tensor) -> Tensor:
     x = x.copy()
     x[:] = x[::-1] * x
@@ -157,6 +165,9 @@ def cases_for(kernels: Iterable[KernelKey]) -> Iterator[Case]:
     yield from _quantized_layers()
     for name in OPTIMIZERS:
         yield _case(name, partial(_trained, name), LARGE, LARGE, has_gradient=False)
+    for name in ("SGD", "SparseAdam", "Adagrad"):
+        step, rows = partial(_trained_rows, name), np.array([3, 1, 3])
+        yield _case(f"{name} on rows", step, (5, 19), rows, has_gradient=False)
     yield _case("matmul", xg.matmul, (3, 70, 64), (3, 64, 80))
     yield _case("stack", lambda *rows: xg.stack(rows, axis=1), *[(5, 7)] * 9)
     yield _case("sum", partial(xg.sum, axis=0), LARGE)

@@ -11,8 +11,9 @@ from xpgrad.core.boxes import ArrayLike, Value
 from xpgrad.core.errors import GradientError
 from xpgrad.core.op import OPS, Op
 from xpgrad.ops.creation import full_like
+from xpgrad.tensors.sparse import wrap_gradient
 from xpgrad.tensors.tape import required_node, seed_for
-from xpgrad.tensors.tensor import Tensor, wrap_mutable
+from xpgrad.tensors.tensor import Tensor
 
 CALL = "autograd.grad()"
 
@@ -61,7 +62,7 @@ def grad(
         [seed for seed in seeds if seed[0] in needed],
         retain=True,  # `_pruned_rule` frees the saved values
         create_graph=create_graph,
-        targets=Targets(for_user=True, inputs=set(nodes), needed=needed),
+        targets=Targets(for_user=True, inputs=set(nodes), needed=needed, sparse=not create_graph),
         rule=partial(_pruned_rule, needed, retain),
     )
     found = run_paused(NOTHING_PAUSED if create_graph else TAPE_PAUSED, run)
@@ -70,7 +71,7 @@ def grad(
         if node not in needed and not materialize_grads:
             return None
         value = found[node] if node in found else full_like(x._borrow(), 0)
-        return wrap_mutable(_depending_on(node, value) if create_graph else value)
+        return wrap_gradient(_depending_on(node, value) if create_graph else value)
 
     return tuple(map(gradient, tensors, nodes))
 

@@ -13,6 +13,7 @@ from xpgrad.autodiff.batching import BatchBox, escaped_batch
 from xpgrad.autodiff.borrowed import unborrowed
 from xpgrad.autodiff.modes import NOTHING_PAUSED, TAPE_PAUSED, paused_below, pausing, run_paused
 from xpgrad.autodiff.reverse import TAPE, Node, NodeHooks, ReverseBox
+from xpgrad.autodiff.targets import Targets
 from xpgrad.core.adapters import mixed_devices
 from xpgrad.core.boxes import CAPTURE_LEVEL, ArrayLike, Box, Value, next_level
 from xpgrad.core.dtypes import dtype_of, is_inexact
@@ -21,7 +22,15 @@ from xpgrad.core.sticky_errors import advice, sticky
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.indexing import Cell
 from xpgrad.ops.pointwise import add
+from xpgrad.ops.sparse import RowGradient
 from xpgrad.tensors import gradient_lock
+from xpgrad.tensors.sparse import (
+    SparseGradient,
+    accumulated,
+    no_gradient,
+    stored_values,
+    wrap_gradient,
+)
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap, wrap_mutable
 
 # The grad modes to restore, as a linked list. Not an attribute: threads may share one `no_grad()`.
@@ -30,6 +39,7 @@ _outer_modes: ContextVar[Any] = ContextVar("outer_modes", default=None)
 # Called as `(seeds, retain=, create_graph=)`. Returns the gradients to add to `.grad`, by node.
 BackwardPass = Callable[..., dict[Node, Value]]
 _backward_wrappers: dict[str, BackwardPass] = {}
+_GRADS = Targets(for_user=True, sparse=True)
 
 
 def register_backward_wrapper(name: str, wrapper: BackwardPass) -> None:
@@ -205,7 +215,13 @@ def set_data(tensor: Tensor, data: ArrayLike) -> None:
 def set_grad(tensor: Tensor, gradient: ArrayLike) -> None:
     if gradient is not None:
         gradient = _gradient_for(tensor, gradient, ".grad")
+        _mark_shard(gradient, tensor)
     gradient_lock.call(setattr, tensor, "_grad", gradient)
+
+
+def _mark_shard(gradient: Tensor | SparseGradient, tensor: Tensor) -> None:
+    if tensor._shard is not None and tensor._shard.ranks > 1:
+        gradient._shard = tensor._shard
 
 
 def clear_gradients(tensors: Iterable[Tensor], set_to_none: bool) -> None:
@@ -213,23 +229,28 @@ def clear_gradients(tensors: Iterable[Tensor], set_to_none: bool) -> None:
         for tensor in tensors:
             if set_to_none or (gradient := tensor._grad) is None:
                 tensor._grad = None
+            elif gradient.is_sparse:
+                tensor._grad = no_gradient(tensor)
             elif _is_part_of_a_buffer(gradient):  # the user's buffer must keep getting gradients
                 gradient[...] = 0
             else:
                 tensor._grad = wrap_mutable(full_like(tensor._borrow(), 0))
+            if tensor._shard is not None and tensor._grad is not None:
+                _mark_shard(tensor._grad, tensor)
 
     gradient_lock.call(clear)
 
 
-def _gradient_for(tensor: Tensor, gradient: ArrayLike, name: str) -> Tensor:
-    gradient = as_tensor(gradient, tensor.device)
+def _gradient_for(tensor: Tensor, gradient: ArrayLike, name: str) -> Any:
+    if type(gradient) is not SparseGradient:
+        gradient = as_tensor(gradient, tensor.device)
     if gradient.shape != tensor.shape:
         raise ShapeError(f"{name} needs the tensor's shape {tensor.shape}, not {gradient.shape}.")
     if gradient.device != tensor.device:
-        raise mixed_devices(name, (tensor._borrow(), gradient._borrow()))
+        raise mixed_devices(name, (tensor._borrow(), stored_values(gradient)._borrow()))
     if gradient.dtype.kind == "c" and tensor.dtype.kind != "c":
         raise TypeError(f"{name} is {gradient.dtype}, but the tensor is {tensor.dtype}.")
-    return gradient.astype(tensor.dtype, copy=False)
+    return gradient if gradient.dtype == tensor.dtype else gradient.to(tensor.dtype)
 
 
 def required_node(tensor: Tensor, action: str) -> Node:
@@ -265,7 +286,7 @@ class HookHandle:
 
 def register_hook(tensor: Tensor, hook: Callable[[Tensor], Any]) -> HookHandle:
     def on_gradient(value: Value) -> Value:
-        gradient = wrap_mutable(value)
+        gradient = wrap_gradient(value)
         replacement = hook(gradient)
         if replacement is not None:
             gradient = _gradient_for(gradient, replacement, "A hook's result")
@@ -307,7 +328,7 @@ def run_backward(
     retain = create_graph if retain_graph is None else retain_graph
 
     def differentiate() -> None:
-        run: BackwardPass = backward
+        run: BackwardPass = functools.partial(backward, targets=_GRADS)
         for wrapper in tuple(_backward_wrappers.values()):
             run = functools.partial(wrapper, run)
         gradients = run([seed], retain=retain, create_graph=create_graph)
@@ -335,12 +356,15 @@ def _accumulate(gradients: dict[Node, Value]) -> None:
         if node.op is None and node_of(tensor) is not node:  # changed since the forward pass
             if not tensor.requires_grad or tensor.shape != tuple(node.shape):
                 continue
-            gradient = wrap_mutable(gradient).to(tensor)._share()
-        if tensor._grad is None:
-            tensor._grad = wrap_mutable(gradient)
-        elif is_grad_enabled():  # create_graph: the new gradient's graph may use the old one
-            tensor._grad = wrap_mutable(add(tensor._grad._share(), gradient))
-        elif _is_part_of_a_buffer(tensor._grad):
-            tensor._grad += wrap(gradient)
+            gradient = wrap_gradient(gradient).to(tensor)._share()
+        old = tensor._grad
+        if old is None or old.is_sparse or is_grad_enabled():  # create_graph may have used `old`
+            tensor._grad = accumulated(old, gradient)
         else:
-            rebind(tensor._grad, add(tensor._grad._share(), gradient))
+            gradient = gradient.value if type(gradient) is RowGradient else gradient
+            if _is_part_of_a_buffer(old):
+                old += wrap(gradient)
+            else:
+                rebind(old, add(old._share(), gradient))
+        if tensor._shard is not None:
+            _mark_shard(tensor._grad, tensor)

@@ -6,7 +6,7 @@ import copy
 import math
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -30,6 +30,9 @@ from xpgrad.tensors.memory_order import Strides, like_copy, like_ufunc
 from xpgrad.tensors.pytorch_hints import Size, explain_pytorch_methods, numpy_keywords, numpy_method
 from xpgrad.tensors.registry import functions
 from xpgrad.tensors.views import ReadOnlyStep, View, layout_after
+
+if TYPE_CHECKING:
+    from xpgrad.tensors.shards import Shard
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
@@ -187,11 +190,13 @@ class Tensor:
 
     __module__ = "xpgrad"
     __array_priority__ = __pandas_priority__ = 5000
+    is_sparse = False  # as opposed to a `SparseGradient`
 
     _cell: Cell
     _view: View | None = None
     _strides: Strides | None = None  # see `memory_order.py`
-    _grad: Tensor | None = None
+    _grad: Any = None  # a tensor or a `SparseGradient`
+    _shard: Shard | None = None  # set if other ranks hold the other rows of this table
     _frozen_leaf: tuple[Any, Any] | None = None  # the old node, while requires_grad is turned off
     _is_mutable = False  # if false and 0-d, it acts like a NumPy scalar: `+=` makes a new tensor
     _is_weak_scalar = False  # in lifted code: whether this tensor stands for a Python number

@@ -37,6 +37,8 @@ def frozen(tensor: Tensor) -> Tensor:
     """A read-only snapshot of the tensor, which does not require grad."""
     snapshot = wrap_mutable(None)
     snapshot._cell = FrozenCell(tensor._constant()._share())
+    if tensor._shard is not None:
+        snapshot._shard = tensor._shard
     return snapshot
 
 
@@ -174,6 +176,6 @@ def overwrite(tensor: Tensor, array: Value, exclusive: bool = False) -> None:
 def claim(tensor: Tensor) -> Value:
     """The tensor's array, or a copy, for a kernel to update in place. Then call `overwrite`."""
     cell = tensor._cell
-    if cell.exclusive and tensor._view is None and not isinstance(cell.value, Box):
-        return cell.value
-    return duplicate(off_tape(tensor._borrow(), "An optimizer"))
+    value = off_tape(tensor._borrow(), "An optimizer")
+    is_own = cell.exclusive and tensor._view is None and not isinstance(value, Box)
+    return value if is_own else duplicate(value)

@@ -17,6 +17,7 @@ from xpgrad.core.user_code import UNKNOWN_LINE, SourceLine, user_line
 from xpgrad.nn.hooks import Hooked
 from xpgrad.ops.checks import UncertainCotangent
 from xpgrad.ops.indexing import Cell, SparseCotangent
+from xpgrad.ops.sparse import RowGradient
 from xpgrad.tensors.tensor import Tensor
 from xpgrad.viz.patching import intercept
 
@@ -78,7 +79,7 @@ def watching_rules(wrapper: Call, options: dict[str, Any]) -> dict[str, Any]:
 
 def unwrapped(cotangent: Any) -> Value:
     """The array inside a cotangent, whichever wrapper the backward pass has put around it."""
-    wrappers = Cell, ResultCotangents, SparseCotangent, UncertainCotangent
+    wrappers = Cell, ResultCotangents, RowGradient, SparseCotangent, UncertainCotangent
     return cotangent.value if isinstance(cotangent, wrappers) else cotangent
 
 

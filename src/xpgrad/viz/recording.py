@@ -215,7 +215,7 @@ class record(Observer):
             {},
         )  # free the last step's values
         gradients = call(seeds, *args, **watching_rules(watched.on_rule, options))
-        watched.gradients |= {node.order: Preview(g) for node, g in gradients.items()}
+        watched.gradients |= {node.order: Preview(unwrapped(g)) for node, g in gradients.items()}
         for kept in starts:
             kept.backward = watched
         return gradients

@@ -18,7 +18,7 @@ from xpgrad.adapters.cupy.operands import dense, empty
 from xpgrad.core.adapters import Kernels
 from xpgrad.core.boxes import Array, Shape, Value, is_number
 from xpgrad.core.dtypes import bool_, float32, int64, is_half, uint8, uint16, uint32, uint64
-from xpgrad.ops import indexing, scatter, searching
+from xpgrad.ops import indexing, scatter, searching, sparse
 
 CELLS = 4  # per thread. A cell is the 1 to 16 bytes that one load moves.
 WORDS = {1: (uint8, 1), 2: (uint16, 1), 4: (uint32, 1), 8: (uint32, 2), 16: (uint32, 4)}  # by bytes
@@ -28,6 +28,7 @@ LOCATE = Kernel("indexing.cu", "locate")
 GATHER = Kernel("indexing.cu", "gather", list(WORDS.values()))
 CLAIM = Kernel("indexing.cu", "claim")
 SCATTER = Kernel("indexing.cu", "scatter", list(WORDS.values()))
+FIRST_OCCURRENCES = Kernel("indexing.cu", "first_occurrences")
 SCATTER_ADD = Kernel("indexing.cu", "scatter_add", (*FLOATS, uint32, uint64))
 
 
@@ -152,7 +153,19 @@ def last_writes(*indices: Array, sizes: Shape) -> Array:
     return _claims(rows, sizes)[rows] == numbers
 
 
+def first_occurrences(x: Array) -> Array:
+    if x.dtype != int64:
+        return NotImplemented
+    out, slots = empty(x), empty(x, (4 * x.size,), uint64)
+    slots.fill(0)
+    args = (out, dense(x), slots, x.size, slots.size)
+    for _ in range(2 if x.size else 0):
+        FIRST_OCCURRENCES[()]((blocks_for(x.size),), (THREADS,), args)
+    return out
+
+
 KERNELS: Kernels = {
+    sparse.first_occurrences: first_occurrences,
     searching.check_range: check_range,
     scatter.assign: assign,
     scatter.gather: gather,

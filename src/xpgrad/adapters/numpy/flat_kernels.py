@@ -13,7 +13,7 @@ from xpgrad.adapters.numpy.elementwise import dense
 from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, are_dense, call
 from xpgrad.core.adapters import Kernels
 from xpgrad.core.boxes import Value
-from xpgrad.ops import optimizer_steps, scatter, threefry
+from xpgrad.ops import optimizer_steps, scatter, sparse, threefry
 
 MANY_UPDATES = 1024
 
@@ -37,6 +37,29 @@ def sgd_update(*args: Any, nesterov: bool) -> Any:
 
 def _plain_update(name: str, arrays: int) -> Callable[..., Any]:
     return lambda *args: _update(name, args[:arrays], args[arrays:])
+
+
+def _row_update(name: str, states: int) -> Callable[..., Any]:
+    def update(table: ndarray, values: ndarray, rows: ndarray, *rest: Any, **flags: bool) -> Any:
+        written = table, *rest[:states]
+        if not accepts(values, *written) or not all(
+            x is None or x.flags.c_contiguous for x in written
+        ):
+            return NotImplemented
+        state = [ABSENT if x is None else x for x in written[1:]]
+        rows = rows if rows.flags.c_contiguous else rows.copy()
+        call(name, table, dense(values), rows, *state, *rest[states:], *flags.values())
+        return written
+
+    return update
+
+
+def first_occurrences(x: ndarray) -> ndarray:
+    if not (accepts() and x.size and x.dtype == np.int64 and x.flags.c_contiguous):
+        return NotImplemented
+    out = empty(x.shape, x.dtype)
+    call("first_occurrences", out, x, empty((4 * x.size,), x.dtype))
+    return out
 
 
 def scatter_rows(x: ndarray, update: Value, *indices: ndarray, add: bool) -> ndarray:
@@ -70,6 +93,10 @@ KERNELS: Kernels = {
     optimizer_steps.rmsprop_update: _plain_update("rmsprop_update", 5),
     optimizer_steps.adagrad_update: _plain_update("adagrad_update", 3),
     optimizer_steps.adadelta_update: _plain_update("adadelta_update", 4),
+    sparse.sparse_sgd_update: _row_update("sparse_sgd_update", 1),
+    sparse.sparse_adam_update: _row_update("sparse_adam_update", 3),
+    sparse.sparse_adagrad_update: _row_update("sparse_adagrad_update", 1),
+    sparse.first_occurrences: first_occurrences,
     scatter.scatter: scatter_rows,
     threefry.random_bits: random_bits,
 }

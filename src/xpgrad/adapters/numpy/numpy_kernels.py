@@ -62,6 +62,8 @@ def contains(x: ndarray, point: float) -> bool | np.bool_:
 
 def gather(x: ndarray, *indices: ndarray) -> ndarray:
     try:
+        if len(indices) == 1 and x.ndim == 2 and x.flags.c_contiguous and x.size:
+            return x.take(indices[0], axis=0)  # copies whole rows, so it is the faster
         return x[tuple(map(np.asarray, indices))]  # a scalar, unlike a 0-d array, would give a view
     except IndexError:  # the portable kernel has a clearer message
         return NotImplemented

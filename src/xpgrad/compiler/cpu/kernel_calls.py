@@ -15,6 +15,7 @@ from xpgrad.core.graph import Instruction, Var
 from xpgrad.ops.composite import Composite
 from xpgrad.ops.linear import matrix_product
 from xpgrad.ops.quantized import dequantize
+from xpgrad.ops.sparse import first_occurrences
 from xpgrad.ops.threefry import random_bits
 
 
@@ -73,4 +74,5 @@ def _may_be_in_c(instr: Instruction) -> bool:
         return False
     is_fused = isinstance(instr.op, Composite | ExtraKernel)
     has_kernel = is_fused or instr.op in (*UPDATES, matrix_product)
-    return instr.op in (random_bits, dequantize) or (has_kernel and instr.reads[0].dtype == float32)
+    takes_integers = instr.op in (random_bits, dequantize, first_occurrences)
+    return takes_integers or (has_kernel and instr.reads[0].dtype == float32)

@@ -19,6 +19,7 @@ from xpgrad.core.shapes import broadcast_shapes
 from xpgrad.core.symbols import hint
 from xpgrad.ops.creation import full
 from xpgrad.ops.indexing import write
+from xpgrad.ops.sparse import ROW_UPDATES
 from xpgrad.ops.view_steps import Path
 
 LOWERED_OPS = (
@@ -69,8 +70,8 @@ class Lowering:
         if self.instr.name.endswith(".forward"):  # the backward kernel needs residuals in C order
             models = {}
         results = [allocated(x.shape, x.dtype, models.get(x.shape)) for x in self.instr.results]
-        if self.instr.op is write:  # `write` works in place
-            results = args[:1]
+        if self.instr.op in (write, *ROW_UPDATES):  # these work in place
+            results = [args[place] for place in overwritten(self.instr)]
         self.calls.append(CCall(args=list(results), can_fail=can_fail(self.instr)))
         return results
 

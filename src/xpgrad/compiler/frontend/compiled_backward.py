@@ -32,6 +32,7 @@ from xpgrad.core.op import Op
 from xpgrad.core.symbols import evaluated, names_in
 from xpgrad.ops.indexing import read
 from xpgrad.ops.singular import Flagged, flagged
+from xpgrad.ops.sparse import SparseLookup
 
 MAX_TAPE_SPLITS = 4  # each part of a tape needs a program of its own
 # Each set of symbolic lengths has its own tape, which is compiled after WARM_UP backward passes.
@@ -74,6 +75,8 @@ class OpenTape:
         self.roots = [numbers[root] for root in roots]
         is_whole = all(node.op is None or node.saved is not None for node in inner)
         self.is_one_node = is_whole and not _nested(roots, inner) and _meet(roots, inner)
+        if any(node.op is read and type(node.params["path"]) is SparseLookup for node in inner):
+            self.is_one_node = False  # a program's outputs are dense
         self.programs: dict[tuple[int, ...], Any] = {}
         self.symbols = sorted(names_in([(x.shape, x.saved, x.params) for x in self.nodes]))
         self.warm_up = 0  # backward passes to run node by node, before a program is recorded

@@ -308,7 +308,9 @@ def box_inputs(guards: Guards, capture: StepCapture) -> Iterator[None]:
         for slot in slots:
             unbox_cell(slot.cell, slot.view)
         for found in guards.tensors:
-            for x in (found.tensor, found.tensor._grad):
+            grad = found.tensor._grad
+            parts = (grad._rows, grad._entries) if grad is not None and grad.is_sparse else (grad,)
+            for x in (found.tensor, *parts):
                 if x is not None:
                     unbox_cell(x._cell, x._view)
 

@@ -58,6 +58,8 @@ class SideEffects(ResultWriter):
     def _has_new_gradient(self, found: TensorInput) -> bool:
         if found.grad is None or found.tensor._grad is not found.grad:
             return found.tensor._grad is not found.grad
+        if found.grad.is_sparse:
+            return True
         slot = self.guards.cells.get(id(found.grad._cell))
         return slot is None or slot.cell.version != slot.version
 
@@ -146,11 +148,10 @@ class SideEffects(ResultWriter):
         """A new `.grad` may reuse the memory of the old one, if both are plain and alike."""
         if old is None or new is None or id(new) in self.guards.seen or id(new) in self.made:
             return
-        found = self._found[id(old)]
         for x in (old, new):
             if type(x) is not Tensor or vars(x).keys() - {"_cell", "_is_real"} != {"_is_mutable"}:
                 return
-        var = self.capture.operand(beneath_tape(new._borrow()))
+        found, var = self._found[id(old)], self.capture.operand(beneath_tape(new._borrow()))
         cell = id(new._cell)
         is_new = var not in self.slots and cell not in self.cells and cell not in self.new_tensors
         is_left = old._cell is found.slot.cell and old._cell.version == found.slot.version

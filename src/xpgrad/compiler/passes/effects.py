@@ -8,21 +8,24 @@ from dataclasses import replace
 
 from xpgrad.core.adapters import ExtraKernel
 from xpgrad.core.graph import Graph, Instruction, ScalarInput, Var
+from xpgrad.core.op import OPS
 from xpgrad.core.trees import tree_leaves
-from xpgrad.ops import optimizer_steps
 from xpgrad.ops.composite import Composite
-from xpgrad.ops.creation import NonDifferentiable, count_up, full
+from xpgrad.ops.creation import count_up, full
 from xpgrad.ops.elementary import power
 from xpgrad.ops.indexing import read, write
 from xpgrad.ops.linear import LinearOp, broadcast, matrix_product
+from xpgrad.ops.optimizer_steps import OptimizerStep
 from xpgrad.ops.pointwise import Pointwise, Unpromoted
 from xpgrad.ops.reductions import Reduction
 from xpgrad.ops.scatter import assign, duplicate, scatter
 from xpgrad.ops.searching import RowWise, check_range
+from xpgrad.ops.sparse import RowUpdate, first_occurrences
 from xpgrad.ops.threefry import random_bits
 
-UPDATES = {op for op in vars(optimizer_steps).values() if isinstance(op, NonDifferentiable)}
+UPDATES = {op for op in OPS.values() if isinstance(op, OptimizerStep | RowUpdate)}
 NEVER_FAILING = {*UPDATES, read, write, full, count_up, duplicate, random_bits, matrix_product}
+NEVER_FAILING.add(first_occurrences)
 MATRIX_CHECKS = ("cholesky", "inv", "solve")  # code may call these only to see whether they raise
 
 
@@ -63,8 +66,9 @@ def can_fail(instr: Instruction) -> bool:
 def overwritten(instr: Instruction) -> list[int]:
     """The positions of the arguments whose memory the instruction may overwrite."""
     if instr.op in UPDATES:
-        state = enumerate(instr.args[2:], 2)
-        return [i for i, x in state if isinstance(x, Var) and not isinstance(x, ScalarInput)]
+        only_read = (1, 2) if isinstance(instr.op, RowUpdate) else (0, 1)
+        rest = [(i, x) for i, x in enumerate(instr.args) if i not in only_read]
+        return [i for i, x in rest if isinstance(x, Var) and not isinstance(x, ScalarInput)]
     return [0] if instr.op in (write, assign, scatter) else []
 
 

@@ -22,6 +22,7 @@ from xpgrad.ops.indexing import Cell, read, reshape
 from xpgrad.ops.linear import matmul
 from xpgrad.ops.pointwise import cast, divide, not_equal, scale_gradient, stop_gradient, where
 from xpgrad.ops.searching import check_range
+from xpgrad.ops.sparse import NO_ROW, SparseLookup
 from xpgrad.tensors.functions import elementwise as fn
 from xpgrad.tensors.functions.random import reserved_words
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
@@ -84,10 +85,13 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    """The rows of `weight` at these indices. The row `padding_idx` gets no gradient."""
-    if sparse:
-        raise NotImplementedError("sparse=True is not supported: gradients are dense.")
+    """The rows of `weight` at these indices. The row `padding_idx` gets no gradient.
+
+    With `sparse`, the `.grad` of `weight` is an `xg.SparseGradient`.
+    """
     weight = as_tensor(weight)
+    if sparse and (scale_grad_by_freq or weight.dtype.kind == "c"):
+        raise ValueError("sparse=True needs a real weight, and scale_grad_by_freq=False.")
     if weight.ndim != 2:
         raise ShapeError(f"embedding needs a weight of two dimensions, not {weight.shape}.")
     indices = as_indices(input, weight._borrow(), "Embedding indices")
@@ -96,11 +100,14 @@ def embedding(
         padding_idx = padding_row(padding_idx, weight.shape[0])
     if max_norm is not None:
         _limit_norms(weight.data, wrap(indices), float(max_norm), float(norm_type))
-    rows = read(weight._borrow(), indices, path=())
+    rows = read(weight._borrow(), indices, path=SparseLookup() if sparse else ())
     column = (*indices.shape, 1)
     if padding_idx is not None:
         learns = not_equal(indices, padding_idx)
-        rows = where(reshape(learns, column), rows, stop_gradient(rows))
+        learning = rows
+        if sparse:  # the gradient must not list the padding row
+            learning = read(weight._borrow(), where(learns, indices, NO_ROW), path=SparseLookup())
+        rows = where(reshape(learns, column), learning, stop_gradient(rows))
     if scale_grad_by_freq:
         counts = Cell(full_like(indices, 0, weight.shape[:1]), exclusive=True)
         counts.write(1, (), [indices], add=True)

@@ -81,7 +81,8 @@ def embedding_bag(
     indices = wrap(as_indices(input, table._borrow(), "Embedding indices"))
     bags, count = _bags(indices, offsets, include_last_offset)
     line = indices.reshape(-1)
-    rows = embedding(line, table, None, max_norm, norm_type, scale_grad_by_freq, sparse)
+    unlisted = padding_idx if sparse else None  # the bags leave out padding, below
+    rows = embedding(line, table, unlisted, max_norm, norm_type, scale_grad_by_freq, sparse)
     if per_sample_weights is not None:
         factors = cast_checked(
             per_sample_weights, rows._borrow(), indices.shape, "per_sample_weights"

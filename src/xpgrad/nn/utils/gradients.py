@@ -15,6 +15,7 @@ from xpgrad.ops.norms import vector_norm
 from xpgrad.tensors.functions import elementwise as fn
 from xpgrad.tensors.functions.creation import zeros
 from xpgrad.tensors.functions.manipulation import concat, stack
+from xpgrad.tensors.sparse import SparseGradient, stored_values
 from xpgrad.tensors.tensor import Tensor, as_tensor, wrap
 
 __all__ = [
@@ -52,6 +53,17 @@ def _norm(x: Tensor, order: float) -> Tensor:
     return wrap(vector_norm(value, tuple(range(value.ndim)), order)).reshape(())
 
 
+def _whole_norm(x: Tensor | SparseGradient, order: float) -> Tensor:
+    """The norm of a tensor or a gradient. For a shard, that of the whole table on all ranks."""
+    values = stored_values(x)
+    if not values.size:  # a rank with no rows must still join the others
+        values = zeros((1,), x.dtype, device=x.device)
+    if x._shard is None or x._shard.ranks == 1:
+        return _norm(values, order)
+    norms = x._shard.all_gather(_norm(values, order))
+    return norms.sum() if order == 0 else _norm(norms, order)
+
+
 def get_total_norm(
     tensors: Tensors,
     norm_type: Any = 2.0,
@@ -59,9 +71,11 @@ def get_total_norm(
     foreach: bool | None = None,
 ) -> Tensor:
     """The norm of all these tensors as one vector. Half precision is summed in float32."""
-    order, given = float(norm_type), [tensors] if isinstance(tensors, Tensor) else tensors
+    order = float(norm_type)
+    given = [tensors] if isinstance(tensors, Tensor | SparseGradient) else tensors
+    terms = [x if isinstance(x, SparseGradient) else as_tensor(x) for x in given]
     with dtypes.ignore_fp_errors():
-        norms = [_norm(x, order) for x in map(as_tensor, given) if x.size]
+        norms = [_whole_norm(x, order) for x in terms if 0 not in x.shape or x._shard]
         if not norms:
             return zeros((), dtypes.float32)
         total = _norm(stack([norm.to(norms[0].device) for norm in norms]), order)
@@ -76,7 +90,7 @@ def _shrink(gradients: list[Tensor], max_norm: float, total_norm: Tensor) -> Non
         raise ValueError(f"max_norm must not be negative, but is {max_norm}.")
     with dtypes.ignore_fp_errors():  # the factor stays a tensor, so a GPU need not synchronize
         factor = fn.minimum(float(max_norm) / (total_norm + 1e-6), 1)
-        for gradient in gradients:
+        for gradient in map(stored_values, gradients):
             gradient.data[...] = gradient.detach() * factor.to(gradient.device)
 
 
@@ -105,7 +119,7 @@ def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | Non
     """Limit each element of the gradients to [-clip_value, clip_value]."""
     if not clip_value >= 0:
         raise ValueError(f"clip_value must not be negative, but is {clip_value}.")
-    for gradient in _gradients(parameters):
+    for gradient in map(stored_values, _gradients(parameters)):
         gradient.data[...] = fn.clip(gradient.detach(), -float(clip_value), float(clip_value))
 
 

@@ -81,3 +81,15 @@ __global__ void scatter_add(Wide<T> *table, const T *update, const i64 *__restri
         atomicAdd(table + rows[i] * width + column, Wide<T>(cell));
     });
 }
+
+// A hash table with linear probing, whose slots start as zeros. A slot holds count - i for the
+// lowest position i that has reached it. That is final only after a launch, so launch this twice.
+__global__ void first_occurrences(i64 *out, const i64 *x, u64 *slots, i64 count, i64 size) {
+    GRID_LOOP(i, count) {
+        u64 slot = (x[i] * 0x9e3779b97f4a7c15ull >> 24) % size, held; // Fibonacci hashing
+        while ((held = atomicCAS(slots + slot, u64(0), u64(count - i))) && x[count - held] != x[i]) {
+            slot = (slot + 1) % size;
+        }
+        out[i] = count - atomicMax(slots + slot, u64(count - i));
+    }
+}

@@ -18,6 +18,13 @@ template <class T> struct Tensors {
 struct Settings {
     double at[8];
     const double *stored[8]; // if not null, read that setting from here
+
+    INLINE const double *current() {
+        UNROLL for (int k = 0; k < 8; k++) {
+            if (stored[k]) at[k] = *stored[k];
+        }
+        return at;
+    }
 };
 
 // One element of a parameter, with its gradient and its state.
@@ -149,10 +156,7 @@ __global__ void __launch_bounds__(THREADS, 1)
         else high = middle;
     }
     const Tensor<T> tensor = tensors.at[low];
-    UNROLL for (int k = 0; k < 8; k++) {
-        if (settings.stored[k]) settings.at[k] = *settings.stored[k];
-    }
-    const Rule<Wide<T>> rule(settings.at);
+    const Rule<Wide<T>> rule(settings.current());
     const bool is_skipped = is_set(slot);
     const i64 start = (blockIdx.x - tensor.first_block) * CHUNK;
     const i64 stop = min(start + CHUNK, tensor.size), end = stop / N * N;
@@ -160,4 +164,19 @@ __global__ void __launch_bounds__(THREADS, 1)
         update_pack<N>(tensor, pack * N, rule, is_skipped);
     }
     if (end + threadIdx.x < stop) update_pack<1>(tensor, end + threadIdx.x, rule, is_skipped);
+}
+
+// A step for a sparse gradient, in place, with a thread for each of its `size` elements. The rows
+// are distinct, so no two threads write to one place. A negative number stands for no row.
+template <template <class> class Rule, class T>
+__global__ void update_rows(T *table, const T *gradient, const i64 *rows, Wide<T> *first,
+                            Wide<T> *second, Wide<T> *third, i64 size, i64 width, Settings settings,
+                            const i64 *slot) {
+    const Rule<Wide<T>> rule(settings.current());
+    if (is_set(slot)) return;
+    GRID_LOOP(i, size) {
+        const i64 row = rows[i / width], at = row * width + i % width;
+        const Tensor<T> tensor = {table, table, gradient + (i - at), {first, second, third}};
+        if (row >= 0) update_pack<1>(tensor, at, rule, false);
+    }
 }

@@ -65,3 +65,16 @@ KERNEL put_rows(const Array *table, const Array *updates, const Array *rows, int
     }
     return 0;
 }
+
+/* A hash table with linear probing. A slot holds the position of a value's first occurrence. */
+KERNEL first_occurrences(const Array *out, const Array *values, const Array *slots) {
+    const idx *x = values->data, count = size_of(values), size = size_of(slots);
+    idx *table = memset(slots->data, -1, size * sizeof(idx));
+    for (idx i = 0; i < count; i++) {
+        idx slot = (x[i] * 0x9e3779b97f4a7c15ull >> 24) % size; /* Fibonacci hashing */
+        while (table[slot] >= 0 && x[table[slot]] != x[i]) slot = (slot + 1) % size;
+        if (table[slot] < 0) table[slot] = i;
+        ((idx *)out->data)[i] = table[slot];
+    }
+    return 0;
+}

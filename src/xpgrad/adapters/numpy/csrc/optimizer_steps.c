@@ -147,3 +147,69 @@ KERNEL adadelta_update(const Array *out, const Array *parameter, const Array *gr
     a.square = square->data, a.moved = moved->data;
     return parallel(adadelta_elements, &a, size_of(out), 4);
 }
+
+/* A step for a sparse gradient runs the dense step in place, on one row at a time. The rows are
+ * distinct, so threads need no locks. A negative number stands for no row. */
+typedef struct {
+    Task step;
+    const float *arrays[3]; /* the table and its state, to prefetch; or null */
+    const Array *rows;
+    idx length, width;
+    union { /* these begin with the same three pointers, so `sgd` gives access to those of all */
+        Sgd sgd;
+        Adam adam;
+        Adaptive adaptive;
+    } dense;
+} RowSteps;
+
+/* Rows lie far apart, so without this a step would spend most of its time waiting for memory. */
+INLINE void prefetch_row(const RowSteps *r, idx row) {
+    for (int k = 0; k < 3 && r->arrays[k] && row >= 0; k++)
+        for (idx at = 0; at < min(r->width + 15, 128); at += 16)
+            __builtin_prefetch(r->arrays[k] + row * r->width + min(at, r->width - 1), 1);
+}
+
+static int step_rows(const void *job, idx start, idx stop) {
+    RowSteps r = *(const RowSteps *)job;
+    const idx *rows = r.rows->data;
+    const float *const gradient = r.dense.sgd.gradient;
+    for (idx i = start; i < stop; i++) {
+        const idx row = rows[i];
+        if (i + 6 < stop) prefetch_row(&r, rows[i + 6]);
+        if (row < 0 || row >= r.length) continue;
+        r.dense.sgd.gradient = gradient + (i - row) * r.width; /* its row `row` is entry `i` */
+        r.step(&r.dense, row * r.width, (row + 1) * r.width);
+    }
+    return 0;
+}
+
+static int on_rows(RowSteps r, const Array *table, const Array *gradient, const Array *rows) {
+    r.rows = rows, r.length = table->shape[0], r.width = table->shape[1];
+    r.arrays[0] = r.dense.sgd.parameter = r.dense.sgd.out = table->data;
+    r.dense.sgd.gradient = gradient->data;
+    return parallel(step_rows, &r, size_of(rows), 8 * r.width);
+}
+
+KERNEL sparse_sgd_update(const Array *table, const Array *gradient, const Array *rows,
+                         const Array *velocity, double lr, double momentum, double intake,
+                         double weight_decay, int nesterov) {
+    Sgd s = {NULL, NULL, NULL, optional(velocity), lr, momentum, intake, weight_decay, nesterov};
+    return on_rows((RowSteps){sgd_elements, .dense.sgd = s}, table, gradient, rows);
+}
+
+KERNEL sparse_adam_update(const Array *table, const Array *gradient, const Array *rows,
+                          const Array *mean, const Array *square, const Array *peak,
+                          double step_size, double root_correction, double beta1, double beta2,
+                          double eps, double weight_decay, double shrink) {
+    Adam a = {NULL,  NULL,      NULL,  mean->data, square->data, optional(peak), step_size,
+              1 / root_correction, beta1, 1 - beta1, beta2, 1 - beta2, eps, weight_decay, shrink};
+    RowSteps r = {adam_elements, {NULL, a.mean, a.square}, .dense.adam = a};
+    return on_rows(r, table, gradient, rows);
+}
+
+KERNEL sparse_adagrad_update(const Array *table, const Array *gradient, const Array *rows,
+                             const Array *total, double lr, double eps, double weight_decay) {
+    Adaptive a = {NULL, NULL, NULL, lr, eps, weight_decay, 1, 1, .square = total->data};
+    RowSteps r = {rmsprop_elements, {NULL, a.square}, .dense.adaptive = a};
+    return on_rows(r, table, gradient, rows);
+}
