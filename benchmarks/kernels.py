@@ -1,7 +1,8 @@
-"""The CPU kernels beside PyTorch's: float32 matrix products, and layers forward and backward.
+"""The CPU kernels beside PyTorch's: float32 matrix products, layers, optimizers and more.
 
-`kernels.py conv norm` runs only the layers with those words in their names. `--cpu-time` compares
-CPU time on one thread, which is steady enough to tune by even on a busy machine.
+Layers run forward and backward. `kernels.py conv norm` runs only the rows with those words in their
+names, and `--close` those where PyTorch comes closest. `--cpu-time` compares CPU time on one
+thread, which is steady enough to tune by even on a busy machine.
 """
 
 import argparse
@@ -64,11 +65,17 @@ LAYERS: dict[str, tuple[Callable[[Any], Any], tuple[int, ...]]] = {
         (512, 1000),
     ),
 }
+OPTIMIZERS = "NAdam", "RAdam", "Adamax", "Adafactor", "Muon"
+CLOSE = (
+    "float64", "depthwise conv 3x3", "stride 2", "evaluation", "group norm", "pool 3d", "pool to 5",
+    "adaptive max", "upsample", "reflection", "dropout", "PReLU", "L1", "Huber", "NLL", "interp",
+    "embedding", *OPTIMIZERS,
+)  # fmt: skip
 
 
 def seconds(call: Callable[[], Any], clock: Callable[[], float]) -> float:
-    time.sleep(0.3 * (clock is time.perf_counter))  # until the other's threads stop spinning
-    calls = max(1, int(0.03 / min(timeit.repeat(call, timer=clock, number=1, repeat=3))))
+    time.sleep(0.2 * (clock is time.perf_counter))  # until the other's threads stop spinning
+    calls = max(1, int(0.02 / min(timeit.repeat(call, timer=clock, number=1, repeat=2))))
     return min(timeit.repeat(call, timer=clock, number=calls, repeat=7)) / calls
 
 
@@ -97,6 +104,48 @@ def step(library: Any, name: str, channels_last: bool) -> Callable[[], None]:
     return run
 
 
+def optimizer_step(name: str, library: Any) -> Callable[[], None]:
+    weights = [library.nn.Linear(*sides).weight for sides in ((256, 1024), (1024, 256), (256, 256))]
+    for weight in weights:
+        weight.grad = library.asarray(np.random.default_rng(0).random(weight.shape, np.float32))
+    return getattr(library.optim, name)(weights).step
+
+
+def interpolation(library: Any) -> Callable[[], None]:
+    """PyTorch has no `interp`, so it runs the usual few lines that stand in for one."""
+    rng = np.random.default_rng(0)
+    arrays = rng.random(100_000), np.sort(rng.random(1000)), rng.random(1000)
+    x, knots, heights = map(library.asarray, arrays)
+    x.requires_grad_(), heights.requires_grad_()
+
+    def by_hand(x: Any, knots: Any, heights: Any) -> Any:
+        x = x.clamp(knots[0], knots[-1])
+        i = (torch.searchsorted(knots, x, right=True) - 1).clamp(max=len(knots) - 2)
+        return heights[i] + (heights.diff() / knots.diff())[i] * (x - knots[i])
+
+    def run() -> None:
+        x.grad = heights.grad = None
+        (np.interp if library is xg else by_hand)(x, knots, heights).sum().backward()
+
+    return run
+
+
+# The rows that are not a layer's pass. Given a library, each returns the call to time.
+OTHERS: dict[str, Callable[[Any], Callable[[], Any]]] = {
+    "np.interp": interpolation,
+    "initialising an embedding": lambda library: partial(library.nn.Embedding, 20_000, 256),
+    **{f"{name} step": partial(optimizer_step, name) for name in OPTIMIZERS},
+}
+
+
+def makers(name: str) -> list[Callable[[Any], Callable[[], Any]]]:
+    """A row's maker of calls, and for images a second one with the channels last."""
+    if name in OTHERS:
+        return [OTHERS[name]]
+    layouts = (False, True) if len(LAYERS[name][1]) > 3 else (False,)
+    return [partial(step, name=name, channels_last=last) for last in layouts]
+
+
 def products(clock: Callable[[], float]) -> None:
     rng = np.random.default_rng(0)
     print("| GFLOP/s at rows, depth, columns | xpgrad | NumPy | PyTorch |\n|---|--:|--:|--:|")
@@ -113,8 +162,7 @@ def layers(names: list[str], clock: Callable[[], float]) -> None:
         "| Layer | xpgrad, ms | PyTorch, ms | Speed-up | With channels last |\n|---|" + "--:|" * 4
     )
     for name in names:
-        layouts = (False, True) if len(LAYERS[name][1]) > 3 else (False,)
-        times = [[seconds(step(lib, name, last), clock) for lib in (xg, torch)] for last in layouts]
+        times = [[seconds(make(lib), clock) for lib in (xg, torch)] for make in makers(name)]
         cells = [f"{1e3 * t:.2f}" for t in times[0]] + [f"{b / a:.2f}" for a, b in times] + [""]
         print(f"| {name} |", " | ".join(cells[:4]), "|", flush=True)
 
@@ -123,14 +171,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*")
     parser.add_argument("--cpu-time", action="store_true")
+    parser.add_argument("--close", action="store_true")
     options = parser.parse_args()
+    words = CLOSE if options.close else options.words
     clock = time.process_time if options.cpu_time else time.perf_counter
     if options.cpu_time:
         xg.set_num_threads(1)
         torch.set_num_threads(1)
-    if not options.words:
+    if not words:
         products(clock)
-    layers([name for name in LAYERS if any(word in name for word in options.words or [""])], clock)
+    layers([name for name in LAYERS | OTHERS if any(word in name for word in words or [""])], clock)
 
 
 if __name__ == "__main__":
