@@ -371,8 +371,7 @@ def test_ctrl_c_stops_a_native_loop():
 
 def test_compile_replays_a_native_loop_with_new_data():
     def f(x, data):
-        levels, history = np.empty(len(data)), []
-        level = x[0]
+        levels, level, history = np.empty(len(data)), x[0], []
         for t in range(len(data)):
             level = level * x[1] + data[t] if data[t] > 0 else np.sin(level * x[2])
             levels[t] = level

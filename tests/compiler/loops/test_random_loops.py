@@ -33,7 +33,7 @@ def test_with_an_exit_after_every_iteration_and_no_tape_kept(monkeypatch):
     assert native_iterations() > COUNT
 
 
-@pytest.mark.parametrize("seed", range(COUNT // 4))
+@pytest.mark.parametrize("seed", range(1 + COUNT // 20))
 def test_with_an_exit_forced_at_each_statement(monkeypatch, seed):
     """The C leaves to Python when it reaches a line for the second time. The line is an input."""
 

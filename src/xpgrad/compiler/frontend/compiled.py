@@ -197,10 +197,10 @@ class Compiled:
                 if any(not variant.difference_from(other, guards) for other in others):
                     return self._compile(variant)
                 self._other_branches[variant] = [earlier, *others][:MAX_BRANCHES]
+                if others and self._policy.has_native_loop():  # so eager calls are quick already
+                    variant.fallback_reason = difference
         elif earlier and not difference and _has_branches(variant):
-            variant.stage = (
-                Stage.UNSTABLE
-            )  # the probe may have taken another branch, so watch again
+            variant.stage = Stage.UNSTABLE  # the probe may have missed this branch: watch again
         if difference:
             variant.stage = Stage.UNSUPPORTED if variant.fallback_reason else Stage.UNSTABLE
             self._policy.cause = difference

@@ -84,11 +84,13 @@ class Policy:
             self._pause = 1 << min(excess, 10)
         self._misses, self._first_size, self.eager_reason = 0, 0, ""
 
+    def has_native_loop(self) -> bool:
+        return any(loop.native_iterations for loop in self.loops)
+
     def fall_back(self, reason: str, topic: str = "") -> None:
         """Warn at the caller's line that a call runs eagerly, once for each topic or reason."""
         self.eager_reason = reason
-        is_fast = any(loop.native_iterations for loop in self.loops)  # even when it runs eagerly
-        if (topic or reason) not in self._warned and not is_fast:
+        if (topic or reason) not in self._warned and not self.has_native_loop():
             self._warned.add(topic or reason)
             level, frame = 1, sys._getframe()
             while package_of(frame) == "xpgrad" and frame.f_back:

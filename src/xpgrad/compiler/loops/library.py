@@ -87,11 +87,11 @@ def clip(a: Matrix, a_min: Matrix | None, a_max: Matrix | None) -> Matrix:
 
 
 def vdot(a: Matrix, b: Matrix) -> Matrix:
-    return np.conj(a.ravel()) @ b.ravel()
+    return np.conj(a.flatten()) @ b.flatten()
 
 
 def outer(a: Matrix, b: Matrix) -> Matrix:
-    return a.ravel()[:, None] * b.ravel()
+    return a.flatten()[:, None] * b.flatten()
 
 
 def diff(a: Matrix) -> Matrix:

@@ -275,6 +275,9 @@ def _call_unbound(method: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _class(kind: type) -> Function:
+    if kind is np.ndarray:
+        make = opaque_callee(kind, "numpy")
+        return lambda *args, **kwargs: numpy_calls.repeatable(make(*args, **kwargs))
     if package_of(kind) == "numpy" and is_known(kind):
         return functools.partial(numpy_calls.call, kind)
     if (call := class_attribute(type(kind), "__call__")) is not type.__dict__["__call__"]:

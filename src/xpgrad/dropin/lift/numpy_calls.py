@@ -118,14 +118,19 @@ def _simple_tensors(args: tuple[Any, ...]) -> list[Tensor] | None:
     return None if has_arrays and tensors and tensors[0].device is not host() else tensors
 
 
+def repeatable(empty: np.ndarray) -> np.ndarray:
+    """Under `xg.compile` a new array becomes a constant, on which two recordings must agree."""
+    if capturing.get() and empty.base is None and empty.dtype.kind in "biufc":
+        empty.fill(0)
+    return empty
+
+
 def call(function: Any, /, *given: Any, **named: Any) -> Any:
     """Call a NumPy function, a ufunc or a method of one."""
     tensors = _simple_tensors((*given, *named.values()) if named else given)
     if tensors == [] and function not in _CALLING_BACK:
         result = function(*given, **named)
-        if function in UNFILLED and capturing.get() and result.dtype.kind in "biufc":
-            result.fill(0)  # it becomes a constant, on which two recordings must agree
-        return result
+        return repeatable(result) if function in UNFILLED else result
     if tensors and "out" not in named and len(given) <= _inputs_of(function):
         if type(function) is np.ufunc and len(given) == function.nin:
             result = tensors[0].__array_ufunc__(function, "__call__", *given, **named)
