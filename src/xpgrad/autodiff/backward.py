@@ -95,8 +95,9 @@ def pull_back(
             cotangents = op.vjp(g, saved, parents, **node.params)
         else:
             cotangents = (rule or apply_rule)(node, g, saved, parents)
-        if not retain and free_saved(node):
-            node.parents = None
+        if not retain:  # an op that is not registered, such as a user's, may keep arrays elsewhere
+            is_kept = NOT_ARRAYS.issuperset(map(type, saved)) and OPS.get(op.name) is op
+            node.saved, node.parents = (Spent(saved), parents) if is_kept else (None, None)
         for position, cotangent in enumerate(cotangents):
             if cotangent is not None and parents[position] is not None:
                 pending.add(parents[position], cotangent)
@@ -114,23 +115,20 @@ class Pending:
 
     def add(self, node: Node, cotangent: Value) -> None:
         """Add a cotangent, after undoing the op's broadcasting and dtype promotion."""
-        kind, sums = type(cotangent), self.sums
-        if kind in _SPECIAL_COTANGENTS:
-            _SPECIAL_COTANGENTS[kind](self, node, cotangent)
-            return
+        if (kind := type(cotangent)) in _SPECIAL_COTANGENTS:
+            return _SPECIAL_COTANGENTS[kind](self, node, cotangent)
         if kind is not Cell and (
             len(shape := cotangent.shape) != len(node.shape)  # first: `!=` would guard symbols
             or shape != node.shape
             or cotangent.dtype is not node.dtype
         ):
             cotangent = cast(unbroadcast(cotangent, node.shape), dtype_of(node))
-        if node in sums:
-            so_far = sums[node]
+        if (so_far := self.sums.get(node)) is None:
+            heappush(self.queue, (node.order, node))
+        else:
             so_far = so_far.value if type(so_far) in (Cell, RowGradient) else so_far
             cotangent = add(so_far, cotangent.value if kind is Cell else cotangent)
-        else:
-            heappush(self.queue, (node.order, node))
-        sums[node] = cotangent
+        self.sums[node] = cotangent
 
     def add_sparse(self, node: Node, part: SparseCotangent) -> None:
         """Add straight into the base of a chain of views, so that no view needs a full array."""
@@ -188,17 +186,6 @@ _SPECIAL_COTANGENTS: dict[type, Callable[[Pending, Node, Any], None]] = {
 
 class Spent(list[Value]):
     """The saved values of a node that backward has passed. None is an array, so they are kept."""
-
-
-def free_saved(node: Node) -> bool:
-    """Free the node's arrays, and return whether it had any. If not, later passes may use it.
-
-    An op that is not registered, such as a user's, may keep arrays elsewhere.
-    """
-    saved, op = node.saved or (), node.op
-    has_arrays = not NOT_ARRAYS.issuperset(map(type, saved)) or OPS.get(op.name) is not op
-    node.saved = None if has_arrays else Spent(saved)
-    return has_arrays
 
 
 def is_freed(node: Node) -> bool:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from xpgrad.autodiff.reverse import Node
 from xpgrad.core.boxes import Value
+from xpgrad.core.dtypes import dtype_of
 from xpgrad.ops.elementary import conjugate
 from xpgrad.ops.indexing import Cell
-from xpgrad.ops.sparse import RowGradient
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,11 @@ class Targets:
         """Run the hooks of `node` and keep its gradient if wanted. Returns `g`, or None to stop."""
         gradient = g = g.value if type(g) is Cell else g
         if self.for_user:
-            gradient = _conjugated(g)
+            is_complex = dtype_of(node).kind == "c"
+            gradient = conjugate(g) if is_complex else g
             for hook in list(node.watch.hooks.values()) if node.watch else ():
                 gradient = hook(gradient)
-                g = _conjugated(gradient)
+                g = conjugate(gradient) if is_complex else gradient
         if self.inputs is not None:
             if node in self.inputs:
                 gradients[node] = gradient
@@ -35,10 +36,6 @@ class Targets:
         if node.op is None or (node.watch and node.watch.receiver):
             gradients[node] = gradient
         return None if node.op is None else g
-
-
-def _conjugated(g: Value) -> Value:
-    return g if type(g) is RowGradient else conjugate(g)  # sparse gradients are real
 
 
 def leading_to(inputs: Collection[Node], results: Iterable[Node]) -> set[Node]:

@@ -50,12 +50,14 @@ class Op:
                 owner = OWNERS[type(arg)]
             except KeyError:
                 owner = owner_of(arg)
+            if owner is adapter or owner is None:  # None is for numbers
+                continue
             if owner is BOXED:
                 if trace is None or arg.trace.level > trace.level:
                     trace = arg.trace
             elif adapter is None:
                 adapter = owner
-            elif owner is not adapter and owner is not None:
+            else:
                 raise mixed_devices(self.name, args)
         if trace is not None or (trace := _get_capture()) is not None:
             return trace.process(self, args, params)

@@ -237,8 +237,11 @@ def moveaxis(x: Value, source: int, destination: int) -> Value:
     return x if source == destination else read(x, path=(moving((source,), (destination,), ndim),))
 
 
+_TRANSPOSE = (Permute((1, 0)),)
+
+
 def matrix_transpose(x: Value) -> Value:
-    return moveaxis(x, -1, -2)
+    return read(x, path=_TRANSPOSE) if x.ndim == 2 else moveaxis(x, -1, -2)
 
 
 def narrow(x: Value, axis: int, span: slice) -> Value:

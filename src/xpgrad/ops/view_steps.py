@@ -1,7 +1,6 @@
 """Slice, reshape and permute: the steps from an array to a view. A tuple of steps is a path."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, TypeAlias
 
 from xpgrad.core.boxes import Array, Namespace, Shape
@@ -110,7 +109,6 @@ def within_bounds(start: int, count: int, step: int) -> slice:
     return slice(start, stop if step > 0 or stop >= 0 else None, step)
 
 
-@lru_cache(256)
 def moving(source: tuple[int, ...], destination: tuple[int, ...], ndim: int) -> Permute:
     """The permutation that moves `source` axes to `destination`, as `np.moveaxis` does."""
     order = [axis for axis in range(ndim) if axis not in source]

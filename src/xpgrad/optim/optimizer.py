@@ -173,13 +173,13 @@ class Optimizer:
                 gradient = gradient.values
                 overwrite(parameter, value, exclusive=True)  # if it was copied, free the old one
             gradient = negative(gradient) if group.get("maximize") else gradient
-            state = states.get(parameter, {})
+            is_new = not (state := states.get(parameter, {}))
             if joins := kernels[op] in getattr(OWNERS.get(type(value)), "kernels", ()):
                 waiting[parameter] = dict(state)
             rest, params = self._call(state, value, self._plain(group) if capture else group)
             if capture is not None:
                 rest = capture.hyperparameter_inputs(self, group, state, rest)
-            if state:
+            if is_new and state:
                 states[parameter] = state
             if joins:
                 key = device_of(value), kernels[op], *params.items()

@@ -12,13 +12,13 @@ typedef struct {
     idx length, constants, variables, results; /* how many there are of each */
     const Object *dict, *defaultdict;
     Object *missed;
-    idx words[]; /* the constants, the results' registers, and `length` words of instructions */
+    Object *objects[]; /* the constants, then as ints the results' registers and the instructions */
 } Table;
 
 typedef struct {
-    idx opcode, option, skip, count;
-    idx target; /* the register for the result, or the outcome that a test must have */
-    idx operands[];
+    int opcode, option, skip, count;
+    int target; /* the register for the result, or the outcome that a test must have */
+    int operands[];
 } Instruction;
 
 /* Other subclasses of dict may iterate in an order of their own. */
@@ -29,8 +29,8 @@ INLINE int is_dict(const Table *t, const Object *x) {
 /* The operands after the name are pairs: a class, and where its objects keep that slot. */
 INLINE Object *attribute(const Instruction *i, Object **r) {
     Object *x = r[i->operands[0]], *found;
-    for (const idx *slot = i->operands + 2; slot < i->operands + i->count; slot += 2)
-        if ((idx)x->type == slot[0] && (found = ((Object **)x)[slot[1]])) return owned(found);
+    for (const int *slot = i->operands + 2; slot < i->operands + i->count; slot += 2)
+        if (x->type == r[slot[0]] && (found = ((Object **)x)[slot[1]])) return owned(found);
     return python.PyObject_GetAttr(x, r[i->operands[1]]);
 }
 
@@ -84,8 +84,8 @@ static int are_distinct(const Instruction *i, Object **r) {
 }
 
 /* Returns 1 if all guards hold, 0 if one does not, and -1 if Python has raised. */
-static int run(const Table *t, const idx *word, Object **r) {
-    for (const idx *end = word + t->length; word < end;) {
+static int run(const Table *t, const int *word, Object **r) {
+    for (const int *end = word + t->length; word < end;) {
         const Instruction *i = (const Instruction *)word;
         Object *made;
         int outcome;
@@ -121,11 +121,11 @@ static int run(const Table *t, const idx *word, Object **r) {
  * arguments and the variables, and below index 0 the constants. A variable owns a reference. */
 BUILTIN(check_guards) {
     const Table *t = (const Table *)python.PyBytes_AsString(python.PyTuple_GetItem(self, 0));
-    const idx *results = t->words + t->constants;
+    const int *results = (const int *)(t->objects + t->constants);
     Object **all = malloc((t->constants + t->variables) * sizeof *all), *found = NULL;
     if (!all) return python.PyErr_NoMemory();
     Object **r = all + t->constants;
-    memcpy(all, t->words, t->constants * sizeof *r);
+    memcpy(all, t->objects, t->constants * sizeof *r);
     memset(r, 0, t->variables * sizeof *r);
     memcpy(r, args, count * sizeof *r);
     const int holds = run(t, results + t->results, r);

@@ -53,7 +53,7 @@ class GuardTable:
         counts = len(self.words), len(self.constants), self.registers, len(wanted)
         results = [self.variables[name] for name in wanted]
         head = [*counts, id(dict), id(defaultdict), id(None), *reversed(self.constants)]
-        table = array("q", [*head, *results, *self.words]).tobytes()
+        table = array("q", head).tobytes() + array("i", [*results, *self.words]).tobytes()
         return bound_builtin("check_guards", (table, self.constants))
 
     def constant(self, x: object) -> int:
@@ -76,12 +76,13 @@ class GuardTable:
             case ast.Name(name):
                 return self.constant(self.namespace[name])
             case ast.Attribute(owner, name):
-                operands = self.value(owner), self.constant(sys.intern(name)), *_slots()[name]
+                slots = [x for kind, word in _slots()[name] for x in (self.constant(kind), word)]
+                operands = [self.value(owner), self.constant(sys.intern(name)), *slots]
                 return self.compute(ATTRIBUTE, operands)
             case ast.Subscript(owner, ast.Name() | ast.Constant() as key):
                 return self.compute(ITEM, [self.value(owner), self.value(key)])
             case ast.Compare(a, [op], [b]) if type(op) in COMPARISONS:
-                operands = self.value(a), self.value(b)
+                operands = [self.value(a), self.value(b)]
                 return self.compute(COMPARE, operands, COMPARISONS.index(type(op)))
             case ast.Call(ast.Attribute(owner, name), args, []) if _are_plain(args):
                 method = self.constant(sys.intern(name))
@@ -149,13 +150,13 @@ def _are_plain(args: list[ast.expr]) -> bool:
 
 
 @cache
-def _slots() -> dict[str, list[int]]:
+def _slots() -> dict[str, list[tuple[type, int]]]:
     """For an attribute's name, our classes that have such a slot, each with the slot's word."""
-    found = defaultdict[str, list[int]](list)
+    found = defaultdict[str, list[tuple[type, int]]](list)
     for kind in (Cell, ReverseBox, Node):
         for name in dir(kind):
             if type(getattr(kind, name)) is types.MemberDescriptorType:
                 setattr(probe := object.__new__(kind), name, kind)
                 words = (ctypes.c_size_t * (kind.__basicsize__ // 8)).from_address(id(probe))
-                found[name] += id(kind), list(words).index(id(kind), object.__basicsize__ // 8)
+                found[name].append((kind, list(words).index(id(kind), object.__basicsize__ // 8)))
     return found
