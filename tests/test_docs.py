@@ -39,3 +39,10 @@ def check_printed(code, printed):
         for ours, theirs in zip(found, claimed, strict=True):
             digits = len(theirs.partition(".")[2])
             assert round(float(ours), digits) == float(theirs), (line, comment)
+
+
+def test_the_readme_quotes_the_figures_of_the_manual():
+    (table,) = re.findall(
+        r"^\| Program .*?\n\n", (ROOT / "README.md").read_text("utf-8"), re.M | re.S
+    )
+    assert table in (ROOT / "docs" / "loops.md").read_text("utf-8")
