@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import xpgrad as xg
-from xpgrad.adapters.numpy import copies, elementwise, native
-from xpgrad.ops import pointwise
+from xpgrad.adapters.numpy import copies, native
 
 rng = np.random.default_rng(0)
 
@@ -35,16 +34,7 @@ def test_searching_an_evenly_spaced_table(side, table):
     np.testing.assert_array_equal(found, np.searchsorted(table, needles, side))
 
 
-@pytest.mark.parametrize(("factor", "expected"), [(0.0, [0, 0]), (np.inf, [np.inf, 0])])
-def test_zero_times_infinity_is_zero_in_a_broadcast_cotangent(factor, expected):
-    x = np.tile([np.inf, 0.0], 20_000)
-    with np.errstate(invalid="ignore"):
-        product = pointwise.chain(np.broadcast_to(factor, x.shape), x)
-    np.testing.assert_array_equal(product, np.tile(expected, 20_000))
-
-
-def test_the_gradient_of_two_matrix_vector_products(monkeypatch):
-    monkeypatch.setattr(elementwise, "HUGE_BYTES", 0)
+def test_the_gradient_of_two_matrix_vector_products():
     a, x = rng.normal(size=(400, 350)), rng.normal(size=350)
     g = 2 * (a @ x) @ a
     gradient = xg.grad(lambda a: np.sum(((a @ x) @ a) ** 2))

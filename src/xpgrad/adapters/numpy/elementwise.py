@@ -10,7 +10,7 @@ from numpy import ndarray
 
 from xpgrad.adapters.numpy import numpy_kernels
 from xpgrad.adapters.numpy.buffer_pool import empty, empty_in_order
-from xpgrad.adapters.numpy.copies import HUGE_BYTES, copied
+from xpgrad.adapters.numpy.copies import copied
 from xpgrad.adapters.numpy.layouts import Grads
 from xpgrad.adapters.numpy.native import FLOAT32, accepts, are_dense, call
 from xpgrad.core.adapters import Kernels
@@ -68,22 +68,11 @@ def as_rows(x: ndarray) -> ndarray:
     return dense(x).reshape(-1, x.shape[-1])
 
 
-def _pooled_result(*operands: Value) -> ndarray | None:
-    """Memory for a huge float64 result in C order, or None. NumPy's would cause page faults."""
-    arrays = [x for x in operands if type(x) not in (int, float)]
-    if any(type(x) not in (ndarray, np.float64) or x.dtype != float64 for x in arrays):
-        return None
-    if not all(x.flags.c_contiguous or 0 in x.strides for x in arrays):
-        return None
-    shape = broadcast_shapes(*[x.shape for x in arrays])
-    return empty(shape, float64) if 8 * math.prod(shape) >= HUGE_BYTES else None
-
-
 def _binary(name: str, otherwise: Callable[..., ndarray]) -> Callable[..., ndarray]:
     def kernel(a: Value, b: Value) -> ndarray:
         if (type(a) is ndarray and a.size >= LARGE) or (type(b) is ndarray and b.size >= LARGE):
             out = mapped(name, a, b)
-            return otherwise(a, b, out=_pooled_result(a, b)) if out is NotImplemented else out
+            return otherwise(a, b) if out is NotImplemented else out
         return otherwise(a, b)
 
     return kernel
@@ -111,11 +100,8 @@ def where(condition: Value, a: Value, b: Value) -> ndarray:
 
 def power(a: Value, b: Value) -> ndarray:
     """Squares and cubes by multiplication, since `np.power` is very slow for negative bases."""
-    if type(b) in (int, float) and b in (2, 3) and a.size >= LARGE:
-        if accepts(a):
-            return mapped("square" if b == 2 else "cube", a)
-        if b == 2 and a.dtype == float64:
-            return np.square(a, out=_pooled_result(a))
+    if type(b) in (int, float) and b in (2, 3) and a.size >= LARGE and accepts(a):
+        return mapped("square" if b == 2 else "cube", a)
     return np.power(a, b)
 
 

@@ -15,21 +15,15 @@ SHORT = 2048
 FEW_TERMS, FEW_ELEMENTS = 128, 16
 
 
-def chain(a: Value, b: Value, out: ndarray | None = None) -> ndarray:
+def chain(a: Value, b: Value) -> ndarray:
     """Multiply, and repair only on finding a NaN: masking first would cost many times more."""
-    product = np.multiply(a, b, out)
+    product = np.multiply(a, b)
     if product.size <= SHORT and product.dtype.char in "fd":
         flat = product if product.ndim == 1 else product.ravel("K")
         has_nan = math.isnan(flat.dot(flat))  # the quickest look that NumPy has at a small array
     else:
-        has_nan = not (_is_one_factor(a) or _is_one_factor(b)) and np.isnan(product).any()
+        has_nan = np.isnan(product).any()
     return np.where((a == 0) | (b == 0), product.dtype.type(0), product) if has_nan else product
-
-
-def _is_one_factor(x: Value) -> bool:
-    """Whether all elements are one finite number other than zero, as in the gradient of a sum."""
-    x = np.asarray(x)
-    return x.dtype.kind == "f" and x.size > 0 and not any(x.strides) and 0 < abs(x.flat[0]) < np.inf
 
 
 def total(x: ndarray, *, axes: tuple[int, ...]) -> ndarray:

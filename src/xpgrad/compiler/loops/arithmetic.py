@@ -14,7 +14,7 @@ from xpgrad.compiler.cpu.expressions import C_TYPES
 from xpgrad.compiler.loops import ir
 from xpgrad.compiler.loops.complex_numbers import ComplexRules
 from xpgrad.compiler.loops.ir import Operand, Reg, ScalarSlot, UnsupportedError
-from xpgrad.compiler.loops.printer import LIBM
+from xpgrad.compiler.loops.statements import LIBM
 from xpgrad.compiler.loops.values import (
     Array,
     ArrayView,

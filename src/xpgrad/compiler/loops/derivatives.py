@@ -264,9 +264,7 @@ class Reversal:
         if step.op is ir.LOAD:
             if isinstance(step.args[0], ScalarSlot):
                 return False
-            sites = self.program.targets[step.args[0]]
-            is_fixed = all(site.is_input for site in sites) and not sites & self.program.written
-            return is_fixed or step.args[0] in self.kept
+            return self.program.is_constant_input(step.args[0]) or step.args[0] in self.kept
         if isinstance(step.op, ir.Statement):
             return step.op is ir.BUFFER and not step.args
         return step.out.dtype.kind != "f" or step.name in _CHEAP

@@ -18,7 +18,7 @@ from xpgrad.compiler.loops.ir import Operand, UnsupportedError
 from xpgrad.compiler.loops.lists import is_active
 from xpgrad.compiler.loops.merging import widened
 from xpgrad.compiler.loops.objects import Objects, counting, zipped
-from xpgrad.compiler.loops.printer import LIBM
+from xpgrad.compiler.loops.statements import LIBM
 from xpgrad.compiler.loops.values import (
     Array,
     ArrayView,

@@ -263,12 +263,17 @@ def constant(x: Operand, what: str) -> Any:
 
 
 @contextmanager
-def loop(count: Operand, is_vector: bool = False) -> Iterator[Operand]:
-    """Repeat the instructions that the `with` block emits. It gets the counter."""
+def loop(count: Operand, is_vector: bool = False, is_outer: bool = False) -> Iterator[Operand]:
+    """Repeat the instructions that the `with` block emits. It gets the counter.
+
+    The iterations of a vector loop are independent. An outer one holds nothing but the next.
+    """
     counter = Reg(int64)
-    with inside(Block(is_vector=is_vector)) as body:
+    with inside(Block(is_vector=is_vector and not is_outer)) as body:
         yield counter
-    emit(LOOP, count, out=Reg(int64), blocks=[body], counter=counter)
+    emit(
+        LOOP, count, out=Reg(int64), blocks=[body], counter=counter, is_outer=is_vector and is_outer
+    )
 
 
 def walk(block: Block) -> Iterator[Instruction]:
@@ -314,6 +319,10 @@ class LoopProgram:
                 self.count += site.copies
             for inner in step.params.get("blocks", ()):
                 self._number(inner, pointers)
+
+    def is_constant_input(self, pointer: Reg) -> bool:
+        sites = self.targets[pointer]
+        return all(site.is_input for site in sites) and not sites & self.written
 
     def traced_results(self, traced: Iterable[int]) -> set[Any]:
         """The written sites, and the subjects of IS_ACTIVE, that Python gets with derivatives."""

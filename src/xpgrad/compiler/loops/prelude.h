@@ -1,7 +1,6 @@
-/* What the C of every native loop starts with. runtime.py declares the same structures. */
+/* What the C of every native loop starts with, after nests.h. runtime.py declares the same structures. */
 #include <fenv.h>
 #include <math.h>
-#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,7 +11,7 @@
 #endif
 #define RARE(condition) __builtin_expect(!!(condition), 0)
 
-typedef int64_t idx;
+typedef struct { void (*loop)(void **, const idx *, const idx *, void *), *data; } Ufunc;
 typedef struct { void *data; idx bytes, is_ours; } Buffer;
 typedef struct {
     Buffer *buffers, *adjoints;
@@ -21,6 +20,10 @@ typedef struct {
     idx is_nested, done, steps, elements, polls;
     void *(*release_gil)(void), (*take_gil)(void *), *thread;
     int (*check_signals)(void);
+    idx (*run_nest)(const Nest *, idx, Value *);
+    void (*enqueue)(Queue *, Outer), (*empty_queue)(Queue *);
+    Ufunc *ufuncs;
+    Queue *queues;
 } Run;
 
 enum { INTERRUPTED = -1, OUT_OF_MEMORY = -2, NOT_FINITE = -3, TAPE_FULL = -4 };
@@ -85,10 +88,36 @@ static inline double floor_divide_f(double a, double b) {
     return quotient == 0 ? copysign(0, a / b) : floor(quotient) + (quotient - floor(quotient) > 0.5);
 }
 
-static int call(int (*pass)(Run *), Run *run) {
+/* A product that is 0 if a factor is. With branches, GCC fails to vectorize long loops. */
+#define CHAIN(name, Float, Bits) __attribute__((always_inline)) static inline Float \
+    name(Float a, Float b) { \
+    union { Float value; Bits bits; } product = {a * b}; \
+    product.bits &= -(Bits)((a != 0) & (b != 0)); \
+    return product.value; }
+CHAIN(chain, double, int64_t)
+CHAIN(chainf, float, int32_t)
+
+#define NEST(name) static __attribute__((noinline)) void name( \
+    const Value *given, const idx *lengths, const idx *from, const idx *to, Value *sums)
+#define ENQUEUE(k, ...) run->enqueue(run->queues + k, (Outer){__VA_ARGS__});
+#define EACH_CHUNK(axis) for (idx first = from[axis], end; \
+    end = first + CHUNK < to[axis] ? first + CHUNK : to[axis], first < end; first = end)
+#define WHOLE_ROW(axis) const idx first = from[axis], end = to[axis];
+
+/* Runs one of NumPy's loops. Some of them clear the overflow flag. */
+static __attribute__((noinline, unused)) void apply(Ufunc *f, void **arrays, idx count, idx size) {
+    const int overflowed = fetestexcept(FE_OVERFLOW);
+    f->loop(arrays, &count, (idx[]){size, size, size}, f->data);
+    if (overflowed) feraiseexcept(FE_OVERFLOW);
+}
+
+static int call(int (*pass)(Run *), Run *run, idx queues) {
+    Queue queued[queues + 1];
+    run->queues = memset(queued, 0, sizeof queued);
     run->thread = run->release_gil();
     feclearexcept(FE_OVERFLOW);
     int status = pass(run);
+    for (idx k = 0; k < queues; k++) run->empty_queue(run->queues + k);
     run->take_gil(run->thread);
     return status;
 }

@@ -16,9 +16,11 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.adapters.numpy import native
 from xpgrad.adapters.numpy.build import load_generated
 from xpgrad.compiler.loops.derivatives import tangent_program
 from xpgrad.compiler.loops.ir import LoopProgram
+from xpgrad.compiler.loops.nests import UFUNCS
 from xpgrad.compiler.loops.printer import LoopPrinter
 from xpgrad.compiler.loops.snapshot import INTEGER_RESULTS
 from xpgrad.core.boxes import Array, Namespace, Shape, Value
@@ -51,18 +53,27 @@ class _RunFields(ctypes.Structure):
         for name in (
             "buffers", "adjoints", "tape", "tape_bytes", "tape_is_ours", "used", "budget",
             "is_nested", "done", "steps", "elements", "polls", "release_gil", "take_gil", "thread",
-            "check_signals",
+            "check_signals", "run_nest", "enqueue", "empty_queue", "ufuncs", "queues",
         )
     )  # fmt: skip
 
 
-_PYTHON = {
-    name: ctypes.cast(getattr(ctypes.pythonapi, function), ctypes.c_void_p).value
-    for name, function in {
-        "release_gil": "PyEval_SaveThread", "take_gil": "PyEval_RestoreThread",
-        "check_signals": "PyErr_CheckSignals",
-    }.items()
-}  # fmt: skip
+_UFUNCS = np.array(list(UFUNCS.values()), np.int64)
+
+
+@functools.cache
+def _addresses() -> dict[str, Any]:
+    """What the generated C calls."""
+    python, kernels = ctypes.pythonapi, native.library()
+    functions = {
+        "release_gil": python.PyEval_SaveThread, "take_gil": python.PyEval_RestoreThread,
+        "check_signals": python.PyErr_CheckSignals, "run_nest": kernels.run_nest,
+        "enqueue": kernels.enqueue, "empty_queue": kernels.empty_queue,
+    }  # fmt: skip
+    addresses = {name: ctypes.cast(x, ctypes.c_void_p).value for name, x in functions.items()}
+    return addresses | {"ufuncs": _UFUNCS.ctypes.data}
+
+
 _PASS = ctypes.PYFUNCTYPE(
     ctypes.c_int, ctypes.POINTER(_RunFields)
 )  # raises what a signal handler did
@@ -137,7 +148,7 @@ class NativeRun:
             for n, x in given.items()
         }
         self.table = table = _table(kernel.program.count, self.buffers)
-        self.state = state = _RunFields(table.ctypes.data, is_nested=is_nested, **_PYTHON)
+        self.state = state = _RunFields(table.ctypes.data, is_nested=is_nested, **_addresses())
         state.budget = max(memory_budget() // 4, 1) * may_pause
         release = self.functions["release"]
         self.release = weakref.finalize(self, lambda: release(table.ctypes.data, len(table)))

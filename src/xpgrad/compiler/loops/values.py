@@ -195,7 +195,7 @@ def each(shape: Index, is_vector: bool = True) -> Iterator[list[Operand]]:
     used = [axis for axis, length in enumerate(shape) if length != 1]
     with ExitStack() as loops:
         yield [
-            loops.enter_context(ir.loop(n, is_vector and axis == used[-1])) if n != 1 else 0
+            loops.enter_context(ir.loop(n, is_vector, axis != used[-1])) if n != 1 else 0
             for axis, n in enumerate(shape)
         ]
 
