@@ -377,6 +377,8 @@ def all_cases():
         yield Case(linear.matrix_product, [(rows, depth), (depth, columns)])
         yield Case(dense.affine, [(rows, depth), (columns, depth), (columns,)])
     yield Case(linear.matrix_product, [(2, 1, 9, 1100), (3, 1100, 18)])
+    yield Case(dense.affine, [(2100, 20), (259, 20), (259,)])  # in several parts of the depth
+    yield Case(dense.affine, [(3, 50, 530), (800, 530), (800,)])
     for shape, axes in [((131, 5, 7), (0,)), ((3, 70, 19), (0, 1)), ((4, 0), (0,))]:
         yield Case(linear.total, [shape], {"axes": axes})
     yield Case(dense.affine, [(2, 3, 4, 5), (6, 5), None])

@@ -26,7 +26,8 @@ FOR_ALL = {
     "maximum": "({0} > {1}) | ({0} != {0}) ? {0} : {1}",
     "minimum": "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
     "sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}",
-    "chain": "({0} * {1} != {0} * {1}) & (({0} == 0) | ({1} == 0)) ? 0 : {0} * {1}",
+    # Written with & and |, the conditions of `chain` often keep GCC from using SIMD.
+    "chain": "{0} * {1} == {0} * {1} ? {0} * {1} : {0} == 0 ? 0 : {1} == 0 ? 0 : {0} * {1}",
 }  # fmt: skip
 FOR_INTEGERS = {"abs": "{0} < 0 ? -{0} : {0}", "bitwise_invert": "~{0}"}
 REDUCTIONS = {"sum": "sum", "max": "max", "min": "min", "any": "max", "all": "min"}

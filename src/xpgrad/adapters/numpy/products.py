@@ -18,6 +18,7 @@ from xpgrad.ops import linear
 from xpgrad.ops.composite import Needs
 
 FEW = 4  # up to this many rows or columns, BLAS beats packing the operands
+FAR_APART = 256  # as in matmul.h
 SMALL_PRODUCT = 1 << 18
 SMALL_WEIGHT = 1 << 16  # for one row and fewer weights, NumPy's cheaper call outweighs threads
 
@@ -78,8 +79,13 @@ def affine_backward(
     if not accepts(g, x, weight):
         return NotImplemented
     rows = g.reshape(-1, g.shape[-1])
+    dx = _product(g, weight) if needs[0] else None
+    if needs[1] and needs[2] and len(weight) >= FAR_APART:
+        d_weight, d_bias = empty(weight.shape), empty(weight.shape[:1])
+        call("affine_gradients", d_weight, d_bias, dense(rows), x.reshape(-1, x.shape[-1]))
+        return [dx, d_weight, d_bias]
     return [
-        _product(g, weight) if needs[0] else None,
+        dx,
         _product(rows.T, x.reshape(-1, x.shape[-1])) if needs[1] else None,
         column_sums(dense(rows)) if needs[2] else None,
     ]

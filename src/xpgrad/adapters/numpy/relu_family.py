@@ -15,7 +15,7 @@ from xpgrad.ops.composite import Needs
 
 ACTIVATIONS = (  # in the order of relu_family.c
     relu_family.leaky_relu, relu_family.hardtanh, relu_family.hardsigmoid, relu_family.hardswish,
-    relu_family.elu, relu_family.softplus, relu_family.silu, relu_family.mish, losses.huber,
+    relu_family.elu, relu_family.softplus, relu_family.mish, losses.huber,
 )  # fmt: skip
 PART = 1 << 14
 
@@ -34,6 +34,11 @@ def activation_backward(
     number: int, g: ndarray, x: ndarray, *, needs: Needs, **settings: float
 ) -> Grads:
     dx = activation(number, x, g, **settings)
+    return dx if dx is NotImplemented else [dx]
+
+
+def silu_backward(g: ndarray, x: ndarray, *, needs: Needs) -> Grads:
+    dx = mapped("silu_backward", g, x)
     return dx if dx is NotImplemented else [dx]
 
 
@@ -61,6 +66,8 @@ def logistic_loss_backward(g: ndarray, x: ndarray, y: ndarray, *, needs: Needs) 
 KERNELS: Kernels = {
     **{op: partial(activation, number) for number, op in enumerate(ACTIVATIONS)},
     **{op.backward: partial(activation_backward, number) for number, op in enumerate(ACTIVATIONS)},
+    relu_family.silu: partial(mapped, "silu"),
+    relu_family.silu.backward: silu_backward,
     losses.squared_distance: squared_distance,
     losses.squared_distance.backward: squared_distance_backward,
     losses.logistic_loss: partial(mapped, "logistic_loss"),

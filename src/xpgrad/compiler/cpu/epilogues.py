@@ -8,7 +8,7 @@ from xpgrad.compiler.cpu.calls import CCall, Nest
 from xpgrad.compiler.cpu.views import StridedView, is_below
 
 # The kernels that call `finish_part`.
-PRODUCTS = ("contract", "winograd", "quantized_linear", "quantized_convolution")
+PRODUCTS = ("contract", "affine_gradients", "winograd", "quantized_linear", "quantized_convolution")
 REACH = 12  # a product may be moved past this many calls to reach its loop
 SMALL = 1 << 14  # smaller results stay in the cache anyway
 
@@ -38,6 +38,8 @@ def _joined(product: CCall, between: list[CCall], loop: CCall) -> CCall | None:
         product.buffers
     ):
         return None
+    if not (product.writes - {result.buffer}).isdisjoint(loop.buffers):
+        return None  # a second result is complete only at the end
     if sum(x.buffer not in loop.only_reads for x in nest.arrays) > len(loop.writes):
         return None  # the loop adds in place, and Winograd's fallback would run it twice
     reuses = [pair for pair in loop.reuses if pair[1] is result.buffer]

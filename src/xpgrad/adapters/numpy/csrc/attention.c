@@ -34,9 +34,24 @@ INLINE Matrix rows_from(const Stack *stack, idx head, idx row) {
     return m;
 }
 
-static int product(Matrix c, Matrix a, Matrix b, int accumulate, idx rows, idx columns, idx depth) {
-    return multiply(&(Operands){c, a, b, .accumulate = accumulate},
+static int product(Prefetches *list, Matrix c, Matrix a, Matrix b, int accumulate, idx rows,
+                   idx columns, idx depth) {
+    return multiply(&(Operands){c, a, b, accumulate, .prefetches = list},
                     (Part){{0, rows}, {0, columns}, {0, depth}}, NULL, 0);
+}
+
+/* List the next head's matrices, to prefetch during this head's `products` matrix products. */
+static void prefetch_next_head(Prefetches *list, const Job *j, idx head, int products) {
+    const Stack *stacks[] = {&j->k, &j->q, &j->v, &j->out, &j->g, &j->dv, &j->dq, &j->dk};
+    list->count = 0;
+    for (int i = 0; i < 8 && head + 1 < j->q.heads.length; i++) {
+        const Matrix *m = &stacks[i]->first;
+        if (m->data && is_dense(&m->columns))
+            prefetch_runs(list, rows_from(stacks[i], head + 1, 0).data, m->rows.length,
+                          m->rows.step[0], m->columns.length);
+    }
+    const idx scores = j->queries * j->keys * (j->causal ? 3 : 4) / 4;
+    start_prefetches(list, products * scores * j->q.first.columns.length);
 }
 
 /* A block of queries, how many keys it attends to, and two scratch matrices of that size. */
@@ -97,7 +112,7 @@ INLINE vec finish_scores(const Job *j, const Block *b, idx at, idx seen) {
 
 INLINE vec stored(float *to, vec v) { return store(to, v), v; }
 
-static int compute_weights(const Job *j, Block *b, idx head, idx number) {
+static int compute_weights(const Job *j, Prefetches *list, Block *b, idx head, idx number) {
     const idx first = number * j->block, rows = min(j->block, j->queries - first);
     const idx keys = j->causal ? min(j->keys, first + rows) : j->keys;
     const idx pitch = ceil_div(rows, LANES) * LANES,
@@ -108,7 +123,7 @@ static int compute_weights(const Job *j, Block *b, idx head, idx number) {
     *b = (Block){head, first, rows, keys, weights, weights};
     b->spare.data += size;
     const Matrix q = rows_from(&j->q, head, first), k = rows_from(&j->k, head, 0);
-    if (product(weights, k, transposed(q), 0, keys, rows, q.columns.length)) return 1;
+    if (product(list, weights, k, transposed(q), 0, keys, rows, q.columns.length)) return 1;
     for (idx at = 0; at < rows; at += LANES) {
         float *p = memory + at;
         const idx seen = j->causal ? min(keys, first + at + LANES) : keys;
@@ -124,11 +139,14 @@ static int compute_weights(const Job *j, Block *b, idx head, idx number) {
 
 static int forward_blocks(const void *job, idx start, idx stop) {
     const Job *j = job;
+    Prefetches list;
+    list.count = list.position = 0;
     for (idx task = start; task < stop; task++) {
+        if (task % j->blocks == 0) prefetch_next_head(&list, j, task / j->blocks, 2);
         Block b;
-        if (compute_weights(j, &b, task / j->blocks, task % j->blocks)) return 1;
+        if (compute_weights(j, &list, &b, task / j->blocks, task % j->blocks)) return 1;
         const Matrix v = rows_from(&j->v, b.head, 0);
-        if (product(rows_from(&j->out, b.head, b.first), transposed(b.weights), v, 0, b.rows,
+        if (product(&list, rows_from(&j->out, b.head, b.first), transposed(b.weights), v, 0, b.rows,
                     v.columns.length, b.keys))
             return 1;
     }
@@ -182,14 +200,14 @@ static int forward_queries(const void *job, idx start, idx stop) {
 }
 
 /* With weights P: dV = P^T G, dP = G V^T, dS = scale P (dP - sum(P dP)), dQ = dS K, dK = dS^T Q. */
-static int backward_block(const Job *j, const Block *b, int accumulate) {
+static int backward_block(const Job *j, Prefetches *list, const Block *b, int accumulate) {
     const Matrix q = rows_from(&j->q, b->head, b->first), g = rows_from(&j->g, b->head, b->first);
     const Matrix k = rows_from(&j->k, b->head, 0), v = rows_from(&j->v, b->head, 0);
     const idx features = q.columns.length, values = v.columns.length,
               pitch = b->weights.rows.step[0];
-    if (product(rows_from(&j->dv, b->head, 0), b->weights, g, accumulate, b->keys, values,
+    if (product(list, rows_from(&j->dv, b->head, 0), b->weights, g, accumulate, b->keys, values,
                 b->rows) ||
-        product(b->spare, v, transposed(g), 0, b->keys, b->rows, values))
+        product(list, b->spare, v, transposed(g), 0, b->keys, b->rows, values))
         return 1;
     for (idx at = 0; at < b->rows; at += LANES) {
         const float *p = b->weights.data + at, scale = j->scale;
@@ -199,9 +217,9 @@ static int backward_block(const Job *j, const Block *b, int accumulate) {
         for (idx place = 0; place < b->keys * pitch; place += pitch)
             store(dp + place, load(p + place) * (load(dp + place) - expected) * scale);
     }
-    return product(rows_from(&j->dq, b->head, b->first), transposed(b->spare), k, 0, b->rows,
+    return product(list, rows_from(&j->dq, b->head, b->first), transposed(b->spare), k, 0, b->rows,
                    features, b->keys) ||
-           product(rows_from(&j->dk, b->head, 0), b->spare, q, accumulate, b->keys, features,
+           product(list, rows_from(&j->dk, b->head, 0), b->spare, q, accumulate, b->keys, features,
                    b->rows);
 }
 
@@ -212,12 +230,14 @@ static void clear_rows(const Stack *stack, idx head, idx start, idx stop) {
 
 static int backward_heads(const void *job, idx start, idx stop) {
     const Job *j = job;
+    Prefetches list;
     for (idx head = start; head < stop; head++) {
+        prefetch_next_head(&list, j, head, 5);
         /* The last block attends to the most keys, so it initializes dK and dV. The others add. */
         for (idx number = j->blocks - 1; number >= 0; number--) {
             const int accumulate = number < j->blocks - 1;
             Block b;
-            if (compute_weights(j, &b, head, number) || backward_block(j, &b, accumulate)) return 1;
+            if (compute_weights(j, &list, &b, head, number) || backward_block(j, &list, &b, accumulate)) return 1;
             if (!accumulate)
                 clear_rows(&j->dk, head, b.keys, j->keys),
                     clear_rows(&j->dv, head, b.keys, j->keys);

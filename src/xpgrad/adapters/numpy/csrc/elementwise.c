@@ -18,17 +18,15 @@ BUILTIN(are_dense) {
     return python.PyLong_FromLongLong(fits && first->ndim <= MAX_DIMS && size_of(first));
 }
 
-/* The normal distribution function, from the series of `ops.activations` in powers of t. */
+/* The normal distribution function. Its tail is exp(-x^2 / 2) times a polynomial in t, which is a
+ * minimax fit with a relative error of 5e-8 up to |x| = 14, where the tail underflows. */
 INLINE vec normal_cdf(vec x, vec *bell) {
-    vec z = magnitude(x) * 0.70710678f;
-    z = pick(z > 30, splat(30), z);
-    vec both = 1 / ((z + 3) * (2 * z + 1)), t = (z - 3) * (2 * z + 1) * both;
-    vec series = (t * -9.2545167e-5f - 5.1385051e-4f) * t + 1.8750791e-3f;
-    series = ((series * t + 2.2865137e-3f) * t - 2.3763576e-2f) * t + 6.8409582e-2f;
-    series = ((series * t - 0.11927528f) * t + 0.12962750f) * t - 4.7562157e-2f;
-    series = (series * t - 0.13562024f) * t + 1.2530081f;
+    const vec t = 3 / (magnitude(x) + 3);
+    vec series = (t * -0.0227656557f + 0.129603299f) * t - 0.271296721f;
+    series = ((series * t + 0.218976944f) * t - 0.0533872775f) * t + 0.119922964f;
+    series = ((series * t + 0.11241624f) * t + 0.133575366f) * t + 0.132954866f;
     *bell = exp_negative(-0.5f * x * x);
-    vec tail = 0.5f * series * (z + 3) * both * *bell;
+    const vec tail = series * (t * *bell);
     return pick(x < 0, tail, 1 - tail);
 }
 
@@ -52,23 +50,28 @@ INLINE vec d_gelu_tanh(vec x) {
     return gate + chain(gate * (1 - gate), x * (TANH_SCALE + 3 * TANH_CUBIC * x * x));
 }
 
+INLINE vec d_silu(vec x) {
+    vec gate = sigmoid(x);
+    return gate + chain(x, gate * (1 - gate));
+}
+
 INLINE vec logistic_loss(vec x, vec y) {
     return softplus(-magnitude(x)) + chain(pick(x < 0, y, 1 - y), magnitude(x));
 }
 
 /* Define the kernel `map_<name>(out, a, b, c)`. The caller passes `a` again for unused operands.
  * The loops that `xg.compile` generates call `block_<name>` directly. */
-#define MAP(name, cost, expression)                                                           \
-    __attribute__((visibility("default"))) void block_##name(                                 \
-        float *out, const float *const operands[OPERANDS], idx length) {                      \
-        const float *as = operands[0], *bs = operands[1], *cs = operands[2];                  \
-        EACH_VECTOR(length) {                                                                 \
-            __attribute__((unused)) vec a = AT(as), b = AT(bs), c = AT(cs);                   \
-            PUT(out, expression);                                                             \
-        }                                                                                     \
-    }                                                                                         \
-    KERNEL map_##name(const Array *out, const Array *a, const Array *b, const Array *c) {     \
-        return map(block_##name, cost, out, a, b, c);                                         \
+#define MAP(name, cost, expression)                                                       \
+    __attribute__((visibility("default"))) void block_##name(                             \
+        float *out, const float *const operands[OPERANDS], idx length) {                  \
+        const float *as = operands[0], *bs = operands[1], *cs = operands[2];              \
+        EACH_VECTOR(length) {                                                             \
+            __attribute__((unused)) vec a = AT(as), b = AT(bs), c = AT(cs);               \
+            PUT(out, expression);                                                         \
+        }                                                                                 \
+    }                                                                                     \
+    KERNEL map_##name(const Array *out, const Array *a, const Array *b, const Array *c) { \
+        return map(block_##name, cost, out, a, b, c);                                     \
     }
 
 MAP(copy, 1, a)
@@ -91,6 +94,8 @@ MAP(gelu, 3, gelu(a))
 MAP(gelu_backward, 3, chain(a, d_gelu(b)))
 MAP(gelu_tanh, 3, a *tanh_gate(a))
 MAP(gelu_tanh_backward, 3, chain(a, d_gelu_tanh(b)))
+MAP(silu, 2, a *sigmoid(a))
+MAP(silu_backward, 2, chain(a, d_silu(b)))
 MAP(scaled_difference, 1, (a - b) * c)
 MAP(logistic_loss, 3, logistic_loss(a, b))
 MAP(logistic_loss_backward, 2, chain(c, (1 - b) * sigmoid(a) - b * sigmoid(-a)))

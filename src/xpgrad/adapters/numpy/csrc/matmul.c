@@ -32,15 +32,20 @@ INLINE void multiply_tile(const Tile *tile, const int height, const int vectors)
         }
     }
     const idx *k = tile->left_depth, *end = k + tile->depth;
-    const uintptr_t cached = (uintptr_t)k, *addresses = list ? list->addresses : &cached;
-    idx position = list ? list->position : 0;
-    const idx pace = list ? list->pace : 0;
+    /* With nothing left to prefetch, the loop asks again and again for an address in the cache. */
+    const uintptr_t cached = (uintptr_t)k, *addresses = &cached;
+    idx position = 0, pace = 0;
+    if (list && list->position >> 16 < list->count) {
+        const idx chances = tile->depth / STEPS, rest = (list->count << 16) - list->position;
+        addresses = list->addresses, position = list->position;
+        pace = list->pace * chances > rest ? rest / chances : list->pace;
+        list->position += list->pace * chances;
+    }
     for (const idx *stop = end - tile->depth % STEPS; k < stop; k += STEPS, position += pace) {
         fetch((const float *)addresses[position >> 16], 32);
         UNROLL for (int step = 0; step < STEPS; step++, panel += vectors * LANES)
             add_outer_product(sums, left, k[step], panel, height, vectors);
     }
-    if (list) list->position = position;
 #pragma GCC unroll 1
     for (; k < end; k++, panel += vectors * LANES)
         add_outer_product(sums, left, *k, panel, height, vectors);
@@ -152,6 +157,14 @@ static __attribute__((noinline)) void pack_left(float *packed, const float *a, c
     }
 }
 
+/* Sum each row of that copy. */
+static void add_rows(float *sums, const float *packed, idx rows, idx depth, int accumulate) {
+    vec totals[ROW_BLOCK / LANES] = {0};
+    for (idx k = 0; k < depth; k++, packed += ROW_BLOCK)
+        UNROLL for (int i = 0; i < ROW_BLOCK / LANES; i++) totals[i] += load(packed + i * LANES);
+    EACH_VECTOR(rows) PUT(sums, accumulate ? AT(sums) + totals[at / LANES] : totals[at / LANES]);
+}
+
 /* The first of the nearly equal pieces of `span`, which are at most `longest` long. */
 INLINE Span first_piece(Span span, idx longest, idx unit) {
     if (length_of(span) <= longest) return span;
@@ -200,6 +213,11 @@ void prefetch_runs(Prefetches *list, const float *first, idx count, idx step, id
     }
 }
 
+void start_prefetches(Prefetches *list, idx multiplications) {
+    const idx chances = ceil_div(multiplications + 1, TILE_ROWS(WIDEST) * PANEL * STEPS);
+    list->position = 0, list->pace = min((list->count << 16) / chances, 1 << 16);
+}
+
 /* List m[rows, columns] if its rows or columns are dense, or only the `share` out of `whole`. */
 static void prefetch_matrix(Prefetches *list, const Matrix *m, Span rows, Span columns, Span share,
                             idx whole) {
@@ -218,7 +236,7 @@ static void plan_prefetches(Prefetches *list, const Operands *m, Part block, con
     const Part later = first_block(m, following);
     Part next = next_block(m, part, block);
     if (is_empty(next)) next = later;
-    list->count = list->position = 0;
+    list->count = 0;
     prefetch_matrix(list, &m->a, next.rows, next.depth, (Span){0, 1}, 1);
     if (!label || next.depth.start == part->depth.start)
         prefetch_matrix(list, &m->c, next.rows, next.columns, (Span){0, 1}, 1);
@@ -232,11 +250,7 @@ static void plan_prefetches(Prefetches *list, const Operands *m, Part block, con
     const Span share = {max(block.rows.start - start, 0), max(block.rows.stop - start, 0)};
     if (!is_packed) prefetch_matrix(list, &m->b, next.depth, next.columns, share, rows);
 
-    const idx tiles = ceil_div(length_of(block.rows), TILE_ROWS(WIDEST)) *
-                      ceil_div(length_of(block.columns), PANEL);
-    const idx chances = max(tiles * (length_of(block.depth) / STEPS), 1);
-    list->pace = min((list->count << 16) / chances, 1 << 16);
-    list->addresses[list->count] = (uintptr_t)list; /* read if the list is empty */
+    start_prefetches(list, length_of(block.rows) * length_of(block.columns) * length_of(block.depth));
 }
 
 int multiply(const Operands *m, Part part, const Part *following, idx label) {
@@ -253,7 +267,7 @@ int multiply(const Operands *m, Part part, const Part *following, idx label) {
     for (idx r = 0; copies && r < ROW_BLOCK; r++) left_rows[r] = r;
     for (idx k = 0; copies && k < DEPTH_BLOCK; k++) copy_depth[k] = k * ROW_BLOCK;
     Tile tile = {copies ? room->left : m->a.data, left_rows, copies ? copy_depth : left_depth,
-                 .out_rows = out_rows, .prefetches = following ? &room->prefetches : NULL};
+                 .out_rows = out_rows, .prefetches = following ? &room->prefetches : m->prefetches};
 
     /* A part with no depth still has blocks, which store the bias. */
     for (Part block = first_block(m, &part); !is_empty(block); block = next_block(m, &part, block)) {
@@ -270,6 +284,7 @@ int multiply(const Operands *m, Part part, const Part *following, idx label) {
         list_offsets(out_rows, &m->c.rows, i, tile.rows);
         if (copies) pack_left(room->left, m->a.data + i, left_depth, tile.depth, tile.rows);
         else list_offsets(left_rows, &m->a.rows, i, tile.rows);
+        if (m->row_sums && j == 0) add_rows(m->row_sums + i, room->left, tile.rows, tile.depth, k > part.depth.start);
         if (following) plan_prefetches(tile.prefetches, m, block, &part, following, label, is_packed);
         for (idx done = 0; done < width; done += PANEL) {
             tile.panel = right + done * tile.depth;

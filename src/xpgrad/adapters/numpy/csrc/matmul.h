@@ -43,27 +43,6 @@ typedef struct {
     Span rows, columns, depth;
 } Part;
 
-/* c = a b + bias, or with `accumulate`, c += a b. The columns of c lie side by side. */
-typedef struct {
-    Matrix c, a, b;
-    const float *bias;           /* may be NULL */
-    const struct Loop *epilogue; /* may be NULL */
-    int accumulate;
-} Operands;
-
-/* Compute a part on this thread. `following` is the part that will probably come next, and is
- * empty if that is unknown. If it is NULL, the operands are in the cache and nothing is prefetched.
- *
- * A nonzero `label` identifies b[depth, columns], which must fit in MAX_KEPT floats. If this
- * thread's previous call had the same label, the packed copy of b is reused. */
-int multiply(const Operands *m, Part part, const Part *following, idx label);
-
-/* Lane i is the dot product of x and row i of a matrix, for `count` rows that are `step` apart. */
-vec dot_rows(const float *x, const float *matrix, idx step, idx count, idx length);
-
-/* On the pool, c = a b + bias. */
-int multiply_on_pool(Matrix c, Matrix a, Matrix b, const float *bias);
-
 /* Addresses that the tiles prefetch as they multiply, each the start of two cache lines. Main
  * memory is then read during the arithmetic, and not in pauses between blocks. */
 #define MAX_PREFETCHES 4096
@@ -75,6 +54,33 @@ typedef struct {
 
 /* List `count` runs of `length` floats, which start `step` floats apart. */
 void prefetch_runs(Prefetches *list, const float *first, idx count, idx step, idx length);
+
+/* Spread the listed addresses evenly over this many multiplications. */
+void start_prefetches(Prefetches *list, idx multiplications);
+
+/* c = a b + bias, or with `accumulate`, c += a b. The columns of c lie side by side. */
+typedef struct {
+    Matrix c, a, b;
+    int accumulate;
+    /* The rest may be NULL. */
+    const float *bias;
+    const struct Loop *epilogue;
+    float *row_sums;        /* gets the sum of each row of a, if `packs_left` */
+    Prefetches *prefetches; /* the caller's own list */
+} Operands;
+
+/* Compute a part on this thread. `following` is the part that will probably come next, and is
+ * empty if that is unknown. If it is NULL, only the caller's own list is prefetched.
+ *
+ * A nonzero `label` identifies b[depth, columns], which must fit in MAX_KEPT floats. If this
+ * thread's previous call had the same label, the packed copy of b is reused. */
+int multiply(const Operands *m, Part part, const Part *following, idx label);
+
+/* Lane i is the dot product of x and row i of a matrix, for `count` rows that are `step` apart. */
+vec dot_rows(const float *x, const float *matrix, idx step, idx count, idx length);
+
+/* On the pool, c = a b + bias. */
+int multiply_on_pool(Matrix c, Matrix a, Matrix b, const float *bias);
 
 /* At most PANEL columns of a product. The panel has `depth` rows of whole vectors. */
 typedef struct {

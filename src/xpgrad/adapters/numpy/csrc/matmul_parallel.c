@@ -15,6 +15,7 @@ typedef struct {
     Axis a_stack, b_stack, c_stack;
     const float *bias;
     const struct Loop *epilogue;
+    float *row_sums; /* of a, or NULL: one vector for each part of the depth */
     float *partials; /* a dense result for each part of the depth, if there are several */
     idx depth_parts, row_parts, column_parts;
     idx first_label; /* names b's first packed block; 0 if the blocks are too large to keep */
@@ -47,6 +48,7 @@ static int multiply_parts(const void *job, idx start, idx stop) {
         if (p->partials)
             m.c.data = p->partials + layer * rows * columns, m.c.rows = line(rows, columns);
         if (p->bias && layer % p->depth_parts == 0) m.bias = p->bias + member * columns;
+        if (p->row_sums) m.row_sums = p->row_sums + layer * rows;
         const Part following = (task + 1) % layer_tasks ? part_for(p, task + 1) : (Part){0};
         const idx label = p->first_label ? p->first_label + task / p->row_parts : 0;
         if (multiply(&m, part_for(p, task), &following, label)) return 1;
@@ -110,7 +112,7 @@ static void split_further(Product *p, idx layers, idx wanted) {
         }
 }
 
-static int split_and_run(Product p) {
+static int split_and_run(Product p, float *row_sums) {
     p.depth_parts = 1;
     const idx members = p.c_stack.length, rows = p.c.rows.length, columns = p.c.columns.length;
     const idx depth = p.a.columns.length, size = members * rows * columns;
@@ -123,9 +125,12 @@ static int split_and_run(Product p) {
     while (p.depth_parts * members < 16 && p.depth_parts * size <= 1 << 20 &&
            depth / (2 * p.depth_parts) >= max(512, max(rows, columns)))
         p.depth_parts *= 2;
-    if (p.depth_parts > 1 &&
-        !(p.partials = scratch(PARTIAL_RESULTS, sizeof(float) * p.depth_parts * size)))
-        return 1;
+    p.row_sums = row_sums;
+    if (p.depth_parts > 1) {
+        p.partials = scratch(PARTIAL_RESULTS, sizeof(float) * p.depth_parts * (size + rows));
+        if (!p.partials) return 1;
+        if (row_sums) p.row_sums = p.partials + p.depth_parts * size;
+    }
 
     const idx work = size * max(depth, 1) / 32, layers = members * p.depth_parts;
     const idx wanted =
@@ -142,11 +147,14 @@ static int split_and_run(Product p) {
     if (keeps) p.first_label = atomic_fetch_add(&unused_label, layers * p.column_parts);
     const idx tasks = layers * p.row_parts * p.column_parts;
     if (parallel(multiply_parts, &p, tasks, work / tasks)) return 1;
+    for (idx part = 0; row_sums && p.partials && part < p.depth_parts; part++)
+        EACH_VECTOR(rows)
+            PUT(row_sums, AT(p.row_sums + part * rows) + (part ? AT(row_sums) : splat(0)));
     return p.partials ? parallel(add_partials, &p, members * rows, p.depth_parts * columns) : 0;
 }
 
 int multiply_on_pool(Matrix c, Matrix a, Matrix b, const float *bias) {
-    return split_and_run((Product){a, b, c, line(1, 0), line(1, 0), line(1, 0), bias});
+    return split_and_run((Product){a, b, c, line(1, 0), line(1, 0), line(1, 0), bias}, NULL);
 }
 
 /* c[stack, rows, :] = sum over depth of a[stack, rows, depth] b[stack, depth, :] + bias[stack, :].
@@ -163,5 +171,16 @@ KERNEL contract(const Array *c, const Array *a, const Array *b, const Array *bia
         optional(bias),
         epilogue(),
     };
-    return split_and_run(p);
+    return split_and_run(p, NULL);
+}
+
+/* A linear layer's gradients, g^T x and the sum of g's rows, in one pass over g. The matrix g is
+ * dense, with at least FAR_APART columns. */
+KERNEL affine_gradients(const Array *d_weight, const Array *d_bias, const Array *g,
+                        const Array *x) {
+    const Matrix a = {g->data, axis_of(g, 1, 1), line(g->shape[0], g->shape[1])};
+    const Matrix b = {x->data, axis_of(x, 0, 1), axis_of(x, 1, 1)};
+    const Matrix c = {d_weight->data, axis_of(d_weight, 0, 1), axis_of(d_weight, 1, 1)};
+    const Product p = {a, b, c, line(1, 0), line(1, 0), line(1, 0), .epilogue = epilogue()};
+    return split_and_run(p, d_bias->data);
 }

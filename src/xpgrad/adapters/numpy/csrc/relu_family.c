@@ -33,11 +33,6 @@ INLINE vec d_mish(vec x) {
     return gate + chain(x, (1 - gate) * (1 + gate) * sigmoid(x));
 }
 
-INLINE vec d_silu(vec x) {
-    vec gate = sigmoid(x);
-    return gate + chain(x, gate * (1 - gate));
-}
-
 #define LIST(ITEM)                                                                           \
     ITEM(leaky_relu, pick(x > 0, x, x * p), pick(x > 0, splat(1), splat(p)))                 \
     ITEM(hardtanh, between(x, p, q), one_between(x, p, q))                                   \
@@ -46,7 +41,6 @@ INLINE vec d_silu(vec x) {
     ITEM(elu, pick(x > 0, x, p * expm1_negative(-magnitude(x))),                             \
          pick(x > 0, splat(1), p * exp_negative(-magnitude(x))))                             \
     ITEM(softplus, pick(x > p, x, softplus(x)), pick(x > p, splat(1), sigmoid(x)))           \
-    ITEM(silu, x *sigmoid(x), d_silu(x))                                                     \
     ITEM(mish, x *mish_gate(x), d_mish(x))                                                   \
     ITEM(huber, between(x, -p, p) * (x - 0.5f * between(x, -p, p)), between(x, -p, p))
 
