@@ -67,7 +67,11 @@ def native_dtype(xp: Any, dtype: DType) -> Any:
 
 def is_floating(dtype: DType) -> bool:
     """Whether the dtype is a real floating-point one. NumPy's kind for bfloat16 is "V"."""
-    return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == "bfloat16")
+    return dtype.kind == "f" or is_bfloat16(dtype)
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.kind == "V" and dtype.name == "bfloat16"
 
 
 def is_inexact(dtype: DType) -> bool:

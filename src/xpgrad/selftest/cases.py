@@ -103,6 +103,7 @@ def _layers() -> Iterator[Case]:
     yield _case("avg_pool2d", partial(F.avg_pool2d, kernel_size=3, stride=2), images)
     yield _case("interpolate", partial(F.interpolate, scale_factor=2, mode="bilinear"), images)
     yield _case("linear", F.linear, (2, *rows), (16, 24), (16,))
+    yield _case("wide linear", F.linear, (140, 24), (260, 24), (260,))
     yield _case("conv2d", partial(F.conv2d, padding=1), images, (16, 8, 3, 3), (16,))
     yield _case("grouped conv1d", partial(F.conv1d, stride=2, groups=2), images[:3], (6, 4, 3))
     yield _case("depthwise conv2d", partial(F.conv2d, groups=8), images, (8, 1, 3, 3), (8,))
@@ -176,7 +177,7 @@ def cases_for(kernels: Iterable[KernelKey]) -> Iterator[Case]:
     yield _case("searchsorted", xg.searchsorted, np.linspace(-1, 1, 9), LARGE, has_gradient=False)
     yield _case("tanh's derivative", lambda x: xg.grad(lambda y: (x * xg.tanh(y)).sum())(x), LARGE)
     yield _case("writes", _written, LARGE, np.array([3, 1, 3]), (3, LARGE[1]))
-    yield _case("casts", lambda x: x.astype("bfloat16").astype(x.dtype), (5, 7), has_gradient=False)
+    yield _case("casts", lambda x: x.astype("bfloat16").astype(x.dtype), LARGE, has_gradient=False)
     yield _case("erf", xg.special.erf, (5, 7))
     yield _case("eigh", _upper_eigenvalues, (4, 4), has_gradient=False)
 

@@ -175,3 +175,32 @@ def test_random_views_and_writes(part):
         return f"program {seed}", with_gradients(partial(program, xg)), draw
 
     check_all([case(seed) for seed in range(6 * part, 6 * part + 6)])
+
+
+def test_bfloat16_rounds_as_in_numpy_and_stays_in_c():
+    def arithmetic(x, y):
+        a, b = x.astype("bfloat16"), y.astype("bfloat16")
+        found = [a, a + b, a * b - a, F.relu(-a), xg.maximum(a, b), xg.where(a < b, a, b), a + y]
+        return [z.astype("float32") for z in found]
+
+    edges = np.array([0, -0.0, 1 + 2**-8, 1 + 3 * 2**-8, 3.4e38, -np.inf, np.nan, 1e-40], "f4")
+    values = np.concatenate([edges, *normal(200)(0)])
+    x, y = (np.ascontiguousarray(z) for z in np.meshgrid(values, values))
+    with ignore_fp_errors():
+        a, b = x.astype(xg.bfloat16), y.astype(xg.bfloat16)
+        smaller = np.where(a < b, a, b)
+        wanted = [a, a + b, a * b - a, np.maximum(-a, 0), np.maximum(a, b), smaller, a + y]
+        program = build(capture(arithmetic, x, y))
+        eager = [z.numpy() for z in arithmetic(xg.tensor(x), xg.tensor(y))]
+    for results in (program(x, y), eager):
+        for found, right in zip(results, wanted, strict=True):
+            np.testing.assert_array_equal(found, right.astype("float32"))
+    assert "the adapter" not in program.describe().source
+
+
+def test_a_loop_over_a_weights_gradient_sees_all_of_the_bias_gradient():
+    def layer(x, w, b):
+        _, _, dw, db = with_gradients(F.linear)(x, w, b)
+        return dw * db[:, None]
+
+    check_all([("linear", layer, normal((2100, 70), (260, 70), (260,)))])

@@ -132,8 +132,10 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any] = FLOAT32) -> np.ndarray:
     return np.empty(shape, dtype) if is_small else pool.take(shape, dtype)
 
 
-def empty_in_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
+def empty_in_order(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any] = FLOAT32
+) -> np.ndarray:
     """An array whose axes lie in memory in the order of these strides."""
     order = sorted(range(len(shape)), key=lambda axis: -abs(hint(strides[axis])))
-    laid_out = empty(tuple([shape[axis] for axis in order]))
+    laid_out = empty(tuple([shape[axis] for axis in order]), dtype)
     return laid_out.transpose(sorted(range(len(shape)), key=order.__getitem__))

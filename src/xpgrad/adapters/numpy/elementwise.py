@@ -15,7 +15,7 @@ from xpgrad.adapters.numpy.layouts import Grads
 from xpgrad.adapters.numpy.native import FLOAT32, accepts, are_dense, call
 from xpgrad.core.adapters import Kernels
 from xpgrad.core.boxes import Value
-from xpgrad.core.dtypes import float64
+from xpgrad.core.dtypes import DType, float64, is_bfloat16
 from xpgrad.core.shapes import broadcast_shapes
 from xpgrad.ops import activations, creation, elementary, pointwise, scatter
 from xpgrad.ops.composite import Needs
@@ -68,10 +68,37 @@ def as_rows(x: ndarray) -> ndarray:
     return dense(x).reshape(-1, x.shape[-1])
 
 
+def convert(x: Value, *, dtype: DType) -> ndarray:
+    """Large casts between float32 and bfloat16, of which autocast makes many."""
+    if type(x) is not ndarray or x.size < LARGE or not (x.flags.aligned and accepts()):
+        return NotImplemented
+    widens = dtype == FLOAT32 and is_bfloat16(x.dtype)
+    if not (widens or (x.dtype == FLOAT32 and is_bfloat16(dtype))):
+        return NotImplemented
+    out = empty_in_order(x.shape, x.strides, dtype)
+    if any(a * x.itemsize != b * out.itemsize for a, b in zip(out.strides, x.strides, strict=True)):
+        source, x = x, empty_in_order(x.shape, x.strides, x.dtype)
+        x[...] = source
+    call("cast_bfloat16", out, x, widens)
+    return out
+
+
+def _promoted_map(name: str, *operands: Value) -> ndarray:
+    """`mapped`, also for large bfloat16 arrays. As in NumPy, they are computed in float32."""
+    if (out := mapped(name, *operands)) is not NotImplemented:
+        return out
+    halves = [type(x) is ndarray and is_bfloat16(x.dtype) for x in operands]
+    if not any(halves) or any(np.size(x) < LARGE for x in operands):
+        return NotImplemented
+    pairs = zip(operands, halves, strict=True)
+    out = mapped(name, *[convert(x, dtype=FLOAT32) if is_half else x for x, is_half in pairs])
+    return convert(out, dtype=operands[0].dtype) if all(halves) else out
+
+
 def _binary(name: str, otherwise: Callable[..., ndarray]) -> Callable[..., ndarray]:
     def kernel(a: Value, b: Value) -> ndarray:
         if (type(a) is ndarray and a.size >= LARGE) or (type(b) is ndarray and b.size >= LARGE):
-            out = mapped(name, a, b)
+            out = _promoted_map(name, a, b)
             return otherwise(a, b) if out is NotImplemented else out
         return otherwise(a, b)
 
@@ -80,7 +107,7 @@ def _binary(name: str, otherwise: Callable[..., ndarray]) -> Callable[..., ndarr
 
 def _unary(name: str, otherwise: Callable[..., ndarray]) -> Callable[..., ndarray]:
     def kernel(x: ndarray) -> ndarray:
-        out = mapped(name, x) if x.size >= LARGE else NotImplemented
+        out = _promoted_map(name, x) if x.size >= LARGE else NotImplemented
         return otherwise(x) if out is NotImplemented else out
 
     return kernel
@@ -158,6 +185,7 @@ KERNELS: Kernels = {
     pointwise.chain: _binary("chain", numpy_kernels.chain),
     pointwise.negative: _unary("negative", np.negative),
     pointwise.where: where,
+    pointwise.convert: convert,
     elementary.power: power,
     elementary.square: _unary("square", np.square),
     elementary.tanh: _unary("tanh", np.tanh),
@@ -165,7 +193,7 @@ KERNELS: Kernels = {
     elementary.tanh_double_backward: partial(mapped, "tanh_double_backward"),
     elementary.sigmoid: partial(mapped, "sigmoid"),
     activations.relu: _unary("relu", lambda x: np.maximum(x, 0)),
-    activations.relu_backward: partial(mapped, "relu_backward"),
+    activations.relu_backward: partial(_promoted_map, "relu_backward"),
     activations.gelu: gelu,
     activations.gelu.backward: gelu_backward,
     activations.masked_scale: masked_scale,

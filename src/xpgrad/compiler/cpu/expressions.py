@@ -10,9 +10,10 @@ from functools import cache
 import numpy as np
 
 from xpgrad.compiler.expressions import FOR_ALL, FOR_INTEGERS, ScalarExpr, can_fuse, operand_dtypes
+from xpgrad.compiler.passes.fusion import reduces
 from xpgrad.core import dtypes
-from xpgrad.core.dtypes import DType, bool_, float32, float64, int32, int64
-from xpgrad.core.graph import Instruction
+from xpgrad.core.dtypes import DType, bool_, float32, float64, int32, int64, is_bfloat16
+from xpgrad.core.graph import Instruction, Var
 from xpgrad.ops.pointwise import Pointwise
 
 C_TYPES = {bool_: "uint8_t", float32: "float", float64: "double"} | {
@@ -28,17 +29,22 @@ FOR_FLOATS = {
     "isnan": "{0} != {0}", "isinf": "__builtin_fabs{f}({0}) == __builtin_inf{f}()",
     "isfinite": "__builtin_fabs{f}({0}) < __builtin_inf{f}()",
 }  # fmt: skip
-ADAPTER_BLOCKS = ("tanh", "sigmoid", "gelu", "gelu.backward")  # in float32
+ADAPTER_BLOCKS = ("tanh", "sigmoid", "gelu", "gelu.backward", "silu", "silu.backward")  # in float32
+EXACT = ("negative", "where", "relu", "maximum", "minimum", "sign")  # these need no rounding
 
 
 def fits(instr: Instruction) -> bool:
     """Whether a generated loop can do this instruction. Its integer sums are signed."""
     is_unsigned_sum = instr.name == "sum" and instr.out.dtype.kind == "u"
+    if halves := {x.dtype for x in (*instr.reads, *instr.results) if is_bfloat16(x.dtype)}:
+        return not reduces(instr) and can_fuse(instr, {bool_, float32, *halves}, scalar_expr)
     return not is_unsigned_sum and can_fuse(instr, C_TYPES, scalar_expr)
 
 
 def scalar_expr(instr: Instruction) -> ScalarExpr | None:
     op, name, out = instr.op, instr.name, instr.results[0].dtype
+    if any(is_bfloat16(x.dtype) for x in (*instr.reads, *instr.results)):
+        return _in_float32(instr)
     if name in ADAPTER_BLOCKS and out == float32:
         block = name.replace("gelu", "gelu_tanh") if instr.params.get("approximate") else name
         return ScalarExpr((float32,) * len(instr.args), block=block.replace(".", "_"))
@@ -57,6 +63,17 @@ def scalar_expr(instr: Instruction) -> ScalarExpr | None:
         return None
     loop = inner_loop(getattr(np, name), *takes, out)
     return ScalarExpr(takes, ufunc=loop) if loop else None
+
+
+def _in_float32(instr: Instruction) -> ScalarExpr | None:
+    """A loop holds a bfloat16 value as a float. As in NumPy, each result is rounded."""
+    takes = operand_dtypes(instr)
+    numbers = [x for x in instr.args if type(x) is not Var]
+    if not takes or instr.name not in FOR_ALL or any(x not in (0, 1, -1) for x in numbers):
+        return None  # other numbers would need rounding first
+    is_rounded = is_bfloat16(instr.results[0].dtype) and instr.name not in EXACT
+    expression = f"rounded({FOR_ALL[instr.name]})" if is_rounded else FOR_ALL[instr.name]
+    return ScalarExpr(tuple(float32 if is_bfloat16(x) else x for x in takes), expression)
 
 
 class _Ufunc(ctypes.Structure):

@@ -17,7 +17,7 @@ from xpgrad.compiler.cpu.views import StridedView, allocated, constant, is_below
 from xpgrad.compiler.expressions import REDUCTIONS
 from xpgrad.compiler.passes.fusion import Loop, reduces
 from xpgrad.core.boxes import Shape
-from xpgrad.core.dtypes import DType, float32, float64, int64
+from xpgrad.core.dtypes import DType, float32, float64, int64, is_bfloat16
 from xpgrad.core.graph import Var
 from xpgrad.core.symbols import SYMBOLS, computed, hint
 
@@ -106,6 +106,8 @@ def copying(target: StridedView, source: StridedView, add: bool = False) -> list
     source = source.broadcast(target.shape)
     if add:
         line = LoopLine((target.dtype,) * 2, (0, 1), target.dtype, "{0} + {1}")
+        if is_bfloat16(target.dtype):
+            line = LoopLine((float32,) * 2, (0, 1), float32, "rounded({0} + {1})")
         return _calls(target.shape, target.order, [target, source], [line], [(2, target, "")], [])
     if source.dtype != target.dtype:
         return _calls(target.shape, target.order, [source], [], [(0, target, "")], [])

@@ -13,7 +13,7 @@ from xpgrad.compiler.cpu.loops import copying, fused_calls, number
 from xpgrad.compiler.cpu.views import StridedView, allocated, constant
 from xpgrad.compiler.passes.effects import can_fail, overwritten
 from xpgrad.core.boxes import Shape
-from xpgrad.core.dtypes import float32, float64, int64
+from xpgrad.core.dtypes import float32, float64, int64, is_bfloat16
 from xpgrad.core.graph import Graph, Var
 from xpgrad.core.shapes import broadcast_shapes
 from xpgrad.core.symbols import hint
@@ -163,7 +163,7 @@ class Lowering:
         if part is None or not isinstance(update, StridedView):
             return None
         is_cast = {x.dtype, update.dtype} == {float32, float64} and not (add or indices)
-        can_add = x.dtype in (float32, float64, int64)
+        can_add = x.dtype in (float32, float64, int64) or (is_bfloat16(x.dtype) and not indices)
         if (update.dtype != x.dtype and not is_cast) or (add and not can_add):
             return None
         if not indices:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from xpgrad.compiler.cpu.expressions import C_TYPES
 from xpgrad.compiler.expressions import ScalarExpr
-from xpgrad.core.dtypes import DType, bool_
+from xpgrad.core.dtypes import DType, bool_, float32, is_bfloat16
 
 PRELUDE = """\
 #include <stdint.h>
@@ -24,6 +24,14 @@ typedef void (*Ufunc)(void **arrays, const idx *n, const idx *strides, void *dat
 #define sum(a, b) ((a) + (b))
 #define max(a, b) (((a) > (b)) | ((a) != (a)) ? (a) : (b))
 #define min(a, b) (((a) < (b)) | ((a) != (a)) ? (a) : (b))
+/* A bfloat16 is the upper half of a float. `rounded` gives the nearest, as bfloat16.c does. */
+typedef union { float value; uint32_t bits; } Float;
+#define widened(half) ((Float){.bits = (uint32_t)(half) << 16}.value)
+#define upper_half(x) ((Float){x}.bits >> 16)
+static inline float rounded(float x) {
+    const uint32_t bits = (Float){x}.bits, nearest = bits + 0x7fff + (bits >> 16 & 1);
+    return (Float){.bits = (x != x ? bits | 0x400000 : nearest) & 0xffff0000}.value;
+}
 /* Halving a block is as accurate as NumPy's pairwise sum, and runs on vectors. */
 #define REDUCE(name, how, T) static __attribute__((noinline, unused)) T name(T *x, idx length) { \\
     for (; length > 16; length -= length / 2) { \\
@@ -54,7 +62,7 @@ class LoopLine(NamedTuple):
     @classmethod
     def of(cls, expr: ScalarExpr, args: Iterable[int], dtype: DType) -> "LoopLine":
         how = expr.expression or ("Block" if expr.block else "Ufunc")
-        return cls(expr.takes, tuple(args), dtype, how)
+        return cls(expr.takes, tuple(args), _computed_as(dtype), how)
 
 
 class LoopStore(NamedTuple):
@@ -92,8 +100,12 @@ def print_loop(
     return "".join(f"    {x}\n" for x in (*opening, *(f"    {x}" for x in body), "}"))
 
 
+def _computed_as(dtype: DType) -> DType:
+    return float32 if is_bfloat16(dtype) else dtype
+
+
 def _pointer(place: int, x: LoopOperand, is_input: bool) -> str:
-    kind = C_TYPES[x.dtype]
+    kind = "uint16_t" if is_bfloat16(x.dtype) else C_TYPES[x.dtype]
     start = f"({kind} *)(at[{place}] + row * down[{place}])"
     if x.access == "same":
         return f"const {kind} a{place} = *{start};" if is_input else f"{kind} *a{place} = {start};"
@@ -115,7 +127,7 @@ class _Stages:
 
     def __init__(self, inputs: Sequence[LoopOperand], next_address: int) -> None:
         self.inputs, self.next_address = inputs, next_address
-        self.dtypes = [x.dtype for x in inputs]
+        self.dtypes = [_computed_as(x.dtype) for x in inputs]
         self.blocks: list[str] = []
         self.code: list[Any] = []
         self.stage: list[str] = []
@@ -127,6 +139,7 @@ class _Stages:
         own = self.dtypes[number]
         if number < len(self.inputs):
             spelled = _element(number, self.inputs[number])
+            spelled = f"widened({spelled})" if is_bfloat16(self.inputs[number].dtype) else spelled
         elif self.home.get(number) is self.stage:
             spelled = f"v{number}"
         else:
@@ -147,7 +160,7 @@ class _Stages:
         if self.dtypes[number] == dtype:
             if number in self.waiting:
                 return f"b{number}"
-            if number < len(self.inputs) and self.inputs[number].access == "dense":
+            if number < len(self.inputs) and self.inputs[number] == (dtype, "dense"):
                 return f"a{number}"
         self.stage.append(f"{(name := self.block(dtype))}[j] = {self.value(number, dtype)};")
         return name
@@ -184,7 +197,10 @@ class _Stages:
 
     def store(self, place: int, store: LoopStore) -> None:
         dtype, own = store.into.dtype, self.dtypes[store.value]
-        if store.into.access != "same":
+        if is_bfloat16(dtype):  # the value has been rounded
+            target = f"*a{place}" if store.into.access == "same" else _element(place, store.into)
+            self.stage.append(f"{target} = upper_half({self.value(store.value, float32)});")
+        elif store.into.access != "same":
             target, value = _element(place, store.into), self.value(store.value, dtype)
             self.stage.append(
                 f"{target} = {f'{store.how}({target}, {value})' if store.how else value};"

@@ -27,7 +27,7 @@ from xpgrad.compiler.passes.effects import claim_memory, is_view, must_run, read
 from xpgrad.compiler.passes.fusion import MAX_STEPS, fuse, fused
 from xpgrad.compiler.passes.simplify import simplify
 from xpgrad.core.boxes import Value
-from xpgrad.core.dtypes import float32, float64, ignore_fp_errors
+from xpgrad.core.dtypes import float32, float64, ignore_fp_errors, is_bfloat16
 from xpgrad.core.graph import Graph, Instruction, ScalarInput, Var
 from xpgrad.core.symbols import Scope
 from xpgrad.core.trees import tree_fill, tree_leaves
@@ -130,6 +130,8 @@ def _is_better_expanded(instr: Instruction) -> bool:
     x = instr.args[0]
     if not isinstance(x, Var):
         return False
+    if is_bfloat16(x.dtype):
+        return instr.name in ("relu_backward", "channel_moments")
     if {var.dtype for var in instr.reads if var.dtype.kind != "b"} not in ({float32}, {float64}):
         return False
     if x.dtype == float64:

@@ -10,7 +10,7 @@ from xpgrad.compiler.passes.basic import rewrite
 from xpgrad.compiler.shape_rules import result_shapes
 from xpgrad.core.adapters import Kernels
 from xpgrad.core.boxes import Box, Shape, Trace, Value
-from xpgrad.core.dtypes import float64, ignore_fp_errors
+from xpgrad.core.dtypes import float32, float64, ignore_fp_errors, is_half
 from xpgrad.core.graph import Graph, Instruction, Var
 from xpgrad.core.op import Op
 from xpgrad.core.symbols import hint
@@ -110,6 +110,7 @@ def _by_channel(x: Value, vector: Value) -> Value:
 
 def _channel_moments(x: Value) -> Value:
     """Mean and variance in one pass. Shifting by a sample, in float64, avoids cancellation."""
+    x = cast(x, float32) if is_half(x.dtype) else x
     axes, first = (0, *range(2, x.ndim)), x
     for axis in axes:
         first = narrow(first, axis, slice(1))
