@@ -5,6 +5,7 @@ from numpy import ndarray
 
 from xpgrad.adapters.numpy import native
 from xpgrad.adapters.numpy.buffer_pool import pool
+from xpgrad.core.boxes import Array
 
 LARGE_BYTES = 1 << 20
 HUGE_BYTES = 1 << 24  # malloc gives such blocks back to the system, and new ones are slow to touch
@@ -15,7 +16,7 @@ def _is_large_block(x: ndarray) -> bool:
     return is_large and x.flags.c_contiguous and not x.dtype.hasobject
 
 
-def copied(x: ndarray, order: str = "K", is_internal: bool = False) -> ndarray:
+def copied(x: Array, order: str = "K", is_internal: bool = False) -> ndarray:
     """`np.array(x, order=order)`. An internal copy need not own its memory, and may be pooled.
 
     A copy is no reason to wait for the C compiler, so this uses the kernels only once they exist.

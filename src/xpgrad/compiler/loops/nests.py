@@ -227,10 +227,10 @@ class NestPrinter(StatementPrinter):
         """One loop over the chunk, with these effects. Gives the arrays that hold the results."""
         new = dict.fromkeys(x for x in results if not isinstance(x, Reg) or x not in self.in_chunks)
         steps = _needed_for(effects, [x for x in self.steps if x.out not in self.in_chunks], *new)
-        i, reads = self.name(self.nest.counters[-1]), {x: None for s in steps for x in s.reads}
+        i, reads = self.name(self.nest.counters[-1]), {x: None for s in steps for x in s.args}
         sums = ", ".join(self.row_sums[x] for x in effects if x in self.row_sums)
         # Unaligned rows are quickest in 256 bits, but a sum waits less often with wider vectors.
-        width = 4 if any(x.dtype == float64 for x in reads) else 8
+        width = 4 if any(x.dtype == float64 for step in steps for x in step.reads) else 8
         clauses = f"reduction(+:{sums})" if sums else f"simdlen({width})"
         clauses += " reduction(|:bad)" * any(x.op is ir.FLAG for x in effects)
         adds = [x for x in effects if x.op is ir.ADD_TO and x not in self.row_sums]

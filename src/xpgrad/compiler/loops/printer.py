@@ -169,7 +169,7 @@ class LoopPrinter(StatementPrinter):
 
     def _run_nest(self, nest: nests.Nest, body: nests.NestPrinter) -> None:
         """Describe the nest as nests.h asks, run it, and add up the sums of its parts."""
-        accesses = dict.fromkeys(
+        accesses: dict[tuple[Any, ...], None] = dict.fromkeys(
             (self.base(x), *nest.layout(x)) if x.op is ir.ADD_TO else ("0", 0, *nest.layout(x)[1:])
             for x in nest.accesses
         )
