@@ -39,3 +39,16 @@ def test_arrays_and_views_of_their_parts():
 
     check(f, iterations=4)
     np.testing.assert_allclose(xg.jvp(f, (X,), (X,))[1], op_by_op(xg.grad(f), X) @ X)
+
+
+def test_fourier_transforms():
+    def f(x):
+        u = np.sin(x[0] * np.arange(100.0)).reshape(5, 20)
+        for _ in range(3):
+            half = np.fft.rfft(u, axis=0, norm="ortho") * np.exp(1j * x[1])
+            u = np.fft.ifft2(np.fft.irfft(half, 5, axis=0) * (x[2] + 1j)).real
+            u = u + np.fft.irfft(u[:, :11] * 1j)
+        return np.sum(np.cos(u) * np.arange(20))
+
+    check(f, iterations=3)
+    np.testing.assert_allclose(xg.jvp(f, (X,), (X,))[1], op_by_op(xg.grad(f), X) @ X)

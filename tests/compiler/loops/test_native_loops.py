@@ -55,6 +55,7 @@ def test_numpy_functions():
             v = np.cross(x, np.linalg.inv(m)[t]) + np.cumsum(x) * np.linalg.norm(m, axis=0)
             m = m + 0.1 * np.diag(v) / np.trace(m) - 0.01 * m.max(axis=1, keepdims=True)
             counts = np.bincount(np.array([0, 2, t]), weights=v, minlength=4)
+            total += np.bincount(np.array([1, t, 1]))[1] * x[0]
             total += np.diff(counts) @ np.flip(v) + v[np.argmax(v)] * np.linalg.det(m)
             total += np.stack([v, x]).reshape(-1)[4] + np.full(2, v[0]).sum() * np.any(v > 0)
             np.fill_diagonal(m, m.std() + np.var(m, axis=0).prod() + np.logaddexp(v[0], v[1]))

@@ -85,6 +85,8 @@ def _tangent(step: Instruction, tangent: Callable[..., Any], active: set[Any], c
     if op is ir.BUFFER:
         site = replace(step.params["site"], number=step.params["site"].number + count)
         return ir.emit(op, *map(tangent, args), out=out, site=site)
+    if op is ir.CALL:
+        return ir.emit(op, tangent(args[0]), *args[1:])
     if isinstance(op, ir.Statement):
         return ir.emit(
             op, tangent(args[0]), args[1], *map(tangent, args[2:]), out=out, **step.params
@@ -100,7 +102,7 @@ def sums_of_squares(program: LoopProgram) -> set[Any]:
     """The registers and places whose derivative is zero wherever their value is."""
     needs: dict[Any, list[Any]] = {site: [None] * site.is_input for site in program.sites}
     for step in program.steps:
-        if step.op in (ir.STORE, ir.ADD_TO):
+        if step.op in (ir.STORE, ir.ADD_TO, ir.CALL):  # a CALL's args[2] is no square
             for place in program.targets.get(step.args[0]) or [step.args[0]]:
                 needs.setdefault(place, []).append(step.args[2])
         elif step.op is ir.LOAD:
@@ -165,6 +167,8 @@ class Reversal:
                     step = self._control(step)
                 elif step.op is ir.KEEP:
                     backward.append(step)
+                elif step.op is ir.CALL and step.args[0] in self.active:
+                    ir.emit(ir.CALL, *step.args, is_adjoint=True)
                 elif step.op in (ir.STORE, ir.ADD_TO):
                     self._store(step, sums)
                 elif step.out in self.active and step.out.element is None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.compiler.loops import arithmetic, indexing, ir, library
+from xpgrad.compiler.loops import arithmetic, fourier, indexing, ir, library
 from xpgrad.compiler.loops.arithmetic import cast, converted, elementwise, operand
 from xpgrad.compiler.loops.inputs import range_of
 from xpgrad.compiler.loops.ir import Operand, UnsupportedError
@@ -54,7 +54,7 @@ _UFUNCS = [
 _METHODS = "sum mean var std prod max min any all argmax argmin cumsum "
 _METHODS += "dot trace copy reshape ravel transpose clip"
 # By the function, or by a method's name. Each takes `Objects` before the call's own arguments.
-RULES: dict[Any, Callable[..., Symbolic]] = {}
+RULES: dict[Any, Callable[..., Symbolic]] = dict(fourier.RULES)
 
 
 def _rule(*functions: Any) -> Callable[[Callable[..., Symbolic]], Callable[..., Symbolic]]:

@@ -47,6 +47,7 @@ ADD_TO = Statement("add_to")  # (place, index, value)
 BUFFER = Statement("buffer")  # a buffer of `site` to which none of the arguments points
 RESERVE = Statement("reserve")  # (pointer, size): make room, and keep the contents
 KEEP = Statement("keep")  # (pointer, size): backward may read the present contents again
+CALL = Statement("call")  # (pointer, three integers): Python applies a linear map in place
 CHECK = Statement("check")  # (condition): if it is false, leave this iteration to Python
 FLAG = Statement("flag")  # like CHECK, but tested later, so that a vector loop needs no branch
 IF = Statement("if")  # (condition), with two `blocks`

@@ -146,7 +146,9 @@ def argmin(a: Matrix) -> np.int64:
     return argmax(-a)
 
 
-def bincount(x: NDArray[np.int64], weights: Matrix, minlength: int = 0) -> Matrix:
+def bincount(x: NDArray[np.int64], weights: Any = None, minlength: int = 0) -> Any:
+    if weights is None:
+        return bincount(x, np.ones(len(x)), minlength).astype(np.int64)
     if x.ndim != 1 or weights.ndim != 1 or len(x) != len(weights) or np.any(x < 0) or not len(x):
         raise ValueError
     result = np.zeros(max(x[np.argmax(x)] + 1, minlength) if minlength >= 0 else -1)

@@ -20,6 +20,7 @@ typedef struct {
     idx is_nested, done, steps, elements, polls;
     void *(*release_gil)(void), (*take_gil)(void *), *thread;
     int (*check_signals)(void);
+    void *(*call_python)(void *, const char *, ...), *callback;
     idx (*run_nest)(const Nest *, idx, Value *);
     void (*enqueue)(Queue *, Outer), (*empty_queue)(Queue *);
     Ufunc *ufuncs;
@@ -52,6 +53,16 @@ static __attribute__((noinline)) int interrupted(Run *run) {
     run->polls++;
     if (overflowed) feraiseexcept(FE_OVERFLOW);
     return failed;
+}
+
+/* Runs `callback` in fourier.py, and gives whether it has raised. NumPy clears the overflow flag. */
+static inline int call_back(Run *run, void *data, int is_adjoint, idx a, idx b, idx c) {
+    int overflowed = fetestexcept(FE_OVERFLOW);
+    run->take_gil(run->thread);
+    void *result = run->call_python(run->callback, "ninnn", data, is_adjoint, a, b, c);
+    run->thread = run->release_gil();
+    if (overflowed) feraiseexcept(FE_OVERFLOW);
+    return !result;
 }
 
 #define POLL(work) \

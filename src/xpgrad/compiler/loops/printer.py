@@ -104,6 +104,10 @@ class LoopPrinter(StatementPrinter):
         else:
             self.lines.append(f"TAPE_ROOM({cells}) memcpy(top, {data}, {size}); top += {cells};")
 
+    def _print_call(self, step: Instruction) -> None:
+        numbers = self._listed(["is_adjoint" in step.params, *step.args[1:]])
+        self.lines.append(f"if (call_back(run, {self.base(step)}, {numbers})) return INTERRUPTED;")
+
     def _print_check(self, step: Instruction) -> None:
         self.exits.append((step.origin, step.params["reason"]))
         self.lines.append(f"if (RARE(!{self.name(step.args[0])})) return {len(self.exits)};")

@@ -18,6 +18,7 @@ import numpy as np
 
 from xpgrad.adapters.numpy import native
 from xpgrad.adapters.numpy.build import load_generated
+from xpgrad.compiler.loops import fourier
 from xpgrad.compiler.loops.derivatives import tangent_program
 from xpgrad.compiler.loops.ir import LoopProgram
 from xpgrad.compiler.loops.nests import UFUNCS
@@ -53,7 +54,8 @@ class _RunFields(ctypes.Structure):
         for name in (
             "buffers", "adjoints", "tape", "tape_bytes", "tape_is_ours", "used", "budget",
             "is_nested", "done", "steps", "elements", "polls", "release_gil", "take_gil", "thread",
-            "check_signals", "run_nest", "enqueue", "empty_queue", "ufuncs", "queues",
+            "check_signals", "call_python", "callback", "run_nest", "enqueue",
+            "empty_queue", "ufuncs", "queues",
         )
     )  # fmt: skip
 
@@ -69,9 +71,10 @@ def _addresses() -> dict[str, Any]:
         "release_gil": python.PyEval_SaveThread, "take_gil": python.PyEval_RestoreThread,
         "check_signals": python.PyErr_CheckSignals, "run_nest": kernels.run_nest,
         "enqueue": kernels.enqueue, "empty_queue": kernels.empty_queue,
+        "call_python": python.PyObject_CallFunction,
     }  # fmt: skip
     addresses = {name: ctypes.cast(x, ctypes.c_void_p).value for name, x in functions.items()}
-    return addresses | {"ufuncs": _UFUNCS.ctypes.data}
+    return addresses | {"ufuncs": _UFUNCS.ctypes.data, "callback": id(fourier.callback)}
 
 
 _PASS = ctypes.PYFUNCTYPE(
