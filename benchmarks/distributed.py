@@ -133,7 +133,7 @@ def launch(setup: str, args: argparse.Namespace) -> dict[str, Any]:
 
 
 def project(found: dict[str, Any]) -> None:
-    """The cost model of docs/distributed.md, which gives no credit for overlap."""
+    """The cost model of docs/scaling.md, which gives no credit for overlap."""
     size, buckets, latency, bandwidth = map(found.get, ("bytes", "buckets", "latency", "bandwidth"))
 
     def exchange(ranks: int, message: float = 0, rate: float = math.inf) -> float:
