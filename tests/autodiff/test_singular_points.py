@@ -227,3 +227,8 @@ def test_forward_mode_finds_the_limit_for_the_square_of_a_root(squared):
     assert xg.jvp(lambda x: squared(np.arccos(x)), (1.0,), (1.0,))[1] == -2
     found = xg.jvp(lambda x: squared(x ** np.array([0.5, 1, 2])), (0.0,), (1.0,))[1]
     assert found.tolist() == [1, 0, 0]
+
+
+def test_a_pole_under_the_derivative_of_tanh():
+    slope = xg.grad(lambda x: xg.grad(xg.tanh)(xg.sqrt(x)))  # 1 - tanh(sqrt(x))^2 is 1 - x + ...
+    assert slope(xg.tensor(0.0)).item() == pytest.approx(-1)

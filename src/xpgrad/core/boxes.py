@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from xpgrad.core.dtypes import PYTHON_NUMBERS
@@ -61,17 +62,13 @@ class Box:
     trace: Trace
     is_real = False  # true in a capture, unless the value comes from NumPy arguments alone
 
-    @property
-    def shape(self) -> Shape:
-        return self.value.shape
+    # Every op reads these two, and `attrgetter` makes no Python call.
+    shape: Any = property(attrgetter("value.shape"))
+    dtype: Any = property(attrgetter("value.dtype"))
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
-
-    @property
-    def dtype(self) -> Any:
-        return self.value.dtype
 
 
 def innermost(value: Value) -> Value:

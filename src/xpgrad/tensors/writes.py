@@ -176,6 +176,8 @@ def overwrite(tensor: Tensor, array: Value, exclusive: bool = False) -> None:
 def claim(tensor: Tensor) -> Value:
     """The tensor's array, or a copy, for a kernel to update in place. Then call `overwrite`."""
     cell = tensor._cell
+    is_own = cell.exclusive and tensor._view is None
+    if is_own and not isinstance(cell.value, Box):  # the usual case, for an optimizer's state
+        return cell.value
     value = off_tape(tensor._borrow(), "An optimizer")
-    is_own = cell.exclusive and tensor._view is None and not isinstance(value, Box)
-    return value if is_own else duplicate(value)
+    return value if is_own and not isinstance(value, Box) else duplicate(value)
