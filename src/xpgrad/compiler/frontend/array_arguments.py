@@ -41,7 +41,8 @@ def as_type(array: Array, kind: type, strides: Strides | None) -> Any:
         return kind(array.item())
     if not isinstance(array, np.ndarray | np.generic):
         return duplicate(array)
-    return np.array(arranged(np.asarray(array), strides)) if strides else copied(array, "C")
+    array = np.asarray(array)
+    return np.array(arranged(array, strides)) if strides else copied(array, "C")
 
 
 def plain_type(x: Tensor) -> type:

@@ -121,7 +121,9 @@ def _call_ours(function: Any, makes_tensors: bool, /, *args: Any, **kwargs: Any)
     if not makes_tensors or is_installed(sys._getframe(1).f_code.co_filename):
         return result
     is_same = args and result is args[0] and is_captured(result) and not is_real_tensor(result)
-    if is_same and function.__module__.startswith("xpgrad.tensors"):
+    if is_same and getattr(function, "__wrapped__", function).__module__.startswith(
+        "xpgrad.tensors"
+    ):
         result = result.copy()  # xg.asarray(array) makes a tensor
     return as_real(result, args)
 
