@@ -18,6 +18,8 @@ HERE = Path(__file__).parent
 LOOPBACK = ["-hosts", "127.0.0.1", "-iface", "lo", "-launcher", "fork"]
 MPIEXEC = shlex.split(os.environ.get("XPGRAD_MPIEXEC", ""))  # two_hosts.sh sets another launcher
 MPIEXEC = MPIEXEC or [Path(sys.executable).with_name("mpiexec"), *LOOPBACK]
+# Between hosts, the message depends on who notices the killed rank first.
+KILLED = "" if "XPGRAD_MPIEXEC" in os.environ else r"Killed \(signal 9\)"
 START = """
 import os, signal, sys, time
 import xpgrad as xg
@@ -114,7 +116,7 @@ TRAINING = """
     ("fault", "message"),
     [
         ("raise KeyError('on purpose')", r"KeyError: 'on purpose'\nRank 1 of 3 ends the job"),
-        ("os.kill(os.getpid(), signal.SIGKILL)", "signal 9"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", KILLED),
         ("sys.exit('on purpose')", "on purpose"),
         ("os._exit(3)", ""),
         ("break", r"ranks 0, 2 came to backward\(\).* rank 1 came to the end of its script"),

@@ -161,6 +161,17 @@ def test_states_move_between_sharded_and_whole_tables(tmp_path, monkeypatch, dev
     assert_close(run.weights(), unbroken.weights())
 
 
+def test_a_custom_optimizers_state_for_each_row_is_saved_whole(tmp_path):
+    table, path = ShardedEmbedding(ROWS, 2), shared_folder(tmp_path) / "run"
+    optimizer = optim.Optimizer(table.parameters(), {})
+    own = xg.arange(*table.weight._shard[:2])
+    optimizer.state[table.weight]["row_sum"] = own
+    distributed.save(optimizer.state_dict(), path)
+    assert xg.load(path)["state"][0]["row_sum"].tolist() == list(range(ROWS))
+    optimizer.load_state_dict(xg.load(path))
+    assert optimizer.state[table.weight]["row_sum"].tolist() == own.tolist()
+
+
 @several_ranks
 def test_a_share_is_not_mistaken_for_a_table(tmp_path):
     table = ShardedEmbedding(2 * RANKS, 3)

@@ -196,6 +196,14 @@ def test_a_step_allocates_nothing_of_the_tables_size():
     assert peak < 100_000
 
 
+@pytest.mark.parametrize("convert", [lambda ids: ids, xg.asarray], ids=["array", "borrowed"])
+def test_the_indices_may_be_refilled_before_the_step(convert):
+    table, ids = table_of(), np.array([1, 2])
+    table(convert(ids)).sum().backward()
+    ids[:] = 5
+    assert table.weight.grad.indices().tolist() == [[1, 2]]
+
+
 def test_a_gradient_that_is_never_cleared_stays_small():
     table = table_of()
     for _ in range(20):

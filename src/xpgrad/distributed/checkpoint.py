@@ -72,7 +72,7 @@ def _fetched_rows(
     shares: dict[Place, Tensor], place: Place, spans: list[tuple[int, int]]
 ) -> Iterator[np.ndarray]:
     """On rank 0, all ranks' rows of a table, a piece at a time."""
-    step = max(1, PIECE_BYTES // max(1, shares[place].shape[1] * shares[place].itemsize))
+    step = max(1, PIECE_BYTES // max(1, shares[place][:1, ...].nbytes))
     for rank, (start, stop) in enumerate(spans):
         for first in range(0, stop - start, step):
             rows = slice(first, first + step)

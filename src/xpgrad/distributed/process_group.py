@@ -5,6 +5,7 @@ import faulthandler
 import importlib.util
 import math
 import os
+import subprocess
 import sys
 import time
 from dataclasses import dataclass
@@ -117,6 +118,8 @@ def _join(timeout: float) -> World:
     machine = channel.comm.Split_type(MPI.COMM_TYPE_SHARED)
     joined = World(channel.comm.rank, channel.comm.size, machine.rank, os.getpid(), channel)
     os.environ[PARENT_VARIABLE] = f"{joined.rank} {joined.size} {joined.local_rank}"
+    if machine.size < joined.size and {"PMI_FD", "MPI_LOCALNRANKS"} <= os.environ.keys():
+        _abort_on_sudden_exit(int(os.environ["PMI_FD"]))
     if machine.size > 1:
         _share_cores(machine, threadpoolctl)
         if importlib.util.find_spec("cupy") and (gpus := cuda.device_count()):
@@ -146,6 +149,19 @@ def _abort_on_errors(comm: Any) -> None:
                 _abort(comm, f"it raised {error[0].__name__}")
 
     sys.excepthook = report_and_abort
+
+
+def _abort_on_sudden_exit(launcher_socket: int) -> None:
+    """Have a shell ask MPICH's launcher to end the job, if this rank exits without cleaning up.
+
+    After `os._exit` or C's `exit`, that launcher would leave the ranks on other machines waiting.
+    The shell reads a line at a normal exit, and otherwise only the end of its pipe.
+    """
+    script = "read line || echo cmd=abort exitcode=1"  # a command of the PMI protocol
+    shell = subprocess.Popen(["sh", "-c", script], stdin=subprocess.PIPE, stdout=launcher_socket)
+    pipe: Any = shell.stdin
+    os.register_at_fork(after_in_child=pipe.close)
+    atexit.register(lambda: pipe.closed or shell.communicate(b"\n"))
 
 
 def _leave(channel: Channel, pid: int) -> None:

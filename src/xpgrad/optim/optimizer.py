@@ -273,7 +273,7 @@ class Optimizer:
         saved = tree_map(lambda x: frozen(x) if isinstance(x, Tensor) else x, whole)
         for parameter in (p for p in self._parameters() if p._shard is not None):
             for item in saved["state"].get(numbers[id(parameter)], {}).values():
-                if isinstance(item, Tensor) and item.shape == parameter.shape:
+                if isinstance(item, Tensor) and item.shape[:1] == parameter.shape[:1]:
                     item._shard = parameter._shard
         return saved
 
@@ -320,8 +320,10 @@ class Optimizer:
     def _restored(self, name: str, item: Any, parameter: Tensor) -> Any:
         if name == "step":
             return int(item)
-        if len(getattr(item, "shape", ())) == 2:
-            item = own_rows(item, parameter._shard, name)
+        shard, shape = parameter._shard, getattr(item, "shape", ())
+        has_all_rows = shard is not None and tuple(shape[:1]) == (shard.length,)
+        if has_all_rows or getattr(item, "_shard", None) or (name in self._moments and shape):
+            item = own_rows(item, shard, name)
         if name in self._moments and item is not None:
             return copy_for(item, self._state_like(parameter), name, "the optimizer").detach()
         if not hasattr(item, "shape"):
