@@ -14,6 +14,7 @@ from xpgrad.adapters.numpy import (
     buffer_pool,
     build,
     conv_winograd,
+    copies,
     elementwise,
     flat_kernels,
     native,
@@ -241,8 +242,8 @@ def convolution_by_a_constant(x, weight, **options):
     return conv_pool.convolution(x, pointwise.stop_gradient(weight), None, **options)
 
 
-def resample_by_fixed_weights(x, places, weights, *, axis):
-    return conv_pool.resample(x, places, pointwise.stop_gradient(weights), axis=axis)
+def resample_by_fixed_weights(x, *tables, axes):
+    return conv_pool.resample(x, *map(pointwise.stop_gradient, tables), axes=axes)
 
 
 def resamplings(rng):
@@ -250,10 +251,24 @@ def resamplings(rng):
         chosen, image = random_window(rng, False, dims)
         for op in (conv_pool.max_pool, conv_pool.average_pool):
             yield Case(op, [(2, channels, *image)], {"window": chosen})
-    for shape, axis in [((3, 7), 1), ((2, 7, 19), 1), ((40, 3, 7, 300), 2), ((0, 7), 1)]:
-        weights = rng.standard_normal((9, 3), np.float32).round()
-        table = [rng.integers(7, size=(9, 3)), weights]
-        yield Case(resample_by_fixed_weights, [shape, *table], {"axis": axis})
+    for shape, axes in [
+        ((3, 7), (1,)), ((2, 7, 19), (1,)), ((40, 3, 7, 300), (2,)), ((0, 7), (1,)),
+        ((5, 7, 8), (2, 1)), ((7, 8, 9, 18), (0, 1, 2)), ((7, 2, 8), (0, 2)),
+    ]:  # fmt: skip
+        tables = []
+        for outputs in (9, 19, 2)[: len(axes)]:
+            weights = rng.standard_normal((outputs, 3), np.float32).round()
+            tables += [rng.integers(7, size=(outputs, 3)), weights]
+        yield Case(resample_by_fixed_weights, [shape, *tables], {"axes": axes})
+    for mode, shape in [("reflect", (2, 9, 20)), ("replicate", (3, 2, 7)), ("circular", (9, 7))]:
+        yield Case(conv_pool.pad_from_edges, [shape], {"widths": ((1, 0), (6, 2)), "mode": mode})
+    for shape in [(2, 3, 1), (2, 19, 5, 7), (3, 2, 2, 3, 4)]:
+        ties = rng.integers(3, size=shape).astype(np.float32)
+        ones = (1,) * len(shape[2:])
+        whole = window(shape[2:], ones, ((0, 0),) * len(ones), ones)
+        yield Case(conv_pool.max_pool, [ties], {"window": whole})
+    far = [rng.integers(99, size=(21, 9)), rng.standard_normal((21, 9), np.float32).round()]
+    yield Case(resample_by_fixed_weights, [(3, 99), *far], {"axes": (1,)})
 
 
 def logistic_loss_of_fixed_targets(x, y):
@@ -277,9 +292,16 @@ def gates_losses_and_norms(rng):
     for shape in [(), (37,), (2, 3, 9001)]:
         yield Case(gate_ops.silu, [shape])
         yield Case(losses.squared_distance, [shape, shape])
+        yield Case(losses.huber_distance, [shape, shape], {"delta": 0.7})
+        yield Case(gate_ops.prelu, [shape, (3, 1) if len(shape) == 3 else ()])
         yield Case(logistic_loss_of_fixed_targets, [shape, np.asarray(rng.random(shape), "f4")])
     yield Case(activations.masked_scale, [(2, 3, 5), rng.random((2, 3, 1)) < 0.5], {"scale": 2})
+    yield Case(activations.masked_scale, [(2, 3, 5), rng.random((2, 1, 5)) < 0.5], {"scale": 2})
+    yield Case(linear.concatenation, [(3, 5, 7), (3, 1, 7)], {"axis": 1, "lengths": (5, 1)})
+    yield Case(elementary.absolute, [(3, 37)])
     for rows, width in [(3, 7), (131, 300)]:
+        options = {"ignored": -1, "averages": rows > 3}
+        yield Case(losses.label_loss, [(rows, width), rng.integers(-1, 7, rows)], options)
         options = {"ignored": -1, "smoothing": 0.3}
         yield Case(losses.smoothed_class_loss, [(rows, width), rng.integers(-1, 7, rows)], options)
         yield Case(norms.rms_norm, [(rows, width), (width,) if rows > 3 else None], {"eps": 1e-5})
@@ -381,6 +403,8 @@ def all_cases():
     yield Case(dense.affine, [(3, 50, 530), (800, 530), (800,)])
     for shape, axes in [((131, 5, 7), (0,)), ((3, 70, 19), (0, 1)), ((4, 0), (0,))]:
         yield Case(linear.total, [shape], {"axes": axes})
+    for axes in [(0,), (1,), (2,), (0, 2), (1, 2), (0, 1, 2)]:
+        yield Case(linear.total, [(3, 79, 71)], {"axes": axes})
     yield Case(dense.affine, [(2, 3, 4, 5), (6, 5), None])
     for rows, width in [(1, 1), (3, 7), (5, 16), (131, 300), (2, 5000), (0, 4)]:
         yield Case(activations.softmax, [(2, rows, width)])
@@ -606,6 +630,40 @@ def test_dense_float64_kernels(name):
         assert elementwise.mapped(name, *arrays[:-1], other) is NotImplemented
 
 
+@pytest.mark.parametrize("shape", [(), (0,), (37, 3001)])
+@pytest.mark.parametrize(("loc", "scale"), [(0, 1), (0.3, 0.02)])
+def test_normal_numbers_are_the_formula_to_the_last_bit(shape, loc, scale):
+    def draw():
+        xg.manual_seed(5)
+        return xg.random.normal(loc, scale, shape, dtype=xg.float32).numpy()
+
+    xg.manual_seed(5)
+    u, v = np.moveaxis(xg.random.random((*shape, 2), xg.float32).numpy(), -1, 0)
+    expected = loc + scale * np.sqrt(-2 * np.log1p(-u)) * np.cos(2 * np.pi * v)
+    assert draw().tobytes() == expected.tobytes()
+    with portable():
+        assert draw().tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("length", [0, 1, 2, 7, 64, 1001])
+def test_searchsorted(side, length):
+    rng, values = np.random.default_rng(length), [np.nan, np.inf, -np.inf, -0.0, *range(-9, 9)]
+    for dtype in (np.float32, np.float64):
+        table = np.sort(rng.choice(values, length)).astype(dtype)
+        needles = rng.choice(values, (3, 1501)).astype(dtype).T
+        found = flat_kernels.searchsorted(table, needles, side=side)
+        np.testing.assert_array_equal(found, np.searchsorted(table, needles, side))
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+def test_padding_copies_every_bit(mode):
+    x = np.random.default_rng(0).choice(np.float32([-0.0, np.nan, np.inf, 1e-42, 3]), (2, 5, 40))
+    padded = conv_pool.pad_from_edges(x, widths=((2, 1), (3, 0)), mode=mode)
+    name = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
+    assert padded.tobytes() == np.pad(x, ((0, 0), (2, 1), (3, 0)), name).tobytes()
+
+
 def test_these_tests_reach_every_c_kernel(monkeypatch):
     library, called = native.library(), set()
 
@@ -626,6 +684,9 @@ def test_these_tests_reach_every_c_kernel(monkeypatch):
     test_adaptive_updates((5,), 0.0)
     test_scatter_add((5,), (40,))
     test_random_bits(1, 0, 0)
+    test_normal_numbers_are_the_formula_to_the_last_bit((), 0, 1)
+    test_searchsorted("left", 1)
+    copies.same_bits(*[copies.copied(np.ones(copies.LARGE_BYTES, bool))] * 2)
     for_programs = ("replay.c", "indexing.c")  # which the compiler's tests run
     files = (path for path in build.SOURCES.glob("*.c") if path.name not in for_programs)
     source = "".join(path.read_text() for path in files)

@@ -375,6 +375,17 @@ sgd_step = _raw(optimizer_steps.sgd_update, 0.1, 0.9, 1.0, 0.01, nesterov=True)
 adam_step = _raw(optimizer_steps.adam_update, 0.1, 0.5, 0.9, 0.75, 1e-3, 0.01, 0.98)
 row("sgd_update", sgd_step, _nesterov, *[real(5)] * 3, **RAW)
 row("adam_update", adam_step, _amsgrad, *[real(5)] * 3, *[positive(5)] * 2, **RAW)
+
+
+def _normal(loc):
+    return xg.asarray(
+        apply(threefry.random_normal, loc, 2, seed=0, offset=0, shape=(1,)), loc.dtype
+    )
+
+
+_U, _V = np.float32([[0x6B200159 >> 8], [0x99BA4EFE >> 8]]) / 2**24
+_DRAW = 2 * np.sqrt(-2 * np.log1p(-_U)) * np.cos(2 * np.pi * _V)
+row("random_normal", _normal, lambda loc: loc + _DRAW, real())
 row(
     "random_bits",
     lambda x: xg.asarray(threefry.random_bits(0, 0, blocks=1, device=x.device)),

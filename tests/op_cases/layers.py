@@ -77,7 +77,32 @@ def _smoothed(logits, labels):
 
 chances = real(3, low=0.1, high=0.9)
 row("squared_distance", F.mse_loss, lambda x, y: ((x - y) ** 2).mean(), real(2, 2), real(2, 2))
-row("huber", F.huber_loss, lambda x, y: huber(1, x - y).astype(x.dtype).mean(), real(4), real(4))
+row(
+    "huber",
+    lambda x: F.huber_loss(x, 0 * x, "none"),
+    lambda x: huber(1, x).astype(x.dtype),
+    real(4),
+)
+row(
+    "label_loss",
+    lambda x: F.nll_loss(x, [2, -100, 0]),
+    lambda x: -(x[0, 2] + x[2, 0]) / 2,
+    real(3, 3),
+)
+row("prelu", F.prelu, lambda x, w: np.where(x > 0, x, w * x), real(2, 3), real(3))
+row(
+    "pad_from_edges",
+    lambda x: F.pad(x, (2, 1), "reflect"),
+    lambda x: np.pad(x, (2, 1), "reflect"),
+    real(3),
+)
+row(
+    "huber_distance",
+    F.huber_loss,
+    lambda x, y: huber(1, x - y).astype(x.dtype).mean(),
+    real(4),
+    real(4),
+)
 row("binary_surprise", F.binary_cross_entropy, _surprise, chances, chances)
 row(
     "logistic_loss",

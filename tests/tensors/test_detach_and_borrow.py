@@ -134,3 +134,16 @@ def test_a_borrowed_tensor_follows_the_array_and_its_copies_do_not():
     batch[:] = 7
     assert x.tolist() == [7, 7]
     assert [y.tolist() for y in copies] == [[1, 1]] * len(copies)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_refilling_a_borrowed_seed_changes_no_gradient(create_graph):
+    seed, w, hooked = np.ones((1, 2)), xg.ones((2, 1), requires_grad=True), []
+    w.register_hook(hooked.append)
+    (w.T + 1).backward(xg.asarray(seed), create_graph=create_graph)
+    (returned,) = xg.autograd.grad(w.T + 1, w, xg.asarray(seed), create_graph=create_graph)
+    table = nn.Embedding(1, 2, sparse=True).double()
+    table([0]).backward(xg.asarray(seed))
+    seed[:] = 7
+    assert [g.tolist() for g in (w.grad, returned, *hooked)] == [[[1], [1]]] * 4
+    assert table.weight.grad.to_dense().tolist() == [[1, 1]]

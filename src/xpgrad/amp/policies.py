@@ -14,7 +14,8 @@ FLOAT32 = frozenset({
     "acos", "asin", "tan", "cosh", "sinh", "softplus",
     "sum", "prod", "cumsum", "cumprod",
     "softmax", "log_softmax", "layer_norm", "rms_norm", "group_norm",
-    "class_loss", "smoothed_class_loss", "logistic_loss", "squared_distance",
+    "class_loss", "smoothed_class_loss", "logistic_loss", "squared_distance", "huber_distance",
+    "label_loss",
 })  # fmt: skip
 
 # Ops that take half-precision activations with float32 parameters, so nothing is cast.

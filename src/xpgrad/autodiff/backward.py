@@ -6,6 +6,7 @@ from heapq import heappop, heappush
 from types import NoneType
 from typing import Any
 
+from xpgrad.autodiff.borrowed import unborrowed
 from xpgrad.autodiff.modes import tracing
 from xpgrad.autodiff.multiple_results import ResultCotangents
 from xpgrad.autodiff.reverse import TAPE, Node, Parents, ReverseBox, ReverseTrace
@@ -134,7 +135,9 @@ class Pending:
         """Add straight into the base of a chain of views, so that no view needs a full array."""
         path = part.path
         if type(path) is SparseLookup and self.targets.sparse and node.op is None:
-            self.add_rows(node, RowGradient.of(part.indices[0], part.value, node.shape[0]))
+            self.add_rows(
+                node, RowGradient.of(part.indices[0], unborrowed(part.value), node.shape[0])
+            )
             return
         while is_view(node) and not node.watch and len(path) < MAX_VIEW_PATH:
             path, node = node.params["path"] + path, node.parents[0]  # type: ignore[index]

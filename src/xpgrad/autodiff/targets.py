@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from xpgrad.autodiff.borrowed import unborrowed
 from xpgrad.autodiff.reverse import Node
 from xpgrad.core.boxes import Value
 from xpgrad.core.dtypes import dtype_of
@@ -24,7 +25,7 @@ class Targets:
         gradient = g = g.value if type(g) is Cell else g
         if self.for_user:
             is_complex = dtype_of(node).kind == "c"
-            gradient = conjugate(g) if is_complex else g
+            gradient = conjugate(g) if is_complex else unborrowed(g)  # it may be the seed
             for hook in list(node.watch.hooks.values()) if node.watch else ():
                 gradient = hook(gradient)
                 g = conjugate(gradient) if is_complex else gradient

@@ -42,6 +42,7 @@ SMOOTH = {
     elementary.tanh_backward, elementary.tanh_double_backward, dense.affine,
     linear.matrix_product, reductions.product, reductions.cumulative_prod, activations.softmax,
     activations.log_softmax, activations.class_loss, losses.squared_distance, losses.huber,
+    losses.huber_distance,
 }  # fmt: skip
 # The ops whose first argument is a cotangent. If that is zero, they discard the derivative.
 CHAIN_STEPS = {chain, elementary.tanh_backward, elementary.tanh_double_backward}

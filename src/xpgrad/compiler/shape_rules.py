@@ -23,6 +23,7 @@ LIKE_FIRST_OPERAND = (
     "under_norm", "first_occurrences",
     "gelu", "softmax", "log_softmax", "leaky_relu", "hardtanh", "hardsigmoid", "hardswish", "elu",
     "softplus", "silu", "mish", "huber", "layer_norm", "rms_norm", "group_norm", "batch_norm",
+    "prelu",
 )  # fmt: skip
 
 
@@ -63,6 +64,16 @@ def _convolution(x: Var, weight: Var, *_: Any, window: Any, groups: int = 1) -> 
 
 def _transposed(x: Var, weight: Var, bias: Any, *, window: Any, groups: int, size: Shape) -> Shape:
     return (x.shape[0], groups * weight.shape[1], *size)
+
+
+def _resample(x: Var, *tables: Var, axes: Shape) -> Shape:
+    lengths = {axis: places.shape[0] for axis, places in zip(axes, tables[::2], strict=True)}
+    return tuple([lengths.get(axis, n) for axis, n in enumerate(x.shape)])
+
+
+def _padded(x: Var, *, widths: Sequence[Shape], mode: str) -> Shape:
+    borders = [0] * (x.ndim - len(widths)) + [sum(width) for width in widths]
+    return tuple([n + border for n, border in zip(x.shape, borders, strict=True)])
 
 
 def _recurrence(x: Var, h: Var, *rest: Any, **_: Any) -> Shape:
@@ -106,8 +117,9 @@ RULES: dict[str, Rule] = {
     "dequantize": lambda _, __, rows, bits, shape: (*rows.shape, shape[1]) if rows else shape,
     "convolution": _convolution,
     "transposed_convolution": _transposed,
-    "resample": lambda x, places, weights, axis: _replaced(x.shape, axis, places.shape[0]),
-    "squared_distance": lambda x, y: (),
+    "resample": _resample,
+    "pad_from_edges": _padded,
+    **dict.fromkeys(("squared_distance", "huber_distance", "label_loss"), lambda *_, **__: ()),
     "channel_moments": lambda x: (2, x.shape[1]),
     "lstm_cell": lambda from_input, from_hidden, c: (2, *c.shape),
     "gru_cell": lambda from_input, from_hidden, h: h.shape,

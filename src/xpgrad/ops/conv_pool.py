@@ -10,8 +10,8 @@ from xpgrad.core.boxes import Shape, Value
 from xpgrad.core.dtypes import ignore_fp_errors
 from xpgrad.ops.composite import FusedOp
 from xpgrad.ops.creation import count_up, full_like
-from xpgrad.ops.indexing import Cell, matrix_transpose, moveaxis, read, reshape
-from xpgrad.ops.linear import matmul, pad, stack, total
+from xpgrad.ops.indexing import Cell, matrix_transpose, moveaxis, narrow, read, reshape
+from xpgrad.ops.linear import broadcast_to, concat, matmul, pad, stack, total
 from xpgrad.ops.pointwise import add, chain, equal, where
 from xpgrad.ops.reductions import all_of, mean
 from xpgrad.ops.searching import along_axis, argmax
@@ -103,17 +103,40 @@ def average_pool(x: Value, *, window: Window) -> Value:
 
 
 @FusedOp
-def resample(x: Value, places: Value, weights: Value, *, axis: int) -> Value:
-    """out[i] = sum over k of weights[i, k] * x[places[i, k]], along one axis.
+def resample(x: Value, *tables: Value, axes: Shape) -> Value:
+    """out[i] = sum over k of weights[i, k] * x[places[i, k]], along each of the axes.
 
-    A zero weight adds nothing, even beside an infinite x, so short rows can be padded with zeros.
+    `tables` has places and weights in turn. A zero weight adds nothing, even beside an infinite x,
+    so short rows can be padded with zeros.
     """
-    patches = read(moveaxis(x, axis, 0), places, path=())
-    with ignore_fp_errors():
-        out = total(
-            chain(patches, reshape(weights, (*weights.shape, *[1] * (x.ndim - 1)))), axes=(1,)
+    for axis, places, weights in zip(axes, tables[::2], tables[1::2], strict=True):
+        patches = read(moveaxis(x, axis, 0), places, path=())
+        factors = reshape(weights, (*weights.shape, *[1] * (x.ndim - 1)))
+        with ignore_fp_errors():
+            out = total(chain(patches, factors), axes=(1,))
+        x = moveaxis(reshape(out, (out.shape[0], *out.shape[2:])), 0, axis)
+    return x
+
+
+@FusedOp
+def pad_from_edges(x: Value, *, widths: tuple[Shape, ...], mode: str) -> Value:
+    """Pad the last axes by reflecting, repeating or wrapping around the elements of `x`."""
+    for axis, (before, after) in enumerate(widths, x.ndim - len(widths)):
+        if not (before or after):
+            continue
+        spans = {
+            "reflect": (slice(1, before + 1), slice(-1 - after, -1)),
+            "replicate": (slice(1), slice(-1, None)),
+            "circular": (slice(x.shape[axis] - before, None), slice(after)),
+        }[mode]
+        first, last = (
+            broadcast_to(narrow(x, axis, span), (*x.shape[:axis], n, *x.shape[axis + 1 :]))
+            for span, n in zip(spans, (before, after), strict=True)
         )
-    return moveaxis(reshape(out, (out.shape[0], *out.shape[2:])), 0, axis)
+        if mode == "reflect":
+            first, last = (narrow(part, axis, slice(None, None, -1)) for part in (first, last))
+        x = concat([first, x, last], axis)
+    return x
 
 
 @FusedOp

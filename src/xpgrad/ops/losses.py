@@ -1,21 +1,25 @@
 """The losses that are ops of their own, for speed or for a numerically stable derivative."""
 
+from xpgrad.core.adapters import device_of
 from xpgrad.core.boxes import Array, Namespace, Value
-from xpgrad.core.dtypes import ignore_fp_errors
+from xpgrad.core.dtypes import dtype_of, ignore_fp_errors
 from xpgrad.core.op import Op
 from xpgrad.ops.activations import class_loss, log_softmax
 from xpgrad.ops.composite import FusedOp
+from xpgrad.ops.creation import count_up
 from xpgrad.ops.elementary import logaddexp, maximum, square
-from xpgrad.ops.indexing import reshape
+from xpgrad.ops.indexing import read, reshape
 from xpgrad.ops.linear import total
 from xpgrad.ops.pointwise import (
     Pointwise,
     add,
+    cast,
     chain,
     divide,
     equal,
     multiply,
     negative,
+    not_equal,
     subtract,
     where,
 )
@@ -34,6 +38,26 @@ def huber(x: Value, *, delta: float) -> Value:
     """x^2 / 2 up to |x| = delta, and from there on a line of the same slope."""
     inner = hardtanh(x, low=-delta, high=delta)
     return multiply(inner, subtract(x, multiply(inner, 0.5)))
+
+
+@FusedOp
+def huber_distance(x: Value, y: Value, *, delta: float) -> Value:
+    """`squared_distance`, with each term continued as a line beyond |x - y| = delta."""
+    halves = total(huber(subtract(x, y), delta=delta), axes=tuple(range(x.ndim)))
+    return reshape(multiply(halves, 2), ())
+
+
+@FusedOp
+def label_loss(x: Value, labels: Value, *, ignored: int, averages: bool) -> Value:
+    """The sum or the mean of -x[row, label], over the rows whose label is not `ignored`."""
+    kept, rows = not_equal(labels, ignored), count_up(length=x.shape[0], device=device_of(x))
+    loss = total(
+        where(kept, negative(read(x, rows, where(kept, labels, 0), path=())), 0), axes=(0,)
+    )
+    with ignore_fp_errors():  # the mean of nothing is NaN
+        return reshape(
+            divide(loss, total(cast(kept, dtype_of(x)), axes=(0,))) if averages else loss, ()
+        )
 
 
 @FusedOp

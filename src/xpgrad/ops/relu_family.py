@@ -17,6 +17,12 @@ def leaky_relu(x: Value, *, slope: float) -> Value:
 
 
 @FusedOp
+def prelu(x: Value, slopes: Value) -> Value:
+    """`leaky_relu` with an array of slopes, which broadcasts to the shape of x."""
+    return where(greater(x, 0), x, multiply(x, slopes))
+
+
+@FusedOp
 def hardtanh(x: Value, *, low: float, high: float) -> Value:
     """x, limited to [low, high]."""
     return _between(x, low, high)

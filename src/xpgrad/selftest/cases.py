@@ -85,10 +85,15 @@ def _layers() -> Iterator[Case]:
         yield _case(name, getattr(F, name), LARGE)
     for name in ("softmax", "log_softmax"):
         yield _case(name, partial(getattr(F, name), dim=-1), rows)
-    for name in ("mse_loss", "huber_loss"):
+    for name in ("mse_loss", "huber_loss", "l1_loss"):
         yield _case(name, getattr(F, name), rows, rows)
     targets = np.arange(37) % 2
     yield _case("logistic loss", F.binary_cross_entropy_with_logits, (37,), targets)
+    yield _case("huber", partial(F.huber_loss, reduction="none"), rows, rows)
+    yield _case("nll_loss", F.nll_loss, rows, labels)
+    yield _case("prelu", F.prelu, images, (8,))
+    yield _case("reflection", partial(F.pad, pad=(2, 1, 1, 3), mode="reflect"), images)
+    yield _case("normal", lambda x: xg.random.normal(x, 2, (99,), dtype=xg.float32), ())
     yield _case("cross_entropy", F.cross_entropy, rows, labels)
     yield _case("label smoothing", partial(F.cross_entropy, label_smoothing=0.2), rows, labels)
     yield _case("dropout", F.dropout, rows)
@@ -171,6 +176,7 @@ def cases_for(kernels: Iterable[KernelKey]) -> Iterator[Case]:
         yield _case(f"{name} on rows", step, (5, 19), rows, has_gradient=False)
     yield _case("matmul", xg.matmul, (3, 70, 64), (3, 64, 80))
     yield _case("stack", lambda *rows: xg.stack(rows, axis=1), *[(5, 7)] * 9)
+    yield _case("concat", lambda *parts: xg.concat(parts, axis=1), LARGE, LARGE)
     yield _case("sum", partial(xg.sum, axis=0), LARGE)
     yield _case("where", lambda x, y: xg.where(x > 0, x * y, xg.full_like(x, 2)), LARGE, LARGE)
     yield _case("root of zero", lambda x: xg.sqrt(xg.where(x > 0, 1 + x * x, 0)), LARGE)

@@ -16,6 +16,7 @@ from xpgrad.autodiff.reverse import TAPE, Node, NodeHooks, ReverseBox
 from xpgrad.autodiff.targets import Targets
 from xpgrad.core.adapters import mixed_devices
 from xpgrad.core.boxes import CAPTURE_LEVEL, ArrayLike, Box, Value, next_level
+from xpgrad.core.capture_api import capturing
 from xpgrad.core.dtypes import dtype_of, is_inexact
 from xpgrad.core.errors import GradientError, ShapeError
 from xpgrad.core.sticky_errors import advice, sticky
@@ -318,7 +319,9 @@ def seed_for(
             f"{call} needs one real number, but got {result.dtype} of shape {result.shape}. "
             f"Reduce it with .sum() or .mean(), or pass {keyword} with that shape."
         )
-    return node, unborrowed(seed.value if not create_graph and TAPE.owns(seed) else seed)
+    # A borrowed seed needs a copy only if something keeps it: see also `Targets.visit`.
+    seed = seed.value if not create_graph and TAPE.owns(seed) else seed
+    return node, unborrowed(seed) if create_graph or capturing.get() else seed
 
 
 def run_backward(

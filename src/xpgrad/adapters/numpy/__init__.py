@@ -42,19 +42,21 @@ def load() -> Adapter:
         conv,
         elementwise,
         flat_kernels,
+        losses,
         numpy_kernels,
         pooling,
         products,
         quantized,
         recurrent,
         relu_family,
+        resampling,
         softmax,
     )
 
     adapter = NumpyAdapter()
     for module in (numpy_kernels, elementwise, conv, products, recurrent, softmax, flat_kernels):
         adapter.kernels |= module.KERNELS
-    for module in (batch_norm, relu_family, pooling, quantized):
+    for module in (batch_norm, losses, relu_family, pooling, resampling, quantized):
         adapter.kernels |= module.KERNELS
     adapter.kernels["special"] = kernel_from("scipy.special")
     return adapter

@@ -40,12 +40,22 @@ class ChannelLayout(NamedTuple):
             return x.reshape(self.shape)
         return channels_first(x.reshape(self.shape[0], *self.shape[2:], self.shape[1]))
 
-    def sums(self, g: ndarray, x: ndarray, centre: ndarray) -> ndarray:
-        """For each channel, the sums of g and of g * (x - centre). g defaults to x - centre."""
+    def sums(
+        self,
+        g: ndarray,
+        x: ndarray,
+        centre: ndarray,
+        out: ndarray = ABSENT,
+        g_scale: ndarray = ABSENT,
+    ) -> ndarray:
+        """For each channel, the sums of g and of g * (x - centre). g defaults to x - centre.
+
+        The same pass fills `out`, if it is given, with g * g_scale.
+        """
         totals = empty((2, len(centre)))
         if not self.has_planes:
             g, x = (a.reshape(-1, len(centre)) if a.size else a for a in (g, x))
-        call("plane_sums" if self.has_planes else "column_sums", totals, g, x, centre)
+        call("plane_sums" if self.has_planes else "column_sums", totals, g, x, centre, out, g_scale)
         return totals
 
     def combined(self, x: ndarray, *factors: ndarray) -> ndarray:
@@ -92,17 +102,14 @@ def batch_norm_backward(
         return NotImplemented
     layout, centre = ChannelLayout.of(x), dense(moments[0])
     x, g = layout.pack(x), layout.pack(g)
-    d_bias, covariance = layout.sums(g, x, centre)
     inverse = 1 / np.sqrt(moments[1] + eps)
-    scale, d_weight = inverse if weight is None else inverse * weight, covariance * inverse
-    if not needs[0]:
-        dx = None
-    elif from_batch:
+    scale = inverse if weight is None else inverse * weight
+    out = empty(x.shape) if needs[0] and not from_batch else ABSENT
+    d_bias, covariance = layout.sums(g, x, centre, out, scale)
+    dx, d_weight = layout.unpack(out) if out.size else None, covariance * inverse
+    if needs[0] and from_batch:
         share = scale / -(x.size // len(centre))
         dx = layout.combined(x, centre, share * inverse * d_weight, share * d_bias, g, scale)
-    else:
-        zeros = np.zeros_like(scale)
-        dx = layout.combined(g, zeros, scale, zeros, ABSENT, ABSENT)
     return [dx, None, d_weight, d_bias]
 
 

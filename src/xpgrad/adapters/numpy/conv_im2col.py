@@ -56,10 +56,37 @@ def convolution(x: ndarray, weight: ndarray, bias: OptArray, window: Window) -> 
     return channels_first(out)
 
 
+def _reversed(window: Window) -> Window | None:
+    """With a stride of 1, dx is a convolution of g with the flipped filters, by this window."""
+    axes = zip(window.extent(), window.padding, strict=True)
+    padding = tuple((n - 1 - before, n - 1 - after) for n, (before, after) in axes)
+    fits = max(window.stride) == 1 and min(map(min, padding)) >= 0
+    return window._replace(padding=padding) if fits else None
+
+
+def _by_columns_of_g(g: ndarray, x: ndarray, weight: ndarray, window: Window) -> list[ndarray]:
+    """dx and dw from one im2col, which saves the col2im. `window` is the reversed one."""
+    taps = tuple(range(2, weight.ndim))
+    flipped = np.flip(weight, taps).swapaxes(0, 1)
+    filters = _matrix(flipped)
+    dx, dw = np.empty(channels_last(x).shape), np.zeros(filters.shape)
+    for chunk in _chunks(g, window):
+        columns = _columns(g[chunk], window)
+        np.matmul(columns, filters.T, out=dx[chunk].reshape(-1, x.shape[1]))
+        dw += channels_last(x[chunk]).reshape(-1, x.shape[1]).T @ columns
+    dw = channels_first(dw.reshape(channels_last(flipped).shape))
+    return [channels_first(dx), np.ascontiguousarray(np.flip(dw, taps).swapaxes(0, 1))]
+
+
 def convolution_backward(
     g: ndarray, x: ndarray, weight: ndarray, window: Window, needs: Needs
 ) -> Grads:
     filters, dims = _matrix(weight), len(window.size)
+    d_bias = g.sum((0, *range(2, dims + 2))) if needs[2] else None
+    if all(needs[:2]) and len(weight) <= 2 * x.shape[1] and (back := _reversed(window)):
+        grads = _by_columns_of_g(g, x, weight, back)
+        if np.isfinite(grads[1]).all():  # else an infinite x may have met the zeros around g
+            return [*grads, d_bias]
     dx, dw = channels_first(np.empty(channels_last(x).shape)), np.zeros(filters.shape)
     for chunk in _chunks(x, window):
         rows = channels_last(g[chunk]).reshape(-1, len(weight))
@@ -73,5 +100,5 @@ def convolution_backward(
                 windows[key] += seen[key]
             dx[chunk] = inside
     dw = np.ascontiguousarray(channels_first(dw.reshape(channels_last(weight).shape)))
-    found = dx, dw, g.sum((0, *range(2, dims + 2)))
+    found = dx, dw, d_bias
     return [gradient if need else None for gradient, need in zip(found, needs, strict=True)]

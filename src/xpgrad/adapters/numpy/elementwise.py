@@ -144,7 +144,11 @@ def gelu_backward(g: ndarray, x: ndarray, *, approximate: bool, needs: Needs) ->
 def masked_scale(x: ndarray, keep: ndarray, *, scale: float) -> ndarray:
     if not accepts(x) or keep.dtype != bool:
         return NotImplemented
-    if keep.shape != x.shape:  # dropout of whole channels
+    axes = max((axis + 1 for axis, length in enumerate(keep.shape) if length != 1), default=0)
+    is_by_rows = (
+        keep.ndim == x.ndim and keep.shape[:axes] == x.shape[:axes] and x.flags.c_contiguous
+    )
+    if keep.shape != x.shape and not is_by_rows:  # dropout of channels that come last in memory
         return mapped("chain", x, np.asarray(keep * scale, FLOAT32))
     out = empty(x.shape)
     call("masked_scale", out, dense(x), np.ascontiguousarray(keep), scale)
@@ -187,6 +191,8 @@ KERNELS: Kernels = {
     pointwise.where: where,
     pointwise.convert: convert,
     elementary.power: power,
+    elementary.absolute: _unary("abs", np.abs),
+    pointwise.sign: _unary("sign", np.sign),
     elementary.square: _unary("square", np.square),
     elementary.tanh: _unary("tanh", np.tanh),
     elementary.tanh_backward: partial(mapped, "tanh_backward"),

@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from xpgrad.adapters.numpy import numpy_kernels
+from xpgrad.adapters.numpy import elementwise, numpy_kernels
 from xpgrad.adapters.numpy.buffer_pool import empty
-from xpgrad.adapters.numpy.elementwise import dense
+from xpgrad.adapters.numpy.elementwise import copy_into, dense
+from xpgrad.adapters.numpy.layouts import memory_order
 from xpgrad.adapters.numpy.native import ABSENT, FLOAT32, accepts, are_dense, call
 from xpgrad.core.adapters import Kernels
-from xpgrad.core.boxes import Value
-from xpgrad.ops import optimizer_steps, scatter, sparse, threefry
+from xpgrad.core.boxes import Shape, Value
+from xpgrad.ops import linear, optimizer_steps, scatter, searching, sparse, threefry
 
 MANY_UPDATES = 1024
+MANY_NEEDLES = 4096
 
 
 def _update(name: str, arrays: tuple[Any, ...], settings: tuple[Any, ...]) -> Any:
@@ -79,12 +81,50 @@ def scatter_rows(x: ndarray, update: Value, *indices: ndarray, add: bool) -> nda
     return numpy_kernels.scatter_in_place(x, update, *indices, add=add)
 
 
+def searchsorted(table: ndarray, needles: ndarray, *, side: str) -> ndarray:
+    is_many = needles.size >= max(MANY_NEEDLES, table.size // 8) and side in ("left", "right")
+    if not (is_many and table.ndim == 1 and needles.dtype.char in "fd" and accepts()):
+        return NotImplemented
+    out = empty(needles.shape, np.dtype(np.int64))
+    call(
+        "searchsorted",
+        out,
+        *(np.require(x, float, ["C", "A"]) for x in (table, needles)),
+        side == "right",
+    )
+    return out
+
+
+def concat(*arrays: ndarray, axis: int, lengths: Shape) -> ndarray:
+    """Large parts are copied on all threads, to memory that is laid out like the largest one."""
+    largest = max(arrays, key=np.size)
+    if sum(map(np.size, arrays)) < elementwise.LARGE * len(arrays) or not accepts(*arrays):
+        return NotImplemented
+    shape = (*largest.shape[:axis], sum(lengths), *largest.shape[axis + 1 :])
+    order, back = memory_order(largest)
+    out = empty(tuple(shape[i] for i in order)).transpose(back)
+    for part, x in zip(
+        np.split(out, np.cumsum(lengths[:-1], dtype=int), axis), arrays, strict=True
+    ):
+        copy_into(part, x)
+    return out
+
+
 def random_bits(seed: int, offset: int, *, blocks: int, device: object) -> ndarray:
     if not accepts():
         return NotImplemented
     words = empty((2 * blocks,), np.dtype(np.uint32))
     call("random_bits", words, seed, offset)
     return words
+
+
+def random_normal(loc: ndarray, scale: ndarray, *, seed: int, offset: int, shape: Shape) -> ndarray:
+    if np.ndim(loc) or np.ndim(scale) or not accepts(np.asarray(loc), np.asarray(scale)):
+        return NotImplemented
+    out, angles = empty(shape), empty(shape)
+    call("box_muller_arguments", out, angles, seed, offset)
+    call("box_muller_product", np.log1p(out, out), np.cos(angles, angles), float(loc), float(scale))
+    return out
 
 
 KERNELS: Kernels = {
@@ -98,5 +138,8 @@ KERNELS: Kernels = {
     sparse.sparse_adagrad_update: _row_update("sparse_adagrad_update", 1),
     sparse.first_occurrences: first_occurrences,
     scatter.scatter: scatter_rows,
+    linear.concatenation: concat,
+    searching.searchsorted: searchsorted,
+    threefry.random_normal: random_normal,
     threefry.random_bits: random_bits,
 }

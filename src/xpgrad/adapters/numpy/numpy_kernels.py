@@ -86,22 +86,6 @@ def assign(x: ndarray, update: Value, *, key: tuple[Any, ...], add: bool) -> nda
     return x
 
 
-def searchsorted(table: ndarray, needles: ndarray, *, side: Any) -> ndarray:
-    """In an evenly spaced table, a division finds most places. Only the rest need a search."""
-    if table.ndim != 1 or not 2 < table.size < needles.size // 8 or needles.size < 16 * SHORT:
-        return NotImplemented
-    if table.dtype.char not in "fd" or needles.dtype != table.dtype:
-        return NotImplemented
-    with np.errstate(all="ignore"):
-        if not (steps := np.diff(table)).max() < 1.01 * steps.min():
-            return NotImplemented
-        guess = ((needles - table[0]) / steps.mean()).astype(np.int64).clip(0, table.size - 2)
-    is_wrong = ~((table[:-1].take(guess) < needles) & (needles < table[1:].take(guess)))
-    guess += 1
-    guess[is_wrong] = np.searchsorted(table, needles[is_wrong], side)
-    return guess
-
-
 def check_range(x: ndarray, *, size: int, what: str, ignored: int | None = None) -> ndarray:
     """A one-pass check, since negative indices are huge as unsigned. The portable kernel raises."""
     return x if x.size and x.view(np.uint64).max() < size else NotImplemented
@@ -118,5 +102,4 @@ KERNELS |= {
     linear.broadcast: broadcast,
     scatter.gather: gather,
     searching.check_range: check_range,
-    searching.searchsorted: searchsorted,
 }

@@ -1,24 +1,20 @@
-"""Pooling and resizing in C. The kernels take one or two axes, so more are done in stages."""
+"""Max pooling in C. The kernel takes one or two axes, so three are done in stages."""
 
 import math
-from functools import lru_cache
 
 import numpy as np
 from numpy import ndarray
 
 from xpgrad.adapters.numpy.buffer_pool import empty
 from xpgrad.adapters.numpy.elementwise import dense
-from xpgrad.adapters.numpy.layouts import Grads, channels_first, channels_last, memory_order
-from xpgrad.adapters.numpy.native import FLOAT32, accepts, call
+from xpgrad.adapters.numpy.layouts import Grads, channels_first, channels_last
+from xpgrad.adapters.numpy.native import ABSENT, accepts, call
 from xpgrad.core.adapters import Kernels
 from xpgrad.ops import conv_pool
 from xpgrad.ops.composite import Needs
 from xpgrad.ops.conv_pool import Window
 
 MAX_TAPS = 1 << 24  # C holds the index of a window's maximum in a float32
-MAX_TERMS = 1 << 12  # the longest sum that is accurate in plain float32
-
-Table = tuple[ndarray, ndarray]
 
 
 def _along(window: Window, axes: slice) -> tuple[Window, ndarray]:
@@ -56,9 +52,18 @@ def _stages(window: Window) -> list[slice]:
     return [slice(1, 3), slice(0, 1)] if len(window.size) == 3 else [slice(0, len(window.size))]
 
 
+def _is_one_row(x: ndarray, window: Window) -> bool:
+    """Whether the window is a whole channel that lies in one piece in memory."""
+    is_whole = window.size == window.extent() == x.shape[2:] and not any(map(any, window.padding))
+    return is_whole and x.flags.c_contiguous
+
+
 def max_pool(x: ndarray, *, window: Window) -> ndarray:
     if not accepts(x) or math.prod(window.size) > MAX_TAPS:
         return NotImplemented
+    if _is_one_row(x, window):
+        call("max_of_planes", out := empty((*x.shape[:2], *[1] * len(window.size))), ABSENT, x)
+        return out
     out = dense(channels_last(x))
     for axes in _stages(window):
         out = _pool_planes(out, window, axes)
@@ -68,91 +73,16 @@ def max_pool(x: ndarray, *, window: Window) -> ndarray:
 def max_pool_backward(g: ndarray, x: ndarray, *, window: Window, needs: Needs) -> Grads:
     if not accepts(g):
         return NotImplemented
+    if _is_one_row(x, window):
+        call("max_of_planes", dx := empty(x.shape), dense(g), x)
+        return [dx]
     images, g, stages = dense(channels_last(x)), dense(channels_last(g)), _stages(window)
     if len(stages) > 1:
         g = _pool_planes(_pool_planes(images, window, stages[0]), window, stages[1], g)
     return [channels_first(_pool_planes(images, window, stages[0], g))]
 
 
-def _resampled(x: ndarray, axis: int, table: Table) -> ndarray:
-    """Apply a table of (indices, weights) along one axis. The result has x's memory order."""
-    order, back = memory_order(x)
-    x, axis = dense(x.transpose(order)), back[axis]
-    out = empty((*x.shape[:axis], len(table[0]), *x.shape[axis + 1 :]))
-    outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
-    call("resample", out.reshape(outer, -1, inner), x.reshape(outer, -1, inner), *table)
-    return out.transpose(back)
-
-
-def _transposed(places: ndarray, weights: ndarray, length: int) -> Table:
-    """The table for backward: per input, the outputs that read it. So threads only gather."""
-    readers, terms = np.nonzero(weights)
-    order = np.argsort(places[readers, terms], kind="stable")
-    readers, terms = readers[order], terms[order]
-    read = places[readers, terms]
-    ranks = np.arange(len(read)) - np.searchsorted(read, read)
-    shape = length, int(ranks.max(initial=0)) + 1
-    table = np.zeros(shape, np.int64), np.zeros(shape, FLOAT32)
-    table[0][read, ranks], table[1][read, ranks] = readers, weights[readers, terms]
-    table[1].flags.writeable = False
-    return table
-
-
-def resample(x: ndarray, places: ndarray, weights: ndarray, *, axis: int) -> ndarray:
-    if not accepts(x, weights) or places.shape[1] > MAX_TERMS:
-        return NotImplemented
-    if not 0 <= places.min() <= places.max() < x.shape[axis]:
-        return NotImplemented
-    return _resampled(x, axis, (np.ascontiguousarray(places, np.int64), dense(weights)))
-
-
-def resample_backward(
-    g: ndarray, x: ndarray, places: ndarray, weights: ndarray, *, axis: int, needs: Needs
-) -> Grads:
-    if needs[2] or not accepts(g):
-        return NotImplemented
-    table = _transposed(places, weights, x.shape[axis])
-    if table[0].shape[1] > MAX_TERMS:
-        return NotImplemented
-    return [_resampled(g, axis, table), None, None]
-
-
-@lru_cache(maxsize=32)
-def _mean_tables(window: Window, image: tuple[int, ...]) -> list[tuple[Table, Table]]:
-    """For each axis, the table of the windows' means and its transpose."""
-    tables = []
-    for length, count, (size, step, (before, _), gap) in zip(
-        image, window.positions(image), zip(*window, strict=True), strict=True
-    ):
-        places = np.arange(count, dtype=np.int64)[:, None] * step + np.arange(size) * gap - before
-        weights = np.asarray(((places >= 0) & (places < length)) / size, FLOAT32)
-        places = places.clip(0, length - 1)
-        tables.append(((places, weights), _transposed(places, weights, length)))
-        weights.flags.writeable = False
-    return tables
-
-
-def average_pool(x: ndarray, *, window: Window) -> ndarray:
-    if not accepts(x) or max(window.size) > MAX_TERMS:
-        return NotImplemented
-    for axis, (table, _) in enumerate(_mean_tables(window, x.shape[2:]), 2):
-        x = _resampled(x, axis, table)
-    return x
-
-
-def average_pool_backward(g: ndarray, x: ndarray, *, window: Window, needs: Needs) -> Grads:
-    if not accepts(g):
-        return NotImplemented
-    for axis, (_, table) in reversed(list(enumerate(_mean_tables(window, x.shape[2:]), 2))):
-        g = _resampled(g, axis, table)
-    return [g]
-
-
 KERNELS: Kernels = {
     conv_pool.max_pool: max_pool,
     conv_pool.max_pool.backward: max_pool_backward,
-    conv_pool.average_pool: average_pool,
-    conv_pool.average_pool.backward: average_pool_backward,
-    conv_pool.resample: resample,
-    conv_pool.resample.backward: resample_backward,
 }

@@ -2,13 +2,13 @@
 
 from functools import partial
 
-import numpy as np
 from numpy import ndarray
 
 from xpgrad.adapters.numpy.buffer_pool import empty
 from xpgrad.adapters.numpy.elementwise import dense, mapped
 from xpgrad.adapters.numpy.layouts import Grads, OptArray, memory_order
 from xpgrad.adapters.numpy.native import ABSENT, accepts, call
+from xpgrad.adapters.numpy.softmax import total
 from xpgrad.core.adapters import Kernels
 from xpgrad.ops import losses, relu_family
 from xpgrad.ops.composite import Needs
@@ -17,7 +17,6 @@ ACTIVATIONS = (  # in the order of relu_family.c
     relu_family.leaky_relu, relu_family.hardtanh, relu_family.hardsigmoid, relu_family.hardswish,
     relu_family.elu, relu_family.softplus, relu_family.mish, losses.huber,
 )  # fmt: skip
-PART = 1 << 14
 
 
 def activation(number: int, x: ndarray, g: OptArray = None, **settings: float) -> ndarray:
@@ -42,19 +41,15 @@ def silu_backward(g: ndarray, x: ndarray, *, needs: Needs) -> Grads:
     return dx if dx is NotImplemented else [dx]
 
 
-def squared_distance(x: ndarray, y: ndarray) -> ndarray:
-    if not accepts(x, y):
+def prelu_backward(g: ndarray, x: ndarray, slopes: ndarray, *, needs: Needs) -> Grads:
+    if not accepts(g):
         return NotImplemented
-    order, parts = memory_order(x)[0], empty((-(-x.size // PART),))
-    call("squared_distance", parts, dense(x.transpose(order)), dense(y.transpose(order)))
-    return np.asarray(parts.sum())
-
-
-def squared_distance_backward(g: ndarray, x: ndarray, y: ndarray, *, needs: Needs) -> Grads:
-    pairs = zip(((x, y), (y, x)), needs, strict=True)
-    return [
-        mapped("scaled_difference", *pair, 2 * float(g)) if need else None for pair, need in pairs
-    ]
+    dx, d_slopes = mapped("prelu_backward", g, x, slopes) if needs[0] else None, None
+    if needs[1]:
+        lengths = (1,) * (x.ndim - slopes.ndim) + slopes.shape
+        axes = tuple(axis for axis, length in enumerate(lengths) if length == 1)
+        d_slopes = total(mapped("prelu_slope_terms", g, x), axes=axes).reshape(slopes.shape)
+    return [dx, d_slopes]
 
 
 def logistic_loss_backward(g: ndarray, x: ndarray, y: ndarray, *, needs: Needs) -> Grads:
@@ -68,8 +63,8 @@ KERNELS: Kernels = {
     **{op.backward: partial(activation_backward, number) for number, op in enumerate(ACTIVATIONS)},
     relu_family.silu: partial(mapped, "silu"),
     relu_family.silu.backward: silu_backward,
-    losses.squared_distance: squared_distance,
-    losses.squared_distance.backward: squared_distance_backward,
+    relu_family.prelu: partial(mapped, "prelu"),
+    relu_family.prelu.backward: prelu_backward,
     losses.logistic_loss: partial(mapped, "logistic_loss"),
     losses.logistic_loss.backward: logistic_loss_backward,
 }

@@ -8,13 +8,14 @@ from numpy import ndarray
 
 from xpgrad.adapters.numpy import elementwise, numpy_kernels
 from xpgrad.adapters.numpy.buffer_pool import empty
-from xpgrad.adapters.numpy.elementwise import as_rows, dense
-from xpgrad.adapters.numpy.layouts import Grads, OptArray
+from xpgrad.adapters.numpy.elementwise import as_rows, copy_into, dense
+from xpgrad.adapters.numpy.layouts import Grads, OptArray, memory_order
 from xpgrad.adapters.numpy.native import ABSENT, accepts, call
 from xpgrad.core.adapters import Kernels
 from xpgrad.ops import activations, linear, losses, norms
 from xpgrad.ops.composite import Needs
 
+SHORTEST_SUM = 64  # shorter rows would spend their time adding up the lanes of a vector
 WIDEST_SUM = 4096  # the running sums of wider rows would not fit in the L1 cache
 
 
@@ -95,20 +96,31 @@ def row_norm_backward(
 
 def column_sums(matrix: ndarray) -> ndarray:
     totals = empty((2, matrix.shape[1]))
-    call("column_sums", totals, matrix, ABSENT, ABSENT)
+    call("column_sums", totals, matrix, ABSENT, ABSENT, ABSENT, ABSENT)
     return totals[0]
 
 
 def total(x: ndarray, *, axes: tuple[int, ...]) -> ndarray:
-    """A sum. Over leading axes, as for a bias's gradient, it runs in C as column sums."""
-    if x.size >= elementwise.LARGE and 0 < len(axes) < x.ndim and accepts(x):
-        kept = [axis for axis in range(x.ndim) if axis not in axes]
-        matrix = x.transpose(*sorted(axes), *kept)
-        width = math.prod(matrix.shape[len(axes) :])
-        if matrix.flags.c_contiguous and 1 < width <= WIDEST_SUM:
-            shape = [1 if axis in axes else length for axis, length in enumerate(x.shape)]
-            return column_sums(matrix.reshape(-1, width)).reshape(shape)
-    return numpy_kernels.total(x, axes=axes)
+    """A sum. It runs in C if, in memory, the axes that remain are neighbours."""
+    if x.size < elementwise.LARGE or not axes or not accepts(x):
+        return numpy_kernels.total(x, axes=axes)
+    order, back = memory_order(x)
+    block, shape = x.transpose(order), [1 if axis in axes else x.shape[axis] for axis in order]
+    start = next((i for i, length in enumerate(shape) if length > 1), 0)
+    stop = next((i + 1 for i in reversed(range(x.ndim)) if shape[i] > 1), 0)
+    kept, after = math.prod(shape), math.prod(block.shape[stop:])
+    is_suited = after >= SHORTEST_SUM or (after == 1 and kept <= WIDEST_SUM)
+    if not (is_suited and block.flags.c_contiguous and math.prod(block.shape[start:stop]) == kept):
+        return numpy_kernels.total(x, axes=axes)
+    if kept == 1:
+        call("sum_all", sums := empty(()), block, ABSENT, 0.0)
+    elif after == 1:
+        sums = column_sums(block.reshape(-1, kept))
+    else:
+        both, centre = empty((2, kept)), copy_into(empty((kept,)), 0)
+        call("plane_sums", both, ABSENT, block.reshape(-1, kept, after), centre, ABSENT, ABSENT)
+        sums = both[0]
+    return sums.reshape(shape).transpose(back)
 
 
 KERNELS: Kernels = {

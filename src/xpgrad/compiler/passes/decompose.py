@@ -20,11 +20,13 @@ from xpgrad.ops.composite import Needs
 from xpgrad.ops.dense import affine
 from xpgrad.ops.elementary import absolute, exp, maximum, sqrt, square
 from xpgrad.ops.indexing import narrow, read, reshape
-from xpgrad.ops.linear import stack, total
+from xpgrad.ops.linear import stack, total, unbroadcast
 from xpgrad.ops.pointwise import (
     add,
     cast,
+    chain,
     divide,
+    greater,
     isfinite,
     less,
     multiply,
@@ -104,6 +106,21 @@ def _squared_distance_backward(g: Value, x: Value, y: Value, *, needs: Needs) ->
     return [multiply(subtract(*pair), multiply(g, 2)) for pair in ((x, y), (y, x))]
 
 
+def _huber_distance_backward(
+    g: Value, x: Value, y: Value, *, delta: float, needs: Needs
+) -> list[Value]:
+    dx = multiply(
+        relu_family.hardtanh.formula(subtract(x, y), low=-delta, high=delta), multiply(g, 2)
+    )
+    return [dx, negative(dx)]
+
+
+def _prelu_backward(g: Value, x: Value, slopes: Value, *, needs: Needs) -> list[Value]:
+    is_above = greater(x, 0)
+    d_slopes = unbroadcast(where(is_above, 0, chain(g, x)), slopes.shape)
+    return [where(is_above, g, chain(g, slopes)), d_slopes]
+
+
 def _by_channel(x: Value, vector: Value) -> Value:
     return reshape(vector, (x.shape[1], *[1] * (x.ndim - 2)))
 
@@ -158,12 +175,15 @@ AS_DEFINED = (
     relu_family.leaky_relu, relu_family.hardtanh, relu_family.hardsigmoid, relu_family.hardswish,
     relu_family.elu, relu_family.softplus, relu_family.silu, relu_family.mish, losses.huber,
     losses.squared_distance, elementary.tanh_double_backward,
+    losses.huber_distance, relu_family.prelu,
 )  # fmt: skip
 FORMULAS: Kernels = {
     **{op: op.formula for op in AS_DEFINED},
     elementary.sigmoid: _sigmoid,
     activations.masked_scale.backward: _masked_scale_backward,
     losses.squared_distance.backward: _squared_distance_backward,
+    losses.huber_distance.backward: _huber_distance_backward,
+    relu_family.prelu.backward: _prelu_backward,
     norms.channel_moments: _channel_moments,
     norms.batch_norm: _batch_norm,
     norms.batch_norm.backward: _batch_norm_backward,

@@ -120,15 +120,35 @@ def interp(
         knots, heights = (knots % period)[order], heights[order]
         knots = concat([knots[-1:] - period, knots, knots[:1] + period])
         heights = concat([heights[-1:], heights, heights[:1]])
-    after = searchsorted(knots, x, "right").clip(min(1, len(knots) - 1), len(knots) - 1)
-    before = (after - 1).clip(0)
-    start, stop, low, high = knots[before], knots[after], heights[before], heights[after]
+    if len(knots) == 1:
+        knots, heights = concat([knots, knots]), concat([heights, heights])
     with ignore_fp_errors():
-        result = (high - low) / where(stop == start, 1, stop - start) * (x - start) + low
-        if not is_known_true(isfinite(result).all()):
-            # Infinite values give NaN above. NumPy uses the value at a knot or on a flat segment.
-            fallback = where(x == start, low, where(x == stop, high, low + high))
-            result = where(isnan(result) & ~isnan(x + start + stop), fallback, result)
-    result = where((x == stop) & (stop == start), high, result)
-    result = where(x < knots[0], heights[0] if left is None else operand(left), result)
-    return where(x > knots[-1], heights[-1] if right is None else operand(right), result)
+        result = _on_segments(x, knots, heights)
+    if left is not None or not is_known_true((x >= knots[0]).all()):
+        result = where(x < knots[0], heights[0] if left is None else operand(left), result)
+    if right is not None or not is_known_true((x <= knots[-1]).all()):
+        result = where(x > knots[-1], heights[-1] if right is None else operand(right), result)
+    return result
+
+
+def _slopes(start: Tensor, stop: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    return (high - low) / where(stop == start, 1, stop - start)
+
+
+def _on_segments(x: Tensor, knots: Tensor, heights: Tensor) -> Tensor:
+    """For each x, the line through the knots on either side, or else through the nearest two."""
+    segment = searchsorted(knots[1:-1], x, "right")
+    start, low = knots[segment], heights[segment]
+    if x.size > len(knots):  # a slope for each segment is then less work than one for each x
+        slope = _slopes(knots[:-1], knots[1:], heights[:-1], heights[1:])[segment]
+    else:
+        slope = _slopes(start, knots[segment + 1], low, heights[segment + 1])
+    result = slope * (x - start) + low
+    if not is_known_true(isfinite(result).all()):
+        # Infinite values give NaN above. NumPy uses the value at a knot or on a flat segment.
+        stop, high = knots[segment + 1], heights[segment + 1]
+        fallback = where(x == start, low, where(x == stop, high, low + high))
+        result = where(isnan(result) & ~isnan(x + start + stop), fallback, result)
+    if is_known_true(knots[-2] != knots[-1]):
+        return result
+    return where((x == knots[-1]) & (x == knots[-2]), heights[-1], result)

@@ -83,7 +83,7 @@ def prelu(input: ArrayLike, weight: ArrayLike) -> Tensor:
     x = wrap(cast_like(input, slopes._borrow()))
     if slopes.ndim > 1 or slopes.size not in (1, *x.shape[1:2]):
         raise ShapeError(f"prelu's slopes {slopes.shape} do not fit the channels of {x.shape}.")
-    return fn.where(x > 0, x, x * slopes.reshape([-1, *[1] * (x.ndim - 2)][: x.ndim]))
+    return apply(relu_family.prelu, x, slopes.reshape([-1, *[1] * (x.ndim - 2)][: x.ndim]))
 
 
 def rrelu(

@@ -16,12 +16,13 @@ from xpgrad.nn.functional.operands import (
     as_indices,
     cast_checked,
     cast_like,
+    narrowed,
     on_device,
     widened,
 )
 from xpgrad.ops.activations import class_loss, log_softmax
 from xpgrad.ops.indexing import moveaxis, reshape
-from xpgrad.ops.losses import binary_surprise, logistic_loss, smoothed_class_loss
+from xpgrad.ops.losses import binary_surprise, label_loss, logistic_loss, smoothed_class_loss
 from xpgrad.ops.pointwise import chain
 from xpgrad.ops.searching import check_range
 from xpgrad.tensors.functions import elementwise as fn
@@ -141,6 +142,11 @@ def nll_loss(
     check_reduction(reduction, size_average, reduce)
     scores, ignored = _Scores.of("nll_loss", input, weight), int(ignore_index)
     labels = scores.labels(on_device(target, scores.given), ignored)
+    if weight is None and reduction != "none":
+        options = {"ignored": ignored, "averages": reduction == "mean"}
+        return narrowed(
+            wrap(label_loss(scores.as_rows(scores.given), labels, **options)), scores.half
+        )
     rows, shares = wrap(scores.as_rows(scores.given)), scores.shares(labels, ignored)
     kept = wrap(labels) != ignored
     chosen = rows[arange(len(rows), device=rows.device), fn.where(kept, wrap(labels), 0)]

@@ -11,7 +11,7 @@ from xpgrad.core.shapes import broadcasts_to
 from xpgrad.nn.functional.operands import as_float, cast_checked, cast_like, narrowed, widened
 from xpgrad.ops.indexing import reshape
 from xpgrad.ops.linear import total
-from xpgrad.ops.losses import huber, squared_distance
+from xpgrad.ops.losses import huber, huber_distance, squared_distance
 from xpgrad.ops.pointwise import cast, chain, divide
 from xpgrad.ops.searching import check_range
 from xpgrad.tensors.functions import elementwise as fn
@@ -119,6 +119,9 @@ def huber_loss(
     if not delta > 0:
         raise ValueError(f"delta must be positive, not {delta}.")
     x, y, half = paired("huber_loss", input, target)
+    if weight is None and reduction != "none" and (count := math.prod(x.shape)):
+        loss = apply(huber_distance, x, y, delta=float(delta))
+        return narrowed(loss / (2 * count if reduction == "mean" else 2), half)
     return reduced(
         _weighted(apply(huber, x - y, delta=float(delta)), weight, "huber_loss")[0], reduction, half
     )
@@ -137,6 +140,8 @@ def smooth_l1_loss(
     if not beta >= 0:
         raise ValueError(f"beta must not be negative, but is {beta}.")
     x, y, half = paired("smooth_l1_loss", input, target)
+    if beta and reduction != "none":
+        return narrowed(huber_loss(x, y, reduction, beta) / float(beta), half)
     losses = apply(huber, x - y, delta=float(beta)) / float(beta) if beta else abs(x - y)
     return reduced(losses, reduction, half)
 

@@ -185,9 +185,10 @@ def adaptive_avg_pool(dims: int, input: ArrayLike, output_size: Sizes) -> Tensor
     grid = _grid(out, output_size, name)
     if max(grid) == 1:
         out = mean(out, tuple(range(2, out.ndim)))
-    for axis, count in enumerate(grid, 2):
-        if count != out.shape[axis]:
-            out = tables.resampled(out, axis, tables.cells(out.shape[axis], count))
+    sides = enumerate(zip(out.shape[2:], grid, strict=True), 2)
+    out = tables.resampled(
+        out, {axis: tables.cells(n, count) for axis, (n, count) in sides if n != count}
+    )
     return +narrowed(batched_like(out, x), half)
 
 

@@ -20,9 +20,12 @@ xp = host().adapter.xp
 cached = lru_cache(maxsize=32)
 
 
-def resampled(x: Value, axis: int, table: Table) -> Value:
-    places, weights = table[0], xp.astype(table[1], native_dtype(xp, dtype_of(x)))
-    return resample(x, *(to_device(part, device_of(x)) for part in (places, weights)), axis=axis)
+def resampled(x: Value, tables: dict[int, Table]) -> Value:
+    """Apply each table along its axis."""
+    dtype = native_dtype(xp, dtype_of(x))
+    parts = [y for places, weights in tables.values() for y in (places, xp.astype(weights, dtype))]
+    arrays = [to_device(part, device_of(x)) for part in parts]
+    return resample(x, *arrays, axes=tuple(tables)) if tables else x
 
 
 def _clamped(places: Any, length: int) -> Any:

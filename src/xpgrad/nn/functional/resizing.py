@@ -38,6 +38,7 @@ def interpolate(
     counts, steps = _new_sides(given.shape[2:], size, scale_factor, recompute_scale_factor)
     copies_labels = mode in NEAREST and given.dtype.kind in "biu"
     x, half = widened(as_float(given))
+    chosen = {}
     for axis in reversed(range(2, x.ndim)):
         length, count, step = x.shape[axis], counts[axis - 2], steps[axis - 2]
         if align_corners:
@@ -56,8 +57,8 @@ def interpolate(
         if copies_labels:
             given = given.take(asarray(table[0][:, 0], device=given.device), axis)
         else:
-            x = tables.resampled(x, axis, table)
-    return +given if copies_labels else +narrowed(wrap(x), half)
+            chosen[axis] = table
+    return +given if copies_labels else +narrowed(wrap(tables.resampled(x, chosen)), half)
 
 
 def _check_mode(shape: Shape, mode: str, align_corners: bool | None, antialias: bool) -> None:

@@ -8,8 +8,10 @@ from xpgrad.core.adapters import device_of
 from xpgrad.core.boxes import ArrayLike, Value
 from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_shape
+from xpgrad.core.symbols import symbols_in
 from xpgrad.nn.functional.operands import as_indices
 from xpgrad.ops import linear
+from xpgrad.ops.conv_pool import pad_from_edges
 from xpgrad.ops.creation import count_up
 from xpgrad.ops.indexing import identity, narrow, permute_dims, reshape
 from xpgrad.ops.pointwise import cast, equal
@@ -54,28 +56,16 @@ def _cropped(x: Value, widths: Widths) -> Value:
 
 
 def extended(x: Value, widths: Widths, mode: str) -> Value:
-    """Pad the last axes by reflecting, repeating or wrapping around the elements of `x`."""
+    """`pad_from_edges`, with its arguments checked."""
     if mode not in ("reflect", "replicate", "circular"):
         raise ValueError(f'Pad by "constant", "reflect", "replicate" or "circular", not {mode!r}.')
-    for axis, (before, after) in enumerate(widths, x.ndim - len(widths)):
-        length, widest = x.shape[axis], max(before, after)
-        if not widest:
-            continue
-        if not length or widest > {"reflect": length - 1, "circular": length}.get(mode, widest):
+    for length, widest in zip(x.shape[x.ndim - len(widths) :], map(max, widths), strict=True):
+        limit = {"reflect": length - 1, "circular": length}.get(mode, widest)
+        if widest and (not length or widest > limit):
             raise ShapeError(f"{mode} padding of {widest} exceeds a side of {length}.")
-        spans = {
-            "reflect": (slice(1, before + 1), slice(-1 - after, -1)),
-            "replicate": (slice(1), slice(-1, None)),
-            "circular": (slice(length - before, None), slice(after)),
-        }[mode]
-        first, last = (
-            linear.broadcast_to(narrow(x, axis, span), (*x.shape[:axis], n, *x.shape[axis + 1 :]))
-            for span, n in zip(spans, (before, after), strict=True)
-        )
-        if mode == "reflect":
-            first, last = (narrow(part, axis, slice(None, None, -1)) for part in (first, last))
-        x = linear.concat([first, x, last], axis)
-    return x
+    # The fused kernel needs a table for each length, so lengths that may change take the formula.
+    op: Any = pad_from_edges.formula if symbols_in((x.shape, widths)) else pad_from_edges
+    return op(x, widths=tuple(widths), mode=mode)
 
 
 def _regrouped(x: Value, split: tuple[int, ...], order: tuple[int, ...]) -> Value:

@@ -17,7 +17,7 @@ from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import as_axis, broadcast_shapes, broadcasts_to, new_shape
 from xpgrad.ops.checks import anywhere
 from xpgrad.ops.indexing import narrow, reshape
-from xpgrad.ops.threefry import random_bits
+from xpgrad.ops.threefry import box_muller, random_bits, random_normal
 from xpgrad.tensors.from_python import is_array
 from xpgrad.tensors.functions import elementwise as fn
 from xpgrad.tensors.functions.creation import arange, asarray, zeros_like
@@ -136,9 +136,10 @@ def normal(
     dtype, place = _floating(dtype), _device_for(device, loc, scale)
     loc, scale = (_real(x, dtype, place) for x in (loc, scale))
     _require(scale >= 0, scale, "scale must not be negative")
-    pairs = random((*_shape(size, loc, scale), 2), dtype, device=place)
-    radius = fn.sqrt(-2 * fn.log1p(-pairs[..., 0]))
-    return loc + scale * radius * fn.cos(2 * math.pi * pairs[..., 1])
+    shape, settings = _shape(size, loc, scale), (loc._share(), scale._share())
+    if dtype == dtypes.float32 and (start := reserved_words(2 * math.prod(shape))):
+        return wrap(random_normal(*settings, seed=start[0], offset=start[1], shape=shape))
+    return wrap(box_muller(random((*shape, 2), dtype, device=place)._share(), *settings))
 
 
 def _everywhere(condition: Tensor) -> bool:

@@ -23,9 +23,10 @@ INLINE Block moved(Block b, idx offset) {
     return b;
 }
 
-/* Add each channel's sums of g and of g * (x - centre). Without g, x - centre takes its place. */
-static __attribute__((noinline)) void add_sums(Block b, const float *centre, double *first,
-                                               double *second) {
+/* Add each channel's sums of g and of g * (x - centre). Without g, x - centre takes its place.
+ * Given `g_scale`, which only planes take, also store g * g_scale. */
+static __attribute__((noinline)) void add_sums(Block b, const float *centre, const float *g_scale,
+                                               double *first, double *second) {
     for (idx c = 0; b.has_planes && c < b.channels; c++) {
         const Block plane = moved(b, c * b.pixels);
         Sum plain = {0}, weighted = {0};
@@ -33,6 +34,7 @@ static __attribute__((noinline)) void add_sums(Block b, const float *centre, dou
             vec deviation = AT_OR(plane.x, centre[c]) - centre[c];
             vec g = b.g ? AT(plane.g) : deviation;
             add_to(&plain, at, g), add_to(&weighted, at, g * deviation);
+            if (g_scale) PUT(plane.out, g * g_scale[c]);
         }
         first[c] += total_of(&plain), second[c] += total_of(&weighted);
     }
@@ -91,16 +93,18 @@ static int sum_channels(const void *job, idx start, idx stop) {
     for (idx c = start; c < stop; c++) {
         double first = 0, second = 0;
         for (idx image = 0; image < j->images; image++)
-            add_sums(block_at(j, image, c, 1), j->factors.centre + c, &first, &second);
+            add_sums(block_at(j, image, c, 1), j->factors.centre + c,
+                     j->image.out ? j->factors.g_scale + c : NULL, &first, &second);
         j->totals[c] = first, j->totals[j->image.channels + c] = second;
     }
     return 0;
 }
 
 /* `column_sums`, for planes. */
-KERNEL plane_sums(const Array *totals, const Array *g, const Array *x, const Array *centre) {
-    Job j = {{NULL, x->data, optional(g), x->shape[1], x->shape[2], 1, 1},
-             {centre->data},
+KERNEL plane_sums(const Array *totals, const Array *g, const Array *x, const Array *centre,
+                  const Array *out, const Array *g_scale) {
+    Job j = {{optional(out), x->data, optional(g), x->shape[1], x->shape[2], 1, 1},
+             {centre->data, .g_scale = g_scale->data},
              .totals = totals->data,
              .images = x->shape[0]};
     return parallel(sum_channels, &j, x->shape[1], x->shape[0] * x->shape[2]);
@@ -153,10 +157,10 @@ static int normalize_slices(const void *job, idx start, idx stop) {
         Block alone = b;
         alone.g = NULL;
         memset(f.centre, 0, sizeof(float) * room), memset(first, 0, 2 * sizeof(double) * room);
-        add_sums(alone, f.centre, first, second);
+        add_sums(alone, f.centre, NULL, first, second);
         group_means(j, f.centre, first, NULL, b.channels);
         memset(first, 0, 2 * sizeof(double) * room);
-        add_sums(alone, f.centre, first, second);
+        add_sums(alone, f.centre, NULL, first, second);
         group_means(j, scale, second, NULL, b.channels);
         for (idx c = 0; c < b.channels; c++) {
             scale[c] = 1 / __builtin_sqrtf(scale[c] + (float)j->eps);
@@ -165,7 +169,7 @@ static int normalize_slices(const void *job, idx start, idx stop) {
         }
         if (b.g) {
             memset(first, 0, 2 * sizeof(double) * room);
-            add_sums(b, f.centre, first, second);
+            add_sums(b, f.centre, NULL, first, second);
             group_means(j, f.shift, first, weight, b.channels);
             group_means(j, f.x_scale, second, weight, b.channels);
             float *totals = j->totals + 2 * image * all + channel;

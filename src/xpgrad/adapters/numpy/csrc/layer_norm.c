@@ -128,6 +128,7 @@ INLINE void column_terms(const Job *j, idx row, float *first, float *second) {
         vec g = j->g ? AT(j->g + start) : deviation;
         store(first + at, load(first + at) + g);
         if (j->x) store(second + at, load(second + at) + g * deviation);
+        if (j->out) PUT(j->out + start, g * AT(j->g_scale));
     }
 }
 
@@ -135,13 +136,16 @@ static int column_parts(const void *job, idx start, idx stop) {
     return sum_parts(*(const Job *)job, start, stop, column_terms);
 }
 
-/* The column sums of g and of g * (x - centre). Without g, x - centre takes its place. */
-KERNEL column_sums(const Array *totals, const Array *g, const Array *x, const Array *centre) {
+/* The column sums of g and of g * (x - centre). Without g, x - centre takes its place.
+ * Given `out`, the same pass stores g * g_scale there. */
+KERNEL column_sums(const Array *totals, const Array *g, const Array *x, const Array *centre,
+                   const Array *out, const Array *g_scale) {
     const Array *given = g->ndim == 2 ? g : x;
-    Job j = {NULL,
+    Job j = {optional(out),
              optional(g),
              optional(x),
              .centre = centre->data,
+             .g_scale = g_scale->data,
              .rows = given->shape[0],
              .width = given->shape[1]};
     return sum_columns(column_parts, j, totals);

@@ -24,11 +24,12 @@ INLINE Taps taps_inside(const Window *w, int axis, idx position, idx length) {
     return taps;
 }
 
+#define PLACE(j, down, y, across, x)                                                             \
+    (((down.first + y * j.window.dilation[0]) * j.width + across.first + x * j.window.dilation[1]) \
+     * j.channels)
 #define EACH_TAP(j, down, across)                                                             \
     for (idx y = 0, tap = 0; y < down.count; y++)                                             \
-        for (idx x = 0,                                                                       \
-                 place = ((down.first + y * j.window.dilation[0]) * j.width + across.first) * \
-                         j.channels;                                                          \
+        for (idx x = 0, place = PLACE(j, down, y, across, 0);                                 \
              x < across.count; x++, tap++, place += j.window.dilation[1] * j.channels)
 
 /* Pool one output row. For backward, add each window's gradient at its first maximum instead. */
@@ -47,6 +48,13 @@ INLINE void pool_row(const Job j, idx image, idx row, const int backward) {
             }
             if (!backward) {
                 PUT(j.out + pixel, peak);
+                continue;
+            }
+            if (down.count * across.count > LANES) { /* a step for each lane is then quicker */
+                for (idx i = 0; i < min(left, LANES); i++) {
+                    const idx tap = winner[i], y = tap / across.count, x = tap % across.count;
+                    j.out[origin + PLACE(j, down, y, across, x) + at + i] += j.g[pixel + at + i];
+                }
                 continue;
             }
             EACH_TAP(j, down, across) {
@@ -89,4 +97,28 @@ KERNEL max_pool(const Array *out, const Array *x, const Array *window) {
 KERNEL max_pool_backward(const Array *dx, const Array *g, const Array *x, const Array *window) {
     Job j = job_for(dx, x, g, window);
     return parallel(backward_images, &j, x->shape[0], j.height * j.width * j.channels);
+}
+
+static int pool_planes(const void *job, idx start, idx stop) {
+    const Job j = *(const Job *)job;
+    const int length = j.width;
+    for (idx plane = start; plane < stop; plane++) {
+        const float *x = j.x + plane * length, peak = row_max(x, length);
+        int first = INT32_MAX; /* a NaN's index is made negative, so that it comes before a peak */
+        for (int i = 0; i < length; i++) {
+            const int rank = (x[i] < peak ? INT32_MAX : i) | (x[i] != x[i] ? INT32_MIN : 0);
+            first = rank < first ? rank : first;
+        }
+        first &= INT32_MAX;
+        if (j.g) memset(j.out + plane * length, 0, sizeof(float) * length);
+        j.out[j.g ? plane * length + first : plane] = j.g ? j.g[plane] : x[first];
+    }
+    return 0;
+}
+
+/* The maximum of each plane of dense (batch, channels, ...) images. Given g, their gradient. */
+KERNEL max_of_planes(const Array *out, const Array *g, const Array *x) {
+    const idx planes = x->shape[0] * x->shape[1];
+    Job j = {out->data, optional(g), x->data, .width = size_of(x) / planes};
+    return parallel(pool_planes, &j, planes, j.width);
 }
