@@ -60,7 +60,7 @@ def check(function, op):
     for line in formulas.where:
         if " = " in line:
             exec(line, names)
-    if op != "concat":
+    if op not in ("concat", "stack"):
         np.testing.assert_allclose(eval(formulas.forward, names), names["out"], 1e-4, 1e-5)
     assert len(step.rules()) == sum(x is not None for x in step.passed) > 0
     for place, _, text, preview in step.rules():
@@ -111,6 +111,11 @@ WRITTEN = [
     ("matmul", lambda: X @ leaf(4, 2)),
     ("matmul", lambda: leaf(2, 1, 3, 4) @ leaf(2, 4, 2)),
     ("matmul", lambda: X @ leaf(2, 4, 2)),
+    ("matmul", lambda: X @ leaf(4)),
+    ("matmul", lambda: leaf(3) @ X),
+    ("matmul", lambda: leaf(4) @ leaf(4, high=1)),
+    ("matmul", lambda: leaf(2, 3, 4) @ leaf(4, 2)),
+    ("mean", lambda: X.mean(axis=1, keepdims=True)),
     ("inv", lambda: xg.linalg.inv(leaf(3, 3))),
     ("solve", lambda: xg.linalg.solve(leaf(3, 3), leaf(2, 3, 4))),
     ("where", lambda: xg.where(MASK, X, leaf(4))),
@@ -124,6 +129,7 @@ WRITTEN = [
     ("min", lambda: X.min(axis=1, keepdims=True)),
     ("prod", lambda: X.prod(axis=1, keepdims=True)),
     ("concat", lambda: xg.concat([X, leaf(3, 2)], axis=1)),
+    ("stack", lambda: xg.stack([X, leaf(3, 4, high=1)], axis=-1)),
     ("read", lambda: X.T),
     ("read", lambda: X.reshape(2, 6)),
     ("class_loss", lambda: F.cross_entropy(X, xg.tensor([1, -100, 3]))),

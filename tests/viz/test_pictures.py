@@ -12,6 +12,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from viz.reading import scenes
 
 import xpgrad as xg
 from xpgrad import nn
@@ -20,19 +21,6 @@ from xpgrad.viz.observers import POINTS
 
 ROOT = Path(__file__).parents[2]
 HOSTILE = "<script>alert(1)</script>\"'&\x00"
-
-
-def scenes(picture):
-    """For each scene, the lines of text in each of its boxes."""
-    root = ET.fromstring(picture._repr_svg_())
-    return [
-        [
-            ["".join(text.itertext()) for text in item.iterfind("{*}text")]
-            for item in scene.iterfind(".//{*}g")
-            if "xg-item" in item.get("class", "")
-        ]
-        for scene in root.iterfind("{*}g")
-    ]
 
 
 def test_a_graph_has_names_values_and_gradients(device):
@@ -71,7 +59,7 @@ def test_backward_may_run_at_any_time(when):
             loss.backward()
     if when == "after":
         loss.backward()
-    assert "grad a = g * b: 3  (w; one of 2 terms" in repr(xg.viz.steps(loss))
+    assert "grad a = g * b: 3  (w; term 1 of 2" in repr(xg.viz.steps(loss))
     assert ["w", "3", "grad 6"] in scenes(xg.viz.graph(loss))[0]
     if when == "never":
         assert w.grad is None
@@ -111,9 +99,8 @@ def test_a_view_gets_the_gradient_of_its_slices():
     w = xg.tensor([1.0, 2.0, 3.0, 4.0], requires_grad=True)
     with xg.viz.record():
         loss = w.reshape(2, 2)[0, 1] * 3
-    assert ["reshape (2, 2)", "[[1, 2], [3, 4]]", "grad [[0, 3], [0, 0]]"] in scenes(
-        xg.viz.graph(loss)
-    )[0]
+    rows = ["[[1, 2],", " [3, 4]]", "grad [[0, 3],", "      [0, 0]]"]
+    assert ["reshape (2, 2)", *rows] in scenes(xg.viz.graph(loss))[0]
 
 
 def test_ops_from_outside_the_block_are_stepped_through_too():
@@ -139,15 +126,13 @@ def test_a_transformer_collapses_into_few_boxes():
     assert len(scenes(xg.viz.graph(loss, depth=0))[0]) == 3
 
 
-def test_a_long_loop_collapses_into_runs():
+def test_many_inputs_collapse_into_boxes():
     ws = [xg.tensor(0.1, requires_grad=True) for _ in range(100)]
     with xg.viz.record():
         y = xg.sum(xg.stack(ws))
-        for _ in range(300):
-            y = xg.sin(y)
     drawn = scenes(xg.viz.graph(y))
     assert max(map(len, drawn)) < 60
-    assert sum("sin" in lines[0] and len(lines) == 3 for scene in drawn for lines in scene) == 300
+    assert sum(lines == ["leaf", "0.1", "grad 1"] for scene in drawn for lines in scene) == 100
 
 
 def test_a_compiled_function_shows_its_fused_loops():
@@ -245,6 +230,18 @@ def test_a_curve_takes_any_losses(losses, log):
     paths = [path.get("d") for path in ET.fromstring(curve._repr_svg_()).iterfind(".//{*}path")]
     assert paths and not any("nan" in path or "inf" in path for path in paths)
     np.testing.assert_equal([y for _, y in curve.history.get("loss", [])], losses)
+
+
+@pytest.mark.parametrize("level", [0.6931, -123456.7, 2.3e-9])
+@pytest.mark.parametrize("wobble", [0, 1e-12, 1e-8, 1e-5])
+def test_a_flat_curve_s_ticks_differ(level, wobble):
+    curve = xg.viz.LossCurve()
+    for step in range(5):
+        curve.add(level * (1 + wobble * step))
+    texts = ET.fromstring(curve._repr_svg_()).iterfind("{*}text[@text-anchor='end']")
+    ticks = [float(text.text) for text in texts]
+    assert len(ticks) > 1 and ticks[0] <= level <= ticks[-1] and ticks[0] < ticks[1]
+    np.testing.assert_allclose(np.diff(ticks), ticks[1] - ticks[0], rtol=1e-4)
 
 
 def test_a_curve_redraws_one_output_and_ends_on_its_last_point(monkeypatch):

@@ -204,6 +204,12 @@ def matmul(a: Value, b: Value) -> Value:
         )
     if len(left) == len(right) == 2:
         return matrix_product(a, b)
+    return reshaped_matmul(a, b)
+
+
+def reshaped_matmul(a: Value, b: Value) -> Value:
+    """`a @ b` with a vector or a stack. `xg.viz` records it as one op, without the reshapes."""
+    left, right = a.shape, b.shape
     if len(right) == 1:
         return reshape(matmul(a, reshape(b, (*right, 1))), left[:-1])
     if len(right) == 2:  # one 2-D product, so the gradient of `b` needs no sum over the stack

@@ -120,7 +120,8 @@ def _store_as_traced(
         if old.trace.level < paused_below.get():
             _store_unrecorded(cell, old, value, path, indices, add)
             return
-        if old.trace is TAPE and old.node.op is None:  # type: ignore[attr-defined]
+        # The leaves that `xg.viz` makes of a function's arguments have no `.grad`, and no `watch`.
+        if old.trace is TAPE and old.node.op is None and old.node.watch:  # type: ignore[attr-defined]
             raise GradientError(
                 f"A leaf that requires grad, here of shape {tuple(old.shape)}, cannot be "
                 "written to. Do it under xg.no_grad(), through .data, or on a .copy()."

@@ -1,7 +1,7 @@
 """Pictures of tensors, models and their computation, for notebooks and for saved pages.
 
 Start with `observers.py`, which hooks into the engine. A graph then passes through `recording`,
-`diagram`, `collapsing` and `drawing`.
+`diagram`, `collapsing`, `scenes` and `drawing`.
 """
 
 from xpgrad.viz.graph_picture import graph

@@ -16,6 +16,7 @@ from xpgrad.viz.markup import Markup, tag
 
 MAX_READ = 2**18  # elements, above which the statistics come from a sample
 MAX_CELLS, THUMBNAIL_CELLS = 80, 24  # along each side of a heat map
+MAX_SHOWN, MAX_LISTED = 20, 256  # the numbers in a box of a graph, and on hover or tap
 WARM, COOL, BROKEN = (232, 89, 12), (28, 126, 214), (214, 51, 214)
 
 
@@ -26,8 +27,10 @@ class Preview:
         self._array = innermost(value)
         self.shape, self.dtype = tuple(self._array.shape), dtype_of(self._array)
         self.size = math.prod(self.shape)
-        if now:
-            _ = self.plane, self.brief, self.statistics, self.rms, self.non_finite
+        if now and self.size <= MAX_LISTED:
+            self._array = self.numbers
+        elif now:
+            _ = self.plane, self.brief, self.statistics, self.rms, self.non_finite, self.listing
             del self._array, self.numbers
 
     def _fetch(self, key: tuple[Any, ...]) -> np.ndarray:
@@ -81,16 +84,32 @@ class Preview:
 
     @cached_property
     def brief(self) -> str:
-        """The numbers if they fit on a short line, and else their size."""
+        """On one line: the numbers if they are few, and else their size."""
         if not self.size:
             return "empty"
-        if self.size <= 4 and len(text := _nested(self.numbers.tolist())) <= 30:
-            return text
+        if self.size <= MAX_SHOWN:
+            return _nested(self.numbers.tolist())
         if not math.isfinite(self.rms):
             return "has NaN" if math.isnan(self.rms) else "has inf"
         if not is_inexact(self.dtype):
             return f"{spell(self.numbers.min().item())} to {spell(self.numbers.max().item())}"
         return f"rms {spell(self.rms)}"
+
+    @cached_property
+    def text(self) -> str:
+        """As `brief`, but in rows."""
+        is_one_line = self.size > MAX_SHOWN or (len(self.shape) < 2 and self.size <= 4)
+        return self.brief if is_one_line or not self.size else _aligned(self.numbers, 5)
+
+    @cached_property
+    def listing(self) -> str:
+        """The numbers that `text` has no room for, or the first of them."""
+        if self.size <= MAX_LISTED:
+            return _aligned(self.numbers, 10) if self.size > MAX_SHOWN else ""
+        lengths = [MAX_LISTED] if len(self.shape) == 1 else [16, 16]
+        key = (0,) * (len(self.shape) - len(lengths))
+        part = ", ".join([*map(str, key), *(f":{n}" for n in lengths)])
+        return f"[{part}] is\n{_aligned(self._fetch((*key, *map(slice, lengths))), 10)}"
 
     @cached_property
     def statistics(self) -> list[str]:
@@ -110,23 +129,25 @@ class Preview:
         return lines + [f"in a sample of {numbers.size:,}"] * (numbers.size < self.size)
 
     def html(self, thumbnail: bool = False) -> Markup:
-        """A grid of tinted numbers if they fit, and else a heat map with statistics."""
+        """Grids of tinted numbers if they fit, and else a heat map that opens to the numbers."""
         if not self.size:
             return tag("div.xg-dim", "no elements")
         height, width = (1, 1, *self.shape)[-2:]
-        plane, fits = self.plane, max(height, width) <= (5 if thumbnail else 10)
+        if self.size <= (48 if thumbnail else 100):
+            columns = min(width, 6 if thumbnail else 12) if len(self.shape) < 2 else width
+            grids = [_grid(plane, columns) for plane in self.numbers.reshape(-1, height, width)]
+            return tag("div.xg-figure.xg-scroll", grids)
+        plane, notes = self.plane, []
         if thumbnail:
             plane = plane[tuple(_every(n, THUMBNAIL_CELLS) for n in plane.shape)]
-        notes = []
         if height * width < self.size:
             notes.append(f"showing [{'0, ' * (len(self.shape) - 2)}:, :]")
         if plane.size < height * width:
             notes.append("thinned to {} by {}".format(*plane.shape))
-        if notes or not fits:
-            notes = [*self.statistics, ", ".join(notes)]
-        picture = _grid(plane) if fits else _heat_map(plane, 64 if thumbnail else 200)
-        text = tag("div.xg-dim", [tag("div", note) for note in notes])
-        return tag("div.xg-figure", tag("div.xg-scroll", picture), text)
+        text = tag("div.xg-dim", [tag("div", x) for x in (*self.statistics, ", ".join(notes))])
+        picture = tag("div.xg-scroll", _heat_map(plane, 64 if thumbnail else 200))
+        figure = tag("summary.xg-figure", picture, text, title=self.listing)
+        return tag("details", figure, tag("pre.xg-listing", self.listing))
 
 
 def _every(length: int, count: int) -> slice:
@@ -148,6 +169,15 @@ def _nested(items: Any) -> str:
     return f"[{', '.join(map(_nested, items))}]" if isinstance(items, list) else spell(items)
 
 
+def _aligned(numbers: np.ndarray, per_line: int) -> str:
+    """The numbers in columns. A vector wraps after `per_line` of them."""
+    words = list(map(spell, numbers.ravel().tolist()))
+    room, count = max(map(len, words)), per_line if numbers.ndim == 1 else 16
+    cells = np.reshape([word.rjust(room) for word in words], numbers.shape)
+    width = count * (room + 2) + 2 * numbers.ndim
+    return np.array2string(cells, width, separator=", ", formatter={"all": str}, threshold=10**3)
+
+
 def _colours(plane: np.ndarray) -> np.ndarray:
     """RGBA. Zero is transparent, so that the map suits a light page and a dark one."""
     numbers = _real(plane)
@@ -158,13 +188,13 @@ def _colours(plane: np.ndarray) -> np.ndarray:
     return np.dstack([hue, np.round(alpha * 255)]).astype(np.uint8)
 
 
-def _grid(plane: np.ndarray) -> Markup:
+def _grid(plane: np.ndarray, columns: int) -> Markup:
     colours = _colours(plane).reshape(-1, 4).tolist()
     cells = [
         tag("span", spell(number), style=f"background:rgba({r},{g},{b},{alpha / 600:.2f})")
         for number, (r, g, b, alpha) in zip(plane.ravel().tolist(), colours, strict=True)
     ]
-    return tag("div.xg-grid", cells, style=f"grid-template-columns:repeat({plane.shape[1]},auto)")
+    return tag("div.xg-grid", cells, style=f"grid-template-columns:repeat({columns},auto)")
 
 
 def _heat_map(plane: np.ndarray, room: int) -> Markup:

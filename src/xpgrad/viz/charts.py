@@ -49,20 +49,24 @@ def chart(
     xs = [x for line in series for x in line.xs] + [x for x, _ in marks]
     first, span = min(xs, default=0), max(xs, default=0) - min(xs, default=0) or 1
 
+    if log:
+        words = [f"{10**level:g}" if abs(level) < 4 else f"1e{level:.0f}" for level in levels]
+    else:  # a nearly flat curve needs more digits to tell its ticks apart
+        digits = math.ceil(math.log10(max(map(abs, levels)) / (levels[1] - levels[0]))) + 1
+        words = [f"{level:.{max(digits, 4)}g}" for level in levels]
+    left = max(LEFT, *(text_width(word) + 10 for word in words))
     right = max([28, *(text_width(word) / 2 for _, word in marks if not slanted)])
 
     def across(x: float) -> float:
-        return LEFT + 8 + (width - LEFT - 8 - right) * (x - first) / span
+        return left + 8 + (width - left - 8 - right) * (x - first) / span
 
     def down(height: float) -> float:
         return TOP + PLOT_HEIGHT * (levels[-1] - height) / (levels[-1] - levels[0])
 
     parts = [tag("text.xg-name", title, x=LEFT, y=16)]
-    for level in levels:
-        y = down(level)
-        word = (f"{10**level:g}" if abs(level) < 4 else f"1e{level:.0f}") if log else f"{level:.4g}"
-        parts.append(tag("path.xg-gridline", d=f"M{LEFT},{y:.1f}H{width - 20:.0f}"))
-        parts.append(tag("text.xg-dim", word, x=LEFT - 6, y=y + 4, text_anchor="end"))
+    for y, word in zip(map(down, levels), words, strict=True):
+        parts.append(tag("path.xg-gridline", d=f"M{left:.0f},{y:.1f}H{width - 20:.0f}"))
+        parts.append(tag("text.xg-dim", word, x=left - 6, y=y + 4, text_anchor="end"))
     for x, word in marks:
         place = f"translate({across(x):.1f},{TOP + PLOT_HEIGHT + 18})" + " rotate(-90)" * slanted
         anchor, shift = "end" if slanted else "middle", {"x": 8 * slanted, "y": 4 * slanted}

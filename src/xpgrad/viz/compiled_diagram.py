@@ -29,7 +29,7 @@ def _add_steps(box: Item, graph: Graph, inputs: Sequence[Item]) -> list[Item]:
     """Put the graph's steps in the box, and give the item of each of its outputs."""
     makers = dict(zip(graph.inputs, inputs, strict=True))
     for x, array in graph.constants.items():
-        makers[x] = Item("constant", "constant", shape_text(x), Preview(array).brief, tip=repr(x))
+        makers[x] = Item("constant", "constant", shape_text(x), Preview(array), tip=repr(x))
         box.add(makers[x])
     for step in graph.steps:
         sources = [makers[x] for x in step.reads]

@@ -10,18 +10,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from xpgrad.autodiff.reverse import TAPE, Node
+from xpgrad.autodiff.reverse import Node
 from xpgrad.core.adapters import ExtraKernel
-from xpgrad.core.boxes import innermost, is_number
+from xpgrad.core.boxes import is_number
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.ops.indexing import read
-from xpgrad.ops.linear import total
+from xpgrad.ops.losses import squared_distance
 from xpgrad.ops.pointwise import convert, divide
 from xpgrad.ops.view_steps import Permute, Reshape
 from xpgrad.tensors.tensor import Tensor
 from xpgrad.viz.array_preview import Preview, spell
 from xpgrad.viz.observers import name_of
-from xpgrad.viz.recording import BackwardRecord, Constant, Enclosure, parents_of, record_of
+from xpgrad.viz.recording import BackwardRecord, Constant, identity, parents_of, record_of
+from xpgrad.viz.scopes import Enclosure
 
 SIGNS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "pow": "**"}
 
@@ -33,8 +34,8 @@ class Item:
     title: str
     kind: str
     shape: str = ""
-    value: str = ""
-    gradient: str = ""
+    value: Preview | str = ""
+    gradient: Preview | str = ""
     detail: str = ""
     tip: str = ""
     sources: list[Item] = field(default_factory=list)
@@ -42,10 +43,14 @@ class Item:
     box: Item | None = field(default=None, repr=False)
     step: int | None = None  # the step of `viz.steps` that runs this op's backward rule
     known_at: int | None = None  # the step after which its gradient is complete
+    partial_sums: list[Preview] = field(default_factory=list)  # of its gradient, before that step
+    sum_key: int | None = None  # by which the script finds the partial sum to show
+    number: int = 0  # an iteration's number, or a loop's count of iterations
 
-    def add(self, member: Item) -> None:
-        member.box = self
-        self.members.append(member)
+    def add(self, *members: Item) -> None:
+        for member in members:
+            member.box = self
+        self.members += members
 
     def lineage(self) -> list[Item]:
         """The boxes around the item, the outermost first, and then the item."""
@@ -93,13 +98,14 @@ class TapeDiagram:
     ) -> None:
         self.root = Item("graph", "module")
         self.items: dict[Node | Constant, Item] = {}
-        self.names = _labels(names)
+        tensors = [(name, x) for name, x in names.items() if isinstance(x, Tensor)]
+        self.names = {identity(x): str(name) for name, x in reversed(tensors)}
         self._boxes: dict[Enclosure | None, Item] = {None: self.root}
         self._gradients = watched.gradients if watched else {}
         self._leaves: dict[Node, dict[Item, Item]] = {}  # a leaf has an item in each module
         self._read_in = {x: it.scope for n in nodes if (it := record_of(n)) for x in parents_of(n)}
         self._uses = Counter(parent for node in nodes for parent in parents_of(node))
-        self.merged: set[Node] = set()  # views that are drawn as part of the op before them
+        self.merged: set[Node] = set()  # ops that are drawn as part of the op before them
         for node in nodes:
             if node.op is not None and not self._merge(node):
                 self._add_op(node)
@@ -112,18 +118,18 @@ class TapeDiagram:
     def label(self, source: Node | Constant) -> str:
         """The user's name for a value, if it has one."""
         if isinstance(source, Constant):
-            return self.names.get(id(source.array), "")
-        return source.note.name if _is_parameter(source) else self.names.get(id(source), "")
+            return self.names.get(identity(source.array), source.variable)
+        if _is_parameter(source):
+            return source.note.name
+        return self.names.get(source, source.note.variable if hasattr(source, "note") else "")
 
     def _box(self, scope: Enclosure | None) -> Item:
         if scope not in self._boxes:
             assert scope is not None
-            title, detail = (scope.name, scope.kind) if scope.name else (scope.kind, "")
-            if title.isdigit():
-                title, detail = f"{scope.kind} {title}", ""
-            self._boxes[scope] = Item(
-                title, "module" if scope.is_module else "formula", detail=detail
-            )
+            title, detail = scope.name, scope.detail
+            if not title or title.isdigit():
+                title, detail = f"{detail} {title}".strip(), ""
+            self._boxes[scope] = Item(title, scope.kind, detail=detail, number=scope.number)
             self._box(scope.parent).add(self._boxes[scope])
         return self._boxes[scope]
 
@@ -131,9 +137,8 @@ class TapeDiagram:
         item = self.items[node] = Item(
             title, kind, shape_text(node) or ("" if preview else "scalar")
         )
-        item.value, item.tip = preview.brief if preview else "", str(dtype_of(node))
-        if (gradient := self._gradients.get(node.order)) is not None:
-            item.gradient = gradient.brief
+        item.value, item.tip = preview or "", str(dtype_of(node))
+        item.gradient = self._gradients.get(node.order, "")
         return item
 
     def _leaf(self, node: Node, preview: Preview | None, box: Item) -> Item:
@@ -149,26 +154,24 @@ class TapeDiagram:
         if constant not in self.items:
             preview, title = constant.preview, self.label(constant) or "constant"
             self.items[constant] = Item(
-                title, "constant", shape_text(preview), preview.brief, tip=preview.type_text
+                title, "constant", shape_text(preview), preview, tip=preview.type_text
             )
             self._box(constant.scope).add(self.items[constant])
         return self.items[constant]
 
     def _merge(self, node: Node) -> bool:
-        """Leave out a view that changes nothing, and the reshape that drops a reduction's axes."""
-        if node.op is not read or len(parents := parents_of(node)) != 1:
+        """Leave out an op that changes no number, if it is the end of the call before it."""
+        parents = [parent for parent in parents_of(node) if parent]
+        if len(parents) != 1 or not _changes_nothing(node, parents[0]):
             return False
         (source,), kept = parents, record_of(node)
         item, name = self.items.get(source), self.label(node)
         if item is None or source.op is None or self._uses[source] > 1 or self.label(source):
             return False
-        if item.box is not self._boxes.get(kept.scope if kept else None):
+        box = item.box.box if item.box and item.box.kind == "formula" else item.box
+        if self._boxes.get(kept.scope if kept else None) not in (box, item.box):
             return False
-        is_same = all(type(step) is Reshape for step in node.params["path"])
-        lengths = [[n for n in x.shape if n != 1] for x in (source, node)]
-        if not is_same or (source.shape != node.shape and not _reduces(source)):
-            return False
-        if lengths[0] != lengths[1] or (kept is None) != (record_of(source) is None):
+        if (kept is None) != (record_of(source) is None):
             return False
         last = self._item(
             node, f"{name} = {item.title}" if name else item.title, "op", kept.out if kept else None
@@ -201,21 +204,26 @@ class TapeDiagram:
         box.add(item)
 
 
+def _changes_nothing(node: Node, source: Node) -> bool:
+    """Whether this is a loss's division by 1, or a reshape that at most drops reduced axes."""
+    if node.op is divide and (kept := record_of(node)):
+        count = kept.args[1]
+        if isinstance(count, Constant) and count.preview.size == 1:
+            count = count.preview.numbers.item()
+        return count == 1 and node.shape == source.shape and _reduces(source)
+    if node.op is not read or len(parents_of(node)) != 1:
+        return False
+    before, after = ([n for n in x.shape if n != 1] for x in (source, node))
+    is_same = source.shape == node.shape or (before == after and _reduces(source))
+    return is_same and all(type(step) is Reshape for step in node.params["path"])
+
+
 def _reduces(node: Node) -> bool:
-    """Whether this is a reduction, or the division that makes a mean of one."""
-    first = next(iter(parents_of(node)), None)
-    return "axes" in node.params or (node.op is divide and getattr(first, "op", None) is total)
+    """Whether this is a reduction, or the division or reshape that follows one."""
+    if node.op in (divide, read) and (first := next(iter(parents_of(node)), None)):
+        node = first
+    return node.op is squared_distance or "axes" in (node.params or ())
 
 
 def _is_parameter(node: Node) -> bool:
     return hasattr(node, "note") and bool(node.note.name)
-
-
-def _labels(names: Mapping[str, Any]) -> dict[int, str]:
-    """The names of tensors, by the id of each tensor's node, or for a constant of its array."""
-    labels: dict[int, str] = {}
-    for name, x in names.items():
-        if isinstance(x, Tensor):
-            value = x._cell.value if x._view is None else x._view.alias
-            labels.setdefault(id(value.node if TAPE.owns(value) else innermost(value)), str(name))
-    return labels

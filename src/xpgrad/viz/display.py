@@ -14,8 +14,11 @@ MAX_OPEN_ROWS = 24
 
 
 class _Panel(Page):
-    def __init__(self, *content: Any) -> None:
-        self._content = content
+    def __init__(self, subject: object, *content: Any) -> None:
+        self._subject, self._content = subject, content
+
+    def __repr__(self) -> str:
+        return repr(self._subject)
 
     def _body(self) -> Any:
         return tag("div.xg-card", self._content)
@@ -34,12 +37,12 @@ def tensor_html(tensor: Tensor) -> str | None:
     )
     # A scalar is shown by its repr, which has more digits than a preview.
     shown = Preview(value).html() if tensor.ndim else tag("div", repr(tensor))
-    return _Panel(head, shown)._repr_html_()
+    return _Panel(tensor, head, shown)._repr_html_()
 
 
 def module_html(module: Module) -> str:
     is_small = len(list(module.modules())) <= MAX_OPEN_ROWS
-    return _Panel(_tree("", module, (), is_small))._repr_html_()
+    return _Panel(module, _tree("", module, (), is_small))._repr_html_()
 
 
 def _tree(name: str, module: Module, ancestors: tuple[Module, ...], is_small: bool) -> Markup:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpgrad.viz.collapsing import Scene, prepare, scenes
+from xpgrad.viz.array_preview import Preview
 from xpgrad.viz.diagram import Item
-from xpgrad.viz.markup import Markup, shortened, svg, tag
+from xpgrad.viz.markup import Markup, asset, image, packed, shortened, svg, tag
+from xpgrad.viz.scenes import CROWDED, Scene, Scenes
 
 LETTER, LINE, PAD = 7.3, 16, 9  # pixels, for a monospace font of 12
 MARGIN, TRAIL, LONGEST = 8, 30, 36
@@ -29,6 +30,13 @@ def text_width(text: str) -> float:
     return LETTER * sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in text)
 
 
+def labelled(label: str, value: Preview | str) -> list[str]:
+    """A value's lines, of equal length so that they line up when centred."""
+    rows = [row for row in getattr(value, "text", str(value)).splitlines() if row]
+    rows = [(" " * len(label) if number else label) + row for number, row in enumerate(rows)]
+    return [row.ljust(max(map(len, rows))) for row in rows]
+
+
 def _lines(item: Item, outside: bool = False) -> Lines:
     """The text of an item. Its name drops the prefix that the enclosing module's box shows."""
     title = item.title
@@ -36,7 +44,7 @@ def _lines(item: Item, outside: bool = False) -> Lines:
         title = title.removeprefix(f"{item.box.title}.")
         if item.kind == "leaf":
             title = title.removeprefix(f"{item.box.title.rpartition(' ')[2]}.")
-    detail = item.detail
+    detail = f"\N{MULTIPLICATION SIGN} {item.number:,}" if item.kind == "loop" else item.detail
     if item.members and title.isdigit():
         title, detail = f"{detail} {title}", ""
     name = shortened(title, LONGEST) + (" ⊕" if item.members and not outside else "")
@@ -46,35 +54,54 @@ def _lines(item: Item, outside: bool = False) -> Lines:
     else:
         lines = [("name", name, ""), ("dim", f"{detail} {shape}".strip(), "")]
     if not outside:
-        lines += [
-            ("value", item.value, ""),
-            ("grad", item.gradient and f"grad {item.gradient}", ""),
-        ]
+        lines += [("value", row, "") for row in labelled("", item.value)]
+        lines += [("grad", row, "") for row in labelled("grad ", item.gradient)]
     return [(style, text, rest and f" {rest}") for style, text, rest in lines if text]
 
 
+def _size(item: Item, lines: Lines) -> tuple[float, float]:
+    texts = [text + end for _, text, end in lines]
+    texts += [row for x in item.partial_sums for row in labelled("so far ", x)]
+    return max(map(text_width, texts)) + 2 * PAD, LINE * len(lines) + PAD + 2
+
+
 def _caption(box: Item) -> str:
+    if box.kind == "loop":
+        return f"{shortened(box.title, LONGEST)}  \N{MULTIPLICATION SIGN} {box.number:,}"
     has_kind = box.detail and box.kind == "module"
     return shortened(f"{box.title}: {box.detail}" if has_kind else box.title, LONGEST)
 
 
-def _dot(scene: Scene, lines: dict[Item, Lines], names: dict[Item, str]) -> str:
-    def statement(item: Item) -> str:
-        if item in lines:
-            width = max(text_width(text + end) for _, text, end in lines[item]) + 2 * PAD
-            height = LINE * len(lines[item]) + PAD + 2
-            return f"{names[item]}[width={width / 72:.3f},height={height / 72:.3f}];"
-        room = (
-            f'<table border="0"><tr><td fixedsize="true" width="{text_width(_caption(item)):.0f}"'
-        )
-        room += ' height="14"></td></tr></table>'
-        inside = "".join(map(statement, item.members))
-        return f"subgraph {names[item]}{{label=<{room}>;margin=10;{inside}}}"
+def iteration_title(iteration: Item) -> str:
+    return shortened(iteration.title + (iteration.detail and f" ({iteration.detail})"), LONGEST)
 
-    items = "".join(map(statement, [*scene.box.members, *scene.outside]))
+
+def _caption_size(box: Item) -> tuple[float, int]:
+    """A loop's caption has a second line, for the iteration."""
+    second = [iteration_title(box.members[-1])] if box.kind == "loop" else []
+    return max(map(text_width, [_caption(box), *second])), 14 + LINE * len(second)
+
+
+def _dot(scene: Scene, names: dict[Item, str]) -> str:
+    """The scene's structure, without the sizes of its boxes."""
+
+    def statement(item: Item) -> str:
+        if item not in scene.opened:
+            return f"{names[item]};"
+        room = '<table border="0"><tr><td fixedsize="true" width="{:.0f}" height="{}"></td></tr>'
+        label = room.format(*_caption_size(item)) + "</table>"
+        inside = "".join(map(statement, scene.opened[item]))
+        return f"subgraph {names[item]}{{label=<{label}>;margin=10;{inside}}}"
+
+    items = "".join(map(statement, [*scene.members, *scene.outside]))
     arrows = "".join(f"{names[a]}->{names[b]};" for a, b in scene.arrows)
     style = 'node[shape=box,fixedsize=true,label=""];edge[arrowsize=0.7];labeljust=l;'
     return f"{style}nodesep=0.22;ranksep=0.32;{items}{arrows}"
+
+
+def _names(scene: Scene) -> dict[Item, str]:
+    names = {item: f"n{i}" for i, item in enumerate([*scene.shown, *scene.outside])}
+    return names | {item: f"cluster{i}" for i, item in enumerate(scene.opened)}
 
 
 @lru_cache(maxsize=64)  # a model's repeated blocks have the same layout
@@ -140,27 +167,58 @@ def _behind(curve: list[tuple[float, float]], captions: list[tuple[float, ...]])
 
 
 class Picture:
-    """All scenes in one SVG. The script shows one at a time; without it, the first shows."""
+    """An SVG of the first scene. The others are packed into it, for the script to swap in."""
 
-    def __init__(
-        self, root: Item, depth: int | None, caption: str = "", widest: int = WIDEST_ROW
-    ) -> None:
-        prepare(root)
-        found = scenes(root, depth)
-        self._numbers = {scene.box: number for number, scene in enumerate(found)}
+    def __init__(self, scenes: Scenes, caption: str = "", widest: int = WIDEST_ROW) -> None:
+        self._numbers = {scene.focus: number for number, scene in enumerate(scenes)}
         self._caption, self._widest = caption, widest
-        self._scenes = [self._draw(scene) for scene in found]
+        self._arrows: dict[str, list[Any]] = {}
+        # Scenes of one structure share a layout, so that no box moves between iterations.
+        self._sizes: dict[str, Any] = {}
+        contents = []
+        for scene in scenes:
+            lines = {item: _lines(item) for item in scene.shown}
+            lines |= {item: _lines(item, outside=True) for item in scene.outside}
+            dot, sizes = _dot(scene, _names(scene)), [_size(*pair) for pair in lines.items()]
+            self._sizes[dot] = np.maximum(self._sizes.get(dot, 0), sizes)
+            contents.append((scene, lines, dot))
+        self._scenes = [self._draw(*each) for each in contents]
+        self._controls = {self._numbers[x.box]: self._bar(x) for x in scenes if x.focus is x.box}
+        self._packed = packed([self._scenes, self._controls]) if len(scenes) > 1 else None
 
-    def svg(self, *extra: Markup) -> Markup:
-        width, height, _ = self._scenes[0]
-        return svg(width, height, "computation graph", extra, [x for *_, x in self._scenes])
+    def svg(self, *extra: Markup, is_static: bool = False) -> Markup:
+        width, height, drawn, _ = self._scenes[0]
+        scene, data = tag("g.xg-scene", drawn, data_scene=0), None if is_static else self._packed
+        return svg(width, height, "computation graph", extra, scene, data_packed=data)
 
-    def _draw(self, scene: Scene) -> tuple[float, float, Markup]:
-        lines = {item: _lines(item) for item in scene.shown}
-        lines |= {item: _lines(item, outside=True) for item in scene.outside}
-        names = {item: f"n{number}" for number, item in enumerate(lines)}
-        names |= {item: f"cluster{number}" for number, item in enumerate(scene.opened)}
-        dot = _dot(scene, lines, names)
+    def html(self, kind: str) -> Markup:
+        bar = tag("div.xg-nav", self._controls[0], data_box=0)
+        popup = tag("pre.xg-listing", popover="")
+        return tag("div.xg-picture", bar, tag(f"div.{kind}", self.svg()), popup)
+
+    def image(self) -> Markup:
+        return image(self.svg(asset("viz.css"), is_static=True), "computation graph")
+
+    def _bar(self, scene: Scene) -> Markup:
+        """The controls above a scene: the way back, and the choice of each loop's iteration."""
+        outer = [self._numbers[x] for x in scene.box.lineage()[:-1] if x in self._numbers]
+        parts = [tag("button", "← Back", type="button", data_show=x) for x in outer[-1:]]
+        for loop, now in scene.chosen.items():
+            options = [
+                tag("option", iteration_title(x), value=self._numbers[x], selected=x is now or None)
+                for x in loop.members
+            ]
+            ends = {"max": len(options) - 1, "value": loop.members.index(now)}
+            menu = tag("select", options, aria_label=_caption(loop), autocomplete="off")
+            slider = tag("input", type="range", aria_label="iteration", autocomplete="off", **ends)
+            parts.append(tag("div.xg-choice", menu, slider))
+        return Markup("".join(parts))
+
+    def _draw(self, scene: Scene, lines: dict[Item, Lines], dot: str) -> tuple[Any, ...]:
+        names, sizes = _names(scene), enumerate((self._sizes[dot] / 72).tolist())
+        dot += "".join(f"n{i}[width={w:.3f},height={h:.3f}];" for i, (w, h) in sizes)
+        if len(lines) > CROWDED:  # fewer rounds of Graphviz's search, which could take minutes
+            dot += "nslimit=1;mclimit=0.1;"
         layout = _lay_out(dot, "LR")
         if layout.width > self._widest:
             layout = min(layout, _lay_out(dot, "TB"), key=lambda each: each.width)
@@ -168,32 +226,27 @@ class Picture:
         captions: list[tuple[float, ...]] = []
         for item in scene.opened:
             x, y, width, height = layout.boxes[names[item]]
-            frame = tag(
-                f"rect.xg-frame.xg-around-{item.kind}", x=x, y=y, width=width, height=height, rx=10
-            )
+            frame = f"rect.xg-frame.xg-around-{item.kind}"
             parts += [
-                frame,
+                tag(frame, x=x, y=y, width=width, height=height, rx=10),
                 tag(f"text.xg-caption.xg-over-{item.kind}", _caption(item), x=x + 10, y=y + 17),
             ]
-            captions.append((x + 7, y + 4, x + 13 + text_width(_caption(item)), y + 21))
-        parts += [_arrow(points, captions) for points in layout.arrows]
+            if now := scene.chosen.get(item):
+                parts.append(tag("text.xg-dim", iteration_title(now), x=x + 10, y=y + 33))
+            width, height = _caption_size(item)
+            captions.append((x + 7, y + 4, x + 13 + width, y + 7 + height))
+        if dot not in self._arrows:
+            self._arrows[dot] = [_arrow(points, captions) for points in layout.arrows]
+        parts += self._arrows[dot]
         for item, rows in lines.items():
-            parts.append(self._item(item, rows, layout.boxes[names[item]], item in scene.outside))
+            parts.append(self._item(item, rows, layout.boxes[names[item]], scene))
         trail_width, trail = self._breadcrumbs(scene.box)
         top = MARGIN + (TRAIL if trail else 0)
         width, height = max(layout.width, trail_width) + 2 * MARGIN, layout.height + top + MARGIN
-        number = self._numbers[scene.box]
-        drawn = tag(
-            "g.xg-scene",
-            trail,
-            tag("g", parts, transform=f"translate({MARGIN},{top})"),
-            data_scene=number,
-            data_size=f"{width:.0f} {height:.0f}",
-            display="none" if number else None,
-        )
-        return width, height, drawn
+        drawn = tag("g", trail, tag("g", parts, transform=f"translate({MARGIN},{top})"))
+        return round(width), round(height), drawn, self._numbers[scene.box]
 
-    def _item(self, item: Item, rows: Lines, place: Any, outside: bool) -> Markup:
+    def _item(self, item: Item, rows: Lines, place: Any, scene: Scene) -> Markup:
         x, y, width, height = place
         texts = [
             tag(
@@ -206,16 +259,19 @@ class Picture:
             )
             for row, (style, text, end) in enumerate(rows)
         ]
-        is_round = item.kind in ("leaf", "constant")
+        is_round = item.kind in ("leaf", "constant", "carried")
         frame = tag("rect", x=x, y=y, width=width, height=height, rx=12 if is_round else 5)
-        tip = tag("title", f"{item.title}\n{item.tip}".strip())
-        if outside:
+        listings = {"value": item.value, "grad": item.gradient}.items()
+        more = [f"{k}:\n{x.listing}" for k, x in listings if isinstance(x, Preview) and x.listing]
+        tip = tag("title", "\n".join([item.title, item.tip, *more]).strip())
+        if item in scene.outside:
             return tag("g.xg-item.xg-outside", tip, frame, texts)
-        options = self._link(item) if item.members else {"data_step": item.step}
-        return tag(f"g.xg-item.xg-{item.kind}", tip, frame, texts, **options)
+        target = scene.leads_to.get(item, item)
+        options = self._link(target) if target.members else {"data_goto": item.step}
+        return tag(f"g.xg-item.xg-{item.kind}", tip, frame, texts, **options, data_sum=item.sum_key)
 
     def _link(self, box: Item) -> dict[str, Any]:
-        return {"data_open": self._numbers[box], "role": "button", "tabindex": 0}
+        return {"data_show": self._numbers[box], "role": "button", "tabindex": 0}
 
     def _breadcrumbs(self, box: Item) -> tuple[float, list[Markup]]:
         """The breadcrumb links above an opened box, or the caption above the whole graph."""

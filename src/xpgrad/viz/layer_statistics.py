@@ -9,9 +9,10 @@ from xpgrad.viz.charts import PLOT_HEIGHT, TOP, Series, chart, legend
 from xpgrad.viz.diagram import op_title
 from xpgrad.viz.drawing import text_width
 from xpgrad.viz.markup import Drawing, Markup, shortened, svg, tag
-from xpgrad.viz.recording import Enclosure, backward_pass, history, record_of, result_node
+from xpgrad.viz.recording import backward_pass, history, record_of, result_node
+from xpgrad.viz.scopes import Enclosure
 
-PANEL, MAX_LABELS, MAX_NODES = 440, 24, 200_000
+PANEL, MAX_LABELS = 440, 24
 
 
 class LayerRecord(NamedTuple):
@@ -23,17 +24,15 @@ class LayerRecord(NamedTuple):
 
 
 def _measure(loss: Any) -> list[LayerRecord]:
-    nodes = history(result_node(loss, "layers", recorded=True), MAX_NODES, "layers")
+    nodes = history(result_node(loss, "layers", recorded=True), "layers")
     gradients = backward_pass(nodes, "layers").gradients
     records = {node.order: (node, kept) for node in nodes if (kept := record_of(node))}
     innermost: dict[Enclosure, None] = {}
     for _, kept in records.values():
-        scope = kept.scope
-        while scope and not scope.is_module:
-            scope = scope.parent
+        scope = kept.scope and kept.scope.module()
         if scope and not scope.has_modules and scope.order in records:
             innermost[scope] = None
-    places = [(f"{x.name} {x.kind}".strip(), x.order) for x in innermost] or [
+    places = [(f"{x.name} {x.detail}".strip(), x.order) for x in innermost] or [
         (op_title(node.op, node.params, len(kept.args)), order)
         for order, (node, kept) in records.items()
     ]

@@ -1,5 +1,8 @@
 """Building HTML and SVG: elements with escaped text, the style sheet, tables and saving."""
 
+import base64
+import gzip
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -49,11 +52,22 @@ def asset(name: str) -> Markup:
     return tag("style" if name.endswith(".css") else "script", Markup(" ".join(source.split())))
 
 
-def svg(width: float, height: float, label: str, *children: Any) -> Markup:
+def packed(data: Any) -> str:
+    """Data for the script. A loop's iterations differ only in numbers, so they compress well."""
+    return base64.b64encode(gzip.compress(json.dumps(data).encode(), 6, mtime=0)).decode()
+
+
+def image(drawing: Markup, label: str) -> Markup:
+    source = f"data:image/svg+xml;base64,{base64.b64encode(drawing.encode()).decode()}"
+    return tag("img", src=source, alt=label, style="max-width:100%")
+
+
+def svg(width: float, height: float, label: str, *children: Any, **attributes: Any) -> Markup:
     box = f"0 0 {width:.0f} {height:.0f}"
     size = {"viewBox": box, "width": round(width), "height": round(height), "aria_label": label}
     size["style"] = f"min-width:{0.7 * width:.0f}px"  # below this width, text is illegible
-    return tag("svg.xg", *children, xmlns="http://www.w3.org/2000/svg", role="group", **size)
+    attributes |= {"xmlns": "http://www.w3.org/2000/svg", "role": "group"}
+    return tag("svg.xg", *children, **size, **attributes)
 
 
 def write(path: str | os.PathLike[str], text: str) -> None:
@@ -70,10 +84,18 @@ class Page:
     def _body(self) -> Any:
         raise NotImplementedError
 
-    def _repr_html_(self) -> str:
+    def _static(self) -> Any:
+        """What shows in a notebook that is not trusted: Jupyter removes styles, scripts and SVG."""
+        return tag("pre", repr(self))
+
+    def _html(self, *content: Any) -> Markup:
         # The last two classes keep MathJax from reading dollar signs in names.
-        block = "div.xg.tex2jax_ignore.mathjax_ignore"
-        return str(tag(block, list(map(asset, self._assets)), self._body()))
+        return tag("div.xg.tex2jax_ignore.mathjax_ignore", list(map(asset, self._assets)), content)
+
+    def _repr_html_(self) -> str:
+        """The style sheet, if it is still there, swaps which of the two parts is hidden."""
+        live = tag("div.xg-live", self._body(), hidden="hidden")  # Jupyter drops hidden=""
+        return str(self._html(live, tag("div.xg-static", self._static())))
 
     def _files(self) -> dict[str, Any]:
         return {".html": self._document}
@@ -81,7 +103,7 @@ class Page:
     def _document(self) -> str:
         viewport = '<meta name="viewport" content="width=device-width, initial-scale=1">'
         head = tag("head", Markup(f'<meta charset="utf-8">{viewport}'), tag("title", self.title))
-        body = tag("body", Markup(self._repr_html_()))
+        body = tag("body", self._html(self._body()))
         return f"<!doctype html>{tag('html.xg-page', head, body, lang='en')}\n"
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -100,6 +122,9 @@ class Drawing(Page):
 
     def _body(self) -> Any:
         return tag("div.xg-scroll", self._svg())
+
+    def _static(self) -> Any:
+        return image(self._svg(asset("viz.css")), self.title)
 
     def _repr_svg_(self) -> str:
         return str(self._svg(*map(asset, self._assets)))

@@ -10,11 +10,13 @@ from xpgrad.autodiff import backward
 from xpgrad.autodiff.multiple_results import ResultCotangents
 from xpgrad.autodiff.reverse import Node, ReverseTrace
 from xpgrad.compiler.frontend.compiled import Compiled
+from xpgrad.compiler.loops.entry import NativeLoop
 from xpgrad.core.boxes import Value
 from xpgrad.core.op import Op
 from xpgrad.core.trees import tree_leaves
 from xpgrad.core.user_code import UNKNOWN_LINE, SourceLine, user_line
 from xpgrad.nn.hooks import Hooked
+from xpgrad.ops import linear, reductions
 from xpgrad.ops.checks import UncertainCotangent
 from xpgrad.ops.indexing import Cell, SparseCotangent
 from xpgrad.ops.sparse import RowGradient
@@ -29,6 +31,10 @@ POINTS = {
     "on_module": (Hooked, "__call__"),
     "on_compiled": (Compiled, "__call__"),
     "on_backward": (backward, "pull_back"),
+    "on_hot_loop": (NativeLoop, "advance"),
+    "on_matmul": (linear, "reshaped_matmul"),
+    "on_stack": (linear, "stack"),
+    "on_mean": (reductions, "mean"),
 }
 
 
@@ -108,6 +114,7 @@ class Note:
     record: Any = None
     parents: list[Any] | None = None  # a copy, since backward clears `node.parents`
     name: str = ""  # the parameter's name, if the node is a parameter
+    variable: str = ""  # the first of the user's variables that held the node's value
 
 
 def note_on(node: Node) -> Note:

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import Any
+from typing import Any, Self
+
+import numpy as np
 
 from xpgrad.autodiff.backward import backward
+from xpgrad.autodiff.borrowed import unborrowed
 from xpgrad.autodiff.modes import TAPE_PAUSED, run_paused
 from xpgrad.autodiff.multiple_results import ResultCotangents, ResultOf
 from xpgrad.autodiff.reverse import TAPE, Node, ReverseTrace
-from xpgrad.core.boxes import Value, innermost
+from xpgrad.core.autocast import caster
+from xpgrad.core.boxes import Box, Value, innermost
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.core.errors import GradientError
 from xpgrad.core.op import Op
+from xpgrad.ops.composite import Composite
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.elementary import conjugate
 from xpgrad.ops.indexing import Cell, SparseCotangent, read, write
@@ -23,7 +29,7 @@ from xpgrad.ops.linear import unbroadcast
 from xpgrad.ops.pointwise import cast
 from xpgrad.tensors.tape import node_of
 from xpgrad.tensors.tensor import Tensor
-from xpgrad.viz.array_preview import Preview
+from xpgrad.viz.array_preview import MAX_LISTED, Preview
 from xpgrad.viz.observers import (
     Call,
     ModuleNames,
@@ -34,18 +40,9 @@ from xpgrad.viz.observers import (
     unwrapped,
     watching_rules,
 )
+from xpgrad.viz.scopes import Enclosure, LoopTracker, user_frames
 
-
-@dataclass(eq=False)
-class Enclosure:
-    """A box of the picture: one call of a module, or a heavy op that ran as its formula."""
-
-    name: str
-    kind: str
-    parent: Enclosure | None
-    is_module: bool = False
-    has_modules: bool = False
-    order: int | None = None  # of the node that holds a module's first output
+MAX_OPS = 100_000
 
 
 @dataclass(eq=False)
@@ -55,6 +52,7 @@ class Constant:
     array: Value
     preview: Preview
     scope: Enclosure | None
+    variable: str = ""
 
 
 @dataclass(eq=False)
@@ -117,6 +115,29 @@ def _in_full(cotangent: Any, parent: Node) -> Preview:
     return _gradient(cast(unbroadcast(cotangent, tuple(parent.shape)), dtype_of(parent)))
 
 
+class OneOp(Composite):
+    """A function such as `mean` as one node of the tape. Backward differentiates its formula."""
+
+    def __init__(self, name: str, formula: Call) -> None:
+        self.name, self.formula, self.__doc__ = name, formula, None
+
+    def save(self, values: list[Value], parents: Any) -> list[Value]:
+        return values[:-1]
+
+    def fused_forward(self, values: list[Value], params: dict[str, Any]) -> Value:
+        return self.formula(*values, **params)
+
+    def fused_backward(self, values: list[Value], params: dict[str, Any]) -> Any:
+        return NotImplemented
+
+
+def _as_one_op(name: str, call: Call, *args: Value, **params: Any) -> Value:
+    """Under autocast the parts stay apart, as backward would rerun them in another precision."""
+    if caster.get() is None and {x.trace for x in args if isinstance(x, Box)} == {TAPE}:
+        return OneOp(name, call)(*args, **params)
+    return call(*args, **params)
+
+
 class record(Observer):
     """Keep what `graph`, `steps` and `layers` show. It lives as long as the loss does.
 
@@ -129,35 +150,59 @@ class record(Observer):
     """
 
     def __init__(self) -> None:
-        self._scope: Enclosure | None = None
         self._names = ModuleNames()
-        self._constants: dict[int, Constant] = {}
+        self._constants: dict[object, Constant] = {}
         self._leaves: dict[Value, Preview] = {}
+
+    def __enter__(self) -> Self:
+        self._loops = LoopTracker(None, sys._getframe(1))
+        return super().__enter__()
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__(*exception)
         self._names, self._constants, self._leaves = ModuleNames(), {}, {}
 
     @contextmanager
-    def _within(self, scope: Enclosure | None) -> Iterator[None]:
-        outer, self._scope = self._scope, scope
+    def _within(self, scope: Enclosure) -> Iterator[None]:
+        outer, self._loops = self._loops, LoopTracker(scope, sys._getframe(2))  # the `with` frame
         try:
             yield
         finally:
-            self._scope = outer
+            self._loops = outer
 
-    def _constant(self, array: Value) -> Constant:
-        if id(array) not in self._constants:
-            self._constants[id(array)] = Constant(array, Preview(array), self._scope)
-        return self._constants[id(array)]
+    def _locate(self, args: Sequence[Value]) -> Enclosure | None:
+        """The scope of a call. Its constants, and earlier results, get their variables' names."""
+        frames = list(user_frames(self._loops.frame_id))[::-1]
+        variables = [
+            (name, x)
+            for _, found in frames
+            for name, x in found.items()
+            if issubclass(type(x), Tensor | np.ndarray | np.floating) and name[0] not in "_."
+        ]
+        keys = {identity(x): name for name, x in reversed(variables)}
+        for key, name in keys.items():
+            if isinstance(key, Node) and not note_on(key).variable:
+                key.note.variable = name
+        for x in filter(_is_constant, args):
+            if not (constant := self._constant(x)).variable:
+                equal = (name for name, array in variables if _is_copy(x, array))
+                constant.variable = keys.get(identity(x)) or next(equal, "")
+        return self._loops.current(frames)
+
+    def _constant(self, x: Value) -> Constant:
+        """A small array is compared with its earlier value, as NumPy code may have refilled it."""
+        array, known = innermost(x), self._constants.get(key := identity(x))
+        if known is None or known.preview.size <= MAX_LISTED:
+            preview = Preview(unborrowed(array), now=array.size <= MAX_LISTED)
+            if known is None or known.preview.numbers.tobytes() != preview.numbers.tobytes():
+                self._constants[key] = Constant(array, preview, self._loops.scope)
+        return self._constants[key]
 
     def _argument(self, x: Value, now: bool) -> Any:
         if not hasattr(x, "dtype"):
             return x
         if not TAPE.owns(x):
-            return (
-                Constant(x, Preview(x, now), self._scope) if now else self._constant(innermost(x))
-            )
+            return Constant(x, Preview(x, now), self._loops.scope) if now else self._constant(x)
         if kept := record_of(x.node):
             return kept.out
         if x not in self._leaves:
@@ -169,29 +214,41 @@ class record(Observer):
             for name, parameter in module._named(type(module)._own_parameters, ""):
                 if (node := node_of(parameter)) is not None and node.op is None:
                     note_on(node).name = name
-        for x in (*args, *kwargs.values()):
-            if isinstance(x, Tensor) and not x.requires_grad:
-                self._constant(innermost(x._share()))
-        scope = Enclosure(
-            self._names.of(module), type(module).__name__, self._scope, is_module=True
-        )
-        if self._scope is not None:
-            self._scope.has_modules = True
+        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        around = self._locate([x._share() for x in tensors if not x.requires_grad])
+        scope = Enclosure(self._names.of(module), "module", around, type(module).__name__)
+        if around and (outer := around.module()):
+            outer.has_modules = True
         with self._within(scope):
             out = call(module, *args, **kwargs)
             nodes = list(map(node_of, tensors_in(out)))
         scope.order = next((node.order for node in nodes if node is not None), None)
         return out
 
+    def on_hot_loop(self, call: Call, *args: Any) -> None:
+        """A native loop would be one node, so the loop stays in Python, where its ops show."""
+
+    def on_matmul(self, call: Call, a: Value, b: Value) -> Value:
+        return _as_one_op("matmul", call, a, b)
+
+    def on_mean(self, call: Call, x: Value, axes: tuple[int, ...]) -> Value:
+        return _as_one_op("mean", call, x, axes=axes)
+
+    def on_stack(self, call: Call, arrays: Sequence[Value], axis: int) -> Value:
+        axis %= len(arrays[0].shape) + 1
+        return _as_one_op("stack", lambda *parts, axis: call(parts, axis), *arrays, axis=axis)
+
     def on_node(
         self, call: Call, trace: ReverseTrace, op: Op, args: Sequence[Value], params: Any
     ) -> Value:
         if trace is not TAPE:
             return call(trace, op, args, params)
-        scope = self._scope
         now = op is read or op is write  # a later write may reuse these two ops' memory
+        scope = self._locate(args[now:])
         preview = [self._argument(x, now and not place) for place, x in enumerate(args)]
-        with self._within(Enclosure(name_of(op), "", scope) if op.formula else scope):
+        with (
+            self._within(Enclosure(name_of(op), "formula", scope)) if op.formula else nullcontext()
+        ):
             out = call(trace, op, args, params)
         results = [y for y in (out if type(out) is tuple else [out]) if TAPE.owns(y)]
         if type(out) is tuple and results and type(results[0].node.op) is ResultOf:
@@ -209,16 +266,33 @@ class record(Observer):
         starts = [kept for node, _ in seeds if (kept := record_of(node)) is not None]
         if not starts or options.get("probing"):
             return call(seeds, *args, **options)
-        watched, self._constants, self._leaves = (
-            BackwardRecord(),
-            {},
-            {},
-        )  # free the last step's values
+        watched = BackwardRecord()
+        self._constants, self._leaves = {}, {}  # free the last step's values
         gradients = call(seeds, *args, **watching_rules(watched.on_rule, options))
         watched.gradients |= {node.order: Preview(unwrapped(g)) for node, g in gradients.items()}
         for kept in starts:
             kept.backward = watched
         return gradients
+
+
+def _is_constant(x: Value) -> bool:
+    return hasattr(x, "dtype") and not TAPE.owns(x)
+
+
+def _is_copy(x: Value, array: Value) -> bool:
+    """Ops get copies of the user's NumPy arrays, so only the numbers show where they came from."""
+    are_alike = isinstance(x, np.ndarray) and not isinstance(array, Tensor)
+    return are_alike and x.dtype == array.dtype and np.array_equal(x, array)
+
+
+def identity(x: Value) -> object:
+    """What a value is known by: its node on the tape, or for a constant its place in memory."""
+    if isinstance(x, Tensor):  # `_borrow` would run an op for a view
+        x = x._cell.value if x._view is None else x._view.alias
+    if TAPE.owns(x):
+        return x.node
+    x = innermost(x)
+    return (x.ctypes.data, x.shape, x.strides) if isinstance(x, np.ndarray) else id(x)
 
 
 def _keep(
@@ -238,21 +312,24 @@ def parents_of(node: Node) -> list[Any]:
     return (hasattr(node, "note") and node.note.parents) or node.parents or []
 
 
-def history(result: Node, limit: int, call: str) -> list[Node]:
+def history(result: Node, call: str) -> list[Node]:
     """The node and all that it depends on, in the order in which they were made."""
     found, waiting = {result}, [result]
     while waiting:
         new = set(parents_of(waiting.pop())) - {None}
         waiting += [node for node in new if node not in found]
         found |= new
-        if len(found) > limit:
-            raise ValueError(f"{call} shows at most {limit:,} ops. Record a smaller computation.")
+        if len(found) > MAX_OPS:
+            raise ValueError(f"{call} shows at most {MAX_OPS:,} ops. Record a smaller computation.")
     return sorted(found, key=lambda node: -node.order)
 
 
 def result_node(loss: Any, call: str, recorded: bool) -> Node:
     if not isinstance(loss, Tensor):
-        raise TypeError(f"{call} takes the tensor that was computed, not a {type(loss).__name__}.")
+        raise TypeError(
+            f"{call} takes a tensor, not a {type(loss).__name__}. For NumPy code, give the "
+            f"function and its arguments: {call}(f, x)."
+        )
     node = node_of(loss)
     if node is None:
         raise ValueError(
@@ -280,7 +357,7 @@ def backward_pass(nodes: list[Node], call: str) -> BackwardRecord:
         if not is_real_number or any(node.op and node.op.communicates for node in nodes):
             raise NotRecordedError(
                 f"{call} cannot start a backward pass from this {kept.out.type_text} by itself. "
-                "Call its backward() inside `with xg.viz.record():`."
+                "Reduce it to one number, or call its backward() inside `with xg.viz.record():`."
             )
         freed = [(node, it) for node in nodes if (it := record_of(node)) and node.saved is None]
         for node, it in freed:

@@ -27,7 +27,7 @@ _LEAKY = "where(x > 0, {0}, {{slope}} * {0})"
 
 # Braces are filled in from the op's parameters.
 RULES = {
-    "matmul": RuleText("a @ b", ["g @ b.mT", "a.mT @ g"]),
+    "mean": RuleText("mean(a, {axes})", ["broadcast_to(g, a.shape) / n"], ["n = a.size / g.size"]),
     "sum": RuleText("sum(a, {axes})", ["broadcast_to(g, a.shape)"]),
     "broadcast": RuleText("broadcast_to(a, {shape})", ["g"]),
     "convert": RuleText("a.astype('{dtype}')", ["g"]),
@@ -109,6 +109,17 @@ def written(node: Node, args: Sequence[Any]) -> RuleText | None:
     return RuleText(forward.format(**words), gradients, [x.format(**words) for x in rule.where])
 
 
+def _matmul(args: Sequence[Any]) -> RuleText | None:
+    gradients = {
+        (1, 1): ["g * b", "g * a"],
+        (2, 1): ["outer(g, b)", "a.mT @ g"],
+        (1, 2): ["b @ g", "outer(a, g)"],
+    }.get(ranks := (len(args[0].shape), len(args[1].shape)))
+    if gradients is None and 1 in ranks:
+        return None
+    return RuleText("a @ b", gradients or ["g @ b.mT", "a.mT @ g"])
+
+
 def _affine(args: Sequence[Any]) -> RuleText:
     forward = "x @ weight.mT" + ("" if args[2] is None else " + bias")
     if len(args[0].shape) == 1:
@@ -166,6 +177,10 @@ def _concat(args: Sequence[Any], axis: int, lengths: Sequence[int]) -> RuleText:
     return RuleText("", [f"g[{':, ' * axis}{start}:{stop}]" for start, stop in bounds])
 
 
+def _stack(args: Sequence[Any], axis: int) -> RuleText:
+    return RuleText("", [f"g[{':, ' * axis}{place}]" for place in range(len(args))])
+
+
 def _view_step(step: Any) -> str:
     if isinstance(step, Reshape):
         return f".reshape({step.after})"
@@ -214,8 +229,10 @@ BUILT: dict[str, Any] = {
     "batch_norm": _batch_norm,
     "concat": _concat,
     "layer_norm": _layer_norm,
+    "matmul": _matmul,
     "read": _read,
     "rms_norm": _rms_norm,
     "solve": _solve,
+    "stack": _stack,
     "write": _write,
 }

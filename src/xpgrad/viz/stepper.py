@@ -1,31 +1,27 @@
 """`steps`: the backward pass, one rule at a time."""
 
 import linecache
+import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from xpgrad.autodiff.reverse import Node
 from xpgrad.core.op import OPS
 from xpgrad.ops.pointwise import Pointwise
-from xpgrad.viz.array_preview import Preview
-from xpgrad.viz.diagram import TapeDiagram, op_title
-from xpgrad.viz.drawing import Picture
+from xpgrad.transforms.common import Argnums
+from xpgrad.viz.array_preview import MAX_SHOWN, Preview
+from xpgrad.viz.diagram import Item, TapeDiagram, op_title
+from xpgrad.viz.drawing import Picture, iteration_title, labelled
 from xpgrad.viz.formulas import formulas
-from xpgrad.viz.graph_picture import callers_names
-from xpgrad.viz.markup import Markup, Page, shortened, tag
-from xpgrad.viz.recording import (
-    BackwardRecord,
-    Constant,
-    backward_pass,
-    history,
-    parents_of,
-    record_of,
-    result_node,
-)
+from xpgrad.viz.graph_picture import callers_names, nodes_of
+from xpgrad.viz.markup import Markup, Page, packed, shortened, tag
+from xpgrad.viz.recording import BackwardRecord, Constant, backward_pass, parents_of, record_of
+from xpgrad.viz.scenes import Scenes, own_items
 
-MAX_NODES = 3000
+MAX_PRINTED = 60  # steps, above which the listing has one iteration of each loop
 MAX_ARGUMENTS = 8  # the most arguments that the stepper shows for one op
 FEW_NODES = 12  # with no more than these, every box starts open
 BESIDE_THE_PANEL = 480  # pixels
@@ -35,10 +31,22 @@ SUMMING = (  # ops that broadcast an argument, whose gradient is therefore a sum
 )  # fmt: skip
 
 
+class Term(NamedTuple):
+    """One of the terms of a gradient. A small gradient has the sums before and after this term."""
+
+    number: int
+    total: int
+    before: Preview | None
+    after: Preview | None
+
+
 class BackwardStep:
     """One rule: the gradient that came in, and for each argument what went out."""
 
-    def __init__(self, node: Node, watched: BackwardRecord, diagram: TapeDiagram) -> None:
+    def __init__(
+        self, node: Node, watched: BackwardRecord, diagram: TapeDiagram, terms: dict[int, Term]
+    ) -> None:
+        self._terms = terms
         self.node, self.kept, self.formulas = node, record_of(node), formulas(node)
         self.parents = parents_of(node)
         self.title = op_title(node.op, node.params, len(self.parents))
@@ -63,33 +71,47 @@ class BackwardStep:
             if text and preview
         ]
 
-    def _remarks(
-        self, place: int, name: str, preview: Preview, sharers: Mapping[Node, int]
-    ) -> list[str]:
+    def _remarks(self, place: int, name: str, preview: Preview) -> list[str]:
         remarks = []
         if _is_summed(self.node.op.name, place, preview, self.gradient, self.kept):
             remarks.append(f"summed to the shape of {name}")
-        if (count := sharers[self.parents[place]]) > 1:
-            remarks.append(f"one of {count} terms that add up to its gradient")
+        if term := self._terms.get(place):
+            remarks.append(f"term {term.number} of {term.total} of its gradient")
         return remarks
 
-    def text(self, sharers: Mapping[Node, int]) -> str:
+    def _sum(self, place: int, preview: Preview) -> list[Preview]:
+        """The sum of the earlier terms, this term, and the new sum, if there are such to show."""
+        term = self._terms.get(place)
+        return [term.before, preview, term.after] if term and term.before and term.after else []
+
+    def text(self) -> str:
         lines = [f"{self.title}: out = {self.formulas.forward}", f"  g: {self.gradient.brief}"]
         lines += [f"  {line}" for line in self.formulas.where]
         for place, name, text, preview in self.rules():
-            remarks = filter(
-                None, [self._label(place), *self._remarks(place, name, preview, sharers)]
-            )
-            remark = f"  ({joined})" if (joined := "; ".join(remarks)) else ""
+            words = [self._label(place), *self._remarks(place, name, preview)]
+            remarks = "; ".join(filter(None, words))
+            if parts := self._sum(place, preview):
+                remarks += ": {} + {} = {}".format(*(x.brief for x in parts))
+            remark = remarks and f"  ({remarks})"
             lines.append(f"  grad {name} = {text}: {preview.brief}{remark}")
         return "\n".join(lines)
 
-    def html(self, sharers: Mapping[Node, int]) -> list[Any]:
-        scope = self.kept and self.kept.scope
-        while scope and not scope.is_module:
-            scope = scope.parent
-        inside = scope and tag("span.xg-chip", f"{scope.name} {scope.kind}".strip())
-        head = tag("div.xg-head", tag("b.xg-big", self.title), inside)
+    def _rule(self, place: int, name: str, text: str, preview: Preview) -> Markup:
+        parts = [x.html(thumbnail=True) for x in self._sum(place, preview)]
+        return tag(
+            "div.xg-rule",
+            _formula(f"grad {name} = {text}"),
+            _value("", self._label(place).replace("from ", "to ", 1), preview),
+            [tag("div.xg-dim", x) for x in self._remarks(place, name, preview)],
+            parts and tag("div.xg-sum", parts[0], "+", parts[1], "=", parts[2]),
+        )
+
+    def html(self) -> list[Any]:
+        scope = self.kept and self.kept.scope and self.kept.scope.module()
+        around = self._diagram.items[self.node].lineage()
+        chips = [iteration_title(x) for x in around if x.kind == "iteration"]
+        chips += [f"{scope.name} {scope.detail}".strip()] if scope else []
+        inside = [tag("span.xg-chip", x) for x in chips]
         source = self.kept and linecache.getline(*self.node.note.line).strip()
         previews = self.kept.values if self.kept else []
         read = [
@@ -109,19 +131,11 @@ class BackwardStep:
                 tag("div.xg-dim", "Complex gradients are conjugated into and out of rules.")
             )
         rules = self.rules()
-        out = [
-            tag(
-                "div.xg-rule",
-                _formula(f"grad {name} = {text}"),
-                _value("", self._label(place).replace("from ", "to ", 1), preview),
-                [tag("div.xg-dim", x) for x in self._remarks(place, name, preview, sharers)],
-            )
-            for place, name, text, preview in rules[:MAX_ARGUMENTS]
-        ]
+        out = [self._rule(*rule) for rule in rules[:MAX_ARGUMENTS]]
         more = len(rules) > MAX_ARGUMENTS and tag("div.xg-dim", f"and {len(rules) - len(out)} more")
         result = self.kept and _value("out", self._diagram.label(self.node), self.kept.out)
         return [
-            head,
+            tag("div.xg-head", tag("b.xg-big", self.title), inside),
             tag("div.xg-source", shortened(source, 120)) if source else None,
             _section(
                 "Forward",
@@ -139,7 +153,8 @@ def _is_summed(op: str, place: int, preview: Preview, g: Preview, kept: Any) -> 
     if kept is None:
         return False
     if op in ("matmul", "solve", "attention", "affine") and place < (2 if op == "affine" else 3):
-        return preview.shape[:-2] != g.shape[:-2]
+        has_vector = op == "matmul" and any(len(x.shape) == 1 for x in kept.values)
+        return not has_vector and preview.shape[:-2] != g.shape[:-2]
     if op == "attention":
         return preview.shape != (*g.shape[:-1], kept.values[1].shape[-2])
     if op.endswith("convolution") and place < 2:
@@ -149,7 +164,7 @@ def _is_summed(op: str, place: int, preview: Preview, g: Preview, kept: Any) -> 
 
 
 def _section(title: str, *content: Any) -> Markup:
-    return tag("div.xg-section", tag("div.xg-label", title), content)
+    return tag("div.xg-section", tag("div.xg-label", title), content, data_title=title)
 
 
 def _value(name: str, label: str, preview: Preview) -> Markup:
@@ -170,69 +185,120 @@ def _formula(text: str) -> Markup:
     return tag("div.xg-math", [tag("b.xg-g", x) if i % 2 else x for i, x in enumerate(parts)])
 
 
+def _terms(ran: list[Node], watched: BackwardRecord) -> list[dict[int, Term]]:
+    """For each step, by argument, the terms that it adds to gradients that have several."""
+    totals = Counter(parent for node in ran for _, parent in _receivers(node, watched))
+    latest: dict[Node, Term] = {}
+    found: list[dict[int, Term]] = [{} for _ in ran]
+    for node, terms in zip(ran, found, strict=True):
+        for place, parent in _receivers(node, watched):
+            if totals[parent] > 1:
+                last, after = latest.get(parent, Term(0, 0, None, None)), None
+                if parent.dtype is not None and math.prod(parent.shape) <= MAX_SHOWN:
+                    term: Any = watched.passed_by(node)[place]
+                    after = Preview(term.numbers + last.after.numbers) if last.after else term
+                terms[place] = Term(last.number + 1, totals[parent], last.after, after)
+                latest[parent] = terms[place]
+    return found
+
+
+def _receivers(node: Node, watched: BackwardRecord) -> list[tuple[int, Node]]:
+    pairs = enumerate(zip(parents_of(node), watched.passed[node.order], strict=False))
+    return [(place, parent) for place, (parent, x) in pairs if parent and x is not None]
+
+
 class Steps(Page):
     """A stepper in a notebook or a saved page, and a listing when printed."""
 
     title = "The backward pass"
     _assets = ("viz.css", "viz.js")
 
-    def __init__(
-        self, nodes: list[Node], watched: BackwardRecord, names: Mapping[str, Any]
-    ) -> None:
-        self._diagram = diagram = TapeDiagram(nodes, names, watched)
-        ran = [node for node in reversed(nodes) if node.order in watched.passed]
-        ran = [node for node in ran if node not in diagram.merged]
-        self._steps = [BackwardStep(node, watched, diagram) for node in ran]
-        self._sharers: dict[Node, int] = {}
-        self._depth = len(nodes) if len(nodes) <= FEW_NODES else None
-        for number, step in enumerate(self._steps):
-            diagram.items[step.node].step = number
-            for parent, preview in zip(step.parents, step.passed, strict=True):
-                if parent is not None and preview is not None:
-                    self._sharers[parent] = self._sharers.get(parent, 0) + 1
-                    for item in diagram.items_of(parent):
-                        item.known_at = number
+    def __init__(self, nodes: list[Node], names: Mapping[str, Any], iteration: int | None) -> None:
+        watched = backward_pass(nodes, "steps")
+        diagram = TapeDiagram(nodes, names, watched)
+        ran = [x for x in reversed(nodes) if x.order in watched.passed and x not in diagram.merged]
+        for number, node in enumerate(ran):
+            diagram.items[node].step = number
+            for _, parent in _receivers(node, watched):
+                for item in diagram.items_of(parent):
+                    item.known_at = number
+        depth = len(nodes) if len(nodes) <= FEW_NODES else None
+        self._scenes = Scenes(diagram.root, depth, -1 if iteration is None else iteration)
+        homes = {x: number for number, each in enumerate(self._scenes) for x in own_items(each)}
+        self._count, self._diagram, self._iteration = len(ran), diagram, iteration
+        self._steps: list[BackwardStep] = []  # without those of iterations that are not offered
+        self._places: list[dict[str, Any]] = []
+        sums: dict[int, Preview] = {}  # of the gradients of the first few leaves, so far
+        for number, (node, terms) in enumerate(zip(ran, _terms(ran, watched), strict=True)):
+            for place, term in terms.items():
+                leaf = parents_of(node)[place]
+                if term.after and not leaf.op and (len(sums) < MAX_ARGUMENTS or leaf.order in sums):
+                    sums[leaf.order] = term.after
+                    for item in diagram.items_of(leaf):
+                        item.sum_key = leaf.order
+                        item.partial_sums.append(term.after)
+            if (scene := homes.get(diagram.items[node])) is not None:
+                self._steps.append(BackwardStep(node, watched, diagram, terms))
+                rows = {key: labelled("so far ", x) for key, x in sums.items()}
+                self._places.append({"number": number, "scene": scene, "sums": rows})
 
     def __len__(self) -> int:
-        return len(self._steps)
+        return self._count
 
     def __repr__(self) -> str:
-        return "\n".join(f"{i}. {x.text(self._sharers)}" for i, x in enumerate(self._steps, 1))
+        lines: list[str] = []
+        last: list[Item] = []
+        shown = {x for it in self._scenes if it.focus is it.box for x in it.chosen.values()}
+        for step, place in zip(self._steps, self._places, strict=True):
+            around = [x for x in self._diagram.items[step.node].lineage() if x.kind == "iteration"]
+            if len(self) <= MAX_PRINTED or shown.issuperset(around):
+                if around != last:
+                    where = [f"{x.box.title}, {x.title} of {x.box.number}" for x in around if x.box]
+                    lines.append(f"-- {'; '.join(where) or 'before the loop'} --")
+                lines.append(f"{place['number'] + 1}. {step.text()}")
+                last = around
+        return "\n".join(lines)
 
     @cached_property
     def _picture(self) -> Picture:
-        return Picture(self._diagram.root, self._depth, widest=BESIDE_THE_PANEL)
+        return Picture(self._scenes, widest=BESIDE_THE_PANEL)
+
+    def _static(self) -> Any:
+        summary = tag("summary", "The backward pass, step by step")
+        return [self._picture.image(), tag("details", summary, super()._static())]
 
     def _body(self) -> Any:
-        def button(label: str, move: str, off: bool) -> Markup:
-            return tag("button", label, type="button", data_move=move, disabled="" if off else None)
-
-        last, slider = len(self) - 1, {"value": 0, "autocomplete": "off"}
+        panels = [tag("div.xg-panel", step.html()) for step in self._steps]
+        slider = {"max": len(panels) - 1, "value": 0, "autocomplete": "off"}
         bar = tag(
             "div.xg-bar",
-            button("← Previous", "-1", True),
-            button("Next →", "1", not last),
-            tag("input", type="range", min=0, max=last, aria_label="step", **slider),
+            tag("button", "← Previous", type="button", data_by=-1),
+            tag("button", "Next →", type="button", data_by=1),
+            tag("input", type="range", aria_label="step", **slider),
             tag("span.xg-count", f"Step 1 of {len(self)}", aria_live="polite"),
         )
-        panels = [
-            tag("div.xg-panel", step.html(self._sharers), hidden="" if number else None)
-            for number, step in enumerate(self._steps)
-        ]
-        sides = tag("div.xg-map", self._picture.svg()), tag("div.xg-panels", panels)
-        return tag("div.xg-stepper", bar, tag("div.xg-sides", sides), tabindex=0, data_at=0)
+        data = [place | {"panel": panel} for place, panel in zip(self._places, panels, strict=True)]
+        sides = tag("div.xg-sides", self._picture.html("xg-map"), tag("div.xg-panels", panels[:1]))
+        iterations = [self._scenes[place["scene"]].focus.number for place in self._places]
+        at = iterations.index(self._iteration) if self._iteration in iterations else 0
+        return tag("div.xg-stepper", bar, sides, tabindex=0, data_at=at, data_packed=packed(data))
 
 
-def steps(loss: Any, /, *, names: Mapping[str, Any] | None = None) -> Steps:
-    """Step backward from a loss that was computed inside `record()`, one op at a time.
+def steps(
+    subject: Any,
+    /,
+    *args: Any,
+    argnums: Argnums | None = None,
+    iteration: int | None = None,
+    names: Mapping[str, Any] | None = None,
+) -> Steps:
+    """Step backward from a call `subject(*args)`, or a loss that was computed inside `record()`.
 
-    Each step shows the rule's formula, the gradient that came in, and those that went out.
+    Each step shows one rule's formula, the gradient that came in, and those that went out. The
+    options are those of `graph`.
 
-    >>> import xpgrad as xg
-    >>> x = xg.tensor(3.0, requires_grad=True)
-    >>> with xg.viz.record():
-    ...     loss = xg.log(x**2)
-    >>> xg.viz.steps(loss)
+    >>> import numpy as np
+    >>> steps(lambda x: np.log(x**2), 3.0)
     1. log: out = log(a)
       g: 1
       grad a = g / a: 0.111  (from pow)
@@ -240,5 +306,5 @@ def steps(loss: Any, /, *, names: Mapping[str, Any] | None = None) -> Steps:
       g: 0.111
       grad a = g * 2 * a: 0.667  (x)
     """
-    nodes = history(result_node(loss, "steps", recorded=True), MAX_NODES, "steps")
-    return Steps(nodes, backward_pass(nodes, "steps"), callers_names() if names is None else names)
+    nodes = nodes_of(subject, args, argnums, "steps")
+    return Steps(nodes, callers_names() if names is None else names, iteration)

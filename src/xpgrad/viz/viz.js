@@ -3,75 +3,127 @@
 (() => {
   const all = (root, selector) => [...root.querySelectorAll(selector)];
 
-  function show(svg, scene) {
-    for (const each of all(svg, ".xg-scene")) {
-      each.setAttribute("display", each === scene ? "inline" : "none");
-    }
-    const [width, height] = scene.dataset.size.split(" ");
+  /* The data that `markup.packed` wrote into an element, unpacked once. */
+  function unpack(element) {
+    if (!element.dataset.packed) return null;
+    return element.unpacked ??= new Response(
+      new Blob([Uint8Array.from(atob(element.dataset.packed), (letter) => letter.charCodeAt(0))])
+        .stream().pipeThrough(new DecompressionStream("gzip"))).json();
+  }
+
+  function show(svg, number, [scenes, controls]) {
+    const [width, height, markup, box] = scenes[number];
+    const scene = svg.querySelector(".xg-scene");
+    if (Number(scene.dataset.scene) !== number) scene.innerHTML = markup;
+    scene.dataset.scene = number;
     svg.setAttribute("viewBox", `0 0 ${width} ${height}`);
     svg.setAttribute("width", width);
     svg.setAttribute("height", height);
     svg.style.minWidth = `${0.7 * width}px`;
+    const bar = svg.closest(".xg-picture")?.querySelector(".xg-nav");
+    if (!bar) return;
+    if (Number(bar.dataset.box) !== box) bar.innerHTML = controls[box];
+    bar.dataset.box = box;
+    for (const menu of all(bar, "select")) {
+      const option = menu.querySelector(`[value="${number}"]`) ?? menu.querySelector("[selected]");
+      menu.selectedIndex = menu.nextSibling.value = option.index;
+    }
   }
 
-  function go(stepper, wanted) {
-    const panels = all(stepper, ".xg-panel");
-    const at = Math.max(0, Math.min(panels.length - 1, wanted));
+  /* `choose` gives the place to go to, from the list of steps and the present place. */
+  async function go(stepper, choose) {
+    const svg = stepper.querySelector("svg");
+    const [steps, scenes] = await Promise.all([unpack(stepper), unpack(svg)]);
+    const at = Math.max(0, Math.min(steps.length - 1, choose(steps, Number(stepper.dataset.at))));
+    const { number, scene, sums, panel } = steps[at];
     stepper.dataset.at = stepper.querySelector("input").value = at;
-    stepper.querySelector(".xg-count").textContent = `Step ${at + 1} of ${panels.length}`;
-    panels.forEach((panel, number) => { panel.hidden = number !== at; });
-    for (const button of all(stepper, "button")) {
-      button.disabled = !panels[at + Number(button.dataset.move)];
+    if (scenes) show(svg, scene, scenes);
+    stepper.querySelector(".xg-count").textContent = `Step ${number + 1} of ${steps.at(-1).number + 1}`;
+    stepper.querySelector(".xg-panels").innerHTML = panel;
+    for (const button of all(stepper, "[data-by]")) {
+      button.setAttribute("aria-disabled", !steps[at + Number(button.dataset.by)]);
     }
-    for (const text of all(stepper, "[data-known]")) {
-      text.style.visibility = Number(text.dataset.known) > at ? "hidden" : "";
+    for (const item of all(svg, ".xg-item")) {
+      item.classList.toggle("xg-now", item.dataset.goto === String(number));
+      all(item, "[data-known]").forEach((text, row) => {
+        text.complete ??= text.textContent;
+        const isPartial = Number(text.dataset.known) > number;
+        text.textContent = isPartial ? sums[item.dataset.sum]?.[row] ?? "" : text.complete;
+      });
     }
-    for (const item of all(stepper, ".xg-now")) item.classList.remove("xg-now");
-    const item = stepper.querySelector(`[data-step="${at}"]`);
-    item.classList.add("xg-now");
-    show(item.closest("svg"), item.closest(".xg-scene"));
-    const map = stepper.querySelector(".xg-map");
-    const [inner, outer] = [item.getBoundingClientRect(), map.getBoundingClientRect()];
+    const map = svg.parentNode;
+    const [inner, outer] = [svg.querySelector(".xg-now"), map].map((x) => x.getBoundingClientRect());
     map.scrollTop += inner.top - outer.top - (outer.height - inner.height) / 2;
     map.scrollLeft += inner.left - outer.left - (outer.width - inner.width) / 2;
   }
 
-  function press(target) {
-    const { open, step, move } = target.dataset;
-    const stepper = target.closest(".xg-stepper");
-    if (open) {
-      const svg = target.closest("svg");
-      show(svg, svg.querySelector(`[data-scene="${open}"]`));
-      svg.scrollIntoView({ block: "nearest" });
-    } else {
-      go(stepper, step ? Number(step) : Number(stepper.dataset.at) + Number(move));
-      if (target.disabled) stepper.focus({ preventScroll: true });
+  /* In a stepper, choosing an iteration goes to the same op in that iteration. */
+  async function iterate(control, scene) {
+    const stepper = control.closest(".xg-stepper");
+    const svg = control.closest("svg") ?? control.closest(".xg-picture").querySelector("svg");
+    const there = stepper ? (await unpack(stepper)).filter((step) => step.scene === scene) : [];
+    if (!there.length) return show(svg, scene, await unpack(svg));
+    return go(stepper, (steps, at) => {
+      const rank = steps[at].scene ? at - steps.findIndex((x) => x.scene === steps[at].scene) : 0;
+      return steps.indexOf(there[rank] ?? there[0]);
+    });
+  }
+
+  async function press(target) {
+    const { show: scene, goto, by } = target.dataset;
+    const [stepper, picture] = [target.closest(".xg-stepper"), target.closest(".xg-picture")];
+    if (by) return go(stepper, (steps, at) => at + Number(by));
+    if (goto) return go(stepper, (steps) => steps.findIndex((x) => x.number === Number(goto)));
+    if (target.matches(".xg-others")) return iterate(target, Number(scene));
+    if (scene) {
+      const svg = target.closest("svg") ?? picture.querySelector("svg");
+      show(svg, Number(scene), await unpack(svg));
+      (picture ? svg.parentNode : window).scrollTo(0, 0);
+      picture?.firstChild.scrollIntoView({ block: "nearest" });
+    } else if (picture) {
+      picture.lastChild.textContent = target.querySelector("title").textContent;
+      picture.lastChild.showPopover();
     }
   }
 
+  /* The keys move the stepper that has the focus, or else the one that fills most of the window. */
+  function onKey(target, event) {
+    if (event.key === "Enter" ? target.matches("g[data-show], text[data-show]") : false) return press(target);
+    const focused = target.closest(".xg-stepper");
+    const ends = focused ? { Home: -Infinity, End: Infinity } : {};
+    const move = { ArrowLeft: -1, ArrowRight: 1, ...ends }[event.key];
+    if (!move || event.altKey || event.ctrlKey || event.metaKey || event.shiftKey) return;
+    if (target.closest(".xg-choice")) return event.stopPropagation();
+    if (!focused ? target.matches("input, select, :read-write, [role*=menu], [role=tab]") : false) return;
+    const inView = (x, box = x.getBoundingClientRect()) => Math.min(box.bottom, innerHeight) - Math.max(box.top, 0);
+    const steppers = all(document, ".xg-stepper[data-packed]").filter((x) => inView(x) > 0);
+    const stepper = focused ?? steppers.sort((a, b) => inView(b) - inView(a))[0];
+    if (!stepper) return;
+    event.preventDefault();
+    event.stopPropagation();
+    go(stepper, (steps, at) => at + move);
+  }
+
   function listen(kind, selector, action) {
-    document.addEventListener(kind, (event) => {
+    window.addEventListener(kind, (event) => {
       const target = event.target.closest?.(selector);
       if (target) action(target, event);
     }, true);
   }
 
   function start() {
-    for (const stepper of all(document, ".xg-stepper")) go(stepper, Number(stepper.dataset.at));
+    for (const stepper of all(document, ".xg-stepper[data-packed]")) {
+      if (!stepper.unpacked) go(stepper, (steps, at) => at);
+    }
   }
 
-  if (!window.xpgradIsListening) {
-    window.xpgradIsListening = true;
-    listen("click", ".xg [data-open], .xg [data-step], .xg [data-move]", press);
-    listen("input", ".xg-bar input", (slider) => go(slider.closest(".xg-stepper"), Number(slider.value)));
-    listen("keydown", ".xg [data-open]", (target, event) => event.key === "Enter" ? press(target) : 0);
-    listen("keydown", ".xg-stepper", (stepper, event) => {
-      const move = { ArrowLeft: -1, ArrowRight: 1, Home: -Infinity, End: Infinity }[event.key];
-      if (!move) return;
-      event.preventDefault();
-      event.stopPropagation();
-      go(stepper, Number(stepper.dataset.at) + move);
-    });
+  if (!window.xpgradListens) {
+    window.xpgradListens = true;
+    listen("click", ".xg :is([data-show], [data-by], .xg-item)", press);
+    listen("keydown", "*", onKey);
+    listen("input", ".xg-bar input", (slider, event, at = Number(slider.value)) => go(slider.closest(".xg-stepper"), () => at));
+    listen("input", ".xg-choice input", (slider) => iterate(slider, Number(slider.previousSibling[slider.value].value)));
+    listen("input", ".xg-choice select", (menu) => iterate(menu, Number(menu.value)));
   }
   if (document.readyState === "loading") document.addEventListener("DOMContentLoaded", start);
   else setTimeout(start);
