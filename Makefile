@@ -106,7 +106,8 @@ mpi-hosts-check: $(VENV)/.mpi-check
 serve-check: $(VENV)/.serve-check
 	$(BIN)/python -m pytest -q tests/serving/on_loopback.py
 
-# Clicks through saved graphs and steppers. Needs Chromium or Chrome on the PATH, or CHROMIUM=path.
+# Clicks through saved pictures and JupyterLab. Needs Chromium or Chrome, and Firefox, on the PATH
+# or as CHROMIUM=path and FIREFOX=path.
 browser-check: $(VENV)/.browser-check
 	$(BIN)/python -m pytest -q tests/viz/in_browser.py
 
