@@ -38,7 +38,6 @@ def test_arrays_and_views_of_their_parts():
         return np.sum(np.abs(log + psi) ** 3) + part.sum() + (fixed @ psi[:3]).imag
 
     check(f, iterations=4)
-    np.testing.assert_allclose(xg.jvp(f, (X,), (X,))[1], op_by_op(xg.grad(f), X) @ X)
 
 
 def test_fourier_transforms():

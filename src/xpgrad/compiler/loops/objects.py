@@ -89,7 +89,7 @@ class Objects:
             return UNBOUND, (owner, name)
         is_descriptor = _is(shared, "instance") and not shared.details[2]
         if is_descriptor or (isinstance(shared, Unknown) and shared is not UNBOUND):
-            raise UnsupportedError(f"the attribute {name} is a descriptor")
+            raise UnsupportedError(f"it uses .{name}, which is compiled code or a descriptor")
         table = (
             self.inputs.read(owner, "attribute", "__dict__") if owner.kind == "instance" else None
         )
