@@ -668,6 +668,8 @@ def test_these_tests_reach_every_c_kernel(monkeypatch):
     library, called = native.library(), set()
 
     class Recorder:
+        __getitem__ = library.__getitem__
+
         def __getattr__(self, name):
             called.add(name)
             return getattr(library, name)

@@ -6,6 +6,8 @@ from support import references
 
 from op_cases.table import integers, real, row
 from xpgrad.nn import functional as F
+from xpgrad.ops import conv_pool
+from xpgrad.tensors.tensor import apply
 
 GATES = {
     "leaky_relu": lambda x: np.maximum(x, 0.01 * x),
@@ -92,7 +94,7 @@ row(
 row("prelu", F.prelu, lambda x, w: np.where(x > 0, x, w * x), real(2, 3), real(3))
 row(
     "pad_from_edges",
-    lambda x: F.pad(x, (2, 1), "reflect"),
+    lambda x: apply(conv_pool.pad_from_edges, x, widths=((2, 1),), mode="reflect"),
     lambda x: np.pad(x, (2, 1), "reflect"),
     real(3),
 )

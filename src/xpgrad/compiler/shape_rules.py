@@ -20,10 +20,9 @@ Rule = Callable[..., Any]
 
 LIKE_FIRST_OPERAND = (
     "duplicate", "transfer", "write", "cumsum", "cumprod", "argsort", "check_range", "expect",
-    "under_norm", "first_occurrences",
+    "under_norm", "first_occurrences", "prelu",
     "gelu", "softmax", "log_softmax", "leaky_relu", "hardtanh", "hardsigmoid", "hardswish", "elu",
     "softplus", "silu", "mish", "huber", "layer_norm", "rms_norm", "group_norm", "batch_norm",
-    "prelu",
 )  # fmt: skip
 
 

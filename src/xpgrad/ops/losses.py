@@ -51,13 +51,10 @@ def huber_distance(x: Value, y: Value, *, delta: float) -> Value:
 def label_loss(x: Value, labels: Value, *, ignored: int, averages: bool) -> Value:
     """The sum or the mean of -x[row, label], over the rows whose label is not `ignored`."""
     kept, rows = not_equal(labels, ignored), count_up(length=x.shape[0], device=device_of(x))
-    loss = total(
-        where(kept, negative(read(x, rows, where(kept, labels, 0), path=())), 0), axes=(0,)
-    )
+    chosen = read(x, rows, where(kept, labels, 0), path=())
+    count = total(cast(kept, dtype_of(x)), axes=(0,)) if averages else 1
     with ignore_fp_errors():  # the mean of nothing is NaN
-        return reshape(
-            divide(loss, total(cast(kept, dtype_of(x)), axes=(0,))) if averages else loss, ()
-        )
+        return reshape(divide(total(where(kept, negative(chosen), 0), axes=(0,)), count), ())
 
 
 @FusedOp

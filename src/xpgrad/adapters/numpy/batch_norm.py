@@ -46,16 +46,16 @@ class ChannelLayout(NamedTuple):
         x: ndarray,
         centre: ndarray,
         out: ndarray = ABSENT,
-        g_scale: ndarray = ABSENT,
+        scale: ndarray = ABSENT,
     ) -> ndarray:
         """For each channel, the sums of g and of g * (x - centre). g defaults to x - centre.
 
-        The same pass fills `out`, if it is given, with g * g_scale.
+        The same pass fills `out`, if it is given, with g * scale.
         """
         totals = empty((2, len(centre)))
         if not self.has_planes:
             g, x = (a.reshape(-1, len(centre)) if a.size else a for a in (g, x))
-        call("plane_sums" if self.has_planes else "column_sums", totals, g, x, centre, out, g_scale)
+        call("plane_sums" if self.has_planes else "column_sums", totals, g, x, centre, out, scale)
         return totals
 
     def combined(self, x: ndarray, *factors: ndarray) -> ndarray:

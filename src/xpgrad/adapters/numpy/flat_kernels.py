@@ -1,7 +1,8 @@
-"""Kernels in C that make one pass over dense arrays: optimizer steps, scatter-add, random bits."""
+"""Kernels in C that make one pass over arrays: optimizer steps, indexing and random numbers."""
 
 import math
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -86,12 +87,8 @@ def searchsorted(table: ndarray, needles: ndarray, *, side: str) -> ndarray:
     if not (is_many and table.ndim == 1 and needles.dtype.char in "fd" and accepts()):
         return NotImplemented
     out = empty(needles.shape, np.dtype(np.int64))
-    call(
-        "searchsorted",
-        out,
-        *(np.require(x, float, ["C", "A"]) for x in (table, needles)),
-        side == "right",
-    )
+    table, needles = (np.require(x, float, ["C", "A"]) for x in (table, needles))
+    call("searchsorted", out, table, needles, side == "right")
     return out
 
 
@@ -103,9 +100,8 @@ def concat(*arrays: ndarray, axis: int, lengths: Shape) -> ndarray:
     shape = (*largest.shape[:axis], sum(lengths), *largest.shape[axis + 1 :])
     order, back = memory_order(largest)
     out = empty(tuple(shape[i] for i in order)).transpose(back)
-    for part, x in zip(
-        np.split(out, np.cumsum(lengths[:-1], dtype=int), axis), arrays, strict=True
-    ):
+    parts = np.split(out, list(accumulate(lengths[:-1])), axis)
+    for part, x in zip(parts, arrays, strict=True):
         copy_into(part, x)
     return out
 

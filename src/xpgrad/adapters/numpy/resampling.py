@@ -19,7 +19,8 @@ from xpgrad.ops.composite import Needs
 from xpgrad.ops.conv_pool import Window
 
 MAX_TERMS = 1 << 12  # the longest sum that is accurate in plain float32
-MAX_ENTRIES = 1 << 22  # of a table, which is cached
+MAX_ENTRIES = 1 << 24  # of a table, which is cached
+LONGEST_PADDED = 1 << 11  # a longer axis is padded by concatenation, as its table is slow to make
 PAD_MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
@@ -33,38 +34,38 @@ class Table(NamedTuple):
 
 
 NO_TABLE = Table(1, ABSENT, ABSENT, ABSENT)
-Pair = list[Table | None]  # an axis's table and its transpose. None stands for one too large.
+Tables = dict[int, Table | None]  # by axis. None means that the C kernel does not suit.
 
 
-def _table(targets: ndarray, sources: ndarray, weights: ndarray, outputs: int) -> Table | None:
-    """The table for out[targets] += weights * x[sources]."""
+def _table(places: ndarray, weights: ndarray, length: int, transposed: bool) -> Table | None:
+    """The table for `ops.resample` on an axis of this length, or else for its transpose.
+
+    With a table of its own for backward, threads only gather and need no locks.
+    """
+    rows, terms = np.nonzero(weights)
+    targets, sources, outputs = rows, places[rows, terms], len(places)
+    if transposed:
+        targets, sources, outputs = sources, targets, length
     order = np.argsort(targets, kind="stable")
     targets = targets[order]
     ranks = np.arange(len(targets)) - np.searchsorted(targets, targets)
     lanes = library().lane_count()
     shape = int(ranks.max(initial=0)) + 1, outputs + -outputs % lanes
-    if shape[0] > MAX_TERMS or math.prod(shape) > MAX_ENTRIES or sources.max(initial=0) >= 2**31:
+    if shape[0] > MAX_TERMS or math.prod(shape) > MAX_ENTRIES or length >= 2**31:
         return None
-    places, factors = np.full(shape, -1, np.int32), np.zeros(shape, FLOAT32)
-    places[ranks, targets], factors[ranks, targets] = sources[order], weights[order]
-    vectors = places.reshape(shape[0], -1, lanes)
+    columns, factors = np.full(shape, -1, np.int32), np.zeros(shape, FLOAT32)
+    columns[ranks, targets], factors[ranks, targets] = sources[order], weights[rows, terms][order]
+    vectors = columns.reshape(shape[0], -1, lanes)
     last = vectors.max(-1, keepdims=True, initial=0)
     np.copyto(vectors, last, where=vectors < 0)  # unused lanes must not widen a vector's spread
     first = vectors.min(-1, keepdims=True)
     factors.flags.writeable = False  # so that a compiled program takes it for a constant
-    return Table(outputs, places, np.where(last - first < 2 * lanes, first, -1), factors)
-
-
-def _pair(places: ndarray, weights: ndarray, length: int) -> Pair:
-    """Backward has a table of its own, so that threads only gather and need no locks."""
-    outputs, terms = np.nonzero(weights)
-    inputs, factors = places[outputs, terms], weights[outputs, terms]
-    return [_table(outputs, inputs, factors, len(places)), _table(inputs, outputs, factors, length)]
+    return Table(outputs, columns, np.where(last - first < 2 * lanes, first, -1), factors)
 
 
 def _resampled(x: ndarray, tables: dict[int, Any]) -> ndarray:
     """Apply a table along each of some axes. The result has x's memory order."""
-    if not all(tables.values()):
+    if not tables or not all(tables.values()):
         return NotImplemented
     order, back = memory_order(x)
     x, waiting = dense(x.transpose(order)), {back[axis]: table for axis, table in tables.items()}
@@ -83,65 +84,62 @@ def _resampled(x: ndarray, tables: dict[int, Any]) -> ndarray:
     return x.transpose(back)
 
 
-@lru_cache(maxsize=32)
-def _given_pair(places: bytes, weights: bytes, outputs: int, length: int) -> Pair:
-    indices = np.frombuffer(places, np.int64).reshape(outputs, -1)
+@lru_cache(maxsize=64)
+def _given_table(places: bytes, weights: bytes, terms: int, length: int, transposed: bool) -> Any:
+    indices = np.frombuffer(places, np.int64).reshape(-1, terms)
     if not 0 <= indices.min() <= indices.max() < length:
-        return [None, None]
-    return _pair(indices, np.frombuffer(weights, FLOAT32).reshape(outputs, -1), length)
+        return None
+    return _table(indices, np.frombuffer(weights, FLOAT32).reshape(-1, terms), length, transposed)
 
 
-def _resample_tables(shape: Shape, *tables: ndarray, axes: Shape) -> dict[int, Pair]:
+def _given_tables(shape: Shape, transposed: bool, *tables: ndarray, axes: Shape) -> Tables:
     if not accepts(*tables[1::2]) or any(places.dtype != np.int64 for places in tables[::2]):
         return {}
     return {
-        axis: _given_pair(places.tobytes(), weights.tobytes(), len(places), shape[axis])
-        for axis, places, weights in zip(axes, tables[::2], tables[1::2], strict=True)
+        axis: _given_table(at.tobytes(), weights.tobytes(), at.shape[1], shape[axis], transposed)
+        for axis, at, weights in zip(axes, tables[::2], tables[1::2], strict=True)
     }
 
 
 @lru_cache(maxsize=32)
-def _mean_pair(length: int, count: int, size: int, step: int, border: Shape, gap: int) -> Pair:
-    places = np.arange(count)[:, None] * step + np.arange(size) * gap - border[0]
-    return _pair(places, ((places >= 0) & (places < length)) / size, length)
-
-
-def _mean_tables(shape: Shape, *, window: Window) -> dict[int, Pair]:
-    return dict(enumerate(map(_mean_pair, shape[2:], window.positions(shape[2:]), *window), 2))
+def _mean_tables(sides: Shape, transposed: bool, window: Window) -> Tables:
+    tables, axes = {}, zip(sides, window.positions(sides), *window, strict=True)
+    for axis, (length, count, size, step, (before, _), gap) in enumerate(axes, 2):
+        places = np.arange(count)[:, None] * step + np.arange(size) * gap - before
+        tables[axis] = _table(
+            places, ((places >= 0) & (places < length)) / size, length, transposed
+        )
+    return tables
 
 
 @lru_cache(maxsize=32)
-def _border_pair(length: int, width: Shape, mode: str) -> Pair:
-    places = np.pad(np.arange(length), width, PAD_MODES[mode])[:, None]
-    return _pair(places, np.ones(places.shape), length)
+def _border_tables(shape: Shape, transposed: bool, widths: Sequence[Shape], mode: str) -> Tables:
+    tables = {}
+    for axis, width in enumerate(widths, len(shape) - len(widths)):
+        if any(width):
+            if shape[axis] > LONGEST_PADDED:
+                return {}
+            places = np.pad(np.arange(shape[axis]), width, PAD_MODES[mode])[:, None]
+            tables[axis] = _table(places, np.ones(places.shape), shape[axis], transposed)
+    return tables
 
 
-def _border_tables(shape: Shape, *, widths: Sequence[Shape], mode: str) -> dict[int, Pair]:
-    axes = enumerate(widths, len(shape) - len(widths))
-    return {axis: _border_pair(shape[axis], width, mode) for axis, width in axes if any(width)}
-
-
-Tables = Callable[..., dict[int, Pair]]  # from the input's shape and the op's other arguments
-
-
-def forward(tables: Tables, x: ndarray, *args: Any, **params: Any) -> ndarray:
-    if not accepts(x) or not (pairs := tables(x.shape, *args, **params)):
-        return NotImplemented
-    return _resampled(x, {axis: pair[0] for axis, pair in pairs.items()})
+def forward(tables: Callable[..., Tables], x: ndarray, *args: Any, **params: Any) -> ndarray:
+    return _resampled(x, tables(x.shape, False, *args, **params)) if accepts(x) else NotImplemented
 
 
 def backward(
-    tables: Tables, g: ndarray, x: ndarray, *args: Any, needs: Needs, **params: Any
+    tables: Callable[..., Tables], g: ndarray, x: ndarray, *args: Any, needs: Needs, **params: Any
 ) -> Grads:
     if any(needs[1:]) or not accepts(g):
         return NotImplemented
-    dx = _resampled(g, {axis: pair[1] for axis, pair in tables(x.shape, *args, **params).items()})
+    dx = _resampled(g, tables(x.shape, True, *args, **params))
     return dx if dx is NotImplemented else [dx, *[None] * len(args)]
 
 
-TABLES: dict[Any, Tables] = {
-    conv_pool.resample: _resample_tables,
-    conv_pool.average_pool: _mean_tables,
+TABLES: dict[Any, Callable[..., Tables]] = {
+    conv_pool.resample: _given_tables,
+    conv_pool.average_pool: lambda shape, back, window: _mean_tables(shape[2:], back, window),
     conv_pool.pad_from_edges: _border_tables,
 }
 KERNELS: Kernels = {

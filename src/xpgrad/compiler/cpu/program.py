@@ -35,7 +35,7 @@ from xpgrad.core.trees import tree_fill, tree_leaves
 MAX_LINES = 1500  # lines of distinct loops, which take the C compiler a second or two
 ALWAYS_EXPANDED = (
     "relu_backward", "tanh_backward", "masked_scale", "batch_norm", "channel_moments",
-    "squared_distance", "huber_distance", "prelu", "tanh_double_backward",
+    "squared_distance", "prelu", "tanh_double_backward",
 )  # fmt: skip
 
 

@@ -106,15 +106,6 @@ def _squared_distance_backward(g: Value, x: Value, y: Value, *, needs: Needs) ->
     return [multiply(subtract(*pair), multiply(g, 2)) for pair in ((x, y), (y, x))]
 
 
-def _huber_distance_backward(
-    g: Value, x: Value, y: Value, *, delta: float, needs: Needs
-) -> list[Value]:
-    dx = multiply(
-        relu_family.hardtanh.formula(subtract(x, y), low=-delta, high=delta), multiply(g, 2)
-    )
-    return [dx, negative(dx)]
-
-
 def _prelu_backward(g: Value, x: Value, slopes: Value, *, needs: Needs) -> list[Value]:
     is_above = greater(x, 0)
     d_slopes = unbroadcast(where(is_above, 0, chain(g, x)), slopes.shape)
@@ -174,15 +165,13 @@ AS_DEFINED = (
     activations.softmax, activations.log_softmax, norms.layer_norm, norms.rms_norm, affine,
     relu_family.leaky_relu, relu_family.hardtanh, relu_family.hardsigmoid, relu_family.hardswish,
     relu_family.elu, relu_family.softplus, relu_family.silu, relu_family.mish, losses.huber,
-    losses.squared_distance, elementary.tanh_double_backward,
-    losses.huber_distance, relu_family.prelu,
+    losses.squared_distance, elementary.tanh_double_backward, relu_family.prelu,
 )  # fmt: skip
 FORMULAS: Kernels = {
     **{op: op.formula for op in AS_DEFINED},
     elementary.sigmoid: _sigmoid,
     activations.masked_scale.backward: _masked_scale_backward,
     losses.squared_distance.backward: _squared_distance_backward,
-    losses.huber_distance.backward: _huber_distance_backward,
     relu_family.prelu.backward: _prelu_backward,
     norms.channel_moments: _channel_moments,
     norms.batch_norm: _batch_norm,

@@ -142,12 +142,11 @@ def nll_loss(
     check_reduction(reduction, size_average, reduce)
     scores, ignored = _Scores.of("nll_loss", input, weight), int(ignore_index)
     labels = scores.labels(on_device(target, scores.given), ignored)
+    rows = wrap(scores.as_rows(scores.given))
     if weight is None and reduction != "none":
-        options = {"ignored": ignored, "averages": reduction == "mean"}
-        return narrowed(
-            wrap(label_loss(scores.as_rows(scores.given), labels, **options)), scores.half
-        )
-    rows, shares = wrap(scores.as_rows(scores.given)), scores.shares(labels, ignored)
+        loss = label_loss(rows._share(), labels, ignored=ignored, averages=reduction == "mean")
+        return narrowed(wrap(loss), scores.half)
+    shares = scores.shares(labels, ignored)
     kept = wrap(labels) != ignored
     chosen = rows[arange(len(rows), device=rows.device), fn.where(kept, wrap(labels), 0)]
     losses = fn.where(kept, -chosen, 0)

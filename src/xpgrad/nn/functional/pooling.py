@@ -186,10 +186,8 @@ def adaptive_avg_pool(dims: int, input: ArrayLike, output_size: Sizes) -> Tensor
     if max(grid) == 1:
         out = mean(out, tuple(range(2, out.ndim)))
     sides = enumerate(zip(out.shape[2:], grid, strict=True), 2)
-    out = tables.resampled(
-        out, {axis: tables.cells(n, count) for axis, (n, count) in sides if n != count}
-    )
-    return +narrowed(batched_like(out, x), half)
+    cells = {axis: tables.cells(n, count) for axis, (n, count) in sides if n != count}
+    return +narrowed(batched_like(tables.resampled(out, cells), x), half)
 
 
 def adaptive_max_pool(

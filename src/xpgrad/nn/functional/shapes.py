@@ -63,8 +63,9 @@ def extended(x: Value, widths: Widths, mode: str) -> Value:
         limit = {"reflect": length - 1, "circular": length}.get(mode, widest)
         if widest and (not length or widest > limit):
             raise ShapeError(f"{mode} padding of {widest} exceeds a side of {length}.")
-    # The fused kernel needs a table for each length, so lengths that may change take the formula.
-    op: Any = pad_from_edges.formula if symbols_in((x.shape, widths)) else pad_from_edges
+    # The fused kernel takes float32, and needs a table for each length.
+    is_fused = dtypes.dtype_of(x) == dtypes.float32 and not symbols_in((x.shape, widths))
+    op: Any = pad_from_edges if is_fused else pad_from_edges.formula
     return op(x, widths=tuple(widths), mode=mode)
 
 

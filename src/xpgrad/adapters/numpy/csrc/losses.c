@@ -77,7 +77,7 @@ KERNEL label_loss(const Array *out, const Array *g, const Array *x, const Array 
         if (!cotangent) sum -= *(const float *)((const char *)x->data + offset);
         count += averages;
     }
-    if (!cotangent) return *j.rows = sum / count, 0;
-    j.value = -*cotangent / count;
-    return parallel(one_hot_rows, &j, x->shape[0], j.width);
+    if (cotangent) j.value = -*cotangent / count;
+    else *(float *)out->data = sum / count;
+    return cotangent ? parallel(one_hot_rows, &j, x->shape[0], j.width) : 0;
 }

@@ -24,12 +24,11 @@ INLINE Taps taps_inside(const Window *w, int axis, idx position, idx length) {
     return taps;
 }
 
-#define PLACE(j, down, y, across, x)                                                             \
-    (((down.first + y * j.window.dilation[0]) * j.width + across.first + x * j.window.dilation[1]) \
-     * j.channels)
 #define EACH_TAP(j, down, across)                                                             \
     for (idx y = 0, tap = 0; y < down.count; y++)                                             \
-        for (idx x = 0, place = PLACE(j, down, y, across, 0);                                 \
+        for (idx x = 0,                                                                       \
+                 place = ((down.first + y * j.window.dilation[0]) * j.width + across.first) * \
+                         j.channels;                                                          \
              x < across.count; x++, tap++, place += j.window.dilation[1] * j.channels)
 
 /* Pool one output row. For backward, add each window's gradient at its first maximum instead. */
@@ -48,13 +47,6 @@ INLINE void pool_row(const Job j, idx image, idx row, const int backward) {
             }
             if (!backward) {
                 PUT(j.out + pixel, peak);
-                continue;
-            }
-            if (down.count * across.count > LANES) { /* a step for each lane is then quicker */
-                for (idx i = 0; i < min(left, LANES); i++) {
-                    const idx tap = winner[i], y = tap / across.count, x = tap % across.count;
-                    j.out[origin + PLACE(j, down, y, across, x) + at + i] += j.g[pixel + at + i];
-                }
                 continue;
             }
             EACH_TAP(j, down, across) {
