@@ -20,6 +20,7 @@ from xpgrad.adapters.numpy import native
 from xpgrad.adapters.numpy.build import BuildError
 from xpgrad.compiler.loops import library, source
 from xpgrad.compiler.loops.ir import UnsupportedError
+from xpgrad.compiler.loops.runtime import unwatched
 from xpgrad.compiler.loops.variant import LoopVariant, Outcome
 from xpgrad.core.autocast import caster
 from xpgrad.core.capture_api import capturing
@@ -152,6 +153,7 @@ class NativeLoop:
         self.variants = [variant, *self.variants[: MAX_VARIANTS - 1]]
         return variant.run(snapshot, is_hot)
 
+    @unwatched()
     def _translate(self, roots: tuple[object, ...]) -> LoopVariant:
         header, code = self.header, self.header.code
         if not READING_LOCALS.isdisjoint(code.co_names):

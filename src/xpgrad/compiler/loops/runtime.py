@@ -9,8 +9,9 @@ import contextlib
 import ctypes
 import functools
 import os
+import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,6 +45,19 @@ _tapes: weakref.WeakSet[NativeRun] = weakref.WeakSet()
 
 def memory_budget() -> int:
     return int(float(os.environ.get("XPGRAD_LOOP_MEMORY_MB", "1024")) * 2**20)
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Pause the profile hook by which `xg.compile` watches a call. Translation calls a lot."""
+    hook = sys.getprofile()
+    if is_ours := getattr(hook, "__qualname__", "") == "CallWatcher._on_event":
+        sys.setprofile(None)
+    try:
+        yield
+    finally:
+        if is_ours:
+            sys.setprofile(hook)
 
 
 class _RunFields(ctypes.Structure):
@@ -102,9 +116,10 @@ class LoopKernel:
 
     def functions(self, is_taping: bool) -> dict[str, Any]:
         if is_taping not in self.built:
-            printer = LoopPrinter(
-                self.program, self.active, self.traced, is_taping, checks=not self.is_tangent
-            )
+            with unwatched():
+                printer = LoopPrinter(
+                    self.program, self.active, self.traced, is_taping, checks=not self.is_tangent
+                )
             library, self.exits = _library(printer.source), printer.exits
             kinds = {"forward": _PASS, "release": _RELEASE}
             kinds |= {"backward": _PASS} if is_taping else {}
