@@ -82,6 +82,16 @@ def counting(x):
     return x
 
 
+def skipping(x):
+    n = 0
+    while n < 6:
+        x, n = np.sin(x), n + 1
+        if n % 2:
+            continue
+        x = x * 2
+    return x
+
+
 def calling(x):
     for _ in range(5):
         x = growth(x, 0.1, 3)
@@ -129,6 +139,7 @@ def many_calls(x):
     [
         (branches, [6]),
         (counting, [7]),
+        (skipping, [6]),
         (calling, [5]),
         (catching, [4]),
         (generating, [5]),
@@ -136,6 +147,7 @@ def many_calls(x):
         (two_loops, [3, 7]),
         (many_calls, [310]),
         (functools.partial(growth, rate=0.1, count=2), []),
+        (lambda x: np.stack([x * k for k in range(3)]).sum(), []),
     ],
 )
 @pytest.mark.parametrize("make", [float, xg.tensor])

@@ -39,7 +39,7 @@ def _unrolled(members: list[Item]) -> Iterator[Item]:
             yield item
             continue
         calls = {tuple(x.title for x in it.members if x.kind == "module") for it in item.members}
-        if len(item.members) < 3 or len(calls) == len(item.members):
+        if len(item.members) < 3 or len(item.contents()) < 6 or len(calls) == len(item.members):
             yield from _unrolled([x for it in item.members for x in it.members])
         else:
             yield item

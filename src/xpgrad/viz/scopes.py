@@ -52,12 +52,13 @@ def _loops_in(code: CodeType) -> list[Loop]:
         stored = [x.argval for x in body if x.opname.startswith("STORE_")]
         name, *later = [x[0] if type(x) is tuple else x for x in stored] or [""]
         fors.append(Loop(top.argval, top.offset, lines[top.offset], name * (name not in later)))
-    whiles = {  # the other jumps back, which neither enter nor leave a `for` loop
-        x.argval: Loop(x.offset, x.argval, min(lines[x.offset], lines[x.argval]))
-        for x in steps
-        if "BACKWARD" in x.opname and "INTERRUPT" not in x.opname
-        if all((a < x.argval < b) == (a < x.offset < b) for b, a, *_ in fors)
-    }
+    whiles: dict[int, Loop] = {}  # by line, as `continue` and the loop's end both jump back
+    for jump in [x for x in steps if "BACKWARD" in x.opname and "INTERRUPT" not in x.opname]:
+        end, start = jump.offset, jump.argval
+        if all((x.start < start < x.end) == (x.start < end < x.end) for x in fors):  # not a for's
+            line = min(lines[start], lines[end])
+            start = min(start, whiles[line].start) if line in whiles else start
+            whiles[line] = Loop(end, start, line)
     return sorted([*fors, *whiles.values()], key=lambda loop: (-loop.end, loop.start))
 
 
