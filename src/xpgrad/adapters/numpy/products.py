@@ -78,16 +78,20 @@ def affine_backward(
 ) -> Grads:
     if not accepts(g, x, weight):
         return NotImplemented
-    rows = g.reshape(-1, g.shape[-1])
     dx = _product(g, weight) if needs[0] else None
-    if needs[1] and needs[2] and len(weight) >= FAR_APART:
-        d_weight, d_bias = empty(weight.shape), empty(weight.shape[:1])
-        call("affine_gradients", d_weight, d_bias, dense(rows), x.reshape(-1, x.shape[-1]))
-        return [dx, d_weight, d_bias]
+    return [dx, *parameter_gradients(g, x, needs[1], needs[2])]
+
+
+def parameter_gradients(g: ndarray, x: ndarray, of_weight: bool, of_bias: bool) -> list[OptArray]:
+    """The gradients of a linear layer's weight and bias, or None where one is not wanted."""
+    g = g.reshape(-1, g.shape[-1])
+    if of_weight and of_bias and g.shape[1] >= FAR_APART:
+        d_weight, d_bias = empty((g.shape[1], x.shape[-1])), empty(g.shape[1:])
+        call("affine_gradients", d_weight, d_bias, dense(g), x.reshape(-1, x.shape[-1]))
+        return [d_weight, d_bias]
     return [
-        dx,
-        _product(rows.T, x.reshape(-1, x.shape[-1])) if needs[1] else None,
-        column_sums(dense(rows)) if needs[2] else None,
+        _product(g.T, x.reshape(-1, x.shape[-1])) if of_weight else None,
+        column_sums(dense(g)) if of_bias else None,
     ]
 
 

@@ -9,8 +9,7 @@ from xpgrad.adapters.numpy.buffer_pool import empty
 from xpgrad.adapters.numpy.elementwise import as_rows, copy_into, dense, mapped
 from xpgrad.adapters.numpy.layouts import Grads
 from xpgrad.adapters.numpy.native import ABSENT, accepts, call
-from xpgrad.adapters.numpy.products import affine, matrix_product
-from xpgrad.adapters.numpy.softmax import column_sums
+from xpgrad.adapters.numpy.products import affine, matrix_product, parameter_gradients
 from xpgrad.core.adapters import Kernels
 from xpgrad.ops import recurrent
 from xpgrad.ops.composite import Needs
@@ -58,15 +57,12 @@ def backward(
     d_h = matrix_product(d_hidden[0], w_hh) if needs[1] else None
     d_state = [d_h, carry] if kind == LSTM else [mapped("add", d_h, carry) if needs[1] else None]
     d_input, d_hidden = as_rows(d_input), as_rows(d_hidden)
-    d_bias = column_sums(d_input) if any(needs[-2:]) else None
-    return [
-        matrix_product(d_input, w_ih).reshape(x.shape) if needs[0] else None,
-        *d_state,
-        matrix_product(d_input.T, as_rows(x)) if needs[-4] else None,
-        matrix_product(d_hidden.T, as_rows(hidden[: x.shape[0]])) if needs[-3] else None,
-        d_bias,
-        column_sums(d_hidden) if kind == GRU and needs[-1] else d_bias,
-    ]
+    # Only the GRU's two biases have different gradients.
+    d_w_ih, d_b_ih = parameter_gradients(d_input, as_rows(x), needs[-4], any(needs[-2:]))
+    before = as_rows(hidden[: x.shape[0]])
+    d_w_hh, d_b_hh = parameter_gradients(d_hidden, before, needs[-3], kind == GRU and needs[-1])
+    dx = matrix_product(d_input, w_ih).reshape(x.shape) if needs[0] else None
+    return [dx, *d_state, d_w_ih, d_w_hh, d_b_ih, d_b_hh if kind == GRU else d_b_ih]
 
 
 KERNELS: Kernels = {}

@@ -52,6 +52,16 @@ INLINE void multiply_tile(const Tile *tile, const int height, const int vectors)
     const idx rows = tile->rows, last = tile->columns - (vectors - 1) * LANES;
     const float *bias = tile->bias;
     const int accumulate = tile->accumulate;
+    if (rows >= height && last == LANES) { /* a whole tile needs no test for each vector */
+        float *outs[TALLEST];
+        UNROLL for (int i = 0; i < height; i++) outs[i] = tile->out + tile->out_rows[i];
+        if (accumulate || bias)
+            UNROLL for (int i = 0; i < height; i++)
+                UNROLL for (int j = 0; j < vectors; j++) sums[i][j] += load((accumulate ? outs[i] : bias) + j * LANES);
+        UNROLL for (int i = 0; i < height; i++)
+            UNROLL for (int j = 0; j < vectors; j++) store(outs[i] + j * LANES, sums[i][j]);
+        return;
+    }
     UNROLL for (int i = 0; i < height; i++) {
         if (i >= rows) break;
         float *out = tile->out + tile->out_rows[i];
@@ -107,7 +117,7 @@ vec dot_rows(const float *x, const float *matrix, idx step, idx count, idx lengt
 }
 
 /* Pack b[depth, columns] into panels of `depth` short rows, zero-padded to whole vectors. */
-static __attribute__((noinline)) void pack_right(float *packed, const Matrix *b, idx first_row, idx depth, idx first_column,
+static void pack_right(float *packed, const Matrix *b, idx first_row, idx depth, idx first_column,
                        idx columns) {
     idx rows[DEPTH_BLOCK], across[2 * COLUMN_BLOCK];
     list_offsets(rows, &b->rows, first_row, depth);
@@ -119,9 +129,11 @@ static __attribute__((noinline)) void pack_right(float *packed, const Matrix *b,
     if (is_dense(&b->columns)) {
         for (idx k = 0; k < depth; k++) {
             const float *row = b->data + rows[k] + first_column;
-            fetch(b->data + rows[min(k + 4, depth - 1)] + first_column, columns);
+            if (b->rows.ndim > 1) /* then `plan_prefetches` has left b out */
+                fetch(b->data + rows[min(k + 4, depth - 1)] + first_column, columns);
             for (idx j = 0; j < whole; j += PANEL)
-                memcpy(packed + j * depth + k * PANEL, row + j, 4 * PANEL);
+                UNROLL for (int at = 0; at < PANEL; at += LANES)
+                    store(packed + j * depth + k * PANEL + at, load(row + j + at));
             EACH_VECTOR(columns - whole) store(PLACE(k, whole) + at, AT(row + whole));
         }
     } else if (is_dense(&b->rows)) {
@@ -147,13 +159,13 @@ static __attribute__((noinline)) void pack_right(float *packed, const Matrix *b,
 }
 
 /* Copy a block of a transposed left operand, with ROW_BLOCK floats for each step of the depth. */
-static __attribute__((noinline)) void pack_left(float *packed, const float *a, const idx *depth_offsets, idx depth,
-                      idx rows) {
+static void pack_left(float *packed, const Matrix *a, const idx *depth_offsets, idx depth, Span rows) {
+    const float *first = a->data + rows.start;
     for (idx k = 0; k < depth; k++, packed += ROW_BLOCK) {
-        const float *column = a + depth_offsets[k];
-        fetch(a + depth_offsets[min(k + 16, depth - 1)], ROW_BLOCK);
-        if (rows == ROW_BLOCK) memcpy(packed, column, 4 * ROW_BLOCK);
-        else EACH_VECTOR(rows) store(packed + at, AT(column));
+        const float *column = first + depth_offsets[k];
+        if (a->columns.ndim > 1) fetch(first + depth_offsets[min(k + 16, depth - 1)], ROW_BLOCK);
+        UNROLL for (int at = 0; at < ROW_BLOCK; at += LANES)
+            store(packed + at, load_some(column + at, max(length_of(rows) - at, 0), 0));
     }
 }
 
@@ -282,7 +294,7 @@ int multiply(const Operands *m, Part part, const Part *following, idx label) {
             list_offsets(left_depth, &m->a.columns, k, tile.depth);
         }
         list_offsets(out_rows, &m->c.rows, i, tile.rows);
-        if (copies) pack_left(room->left, m->a.data + i, left_depth, tile.depth, tile.rows);
+        if (copies) pack_left(room->left, &m->a, left_depth, tile.depth, block.rows);
         else list_offsets(left_rows, &m->a.rows, i, tile.rows);
         if (m->row_sums && j == 0) add_rows(m->row_sums + i, room->left, tile.rows, tile.depth, k > part.depth.start);
         if (following) plan_prefetches(tile.prefetches, m, block, &part, following, label, is_packed);

@@ -51,7 +51,9 @@ static int multiply_parts(const void *job, idx start, idx stop) {
         if (p->row_sums) m.row_sums = p->row_sums + layer * rows;
         const Part following = (task + 1) % layer_tasks ? part_for(p, task + 1) : (Part){0};
         const idx label = p->first_label ? p->first_label + task / p->row_parts : 0;
-        if (multiply(&m, part_for(p, task), &following, label)) return 1;
+        /* Only matrices whose rows are evenly spaced can be listed for prefetching. */
+        if (multiply(&m, part_for(p, task), m.c.rows.ndim == 1 ? &following : NULL, label))
+            return 1;
     }
     return 0;
 }

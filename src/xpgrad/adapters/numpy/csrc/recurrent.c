@@ -80,14 +80,15 @@ INLINE void multiply_tile(const Tile *tile, const int height, const int vectors)
     const float *left = tile->left, *panel = tile->panel, *ahead = tile->ahead;
     const idx stride = tile->stride, pace = tile->pace;
     for (const float *end = left + tile->depth; left < end; left++) {
-        vec right[WIDE];
-        UNROLL for (int j = 0; j < vectors; j++) right[j] = load(panel + j * LANES);
         __builtin_prefetch(ahead, 0, 2);
+        /* The inner loop's operands stay in registers, so it must be the shorter one. */
+        const int by_rows = height >= vectors, longer = max(height, vectors), shorter = min(height, vectors);
+        UNROLL for (int outer = 0; outer < longer; outer++)
+            UNROLL for (int inner = 0; inner < shorter; inner++) {
+                const int i = by_rows ? outer : inner, j = by_rows ? inner : outer;
+                sums[i][j] += splat(left[i * stride]) * load(panel + j * LANES);
+            }
         panel += vectors * LANES, ahead += pace;
-        UNROLL for (int i = 0; i < height; i++) {
-            const vec factor = splat(left[i * stride]);
-            UNROLL for (int j = 0; j < vectors; j++) sums[i][j] += factor * right[j];
-        }
     }
     UNROLL for (int i = 0; i < height; i++)
         UNROLL for (int j = 0; j < vectors; j++) tile->sums[i][j] = sums[i][j];

@@ -33,12 +33,17 @@ INLINE void store(float *to, vec v) { *(unaligned_vec *)to = v; }
 INLINE vec pick(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
 INLINE vec magnitude(vec x) { return (vec)((ivec)x & 0x7fffffff); }
 
+#define FIRST_LANES(count) ((ivec){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)(count)) /* for AVX2 */
+
 /* Load or store at most `count` lanes, for the end of a row. Missing lanes read as `fill`. */
 INLINE vec load_some(const float *from, idx count, float fill) {
     if (count >= LANES) return load(from);
     vec v = splat(fill);
 #if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
     return __builtin_ia32_loadups512_mask(from, v, (1 << count) - 1);
+#elif defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
+    return pick(FIRST_LANES(count),
+                __builtin_ia32_maskloadps256((const vec *)from, FIRST_LANES(count)), v);
 #else
     float lanes[LANES];
     store(lanes, v);
@@ -51,6 +56,8 @@ INLINE void store_some(float *to, idx count, vec v) {
     if (count >= LANES) return store(to, v);
 #if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
     __builtin_ia32_storeups512_mask(to, v, (1 << count) - 1);
+#elif defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
+    __builtin_ia32_maskstoreps256((vec *)to, FIRST_LANES(count), v);
 #else
     float lanes[LANES];
     store(lanes, v);
