@@ -31,9 +31,10 @@ static int sum_parts(const void *job, idx start, idx stop) {
 /* The sum of x. Given y, the sum of (x - y)^2 instead, each continued as a line beyond `delta`. */
 KERNEL sum_all(const Array *out, const Array *x, const Array *y, double delta) {
     const idx parts = ceil_div(size_of(x), PART);
-    Job j = {scratch(PARTIAL_RESULTS, sizeof(float) * parts), x->data, optional(y), size_of(x), delta};
-    if (!j.out || parallel(sum_parts, &j, parts, PART)) return 1;
-    *(float *)out->data = row_sum(j.out, parts);
+    float *sums = scratch(PARTIAL_RESULTS, sizeof(float) * parts);
+    Job j = {sums, x->data, optional(y), size_of(x), delta};
+    if (!sums || parallel(sum_parts, &j, parts, PART)) return 1;
+    *(float *)out->data = row_sum(sums, parts);
     return 0;
 }
 

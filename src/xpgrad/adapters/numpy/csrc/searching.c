@@ -24,8 +24,9 @@ static int search(const void *job, idx start, idx stop) {
         for (int i = 0; i < BATCH; i++) needles[i] = j.needles[min(first + i, stop - 1)];
         for (idx left = j.length; left > 0; left /= 2) {
             const idx half = (left + 1) / 2;
+            const double *middle = j.table + half - 1;
             for (int i = 0; i < BATCH; i++)
-                found[i] += half & -(idx)precedes(j.table[found[i] + half - 1], needles[i], j.is_right);
+                found[i] += half & -(idx)precedes(middle[found[i]], needles[i], j.is_right);
         }
         memcpy(j.out + first, found, sizeof(idx) * min(BATCH, stop - first));
     }
