@@ -6,6 +6,7 @@ import zlib
 from dataclasses import dataclass, field
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -35,6 +36,7 @@ from xpgrad.ops import (
     pointwise,
     recurrent,
     scatter,
+    sparse,
     threefry,
 )
 from xpgrad.ops import relu_family as gate_ops
@@ -563,6 +565,40 @@ def test_adaptive_updates(shape, decay):
         check_update(op, pair + state, settings, {}, rng)
 
 
+@pytest.mark.parametrize(("length", "width", "count"), [(5, 1, 3), (40, 19, 33), (900, 70, 600)])
+def test_row_updates(length, width, count):
+    rng = np.random.default_rng(0)
+    rows = rng.permutation(length)[:count]
+    rows[1::5] = sparse.NO_ROW
+    values = draw_state(rng, (count, width))
+    table, mean = (draw_state(rng, (length, width)) for _ in range(2))
+    square = abs(draw_state(rng, (length, width))) + 30
+    for op, state, settings, params in [
+        (sparse.sparse_sgd_update, [None], (0.1, 0.0, 1.0, 0.0), {"nesterov": False}),
+        (sparse.sparse_adam_update, [mean, square, None], (0.1, 1.0, 0.9, 0.8, 0.01, 0.0, 1.0), {}),
+        (sparse.sparse_adagrad_update, [square], (0.1, 0.01, 0.0), {}),
+    ]:
+        results = []
+        for dtype, kernels in [(float, portable), (np.float32, contextlib.nullcontext)]:
+            first, *rest = (None if x is None else x.astype(dtype) for x in (table, *state))
+            with kernels():
+                results.append(op(first, values.astype(dtype), rows, *rest, *settings, **params))
+        for exact, fast in zip(*results, strict=True):
+            assert (fast is None) == (exact is None)
+            if fast is not None:
+                assert_close(fast, exact)
+
+
+@pytest.mark.parametrize("shape", [(5,), (7, 19), (301, 203)], ids=str)
+def test_casts_of_bfloat16_have_the_bits_of_ml_dtypes(shape):
+    rng = np.random.default_rng(0)
+    x = draw_state(rng, shape)
+    x.flat[-2:] = 1 + 2**-8, 1 + 3 * 2**-8  # halfway between two values, which rounds to even
+    narrow = elementwise.convert(scrambled(x, rng), dtype=np.dtype(ml_dtypes.bfloat16))
+    wide = elementwise.convert(narrow, dtype=x.dtype)
+    np.testing.assert_array_equal(wide, x.astype(ml_dtypes.bfloat16).astype(np.float32))
+
+
 @pytest.mark.parametrize(
     ("table", "count"), [((5,), (40,)), ((7, 3, 5), (2, 9)), ((50, 70), (900,)), ((4, 2), (0,))]
 )
@@ -684,6 +720,8 @@ def test_these_tests_reach_every_c_kernel(monkeypatch):
     test_sgd((5,), 0, False, 0.0)
     test_adam((5,), False, 0.0, 1.0)
     test_adaptive_updates((5,), 0.0)
+    test_row_updates(5, 1, 3)
+    test_casts_of_bfloat16_have_the_bits_of_ml_dtypes((5,))
     test_scatter_add((5,), (40,))
     test_random_bits(1, 0, 0)
     test_normal_numbers_are_the_formula_to_the_last_bit((), 0, 1)
