@@ -13,7 +13,7 @@ def stencils(u):
     u, cost = u.copy(), 0.0
     for _ in range(3):
         u[1:-1, 1:-1] = 0.3 * (u[2:, 1:-1] + u[:-2, 2:] * u[1:-1, :-2]) + np.tanh(u[1:-1, 1:-1])
-        u *= np.exp(-(u[:, 0, None] ** 2)) * np.hypot(u[0], 2.0) ** 0.3  # both axes are broadcast
+        u *= np.exp(-(u[:, :1] ** 2)) * np.hypot(u[-1:], 2.0) ** 0.3  # both axes are broadcast
         flat = u.ravel()
         cost += np.sum(flat[3:] * flat[:-3]) + np.sum(np.roll(u, (2, -1), (0, 1)) * u[::-1])
     return cost

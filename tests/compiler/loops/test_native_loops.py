@@ -58,6 +58,8 @@ def test_numpy_functions():
             total += np.bincount(np.array([1, t, 1]))[1] * x[0]
             total += np.diff(counts) @ np.flip(v) + v[np.argmax(v)] * np.linalg.det(m)
             total += np.stack([v, x]).reshape(-1)[4] + np.full(2, v[0]).sum() * np.any(v > 0)
+            wide = np.hstack([np.triu(m, 1), np.tril(m[:, :2], t - 1)])
+            total += v @ wide @ np.hstack((x, v[1:])) + wide.ravel()[4]
             np.fill_diagonal(m, m.std() + np.var(m, axis=0).prod() + np.logaddexp(v[0], v[1]))
         return total
 

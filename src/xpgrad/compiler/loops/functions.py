@@ -356,6 +356,14 @@ RULES[np.concatenate] = lambda objects, arrays, /: arithmetic.stack(
 )
 
 
+@_rule(np.hstack)
+def _hstack(objects: Objects, arrays: Symbolic, /) -> ArrayView:
+    parts = list(map(_view, objects.unpack(arrays)))
+    ir.check(all(x.ndim < 3 and x.is_c_order for x in parts), "it joins unusual arrays")
+    joined = arithmetic.stack([_transpose(objects, x) for x in parts], is_flat=True)
+    return stored(_copy(objects, _transpose(objects, joined)))
+
+
 @_rule(np.add.at)
 def _add_at(_: Objects, a: Symbolic, indices: Symbolic, b: Symbolic, /) -> None:
     ir.check(_view(a).dtype == float64, "it calls add.at on something other than float64")

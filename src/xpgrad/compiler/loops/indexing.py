@@ -49,6 +49,11 @@ def slice_bounds(key: slice, length: Operand) -> tuple[Operand, Operand, int]:
     """The first index, the count and the step, as `slice.indices` has them."""
     step = 1 if key.step is None else constant_integer(key.step, "a slice's step")
     ir.check(0 < abs(step) < 2**31, "a slice's step is zero")
+    first, end = (x if x is None else integer(x) for x in (key.start, key.stop))
+    first = 0 if first is None else first
+    is_one = type(first) is int and end == (first + 1 or None)
+    if is_one and step == 1 and isinstance(length, ir.Reg):  # only a constant 1 can broadcast
+        return checked(first, length), 1, 1
     low, high = (0, length) if step > 0 else (-1, ir.add(length, -1))
 
     def bound(x: Symbolic, default: Operand) -> Operand:

@@ -116,6 +116,16 @@ def diag(v: Matrix) -> Matrix:
     return result
 
 
+def triu(m: Matrix, k: int = 0) -> Matrix:
+    rows, columns = m.shape
+    return np.where(np.arange(rows)[:, None] + k <= np.arange(columns), m, np.zeros_like(m))
+
+
+def tril(m: Matrix, k: int = 0) -> Matrix:
+    rows, columns = m.shape
+    return np.where(np.arange(rows)[:, None] + k >= np.arange(columns), m, np.zeros_like(m))
+
+
 def cumsum(a: Matrix) -> Matrix:
     if a.ndim != 1 or a.dtype != np.float64:
         raise ValueError
