@@ -152,6 +152,26 @@ def test_a_compiled_step_accumulates_clips_and_follows_a_schedule(clears, device
     check(trained(xg.compile), trained(lambda f: f))
 
 
+@pytest.mark.parametrize("kind", [optim.SGD, optim.Adagrad])
+def test_a_compiled_step_refuses_a_weight_decay_that_is_set_later(kind):
+    table = table_of()
+    optimizer = kind(table.parameters(), lr=0.1)
+
+    @xg.compile
+    def step(ids):
+        loss_of(table, ids).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for ids in BATCHES:
+        step(xg.asarray(ids))
+    assert step.explain().variants == 1
+    before, optimizer.weight_decay = table.weight.numpy().copy(), 0.1
+    with pytest.raises(ValueError, match="weight_decay changes every row"):
+        step(xg.asarray(ids))
+    check(table.weight, before, 0)
+
+
 def test_a_compiled_model_gives_a_sparse_gradient():
     table, plain = table_of(), table_of()
     compiled = xg.compile(lambda ids: loss_of(table, ids))

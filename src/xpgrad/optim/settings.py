@@ -23,10 +23,12 @@ def reject_options(**options: bool) -> None:
             raise NotImplementedError(f"{name}=True is not supported.")
 
 
+def has_sparse_gradient(group: Group) -> bool:
+    return any(p._grad is not None and p._grad.is_sparse for p in group["params"])
+
+
 def check_no_sparse_decay(group: Group) -> None:
-    if group["weight_decay"] and any(
-        p._grad is not None and p._grad.is_sparse for p in group["params"]
-    ):
+    if group["weight_decay"] and has_sparse_gradient(group):
         raise ValueError(
             "weight_decay changes every row, so it cannot go with a sparse gradient. Give the "
             "table a parameter group with weight_decay=0."

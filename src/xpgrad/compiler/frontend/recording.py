@@ -34,6 +34,7 @@ from xpgrad.ops.indexing import Cell, write
 from xpgrad.ops.pointwise import add, isfinite
 from xpgrad.ops.scatter import duplicate
 from xpgrad.ops.searching import DataShaped
+from xpgrad.optim.settings import has_sparse_gradient
 from xpgrad.tensors.generator import Generator
 from xpgrad.tensors.tape import run_backward
 from xpgrad.tensors.tensor import Tensor, wrap
@@ -250,6 +251,9 @@ class StepCapture(Capture):
                     ValidHyperparameters(x if is_atom(x) else None for x in settings)
                 )
                 self.script.add(f"if {now} != {valid}: {owner}._check({source})")
+                # A replay checks before backward, when `_check` may see no sparse gradient yet.
+                if "weight_decay" in optimizer._tunable and has_sparse_gradient(group):
+                    self.script.require(f"not {source}['weight_decay']", "weight_decay")
             else:  # the step can see these settings, so they are guarded constants
                 settings = {k: x for k, x in group.items() if is_atom(x) or k in optimizer._tunable}
                 source = self.script.constant(copy.deepcopy(settings))
