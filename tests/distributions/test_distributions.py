@@ -210,3 +210,14 @@ def test_a_registered_divergence_goes_first():
 def test_bad_input(call, message):
     with pytest.raises((ValueError, NotImplementedError), match=message):
         call()
+
+
+@pytest.mark.parametrize("name", ["covariance_matrix", "precision_matrix"])
+def test_the_gradient_of_a_symmetric_matrix_is_symmetric(name):
+    def gradient(lib):
+        matrix = lib.tensor(np.array([[2.0, 0.5], [0.5, 1.0]]), requires_grad=True)
+        normal = lib.distributions.MultivariateNormal(lib.tensor(np.ones(2)), **{name: matrix})
+        normal.log_prob(lib.tensor(np.array([0.0, 3.0]))).backward()
+        return matrix.grad.numpy()
+
+    np.testing.assert_allclose(gradient(xg), gradient(torch))

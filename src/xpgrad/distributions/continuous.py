@@ -263,6 +263,8 @@ class MultivariateNormal(_Continuous):
         self._set(validate_args, 1, loc=(loc, "a number"))
         if scale_tril is None:
             self._require(_is_symmetric, matrix, "the matrix", "symmetric")
+            # Cholesky reads one triangle. With the mean of both, the gradient is symmetric too.
+            matrix = (matrix + matrix.mT) / 2
             matrix = linalg.cholesky(matrix if precision_matrix is None else linalg.inv(matrix))
         else:
             self._require(_is_cholesky, matrix, "scale_tril", "lower, with a positive diagonal")
