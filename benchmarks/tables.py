@@ -93,7 +93,8 @@ def on_ranks(ranks: int, rows: int) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
         launcher = [Path(sys.executable).with_name("mpiexec"), *LAUNCH, str(ranks)]
         script = [sys.executable, __file__, f"--rows={rows}", f"--report-to={folder}"]
-        subprocess.run([*launcher, *script], check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+        one_core_no_gpu = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+        subprocess.run([*launcher, *script], check=True, env=os.environ | one_core_no_gpu)
         return json.loads(Path(folder, "figures").read_text())
 
 
@@ -112,11 +113,11 @@ def sharded(rows: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=8_000_000)
+    parser.add_argument("--rows", type=int, default=4_000_000)
     parser.add_argument("--report-to", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.report_to:
         as_a_rank(options.rows, options.report_to)
     else:
-        beside_pytorch([options.rows // 8, options.rows // 2])
+        beside_pytorch([options.rows // 4, options.rows])
         sharded(options.rows)

@@ -1,5 +1,8 @@
 """Counting and synchronizing GPUs, and the TF32 setting. Streams and memory pools are CuPy's."""
 
+import ctypes
+import sys
+from importlib.util import find_spec
 from typing import cast
 
 from xpgrad.adapters.cupy import CupyAdapter, error_slot, libraries
@@ -12,10 +15,22 @@ __all__ = ["device_count", "get_tf32", "is_available", "set_tf32", "synchronize"
 
 def device_count() -> int:
     """The number of GPUs that xpgrad can use, which is 0 without CuPy or a driver."""
+    # Importing CuPy takes about 190 MiB, which a program without a GPU should not pay.
+    if "cupy" not in sys.modules and not (find_spec("cupy") and _driver_starts()):
+        return 0
     try:
         return len(cast(CupyAdapter, adapter_named("cupy")).gpus)
     except DeviceError:
         return 0
+
+
+def _driver_starts() -> bool:
+    """Whether NVIDIA's driver is installed and sees a GPU. CuPy starts it in the same way."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return driver.cuInit(0) == 0  # CUDA_SUCCESS
 
 
 def is_available() -> bool:

@@ -130,3 +130,17 @@ def test_cuda_without_cupy_or_a_driver_or_a_gpu_gives_the_remedy(status, remedy,
     with pytest.raises(xg.DeviceError, match=remedy) as caught:
         xg.ones(1).to("cuda")
     assert "\n" not in str(caught.value) and not xg.cuda.is_available()
+
+
+@pytest.mark.parametrize(("status", "count"), [(None, 0), (100, 0), (0, 2)])
+def test_counting_gpus_loads_cupy_only_if_the_driver_starts(status, count, monkeypatch):
+    def library(name):
+        if status is None:
+            raise OSError(name)
+        return SimpleNamespace(cuInit=lambda flags: status)
+
+    monkeypatch.setattr(xg.cuda, "sys", SimpleNamespace(modules={}, platform="linux"))
+    monkeypatch.setattr(xg.cuda, "ctypes", SimpleNamespace(CDLL=library))
+    monkeypatch.setattr(xg.cuda, "find_spec", lambda name: True)
+    monkeypatch.setattr(xg.cuda, "adapter_named", lambda name: SimpleNamespace(gpus=[0, 1]))
+    assert xg.cuda.device_count() == count

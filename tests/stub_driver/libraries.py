@@ -20,7 +20,9 @@ LIBRARIES = (
     "libcusparse.so.12", "libnvJitLink.so.13",  # which CuPy loads with cuSOLVER
 )  # fmt: skip
 # CuPy and nvmath find these functions at run time, so no module lists them among its imports.
-LOOKED_UP = ("cuDriverGetVersion@libcuda.so.1", "cusolverDnXgeev@libcusolver.so.12")
+LOOKED_UP = (
+    "cuInit@libcuda.so.1", "cuDriverGetVersion@libcuda.so.1", "cusolverDnXgeev@libcusolver.so.12",
+)  # fmt: skip
 WORKSPACE = 8
 # Functions that return a number through a pointer: that argument's position, its type, the number.
 OUTPUTS = {

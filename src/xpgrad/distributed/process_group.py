@@ -2,7 +2,6 @@
 
 import atexit
 import faulthandler
-import importlib.util
 import math
 import os
 import subprocess
@@ -122,7 +121,7 @@ def _join(timeout: float) -> World:
         _abort_on_sudden_exit(int(os.environ["PMI_FD"]))
     if machine.size > 1:
         _share_cores(machine, threadpoolctl)
-        if importlib.util.find_spec("cupy") and (gpus := cuda.device_count()):
+        if gpus := cuda.device_count():
             sys.modules["cupy"].cuda.Device(machine.rank % gpus).use()
     return joined
 
