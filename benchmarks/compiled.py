@@ -72,7 +72,7 @@ def jitted(jax: ModuleType, name: str, scale: int) -> Callable[[], float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    usual = ["tiny", "mlp", "cnn", "gpt", "lstm"]
+    usual = ["tiny", "mlp", "cnn", "gpt", "llama", "lstm"]
     parser.add_argument("models", nargs="*", default=usual, help=", ".join(TASKS))
     parser.add_argument("--scale", type=int, default=1, help="multiplies the batch size")
     args = parser.parse_args()

@@ -6,9 +6,11 @@ thread, which is steady enough to tune by even on a busy machine.
 """
 
 import argparse
+import ctypes
 import time
 import timeit
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from operator import matmul
 from typing import Any
@@ -17,6 +19,7 @@ import numpy as np
 import torch
 
 import xpgrad as xg
+from xpgrad.adapters.numpy.build import SOURCES, load_generated
 
 SHAPES = [(32, 512, 128), (256, 1024, 1024), (1024, 256, 1024), (8192, 576, 64), (2048,) * 3]
 IMAGES, TOKENS = (16, 64, 28, 28), (16, 128, 384)
@@ -146,14 +149,43 @@ def makers(name: str) -> list[Callable[[Any], Callable[[], Any]]]:
     return [partial(step, name=name, channels_last=last) for last in layouts]
 
 
+MULTIPLY_ADDS = """
+#include "%s"
+#pragma GCC optimize "fp-contract=fast"
+#pragma STDC FP_CONTRACT ON
+KERNEL multiply_adds(int rounds, float *out) { /* returns the operations in a round */
+    vec sums[12], factor = splat(out[0]);
+    UNROLL for (int i = 0; i < 12; i++) sums[i] = splat(i);
+    for (int round = 0; round < rounds; round++)
+        UNROLL for (int i = 0; i < 12; i++) sums[i] = sums[i] * factor + factor;
+    UNROLL for (int i = 0; i < 12; i++) out[1] += sum_of_lanes(sums[i]);
+    return 2 * 12 * LANES;
+}
+"""
+
+
+def peak_rate(clock: Callable[[], float]) -> float:
+    """The GFLOP/s of fused multiply-adds (FMA) that touch no memory, on the kernels' threads."""
+    code = load_generated(MULTIPLY_ADDS % (SOURCES / "simd.h").as_posix())
+    threads, rounds, out = xg.get_num_threads(), 2_000_000, (ctypes.c_float * 2)(0.5)
+    with ThreadPoolExecutor(threads) as pool:
+        work = code.multiply_adds, [rounds] * threads, [out] * threads
+        taken = seconds(lambda: list(pool.map(*work)), clock)
+    return 1e-9 * threads * rounds * code.multiply_adds(0, out) / taken
+
+
 def products(clock: Callable[[], float]) -> None:
     rng = np.random.default_rng(0)
-    print("| GFLOP/s at rows, depth, columns | xpgrad | NumPy | PyTorch |\n|---|--:|--:|--:|")
+    peak = peak_rate(clock)
+    share = f"xpgrad, of the FMA peak of {peak:.0f}"
+    print(f"| GFLOP/s at rows, depth, columns | xpgrad | NumPy | PyTorch | {share} |")
+    print("|---|--:|--:|--:|--:|")
     for rows, depth, columns in SHAPES:
         a, b = rng.random((rows, depth), np.float32), rng.random((depth, columns), np.float32)
         calls = (partial(matmul, lib.asarray(a), lib.asarray(b)) for lib in (xg, np, torch))
-        rates = (2e-9 * rows * depth * columns / seconds(call, clock) for call in calls)
-        print(f"| {rows}, {depth}, {columns} |", " | ".join(f"{r:.0f}" for r in rates), "|")
+        rates = [2e-9 * rows * depth * columns / seconds(call, clock) for call in calls]
+        cells = [*(f"{rate:.0f}" for rate in rates), f"{rates[0] / peak:.0%}"]
+        print(f"| {rows}, {depth}, {columns} |", " | ".join(cells), "|")
     print()
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from types import ModuleType
 from typing import Any
@@ -102,6 +103,57 @@ def transformer(
     return build
 
 
+def llama(
+    words: int, length: int, width: int, heads: int, groups: int, inner: int, depth: int
+) -> Callable[[ModuleType], Any]:
+    """RMS norm, rotary positions, grouped queries and SwiGLU, all written out by hand."""
+    half = width // heads // 2
+    angles = np.tile(np.outer(np.arange(length), 1e4 ** (-np.arange(half) / half)), 2)
+
+    def build(lib: ModuleType) -> Any:
+        nn, F = lib.nn, lib.nn.functional
+        repeat = lib.repeat_interleave if lib.__name__ == "torch" else lib.repeat
+        linear = partial(nn.Linear, bias=False)
+
+        class Norm(nn.Module):
+            def __init__(self) -> None:
+                super().__init__()
+                self.weight = nn.Parameter(lib.ones(width, dtype=lib.float32))
+
+            def forward(self, x: Any) -> Any:
+                return x * lib.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * self.weight
+
+        class Layer(nn.Module):
+            def __init__(self) -> None:
+                super().__init__()
+                self.first, self.second = Norm(), Norm()
+                self.q, self.k, self.v = (
+                    linear(width, 2 * half * n) for n in (heads, groups, groups)
+                )
+                self.gate, self.up = linear(width, inner), linear(width, inner)
+                self.join, self.down = linear(width, width), linear(inner, width)
+                self.register_buffer("cos", lib.asarray(np.cos(angles), dtype=lib.float32))
+                self.register_buffer("sin", lib.asarray(np.sin(angles), dtype=lib.float32))
+
+            def rotate(self, x: Any) -> Any:
+                turned = lib.concat([-x[..., half:], x[..., :half]], axis=-1)
+                return x * self.cos + turned * self.sin
+
+            def forward(self, x: Any) -> Any:
+                h, shape = self.first(x), (len(x), length, -1, 2 * half)
+                q, k, v = (f(h).reshape(shape).swapaxes(1, 2) for f in (self.q, self.k, self.v))
+                k, v = (repeat(y, heads // groups, 1) for y in (self.rotate(k), v))
+                seen = F.scaled_dot_product_attention(self.rotate(q), k, v, is_causal=True)
+                x = x + self.join(seen.swapaxes(1, 2).reshape(x.shape))
+                h = self.second(x)
+                return x + self.down(F.silu(self.gate(h)) * self.up(h))
+
+        body = [nn.Embedding(words, width), *(Layer() for _ in range(depth)), Norm()]
+        return nn.Sequential(*body, linear(width, words), nn.Flatten(0, 1))
+
+    return build
+
+
 def reader(kind: str, inputs: int, units: int, **options: Any) -> Callable[[ModuleType], Any]:
     """A recurrent layer that classifies a sequence by its last output."""
 
@@ -128,6 +180,7 @@ TASKS = {
     "cnn": Task(residual_network, "SGD", MOMENTUM, 32, (3, 32, 32), 10),
     "lenet": Task(plain_convnet, "SGD", MOMENTUM, 64, (1, 28, 28), 10),
     "gpt": Task(transformer(512, 128, 256, 4, 4), "AdamW", {"lr": 3e-4}, 8, (128,), 512, True),
+    "llama": Task(llama(512, 128, 256, 8, 2, 704, 4), "AdamW", {"lr": 3e-4}, 8, (128,), 512, True),
     "long": Task(transformer(65, 1000, 120, 3, 2), "AdamW", {"lr": 3e-4}, 2, (1000,), 65, True),
     "lstm": Task(reader("LSTM", 64, 128), "Adam", {"lr": 1e-3}, 32, (64, 64), 10),
     "bilstm": Task(reader("LSTM", 100, 300, **BOTH_WAYS), "Adam", {"lr": 1e-4}, 20, (35, 100), 10),
