@@ -309,3 +309,24 @@ int multiply(const Operands *m, Part part, const Part *following, idx label) {
     }
     return 0;
 }
+
+int multiply_small(const Array *c, const Array *a, const Array *b, const float *bias) {
+    const idx rows = c->shape[0], columns = c->shape[1], depth = b->shape[0];
+    _Alignas(64) float panel[SMALL_SIDE * PANEL];
+    idx left_rows[SMALL_SIDE], out_rows[SMALL_SIDE], left_depth[SMALL_SIDE];
+    const idx left_step = a->strides[0] / 4, out_step = c->strides[0] / 4, depth_step = a->strides[1] / 4;
+    for (idx i = 0; i < rows; i++) left_rows[i] = i * left_step, out_rows[i] = i * out_step;
+    for (idx k = 0; k < depth; k++) left_depth[k] = k * depth_step;
+    Matrix right; /* set field by field, as zeroing its unused axes would take longer */
+    right.data = b->data, right.rows.ndim = right.columns.ndim = 1;
+    right.rows.step[0] = b->strides[0] / 4, right.columns.step[0] = b->strides[1] / 4;
+    right.rows.size[0] = depth, right.columns.size[0] = columns;
+    for (idx j = 0; j < columns; j += PANEL) {
+        const idx width = min(PANEL, columns - j);
+        pack_right(panel, &right, 0, depth, j, width);
+        multiply_panel(&(Tile){a->data, left_rows, left_depth, panel, bias ? bias + j : NULL,
+                               (float *)c->data + j, out_rows, rows, width, depth});
+    }
+    finish_part(epilogue(), (Span){0, rows}, (Span){0, columns});
+    return 0;
+}

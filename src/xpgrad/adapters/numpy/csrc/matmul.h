@@ -76,6 +76,10 @@ typedef struct {
  * thread's previous call had the same label, the packed copy of b is reused. */
 int multiply(const Operands *m, Part part, const Part *following, idx label);
 
+/* c = a b + bias for matrices with no side above SMALL_SIDE. They need no blocks and no threads. */
+#define SMALL_SIDE 128
+int multiply_small(const Array *c, const Array *a, const Array *b, const float *bias);
+
 /* Lane i is the dot product of x and row i of a matrix, for `count` rows that are `step` apart. */
 vec dot_rows(const float *x, const float *matrix, idx step, idx count, idx length);
 

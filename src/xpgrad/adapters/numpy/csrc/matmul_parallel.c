@@ -162,6 +162,9 @@ int multiply_on_pool(Matrix c, Matrix a, Matrix b, const float *bias) {
 /* c[stack, rows, :] = sum over depth of a[stack, rows, depth] b[stack, depth, :] + bias[stack, :].
  * The first `stack_dims` axes of all three are the stack. */
 KERNEL contract(const Array *c, const Array *a, const Array *b, const Array *bias, int stack_dims) {
+    if (c->ndim == 2 && b->ndim == 2 && !stack_dims && c->shape[0] > FEW_ROWS &&
+        max(max(c->shape[0], c->shape[1]), b->shape[0]) <= SMALL_SIDE)
+        return multiply_small(c, a, b, optional(bias));
     const int row_dims = c->ndim - stack_dims - 1, depth_dims = b->ndim - stack_dims - 1;
     Product p = {
         {a->data, axis_of(a, stack_dims, row_dims), axis_of(a, stack_dims + row_dims, depth_dims)},
