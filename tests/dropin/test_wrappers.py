@@ -125,6 +125,54 @@ def test_arrays_that_only_have_a_pandas_operands_shape_are_indexed_by_position()
         xg.grad(lambda p: (p**2)[0] + (2 * np.sin(p + shuffled) * p)[0])(P)
 
 
+SHUFFLED = pd.Series([1.0, 2.5, 0.4], [2, 0, 1])
+
+
+def added_in_place(p):
+    total = np.zeros(3)
+    total += p * SHUFFLED
+    return total
+
+
+def overwritten(p):
+    series = p * SHUFFLED
+    series[...] = p * p
+    return series
+
+
+@pytest.mark.parametrize("read", [lambda x: x.std(), lambda x: x[0]], ids=["std", "label"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda p: (p > SHUFFLED) * p,
+        lambda p: (p > SHUFFLED).astype(float),
+        lambda p: ~np.greater(p, SHUFFLED) * 1.0,
+        lambda p: (p * SHUFFLED).round(),
+        lambda p: np.round(p * SHUFFLED),
+        lambda p: np.sign(p - SHUFFLED),
+        lambda p: np.clip(p, SHUFFLED, 9),
+        added_in_place,
+        overwritten,
+    ],
+)
+def test_labels_that_come_by_a_mask_a_bound_or_a_write_are_checked(make, read):
+    assert isinstance(make(P), pd.Series)
+    with pytest.raises(xg.GradientError, match="pandas"):
+        xg.grad(lambda p: read(make(p)) * sum(p))(P)
+
+
+def test_a_mask_with_labels_still_selects():
+    def program(p):
+        mask, order = p > SHUFFLED, np.argsort(np.asarray(p * SHUFFLED))
+        return (
+            p[mask].sum() * SHUFFLED[mask].sum()
+            + p[order[0]] * sum(mask)
+            + np.ones_like(mask).std()
+        )
+
+    assert_allclose(xg.grad(program)(P), [0, 0, 0.4 + 1])
+
+
 def test_a_copy_is_independent():
     def f(p):
         matrix = SQUARE * p

@@ -19,6 +19,7 @@ from xpgrad.ops.indexing import identity, reshape
 from xpgrad.ops.pointwise import cast, stop_gradient
 from xpgrad.tensors.memory_order import arranged, strides_of
 from xpgrad.tensors.numpy_bridge import is_real_tensor, represented_type
+from xpgrad.tensors.pandas_checks import may_be_labelled
 from xpgrad.tensors.tape import strip_finished_traces
 from xpgrad.tensors.tensor import Tensor, wrap
 
@@ -106,14 +107,17 @@ def untraced_to_numpy(result: Any, kept: Sequence[Tensor] = ()) -> Any:
     return getattr(type(result), "_make", type(result))(parts)
 
 
-def like_operands(result: Any, operands: Sequence[Tensor]) -> Any:
+def like_operands(result: Any, operands: Sequence[Tensor], given: Sequence[Any] = ()) -> Any:
     """An op's result as the plain function would have it: a real tensor if an operand is one, and
-    otherwise a NumPy value wherever no trace follows it."""
+    otherwise a NumPy value, unless it is traced or may have pandas' labels from one of `given`."""
     for x in operands:
         if is_real_tensor(x):
             return as_real(result, operands)
     value = result._cell.value if type(result) is Tensor else None
     if isinstance(value, Box) and not value.trace.finished:
+        return result
+    if type(result) is Tensor and may_be_labelled(result, given):
+        result._is_real = False
         return result
     return untraced_to_numpy(result, operands)
 

@@ -6,6 +6,7 @@ A Series or a DataFrame that is combined with a traced value becomes a tensor, w
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -64,14 +65,34 @@ def _labels_of(x: Any) -> list[Any]:
     return call.labels[x.shape] if _may_come_from_pandas(x, call) else []
 
 
+def may_be_labelled(result: Any, operands: Iterable[Any]) -> bool:
+    """Whether `result` might be a pandas object if these operands were not traced.
+
+    Lifted code then keeps it a tensor, even as a constant mask, since no check sees an ndarray.
+    """
+    call = numpy_call.get()
+    if call is None or not call.labels or getattr(result, "shape", None) not in call.labels:
+        return False
+    return any(
+        id(x) not in call.converted and _may_come_from_pandas(x, call)
+        if hasattr(x, "_cell")  # a tensor
+        else hasattr(x, "iloc")
+        for x in operands
+    )
+
+
 def _may_come_from_pandas(x: Tensor, call: NumpyCall) -> bool:
-    """Whether `x` has a pandas operand's shape, and its graph may have read such an operand."""
+    """Whether `x` has a pandas operand's shape, and its graph may have read such an operand.
+
+    The graph does not say where a constant came from, so any constant array counts. The indices of
+    a read do not, nor the value of a write, since the result has the labels of the array itself.
+    """
     if x.shape not in call.labels or type(value := x._borrow()) is not ReverseBox:
         return x.shape in call.labels
     waiting, seen = [value.node], set[Node]()
     while waiting:
         parents = (node := waiting.pop()).parents or []
-        parents = parents[:1] if isinstance(node.op, Write) else parents  # only its target counts
+        parents = parents[:1] if isinstance(node.op, Write) else parents
         if node.shape and node.order < call.first_order and node not in seen:
             seen.add(node)
             is_scaling = isinstance(node.op, Pointwise) and any(map(is_number, node.saved or ()))
@@ -93,7 +114,9 @@ def without_labels(x: Tensor) -> Tensor:
 
 def check_key(x: Any, key: object) -> None:
     """Raise if pandas would take `key` for labels, and so pick other elements than a tensor."""
-    if not (axes := _labels_of(x)) or not isinstance(key, int | np.integer | list | np.ndarray):
+    if (axes := _labels_of(x)) and key is ...:
+        raise _unlike_pandas("pandas keeps the labels in [...], and tensors lose them")
+    if not axes or not isinstance(key, int | np.integer | list | np.ndarray):
         return
     keys = np.ravel(key)
     if keys.dtype.kind not in "iu" or not keys.size or not np.isin(keys, axes[-1]).all():

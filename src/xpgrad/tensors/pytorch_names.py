@@ -123,11 +123,12 @@ CONVERSIONS = {
     "module_load": "model.load_state_dict(state)", "reinforce": "(-reward * log_prob).backward()",
     "int_repr qscheme q_scale q_zero_point q_per_channel_axis q_per_channel_scales "
     "q_per_channel_zero_points": "xg.quantization  # which converts whole models",
+    "values": "np.asarray(x)  # in place of pandas' .values; ours are never sparse",
     "is_nested to_padded_tensor": "xg.nn.utils.rnn.pad_sequence(tensors)",
     "is_conj is_neg is_quantized is_mkldnn to_mkldnn layout is_sparse_csr "
     "is_coalesced": "x  # which is always a plain dense array",
     "to_sparse to_sparse_bsc to_sparse_bsr to_sparse_coo to_sparse_csc to_sparse_csr indices "
-    "values ccol_indices col_indices crow_indices row_indices smm sspaddmm sparse_dim sparse_mask "
+    "ccol_indices col_indices crow_indices row_indices smm sspaddmm sparse_dim sparse_mask "
     "sparse_resize_ sparse_resize_and_clear_ resize_as_sparse_": "scipy.sparse  # ours are dense",
 }  # fmt: skip
 

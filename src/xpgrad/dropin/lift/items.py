@@ -101,6 +101,10 @@ def _tensor_item(x: Tensor, key: Any) -> Any:
     if x._is_weak_scalar and expects_python_errors():
         return empty_example(x)[key]  # raises the TypeError of indexing a Python float
     check_key(x, key)
+    return _by_position(x, key)
+
+
+def _by_position(x: Tensor, key: Any) -> Any:
     part = x[key]
     if x._is_real is not None:
         part._is_real = x._is_real
@@ -167,7 +171,7 @@ def iterable(items: Any) -> Any:
     if isinstance(items, Tensor):
         check_iteration(items)
         is_plain = items._is_real is None or not items.ndim
-        return items if is_plain else map(functools.partial(get_item, items), range(len(items)))
+        return items if is_plain else (_by_position(items, i) for i in range(len(items)))
     if isinstance(items, np.ndarray):
         return _rows(items) if items.dtype.kind in "fc" and items.ndim else items
     if kind is np.flatiter and items.base.dtype.kind in "fc":

@@ -92,12 +92,19 @@ def _out_position(function: Any) -> list[int]:
     return [i for i, p in enumerate(parameters) if p.name == "out" and p.kind != p.KEYWORD_ONLY]
 
 
-def _as_returned(result: Any, given: Any, handed: Any, tensors: list[Tensor]) -> Any:
+def _keeps_labels(function: Any) -> bool:
+    """Whether the function makes a Series of a Series, where its result may be a constant."""
+    return isinstance(function, np.ufunc) or function in (np.round, np.around, np.argsort)
+
+
+def _as_returned(
+    result: Any, given: Any, handed: Any, tensors: list[Tensor], keeps_labels: bool = True
+) -> Any:
     """A function that returns its argument, as with out=, returns the caller's own array."""
     for original, passed in zip(given, handed, strict=True):
         if result is passed and isinstance(original, np.ndarray) and original.dtype.kind != "O":
             return original
-    return like_operands(result, tensors)
+    return like_operands(result, tensors, given if keeps_labels else ())
 
 
 def _simple_tensors(args: tuple[Any, ...]) -> list[Tensor] | None:
@@ -136,7 +143,7 @@ def call(function: Any, /, *given: Any, **named: Any) -> Any:
             result = tensors[0].__array_ufunc__(function, "__call__", *given, **named)
         else:
             result = apply_function(function, given, named, tensors[0])
-        return like_operands(result, tensors)
+        return like_operands(result, tensors, given if _keeps_labels(function) else ())
     result = _call(function, given, named)
     if result is True and function in _COMPARING and len(given) > 1:
         check_equal(*given[:2])
@@ -190,7 +197,8 @@ def _call(function: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
         result._is_real = False
     elif (is_conversion or function is np.where) and isinstance(result, Tensor):
         result = without_labels(result)
-    return _as_returned(result, (*given, *named.values()), (*args, *kwargs.values()), tensors)
+    given, handed = (*given, *named.values()), (*args, *kwargs.values())
+    return _as_returned(result, given, handed, tensors, _keeps_labels(function))
 
 
 def _wants_objects(data: Any = None, dtype: Any = None, *rest: Any, **options: Any) -> bool:
@@ -252,7 +260,7 @@ def call_method(owner: Any, method: Any, /, *given: Any, **named: Any) -> Any:
         check_reduction(owner, name, given, named)
         only_reads = name in _READING_METHODS and "out" not in named
         if only_reads and tensors and is_traced(owner) and np.ndarray not in map(type, given):
-            return like_operands(method(*given, **named), tensors)
+            return like_operands(method(*given, **named), tensors, [owner])
         if not hasattr(np.ndarray, name) or is_left_alone(owner):  # such as detach
             return as_real(method(*with_shadows(given), **with_shadows(named)), [owner])
     return _call_method(owner, method, given, named)

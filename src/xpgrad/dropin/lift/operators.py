@@ -38,6 +38,7 @@ from xpgrad.dropin.unwrapping import (
 )
 from xpgrad.tensors.functions.creation import asarray
 from xpgrad.tensors.numpy_bridge import is_real_tensor
+from xpgrad.tensors.pandas_checks import may_be_labelled
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
 _ARITHMETIC = {
@@ -173,14 +174,14 @@ class _Binary:
         if not isinstance(left, Tensor) and not isinstance(right, Tensor):  # tensors in a list
             left, right = (left, as_tensor(right)) if right is not b else (as_tensor(left), right)
         result = self.native(_prepare_operand(left, right), _prepare_operand(right, left))
-        if result is left:
-            return a
+        if result is left:  # but `array += series` gives a Series
+            return left if may_be_labelled(left, [b]) else a
         is_numpy = left is not a or right is not b or any(x._is_real is False for x in tensors)
         if not (is_numpy or any(map(is_traced, tensors))):
             return result
         if paused_below.get() and not any(map(is_real_tensor, tensors)):
             return result
-        return like_operands(result, tensors)
+        return like_operands(result, tensors, (a, b))
 
     def on_numbers(self, a: Any, b: Any) -> Any:
         """Python's numbers raise for 1 / 0, and give (-1) ** 0.5 as a complex number."""

@@ -15,6 +15,7 @@ from xpgrad.tensors.functions import elementwise
 from xpgrad.tensors.functions.elementwise import from_parts, isfinite, isnan, where
 from xpgrad.tensors.functions.inspection import finfo
 from xpgrad.tensors.functions.special import formulas, primitives
+from xpgrad.tensors.pandas_checks import check_pandas_operand
 from xpgrad.tensors.tensor import Tensor
 
 CLIP: Any = np._core.umath.clip  # type: ignore[attr-defined]
@@ -28,6 +29,8 @@ def clip(
     if (a_min is not None or a_max is not None) and (min is not None or max is not None):
         raise ValueError("Give the bounds as a_min and a_max, or as min and max, not as both.")
     x, low, high = array_of(a), a_min if min is None else min, a_max if max is None else max
+    check_pandas_operand(low)
+    check_pandas_operand(high)
     if options:  # replace a missing bound by x, which then clips nothing
         bounds = (x if bound is None else bound for bound in (low, high))
         return call(CLIP, elementwise.clip, x, *bounds, out=out, **options)
