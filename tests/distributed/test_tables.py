@@ -111,6 +111,36 @@ def test_a_table_starts_as_rank_0s_embedding_would(rows, dtype):
     assert norm.item() == pytest.approx(min(rows, 1), 1e-2)
 
 
+@pytest.mark.parametrize("fill", [nn.init.xavier_uniform_, lambda x: nn.init.normal_(x.data, 0, 3)])
+def test_init_fills_a_share_as_a_part_of_the_whole_table(fill, monkeypatch):
+    table, whole = ShardedEmbedding(ROWS, 3), plain(ROWS, 3)
+    monkeypatch.setattr(nn.init, "_PIECE", 8)
+    for layer in (table, whole):
+        xg.manual_seed(0)
+        fill(layer.weight)
+    assert_close([table(list(range(ROWS)))], [whole.weight], 0)
+
+
+@several_ranks
+def test_a_replaced_weight_is_refused():
+    table = ShardedEmbedding(ROWS, 3)
+    table.weight.data = xg.ones((ROWS, 3))
+    with pytest.raises(RuntimeError, match="was replaced"):
+        table([0])
+    table.weight = nn.Parameter(ShardedEmbedding(ROWS, 3).weight.numpy())
+    with pytest.raises(RuntimeError, match="was replaced"):
+        table([0])
+
+
+@several_ranks
+@pytest.mark.parametrize("copied", [xg.Tensor.copy, xg.Tensor.numpy, lambda x: x.astype("float16")])
+def test_a_copied_share_is_not_saved_as_if_it_were_the_table(copied, tmp_path):
+    table, path = ShardedEmbedding(ROWS, 3), shared_folder(tmp_path) / "run"
+    with pytest.raises(ValueError, match=r"\['weight'\] looks like a copy of one rank's share"):
+        distributed.save({"weight": copied(table.state_dict()["weight"])}, path)
+    distributed.save({"dense": xg.ones((-(-ROWS // RANKS), 3))}, path)
+
+
 @several_ranks
 def test_each_distinct_row_travels_once(monkeypatch):
     table, sent, run = ShardedEmbedding(ROWS, 3), [], ops.AllToAllOp.portable

@@ -1,6 +1,7 @@
 """`distributed.save`, which writes one checkpoint for all ranks."""
 
 import os
+import zlib
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -8,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from xpgrad.distributed.process_group import world
+from xpgrad.distributed.sharded_embedding import share_shapes
 from xpgrad.formats import checkpoint
 from xpgrad.formats.readers import PIECE_BYTES
 from xpgrad.formats.tree_spec import Place, StreamedTable
+from xpgrad.tensors.functions.creation import asarray
 from xpgrad.tensors.tensor import Tensor
 
 
@@ -29,7 +32,13 @@ def save(tree: Any, path: str | os.PathLike[str]) -> None:
         checkpoint.save(tree, path)
         return
     channel, failure = world().channel, None
-    parts = _by_rank(tree, ())
+    leaves = dict(_leaves(tree, ()))
+    parts = {
+        place: x
+        for place, x in leaves.items()
+        if isinstance(x, ByRank) or getattr(x, "_shard", None) is not None
+    }
+    _refuse_copied_shares({place: x for place, x in leaves.items() if place not in parts})
     shares: dict[Place, Any] = {place: x for place, x in parts.items() if isinstance(x, Tensor)}
     tables = channel.gather("save()", {place: _table(x) for place, x in shares.items()})
     if any(theirs != tables[0] for theirs in tables):
@@ -56,6 +65,25 @@ def save(tree: Any, path: str | os.PathLike[str]) -> None:
     _from_first_rank(failure)
     if failure is not None:
         raise failure
+
+
+def _refuse_copied_shares(arrays: dict[Place, Any]) -> None:
+    """A copy of a share is an ordinary array, of which only rank 0's rows would be saved.
+
+    It shows by having a share's shape on every rank, and other numbers.
+    """
+    sums = {
+        place: zlib.crc32(np.ascontiguousarray(asarray(x).numpy()).view(np.uint8).data)
+        for place, x in arrays.items()
+        if x.shape in share_shapes
+    }
+    everyones = world().channel.gather("save()", sums)
+    for place in everyones[0]:
+        if None not in (found := {theirs.get(place) for theirs in everyones}) and len(found) > 1:
+            raise ValueError(
+                f"The entry at {list(place)} looks like a copy of one rank's share of a table. "
+                "Save the entries of state_dict() as they are, or a copy.deepcopy() of them."
+            )
 
 
 def _table(share: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
@@ -90,20 +118,13 @@ def _on_host(share: Tensor, rows: slice) -> np.ndarray:
     return np.ascontiguousarray(share[rows, ...].numpy())
 
 
-def _children(node: Any, place: Place) -> list[tuple[Any, Any]]:
-    if len(place) >= 8:  # the depth limit stops at cycles, and still reaches a loader's state
-        return []
-    items: Any = node.items() if isinstance(node, Mapping) else ()
-    items = enumerate(node) if isinstance(node, list | tuple) else items
-    return [(key, x) for key, x in items if isinstance(x, Mapping | list | tuple | Tensor)]
-
-
-def _by_rank(node: Any, place: Place) -> dict[Place, Any]:
-    """The parts of a tree that differ between ranks."""
-    if isinstance(node, ByRank) or (isinstance(node, Tensor) and node._shard is not None):
-        return {place: node}
-    found = (_by_rank(child, (*place, key)) for key, child in _children(node, place))
-    return {key: part for parts in found for key, part in parts.items()}
+def _leaves(node: Any, place: Place) -> Iterator[tuple[Place, Any]]:
+    """The arrays and the `ByRank` entries of a tree, with their places."""
+    if isinstance(node, ByRank | Tensor | np.ndarray):
+        yield place, node
+    elif isinstance(node, Mapping | list | tuple) and len(place) < 8:  # the limit stops at cycles
+        for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
+            yield from _leaves(child, (*place, key))
 
 
 def _replaced(node: Any, place: Place, merged: dict[Place, Any]) -> Any:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from xpgrad.core import dtypes
-from xpgrad.core.boxes import ArrayLike, Value
+from xpgrad.core.boxes import ArrayLike, Shape, Value
 from xpgrad.core.capture_api import fall_back
 from xpgrad.core.devices import DeviceLike
 from xpgrad.core.dtypes import DTypeLike
@@ -15,6 +15,7 @@ from xpgrad.nn import default_init, init
 from xpgrad.nn.functional.dense import embedding, padding_row
 from xpgrad.nn.functional.operands import as_indices
 from xpgrad.nn.module import Module
+from xpgrad.nn.parameter import Parameter
 from xpgrad.ops.pointwise import scale_gradient
 from xpgrad.ops.searching import check_range
 from xpgrad.tensors.generator import Generator, current_generator
@@ -23,6 +24,8 @@ from xpgrad.tensors.tensor import Tensor, wrap
 
 LOOKUP = "a ShardedEmbedding's lookup"
 PIECE = 1 << 17  # elements in one draw
+
+share_shapes: set[Shape] = set()  # of this rank's weights, for a check in `distributed.save`
 
 
 class ShardedEmbedding(Module):
@@ -51,6 +54,7 @@ class ShardedEmbedding(Module):
             raise TypeError(f"ShardedEmbedding needs a real floating-point dtype, not {dtype}.")
         shard = self._shard = _own_shard(rows)
         shape = shard.stop - shard.start, width
+        share_shapes.add(shape)
         self.weight = default_init.skip_init(default_init.blank, shape, device, dtype)
         self.weight._shard = shard
         self.reset_parameters()
@@ -81,6 +85,12 @@ class ShardedEmbedding(Module):
     def forward(self, input: ArrayLike) -> Tensor:
         if self._shard != _own_shard(self.num_embeddings):
             raise RuntimeError(f"This table has {self._shard}, so it was made on another rank.")
+        is_replaced = isinstance(self.weight, Parameter) and self.weight._shard is None
+        if is_replaced or len(self.weight) != self._shard.stop - self._shard.start:
+            raise RuntimeError(
+                f"The weight must stay this rank's share, {self._shard}, but was replaced. "
+                "Give it a whole table with load_state_dict({'weight': table})."
+            )
         if world().size == 1:
             return embedding(input, self.weight, self.padding_idx, sparse=True)
         fall_back("it looks up rows of a ShardedEmbedding: compile the layers after it")

@@ -15,6 +15,7 @@ from xpgrad.tensors.functions import random
 from xpgrad.tensors.functions.creation import arange, eye, zeros
 from xpgrad.tensors.functions.manipulation import concat
 from xpgrad.tensors.generator import Generator, drawing_from
+from xpgrad.tensors.shards import Shard
 from xpgrad.tensors.tensor import Tensor, as_tensor
 
 __all__ = [
@@ -36,7 +37,7 @@ def _shape(tensor: Tensor, least: int = 0, most: float = math.inf) -> Shape:
     if not least <= tensor.ndim <= most:
         count = f"{least} or more" if most == math.inf else f"{least} to {most}"
         raise ShapeError(f"This initialisation needs {count} dimensions, not {tensor.shape}.")
-    return tensor.shape
+    return tensor.shape if tensor._shard is None else (tensor._shard.length, *tensor.shape[1:])
 
 
 def constant_(tensor: Tensor, val: ArrayLike) -> Tensor:
@@ -67,11 +68,24 @@ def _fill_random(
         return tensor
     wide = tensor.dtype in (dtypes.float64, dtypes.complex128)
     dtype = dtypes.float64 if wide else dtypes.float32
+    if tensor._shard is not None and tensor._shard.ranks > 1:
+        draw = partial(_own_rows, draw, tensor._shard)
     with drawing_from(generator):
         values = draw(size=shape, dtype=dtype, device=tensor.device)
         if tensor.dtype.kind == "c":
             values = values + 1j * draw(size=shape, dtype=dtype, device=tensor.device)
     return constant_(tensor, values)
+
+
+def _own_rows(draw: Callable[..., Tensor], shard: Shard, size: Shape, **spec: Any) -> Tensor:
+    """Draw a sharded table piece by piece, and keep this rank's rows, so no two ranks' agree."""
+    step = 2 * (_PIECE // max(size[1], 1) + 1)  # even, like `_PIECE`
+    own = zeros((shard.stop - shard.start, size[1]), **spec)
+    for first in range(0, shard.length, step):
+        rows = draw(size=(min(step, shard.length - first), size[1]), **spec)
+        kept = rows[max(shard.start - first, 0) : max(shard.stop - first, 0)]
+        own[max(first - shard.start, 0) :][: len(kept)] = kept
+    return own
 
 
 def _in_pieces(draw: Callable[..., Tensor], *settings: Any, size: Shape, **spec: Any) -> Tensor:

@@ -355,7 +355,10 @@ class Tensor:
     @property
     def data(self) -> Tensor:
         """A view of this tensor whose ops are not recorded. Assigning to it replaces the value."""
-        return self._make_view(None, ALL_PAUSED)
+        view = self._make_view(None, ALL_PAUSED)
+        if self._shard is not None:
+            view._shard = self._shard
+        return view
 
     @data.setter
     def data(self, value: ArrayLike) -> None:
