@@ -221,3 +221,14 @@ def test_the_gradient_of_a_symmetric_matrix_is_symmetric(name):
         return matrix.grad.numpy()
 
     np.testing.assert_allclose(gradient(xg), gradient(torch))
+
+
+def test_missing_parts_of_pytorch_say_so():
+    with pytest.raises(ImportError, match="no constraints: check parameters"):
+        from xpgrad.distributions import constraints  # noqa: F401
+    with pytest.raises(ImportError, match=r"use nn\.utils\.weight_norm"):
+        from xpgrad.nn.utils.parametrizations import weight_norm  # noqa: F401
+    with pytest.raises(AttributeError, match=r"no 'StudentT'.* Normal"):
+        D.StudentT(1.0)
+    with pytest.raises(NotImplementedError, match="Gamma has no cdf"):
+        D.Gamma(1.0, 1.0).cdf(1.0)

@@ -15,3 +15,9 @@ for _name, _public in list(globals().items()):
     if isinstance(_public, type):
         _public.__module__ = __name__  # so that pickles survive a move of the file
         __all__ += [_name] * (_name not in __all__)
+
+
+def __getattr__(name: str) -> None:
+    if name == "constraints":  # `from ... import` would hide the message of an AttributeError
+        raise ImportError("xg.distributions has no constraints: check parameters in __init__.")
+    raise AttributeError(f"xg.distributions has no {name!r}. It has {', '.join(sorted(__all__))}.")

@@ -111,6 +111,10 @@ class Distribution:
         """The logarithm of the density or of the probability, for each event."""
         raise NotImplementedError(f"{type(self).__name__} has no log_prob().")
 
+    def cdf(self, value: ArrayLike) -> Tensor:
+        """The probability of a draw up to `value`."""
+        raise NotImplementedError(f"{type(self).__name__} has no cdf(): see those in xg.special.")
+
     def entropy(self) -> Tensor:
         """The mean of -log_prob, for each distribution of the batch."""
         raise NotImplementedError(f"{type(self).__name__} has no entropy(): average -log_prob.")
