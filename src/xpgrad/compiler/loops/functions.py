@@ -5,6 +5,7 @@ import cmath
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -53,7 +54,8 @@ _UFUNCS = [
 ]  # fmt: skip
 _METHODS = "sum mean var std prod max min any all argmax argmin cumsum "
 _METHODS += "dot trace copy reshape ravel transpose clip"
-# By the function, or by a method's name. Each takes `Objects` before the call's own arguments.
+# By the function, a method's name, or for SciPy, which may not be imported, the module and name.
+# Each rule takes `Objects` before the call's own arguments.
 RULES: dict[Any, Callable[..., Symbolic]] = dict(fourier.RULES)
 
 
@@ -71,7 +73,9 @@ def call(
     name = function if isinstance(function, str) else getattr(function, "__name__", "an object")
     if function == "at" and isinstance(args[0], np.ufunc) and args[0] is np.add:
         function, args = np.add.at, args[1:]
-    elif isinstance(function, str) and function not in ("append", "real", "imag"):
+    elif function is getattr(sys.modules.get("scipy.special"), name, ...):
+        function = "scipy.special", name
+    elif isinstance(function, str) and function not in ("append", "real", "imag", "reduce"):
         is_numpy = isinstance(args[0], Array) or (isinstance(args[0], Scalar) and args[0].is_numpy)
         ir.check(is_numpy, f"it uses .{name} of something that is no array")
     if (rule := RULES.get(function)) is None:
@@ -113,7 +117,11 @@ def _is_varying(x: Symbolic) -> bool:
 
 
 def compare(operator: ast.AST, a: Symbolic, b: Symbolic) -> Symbolic:
-    is_negated = isinstance(operator, ast.IsNot | ast.NotEq)
+    is_negated = isinstance(operator, ast.IsNot | ast.NotEq | ast.NotIn)
+    if isinstance(operator, ast.In | ast.NotIn) and isinstance(b, Items):
+        tests = [truth(compare(ast.Eq(), a, item)) for item in b.items]
+        is_found = functools.reduce(functools.partial(ir.apply, "logical_or"), tests, False)
+        return Scalar.of(ir.apply("not_equal", is_found, is_negated))
     if isinstance(operator, ast.Is | ast.IsNot) and (a is None or b is None):
         return Scalar.of((a is b) != is_negated)
     is_constant = all(x is None or isinstance(x, str | np.dtype | type) for x in (a, b))
@@ -156,6 +164,13 @@ def _rounded(name: str, _: Objects, x: Symbolic, /) -> Scalar:
     return Scalar.of(cast(value, int64))
 
 
+@_rule(np.round, np.around, np.rint, "round")
+def _round(_: Objects, x: Symbolic, /) -> Symbolic:
+    x = operand(x)
+    ir.check(ir.apply("logical_not", arithmetic.all_integers([x])), "it rounds integers")
+    return elementwise(np.rint, "round", x)
+
+
 def _ufunc(name: str, _: Objects, *args: Symbolic) -> Symbolic:
     ir.check(len(args) == getattr(np, name).nin, f"it calls {name} with an output")
     return elementwise(getattr(np, name), name, *args)
@@ -171,6 +186,7 @@ for _kind in (*_NUMBERS, np.float64, np.float32, np.int64, np.int32):
     RULES[_kind] = functools.partial(_as, np.dtype(_kind), _kind.__module__ == "numpy")
 RULES[math.fabs] = functools.partial(_math, "abs")
 RULES[abs] = lambda _, x, /: elementwise(np.abs, "abs", _array_or_number(x), is_operator=True)
+RULES[pow] = lambda _, base, exponent, /: operate(ast.Pow(), base, exponent)
 RULES[np.where] = lambda _, condition, a, b, /: arithmetic.where(condition, a, b)
 RULES[np.matmul] = lambda _, a, b, /: arithmetic.matmul(a, b)
 RULES[np.dot] = RULES[np.matmul]
@@ -308,18 +324,16 @@ for _name, _fill in {"zeros": 0, "empty": 0, "ones": 1}.items():
 
 
 @_rule(np.eye, np.identity)
-def _eye(_: Objects, n: Symbolic, /) -> Lazy:
+def _eye(_: Objects, n: Symbolic, /, *, dtype: Symbolic = None) -> Lazy:
     ir.check(ir.apply("less_equal", 0, length := integer(n)), "a length is negative")
-    return Lazy((length, length), float64, lambda index: cast(ir.apply("equal", *index), float64))
+    kind = _dtype(dtype, float64)
+    return Lazy((length, length), kind, lambda index: cast(ir.apply("equal", *index), kind))
 
 
 @_rule(np.arange)
-def _arange(objects: Objects, first: Symbolic, stop: Symbolic = ..., /) -> Lazy:
-    numbers = _range(objects, first, stop)
-    ir.check(
-        all(x.dtype == int64 for x in (first, stop) if x is not ...),
-        "it counts in an unusual dtype",
-    )
+def _arange(objects: Objects, *bounds: Symbolic) -> Lazy:
+    numbers = call(objects, range, list(bounds), {})
+    ir.check(all(x.dtype == int64 for x in bounds), "it counts in an unusual dtype")
     return Lazy([numbers.count], int64, lambda index: numbers.item(index[0]).value)
 
 
@@ -384,9 +398,9 @@ def _axes(x: Symbolic, axis: Symbolic) -> list[int]:
     return [indexing.checked(ir.constant(k, "an axis"), x.ndim) for k in axes]
 
 
-RULES["shape"] = lambda _, x: Items(list(map(Scalar.of, stored(x).shape)))
-RULES["ndim"] = lambda _, x: Scalar.of(x.ndim)
-RULES["size"] = lambda _, x: Scalar.of(ir.times(*x.shape))
+RULES["shape"] = RULES[np.shape] = lambda _, x: Items([*map(Scalar.of, stored(operand(x)).shape)])
+RULES["ndim"] = RULES[np.ndim] = lambda _, x: Scalar.of(operand(x).ndim)
+RULES["size"] = RULES[np.size] = lambda _, x: Scalar.of(ir.times(*operand(x).shape))
 RULES["dtype"] = lambda _, x: stored(converted(x)).dtype if isinstance(x, Scalar) else x.dtype
 
 
@@ -481,16 +495,44 @@ for _name in ("sum", "mean", "max", "min", "any", "all"):
 RULES[np.amax], RULES[np.amin] = RULES[np.max], RULES[np.min]
 
 
+@_rule(np.einsum)
+def _einsum(_: Objects, subscripts: str, /, *args: Symbolic) -> Symbolic:
+    """A sum of products, over an index space with one axis for each letter."""
+    inputs, arrow, output = subscripts.replace(" ", "").partition("->")
+    terms, arrays, letters = inputs.split(","), list(map(_view, args)), inputs.replace(",", "")
+    fits = list(map(len, terms)) == [x.ndim for x in arrays] and arrow and letters.isalpha()
+    fits = fits and len({*output} & {*letters}) == len(output) < len({*letters})
+    ir.check(bool(fits) and all(x.dtype.kind in "fc" for x in arrays), "it takes an unusual einsum")
+    lengths = dict(zip(letters, (n for x in arrays for n in x.shape), strict=True))
+    order, factors = list(dict.fromkeys(output + letters)), []
+    for term, x in zip(terms, arrays, strict=True):
+        strides = dict.fromkeys(order, 0)
+        for letter, length, stride in zip(term, x.shape, x.strides, strict=True):
+            ir.check(ir.apply("equal", length, lengths[letter]), "the shapes in an einsum differ")
+            strides[letter] = ir.add(strides[letter], stride)
+        factors.append(replace(x, shape=(*map(lengths.get, order),), strides=(*strides.values(),)))
+    product = functools.reduce(functools.partial(operate, ast.Mult()), factors)
+    result = arithmetic.total(product, range(len(output), len(order)))
+    return replace(stored(result), is_c_order=False) if result.ndim > 1 else result
+
+
 def _inlined(name: str, objects: Objects, *args: Symbolic, **kwargs: Symbolic) -> Symbolic:
     ir.check(name != "norm" or len(args) == 1, "it takes an unusual norm")
     arrays = [operand(x) if isinstance(x, Items) else x for x in args]
+    if name in library.EXPRESSIONS:
+        function = objects.get_item(objects.written_in_python("EXPRESSIONS"), name)
+        return objects.call(function, arrays, kwargs)
     return objects.call(objects.written_in_python(name), arrays, kwargs)
 
 
-for _name, _function in inspect.getmembers(library, inspect.isfunction):
+for _name in (*dict(inspect.getmembers(library, inspect.isfunction)), *library.EXPRESSIONS):
     if not _name.startswith("_"):
-        RULES[getattr(np, _name, None) or getattr(np.linalg, _name)] = functools.partial(
-            _inlined, _name
-        )
+        _function = getattr(np, _name, None) or getattr(np.linalg, _name, ("scipy.special", _name))
+        RULES[_function] = functools.partial(_inlined, _name)
+RULES[np.radians], RULES[np.degrees] = RULES[np.deg2rad], RULES[np.rad2deg]
+_REDUCTIONS = {np.add: np.sum, np.maximum: np.max, np.logaddexp: ("scipy.special", "logsumexp")}
+RULES["reduce"] = lambda _, ufunc, a, /, axis=...: call(
+    _, _REDUCTIONS.get(ufunc), [a, Scalar.of(0) if axis is ... else axis], {}
+)
 for _name in _METHODS.split():
     RULES.setdefault(_name, RULES[getattr(np, _name)])

@@ -1,8 +1,9 @@
-"""NumPy's functions that are written as loops, which the translator inlines as it does the user's.
+"""NumPy's and SciPy's functions in simpler terms. The translator inlines them like the user's.
 
-Their derivatives are those of these loops. Where one raises, Python calls the real function.
+Their derivatives are those of this code. Where one raises, Python calls the real function.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -55,10 +56,6 @@ def solve(a: Matrix, b: Matrix) -> Matrix:
     return x
 
 
-def inv(a: Matrix) -> Matrix:
-    return solve(a, np.eye(len(a)))
-
-
 def det(a: Matrix) -> float:
     if a.dtype != np.float64:
         raise ValueError
@@ -84,18 +81,6 @@ def clip(a: Matrix, a_min: Matrix | None, a_max: Matrix | None) -> Matrix:
     if not np.all(np.isfinite(a)):
         raise ValueError
     return a if a.ndim else a[()]
-
-
-def vdot(a: Matrix, b: Matrix) -> Matrix:
-    return np.conj(a.flatten()) @ b.flatten()
-
-
-def outer(a: Matrix, b: Matrix) -> Matrix:
-    return a.flatten()[:, None] * b.flatten()
-
-
-def diff(a: Matrix) -> Matrix:
-    return a[..., 1:] - a[..., :-1]
 
 
 def trace(a: Matrix) -> float:
@@ -152,10 +137,6 @@ def argmax(a: Matrix) -> np.int64:
     return np.int64(best)
 
 
-def argmin(a: Matrix) -> np.int64:
-    return argmax(-a)
-
-
 def bincount(x: NDArray[np.int64], weights: Any = None, minlength: int = 0) -> Any:
     if weights is None:
         return bincount(x, np.ones(len(x)), minlength).astype(np.int64)
@@ -169,10 +150,6 @@ def bincount(x: NDArray[np.int64], weights: Any = None, minlength: int = 0) -> A
 
 def var(a: Matrix, axis: int | None = None) -> Any:
     return np.mean(_squared(a - np.mean(a, axis=axis, keepdims=True)), axis=axis)
-
-
-def std(a: Matrix, axis: int | None = None) -> Matrix:
-    return np.sqrt(var(a, axis))
 
 
 def prod(a: Matrix) -> float:
@@ -194,3 +171,83 @@ def fill_diagonal(a: Matrix, val: float) -> None:
         raise ValueError
     for i in range(min(a.shape)):
         a[i, i] = np.float64(val)
+
+
+def cholesky(a: Matrix) -> Matrix:
+    n = len(a)
+    if a.ndim != 2 or a.shape[1] != n or n > MAX_ORDER or a.dtype != np.float64:
+        raise ValueError
+    lower = np.zeros((n, n))
+    for j in range(n):
+        column = a[j:, j] - lower[j:, :j] @ lower[j, :j]
+        lower[j:, j] = column / np.sqrt(column[0])
+    return lower
+
+
+def logsumexp(a: Matrix, axis: int | None = None, *, keepdims: bool = False) -> Matrix:
+    shifted = np.exp(a - np.max(a, axis, keepdims=True))
+    return np.log(np.sum(shifted, axis, keepdims=keepdims)) + np.max(a, axis, keepdims=keepdims)
+
+
+def linspace(start: float, stop: float, num: int = 50, endpoint: bool = True) -> Matrix:
+    if np.ndim(stop - start) or np.asarray(stop - start + 0.0).dtype != np.float64 or num < 2:
+        raise ValueError
+    points = np.arange(num) * ((stop - start) / (num - 1 if endpoint else num)) + start
+    points[-1] = stop if endpoint else points[-1]
+    return points
+
+
+def interp(x: Matrix, xp: Matrix, fp: Matrix) -> Matrix:
+    if xp.ndim != 1 or fp.ndim != 1 or len(xp) != len(fp) or np.any(np.isnan(x)):
+        raise ValueError
+    low, width = np.zeros(np.shape(x), int), len(xp) - 1
+    while width > 1:  # a binary search for the interval of each x
+        low = np.where(xp[low[()] + width // 2] <= x, low + width // 2, low)
+        width -= width // 2
+    x0, x1, f0, f1 = [a[low[()] + k].astype(float) for a in (xp, fp) for k in range(2)]
+    return f0 + (f1 - f0) / (x1 - x0) * (clip(np.asarray(x, float), x0, x1) - x0)
+
+
+def convolve(a: Matrix, v: Matrix, mode: str = "full") -> Matrix:
+    short, full = min(len(a), len(v)), np.zeros(len(a) + len(v) - 1, (a[0] * v[0]).dtype)
+    if a.ndim != 1 or v.ndim != 1 or mode not in ("full", "same", "valid"):
+        raise ValueError
+    for k in range(len(v)):
+        full[k : k + len(a)] += v[k] * a
+    cut = 0 if mode == "full" else short - 1 if mode == "same" else 2 * (short - 1)
+    return full[cut // 2 : len(full) - (cut + 1) // 2].copy()
+
+
+def _pad_rows(array: Matrix, width: int, mode: str) -> Matrix:
+    i = np.arange(-width, (n := len(array)) + width)
+    rows = array[i % n if mode == "wrap" else np.minimum(np.maximum(i, 0), n - 1)]
+    if mode == "constant":
+        rows[:width] = rows[n + width :] = 0
+    return rows
+
+
+def pad(array: Matrix, pad_width: int, mode: str = "constant") -> Matrix:
+    if array.ndim not in (1, 2) or pad_width < 0 or mode not in ("constant", "edge", "wrap"):
+        raise ValueError
+    wide = _pad_rows(array.T, pad_width, mode).T if array.ndim == 2 else array
+    return _pad_rows(wide.copy(), pad_width, mode)
+
+
+EXPRESSIONS: dict[str, Callable[..., Any]] = {
+    "allclose": lambda a, b, rtol=1e-5, atol=1e-8: bool(np.all(np.isclose(a, b, rtol, atol))),
+    "append": lambda arr, values: np.concatenate([np.array(x).flatten() for x in (arr, values)]),
+    "argmin": lambda a: argmax(-a),
+    "deg2rad": lambda x: np.multiply(x, np.pi / 180),
+    "diff": lambda a: a[..., 1:] - a[..., :-1],
+    "expit": lambda x: 1 / (1 + np.exp(-x)),
+    "inv": lambda a: solve(a, np.eye(len(a))),
+    "isclose": lambda a, b, rtol=1e-5, atol=1e-8: (
+        (np.abs(a - b) <= atol + rtol * np.abs(b)) & np.isfinite(b) | np.equal(a, b)
+    ),
+    "outer": lambda a, b: a.flatten()[:, None] * b.flatten(),
+    "rad2deg": lambda x: np.multiply(x, 180 / np.pi),
+    "slogdet": lambda a: (np.sign(d := det(a)), np.log(abs(d))),
+    "softmax": lambda x, axis=None: np.exp(x - logsumexp(x, axis, keepdims=True)),
+    "std": lambda a, axis=None: np.sqrt(var(a, axis)),
+    "vdot": lambda a, b: np.conj(a.flatten()) @ b.flatten(),
+}

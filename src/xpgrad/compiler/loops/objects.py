@@ -41,7 +41,7 @@ def _has_method(x: Symbolic, name: str) -> bool:
     if isinstance(x, Scalar | Array):
         return callable(getattr(np.ndarray, name, None))
     is_list = _is(x, "list") or (isinstance(x, Items) and x.kind is list)
-    return (is_list and name == "append") or (isinstance(x, np.ufunc) and name == "at")
+    return (is_list and name == "append") or (isinstance(x, np.ufunc) and name in ("at", "reduce"))
 
 
 def zipped(streams: list[Stream]) -> Stream:

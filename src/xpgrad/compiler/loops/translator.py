@@ -309,6 +309,11 @@ class Translator:
             return Scalar.of(ir.apply("logical_not", self._test(node.operand)))
         return functions.operate(node.op, self.value(node.operand))
 
+    def _namedexpr(self, node: ast.NamedExpr) -> Symbolic:
+        ir.check(node.target.id in self.scope.names, "it uses := on another scope's variable")
+        self.assign(node.target, value := stored(self.value(node.value)))
+        return value
+
     def _ifexp(self, node: ast.IfExp) -> Symbolic:
         sides = (functools.partial(self.value, x) for x in (node.body, node.orelse))
         return self.control.choose(self._test(node.test), *sides)

@@ -1,0 +1,80 @@
+"""The NumPy and SciPy functions that native loops express through simpler ones."""
+
+import os
+
+import numpy as np
+import pytest
+from support.loop_programs import check
+
+import xpgrad as xg
+
+EXHAUSTIVE = os.environ.get("XPGRAD_EXHAUSTIVE") == "1"
+MODES = [("edge", "same"), ("constant", "full"), ("wrap", "valid")]
+
+
+def weighted(*arrays):
+    return sum(np.sum(np.sin(a.flatten() + np.arange(a.size))) for a in arrays)
+
+
+def test_a_filter_with_a_cholesky_factor():
+    def f(x):
+        m, total = np.outer(x, x[::-1]) + 2 * np.eye(3), 0.0
+        for t in range(3):
+            lower, (sign, size) = np.linalg.cholesky(m), np.linalg.slogdet(-m)
+            m = np.einsum("ij,kj->ik", lower, lower) + 0.1 * np.eye(3, dtype=np.float32)
+            total += sign * size + np.einsum("ii->", m) + np.einsum("i,ij,j->", x, lower, x)
+            total += (y := pow(x[0], t)) * (t in (0, 2)) + y * np.allclose(x, x + 1e-4 * t)
+        return total
+
+    check(f, iterations=3)
+
+
+def test_scipy_special_functions_and_reductions_of_ufuncs():
+    special = pytest.importorskip("scipy.special")
+
+    def f(x):
+        alpha, moves = np.zeros(3), np.outer(x, x[::-1])
+        moves[0, 1] = -np.inf
+        for _ in range(3):
+            alpha = special.logsumexp(alpha[:, None] + moves, axis=0) * special.expit(x)
+            alpha += np.logaddexp.reduce(moves) * special.softmax(alpha) + np.add.reduce(x)
+        return alpha @ x
+
+    check(f, iterations=3)
+
+
+def test_interpolation_between_on_and_beyond_the_knots():
+    def f(x):
+        total = 0.0
+        for t in range(7):
+            knots = np.linspace(0, 4, 5) * (x[0] / 0.25)
+            total += np.interp(t - x[0] * 4, knots, np.append(x, [1, t]))
+            total += np.interp(np.linspace(x[1], t, 3, endpoint=False), [0, 1, 3], x) @ x
+            total += np.deg2rad(x[2]) * np.round(t / 2)
+        return total
+
+    check(f, (0.25, 0.7, 0.2), iterations=7)
+
+
+@pytest.mark.parametrize(("ends", "part"), MODES if EXHAUSTIVE else MODES[:1])
+def test_padding_and_convolution(ends, part):
+    def f(x):
+        total = 0.0
+        for t in range(2):
+            wide = np.pad(x[:2], 3 * t, mode=ends)
+            grid = np.pad(np.outer(x, x[1:]), t + 1, ends)
+            total += weighted(grid, np.convolve(wide, x, part), np.convolve(x, wide, part))
+        return total
+
+    check(f, iterations=2)
+
+
+def test_a_matrix_that_stops_being_positive_definite_raises():
+    def f(x):
+        total = 0.0
+        for t in range(5):
+            total += np.linalg.cholesky(np.diag(x) - 0.1 * t * np.eye(3)).sum()
+        return total
+
+    with pytest.raises(np.linalg.LinAlgError):
+        xg.grad(f)(np.array([0.35, 0.7, 0.25]))
