@@ -10,6 +10,9 @@
 #define EXPORT __attribute__((visibility("default")))
 #endif
 #define RARE(condition) __builtin_expect(!!(condition), 0)
+/* Keeps the compiler from vectorizing the loop around it. GCC 12 counts a term twice when it
+ * vectorizes a loop that adds to one variable twice. */
+#define STAY_SCALAR __asm__ volatile("");
 
 typedef struct { void (*loop)(void **, const idx *, const idx *, void *), *data; } Ufunc;
 typedef struct { void *data; idx bytes, is_ours; } Buffer;

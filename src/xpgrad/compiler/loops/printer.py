@@ -9,7 +9,7 @@ from xpgrad.compiler.cpu.expressions import C_TYPES
 from xpgrad.compiler.loops import ir, nests
 from xpgrad.compiler.loops.derivatives import Reversal, sums_of_squares, with_singular_checks
 from xpgrad.compiler.loops.ir import Block, BufferSite, LoopProgram, Operand, Reg
-from xpgrad.compiler.loops.statements import StatementPrinter
+from xpgrad.compiler.loops.statements import StatementPrinter, stored_dtype
 from xpgrad.core.graph import Instruction
 
 _HEADERS = SOURCES / "nests.h", Path(__file__).with_name("prelude.h")
@@ -20,6 +20,18 @@ const idx budget = run->budget, is_nested = run->is_nested;
 idx fuel = POLL_EVERY, bad = 0, steps = 0, elements = 0;"""
 _END = """run->used = TAPE_USED, run->steps = steps, run->elements = elements;
 if (fetestexcept(FE_OVERFLOW)) return run->done = 0, NOT_FINITE;"""
+
+
+def _may_accumulate(loop: Instruction) -> bool:
+    """Whether a loop stores a float at an index that does not depend on its counter."""
+    varying = {loop.params["counter"]}
+    for step in ir.walk(loop.params["blocks"][0]):
+        if step.op in (ir.STORE, ir.ADD_TO):
+            if stored_dtype(step).kind == "f" and step.args[1] not in varying:
+                return True
+        elif not varying.isdisjoint(step.reads):
+            varying.add(step.out)
+    return False
 
 
 class LoopPrinter(StatementPrinter):
@@ -143,7 +155,7 @@ class LoopPrinter(StatementPrinter):
         if step.params.get("is_outermost") and not self.is_backward:
             self.lines.append(f"run->done = {i};")
         self._block(body)
-        self.lines += ["POLL(1)"] * (not is_short)
+        self.lines += ["STAY_SCALAR"] * _may_accumulate(step) + ["POLL(1)"] * (not is_short)
         if step.params.get("is_users") and not self.is_backward:
             self.lines.append("steps++; if (RARE(bad)) return NOT_FINITE;")
         self.lines += [f"if ({self.name(x.args[0])}) break;" for x in body if x.op is ir.STOP]
