@@ -51,3 +51,47 @@ def test_fourier_transforms():
 
     check(f, iterations=3)
     np.testing.assert_allclose(xg.jvp(f, (X,), (X,))[1], op_by_op(xg.grad(f), X) @ X)
+
+
+def test_both_parts_add_to_the_derivative_of_a_real_divisor():
+    """The vectorizer of GCC 12 would count one of the two terms twice."""
+
+    def f(x):
+        v = np.exp(1j * np.arange(5)) * x[0] + x[1]
+        for _ in range(3):
+            v = v / np.linalg.norm(v)
+        return np.sum(abs(v + 1))
+
+    check(f, iterations=3)
+
+
+def test_tiny_quotients_infinite_parts_and_negative_zeros():
+    infinite = np.array([complex(1, np.inf)])
+
+    def f(x):
+        for _ in range(2):
+            quotient = (x[0] + 1j) * 1e-200 / ((x[1] + 1j) * 1e-150)
+            below, array, number = np.conj(0j - x[0]), infinite + x[1], infinite[0] + x[2]
+            roots = (
+                (1 + 0j - 9 * x) / -2,
+                -1j * x * -1j,
+                (x + 0j) * -1,
+                np.conj(-x + 0j) / (2 + 0j * x),
+            )
+        value = 1e50 * quotient.real + x[0] * np.angle(below) + array.real[0] * number.real
+        return value + sum(k * np.sqrt(z).imag @ x for k, z in enumerate(roots, start=1))
+
+    check(f, iterations=2)
+
+
+def test_compile_replays_a_loop_that_gives_complex_arrays():
+    def f(x):
+        u = x[0] * np.exp(1j * np.arange(6.0)).reshape(2, 3)
+        for _ in range(3):
+            u[:] = np.fft.fft(u) * x[1] + 1j
+        return np.sum(abs(u) * x)
+
+    compiled = xg.compile(xg.grad(f))
+    for x in np.random.default_rng(0).random((5, 3)):
+        np.testing.assert_allclose(compiled(x), op_by_op(xg.grad(f), x))
+    assert "native_loop" in str(compiled.explain().graph) and not compiled.explain().eager_reason

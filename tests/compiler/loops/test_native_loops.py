@@ -388,6 +388,34 @@ def test_compile_replays_a_native_loop_with_new_data():
     assert native_iterations() == before and compiled.explain().variants == 1
 
 
+@pytest.mark.parametrize("which", range(4))
+def test_compile_notices_other_plain_numbers_among_traced_results(which):
+    def f(x, data):
+        level, total, numbers, records = x[0], 0.0, [], []
+        for t in range(len(data)):
+            level, total = level * x[1] + data[t], total + data[t] * (which == 0)
+            numbers.append(level)
+            numbers.append(data[t] * (which == 1))
+            records.append((level, data[t] * (which == 2), data[:2] * (which == 3)))
+        return level * (total + numbers[1] + records[0][1] + records[0][2][1])
+
+    compiled = xg.compile(xg.grad(f))
+    for data in [X] * 4 + [2 * X]:
+        np.testing.assert_allclose(compiled(X, data), op_by_op(xg.grad(f), X, data))
+    assert compiled.explain().variants == 1
+
+
+def test_triangles_and_hstack():
+    def f(x):
+        a, v = np.outer(x[:2], x), x
+        for t in range(3):
+            a = np.tril(a + v, t - 1) + 2 * np.triu(a * x[0]) + np.triu(a, k=1)
+            v = np.hstack([a[1, 0], a[0, 1:] * v[:1]]) + np.hstack((1, [t, x[1]]))
+        return np.sum(a * v)
+
+    check(f, iterations=3)
+
+
 def test_compile_notices_another_number_of_steps():
     def f(x):
         y, steps = x[0], 0

@@ -89,8 +89,7 @@ def _power(base: Operand, exponent: Operand, dtype: DType) -> Operand:
 def compute(name: str, args: Sequence[Operand], dtype: DType) -> Operand:
     """One element of a ufunc's result, from operands of this dtype."""
     if dtype.kind == "c":
-        part = parts_of(dtype)
-        rules = ComplexRules(lambda name, *x: compute(name, x, part), float(np.finfo(part).tiny))
+        rules = ComplexRules(lambda name, *x: compute(name, x, parts_of(dtype)))
         return getattr(rules, name)(*args)
     if name == "conjugate":
         return args[0]

@@ -112,8 +112,10 @@ class NativeLoop:
         may_match = self.variants and self.misses < MAX_MISSES
         if not (is_hot or may_match) or not is_allowed(is_hot or self.is_long):
             return None
-        if self.variants and getattr(capturing.get(), "scope", None):
-            raise CaptureError("A native loop takes no symbols.")  # so xg.compile does without
+        if getattr(capturing.get(), "scope", None):  # xg.compile is trying symbolic lengths
+            if self.variants:  # this error makes it record fixed lengths instead
+                raise CaptureError("A native loop takes no symbols.")
+            return None
         header.work = 0 if is_hot else header.work
         try:
             outcome = self._run(frame, iterator, is_hot)

@@ -13,14 +13,19 @@ import numpy as np
 
 from xpgrad.compiler.capture import CaptureBox
 from xpgrad.compiler.loops.runtime import AdjointOp, Buffers, LoopKernel, LoopOp, NativeRun
-from xpgrad.core.boxes import Array, Box, Namespace, Value
-from xpgrad.core.capture_api import fall_back
+from xpgrad.core.boxes import Array, Box, Namespace, Value, innermost
+from xpgrad.core.capture_api import capturing, fall_back
 from xpgrad.core.op import Op, Parents
 from xpgrad.ops.checks import anywhere
 
 NOT_REPLAYED = "it has a long loop, which runs natively by itself"
 # The loops whose plain results have changed. A program for each outcome would not pay.
 VARYING = weakref.WeakSet[LoopKernel]()
+
+
+def is_recording() -> bool:
+    """Whether `xg.compile` is recording a call that it can still replay."""
+    return getattr(capturing.get(), "fallback_reason", None) == ""
 
 
 def recorded(loop: LoopOp, given: dict[int, Value], plain: Buffers, done: int) -> list[Value]:
@@ -30,6 +35,28 @@ def recorded(loop: LoopOp, given: dict[int, Value], plain: Buffers, done: int) -
     is_valid, *outputs = op(*map(given.get, inputs), *plain.values())
     anywhere(is_valid)  # which makes a guard of it
     return outputs
+
+
+def guard_numbers(kernel: LoopKernel, output: Value, parts: list[slice]) -> None:
+    """Guard the plain results that are parts of a traced output."""
+    mask = np.zeros(output.shape, bool)
+    for part in parts:
+        mask[part] = True
+    anywhere(SameNumbers(kernel)(output, mask, innermost(output)[mask]))
+
+
+class SameNumbers(Op):
+    """Whether the masked elements of a loop's output have the expected bits."""
+
+    differentiable = False
+
+    def __init__(self, kernel: LoopKernel) -> None:
+        self.kernel, self.name = kernel, f"native_loop_{id(kernel):x}_same_numbers"
+
+    def portable(self, xp: Namespace, /, output: Array, mask: Array, expected: Array) -> Array:
+        if not (is_same := output[mask].tobytes() == expected.tobytes()):
+            VARYING.add(self.kernel)
+        return np.array(is_same)
 
 
 class ReplayedLoop(Op):

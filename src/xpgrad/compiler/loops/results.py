@@ -32,13 +32,13 @@ from xpgrad.compiler.loops.snapshot import (
     Snapshot,
     layout_key,
 )
-from xpgrad.compiler.loops.values import ArrayView, Items, Scalar, Symbolic, parts_of
+from xpgrad.compiler.loops.values import ArrayView, Items, Scalar, Symbolic
 from xpgrad.core.boxes import Box, Shape, Value, innermost
 from xpgrad.core.dtypes import float64, int64
 from xpgrad.dropin.lift.items import set_item
 from xpgrad.dropin.lift.unread_items import part_of, unread_items
 from xpgrad.dropin.strided_views import strided
-from xpgrad.ops.indexing import Cell
+from xpgrad.ops.indexing import Cell, reshape
 from xpgrad.ops.pointwise import cast
 from xpgrad.tensors.tensor import Tensor, wrap, wrap_mutable
 from xpgrad.tensors.writes import store
@@ -65,12 +65,11 @@ class Encoder:
     def encode(self, x: Symbolic) -> Encoded:
         if isinstance(x, Maybe):
             return "maybe", self.put(x.is_bound), self.encode(x.value)
-        if isinstance(x, Scalar) and x.dtype.kind == "c":
-            parts = (Scalar(y, parts_of(x.dtype), x.is_numpy) for y in (x.value.real, x.value.imag))
-            return "complex", *map(self.encode, parts)
         if isinstance(x, Scalar):
-            place = self.put(x.value, is_float=x.dtype.kind == "f")
-            return "number", self.put(x.is_numpy, x.is_integer, is_active(x.value)), place, x.dtype
+            parts = [x.value.real, x.value.imag] if x.dtype.kind == "c" else [x.value]
+            place = self.put(*parts, is_float=x.dtype.kind in "fc")
+            is_traced = ir.add(*(ir.convert(is_active(part), int64) for part in parts))
+            return "number", self.put(x.is_numpy, x.is_integer, is_traced), place, x.dtype
         if isinstance(x, ArrayView) and (x.is_c_order or x.ndim < 2):
             offset, *strides = (ir.times(n, 1 + x.is_complex) for n in (x.offset, *x.strides))
             self.views.append(self.put(x.pointer, offset, *x.shape, *strides))
@@ -113,9 +112,16 @@ class Results:
         self.integers: list[int] = values[INTEGER_RESULTS].tolist()
         self.storages = {storage.number: storage for storage in snapshot.storages.values()}
         for n in pairs & {*values}:
-            shape = values[n].shape[:-1] if n in self.storages else (values[n].shape[0] // 2,)
-            self.values[n] = from_pairs(values[n], shape)
+            shape = values[n].shape if n in self.storages else (values[n].shape[0] // 2, 2)
+            self.values[n] = from_pairs(reshape(values[n], shape))
         self.flats: dict[int, Tensor | np.ndarray] = {}
+        self.untraced: dict[int, list[slice]] = {}  # by buffer, the parts that `_plain` has given
+
+    def _plain(self, number: int, start: int, stop: int) -> np.ndarray:
+        """Numbers without derivatives, which may share their buffer with traced ones."""
+        if isinstance(value := self.values[number], Box):
+            self.untraced.setdefault(number, []).append(slice(start, stop))
+        return innermost(value)[start:stop]
 
     def write_arrays(self, before: dict[int, np.ndarray]) -> None:
         for number, storage in self.storages.items():
@@ -142,12 +148,6 @@ class Results:
                 return self.decode(inner) if self.integers[flag.start] else MISSING
             case "number", slice() as flags, place, dtype:
                 return self._number(self.integers[flags], place.start, dtype)
-            case "complex", *parts:
-                real, imag = map(self.decode, parts)
-                number = real + 1j * imag
-                if isinstance(number, Tensor):
-                    number._is_weak_scalar = getattr(real, "_is_weak_scalar", type(real) is float)
-                return number
             case "view", slice() as place, is_complex:
                 layout = layout_of(self.integers[place])
                 array: Any = self.array(self._in_elements(layout))
@@ -165,14 +165,21 @@ class Results:
 
     def _number(self, flags: list[int], place: int, dtype: Any) -> object:
         is_numpy, is_integer, is_traced = flags
-        if dtype.kind != "f":
+        is_complex = dtype.kind == "c"
+        if dtype.kind not in "fc":
             x = dtype.type(self.integers[place])
         elif is_traced and not is_integer:
-            number = wrap(cast(part_of(self.values[FLOAT_RESULTS], place, ()), dtype))
+            value = part_of(self.values[FLOAT_RESULTS], place, (2,) * is_complex)
+            number = wrap(cast(from_pairs(value) if is_complex else value, dtype))
             number._is_weak_scalar = not is_numpy
             return number
         else:
-            x = innermost(self.values[FLOAT_RESULTS])[place].astype(int64 if is_integer else dtype)
+            parts = self._plain(FLOAT_RESULTS, place, place + 1 + is_complex)
+            x = (
+                np.int64(*parts)
+                if is_integer
+                else dtype.type(complex(*parts) if is_complex else parts[0])
+            )
         return x if is_numpy else x.item()
 
     def array(self, layout: Layout) -> object:
@@ -216,19 +223,26 @@ class Results:
         self, number: int, tags: np.ndarray, known: dict[int, int], old: list[Any]
     ) -> list[Any]:
         """A list's new items. `known` has the arrays that still exist, by their header's place."""
-        whole = self.values[number]
         if np.any(tags >= TUPLE):
-            return list(self._records(whole, tags.tolist(), known))
+            return list(self._records(number, tags.tolist(), known))
         starts = [0, *(np.flatnonzero(np.diff(tags)) + 1).tolist(), len(tags)]
-        items, source = [], (whole, ())
+        items, source = [], (self.values[number], ())
         for start, stop in zip(starts, starts[1:] if len(tags) else (), strict=False):
             tag = int(tags[start])
-            items += (
-                old[start:stop] if tag & IS_UNCHANGED else _numbers(source, range(start, stop), tag)
-            )
+            if tag & IS_UNCHANGED:
+                items += old[start:stop]
+            else:
+                items += self._numbers(number, source, range(start, stop), tag)
         return items
 
-    def _records(self, whole: Value, tags: list[int], known: dict[int, int]) -> Iterator[object]:
+    def _numbers(self, number: int, source: tuple[Value, Shape], at: range, tag: int) -> list[Any]:
+        if tag & IS_TRACED and not tag & IS_INTEGER:
+            return unread_items(source, at, is_python=not tag & IS_NUMPY)
+        return list(map(_TYPES[tag & ~IS_TRACED], self._plain(number, at.start, at.stop).tolist()))
+
+    def _records(self, number: int, tags: list[int], known: dict[int, int]) -> Iterator[object]:
+        """The items of a list that has tuples or arrays. `at` counts tags, and `start` numbers."""
+        whole = self.values[number]
         at, start, source = 0, 0, functools.cache(lambda shape: (whole, shape))
 
         def record() -> object:
@@ -239,25 +253,19 @@ class Results:
                 return tuple([record() for _ in range(tags[header + 1])])
             if not tag & ARRAY:
                 at, start = at + 1, start + 1
-                return _numbers(source(()), range(first, start), tag)[0]
+                return self._numbers(number, source(()), range(first, start), tag)[0]
             at += 2 + tags[header + 1]
             start += math.prod(shape := tuple(tags[header + 2 : at]))
             if header in known:
                 return self.array((known[header], 0, shape, _c_strides(shape)))
             if tag & IS_TRACED and shape:
                 return unread_items(source(shape), range(first, first + 1))[0]
-            return _array_of(whole if tag & IS_TRACED else innermost(whole), first, shape)
+            if tag & IS_TRACED:
+                return _array_of(whole, first, shape)
+            return _array_of(self._plain(number, first, start), 0, shape)
 
         while at < len(tags):
             yield record()
-
-
-def _numbers(source: tuple[Value, Shape], indices: range, tag: int) -> list[Any]:
-    if tag & IS_TRACED and not tag & IS_INTEGER:
-        return unread_items(source, indices, is_python=not tag & IS_NUMPY)
-    return list(
-        map(_TYPES[tag & ~IS_TRACED], innermost(source[0])[indices.start : indices.stop].tolist())
-    )
 
 
 def _array_of(value: Value, start: int, shape: Shape) -> Tensor | np.ndarray:

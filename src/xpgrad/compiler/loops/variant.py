@@ -35,7 +35,7 @@ from xpgrad.compiler.loops.snapshot import (
 from xpgrad.compiler.loops.translator import Translator
 from xpgrad.compiler.loops.values import UNBOUND, PairSite
 from xpgrad.core.boxes import Box, Shape, Trace, Value, innermost
-from xpgrad.core.capture_api import capturing, fall_back
+from xpgrad.core.capture_api import fall_back
 from xpgrad.core.dtypes import float64, int64
 from xpgrad.dropin.lift.loop_headers import ENDED, variables_of
 from xpgrad.ops.indexing import Cell
@@ -278,7 +278,7 @@ class LoopVariant:
                     storage.owner.exclusive = False
             op.run = run if is_taping and run.keep_tape() else None
             inputs = {n: x if isinstance(x, Box) else raw[n] for n, x in given.items()}
-            if getattr(capturing.get(), "fallback_reason", None) == "":
+            if replay.is_recording():
                 plain = {n: x.copy() for n, x in outputs.items() if n not in traced}
                 found = replay.recorded(op, inputs, plain, run.state.done)
             else:
@@ -288,7 +288,10 @@ class LoopVariant:
             fall_back(replay.NOT_REPLAYED)
         results = Results(snapshot, outputs, layouts, self.pairs)
         results.write_arrays(raw)
-        return self._write_back(results)
+        variables = self._write_back(results)
+        for n, parts in results.untraced.items() if replay.is_recording() else ():
+            replay.guard_numbers(kernel, outputs[n], parts)
+        return variables
 
     def _write_back(self, results: Results) -> dict[str, object]:
         objects = results.snapshot.objects
