@@ -405,7 +405,7 @@ def test_compile_notices_other_plain_numbers_among_traced_results(which):
     assert compiled.explain().variants == 1
 
 
-def test_triangles_and_hstack():
+def test_triangles_and_hstack_of_numbers():
     def f(x):
         a, v = np.outer(x[:2], x), x
         for t in range(3):

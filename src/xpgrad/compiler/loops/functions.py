@@ -372,7 +372,8 @@ RULES[np.concatenate] = lambda objects, arrays, /: arithmetic.stack(
 
 @_rule(np.hstack)
 def _hstack(objects: Objects, arrays: Symbolic, /) -> ArrayView:
-    parts = list(map(_view, objects.unpack(arrays)))
+    given = [operand(objects.plain(x)) for x in objects.unpack(arrays)]
+    parts = [_view(x if x.ndim else Items([x])) for x in given]
     ir.check(all(x.ndim < 3 and x.is_c_order for x in parts), "it joins unusual arrays")
     joined = arithmetic.stack([_transpose(objects, x) for x in parts], is_flat=True)
     return stored(_copy(objects, _transpose(objects, joined)))
