@@ -272,6 +272,8 @@ def test_pytorchs_state_resumes():
         (True, lambda w: optim.SGD([w], weight_decay=0.1).step(), "weight_decay changes every row"),
         (True, lambda w: optim.Adagrad([w], weight_decay=0.1).step(), "weight_decay changes"),
         (True, lambda w: w.data.__isub__(0.1 * w.grad), "to_dense"),
+        (True, lambda w: (w.grad**2).sum(), "to_dense"),
+        (True, lambda w: w.grad[0], "to_dense"),
         (True, lambda w: w.grad.values().fill(0), "read-only"),
         (False, lambda w: optim.SparseAdam([w]).step(), "SparseAdam got a dense gradient"),
     ],

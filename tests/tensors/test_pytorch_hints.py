@@ -34,6 +34,9 @@ def test_a_transpose_that_changes_nothing_warns():
         (lambda x: x.flatten(1), "reshape"),
         (lambda x: x.exp(), r"xg\.exp"),
         (lambda x: xg.cat([x, x]), r"xg\.concat"),
+        (lambda x: xg.sigmoid(x), r"F\.sigmoid"),
+        (lambda x: xg.randn_like(x), r"xg\.random\.normal"),
+        (lambda x: xg.autocast("cpu"), r"xg\.amp\.autocast"),
         (lambda x: xg.zeros(2, 3), "one tuple"),
     ],
 )

@@ -14,7 +14,21 @@ from xpgrad.tensors.pytorch_names import SPELLINGS
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-PYTORCH_FUNCTIONS = {
+# Most of PyTorch's functions do what the method of that name does. These are the others.
+PYTORCH_FUNCTIONS = SPELLINGS | {
+    "as_tensor": "xg.asarray",
+    "autocast": "xg.amp.autocast",
+    "GradScaler": "xg.amp.GradScaler",
+    "inference_mode": "xg.no_grad",
+    "is_tensor": "isinstance(x, xg.Tensor)",
+    "double": "xg.float64",
+    "float": "xg.float32",
+    "half": "xg.float16",
+    "int": "xg.int32",
+    "long": "xg.int64",
+    "normal": "xg.random.normal",
+    "rand_like": "xg.random.random(x.shape, dtype=x.dtype, device=x.device)",
+    "randn_like": "xg.random.normal(size=x.shape, dtype=x.dtype, device=x.device)",
     "cat": "xg.concat(arrays, axis)",
     "clamp": "xg.clip",
     "from_numpy": "xg.asarray",

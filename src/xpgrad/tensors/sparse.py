@@ -106,6 +106,9 @@ class SparseGradient:
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(f"A sparse gradient is not an array. {ADVICE}")
 
+    __add__ = __radd__ = __sub__ = __rsub__ = __pow__ = __neg__ = __abs__ = __array__
+    __lt__ = __le__ = __gt__ = __ge__ = __getitem__ = __setitem__ = __array__
+
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"A sparse gradient has no attribute {name!r}. {ADVICE}")
 
