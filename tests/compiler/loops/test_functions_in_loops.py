@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from support.loop_programs import check
+from support.loop_programs import check, native_iterations, reasons
 
 import xpgrad as xg
 
@@ -78,3 +78,27 @@ def test_a_matrix_that_stops_being_positive_definite_raises():
 
     with pytest.raises(np.linalg.LinAlgError):
         xg.grad(f)(np.array([0.35, 0.7, 0.25]))
+
+
+def test_random_draws_are_those_of_python():
+    def f(x):
+        first, second, s = np.random.default_rng(1), np.random.RandomState(2), np.ones(40)
+        for _ in range(200):
+            s = 0.9 * s + x[0] * first.standard_normal(40) + first.normal(x[1], x[2])
+            if second.rand() < 0.3:
+                s += second.uniform(x[0], [1, 2]).sum()
+        return s @ s + first.random() + second.randn()
+
+    check(f)
+    assert native_iterations() == 199  # Python runs the one that finds the first buffer used up
+
+
+def test_two_kinds_of_draws_from_one_generator_are_left_to_python():
+    def f(x):
+        rng, total = np.random.default_rng(1), 0.0
+        for _ in range(5):
+            total += x[0] * rng.normal() + x[1] * rng.random()
+        return total
+
+    check(f, iterations=0)
+    assert "it draws from two kinds of distribution" in reasons()

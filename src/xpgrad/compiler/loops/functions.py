@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.compiler.loops import arithmetic, fourier, indexing, ir, library
+from xpgrad.compiler.loops import arithmetic, draws, fourier, indexing, ir, library
 from xpgrad.compiler.loops.arithmetic import cast, converted, elementwise, operand
 from xpgrad.compiler.loops.inputs import range_of
 from xpgrad.compiler.loops.ir import Operand, UnsupportedError
@@ -56,7 +56,8 @@ _METHODS = "sum mean var std prod max min any all argmax argmin cumsum "
 _METHODS += "dot trace copy reshape ravel transpose clip"
 # By the function, a method's name, or for SciPy, which may not be imported, the module and name.
 # Each rule takes `Objects` before the call's own arguments.
-RULES: dict[Any, Callable[..., Symbolic]] = dict(fourier.RULES)
+RULES: dict[Any, Callable[..., Symbolic]] = fourier.RULES | draws.RULES
+_NOT_ONLY_NUMPY = "append", "real", "imag", "reduce", *draws.RULES  # methods of other objects too
 
 
 def _rule(*functions: Any) -> Callable[[Callable[..., Symbolic]], Callable[..., Symbolic]]:
@@ -75,7 +76,7 @@ def call(
         function, args = np.add.at, args[1:]
     elif function is getattr(sys.modules.get("scipy.special"), name, ...):
         function = "scipy.special", name
-    elif isinstance(function, str) and function not in ("append", "real", "imag", "reduce"):
+    elif isinstance(function, str) and function in RULES and function not in _NOT_ONLY_NUMPY:
         is_numpy = isinstance(args[0], Array) or (isinstance(args[0], Scalar) and args[0].is_numpy)
         ir.check(is_numpy, f"it uses .{name} of something that is no array")
     if (rule := RULES.get(function)) is None:

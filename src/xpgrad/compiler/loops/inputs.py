@@ -10,7 +10,7 @@ from typing import Any
 from xpgrad.compiler.loops import ir
 from xpgrad.compiler.loops.indexing import range_length
 from xpgrad.compiler.loops.ir import BufferSite, Operand, Reg
-from xpgrad.compiler.loops.snapshot import INTEGERS, Description, Snapshot
+from xpgrad.compiler.loops.snapshot import INTEGERS, Description, Draws, Snapshot
 from xpgrad.compiler.loops.values import (
     UNBOUND,
     ArrayView,
@@ -68,6 +68,7 @@ class Inputs:
         self.values: dict[Hashable, Symbolic] = {}
         self.objects: dict[int, Object] = {}
         self.pointers: dict[int, Reg] = {}
+        self.draws: dict[Object, Draws] = {}
 
     def pointer(self, number: int, dtype: DType) -> Reg:
         if number not in self.pointers:
@@ -116,6 +117,8 @@ class Inputs:
                     self.pointer(last, int64),
                     self._integer(first),
                 )
+            case "draws", _:
+                return self.pointer(last, float64), self._integer(first)
             case "array", details:
                 return self._view(first, *details)
             case "unknown", (what,):
@@ -158,8 +161,8 @@ class Inputs:
                 return slice(*attributes("start", "stop", "step"))
             case "method", _:
                 return BoundMethod(*attributes("__func__", "__self__"))
-            case "staticmethod", _:
-                return x
-            case (("list" | "dict" | "cell" | "type" | "instance"), (first, *_)):
+            case "draw", (name,):
+                return BoundMethod(name, *attributes("__self__"))
+            case (("list" | "dict" | "cell" | "type" | "instance" | "generator"), (first, *_)):
                 return self.objects.setdefault(first, x)
         return x

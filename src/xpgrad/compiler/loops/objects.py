@@ -28,6 +28,7 @@ _STORAGE = {
     "dict": "key",
     "cell": "cell",
     "list": "last",
+    "generator": "drawn",
     "instance": "attribute",
 }  # the last is for __slots__
 
@@ -37,7 +38,9 @@ def _is(x: Symbolic, *kinds: str) -> bool:
 
 
 def _has_method(x: Symbolic, name: str) -> bool:
-    """Whether `x.name` is a method of a number, an array, a list or a ufunc, and so is no data."""
+    """Whether `x.name` is a method of a number, an array, a list, a ufunc or a generator."""
+    if _is(x, "generator"):
+        return callable(getattr(x.details[1], name, None))
     if isinstance(x, Scalar | Array):
         return callable(getattr(np.ndarray, name, None))
     is_list = _is(x, "list") or (isinstance(x, Items) and x.kind is list)

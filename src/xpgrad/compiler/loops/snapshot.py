@@ -6,6 +6,7 @@ later run in which the same reads give the same descriptions: they are its guard
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from types import (
@@ -50,6 +51,8 @@ INTEGERS, MARKS, FLOAT_RESULTS, INTEGER_RESULTS = range(4)  # the buffers that e
 IS_NUMPY, IS_INTEGER, IS_TRACED, IS_UNCHANGED = 1, 2, 4, 8
 TAGS = {float: 0, np.float64: IS_NUMPY, int: IS_INTEGER, np.int64: IS_NUMPY | IS_INTEGER}
 _CONSTANTS = {bool, str, type(None), type(...), np.ufunc, DISPATCHER}
+_GENERATORS = np.random.Generator, np.random.RandomState
+USED_UP = "it has used up the random numbers that were drawn in advance"
 _ORDINARY = (object, SimpleNamespace, ModuleType)
 
 
@@ -72,6 +75,14 @@ class Numbers:
     items: Any
 
 
+@dataclass(eq=False)
+class Draws:
+    """The numbers that a generator will give next. See the `draws` module."""
+
+    kind: str  # the generator's method
+    count: int = 4096  # grows whenever a run uses them up
+
+
 READERS: dict[str, Callable[[Any, Any], object]] = {
     "attribute": lambda owner, name: getattr(owner, name, MISSING),
     "class": _own_class_attribute,
@@ -81,6 +92,8 @@ READERS: dict[str, Callable[[Any, Any], object]] = {
     "length": lambda items, _: len(items),
     "numbers": lambda items, _: Numbers(items),
     "cell": _cell_contents,
+    "draws": lambda rng, draws: getattr(copy.deepcopy(rng), draws.kind)(draws.count),
+    "drawn": lambda rng, kind: 0,
 }
 
 
@@ -129,6 +142,11 @@ class Snapshot:
     def read(self, parent: int, how: str, key: Hashable, is_constant: bool) -> Description:
         self.objects.append(x := READERS[how](self.objects[parent], key))
         kind = type(x)
+        if how == "draws":
+            self.buffers.append(x)
+            self.integers.append(np.size(x))  # type: ignore[arg-type]
+            self.seconds += 1e-4 + 1e-8 * self.integers[-1]
+            return ("draws",)
         if kind in _CONSTANTS or isinstance(x, np.dtype) or (is_constant and kind is int):
             return "constant", kind, x
         if kind is Tensor or kind is np.ndarray:
@@ -140,7 +158,16 @@ class Snapshot:
             return self._number(x, is_constant)
         if kind is Numbers:
             return self._numbers(x.items) or ("unknown", "a list of more than numbers")  # type: ignore[attr-defined]
-        return ("missing",) if x is MISSING else self._object(x)
+        return ("missing",) if x is MISSING else self._random(x) or self._object(x)
+
+    def _random(self, x: Any) -> Description | None:
+        """One of NumPy's generators, or a method of one, which `np.random.randn` is too."""
+        if type(x) in (MethodType, BuiltinFunctionType) and type(x.__self__) in _GENERATORS:
+            return "draw", x.__name__
+        if type(x) not in _GENERATORS:
+            return None
+        first = self.first_seen.setdefault(id(x._bit_generator), len(self.objects) - 1)
+        return ("generator", first, type(x)) if self.objects[first] is x else None
 
     def _number(self, x: Any, is_constant: bool) -> Description:
         is_numpy = type(x) not in (int, float, complex)

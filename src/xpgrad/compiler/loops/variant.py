@@ -30,6 +30,7 @@ from xpgrad.compiler.loops.snapshot import (
     INTEGERS,
     MARKS,
     MISSING,
+    USED_UP,
     Snapshot,
 )
 from xpgrad.compiler.loops.translator import Translator
@@ -43,6 +44,7 @@ from xpgrad.ops.singular import FLAGGED, Flagged
 from xpgrad.tensors.from_python import snapshot as copy_once
 
 MAX_RESTARTS = 200
+MAX_DRAWS = 2**22  # for one run, from one generator
 _regular = weakref.WeakKeyDictionary[Trace, set[int]]()  # nodes that follow no singular point
 _committing = threading.RLock()
 if hasattr(os, "register_at_fork"):  # the thread that holds the lock is not in the child
@@ -147,6 +149,7 @@ class LoopVariant:
         edits = any(is_read and is_changed for _, is_read, is_changed, _ in self.lists)
         self.assigns_shared = bool(edits or self.stores or {*code.co_freevars} & {*self.variables})
         self.reads, self.counts, self.views = inputs.reads, encoder.counts, encoder.views
+        self.draws = inputs.draws.values()
         self.program = ir.LoopProgram(ir.Block([*inputs.block, *main]))
         sites = [site for site in self.program.sites if isinstance(site, PairSite)]
         self.pairs = {site.number + k for site in sites for k in range(site.copies)}
@@ -216,6 +219,8 @@ class LoopVariant:
             lost = 2 * cost + 2e-9 * run.state.tape_bytes * (run.status == TAPE_FULL)
             lost += 2e-8 * run.state.steps + 1e-9 * run.state.elements  # an overflow shows last
             del run
+            for draws in self.draws if left[1] == USED_UP else ():
+                draws.count = min(4 * draws.count, MAX_DRAWS)
             if not done or (run := NativeRun(kernel, raw, is_taping, is_nested=is_nested)).status:
                 return Outcome(0, {}, -lost, left)
         saved = 2e-5 * run.state.steps + 1e-8 * run.state.elements - cost
@@ -309,6 +314,8 @@ class LoopVariant:
             target: Any = objects[owner.index]
             if owner.kind == "dict":
                 target[name] = results.decode(encoded)
+            elif owner.kind == "generator":  # skip the numbers that the run has used
+                getattr(target, name)(results.decode(encoded))
             else:
                 setattr(target, name or "cell_contents", results.decode(encoded))
         variables = {name: results.decode(encoded) for name, encoded in self.variables.items()}
