@@ -232,3 +232,22 @@ def test_missing_parts_of_pytorch_say_so():
         D.StudentT(1.0)
     with pytest.raises(NotImplementedError, match="Gamma has no cdf"):
         D.Gamma(1.0, 1.0).cdf(1.0)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_parameters_of_16_bits_keep_small_probabilities_and_large_counts(dtype):
+    probs = xg.asarray([0.0005, 0.9995], dtype)
+    for rare in (D.Categorical(probs).log_prob(0), D.Bernoulli(probs).log_prob(1)[0]):
+        assert rare.item() == pytest.approx(np.log(0.0005), 0.01)
+    count = D.Poisson(xg.asarray(300, dtype)).log_prob(301)
+    assert count.item() == pytest.approx(stats.poisson.logpmf(301, 300), 1e-3)
+    xg.manual_seed(0)
+    flat = D.Dirichlet(xg.ones(3, dtype))
+    assert flat.log_prob(flat.sample((200,))).tolist() == pytest.approx([np.log(2)] * 200, 0.01)
+
+
+def test_autocast_leaves_a_covariance_alone():
+    matrix = np.float32([[1, 0.999], [0.999, 1]])
+    with xg.amp.autocast("cpu"):
+        precision = D.MultivariateNormal([0, 0], matrix).precision_matrix
+    np.testing.assert_allclose(precision.numpy(), np.linalg.inv(matrix), 1e-3)

@@ -26,9 +26,13 @@ CONSTRAINTS: dict[str, Callable[[Tensor], Tensor]] = {
     "from 0 to 1": lambda x: (x >= 0) & (x <= 1),
     "0 or 1": lambda x: (x == 0) | (x == 1),
     "a count": lambda x: (x >= 0) & (x == fn.floor(x)),
-    "shares that sum to 1": lambda x: (x >= 0).all(-1) & (abs(x.sum(-1) - 1) < 1e-4),
+    "shares that sum to 1": lambda x: (x >= 0).all(-1) & _is_about_one(x.sum(-1), x.dtype),
     "one-hot": lambda x: ((x == 0) | (x == 1)).all(-1) & (x.sum(-1) == 1),
 }
+
+
+def _is_about_one(total: Tensor, dtype: dtypes.DType) -> Tensor:
+    return abs(total - 1) < (1e-2 if dtypes.is_half(dtype) else 1e-4)
 
 
 def as_floats(*given: ArrayLike) -> list[Tensor]:

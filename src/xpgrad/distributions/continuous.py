@@ -4,6 +4,7 @@ import math
 from typing import Any, Self
 
 from xpgrad import linalg, special
+from xpgrad.amp import autocast
 from xpgrad.core import dtypes
 from xpgrad.core.boxes import ArrayLike, Shape
 from xpgrad.core.errors import ShapeError
@@ -245,7 +246,7 @@ class MultivariateNormal(_Continuous):
     loc: Tensor
     mean = mode = property(lambda self: self.loc)
     variance = property(lambda self: (self.scale_tril**2).sum(-1))
-    covariance_matrix = property(lambda self: self.scale_tril @ self.scale_tril.mT)
+    covariance_matrix = property(lambda self: self._scaled(self.scale_tril.mT))
     precision_matrix = property(lambda self: linalg.inv(self.covariance_matrix))
 
     def __init__(
@@ -270,8 +271,12 @@ class MultivariateNormal(_Continuous):
             self._require(_is_cholesky, matrix, "scale_tril", "lower, with a positive diagonal")
         self.scale_tril = broadcast_to(matrix, (*loc.shape, loc.shape[-1]))
 
+    def _scaled(self, columns: Tensor) -> Tensor:
+        with autocast(enabled=False):  # bfloat16 would round a correlation of 0.999 to 1
+            return self.scale_tril @ columns
+
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
-        return self.loc + (self.scale_tril @ self._normal(sample_shape)[..., None])[..., 0]
+        return self.loc + self._scaled(self._normal(sample_shape)[..., None])[..., 0]
 
     def _whitened_squares(self, columns: Tensor) -> Tensor:
         return (linalg.solve_triangular(self.scale_tril, columns, upper=False) ** 2).sum((-2, -1))

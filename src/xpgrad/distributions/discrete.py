@@ -10,6 +10,7 @@ from xpgrad.core.errors import ShapeError
 from xpgrad.core.shapes import broadcast_shapes
 from xpgrad.distributions.base import CONSTRAINTS, Distribution, as_floats
 from xpgrad.nn import functional as F
+from xpgrad.nn.functional.operands import wide_dtype
 from xpgrad.tensors.functions import elementwise as fn
 from xpgrad.tensors.functions import random
 from xpgrad.tensors.functions.inspection import finfo
@@ -27,9 +28,12 @@ def _one_of(probs: ArrayLike, logits: ArrayLike) -> Tensor:
 
 
 def _clipped(probs: Tensor) -> Tensor:
-    """As in PyTorch, probabilities stay off 0 and 1, so that their logarithms are finite."""
-    eps = float(finfo(probs.dtype).eps)
-    return probs.clip(eps, 1 - eps)
+    """As in PyTorch, probabilities stay off 0 and 1, so that their logarithms are finite.
+
+    The limit is at least as fine as float32's, since bfloat16's would raise 0.001 to 0.008.
+    """
+    eps = float(finfo(dtype := wide_dtype(probs.dtype)).eps)
+    return probs.astype(dtype, copy=False).clip(eps, 1 - eps)
 
 
 def _times(p: Tensor, log: Tensor) -> Tensor:
@@ -39,7 +43,7 @@ def _times(p: Tensor, log: Tensor) -> Tensor:
 
 def _kl_term(p: Tensor, log_p: Tensor, q: Tensor, log_q: Tensor) -> Tensor:
     """p log(p / q). A q of 0 was given as such if log_q is log(eps), and else has been rounded."""
-    was_clipped = (q == 0) & (log_q > math.log(finfo(q.dtype).eps) - 0.5)
+    was_clipped = (q == 0) & (log_q > math.log(finfo(wide_dtype(q.dtype)).eps) - 0.5)
     return fn.where(was_clipped & (p > 0), math.inf, _times(p, log_p) - _times(p, log_q))
 
 
@@ -99,7 +103,7 @@ class _Classes(Distribution):
             total = given.sum(-1, keepdims=True)
             self._require(lambda x: (x > 0) & fn.isfinite(x), total, "the sum of probs", "positive")
             self.probs = given / total
-            self.logits = fn.log(_clipped(self.probs))
+            self.logits = fn.log(_clipped(self.probs)).astype(given.dtype, copy=False)
         self.event_shape = self.event_shape if self._is_one_hot else ()
 
     def _encoded(self, classes: Tensor) -> Tensor:
@@ -166,8 +170,9 @@ class Poisson(Distribution):
         return (below + 1).astype(self.rate.dtype)
 
     def log_prob(self, value: ArrayLike) -> Tensor:
-        k = self._value(value)
-        return special.xlogy(k, self.rate) - self.rate - special.gammaln(k + 1)
+        # These large terms nearly cancel, and 16 bits would round the count itself.
+        k, rate = as_floats(value, self.rate.astype(wide_dtype(self.rate.dtype), copy=False))
+        return special.xlogy(self._value(k), rate) - rate - special.gammaln(k + 1)
 
     def _kl(self, q: Self) -> Tensor:
         return special.kl_div(self.rate, q.rate)
