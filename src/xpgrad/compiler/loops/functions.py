@@ -529,8 +529,8 @@ def _inlined(name: str, objects: Objects, *args: Symbolic, **kwargs: Symbolic) -
 
 for _name in (*dict(inspect.getmembers(library, inspect.isfunction)), *library.EXPRESSIONS):
     if not _name.startswith("_"):
-        _function = getattr(np, _name, None) or getattr(np.linalg, _name, ("scipy.special", _name))
-        RULES[_function] = functools.partial(_inlined, _name)
+        _key = getattr(np, _name, None) or getattr(np.linalg, _name, ("scipy.special", _name))
+        RULES[_key] = functools.partial(_inlined, _name)
 RULES[np.radians], RULES[np.degrees] = RULES[np.deg2rad], RULES[np.rad2deg]
 _REDUCTIONS = {np.add: np.sum, np.maximum: np.max, np.logaddexp: ("scipy.special", "logsumexp")}
 RULES["reduce"] = lambda _, ufunc, a, /, axis=...: call(
