@@ -172,3 +172,22 @@ def test_swalr(epochs, strategy):
             rates += schedule.get_last_lr()
             optimizer.step(), schedule.step()
     np.testing.assert_allclose(rates[:7], rates[7:])
+
+
+def test_the_average_of_a_bfloat16_model_takes_small_updates():
+    model = nn.Linear(1, 1, bias=False).to(xg.bfloat16)
+    ema = swa_utils.AveragedModel(model, avg_fn=swa_utils.get_ema_avg_fn(0.999))
+    for value in (1, 2, 2, 2):
+        nn.init.constant_(model.weight, value)
+        ema.update_parameters(model)
+    assert ema(xg.ones(1, xg.bfloat16)).item() == pytest.approx(2 - 0.999**3, 1e-6)
+    assert model.weight.dtype == xg.bfloat16
+
+
+@pytest.mark.parametrize(("batches", "message"), [([], "no batches"), ([{"x": 1}], "numbers")])
+def test_update_bn_keeps_the_statistics_if_it_fails(batches, message):
+    norm = nn.BatchNorm1d(1, momentum=1.0)
+    norm(xg.full((2, 1), 5.0))
+    with pytest.raises((ValueError, TypeError), match=message):
+        swa_utils.update_bn(batches, norm)
+    assert norm.running_mean.tolist() == [5]

@@ -8,6 +8,7 @@ from typing import Any
 
 from xpgrad.core.capture_api import capturing
 from xpgrad.core.devices import DeviceLike
+from xpgrad.core.dtypes import float32, is_half
 from xpgrad.nn.functional.operands import wide_dtype
 from xpgrad.nn.module import Module
 from xpgrad.nn.norms import _BatchNorm
@@ -72,6 +73,9 @@ class AveragedModel(Module):
     ) -> None:  # fmt: skip
         require(None in (avg_fn, multi_avg_fn), "Beside avg_fn, multi_avg_fn", "None", multi_avg_fn)
         self.module = copy.deepcopy(model) if device is None else copy.deepcopy(model).to(device)
+        for x in [*self.module.parameters(), *(self.module.buffers() if use_buffers else ())]:
+            if is_half(x.dtype):  # in 16 bits, an update of a thousandth would round away
+                x.data = x.detach().astype(float32)
         device = next((p.device for p in self.module.parameters()), device)
         self.register_buffer("n_averaged", tensor(0, device=device))
         self.avg_fn, self.multi_avg_fn, self.use_buffers = avg_fn, multi_avg_fn, use_buffers
@@ -103,7 +107,8 @@ class AveragedModel(Module):
 def update_bn(loader: Iterable[Any], model: Module, device: DeviceLike = None) -> None:
     """Recompute the running statistics of batch norm, as the mean over the loader's batches."""
     norms = [(m, m.momentum) for m in model.modules() if isinstance(m, _BatchNorm)]
-    was_training = model.training
+    kept = [(x, x.copy()) for norm, _ in norms for x in norm.buffers()]
+    was_training, batch = model.training, None
     for norm, _ in norms:
         norm.reset_running_stats()
         norm.momentum = None
@@ -113,6 +118,12 @@ def update_bn(loader: Iterable[Any], model: Module, device: DeviceLike = None) -
             x = batch[0] if isinstance(batch, list | tuple) else batch
             with no_grad():
                 model(x if device is None else asarray(x, device=device))
+        if norms and batch is None:
+            raise ValueError("The loader gave no batches. It may be an iterator that is used up.")
+    except BaseException:
+        for buffer, before in kept:
+            buffer[...] = before
+        raise
     finally:
         model.train(was_training)
         for norm, momentum in norms:
