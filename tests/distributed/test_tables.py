@@ -130,6 +130,15 @@ def test_a_replaced_weight_is_refused():
     table.weight = nn.Parameter(ShardedEmbedding(ROWS, 3).weight.numpy())
     with pytest.raises(RuntimeError, match="was replaced"):
         table([0])
+    with pytest.raises(RuntimeError, match="was replaced"):
+        nn.utils.weight_norm(ShardedEmbedding(ROWS, 3))([0])
+
+
+def test_a_parametrized_table_with_uneven_shares():
+    table = ShardedEmbedding(ROWS, 3)
+    expected = xg.tanh(table([1, 9]))
+    nn.utils.parametrize.register_parametrization(table, "weight", nn.Tanh())
+    assert_close([table([1, 9])], [expected], 1e-6)
 
 
 @several_ranks

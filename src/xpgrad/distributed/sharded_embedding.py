@@ -64,7 +64,7 @@ class ShardedEmbedding(Module):
         shard, stream = self._shard, current_generator.get()
         state = stream.get_state()
         if world().size > 1:
-            state = world().channel.gather(f"{self!r} of {self.weight.dtype}", state)[0]
+            state = world().channel.gather(f"{self._name} of {self.weight.dtype}", state)[0]
         if init.is_skipping.get():
             return
         # The generator is counter-based, so it can skip the rows of other ranks.
@@ -77,6 +77,11 @@ class ShardedEmbedding(Module):
         if (padding := self._own_padding()) is not None:
             self.weight.data[padding] = 0
 
+    @property
+    def _name(self) -> str:
+        """The same on all ranks, unlike a repr that lists a parametrization's share."""
+        return f"ShardedEmbedding({self.extra_repr()})"
+
     def _own_padding(self) -> int | None:
         """The position of the padding row in `weight`, if this rank holds it."""
         row, shard = self.padding_idx, self._shard
@@ -85,11 +90,11 @@ class ShardedEmbedding(Module):
     def forward(self, input: ArrayLike) -> Tensor:
         if self._shard != _own_shard(self.num_embeddings):
             raise RuntimeError(f"This table has {self._shard}, so it was made on another rank.")
-        is_replaced = isinstance(self.weight, Parameter) and self.weight._shard is None
+        is_replaced = any(isinstance(p, Parameter) and not p._shard for p in vars(self).values())
         if is_replaced or len(self.weight) != self._shard.stop - self._shard.start:
             raise RuntimeError(
                 f"The weight must stay this rank's share, {self._shard}, but was replaced. "
-                "Give it a whole table with load_state_dict({'weight': table})."
+                "Give it a whole table by load_state_dict(), and use parametrize for weight_norm."
             )
         if world().size == 1:
             return embedding(input, self.weight, self.padding_idx, sparse=True)
@@ -116,7 +121,7 @@ class ShardedEmbedding(Module):
             counts = np.bincount(distinct // _block(self.num_embeddings), minlength=ranks)
         except (IndexError, TypeError, ValueError, OverflowError) as error:
             failure, counts = error, np.full(ranks, -1)  # tells all ranks, so that all raise
-        ones, purpose = (1,) * ranks, f"a lookup in {self!r}"
+        ones, purpose = (1,) * ranks, f"a lookup in {self._name}"
         theirs = ops.all_to_all(counts, sent=ones, received=ones, purpose=purpose)
         if theirs.min() < 0:
             rank = int(theirs.argmin())
