@@ -172,6 +172,25 @@ def test_a_compiled_step_refuses_a_weight_decay_that_is_set_later(kind):
     check(table.weight, before, 0)
 
 
+@pytest.mark.parametrize("sparse", [True, False])
+def test_a_compiled_step_notices_that_its_schedule_brings_momentum_to_zero(sparse):
+    def trained(wrap):
+        table = table_of(sparse=sparse)
+        optimizer = optim.SGD(table.parameters(), momentum=0.9)
+        schedule = optim.lr_scheduler.CyclicLR(optimizer, 0.01, 0.05, 5, base_momentum=0)
+
+        @wrap
+        def step(ids):
+            schedule.step()
+            trainer(table, optimizer)(ids)
+
+        for ids in [*BATCHES] * 3:
+            step(xg.asarray(ids))
+        return table.weight
+
+    check(trained(xg.compile), trained(lambda f: f))
+
+
 def test_a_compiled_model_gives_a_sparse_gradient():
     table, plain = table_of(), table_of()
     compiled = xg.compile(lambda ids: loss_of(table, ids))

@@ -251,15 +251,24 @@ class StepCapture(Capture):
                     ValidHyperparameters(x if is_atom(x) else None for x in settings)
                 )
                 self.script.add(f"if {now} != {valid}: {owner}._check({source})")
-                # A replay checks before backward, when `_check` may see no sparse gradient yet.
-                if "weight_decay" in optimizer._tunable and has_sparse_gradient(group):
-                    self.script.require(f"not {source}['weight_decay']", "weight_decay")
+                self._require_same_zeros(optimizer, group, source)
             else:  # the step can see these settings, so they are guarded constants
                 settings = {k: x for k, x in group.items() if is_atom(x) or k in optimizer._tunable}
                 source = self.script.constant(copy.deepcopy(settings))
             if key not in self._numbers:
                 self._numbers[key] = self._read(f"{owner}._numbers({source}, {count})", numbers)
         return (*args[: -len(numbers)], *self._numbers[key])
+
+    def _require_same_zeros(self, optimizer: Any, group: Any, source: str) -> None:
+        """Check the settings for which zero selects other code, as they are at this update.
+
+        A scheduler earlier in the step may have changed the momentum. A sparse gradient allows no
+        weight decay, which a replay's `_check` cannot tell, since it runs before backward.
+        """
+        for name in optimizer._tunable:
+            if name == "momentum" or (name == "weight_decay" and has_sparse_gradient(group)):
+                has_changed = f"{'not ' * bool(group[name])}{source}[{name!r}]"
+                self.script.add(f"if {has_changed}: raise GuardFailed")
 
     def scalar_input(self, owner: Any, attribute: str, power: int, like: Tensor) -> Any:
         number = super().scalar_input(owner, attribute, power, like)
