@@ -14,6 +14,7 @@ from xpgrad.autodiff.modes import running, tracing
 from xpgrad.autodiff.reverse import TAPE, ReverseTrace
 from xpgrad.core.adapters import Device, device_of, mixed_devices
 from xpgrad.core.boxes import CAPTURE_LEVEL, ArrayLike, Box, Trace, Value, is_number
+from xpgrad.core.capture_api import capturing
 from xpgrad.core.devices import block_device, default_device, host
 from xpgrad.core.dtypes import dtype_of, is_inexact
 from xpgrad.core.errors import ShapeError
@@ -175,6 +176,15 @@ def untraced(argument: Any) -> Any:
     return memory_order.keep(argument.copy(), argument) if is_tensor else argument
 
 
+def _unchosen(x: Any) -> Any:
+    """Writes to an array reach the caller, also where `xg.compile` has a tensor in its place."""
+    if isinstance(x, Tensor) and capturing.get() is not None and not is_real_tensor(x):
+        value = strip_finished_traces(x._cell.value)
+        if not isinstance(value, Box) or value.trace.level == CAPTURE_LEVEL:
+            return x
+    return untraced(x)
+
+
 def record(
     call: TransformCall, function: Function, primals: Tree, has_aux: bool
 ) -> tuple[Any, Any, Callable[[Any, bool], Any]]:
@@ -206,8 +216,8 @@ def choose(
         if len(args) == len(traced) == 1 and not kwargs:
             return function(*traced)
         replaced = dict(zip(chosen, traced, strict=True))
-        positional = (replaced.get(i) if i in replaced else untraced(x) for i, x in enumerate(args))
-        return function(*positional, **{name: untraced(x) for name, x in kwargs.items()})
+        positional = (replaced[i] if i in replaced else _unchosen(x) for i, x in enumerate(args))
+        return function(*positional, **{name: _unchosen(x) for name, x in kwargs.items()})
 
     return of_chosen, tuple(args[i] for i in chosen)
 

@@ -248,6 +248,18 @@ def test_the_function_runs_once_for_each_call():
         assert len(calls) == count
 
 
+def test_a_write_to_an_array_that_is_not_differentiated_reaches_the_caller():
+    def f(x, state):
+        state += x
+        return x @ state
+
+    compiled, state = xg.compile(xg.grad(f)), np.zeros(2)
+    for count in range(1, 7):
+        assert compiled(np.ones(2), state).tolist() == [count + 1] * 2
+        assert state.tolist() == [count] * 2
+    assert compiled.explain().variants == 1
+
+
 def test_a_write_before_an_error_reaches_the_argument():
     @xg.compile
     def f(x):
