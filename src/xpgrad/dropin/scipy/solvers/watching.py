@@ -107,17 +107,17 @@ class Tangents:
 
     def derivatives(self, x: Tensor, below_order: float = np.inf) -> np.ndarray:
         """The value of x and its directional derivatives, stacked along a new first axis."""
+        rows = self._rows(x._borrow(), below_order)
+        return np.concatenate([np.reshape(row, (-1, *x.shape)) for row in rows])
 
-        def rows(value: Value, order: int) -> Iterator[np.ndarray]:
-            if not isinstance(value, Box):
-                yield np.reshape(value, (-1, *x.shape))
-                return
-            yield from rows(value.value, order)
-            if order + 1 < below_order and isinstance(value, ForwardBox | ReverseBox):
-                tangent = value.tangent if isinstance(value, ForwardBox) else self.of(value)
-                yield from rows(tangent, order + 1)
-
-        return np.concatenate(list(rows(x._borrow(), 0)))
+    def _rows(self, value: Value, below_order: float) -> Iterator[Value]:
+        if not isinstance(value, Box):
+            yield value
+            return
+        yield from self._rows(value.value, below_order)
+        if below_order > 1 and isinstance(value, ForwardBox | ReverseBox):
+            tangent = value.tangent if isinstance(value, ForwardBox) else self.of(value)
+            yield from self._rows(tangent, below_order - 1)
 
 
 _log: ContextVar[BranchLog | None] = ContextVar("branch_log", default=None)
