@@ -149,9 +149,7 @@ class Reversal:
 
     def __init__(self, program: LoopProgram, active: set[Any]) -> None:
         self.program, self.active = program, active
-        self.slots: dict[
-            Reg, ScalarSlot
-        ] = {}  # adjoints of slots, and of registers in outer blocks
+        self.slots: dict[Reg, ScalarSlot] = {}  # adjoints of slots, and of outer blocks' registers
         self.free: dict[int, set[Reg]] = {}  # by a backward block's id, what it reads from outside
         self.kept: set[Reg] = set()  # the pointers to arrays that can go onto the tape whole
         self.reloaded: set[Reg] = set()  # the pointers through which backward reads again

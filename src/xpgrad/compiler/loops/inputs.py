@@ -60,7 +60,7 @@ def range_of(start: Operand, stop: Operand, step: Operand) -> Stream:
 
 
 class Inputs:
-    """Its instructions go into `block`, which runs first."""
+    """Each object's symbolic value. The loads for it go into `block`, which runs first."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot, self.block = snapshot, ir.builder.get().blocks[0]

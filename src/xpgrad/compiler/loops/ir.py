@@ -104,7 +104,7 @@ class BlockBuilder:
 
     blocks: list[Block] = field(default_factory=lambda: [Block()])
     origin: str = ""
-    pending: list[Any] = field(default_factory=list)  # see `arrays.Lazy`
+    pending: list[Any] = field(default_factory=list)  # see `values.Lazy`
     facts: set[Hashable] = field(default_factory=set)  # see `RestartError`
     marks: Reg | None = None  # see `lists`
     size: int = 0

@@ -24,13 +24,14 @@ from xpgrad.compiler.loops.values import (
 )
 
 LAST = -1  # a list's last item is a variable, so that `path[-1]` needs none of the others
+# The snapshot's reader for each kind of owner. An instance is an owner only through its __slots__.
 _STORAGE = {
     "dict": "key",
     "cell": "cell",
     "list": "last",
     "generator": "drawn",
     "instance": "attribute",
-}  # the last is for __slots__
+}
 
 
 def _is(x: Symbolic, *kinds: str) -> bool:

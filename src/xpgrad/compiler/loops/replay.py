@@ -19,6 +19,7 @@ from xpgrad.core.op import Op, Parents
 from xpgrad.ops.checks import anywhere
 
 NOT_REPLAYED = "it has a long loop, which runs natively by itself"
+VARIES = "it has a long loop whose number of steps or other plain results differ between calls"
 # The loops whose plain results have changed. A program for each outcome would not pay.
 VARYING = weakref.WeakSet[LoopKernel]()
 
@@ -63,6 +64,7 @@ class ReplayedLoop(Op):
     """From a loop's buffers and the plain results that are expected, to a flag and its outputs."""
 
     def __init__(self, loop: LoopOp, inputs: list[int], plain: list[int], done: int) -> None:
+        """`inputs` and `plain` are buffers' numbers, and `done` is the number of iterations."""
         self.loop, self.inputs, self.plain, self.done = loop, inputs, plain, done
         self.name = f"native_loop_{id(loop.kernel):x}"  # graphs are compared by their text
         self.latest = threading.local()  # its `run` has the tape, until backward takes it

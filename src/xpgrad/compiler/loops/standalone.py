@@ -36,6 +36,7 @@ class StandaloneLoop:
         snapshot = variant.matches(roots)
         written = {x.number for x in variant.program.written if x.is_input}
         has_effects = variant.stores or any(is_changed for _, _, is_changed, _ in variant.lists)
+        # The buffers after INTEGER_RESULTS are the caller's objects, of which `out` is written.
         if snapshot is None or has_effects or sum(n > INTEGER_RESULTS for n in written) > 1:
             raise UnsupportedError
         self.variants = [variant, *self.variants[: MAX_VARIANTS - 1]]

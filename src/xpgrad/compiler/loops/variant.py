@@ -208,6 +208,7 @@ class LoopVariant:
                 given[storage.number] = unrecorded(copy_once, value)
         given = {n: as_pairs(x) for n, x in given.items()}
         raw = self.plain(given)
+        # `cost`, `lost` and `saved` are seconds, estimated from counts and not from a clock.
         cost = 1e-9 * sum(x.nbytes for x in raw.values()) + snapshot.seconds
         is_nested = len(every) > 1 or TAPE in every
         if any(_follows_singular_point(given[n], is_nested) for n in traces):
@@ -218,14 +219,14 @@ class LoopVariant:
             left = kernel.exits[run.status - 1] if run.status > 0 else ("", REASONS[run.status])
             lost = 2 * cost + 2e-9 * run.state.tape_bytes * (run.status == TAPE_FULL)
             lost += 2e-8 * run.state.steps + 1e-9 * run.state.elements  # an overflow shows last
-            del run
+            del run  # it stopped inside an iteration, so only the whole ones run again
             for draws in self.draws if left[1] == USED_UP else ():
                 draws.count = min(4 * draws.count, MAX_DRAWS)
             if not done or (run := NativeRun(kernel, raw, is_taping, is_nested=is_nested)).status:
                 return Outcome(0, {}, -lost, left)
         saved = 2e-5 * run.state.steps + 1e-8 * run.state.elements - cost
         if not is_taping or is_nested or kernel in replay.VARYING:
-            fall_back(replay.NOT_REPLAYED)
+            fall_back(replay.VARIES if kernel in replay.VARYING else replay.NOT_REPLAYED)
         with _committing:
             if threading.active_count() > 1 and self._would_lose_writes(snapshot, run, raw):
                 return Outcome(0, {}, -1.0, ("", "another thread writes to the same objects"))
