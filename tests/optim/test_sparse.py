@@ -166,7 +166,8 @@ def test_a_compiled_step_refuses_a_weight_decay_that_is_set_later(kind):
     for ids in BATCHES:
         step(xg.asarray(ids))
     assert step.explain().variants == 1
-    before, optimizer.weight_decay = table.weight.numpy().copy(), 0.1
+    before = np.array(table.weight.tolist())
+    optimizer.param_groups[0]["weight_decay"] = 0.1
     with pytest.raises(ValueError, match="weight_decay changes every row"):
         step(xg.asarray(ids))
     check(table.weight, before, 0)
