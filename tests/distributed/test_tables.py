@@ -134,6 +134,15 @@ def test_a_replaced_weight_is_refused():
         nn.utils.weight_norm(ShardedEmbedding(ROWS, 3))([0])
 
 
+@several_ranks
+@pytest.mark.parametrize("kind", [optim.Adafactor, optim.Muon, optim.LBFGS])
+def test_an_optimizer_that_mixes_rows_refuses_a_share(kind):
+    table = ShardedEmbedding(ROWS, 3)
+    table.weight.grad = xg.ones_like(table.weight)
+    with pytest.raises(TypeError, match="needs all rows"):
+        kind(table.parameters()).step(lambda: xg.tensor(1.0))
+
+
 def test_a_parametrized_table_with_uneven_shares():
     table = ShardedEmbedding(ROWS, 3)
     expected = xg.tanh(table([1, 9]))

@@ -36,6 +36,8 @@ class LBFGS(Optimizer):
     (10.0, [2.0, 2.0])
     """
 
+    _mixes_rows = True
+
     def __init__(
         self,
         params: Params,

@@ -19,6 +19,7 @@ class Adafactor(Composed):
     A step's root mean square is at most `lr` * `d` times the parameter's.
     """
 
+    _mixes_rows = True
     _tunable = ("lr", "beta2_decay", "d", "weight_decay")
 
     def __init__(
@@ -65,6 +66,7 @@ class Adafactor(Composed):
 class Muon(Composed):
     """Momentum whose singular values are all moved close to 1. It takes matrices only."""
 
+    _mixes_rows = True
     _tunable = ("lr", "momentum", "eps", "weight_decay")
     _counts_steps = False
 

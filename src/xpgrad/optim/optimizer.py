@@ -43,6 +43,7 @@ class Optimizer:
     _op: Any = None  # the update of one parameter, from `ops.optimizer_steps`
     _sparse_op: Any = None  # the same for a sparse gradient, from `ops.sparse`
     _moments: tuple[str, ...] = ()  # the state arrays that `_op` updates, in its order
+    _mixes_rows = False  # whether a row's update depends on the parameter's other rows
     _tunable: tuple[str, ...] = ()  # settings that may change without recompiling a step
     _later_settings: tuple[str, ...] = ("maximize",)  # a state from an old PyTorch may lack these
 
@@ -230,6 +231,10 @@ class Optimizer:
                 )
             values = off_tape(grad._summed()._borrow(), "An optimizer")
             return value, RowGradient(grad._rows._borrow(), values, value.shape[0])
+        if self._mixes_rows and parameter._shard is not None and parameter._shard.ranks > 1:
+            raise TypeError(
+                f"{type(self).__name__} needs all rows of a table, and this rank has a share."
+            )
         gradient = off_tape(grad._borrow(), "An optimizer")
         if (dtype := dtypes.dtype_of(value)).kind == "c":
             raise TypeError("Optimizers take real parameters, not complex ones.")
