@@ -21,8 +21,8 @@ adviser: ContextVar[Callable[[], str] | None] = ContextVar("adviser", default=No
 
 
 USE_LIFT = (
-    "Lifting makes this work in plain NumPy code: give the transform arrays and leave lift=True, "
-    "or wrap the function in xg.lift. If a constant is what you want, call .detach() first."
+    "If you want only its value, as for printing, call .detach() first. To keep the gradient in "
+    "NumPy code, give the transform arrays and leave lift=True, or wrap the function in xg.lift."
 )
 
 
