@@ -45,6 +45,36 @@ def test_a_list_becomes_an_array_in_one_op():
     assert drawn == ["stack (3,)", "sum", "x", "y"]
 
 
+def test_a_call_of_scipy_is_one_box():
+    integrate = pytest.importorskip("scipy.integrate")
+
+    def decay(k):
+        return integrate.solve_ivp(lambda t, y: -k * y, (0, 1), [1.0]).y[0, -1]
+
+    boxes = scenes(xg.viz.graph(decay, 0.5))[0]
+    assert sorted(box[0].split()[0] for box in boxes) == ["k", "slice", "solve_ivp"]
+    assert ["k", "0.5", f"grad {-math.exp(-0.5):.3g}"] in boxes
+
+
+def test_a_slice_and_a_write_show_their_index():
+    def f(u):
+        u[0] = u[-1]
+        return u
+
+    boxes = scenes(xg.viz.graph(f, np.arange(6.0)))[0]
+    assert ["slice", "a[-1]", "5"] in boxes
+    assert ["write (6,)", "a[0] = b", "[5, 1, 2, 3, 4, 5]"] in boxes
+
+
+def test_a_plain_array_keeps_its_name_after_a_write():
+    def f(x):
+        buffer = np.zeros(2)
+        buffer[0] = x
+        return buffer.sum()
+
+    assert "buffer = write (2,)" in titles(xg.viz.graph(f, 1.0))
+
+
 def test_arguments_as_users_have_them():
     def f(params, xs, counts, label):
         xs = np.array(xs)

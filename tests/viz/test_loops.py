@@ -33,14 +33,16 @@ def test_the_body_is_drawn_once_beside_the_inputs():
 
 def test_the_graph_and_the_stepper_number_iterations_alike():
     boxes = scenes(xg.viz.graph(growth, 2.0, 0.01, 40, iteration=7))[0]
-    assert ["iterations 1 to 6"] in boxes and ["iterations 8 to 40"] in boxes
+    assert ["iterations 1 to 6"] in boxes
+    assert ["iterations 8 to 40", f"{2 * 1.01**40:.4g}"] in boxes  # the loop's result
     assert ["x", f"{2 * 1.01**6:.4g}", f"grad {1.01**34:.4g}"] in boxes
     heading, step, gradient, *_ = lines = repr(
         xg.viz.steps(growth, 2.0, 0.01, 40, iteration=7)
     ).splitlines()
     assert heading == "-- for t in range(count), iteration 7 of 40 --"
     assert (step, gradient) == ("67. add: out = a + b", f"  g: {1.01**33:.4g}")
-    assert len(lines) == 9
+    totals = [f"grad rate: {80 * 1.01**39:.4g}", f"grad x: {1.01**40:.4g}"]
+    assert lines[9:] == ["-- after all 80 steps --", *totals]
     with pytest.raises(ValueError, match="1 to 40"):
         xg.viz.graph(growth, 2.0, 0.01, 40, iteration=41)
 
@@ -128,6 +130,22 @@ def two_loops(x):
     return growth(x, 0.1, 3) * counting(x)
 
 
+def nested_whiles(x):
+    i = 0
+    while i < 3:  # no op runs between the inner loops
+        j = 0
+        while j < 4:
+            x, j = np.sin(x), j + 1
+        i += 1
+    return x
+
+
+def unpacking(x):
+    for _, is_odd in zip([1] * 8, [False, True] * 4, strict=True):
+        x = x / 3 if not is_odd else x * x
+    return x
+
+
 def many_calls(x):
     for _ in range(310):  # lifting rewrites a function again once it is called often
         x = growth(x, 0.1, 1)
@@ -145,6 +163,8 @@ def many_calls(x):
         (generating, [5]),
         (comprehension, [4]),
         (two_loops, [3, 7]),
+        (nested_whiles, [3]),
+        (unpacking, [8]),
         (many_calls, [310]),
         (functools.partial(growth, rate=0.1, count=2), []),
         (lambda x: np.stack([x * k for k in range(3)]).sum(), []),
@@ -154,6 +174,10 @@ def many_calls(x):
 def test_loops_of_every_kind_are_counted(function, counts, make):
     found = captions(xg.viz.graph(function, make(0.5)))
     assert [int(caption.split()[-1]) for caption in found] == counts
+
+
+def test_the_menus_of_two_loops_say_which_is_which():
+    assert '"xg-dim">while n &lt; 7</span><select' in xg.viz.graph(two_loops, 0.5)._repr_html_()
 
 
 def test_each_iteration_shows_its_own_branch():

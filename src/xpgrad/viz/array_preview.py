@@ -98,8 +98,9 @@ class Preview:
     @cached_property
     def text(self) -> str:
         """As `brief`, but in rows."""
-        is_one_line = self.size > MAX_SHOWN or (len(self.shape) < 2 and self.size <= 4)
-        return self.brief if is_one_line or not self.size else _aligned(self.numbers, 5)
+        if not 0 < self.size <= MAX_SHOWN or (len(self.shape) < 2 and len(self.brief) <= 32):
+            return self.brief
+        return _aligned(self.numbers, math.ceil(self.size / math.ceil(self.size / 5)))  # even rows
 
     @cached_property
     def listing(self) -> str:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from xpgrad.core.graph import Graph, Instruction, ScalarInput
 from xpgrad.core.trees import tree_leaves
 from xpgrad.viz.array_preview import Preview
-from xpgrad.viz.diagram import Item, listed, op_title, shape_text, with_numbers
+from xpgrad.viz.diagram import Item, listed, shape_text, with_numbers
+from xpgrad.viz.formulas import op_title
 
 
 def compiled_diagram(graph: Graph) -> Item:

@@ -11,16 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from xpgrad.autodiff.reverse import Node
-from xpgrad.core.adapters import ExtraKernel
 from xpgrad.core.boxes import is_number
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.ops.indexing import read
 from xpgrad.ops.losses import squared_distance
 from xpgrad.ops.pointwise import convert, divide
-from xpgrad.ops.view_steps import Permute, Reshape
+from xpgrad.ops.view_steps import Reshape
 from xpgrad.tensors.tensor import Tensor
 from xpgrad.viz.array_preview import Preview, spell
-from xpgrad.viz.observers import name_of
+from xpgrad.viz.formulas import formulas, op_title
 from xpgrad.viz.recording import BackwardRecord, Constant, identity, parents_of, record_of
 from xpgrad.viz.scopes import Enclosure
 
@@ -59,17 +58,6 @@ class Item:
     def contents(self) -> list[Item]:
         """The ops and inputs at any depth."""
         return [x for member in self.members for x in member.contents()] or [self]
-
-
-def op_title(op: Any, params: Mapping[str, Any], arguments: int) -> str:
-    """The label of an op. `read` implements every view, so it is labelled "slice", and so on."""
-    if op is not read:
-        return op.name if isinstance(op, ExtraKernel) else name_of(op)
-    if arguments > 1:
-        return "index"
-    words = {Reshape: "reshape", Permute: "transpose"}
-    kinds = {words.get(type(step), "slice") for step in params["path"]}
-    return kinds.pop() if len(kinds) == 1 else "copy" if params.get("copy") else "view"
 
 
 def with_numbers(title: str, args: Any) -> str:
@@ -134,12 +122,15 @@ class TapeDiagram:
         return self._boxes[scope]
 
     def _item(self, node: Node, title: str, kind: str, preview: Preview | None) -> Item:
-        item = self.items[node] = Item(
-            title, kind, shape_text(node) or ("" if preview else "scalar")
-        )
-        item.value, item.tip = preview or "", str(dtype_of(node))
+        shape = shape_text(node) or ("" if preview else "scalar")
+        item = self.items[node] = Item(title, kind, shape, preview or "", tip=str(dtype_of(node)))
         item.gradient = self._gradients.get(node.order, "")
         return item
+
+    def _op_item(self, node: Node, title: str) -> Item:
+        name, kept = self.label(node), record_of(node)
+        title = f"{name} = {title}" if name else title
+        return self._item(node, title, "op", kept.out if kept else None)
 
     def _leaf(self, node: Node, preview: Preview | None, box: Item) -> Item:
         """A parameter shows once in each module that reads it, which spares many long arrows."""
@@ -165,7 +156,7 @@ class TapeDiagram:
         if len(parents) != 1 or not _changes_nothing(node, parents[0]):
             return False
         (source,), kept = parents, record_of(node)
-        item, name = self.items.get(source), self.label(node)
+        item = self.items.get(source)
         if item is None or source.op is None or self._uses[source] > 1 or self.label(source):
             return False
         box = item.box.box if item.box and item.box.kind == "formula" else item.box
@@ -173,9 +164,7 @@ class TapeDiagram:
             return False
         if (kept is None) != (record_of(source) is None):
             return False
-        last = self._item(
-            node, f"{name} = {item.title}" if name else item.title, "op", kept.out if kept else None
-        )
+        last = self._op_item(node, item.title)
         item.title, item.shape = last.title, last.shape
         item.value, item.gradient = last.value, last.gradient
         self.items[node] = item
@@ -187,20 +176,18 @@ class TapeDiagram:
         is_cast_weight = node.op is convert and any(map(_is_parameter, parents))  # by autocast
         box = self._box(kept.scope if kept else self._read_in.get(node) if is_cast_weight else None)
         title = op_title(node.op, node.params, len(parents))
-        name, args = self.label(node), kept.args if kept else [None] * len(parents)
-        item = self._item(
-            node, f"{name} = {title}" if name else title, "op", kept.out if kept else None
-        )
+        item, args = self._op_item(node, title), kept.args if kept else [None] * len(parents)
         item.detail = with_numbers(title, args) if parents else "freed by backward()"
+        if kept and title in ("slice", "write"):
+            item.detail = formulas(node).forward.removeprefix("a, after ")
         if kept:  # show the file's name without its folder, since people share pictures
             item.tip += f"\n{Path(node.note.line.file).name}:{node.note.line.number}"
         for parent, arg in zip(parents, args, strict=False):
             if isinstance(arg, Constant):
                 item.sources.append(self._constant(arg))
             elif parent is not None:
-                item.sources.append(
-                    self.items[parent] if parent.op else self._leaf(parent, arg, box)
-                )
+                source = self.items[parent] if parent.op else self._leaf(parent, arg, box)
+                item.sources.append(source)
         box.add(item)
 
 

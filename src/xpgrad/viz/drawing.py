@@ -135,7 +135,7 @@ def _lay_out(dot: str, direction: str) -> Layout:
     return Layout(width, height, boxes, arrows)
 
 
-def _arrow(points: list[tuple[float, float]], captions: list[tuple[float, ...]]) -> list[Markup]:
+def _arrow(points: list[tuple[float, float]]) -> list[Markup]:
     *curve, (x, y) = points
     first, *rest = (f"{a:.1f},{b:.1f}" for a, b in curve)
     angle = math.atan2(y - curve[-1][1], x - curve[-1][0])
@@ -143,27 +143,10 @@ def _arrow(points: list[tuple[float, float]], captions: list[tuple[float, ...]])
         f"{x - 7 * math.cos(angle + a):.1f},{y - 7 * math.sin(angle + a):.1f}"
         for a in (-0.45, 0.45)
     )
-    line = _behind(curve, captions) or f"M{first}C{' '.join(rest)}"
     return [
-        tag("path.xg-edge", d=line),
+        tag("path.xg-edge", d=f"M{first}C{' '.join(rest)}"),
         tag("path.xg-tip", d=f"M{x:.1f},{y:.1f}L{' '.join(barbs)}z"),
     ]
-
-
-def _behind(curve: list[tuple[float, float]], captions: list[tuple[float, ...]]) -> str:
-    """If the spline crosses a caption, a path of short lines with a gap there. Otherwise ""."""
-    t = np.linspace(0, 1, 40)[:, None]
-    weights = np.hstack([(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t**2 * (1 - t), t**3])
-    points = np.vstack([weights @ curve[i : i + 4] for i in range(0, len(curve) - 1, 3)])
-    hidden = np.zeros(len(points), bool)
-    for caption in captions:
-        hidden |= ((caption[:2] < points) & (points < caption[2:])).all(axis=1)
-    if not hidden.any():
-        return ""
-    pens = np.where([True, *hidden[:-1]], "M", "L")
-    return "".join(
-        f"{pen}{x:.1f},{y:.1f}" for pen, (x, y) in zip(pens[~hidden], points[~hidden], strict=True)
-    )
 
 
 class Picture:
@@ -172,7 +155,6 @@ class Picture:
     def __init__(self, scenes: Scenes, caption: str = "", widest: int = WIDEST_ROW) -> None:
         self._numbers = {scene.focus: number for number, scene in enumerate(scenes)}
         self._caption, self._widest = caption, widest
-        self._arrows: dict[str, list[Any]] = {}
         # Scenes of one structure share a layout, so that no box moves between iterations.
         self._sizes: dict[str, Any] = {}
         contents = []
@@ -211,7 +193,8 @@ class Picture:
             ends = {"max": len(options) - 1, "value": loop.members.index(now)}
             menu = tag("select", options, aria_label=_caption(loop), autocomplete="off")
             slider = tag("input", type="range", aria_label="iteration", autocomplete="off", **ends)
-            parts.append(tag("div.xg-choice", menu, slider))
+            name = tag("span.xg-dim", shortened(loop.title, 24)) if len(scene.chosen) > 1 else None
+            parts.append(tag("div.xg-choice", name, menu, slider))
         return Markup("".join(parts))
 
     def _draw(self, scene: Scene, lines: dict[Item, Lines], dot: str) -> tuple[Any, ...]:
@@ -223,7 +206,7 @@ class Picture:
         if layout.width > self._widest:
             layout = min(layout, _lay_out(dot, "TB"), key=lambda each: each.width)
         parts: list[Any] = []
-        captions: list[tuple[float, ...]] = []
+        clip = "M-99,-99H999999V999999H-99z"  # where arrows show; each caption cuts a hole
         for item in scene.opened:
             x, y, width, height = layout.boxes[names[item]]
             frame = f"rect.xg-frame.xg-around-{item.kind}"
@@ -234,10 +217,9 @@ class Picture:
             if now := scene.chosen.get(item):
                 parts.append(tag("text.xg-dim", iteration_title(now), x=x + 10, y=y + 33))
             width, height = _caption_size(item)
-            captions.append((x + 7, y + 4, x + 13 + width, y + 7 + height))
-        if dot not in self._arrows:
-            self._arrows[dot] = [_arrow(points, captions) for points in layout.arrows]
-        parts += self._arrows[dot]
+            clip += f"M{x + 7:.0f},{y + 4:.0f}h{width + 6:.0f}v{height + 3}H{x + 7:.0f}z"
+        arrows = list(map(_arrow, layout.arrows))
+        parts.append(tag("g", arrows, style=f"clip-path:path(evenodd,'{clip}') view-box"))
         for item, rows in lines.items():
             parts.append(self._item(item, rows, layout.boxes[names[item]], scene))
         trail_width, trail = self._breadcrumbs(scene.box)

@@ -6,17 +6,21 @@ in `rule_formulas.py`, and the tests evaluate them against the rules.
 
 import inspect
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from xpgrad.autodiff.reverse import Node
+from xpgrad.core.adapters import ExtraKernel
 from xpgrad.core.boxes import Box, Trace, Value, is_number
 from xpgrad.core.dtypes import ignore_fp_errors
 from xpgrad.core.op import Op
 from xpgrad.ops.composite import Composite
+from xpgrad.ops.indexing import read
 from xpgrad.ops.pointwise import Pointwise
-from xpgrad.viz.diagram import op_title
+from xpgrad.ops.view_steps import Permute, Reshape
+from xpgrad.viz.observers import name_of
 from xpgrad.viz.recording import parents_of, record_of
 from xpgrad.viz.rule_formulas import written
 
@@ -44,6 +48,17 @@ class Formulas(NamedTuple):
     forward: str
     gradients: list[str | None]
     where: list[str]
+
+
+def op_title(op: Any, params: Mapping[str, Any], arguments: int) -> str:
+    """The label of an op. `read` implements every view, so it is labelled "slice", and so on."""
+    if op is not read:
+        return op.name if isinstance(op, ExtraKernel) else name_of(op)
+    if arguments > 1:
+        return "index"
+    words = {Reshape: "reshape", Permute: "transpose"}
+    kinds = {words.get(type(step), "slice") for step in params["path"]}
+    return kinds.pop() if len(kinds) == 1 else "copy" if params.get("copy") else "view"
 
 
 class FormulaBox(Box):

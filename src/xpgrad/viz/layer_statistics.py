@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from xpgrad.viz.array_preview import spell
 from xpgrad.viz.charts import PLOT_HEIGHT, TOP, Series, chart, legend
-from xpgrad.viz.diagram import op_title
 from xpgrad.viz.drawing import text_width
+from xpgrad.viz.formulas import op_title
 from xpgrad.viz.markup import Drawing, Markup, shortened, svg, tag
 from xpgrad.viz.recording import backward_pass, history, record_of, result_node
 from xpgrad.viz.scopes import Enclosure

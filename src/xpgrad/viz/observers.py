@@ -15,6 +15,7 @@ from xpgrad.core.boxes import Value
 from xpgrad.core.op import Op
 from xpgrad.core.trees import tree_leaves
 from xpgrad.core.user_code import UNKNOWN_LINE, SourceLine, user_line
+from xpgrad.dropin.lift import callees
 from xpgrad.nn.hooks import Hooked
 from xpgrad.ops import linear, reductions
 from xpgrad.ops.checks import UncertainCotangent
@@ -32,6 +33,7 @@ POINTS = {
     "on_compiled": (Compiled, "__call__"),
     "on_backward": (backward, "pull_back"),
     "on_hot_loop": (NativeLoop, "advance"),
+    "on_scipy": (callees, "_call_scipy"),
     "on_matmul": (linear, "reshaped_matmul"),
     "on_stack": (linear, "stack"),
     "on_mean": (reductions, "mean"),

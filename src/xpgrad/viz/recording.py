@@ -21,6 +21,7 @@ from xpgrad.core.boxes import Box, Value, innermost
 from xpgrad.core.dtypes import dtype_of
 from xpgrad.core.errors import GradientError
 from xpgrad.core.op import Op
+from xpgrad.dropin.shadows import SHADOWS
 from xpgrad.ops.composite import Composite
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.elementary import conjugate
@@ -171,10 +172,10 @@ class record(Observer):
             self._loops = outer
 
     def _locate(self, args: Sequence[Value]) -> Enclosure | None:
-        """The scope of a call. Its constants, and earlier results, get their variables' names."""
+        """The box in which the next op runs. Also names values after the user's variables."""
         frames = list(user_frames(self._loops.frame_id))[::-1]
         variables = [
-            (name, x)
+            (name, SHADOWS[id(x)].tensor if id(x) in SHADOWS else x)
             for _, found in frames
             for name, x in found.items()
             if issubclass(type(x), Tensor | np.ndarray | np.floating) and name[0] not in "_."
@@ -183,7 +184,7 @@ class record(Observer):
         for key, name in keys.items():
             if isinstance(key, Node) and not note_on(key).variable:
                 key.note.variable = name
-        for x in filter(_is_constant, args):
+        for x in [x for x in args if hasattr(x, "dtype") and not TAPE.owns(x)]:
             if not (constant := self._constant(x)).variable:
                 equal = (name for name, array in variables if _is_copy(x, array))
                 constant.variable = keys.get(identity(x)) or next(equal, "")
@@ -224,6 +225,13 @@ class record(Observer):
             nodes = list(map(node_of, tensors_in(out)))
         scope.order = next((node.order for node in nodes if node is not None), None)
         return out
+
+    def on_scipy(self, call: Call, function: Any, args: Any, kwargs: Any) -> Any:
+        """The user wrote none of the ops inside a call of SciPy, so they share one closed box."""
+        if self._loops.scope and self._loops.scope.kind == "call":
+            return call(function, args, kwargs)
+        with self._within(Enclosure(function.__name__, "call", self._locate([]))):
+            return call(function, args, kwargs)
 
     def on_hot_loop(self, call: Call, *args: Any) -> None:
         """A native loop would be one node, so the loop stays in Python, where its ops show."""
@@ -273,10 +281,6 @@ class record(Observer):
         for kept in starts:
             kept.backward = watched
         return gradients
-
-
-def _is_constant(x: Value) -> bool:
-    return hasattr(x, "dtype") and not TAPE.owns(x)
 
 
 def _is_copy(x: Value, array: Value) -> bool:

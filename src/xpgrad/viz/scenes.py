@@ -64,7 +64,7 @@ class Scenes(list[Scene]):
     def _add(self, box: Item, depth: int | None) -> list[Scene]:
         first = Scene(box, {}, box)
         self._open(first, first.members, box, depth)
-        # All iterations link to the rest alike, so the first and last link of a kind stand for all.
+        # Many iterations repeat a link between the same two boxes. Keep its first and last copy.
         ends: dict[tuple[Item, ...], Links] = {}
         for link in self._links.get(box, ()):
             a, b = (_around_loops(first, x) for x in link)
@@ -116,7 +116,7 @@ class Scenes(list[Scene]):
 
 
 def own_items(scene: Scene) -> list[Item]:
-    """The items that this scene is the home of. Those of a loop belong to their iteration's."""
+    """The items in this scene. One inside a loop counts only in the scene of its iteration."""
     if scene.focus.kind == "iteration":
         return scene.focus.members
     in_loops = {x for loop in scene.chosen for x in scene.opened[loop]}
@@ -143,7 +143,8 @@ def _connect(scene: Scene, links: Links) -> None:
         for step, first, last in ((-1, 1, now.number - 1), (1, now.number + 1, loop.number)):
             if 0 <= at + step < len(loop.members):
                 title = f"iterations {first} to {last}" if first < last else f"iteration {first}"
-                others[loop, step > 0] = add(loop, Item(title, "others"))
+                result = loop.value if step > 0 else ""  # which may show nowhere else
+                others[loop, step > 0] = add(loop, Item(title, "others", value=result))
                 scene.leads_to[scene.shown[-1]] = loop.members[at + step]
 
     def drawn(item: Item) -> Item:

@@ -19,7 +19,7 @@ from xpgrad.dropin.lift.loop_headers import variables_of
 
 @dataclass(eq=False)
 class Enclosure:
-    """A box of the picture. Its `kind` is "module", "formula", "loop" or "iteration"."""
+    """A box of the picture: a "module", "formula", "call" of SciPy, "loop" or "iteration"."""
 
     name: str
     kind: str
@@ -37,29 +37,35 @@ class Loop(NamedTuple):
     end: int  # offsets in the bytecode
     start: int
     line: int
-    variable: str = ""  # of a `for` loop, unless the body assigns it too
+    variable: str = ""  # of a `for` loop
 
 
-_known_loops: dict[int, list[Loop]] = {}  # by the id of the code, as lifted code has no hash
+Stores = list[tuple[int, str]]  # the offset and the variable of each assignment
+_outlines: dict[int, tuple[list[Loop], Stores]] = {}  # by the code's id, as lifted code has no hash
 
 
-def _loops_in(code: CodeType) -> list[Loop]:
-    """The loops, outer ones first. They come from bytecode, as a console keeps no source."""
+def _outline(code: CodeType) -> tuple[list[Loop], Stores]:
+    """Loops, outer ones first, and assignments. Both come from bytecode, as source may be lost."""
     steps, fors = list(dis.get_instructions(code)), []
+    stores = [
+        (x.offset, name)
+        for x in steps
+        if x.opname.startswith("STORE_") and x.opname != "STORE_ATTR"
+        for name in (x.argval[: x.opname.count("STORE")] if type(x.argval) is tuple else [x.argval])
+    ]
     lines = {x.offset: (x.positions and x.positions.lineno) or 0 for x in steps}
     for top in [x for x in steps if x.opname == "FOR_ITER"]:
-        body = [x for x in steps if top.offset < x.offset < top.argval]
-        stored = [x.argval for x in body if x.opname.startswith("STORE_")]
-        name, *later = [x[0] if type(x) is tuple else x for x in stored] or [""]
-        fors.append(Loop(top.argval, top.offset, lines[top.offset], name * (name not in later)))
+        name = next((name for offset, name in stores if offset > top.offset), "")
+        fors.append(Loop(top.argval, top.offset, lines[top.offset], name))
     whiles: dict[int, Loop] = {}  # by line, as `continue` and the loop's end both jump back
     for jump in [x for x in steps if "BACKWARD" in x.opname and "INTERRUPT" not in x.opname]:
         end, start = jump.offset, jump.argval
-        if all((x.start < start < x.end) == (x.start < end < x.end) for x in fors):  # not a for's
+        # A `for` loop's own jump goes from inside its body to its start.
+        if all((x.start < start < x.end) == (x.start < end < x.end) for x in fors):
             line = min(lines[start], lines[end])
             start = min(start, whiles[line].start) if line in whiles else start
             whiles[line] = Loop(end, start, line)
-    return sorted([*fors, *whiles.values()], key=lambda loop: (-loop.end, loop.start))
+    return sorted([*fors, *whiles.values()], key=lambda loop: (-loop.end, loop.start)), stores
 
 
 def user_frames(outermost: int) -> Iterator[tuple[FrameType, dict[str, Any]]]:
@@ -98,11 +104,12 @@ class LoopTracker:
             now = Position(frame.f_code, frame.f_lasti, identities, {})
             last = next(earlier, None)
             last = last if last and last.code is now.code else None
-            if id(now.code) not in _known_loops:
-                _known_loops[id(now.code)] = _loops_in(now.code)
-                weakref.finalize(now.code, _known_loops.pop, id(now.code))
-            loops = [x for x in _known_loops[id(now.code)] if x.start <= now.offset < x.end]
-            repeated = last and _repeated(last, now, loops)
+            if id(now.code) not in _outlines:
+                _outlines[id(now.code)] = _outline(now.code)
+                weakref.finalize(now.code, _outlines.pop, id(now.code))
+            loops, stores = _outlines[id(now.code)]
+            loops = [x for x in loops if x.start <= now.offset < x.end]
+            repeated = last and _repeated(last, now, loops, stores)
             for loop in loops:
                 iteration: Any = last.iterations.get(loop) if last else None
                 if iteration is None or iteration.parent.parent is not scope:
@@ -118,15 +125,19 @@ class LoopTracker:
         return scope
 
 
-def _repeated(last: Position, now: Position, loops: list[Loop]) -> Loop | None:
-    """The outermost loop with a new value in its variable, or else the one that jumped back."""
+def _repeated(last: Position, now: Position, loops: list[Loop], stores: Stores) -> Loop | None:
+    """The loop that began a new iteration between two ops, if one did.
+
+    A variable that changed, with no assignment between the ops, shows that a loop around its
+    assignments ran again. Without such a variable, a jump back is that of the innermost loop.
+    """
     shared = [loop for loop in loops if loop in last.iterations]
-    for loop in shared:
-        before, after = (x.identities.get(loop.variable) for x in (last, now))
-        if before != after and last.offset != loop.start:
-            return loop
-    is_rerun = now.offset == last.offset and now.identities != last.identities
-    return shared[-1] if shared and (now.offset < last.offset or is_rerun) else None
+    repeated = shared[-1:] if now.offset < last.offset else []
+    for name in [k for k, x in now.identities.items() if x != last.identities.get(k)]:
+        offsets = [offset for offset, stored in stores if stored == name]
+        if not any(last.offset < x < now.offset for x in offsets):
+            repeated += [it for it in shared if any(it.start <= x < it.end for x in offsets)][-1:]
+    return min(repeated, key=shared.index, default=None)
 
 
 def _next_iteration(box: Any, loop: Loop, variables: dict[str, Any]) -> Enclosure:

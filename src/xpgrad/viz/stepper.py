@@ -13,9 +13,9 @@ from xpgrad.core.op import OPS
 from xpgrad.ops.pointwise import Pointwise
 from xpgrad.transforms.common import Argnums
 from xpgrad.viz.array_preview import MAX_SHOWN, Preview
-from xpgrad.viz.diagram import Item, TapeDiagram, op_title
+from xpgrad.viz.diagram import Item, TapeDiagram, shape_text
 from xpgrad.viz.drawing import Picture, iteration_title, labelled
-from xpgrad.viz.formulas import formulas
+from xpgrad.viz.formulas import formulas, op_title
 from xpgrad.viz.graph_picture import callers_names, nodes_of
 from xpgrad.viz.markup import Markup, Page, packed, shortened, tag
 from xpgrad.viz.recording import BackwardRecord, Constant, backward_pass, parents_of, record_of
@@ -65,11 +65,7 @@ class BackwardStep:
     def rules(self) -> list[tuple[int, str, str, Preview]]:
         """The place, name, formula and value of each gradient that went out."""
         rows = zip(self.formulas.names, self.formulas.gradients, self.passed, strict=False)
-        return [
-            (i, name, text, preview)
-            for i, (name, text, preview) in enumerate(rows)
-            if text and preview
-        ]
+        return [(place, name, text, x) for place, (name, text, x) in enumerate(rows) if text and x]
 
     def _remarks(self, place: int, name: str, preview: Preview) -> list[str]:
         remarks = []
@@ -110,17 +106,13 @@ class BackwardStep:
         scope = self.kept and self.kept.scope and self.kept.scope.module()
         around = self._diagram.items[self.node].lineage()
         chips = [iteration_title(x) for x in around if x.kind == "iteration"]
+        chips += [f"in {x.title}" for x in around if x.kind == "call"]
         chips += [f"{scope.name} {scope.detail}".strip()] if scope else []
         inside = [tag("span.xg-chip", x) for x in chips]
         source = self.kept and linecache.getline(*self.node.note.line).strip()
         previews = self.kept.values if self.kept else []
-        read = [
-            _value(name, self._label(place), preview)
-            for place, (name, preview) in enumerate(
-                zip(self.formulas.names, previews, strict=False)
-            )
-            if isinstance(preview, Preview) and place < MAX_ARGUMENTS
-        ]
+        named = zip(range(MAX_ARGUMENTS), self.formulas.names, previews, strict=False)
+        read = [_value(name, self._label(i), x) for i, name, x in named if isinstance(x, Preview)]
         where: list[Any] = []
         before: list[Any] = []  # definitions that only the gradient formulas use
         for line in self.formulas.where:
@@ -168,9 +160,7 @@ def _section(title: str, *content: Any) -> Markup:
 
 
 def _value(name: str, label: str, preview: Preview) -> Markup:
-    facts = "  ".join(
-        filter(None, [shortened(label, 48), str(preview.shape) if preview.shape else ""])
-    )
+    facts = f"{shortened(label, 48)}  {shape_text(preview)}".strip()
     return tag(
         "div.xg-array",
         tag("div", tag("b", name), " ", tag("span.xg-dim", facts)),
@@ -257,6 +247,11 @@ class Steps(Page):
                     lines.append(f"-- {'; '.join(where) or 'before the loop'} --")
                 lines.append(f"{place['number'] + 1}. {step.text()}")
                 last = around
+        if len(self) > MAX_PRINTED:  # the steps that complete the inputs' gradients may be left out
+            lines.append(f"-- after all {len(self):,} steps --")
+            for x in self._diagram.items.values():
+                if x.kind == "leaf" and isinstance(x.gradient, Preview):
+                    lines.append(f"grad {x.title}: {x.gradient.brief}")
         return "\n".join(lines)
 
     @cached_property
