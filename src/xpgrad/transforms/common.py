@@ -176,13 +176,17 @@ def untraced(argument: Any) -> Any:
     return memory_order.keep(argument.copy(), argument) if is_tensor else argument
 
 
+def is_captured_array(x: Any) -> bool:
+    """Whether `x` is a tensor only because `xg.compile` is recording, and else a plain array."""
+    if not isinstance(x, Tensor) or capturing.get() is None or is_real_tensor(x):
+        return False
+    value = strip_finished_traces(x._cell.value)
+    return not isinstance(value, Box) or value.trace.level == CAPTURE_LEVEL
+
+
 def _unchosen(x: Any) -> Any:
-    """Writes to an array reach the caller, also where `xg.compile` has a tensor in its place."""
-    if isinstance(x, Tensor) and capturing.get() is not None and not is_real_tensor(x):
-        value = strip_finished_traces(x._cell.value)
-        if not isinstance(value, Box) or value.trace.level == CAPTURE_LEVEL:
-            return x
-    return untraced(x)
+    """An argument that is not differentiated. Writes to an array reach the caller."""
+    return x if is_captured_array(x) else untraced(x)
 
 
 def record(

@@ -26,6 +26,7 @@ from xpgrad.transforms.common import (
     TransformCall,
     as_chosen,
     choose,
+    is_captured_array,
     is_numbers,
     lifted_for,
     marked_like,
@@ -160,8 +161,9 @@ def vmap(
             if axis is None:
                 if not (is_numeric(leaf.dtype) if isinstance(leaf, np.ndarray) else is_array(leaf)):
                     return untraced(leaf)
-                table = as_tensor(leaf)  # so that a batch can index it
-                table._is_real = not isinstance(leaf, np.ndarray | np.generic)
+                is_numpy = isinstance(leaf, np.ndarray | np.generic) or is_captured_array(leaf)
+                table = as_tensor(untraced(leaf) if is_numpy else leaf)  # so a batch can index it
+                table._is_real = not is_numpy
                 return table
             value = call.value(leaf)
             axis = as_axis(axis, value.ndim)

@@ -260,6 +260,17 @@ def test_a_write_to_an_array_that_is_not_differentiated_reaches_the_caller():
     assert compiled.explain().variants == 1
 
 
+def test_vmap_works_on_a_copy_of_an_array_that_it_does_not_map():
+    def f(x, shift):
+        shift += 1
+        return x + shift
+
+    compiled, shift = xg.compile(xg.vmap(f, in_axes=(0, None))), np.zeros(1)
+    for _ in range(5):
+        assert described(compiled(np.ones(2), shift)) == [(np.ndarray, [[2], [2]])]
+    assert shift == 0
+
+
 def test_a_write_before_an_error_reaches_the_argument():
     @xg.compile
     def f(x):
