@@ -1,6 +1,7 @@
 """The NumPy and SciPy functions that native loops express through simpler ones."""
 
 import os
+import threading
 
 import numpy as np
 import pytest
@@ -80,7 +81,21 @@ def test_a_matrix_that_stops_being_positive_definite_raises():
         xg.grad(f)(np.array([0.35, 0.7, 0.25]))
 
 
-def test_random_draws_are_those_of_python():
+def test_softmax_of_masked_scores_and_the_logarithm_of_a_tiny_determinant():
+    special = pytest.importorskip("scipy.special")
+
+    def f(x):
+        total = 0.0
+        for scale in 1.0, 1e-106:
+            total += special.softmax(x - 1e30) @ x + np.linalg.slogdet(np.diag(x * scale)).logabsdet
+        return total
+
+    check(f, iterations=1)
+
+
+def test_random_draws_are_those_of_python(monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: 2)  # as in a notebook
+
     def f(x):
         first, second, s = np.random.default_rng(1), np.random.RandomState(2), np.ones(40)
         for _ in range(200):

@@ -524,7 +524,8 @@ def _inlined(name: str, objects: Objects, *args: Symbolic, **kwargs: Symbolic) -
     if name in library.EXPRESSIONS:
         function = objects.get_item(objects.written_in_python("EXPRESSIONS"), name)
         return objects.call(function, arrays, kwargs)
-    return objects.call(objects.written_in_python(name), arrays, kwargs)
+    result = objects.call(objects.written_in_python(name), arrays, kwargs)
+    return replace(result, kind=type(np.linalg.slogdet([[1]]))) if name == "slogdet" else result
 
 
 for _name in (*dict(inspect.getmembers(library, inspect.isfunction)), *library.EXPRESSIONS):

@@ -62,6 +62,12 @@ def det(a: Matrix) -> float:
     return _eliminate(a.copy(), np.zeros((len(a), 1)))
 
 
+def slogdet(a: Matrix) -> tuple[float, float]:
+    if abs(d := det(a)) < 1e-280:  # near underflow, where only a sum of logarithms is accurate
+        raise ValueError
+    return np.sign(d), np.log(abs(d))
+
+
 def _squared(x: Matrix) -> Matrix:
     return x.real * x.real + x.imag * x.imag if np.iscomplexobj(x) else x * x
 
@@ -189,6 +195,11 @@ def logsumexp(a: Matrix, axis: int | None = None, *, keepdims: bool = False) -> 
     return np.log(np.sum(shifted, axis, keepdims=keepdims)) + np.max(a, axis, keepdims=keepdims)
 
 
+def softmax(x: Matrix, axis: int | None = None) -> Matrix:
+    shifted = np.exp(x - np.max(x, axis, keepdims=True))
+    return shifted / np.sum(shifted, axis, keepdims=True)
+
+
 def linspace(start: float, stop: float, num: int = 50, endpoint: bool = True) -> Matrix:
     if np.ndim(stop - start) or np.asarray(stop - start + 0.0).dtype != np.float64 or num < 2:
         raise ValueError
@@ -246,8 +257,6 @@ EXPRESSIONS: dict[str, Callable[..., Any]] = {
     ),
     "outer": lambda a, b: a.flatten()[:, None] * b.flatten(),
     "rad2deg": lambda x: np.multiply(x, 180 / np.pi),
-    "slogdet": lambda a: (np.sign(d := det(a)), np.log(abs(d))),
-    "softmax": lambda x, axis=None: np.exp(x - logsumexp(x, axis, keepdims=True)),
     "std": lambda a, axis=None: np.sqrt(var(a, axis)),
     "vdot": lambda a, b: np.conj(a.flatten()) @ b.flatten(),
 }

@@ -189,6 +189,13 @@ class LoopVariant:
         self, snapshot: Snapshot, may_build: bool, refused: Collection[str] = ()
     ) -> Outcome | None:
         """None if the loop is not hot enough to wait for other C, or traces a `refused` op."""
+        outcome = self._run(snapshot, may_build, refused)
+        if outcome and outcome.exit and outcome.exit[1] == USED_UP:
+            for draws in self.draws:  # only now, as `_would_lose_writes` draws the same count again
+                draws.count = min(4 * draws.count, MAX_DRAWS)
+        return outcome
+
+    def _run(self, snapshot: Snapshot, may_build: bool, refused: Collection[str]) -> Outcome | None:
         given = self.buffers(snapshot)
         traces = {n: found for n, x in given.items() if (found := _differentiating(x))}
         kernel, every = (
@@ -220,8 +227,6 @@ class LoopVariant:
             lost = 2 * cost + 2e-9 * run.state.tape_bytes * (run.status == TAPE_FULL)
             lost += 2e-8 * run.state.steps + 1e-9 * run.state.elements  # an overflow shows last
             del run  # it stopped inside an iteration, so only the whole ones run again
-            for draws in self.draws if left[1] == USED_UP else ():
-                draws.count = min(4 * draws.count, MAX_DRAWS)
             if not done or (run := NativeRun(kernel, raw, is_taping, is_nested=is_nested)).status:
                 return Outcome(0, {}, -lost, left)
         saved = 2e-5 * run.state.steps + 1e-8 * run.state.elements - cost
