@@ -53,7 +53,7 @@ def _difference(got: np.ndarray, wanted: np.ndarray, tolerance: float) -> str | 
         return f"expected shape {wanted.shape}, but got {got.shape}."
     if np.allclose(got, wanted, rtol=tolerance, atol=tolerance):
         return None
-    with np.printoptions(precision=5, threshold=12, edgeitems=2):
+    with np.printoptions(precision=5, threshold=12, edgeitems=2, suppress=True):
         return f"expected\n{wanted}\nbut got\n{got}"
 
 

@@ -56,6 +56,12 @@ def test_a_call_of_scipy_is_one_box():
     assert ["k", "0.5", f"grad {-math.exp(-0.5):.3g}"] in boxes
 
 
+def test_an_object_of_scipy_s_shows_under_its_class():
+    spline = pytest.importorskip("scipy.interpolate").CubicSpline
+    drawn = titles(xg.viz.graph(lambda y: spline([0, 1, 2, 3], y)(1.5), np.arange(4.0)))
+    assert [title.split()[0] for title in drawn] == ["CubicSpline", "CubicSpline", "y"]
+
+
 def test_a_slice_and_a_write_show_their_index():
     def f(u):
         u[0] = u[-1]

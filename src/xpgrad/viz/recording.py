@@ -230,7 +230,8 @@ class record(Observer):
         """The user wrote none of the ops inside a call of SciPy, so they share one closed box."""
         if self._loops.scope and self._loops.scope.kind == "call":
             return call(function, args, kwargs)
-        with self._within(Enclosure(function.__name__, "call", self._locate([]))):
+        named = type(args[0]) if function.__name__.startswith("__") else function  # as in __init__
+        with self._within(Enclosure(named.__name__, "call", self._locate([]))):
             return call(function, args, kwargs)
 
     def on_hot_loop(self, call: Call, *args: Any) -> None:
