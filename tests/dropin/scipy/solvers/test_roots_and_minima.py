@@ -210,3 +210,10 @@ def test_a_linear_fit_by_its_data():
     t = np.array([1.0, 2.0, 4.0])
     slope = xg.grad(lambda y: optimize.least_squares(lambda p: p * t - y, 1.0).x[0])
     np.testing.assert_allclose(slope(np.array([1.0, 3.0, 2.0])), t / (t @ t))
+
+
+@pytest.mark.filterwarnings("ignore:xg.compile runs")
+def test_the_call_that_compile_records_has_the_derivative_too():
+    slope = xg.compile(xg.grad(lambda p: optimize.brentq(lambda x: x**3 - p[0], 0, 5)))
+    for _ in range(3):
+        np.testing.assert_allclose(slope(np.array([8.0])), [1 / 12])

@@ -146,11 +146,10 @@ class SolverCall:
         return _PlainCallback(item, self) if callable(item) else item
 
     def _numbers(self, x: Tensor) -> Any:
-        if has_numbers(x):
-            self._note(x)
-        elif isinstance(x._constant()._borrow(), BatchBox):
+        if not has_numbers(x) and isinstance(x._constant()._borrow(), BatchBox):
             message = f"SciPy's {self.name} cannot run under xg.vmap: use a loop."
             raise sticky(GradientError(message))
+        self._note(x)
         return concrete_value(x)
 
     def _note(self, x: Tensor) -> None:
