@@ -51,6 +51,16 @@ def test_a_spring_with_a_switch_at_a_fixed_time(solve, p, native_integrations):
     assert native_integrations == [True]
 
 
+@pytest.mark.filterwarnings("ignore:xg.compile runs")
+def test_the_first_solves_are_native_also_under_compile(native_integrations, monkeypatch):
+    monkeypatch.setattr("xpgrad.dropin.scipy.solvers.native_odes.HOT_OPS", 1000)
+    p = np.array([2.0, 0.5, 0.3])
+    compiled = xg.compile(xg.grad(by_odeint))
+    gradients = [compiled(p), compiled(p)]
+    np.testing.assert_allclose(gradients, [xg.grad(exact)(p)] * 2, rtol=1e-5, atol=1e-6)
+    assert native_integrations == [True, True]
+
+
 def test_a_jump_at_a_traced_time_still_raises(native_integrations):
     def f(p):
         return integrate.solve_ivp(lambda t, y: -y * (t > p), (0, 2), [1.0]).y[0, -1]

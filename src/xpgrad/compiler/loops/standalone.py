@@ -15,6 +15,7 @@ from xpgrad.compiler.loops.ir import UnsupportedError
 from xpgrad.compiler.loops.runtime import NativeRun
 from xpgrad.compiler.loops.snapshot import INTEGER_RESULTS, Snapshot
 from xpgrad.compiler.loops.variant import LoopVariant
+from xpgrad.core.capture_api import capturing
 
 
 class StandaloneLoop:
@@ -24,7 +25,8 @@ class StandaloneLoop:
         self.function, self.variants = function, list[LoopVariant]()
 
     def _match(self, steps: range, variables: dict[str, Any]) -> tuple[LoopVariant, Snapshot]:
-        if not is_allowed(is_long=False):
+        # xg.compile cannot record such a loop, but has usually given up its graph by now.
+        if not is_allowed(is_long=bool(getattr(capturing.get(), "fallback_reason", ""))):
             raise UnsupportedError
         roots = variables, {"iterator": ("range", steps), "library": library}, self.function
         for variant in self.variants:

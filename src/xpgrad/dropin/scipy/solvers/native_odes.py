@@ -15,7 +15,6 @@ from xpgrad.tensors import registry
 from xpgrad.tensors.tensor import Tensor, wrap_mutable
 
 HOT_OPS = 20_000  # these take about as long in Python as the C compiler takes for both loops
-OPS_PER_CALL = 4  # the fewest traced ops that one of SciPy's calls costs, op by op
 
 
 def _evaluate(
@@ -53,7 +52,7 @@ class _History:
     """What is kept for all right-hand sides that have the same code."""
 
     def __init__(self, code: object) -> None:
-        self.work = self.failures = 0
+        self.work = self.failures = 0  # `work` counts traced ops, made or saved
 
     evaluating = functools.cached_property(lambda _: registry.standalone_loop(_evaluate))
     stepping = functools.cached_property(lambda _: registry.standalone_loop(_take_steps))
@@ -67,10 +66,8 @@ class NativeField:
         self.history = _history(getattr(f, "__code__", None) or type(f).__qualname__)
         self.given = {"f": f, "args": args, "is_time_first": is_time_first}
 
-    def is_hot(self, calls: int = 0) -> bool:
-        """As for a loop, by the traced ops so far, and those that SciPy's `calls` would cost."""
-        work = self.history.work + OPS_PER_CALL * calls
-        return work >= HOT_OPS << self.history.failures
+    def is_hot(self) -> bool:
+        return self.history.work >= HOT_OPS << self.history.failures
 
     def back_off(self) -> None:
         self.history.work, self.history.failures = 0, self.history.failures + 1

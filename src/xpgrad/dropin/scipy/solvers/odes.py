@@ -112,19 +112,18 @@ class Trajectory:
         self.scipy_times = np.unique(self.direction * np.r_[run.times, end])
         f = self.f = RightHandSide(function, self.start, self.end)
         with tracking_tangents() as self.tangents:
-            y0 = traced_like(y0, call.source)
+            y0, before = traced_like(y0, call.source), next_order()
             f.with_kinks = orders_wanted(y0 + (slope := f(self.start, y0))) > 1
+            if native := run.native:  # op by op, each of SciPy's calls costs at least one like this
+                native.history.work += (before - next_order()) * len(run.times)
             # From rest, sign(v) jumps in the first instant. That matters only if the start moves.
             self.skipped = 0.0 if count_orders(t0) else 1e-6
             y0 = f.drift(self.start, y0, -perturbation(t0))
-            if (native := run.native) and native.is_hot(len(run.times)) and not run.is_stiff:
+            if native and native.is_hot() and not run.is_stiff:
                 if self._integrate_natively(native, traced_like(y0, slope)):
                     return
                 native.back_off()
-            before = next_order()
             self._integrate(y0, run.is_stiff)
-            if native:
-                native.history.work += before - next_order()
 
     def _integrate_natively(self, native: NativeField, y: Tensor) -> bool:
         """Take steps about as long as SciPy's, and split those whose error is too large.
