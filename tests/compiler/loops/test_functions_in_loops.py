@@ -23,7 +23,12 @@ def test_a_filter_with_a_cholesky_factor():
         for t in range(3):
             lower, (sign, size) = np.linalg.cholesky(m), np.linalg.slogdet(-m)
             m = np.einsum("ij,kj->ik", lower, lower) + 0.1 * np.eye(3, dtype=np.float32)
-            total += sign * size + np.einsum("ii->", m) + np.einsum("i,ij,j->", x, lower, x)
+            total += (
+                np.diag(lower[1:]) @ x[1:]
+                + sign * size
+                + np.einsum("ii->", m)
+                + np.einsum("i,ij,j->", x, lower, x)
+            )
             total += (y := pow(x[0], t)) * (t in (0, 2)) + y * np.allclose(x, x + 1e-4 * t)
         return total
 
@@ -68,6 +73,26 @@ def test_padding_and_convolution(ends, part):
         return total
 
     check(f, iterations=2)
+
+
+def test_newtons_method_that_raises_after_its_loop():
+    def root(a, tries):
+        x = 1.0
+        for _ in range(tries):
+            x -= (step := (x * x - a) / (2 * x))
+            if abs(step) < 1e-14:
+                return x
+        raise RuntimeError("no convergence")
+
+    def f(x, tries=20):
+        total, (first, later) = 0.0, (lambda a: a if a > 0 else 1, lambda a: lambda t: a + 100 * t)
+        for t in range(4):
+            total += root(later(first(x[0]))(t), tries)
+        return total
+
+    check(f, iterations=4)
+    with pytest.raises(RuntimeError, match="no convergence"):
+        xg.grad(f)(np.ones(1), 5)
 
 
 def test_a_matrix_that_stops_being_positive_definite_raises():

@@ -414,6 +414,13 @@ def _transpose(_: Objects, a: Symbolic, /) -> ArrayView:
     )
 
 
+@_rule(np.diagonal, "diagonal")
+def _diagonal(_: Objects, a: Symbolic, /) -> ArrayView:
+    ir.check((x := _view(a)).ndim == 2, "it takes the diagonal of something that is no matrix")
+    shape, strides = (ir.apply("minimum", *x.shape),), (ir.add(*x.strides),)
+    return ArrayView(x.pointer, x.offset, shape, strides, is_complex=x.is_complex)
+
+
 @_rule(np.flip)
 def _flip(_: Objects, m: Symbolic, axis: Symbolic = None) -> ArrayView:
     axes = _axes(x := _view(m), axis)

@@ -72,10 +72,6 @@ def _squared(x: Matrix) -> Matrix:
     return x.real * x.real + x.imag * x.imag if np.iscomplexobj(x) else x * x
 
 
-def norm(x: Matrix, axis: int | None = None, keepdims: bool = False) -> Matrix:
-    return np.sqrt(np.sum(_squared(x), axis=axis, keepdims=keepdims))
-
-
 def clip(a: Matrix, a_min: Matrix | None, a_max: Matrix | None) -> Matrix:
     """On a bound, the derivative goes to `a`."""
     if (a_min is None and a_max is None) or not np.all(np.isfinite(a)):
@@ -87,24 +83,6 @@ def clip(a: Matrix, a_min: Matrix | None, a_max: Matrix | None) -> Matrix:
     if not np.all(np.isfinite(a)):
         raise ValueError
     return a if a.ndim else a[()]
-
-
-def trace(a: Matrix) -> float:
-    if a.ndim != 2 or a.dtype != np.float64:
-        raise ValueError
-    result = np.float64(0.0)
-    for i in range(min(a.shape)):
-        result += a[i, i]
-    return result
-
-
-def diag(v: Matrix) -> Matrix:
-    if v.ndim != 1:
-        raise ValueError
-    result = np.zeros((len(v), len(v)), v.dtype)
-    for i in range(len(v)):
-        result[i, i] = v[i]
-    return result
 
 
 def triu(m: Matrix, k: int = 0) -> Matrix:
@@ -152,10 +130,6 @@ def bincount(x: NDArray[np.int64], weights: Any = None, minlength: int = 0) -> A
     for i in range(len(x)):
         result[x[i]] += weights[i]
     return result
-
-
-def var(a: Matrix, axis: int | None = None) -> Any:
-    return np.mean(_squared(a - np.mean(a, axis=axis, keepdims=True)), axis=axis)
 
 
 def prod(a: Matrix) -> float:
@@ -249,14 +223,22 @@ EXPRESSIONS: dict[str, Callable[..., Any]] = {
     "append": lambda arr, values: np.concatenate([np.array(x).flatten() for x in (arr, values)]),
     "argmin": lambda a: argmax(-a),
     "deg2rad": lambda x: np.multiply(x, np.pi / 180),
+    "diag": lambda v: (
+        np.where(np.eye(len(v), dtype=bool), v, np.zeros_like(v)) if v.ndim == 1 else v.diagonal()
+    ),
     "diff": lambda a: a[..., 1:] - a[..., :-1],
     "expit": lambda x: 1 / (1 + np.exp(-x)),
     "inv": lambda a: solve(a, np.eye(len(a))),
     "isclose": lambda a, b, rtol=1e-5, atol=1e-8: (
         (np.abs(a - b) <= atol + rtol * np.abs(b)) & np.isfinite(b) | np.equal(a, b)
     ),
+    "norm": lambda x, axis=None, keepdims=False: np.sqrt(
+        np.sum(_squared(x), axis, keepdims=keepdims)
+    ),
     "outer": lambda a, b: a.flatten()[:, None] * b.flatten(),
     "rad2deg": lambda x: np.multiply(x, 180 / np.pi),
-    "std": lambda a, axis=None: np.sqrt(var(a, axis)),
+    "std": lambda a, axis=None: np.sqrt(np.var(a, axis)),
+    "trace": lambda a: a.diagonal().sum(),
+    "var": lambda a, axis=None: np.mean(_squared(a - np.mean(a, axis, keepdims=True)), axis),
     "vdot": lambda a, b: np.conj(a.flatten()) @ b.flatten(),
 }

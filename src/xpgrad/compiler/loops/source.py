@@ -54,13 +54,9 @@ def _defines(node: ast.AST, code: CodeType) -> bool:
         node.lineno,
     ):
         return False
-    body = node.body
-    return (
-        body.lineno,
-        body.end_lineno,
-        body.col_offset,
-        body.end_col_offset,
-    ) in code.co_positions()
+    parts: list[Any] = [x for x in own_nodes([node.body]) if isinstance(x, ast.expr)]
+    spans = {(x.lineno, x.end_lineno, x.col_offset, x.end_col_offset) for x in parts}
+    return not spans.isdisjoint(code.co_positions())
 
 
 @functools.lru_cache(maxsize=256)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from types import CodeType
@@ -40,6 +41,7 @@ from xpgrad.compiler.loops.values import (
 from xpgrad.core.dtypes import int64
 
 MAX_DEPTH = 12  # of inlined calls
+_serials = itertools.count()
 
 
 @dataclass(eq=False)
@@ -52,6 +54,7 @@ class CallScope:
     parent: CallScope | None = None
     calls: tuple[Hashable, ...] = ()  # the calls that lead here
     has_closures: bool = False
+    serial: int = field(default_factory=_serials.__next__)
 
 
 @dataclass(eq=False)
@@ -112,8 +115,11 @@ class Translator:
             ir.builder.get().origin = f"{self.scope.function.filename}:{node.lineno}"
 
     def _dead_in(self, loop: ast.AST, scope: CallScope) -> Callable[[Key], bool]:
-        live = source.liveness(scope.definition).at[loop]
-        return lambda key: key[0] is scope and key[1] not in live
+        """Whether no later iteration reads a variable, as for those of the calls in the loop."""
+        live, start = source.liveness(scope.definition).at[loop], next(_serials)
+        return lambda key: (
+            key[1] not in live if key[0] is scope else getattr(key[0], "serial", 0) > start
+        )
 
     # Variables
 
@@ -160,7 +166,12 @@ class Translator:
     # Statements
 
     def block(self, body: list[ast.stmt]) -> None:
-        self.control.in_turn([functools.partial(self._statement, node) for node in body])
+        if body and isinstance(body[-1], ast.Raise):  # as after a loop that should have returned
+            self.block(body[:-1])
+            self._locate(body[-1])
+            ir.check(self.control.jumped("not_equal", NO_JUMP), "it raises an exception")
+        else:
+            self.control.in_turn([functools.partial(self._statement, node) for node in body])
 
     def _statement(self, node: ast.stmt) -> None:
         self._locate(node)
