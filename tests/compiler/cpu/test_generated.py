@@ -115,6 +115,14 @@ def test_an_epilogue_follows_winograd_through_groups_planes_and_its_fallback(off
     assert "with the epilogue" in program.describe().source
 
 
+def test_a_loop_prefetches_large_arrays_with_short_rows():
+    def scaled(x, scale):
+        return (x * scale).sum(axis=0), x * scale
+
+    program = check_all([("scaled", scaled, normal((5000, 40), (40,)))])
+    assert "__builtin_prefetch" in program.describe().source
+
+
 def test_layers_need_no_python():
     def images(x, w, scale):
         y = F.batch_norm(F.conv2d(x, w, padding=1), None, None, scale, scale, training=True)

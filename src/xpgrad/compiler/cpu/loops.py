@@ -25,6 +25,8 @@ PART_WORK = 1 << 14  # the least work, in elements times instructions, for one t
 MAX_PARTS = 32
 FEW = 32  # elements
 NARROW = 8  # columns
+SHORT_ROWS = range(16, 129)  # columns: here the CPU's own prefetching falls behind
+UNCACHED = 1 << 17  # elements
 TRANSPOSING_PAYS = 1 << 12  # elements
 
 _printed = lru_cache(maxsize=4096)(print_loop)
@@ -132,6 +134,17 @@ def _is_transposed(x: StridedView, order: Sequence[int]) -> bool:
     return any(stride == 4 for _, stride in runs) and abs(hint(runs[-1][1])) > 4
 
 
+def _worth_prefetching(
+    arrays: list[StridedView], axes: list[tuple[int, list[int]]]
+) -> tuple[int, ...]:
+    """The numbers of the large float32 arrays that a nest reads or writes in short, dense rows."""
+    (rows, down), (columns, across) = axes[-2:]
+    if hint(columns) not in SHORT_ROWS or hint(rows) * hint(columns) < UNCACHED:
+        return ()
+    layouts = [(x.dtype, hint(down[i]), hint(across[i])) for i, x in enumerate(arrays)]
+    return tuple(i for i, x in enumerate(layouts) if x == (float32, 4 * hint(columns), 4))
+
+
 def _calls(
     shape: Shape, order: Sequence[int], inputs: list[StridedView], lines: list[LoopLine],
     targets: list[tuple[int, StridedView, str]], addresses: list[int],
@@ -180,7 +193,8 @@ def _calls(
         for (value, _, how), access in zip(targets, accesses[len(inputs) :], strict=True)
     ]
     scale = "single" if size == 1 else "small" if is_below(size, FEW) else "large"
-    body = _printed(tuple(accesses[: len(inputs)]), tuple(lines), tuple(stores), scale)
+    prefetched = _worth_prefetching(arrays, axes)
+    body = _printed(tuple(accesses[: len(inputs)]), tuple(lines), tuple(stores), scale, prefetched)
     strides = [strides for _, strides in axes]
     threading = split, parts, part_steps, computed(floordiv, work, parts)
     nest = Nest(body, arrays, addresses, lengths, strides, *threading, bool(gathered))

@@ -74,9 +74,13 @@ class LoopStore(NamedTuple):
 
 
 def print_loop(
-    inputs: Sequence[LoopOperand], lines: Sequence[LoopLine], stores: Sequence[LoopStore], size: str
-) -> str:
-    """The body of a C function. `size` is "single", "small" or "large"; only "large" uses SIMD."""
+    inputs: Sequence[LoopOperand], lines: Sequence[LoopLine], stores: Sequence[LoopStore],
+    size: str, prefetched: Sequence[int] = (),
+) -> str:  # fmt: skip
+    """The body of a C function. `size` is "single", "small" or "large"; only "large" uses SIMD.
+
+    `prefetched` numbers the arrays, inputs first, whose later rows the loop prefetches.
+    """
     arrays = [*inputs, *(store.into for store in stores)]
     text = _Stages(inputs, len(arrays))
     for line in lines:
@@ -85,7 +89,10 @@ def print_loop(
     for place, store in sorted(enumerate(stores, len(inputs)), key=lambda pair: pair[1].value):
         text.store(place, store)
     text.end_stage()
-    body = [*(_pointer(i, x, i < len(inputs)) for i, x in enumerate(arrays)), *text.lines()]
+    body = [_pointer(i, x, i < len(inputs)) for i, x in enumerate(arrays)]
+    if ahead := ", ".join(f"__builtin_prefetch(a{i} + j + 512)" for i in prefetched):
+        body.append(f"for (idx j = 0; j < n; j += 16) {ahead};")
+    body += text.lines()
     if size == "small":  # no SIMD pragma, which halves the C compiler's time
         body = [x.replace("EACH(j)", "for (idx j = 0; j < n; j++)") for x in body]
     if size == "single":

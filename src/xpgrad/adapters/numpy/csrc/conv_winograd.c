@@ -18,6 +18,8 @@
 
 #define FEW_TILES 24 /* tiles per block, so that their transforms stay in the cache */
 #define MAX_TILES 96
+#define SUMMED_TILES 32 /* tiles per block of the gradient */
+#define CACHED (1 << 18) /* floats that fit in a core's own cache */
 #define CHANNELS 64 /* input channels, and output channels, per task of the gradient */
 #define NOT_FINITE 2
 
@@ -127,9 +129,36 @@ INLINE idx in_panels(idx row, idx column, idx rows, idx columns) {
     return first * rows + row * min(PANEL, columns - first) + column - first;
 }
 
-/* Multiply each of the 36 left matrices by its panels. */
-static void multiply_all(Tile tile, idx left_pitch, idx right_pitch, idx out_pitch) {
+/* List the `side` x `side` pixels of these tiles, except the rows that the tiles above have read. */
+static void prefetch_pixels(Prefetches *list, const Job *job, const Images *m, idx side, Span tiles,
+                            Span channels) {
+    for (idx tile = tiles.start, count; tile < min(tiles.stop, job->tiles); tile += count) {
+        const idx column = tile % job->across, row = tile / job->across % job->down;
+        const idx image = tile / job->across / job->down, top = 4 * row - m->top;
+        count = min(job->across - column, tiles.stop - tile);
+        const idx left = max(4 * column - m->left, 0);
+        const idx width = min(4 * (column + count - 1) + side - m->left, m->width) - left;
+        const idx bottom = width > 0 ? min(top + side, m->height) : 0;
+        for (idx y = max(row ? top + side - 4 : top, 0); y < bottom; y++) {
+            const float *first = m->data + ((image * m->height + y) * m->width + left) * m->step;
+            prefetch_runs(list, first + channels.start, width, m->step, length_of(channels));
+        }
+    }
+}
+
+/* Multiply each of the 36 left matrices by its panels. Each product prefetches a share of `pixels`,
+ * and the next product's panels if the matrices do not all fit in the cache. */
+static void multiply_all(Tile tile, idx left_pitch, idx right_pitch, idx out_pitch,
+                         const Prefetches *pixels) {
+    Prefetches list;
+    tile.prefetches = &list;
     for (int point = 0; point < 36; point++) {
+        const idx first = point * pixels->count / 36;
+        list.count = (point + 1) * pixels->count / 36 - first;
+        memcpy(list.addresses, pixels->addresses + first, list.count * sizeof *list.addresses);
+        if (36 * (left_pitch + right_pitch + out_pitch) > CACHED && point < 35)
+            prefetch_runs(&list, tile.panel + right_pitch, 1, 0, tile.depth * tile.columns);
+        start_prefetches(&list, tile.rows * tile.columns * tile.depth);
         for (idx done = 0; done < tile.columns; done += PANEL) {
             Tile part = tile;
             part.panel += done * tile.depth, part.out += done;
@@ -152,8 +181,10 @@ static int transform_filters(const void *pointer, idx start, idx stop) {
         for (idx at = 0; at < outputs; at += LANES) {
             const float *w = job->filters.data + input * outputs + at;
             float *to = job->shared + in_panels(input, at, inputs, outputs);
+            /* The CPU's own prefetching cannot follow 36 streams of stores. */
             BOTH_WAYS(evaluate, 3, 6, 3, load(w + (3 * i + j) * tap),
-                      store(to + (6 * i + j) * pitch, result * lagrange_scale(i, j)));
+                      (__builtin_prefetch(to + (6 * i + j) * pitch + 2 * PANEL),
+                       store(to + (6 * i + j) * pitch, result * lagrange_scale(i, j))));
         }
     return 0;
 }
@@ -175,9 +206,14 @@ static int convolve_blocks(const void *pointer, idx start, idx stop) {
     for (idx first = start * block; first < min(stop * block, job->tiles); first += block) {
         const Span tiles = {first, min(first + block, job->tiles)};
         transform_inputs(in, in_pitch, job, tiles, (Span){0, inputs}, zeros);
+        Prefetches pixels;
+        pixels.count = 0;
+        prefetch_pixels(&pixels, job, &job->y, 4, tiles, (Span){0, outputs});
+        prefetch_pixels(&pixels, job, &job->x, 6, (Span){tiles.stop, tiles.stop + block},
+                        (Span){0, inputs});
         multiply_all((Tile){in, in_rows, depth, job->shared, NULL, sums, out_rows,
                             tiles.stop - first, outputs, inputs},
-                     in_pitch, pitch_for(inputs * outputs), out_pitch);
+                     in_pitch, pitch_for(inputs * outputs), out_pitch, &pixels);
         const float *from = sums;
         for (idx tile = first; tile < tiles.stop; tile++) {
             float *y[16];
@@ -201,7 +237,7 @@ static int convolve_blocks(const void *pointer, idx start, idx stop) {
 static int sum_gradients(const void *pointer, idx start, idx stop) {
     const Job *job = pointer;
     const idx all_inputs = job->x.channels, all_outputs = job->y.channels;
-    const idx block = FEW_TILES;
+    const idx block = SUMMED_TILES;
     float zeros[CHANNELS] = {0};
     for (idx task = start; task < stop; task++) {
         const idx columns = ceil_div(all_outputs, CHANNELS), rows = ceil_div(all_inputs, CHANNELS);
@@ -214,7 +250,7 @@ static int sum_gradients(const void *pointer, idx start, idx stop) {
         float *in = scratch(SCORES, sizeof(float) * 36 * (in_pitch + g_pitch + pitch));
         if (!in) return 1;
         float *cotangents = in + 36 * in_pitch, *sums = cotangents + 36 * g_pitch;
-        idx in_rows[CHANNELS], out_rows[CHANNELS], depth[FEW_TILES];
+        idx in_rows[CHANNELS], out_rows[CHANNELS], depth[SUMMED_TILES];
         count_by(in_rows, inputs, 1), count_by(out_rows, inputs, outputs);
         count_by(depth, block, inputs);
         Tile product = {in, in_rows, depth, cotangents, NULL, sums, out_rows, inputs, outputs};
@@ -231,7 +267,12 @@ static int sum_gradients(const void *pointer, idx start, idx stop) {
                               store(to + (6 * i + j) * g_pitch, result));
                 }
             }
-            multiply_all(product, in_pitch, g_pitch, pitch);
+            const Span next = {first + product.depth, first + product.depth + block};
+            Prefetches pixels;
+            pixels.count = 0;
+            prefetch_pixels(&pixels, job, &job->x, 6, next, (Span){input, input + inputs});
+            prefetch_pixels(&pixels, job, &job->y, 4, next, (Span){output, output + outputs});
+            multiply_all(product, in_pitch, g_pitch, pitch, &pixels);
             product.accumulate = 1;
         }
         for (idx row = 0; row < inputs; row++)

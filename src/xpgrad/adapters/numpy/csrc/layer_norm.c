@@ -6,6 +6,9 @@
 
 #define FLUSH_ROWS 64 /* terms summed in float32 before moving to double */
 
+/* Passes over one row leave the memory idle, so they prefetch the floats of later rows. */
+INLINE void fetch_later(const float *x) { __builtin_prefetch(x + 768); }
+
 typedef struct {
     float *out;
     const float *g, *x, *weight, *bias;
@@ -35,6 +38,7 @@ static int layer_norm_rows(const void *job, idx start, idx stop) {
         const float *x = j.x + row * j.width;
         float scale, centre = row_moments(&j, x, &scale);
         EACH_VECTOR(j.width) {
+            fetch_later(x + at), fetch_later(j.out + row * j.width + at);
             vec y = (AT(x) - centre) * scale;
             if (j.weight) y *= AT(j.weight);
             PUT(j.out + row * j.width, j.bias ? y + AT(j.bias) : y);
@@ -91,6 +95,7 @@ INLINE void layer_norm_backward_row(const Job *j, idx row, float *d_weight, floa
     Sum plain = {0}, weighted = {0};
     EACH_VECTOR(j->width) {
         vec n = (AT_OR(x, centre) - centre) * scale, h = j->weight ? AT(g) * AT(j->weight) : AT(g);
+        fetch_later(x + at), fetch_later(g + at);
         store(d_weight + at, load(d_weight + at) + AT(g) * n);
         store(d_bias + at, load(d_bias + at) + AT(g));
         add_to(&plain, at, h), add_to(&weighted, at, h * n);
@@ -99,6 +104,7 @@ INLINE void layer_norm_backward_row(const Job *j, idx row, float *d_weight, floa
     const float mean_hn = total_of(&weighted) / j->width;
     EACH_VECTOR(j->width) {
         vec n = (AT(x) - centre) * scale, h = j->weight ? AT(g) * AT(j->weight) : AT(g);
+        fetch_later(j->out + row * j->width + at);
         PUT(j->out + row * j->width, (h - mean_h - n * mean_hn) * scale);
     }
 }
