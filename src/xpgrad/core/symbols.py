@@ -118,7 +118,7 @@ class Scope:
             self.definitions[name] = function, operands
             self.lines.append(f"{name} = {call}")
             if function is operator.pow:  # 2 ** -1 is a float, and (-1.0) ** 0.5 is complex
-                self.require(f"type({name}) is {self.spell(type(value))}", operands)
+                self.require(f"type({name}) is {self.spell(type(value))}", ())
         return self.variables[self._names[call]]
 
     def adopt(self, x: Any) -> Any:

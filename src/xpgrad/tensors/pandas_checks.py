@@ -87,6 +87,8 @@ def _may_come_from_pandas(x: Tensor, call: NumpyCall) -> bool:
     The graph does not say where a constant came from, so any constant array counts. The indices of
     a read do not, nor the value of a write, since the result has the labels of the array itself.
     """
+    if not call.labels:  # hashing a shape would fix its symbolic lengths
+        return False
     if x.shape not in call.labels or type(value := x._borrow()) is not ReverseBox:
         return x.shape in call.labels
     waiting, seen = [value.node], set[Node]()
