@@ -95,6 +95,17 @@ def test_newtons_method_that_raises_after_its_loop():
         xg.grad(f)(np.ones(1), 5)
 
 
+def test_a_long_list_of_tuples():
+    def f(x):
+        events, total = [(k % 3, 0.1 * k, x[0] * k) for k in range(40)], 0.0
+        for which, time, size in events:
+            total = 0.9 * total + np.sin(x[which] * time + size) * events[-2][1]
+        return total
+
+    check(f)
+    assert native_iterations() >= 40
+
+
 def test_a_matrix_that_stops_being_positive_definite_raises():
     def f(x):
         total = 0.0

@@ -111,12 +111,9 @@ class Inputs:
                     value.fact = "float"
                 is_numpy = parts_of(dtype) != float64 or ir.convert(self._integer(first), bool_)
                 return Scalar(value, dtype, is_numpy)
-            case "numbers", _:
-                return (
-                    self.pointer(last - 1, float64),
-                    self.pointer(last, int64),
-                    self._integer(first),
-                )
+            case "numbers", (width,):
+                values, tags = self.pointer(last - 1, float64), self.pointer(last, int64)
+                return values, tags, self._integer(first), width
             case "draws", _:
                 return self.pointer(last, float64), self._integer(first)
             case "array", details:

@@ -146,13 +146,6 @@ def logaddexp(x: Matrix, y: Matrix) -> Matrix:
     return larger + np.log1p(np.exp(smaller - larger))
 
 
-def fill_diagonal(a: Matrix, val: float) -> None:
-    if a.ndim != 2 or a.dtype != np.float64:
-        raise ValueError
-    for i in range(min(a.shape)):
-        a[i, i] = np.float64(val)
-
-
 def cholesky(a: Matrix) -> Matrix:
     n = len(a)
     if a.ndim != 2 or a.shape[1] != n or n > MAX_ORDER or a.dtype != np.float64:
@@ -228,6 +221,7 @@ EXPRESSIONS: dict[str, Callable[..., Any]] = {
     ),
     "diff": lambda a: a[..., 1:] - a[..., :-1],
     "expit": lambda x: 1 / (1 + np.exp(-x)),
+    "fill_diagonal": lambda a, val: a.diagonal().fill(val),  # a native diagonal can be written to
     "inv": lambda a: solve(a, np.eye(len(a))),
     "isclose": lambda a, b, rtol=1e-5, atol=1e-8: (
         (np.abs(a - b) <= atol + rtol * np.abs(b)) & np.isfinite(b) | np.equal(a, b)

@@ -25,6 +25,7 @@ class Buffered:
     tags: Reg
     counts: tuple[ScalarSlot, ScalarSlot]  # of values and of tags
     is_read: bool  # then the buffers hold the whole list, and otherwise only what is appended
+    width: int  # of the tuples in a list that is only read, or 0 for numbers
     is_changed: bool = False
 
 
@@ -66,16 +67,17 @@ class Lists:
             is_read = ("read", x.path) in self.facts
             with ir.inside(self.inputs.block):
                 if is_read:
-                    values, tags, count = bound(self.inputs.read(x, "numbers"))
+                    values, tags, count, width = bound(self.inputs.read(x, "numbers"))
                 else:
-                    sites, count = map(ir.BufferSite, (float64, int64)), 0
+                    sites, count, width = map(ir.BufferSite, (float64, int64)), 0, 0
                     values, tags = (
                         ir.emit(ir.BUFFER, out=Reg(int64, s.dtype), site=s) for s in sites
                     )
                 counts = ScalarSlot(int64), ScalarSlot(int64)
                 for slot in counts:
                     ir.emit(ir.STORE, slot, 0, count)
-            self.buffered[x] = Buffered(values, tags, counts, is_read)
+            self.buffered[x] = Buffered(values, tags, counts, is_read, width)
+        ir.check(not (changes and self.buffered[x].width), "it reads and changes a list of tuples")
         self.buffered[x].is_changed |= changes
         return self.buffered[x]
 
@@ -83,9 +85,13 @@ class Lists:
         items = self.items(x)
         return ir.load(self._buffers(x).counts[0]) if items is None else len(items.items)
 
-    def get(self, x: Object, key: Symbolic) -> Scalar:
+    def get(self, x: Object, key: Symbolic) -> Symbolic:
         buffers = self._buffers(x)
-        i = checked(integer(key), ir.load(buffers.counts[0]))
+        i, width = checked(integer(key), ir.load(buffers.counts[0])), buffers.width
+        row = [self._number(buffers, ir.add(ir.times(i, width), k)) for k in range(width)]
+        return Items(row) if width else self._number(buffers, i)
+
+    def _number(self, buffers: Buffered, i: Operand) -> Scalar:
         tag = ir.load(buffers.tags, i)
         flags = (
             ir.convert(ir.apply("bitwise_and", tag, bit), bool_) for bit in (IS_NUMPY, IS_INTEGER)

@@ -184,8 +184,11 @@ class Snapshot:
         return "float", value.dtype
 
     def _numbers(self, items: Any) -> Description | None:
+        """Numbers, or tuples of `width` numbers each, which the buffers hold row by row."""
+        count, widths = len(items), {len(x) if type(x) is tuple else 0 for x in items}
+        width = widths.pop() if len(widths) == 1 and max(widths) <= SMALL else 0
+        values = items = [x for row in items for x in row] if width else items
         tags: list[Any] = [TAGS.get(type(x)) for x in items]
-        values = items
         if None in tags:
             tags = [
                 _tensor_tag(x) if tag is None else tag for tag, x in zip(tags, items, strict=True)
@@ -198,9 +201,9 @@ class Snapshot:
             return None
         self.buffers.append(np.array(items, float) if values is items else stack(values, 0))
         self.buffers.append(np.array(tags, np.int64) | IS_UNCHANGED)
-        self.integers.append(len(items))
+        self.integers.append(count)
         self.seconds += len(items) * (2e-7 if values is items else 1e-5)
-        return ("numbers",)
+        return "numbers", width
 
     def _tensor_or_array(self, given: Any) -> Description | None:
         x = shadow_or_self(given)

@@ -169,7 +169,9 @@ class Translator:
         if body and isinstance(body[-1], ast.Raise):  # as after a loop that should have returned
             self.block(body[:-1])
             self._locate(body[-1])
-            ir.check(self.control.jumped("not_equal", NO_JUMP), "it raises an exception")
+            is_ours = self.scope.function.filename == functions.library.__file__
+            reason = "a NumPy function gets unusual arguments" if is_ours else "it raises an error"
+            ir.check(self.control.jumped("not_equal", NO_JUMP), reason)
         else:
             self.control.in_turn([functools.partial(self._statement, node) for node in body])
 
