@@ -253,7 +253,8 @@ static Job job_for(const Array *q, const Array *k, const Array *v, const Array *
     Job j = {stack_of(q), stack_of(k), stack_of(v), .scale = scale, .causal = causal};
     if (size_of(mask)) j.mask = stack_of(mask), j.has_mask = 1, j.mask_keeps = mask_keeps;
     j.queries = j.q.first.rows.length, j.keys = j.k.first.rows.length;
-    j.block = min(j.queries, QUERY_BLOCK);
+    /* Smaller blocks skip more hidden scores, which matters in a short causal sequence. */
+    j.block = min(j.queries, causal && j.queries <= 2 * QUERY_BLOCK ? max(PANEL, 32) : QUERY_BLOCK);
     j.blocks = ceil_div(j.queries, j.block);
     return j;
 }

@@ -37,7 +37,7 @@ INLINE vec gelu(vec x) {
 
 INLINE vec d_gelu(vec x) {
     vec bell, cdf = normal_cdf(x, &bell);
-    return cdf + chain(x, 0.39894228f * bell);
+    return cdf + pick(bell > 0, x * (0.39894228f * bell), splat(0)); /* x may be infinite */
 }
 
 #define TANH_SCALE 1.59576912f
