@@ -13,6 +13,7 @@ def _compile(source, options=(), *, name_expressions=None, **settings):
 
     if not name_expressions and re.search(r"float16\.cuh", source):
         only_checks = "--fdevice-syntax-only", "--device-as-default-execution-space"
+        only_checks += ("--no-cache",)  # NVRTC's cache calls driver functions that the stub lacks
         program = compiler._NVRTCProgram(source)
         program.compile((*options, *only_checks, f"-arch=compute_{compiler._get_arch()}"))
     module = function.Module()
