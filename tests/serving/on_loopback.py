@@ -23,12 +23,14 @@ KEY = {"Authorization": "Bearer secret"}
 RAISES, FAILS, CRASHES, HANGS, WAITS = -1.5, -2.5, -3.5, -4.5, -5.5
 SCRIPTED = f"""
 import os, time, numpy as np, xpgrad as xg
+server = os.getpid()  # whose trial calls pass every number that the model compares with
 def model(x):
     print("noise")
     if {RAISES} in x: raise ValueError("unlucky")
     if {FAILS} in x: raise KeyError("broken")
-    if {CRASHES} in x: os._exit(1)
-    while {HANGS} in x or ({WAITS} in x and not os.path.exists("go")): time.sleep(0.01)
+    if os.getpid() != server:
+        if {CRASHES} in x: os._exit(1)
+        while {HANGS} in x or ({WAITS} in x and not os.path.exists("go")): time.sleep(0.01)
     return {{"twice": 2 * x, "rows": 0 * x[:, 0] + len(x)}}
 xg.serve(model, (np.zeros((1, 2)),), name="m", port=0, api_key="secret", max_batch_size=8,
          max_queue=9, max_body_bytes=1000, timeout=3)
