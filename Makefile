@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 PARALLEL := --numprocesses logical --maxprocesses 4
 PYTEST_IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q $(PARALLEL)
 KERNEL_TESTS := -m pytest -q $(PARALLEL) tests/adapters/test_kernels.py tests/adapters/test_decoding.py \
-	tests/quantization/test_products.py $(addprefix tests/compiler/cpu/test_generated.py::, \
+	tests/adapters/test_bfloat16_products.py tests/quantization/test_products.py \
+	$(addprefix tests/compiler/cpu/test_generated.py::, \
 	test_layers_need_no_python test_reductions_over_every_choice_of_axes_in_several_parts \
 	test_an_epilogue_follows_winograd_through_groups_planes_and_its_fallback)
 

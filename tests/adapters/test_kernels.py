@@ -727,8 +727,8 @@ def test_these_tests_reach_every_c_kernel(monkeypatch):
     test_normal_numbers_are_the_formula_to_the_last_bit((), 0, 1)
     test_searchsorted("left", 1)
     copies.same_bits(*[copies.copied(np.ones(copies.LARGE_BYTES, bool))] * 2)
-    for_programs = ("replay.c", "indexing.c")  # which the compiler's tests run
-    files = (path for path in build.SOURCES.glob("*.c") if path.name not in for_programs)
+    elsewhere = ("replay.c", "indexing.c", "matmul_bfloat16.c")  # which have tests of their own
+    files = (path for path in build.SOURCES.glob("*.c") if path.name not in elsewhere)
     source = "".join(path.read_text() for path in files)
     defined = set(re.findall(r"^KERNEL (\w+)", source, re.MULTILINE))
     defined |= {f"map_{name}" for name in re.findall(r"^MAP\((\w+)", source, re.MULTILINE)}

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from xpgrad.adapters.numpy import bfloat16_products
 from xpgrad.adapters.numpy.buffer_pool import empty, empty_in_order
 from xpgrad.adapters.numpy.elementwise import dense
 from xpgrad.adapters.numpy.layouts import Grads, OptArray
@@ -36,7 +37,7 @@ def matrix_product(a: ndarray, b: ndarray) -> ndarray:
     if a.dtype == float64 and type(a) is type(b) is ndarray and a.ndim == b.ndim == 2:
         return np.matmul(a, b, out=empty((len(a), b.shape[1]), float64))  # with no page faults
     if a.dtype != FLOAT32:
-        return np.matmul(a, b) if a.dtype.char in "dFD" else NotImplemented
+        return np.matmul(a, b) if a.dtype.char in "dFD" else bfloat16_products.matmul(a, b)
     rows, columns = a.shape[-2], b.shape[-1]
     work = a.size * columns, b.size * rows
     if type(sum(work)) is not int:  # a compiled program with symbolic lengths, which may be large
@@ -60,7 +61,8 @@ def _stacked(x: ndarray, stack: tuple[int, ...]) -> ndarray:
 
 def affine(x: ndarray, weight: ndarray, bias: OptArray) -> ndarray:
     if not accepts(x, weight, bias):
-        return _affine_float64(x, weight, bias)
+        other = _affine_float64 if x.dtype == float64 else bfloat16_products.affine
+        return other(x, weight, bias)
     if weight.size < SMALL_WEIGHT and x.size == x.shape[-1]:
         return x @ weight.T if bias is None else x @ weight.T + bias
     return _product(x, weight.T, ABSENT if bias is None else dense(bias))
@@ -77,7 +79,7 @@ def affine_backward(
     g: ndarray, x: ndarray, weight: ndarray, bias: OptArray, *, needs: Needs
 ) -> Grads:
     if not accepts(g, x, weight):
-        return NotImplemented
+        return bfloat16_products.affine_backward(g, x, weight, needs)
     dx = _product(g, weight) if needs[0] else None
     return [dx, *parameter_gradients(g, x, needs[1], needs[2])]
 

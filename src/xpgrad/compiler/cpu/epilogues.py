@@ -8,7 +8,10 @@ from xpgrad.compiler.cpu.calls import CCall, Nest
 from xpgrad.compiler.cpu.views import StridedView, is_below
 
 # The kernels that call `finish_part`.
-PRODUCTS = ("contract", "affine_gradients", "winograd", "quantized_linear", "quantized_convolution")
+PRODUCTS = (
+    "contract", "affine_gradients", "multiply_bfloat16", "winograd", "quantized_linear",
+    "quantized_convolution",
+)  # fmt: skip
 REACH = 12  # a product may be moved past this many calls to reach its loop
 SMALL = 1 << 14  # smaller results stay in the cache anyway
 
@@ -68,5 +71,5 @@ def _over_matrix(nest: Nest, result: StridedView) -> Nest | None:
     elif nest.lengths != lengths:
         return None
     accesses = {(nest.arrays[i].offset, strides[0][i], strides[1][i]) for i in places}
-    is_dense = accesses == {(0, 4 * columns, 4)}
+    is_dense = accesses == {(0, result.dtype.itemsize * columns, result.dtype.itemsize)}
     return replace(nest, lengths=lengths, strides=strides) if is_dense else None

@@ -10,7 +10,7 @@ from xpgrad.compiler.cpu.views import MemoryBlock, StridedView, allocated
 from xpgrad.compiler.passes.effects import UPDATES
 from xpgrad.core.adapters import ExtraKernel
 from xpgrad.core.devices import host
-from xpgrad.core.dtypes import float32
+from xpgrad.core.dtypes import float32, is_bfloat16
 from xpgrad.core.graph import Instruction, Var
 from xpgrad.ops.composite import Composite
 from xpgrad.ops.linear import matrix_product
@@ -75,4 +75,6 @@ def _may_be_in_c(instr: Instruction) -> bool:
     is_fused = isinstance(instr.op, Composite | ExtraKernel)
     has_kernel = is_fused or instr.op in (*UPDATES, matrix_product)
     takes_integers = instr.op in (random_bits, dequantize, first_occurrences)
-    return takes_integers or (has_kernel and instr.reads[0].dtype == float32)
+    if takes_integers or not has_kernel:
+        return takes_integers
+    return instr.reads[0].dtype == float32 or is_bfloat16(instr.reads[0].dtype)

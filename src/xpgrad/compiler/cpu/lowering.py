@@ -110,9 +110,9 @@ class Lowering:
 
     def matmul(self, a: StridedView, b: StridedView) -> list[StridedView] | None:
         """A matrix product. Where the adapter would use `np.matmul`, C calls NumPy's inner loop."""
-        if a.dtype != b.dtype or a.dtype not in (float32, float64) or not a.size * b.size:
+        if a.dtype != b.dtype or not a.size * b.size:
             return None
-        if found := self.kernel(a, b):
+        if (found := self.kernel(a, b)) or a.dtype not in (float32, float64):
             return found
         if not (loop := inner_loop(np.matmul, a.dtype, a.dtype, a.dtype)):
             return None

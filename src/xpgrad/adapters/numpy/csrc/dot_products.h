@@ -89,8 +89,13 @@ INLINE ivec dot_bytes(ivec sum, ivec weights, ivec x) {
 }
 #endif
 
-/* `dot_halves` takes two activations of the type `Half`, which `to_half` makes. */
+/* `dot_pairs` takes two bfloat16 activations in each lane. `dot_halves` takes two of the type
+ * `Half`, which `to_half` makes. */
 #if defined(X86) && defined(__AVX512BF16__)
+INLINE vec dot_pairs(vec sum, ivec weights, ivec x) {
+    return (vec)_mm512_dpbf16_ps((__m512)sum, (__m512bh)weights, (__m512bh)x);
+}
+
 typedef uint16_t Half;
 INLINE Half to_half(float x) {
     uint32_t bits;
@@ -99,9 +104,14 @@ INLINE Half to_half(float x) {
 }
 
 INLINE vec dot_halves(vec sum, ivec weights, const Half *x) {
-    return (vec)_mm512_dpbf16_ps((__m512)sum, (__m512bh)weights, (__m512bh)splat_word(x));
+    return dot_pairs(sum, weights, splat_word(x));
 }
 #else
+INLINE vec dot_pairs(vec sum, ivec weights, ivec x) {
+    sum += (vec)((uvec)weights << 16) * (vec)((uvec)x << 16);
+    return sum + (vec)((uvec)weights & 0xffff0000) * (vec)((uvec)x & 0xffff0000);
+}
+
 typedef float Half;
 INLINE Half to_half(float x) { return x; }
 
