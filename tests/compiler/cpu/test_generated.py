@@ -206,6 +206,22 @@ def test_bfloat16_rounds_as_in_numpy_and_stays_in_c():
     assert "the adapter" not in program.describe().source
 
 
+def test_bfloat16_functions_and_numbers_stay_in_c():
+    def functions(x):
+        a = x.astype("bfloat16")
+        found = [a * 0.3001, 7 / a, xg.where(a > 0.3001, a, -np.inf), xg.sqrt(abs(a)), xg.sin(a)]
+        for f in (xg.tanh, F.sigmoid):
+            found += with_gradients(lambda x, f=f: f(x.astype("bfloat16")).astype("float32"))(x)
+        return [z.astype("float32") for z in found]
+
+    x = np.concatenate([np.array([0, 0.3, -np.inf, np.nan], "f4"), *normal(500)(0)])
+    with ignore_fp_errors():
+        program = build(capture(functions, x))
+        for found, eager in zip(program(x), functions(xg.tensor(x)), strict=True):
+            np.testing.assert_array_equal(found, eager.numpy())
+    assert not program.describe().adapter_steps
+
+
 def test_a_loop_over_a_weights_gradient_sees_all_of_the_bias_gradient():
     def layer(x, w, b):
         _, _, dw, db = with_gradients(F.linear)(x, w, b)

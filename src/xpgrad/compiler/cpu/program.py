@@ -22,7 +22,7 @@ from xpgrad.compiler.cpu.lowering import Lowering
 from xpgrad.compiler.cpu.views import StridedView, allocated, like
 from xpgrad.compiler.interpreter import Description, Program
 from xpgrad.compiler.passes.basic import prune
-from xpgrad.compiler.passes.decompose import expand
+from xpgrad.compiler.passes.decompose import expand, widen_bfloat16
 from xpgrad.compiler.passes.effects import claim_memory, is_view, must_run, read_in_place
 from xpgrad.compiler.passes.fusion import MAX_STEPS, fuse, fused
 from xpgrad.compiler.passes.simplify import simplify
@@ -107,7 +107,8 @@ class CpuProgram(Program):
 
 def _fused(graph: Graph, donated: dict[int, int]) -> Graph:
     """Decompose and fuse. If that gives too much C, retry with shorter loops, which repeat more."""
-    graph = prune(simplify(read_in_place(expand(graph, _is_better_expanded))), must_run)
+    graph = widen_bfloat16(expand(graph, _is_better_expanded), fits)
+    graph = prune(simplify(read_in_place(graph)), must_run)
     for most_steps in (MAX_STEPS, 6, 2, 1):
         found = fuse(graph, fits, most_steps)
         bodies = {
@@ -131,7 +132,7 @@ def _is_better_expanded(instr: Instruction) -> bool:
     if not isinstance(x, Var):
         return False
     if is_bfloat16(x.dtype):
-        return instr.name in ("relu_backward", "channel_moments")
+        return instr.name in ("relu_backward", "tanh_backward", "sigmoid", "channel_moments")
     if {var.dtype for var in instr.reads if var.dtype.kind != "b"} not in ({float32}, {float64}):
         return False
     if x.dtype == float64:

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.compiler.expressions import FOR_ALL, operand_dtypes
 from xpgrad.compiler.passes.basic import rewrite
 from xpgrad.compiler.shape_rules import result_shapes
 from xpgrad.core.adapters import Kernels
 from xpgrad.core.boxes import Box, Shape, Trace, Value
-from xpgrad.core.dtypes import float32, float64, ignore_fp_errors, is_half
+from xpgrad.core.dtypes import DType, float32, float64, ignore_fp_errors, is_bfloat16, is_half
 from xpgrad.core.graph import Graph, Instruction, Var
 from xpgrad.core.op import Op
 from xpgrad.core.symbols import hint
@@ -22,6 +23,7 @@ from xpgrad.ops.elementary import absolute, exp, maximum, sqrt, square
 from xpgrad.ops.indexing import narrow, read, reshape
 from xpgrad.ops.linear import stack, total, unbroadcast
 from xpgrad.ops.pointwise import (
+    Pointwise,
     add,
     cast,
     chain,
@@ -42,15 +44,53 @@ def expand(graph: Graph, wanted: Callable[[Instruction], bool]) -> Graph:
     def rule(instr: Instruction) -> Any:
         if instr.op not in FORMULAS or not all(x.size for x in instr.reads) or not wanted(instr):
             return [instr]
-        trace = AbstractTrace(instr, wanted)
-        args = [trace.box(x) if isinstance(x, Var) else x for x in instr.args]
-        found = tree_map(lambda _, x: x.var, instr.out, FORMULAS[instr.op](*args, **instr.params))
-        ends = zip(tree_leaves(found), instr.results, strict=True)
-        return trace.steps + [
-            Instruction(read, (x,), {"path": ()}, out, instr.origin) for x, out in ends
-        ]
+        return _traced(instr, FORMULAS[instr.op], wanted)
 
     return rewrite(graph, rule)
+
+
+def widen_bfloat16(graph: Graph, fits: Callable[[Instruction], bool]) -> Graph:
+    """Where a loop can run a bfloat16 ufunc only in float32, put casts around it.
+
+    NumPy does the same: it rounds each number to bfloat16, computes in float32, and rounds once.
+    """
+
+    def rule(instr: Instruction) -> Any:
+        op = instr.op
+        takes = operand_dtypes(instr) if any(is_bfloat16(x.dtype) for x in instr.reads) else None
+        if not (takes and is_bfloat16(half := takes[-1])) or fits(instr):
+            return [instr]
+        is_ufunc = instr.name in FOR_ALL or (isinstance(op, Pointwise) and op.kernel is None)
+        if not is_ufunc or not all(type(x) in (Var, int, float) for x in instr.args):
+            return [instr]
+
+        def wide(x: Value, dtype: DType) -> Value:
+            if dtype != half:
+                return x
+            return (
+                cast(cast(x, half), float32) if isinstance(x, Box) else float(half.type(float(x)))
+            )
+
+        def formula(*args: Value, **params: Any) -> Value:
+            return cast(op(*map(wide, args, takes), **params), instr.out.dtype)
+
+        steps = _traced(instr, formula, lambda _: False)
+        return steps if all(map(fits, steps[:-1])) else [instr]
+
+    return rewrite(graph, rule)
+
+
+def _traced(
+    instr: Instruction, formula: Callable[..., Any], wanted: Callable[[Instruction], bool]
+) -> list[Instruction]:
+    """The formula's instructions, followed by one for each result that gives it its variable."""
+    trace = AbstractTrace(instr, wanted)
+    args = [trace.box(x) if isinstance(x, Var) else x for x in instr.args]
+    found = tree_map(lambda _, x: x.var, instr.out, formula(*args, **instr.params))
+    ends = zip(tree_leaves(found), instr.results, strict=True)
+    return trace.steps + [
+        Instruction(read, (x,), {"path": ()}, out, instr.origin) for x, out in ends
+    ]
 
 
 class AbstractValue(Box):
