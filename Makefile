@@ -72,6 +72,7 @@ wheel-check: $(VENV)/.lint
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/compiled.py
+	$(BIN)/python benchmarks/autocast.py
 	$(BIN)/python benchmarks/lengths.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/kernels.py

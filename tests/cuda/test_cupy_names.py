@@ -57,6 +57,12 @@ def test_the_emulator_adds_nothing_to_a_class(ours, path):
 
 @pytest.mark.parametrize("ours", [f for f in namespace.OWN if inspect.isfunction(f)])
 def test_the_emulator_adds_no_parameter(ours):
-    theirs = inspect.signature(real(ours.__name__)).parameters
-    if not any(p.kind is p.VAR_POSITIONAL for p in theirs.values()):
-        assert set(inspect.signature(ours).parameters) <= set(theirs)
+    function = real(ours.__name__)
+    if inspect.isbuiltin(function):  # Cython puts the signature in the docstring
+        heading = function.__doc__.splitlines()[0]
+    else:
+        heading = f"f{inspect.signature(function)}"
+    theirs = ast.parse(f"def {heading}: pass").body[0].args
+    if not theirs.vararg:
+        names = {x.arg for x in (*theirs.posonlyargs, *theirs.args, *theirs.kwonlyargs)}
+        assert set(inspect.signature(ours).parameters) <= names

@@ -344,14 +344,15 @@ def test_a_loop_over_a_large_buffer_does_not_copy_it_at_each_step():
         return history[99].sum()
 
     gradient = xg.grad(xg.lift(program))
-    gradient(START)
-    tracemalloc.start()
-    try:
-        gradient(START)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < 8 * 200_000 * 8
+    peaks = []
+    for _ in range(3):  # op by op, compiling the loop, and as native code
+        tracemalloc.start()
+        try:
+            gradient(START)
+            peaks.append(tracemalloc.get_traced_memory()[1])
+        finally:
+            tracemalloc.stop()
+    assert max(peaks[0], peaks[2]) < 8 * 200_000 * 8
 
 
 def test_a_transform_that_was_made_before_the_lifted_call_is_followed():

@@ -217,7 +217,7 @@ void prefetch_runs(Prefetches *list, const float *first, idx count, idx step, id
     uintptr_t *to = list->addresses + list->count;
     count = min(count, room / max(each, 1));
     list->count += count * each;
-    for (Four run = (uintptr_t)first + (Four){0, 128, 256, 384}; count--; run += 4 * step) {
+    for (Four run = (uintptr_t)first + (Four){0, 128, 256, 384}; count--; run += (uintptr_t)(4 * step)) {
         Four four = run;
 #pragma GCC unroll 1
         for (idx i = 0; i < each; i += 4, four += 512) *(Four *)(to + i) = four;
