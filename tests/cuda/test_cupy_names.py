@@ -59,10 +59,10 @@ def test_the_emulator_adds_nothing_to_a_class(ours, path):
 def test_the_emulator_adds_no_parameter(ours):
     function = real(ours.__name__)
     if inspect.isbuiltin(function):  # Cython puts the signature in the docstring
-        heading = function.__doc__.splitlines()[0]
+        heading = ast.parse(f"def {function.__doc__.splitlines()[0]}: pass")
+        theirs = {node.arg for node in ast.walk(heading) if isinstance(node, ast.arg)}
+    elif inspect.getfullargspec(function).varargs:
+        return
     else:
-        heading = f"f{inspect.signature(function)}"
-    theirs = ast.parse(f"def {heading}: pass").body[0].args
-    if not theirs.vararg:
-        names = {x.arg for x in (*theirs.posonlyargs, *theirs.args, *theirs.kwonlyargs)}
-        assert set(inspect.signature(ours).parameters) <= names
+        theirs = set(inspect.signature(function).parameters)
+    assert set(inspect.signature(ours).parameters) <= theirs

@@ -19,10 +19,14 @@ LIBRARIES = (
     "libcuda.so.1", "libcublas.so.13", "libcusolver.so.12", "libcufft.so.12",
     "libcusparse.so.12", "libnvJitLink.so.13",  # which CuPy loads with cuSOLVER
 )  # fmt: skip
-# CuPy and nvmath find these functions at run time, so no module lists them among its imports.
-LOOKED_UP = (
-    "cuInit@libcuda.so.1", "cuDriverGetVersion@libcuda.so.1", "cusolverDnXgeev@libcusolver.so.12",
-)  # fmt: skip
+# CuPy calls the libraries through nvmath, whose modules look each function up by name.
+LOOKED_UP = {
+    "cublas": "libcublas.so.13",
+    "cufft": "libcufft.so.12",
+    "cusolver": "libcusolver.so.12",
+    "cusolverDn": "libcusolver.so.12",
+}
+FROM_THE_DRIVER = "cuInit@libcuda.so.1", "cuDriverGetVersion@libcuda.so.1"
 WORKSPACE = 8
 # Functions that return a number through a pointer: that argument's position, its type, the number.
 OUTPUTS = {
@@ -42,6 +46,14 @@ def _imported_symbols():
     return subprocess.check_output(["nm", "--dynamic", "--undefined-only", *files], text=True)
 
 
+def _looked_up_symbols():
+    folder = Path(importlib.util.find_spec("nvmath").origin).parent / "bindings" / "_internal"
+    for module, file in LOOKED_UP.items():
+        (path,) = folder.glob(f"{module}.*.so")
+        for name in re.findall(rf"({module}[A-Z]\w+)\0", path.read_text("latin-1"), re.ASCII):
+            yield f"{name}@{file}"
+
+
 def _definition(name):
     if name not in OUTPUTS:
         return f"int {name}() {{ return 0; }}\n"
@@ -52,7 +64,8 @@ def _definition(name):
 
 def preload():
     """Build libraries in which each function returns success. The loader then uses no others."""
-    symbols = "\n".join([_imported_symbols(), *LOOKED_UP])
+    os.environ["CUPY_ACCELERATORS"] = "cub"  # nvmath's FFT plans need a real driver
+    symbols = "\n".join([_imported_symbols(), *_looked_up_symbols(), *FROM_THE_DRIVER])
     with tempfile.TemporaryDirectory() as folder:
         for file in LIBRARIES:
             names = set(re.findall(rf"(\w+)@{re.escape(file)}$", symbols, re.M))
