@@ -167,7 +167,8 @@ KERNEL multiply_adds(int rounds, float *out) { /* returns the operations in a ro
 def peak_rate(clock: Callable[[], float]) -> float:
     """The GFLOP/s of fused multiply-adds (FMA) that touch no memory, on the kernels' threads."""
     code = load_generated(MULTIPLY_ADDS % (SOURCES / "simd.h").as_posix())
-    threads, rounds, out = xg.get_num_threads(), 2_000_000, (ctypes.c_float * 2)(0.5)
+    threads, out = xg.get_num_threads(), (ctypes.c_float * 2)(0.5)
+    rounds = 50_000_000  # so many that waking the threads does not count
     with ThreadPoolExecutor(threads) as pool:
         work = code.multiply_adds, [rounds] * threads, [out] * threads
         taken = seconds(lambda: list(pool.map(*work)), clock)

@@ -83,6 +83,29 @@ INLINE int is_transposed(const Map *m, int i) {
            m->outer[i].step[m->outer[i].ndim - 1] == 1;
 }
 
+/* to[row, column] = from[column, row] for at most LANES rows, by squares in registers. */
+static void transpose_band(float *to, idx pitch, const float *from, idx step, idx rows,
+                           idx length) {
+    EACH_VECTOR(length) {
+        vec square[LANES];
+        const float *column = from + at * step;
+        if (rows == LANES && left >= LANES) { /* a whole square needs no test for each vector */
+            UNROLL for (int j = 0; j < LANES; j++, column += step) {
+                square[j] = load(column);
+                __builtin_prefetch(column + 2 * LANES, 0, 2); /* for a later band */
+            }
+            transpose(square);
+            UNROLL for (int j = 0; j < LANES; j++) store(to + j * pitch + at, square[j]);
+            continue;
+        }
+        UNROLL for (int j = 0; j < LANES; j++)
+            square[j] = load_some(column + min(j, left - 1) * step, rows, 0);
+        transpose(square);
+        UNROLL for (int j = 0; j < LANES; j++)
+            if (j < rows) store_some(to + j * pitch + at, left, square[j]);
+    }
+}
+
 /* Row by row, a transposed operand would use only one number of each cache line. So process a band
  * of LANES rows together, and transpose square tiles in registers. */
 static int map_bands(const void *job, idx start, idx stop) {
@@ -100,17 +123,14 @@ static int map_bands(const void *job, idx start, idx stop) {
             places[i] = m->data[i] + offset_at(&m->outer[i], band / bands * height + top) +
                         first * m->step[i];
             steps[i] = m->step[i], pitches[i] = m->outer[i].step[last];
-            if (!i || !is_transposed(m, i)) continue;
-            EACH_VECTOR(length) {
-                vec square[LANES];
-    UNROLL for (int j = 0; j < LANES; j++) {
-                    const float *column = places[i] + (at + min(j, left - 1)) * steps[i];
-                    square[j] = load_some(column, rows, 0);
-                    __builtin_prefetch(column + 2 * LANES, 0, 2); /* for a later band */
-                }
-                transpose(square);
-                UNROLL for (int j = 0; j < LANES; j++) store(&tiles[i][j][at], square[j]);
-            }
+        }
+        if (m->function == block_copy && steps[0] == 1 && is_transposed(m, 1)) {
+            transpose_band(places[0], pitches[0], places[1], steps[1], rows, length);
+            continue;
+        }
+        EACH_ARRAY(i, 1) {
+            if (!is_transposed(m, i)) continue;
+            transpose_band(tiles[i][0], BAND_COLUMNS, places[i], steps[i], rows, length);
             places[i] = tiles[i][0], steps[i] = 1, pitches[i] = BAND_COLUMNS;
         }
         for (idx row = 0; row < rows; row++) {

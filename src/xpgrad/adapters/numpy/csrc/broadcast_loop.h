@@ -7,6 +7,11 @@
 /* An elementwise function of `length` contiguous elements of each operand. */
 typedef void (*Function)(float *out, const float *const operands[OPERANDS], idx length);
 
+/* The function that copies its first operand. A transposing copy skips it. */
+__attribute__((visibility("default"))) void block_copy(float *out,
+                                                       const float *const operands[OPERANDS],
+                                                       idx length);
+
 /* `cost` compares the function's work with an addition's. */
 int map(Function function, int cost, const Array *out, const Array *a, const Array *b,
         const Array *c);

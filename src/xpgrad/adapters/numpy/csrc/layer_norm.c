@@ -56,10 +56,10 @@ KERNEL layer_norm(const Array *out, const Array *x, const Array *weight, const A
     return parallel(layer_norm_rows, &j, x->shape[0], 2 * j.width);
 }
 
-/* Adds one row's terms to two running sums for each column. */
-typedef void (*RowTerms)(const Job *j, idx row, float *first, float *second);
+/* Adds the terms of `count` rows to two running sums for each column. */
+typedef void (*RowTerms)(const Job *j, idx row, idx count, float *first, float *second);
 
-INLINE int sum_parts(const Job j, idx start, idx stop, RowTerms add_row) {
+INLINE int sum_parts(const Job j, idx start, idx stop, RowTerms add_rows, const int together) {
     const idx padded = ceil_div(j.width, LANES) * LANES;
     float *recent = scratch(SCORES, 2 * sizeof(float) * padded);
     if (!recent) return 1;
@@ -68,8 +68,11 @@ INLINE int sum_parts(const Job j, idx start, idx stop, RowTerms add_row) {
         memset(sums, 0, 2 * sizeof(double) * j.width);
         for (idx row = part * j.rows / j.parts, end = (part + 1) * j.rows / j.parts; row < end;) {
             memset(recent, 0, 2 * sizeof(float) * padded);
-            for (idx pause = min(row + FLUSH_ROWS, end); row < pause; row++)
-                add_row(&j, row, recent, recent + padded);
+            for (idx pause = min(row + FLUSH_ROWS, end); row < pause;) {
+                if (pause - row >= together)
+                    add_rows(&j, row, together, recent, recent + padded), row += together;
+                else add_rows(&j, row++, 1, recent, recent + padded);
+            }
             for (idx i = 0; i < j.width; i++)
                 sums[i] += recent[i], sums[j.width + i] += recent[padded + i];
         }
@@ -89,7 +92,8 @@ static int sum_columns(Task task, Job j, const Array *totals) {
 }
 
 /* With n the normalized row and h = g * weight: dx = scale * (h - mean(h) - n * mean(h n)). */
-INLINE void layer_norm_backward_row(const Job *j, idx row, float *d_weight, float *d_bias) {
+INLINE void layer_norm_backward_row(const Job *j, idx row, idx count, float *d_weight,
+                                    float *d_bias) {
     const float *x = j->x + row * j->width, *g = j->g + row * j->width;
     float scale, centre = row_moments(j, x, &scale);
     Sum plain = {0}, weighted = {0};
@@ -110,7 +114,7 @@ INLINE void layer_norm_backward_row(const Job *j, idx row, float *d_weight, floa
 }
 
 static int layer_norm_backward_parts(const void *job, idx start, idx stop) {
-    return sum_parts(*(const Job *)job, start, stop, layer_norm_backward_row);
+    return sum_parts(*(const Job *)job, start, stop, layer_norm_backward_row, 1);
 }
 
 /* `totals` gets the gradients of the weight and the bias. */
@@ -127,19 +131,24 @@ KERNEL layer_norm_backward(const Array *out, const Array *totals, const Array *g
     return sum_columns(layer_norm_backward_parts, j, totals);
 }
 
-INLINE void column_terms(const Job *j, idx row, float *first, float *second) {
-    const idx start = row * j->width;
+INLINE void column_terms(const Job *j, idx row, idx count, float *first, float *second) {
     EACH_VECTOR(j->width) {
-        vec deviation = j->x ? AT(j->x + start) - AT(j->centre) : splat(0);
-        vec g = j->g ? AT(j->g + start) : deviation;
-        store(first + at, load(first + at) + g);
-        if (j->x) store(second + at, load(second + at) + g * deviation);
-        if (j->out) PUT(j->out + start, g * AT(j->g_scale));
+        vec plain = load(first + at), weighted = load(second + at);
+        const vec centre = j->x ? AT(j->centre) : splat(0),
+                  scale = j->out ? AT(j->g_scale) : splat(0);
+        for (idx i = 0, start = row * j->width; i < count; i++, start += j->width) {
+            const vec deviation = j->x ? AT(j->x + start) - centre : splat(0);
+            const vec g = j->g ? AT(j->g + start) : deviation;
+            plain += g;
+            if (j->x) weighted += g * deviation;
+            if (j->out) PUT(j->out + start, g * scale);
+        }
+        store(first + at, plain), store(second + at, weighted);
     }
 }
 
 static int column_parts(const void *job, idx start, idx stop) {
-    return sum_parts(*(const Job *)job, start, stop, column_terms);
+    return sum_parts(*(const Job *)job, start, stop, column_terms, 8);
 }
 
 /* The column sums of g and of g * (x - centre). Without g, x - centre takes its place.

@@ -34,7 +34,9 @@ INLINE ivec widened_bits(const uint16_t *from, idx count) {
     return __builtin_convertvector(some, ivec);
 }
 
-INLINE vec load_bfloat16(const uint16_t *from, idx count) { return (vec)((uvec)widened_bits(from, count) << 16); }
+INLINE vec load_bfloat16(const uint16_t *from, idx count) {
+    return (vec)((uvec)widened_bits(from, count) << 16);
+}
 
 /* Round to the nearest, as bfloat16.c does. */
 INLINE void store_bfloat16(uint16_t *to, idx count, vec x) {
@@ -51,7 +53,8 @@ INLINE void load_square(vec square[LANES], const Operand *m, idx pair, idx colum
     const uint16_t *corner = m->data + 2 * pair * m->down + column * m->across;
     if (m->across == 1 && depth == 2 * LANES) {
         for (int k = 0; k < LANES; k++, corner += 2 * m->down)
-            square[k] = (vec)(widened_bits(corner, width) | (ivec)load_bfloat16(corner + m->down, width));
+            square[k] =
+                (vec)(widened_bits(corner, width) | (ivec)load_bfloat16(corner + m->down, width));
     } else if (m->down == 1 && depth == 2 * LANES) {
         vec columns[LANES];
         UNROLL for (int j = 0; j < LANES; j++)

@@ -1,6 +1,9 @@
 /* Max pooling over dense images of shape (batch, height, width, channels). */
 #include "simd.h"
 
+#define TOGETHER 4 /* vectors of channels at a time, as each comparison waits for the one before \
+                    */
+
 typedef struct {
     idx size[2], stride[2], before[2], dilation[2];
 } Window;
@@ -31,29 +34,45 @@ INLINE Taps taps_inside(const Window *w, int axis, idx position, idx length) {
                          j.channels;                                                          \
              x < across.count; x++, tap++, place += j.window.dilation[1] * j.channels)
 
-/* Pool one output row. For backward, add each window's gradient at its first maximum instead. */
+#define EACH_OF(vectors) UNROLL for (int v = 0; v < vectors; v++)
+
+/* Pool one window, for `vectors` vectors of channels that have at most `lanes` lanes each. For
+ * backward, add the window's gradient at its first maximum instead. */
+INLINE void pool_window(const Job j, Taps down, Taps across, idx origin, idx pixel,
+                        const int vectors, idx lanes, const int backward) {
+    vec peaks[TOGETHER], winners[TOGETHER], g[TOGETHER];
+    EACH_OF(vectors) peaks[v] = splat(-INF), winners[v] = splat(0);
+    EACH_TAP(j, down, across)
+        EACH_OF(vectors) {
+            const vec seen = load_some(j.x + origin + place + v * LANES, lanes, 0);
+            const ivec wins =
+                ~(seen <= peaks[v]) & (peaks[v] == peaks[v]); /* the first NaN stays the maximum */
+            peaks[v] = pick(wins, seen, peaks[v]), winners[v] = pick(wins, splat(tap), winners[v]);
+        }
+    if (!backward) {
+        EACH_OF(vectors) store_some(j.out + pixel + v * LANES, lanes, peaks[v]);
+        return;
+    }
+    EACH_OF(vectors) g[v] = load_some(j.g + pixel + v * LANES, lanes, 0);
+    EACH_TAP(j, down, across)
+        EACH_OF(vectors) {
+            float *dx = j.out + origin + place + v * LANES;
+            store_some(dx, lanes,
+                       load_some(dx, lanes, 0) + pick(winners[v] == (float)tap, g[v], splat(0)));
+        }
+}
+
 INLINE void pool_row(const Job j, idx image, idx row, const int backward) {
     const idx origin = image * j.height * j.width * j.channels;
     const Taps down = taps_inside(&j.window, 0, row, j.height);
     for (idx column = 0; column < j.columns; column++) {
         const Taps across = taps_inside(&j.window, 1, column, j.width);
         const idx pixel = ((image * j.rows + row) * j.columns + column) * j.channels;
-        EACH_VECTOR(j.channels) {
-            vec peak = splat(-INF), winner = splat(0);
-            EACH_TAP(j, down, across) {
-                vec v = AT(j.x + origin + place);
-                ivec wins = ~(v <= peak) & (peak == peak); /* the first NaN stays the maximum */
-                peak = pick(wins, v, peak), winner = pick(wins, splat(tap), winner);
-            }
-            if (!backward) {
-                PUT(j.out + pixel, peak);
-                continue;
-            }
-            EACH_TAP(j, down, across) {
-                float *dx = j.out + origin + place;
-                PUT(dx, AT(dx) + pick(winner == (float)tap, AT(j.g + pixel), splat(0)));
-            }
-        }
+        idx at = 0;
+        for (; at + TOGETHER * LANES <= j.channels; at += TOGETHER * LANES)
+            pool_window(j, down, across, origin + at, pixel + at, TOGETHER, LANES, backward);
+        for (; at < j.channels; at += LANES)
+            pool_window(j, down, across, origin + at, pixel + at, 1, j.channels - at, backward);
     }
 }
 

@@ -13,10 +13,10 @@ enum Kind { TANH, RELU, GRU, LSTM };
 #else
 #define TALL 3
 #endif
-#define GROUP 48        /* batch rows multiplied by one slice of a panel while it is in L1 */
-#define BAND 8          /* blocks whose gates are computed in one sequential pass */
-#define SLICE 128       /* rows of a panel in such a slice */
-#define CACHED 163840   /* this many weights fit in one core's L2 cache */
+#define GROUP 48          /* batch rows multiplied by one slice of a panel while it is in L1 */
+#define BAND 8            /* blocks whose gates are computed in one sequential pass */
+#define SLICE 128         /* rows of a panel in such a slice */
+#define CACHED 163840     /* this many weights fit in one core's L2 cache */
 #define NEGLIGIBLE 1e-33f /* smaller gradients make subnormal products, which are very slow */
 
 typedef vec Sums[WIDE];
@@ -31,7 +31,7 @@ typedef struct {
     float *memory; /* the same, for the LSTM's cells. The GRU keeps W_hn h + b_hn, a step later. */
     const float *g;
     float *d_input, *d_hidden; /* like `gates`: the gradients of W_ih x and W_hh h */
-    float *carry; /* [batch, units]: the state's gradient that bypasses W_hh */
+    float *carry;              /* [batch, units]: the state's gradient that bypasses W_hh */
     idx vectors, block_units, blocks, depth; /* of the panels */
     idx step, row_parts;
 } Recurrence;
@@ -54,7 +54,7 @@ static int pack_panels(const void *job, idx start, idx stop) {
             const float *rows = r->weight + (gate * r->units + unit) * r->units;
             EACH_VECTOR(r->depth) {
                 vec square[LANES];
-    UNROLL for (int i = 0; i < LANES; i++)
+                UNROLL for (int i = 0; i < LANES; i++)
                     square[i] = unit + i < r->units ? AT(rows + i * r->units) : splat(0);
                 transpose(square);
                 UNROLL for (int i = 0; i < LANES; i++)
@@ -83,10 +83,12 @@ INLINE void multiply_tile(const Tile *tile, const int height, const int vectors)
         __builtin_prefetch(ahead, 0, 2);
         /* The inner loop's operands stay in registers, so it must be the shorter one. */
         const int by_rows = height >= vectors, longer = max(height, vectors), shorter = min(height, vectors);
+        vec right[WIDE];
         UNROLL for (int outer = 0; outer < longer; outer++)
             UNROLL for (int inner = 0; inner < shorter; inner++) {
                 const int i = by_rows ? outer : inner, j = by_rows ? inner : outer;
-                sums[i][j] += splat(left[i * stride]) * load(panel + j * LANES);
+                if (i == 0) right[j] = load_once(panel + j * LANES);
+                sums[i][j] += splat(left[i * stride]) * right[j];
             }
         panel += vectors * LANES, ahead += pace;
     }

@@ -33,15 +33,16 @@ INLINE vec d_mish(vec x) {
     return gate + chain(x, (1 - gate) * (1 + gate) * sigmoid(x));
 }
 
-#define LIST(ITEM)                                                                           \
-    ITEM(leaky_relu, pick(x > 0, x, x * p), pick(x > 0, splat(1), splat(p)))                 \
-    ITEM(hardtanh, between(x, p, q), one_between(x, p, q))                                   \
-    ITEM(hardsigmoid, hardsigmoid(x), one_between(x, -3, 3) * (1.f / 6))                     \
-    ITEM(hardswish, x *hardsigmoid(x), hardsigmoid(x) + chain(x, one_between(x, -3, 3) / 6)) \
-    ITEM(elu, pick(x > 0, x, p * expm1_negative(-magnitude(x))),                             \
-         pick(x > 0, splat(1), p * exp_negative(-magnitude(x))))                             \
-    ITEM(softplus, pick(x > p, x, softplus(x)), pick(x > p, splat(1), sigmoid(x)))           \
-    ITEM(mish, x *mish_gate(x), d_mish(x))                                                   \
+#define LIST(ITEM)                                                                 \
+    ITEM(leaky_relu, pick(x > 0, x, x * p), pick(x > 0, splat(1), splat(p)))       \
+    ITEM(hardtanh, between(x, p, q), one_between(x, p, q))                         \
+    ITEM(hardsigmoid, hardsigmoid(x), one_between(x, -3, 3) * (1.f / 6))           \
+    ITEM(hardswish, x *hardsigmoid(x),                                             \
+         hardsigmoid(x) + chain(x, one_between(x, -3, 3) * (1.f / 6)))             \
+    ITEM(elu, pick(x > 0, x, p * expm1_negative(-magnitude(x))),                   \
+         pick(x > 0, splat(1), p * exp_negative(-magnitude(x))))                   \
+    ITEM(softplus, pick(x > p, x, softplus(x)), pick(x > p, splat(1), sigmoid(x))) \
+    ITEM(mish, x *mish_gate(x), d_mish(x))                                         \
     ITEM(huber, between(x, -p, p) * (x - 0.5f * between(x, -p, p)), between(x, -p, p))
 
 #define TASK(name, value, derivative)                                             \

@@ -2,6 +2,8 @@
  * Each output row first sums input rows into a buffer, and then sums that buffer's columns. */
 #include "simd.h"
 
+#define TOGETHER 4 /* vectors that share one walk through the table */
+
 /* Arrays of shape (terms, pitch), with a column for each output and more to fill whole vectors.
  * In each column, the zero weights come last. `firsts` has the least place of each vector of
  * places, or -1 if they spread over more than two vectors. */
@@ -18,14 +20,23 @@ typedef struct {
     idx height, width, inner, rows, columns;
 } Job;
 
-/* The sums start at -0.0, so that one term of weight 1 is an exact copy. */
+/* Sum `vectors` vectors of some rows, each of at most `lanes` lanes. The sums start
+ * at -0.0, so that one term of weight 1 is an exact copy. */
+INLINE void sum_vectors(float *out, const float *x, Table t, idx i, idx length, const int vectors,
+                        idx lanes) {
+    vec sums[TOGETHER];
+    UNROLL for (int v = 0; v < vectors; v++) sums[v] = splat(t.weights[i] != 0 ? -0.0f : 0);
+    for (idx k = i; k < t.terms * t.pitch && t.weights[k] != 0; k += t.pitch)
+        UNROLL for (int v = 0; v < vectors; v++)
+            sums[v] += t.weights[k] * load_some(x + t.places[k] * length + v * LANES, lanes, 0);
+    UNROLL for (int v = 0; v < vectors; v++) store_some(out + v * LANES, lanes, sums[v]);
+}
+
 INLINE void sum_rows(float *out, const float *x, Table t, idx i, idx length) {
-    EACH_VECTOR(length) {
-        vec sum = splat(t.weights[i] != 0 ? -0.0f : 0);
-        for (idx k = i; k < t.terms * t.pitch && t.weights[k] != 0; k += t.pitch)
-            sum += t.weights[k] * AT(x + t.places[k] * length);
-        PUT(out, sum);
-    }
+    idx at = 0;
+    for (; at + TOGETHER * LANES <= length; at += TOGETHER * LANES)
+        sum_vectors(out + at, x + at, t, i, length, TOGETHER, LANES);
+    for (; at < length; at += LANES) sum_vectors(out + at, x + at, t, i, length, 1, length - at);
 }
 
 /* x[places] for the vector of places at k. A shuffle is several times quicker than a gather. */

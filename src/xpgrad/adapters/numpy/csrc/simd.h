@@ -33,6 +33,15 @@ INLINE void store(float *to, vec v) { *(unaligned_vec *)to = v; }
 INLINE vec pick(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
 INLINE vec magnitude(vec x) { return (vec)((ivec)x & 0x7fffffff); }
 
+/* Load a vector once for several uses. Short of registers, GCC would read it again for each. */
+INLINE vec load_once(const float *from) {
+    vec v = load(from);
+#if defined(__AVX2__) && LANES == 8
+    __asm__("" : "+x"(v));
+#endif
+    return v;
+}
+
 #define FIRST_LANES(count) ((ivec){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)(count)) /* for AVX2 */
 
 /* Load or store at most `count` lanes, for the end of a row. Missing lanes read as `fill`. */
