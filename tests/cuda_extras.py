@@ -28,8 +28,6 @@ def resolve(requirements, platform, python):
 @pytest.mark.parametrize("extra", ["cuda12", "cuda13"])
 def test_the_extra_resolves(extra, platform, python):
     requirements = PROJECT["dependencies"] + PROJECT["optional-dependencies"][extra]
-    if (extra, python) == ("cuda13", "3.15"):  # cupy-cuda13x 14.2 has no wheel, so check the rest
-        requirements = [line for line in requirements if not line.startswith("cupy")]
     done = resolve(requirements, platform, python)
     assert done.returncode == 0, done.stderr
     assert ("nvidia-nccl" in done.stdout) == (platform != "windows")
