@@ -57,10 +57,12 @@ def widen_bfloat16(graph: Graph, fits: Callable[[Instruction], bool]) -> Graph:
 
     def rule(instr: Instruction) -> Any:
         op = instr.op
-        takes = operand_dtypes(instr) if any(is_bfloat16(x.dtype) for x in instr.reads) else None
+        if not isinstance(op, Pointwise) or not any(is_bfloat16(x.dtype) for x in instr.reads):
+            return [instr]
+        takes = operand_dtypes(instr)
         if not (takes and is_bfloat16(half := takes[-1])) or fits(instr):
             return [instr]
-        is_ufunc = instr.name in FOR_ALL or (isinstance(op, Pointwise) and op.kernel is None)
+        is_ufunc = instr.name in FOR_ALL or op.kernel is None
         if not is_ufunc or not all(type(x) in (Var, int, float) for x in instr.args):
             return [instr]
 

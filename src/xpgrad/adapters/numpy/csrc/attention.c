@@ -237,7 +237,9 @@ static int backward_heads(const void *job, idx start, idx stop) {
         for (idx number = j->blocks - 1; number >= 0; number--) {
             const int accumulate = number < j->blocks - 1;
             Block b;
-            if (compute_weights(j, &list, &b, head, number) || backward_block(j, &list, &b, accumulate)) return 1;
+            if (compute_weights(j, &list, &b, head, number) ||
+                backward_block(j, &list, &b, accumulate))
+                return 1;
             if (!accumulate)
                 clear_rows(&j->dk, head, b.keys, j->keys),
                     clear_rows(&j->dv, head, b.keys, j->keys);

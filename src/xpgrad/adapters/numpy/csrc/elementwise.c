@@ -13,7 +13,8 @@ BUILTIN(are_dense) {
         fits = (*x)->type == args[0] && array->dtype == args[2] &&
                array->flags & C_CONTIGUOUS && array->flags & ALIGNED &&
                array->head.ndim == first->ndim;
-        for (int d = 0; fits && d < first->ndim; d++) fits = array->head.shape[d] == first->shape[d];
+        for (int d = 0; fits && d < first->ndim; d++)
+            fits = array->head.shape[d] == first->shape[d];
     }
     return python.PyLong_FromLongLong(fits && first->ndim <= MAX_DIMS && size_of(first));
 }

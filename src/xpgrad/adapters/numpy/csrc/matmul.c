@@ -57,7 +57,8 @@ INLINE void multiply_tile(const Tile *tile, const int height, const int vectors)
         UNROLL for (int i = 0; i < height; i++) outs[i] = tile->out + tile->out_rows[i];
         if (accumulate || bias)
             UNROLL for (int i = 0; i < height; i++)
-                UNROLL for (int j = 0; j < vectors; j++) sums[i][j] += load((accumulate ? outs[i] : bias) + j * LANES);
+                UNROLL for (int j = 0; j < vectors; j++)
+                    sums[i][j] += load((accumulate ? outs[i] : bias) + j * LANES);
         UNROLL for (int i = 0; i < height; i++)
             UNROLL for (int j = 0; j < vectors; j++) store(outs[i] + j * LANES, sums[i][j]);
         return;
@@ -159,7 +160,8 @@ static void pack_right(float *packed, const Matrix *b, idx first_row, idx depth,
 }
 
 /* Copy a block of a transposed left operand, with ROW_BLOCK floats for each step of the depth. */
-static void pack_left(float *packed, const Matrix *a, const idx *depth_offsets, idx depth, Span rows) {
+static void pack_left(float *packed, const Matrix *a, const idx *depth_offsets, idx depth,
+                      Span rows) {
     const float *first = a->data + rows.start;
     for (idx k = 0; k < depth; k++, packed += ROW_BLOCK) {
         const float *column = first + depth_offsets[k];
@@ -217,7 +219,8 @@ void prefetch_runs(Prefetches *list, const float *first, idx count, idx step, id
     uintptr_t *to = list->addresses + list->count;
     count = min(count, room / max(each, 1));
     list->count += count * each;
-    for (Four run = (uintptr_t)first + (Four){0, 128, 256, 384}; count--; run += (uintptr_t)(4 * step)) {
+    for (Four run = (uintptr_t)first + (Four){0, 128, 256, 384}; count--;
+         run += (uintptr_t)(4 * step)) {
         Four four = run;
 #pragma GCC unroll 1
         for (idx i = 0; i < each; i += 4, four += 512) *(Four *)(to + i) = four;
@@ -257,12 +260,14 @@ static void plan_prefetches(Prefetches *list, const Operands *m, Part block, con
 
     /* The next block of b, unless it is packed already. */
     next = next_block(m, part, (Part){part->rows, block.columns, block.depth});
-    if (is_empty(next)) next = later, is_packed = label && later.columns.start == block.columns.start;
+    if (is_empty(next))
+        next = later, is_packed = label && later.columns.start == block.columns.start;
     const idx rows = min(LAST_ROWS, length_of(part->rows)), start = part->rows.stop - rows;
     const Span share = {max(block.rows.start - start, 0), max(block.rows.stop - start, 0)};
     if (!is_packed) prefetch_matrix(list, &m->b, next.depth, next.columns, share, rows);
 
-    start_prefetches(list, length_of(block.rows) * length_of(block.columns) * length_of(block.depth));
+    start_prefetches(list,
+                     length_of(block.rows) * length_of(block.columns) * length_of(block.depth));
 }
 
 int multiply(const Operands *m, Part part, const Part *following, idx label) {
@@ -282,7 +287,8 @@ int multiply(const Operands *m, Part part, const Part *following, idx label) {
                  .out_rows = out_rows, .prefetches = following ? &room->prefetches : m->prefetches};
 
     /* A part with no depth still has blocks, which store the bias. */
-    for (Part block = first_block(m, &part); !is_empty(block); block = next_block(m, &part, block)) {
+    for (Part block = first_block(m, &part); !is_empty(block);
+         block = next_block(m, &part, block)) {
         const idx i = block.rows.start, j = block.columns.start, k = block.depth.start;
         const idx width = length_of(block.columns);
         tile.rows = length_of(block.rows), tile.depth = length_of(block.depth);
@@ -296,8 +302,10 @@ int multiply(const Operands *m, Part part, const Part *following, idx label) {
         list_offsets(out_rows, &m->c.rows, i, tile.rows);
         if (copies) pack_left(room->left, &m->a, left_depth, tile.depth, block.rows);
         else list_offsets(left_rows, &m->a.rows, i, tile.rows);
-        if (m->row_sums && j == 0) add_rows(m->row_sums + i, room->left, tile.rows, tile.depth, k > part.depth.start);
-        if (following) plan_prefetches(tile.prefetches, m, block, &part, following, label, is_packed);
+        if (m->row_sums && j == 0)
+            add_rows(m->row_sums + i, room->left, tile.rows, tile.depth, k > part.depth.start);
+        if (following)
+            plan_prefetches(tile.prefetches, m, block, &part, following, label, is_packed);
         for (idx done = 0; done < width; done += PANEL) {
             tile.panel = right + done * tile.depth;
             tile.columns = min(PANEL, width - done);
@@ -305,7 +313,8 @@ int multiply(const Operands *m, Part part, const Part *following, idx label) {
             tile.bias = m->bias ? m->bias + j + done : NULL;
             multiply_panel(&tile);
         }
-        if (block.depth.stop == part.depth.stop) finish_part(m->epilogue, block.rows, block.columns);
+        if (block.depth.stop == part.depth.stop)
+            finish_part(m->epilogue, block.rows, block.columns);
     }
     return 0;
 }
@@ -314,7 +323,8 @@ int multiply_small(const Array *c, const Array *a, const Array *b, const float *
     const idx rows = c->shape[0], columns = c->shape[1], depth = b->shape[0];
     _Alignas(64) float panel[SMALL_SIDE * PANEL];
     idx left_rows[SMALL_SIDE], out_rows[SMALL_SIDE], left_depth[SMALL_SIDE];
-    const idx left_step = a->strides[0] / 4, out_step = c->strides[0] / 4, depth_step = a->strides[1] / 4;
+    const idx left_step = a->strides[0] / 4, out_step = c->strides[0] / 4,
+              depth_step = a->strides[1] / 4;
     for (idx i = 0; i < rows; i++) left_rows[i] = i * left_step, out_rows[i] = i * out_step;
     for (idx k = 0; k < depth; k++) left_depth[k] = k * depth_step;
     Matrix right; /* set field by field, as zeroing its unused axes would take longer */

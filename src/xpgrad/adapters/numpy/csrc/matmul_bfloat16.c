@@ -64,7 +64,8 @@ INLINE void load_square(vec square[LANES], const Operand *m, idx pair, idx colum
     } else {
         uint16_t elements[LANES][LANES][2] = {0};
         for (idx k = 0; k < depth; k++)
-            for (idx j = 0; j < width; j++) elements[k / 2][j][k % 2] = corner[k * m->down + j * m->across];
+            for (idx j = 0; j < width; j++)
+                elements[k / 2][j][k % 2] = corner[k * m->down + j * m->across];
         memcpy(square, elements, sizeof elements);
     }
 }
@@ -85,21 +86,24 @@ static void pack_panel(const Operand *m, idx pairs, idx first) {
                 sum += (vec)((uvec)square[k] << 16) + (vec)((uvec)square[k] & 0xffff0000);
             sums[strip] += sum;
         }
-    if (m->sums) EACH_VECTOR(min(PANEL, m->width - first)) store_bfloat16(m->sums + first + at, left, sums[at / LANES]);
+    if (m->sums)
+        EACH_VECTOR(min(PANEL, m->width - first))
+            store_bfloat16(m->sums + first + at, left, sums[at / LANES]);
 }
 
 static int pack_panels(const void *job, idx start, idx stop) {
     const Product *p = job;
     const idx of_b = ceil_div(p->b.width, PANEL);
     for (idx panel = start; panel < stop; panel++)
-        pack_panel(panel < of_b ? &p->b : &p->a, p->pairs, (panel < of_b ? panel : panel - of_b) * PANEL);
+        pack_panel(panel < of_b ? &p->b : &p->a, p->pairs,
+                   (panel < of_b ? panel : panel - of_b) * PANEL);
     return 0;
 }
 
 /* Multiply some rows by one panel, over a block of the pairs. Between blocks, the sums wait in
  * `partial`. The left operand's pairs lie `step` words apart. */
-INLINE void multiply_rows(const Product *p, Span rows, idx column, Span pairs, vec partial[][WIDEST],
-                          const int vectors) {
+INLINE void multiply_rows(const Product *p, Span rows, idx column, Span pairs,
+                          vec partial[][WIDEST], const int vectors) {
     const int height = TILE_ROWS(vectors);
     const idx step = p->a.strips ? LANES : 1, strip = p->pairs * LANES;
     for (idx row = rows.start; row < rows.stop; row += height, partial += height) {
@@ -109,15 +113,18 @@ INLINE void multiply_rows(const Product *p, Span rows, idx column, Span pairs, v
             const idx r = min(row + i, rows.stop - 1); /* a short tile repeats its last row */
             left[i] = p->a.strips ? (const char *)(p->a.strips + r / LANES * strip + r % LANES)
                                   : (const char *)(p->a.data + r * p->a.across);
-            UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = pairs.start ? partial[i][j] : splat(0);
+            UNROLL for (int j = 0; j < vectors; j++)
+                sums[i][j] = pairs.start ? partial[i][j] : splat(0);
         }
         const int32_t *right = p->b.strips + column * p->pairs + pairs.start * LANES;
-        for (idx k = 4 * step * pairs.start; k < 4 * step * pairs.stop; k += 4 * step, right += LANES) {
+        for (idx k = 4 * step * pairs.start; k < 4 * step * pairs.stop;
+             k += 4 * step, right += LANES) {
             ivec weights[WIDEST];
             UNROLL for (int j = 0; j < vectors; j++) weights[j] = load_words(right + j * strip);
             UNROLL for (int i = 0; i < height; i++) {
                 const ivec factors = splat_word(left[i] + k);
-                UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = dot_pairs(sums[i][j], weights[j], factors);
+                UNROLL for (int j = 0; j < vectors; j++)
+                    sums[i][j] = dot_pairs(sums[i][j], weights[j], factors);
             }
         }
         UNROLL for (int i = 0; i < height; i++)
@@ -129,7 +136,8 @@ static void store_panel(const Product *p, Span rows, idx column, vec sums[][WIDE
     EACH_VECTOR(min(PANEL, p->b.width - column)) {
         const vec bias = p->bias ? load_bfloat16(p->bias + column + at, left) : splat(0);
         for (idx row = rows.start; row < rows.stop; row++)
-            store_bfloat16(p->c + row * p->b.width + column + at, left, sums[row - rows.start][at / LANES] + bias);
+            store_bfloat16(p->c + row * p->b.width + column + at, left,
+                           sums[row - rows.start][at / LANES] + bias);
     }
 }
 
@@ -138,7 +146,8 @@ static int multiply_blocks(const void *job, idx start, idx stop) {
     const Product *p = job;
     vec partial[COLUMN_BLOCK / PANEL][TASK_ROWS][WIDEST];
     for (idx task = start; task < stop; task++) {
-        const idx row = task % p->row_tasks * TASK_ROWS, first = task / p->row_tasks * p->task_columns;
+        const idx row = task % p->row_tasks * TASK_ROWS,
+                  first = task / p->row_tasks * p->task_columns;
         const Span rows = {row, min(row + TASK_ROWS, p->a.width)};
         const Span columns = {first, min(first + p->task_columns, p->b.width)};
         for (idx pair = 0; pair < p->pairs; pair += PAIR_BLOCK)
@@ -171,19 +180,26 @@ KERNEL has_fast_bfloat16(void) {
 }
 
 static Operand operand(const Array *x, int depth_axis, const Array *strips) {
-    return (Operand){x->data, x->shape[depth_axis], x->shape[1 - depth_axis], x->strides[depth_axis] / 2,
-                     x->strides[1 - depth_axis] / 2, (int32_t *)optional(strips)};
+    return (Operand){x->data,
+                     x->shape[depth_axis],
+                     x->shape[1 - depth_axis],
+                     x->strides[depth_axis] / 2,
+                     x->strides[1 - depth_axis] / 2,
+                     (int32_t *)optional(strips)};
 }
 
 /* c = a b + bias for matrices, and `row_sums` gets the sum of each row of a. The strips are room
  * for the packed operands. Without its own, a must have dense rows of an even length. */
 KERNEL multiply_bfloat16(const Array *c, const Array *row_sums, const Array *a, const Array *b,
                          const Array *bias, const Array *a_strips, const Array *b_strips) {
-    Product p = {operand(a, 1, a_strips), operand(b, 0, b_strips), c->data, (uint16_t *)optional(bias), epilogue()};
+    Product p = {operand(a, 1, a_strips), operand(b, 0, b_strips), c->data,
+                 (uint16_t *)optional(bias), epilogue()};
     p.a.sums = (uint16_t *)optional(row_sums);
     p.pairs = ceil_div(p.b.depth, 2), p.row_tasks = ceil_div(p.a.width, TASK_ROWS);
     const idx panels = ceil_div(p.b.width, PANEL);
-    if (parallel(pack_panels, &p, panels + (p.a.strips ? ceil_div(p.a.width, PANEL) : 0), PANEL * p.pairs)) return 1;
+    if (parallel(pack_panels, &p, panels + (p.a.strips ? ceil_div(p.a.width, PANEL) : 0),
+                 PANEL * p.pairs))
+        return 1;
     const int are_few = p.row_tasks * ceil_div(p.b.width, COLUMN_BLOCK) < 8 * thread_count();
     p.task_columns = are_few ? PANEL : COLUMN_BLOCK;
     const idx work = min(TASK_ROWS, p.a.width) * min(p.task_columns, p.b.width) * p.pairs / 32;

@@ -111,7 +111,8 @@ INLINE int all_finite(const double *x, idx count) {
 EXPORTED void enqueue(Queue *q, Outer x) {
     idx shift = ((intptr_t)x.target - (intptr_t)q->first.target) / 8;
     const idx low = min(q->low, shift), high = max(q->high, shift + x.columns);
-    const int fits = low >= -MARGIN && high <= q->first.columns + MARGIN && high - low <= llabs(x.step);
+    const int fits =
+        low >= -MARGIN && high <= q->first.columns + MARGIN && high - low <= llabs(x.step);
     if (!fits || q->count == QUEUED || x.rows != q->first.rows || x.step != q->first.step) {
         empty_queue(q);
         const idx width = x.columns + 2 * MARGIN;

@@ -82,7 +82,8 @@ INLINE void multiply_tile(const Tile *tile, const int height, const int vectors)
     for (const float *end = left + tile->depth; left < end; left++) {
         __builtin_prefetch(ahead, 0, 2);
         /* The inner loop's operands stay in registers, so it must be the shorter one. */
-        const int by_rows = height >= vectors, longer = max(height, vectors), shorter = min(height, vectors);
+        const int by_rows = height >= vectors, longer = max(height, vectors),
+                  shorter = min(height, vectors);
         vec right[WIDE];
         UNROLL for (int outer = 0; outer < longer; outer++)
             UNROLL for (int inner = 0; inner < shorter; inner++) {
