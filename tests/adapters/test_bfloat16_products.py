@@ -85,6 +85,11 @@ def test_nan_and_infinity_reach_only_their_row_and_column(depth, special):
     assert_rounded_once(xg.asarray(a) @ xg.asarray(b), exact)
 
 
+def test_a_long_sum_stays_accurate():
+    a, b = np.full((1, 1 << 22), 1.1, BFLOAT16), np.full((1 << 22, 1), 0.9, BFLOAT16)
+    assert_rounded_once(xg.asarray(a) @ xg.asarray(b), a.astype(float) @ b.astype(float))
+
+
 def test_the_number_of_threads_changes_no_bit():
     arrays = draw(np.random.default_rng(0), (400, 600), (520, 600), (520,), (400, 520))
     before, found = xg.get_num_threads(), set()

@@ -203,7 +203,7 @@ def poolings(rng):
     for channels in [1, 3, 16, 37] * 3:
         chosen, image = random_window(rng, False)
         yield Case(conv_pool.max_pool, [(2, channels, *image)], {"window": chosen})
-    ties = rng.integers(2, size=(5, 33, 20, 21)).astype(np.float32)
+    ties = rng.integers(2, size=(3, 83, 20, 21)).astype(np.float32)
     yield Case(conv_pool.max_pool, [ties], {"window": window((3, 3), (2, 2), ((1, 1), (1, 1)))})
     yield Case(conv_pool.max_pool, [(0, 2, 4, 4)], {"window": window((2, 2))})
 

@@ -217,9 +217,22 @@ def test_bfloat16_functions_and_numbers_stay_in_c():
     x = np.concatenate([np.array([0, 0.3, -np.inf, np.nan], "f4"), *normal(500)(0)])
     with ignore_fp_errors():
         program = build(capture(functions, x))
-        for found, eager in zip(program(x), functions(xg.tensor(x)), strict=True):
-            np.testing.assert_array_equal(found, eager.numpy())
+        found, eager = program(x), [z.numpy() for z in functions(xg.tensor(x))]
+    np.testing.assert_array_equal(found[:4], eager[:4])
+    np.testing.assert_allclose(found[4:], eager[4:], atol=2**-7)  # libraries round sin differently
     assert not program.describe().adapter_steps
+
+
+def test_bfloat16_keeps_its_own_spacing_and_casts():
+    def special(x):
+        a = x.astype("bfloat16")
+        return xg.nextafter(a, 2 * a) + 0 * x, a.astype("int32"), (a**0.5).astype("float32")
+
+    x = np.array([1, -np.inf, np.nan], "f4")
+    with ignore_fp_errors():
+        found, eager = build(capture(special, x))(x), special(xg.tensor(x))
+    assert found[0][0] == 1 + 2**-7
+    np.testing.assert_array_equal(found, [z.numpy() for z in eager])
 
 
 def test_a_loop_over_a_weights_gradient_sees_all_of_the_bias_gradient():

@@ -22,14 +22,14 @@ from xpgrad.core.boxes import Array, Shape
 from xpgrad.ops.conv_pool import Window
 
 PIXELS_PER_PART = 1024
-WIDEST = 8  # for wider groups, matrix products are quicker
+WIDEST_GROUP = 8  # for wider groups, matrix products are quicker
 UNIT_AXIS = AxisGeometry(0, 1, 1, 1, 1)
 
 
 def suits(shape: Shape, groups: int) -> bool:
     """Whether the weight is depthwise, or has narrow, square groups that tile a SIMD vector."""
     width = shape[1]
-    tiles = shape[0] == groups * width and min(library().lane_count(), WIDEST) % width == 0
+    tiles = shape[0] == groups * width and min(library().lane_count(), WIDEST_GROUP) % width == 0
     return groups > 1 and (width == 1 or tiles)
 
 

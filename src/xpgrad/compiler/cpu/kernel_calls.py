@@ -74,7 +74,6 @@ def _may_be_in_c(instr: Instruction) -> bool:
         return False
     is_fused = isinstance(instr.op, Composite | ExtraKernel)
     has_kernel = is_fused or instr.op in (*UPDATES, matrix_product)
-    takes_integers = instr.op in (random_bits, dequantize, first_occurrences)
-    if takes_integers or not has_kernel:
-        return takes_integers
-    return instr.reads[0].dtype == float32 or is_bfloat16(instr.reads[0].dtype)
+    if instr.op in (random_bits, dequantize, first_occurrences):  # these take integers
+        return True
+    return has_kernel and (instr.reads[0].dtype == float32 or is_bfloat16(instr.reads[0].dtype))

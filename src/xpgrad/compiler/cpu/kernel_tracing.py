@@ -17,7 +17,7 @@ from xpgrad.compiler.cpu.expressions import inner_loop
 from xpgrad.compiler.cpu.symbolic_arrays import SymbolicArray
 from xpgrad.compiler.cpu.views import MemoryBlock, StridedView, allocated, constant
 from xpgrad.core.boxes import Shape
-from xpgrad.core.dtypes import DType
+from xpgrad.core.dtypes import DType, is_floating
 from xpgrad.core.graph import Instruction, ScalarInput
 from xpgrad.core.symbols import symbols_in
 from xpgrad.core.trees import tree_leaves, tree_map
@@ -116,7 +116,7 @@ class _CallRecorder:
                 self.log.append((number, *view[1:]))
                 return view
         # NumPy made this array. A lookup table or a number can be a constant, but a buffer cannot.
-        is_work = array.dtype.kind == "f" and array.flags.writeable and array.ndim
+        is_work = is_floating(array.dtype) and array.flags.writeable and array.ndim
         if array.size and (is_work or not may_be_table):
             raise _NotReplayable
         view = constant(array)

@@ -27,6 +27,7 @@ from xpgrad.ops.pointwise import (
     add,
     cast,
     chain,
+    convert,
     divide,
     greater,
     isfinite,
@@ -52,7 +53,8 @@ def expand(graph: Graph, wanted: Callable[[Instruction], bool]) -> Graph:
 def widen_bfloat16(graph: Graph, fits: Callable[[Instruction], bool]) -> Graph:
     """Where a loop can run a bfloat16 ufunc only in float32, put casts around it.
 
-    NumPy does the same: it rounds each number to bfloat16, computes in float32, and rounds once.
+    As in NumPy, each number is rounded to bfloat16 first, and the result is rounded once. That
+    suits arithmetic and functions of one argument, but not `nextafter` or a cast to an integer.
     """
 
     def rule(instr: Instruction) -> Any:
@@ -62,16 +64,16 @@ def widen_bfloat16(graph: Graph, fits: Callable[[Instruction], bool]) -> Graph:
         takes = operand_dtypes(instr)
         if not (takes and is_bfloat16(half := takes[-1])) or fits(instr):
             return [instr]
-        is_ufunc = instr.name in FOR_ALL or op.kernel is None
-        if not is_ufunc or not all(type(x) in (Var, int, float) for x in instr.args):
+        suits = op is divide or op.name in FOR_ALL or (op.kernel is None and len(takes) == 1)
+        if not suits or op is convert or any(type(x) not in (Var, int, float) for x in instr.args):
             return [instr]
 
         def wide(x: Value, dtype: DType) -> Value:
             if dtype != half:
                 return x
-            return (
-                cast(cast(x, half), float32) if isinstance(x, Box) else float(half.type(float(x)))
-            )
+            if isinstance(x, Box):
+                return cast(cast(x, half), float32)
+            return float(half.type(float(x)))
 
         def formula(*args: Value, **params: Any) -> Value:
             return cast(op(*map(wide, args, takes), **params), instr.out.dtype)

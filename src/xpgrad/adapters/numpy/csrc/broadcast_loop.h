@@ -7,7 +7,7 @@
 /* An elementwise function of `length` contiguous elements of each operand. */
 typedef void (*Function)(float *out, const float *const operands[OPERANDS], idx length);
 
-/* The function that copies its first operand. A transposing copy skips it. */
+/* Copies its first operand. Given this function, `map` transposes straight into the result. */
 __attribute__((visibility("default"))) void block_copy(float *out,
                                                        const float *const operands[OPERANDS],
                                                        idx length);

@@ -100,8 +100,8 @@ static int pack_panels(const void *job, idx start, idx stop) {
     return 0;
 }
 
-/* Multiply some rows by one panel, over a block of the pairs. Between blocks, the sums wait in
- * `partial`. The left operand's pairs lie `step` words apart. */
+/* Multiply some rows by one panel, over a block of the pairs, and add that to `partial`. Summing by
+ * blocks keeps long sums accurate. The left operand's pairs lie `step` words apart. */
 INLINE void multiply_rows(const Product *p, Span rows, idx column, Span pairs,
                           vec partial[][WIDEST], const int vectors) {
     const int height = TILE_ROWS(vectors);
@@ -113,8 +113,7 @@ INLINE void multiply_rows(const Product *p, Span rows, idx column, Span pairs,
             const idx r = min(row + i, rows.stop - 1); /* a short tile repeats its last row */
             left[i] = p->a.strips ? (const char *)(p->a.strips + r / LANES * strip + r % LANES)
                                   : (const char *)(p->a.data + r * p->a.across);
-            UNROLL for (int j = 0; j < vectors; j++)
-                sums[i][j] = pairs.start ? partial[i][j] : splat(0);
+            UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = splat(0);
         }
         const int32_t *right = p->b.strips + column * p->pairs + pairs.start * LANES;
         for (idx k = 4 * step * pairs.start; k < 4 * step * pairs.stop;
@@ -128,7 +127,8 @@ INLINE void multiply_rows(const Product *p, Span rows, idx column, Span pairs,
             }
         }
         UNROLL for (int i = 0; i < height; i++)
-            UNROLL for (int j = 0; j < vectors; j++) partial[i][j] = sums[i][j];
+            UNROLL for (int j = 0; j < vectors; j++)
+                partial[i][j] = pairs.start ? partial[i][j] + sums[i][j] : sums[i][j];
     }
 }
 
@@ -169,8 +169,8 @@ static int multiply_blocks(const void *job, idx start, idx stop) {
     return 0;
 }
 
-/* Whether the dot products beat float32's multiply-adds. Only AMD's CPUs have SSE4a. They do a
- * pair in the time of one float, and Intel's take longer than for two. */
+/* Whether the dot products beat float32's multiply-adds. On AMD's CPUs they are twice as fast, and
+ * on Intel's slower. SSE4a is the test for AMD. */
 KERNEL has_fast_bfloat16(void) {
 #if defined(__AVX512BF16__) && defined(__SSE4A__) && LANES == 16
     return 1;

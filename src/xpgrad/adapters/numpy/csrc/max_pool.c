@@ -1,8 +1,8 @@
 /* Max pooling over dense images of shape (batch, height, width, channels). */
 #include "simd.h"
 
-#define TOGETHER 4 /* vectors of channels at a time, as each comparison waits for the one before \
-                    */
+/* Each comparison waits for the one before, so several vectors of channels are pooled at a time. */
+#define TOGETHER 4
 
 typedef struct {
     idx size[2], stride[2], before[2], dilation[2];
