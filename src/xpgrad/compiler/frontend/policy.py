@@ -10,6 +10,7 @@ from xpgrad.core.user_code import package_of
 MAX_VARIANTS = 16  # and as many recordings that wait for a second one
 MAX_FAILED_RECORDINGS = 10  # in a row, before backing off
 MAX_WAIT = 64  # calls between two retries, while the guards do not grow
+GUARD_COST = 4  # making a guard takes about as long as this many calls of a small step
 
 
 class Stage(enum.Enum):
@@ -66,7 +67,7 @@ class Policy:
     def note_guards(self, size: int) -> None:
         """Plan the next retry. Guards for a growing list cost ever more, so wait ever longer."""
         self._first_size = self._first_size or size
-        wait = max(min(self._misses, MAX_WAIT), size - self._first_size)
+        wait = max(min(self._misses, MAX_WAIT), GUARD_COST * (size - self._first_size))
         self._next_retry = self._misses + wait
 
     def note_error(self) -> None:
