@@ -310,6 +310,19 @@ def test_generated_transformer_training_has_no_step_in_python():
     assert explained.recordings == 3 and not explained.description.adapter_steps
 
 
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda: nn.LayerNorm(6, bias=False),
+        lambda: nn.RMSNorm(6, elementwise_affine=False),
+        lambda: nn.GroupNorm(2, 6, affine=False),
+    ],
+)
+def test_generated_norms_that_lack_a_parameter(norm):
+    make = lambda: training(nn.Sequential(nn.Linear(8, 6), norm()), xg.tanh)  # noqa: E731
+    same_as_eager(make, [(floats(rows, 8),) for rows in range(3, 20)])
+
+
 def test_generated_lstm_whose_input_is_as_wide_as_its_gates():
     make = lambda: training(nn.LSTM(8, 2, batch_first=True), lambda y: y[0])  # noqa: E731
     same_as_eager(make, [(floats(*size, 8),) for size in SIZES])

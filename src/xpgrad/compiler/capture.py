@@ -151,6 +151,9 @@ class Capture(Trace):
             return unrecorded(computed, partial(function, **map_symbols(pin, params)), *args)
         if out is NotImplemented or is_number(out):
             return out
+        if isinstance(op, ExtraKernel) and op.role == "backward":
+            # A kernel may return a gradient for an absent bias, whose shape no rule could infer.
+            out = [None if x is None else dx for x, dx in zip(args[1:], out, strict=False)]
         variables = tree_map(Var.like, out)
         operands = tuple(map(self.operand, args))
         if self.scope is not None:

@@ -235,6 +235,10 @@ def test_bfloat16_keeps_its_own_spacing_and_casts():
     np.testing.assert_array_equal(found, [z.numpy() for z in eager])
 
 
+def test_a_special_function_of_bfloat16():
+    check_all([("erf", lambda x: xg.special.erf(x.astype("bfloat16")) * 2 + x, normal(50))])
+
+
 def test_a_loop_over_a_weights_gradient_sees_all_of_the_bias_gradient():
     def layer(x, w, b):
         _, _, dw, db = with_gradients(F.linear)(x, w, b)
