@@ -13,6 +13,7 @@ from xpgrad.adapters.numpy import buffer_pool
 from xpgrad.adapters.numpy.build import BuildError
 from xpgrad.adapters.numpy.native import builtin
 from xpgrad.adapters.numpy.products import SMALL_WEIGHT
+from xpgrad.compiler.cpu.bfloat16 import widen_bfloat16
 from xpgrad.compiler.cpu.buffer_assignment import Placement
 from xpgrad.compiler.cpu.call_table import PYTHON_FLOAT, PYTHON_INT, READ, WRITTEN, CallTable
 from xpgrad.compiler.cpu.calls import CCall
@@ -22,7 +23,7 @@ from xpgrad.compiler.cpu.lowering import Lowering
 from xpgrad.compiler.cpu.views import StridedView, allocated, like
 from xpgrad.compiler.interpreter import Description, Program
 from xpgrad.compiler.passes.basic import prune
-from xpgrad.compiler.passes.decompose import expand, widen_bfloat16
+from xpgrad.compiler.passes.decompose import expand
 from xpgrad.compiler.passes.effects import claim_memory, is_view, must_run, read_in_place
 from xpgrad.compiler.passes.fusion import MAX_STEPS, fuse, fused
 from xpgrad.compiler.passes.simplify import simplify
@@ -107,7 +108,7 @@ class CpuProgram(Program):
 
 def _fused(graph: Graph, donated: dict[int, int]) -> Graph:
     """Decompose and fuse. If that gives too much C, retry with shorter loops, which repeat more."""
-    graph = widen_bfloat16(expand(graph, _is_better_expanded), fits)
+    graph = widen_bfloat16(expand(graph, _is_better_expanded))
     graph = prune(simplify(read_in_place(graph)), must_run)
     for most_steps in (MAX_STEPS, 6, 2, 1):
         found = fuse(graph, fits, most_steps)

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.compiler.expressions import FOR_ALL, operand_dtypes
 from xpgrad.compiler.passes.basic import rewrite
 from xpgrad.compiler.shape_rules import result_shapes
 from xpgrad.core.adapters import Kernels
 from xpgrad.core.boxes import Box, Shape, Trace, Value
-from xpgrad.core.dtypes import DType, float32, float64, ignore_fp_errors, is_bfloat16, is_half
+from xpgrad.core.dtypes import float32, float64, ignore_fp_errors, is_half
 from xpgrad.core.graph import Graph, Instruction, Var
 from xpgrad.core.op import Op
 from xpgrad.core.symbols import hint
@@ -23,11 +22,9 @@ from xpgrad.ops.elementary import absolute, exp, maximum, sqrt, square
 from xpgrad.ops.indexing import narrow, read, reshape
 from xpgrad.ops.linear import stack, total, unbroadcast
 from xpgrad.ops.pointwise import (
-    Pointwise,
     add,
     cast,
     chain,
-    convert,
     divide,
     greater,
     isfinite,
@@ -45,46 +42,12 @@ def expand(graph: Graph, wanted: Callable[[Instruction], bool]) -> Graph:
     def rule(instr: Instruction) -> Any:
         if instr.op not in FORMULAS or not all(x.size for x in instr.reads) or not wanted(instr):
             return [instr]
-        return _traced(instr, FORMULAS[instr.op], wanted)
+        return instructions_of(instr, FORMULAS[instr.op], wanted)
 
     return rewrite(graph, rule)
 
 
-def widen_bfloat16(graph: Graph, fits: Callable[[Instruction], bool]) -> Graph:
-    """Where a loop can run a bfloat16 ufunc only in float32, put casts around it.
-
-    As in NumPy, each number is rounded to bfloat16 first, and the result is rounded once. That
-    suits arithmetic and functions of one argument, but not `nextafter` or a cast to an integer.
-    """
-
-    def rule(instr: Instruction) -> Any:
-        op = instr.op
-        if not isinstance(op, Pointwise) or not any(is_bfloat16(x.dtype) for x in instr.reads):
-            return [instr]
-        takes = operand_dtypes(instr)
-        if not (takes and is_bfloat16(half := takes[-1])) or fits(instr):
-            return [instr]
-        suits = op is divide or op.name in FOR_ALL or (op.kernel is None and len(takes) == 1)
-        if not suits or op is convert or any(type(x) not in (Var, int, float) for x in instr.args):
-            return [instr]
-
-        def wide(x: Value, dtype: DType) -> Value:
-            if dtype != half:
-                return x
-            if isinstance(x, Box):
-                return cast(cast(x, half), float32)
-            return float(half.type(float(x)))
-
-        def formula(*args: Value, **params: Any) -> Value:
-            return cast(op(*map(wide, args, takes), **params), instr.out.dtype)
-
-        steps = _traced(instr, formula, lambda _: False)
-        return steps if all(map(fits, steps[:-1])) else [instr]
-
-    return rewrite(graph, rule)
-
-
-def _traced(
+def instructions_of(
     instr: Instruction, formula: Callable[..., Any], wanted: Callable[[Instruction], bool]
 ) -> list[Instruction]:
     """The formula's instructions, followed by one for each result that gives it its variable."""
