@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.autodiff.imaginary_parts import imaginary_part_has_derivative
 from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.errors import ShapeError
 from xpgrad.dropin.numpy.convolution import convolve
@@ -177,18 +178,28 @@ def roots(p: ArrayLike) -> Tensor:
     return concat([found.real if has_real_spectrum(p, found) else found, at_zero])
 
 
+def from_roots(zeros: Tensor) -> Tensor:
+    """The coefficients of the product of all (x - zero)."""
+    result = ones(1, zeros.dtype)
+    for zero in zeros:
+        result = pad(result, (0, 1)) - zero * pad(result, (1, 0))
+    return result
+
+
 @implements(np.poly)
 def poly(seq_of_zeros: ArrayLike) -> Any:
-    found = inexact(atleast_1d(seq_of_zeros))
-    found = linalg.eigvals(found) if found.ndim == 2 else found
+    """NumPy's result is real for conjugate pairs. If the derivative splits a pair, ours stays
+    complex, as NumPy's is at the points nearby."""
+    given = inexact(atleast_1d(seq_of_zeros))
+    found = linalg.eigvals(given) if given.ndim == 2 else given
     if found.ndim != 1:
         raise ShapeError(f"np.poly needs a vector or a square matrix, not shape {found.shape}.")
-    result = ones(1, found.dtype)
-    for root in found:
-        result = pad(result, (0, 1)) - root * pad(result, (1, 0))
+    result = from_roots(found)
     if result.dtype.kind == "c":
         values = concrete(found, "np.poly")
-        if (np.sort(values) == np.sort(values.conj())).all():
+        if (np.sort(values) == np.sort(values.conj())).all() and not (
+            given.dtype.kind == "c" and imaginary_part_has_derivative(result._share())
+        ):
             return +result.real
     return result if len(found) else 1.0
 

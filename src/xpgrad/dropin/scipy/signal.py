@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.autodiff.imaginary_parts import imaginary_part_has_derivative
 from xpgrad.core.boxes import ArrayLike
 from xpgrad.core.shapes import as_axes
 from xpgrad.dropin.numpy.linalg import any_true
 from xpgrad.dropin.numpy.operands import array_of, inexact
+from xpgrad.dropin.numpy.polynomials import from_roots
+from xpgrad.dropin.numpy.shapes import atleast_1d
 from xpgrad.dropin.scipy.linalg_solvers import at_least
 from xpgrad.dropin.scipy.registry import Unsupported, original, replaces, with_rule
 from xpgrad.ops.pointwise import comparison_watcher, without_derivative
@@ -18,6 +21,7 @@ from xpgrad.tensors.functions.creation import result_type, zeros
 from xpgrad.tensors.functions.elementwise import where
 from xpgrad.tensors.functions.manipulation import along, broadcast_to, concat, flip, moveaxis, stack
 from xpgrad.tensors.tensor import Tensor, wrap
+from xpgrad.tensors.to_python import is_followed
 
 scipy_signal = replaces("signal")
 
@@ -34,6 +38,32 @@ def normalize(b: ArrayLike, a: ArrayLike) -> Any:
             pair[i] = x[..., 1:] + wrap(without_derivative(x[..., :1]._share()))
             return registry.lifted(original("signal", "normalize"))(*pair)
     return NotImplemented
+
+
+@scipy_signal
+def zpk2tf(z: ArrayLike, p: ArrayLike, k: ArrayLike) -> Any:
+    """SciPy makes the coefficients of conjugate pairs real. As in `np.poly`, they stay complex if
+    the derivative splits a pair."""
+    roots, gains = [atleast_1d(array_of(x)) for x in (z, p)], [array_of(k), 1]
+    if not any(x.dtype.kind == "c" and is_followed(x) for x in roots):
+        return NotImplemented
+    detached = (array_of(x).detach() for x in (z, p, k))
+    values = registry.lifted(original("signal", "zpk2tf"))(*detached)
+    return tuple(map(_with_derivative, values, roots, gains))
+
+
+def _with_derivative(coefficients: Any, roots: Tensor, gain: ArrayLike) -> Tensor:
+    """SciPy's coefficients, with the derivative of the product that they come from."""
+    product = (_products(roots).T * gain).T
+    change = product - product.detach()
+    was_narrowed = product.dtype.kind == "c" and coefficients.dtype.kind != "c"
+    if was_narrowed and not imaginary_part_has_derivative(product._share()):
+        change = change.real
+    return coefficients + change
+
+
+def _products(roots: Tensor) -> Tensor:
+    return from_roots(roots) if roots.ndim == 1 else stack([from_roots(row) for row in roots])
 
 
 def extended(x: Tensor, widths: Any, mode: str = "constant", fill: Any = 0) -> Tensor:
