@@ -83,7 +83,7 @@ def operand_dtypes(step: Instruction) -> tuple[DType, ...] | None:
         return (step.args[0].dtype,)
     if isinstance(op, Logical):
         return (bool_,) * len(step.args)
-    if not hasattr(np, op.promotes_like):  # a special function, which has its own rule
+    if not hasattr(np, op.promotes_like):  # special functions have no ufunc in NumPy
         return None
     return _promoted(op.promotes_like, out, *map(_type_name, step.args))
 

@@ -37,8 +37,8 @@ def _product(a: ndarray, b: ndarray, bias: ndarray = ABSENT, sums: ndarray = ABS
     """a b + bias. `sums` gets the sum of each row of `a`."""
     (rows, depth), columns = a.shape, b.shape[1]
     out = empty((rows, columns), a.dtype)
-    is_paired = sums is ABSENT and a.strides[1] == 2 and depth % 2 == 0
-    a_strips = ABSENT if is_paired else _strips(depth, rows)
+    is_read_in_place = sums is ABSENT and a.strides[1] == 2 and depth % 2 == 0
+    a_strips = ABSENT if is_read_in_place else _strips(depth, rows)
     call("multiply_bfloat16", out, sums, a, b, bias, a_strips, _strips(depth, columns))
     return out
 

@@ -50,7 +50,7 @@ def expand(graph: Graph, wanted: Callable[[Instruction], bool]) -> Graph:
 def instructions_of(
     instr: Instruction, formula: Callable[..., Any], wanted: Callable[[Instruction], bool]
 ) -> list[Instruction]:
-    """The formula's instructions, followed by one for each result that gives it its variable."""
+    """The formula's instructions, and then a `read` into each of `instr`'s result variables."""
     trace = AbstractTrace(instr, wanted)
     args = [trace.box(x) if isinstance(x, Var) else x for x in instr.args]
     found = tree_map(lambda _, x: x.var, instr.out, formula(*args, **instr.params))

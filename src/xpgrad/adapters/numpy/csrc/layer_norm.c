@@ -5,6 +5,7 @@
 #include "simd.h"
 
 #define FLUSH_ROWS 64 /* terms summed in float32 before moving to double */
+#define ROWS_TOGETHER 8 /* rows over which a column's sums stay in registers */
 
 /* Passes over one row leave the memory idle, so they prefetch the floats of later rows. */
 INLINE void fetch_later(const float *x) { __builtin_prefetch(x + 768); }
@@ -59,7 +60,7 @@ KERNEL layer_norm(const Array *out, const Array *x, const Array *weight, const A
 /* Adds the terms of `count` rows to two running sums for each column. */
 typedef void (*RowTerms)(const Job *j, idx row, idx count, float *first, float *second);
 
-INLINE int sum_parts(const Job j, idx start, idx stop, RowTerms add_rows, const int together) {
+INLINE int sum_parts(const Job j, idx start, idx stop, RowTerms add_rows) {
     const idx padded = ceil_div(j.width, LANES) * LANES;
     float *recent = scratch(SCORES, 2 * sizeof(float) * padded);
     if (!recent) return 1;
@@ -69,9 +70,8 @@ INLINE int sum_parts(const Job j, idx start, idx stop, RowTerms add_rows, const 
         for (idx row = part * j.rows / j.parts, end = (part + 1) * j.rows / j.parts; row < end;) {
             memset(recent, 0, 2 * sizeof(float) * padded);
             for (idx pause = min(row + FLUSH_ROWS, end); row < pause;) {
-                if (pause - row >= together)
-                    add_rows(&j, row, together, recent, recent + padded), row += together;
-                else add_rows(&j, row++, 1, recent, recent + padded);
+                const idx count = min(ROWS_TOGETHER, pause - row);
+                add_rows(&j, row, count, recent, recent + padded), row += count;
             }
             for (idx i = 0; i < j.width; i++)
                 sums[i] += recent[i], sums[j.width + i] += recent[padded + i];
@@ -92,8 +92,7 @@ static int sum_columns(Task task, Job j, const Array *totals) {
 }
 
 /* With n the normalized row and h = g * weight: dx = scale * (h - mean(h) - n * mean(h n)). */
-INLINE void layer_norm_backward_row(const Job *j, idx row, idx count, float *d_weight,
-                                    float *d_bias) {
+INLINE void layer_norm_backward_row(const Job *j, idx row, float *d_weight, float *d_bias) {
     const float *x = j->x + row * j->width, *g = j->g + row * j->width;
     float scale, centre = row_moments(j, x, &scale);
     Sum plain = {0}, weighted = {0};
@@ -113,8 +112,13 @@ INLINE void layer_norm_backward_row(const Job *j, idx row, idx count, float *d_w
     }
 }
 
+INLINE void layer_norm_backward_rows(const Job *j, idx row, idx count, float *d_weight,
+                                     float *d_bias) {
+    for (idx i = 0; i < count; i++) layer_norm_backward_row(j, row + i, d_weight, d_bias);
+}
+
 static int layer_norm_backward_parts(const void *job, idx start, idx stop) {
-    return sum_parts(*(const Job *)job, start, stop, layer_norm_backward_row, 1);
+    return sum_parts(*(const Job *)job, start, stop, layer_norm_backward_rows);
 }
 
 /* `totals` gets the gradients of the weight and the bias. */
@@ -148,7 +152,7 @@ INLINE void column_terms(const Job *j, idx row, idx count, float *first, float *
 }
 
 static int column_parts(const void *job, idx start, idx stop) {
-    return sum_parts(*(const Job *)job, start, stop, column_terms, 8);
+    return sum_parts(*(const Job *)job, start, stop, column_terms);
 }
 
 /* The column sums of g and of g * (x - centre). Without g, x - centre takes its place.

@@ -93,10 +93,10 @@ static void pack_panel(const Operand *m, idx pairs, idx first) {
 
 static int pack_panels(const void *job, idx start, idx stop) {
     const Product *p = job;
-    const idx of_b = ceil_div(p->b.width, PANEL);
+    const idx b_panels = ceil_div(p->b.width, PANEL);
     for (idx panel = start; panel < stop; panel++)
-        pack_panel(panel < of_b ? &p->b : &p->a, p->pairs,
-                   (panel < of_b ? panel : panel - of_b) * PANEL);
+        if (panel < b_panels) pack_panel(&p->b, p->pairs, panel * PANEL);
+        else pack_panel(&p->a, p->pairs, (panel - b_panels) * PANEL);
     return 0;
 }
 
@@ -189,7 +189,7 @@ static Operand operand(const Array *x, int depth_axis, const Array *strips) {
 }
 
 /* c = a b + bias for matrices, and `row_sums` gets the sum of each row of a. The strips are room
- * for the packed operands. Without its own, a must have dense rows of an even length. */
+ * for the packed operands. Without `a_strips`, a's rows must be dense and of even length. */
 KERNEL multiply_bfloat16(const Array *c, const Array *row_sums, const Array *a, const Array *b,
                          const Array *bias, const Array *a_strips, const Array *b_strips) {
     Product p = {operand(a, 1, a_strips), operand(b, 0, b_strips), c->data,
@@ -200,8 +200,8 @@ KERNEL multiply_bfloat16(const Array *c, const Array *row_sums, const Array *a, 
     if (parallel(pack_panels, &p, panels + (p.a.strips ? ceil_div(p.a.width, PANEL) : 0),
                  PANEL * p.pairs))
         return 1;
-    const int are_few = p.row_tasks * ceil_div(p.b.width, COLUMN_BLOCK) < 8 * thread_count();
-    p.task_columns = are_few ? PANEL : COLUMN_BLOCK;
+    const idx wide_tasks = p.row_tasks * ceil_div(p.b.width, COLUMN_BLOCK);
+    p.task_columns = wide_tasks < 8 * thread_count() ? PANEL : COLUMN_BLOCK;
     const idx work = min(TASK_ROWS, p.a.width) * min(p.task_columns, p.b.width) * p.pairs / 32;
     return parallel(multiply_blocks, &p, p.row_tasks * ceil_div(p.b.width, p.task_columns), work);
 }
