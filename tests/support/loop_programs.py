@@ -8,7 +8,8 @@ from unittest import mock
 import numpy as np
 
 import xpgrad as xg
-from xpgrad.dropin.lift import loop_headers
+
+HOT_LOOPS = []  # the headers of the loops that have been hot in the running test
 
 TEMPLATE = """
 import math
@@ -143,11 +144,11 @@ def op_by_op(function, *args):
 
 
 def native_iterations():
-    return sum(header.native_iterations for header in loop_headers.HEADERS)
+    return sum(header.native_iterations for header in HOT_LOOPS)
 
 
 def reasons():
-    return [reason for header in loop_headers.HEADERS for _, reason in header.reasons]
+    return [reason for header in HOT_LOOPS for _, reason in header.reasons]
 
 
 def check(function, x=(0.3, 0.7, 0.2), iterations=None, rtol=1e-9):

@@ -11,7 +11,7 @@ from collections import namedtuple
 
 import numpy as np
 import pytest
-from support.loop_programs import check, native_iterations, op_by_op, reasons
+from support.loop_programs import HOT_LOOPS, check, native_iterations, op_by_op, reasons
 
 import xpgrad as xg
 from xpgrad.compiler.loops import runtime
@@ -281,7 +281,7 @@ def test_a_change_outside_the_loop_is_seen():
         for length in 20, 30:
             options.update(rule=rule, data=(data := np.arange(float(length))).copy())
             np.testing.assert_allclose(xg.grad(f)(X)[1], data @ slope(X[1] * data))
-    assert [len(header.native.variants) for header in loop_headers.HEADERS] == [2]
+    assert [len(header.native.variants) for header in HOT_LOOPS] == [2]
 
 
 def test_a_file_that_has_changed_since_its_import_is_not_believed(tmp_path):
@@ -314,7 +314,7 @@ def test_a_short_loop_builds_nothing_and_a_long_one_runs_natively(monkeypatch):
         return root
 
     xg.grad(newton)(X, 30)
-    assert not loop_headers.HEADERS
+    assert not HOT_LOOPS
     assert xg.grad(newton)(X, 100_000)[1] == pytest.approx(0.5 / math.sqrt(X[1]))
     assert (before := native_iterations()) > 99_000
     xg.jvp(lambda x: newton(x, 30), (X,), (X,))  # forward mode needs other C

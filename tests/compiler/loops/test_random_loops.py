@@ -1,5 +1,6 @@
 """Random programs agree with op-by-op runs in value, gradient and the state that they leave."""
 
+import gc
 import math
 import os
 
@@ -30,6 +31,7 @@ def test_with_an_exit_after_every_iteration_and_no_tape_kept(monkeypatch):
     monkeypatch.setenv("XPGRAD_LOOP_MEMORY_MB", "0")
     for seed in range(COUNT):
         compare_random_program(seed, exits=seed % 2 == 1)
+    gc.collect()  # the count includes the programs that are gone
     assert native_iterations() > COUNT
 
 

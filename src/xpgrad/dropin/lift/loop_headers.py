@@ -6,7 +6,6 @@ Heat is a count of differentiated ops and not a time, so a program does the same
 import itertools
 import operator
 import sys
-import weakref
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
@@ -24,8 +23,6 @@ MAX_PAUSE = 1024
 ENDED = ""  # among the variables that the hook gives, if a while loop's test has become false
 READING_LOCALS = {"locals", "vars", "eval", "exec", "f_locals", "_getframe", "currentframe"}
 _RANGE = type(iter(range(0)))
-
-HEADERS: "weakref.WeakSet[Header]" = weakref.WeakSet()  # of the loops that have been hot
 
 
 class Header:
@@ -101,7 +98,6 @@ def at_header(iterator: object, header: Header) -> dict[str, object]:
         if not is_hot:
             return {}
         header.native = registry.native_loop(header)
-        HEADERS.add(header)
     if (loops := hot_loops.get()) is not None:
         loops[header] = None
     if (variables := header.native.advance(frame, iterator, is_hot)) is None:
