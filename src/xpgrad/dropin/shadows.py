@@ -10,7 +10,7 @@ import gc
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,9 @@ SHADOWS: dict[int, "Shadow"] = {}  # by the id of the array that owns the memory
 # there is no shadow, and so is defaultdict, whose factory may read the array.
 PLAIN_OPERANDS = {*ATOMS, np.ndarray}
 PLAIN_CONTAINERS = {*CONTAINERS, np.ndarray}
-_changing = threading.RLock()
+CHANGING = threading.RLock()  # held while the first shadow comes, or the last one goes
+AT_FIRST: list[Callable[[], None]] = []
+AFTER_LAST: list[Callable[[], None]] = []
 
 
 class _MirroredCell(Cell):
@@ -103,8 +105,10 @@ class Shadow:
         self.tensor = wrap_mutable(None)
         self.tensor._cell = cell = _MirroredCell(to_device(np.array(memory), value.device))
         self.tensor._is_real, cell.root, cell.written = False, self.root, ((), ())
-        with _changing:
+        with CHANGING:
             SHADOWS[key] = self
+            for callback in AT_FIRST if len(SHADOWS) == 1 else ():
+                callback()
             PLAIN_OPERANDS.discard(np.ndarray)
             PLAIN_CONTAINERS.difference_update((np.ndarray, defaultdict))
 
@@ -174,12 +178,18 @@ def root_of(array: np.ndarray) -> np.ndarray:
 def shadow_or_self(x: Any) -> Any:
     """The tensor that holds an array's contents, if one does. Anything else is left as it is."""
     if SHADOWS and isinstance(x, np.ndarray):
+        x = referent(x) if type(x) is weakref.ProxyType else x
         root = x if x.base is None else root_of(x)
         if (shadow := SHADOWS.get(id(root))) is not None and x.size:
             return shadow.view(x)
         if root.base is not None and any(_overlap(root, s.borrowed) for s in [*SHADOWS.values()]):
             raise _cannot_hold("a buffer or a file that has been opened as two separate arrays")
     return x
+
+
+def referent(proxy: Any) -> Any:
+    """The object behind a `weakref.proxy`, which one of its bound methods leads to."""
+    return proxy.__sizeof__.__self__
 
 
 def _overlap(a: np.ndarray, b: Any) -> bool:
@@ -299,8 +309,10 @@ def release(owner: Trace | object, failed: bool) -> None:
                 "outlives the lifted call, and would lose its gradient. Return the array, or take "
                 "the gradient with xg.grad in place of backward()"
             )
-    with _changing:
+    with CHANGING:
         if not SHADOWS:
+            for callback in AFTER_LAST:
+                callback()
             PLAIN_OPERANDS.add(np.ndarray)
             PLAIN_CONTAINERS.update([np.ndarray] + [defaultdict] * (dict in PLAIN_CONTAINERS))
     if faults and not failed:

@@ -13,6 +13,7 @@ from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import advice, sticky
 from xpgrad.core.user_code import is_installed, package_of
 from xpgrad.dropin.lift.hidden_reads import check_operand
+from xpgrad.dropin.lift.implicit_calls import note_class
 from xpgrad.dropin.lift.inline_caches import Site, cached, clear_caches, may_change
 from xpgrad.dropin.lift.rewritten_functions import (
     Function,
@@ -24,7 +25,7 @@ from xpgrad.dropin.lift.rewritten_functions import (
     should_rewrite,
     special_method,
 )
-from xpgrad.dropin.shadows import destination, shadow_or_self
+from xpgrad.dropin.shadows import destination, referent, shadow_or_self
 from xpgrad.dropin.unwrapping import as_number, concrete_value, empty_example, is_traced
 from xpgrad.tensors.numpy_bridge import is_real_tensor, represented_type
 from xpgrad.tensors.tensor import Tensor, as_tensor
@@ -54,6 +55,7 @@ def load_attribute(owner: Any, site: Site) -> Any:
 @cached
 def _getter(kind: type, name: str) -> Function | None:
     """What reads this attribute of an instance, or None if Python's own lookup will do."""
+    note_class(kind)
     if issubclass(kind, Tensor):
         return functools.partial(_tensor_attribute, name)
     if issubclass(kind, np.ndarray) and (name in _VIEWS or name in _MEMORY):
@@ -66,8 +68,8 @@ def _getter(kind: type, name: str) -> Function | None:
         )
     if kind is bool and hasattr(np.bool, name) and not hasattr(bool, name):  # `(x > 0).astype`
         return lambda x: getattr(x if expects_python_errors() else np.bool(x), name)
-    if kind in weakref.ProxyTypes:  # a bound method leads to the object behind the proxy
-        return lambda proxy: get_attribute(proxy.__sizeof__.__self__, name)
+    if kind in weakref.ProxyTypes:
+        return lambda proxy: get_attribute(referent(proxy), name)
     if kind is super:
         return functools.partial(_inherited_attribute, name)
     own = special_method(kind, "__getattribute__")
@@ -171,6 +173,9 @@ def store_attribute(value: Any, owner: Any, site: Site) -> None:
 @cached
 def _setter(kind: type, name: str) -> Function | None:
     """What takes the place of `setattr` for this attribute of an instance, if anything does."""
+    note_class(kind)
+    if kind in weakref.ProxyTypes:
+        return lambda proxy, _, value: set_attribute(referent(proxy), name, value)
     found = class_attribute(kind, name)
     if issubclass(kind, np.ndarray) and name in _VIEWS:
         return _set_view

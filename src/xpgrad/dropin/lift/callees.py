@@ -4,6 +4,7 @@ import functools
 import itertools
 import operator
 import sys
+import weakref
 from abc import ABCMeta
 from collections import OrderedDict
 from collections.abc import Callable
@@ -23,7 +24,8 @@ import numpy as np
 from xpgrad.core.user_code import package_of
 from xpgrad.dropin import wrappers
 from xpgrad.dropin.lift import caches, dict_lookups, numpy_calls
-from xpgrad.dropin.lift.inline_caches import Site, TypeTable, cached
+from xpgrad.dropin.lift.implicit_calls import note_class
+from xpgrad.dropin.lift.inline_caches import NUMBERS, Site, TypeTable, cached
 from xpgrad.dropin.lift.items import get_item, iterable
 from xpgrad.dropin.lift.opaque_calls import (
     INDIFFERENT,
@@ -46,7 +48,7 @@ from xpgrad.dropin.lift.rewritten_functions import (
 )
 from xpgrad.dropin.lift.text import checked
 from xpgrad.dropin.numpy.protocols import is_known
-from xpgrad.dropin.shadows import SHADOWS, find_tensors, shadow_or_self
+from xpgrad.dropin.shadows import SHADOWS, find_tensors, referent, shadow_or_self
 from xpgrad.dropin.unwrapping import ATOMS, CONTAINERS
 from xpgrad.tensors.numpy_bridge import tensors_are_arrays
 from xpgrad.tensors.tensor import Tensor
@@ -63,6 +65,7 @@ _LASTING = {FunctionType, BuiltinFunctionType, np.ufunc, type(np.sum), type, ABC
 _LASTING |= {functools.partial, *_GETTERS}
 _CALL_AS_IT_IS = functools.partial(operator.call)  # marks a callee as resolved
 _ARRAYS = (Tensor, np.ndarray, np.generic)
+_SIZED = {*ATOMS, *CONTAINERS, Tensor, np.ndarray}  # their `len` runs none of the user's code
 
 
 def substitutes(*originals: Any) -> Callable[[Function], Function]:
@@ -122,6 +125,7 @@ def cache_callee(function: Any, site: Site) -> Any:
         is_permanent = id(function) in SUBSTITUTES or id(function) in _resolved
         (site if is_permanent else site.filled()).callee = function, target
         if id(function) in SUBSTITUTES or getattr(target, "func", None) is numpy_calls.call:
+            site.types = _SIZED if function is len else NUMBERS.types
             site.native = None if function in numpy_calls.UNFILLED else function
     return target
 
@@ -181,6 +185,8 @@ def _callable_object(function: Any) -> Function:
         return kind(callee(function.func), *function.args, **function.keywords)
     if kind in _GETTERS:
         return functools.partial(_get, function)
+    if kind is weakref.CallableProxyType:
+        return callee(referent(function))
     if kind is _CACHE:
         return functools.partial(caches.call_cached, function)
     if (method := _CALL_METHODS[kind]) is not None:
@@ -275,6 +281,7 @@ def _call_unbound(method: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _class(kind: type) -> Function:
+    note_class(kind)
     if kind is np.ndarray:
         make = opaque_callee(kind, "numpy")
         return lambda *args, **kwargs: numpy_calls.repeatable(make(*args, **kwargs))

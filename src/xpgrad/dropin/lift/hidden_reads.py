@@ -4,8 +4,10 @@ Such code would find the right numbers in the array, but not their derivatives. 
 an argument is replaced by its shadow. This file finds those that are held inside other objects.
 """
 
+import contextlib
 import functools
 import gc
+import weakref
 from collections.abc import Iterable
 from types import CodeType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
@@ -19,7 +21,7 @@ from xpgrad.dropin.lift.dict_lookups import call_state
 from xpgrad.dropin.lift.inline_caches import cached
 from xpgrad.dropin.lift.rewriting import has_hooks
 from xpgrad.dropin.lift.rewritten_functions import NEVER_REWRITTEN, class_attribute, special_method
-from xpgrad.dropin.shadows import SHADOWS, root_of, shadow_or_self
+from xpgrad.dropin.shadows import SHADOWS, referent, root_of, shadow_or_self
 from xpgrad.dropin.unwrapping import ATOMS, is_traced
 from xpgrad.tensors.tensor import Tensor
 
@@ -62,6 +64,9 @@ def _parts(x: Any, names: set[str] | None) -> Iterable[object]:
         return [*cells, *(x.__defaults__ or ()), *_globals_named(x.__code__, x.__globals__, names)]
     if issubclass(kind, Tensor | type | ModuleType | FrameType):
         return ()
+    if kind in weakref.ProxyTypes:
+        with contextlib.suppress(ReferenceError):
+            return [referent(x)]
     if names is None or kind is MethodType or is_library_class(kind):
         return gc.get_referents(x)
     attributes = getattr(x, "__dict__", {})
@@ -98,6 +103,29 @@ def check_converted(x: Any, *methods: str) -> Any:
     if SHADOWS and any(special_method(type(x), name) for name in methods):
         refuse_hidden(f"A special method of {type(x).__name__}", [x])
     return x
+
+
+def via_array_method(x: Any) -> Any:
+    """`as_array` for an argument of a NumPy function. It raises where C would bypass a shadow."""
+    if type(x) in ATOMS or isinstance(x, Tensor | np.ndarray):
+        return x
+    if type(x) in (list, tuple):
+        return x if not x or not hasattr(x[0], "__array__") else type(x)(map(via_array_method, x))
+    overrides = hasattr(x, "__array_ufunc__") or hasattr(x, "__array_function__")
+    if overrides:
+        return check_operand(x)
+    if not hasattr(x, "__array__"):
+        return check_operand(check_converted(x, "__float__", "__getitem__"))
+    return as_array(x)
+
+
+def as_array(x: Any) -> Any:
+    """The result of a Python `x.__array__()` if that is a tensor, and otherwise `x`."""
+    owner = referent(x) if type(x) in weakref.ProxyTypes else x
+    if isinstance(x, np.ndarray) or (method := special_method(type(owner), "__array__")) is None:
+        return x
+    array = shadow_or_self(method(owner))
+    return array if isinstance(array, Tensor) else x
 
 
 def _callbacks(x: Any, depth: int = 4) -> list[tuple[object, CodeType]]:

@@ -5,6 +5,7 @@ import functools
 import gc
 import itertools
 import operator
+import weakref
 from collections.abc import Iterator, Mapping
 from types import GeneratorType, MappingProxyType
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 from xpgrad.core.devices import host
 from xpgrad.dropin.lift import dict_lookups
 from xpgrad.dropin.lift.attributes import get_attribute
-from xpgrad.dropin.lift.hidden_reads import check_operand, checking_steps, may_wrap_array
+from xpgrad.dropin.lift.hidden_reads import as_array, check_operand, checking_steps, may_wrap_array
 from xpgrad.dropin.lift.inline_caches import TypeTable
 from xpgrad.dropin.lift.rewritten_functions import (
     Function,
@@ -28,6 +29,7 @@ from xpgrad.dropin.shadows import (
     SHADOWS,
     destination,
     find_tensors,
+    referent,
     root_of,
     shadow_or_self,
 )
@@ -48,8 +50,6 @@ _ARRAYS = (np.ndarray, Tensor)
 _ITERATORS: list[type] = [GeneratorType, enumerate, map, zip, type({}.items()), type({}.values())]
 _PLAIN_ITERS = [class_attribute(kind, "__iter__") for kind in (*CONTAINERS, *_ITERATORS)]
 _IS_PLAIN_ITERABLE = TypeTable(lambda kind: class_attribute(kind, "__iter__") in _PLAIN_ITERS)
-
-hook(shadow_or_self)
 
 
 def _is_plain_key(key: Any) -> bool:
@@ -127,7 +127,7 @@ def set_item(value: Any, whole: Any, key: Any) -> None:
         if isinstance(whole, Tensor) and _is_numpy_scalar(whole):
             empty_example(whole)[key] = 0  # raises the TypeError of writing to a NumPy scalar
         check_key(whole, key)
-        target, value = destination(whole, value)
+        target, value = destination(whole, value if type(value) is Tensor else as_array(value))
         target[key] = value
     elif kind is np.flatiter:
         target, value = destination(whole.base, value)
@@ -168,6 +168,8 @@ def iterable(items: Any) -> Any:
     kind = type(items)
     if _IS_PLAIN_ITERABLE[kind]:
         return items if kind in CONTAINERS else checking_steps(items)
+    if kind in weakref.ProxyTypes:
+        return iterable(referent(items))
     if isinstance(items, Tensor):
         check_iteration(items)
         is_plain = items._is_real is None or not items.ndim

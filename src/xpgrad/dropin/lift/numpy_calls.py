@@ -12,13 +12,14 @@ import numpy as np
 
 from xpgrad.core.capture_api import capturing
 from xpgrad.core.devices import host
+from xpgrad.core.user_code import is_library
 from xpgrad.dropin import wrappers
 from xpgrad.dropin.lift.caches import check_equal
 from xpgrad.dropin.lift.entry import lifted
-from xpgrad.dropin.lift.hidden_reads import check_converted, check_operand
+from xpgrad.dropin.lift.hidden_reads import via_array_method
 from xpgrad.dropin.lift.inline_caches import NUMBERS
 from xpgrad.dropin.lift.items import iterable
-from xpgrad.dropin.lift.rewritten_functions import special_method
+from xpgrad.dropin.lift.rewritten_functions import rewrite, special_method
 from xpgrad.dropin.lift.text import checked
 from xpgrad.dropin.lift.unread_items import JOINING, joined
 from xpgrad.dropin.numpy.operands import array_of, map_tensors
@@ -26,7 +27,6 @@ from xpgrad.dropin.numpy.protocols import apply_function, apply_ufunc
 from xpgrad.dropin.numpy.registry import IMPLEMENTATIONS
 from xpgrad.dropin.shadows import SHADOWS, find_tensors, shadow_or_self, with_shadows, writable
 from xpgrad.dropin.unwrapping import (
-    ATOMS,
     as_number,
     as_real,
     concrete_value,
@@ -48,6 +48,7 @@ _WRITING_METHODS = frozenset({
 _CALLING_BACK = {np.apply_along_axis, np.apply_over_axes, np.fromfunction, np.piecewise}
 UNFILLED = (np.empty, np.empty_like)
 _COMPARING = (np.allclose, np.array_equal, np.array_equiv)
+_METHOD_NAMES = {np.amax: "max", np.amin: "min", np.around: "round"}
 _READING_METHODS = frozenset({
     "all", "any", "astype", "clip", "conj", "copy", "cumsum", "flatten", "max", "mean", "min",
     "prod", "ravel", "reshape", "squeeze", "std", "sum", "transpose", "var",
@@ -169,7 +170,9 @@ def _call(function: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
         given = (list(items), *given[1:])
     if wrappers.applies((*given, *named.values())):
         return wrappers.call(function, *given, **named)
-    args, kwargs, tensors = arguments([*map(_via_array_method, given)], named)
+    if given and _defers_to_method(function, given[0]):
+        return rewrite(inspect.unwrap(function))(*given, **named)
+    args, kwargs, tensors = arguments([*map(via_array_method, given)], named)
     if function in _CALLING_BACK:  # the callback may bring tensors in
         return like_operands(apply_function(function, tuple(map(_callback, args)), kwargs), tensors)
     if not tensors:
@@ -213,19 +216,13 @@ def _object_array(data: Any) -> np.ndarray:
     return objects
 
 
-def _via_array_method(x: Any) -> Any:
-    """The result of `x.__array__()` if that is a tensor, and otherwise `x`."""
-    if type(x) in ATOMS or isinstance(x, Tensor | np.ndarray):
-        return x
-    if type(x) in (list, tuple):
-        return x if not x or not hasattr(x[0], "__array__") else type(x)(map(_via_array_method, x))
-    overrides = hasattr(x, "__array_ufunc__") or hasattr(x, "__array_function__")
-    if overrides:
-        return check_operand(x)
-    if (method := special_method(type(x), "__array__")) is None:
-        return check_operand(check_converted(x, "__float__", "__getitem__"))
-    array = shadow_or_self(method(x))
-    return array if isinstance(array, Tensor) else x
+def _defers_to_method(function: Any, x: Any) -> bool:
+    """Whether the function calls a method of the user's in its place, as `np.mean` calls `mean`."""
+    if type(function) is not DISPATCHER or hasattr(type(x), "__array_function__"):
+        return False
+    method = special_method(type(x), _METHOD_NAMES.get(function, function.__name__))
+    home = getattr(inspect.unwrap(function), "__globals__", {}).get("__name__", "")
+    return method is not None and not is_library(method) and home.endswith(".fromnumeric")
 
 
 def _cast_numbers(args: list[Any]) -> list[Any]:

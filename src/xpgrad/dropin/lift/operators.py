@@ -15,7 +15,7 @@ from xpgrad.core.dtypes import PYTHON_NUMBERS
 from xpgrad.core.user_code import package_of
 from xpgrad.dropin import wrappers
 from xpgrad.dropin.lift.caches import check_equal
-from xpgrad.dropin.lift.hidden_reads import check_operand
+from xpgrad.dropin.lift.hidden_reads import as_array, check_operand
 from xpgrad.dropin.lift.inline_caches import cached
 from xpgrad.dropin.lift.rewritten_functions import (
     HOOKS,
@@ -109,6 +109,7 @@ class _Binary:
                 return result
         a, b = check_operand(a), check_operand(b)
         if isinstance(a, Tensor | np.ndarray | np.floating) or isinstance(b, Tensor | np.ndarray):
+            a, b = (x if hasattr(x, "__array_ufunc__") else as_array(x) for x in (a, b))
             return self.on_arrays(a, b)
         return self.native(a, b)
 

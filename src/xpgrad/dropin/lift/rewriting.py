@@ -314,7 +314,7 @@ class Rewriter:
         elif name in _ITERATING:
             hook, guard = "iterable", (1, sites.ITERABLES)
         elif name in ("UNARY_NOT", "TO_BOOL") or _is_truth_test(old, self.previous):
-            hook, guard = "shadow_or_self", (1, sites.TESTED)
+            hook, guard = "operand", (1, sites.TESTED)
         else:
             return None
         steps = self._either([guard], [], self._hook_at(hook, guard[0]))
@@ -346,7 +346,7 @@ class Rewriter:
         if arguments and arguments <= 3:  # as in math.sin(0.5)
             steps += [("COPY", depth), ("LOAD_CONST", site), _load("native"), ("IS_OP", 0)]
             for operand in range(1, arguments + 1):
-                steps += [(_IF_FALSE, general), *_type_test(operand, sites.NUMBERS)]
+                steps += [(_IF_FALSE, general), *_type_test(operand, site)]
             steps += [(_IF_TRUE, end), general]
         return [
             *steps, *_swap(depth),

@@ -1,0 +1,146 @@
+"""Special methods that Python calls from C, and proxies, beside an array with traced values."""
+
+import bisect
+import functools
+import heapq
+import io
+import math
+import operator
+import pprint
+import weakref
+
+import numpy as np
+import pytest
+
+import xpgrad as xg
+
+
+def recorder(name, result):
+    """A class whose special method stores twice the first element of its array."""
+
+    def method(self, *_, **__):
+        self.stored = 2 * self.array[0]
+        return result
+
+    return type("Recorder", (), {name: method})
+
+
+def remove_item(x):
+    del x[0]
+
+
+USES = [
+    ("__len__", 1, len), ("__len__", 1, lambda k: not k), ("__len__", 1, lambda k: any([k])),
+    ("__bool__", True, lambda k: k and 1), ("__repr__", "", repr), ("__repr__", "", pprint.pformat),
+    ("__repr__", "", lambda k: f"{[k]}"), ("__str__", "", lambda k: print(k, file=io.StringIO())),
+    ("__format__", "", lambda k: f"{k:3}"), ("__hash__", 1, hash), ("__hash__", 1, lambda k: {k}),
+    ("__eq__", False, lambda k: 1 in [k]), ("__eq__", False, lambda k: k != 1),
+    ("__lt__", False, lambda k: sorted([k, k])), ("__lt__", False, lambda k: bisect.bisect([k], k)),
+    ("__lt__", False, lambda k: heapq.heapify([k, k])),
+    ("__index__", 0, range), ("__int__", 0, int), ("__floor__", 0, math.floor),
+    ("__delitem__", None, remove_item), ("__array__", np.ones(1), np.sin),
+]  # fmt: skip
+THROUGH_PROXIES = [
+    ("__len__", 1, len), ("__add__", 1, lambda k: k + 1), ("__radd__", 1, lambda k: 1 + k),
+    ("__neg__", 1, operator.neg), ("__call__", 1, lambda k: k()), ("__float__", 1.0, float),
+    ("__getitem__", 1, lambda k: k[0]), ("__contains__", True, lambda k: 1 in k),
+    ("__iter__", iter(()), list), ("__array__", np.ones(1), np.asarray),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("wrap", "name", "result", "use"),
+    [(lambda x: x, *case) for case in USES] + [(weakref.proxy, *case) for case in THROUGH_PROXIES],
+)
+def test_what_a_special_method_stores_keeps_its_derivative(wrap, name, result, use):
+    kind = recorder(name, result)
+    code = vars(kind)[name].__code__
+
+    def program(x):
+        owner = kind()
+        owner.array = np.zeros(1)
+        owner.array[0] = x
+        use(wrap(owner))
+        return owner.stored + x
+
+    assert xg.grad(program)(0.7) == 3
+    assert vars(kind)[name].__code__ is code
+
+
+@pytest.mark.parametrize(("name", "result", "use"), [USES[k] for k in (0, 1, 4, 9, 13)])
+def test_an_object_from_outside_needs_no_earlier_use(name, result, use):
+    owner = recorder(name, result)()
+    owner.array = array = np.zeros(1)
+
+    def program(x):
+        array[0] = x
+        use(owner)
+        return owner.stored + x
+
+    assert xg.grad(program)(0.7) == 3
+
+
+class Candidate:
+    def __init__(self, genes):
+        self.genes = np.zeros(2)
+        self.genes[:] = genes
+
+    @functools.cached_property
+    def cost(self):
+        return np.sum(self.genes**2)
+
+    def __lt__(self, other):
+        return self.cost < other.cost
+
+
+def test_sorting_fills_a_cache_with_derivatives():
+    def program(x):
+        return sorted(Candidate(k * x) for k in (3, 1, 2))[1].cost
+
+    x, code = np.array([0.5, -1.0]), Candidate.__lt__.__code__
+    np.testing.assert_allclose(xg.grad(program)(x), 8 * x)
+    np.testing.assert_allclose(xg.hessian(program)(x), 8 * np.eye(2))
+    with pytest.raises(KeyError):
+        xg.grad(lambda x: program(x) + {}[0])(x)
+    assert Candidate.__lt__.__code__ is code
+
+
+class Doubled:
+    def __init__(self, array):
+        self.array = array
+
+    def __array__(self, dtype=None, copy=None):
+        return 2 * self.array
+
+    def mean(self, **_):
+        return 7 * self.array[0]
+
+
+def assigned(value):
+    array = np.zeros(2)
+    array[:] = value
+    return array
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda a: np.ones(2) + Doubled(a),
+        lambda a: a * Doubled(a),
+        lambda a: assigned(Doubled(a)),
+        lambda a: np.mean(Doubled(a)),
+        lambda a: np.testing.assert_allclose(Doubled(a), 2 * a) or a,
+        lambda a: len(np.format_float_positional(a[0], 1)) * a,
+        lambda a: weakref.proxy(a)[0],
+        lambda a: 2 * weakref.proxy(a),
+        lambda a: np.sin(weakref.proxy(a)),
+        lambda a: max(weakref.proxy(a)),
+    ],
+)
+def test_an_array_behind_another_object(read):
+    def program(x):
+        return np.sum(read(assigned(x)))
+
+    value, slope = xg.value_and_grad(program)(0.72)
+    np.testing.assert_allclose(value, program(0.72))
+    np.testing.assert_allclose(slope, (program(0.72 + 1e-6) - program(0.72 - 1e-6)) / 2e-6)
