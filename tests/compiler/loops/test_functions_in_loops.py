@@ -62,6 +62,33 @@ def test_interpolation_between_on_and_beyond_the_knots():
     check(f, (0.25, 0.7, 0.2), iterations=7)
 
 
+@pytest.mark.parametrize("knots", [[3.0, 2.0, 0.0], [1.0, 0.0, 3.0], [0.0, 3.0, 2.0]])
+def test_interpolation_with_knots_out_of_order(knots):
+    def f(x):
+        total = 0.0
+        for t in range(-1, 5):
+            total += (t + 2) * np.interp(t + x[0], knots, x)
+        return total
+
+    check(f)
+
+
+@pytest.mark.parametrize("view", [np.diag, lambda m: m.diagonal()[1:], lambda m: np.diag(m).T])
+def test_a_diagonal_is_read_only(view):
+    def f(x, last):
+        m = np.outer(x, x)
+        for t in range(5):
+            np.fill_diagonal(m, x[0] * t)
+            if t == last:
+                view(m)[0] = 1
+            m = np.sin(m @ m)
+        return m.sum()
+
+    check(lambda x: f(x, 9), iterations=5)
+    with pytest.raises(ValueError, match="read-only"):
+        xg.grad(f)(np.ones(3), 3)
+
+
 @pytest.mark.parametrize(("ends", "part"), MODES if EXHAUSTIVE else MODES[:1])
 def test_padding_and_convolution(ends, part):
     def f(x):

@@ -204,9 +204,8 @@ def _part(name: str, _: Objects, x: Symbolic, /) -> Symbolic:
     if not isinstance(x, ArrayView):
         return arithmetic.mapped(lambda z: getattr(z, name), [x], parts_of(x.dtype))
     offset, *strides = (ir.times(n, 2) for n in (x.offset, *x.strides))
-    return ArrayView(
-        x.pointer, ir.add(offset, int(name == "imag")), x.shape, tuple(strides), x.is_c_order
-    )
+    offset = ir.add(offset, int(name == "imag"))
+    return replace(_strided(x, x.shape, strides, x.is_c_order), offset=offset, is_complex=False)
 
 
 def _cmath(name: str, _: Objects, z: Symbolic, /) -> Scalar:
@@ -409,16 +408,26 @@ RULES["dtype"] = lambda _, x: stored(converted(x)).dtype if isinstance(x, Scalar
 @_rule(np.transpose, "T")
 def _transpose(_: Objects, a: Symbolic, /) -> ArrayView:
     x = _view(a)
-    return ArrayView(
-        x.pointer, x.offset, x.shape[::-1], x.strides[::-1], x.ndim < 2, is_complex=x.is_complex
-    )
+    return _strided(x, x.shape[::-1], x.strides[::-1], x.ndim < 2)
+
+
+def _strided(x: ArrayView, shape: Index, strides: Index, is_c_order: bool) -> ArrayView:
+    """Another view that starts where `x` does."""
+    view = replace(x, shape=tuple(shape), strides=tuple(strides), is_c_order=is_c_order)
+    return replace(view, is_contiguous=False, is_whole=False)
 
 
 @_rule(np.diagonal, "diagonal")
 def _diagonal(_: Objects, a: Symbolic, /) -> ArrayView:
     ir.check((x := _view(a)).ndim == 2, "it takes the diagonal of something that is no matrix")
-    shape, strides = (ir.apply("minimum", *x.shape),), (ir.add(*x.strides),)
-    return ArrayView(x.pointer, x.offset, shape, strides, is_complex=x.is_complex)
+    view = _strided(x, [ir.apply("minimum", *x.shape)], [ir.add(*x.strides)], True)
+    return replace(view, is_writeable=False)
+
+
+@_rule(np.fill_diagonal)
+def _fill_diagonal(objects: Objects, a: Symbolic, val: Symbolic) -> None:
+    diagonal = _diagonal(objects, x := _view(a))
+    indexing.write(replace(diagonal, is_writeable=x.is_writeable), _scalar(val))
 
 
 @_rule(np.flip)

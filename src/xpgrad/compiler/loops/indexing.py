@@ -114,7 +114,7 @@ def _locate(x: ArrayView, key: Symbolic) -> ArrayView | _IndexedPart:
     is_row &= not any(isinstance(part, Scalar) for part in parts[x.ndim - len(axes) :])
     shape, strides = tuple(n for n, _ in axes), tuple(stride for _, stride in axes)
     flags = x.is_c_order or len(axes) < 2, x.is_contiguous and is_row, False, x.is_complex
-    view = ArrayView(x.pointer, offset, shape, strides, *flags)
+    view = ArrayView(x.pointer, offset, shape, strides, *flags, x.is_writeable)
     if first is None:
         return view
     places = [k for k, part in enumerate(parts) if isinstance(part, Array | Scalar)]
@@ -182,6 +182,7 @@ def set_item(array: Array, key: Symbolic, value: Symbolic, adds: bool = False) -
 
 
 def _prepare(target: ArrayView, shape: Index, value: Scalar | Array) -> None:
+    ir.check(target.is_writeable, "it writes to a read-only view")
     ir.check(value.ndim <= len(shape), "an array is stored in a smaller one")
     for mine, theirs in zip(value.shape[::-1], shape[::-1], strict=False):
         ir.check(

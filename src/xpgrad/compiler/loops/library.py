@@ -183,6 +183,8 @@ def interp(x: Matrix, xp: Matrix, fp: Matrix) -> Matrix:
         low = np.where(xp[low[()] + width // 2] <= x, low + width // 2, low)
         width -= width // 2
     x0, x1, f0, f1 = [a[low[()] + k].astype(float) for a in (xp, fp) for k in range(2)]
+    if xp[0] > xp[-1] or np.any((x0 > x1) | (x0 < xp[0]) | (x1 > xp[-1])):
+        raise ValueError  # the knots are out of order, and NumPy may choose another interval
     return f0 + (f1 - f0) / (x1 - x0) * (clip(np.asarray(x, float), x0, x1) - x0)
 
 
@@ -221,7 +223,6 @@ EXPRESSIONS: dict[str, Callable[..., Any]] = {
     ),
     "diff": lambda a: a[..., 1:] - a[..., :-1],
     "expit": lambda x: 1 / (1 + np.exp(-x)),
-    "fill_diagonal": lambda a, val: a.diagonal().fill(val),  # a native diagonal can be written to
     "inv": lambda a: solve(a, np.eye(len(a))),
     "isclose": lambda a, b, rtol=1e-5, atol=1e-8: (
         (np.abs(a - b) <= atol + rtol * np.abs(b)) & np.isfinite(b) | np.equal(a, b)

@@ -88,7 +88,8 @@ def _join_parts(a: Symbolic, b: Symbolic) -> Symbolic:
         )
     if a.dtype != b.dtype or a.ndim != b.ndim:
         return MIXED
-    for flag in ("is_c_order", "is_contiguous", "is_whole") if isinstance(a, ArrayView) else ():
+    flags = "is_c_order", "is_contiguous", "is_whole", "is_writeable"
+    for flag in flags if isinstance(a, ArrayView) else ():
         if getattr(a, flag) and not getattr(b, flag):
             a = replace(a, **{flag: False})
     parts = [_slot(x, y, dtype) for (x, dtype), (y, _) in zip(_parts(a), _parts(b), strict=True)]

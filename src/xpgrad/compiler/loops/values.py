@@ -89,6 +89,7 @@ class ArrayView(Array):
     is_contiguous: bool = False
     is_whole: bool = False  # the very array that owns the buffer
     is_complex: bool = False  # then positions count pairs of the buffer's elements
+    is_writeable: bool = True
 
     @property
     def dtype(self) -> DType:  # type: ignore[override]
