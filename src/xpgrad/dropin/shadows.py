@@ -107,10 +107,10 @@ class Shadow:
         self.tensor._is_real, cell.root, cell.written = False, self.root, ((), ())
         with CHANGING:
             SHADOWS[key] = self
-            for callback in AT_FIRST if len(SHADOWS) == 1 else ():
-                callback()
             PLAIN_OPERANDS.discard(np.ndarray)
             PLAIN_CONTAINERS.difference_update((np.ndarray, defaultdict))
+            for callback in AT_FIRST if len(SHADOWS) == 1 else ():
+                callback()
 
     def pass_to(self, box: Box) -> None:
         """A shadow is released when its transform ends. The tape never ends, so its shadows are
@@ -188,8 +188,8 @@ def shadow_or_self(x: Any) -> Any:
 
 
 def referent(proxy: Any) -> Any:
-    """The object behind a `weakref.proxy`, which one of its bound methods leads to."""
-    return proxy.__sizeof__.__self__
+    """The object behind a `weakref.proxy`, found through a bound method or a class's bases."""
+    return proxy.__mro__[0] if isinstance(proxy, type) else proxy.__sizeof__.__self__
 
 
 def _overlap(a: np.ndarray, b: Any) -> bool:

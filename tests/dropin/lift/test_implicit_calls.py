@@ -4,11 +4,15 @@ import bisect
 import functools
 import heapq
 import io
+import itertools
+import json
 import math
 import operator
 import pprint
+import threading
 import weakref
 
+import cloudpickle
 import numpy as np
 import pytest
 
@@ -42,7 +46,7 @@ USES = [
 ]  # fmt: skip
 THROUGH_PROXIES = [
     ("__len__", 1, len), ("__add__", 1, lambda k: k + 1), ("__radd__", 1, lambda k: 1 + k),
-    ("__neg__", 1, operator.neg), ("__call__", 1, lambda k: k()), ("__float__", 1.0, float),
+    ("__neg__", 1, operator.neg), ("__call__", 1, lambda k: k()), ("__int__", 1, int),
     ("__getitem__", 1, lambda k: k[0]), ("__contains__", True, lambda k: 1 in k),
     ("__iter__", iter(()), list), ("__array__", np.ones(1), np.asarray),
 ]  # fmt: skip
@@ -129,7 +133,9 @@ def assigned(value):
         lambda a: a * Doubled(a),
         lambda a: assigned(Doubled(a)),
         lambda a: np.mean(Doubled(a)),
-        lambda a: np.testing.assert_allclose(Doubled(a), 2 * a) or a,
+        lambda a: np.ones(2).dot(Doubled(a)),
+        lambda a: np.digitize(0.1, bins=Doubled(a)) + a * np.size([[Doubled(a)]]),
+        lambda a: np.testing.assert_allclose([Doubled(a)], [2 * a]) or a,
         lambda a: len(np.format_float_positional(a[0], 1)) * a,
         lambda a: weakref.proxy(a)[0],
         lambda a: 2 * weakref.proxy(a),
@@ -144,3 +150,134 @@ def test_an_array_behind_another_object(read):
     value, slope = xg.value_and_grad(program)(0.72)
     np.testing.assert_allclose(value, program(0.72))
     np.testing.assert_allclose(slope, (program(0.72 + 1e-6) - program(0.72 - 1e-6)) / 2e-6)
+
+
+class Vector(np.lib.mixins.NDArrayOperatorsMixin):
+    def __init__(self, values):
+        self.array = assigned(values)
+
+    def __array_ufunc__(self, ufunc, method, *inputs):
+        return Vector(ufunc(*(x.array if type(x) is Vector else x for x in inputs)))
+
+
+class Point:
+    def __init__(self, values):
+        self.array = assigned(values)
+
+    def __add__(self, other):
+        return Point(self.array + other.array)
+
+    def __sub__(self, other):
+        return Point(self.array - other.array * (type(other) is Point))
+
+    def sqrt(self):
+        return Point(self.array**0.5)
+
+    def __eq__(self, other):
+        return np.array_equal(self.array, other.array)
+
+    def __hash__(self):
+        return hash(tuple(self.array))
+
+    def __repr__(self):
+        return json.dumps(self.array.tolist())
+
+
+def through_proxies(x):
+    a, b = Point(x * x), Point(x)
+    total = weakref.proxy(a)
+    total += b
+    return weakref.proxy(total) - weakref.proxy(b)
+
+
+def in_an_object_array(x):
+    objects = np.empty(1, object)
+    objects[0] = Doubled(assigned(x))
+    return objects[0]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: np.sum([Point(x), Point(x * x)]),
+        lambda x: np.sqrt([Point(x)])[0],
+        lambda x: [*itertools.accumulate([Point(x), Point(x * x)])][-1],
+        lambda x: np.exp(Vector(x)) * 2,
+        lambda x: weakref.proxy(Point)(x),
+        lambda x: {(key := Point(x)): Point(x * x)}[key],
+        lambda x: Point(x * len(repr(Point(x)).split())),
+        through_proxies,
+        in_an_object_array,
+    ],
+)
+def test_objects_that_compiled_code_computes_with(make):
+    def program(x):
+        return make(x).array.sum()
+
+    value, slope = xg.value_and_grad(program)(0.72)
+    np.testing.assert_allclose(value, program(0.72))
+    np.testing.assert_allclose(slope, (program(0.72 + 1e-6) - program(0.72 - 1e-6)) / 2e-6)
+
+
+def test_a_conversion_that_would_lose_the_derivative_raises():
+    class Wrapping(Doubled):
+        def __array_wrap__(self, array, *_):
+            return Wrapping(array)
+
+    with pytest.raises(xg.GradientError, match=r"Doubled\.__array__"):
+        xg.grad(lambda x: (np.ones(2) + Wrapping(assigned(x))).array.sum())(0.7)
+
+
+def test_another_thread_and_a_pickled_copy_run_the_original():
+    class Sized:
+        def __init__(self):
+            self.array = np.zeros(2)
+
+        def __len__(self):
+            return len(self.array.tobytes())
+
+    def watch():
+        ready.wait()
+        seen.extend([len(owner), cloudpickle.dumps(Sized.__len__)])
+        done.set()
+
+    def program(x):
+        owner.array[0] = x
+        ready.set()
+        done.wait(30)
+        return owner.array.sum()
+
+    owner, ready, done, seen = Sized(), threading.Event(), threading.Event(), []
+    threading.Thread(target=watch, daemon=True).start()
+    assert xg.grad(program)(0.7) == 1
+    assert seen[0] == cloudpickle.loads(seen[1])(owner) == 16
+
+
+def test_a_cache_whose_keys_expect_their_own_class():
+    class Key:
+        def __init__(self, value):
+            self.value = value
+
+        def __hash__(self):
+            return hash(self.value)
+
+        def __eq__(self, other):
+            return self.value == other.value
+
+    def program(x):
+        if (key := Key(x)) not in cache:
+            cache[key] = x**2
+        return cache[key]
+
+    cache = {}
+    assert [xg.grad(program)(3.0) for _ in range(2)] == [6, 6]
+
+
+def test_a_step_with_such_methods_still_compiles():
+    def program(x):
+        return np.sum([Point(x), Point(x * x)]).array.sum()
+
+    compiled = xg.compile(xg.grad(program))
+    for x in np.linspace(1, 2, 10).reshape(5, 2):
+        np.testing.assert_allclose(compiled(x), 1 + 2 * x)
+    assert compiled.explain().variants == 1

@@ -321,6 +321,9 @@ class Doubler:
 
     __getitem__, value = twice, property(twice)
 
+    def read(self, *_):
+        return self.array[0]
+
     def stream(self):
         while True:
             yield self.twice() + 0 * self.array[0]
@@ -355,7 +358,7 @@ def test_python_that_c_code_calls_back_sees_the_derivative(read, kind):
 
 
 @pytest.mark.parametrize(
-    "make", [Doubler.stream, lambda d: map(d.twice, range(9)), lambda d: iter(d.twice, None)]
+    "make", [Doubler.stream, lambda d: map(d.read, range(9)), lambda d: iter(d.read, None)]
 )
 def test_an_iterator_from_outside_may_not_read_the_array(make):
     def in_a_loop(x):

@@ -19,13 +19,12 @@ from xpgrad.dropin.lift.attributes import get_attribute, set_attribute
 from xpgrad.dropin.lift.callees import callee, substitutes
 from xpgrad.dropin.lift.dict_lookups import dict_of
 from xpgrad.dropin.lift.hidden_reads import check_converted, check_step
-from xpgrad.dropin.lift.implicit_calls import note_class, operand
 from xpgrad.dropin.lift.items import get_item, is_in, iterable, mapping, set_item
 from xpgrad.dropin.lift.opaque_calls import call_showing
 from xpgrad.dropin.lift.operators import OPERATORS
 from xpgrad.dropin.lift.rewritten_functions import Function, hook, rewritten, special_method
 from xpgrad.dropin.lift.text import check_source, checked, for_text
-from xpgrad.dropin.shadows import SHADOWS, shadow_or_self
+from xpgrad.dropin.shadows import shadow_or_self
 from xpgrad.dropin.unwrapping import (
     ATOMS,
     CONTAINERS,
@@ -169,16 +168,8 @@ def _getattr(x: Any, name: str, /, *default: Any) -> Any:
         return default[0]
 
 
-@substitutes(len)
-def _len(x: Any, /) -> int:
-    if SHADOWS:
-        note_class(type(x))
-    return len(x)
-
-
 @substitutes(hash)
 def _hash(x: Any, /) -> int:
-    operand(x)
     is_array = _acts_as_numpy(x) and (x.ndim or x._is_mutable)
     return hash(empty_example(x) if is_array else x)  # an ndarray raises
 
@@ -192,8 +183,6 @@ def _preparing(original: Any, prepare: Function, function_at: int | None = None)
 
     @substitutes(original)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if SHADOWS and args:
-            operand(args[0])
         if function_at is None and not kwargs and plain.issuperset(map(type, args)):
             return original(*args)
         prepared = [callee(x) if i == function_at else prepare(x) for i, x in enumerate(args)]

@@ -25,7 +25,7 @@ from xpgrad.core.user_code import package_of
 from xpgrad.dropin import wrappers
 from xpgrad.dropin.lift import caches, dict_lookups, numpy_calls
 from xpgrad.dropin.lift.implicit_calls import note_class
-from xpgrad.dropin.lift.inline_caches import NUMBERS, Site, TypeTable, cached
+from xpgrad.dropin.lift.inline_caches import Site, TypeTable, cached
 from xpgrad.dropin.lift.items import get_item, iterable
 from xpgrad.dropin.lift.opaque_calls import (
     INDIFFERENT,
@@ -65,7 +65,6 @@ _LASTING = {FunctionType, BuiltinFunctionType, np.ufunc, type(np.sum), type, ABC
 _LASTING |= {functools.partial, *_GETTERS}
 _CALL_AS_IT_IS = functools.partial(operator.call)  # marks a callee as resolved
 _ARRAYS = (Tensor, np.ndarray, np.generic)
-_SIZED = {*ATOMS, *CONTAINERS, Tensor, np.ndarray}  # their `len` runs none of the user's code
 
 
 def substitutes(*originals: Any) -> Callable[[Function], Function]:
@@ -93,6 +92,8 @@ def callee(function: Any) -> Any:
         return _method_or_compiled(function)
     if not callable(function):
         return function
+    if kind is weakref.CallableProxyType:
+        return callee(referent(function))
     if isinstance(function, type):
         return _class(function)
     return _callable_object(function)
@@ -125,7 +126,6 @@ def cache_callee(function: Any, site: Site) -> Any:
         is_permanent = id(function) in SUBSTITUTES or id(function) in _resolved
         (site if is_permanent else site.filled()).callee = function, target
         if id(function) in SUBSTITUTES or getattr(target, "func", None) is numpy_calls.call:
-            site.types = _SIZED if function is len else NUMBERS.types
             site.native = None if function in numpy_calls.UNFILLED else function
     return target
 
@@ -185,8 +185,6 @@ def _callable_object(function: Any) -> Function:
         return kind(callee(function.func), *function.args, **function.keywords)
     if kind in _GETTERS:
         return functools.partial(_get, function)
-    if kind is weakref.CallableProxyType:
-        return callee(referent(function))
     if kind is _CACHE:
         return functools.partial(caches.call_cached, function)
     if (method := _CALL_METHODS[kind]) is not None:

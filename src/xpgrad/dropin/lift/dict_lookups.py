@@ -5,6 +5,7 @@ equal key whose derivative differs. If the code can compute a missing entry, tha
 as missing. The code must then store an equal result, which shows that the dict is a cache.
 """
 
+import contextlib
 import gc
 import re
 from collections import OrderedDict, defaultdict
@@ -37,6 +38,7 @@ Entry = tuple[int, int]  # a dict's id and a key's hash
 Place = tuple[CodeType, int]  # code, and the offset of an instruction in it
 
 _DECIMAL = re.compile(r"(?:\d+\.\d*|\.\d+|\d+(?=[eE][-+]?\d))(?:[eE][-+]?\d+)?")
+_IMPLICIT = "xpgrad.dropin.lift.implicit_calls"  # its frames lie between C and a `__hash__`
 _ABSENT, _SUSPECT = object(), object()
 _with_traced_keys: set["CallState"] = set()  # if any, dict lookups go through the hooks
 
@@ -44,6 +46,7 @@ _with_traced_keys: set["CallState"] = set()  # if any, dict lookups go through t
 class CallState:
     """What one outermost lifted call remembers about keys and text."""
 
+    roots: tuple[Any, ...] = ()  # the function and its arguments
     has_traced_keys = False
     found_input_equal = False  # whether an input equalled a number that may be in a cache
 
@@ -60,7 +63,7 @@ class CallState:
     memo = cached_property(lambda self: dict[Hashable, Any]())  # in place of an lru_cache
 
     def note_hash(self, x: Tensor, caller: Any) -> None:
-        while caller.f_code.co_name == "__hash__":
+        while caller.f_code.co_name == "__hash__" or caller.f_globals.get("__name__") == _IMPLICIT:
             caller = caller.f_back
         is_ours = package_of(caller) == "xpgrad" or caller.f_code.co_qualname.startswith("Counter.")
         if not is_ours and not has_hooks(caller.f_code):
@@ -169,10 +172,14 @@ def _find(table: dict[Any, Any], key: Any) -> Any:
     own, versions = _derivatives(key), state.versions.get((id(table), hash(key)), {})
     if own in versions and (versions[own] is result or _agree(versions[own], result)):
         return versions[own]
-    dict.__contains__(table, probe := _Probe(key))
+    probe = _Probe(key)
+    with contextlib.suppress(AttributeError, TypeError):  # an `__eq__` that expects its own class
+        dict.__contains__(table, probe)
     stored = differentiated_in(probe.found)
     # A dict keeps the first of two equal keys, and the second one's value.
-    is_only_key = all(len(state.hashed.get(concrete_value(x), ())) < 2 for x in stored)
+    numbers = (number for x in stored for number in np.ravel(concrete_value(x)))
+    is_only_key = all(len(state.hashed.get(number, ())) < 2 for number in numbers)
+    is_only_key &= probe.found is not _ABSENT
     is_only_key &= not is_text  # stored text does not tell where it came from
     if not versions and is_only_key and _derivatives(probe.found) == own:
         return result

@@ -48,6 +48,7 @@ def _call_outermost(function: Function, args: Any, kwargs: Any) -> Any:
     if SHADOWS:
         drop_abandoned()
     state, failed = CallState(), True
+    state.roots = function, args, kwargs
     tokens: tuple[Any, ...] = lifted_call.set(state), adviser.set(_advice)
     try:
         if running.get():  # the transform raises the errors that the function has swallowed

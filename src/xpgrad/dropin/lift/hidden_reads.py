@@ -7,6 +7,7 @@ an argument is replaced by its shadow. This file finds those that are held insid
 import contextlib
 import functools
 import gc
+import operator
 import weakref
 from collections.abc import Iterable
 from types import CodeType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType
@@ -106,24 +107,18 @@ def check_converted(x: Any, *methods: str) -> Any:
 
 
 def via_array_method(x: Any) -> Any:
-    """`as_array` for an argument of a NumPy function. It raises where C would bypass a shadow."""
-    if type(x) in ATOMS or isinstance(x, Tensor | np.ndarray):
+    """`x`, or in its place the tensor that `x.__array__()` gives. This reaches into lists."""
+    if type(x) in ATOMS or isinstance(x, Tensor | np.ndarray | np.generic | type):
         return x
     if type(x) in (list, tuple):
-        return x if not x or not hasattr(x[0], "__array__") else type(x)(map(via_array_method, x))
-    overrides = hasattr(x, "__array_ufunc__") or hasattr(x, "__array_function__")
-    if overrides:
+        is_plain = ATOMS.issuperset(map(type, x)) or not (SHADOWS or hasattr(x[0], "__array__"))
+        parts = x if is_plain else [*map(via_array_method, x)]
+        return x if all(map(operator.is_, parts, x)) else type(x)(parts)
+    if hasattr(x, "__array_ufunc__") or hasattr(x, "__array_function__"):
         return check_operand(x)
-    if not hasattr(x, "__array__"):
-        return check_operand(check_converted(x, "__float__", "__getitem__"))
-    return as_array(x)
-
-
-def as_array(x: Any) -> Any:
-    """The result of a Python `x.__array__()` if that is a tensor, and otherwise `x`."""
     owner = referent(x) if type(x) in weakref.ProxyTypes else x
-    if isinstance(x, np.ndarray) or (method := special_method(type(owner), "__array__")) is None:
-        return x
+    if (method := special_method(type(owner), "__array__")) is None:
+        return check_operand(check_converted(x, "__float__", "__getitem__"))
     array = shadow_or_self(method(owner))
     return array if isinstance(array, Tensor) else x
 

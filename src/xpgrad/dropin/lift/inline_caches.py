@@ -28,7 +28,7 @@ class Site:
         self.name, self.arguments = name, arguments  # an attribute's name, a call's count
         self.types = set() if types is None else types  # operands that need no hook
         self.kind: type | None = None  # the type that was added last
-        self.native: object = self  # a callee that needs no hook if it is given only `types`
+        self.native: object = self  # a callee that needs no hook if it is given only numbers
         self.callee: tuple[object, Any] = _NO_CALLEE  # the last callee, and what to call instead
 
     def filled(self) -> "Site":

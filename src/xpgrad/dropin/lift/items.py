@@ -15,7 +15,12 @@ import numpy as np
 from xpgrad.core.devices import host
 from xpgrad.dropin.lift import dict_lookups
 from xpgrad.dropin.lift.attributes import get_attribute
-from xpgrad.dropin.lift.hidden_reads import as_array, check_operand, checking_steps, may_wrap_array
+from xpgrad.dropin.lift.hidden_reads import (
+    check_operand,
+    checking_steps,
+    may_wrap_array,
+    via_array_method,
+)
 from xpgrad.dropin.lift.inline_caches import TypeTable
 from xpgrad.dropin.lift.rewritten_functions import (
     Function,
@@ -50,6 +55,8 @@ _ARRAYS = (np.ndarray, Tensor)
 _ITERATORS: list[type] = [GeneratorType, enumerate, map, zip, type({}.items()), type({}.values())]
 _PLAIN_ITERS = [class_attribute(kind, "__iter__") for kind in (*CONTAINERS, *_ITERATORS)]
 _IS_PLAIN_ITERABLE = TypeTable(lambda kind: class_attribute(kind, "__iter__") in _PLAIN_ITERS)
+
+hook(shadow_or_self)
 
 
 def _is_plain_key(key: Any) -> bool:
@@ -127,10 +134,10 @@ def set_item(value: Any, whole: Any, key: Any) -> None:
         if isinstance(whole, Tensor) and _is_numpy_scalar(whole):
             empty_example(whole)[key] = 0  # raises the TypeError of writing to a NumPy scalar
         check_key(whole, key)
-        target, value = destination(whole, value if type(value) is Tensor else as_array(value))
+        target, value = destination(whole, _converted(value, whole))
         target[key] = value
     elif kind is np.flatiter:
-        target, value = destination(whole.base, value)
+        target, value = destination(whole.base, _converted(value, whole.base))
         target.flat[key] = value
     elif method := special_method(kind, "__setitem__"):
         method(whole, key, value)
@@ -138,6 +145,10 @@ def set_item(value: Any, whole: Any, key: Any) -> None:
         dict_lookups.store(whole, key, value)
     else:
         check_operand(whole)[key] = shadow_or_self(value) if may_wrap_array(kind) else value
+
+
+def _converted(value: Any, array: Any) -> Any:
+    return via_array_method(value) if SHADOWS and array.dtype.kind in "fc" else value
 
 
 def _is_numpy_scalar(x: Tensor) -> bool:

@@ -5,6 +5,7 @@ import inspect
 import itertools
 import operator
 import sys
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,7 +26,14 @@ from xpgrad.dropin.lift.unread_items import JOINING, joined
 from xpgrad.dropin.numpy.operands import array_of, map_tensors
 from xpgrad.dropin.numpy.protocols import apply_function, apply_ufunc
 from xpgrad.dropin.numpy.registry import IMPLEMENTATIONS
-from xpgrad.dropin.shadows import SHADOWS, find_tensors, shadow_or_self, with_shadows, writable
+from xpgrad.dropin.shadows import (
+    SHADOWS,
+    find_tensors,
+    referent,
+    shadow_or_self,
+    with_shadows,
+    writable,
+)
 from xpgrad.dropin.unwrapping import (
     as_number,
     as_real,
@@ -63,6 +71,12 @@ def arguments(args: Any, kwargs: dict[str, Any]) -> Arguments:
     """The arguments with shadows in place of their arrays, and the tensors among them."""
     items, tensors = find_tensors([*args, *kwargs.values()])
     return items[: len(args)], dict(zip(kwargs, items[len(args) :], strict=True)), tensors
+
+
+def _converted_arguments(args: Any, kwargs: dict[str, Any]) -> Arguments:
+    """`arguments`, with the tensors that `__array__` methods give."""
+    named = {name: via_array_method(x) for name, x in kwargs.items()}
+    return arguments([*map(via_array_method, args)], named)
 
 
 def _prepare_arguments(
@@ -172,7 +186,7 @@ def _call(function: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
         return wrappers.call(function, *given, **named)
     if given and _defers_to_method(function, given[0]):
         return rewrite(inspect.unwrap(function))(*given, **named)
-    args, kwargs, tensors = arguments([*map(via_array_method, given)], named)
+    args, kwargs, tensors = _converted_arguments(given, named)
     if function in _CALLING_BACK:  # the callback may bring tensors in
         return like_operands(apply_function(function, tuple(map(_callback, args)), kwargs), tensors)
     if not tensors:
@@ -218,11 +232,16 @@ def _object_array(data: Any) -> np.ndarray:
 
 def _defers_to_method(function: Any, x: Any) -> bool:
     """Whether the function calls a method of the user's in its place, as `np.mean` calls `mean`."""
-    if type(function) is not DISPATCHER or hasattr(type(x), "__array_function__"):
+    kind = type(referent(x) if type(x) is weakref.ProxyType else x)
+    if type(function) is not DISPATCHER or hasattr(kind, "__array_function__"):
         return False
-    method = special_method(type(x), _METHOD_NAMES.get(function, function.__name__))
+    method = special_method(kind, _METHOD_NAMES.get(function, function.__name__))
     home = getattr(inspect.unwrap(function), "__globals__", {}).get("__name__", "")
-    return method is not None and not is_library(method) and home.endswith(".fromnumeric")
+    if method is None or is_library(method) or not home.endswith(".fromnumeric"):
+        return False
+    # If the method rejects NumPy's options, NumPy converts the object after all.
+    parameters = inspect.signature(method).parameters.values()
+    return any(p.name == "out" or p.kind == p.VAR_KEYWORD for p in parameters)
 
 
 def _cast_numbers(args: list[Any]) -> list[Any]:
@@ -267,7 +286,7 @@ def _call_method(owner: Any, method: Any, given: tuple[Any, ...], named: dict[st
     name = method.__name__
     if wrappers.applies((owner, *given)):
         return wrappers.call(wrappers.method_named(name), owner, *given, **named)
-    args, kwargs, tensors = arguments((owner, *given), named)
+    args, kwargs, tensors = _converted_arguments((owner, *given), named)
     if not tensors or (owner.dtype.kind == "O" and name in ("tolist", "copy", "ravel", "reshape")):
         return checked(method(*given, **named), [owner])
     is_written = name in _WRITING_METHODS

@@ -41,6 +41,8 @@ Guard = tuple[int, Site]  # an operand's depth in the stack, and the types that 
 class Mark:
     """The last constant of rewritten code."""
 
+    is_trampoline = False  # whether the code only stands in for `original`: see `implicit_calls`
+
     def __init__(self, original: CodeType) -> None:
         self.original = original.replace()  # a copy, so that the original can be freed
         self.calls, self.is_users = 0, False  # set once the function needs no other handling
@@ -227,7 +229,7 @@ class Rewriter:
             case "MAP_ADD":
                 slow = [("COPY", arg + 2), *self._hook("add_entry", 3), ("POP_TOP",)]
                 return self._either([(2, sites.ATOMS)], [old], slow)
-            case "BUILD_MAP" if arg > 1:
+            case "BUILD_MAP" if arg:
                 keys = [(2 * i + 2, sites.ATOMS) for i in range(arg)]
                 return self._either(
                     keys, [old], [("BUILD_TUPLE", 2 * arg), *self._hook("build_dict")]
@@ -314,7 +316,7 @@ class Rewriter:
         elif name in _ITERATING:
             hook, guard = "iterable", (1, sites.ITERABLES)
         elif name in ("UNARY_NOT", "TO_BOOL") or _is_truth_test(old, self.previous):
-            hook, guard = "operand", (1, sites.TESTED)
+            hook, guard = "shadow_or_self", (1, sites.TESTED)
         else:
             return None
         steps = self._either([guard], [], self._hook_at(hook, guard[0]))
@@ -346,7 +348,7 @@ class Rewriter:
         if arguments and arguments <= 3:  # as in math.sin(0.5)
             steps += [("COPY", depth), ("LOAD_CONST", site), _load("native"), ("IS_OP", 0)]
             for operand in range(1, arguments + 1):
-                steps += [(_IF_FALSE, general), *_type_test(operand, site)]
+                steps += [(_IF_FALSE, general), *_type_test(operand, sites.NUMBERS)]
             steps += [(_IF_TRUE, end), general]
         return [
             *steps, *_swap(depth),

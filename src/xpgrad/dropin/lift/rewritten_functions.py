@@ -1,7 +1,6 @@
 """Decides which Python functions are rewritten, and keeps their rewritten code."""
 
 import dis
-import functools
 import sys
 import traceback
 import weakref
@@ -12,7 +11,6 @@ from typing import Any
 from xpgrad.core.user_code import is_installed, is_standard, package_of, user_line
 from xpgrad.dropin.lift.inline_caches import cached, clear_caches
 from xpgrad.dropin.lift.rewriting import Mark, Rewriter, has_hooks
-from xpgrad.dropin.shadows import referent, shadow_or_self
 from xpgrad.tensors.numpy_bridge import is_only_compiling, tensors_are_arrays
 
 Function = Callable[..., Any]
@@ -58,7 +56,8 @@ def rewritten(code: CodeType) -> CodeType:
         _by_original[id(code)] = Rewriter(code, HOOKS, rewritten).rewrite()
         weakref.finalize(code, _by_original.pop, id(code), None).atexit = False
     code = _by_original.get(id(code), code)
-    return code.co_consts[-1].faster or code
+    mark = code.co_consts[-1]
+    return rewritten(mark.original) if mark.is_trampoline else mark.faster or code
 
 
 @hook
@@ -71,8 +70,11 @@ def count_call(mark: Mark) -> None:
 
 def rewrite(function: Any) -> Function:
     """A copy of the function with hooks. It shares the function's globals, closure and defaults."""
-    if (code := rewritten(function.__code__)) is function.__code__:
-        return function
+    code = rewritten(function.__code__)
+    return function if code is function.__code__ else with_code(function, code)
+
+
+def with_code(function: FunctionType, code: CodeType) -> Function:
     copy = FunctionType(
         code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
     )
@@ -98,18 +100,7 @@ def class_attribute(kind: type, name: str) -> Any:
 def special_method(kind: type, name: str) -> Function | None:
     """A class's rewritten `__add__` or the like. Python itself would call the original."""
     method = class_attribute(kind, name)
-    if method and kind in weakref.ProxyTypes:
-        return functools.partial(_through_proxy, name)
     return rewrite(method) if should_rewrite(method) else None
-
-
-def _through_proxy(name: str, proxy: Any, /, *args: Any) -> Any:
-    """A proxy has every special method, and passes each on to the object behind it."""
-    owner = referent(proxy)
-    if method := special_method(type(owner), name):
-        return method(owner, *args)
-    owner = shadow_or_self(owner)
-    return getattr(owner if hasattr(type(owner), name) else proxy, name)(*args)
 
 
 def lifted_frames() -> Iterator[FrameType]:

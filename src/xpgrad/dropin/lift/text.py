@@ -12,9 +12,8 @@ import numpy as np
 from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import sticky
 from xpgrad.dropin.lift.dict_lookups import call_state, decimals_in, digits
-from xpgrad.dropin.lift.implicit_calls import operand
 from xpgrad.dropin.lift.rewritten_functions import hook, lifted_frames, lifted_line
-from xpgrad.dropin.shadows import find_tensors
+from xpgrad.dropin.shadows import find_tensors, shadow_or_self
 from xpgrad.dropin.unwrapping import ATOMS, concrete_value, has_numbers, is_captured
 from xpgrad.tensors.numpy_bridge import derivative_key, is_real_tensor, lifted_call
 from xpgrad.tensors.tensor import Tensor
@@ -25,7 +24,7 @@ MAX_NOTED = 1000  # elements of one array; NumPy abbreviates longer ones
 
 def for_display(x: Any) -> Any:
     """What to print or plot for a value."""
-    x = operand(x)
+    x = shadow_or_self(x)
     if type(x) in (list, tuple) and not ATOMS.issuperset(map(type, x)):
         return type(x)(map(for_display, x))
     is_readable = isinstance(x, Tensor) and (has_numbers(x) or is_captured(x))
