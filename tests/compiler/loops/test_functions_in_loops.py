@@ -73,6 +73,21 @@ def test_interpolation_with_knots_out_of_order(knots):
     check(f)
 
 
+@pytest.mark.parametrize(
+    ("values", "iterations"),
+    [(lambda m, x: np.cos(x), 4), (lambda m, x: m[1], 4), (lambda m, x: x[:2], 0)],
+)
+def test_filling_a_diagonal_from_an_array(values, iterations):
+    def f(x):
+        m = np.outer(x, x + 1)
+        for _ in range(4):
+            np.fill_diagonal(m, values(m, x))
+            m = np.sin(m @ m + 1)
+        return m.sum()
+
+    check(f, iterations=iterations)
+
+
 @pytest.mark.parametrize("view", [np.diag, lambda m: m.diagonal()[1:], lambda m: np.diag(m).T])
 def test_a_diagonal_is_read_only(view):
     def f(x, last):

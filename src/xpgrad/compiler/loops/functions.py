@@ -427,7 +427,7 @@ def _diagonal(_: Objects, a: Symbolic, /) -> ArrayView:
 @_rule(np.fill_diagonal)
 def _fill_diagonal(objects: Objects, a: Symbolic, val: Symbolic) -> None:
     diagonal = _diagonal(objects, x := _view(a))
-    indexing.write(replace(diagonal, is_writeable=x.is_writeable), _scalar(val))
+    indexing.write(replace(diagonal, is_writeable=x.is_writeable), operand(val))
 
 
 @_rule(np.flip)
