@@ -559,6 +559,11 @@ def test_adaptive_updates(shape, decay):
     extras = [draw_state(rng, shape) if decay else None for _ in range(2)]
     for op, state, settings in [
         (optimizer_steps.rmsprop_update, [squares[0], *extras], (0.1, 0.9, 1e-3, decay, 0.8)),
+        (
+            optimizer_steps.adamax_update,
+            [squares[0], np.array(abs(pair[0]))],
+            (0.1, 0.9, 0.8, 1e-3, decay),
+        ),
         (optimizer_steps.adagrad_update, squares[:1], (0.1, 1e-3, decay)),
         (optimizer_steps.adadelta_update, squares, (0.1, 0.9, 1e-3, decay)),
     ]:

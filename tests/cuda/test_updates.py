@@ -22,6 +22,7 @@ RULES = [  # the op, which state it keeps, its numbers, and its flags
     (optimizer_steps.adam_update, [True, True, True], (*ADAM, 0.1, 1.0), {}),
     (optimizer_steps.rmsprop_update, [True, False, False], (0.01, 0.99, 1e-8, 0.0, 0.0), {}),
     (optimizer_steps.rmsprop_update, [True, True, True], (0.01, 0.99, 1e-8, 0.1, 0.9), {}),
+    (optimizer_steps.adamax_update, [True, True], (0.1, 0.9, 0.999, 1e-8, 0.1), {}),
     (optimizer_steps.adagrad_update, [True], (0.1, 1e-10, 0.1), {}),
     (optimizer_steps.adadelta_update, [True, True], (1.0, 0.9, 1e-6, 0.1), {}),
 ]

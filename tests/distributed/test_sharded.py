@@ -38,6 +38,7 @@ KINDS = [
     (optim.RMSprop, {"centered": True, "momentum": 0.5}),
     (optim.Adagrad, {"initial_accumulator_value": 0.1, "lr_decay": 0.1}),
     (optim.Adadelta, {}),
+    (optim.Adamax, {}),
     (Normalized, {}),
 ]
 

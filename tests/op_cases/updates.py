@@ -16,6 +16,11 @@ def rmsprop(parameter, gradient, square, mean, velocity):
     return np.stack([parameter - 0.1 * velocity, square, mean, velocity])
 
 
+def adamax(parameter, gradient, mean, peak):
+    mean, peak = (mean + gradient) / 2, np.maximum(0.9 * peak, abs(gradient) + 0.01)
+    return np.stack([parameter - 0.1 * mean / peak, mean, peak])
+
+
 def adagrad(parameter, gradient, total):
     total = total + gradient**2
     return np.stack([parameter - 0.1 * gradient / (np.sqrt(total) + 0.01), total])
@@ -34,6 +39,7 @@ for op, reference, settings, state in [
         (0.5, 0.01, 0.0, 0.9),
         [real(5, low=5, high=6), *[real(5)] * 2],
     ),
+    (optimizer_steps.adamax_update, adamax, (0.5, 0.9, 0.01, 0.0), [real(5), positive(5)]),
     (optimizer_steps.adagrad_update, adagrad, (0.01, 0.0), [positive(5)]),
     (optimizer_steps.adadelta_update, adadelta, (0.5, 0.01, 0.0), [positive(5)] * 2),
 ]:

@@ -57,6 +57,19 @@ def adam_update(
 
 
 @OptimizerStep
+def adamax_update(
+    xp: Namespace, parameter: Array, gradient: Array, mean: Array, peak: Array, step_size: float,
+    beta1: float, beta2: float, eps: float, weight_decay: float,
+) -> tuple[Array, Array, Array]:  # fmt: skip
+    """`peak` is a decaying maximum of the gradient's size."""
+    if weight_decay:
+        gradient = gradient + weight_decay * parameter
+    mean = beta1 * mean + (1 - beta1) * gradient
+    peak = xp.maximum(beta2 * peak, xp.abs(gradient) + eps)
+    return parameter - step_size * mean / peak, mean, peak
+
+
+@OptimizerStep
 def rmsprop_update(
     xp: Namespace, parameter: Array, gradient: Array, square: Array, mean: Array, velocity: Array,
     lr: float, alpha: float, eps: float, weight_decay: float, momentum: float,

@@ -3,12 +3,13 @@
 import math
 from typing import Any
 
-from xpgrad.core.boxes import Shape
+from xpgrad.core.boxes import Shape, Value
+from xpgrad.ops.optimizer_steps import adamax_update
 from xpgrad.optim.adam import Adam
 from xpgrad.optim.composed import Composed
-from xpgrad.optim.optimizer import Optimizer, State
+from xpgrad.optim.optimizer import OpArguments, Optimizer, State, state_array
 from xpgrad.optim.settings import Group, Params, check_not_negative, reject_options
-from xpgrad.tensors.functions.elementwise import maximum, sqrt
+from xpgrad.tensors.functions.elementwise import sqrt
 from xpgrad.tensors.tensor import Tensor
 
 
@@ -89,8 +90,11 @@ class NAdam(_AdamSettings, Composed):
         return shrink * p - step / (sqrt(square / correction) + eps)
 
 
-class Adamax(_AdamSettings, Composed):
+class Adamax(_AdamSettings):
     """p -= lr * m / u, with the gradient's running mean m and a decaying maximum u of its size."""
+
+    _op = adamax_update
+    _moments = ("exp_avg", "exp_inf")
 
     def __init__(
         self, params: Params, lr: float = 2e-3, betas: tuple[float, float] = (0.9, 0.999),
@@ -99,16 +103,11 @@ class Adamax(_AdamSettings, Composed):
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, defaults, **options)
 
-    def _shapes(self, shape: Shape) -> dict[str, Shape]:
-        return {"exp_avg": shape, "exp_inf": shape}
+    def _call(self, state: State, value: Value, group: Group) -> OpArguments:
+        step = state["step"] = state.get("step", 0) + 1
+        moments = [state_array(state, name, value) for name in self._moments]
+        return (*moments, *self._numbers(group, step)), {}
 
     def _numbers(self, group: Group, step: int) -> tuple[float, ...]:
         lr, eps, beta1, beta2 = map(float, (group["lr"], group["eps"], *group["betas"]))
-        return lr / (1 - beta1**step), eps, 1 - beta1, beta2, float(group["weight_decay"])
-
-    def _formula(self, p: Tensor, g: Tensor, state: State, group: Group, *numbers: Any) -> Tensor:
-        size, eps, rate1, beta2, decay = numbers
-        mean, peak, g = state["exp_avg"], state["exp_inf"], g + decay * p
-        mean += rate1 * (g - mean)
-        peak[...] = maximum(beta2 * peak, abs(g) + eps)
-        return p - size * mean / peak
+        return lr / (1 - beta1**step), beta1, beta2, eps, float(group["weight_decay"])

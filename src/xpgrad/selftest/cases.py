@@ -27,6 +27,7 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
     "RMSprop": {"eps": 0.1},
     "Adagrad": {"eps": 0.1},
     "Adadelta": {"eps": 0.5},
+    "Adamax": {"eps": 0.5},
 }
 
 

@@ -30,6 +30,7 @@ SETTINGS = np.dtype([("at", np.float64, 8), ("stored", np.uint64, 8)])
 RULES: dict[Op, tuple[str, int]] = {  # each op's struct, and how many arrays of state it has
     optimizer_steps.sgd_update: ("Sgd", 1),
     optimizer_steps.adam_update: ("Adam", 3),
+    optimizer_steps.adamax_update: ("Adamax", 2),
     optimizer_steps.rmsprop_update: ("Rmsprop", 3),
     optimizer_steps.adagrad_update: ("Adagrad", 1),
     optimizer_steps.adadelta_update: ("Adadelta", 2),

@@ -126,6 +126,7 @@ def random_normal(loc: ndarray, scale: ndarray, *, seed: int, offset: int, shape
 KERNELS: Kernels = {
     optimizer_steps.sgd_update: sgd_update,
     optimizer_steps.adam_update: _plain_update("adam_update", 5),
+    optimizer_steps.adamax_update: _plain_update("adamax_update", 4),
     optimizer_steps.rmsprop_update: _plain_update("rmsprop_update", 5),
     optimizer_steps.adagrad_update: _plain_update("adagrad_update", 3),
     optimizer_steps.adadelta_update: _plain_update("adadelta_update", 4),

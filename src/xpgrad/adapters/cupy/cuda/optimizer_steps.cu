@@ -78,6 +78,21 @@ template <class A> struct Adam {
     }
 };
 
+template <class A> struct Adamax {
+    A step_size;
+    Average<A> first;
+    A beta2, eps, weight_decay;
+    INLINE Adamax(const double *s)
+        : step_size(s[0]), first(s[1]), beta2(s[2]), eps(s[3]), weight_decay(s[4]) {}
+
+    INLINE A operator()(Element<A> &e) const {
+        e.decay(weight_decay);
+        const A peak = beta2 * e.state[1], size = (e.g < 0 ? -e.g : e.g) + eps;
+        e.state[1] = peak > size || peak != peak ? peak : size;
+        return e.p - step_size * first(e.state[0], e.g) / e.state[1];
+    }
+};
+
 template <class A> struct Rmsprop {
     A lr;
     Average<A> average;

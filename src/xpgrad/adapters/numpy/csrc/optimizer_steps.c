@@ -77,6 +77,29 @@ KERNEL adam_update(const Array *out, const Array *parameter, const Array *gradie
     return parallel(adam_elements, &a, size_of(out), 3);
 }
 
+static int adamax_elements(const void *job, idx start, idx stop) {
+    const Adam a = *(const Adam *)job;
+    EACH_VECTOR(stop - start) {
+        vec p = AT(a.parameter + start), g = AT(a.gradient + start);
+        if (a.weight_decay) g += a.weight_decay * p;
+        vec mean = a.beta1 * AT(a.mean + start) + a.intake1 * g;
+        vec peak = a.beta2 * AT(a.peak + start), size = pick(g < 0, -g, g) + a.eps;
+        peak = pick((peak > size) | (peak != peak), peak, size);
+        PUT(a.mean + start, mean), PUT(a.peak + start, peak);
+        PUT(a.out + start, p - a.step_size * mean / peak);
+    }
+    return 0;
+}
+
+KERNEL adamax_update(const Array *out, const Array *parameter, const Array *gradient,
+                     const Array *mean, const Array *peak, double step_size, double beta1,
+                     double beta2, double eps, double weight_decay) {
+    Adam a = {out->data, parameter->data, gradient->data, mean->data, .peak = peak->data};
+    a.step_size = step_size, a.beta1 = beta1, a.intake1 = 1 - beta1, a.beta2 = beta2;
+    a.eps = eps, a.weight_decay = weight_decay;
+    return parallel(adamax_elements, &a, size_of(out), 3);
+}
+
 /* The optimizers that divide by a root of squared gradients. Each uses some of these fields. */
 typedef struct {
     float *out;
