@@ -41,6 +41,17 @@ def sticky(error: Error, trace: Trace | None = None) -> Error:
     return error
 
 
+def first_sticky() -> Exception | None:
+    """The error that the enclosing `reraise_sticky` block will raise, if any."""
+    return next(iter(_noted.get() or ()), None)
+
+
+def retract(error: Exception) -> None:
+    """Unmark an error, because xpgrad itself has caught it and has another way to the result."""
+    if (noted := _noted.get()) and noted[0] is error:
+        noted.clear()
+
+
 @contextmanager
 def reraise_sticky(trace: Trace | None = None) -> Iterator[None]:
     """At the end of this block, raise the first sticky error that was caught inside it."""

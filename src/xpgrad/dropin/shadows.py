@@ -43,9 +43,9 @@ SHADOWS: dict[int, "Shadow"] = {}  # by the id of the array that owns the memory
 # there is no shadow, and so is defaultdict, whose factory may read the array.
 PLAIN_OPERANDS = {*ATOMS, np.ndarray}
 PLAIN_CONTAINERS = {*CONTAINERS, np.ndarray}
-CHANGING = threading.RLock()  # held while the first shadow comes, or the last one goes
-AT_FIRST: list[Callable[[], None]] = []
-AFTER_LAST: list[Callable[[], None]] = []
+CHANGING = threading.RLock()  # held while those sets change, and while these callbacks run
+AT_FIRST: list[Callable[[], None]] = []  # when there is one shadow, after none
+AFTER_LAST: list[Callable[[], None]] = []  # when a `release` leaves none
 
 
 class _MirroredCell(Cell):

@@ -1,8 +1,10 @@
 """Special methods that Python calls from C, and proxies, beside an array with traced values."""
 
 import bisect
+import contextlib
 import functools
 import heapq
+import inspect
 import io
 import itertools
 import json
@@ -281,3 +283,82 @@ def test_a_step_with_such_methods_still_compiles():
     for x in np.linspace(1, 2, 10).reshape(5, 2):
         np.testing.assert_allclose(compiled(x), 1 + 2 * x)
     assert compiled.explain().variants == 1
+
+
+def test_a_method_keeps_its_signature():
+    class Model:
+        def hypot(self, t, /, scale=2, *more, shift=1, **options):
+            return self.array[0] * t * scale + shift + sum([*more, *options.values(), offset])
+
+    def program(x):
+        model = Model()
+        model.array = assigned(x)
+        assert str(inspect.signature(Model.hypot)) == expected
+        return np.hypot([model], 3)[0] + model.hypot(1, 3, 1, shift=2, extra=3)
+
+    expected, offset = str(inspect.signature(Model.hypot)), 5
+    assert xg.value_and_grad(program)(2.0) == (program(2.0), 9)
+
+
+class Packed:
+    """Compares through compiled code, directly or by way of a cached property."""
+
+    def __init__(self, values, is_cached):
+        self.array, self.is_cached = assigned(values), is_cached
+
+    @functools.cached_property
+    def cost(self):
+        return np.frombuffer(self.array.tobytes())[0]
+
+    def __lt__(self, other):
+        if self.is_cached:
+            return self.cost < other.cost
+        return self.array.tobytes() < other.array.tobytes()
+
+
+def test_a_comparison_may_use_compiled_code_unless_it_stores_the_result():
+    def program(x, is_cached):
+        return sum(k.array[0] for k in sorted([Packed(x, is_cached), Packed(3 * x, is_cached)]))
+
+    assert xg.grad(program)(0.7, False) == 4
+    with pytest.raises(xg.GradientError, match="tobytes"):
+        xg.grad(program)(0.7, True)
+
+
+def test_methods_run_as_often_as_in_the_plain_function():
+    class Noise:
+        def __array__(self, dtype=None, copy=None):
+            calls.append("array")
+            return np.ones(2)
+
+    class Chain:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __hash__(self):
+            calls.append("hash")
+            return hash((self.inner,))
+
+    def program(x):
+        array = assigned(x)
+        np.zeros(2)[:] = Noise()
+        with contextlib.suppress(TypeError):
+            hash(Chain(Chain(Chain([]))))
+        return np.sum(array * Noise())
+
+    calls = []
+    assert xg.grad(program)(0.7) == 2
+    assert calls == ["array", "hash", "hash", "hash", "array"]
+
+
+def test_printing_an_object_does_not_mark_its_numbers_as_text(capsys):
+    class State(Doubled):
+        def __repr__(self):
+            return f"State({self.array[0]})"
+
+    def program(x):
+        print(state := State(assigned(x)))
+        return state.array[0] * float("".join(["0.", "5"]))
+
+    assert xg.grad(program)(0.5) == 0.5
+    assert capsys.readouterr().out == "State(0.5)\n"

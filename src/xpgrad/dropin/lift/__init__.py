@@ -2,7 +2,7 @@
 
 The function runs as a copy whose bytecode calls hooks (`rewriting`), and so does what it calls
 (`callees`). An array stays an array until a traced value is written to it (`dropin/shadows.py`).
-No module is changed, and no function but for a while in `implicit_calls`. Start at `entry`, then
+No module is changed, and no function but for a while in `trampolines`. Start at `entry`, then
 `rewriting`.
 """
 

@@ -13,7 +13,6 @@ from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import advice, sticky
 from xpgrad.core.user_code import is_installed, package_of
 from xpgrad.dropin.lift.hidden_reads import check_operand
-from xpgrad.dropin.lift.implicit_calls import note_class
 from xpgrad.dropin.lift.inline_caches import Site, cached, clear_caches, may_change
 from xpgrad.dropin.lift.rewritten_functions import (
     Function,
@@ -25,6 +24,7 @@ from xpgrad.dropin.lift.rewritten_functions import (
     should_rewrite,
     special_method,
 )
+from xpgrad.dropin.lift.trampolines import note_class
 from xpgrad.dropin.shadows import destination, referent, shadow_or_self
 from xpgrad.dropin.unwrapping import as_number, concrete_value, empty_example, is_traced
 from xpgrad.tensors.numpy_bridge import is_real_tensor, represented_type

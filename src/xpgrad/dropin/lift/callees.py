@@ -24,7 +24,6 @@ import numpy as np
 from xpgrad.core.user_code import package_of
 from xpgrad.dropin import wrappers
 from xpgrad.dropin.lift import caches, dict_lookups, numpy_calls
-from xpgrad.dropin.lift.implicit_calls import note_class
 from xpgrad.dropin.lift.inline_caches import Site, TypeTable, cached
 from xpgrad.dropin.lift.items import get_item, iterable
 from xpgrad.dropin.lift.opaque_calls import (
@@ -47,6 +46,7 @@ from xpgrad.dropin.lift.rewritten_functions import (
     was_rewritten_for_user,
 )
 from xpgrad.dropin.lift.text import checked
+from xpgrad.dropin.lift.trampolines import note_class
 from xpgrad.dropin.numpy.protocols import is_known
 from xpgrad.dropin.shadows import SHADOWS, find_tensors, referent, shadow_or_self
 from xpgrad.dropin.unwrapping import ATOMS, CONTAINERS

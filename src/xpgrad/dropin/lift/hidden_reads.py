@@ -7,7 +7,6 @@ an argument is replaced by its shadow. This file finds those that are held insid
 import contextlib
 import functools
 import gc
-import operator
 import weakref
 from collections.abc import Iterable
 from types import CodeType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType
@@ -104,23 +103,6 @@ def check_converted(x: Any, *methods: str) -> Any:
     if SHADOWS and any(special_method(type(x), name) for name in methods):
         refuse_hidden(f"A special method of {type(x).__name__}", [x])
     return x
-
-
-def via_array_method(x: Any) -> Any:
-    """`x`, or in its place the tensor that `x.__array__()` gives. This reaches into lists."""
-    if type(x) in ATOMS or isinstance(x, Tensor | np.ndarray | np.generic | type):
-        return x
-    if type(x) in (list, tuple):
-        is_plain = ATOMS.issuperset(map(type, x)) or not (SHADOWS or hasattr(x[0], "__array__"))
-        parts = x if is_plain else [*map(via_array_method, x)]
-        return x if all(map(operator.is_, parts, x)) else type(x)(parts)
-    if hasattr(x, "__array_ufunc__") or hasattr(x, "__array_function__"):
-        return check_operand(x)
-    owner = referent(x) if type(x) in weakref.ProxyTypes else x
-    if (method := special_method(type(owner), "__array__")) is None:
-        return check_operand(check_converted(x, "__float__", "__getitem__"))
-    array = shadow_or_self(method(owner))
-    return array if isinstance(array, Tensor) else x
 
 
 def _callbacks(x: Any, depth: int = 4) -> list[tuple[object, CodeType]]:

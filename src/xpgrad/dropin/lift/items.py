@@ -14,13 +14,9 @@ import numpy as np
 
 from xpgrad.core.devices import host
 from xpgrad.dropin.lift import dict_lookups
+from xpgrad.dropin.lift.array_likes import converting
 from xpgrad.dropin.lift.attributes import get_attribute
-from xpgrad.dropin.lift.hidden_reads import (
-    check_operand,
-    checking_steps,
-    may_wrap_array,
-    via_array_method,
-)
+from xpgrad.dropin.lift.hidden_reads import check_operand, checking_steps, may_wrap_array
 from xpgrad.dropin.lift.inline_caches import TypeTable
 from xpgrad.dropin.lift.rewritten_functions import (
     Function,
@@ -134,11 +130,9 @@ def set_item(value: Any, whole: Any, key: Any) -> None:
         if isinstance(whole, Tensor) and _is_numpy_scalar(whole):
             empty_example(whole)[key] = 0  # raises the TypeError of writing to a NumPy scalar
         check_key(whole, key)
-        target, value = destination(whole, _converted(value, whole))
-        target[key] = value
+        converting(_write, whole, key, value)
     elif kind is np.flatiter:
-        target, value = destination(whole.base, _converted(value, whole.base))
-        target.flat[key] = value
+        converting(_write_flat, whole.base, key, value)
     elif method := special_method(kind, "__setitem__"):
         method(whole, key, value)
     elif isinstance(whole, dict):
@@ -147,8 +141,14 @@ def set_item(value: Any, whole: Any, key: Any) -> None:
         check_operand(whole)[key] = shadow_or_self(value) if may_wrap_array(kind) else value
 
 
-def _converted(value: Any, array: Any) -> Any:
-    return via_array_method(value) if SHADOWS and array.dtype.kind in "fc" else value
+def _write(array: Any, key: Any, value: Any) -> None:
+    target, value = destination(array, value)
+    target[key] = value
+
+
+def _write_flat(array: Any, key: Any, value: Any) -> None:
+    target, value = destination(array, value)
+    target.flat[key] = value
 
 
 def _is_numpy_scalar(x: Tensor) -> bool:

@@ -5,7 +5,6 @@ import inspect
 import itertools
 import operator
 import sys
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,14 +12,13 @@ import numpy as np
 
 from xpgrad.core.capture_api import capturing
 from xpgrad.core.devices import host
-from xpgrad.core.user_code import is_library
 from xpgrad.dropin import wrappers
+from xpgrad.dropin.lift.array_likes import converting, defers_to_method, via_array_method
 from xpgrad.dropin.lift.caches import check_equal
 from xpgrad.dropin.lift.entry import lifted
-from xpgrad.dropin.lift.hidden_reads import via_array_method
 from xpgrad.dropin.lift.inline_caches import NUMBERS
 from xpgrad.dropin.lift.items import iterable
-from xpgrad.dropin.lift.rewritten_functions import rewrite, special_method
+from xpgrad.dropin.lift.rewritten_functions import rewrite
 from xpgrad.dropin.lift.text import checked
 from xpgrad.dropin.lift.unread_items import JOINING, joined
 from xpgrad.dropin.numpy.operands import array_of, map_tensors
@@ -29,7 +27,6 @@ from xpgrad.dropin.numpy.registry import IMPLEMENTATIONS
 from xpgrad.dropin.shadows import (
     SHADOWS,
     find_tensors,
-    referent,
     shadow_or_self,
     with_shadows,
     writable,
@@ -56,7 +53,6 @@ _WRITING_METHODS = frozenset({
 _CALLING_BACK = {np.apply_along_axis, np.apply_over_axes, np.fromfunction, np.piecewise}
 UNFILLED = (np.empty, np.empty_like)
 _COMPARING = (np.allclose, np.array_equal, np.array_equiv)
-_METHOD_NAMES = {np.amax: "max", np.amin: "min", np.around: "round"}
 _READING_METHODS = frozenset({
     "all", "any", "astype", "clip", "conj", "copy", "cumsum", "flatten", "max", "mean", "min",
     "prod", "ravel", "reshape", "squeeze", "std", "sum", "transpose", "var",
@@ -71,12 +67,6 @@ def arguments(args: Any, kwargs: dict[str, Any]) -> Arguments:
     """The arguments with shadows in place of their arrays, and the tensors among them."""
     items, tensors = find_tensors([*args, *kwargs.values()])
     return items[: len(args)], dict(zip(kwargs, items[len(args) :], strict=True)), tensors
-
-
-def _converted_arguments(args: Any, kwargs: dict[str, Any]) -> Arguments:
-    """`arguments`, with the tensors that `__array__` methods give."""
-    named = {name: via_array_method(x) for name, x in kwargs.items()}
-    return arguments([*map(via_array_method, args)], named)
 
 
 def _prepare_arguments(
@@ -159,7 +149,7 @@ def call(function: Any, /, *given: Any, **named: Any) -> Any:
         else:
             result = apply_function(function, given, named, tensors[0])
         return like_operands(result, tensors, given if _keeps_labels(function) else ())
-    result = _call(function, given, named)
+    result = converting(_call, function, given, named)
     if result is True and function in _COMPARING and len(given) > 1:
         check_equal(*given[:2])
     return result
@@ -184,9 +174,9 @@ def _call(function: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
         given = (list(items), *given[1:])
     if wrappers.applies((*given, *named.values())):
         return wrappers.call(function, *given, **named)
-    if given and _defers_to_method(function, given[0]):
+    if given and type(function) is DISPATCHER and defers_to_method(function, given[0]):
         return rewrite(inspect.unwrap(function))(*given, **named)
-    args, kwargs, tensors = _converted_arguments(given, named)
+    args, kwargs, tensors = arguments([*map(via_array_method, given)], named)
     if function in _CALLING_BACK:  # the callback may bring tensors in
         return like_operands(apply_function(function, tuple(map(_callback, args)), kwargs), tensors)
     if not tensors:
@@ -230,20 +220,6 @@ def _object_array(data: Any) -> np.ndarray:
     return objects
 
 
-def _defers_to_method(function: Any, x: Any) -> bool:
-    """Whether the function calls a method of the user's in its place, as `np.mean` calls `mean`."""
-    kind = type(referent(x) if type(x) is weakref.ProxyType else x)
-    if type(function) is not DISPATCHER or hasattr(kind, "__array_function__"):
-        return False
-    method = special_method(kind, _METHOD_NAMES.get(function, function.__name__))
-    home = getattr(inspect.unwrap(function), "__globals__", {}).get("__name__", "")
-    if method is None or is_library(method) or not home.endswith(".fromnumeric"):
-        return False
-    # If the method rejects NumPy's options, NumPy converts the object after all.
-    parameters = inspect.signature(method).parameters.values()
-    return any(p.name == "out" or p.kind == p.VAR_KEYWORD for p in parameters)
-
-
 def _cast_numbers(args: list[Any]) -> list[Any]:
     """Cast tensors that represent Python numbers, so that they do not widen the result's dtype."""
     if not any(isinstance(x, Tensor) and x._is_weak_scalar for x in args):
@@ -279,14 +255,14 @@ def call_method(owner: Any, method: Any, /, *given: Any, **named: Any) -> Any:
             return like_operands(method(*given, **named), tensors, [owner])
         if not hasattr(np.ndarray, name) or is_left_alone(owner):  # such as detach
             return as_real(method(*with_shadows(given), **with_shadows(named)), [owner])
-    return _call_method(owner, method, given, named)
+    return converting(_call_method, owner, method, given, named)
 
 
 def _call_method(owner: Any, method: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
     name = method.__name__
     if wrappers.applies((owner, *given)):
         return wrappers.call(wrappers.method_named(name), owner, *given, **named)
-    args, kwargs, tensors = _converted_arguments((owner, *given), named)
+    args, kwargs, tensors = arguments((owner, *given), named)
     if not tensors or (owner.dtype.kind == "O" and name in ("tolist", "copy", "ravel", "reshape")):
         return checked(method(*given, **named), [owner])
     is_written = name in _WRITING_METHODS

@@ -11,9 +11,10 @@ from xpgrad.core.errors import GradientError
 from xpgrad.core.sticky_errors import advice, sticky
 from xpgrad.core.user_code import is_installed, package_of
 from xpgrad.dropin.lift import numpy_calls
+from xpgrad.dropin.lift.dict_lookups import call_state
 from xpgrad.dropin.lift.entry import lifted
 from xpgrad.dropin.lift.hidden_reads import refuse_hidden
-from xpgrad.dropin.lift.implicit_calls import is_showing
+from xpgrad.dropin.lift.implicit_calls import showing
 from xpgrad.dropin.lift.inline_caches import NUMBERS, clear_caches
 from xpgrad.dropin.lift.random_calls import draw
 from xpgrad.dropin.lift.rewriting import has_hooks
@@ -213,12 +214,12 @@ def call_showing(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call something that only displays, or checks, the numbers."""
     if package_of(function) == "logging" and getattr(function, "__name__", "") in _LOGGING:
         kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1  # so that it names the user's line
-    if function is print and kwargs.get("file") not in (None, sys.stdout, sys.stderr):
-        args = tuple(map(for_text, args))
-    else:
-        forget_shown()
-    token = is_showing.set(True)
+    is_kept = function is print and kwargs.get("file") not in (None, sys.stdout, sys.stderr)
+    args = tuple(map(for_text if is_kept else for_display, args))
+    start = len(call_state().just_formatted)
     try:
-        return function(*map(for_display, args), **{k: for_display(x) for k, x in kwargs.items()})
+        with showing():
+            return function(*args, **{name: for_display(x) for name, x in kwargs.items()})
     finally:
-        is_showing.reset(token)
+        if not is_kept:
+            forget_shown(since=start)

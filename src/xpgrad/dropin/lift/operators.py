@@ -14,8 +14,10 @@ from xpgrad.core.devices import host
 from xpgrad.core.dtypes import PYTHON_NUMBERS
 from xpgrad.core.user_code import package_of
 from xpgrad.dropin import wrappers
+from xpgrad.dropin.lift.array_likes import converting
 from xpgrad.dropin.lift.caches import check_equal
-from xpgrad.dropin.lift.hidden_reads import check_operand, via_array_method
+from xpgrad.dropin.lift.hidden_reads import check_operand
+from xpgrad.dropin.lift.implicit_calls import showing
 from xpgrad.dropin.lift.inline_caches import cached
 from xpgrad.dropin.lift.rewritten_functions import (
     HOOKS,
@@ -103,13 +105,15 @@ class _Binary:
         if isinstance(a, _NUMERIC) and isinstance(b, _NUMERIC):
             return self.on_arrays(a, b)
         if type(a) in (str, bytes) and self.name == "mod":
-            return a % ({k: for_text(x) for k, x in b.items()} if type(b) is dict else for_text(b))
+            b = {k: for_text(x) for k, x in b.items()} if type(b) is dict else for_text(b)
+            with showing():
+                return a % b
         for attempt in (self.with_library_operand, self.with_special_methods):
             if (result := attempt(a, b)) is not NotImplemented:
                 return result
         a, b = check_operand(a), check_operand(b)
         if isinstance(a, Tensor | np.ndarray | np.number) or isinstance(b, Tensor | np.ndarray):
-            return self.on_arrays(_converted(a), _converted(b))
+            return converting(self.on_arrays, a, b)
         return self.native(a, b)
 
     def with_special_methods(self, a: Any, b: Any) -> Any:
@@ -233,11 +237,6 @@ def _is_everywhere(result: Any, flag: bool, operands: tuple[Any, Any]) -> bool:
     """Whether a comparison of tensors gave `flag` for all elements."""
     is_known = type(result) in (bool, np.bool, np.ndarray) and bool(find_tensors(operands)[1])
     return is_known and bool(np.all(result == flag))
-
-
-def _converted(x: Any) -> Any:
-    """The operand as an array, if NumPy would convert it and not wrap the result in its class."""
-    return via_array_method(x) if SHADOWS and not hasattr(x, "__array_wrap__") else x
 
 
 def _is_number(x: Any) -> bool:

@@ -41,7 +41,7 @@ Guard = tuple[int, Site]  # an operand's depth in the stack, and the types that 
 class Mark:
     """The last constant of rewritten code."""
 
-    is_trampoline = False  # whether the code only stands in for `original`: see `implicit_calls`
+    is_trampoline = False  # whether the code only stands in for `original`: see `trampolines`
 
     def __init__(self, original: CodeType) -> None:
         self.original = original.replace()  # a copy, so that the original can be freed

@@ -57,12 +57,14 @@ def _note(tensor: Tensor) -> None:
         state.watch_dicts()  # the text may become the key of a cache
 
 
-def forget_shown() -> None:
-    """Forget the numbers that the running `print` or logging call formatted in its arguments."""
+def forget_shown(since: int) -> None:
+    """Forget the numbers that a `print` or logging call formatted in its arguments, and those from
+    the position `since` on, which methods such as `__repr__` formatted during the call."""
     state, frame = call_state(), next(lifted_frames(), None)
     while state.just_formatted and frame is not None:
         number, place = state.just_formatted.pop()
-        if place[0] is frame.f_code and _is_inside(*place, frame.f_lasti):
+        is_argument = place[0] is frame.f_code and _is_inside(*place, frame.f_lasti)
+        if is_argument or len(state.just_formatted) >= since:
             state.formatted[number].pop(place, None)
 
 
