@@ -738,3 +738,11 @@ def test_these_tests_reach_every_c_kernel(monkeypatch):
     defined = set(re.findall(r"^KERNEL (\w+)", source, re.MULTILINE))
     defined |= {f"map_{name}" for name in re.findall(r"^MAP\((\w+)", source, re.MULTILINE)}
     assert defined - called == {"set_threads", "check_layout"}
+
+
+@pytest.mark.parametrize("scalar", [np.float32(0.3), np.float64(0.3)])
+def test_a_large_array_with_a_numpy_scalar(scalar):
+    x = np.random.default_rng(0).standard_normal((200, 300), np.float32).T
+    for op, reference in (pointwise.multiply, np.multiply), (pointwise.subtract, np.subtract):
+        np.testing.assert_array_equal(op(scalar, x), reference(scalar, x), strict=True)
+        np.testing.assert_array_equal(op(x, scalar), reference(x, scalar), strict=True)

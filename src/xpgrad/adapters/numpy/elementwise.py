@@ -30,7 +30,7 @@ def mapped(name: str, *operands: Value) -> ndarray:
         return map_into(empty(operands[0].shape), name, *operands)
     if name in IN_FLOAT64 and are_dense(float64, operands):
         return map_into(empty(operands[0].shape, float64), f"{name}_float64", *operands)
-    if not accepts(*[x for x in operands if type(x) not in (int, float)]):
+    if not accepts(*[x for x in operands if type(x) not in (int, float, np.float32)]):
         return NotImplemented
     arrays = list(map(_as_float32, operands))
     shapes = {x.shape for x in arrays}
