@@ -3,6 +3,7 @@
 from typing import Any
 
 from xpgrad.core.boxes import Box, Shape, Value
+from xpgrad.nn.functional.operands import wide_dtype
 from xpgrad.nn.module import copy_for
 from xpgrad.ops.creation import full_like
 from xpgrad.ops.indexing import write
@@ -33,7 +34,7 @@ class Composed(Optimizer):
         return (state, group, *self._numbers(group, state.get("step", 0))), {}
 
     def _op(self, value: Value, gradient: Value, state: State, group: Group, *numbers: Any) -> Any:
-        p, g = self._state_like(wrap(value)), self._state_like(wrap(gradient))
+        p, g = (x.astype(wide_dtype(x.dtype), copy=False) for x in map(wrap, (value, gradient)))
         scalars = [_scalar_like(p, x) if isinstance(x, Box) else x for x in numbers]
         return (self._formula(p, g, state, group, *scalars)._share(),)
 
