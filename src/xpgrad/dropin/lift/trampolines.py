@@ -24,9 +24,7 @@ from xpgrad.dropin.lift.dict_lookups import call_state
 from xpgrad.dropin.lift.implicit_calls import Target
 from xpgrad.dropin.lift.inline_caches import cached, may_change
 from xpgrad.dropin.lift.rewriting import Mark, has_hooks
-from xpgrad.dropin.lift.rewritten_functions import (
-    should_rewrite,
-)
+from xpgrad.dropin.lift.rewritten_functions import should_rewrite
 from xpgrad.dropin.unwrapping import ATOMS
 from xpgrad.tensors.tensor import Tensor
 
@@ -76,7 +74,8 @@ def _needs_trampoline(method: Any) -> bool:
     if method in _trampolines and _original(_trampolines[method]) is method.__code__:
         return False
     code = method.__code__
-    # Python keeps a function's kind of code. What a dataclass generates only passes its fields on.
+    # Python deprecates giving a generator or a coroutine plain code. The methods that a dataclass
+    # generates only pass its fields on.
     if code.co_flags & _SUSPENDING or code.co_qualname.startswith("__create_fn__"):
         return False
     return should_rewrite(method) and not is_library(method)
