@@ -1,5 +1,6 @@
 """Native loops beside the rest of a program: later writes, threads, attributes and long lists."""
 
+import gc
 import threading
 from typing import NamedTuple
 
@@ -180,3 +181,27 @@ def test_what_comes_from_a_plain_initial_state_stays_plain():
     check(f)
     assert native_iterations() == 4
     np.testing.assert_allclose(xg.hessian(f)(X), op_by_op(xg.hessian(f), X))
+
+
+def test_a_short_loop_leaves_the_spare_tape_of_a_long_one(monkeypatch):
+    def program(x, steps):
+        y = np.linspace(0, 1, 2000) * x[0]
+        for _ in range(steps):
+            y = np.sin(y * y + x[1])
+        return y.sum()
+
+    def short(x):
+        y = x[0]
+        for _ in range(5):
+            y = np.sin(y * y)
+        sizes.extend(size for _, size in runtime._spare_tapes)
+        return y
+
+    monkeypatch.setattr(runtime, "_spare_tapes", [])
+    x, sizes = np.array([0.3, 0.7]), []
+    gc.collect()
+    xg.grad(program)(x, 600)
+    gc.collect()
+    longest = max(size for _, size in runtime._spare_tapes)
+    xg.grad(short)(x)
+    assert longest > runtime.SMALL_TAPE and longest in sizes

@@ -33,6 +33,7 @@ from xpgrad.ops.linear import stack
 from xpgrad.ops.view_steps import Slice
 
 OUT_OF_MEMORY, NOT_FINITE, TAPE_FULL = -2, -3, -4  # as in prelude.h
+SMALL_TAPE = 1 << 22  # bytes
 REASONS = {
     NOT_FINITE: "a number is not finite, or a derivative is singular",
     TAPE_FULL: "one iteration needs more tape than the budget",
@@ -113,6 +114,7 @@ class LoopKernel:
         self.inputs = sorted(site.number for site in sites if site.is_input)
         self.exits: list[tuple[str, str]] = []
         self.built: dict[bool, dict[str, Any]] = {}
+        self.longest_tape = 0  # in bytes, of the runs so far
 
     def functions(self, is_taping: bool) -> dict[str, Any]:
         if is_taping not in self.built:
@@ -138,6 +140,14 @@ def _table(count: int, buffers: Buffers) -> np.ndarray:
     rows = [(x.__array_interface__["data"][0], x.nbytes) for x in buffers.values()]
     table[list(buffers), :2] = np.reshape(rows, (-1, 2))
     return table
+
+
+def _reuse_tape(state: _RunFields, needed: int) -> None:
+    """Take the largest spare tape that is not far too large, and so meant for a longer loop."""
+    fitting = [tape for tape in list(_spare_tapes) if tape[1] <= 4 * needed + SMALL_TAPE]
+    with contextlib.suppress(ValueError):  # there is none, or another thread has taken it
+        _spare_tapes.remove(tape := max(fitting, key=lambda tape: tape[1]))
+        state.tape, state.tape_bytes, state.tape_is_ours = *tape, 1
 
 
 def _free_tape(state: _RunFields, release: Any) -> None:
@@ -171,10 +181,10 @@ class NativeRun:
         release = self.functions["release"]
         self.release = weakref.finalize(self, lambda: release(table.ctypes.data, len(table)))
         if is_taping:
-            with contextlib.suppress(IndexError):
-                state.tape, state.tape_bytes, state.tape_is_ours = *_spare_tapes.pop(), 1
+            _reuse_tape(state, kernel.longest_tape)
             weakref.finalize(self, _free_tape, state, release).atexit = False
         self.status = self.functions["forward"](state)
+        kernel.longest_tape = max(kernel.longest_tape, state.used)
         if self.status == OUT_OF_MEMORY:
             raise MemoryError("A native loop could not get its working memory.")
 
