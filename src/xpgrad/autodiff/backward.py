@@ -93,12 +93,13 @@ def pull_back(
         if create_graph:
             saved = boxed_again(TAPE, node, saved, parents)
         if rule is None and op.formula is None:
-            cotangents = op.vjp(g, saved, parents, **node.params)
+            vjp, params = op.vjp, node.params  # a call without `**` is the quicker
+            cotangents = vjp(g, saved, parents, **params) if params else vjp(g, saved, parents)
         else:
             cotangents = (rule or apply_rule)(node, g, saved, parents)
         if not retain:  # an op that is not registered, such as a user's, may keep arrays elsewhere
-            is_kept = NOT_ARRAYS.issuperset(map(type, saved)) and OPS.get(op.name) is op
-            node.saved, node.parents = (Spent(saved), parents) if is_kept else (None, None)
+            node.is_spent = NOT_ARRAYS.issuperset(map(type, saved)) and OPS.get(op.name) is op
+            node.saved, node.parents = (saved, parents) if node.is_spent else (None, None)
         for position, cotangent in enumerate(cotangents):
             if cotangent is not None and parents[position] is not None:
                 pending.add(parents[position], cotangent)
@@ -187,10 +188,6 @@ _SPECIAL_COTANGENTS: dict[type, Callable[[Pending, Node, Any], None]] = {
 }
 
 
-class Spent(list[Value]):
-    """The saved values of a node that backward has passed. None is an array, so they are kept."""
-
-
 def is_freed(node: Node) -> bool:
     """Whether an earlier pass has freed the node, or one that it reaches through spent nodes."""
     waiting, seen = [node], set[Node]()
@@ -198,7 +195,7 @@ def is_freed(node: Node) -> bool:
         seen.add(node := waiting.pop())
         if node.op is not None and node.saved is None:
             return True
-        if type(node.saved) is Spent:
+        if node.is_spent:
             waiting += [x for x in node.parents or () if x is not None and x not in seen]
     return False
 

@@ -23,7 +23,9 @@ class Node:
     `shape` and `dtype` describe the result. For several results they are `(count,)` and None.
     """
 
-    __slots__ = ("dtype", "note", "op", "order", "params", "parents", "saved", "shape", "watch")
+    __slots__ = (
+        "dtype", "is_spent", "note", "op", "order", "params", "parents", "saved", "shape", "watch",
+    )  # fmt: skip
     note: Any  # what `xg.viz` has recorded about this node, if anything
 
     def __init__(self, value: Value) -> None:
@@ -32,6 +34,7 @@ class Node:
         self.params: Any = None
         self.parents: list[Any] | None = None
         self.saved: list[Value] | None = None  # backward frees a node by resetting this to None
+        self.is_spent = False  # backward has passed, but kept `saved`, which holds no array
         self.shape, self.dtype = value.shape, value.dtype
         self.order = next_order()  # newer nodes sort first, so backward can use a min-heap
         self.watch: NodeHooks | None = None
@@ -81,7 +84,7 @@ class ReverseTrace(Trace):
         if self.finished or not op.differentiable or self.level < _get_paused_below():
             return op(*values, **params)
         if op.formula is None:
-            out = op(*values, **params)
+            out = op(*values, **params) if params else op(*values)
         elif (out := op.fused_forward(values, params)) is NotImplemented:
             return op.formula(*args, **params)
         if type(out) is tuple:
@@ -91,7 +94,7 @@ class ReverseTrace(Trace):
         box, node = _new(ReverseBox), _new(Node)
         box.value, box.trace, box.node = out, self, node
         node.op, node.parents, node.params = op, parents, params
-        node.saved, node.watch = op.save(values, parents), None
+        node.saved, node.watch, node.is_spent = op.save(values, parents), None, False
         node.shape, node.dtype, node.order = out.shape, out.dtype, next_order()
         if BORROWED and None in parents:
             unborrow_constants(node.saved, parents)
@@ -107,7 +110,7 @@ class ReverseTrace(Trace):
     ) -> tuple[Value, ...]:
         node = _new(Node)
         node.op, node.parents, node.params = op, parents, params
-        node.saved, node.watch = op.save([*values, *results], parents), None
+        node.saved, node.watch, node.is_spent = op.save([*values, *results], parents), None, False
         node.shape, node.dtype, node.order = (len(results),), None, next_order()
         unborrow_constants(node.saved, parents)
         return self.box_results(node, results)

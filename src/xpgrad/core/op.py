@@ -15,6 +15,10 @@ Parents = Sequence[Any]  # for each argument, its graph node if it needs a cotan
 _get_caster, _get_capture = caster.get, capturing.get  # bound once, as every op calls them
 
 
+def _no_kernel(*args: Value, **params: Any) -> Value:
+    return NotImplemented
+
+
 class Op:
     """A primitive: a kernel for any array library, with its derivative and batching rules.
 
@@ -65,10 +69,9 @@ class Op:
             return host().adapter.run_portable(self, args, params).item()
         adapter = adapter or params["device"].adapter
         try:
-            kernel = adapter.kernels.get(self)
-            if kernel is not None and (out := kernel(*args, **params)) is not NotImplemented:
-                return out
-            return adapter.run_portable(self, args, params)
+            kernel = adapter.kernels.get(self) or _no_kernel
+            out = kernel(*args, **params) if params else kernel(*args)  # `**` would copy a dict
+            return adapter.run_portable(self, args, params) if out is NotImplemented else out
         except ValueError:
             self.diagnose(*args)
             raise

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from xpgrad.autodiff.backward import NOT_ARRAYS, Spent, apply_rule, backward
+from xpgrad.autodiff.backward import NOT_ARRAYS, apply_rule, backward
 from xpgrad.autodiff.modes import NOTHING_PAUSED, TAPE_PAUSED, run_paused
 from xpgrad.autodiff.reverse import TAPE, Node, Parents, ReverseBox
 from xpgrad.autodiff.targets import Targets, leading_to
@@ -105,8 +105,8 @@ def _pruned_rule(
     is_ours = OPS.get(node.op.name) is node.op  # a compiled function's rule needs all its parents
     cotangents = apply_rule(node, g, saved, wanted if is_ours else parents)
     if not retain:
-        is_kept = is_ours and NOT_ARRAYS.issuperset(map(type, saved))
-        node.saved = Spent(saved) if is_kept else None
+        node.is_spent = is_ours and NOT_ARRAYS.issuperset(map(type, saved))
+        node.saved = saved if node.is_spent else None
     return [x if parent else None for x, parent in zip(cotangents, wanted, strict=False)]
 
 

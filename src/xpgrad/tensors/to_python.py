@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.autodiff.backward import Spent, is_view
+from xpgrad.autodiff.backward import is_view
 from xpgrad.autodiff.batching import BatchBox
 from xpgrad.autodiff.modes import paused_below
 from xpgrad.autodiff.multiple_results import ResultOf
@@ -86,7 +86,7 @@ def is_followed(tensor: Tensor) -> bool:
     node: Any = node_of(tensor)
     while is_view(node) or (type(node.op) is ResultOf and node.parents):
         node = node.parents[0]
-    return node.op is None or not (node.saved is None or type(node.saved) is Spent)
+    return node.op is None or not (node.saved is None or node.is_spent)
 
 
 def constant(tensor: Tensor, action: str) -> Tensor:

@@ -20,7 +20,8 @@ def chain(a: Value, b: Value) -> ndarray:
     product = np.multiply(a, b)
     if product.size <= SHORT and product.dtype.char in "fd":
         flat = product if product.ndim == 1 else product.ravel("K")
-        has_nan = math.isnan(flat.dot(flat))  # the quickest look that NumPy has at a small array
+        # A sum keeps any NaN. These are the quickest ways to one, for a tiny and a small array.
+        has_nan = math.isnan(sum(flat.tolist()) if flat.size < FEW_ELEMENTS else flat.dot(flat))
     else:
         has_nan = np.isnan(product).any()
     return np.where((a == 0) | (b == 0), product.dtype.type(0), product) if has_nan else product
