@@ -201,7 +201,22 @@ def test_a_short_loop_leaves_the_spare_tape_of_a_long_one(monkeypatch):
     x, sizes = np.array([0.3, 0.7]), []
     gc.collect()
     xg.grad(program)(x, 600)
-    gc.collect()
     longest = max(size for _, size in runtime._spare_tapes)
     xg.grad(short)(x)
     assert longest > runtime.SMALL_TAPE and longest in sizes
+
+
+def test_a_tape_is_freed_without_the_garbage_collector():
+    def program(x):
+        for _ in range(5):
+            x = np.sin(x * x)
+        return x.sum()
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = len(runtime._tapes)
+        xg.grad(program)(np.array([0.3, 0.7]))
+        assert native_iterations() == 5 and len(runtime._tapes) == before
+    finally:
+        gc.enable()

@@ -104,14 +104,17 @@ class LoopVariant:
     ) -> None:
         facts: set[Hashable] = set()
         for _ in range(MAX_RESTARTS):
+            snapshot = Snapshot(*roots)
             with ir.building(ir.BlockBuilder(facts=facts)) as builder:
                 try:
-                    self._translate(Inputs(Snapshot(*roots)), code, loop, modes)
+                    self._translate(Inputs(snapshot), code, loop, modes)
                 except ir.RestartError:
                     continue
                 except UnsupportedError as error:
                     error.origin = error.origin or builder.origin
                     raise
+                finally:  # the translator has cycles, which must not keep the user's arrays alive
+                    vars(snapshot).clear()
             self.kernels: dict[frozenset[int], LoopKernel] = {}
             return
         raise UnsupportedError("it uses too many lists")
