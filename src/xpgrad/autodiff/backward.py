@@ -93,8 +93,7 @@ def pull_back(
         if create_graph:
             saved = boxed_again(TAPE, node, saved, parents)
         if rule is None and op.formula is None:
-            vjp, params = op.vjp, node.params  # a call without `**` is the quicker
-            cotangents = vjp(g, saved, parents, **params) if params else vjp(g, saved, parents)
+            cotangents = op.vjp(g, saved, parents, **node.params)
         else:
             cotangents = (rule or apply_rule)(node, g, saved, parents)
         if not retain:  # an op that is not registered, such as a user's, may keep arrays elsewhere
