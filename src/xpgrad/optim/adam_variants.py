@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from xpgrad.core.boxes import Shape, Value
+from xpgrad.core.boxes import Shape
 from xpgrad.ops.optimizer_steps import adamax_update
 from xpgrad.optim.adam import Adam
 from xpgrad.optim.composed import Composed
-from xpgrad.optim.optimizer import OpArguments, Optimizer, State, state_array
+from xpgrad.optim.optimizer import Optimizer, State
 from xpgrad.optim.settings import Group, Params, check_not_negative, reject_options
 from xpgrad.tensors.functions.elementwise import sqrt
 from xpgrad.tensors.tensor import Tensor
@@ -102,11 +102,6 @@ class Adamax(_AdamSettings):
     ) -> None:  # fmt: skip
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, defaults, **options)
-
-    def _call(self, state: State, value: Value, group: Group) -> OpArguments:
-        step = state["step"] = state.get("step", 0) + 1
-        moments = [state_array(state, name, value) for name in self._moments]
-        return (*moments, *self._numbers(group, step)), {}
 
     def _numbers(self, group: Group, step: int) -> tuple[float, ...]:
         lr, eps, beta1, beta2 = map(float, (group["lr"], group["eps"], *group["betas"]))

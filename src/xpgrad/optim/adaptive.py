@@ -128,13 +128,6 @@ class Adadelta(Optimizer):
         check_not_negative(group, "lr", "eps", "weight_decay")
         _check_fraction(group, "rho")
 
-    def _call(self, state: State, value: Value, group: Group) -> OpArguments:
-        state["step"] = state.get("step", 0) + 1
-        return (
-            *[state_array(state, name, value) for name in self._moments],
-            *self._numbers(group, state["step"]),
-        ), {}
-
 
 def _check_fraction(group: Group, name: str) -> None:
     check_not_negative(group, name)

@@ -259,7 +259,9 @@ class Optimizer:
 
     def _call(self, state: State, value: Value, group: Group) -> OpArguments:
         """The op's arguments after the parameter and its gradient, and its keyword parameters."""
-        raise NotImplementedError
+        step = state["step"] = state.get("step", 0) + 1
+        moments = [state_array(state, name, value) for name in self._moments]
+        return (*moments, *self._numbers(group, step)), {}
 
     def _numbers(self, group: Group, step: int) -> tuple[float, ...]:
         """The op's scalar arguments at this step. A compiled step recomputes them on each call."""

@@ -83,7 +83,7 @@ static int adamax_elements(const void *job, idx start, idx stop) {
         vec p = AT(a.parameter + start), g = AT(a.gradient + start);
         if (a.weight_decay) g += a.weight_decay * p;
         vec mean = a.beta1 * AT(a.mean + start) + a.intake1 * g;
-        vec peak = a.beta2 * AT(a.peak + start), size = pick(g < 0, -g, g) + a.eps;
+        vec peak = a.beta2 * AT(a.peak + start), size = magnitude(g) + a.eps;
         peak = pick((peak > size) | (peak != peak), peak, size);
         PUT(a.mean + start, mean), PUT(a.peak + start, peak);
         PUT(a.out + start, p - a.step_size * mean / peak);
