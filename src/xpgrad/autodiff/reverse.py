@@ -84,7 +84,7 @@ class ReverseTrace(Trace):
         if self.finished or not op.differentiable or self.level < _get_paused_below():
             return op(*values, **params)
         if op.formula is None:
-            out = op(*values, **params) if params else op(*values)
+            out = op(*values, **params) if params else op(*values)  # `**` would copy a dict
         elif (out := op.fused_forward(values, params)) is NotImplemented:
             return op.formula(*args, **params)
         if type(out) is tuple:

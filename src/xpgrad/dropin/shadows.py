@@ -43,9 +43,11 @@ SHADOWS: dict[int, "Shadow"] = {}  # by the id of the array that owns the memory
 # there is no shadow, and so is defaultdict, whose factory may read the array.
 PLAIN_OPERANDS = {*ATOMS, np.ndarray}
 PLAIN_CONTAINERS = {*CONTAINERS, np.ndarray}
-CHANGING = threading.RLock()  # held while those sets change, and while these callbacks run
-AT_FIRST: list[Callable[[], None]] = []  # when there is one shadow, after none
-AFTER_LAST: list[Callable[[], None]] = []  # when a `release` leaves none
+
+# Callbacks for when SHADOWS stops being empty, and for when `release` leaves it empty.
+ON_FIRST_SHADOW: list[Callable[[], None]] = []
+ON_LAST_RELEASE: list[Callable[[], None]] = []
+SHADOWS_LOCK = threading.RLock()  # held while these callbacks run, and the sets above change
 
 
 class _MirroredCell(Cell):
@@ -105,11 +107,11 @@ class Shadow:
         self.tensor = wrap_mutable(None)
         self.tensor._cell = cell = _MirroredCell(to_device(np.array(memory), value.device))
         self.tensor._is_real, cell.root, cell.written = False, self.root, ((), ())
-        with CHANGING:
+        with SHADOWS_LOCK:
             SHADOWS[key] = self
             PLAIN_OPERANDS.discard(np.ndarray)
             PLAIN_CONTAINERS.difference_update((np.ndarray, defaultdict))
-            for callback in AT_FIRST if len(SHADOWS) == 1 else ():
+            for callback in ON_FIRST_SHADOW if len(SHADOWS) == 1 else ():
                 callback()
 
     def pass_to(self, box: Box) -> None:
@@ -309,9 +311,9 @@ def release(owner: Trace | object, failed: bool) -> None:
                 "outlives the lifted call, and would lose its gradient. Return the array, or take "
                 "the gradient with xg.grad in place of backward()"
             )
-    with CHANGING:
+    with SHADOWS_LOCK:
         if not SHADOWS:
-            for callback in AFTER_LAST:
+            for callback in ON_LAST_RELEASE:
                 callback()
             PLAIN_OPERANDS.add(np.ndarray)
             PLAIN_CONTAINERS.update([np.ndarray] + [defaultdict] * (dict in PLAIN_CONTAINERS))

@@ -20,7 +20,7 @@ def chain(a: Value, b: Value) -> ndarray:
     product = np.multiply(a, b)
     if product.size <= SHORT and product.dtype.char in "fd":
         flat = product if product.ndim == 1 else product.ravel("K")
-        # A sum keeps any NaN. These are the quickest ways to one, for a tiny and a small array.
+        # A NaN element makes a sum NaN. Python sums a tiny array faster than NumPy's `dot`.
         has_nan = math.isnan(sum(flat.tolist()) if flat.size < FEW_ELEMENTS else flat.dot(flat))
     else:
         has_nan = np.isnan(product).any()

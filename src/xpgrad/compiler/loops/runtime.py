@@ -143,7 +143,7 @@ def _table(count: int, buffers: Buffers) -> np.ndarray:
 
 
 def _reuse_tape(state: _RunFields, needed: int) -> None:
-    """Take the largest spare tape that is not far too large, and so meant for a longer loop."""
+    """Take the largest spare tape of up to a few times `needed`. Longer loops need the others."""
     fitting = [tape for tape in list(_spare_tapes) if tape[1] <= 4 * needed + SMALL_TAPE]
     with contextlib.suppress(ValueError):  # there is none, or another thread has taken it
         _spare_tapes.remove(tape := max(fitting, key=lambda tape: tape[1]))

@@ -2,8 +2,8 @@
 
 The function runs as a copy whose bytecode calls hooks (`rewriting`), and so does what it calls
 (`callees`). An array stays an array until a traced value is written to it (`dropin/shadows.py`).
-No module is changed, and no function but for a while in `trampolines`. Start at `entry`, then
-`rewriting`.
+Modules and original functions stay unchanged, except that `trampolines` swaps the code of some
+methods while a shadow exists. Start at `entry`, then `rewriting`.
 """
 
 import functools

@@ -46,7 +46,7 @@ _with_traced_keys: set["CallState"] = set()  # if any, dict lookups go through t
 class CallState:
     """What one outermost lifted call remembers about keys and text."""
 
-    roots: tuple[Any, ...] = ()  # the function and its arguments
+    roots: tuple[Any, ...] = ()  # the function and its arguments, until `trampolines` reads them
     has_traced_keys = False
     found_input_equal = False  # whether an input equalled a number that may be in a cache
 

@@ -27,9 +27,10 @@ from xpgrad.tensors.to_python import is_followed
 
 _CONVERSIONS = {"__array__", "__complex__", "__float__"}  # C takes no tensor from these
 # The results of these have no derivative.
-_DESCRIPTIONS = {"__format__", "__hash__", "__repr__", "__str__"}
-_TESTS = {"__bool__", "__eq__", "__ge__", "__gt__", "__le__", "__len__", "__lt__", "__ne__"}
+_TEXT_AND_HASH = {"__format__", "__hash__", "__repr__", "__str__"}
+_PREDICATES = {"__bool__", "__eq__", "__ge__", "__gt__", "__le__", "__len__", "__lt__", "__ne__"}
 
+# LIFTED runs the rewritten copy, SHOWING also drops its result's derivative, ORIGINAL has no hooks.
 _Mode = enum.Enum("_Mode", "LIFTED SHOWING ORIGINAL")
 _mode = ContextVar("implicit_calls", default=_Mode.LIFTED)
 
@@ -50,7 +51,7 @@ def showing() -> Iterator[None]:
         _mode.reset(token)
 
 
-class Target:
+class TrampolineTarget:
     """What one method's trampoline calls."""
 
     def __init__(self, method: FunctionType, name: str) -> None:
@@ -84,11 +85,11 @@ class Target:
     def _needs_no_derivative(self, error: Exception) -> bool:
         """Whether the method may hand numbers to compiled code, as `hash(array.tobytes())` does.
 
-        A test may not if it was about to store something, such as a cached cost to sort by.
+        A predicate may not if it was about to store something, such as a cached cost to sort by.
         """
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         stores = any(assigns(frame) for frame in frames if has_hooks(frame.f_code))
-        return self.name in _DESCRIPTIONS or (self.name in _TESTS and not stores)
+        return self.name in _TEXT_AND_HASH or (self.name in _PREDICATES and not stores)
 
     def _numbers(self, result: Any, owner: object) -> Any:
         if not isinstance(x := shadow_or_self(result), Tensor) or not is_followed(x):

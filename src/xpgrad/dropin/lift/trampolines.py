@@ -21,7 +21,7 @@ import numpy as np
 from xpgrad.core.user_code import is_library, is_library_class
 from xpgrad.dropin import shadows
 from xpgrad.dropin.lift.dict_lookups import call_state
-from xpgrad.dropin.lift.implicit_calls import Target
+from xpgrad.dropin.lift.implicit_calls import TrampolineTarget
 from xpgrad.dropin.lift.inline_caches import cached, may_change
 from xpgrad.dropin.lift.rewriting import Mark, has_hooks
 from xpgrad.dropin.lift.rewritten_functions import should_rewrite
@@ -62,7 +62,7 @@ def note_class(kind: type) -> None:
     for base in filter(may_change, kind.__mro__):
         for name in _NAMES.intersection(vars(base)):
             if _needs_trampoline(method := vars(base)[name]):
-                with shadows.CHANGING:
+                with shadows.SHADOWS_LOCK:
                     _trampolines[method] = _trampoline(method, name)
                     if shadows.SHADOWS:
                         _install(method)
@@ -88,7 +88,10 @@ def _original(trampoline: CodeType) -> CodeType:
 def _trampoline(method: FunctionType, name: str) -> CodeType:
     code, mark = method.__code__, Mark(method.__code__)
     mark.original, mark.is_trampoline = code, True
-    template, target = _template(_parameters(code), code.co_freevars), Target(method, name)
+    template, target = (
+        _template(_parameters(code), code.co_freevars),
+        TrampolineTarget(method, name),
+    )
     return template.replace(
         co_consts=(*[target if x is ... else x for x in template.co_consts], mark),
         co_name=code.co_name, co_qualname=code.co_qualname, co_filename=code.co_filename,
@@ -115,7 +118,10 @@ def _nested(code: CodeType) -> list[CodeType]:
 
 
 def _note_classes_near(roots: tuple[object, ...]) -> None:
-    """Search for objects from outside, which C may get before lifted code has looked at one."""
+    """Note the classes of objects that were made before the call and that `roots` lead to.
+
+    C code may call a method of such an object before lifted code has touched the object.
+    """
     found, seen = [roots], set[int]()
     for x in itertools.islice(found, MAX_SEARCHED):  # which grows meanwhile
         if id(x) not in seen and type(type(x)).__hash__ is not None:
@@ -163,12 +169,12 @@ def _install_all() -> None:
 def _uninstall_all() -> None:
     for method, trampoline in _installed.items():
         for target in trampoline.co_consts:
-            if type(target) is Target:
+            if type(target) is TrampolineTarget:
                 target.copy = None
         if method.__code__ is trampoline:
             method.__code__ = _original(trampoline)
     _installed.clear()
 
 
-shadows.AT_FIRST.append(_install_all)
-shadows.AFTER_LAST.append(_uninstall_all)
+shadows.ON_FIRST_SHADOW.append(_install_all)
+shadows.ON_LAST_RELEASE.append(_uninstall_all)
